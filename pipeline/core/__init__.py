@@ -1,0 +1,1 @@
+"""Samples and addresses, the stage contract, reader position, seeds and errors."""

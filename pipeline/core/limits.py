@@ -1,0 +1,48 @@
+"""Ceilings on what input may ask for.
+
+They are environment variables, so one setting reaches spawned workers and the command line alike.
+"""
+
+import os
+from dataclasses import dataclass
+
+from pipeline.core.errors import ArgumentError, DataError
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str
+    default: int
+
+    @property
+    def variable(self) -> str:
+        return f"WDS_PIPELINE_MAX_{self.name}"
+
+    @property
+    def value(self) -> int:
+        text = os.environ.get(self.variable)
+        if text is None:
+            return self.default
+        if not text.isdecimal() or int(text) < 1:
+            raise ArgumentError(f"{self.variable} must be a positive whole number, not {text!r}")
+        return int(text)
+
+    def check(self, amount: int, what: str, error: type[DataError] = DataError) -> None:
+        if amount > self.value:
+            raise error(
+                f"{what}: {amount:,} is over the limit of {self.value:,}. "
+                f"If that is as it should be, raise {self.variable}."
+            )
+
+
+MEMBER_BYTES = Limit("MEMBER_BYTES", 512 << 20)
+SAMPLE_BYTES = Limit("SAMPLE_BYTES", 768 << 20)
+HEADER_BYTES = Limit("HEADER_BYTES", 1 << 20)
+DECOMPRESSED_BYTES = Limit("DECOMPRESSED_BYTES", 64 << 30)
+DOCUMENT_BYTES = Limit("DOCUMENT_BYTES", 256 << 20)
+PIXELS = Limit("PIXELS", 120_000_000)
+LINE_BYTES = Limit("LINE_BYTES", 1 << 20)
+INDEX_DEPTH = Limit("INDEX_DEPTH", 32)
+PATTERN_URLS = Limit("PATTERN_URLS", 2_000_000)
+FAILURES_IN_A_ROW = Limit("FAILURES_IN_A_ROW", 100)
+READ_AHEAD_BYTES = Limit("READ_AHEAD_BYTES", 128 << 20)

@@ -1,0 +1,140 @@
+"""Samples, and the addresses by which they can be read again."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from pipeline.core.errors import ArgumentError
+from pipeline.core.seeds import derive
+
+Sample = dict[str, Any]
+Size = tuple[int, int]
+
+ADDRESS = "__address__"
+BUCKET = "__bucket__"
+FILLER = "__filler__"
+REPEAT = "__repeat__"
+SOURCE = "__source__"
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Visit:
+    """One shard in one pass. All its samples share this object, which is never changed."""
+
+    source: str
+    name: tuple[str, ...]  # one entry per index level, so it survives a move of the data
+    pass_number: int
+    size: int = -1  # with `tag`, the version of the shard; known once it has been opened
+    tag: str = ""  # a state loaded with strict=False loses its tags, and with them its checks
+    location: Any = field(default=None, compare=False, repr=False)
+    number: int = field(default=0, compare=False, repr=False)  # the same in every pass
+    indexed: Any = field(default=None, compare=False, repr=False)  # what fetch() needs
+    uid: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.uid = derive(self.source, self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The location may hold credentials, so it never leaves the process.
+        return _received_visit, (self.source, self.name, self.pass_number, self.size, self.tag)
+
+    def __deepcopy__(self, memo: Any) -> "Visit":
+        return self
+
+
+@lru_cache(maxsize=1 << 14)
+def _received_visit(*fields: Any) -> Visit:
+    return Visit(*fields)
+
+
+# (visit, byte offset, byte length, index in the shard). A plain tuple, because one is made and
+# pickled for every sample and a named one costs five times as much.
+Address = tuple[Visit, int, int, int]
+
+NO_ADDRESS: tuple[Any, ...] = ()
+
+
+class Piece(NamedTuple):
+    """A shard's address: the samples from `offset` on whose index is `phase` modulo `stride`."""
+
+    visit: Visit
+    offset: int = 0
+    first: int = 0  # the index of the sample at `offset`
+    phase: int = 0
+    stride: int = 1
+
+
+def is_shard(item: Any) -> bool:
+    return isinstance(item, dict) and "url" in item and item.get("__key__") is None
+
+
+def is_reserved(name: Any) -> bool:
+    return isinstance(name, str) and name.startswith("__") and name.endswith("__")
+
+
+def address_of(item: Any) -> tuple[Any, ...]:
+    return item.get(ADDRESS, NO_ADDRESS) if isinstance(item, dict) else NO_ADDRESS
+
+
+def piece_of(shard: Sample, source: str) -> Piece:
+    """A shard's piece. Shards from stock sources come without, and stand for all of themselves."""
+    piece: Piece | None = shard.get(ADDRESS)
+    if piece is None:
+        number = derive(str(shard["url"]))
+        piece = Piece(Visit(source, (f"{number:x}",), 0, number=number))
+    return piece
+
+
+def as_sample(item: Any, stage: str) -> Sample:
+    if is_shard(item):
+        raise ArgumentError(f"{stage} takes samples but got a shard. Put read_tars() before it.")
+    if not isinstance(item, dict):
+        raise ArgumentError(f"{stage} takes samples, which are dicts, not {type(item).__name__}")
+    return item
+
+
+def count_samples(item: Any) -> int:
+    """How many samples an item stands for: a shard none, a batch several."""
+    if isinstance(item, dict):
+        key = item.get("__key__")
+        return len(key) if isinstance(key, list) else int(not is_shard(item))
+    return len(item) if isinstance(item, list) else 1
+
+
+def payload_bytes(item: Any) -> int:
+    """The memory that an item's encoded members, arrays and decoded images take."""
+    if isinstance(item, dict):
+        values = item.values()
+    elif isinstance(item, (list, tuple)):
+        return sum(map(payload_bytes, item))
+    elif isinstance(item, bytes):
+        return len(item)
+    elif hasattr(item, "getbands"):
+        return int(4 * item.width * item.height)
+    else:
+        return int(getattr(item, "nbytes", 0))
+    total = 0
+    for value in values:
+        kind = type(value)
+        if kind is bytes:
+            total += len(value)
+        elif kind is not str and kind is not tuple:
+            total += payload_bytes(value)
+    return total
+
+
+def label(sample: Sample) -> str:
+    return f"sample {sample.get('__key__')!r} of {sample.get('__url__', 'an unknown shard')}"
+
+
+def field_names(sample: Sample) -> list[str]:
+    return [name for name in sample if not is_reserved(name)]
+
+
+def sample_seed(sample: Sample, *parts: object) -> int:
+    """A seed that belongs to this sample in this pass, whichever reader happens to hold it."""
+    address = sample.get(ADDRESS)
+    if not address:
+        return derive(*parts, sample.get("__url__"), sample.get("__key__"), sample.get(REPEAT))
+    visit, _, _, index = address
+    return derive(*parts, visit.uid, visit.pass_number, index, sample.get(REPEAT))
