@@ -1,0 +1,1 @@
+"""Pure functions with no I/O: bucket tables, schedules, crops and dealing."""

@@ -1,0 +1,62 @@
+"""Dealing shards, or pieces of shards, to readers."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pipeline.core.position import Position
+from pipeline.core.sample import Piece, address_of, is_shard, piece_of
+
+
+class Seat(NamedTuple):
+    """A reader's place: which group of owners it is in, and its turn within the group."""
+
+    owner: int
+    owners: int
+    reader: int
+    readers: int
+
+
+def seat_of(position: Position, by: str) -> Seat:
+    owner, owners, member, members = 0, 1, position.rank, position.world_size
+    if by != "rank":
+        nodes, per_node = position.nodes(f"split(by={by!r})")
+        node, local_rank = divmod(position.rank, per_node)
+        owner, owners, member, members = (
+            (node, nodes, local_rank, per_node)
+            if by == "node"
+            else (local_rank, per_node, node, nodes)
+        )
+    # Ranks vary fastest, so that an uneven remainder is spread over ranks.
+    return Seat(owner, owners, position.worker * members + member, position.workers * members)
+
+
+def pieces_per_shard(shards: int, readers: int) -> int:
+    """Enough that every reader gets one in every pass."""
+    return -(-readers // max(shards, 1))
+
+
+@dataclass
+class Dealer:
+    """Hands out pieces in turn. Every reader runs one, and they all agree."""
+
+    readers: int
+    pieces: int = 0  # per shard; 0 until the shards have been counted
+    seen: int = 0
+    pass_number: int = 0
+    place: int = 0  # shards dealt in this pass
+
+    def deal(self, item: Any) -> list[tuple[int, Any]]:
+        """(reader, address) for each piece of a shard, or for any other item as a whole."""
+        self.seen += 1
+        if not is_shard(item):
+            return [((self.seen - 1) % self.readers, address_of(item))]
+        visit = piece_of(item, "").visit
+        if visit.pass_number > self.pass_number:
+            self.pass_number, self.place = visit.pass_number, 0
+        # Each pass starts one reader further on, so that the remainder moves round.
+        first = self.place * self.pieces + self.pass_number
+        self.place += 1
+        return [
+            ((first + phase) % self.readers, Piece(visit, phase=phase, stride=self.pieces))
+            for phase in range(self.pieces)
+        ]
