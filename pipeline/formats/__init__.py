@@ -1,0 +1,1 @@
+"""Bytes in, values out: tars, images, record lists and index files."""

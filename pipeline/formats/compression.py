@@ -1,0 +1,65 @@
+"""gzip, bz2 and xz, told by their first bytes."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pipeline.core.errors import DataError
+from pipeline.core.limits import DECOMPRESSED_BYTES
+
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+_CHUNK = 64 << 10
+
+
+def _opener(head: bytes) -> Callable[[Any], Any] | None:
+    return next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), None)
+
+
+def is_compressed(head: bytes) -> bool:
+    return _opener(head) is not None
+
+
+class ChunkFile(io.RawIOBase):
+    """Chunks as a file, for the standard library's readers."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(target), len(self._rest))
+        target[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+def decompressed(chunks: Iterator[bytes], head: bytes, url: str) -> Iterator[bytes]:
+    """The content of `chunks`, which start with `head`, whether or not it is compressed."""
+    opener = _opener(head)
+    if opener is None:
+        yield from chunks
+        return
+    total = 0
+    try:
+        # Buffered, so that damage shows at the same byte however the chunks happened to arrive.
+        with opener(io.BufferedReader(ChunkFile(chunks))) as file:
+            while chunk := file.read(_CHUNK):
+                total += len(chunk)
+                DECOMPRESSED_BYTES.check(total, f"The decompressed bytes of {url}")
+                yield chunk
+    except EOFError:
+        raise DataError(f"{url} is cut short: its compressed data ends early.") from None
+    except (OSError, zlib.error, lzma.LZMAError, MemoryError) as error:
+        raise DataError(f"{url} has damaged compressed data: {error!r}") from None

@@ -1,0 +1,108 @@
+"""Encoded image to upright RGB pixels at a bucket's size."""
+
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import interpolate
+
+from pipeline.core.errors import BrokenSample
+from pipeline.core.limits import PIXELS
+from pipeline.core.sample import Size
+from pipeline.formats.image_header import JPEG, opened, read_header
+from pipeline.planning import crop
+from pipeline.planning.crop import Box
+
+Pixels = NDArray[np.uint8]
+Colour = tuple[int, int, int]
+
+# Scaled decoding is soft on text unless the resize after it still reduces by this much.
+_REDUCTION_KEPT = 1.5
+
+
+class Decoded(NamedTuple):
+    image: torch.Tensor  # uint8, [3, height, width]
+    original_size: Size
+    box: Box
+
+
+def decode(
+    data: bytes, bucket: Size | None, place: float, background: Colour, scaled_decode: bool
+) -> Decoded:
+    """Scale to cover `bucket` and crop at `place`; with no bucket, keep the whole image."""
+    stored, orientation = read_header(data)
+    PIXELS.check(stored[0] * stored[1], "Its pixels", BrokenSample)
+    size = crop.turned(stored, orientation)
+    # Work as stored, and turn last: by then there are far fewer pixels.
+    box = crop.stored_box(crop.cover_box(size, bucket or size, place), stored, orientation)
+    target = crop.turned(bucket or size, orientation)
+    factor = _scale_factor(box, target) if scaled_decode else 1
+
+    pixels = _fast_jpeg(data, stored, factor)
+    if pixels is None:
+        pixels, factor = _any_format(data, background), 1
+    if pixels.shape[:2] != _reduced(stored, factor):
+        raise BrokenSample(f"its header says {stored}, but it decodes to {pixels.shape[:2]}")
+    box = crop.aligned(box, stored, factor)
+    left, top, right, bottom = (edge // factor for edge in box)
+    image = _resized(pixels[top:bottom, left:right], target)
+    return Decoded(_upright(image, orientation), size, crop.upright_box(box, stored, orientation))
+
+
+def _scale_factor(box: Box, target: Size) -> int:
+    reduction = min((box[3] - box[1]) / target[0], (box[2] - box[0]) / target[1])
+    return next((factor for factor in (8, 4, 2) if reduction / factor >= _REDUCTION_KEPT), 1)
+
+
+def _reduced(size: Size, factor: int) -> Size:
+    return -(-size[0] // factor), -(-size[1] // factor)
+
+
+def _fast_jpeg(data: bytes, size: Size, factor: int) -> Pixels | None:
+    """None for anything unusual, CMYK and harmless damage included: Pillow judges those."""
+    if not data.startswith(JPEG):
+        return None
+    height, width = _reduced(size, factor)
+    try:
+        *stated, colours, _ = simplejpeg.decode_jpeg_header(data)
+        if colours in ("CMYK", "YCCK") or tuple(stated) != size:
+            return None
+        pixels: Pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
+    except (ValueError, KeyError):
+        return None
+    return pixels if pixels.shape[:2] == (height, width) else None
+
+
+def _any_format(data: bytes, background: Colour) -> Pixels:
+    with opened(data) as image:
+        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
+            deep = np.asarray(image)
+            grey = ((deep.clip(0, 65535).astype(np.uint32) + 128) // 257).astype(np.uint8)
+            pixels = np.repeat(grey[..., None], 3, axis=2)
+            if "transparency" in image.info:
+                pixels[deep == image.info["transparency"]] = background
+            return pixels
+        if not image.has_transparency_data:
+            return np.array(image.convert("RGB"))
+        layer = image.convert("RGBA")
+        canvas = layer.convert("RGB")
+        canvas.paste(background, (0, 0, *canvas.size))
+        canvas.paste(layer, mask=layer)
+        return np.array(canvas)
+
+
+def _resized(pixels: Pixels, size: Size) -> torch.Tensor:
+    # torch's vectorised kernel wants uint8 that is contiguous with channels last.
+    image = torch.from_numpy(np.ascontiguousarray(pixels)[None]).permute(0, 3, 1, 2)
+    if pixels.shape[:2] != size:
+        image = interpolate(image, size, mode="bicubic", antialias=True)
+    return image[0]
+
+
+def _upright(image: torch.Tensor, orientation: int) -> torch.Tensor:
+    left_right, top_bottom, transpose = crop.TURNS[orientation]
+    if axes := [axis for axis, flip in ((2, left_right), (1, top_bottom)) if flip]:
+        image = image.flip(axes)
+    return image.transpose(1, 2) if transpose else image

@@ -1,0 +1,150 @@
+"""Index files: plain lists, scepter's roots, wids JSON and our own."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from pipeline.core.errors import DataError
+from pipeline.core.limits import LINE_BYTES
+from pipeline.core.sample import Size
+from pipeline.formats.text import check_version, parse_json, whole_text
+
+_MARKER, _VERSION = "wds_pipeline_index", 1
+_SIZES_KEPT = 8192
+_LIST_NAME = re.compile(r"\.(txt|json|lst|list)(\.gz)?(\?.*)?$", re.I)
+_TAR_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))(\?.*)?$", re.I)
+
+BY_NAME = -1  # as a depth: the file's own content says what lies below it
+
+
+class Entry(NamedTuple):
+    path: str
+    depth: int  # lists between here and the leaves; 0 for a leaf
+    sidecar: str | None = None
+
+
+@dataclass
+class Index:
+    entries: list[Entry]
+    records: list[str] | None = None  # given inline, in place of entries
+    sizes: Counter[Size] | None = None
+
+
+def looks_like_tar(path: str) -> bool:
+    return bool(_TAR_NAME.search(path))
+
+
+def parse_index(data: bytes, url: str, depth: int = BY_NAME) -> Index:
+    if data[257:262] == b"ustar":
+        raise DataError(f"{url} is a tar, where a list was expected. Is the index level wrong?")
+    text = whole_text(data, url)
+    if depth == BY_NAME and re.match(r'\s*(\{\s*["}]|\[\s*["\]{])', text):
+        return _from_json(parse_json(text, url), url)
+    lines = [line.strip().lstrip("\ufeff") for line in text.splitlines()]
+    paths = [line for line in lines if line and not line.startswith("#")]
+    LINE_BYTES.check(max(map(len, paths), default=0), f"The bytes in a line of {url}")
+    if record := next((path for path in paths if "#;#" in path), None):
+        raise DataError(
+            f"{url} holds records, such as {record[:80]!r}, where paths were expected. "
+            "The index level is wrong; a single list of records is read with shards()."
+        )
+    return _listing(paths, depth, url)
+
+
+def _listing(paths: Sequence[str], depth: int, url: str) -> Index:
+    if depth == BY_NAME:
+        return _checked([Entry(p, BY_NAME if _LIST_NAME.search(p) else 0) for p in paths], url)
+    return _checked([Entry(path, depth - 1) for path in paths], url)
+
+
+def _checked(entries: list[Entry], url: str) -> Index:
+    if not entries:
+        raise DataError(f"{url} is an empty list")
+    for entry in entries:
+        if not isinstance(entry.path, str) or not isinstance(entry.sidecar, str | None):
+            raise DataError(f"{url} lists {entry.path!r}, which is not a path")
+        if entry.depth and looks_like_tar(entry.path):
+            raise DataError(f"{url} lists a tar where a list belongs. The index level is wrong.")
+    return Index(entries)
+
+
+def _from_json(document: Any, url: str) -> Index:
+    try:
+        if isinstance(document, list):
+            return _listing(document, BY_NAME, url)
+        if _MARKER in document:
+            return _ours(document, url)
+        if "index_level" in document:
+            return scepter_index(document, url)
+        if "shardlist" in document or "datasets" in document:
+            return _checked(_wids_entries(document, ""), url)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise DataError(f"{url} is not a well-formed index: {error!r}") from None
+    if any(isinstance(entry, dict) and "data_name" in entry for entry in document.values()):
+        raise DataError(f"{url} is a multi-source root. Read it with scepter_mix().")
+    raise DataError(f"{url} is no index that we know. Its keys are {list(document)[:10]}.")
+
+
+def scepter_index(document: Mapping[str, Any], url: str) -> Index:
+    level, lines = str(document.get("index_level")).removesuffix(".0"), document.get("list")
+    if not level.isdecimal() or int(level) < 1:
+        raise DataError(f"{url} has the wrong index_level {level}: it must be 1 or more")
+    if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
+        raise DataError(f"{url} must have a 'list' of strings")
+    lines = [line.strip() for line in lines if line.strip()]
+    if int(level) > 1 or not lines:
+        return _listing(lines, int(level) - 1, url)
+    if all(map(looks_like_tar, lines)):
+        return _listing(lines, 1, url)
+    return Index([], records=lines)
+
+
+def _wids_entries(document: Mapping[str, Any], base: str) -> list[Entry]:
+    base = document.get("base") or base
+
+    def based(path: str) -> str:
+        is_absolute = path.startswith(("/", "pipe:")) or "://" in path
+        return path if is_absolute or not base else f"{base.rstrip('/')}/{path}"
+
+    entries = [Entry(based(shard["url"]), 0) for shard in document.get("shardlist") or ()]
+    for dataset in document.get("datasets") or ():
+        if "source_url" in dataset:
+            entries.append(Entry(based(dataset["source_url"]), BY_NAME))
+        else:
+            entries += _wids_entries(dataset, base)
+    return entries
+
+
+def _ours(document: Mapping[str, Any], url: str) -> Index:
+    check_version(document, _MARKER, _VERSION, url)
+    entries = [Entry(part["url"], BY_NAME) for part in document.get("parts", ())]
+    entries += [Entry(shard["url"], 0, shard["sidecar"]) for shard in document.get("shards", ())]
+    index = _checked(entries, url)
+    if sizes := document.get("sizes"):
+        index.sizes = Counter({(int(h), int(w)): int(count) for h, w, count in sizes})
+    return index
+
+
+def dump_index(key: str, entries: list[dict[str, Any]], sizes: Counter[Size] | None) -> bytes:
+    """One of our index files. `key` is "shards" or "parts"; only a root has `sizes`."""
+    samples = sum(entry["samples"] for entry in entries)
+    document = {_MARKER: _VERSION, "samples": samples, key: entries}
+    if sizes:
+        document["sizes"] = [[*size, count] for size, count in sorted(thinned(sizes).items())]
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def thinned(sizes: Counter[Size]) -> Counter[Size]:
+    """A bounded stand-in: runs of neighbouring shapes merged into their last member."""
+    if len(sizes) <= _SIZES_KEPT:
+        return sizes
+    ordered = sorted(sizes, key=lambda size: (size[0] / size[1], size))
+    total, merged, taken = sum(sizes.values()), Counter[Size](), 0
+    for size, so_far in zip(ordered, accumulate(sizes[s] for s in ordered), strict=True):
+        if so_far * _SIZES_KEPT // total > taken * _SIZES_KEPT // total:
+            merged[size], taken = so_far - taken, so_far
+    return merged

@@ -1,0 +1,230 @@
+"""Samples from a tar.
+
+`scan` is the hottest code in the package, hence one flat loop: a call per header would cost a
+fifth of its speed. Whatever is rare lives in `tar_header` and `tar_names`.
+"""
+
+import struct
+from collections.abc import Callable, Iterator
+from zlib import adler32
+
+from pipeline.core.errors import DataError
+from pipeline.core.limits import HEADER_BYTES, MEMBER_BYTES, SAMPLE_BYTES
+from pipeline.core.sample import ADDRESS, Address, Sample, Visit
+from pipeline.formats import tar_header as header
+from pipeline.formats.tar_header import BLOCK, Overrides, until_nul
+from pipeline.formats.tar_names import NameChecks, decoded, is_metadata
+
+# (offset, need) -> (buffer, the offset at which it starts). The buffer covers the bytes needed
+# unless the data ends first. Offsets never go backwards.
+Window = Callable[[int, int], tuple[bytes, int]]
+# (a hard link's target, the link's offset) -> the target's bytes.
+LinkReader = Callable[[str, int], bytes]
+
+# name, size, checksum, type, first byte of the ustar prefix
+_FIELDS = struct.Struct("100s24x12s12x8sc188xB166x")
+_FILES = (b"0", b"\0", b"7")
+_EXTENDED = (b"x", b"g", b"X", b"L", b"K")
+_WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
+_ZEROS = bytes(BLOCK)
+_NO_STEM = b"\0."
+
+
+def scan(
+    window: Window,
+    url: str,
+    visit: Visit,
+    read_link: LinkReader,
+    offset: int = 0,
+    index: int = 0,
+    stop: int | None = None,
+) -> Iterator[Sample]:
+    """The samples from `offset`, where sample number `index` starts, to `stop` or the end.
+
+    A sample goes out only once the header after it has been seen, so none is ever partial.
+    """
+    unpack, checks = _FIELDS.unpack_from, NameChecks(url)
+    member_limit, sample_limit = MEMBER_BYTES.value, SAMPLE_BYTES.value
+    checksums: dict[bytes, int] = {}
+    fields: dict[bytes, str] = {}
+    buffer, base, at = b"", offset, 0  # `at` counts from the start of the buffer
+    sample: Sample | None = None
+    start = end = offset  # of the sample being gathered
+    stem, bare_key = _NO_STEM, ""  # its key with the dot, as stored, and without any "./"
+    overrides: Overrides | None = None
+    dull_header = b"none yet"  # the last pax header that gave only a time
+
+    def finished(sample: Sample) -> Sample:
+        if checks.has_numbered_fields:
+            checks.check_fields(sample)
+        sample[ADDRESS] = (visit, start, end - start, index)
+        return sample
+
+    while True:
+        # webdataset's writer puts the same such header before every member.
+        if buffer.startswith(dull_header, at) and buffer.startswith(b" mtime=", at + 514):
+            at += 2 * BLOCK
+        block = buffer[at : at + BLOCK]
+        if len(block) < BLOCK:
+            here = base + at
+            if here == stop:
+                break
+            buffer, base = window(here, BLOCK)
+            at = here - base
+            block = buffer[at : at + BLOCK]
+            if len(block) < BLOCK:
+                raise header.not_a_header(url, here, block)
+        name, size_field, checksum, kind, has_prefix = unpack(block)
+
+        # Adler-32 holds the sum of the bytes, and is far quicker than sum().
+        if adler32(block) & 0xFFFF != checksums.get(checksum):
+            here = base + at
+            if block == _ZEROS:
+                if overrides is not None:
+                    raise header.damaged(url, here, "an extended header without its member")
+                following = _after_end_marker(window, url, here)
+                if sample is not None:
+                    yield finished(sample)
+                    sample, index = None, index + 1
+                if following is None:
+                    return
+                buffer, base, at, stem = b"", following, 0, _NO_STEM
+                start = end = following
+                continue
+            checksums[checksum] = _expected_adler(checksum)
+            if adler32(block) & 0xFFFF != checksums[checksum] and not header.checks_out(block):
+                raise header.not_a_header(url, here, block)
+        try:
+            size = int(size_field[:11], 8) if size_field[11] <= 32 else -1
+        except ValueError:
+            size = -1
+        at += BLOCK
+
+        link = None
+        if kind != b"0" or has_prefix or overrides or not 0 <= size <= member_limit:
+            here = base + at
+            try:
+                size = header.number(size_field)
+                if kind in _EXTENDED:
+                    HEADER_BYTES.check(size, f"The bytes of a header at {here} in {url}")
+                    if at + size > len(buffer):
+                        buffer, base, at = _covering(window, url, here, size, "inside a header")
+                    data = buffer[at : at + size]
+                    if size < 32 and data[2:9] == b" mtime=" and data.count(b"\n") == 1:
+                        dull_header = block
+                    elif kind != b"g":
+                        overrides = overrides or Overrides()
+                        overrides.add(kind, data)
+                    at += size + -size % BLOCK
+                    continue
+            except ValueError as error:
+                raise header.damaged(url, here - BLOCK, error) from None
+            name, size, link = _in_full(block, size, overrides or Overrides())
+            overrides = None
+            MEMBER_BYTES.check(size, f"The bytes of {decoded(name)} in {url}")
+            if kind == b"S":
+                raise header.damaged(url, here, "a sparse member. Pack it again without --sparse")
+            if kind == b"2":
+                checks.symlink(name)
+            if kind not in _FILES and link is None:
+                at += size + -size % BLOCK
+                continue
+
+        field = fields.get(name[len(stem) :]) if name.startswith(stem) else None
+        if field is None:
+            name_start = name.rfind(b"/") + 1
+            dot = name.find(b".", name_start)
+            if 0 in name[:dot]:  # stale bytes behind the name's end
+                name = until_nul(name)
+                name_start = name.rfind(b"/") + 1
+                dot = name.find(b".", name_start)
+            key = name[:dot].decode("utf-8", "surrogateescape")
+            if dot <= name_start or (("__" in key or "Pax" in key) and is_metadata(key)):
+                at += size + -size % BLOCK
+                continue
+            field = fields.get(name[dot + 1 :])
+            if field is None:
+                if len(fields) > 1000:
+                    fields.clear()
+                field = fields[name[dot + 1 :]] = decoded(until_nul(name[dot + 1 :])).lower()
+                checks.note_field(field)
+            stem = name[: dot + 1]
+            if sample is None or key.removeprefix("./") != bare_key:
+                if sample is not None:
+                    yield finished(sample)
+                    start, index = end, index + 1
+                sample = {"__key__": key, "__url__": url}
+                bare_key = key.removeprefix("./")
+                checks.check_key(bare_key)
+
+        assert sample is not None
+        if field in sample:
+            raise DataError(f"{url} holds {sample['__key__']}.{field} twice. Rename or remove one.")
+        if base + at + size - start > sample_limit:
+            SAMPLE_BYTES.check(base + at + size - start, f"The bytes of {bare_key!r} in {url}")
+        if at + size > len(buffer):
+            where = f"inside {sample['__key__']}.{field}"
+            buffer, base, at = _covering(window, url, base + at, size, where)
+        sample[field] = buffer[at : at + size] if link is None else read_link(link, base + at)
+        at += size + -size % BLOCK
+        end = base + at
+
+    if sample is not None:
+        yield finished(sample)
+
+
+def sample_at(data: bytes, url: str, address: Address, read_link: LinkReader) -> Sample:
+    """The one sample that `data`, the bytes at `address`, must hold."""
+    visit, offset, length, index = address
+    found = list(
+        scan(lambda *_: (data, offset), url, visit, read_link, offset, index, offset + length)
+    )
+    if len(found) != 1 or found[0][ADDRESS] != address:
+        raise header.damaged(url, offset, "the sample that was there has moved")
+    return found[0]
+
+
+def _expected_adler(checksum: bytes) -> int:
+    """The low half of a block's Adler-32, if its checksum field is right."""
+    try:
+        return (header.number(checksum) - 8 * ord(" ") + sum(checksum) + 1) % 65521
+    except ValueError:
+        return -1
+
+
+def _in_full(block: bytes, size: int, overrides: Overrides) -> tuple[bytes, int, str | None]:
+    """A member's whole name, the size of its data and, for a hard link, its target."""
+    name, prefix, kind = until_nul(block[:100]), until_nul(block[345:500]), block[156:157]
+    if prefix and block[257:263] == b"ustar\0":  # GNU keeps times where ustar has the prefix
+        name = prefix + b"/" + name
+    link = decoded(overrides.link or until_nul(block[157:257])) if kind == b"1" else None
+    if overrides.size is not None:
+        size = overrides.size
+    return overrides.name or name, 0 if kind in _WITHOUT_DATA else size, link
+
+
+def _covering(
+    window: Window, url: str, offset: int, size: int, where: str
+) -> tuple[bytes, int, int]:
+    buffer, base = window(offset, size)
+    if base + len(buffer) < offset + size:
+        raise header.cut_short(url, base + len(buffer), where)
+    return buffer, base, offset - base
+
+
+def _after_end_marker(window: Window, url: str, marker: int) -> int | None:
+    """Where the next of several joined archives starts, or None at the end of the data."""
+    offset = marker
+    while True:
+        buffer, base = window(offset, 1)
+        rest = buffer[offset - base :]
+        zeros = len(rest) - len(rest.lstrip(b"\0"))
+        offset += zeros
+        if not rest or zeros < len(rest):
+            break
+    whole_marker = offset - marker >= 2 * BLOCK and offset % BLOCK == 0
+    if whole_marker:
+        return offset if rest else None
+    if rest:
+        raise header.damaged(url, marker, "zeros in place of a header")
+    raise header.cut_short(url, offset, "inside its end-of-archive marker")

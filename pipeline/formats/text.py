@@ -1,0 +1,90 @@
+"""Text as people save it: any byte-order mark, UTF-16, and any line ending."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.core.errors import DataError
+from pipeline.core.limits import LINE_BYTES
+
+
+def wide_encoding(head: bytes) -> str | None:
+    """The codec of a UTF-16 or UTF-32 file, None for UTF-8."""
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if len(head) >= 4 and not any(head[1:4:2]) and all(head[0:4:2]):
+        return "utf-16-le"
+    if len(head) >= 4 and not any(head[0:4:2]) and all(head[1:4:2]):
+        return "utf-16-be"
+    return None
+
+
+def as_utf8(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
+    head = next(chunks, b"")
+    encoding = wide_encoding(head)
+    if encoding is None:
+        yield head
+        yield from chunks
+        return
+    decoder = codecs.getincrementaldecoder(encoding)()
+    try:
+        yield decoder.decode(head).encode()
+        for chunk in chunks:
+            yield decoder.decode(chunk).encode()
+        decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        raise DataError(f"{url} begins as {encoding} but is not: {error}") from None
+
+
+def split_lines(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
+    """Lines with their endings, so that their lengths add up to offsets."""
+    rest, limit = b"", LINE_BYTES.value
+    for chunk in chunks:
+        lines = (rest + chunk).splitlines(keepends=True)
+        if (longest := max(map(len, lines), default=0)) > limit:
+            LINE_BYTES.check(longest, f"The bytes in a line of {url}")
+        # A closing \r may be the first half of \r\n.
+        rest = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
+        yield from lines
+    if rest:
+        yield rest
+
+
+def decoded_line(line: bytes) -> str:
+    """Joined files have a byte-order mark on later lines too. Raises ValueError."""
+    try:
+        return line.decode().lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        byte = line[error.start : error.start + 1]
+        raise ValueError(f"{byte!r} is not UTF-8. Save the file as UTF-8") from None
+
+
+def whole_text(data: bytes, url: str) -> str:
+    data = b"".join(as_utf8(iter([data]), url))
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DataError(f"{url}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+
+
+def parse_json(text: str, url: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{url} is not valid JSON: {error}") from None
+
+
+def check_version(document: Any, marker: str, supported: int, url: str) -> None:
+    """Our own files say what they are, and in which version, under one key."""
+    version = document.get(marker) if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise DataError(f"{url} is not a {marker.replace('wds_pipeline_', 'wds-pipeline ')} file")
+    if version > supported:
+        raise DataError(
+            f"{url} has format {version}, and this release reads up to {supported}. "
+            "Upgrade wds-pipeline."
+        )
