@@ -1,0 +1,1 @@
+"""URLs, checked range reads, read-ahead and the disk cache."""

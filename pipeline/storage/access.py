@@ -1,0 +1,88 @@
+"""Opening, reading and writing, whatever the store."""
+
+import asyncio
+import os
+from contextlib import closing
+from dataclasses import replace
+
+from pipeline.core.limits import DOCUMENT_BYTES, Limit
+from pipeline.formats.compression import decompressed
+from pipeline.storage.file import File, InlineFile
+from pipeline.storage.local import LocalFile, write_local
+from pipeline.storage.location import Location, local_path
+from pipeline.storage.pipe import PipeFile
+from pipeline.storage.remote import RemoteFile, RemoteObject, read_object
+from pipeline.storage.retry import Patience
+from pipeline.storage.transfer import Version
+from pipeline.storage.transport import wait_for
+
+
+def _settled(location: Location) -> Location:
+    """Choose among a location's local places, so that any left over are remote."""
+    if not location.fallbacks:
+        return location
+    remote = []
+    for place in location.places():
+        path = local_path(place.url)
+        if path is None:
+            remote.append(place)
+        elif os.path.exists(path):
+            return place
+    if not remote:
+        raise location.nowhere()
+    return replace(remote[0], fallbacks=tuple(remote[1:]))
+
+
+def open_file(location: Location) -> File:
+    if location.content is not None:
+        return InlineFile(location)
+    if location.url.startswith("pipe:"):
+        return PipeFile(location)
+    location = _settled(location)
+    return RemoteFile(location) if local_path(location.url) is None else LocalFile(location)
+
+
+async def load_object(location: Location, limit: Limit) -> bytes:
+    """A whole file in one request."""
+    location = _settled(location)
+    if local_path(location.url) is None:
+        data = await read_object(location, limit.value + 1)
+    else:
+        data = await asyncio.to_thread(LocalFile(location).read, 0, limit.value + 1)
+    limit.check(len(data), f"The bytes of {location.name}")
+    return data
+
+
+async def load_range(location: Location, size: int, tag: str, offset: int, length: int) -> bytes:
+    """A range of a file whose version is already known, in one request."""
+    if local_path(location.url) is None:
+        return await RemoteObject(location, Version(size, tag, True)).read(offset, length)
+    return await asyncio.to_thread(LocalFile(location).read, offset, length)
+
+
+def read_document(location: Location) -> tuple[bytes, Location]:
+    """An index or other small file, decompressed, and where it was found."""
+    with closing(open_file(location)) as file:
+        info, parts, total = file.info, [], 0
+        what = f"The bytes of {file.name}"
+        DOCUMENT_BYTES.check(info.size, what)
+        for part in decompressed(file.chunks(), info.head, file.name):
+            parts.append(part)
+            total += len(part)
+            DOCUMENT_BYTES.check(total, what)
+        return b"".join(parts), file.location
+
+
+def write_file(location: Location, data: bytes) -> None:
+    """Write all of `data` or nothing."""
+    path = local_path(location.url)
+    if path is not None:
+        write_local(location, path, data)
+        return
+
+    async def upload() -> None:
+        patience = Patience(location)
+        seconds = patience.stall + len(data) / (1 << 20)
+        await patience.attempt(lambda: patience.transport.put(location.url, data), seconds)
+
+    wait_for(upload())

@@ -1,0 +1,93 @@
+"""A disk cache of blocks, shared by all processes of a node."""
+
+import fcntl
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from hashlib import blake2b
+from pathlib import Path
+from zlib import crc32
+
+BLOCK_BYTES = 1 << 20
+_BLOCK_NAME = re.compile(r"[0-9a-f]{32}\.block")
+
+
+class DiskCache:
+    """Blocks appear by rename and end in a checksum, so half of one is never used."""
+
+    def __init__(self, folder: str, limit: int) -> None:
+        self._folder, self._limit = Path(folder), limit
+        self._writable = True
+
+    def _path(self, key: object) -> Path:
+        return self._folder / f"{blake2b(ascii(key).encode(), digest_size=16).hexdigest()}.block"
+
+    def get(self, key: object) -> bytes | None:
+        path = self._path(key)
+        try:
+            stored = path.read_bytes()
+        except OSError:
+            return None
+        if len(stored) <= 4 or _trailer(data := stored[:-4]) != stored[-4:]:
+            return None
+        with suppress(OSError):
+            os.utime(path)  # the longest unused goes first
+        return data
+
+    def put(self, key: object, data: bytes) -> None:
+        if self._writable and len(data) + 4 <= self._limit:
+            try:
+                self._store(self._path(key), data + _trailer(data))
+            except OSError as error:
+                self._writable = False
+                warnings.warn(f"Caching in {self._folder} is off: {error}", stacklevel=1)
+
+    def _store(self, path: Path, stored: bytes) -> None:
+        partial = self._folder / "block.partial"
+        with self._ledger() as ledger:
+            used = int.from_bytes(os.pread(ledger, 8, 0), "little") + len(stored)
+            if used > self._limit:
+                # A tenth more than needed, so that the folder is seldom scanned.
+                used = self._evict_to(self._limit * 9 // 10 - len(stored)) + len(stored)
+            # Counted first: after a kill the ledger errs high, and the next scan corrects it.
+            os.pwrite(ledger, used.to_bytes(8, "little"), 0)
+            try:
+                partial.write_bytes(stored)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    @contextmanager
+    def _ledger(self) -> Iterator[int]:
+        """The file that holds the bytes in use, locked."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self._folder / "ledger", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield descriptor
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
+            os.close(descriptor)
+
+    def _evict_to(self, target: int) -> int:
+        with os.scandir(self._folder) as entries:
+            blocks = [(e.stat(), e.path) for e in entries if _BLOCK_NAME.fullmatch(e.name)]
+        used = sum(status.st_size for status, _ in blocks)
+        for status, path in sorted(blocks, key=lambda block: block[0].st_mtime_ns):
+            if used <= target:
+                break
+            os.unlink(path)
+            used -= status.st_size
+        return used
+
+
+def _trailer(data: bytes) -> bytes:
+    return crc32(data).to_bytes(4, "little")
+
+
+@cache
+def disk_cache(folder: str, limit: int) -> DiskCache:
+    return DiskCache(folder, limit)

@@ -1,0 +1,70 @@
+"""Any other fsspec store, made to answer like an HTTP server."""
+
+import asyncio
+import io
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from fsspec.core import url_to_fs
+
+from pipeline.core.errors import StorageError
+from pipeline.storage.transport import Refusal, Reply, Transport
+
+T = TypeVar("T")
+_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "mtime", "last_modified", "created")
+
+
+class Generic(Transport):
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+
+    async def _on(self, url: str, work: Callable[[Any, str], T]) -> T:
+        def run() -> T:
+            try:
+                files, path = url_to_fs(url, **self._options)
+            except (ImportError, ValueError, TypeError) as error:
+                raise StorageError(f"fsspec cannot open this kind of URL: {error}") from None
+            return work(files, path)
+
+        try:
+            return await asyncio.to_thread(run)
+        except FileNotFoundError:
+            raise Refusal(404) from None
+        except PermissionError:
+            raise Refusal(403) from None
+
+    async def head(self, url: str) -> Reply:
+        return Reply(200, await self._on(url, _headers))
+
+    async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
+        # The version is read after the bytes, so a replacement in between cannot pass.
+        data, headers = await self._on(
+            url, lambda fs, path: (fs.cat_file(path, start=start, end=stop), _headers(fs, path))
+        )
+        body, size = io.BytesIO(data), headers["content-length"]
+
+        async def read(count: int) -> bytes:
+            return body.read(count)
+
+        return Reply(206, {**headers, "content-range": f"bytes {start}-{start}/{size}"}, read)
+
+    async def list_page(self, prefix: str, token: str | None) -> tuple[list[str], str | None]:
+        folder = prefix.rpartition("/")[0]
+
+        def find(files: Any, path: str) -> list[str]:
+            files.invalidate_cache()
+            return [folder + found[len(path) :] for found in files.find(path)]
+
+        return [url for url in await self._on(folder, find) if url.startswith(prefix)], None
+
+    async def put(self, url: str, data: bytes) -> None:
+        await self._on(url, lambda files, path: files.pipe_file(path, data))
+
+
+def _headers(files: Any, path: str) -> dict[str, str]:
+    files.invalidate_cache(path)
+    info = files.info(path)
+    if info["type"] == "directory":
+        raise FileNotFoundError(path)
+    tag = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    return {"content-length": str(info["size"]), "etag": tag, "accept-ranges": "bytes"}

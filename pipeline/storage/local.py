@@ -1,0 +1,75 @@
+"""Files on this machine, or on a mounted file system."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from zlib import crc32
+
+from pipeline.core.errors import NotFound, StorageError
+from pipeline.storage.file import HEAD_BYTES, File, Info, replaced
+from pipeline.storage.location import Location, local_path
+
+
+@contextmanager
+def named_errors(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFound(f"{location.name} does not exist{location.trail}") from None
+    except (OSError, UnicodeError) as error:
+        raise StorageError(f"{location.name}: {error}{location.trail}") from None
+
+
+class LocalFile(File):
+    """Opened for each read: hundreds of sources would otherwise run out of descriptors."""
+
+    is_local = True
+
+    @cached_property
+    def _path(self) -> str:
+        return local_path(self.location.url) or ""
+
+    @cached_property
+    def _version(self) -> tuple[int, int]:
+        with named_errors(self.location):
+            status = os.stat(self._path)
+        return status.st_size, status.st_mtime_ns
+
+    @cached_property
+    def info(self) -> Info:
+        size, head = self._version[0], self.read(0, HEAD_BYTES)
+        # From the content, so that a fresh copy on another node is the same version.
+        tag = crc32(self.read(max(len(head), size - HEAD_BYTES), HEAD_BYTES), crc32(head))
+        return Info(size, f"{tag:08x}", head)
+
+    def read(self, offset: int, length: int) -> bytes:
+        length = min(length, self._version[0] - offset)
+        try:
+            descriptor = os.open(self._path, os.O_RDONLY)
+            try:
+                data = os.pread(descriptor, length, offset) if length > 0 else b""
+                while len(data) < length and (
+                    more := os.pread(descriptor, length - len(data), offset + len(data))
+                ):
+                    data += more
+                status = os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError:
+            with named_errors(self.location):  # entered late, to keep it off the hot path
+                raise
+        if (status.st_size, status.st_mtime_ns) != self._version or len(data) < length:
+            raise replaced(self.location)
+        return data
+
+
+def write_local(location: Location, path: str, data: bytes) -> None:
+    """All or nothing: a kill leaves at most a hidden file, which the next try overwrites."""
+    folder, name = os.path.split(path)
+    partial = os.path.join(folder, f".{name}.partial")
+    with named_errors(location):
+        os.makedirs(folder or ".", exist_ok=True)
+        with open(partial, "wb") as file:
+            file.write(data)
+        os.replace(partial, path)

@@ -1,0 +1,152 @@
+"""A URL with the means to reach it, and a name for it that holds no secret."""
+
+import os
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+from urllib.parse import unquote, urljoin, urlsplit
+
+from pipeline.core.arguments import number, whole
+from pipeline.core.errors import ArgumentError, DataError, NotFound
+
+_SCHEME = re.compile(r"(pipe):|([A-Za-z][\w+.-]+)(?:://|::)")
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
+
+
+def scheme_of(url: str) -> str:
+    match = _SCHEME.match(url)
+    return (match[1] or match[2]).lower() if match else ""
+
+
+def is_web(url: str) -> bool:
+    return scheme_of(url) in ("http", "https")
+
+
+def redacted(text: str) -> str:
+    """Without passwords and signed queries; of a command, only its program and its shard."""
+    if text.startswith("pipe:"):
+        words = [w.strip("'\"") for w in redacted(text[5:]).split() if not re.match(r"\w+=", w)]
+        shards = [word for word in words[1:] if re.search(r"\.(tar|tgz)\b", word)]
+        return "pipe:" + " ".join(words[:1] + shards[-1:])
+    return _QUERY.sub(r"\1", _USER.sub("", text)) if "://" in text else text
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The `storage=` argument: fsspec's options, and three keys of our own."""
+
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    deadline: float = 300.0
+    cache_dir: str | None = None
+    cache_bytes: int = 50 << 30
+
+    @staticmethod
+    def parse(storage: Mapping[str, Any] | None) -> "Storage":
+        if not isinstance(storage, Mapping | None):
+            raise ArgumentError(f"storage must be a dict of options, not {type(storage).__name__}")
+        options = dict(storage or {})
+        deadline = number("storage['deadline']", options.pop("deadline", Storage.deadline), 0.01)
+        size = whole("storage['cache_bytes']", options.pop("cache_bytes", Storage.cache_bytes))
+        folder = options.pop("cache_dir", None)
+        return Storage(options, deadline, os.path.expanduser(folder) if folder else None, size)
+
+    def scrubbed(self, text: str) -> str:
+        """A library's message, fit to show."""
+        for secret in _secrets(self.options):
+            text = text.replace(secret, "***")
+        return redacted(text)
+
+
+def _secrets(options: Mapping[str, Any]) -> list[str]:
+    found = []
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            found += _secrets(value)
+        elif (
+            isinstance(value, str) and value and re.search("key|secret|token|pass|auth", name, re.I)
+        ):
+            found.append(value)
+    return found
+
+
+@dataclass(frozen=True, repr=False)
+class Location:
+    url: str
+    storage: Storage = Storage()
+    listed_in: tuple[str, ...] = ()  # the index files that led here
+    fallbacks: tuple["Location", ...] = ()  # where else to look when there is nothing at `url`
+    sidecar: "Location | None" = None
+    content: bytes | None = None  # records that an index gives inline
+
+    @staticmethod
+    def of_file(url: Any, storage: Mapping[str, Any] | None) -> "Location":
+        """From a user's arguments, for a file that may be read more than once."""
+        if not isinstance(url, (str, os.PathLike)) or os.fspath(url).startswith("pipe:"):
+            shown = redacted(url) if isinstance(url, str) else type(url).__name__
+            raise ArgumentError(f"Expected the path or URL of one file, not {shown}")
+        return Location(os.fspath(url), Storage.parse(storage))
+
+    @property
+    def name(self) -> str:
+        return redacted(self.url)
+
+    @property
+    def trail(self) -> str:
+        """For the end of a message: how an index led here."""
+        return f" (reached by {' -> '.join(self.listed_in)})" if self.listed_in else ""
+
+    def places(self) -> list["Location"]:
+        """Where to look, in order."""
+        return [
+            replace(self, url=place.url, storage=place.storage, fallbacks=())
+            for place in (self, *self.fallbacks)
+        ]
+
+    def nowhere(self) -> NotFound:
+        others = " or ".join(place.name for place in self.fallbacks)
+        return NotFound(f"{self.name} does not exist, nor does {others}{self.trail}")
+
+    def with_suffix(self, suffix: str) -> "Location":
+        path, mark, query = self.url.partition("?") if is_web(self.url) else (self.url, "", "")
+        return Location(path + suffix + mark + query, self.storage, self.listed_in)
+
+    def resolve(self, path: str) -> "Location":
+        """Where a path written in this file points."""
+        if path.startswith("pipe:") or "::" in path.partition("/")[0] or "\0" in path:
+            raise DataError(
+                f"{self.name} lists {redacted(path)!r}. A list may name files only, never a "
+                f"pipe: command or a chain of protocols{self.trail}."
+            )
+        url = path if scheme_of(path) else beside(self.url, path)
+        storage = self.storage
+        # Credentials go only to the store that they were given for.
+        if _store(self.url) not in (_store(url), ("", "")):
+            storage = replace(storage, options={})
+        return Location(url, storage, (*self.listed_in, self.name))
+
+    def __repr__(self) -> str:
+        return f"Location({self.name!r})"
+
+
+def _store(url: str) -> tuple[str, str]:
+    scheme = scheme_of(url).replace("file", "")
+    return scheme, url.split("/")[2].rpartition("@")[2] if is_web(url) else ""
+
+
+def beside(url: str, path: str) -> str:
+    """`path`, taken from the folder that holds `url`."""
+    if is_web(url):
+        return urljoin(url, path)
+    if path.startswith("/"):
+        return path
+    prefix, mark, rest = url.rpartition("://")
+    return prefix + mark + posixpath.normpath(posixpath.join(posixpath.dirname(rest), path))
+
+
+def local_path(url: str) -> str | None:
+    if scheme_of(url) == "file":
+        return unquote(urlsplit(url).path)
+    return None if scheme_of(url) else os.path.expanduser(url)

@@ -1,0 +1,66 @@
+"""The output of a `pipe:` command that the user gave us directly."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from functools import cached_property
+
+from pipeline.core.errors import StorageError
+from pipeline.storage.file import HEAD_BYTES, File, Info
+
+
+class PipeFile(File):
+    has_ranges = False
+    _started: Generator[bytes, None, None] | None = None
+
+    @cached_property
+    def info(self) -> Info:
+        self._started = self._run()
+        return Info(-1, "", next(self._started, b""))
+
+    def chunks(self, offset: int = 0) -> Iterator[bytes]:
+        head = self.info.head
+        output, self._started = self._started, None
+        if output is None:  # going back means running the command again
+            output, head = self._run(), b""
+        with closing(output):
+            chunk = head or next(output, b"")
+            while chunk:
+                if offset < len(chunk):
+                    yield chunk[offset:]
+                offset = max(0, offset - len(chunk))
+                chunk = next(output, b"")
+
+    def read(self, offset: int, length: int) -> bytes:
+        data = bytearray()
+        for chunk in self.chunks(offset):
+            data += chunk
+            if len(data) >= length:
+                break
+        return bytes(data[:length])
+
+    def close(self) -> None:
+        if self._started is not None:
+            self._started.close()
+
+    def _run(self) -> Generator[bytes, None, None]:
+        # pipefail, so that `curl ... | gunzip` fails when curl does.
+        command = ["bash", "-o", "pipefail", "-c", self.location.url.removeprefix("pipe:")]
+        with subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
+        ) as process:
+            assert process.stdout is not None
+            try:
+                while len(chunk := process.stdout.read(HEAD_BYTES)) == HEAD_BYTES:
+                    yield chunk
+                # Before the last bytes go out, so that a failure is not taken for a damaged tar.
+                if status := process.wait():
+                    raise StorageError(f"{self.name} failed with exit status {status}")
+                if chunk:
+                    yield chunk
+            finally:
+                if process.poll() is None:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)

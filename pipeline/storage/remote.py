@@ -1,0 +1,126 @@
+"""A file on a remote store: versioned ranges, through the disk cache if there is one."""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing
+
+from fsspec.asyn import get_loop
+
+from pipeline.core.errors import NotFound
+from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache
+from pipeline.storage.file import HEAD_BYTES, File, Info
+from pipeline.storage.location import Location
+from pipeline.storage.read_ahead import read_ahead
+from pipeline.storage.transfer import Transfer, Version, find_version
+from pipeline.storage.transport import in_background
+
+
+class RemoteObject:
+    """The part that runs on the I/O thread."""
+
+    def __init__(self, location: Location, version: Version) -> None:
+        self.location, self.version = location, version
+        self._turn = asyncio.Lock()
+        self._streaming: Transfer | None = None
+        self._loading: dict[int, asyncio.Lock] = {}
+
+    @staticmethod
+    async def find(location: Location) -> "RemoteObject":
+        for place in location.places():
+            try:
+                return RemoteObject(place, await find_version(place))
+            except NotFound:
+                if not location.fallbacks:
+                    raise
+        raise location.nowhere()
+
+    async def read(self, offset: int, length: int) -> bytes:
+        size, storage = self.version.size, self.location.storage
+        # Clamped: OSS answers a range past the end with the whole object.
+        stop = offset + length if size < 0 else min(offset + length, size)
+        if stop <= offset:
+            return b""
+        if storage.cache_dir is None or size < 0:
+            return await self._download(offset, stop)
+        cache = disk_cache(storage.cache_dir, storage.cache_bytes)
+        numbers = range(offset // BLOCK_BYTES, (stop - 1) // BLOCK_BYTES + 1)
+        blocks = [await self._block(cache, number) for number in numbers]
+        return b"".join(blocks)[offset % BLOCK_BYTES :][: stop - offset]
+
+    async def _block(self, cache: DiskCache, number: int) -> bytes:
+        key = self.location.name, self.version.size, self.version.tag, number
+        # Locked, so that neighbouring reads download a block that they share only once.
+        async with self._loading.setdefault(number, asyncio.Lock()):
+            data = await asyncio.to_thread(cache.get, key)
+            if data is None:
+                start = number * BLOCK_BYTES
+                data = await self._download(start, min(start + BLOCK_BYTES, self.version.size))
+                await asyncio.to_thread(cache.put, key, data)
+            return data
+
+    async def _download(self, offset: int, stop: int) -> bytes:
+        if self.version.has_ranges:
+            with closing(Transfer(self.location, self.version, offset, stop)) as transfer:
+                return await transfer.read(stop - offset)
+        # Without ranges, keep one reply open for as long as reads follow each other.
+        async with self._turn:
+            stream, self._streaming = self._streaming, None
+            if stream is None or stream.offset != offset:
+                if stream is not None:
+                    stream.close()
+                stream = Transfer(self.location, self.version, offset, None)
+            try:
+                data = await stream.read(stop - offset)
+            except BaseException:
+                stream.close()
+                raise
+            self._streaming = stream
+            return data
+
+    def close(self) -> None:
+        if self._streaming is not None:
+            self._streaming.close()
+
+
+async def _open(location: Location) -> tuple[RemoteObject, bytes]:
+    remote = await RemoteObject.find(location)
+    return remote, await remote.read(0, HEAD_BYTES)
+
+
+class RemoteFile(File):
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        self._opening = in_background(_open(location))
+
+    @property
+    def info(self) -> Info:
+        remote, head = self._opening.result()
+        self.location, self.has_ranges = remote.location, remote.version.has_ranges
+        return Info(remote.version.size, remote.version.tag, head)
+
+    def read(self, offset: int, length: int) -> bytes:
+        future = self.submit(offset, length)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # on Ctrl-C
+
+    def submit(self, offset: int, length: int) -> Future[bytes]:
+        return in_background(self._opening.result()[0].read(offset, length))
+
+    def chunks(self, offset: int = 0) -> Iterator[bytes]:
+        return read_ahead(self, offset)
+
+    def close(self) -> None:
+        if not self._opening.cancel() and not self.has_ranges:
+            get_loop().call_soon_threadsafe(self._opening.result()[0].close)
+
+
+async def read_object(location: Location, limit: int) -> bytes:
+    """A whole object, or its first `limit` bytes."""
+    if location.fallbacks or location.storage.cache_dir:
+        with closing(await RemoteObject.find(location)) as remote:
+            return await remote.read(0, limit)
+    with closing(Transfer(location, None, 0, None)) as transfer:
+        return await transfer.read(limit)

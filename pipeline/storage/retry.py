@@ -1,0 +1,121 @@
+"""Trying again, under one deadline."""
+
+import asyncio
+import os
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from pipeline.core.errors import NotFound, PipelineError, StorageError, log
+from pipeline.storage.file import replaced
+from pipeline.storage.location import Location, is_web, scheme_of
+from pipeline.storage.transport import Refusal, Transport
+
+T = TypeVar("T")
+
+_PASSING_CODES = ("RequestTimeout", "SlowDown")
+_EXPIRED_CODES = ("ExpiredToken", "ExpiredTokenException", "SecurityTokenExpired")
+# Errors in the set-up, by name because their libraries are loaded only when needed.
+_MISTAKES = {
+    *("TypeError", "InvalidURL", "SSLCertVerificationError"),
+    *("ParamValidationError", "PartialCredentialsError", "ProfileNotFound"),
+}
+_jitter = random.SystemRandom()  # leaves the user's generators alone, and differs after a fork
+
+# By process: a client must not be used after a fork, nor freed, which would close the parent's.
+_transports: dict[tuple[int, str, str], Transport] = {}
+
+
+def transport_for(location: Location) -> Transport:
+    scheme, options = scheme_of(location.url), location.storage.options
+    # Imported here, because these libraries take most of a second to load.
+    kind: Callable[..., Transport]
+    if scheme in ("s3", "s3a", "oss"):
+        from pipeline.storage.s3 import S3, oss_options
+
+        kind, options = S3, oss_options(options) if scheme == "oss" else options
+    elif is_web(location.url):
+        from pipeline.storage.web import Web as kind
+    else:
+        from pipeline.storage.generic import Generic as kind
+
+    settings = [
+        os.environ.get(f"AWS_{name}") for name in ("ENDPOINT_URL", "ACCESS_KEY_ID", "PROFILE")
+    ]
+    key = os.getpid(), scheme, repr((options, settings))
+    if key not in _transports:
+        _transports[key] = kind(options)
+    return _transports[key]
+
+
+class Patience:
+    """The clock of one read. It runs out when nothing has gone well for the deadline."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.transport = transport_for(location)
+        self.stall = min(10.0, location.storage.deadline / 8)
+        self._renewals = 0
+        self.progress()
+
+    def progress(self) -> None:
+        self._since, self._failures = time.monotonic(), 0
+
+    @property
+    def _left(self) -> float:
+        return self._since + self.location.storage.deadline - time.monotonic()
+
+    async def within(self, work: Awaitable[T], seconds: float | None = None) -> T:
+        # A store that is merely slow gets a little longer each time.
+        seconds = self.stall * (1 + self._failures / 8) if seconds is None else seconds
+        return await asyncio.wait_for(work, max(0.001, min(seconds, self._left)))
+
+    async def attempt(self, work: Callable[[], Awaitable[T]], seconds: float | None = None) -> T:
+        while True:
+            try:
+                return await self.within(work(), seconds)
+            except Exception as error:
+                await self.recover(error, 0)
+
+    async def recover(self, error: Exception, offset: int) -> None:
+        """Wait before the next try, or raise if there should be none."""
+        location = self.location
+        if isinstance(error, PipelineError):
+            text = location.storage.scrubbed(str(error))
+            raise type(error)(
+                text if location.name in text else f"{location.name}: {text}"
+            ) from None
+        is_stall = isinstance(error, (asyncio.TimeoutError, TimeoutError))
+        cause = "the transfer stalled" if is_stall else f"{type(error).__name__}: {error}"
+        cause = location.storage.scrubbed(cause.removeprefix("Refusal: "))
+        if isinstance(error, Refusal) and error.code in _EXPIRED_CODES and self._renewals < 3:
+            self._renewals += 1
+            await self.transport.renew()
+        elif fatal := _fatal(error, location, cause):
+            raise fatal from None
+        self._failures += 1
+        pause = _jitter.uniform(0.5, 1) * min(self.stall, 0.025 * 2 ** min(self._failures, 20))
+        if pause >= self._left:
+            raise StorageError(
+                f"Gave up on {location.name} at offset {offset} after {self._failures} tries in "
+                f"{location.storage.deadline:g} s: {cause}{location.trail}. "
+                "To wait longer, raise storage['deadline']."
+            ) from None
+        log.debug("Trying %s again at offset %d: %s", location.name, offset, cause)
+        await asyncio.sleep(pause)
+
+
+def _fatal(error: Exception, location: Location, cause: str) -> StorageError | None:
+    """The error to raise when trying again cannot help."""
+    if isinstance(error, Refusal):
+        if error.status >= 500 or error.status in (408, 429) or error.code in _PASSING_CODES:
+            return None
+        if error.status in (404, 410):
+            return NotFound(f"{location.name} does not exist ({cause}){location.trail}")
+        if error.status in (412, 416):
+            return replaced(location)
+        cause = f"refused with {cause}. Check the credentials, the endpoint and the region"
+    elif not {kind.__name__ for kind in type(error).__mro__} & _MISTAKES:
+        return None
+    return StorageError(f"{location.name}: {cause}{location.trail}")

@@ -1,0 +1,107 @@
+"""S3, and OSS through its S3 interface.
+
+s3fs builds the client, so its options and the AWS configuration apply. Its own reads are not used:
+they nest retries for half an hour, and accept short or misplaced bodies.
+"""
+
+import asyncio
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from botocore.exceptions import ClientError, NoCredentialsError
+from s3fs import S3FileSystem
+
+from pipeline.core.errors import ArgumentError, StorageError
+from pipeline.storage.transport import Refusal, Reply, Transport, range_header
+
+
+class S3(Transport):
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        config = {"max_pool_connections": 64, **options.get("config_kwargs", {})}
+        self._options = {
+            **options,
+            "config_kwargs": config | {"retries": {"total_max_attempts": 1}},
+        }
+        self._extra = {"RequestPayer": "requester"} if options.get("requester_pays") else {}
+        self._files: Any = None
+
+    async def _call(self, method: str, url: str, key: str = "Key", **arguments: Any) -> Any:
+        bucket, _, path = url.partition("://")[2].partition("/")
+        if self._files is None:
+            self._files = S3FileSystem(**self._options, skip_instance_cache=True)
+        files = self._files
+        try:
+            # Shielded: a client abandoned half built would be found by the next request.
+            await asyncio.shield(files.set_session())
+            call = getattr(await files.get_s3(bucket), method)
+            extra = files._get_s3_method_kwargs(call) | self._extra  # such as SSE-C keys
+            return await call(Bucket=bucket, **{key: path}, **arguments, **extra)
+        except ClientError as error:
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+            code = str(error.response.get("Error", {}).get("Code") or "")
+            raise Refusal(status, "" if code.isdecimal() else code) from None
+        except NoCredentialsError:
+            raise StorageError(
+                "Found no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pass "
+                "storage={'anon': True} for a public bucket."
+            ) from None
+
+    async def head(self, url: str) -> Reply:
+        response = await self._call("head_object", url)
+        return Reply(200, {**response["ResponseMetadata"]["HTTPHeaders"], "accept-ranges": "bytes"})
+
+    async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
+        pin = {"IfMatch": tag} if tag else {}
+        response = await self._call("get_object", url, Range=range_header(start, stop), **pin)
+        metadata, body = response["ResponseMetadata"], response["Body"]
+        return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], body.read, body.close)
+
+    async def list_page(self, prefix: str, token: str | None) -> tuple[list[str], str | None]:
+        onward = {"ContinuationToken": token} if token else {}
+        page = await self._call("list_objects_v2", prefix, key="Prefix", **onward)
+        bucket = "/".join(prefix.split("/")[:3])
+        urls = [f"{bucket}/{entry['Key']}" for entry in page.get("Contents", ())]
+        return urls, page.get("NextContinuationToken")
+
+    async def put(self, url: str, data: bytes) -> None:
+        await self._call("put_object", url, Body=data)
+
+    async def renew(self) -> None:
+        if self._files is not None:
+            await self._files.set_session(refresh=True)
+
+
+def oss_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """s3fs options for OSS. AWS's endpoint and keys are never a fallback."""
+    options, client = dict(given), given.get("client_kwargs", {})
+    endpoint = (
+        options.pop("endpoint", None)  # as ossfs spells it
+        or options.get("endpoint_url")
+        or client.get("endpoint_url")
+        or os.environ.get("OSS_ENDPOINT")
+    )
+    if not endpoint:
+        raise ArgumentError("oss:// needs storage={'endpoint_url': ...} or $OSS_ENDPOINT")
+    options["endpoint_url"] = endpoint if "://" in endpoint else f"https://{endpoint}"
+    if not (options.get("key") or options.get("anon") or "aws_access_key_id" in client):
+        options["key"] = os.environ.get("OSS_ACCESS_KEY_ID")
+        options["secret"] = os.environ.get("OSS_ACCESS_KEY_SECRET")
+        options["token"] = os.environ.get("OSS_SESSION_TOKEN")
+        if not (options["key"] and options["secret"]):
+            raise ArgumentError(
+                "oss:// needs storage={'key': ..., 'secret': ...}, or $OSS_ACCESS_KEY_ID and "
+                "$OSS_ACCESS_KEY_SECRET"
+            )
+    in_host = re.search(r"oss-([a-z0-9-]+?)(-internal)?\.aliyuncs", endpoint)
+    region = os.environ.get("OSS_REGION") or (in_host[1] if in_host else "us-east-1")
+    options["client_kwargs"] = {"region_name": region, **client}
+    options["config_kwargs"] = {
+        "s3": {"addressing_style": "virtual"},
+        # OSS refuses the chunked uploads that botocore's default checksums bring.
+        "request_checksum_calculation": "when_required",
+        "response_checksum_validation": "when_required",
+        **options.get("config_kwargs", {}),
+    }
+    return options

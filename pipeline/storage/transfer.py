@@ -1,0 +1,131 @@
+"""The checked range read, through which every remote byte comes."""
+
+import re
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from pipeline.storage.file import replaced
+from pipeline.storage.location import Location
+from pipeline.storage.retry import Patience
+from pipeline.storage.transport import Refusal, Reply
+
+# A transfer that brings less than this within the stall time is a trickle, and is started afresh.
+_HEALTHY_BYTES = 32 << 10
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
+
+
+class Version(NamedTuple):
+    size: int  # -1 if the server does not say
+    tag: str
+    has_ranges: bool
+
+
+def _version_in(reply: Reply) -> tuple[int, Version]:
+    """The offset at which the body starts, and the version that it is of."""
+    headers = reply.headers
+    tag = headers.get("etag") or headers.get("last-modified") or ""
+    if reply.status != 206:
+        has_ranges = headers.get("accept-ranges") == "bytes"
+        return 0, Version(int(headers.get("content-length", -1)), tag, has_ranges)
+    match = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
+    if match is None:
+        raise OSError("a partial reply without a Content-Range")
+    return int(match[1]), Version(-1 if match[2] == "*" else int(match[2]), tag, True)
+
+
+async def find_version(location: Location) -> Version:
+    patience = Patience(location)
+
+    async def ask() -> Version:
+        # A refused HEAD does not say why, and a signed URL allows only GET.
+        with suppress(Refusal):
+            reply = await patience.transport.head(location.url)
+            reply.close()
+            version = _version_in(reply)[1]
+            if version.has_ranges and version.size >= 0:
+                return version
+        try:
+            reply = await patience.transport.get(location.url, 0, 1, "")
+        except Refusal as refusal:
+            if refusal.status == 416:
+                return Version(0, "", True)
+            raise
+        reply.close()
+        return _version_in(reply)[1]._replace(has_ranges=reply.status == 206)
+
+    return await patience.attempt(ask)
+
+
+class Transfer:
+    """Bytes [offset, stop) of one version of an object. A broken reply is continued, not redone.
+
+    With no `version`, the first reply sets it: a small object then takes a single request.
+    """
+
+    def __init__(
+        self, location: Location, version: Version | None, offset: int, stop: int | None
+    ) -> None:
+        self.version, self.offset = version, offset
+        self._location, self._stop = location, stop
+        self._reply: Reply | None = None
+        self._unwanted = 0  # bytes before `offset`, from a server that ignored the range
+
+    async def read(self, count: int) -> bytes:
+        """The next `count` bytes; fewer only where the object ends."""
+        patience, parts, goal = Patience(self._location), list[bytes](), self.offset + count
+        while True:
+            try:
+                await self._receive(parts, goal, patience)
+                return b"".join(parts)
+            except Exception as error:
+                self.close()
+                if isinstance(error, Refusal) and error.status == 416 and self.version is None:
+                    return b""  # an empty object has no first byte
+                await patience.recover(error, self.offset)
+
+    def close(self) -> None:
+        if self._reply is not None:
+            self._reply.close()
+            self._reply = None
+
+    async def _receive(self, parts: list[bytes], goal: int, patience: Patience) -> None:
+        if self._reply is None:
+            await patience.within(self._connect(patience))
+        assert self._reply and self._reply.read and self.version
+        size = self.version.size
+        goal = goal if size < 0 else min(goal, size)
+        due, healthy = time.monotonic() + patience.stall, 0
+        while self.offset < goal:
+            wanted = min(self._unwanted or goal - self.offset, 8 << 20)
+            data = await patience.within(self._reply.read(wanted), due - time.monotonic())
+            if not data:
+                if size < 0 and not self._unwanted:
+                    return
+                raise OSError("the reply ended early")
+            healthy += len(data)
+            if healthy >= _HEALTHY_BYTES:
+                due, healthy = time.monotonic() + patience.stall, 0
+                if not self._unwanted:
+                    patience.progress()
+            if self._unwanted:
+                self._unwanted -= len(data)
+            else:
+                parts.append(data)
+                self.offset += len(data)
+
+    async def _connect(self, patience: Patience) -> None:
+        pinned = self.version
+        self._reply = await patience.transport.get(
+            self._location.url, self.offset, self._stop, pinned.tag if pinned else ""
+        )
+        start, version = _version_in(self._reply)
+        if pinned and pinned.tag and version.tag and version.tag != pinned.tag:
+            raise replaced(self._location)
+        if pinned and min(pinned.size, version.size) >= 0 and version.size != pinned.size:
+            if pinned.tag and version.tag:
+                raise OSError(f"a reply of {version.size} bytes for an object of {pinned.size}")
+            raise replaced(self._location)
+        if start > self.offset:
+            raise OSError(f"a reply from offset {start} to a request for {self.offset}")
+        self.version, self._unwanted = pinned or version, self.offset - start

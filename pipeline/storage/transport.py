@@ -1,0 +1,66 @@
+"""One request to a remote store, with no retries and no checks: `transfer` adds those."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fsspec.asyn import get_loop
+
+from pipeline.core.errors import StorageError
+
+T = TypeVar("T")
+
+
+class Refusal(Exception):
+    """The store answered with an error status."""
+
+    def __init__(self, status: int, code: str = "") -> None:
+        super().__init__(f"status {status} {code}".strip())
+        self.status, self.code = status, code
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: Mapping[str, str]  # looked up in lower case
+    read: Callable[[int], Awaitable[bytes]] | None = None
+    close: Callable[[], object] = lambda: None
+
+
+class Transport(ABC):
+    @abstractmethod
+    async def head(self, url: str) -> Reply: ...
+
+    @abstractmethod
+    async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
+        """Ask for bytes [start, stop) of the version `tag`, if one is given."""
+
+    async def list_page(self, prefix: str, token: str | None) -> tuple[list[str], str | None]:
+        """Some URLs that start with `prefix`, and the token for the next page."""
+        raise StorageError("This store cannot list its files. Name them, or use a brace pattern.")
+
+    async def put(self, url: str, data: bytes) -> None:
+        raise StorageError("This store cannot be written to.")
+
+    async def renew(self) -> None:  # noqa: B027 - only some stores have credentials to renew
+        """Look the credentials up afresh."""
+
+
+def range_header(start: int, stop: int | None) -> str:
+    return f"bytes={start}-{'' if stop is None else stop - 1}"
+
+
+def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Run on fsspec's I/O thread, which it starts anew in each process."""
+    return asyncio.run_coroutine_threadsafe(work, get_loop())
+
+
+def wait_for(work: Coroutine[Any, Any, T]) -> T:
+    future = in_background(work)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # on Ctrl-C

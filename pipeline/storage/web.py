@@ -1,0 +1,40 @@
+"""HTTP and HTTPS, on the session that fsspec builds from the user's options."""
+
+import string
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+from aiohttp import ClientTimeout
+from fsspec.implementations.http import HTTPFileSystem
+
+from pipeline.storage.transport import Refusal, Reply, Transport, range_header
+
+
+class Web(Transport):
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        client = {"auto_decompress": False, "trust_env": True, **options.get("client_kwargs", {})}
+        # Encoded, so that a signed URL goes out exactly as it was signed.
+        settings = {"encoded": True, **options, "client_kwargs": client}
+        self._files = HTTPFileSystem(**settings, skip_instance_cache=True)
+
+    async def _request(self, method: str, url: str, headers: dict[str, str]) -> Reply:
+        session, options = await self._files.set_session(), dict(self._files.kwargs)
+        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity", **headers}
+        response = await session.request(
+            method,
+            self._files.encode_url(quote(url, safe=string.punctuation)),
+            headers=headers,
+            **{"timeout": ClientTimeout(), **options},  # none: the transfer keeps the time
+        )
+        if response.status >= 300:
+            response.close()
+            raise Refusal(response.status, response.reason or "")
+        return Reply(response.status, response.headers, response.content.read, response.close)
+
+    async def head(self, url: str) -> Reply:
+        return await self._request("HEAD", url, {})
+
+    async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
+        pin = {"If-Match": tag} if tag.startswith('"') else {}  # a weak tag never matches
+        return await self._request("GET", url, {"Range": range_header(start, stop), **pin})
