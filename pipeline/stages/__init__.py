@@ -1,0 +1,1 @@
+"""One public stage per file. The folders hold what several stages share."""

@@ -1,0 +1,109 @@
+"""`sync=`: the scheduled bucket always goes out, with samples of near shapes if it is short."""
+
+import warnings
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from pipeline.core.errors import DataError
+from pipeline.core.sample import Sample, Size, field_names, label
+from pipeline.core.stage import Context, Stream
+from pipeline.formats.image_header import image_fields
+from pipeline.formats.sizes import size_of_decoded
+from pipeline.planning.borrowing import by_nearness, fair_parts, offers
+from pipeline.stages.bucketing.holding import Options
+from pipeline.stages.bucketing.queue import Entry, Queue
+from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
+from pipeline.stages.bucketing.scheduled import Scheduled
+
+_SKEWED = 0.15  # the share borrowed, among this many samples, that earns a warning:
+_JUDGED = 2000
+
+CANNOT_BORROW = (
+    "sync= fills a short bucket by cropping samples of near shapes, which {} rules out. For one "
+    "shape on all ranks, split late (global_batch_size= and split_batches()), or bucket each "
+    "source and then mix."
+)
+
+
+class Borrowing(Scheduled):
+    def __init__(self, rules: Rules, options: Options, upstream: Stream, context: Context) -> None:
+        super().__init__(rules, options, upstream, context)
+        shapes: list[Any] = [queue.lane.bucket for queue in self.lanes]
+        self._shapes = shapes
+        self._nearest_first = cache(lambda number: by_nearness(shapes[number], shapes))
+        self._parts = fair_parts(list(rules.shares.values()))
+        self._judged = self._borrowed = 0
+        self._has_warned = False
+
+    def queue_for(self, lane: Lane, size: Size | None) -> Queue:
+        # A bucket that the survey missed has no turn, so its samples wait in the nearest that has.
+        return self.queues.get(lane) or self.lanes[by_nearness(size or (1, 1), self._shapes)[0]]
+
+    def __iter__(self) -> Iterator[list[Sample]]:
+        self.take_back_held()
+        arrivals = self.sort(self.upstream)
+        buffer, max_bytes = self.options.buffer, self.options.max_bytes
+        while True:
+            number = self.schedule.draw()
+            queue = self.lanes[number]
+            while len(queue.identities) < queue.batch_size:
+                is_full = self.held >= buffer or self.held_bytes >= max_bytes
+                if (is_full and self.held >= queue.batch_size) or next(arrivals, None) is None:
+                    break
+            entries = queue.take_distinct(queue.batch_size)
+            self._check_croppable(entries[:1])
+            if len(entries) < queue.batch_size:
+                self._borrow(number, entries)
+            self.release(entries)
+            if not entries:
+                return
+            if len(entries) < queue.batch_size and self.options.drop_last:
+                self.drop("leftover", len(entries))
+                return
+            self._judge_skew(len(entries))
+            yield self.batch(queue.lane.bucket, entries)
+
+    def _borrow(self, number: int, entries: list[Entry]) -> None:
+        queue, nearest_first = self.lanes[number], self._nearest_first(number)
+
+        def add(lender: Queue, taken: list[Entry]) -> None:
+            self._check_croppable(taken)
+            entries.extend((*e[:4], crop_in(queue.lane.bucket, e[3]), e[5]) for e in taken)
+            if lender is not queue:
+                self.counts["borrowed"] += len(taken)
+                self._borrowed += len(taken)
+
+        held = [len(other.entries) for other in self.lanes]
+        for at, spare in offers(nearest_first, held, self._parts):
+            if not (short := queue.batch_size - len(entries)):
+                return
+            lender, identities = self.lanes[at], {entry[1] for entry in entries}
+            add(lender, lender.take_distinct(min(short, spare), identities))
+        for at in nearest_first:  # the whole buffer has too few distinct samples
+            add(self.lanes[at], self.lanes[at].take_oldest(queue.batch_size - len(entries)))
+
+    def _check_croppable(self, entries: list[Entry]) -> None:
+        if self.has_payload and len(self.rules.buckets.sizes) > 1:
+            for _, _, sample, *_ in entries:
+                if not (image_fields(sample) or size_of_decoded(sample) or _has_video(sample)):
+                    why = f"{label(sample)}, with no image among {field_names(sample)},"
+                    raise DataError(CANNOT_BORROW.format(why))
+
+    def _judge_skew(self, samples: int) -> None:
+        self._judged += samples
+        if self._judged < _JUDGED:
+            return
+        share, self._judged, self._borrowed = self._borrowed / self._judged, 0, 0
+        if share > _SKEWED and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"sync= had to borrow {share:.0%} of recent samples, and crops them more: this "
+                "reader's data is too skewed from the survey. Raise buffer= and max_bytes=, mix "
+                "the shards better (`wds-pipeline pack` does), or split late.",
+                stacklevel=1,
+            )
+
+
+def _has_video(sample: Sample) -> bool:
+    return any(name.endswith(("mp4", "webm", "mkv", "mov", "avi")) for name in sample)

@@ -1,0 +1,63 @@
+"""A sample's size and group, as `bucket` and `survey` both find them."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.core.arguments import function_name
+from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.sample import Sample, Size, field_names, label
+from pipeline.formats.image_header import upright_size
+from pipeline.formats.sizes import as_size, size_of_decoded, size_of_image, stated_size
+
+SizeSource = str | Callable[[Sample], Any] | None
+Grouping = str | Callable[[Sample], Hashable] | None
+
+
+@dataclass(frozen=True)
+class Measure:
+    size: SizeSource = None
+    by: Grouping = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (value is None or isinstance(value, str) or callable(value)):
+                raise ArgumentError(f"{name} must be a field's name or a function, not {value!r}")
+
+    def describe(self) -> dict[str, Any]:
+        return {k: function_name(v) if callable(v) else v for k, v in vars(self).items()}
+
+    def size_of(self, sample: Sample) -> Size | None:
+        """None when nothing tells it. Raises BrokenSample when what should tell it is broken."""
+        if self.size is None:
+            return size_of_image(sample) or size_of_decoded(sample) or stated_size(sample)
+        if isinstance(self.size, str):
+            return upright_size(sample[self.size]) if self.size in sample else None
+        found = self.size(sample)
+        try:
+            return None if found is None else as_size(*found)
+        except TypeError:
+            raise ArgumentError(f"size= must return (height, width), not {found!r}") from None
+
+    def group_of(self, sample: Sample) -> Hashable:
+        if self.by is None:
+            return None
+        if isinstance(self.by, str) and self.by not in sample:
+            raise DataError(f"{label(sample)} has no {self.by!r} to group by, only {list(sample)}")
+        return as_group(sample[self.by] if isinstance(self.by, str) else self.by(sample))
+
+
+def as_group(value: Any) -> Hashable:
+    """JSON has no tuples, so lists stand for them."""
+    if isinstance(value, (list, tuple)):
+        return tuple(map(as_group, value))
+    if not isinstance(value, Hashable):
+        raise ArgumentError(f"by= must give a string, a number or a tuple of them, not {value!r}")
+    return value
+
+
+def unsized(sample: Sample) -> DataError:
+    return DataError(
+        f"Found no size for {label(sample)}, whose fields are {field_names(sample)}. It needs an "
+        "image, or width and height in its json or fields. Or pass size=, or skip_unsized=True."
+    )

@@ -1,0 +1,31 @@
+"""Buckets go out in an order that every rank works out alone, from the survey."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.stage import Context, Saved, Stream
+from pipeline.planning.schedule import Schedule, normalised
+from pipeline.stages.bucketing.holding import Holding, Options
+from pipeline.stages.bucketing.rules import Rules
+
+
+class Scheduled(Holding):
+    def __init__(self, rules: Rules, options: Options, upstream: Stream, context: Context) -> None:
+        super().__init__(rules, options, upstream, context)
+        self.lanes = [self.new_queue(lane) for lane in rules.shares]
+        natural = [rules.shares[queue.lane] / queue.batch_size for queue in self.lanes]
+        # Offset by worker and never by rank: workers take turns, and ranks must agree.
+        head_start = context.position.worker if self.divided else 0
+        self.schedule = Schedule(normalised(self.frequencies(natural)), head_start)
+
+    def frequencies(self, natural: Sequence[float]) -> Sequence[float]:
+        return natural
+
+    def cursor(self) -> dict[str, Any]:
+        return {**super().cursor(), "credits": self.schedule.credits.tolist()}
+
+    def restore(self, saved: Saved) -> None:
+        super().restore(saved)
+        self.schedule.credits = np.array(saved.cursor["credits"])

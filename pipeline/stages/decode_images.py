@@ -1,0 +1,104 @@
+"""The `decode_images` stage."""
+
+from typing import Any
+
+import torch
+
+from pipeline.core.arguments import one_of, whole
+from pipeline.core.converting import Converting
+from pipeline.core.errors import ArgumentError, BrokenSample, DataError
+from pipeline.core.sample import BUCKET, Sample, Size, field_names, label, sample_seed
+from pipeline.core.stage import Context, Stage, Stream
+from pipeline.formats.image import Colour, Decoded, decode
+from pipeline.formats.image_header import image_fields
+
+
+class decode_images(Stage):
+    """Replaces each sample's encoded image by `image`: uint8 CHW, upright RGB, bucket-sized.
+
+    It goes after `bucket`. The image is scaled to cover the bucket and cropped at the "center" or
+    at "random". It adds `original_size`, `crop_top_left` and `crop_box`. Transparency is laid over
+    `background`. `scaled_decode=False` always decodes JPEGs in full. For a broken image a
+    batch-mate stands in, with `__filler__` set.
+    """
+
+    kind = "decode_images"
+
+    def __init__(
+        self,
+        crop: str = "center",
+        field: str | None = None,
+        *,
+        seed: int = 0,
+        background: Colour = (255, 255, 255),
+        scaled_decode: bool = True,
+    ) -> None:
+        super().__init__()
+        self.crop, self.field = one_of("crop", crop, ("center", "random")), field
+        self.seed, self.scaled_decode = whole("seed", seed, minimum=None), bool(scaled_decode)
+        is_triple = isinstance(background, (tuple, list)) and len(background) == 3
+        if not is_triple or any(whole("background", level, 0) > 255 for level in background):
+            raise ArgumentError(f"background is (red, green, blue), 0 to 255, not {background!r}")
+        self.background: Colour = (background[0], background[1], background[2])
+
+    def describe(self) -> dict[str, Any]:
+        return {"crop": self.crop, "field": self.field, "seed": self.seed}
+
+    def open(self, upstream: Stream, context: Context) -> Stream:
+        return upstream if context.survey_width else _Decoding(self, upstream, context)
+
+
+class _Decoding(Converting):
+    def __init__(self, stage: decode_images, upstream: Stream, context: Context) -> None:
+        super().__init__(upstream, context)
+        self._stage = stage
+
+    def convert(self, sample: Sample) -> Sample:
+        stage, field, place = self._stage, self._field_of(sample), 0.5
+        if stage.crop == "random":
+            place = sample_seed(sample, stage.seed, "crop", self.context.epoch) / 2**64
+        decoded = decode(
+            sample[field], _size_of(sample), place, stage.background, stage.scaled_decode
+        )
+        return _with_image(sample, [field], decoded)
+
+    def _field_of(self, sample: Sample) -> str:
+        wanted = self._stage.field
+        found = image_fields(sample) if wanted is None else [wanted] * (wanted in sample)
+        if len(found) > 1:
+            raise DataError(f"{label(sample)} has several images, {found}. Choose one with field=.")
+        if not found and self.has_payload:
+            raise BrokenSample(f"it has no encoded {wanted or 'image'} among {field_names(sample)}")
+        if not found or not isinstance(sample[found[0]], bytes):
+            raise ArgumentError(
+                f"decode_images() needs encoded bytes, and {label(sample)} has none. Put fetch() "
+                "before it if samples are addresses, and do not decode the image earlier."
+            )
+        return found[0]
+
+    def blank(self, sample: Sample) -> Sample:
+        height, width = size = _size_of(sample) or (64, 64)
+        image = torch.tensor(self._stage.background, dtype=torch.uint8).repeat(height, width, 1)
+        encoded = image_fields(sample) if self._stage.field is None else [self._stage.field]
+        return _with_image(
+            sample, encoded, Decoded(image.permute(2, 0, 1), size, (0, 0, width, height))
+        )
+
+
+def _size_of(sample: Sample) -> Size | None:
+    bucket = sample.get(BUCKET)
+    return None if bucket is None or isinstance(bucket, str) else (bucket[0], bucket[1])
+
+
+def _with_image(sample: Sample, replaced: list[str], decoded: Decoded) -> Sample:
+    image, original_size, (left, top, right, bottom) = decoded
+    _, height, width = image.shape
+    return {name: value for name, value in sample.items() if name not in replaced} | {
+        "image": image,
+        "original_size": original_size,
+        "crop_top_left": (
+            round(top * height / (bottom - top)),
+            round(left * width / (right - left)),
+        ),
+        "crop_box": decoded.box,
+    }

@@ -1,0 +1,52 @@
+"""The `map_samples` stage."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.arguments import function_name, whole
+from pipeline.core.converting import Converting
+from pipeline.core.errors import ArgumentError
+from pipeline.core.sample import Sample, is_reserved, sample_seed
+from pipeline.core.stage import Context, Stage, Stream
+
+
+class map_samples(Stage):
+    """`fn(sample, rng)` on each sample, also inside batches. The `__x__` fields are kept.
+
+        wp.map_samples(lambda sample, rng: {**sample, "txt": b""} if rng.random() < 0.1 else sample)
+
+    `rng` is a numpy Generator seeded by the sample's address and pass, so random choices resume
+    exactly. Before `bucket`, returning None drops the sample.
+    """
+
+    kind = "map_samples"
+
+    def __init__(
+        self, fn: Callable[[Sample, np.random.Generator], Sample | None], seed: int = 0
+    ) -> None:
+        super().__init__()
+        if not callable(fn):
+            raise ArgumentError(f"map_samples() takes a function of (sample, rng), not {fn!r}")
+        self.fn, self.seed = fn, whole("seed", seed, minimum=None)
+
+    def describe(self) -> dict[str, Any]:
+        return {"fn": function_name(self.fn), "seed": self.seed}
+
+    def open(self, upstream: Stream, context: Context) -> Stream:
+        return _Mapped(self, upstream, context)
+
+
+class _Mapped(Converting):
+    def __init__(self, stage: map_samples, upstream: Stream, context: Context) -> None:
+        super().__init__(upstream, context)
+        self._stage = stage
+
+    def convert(self, sample: Sample) -> Sample | None:
+        seed = sample_seed(sample, self._stage.seed, self.context.name, self.context.epoch)
+        kept = {name: value for name, value in sample.items() if is_reserved(name)}
+        result = self._stage.fn(sample, np.random.Generator(np.random.PCG64(seed)))
+        if not isinstance(result, dict | None):
+            raise ArgumentError(f"map_samples() needs a dict back, not {type(result).__name__}")
+        return None if result is None else kept | result

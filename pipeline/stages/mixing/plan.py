@@ -1,0 +1,59 @@
+"""What a mix's strategy means for one reader."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pipeline.core.errors import ArgumentError
+from pipeline.core.position import Position
+from pipeline.core.seeds import derive
+from pipeline.core.stage import Context
+from pipeline.planning.choosers import CoinFlips, Rotation
+from pipeline.planning.schedule import Schedule, Shares, normalised
+from pipeline.planning.weights import WeightCurves
+
+STRATEGIES = ("weighted", "random", "turn", "staggered", "pinned")
+_PHASES = 1000
+
+
+@dataclass(frozen=True)
+class Plan:
+    curves: WeightCurves
+    strategy: str
+    seed: int
+    on_end: str
+    agree: int | None
+
+    @property
+    def differs_by_rank(self) -> bool:
+        return self.agree is not None or self.strategy in ("staggered", "pinned")
+
+    def weights(self, clock: float) -> Shares:
+        weights = self.curves.at(clock)
+        return weights if self.strategy in ("weighted", "random") else np.sign(weights)
+
+    def chooser(self, context: Context, worker: int, draws: int) -> Schedule | CoinFlips | Rotation:
+        group = context.position.rank // (self.agree or 1) if self.differs_by_rank else 0
+        seed = derive(self.seed, context.name, context.epoch, worker, group)
+        if self.strategy == "weighted":
+            return Schedule(normalised(self.weights(0)), head_start=seed % _PHASES)
+        return CoinFlips(seed, draws) if self.strategy == "random" else Rotation(draws + group)
+
+    def pin(self, position: Position) -> tuple[int, Position]:
+        """This rank's source, and its position among the ranks that share that source."""
+        sources, size = np.flatnonzero(self.weights(0)).tolist(), self.agree or 1
+        per_node = position.nodes("strategy='pinned'")[1]
+        if len(sources) * size > per_node:
+            raise ArgumentError(
+                f"strategy='pinned' would never read some of {len(sources)} sources, as a node "
+                f"has only {per_node} rank(s). Use 'staggered', which rotates them."
+            )
+        pins = [rank % per_node // size % len(sources) for rank in range(position.world_size)]
+        peers = [rank for rank, pin in enumerate(pins) if pin == pins[position.rank]]
+        among_peers = replace(
+            position,
+            rank=peers.index(position.rank),
+            world_size=len(peers),
+            ranks_per_node=pins[:per_node].count(pins[position.rank]),
+        )
+        return sources[pins[position.rank]], among_peers

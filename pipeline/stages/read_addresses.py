@@ -1,0 +1,120 @@
+"""The `read_addresses` stage."""
+
+import os
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pipeline.core.errors import DataError, NotFound
+from pipeline.core.limits import DOCUMENT_BYTES
+from pipeline.core.sample import ADDRESS, Address, Sample, Visit
+from pipeline.formats.sidecar import SUFFIX, Sidecar
+from pipeline.stages.reading.interleave import Handler, Reader
+from pipeline.stages.reading.shard import Shard
+from pipeline.storage.access import load_object
+from pipeline.storage.content import Content
+from pipeline.storage.location import Location, redacted
+from pipeline.storage.transport import in_background
+
+
+class read_addresses(Reader):
+    """Samples without bytes, from the sidecars that `wds-pipeline index` writes.
+
+    Each has `height`, `width` and the indexed fields, so it can be filtered, shuffled and bucketed
+    before `fetch` loads it. `sidecars` is their folder, if they are not beside the shards.
+    """
+
+    kind = "read_addresses"
+
+    def __init__(
+        self,
+        *,
+        sidecars: str | os.PathLike[str] | None = None,
+        interleave: int = 4,
+        handler: Handler | None = None,
+        storage: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(interleave, handler, storage)
+        self._folder = None if sidecars is None else os.fspath(sidecars).rstrip("/")
+
+    def open_shard(self, location: Location) -> Shard:
+        if self._folder is not None:
+            name = redacted(location.url).rpartition("/")[2]
+            sidecar = Location(f"{self._folder}/{name}{SUFFIX}", location.storage)
+            return _IndexedTar(location, sidecar)
+        beside = [place.with_suffix(SUFFIX) for place in location.places()]
+        return _IndexedTar(
+            location, location.sidecar or replace(beside[0], fallbacks=(*beside[1:],))
+        )
+
+
+class Indexed(NamedTuple):
+    """What `fetch` checks a shard's bytes against. Kept per shard, so that samples stay small."""
+
+    tag: str
+    checksums: Sequence[int]
+
+
+def stale_sidecar(shard: str, why: str) -> DataError:
+    return DataError(
+        f"{shard} no longer matches its sidecar: {why}. Run `wds-pipeline index` again."
+    )
+
+
+class _IndexedTar(Shard):
+    def __init__(self, location: Location, sidecar: Location) -> None:
+        super().__init__(location)
+        self._sidecar_name = sidecar.name
+        self._loading = in_background(load_object(sidecar, DOCUMENT_BYTES))
+
+    def _load(self, visit: Visit) -> Sidecar:
+        if not Content(self.file).is_seekable:
+            raise DataError(
+                f"{self.file.name} is compressed, or served without ranges, so it cannot split "
+                "late: its samples cannot be fetched one by one. Use read_tars(), or plain tars."
+            )
+        try:
+            sidecar = Sidecar.loads(self._loading.result(), self._sidecar_name)
+        except NotFound as error:
+            raise NotFound(f"{error}. Write the sidecars with `wds-pipeline index`.") from None
+        if sidecar.shard_bytes != visit.size:
+            raise stale_sidecar(self.file.name, f"{visit.size} bytes, not {sidecar.shard_bytes}")
+        visit.indexed = Indexed(self.file.info.tag, array("I", sidecar.checksums))
+        return sidecar
+
+    def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:
+        sidecar = self._load(visit)
+        return self._rows(sidecar, visit, range(first, len(sidecar.keys)))
+
+    def samples_at(self, visit: Visit, addresses: Sequence[Address]) -> Iterator[Sample]:
+        sidecar = self._load(visit)
+        for _, offset, _, index in addresses:
+            if sidecar.offsets[index : index + 1] != [offset]:
+                raise stale_sidecar(self.file.name, f"it has no sample at byte {offset}")
+        return self._rows(sidecar, visit, [address[3] for address in addresses])
+
+    def _rows(self, sidecar: Sidecar, visit: Visit, indices: Sequence[int]) -> Iterator[Sample]:
+        # A million of these may be buffered, so equal numbers share one object.
+        shared: dict[Any, Any] = {}
+        lengths, heights, widths = (
+            list(map(shared.setdefault, column, column))
+            for column in (sidecar.lengths, sidecar.heights, sidecar.widths)
+        )
+        url, keys, offsets = self.file.name, sidecar.keys, sidecar.offsets
+        fields = list(sidecar.fields.items())
+        for index in indices:
+            sample = {
+                "__key__": keys[index],
+                "__url__": url,
+                "height": heights[index],
+                "width": widths[index],
+                ADDRESS: (visit, offsets[index], lengths[index], index),
+            }
+            for name, column in fields:
+                sample.setdefault(name, column[index])
+            yield sample
+
+    def close(self) -> None:
+        self._loading.cancel()
+        super().close()

@@ -1,0 +1,123 @@
+"""The `read_records` stage."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import accumulate, islice, takewhile
+from typing import Any
+
+from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.sample import ADDRESS, Address, Sample, Visit
+from pipeline.formats.records import HEAD_LINES, Layout, RecordError, find_layout
+from pipeline.formats.text import as_utf8, split_lines, wide_encoding
+from pipeline.stages.reading.interleave import Handler, Reader
+from pipeline.stages.reading.shard import Shard
+from pipeline.storage.content import Content
+from pipeline.storage.location import Location
+
+
+class read_records(Reader):
+    """Samples without bytes, one for each line of a record list.
+
+        wp.read_records(fields=["img_path", "width", "height", "prompt"], delimiter="#;#")
+
+    Without a header, `fields` names the columns, and the last keeps its delimiters. With one (CSV,
+    TSV), or in JSON Lines, it picks among them. The delimiter is found if it is not given. `width`
+    and `height` become numbers; other cells stay text.
+    """
+
+    kind = "read_records"
+
+    def __init__(
+        self,
+        fields: Sequence[str] | None = None,
+        delimiter: str | None = None,
+        *,
+        interleave: int = 4,
+        handler: Handler | None = None,
+        storage: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(interleave, handler, storage)
+        if fields is not None and not _are_names(fields):
+            raise ArgumentError(f"fields must be a list of distinct names, not {fields!r}")
+        if delimiter is not None and (not isinstance(delimiter, str) or delimiter in ("", "\n")):
+            raise ArgumentError(f"delimiter must be text within a line, not {delimiter!r}")
+        self._fields, self._delimiter = fields and list(fields), delimiter
+
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "fields": self._fields, "delimiter": self._delimiter}
+
+    def open_shard(self, location: Location) -> Shard:
+        return _RecordList(location, self._fields, self._delimiter)
+
+
+def _are_names(fields: Any) -> bool:
+    is_list = isinstance(fields, (list, tuple)) and all(isinstance(f, str) and f for f in fields)
+    return is_list and 0 < len(fields) == len(set(fields))
+
+
+class _RecordList(Shard):
+    def __init__(
+        self, location: Location, fields: Sequence[str] | None, delimiter: str | None
+    ) -> None:
+        super().__init__(location)
+        self._fields, self._delimiter = fields, delimiter
+
+    @cached_property
+    def _content(self) -> Content:
+        content = Content(self.file)
+        head = next(content.chunks(), b"")
+        if head[257:262] == b"ustar":
+            raise DataError(f"{self.file.name} is a tar, not a list. Read it with read_tars().")
+        if wide_encoding(head):
+            return Content(self.file, partial(as_utf8, url=self.file.name))
+        return content
+
+    def _lines(self, offset: int = 0) -> Iterator[bytes]:
+        return split_lines(self._content.chunks(offset), self.file.name)
+
+    def _layout(self) -> Layout:
+        return find_layout(list(islice(self._lines(), HEAD_LINES)), self._fields, self._delimiter)
+
+    def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:
+        with self._naming_the_line():
+            layout = self._layout()
+            if layout.title and not offset:
+                message = (
+                    f"{self.file.name}: took the first line for a title: {layout.title[:80]!r}"
+                )
+                warnings.warn(message, stacklevel=1)
+            start, index = max(offset, layout.start), first - 1
+            prefix, url = "/".join(visit.name), self.file.name
+            for index, (at, length, record) in enumerate(
+                layout.records(self._lines(start), start), first
+            ):
+                record.update({"__key__": f"{prefix}:{index}", "__url__": url})
+                record[ADDRESS] = (visit, at, length, index)
+                yield record
+            if index < 0:
+                raise RecordError(0, "the list has no records")
+
+    def samples_at(self, visit: Visit, addresses: Sequence[Address]) -> Iterator[Sample]:
+        prefix, url = "/".join(visit.name), self.file.name
+        with self._naming_the_line():
+            layout = self._layout()
+            spans = self._content.read_spans([address[1:3] for address in addresses])
+            for address, data in zip(addresses, spans, strict=True):
+                found = list(layout.records(data.splitlines(keepends=True), address[1]))
+                if len(found) != 1:
+                    raise RecordError(address[1], "the record that was there has moved")
+                key = f"{prefix}:{address[3]}"
+                yield {**found[0][2], "__key__": key, "__url__": url, ADDRESS: address}
+
+    @contextmanager
+    def _naming_the_line(self) -> Iterator[None]:
+        try:
+            yield
+        except RecordError as error:
+            # Counted only now, because a reader that resumed knows offsets but not lines.
+            ends = accumulate(map(len, self._lines()))
+            line = 1 + sum(1 for _ in takewhile(error.offset.__ge__, ends))
+            where = f"{self.file.name}, line {line}"
+            raise DataError(f"{where}: {error}{self.file.location.trail}") from None

@@ -1,0 +1,49 @@
+"""The `read_tars` stage."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pipeline.core.sample import Address, Sample, Visit
+from pipeline.formats.tar import sample_at, scan
+from pipeline.stages.reading.interleave import Handler, Reader
+from pipeline.stages.reading.shard import Shard
+from pipeline.storage.content import Content
+from pipeline.storage.location import Location
+
+
+class read_tars(Reader):
+    """Samples from tar shards, `interleave` of them open at once and taking turns.
+
+    A sample is never partial. A damaged shard is an error, unless `handler` says otherwise as in
+    webdataset: `wds.warn_and_continue` skips the rest of it, and counts that. A storage failure
+    is always an error. `storage` is needed only after a stock source.
+    """
+
+    kind = "read_tars"
+    gives_payload = True
+
+    def __init__(
+        self,
+        *,
+        interleave: int = 4,
+        handler: Handler | None = None,
+        storage: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(interleave, handler, storage)
+
+    def open_shard(self, location: Location) -> Shard:
+        return Tar(location)
+
+
+class Tar(Shard):
+    def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:
+        content = Content(self.file)
+        window, links = content.window(offset), content.hard_links()
+        return scan(window, self.file.name, visit, links, offset, first)
+
+    def samples_at(self, visit: Visit, addresses: Sequence[Address]) -> Iterator[Sample]:
+        content = Content(self.file)
+        url, links = self.file.name, content.hard_links()
+        spans = content.read_spans([address[1:3] for address in addresses])
+        for address, data in zip(addresses, spans, strict=True):
+            yield sample_at(data, url, address, links)

@@ -1,0 +1,1 @@
+"""What the three readers share: a few shards open at once, taking turns."""

@@ -1,0 +1,211 @@
+"""Samples from a few open shards in turn."""
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+from pipeline.core.arguments import whole
+from pipeline.core.backlog import Backlog
+from pipeline.core.errors import ArgumentError, DataError, log
+from pipeline.core.guards import Drought
+from pipeline.core.sample import ADDRESS, Address, Piece, Sample, is_shard, piece_of
+from pipeline.core.stage import Context, Journal, Saved, Stage, Stream
+from pipeline.stages.reading.revival import revive_samples, stamped
+from pipeline.stages.reading.shard import Shard
+from pipeline.storage.location import Location, Storage
+
+Handler = Callable[[Exception], Any]
+
+
+class Reader(Stage):
+    gives_payload: ClassVar[bool] = False
+
+    def __init__(
+        self, interleave: int, handler: Handler | None, storage: Mapping[str, Any] | None
+    ) -> None:
+        super().__init__()
+        if handler is not None and not callable(handler):
+            raise ArgumentError(f"handler must be a function, not {handler!r}")
+        self.interleave, self.handler = whole("interleave", interleave), handler
+        self._storage = None if storage is None else Storage.parse(storage)
+
+    @abstractmethod
+    def open_shard(self, location: Location) -> Shard: ...
+
+    def location_of(self, shard: Sample) -> Location:
+        url = str(shard["url"])
+        known: Location | None = piece_of(shard, "").visit.location
+        if known is None or known.url != url:  # from a stock source, or rewritten by a map
+            known = Location(url, known.storage if known else Storage())
+        return known if self._storage is None else replace(known, storage=self._storage)
+
+    def describe(self) -> dict[str, Any]:
+        return {"interleave": self.interleave}
+
+    def open(self, upstream: Stream, context: Context) -> Stream:
+        return _Interleave(self, upstream, context)
+
+
+class _Seat:
+    """A piece being read, or about to be."""
+
+    __slots__ = ("last", "location", "piece", "samples", "shard")
+
+    def __init__(self, piece: Piece, location: Location) -> None:
+        self.piece, self.location = piece, location
+        self.shard: Shard | None = None
+        self.samples: Generator[Sample, None, None]
+        self.last: Address | None = None
+
+    def rest(self) -> Piece:
+        if self.last is None:
+            return self.piece
+        visit, offset, length, index = self.last
+        return Piece(visit, offset + length, index + 1, self.piece.phase, self.piece.stride)
+
+    def close(self) -> None:
+        if self.shard is not None:
+            self.samples.close()
+            self.shard.close()
+
+
+class _Interleave(Stream):
+    def __init__(self, stage: Reader, upstream: Stream, context: Context) -> None:
+        super().__init__(upstream, context)
+        self.has_payload = stage.gives_payload
+        self._stage, self._width = stage, context.survey_width or stage.interleave
+        self._open: deque[_Seat] = deque()  # the first has the turn
+        self._waiting: deque[_Seat] = deque()
+        self._restored: dict[str, list[Piece]] = {}
+        self._backlog = Backlog(self)
+        self._read = self._passes = 0
+        self._stopped = False
+
+    @cached_property
+    def _shards(self) -> Iterator[Any]:
+        return iter(self.upstream)
+
+    def __iter__(self) -> Iterator[Sample]:
+        seats, rotate = self._open, self._open.rotate
+        drought = Drought("the shards hold no sample for this reader")
+        try:
+            yield from self._backlog.drain(self, self.revive)
+            self.warm_up()
+            while seats:
+                seat = seats[0]
+                try:
+                    sample = next(seat.samples, None)
+                except DataError as error:
+                    self._give_up_on(seat, error)
+                    sample = None
+                if sample is None:
+                    self._retire(drought)
+                    continue
+                seat.last = sample[ADDRESS]
+                rotate(-1)
+                self._read += 1
+                yield sample
+        finally:
+            for seat in (*seats, *self._waiting):
+                seat.close()
+            self.__dict__.pop("_shards", None)
+
+    def warm_up(self) -> None:
+        for shelf, seats in (("open", self._open), ("waiting", self._waiting)):
+            seats.extend(map(self._seat_for, self.revive_held(self._restored.pop(shelf, []))))
+        self._fill()
+
+    def _fill(self) -> None:
+        while not self._stopped and len(self._open) < self._width and self._line_up(1):
+            coming = self._waiting[0].piece
+            if any(_clash(coming, seat.piece) for seat in self._open):
+                break
+            self._open.append(self._waiting.popleft())
+            self._passes = max(self._passes, coming.visit.pass_number)
+        for seat in self._open:
+            self._start(seat)
+
+    def _line_up(self, count: int) -> bool:
+        while len(self._waiting) < count and (shard := next(self._shards, None)) is not None:
+            if not is_shard(shard):
+                raise ArgumentError(
+                    f"{self._stage.kind} takes shards, which are dicts with a 'url', and got "
+                    f"a {type(shard).__name__} that is not one. Put it after shards() and split()."
+                )
+            self._waiting.append(self._seat_for(shard))
+        return len(self._waiting) >= count
+
+    def _seat_for(self, shard: Sample) -> _Seat:
+        return _Seat(piece_of(shard, self.context.source), self._stage.location_of(shard))
+
+    def _start(self, seat: _Seat) -> None:
+        if seat.shard is None:
+            seat.shard = self._stage.open_shard(seat.location)
+            seat.samples = _samples(seat.shard, seat.piece)
+
+    def _retire(self, drought: Drought) -> None:
+        seat = self._open.popleft()
+        seat.close()
+        if seat.last is None:
+            drought.miss_in(seat.piece.visit)
+        else:
+            drought.misses = 0
+        while self._stopped and self._open:
+            self._open.pop().close()
+        self._fill()
+        if not self.context.survey_width:
+            # Only from now on, so that a source that is hardly drawn from costs little.
+            self._line_up(self._width)
+            for _, coming in zip(range(self._width), self._waiting, strict=False):
+                self._start(coming)
+
+    def _give_up_on(self, seat: _Seat, error: DataError) -> None:
+        if self._stage.handler is None:
+            raise error
+        self._stopped = not self._stage.handler(error)
+        self.counts["skipped_shards"] += 1
+        log.warning("Skipped the rest of %s: %s", seat.location.name, error)
+
+    def revive(self, addresses: Sequence[Address]) -> list[Sample | None]:
+        def open_shard(shard: Sample) -> closing[Shard]:
+            return closing(self._stage.open_shard(self._stage.location_of(shard)))
+
+        return revive_samples(addresses, self.upstream, open_shard)
+
+    def cursor(self) -> dict[str, Any]:
+        self.counts["read"] += self._read
+        self._read = 0
+        return {"passes": self._passes, "stopped": self._stopped}
+
+    def shelves(self) -> dict[str, Journal | list[Any]]:
+        seats = {"open": self._open, "waiting": self._waiting}
+        pieces = {shelf: [seat.rest() for seat in seats[shelf]] for shelf in seats}
+        return {**super().shelves(), **pieces, **self._restored}
+
+    def restore(self, saved: Saved) -> None:
+        self._passes = saved.cursor.get("passes", 0)
+        self._stopped = saved.cursor.get("stopped", False)
+        self._restored = {shelf: saved.shelves.get(shelf, []) for shelf in ("open", "waiting")}
+        self._backlog.restore(saved)
+
+
+def _clash(coming: Piece, current: Piece) -> bool:
+    """One pass ends before the next begins, so that no sample meets itself."""
+    ours, theirs = coming.visit, current.visit
+    is_same = ours.uid == theirs.uid and coming.phase == current.phase
+    return is_same or (ours.source == theirs.source and ours.pass_number != theirs.pass_number)
+
+
+def _samples(shard: Shard, piece: Piece) -> Generator[Sample, None, None]:
+    visit, offsets_hold = stamped(piece.visit, shard.file)
+    if offsets_hold and piece.stride == 1:
+        yield from shard.samples(visit, piece.offset, piece.first)
+        return
+    for sample in shard.samples(visit, *((piece.offset, piece.first) if offsets_hold else (0, 0))):
+        index = sample[ADDRESS][3]
+        if index >= piece.first and index % piece.stride == piece.phase:
+            yield sample

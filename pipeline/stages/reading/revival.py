@@ -1,0 +1,70 @@
+"""Reading samples again by their addresses, from shards that must still be the same."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from pipeline.core.errors import DataError, StateError, log
+from pipeline.core.sample import ADDRESS, Address, Piece, Sample, Visit
+from pipeline.core.seeds import digest
+from pipeline.core.stage import Stream
+from pipeline.stages.reading.shard import Shard
+from pipeline.storage.file import File
+
+_SHARDS_AT_ONCE = 16
+
+
+def stamped(visit: Visit, file: File) -> tuple[Visit, bool]:
+    """The visit with the file's version, and whether offsets noted before still hold."""
+    size, tag = file.info.size, digest(file.info.tag)[:8]
+    if visit.tag and (size, tag) != (visit.size, visit.tag):
+        what = "another content" if size == visit.size else f"{size} bytes, not {visit.size}"
+        raise StateError(
+            f"{file.name} was replaced since the state was saved: it has {what}. "
+            "To go on with it, load the state with strict=False."
+        )
+    # A copy on another store has another tag, so there only the size can tell.
+    offsets_hold = visit.size in (-1, size)
+    if not offsets_hold:
+        log.warning("%s was replaced since the state was saved", file.name)
+    return replace(visit, size=size, tag=tag, location=file.location), offsets_hold
+
+
+def revive_samples(
+    addresses: Sequence[Address],
+    shards: Stream,
+    open_shard: Callable[[Sample], AbstractContextManager[Shard]],
+) -> list[Sample | None]:
+    places: dict[Visit, list[int]] = defaultdict(list)
+    for place, address in enumerate(addresses):
+        places[address[0]].append(place)
+    revived: list[Sample | None] = [None] * len(addresses)
+
+    def read(shard_item: Sample | None, wanted: list[int]) -> None:
+        if shard_item is None:
+            return
+        with open_shard(shard_item) as shard:
+            saved = shard_item[ADDRESS].visit
+            visit, offsets_hold = stamped(saved, shard.file)
+            if not offsets_hold:
+                return
+            spans = sorted({addresses[place][1:] for place in wanted})
+            try:
+                samples = shard.samples_at(visit, [(visit, *span) for span in spans])
+                found = dict(zip(spans, samples, strict=True))
+            except DataError as error:
+                if saved.tag:
+                    raise StateError(f"The state does not fit the data. {error}") from None
+                log.warning("Could not restore held samples: %s", error)
+                return
+        for place in wanted:
+            revived[place] = dict(found[addresses[place][1:]])
+
+    pool = ThreadPoolExecutor(_SHARDS_AT_ONCE)
+    try:
+        list(pool.map(read, shards.revive([Piece(visit) for visit in places]), places.values()))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return revived

@@ -1,0 +1,26 @@
+"""What a reader needs of one kind of shard."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+from pipeline.core.sample import Address, Sample, Visit
+from pipeline.storage.access import open_file
+from pipeline.storage.location import Location
+
+
+class Shard(ABC):
+    """Building one starts its first requests and returns at once."""
+
+    def __init__(self, location: Location) -> None:
+        self.file = open_file(location)
+
+    @abstractmethod
+    def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:
+        """The samples from `offset` on, where sample number `first` starts."""
+
+    @abstractmethod
+    def samples_at(self, visit: Visit, addresses: Sequence[Address]) -> Iterator[Sample]:
+        """The samples at these sorted, distinct addresses."""
+
+    def close(self) -> None:
+        self.file.close()
