@@ -1,0 +1,1 @@
+"""The Loader and its checkpoints."""

@@ -1,0 +1,32 @@
+"""What a state remembers of its pipeline, and how two pipelines differ."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from pipeline.core.chain import Link, all_links
+
+# Each stage's name and the arguments that decide the order, sources before what follows them.
+Fingerprint = dict[str, dict[str, Any]]
+
+
+def fingerprint_of(links: list[Link]) -> Fingerprint:
+    live = [link for link in all_links(links) if not link.dormant]
+    # Describing a source lists its files, and hundreds of them should not take turns.
+    with ThreadPoolExecutor(16) as pool:
+        descriptions = list(pool.map(lambda link: link.stage.describe(), live))
+    named = {link.name: said for link, said in zip(live, descriptions, strict=True)}
+    return json.loads(json.dumps(named))  # type: ignore[no-any-return]
+
+
+def differences(saved: Fingerprint, current: Fingerprint) -> list[str]:
+    found = [f"{name} is gone" for name in saved if name not in current]
+    found += [f"{name} is new" for name in current if name not in saved]
+    for name in filter(saved.__contains__, current):
+        # Only the arguments that the state knows, so that a later release may add some.
+        for argument, then in saved[name].items():
+            if (now := current[name].get(argument)) != then:
+                found.append(f"{name}: {argument} was {then!r} and is {now!r}")
+    if not found and list(saved) != list(current):
+        found.append(f"the stages were in the order {list(saved)}")
+    return found
