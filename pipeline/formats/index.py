@@ -148,3 +148,7 @@ def thinned(sizes: Counter[Size]) -> Counter[Size]:
         if so_far * _SIZES_KEPT // total > taken * _SIZES_KEPT // total:
             merged[size], taken = so_far - taken, so_far
     return merged
+
+
+def is_our_index(data: bytes) -> bool:
+    return _MARKER.encode() in data[:100]

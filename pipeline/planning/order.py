@@ -35,5 +35,5 @@ def sort_keys(hashes: Keys, seed: int) -> Keys:
     keys = hashes ^ np.uint64(seed)
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    keys ^= keys >> np.uint64(31)
-    return keys
+    mixed: Keys = keys ^ (keys >> np.uint64(31))
+    return mixed

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline.core.sample import Address, Sample, Visit
-from pipeline.formats.tar import sample_at, scan
+from pipeline.formats.tar import sample_at
 from pipeline.stages.reading.interleave import Handler, Reader
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.content import Content
@@ -32,14 +32,12 @@ class read_tars(Reader):
         super().__init__(interleave, handler, storage)
 
     def open_shard(self, location: Location) -> Shard:
-        return Tar(location)
+        return _Tar(location)
 
 
-class Tar(Shard):
+class _Tar(Shard):
     def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:
-        content = Content(self.file)
-        window, links = content.window(offset), content.hard_links()
-        return scan(window, self.file.name, visit, links, offset, first)
+        return Content(self.file).samples(visit, offset, first)
 
     def samples_at(self, visit: Visit, addresses: Sequence[Address]) -> Iterator[Sample]:
         content = Content(self.file)

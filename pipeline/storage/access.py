@@ -8,7 +8,7 @@ from dataclasses import replace
 from pipeline.core.limits import DOCUMENT_BYTES, Limit
 from pipeline.formats.compression import decompressed
 from pipeline.storage.file import File, InlineFile
-from pipeline.storage.local import LocalFile, write_local
+from pipeline.storage.local import LocalFile, named_errors, write_local
 from pipeline.storage.location import Location, local_path
 from pipeline.storage.pipe import PipeFile
 from pipeline.storage.remote import RemoteFile, RemoteObject, read_object
@@ -86,3 +86,13 @@ def write_file(location: Location, data: bytes) -> None:
         await patience.attempt(lambda: patience.transport.put(location.url, data), seconds)
 
     wait_for(upload())
+
+
+def delete_file(location: Location) -> None:
+    path = local_path(location.url)
+    if path is None:
+        patience = Patience(location)
+        wait_for(patience.attempt(lambda: patience.transport.delete(location.url)))
+    else:
+        with named_errors(location):
+            os.unlink(path)

@@ -60,6 +60,9 @@ class Generic(Transport):
     async def put(self, url: str, data: bytes) -> None:
         await self._on(url, lambda files, path: files.pipe_file(path, data))
 
+    async def delete(self, url: str) -> None:
+        await self._on(url, lambda files, path: files.rm_file(path))
+
 
 def _headers(files: Any, path: str) -> dict[str, str]:
     files.invalidate_cache(path)

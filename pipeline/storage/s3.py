@@ -68,6 +68,9 @@ class S3(Transport):
     async def put(self, url: str, data: bytes) -> None:
         await self._call("put_object", url, Body=data)
 
+    async def delete(self, url: str) -> None:
+        await self._call("delete_object", url)
+
     async def renew(self) -> None:
         if self._files is not None:
             await self._files.set_session(refresh=True)

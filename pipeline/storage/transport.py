@@ -45,6 +45,9 @@ class Transport(ABC):
     async def put(self, url: str, data: bytes) -> None:
         raise StorageError("This store cannot be written to.")
 
+    async def delete(self, url: str) -> None:
+        raise StorageError("This store cannot be written to.")
+
     async def renew(self) -> None:  # noqa: B027 - only some stores have credentials to renew
         """Look the credentials up afresh."""
 

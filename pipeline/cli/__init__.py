@@ -1,0 +1,1 @@
+"""The `wds-pipeline` command, one subcommand per file."""

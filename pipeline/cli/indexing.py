@@ -1,0 +1,94 @@
+"""Writing sidecars and index files, for `index` and `pack`."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.core.errors import DataError, NotFound
+from pipeline.core.sample import Size, Visit
+from pipeline.formats.index import dump_index, thinned
+from pipeline.formats.sidecar import Sidecar
+from pipeline.storage.access import open_file, read_document, write_file
+from pipeline.storage.content import Content
+from pipeline.storage.location import Location, Storage, local_path
+
+_SHARDS_PER_FILE = 1000
+INDEX_NAME = "index.json"
+
+
+@dataclass
+class Summary:
+    """What the index needs to know of one shard."""
+
+    samples: int
+    sizes: Counter[Size]
+    broken: int
+    filled_fields: set[str]
+    can_split_late: bool
+
+
+def index_shard(
+    shard: Location, sidecar_at: Location, fields: Sequence[str], data: bytes | None = None
+) -> Summary:
+    """Write the shard's sidecar, unless it is up to date. `data` saves reading the shard back."""
+    with closing(open_file(shard)) as file:
+        size, tag, _ = file.info
+        if path := local_path(shard.url):
+            tag += f"-{os.stat(path).st_mtime_ns}"  # the tag alone covers only a file's two ends
+        sidecar, content = _existing(sidecar_at), Content(file)
+        is_current = sidecar and (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
+        if not sidecar or not is_current or list(sidecar.fields) != list(fields):
+            source = content if data is None else Content(open_file(replace(shard, content=data)))
+            sidecar = Sidecar(size, tag)
+            sidecar.add(source.samples(Visit("", (), 0)), fields)
+            write_file(sidecar_at, sidecar.dumps())
+    sizes = Counter((h, w) for h, w in zip(sidecar.heights, sidecar.widths, strict=True) if h and w)
+    filled = {name for name, column in sidecar.fields.items() if any(v is not None for v in column)}
+    return Summary(len(sidecar.keys), sizes, sidecar.heights.count(0), filled, content.is_seekable)
+
+
+def _existing(location: Location) -> Sidecar | None:
+    with suppress(NotFound, DataError):
+        return Sidecar.loads(read_document(location)[0], location.name)
+    return None
+
+
+class IndexWriter:
+    def __init__(self, folder: str, storage: Storage) -> None:
+        self._folder, self._storage = folder.rstrip("/"), storage
+        self._entries: list[dict[str, Any]] = []
+        self._sizes: Counter[Size] = Counter()
+        self._broken = 0
+
+    def at(self, name: str) -> Location:
+        return Location(f"{self._folder}/{name}", self._storage)
+
+    def add(self, url: str, sidecar: str, summary: Summary) -> None:
+        self._entries.append({"url": url, "sidecar": sidecar, "samples": summary.samples})
+        self._sizes.update(summary.sizes)
+        self._broken += summary.broken
+        if len(self._sizes) > 1_000_000:
+            self._sizes = thinned(self._sizes)
+
+    def write(self) -> str:
+        """Write the root last, so that it never names a missing file. Returns a line to print."""
+        key, entries = "shards", self._entries
+        if len(entries) > _SHARDS_PER_FILE:
+            key, entries = "parts", list(self._parts())
+        write_file(self.at(INDEX_NAME), dump_index(key, entries, self._sizes))
+        samples = sum(entry["samples"] for entry in entries)
+        broken = f", {self._broken} of them broken" if self._broken else ""
+        name, shards = self.at(INDEX_NAME).name, len(self._entries)
+        return f"{name}: {shards:,} shards, {samples:,} samples{broken}"
+
+    def _parts(self) -> Iterable[dict[str, Any]]:
+        for number, start in enumerate(range(0, len(self._entries), _SHARDS_PER_FILE)):
+            name, shards = (
+                f"index-{number:05}.json",
+                self._entries[start : start + _SHARDS_PER_FILE],
+            )
+            write_file(self.at(name), dump_index("shards", shards, None))
+            yield {"url": name, "samples": sum(shard["samples"] for shard in shards)}

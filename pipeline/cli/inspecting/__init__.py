@@ -1,0 +1,1 @@
+"""The parts of `inspect`: reading, judging, and the two ways of showing."""

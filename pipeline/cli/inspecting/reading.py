@@ -1,0 +1,88 @@
+"""Reading some shards whole, and noting all that there is to see."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from tqdm import tqdm
+
+from pipeline.core.errors import DataError, NotFound
+from pipeline.core.sample import Sample, Size, Visit, field_names, label, payload_bytes
+from pipeline.core.seeds import derive
+from pipeline.formats.image_header import image_fields
+from pipeline.stages.bucketing.measure import Measure
+from pipeline.storage.access import open_file
+from pipeline.storage.content import Content
+from pipeline.storage.location import Location
+
+_BUDGET_BYTES, _LEAST_SHARDS, _MOST_SHARDS = 2 << 30, 4, 500
+
+
+@dataclass
+class Findings:
+    shards: int
+    shards_read: int = 0
+    samples: int = 0
+    sample_bytes: int = 0
+    compressed: int = 0
+    images: int = 0
+    unsized: int = 0
+    fields: Counter[str] = field(default_factory=Counter)
+    sizes: list[list[Size]] = field(default_factory=list)  # of each shard that has any, in order
+    with_images: list[Location] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def read_shards(shards: Sequence[Location], everything: bool) -> Findings:
+    findings = Findings(len(shards))
+    # In a scattered order, so that those read within the budget stand for all.
+    scattered = sorted(shards, key=lambda shard: derive(shard.name.rpartition("/")[2]))
+    with tqdm(scattered, unit="shard", leave=False, disable=None) as progress:
+        for shard in progress:
+            has_enough = (
+                findings.sample_bytes > _BUDGET_BYTES or findings.shards_read >= _MOST_SHARDS
+            )
+            if has_enough and findings.shards_read >= _LEAST_SHARDS and not everything:
+                break
+            _read_shard(shard, findings)
+    if not findings.samples:
+        raise DataError(next(iter(findings.problems), "The shards hold no samples"))
+    return findings
+
+
+def _read_shard(shard: Location, findings: Findings) -> None:
+    sizes: list[Size] = []
+    images_before, samples_before = findings.images, findings.samples
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            with closing(open_file(shard)) as file:
+                content = Content(file)
+                findings.compressed += not content.is_verbatim
+                for sample in content.samples(Visit("", (), 0)):
+                    sizes += _note(sample, findings)
+            if findings.samples == samples_before:
+                findings.problems.append(f"{shard.name} holds no samples")
+            if findings.images > images_before:
+                findings.with_images.append(shard)
+        except (DataError, NotFound) as error:
+            findings.problems.append(str(error))
+    findings.problems += [str(w.message) for w in caught if w.category is UserWarning]
+    findings.shards_read += 1
+    findings.sizes += [sizes] * bool(sizes)
+
+
+def _note(sample: Sample, findings: Findings) -> list[Size]:
+    findings.samples += 1
+    findings.sample_bytes += payload_bytes(sample)
+    findings.fields.update(field_names(sample))
+    findings.images += bool(image_fields(sample))
+    try:
+        size = Measure().size_of(sample)
+    except DataError as error:
+        findings.problems.append(f"{label(sample)}: {error}")
+        return []
+    findings.unsized += size is None
+    return [size] if size else []
