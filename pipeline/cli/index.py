@@ -50,9 +50,7 @@ def run(arguments: Namespace) -> None:
         raise ArgumentError(f"No sample has {empty} in its json. Check --fields.")
     print(writer.write())
     if compressed:
-        print(
-            f"{compressed} shard(s) are compressed, so they cannot split late"
-        )
+        print(f"{compressed} shard(s) are compressed, so they cannot split late")
 
 
 def _shared_start(paths: list[list[str]]) -> list[str]:

@@ -1,5 +1,6 @@
 """Encoded image to upright RGB pixels at a bucket's size."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +19,7 @@ from pipeline.planning.crop import Box
 Pixels = NDArray[np.uint8]
 Colour = tuple[int, int, int]
 
-# Scaled decoding is soft on text unless the resize after it still reduces by this much.
-_REDUCTION_KEPT = 1.5
+_TOLERATED_ERROR = 255**2 / 10**3.55  # 35.5 dB PSNR
 
 
 class Decoded(NamedTuple):
@@ -38,11 +38,8 @@ def decode(
     # Work as stored, and turn last: by then there are far fewer pixels.
     box = crop.stored_box(crop.cover_box(size, bucket or size, place), stored, orientation)
     target = crop.turned(bucket or size, orientation)
-    factor = _scale_factor(box, target) if scaled_decode else 1
-
-    pixels = _fast_jpeg(data, stored, factor)
-    if pixels is None:
-        pixels, factor = _any_format(data, background), 1
+    reduction = min((box[3] - box[1]) / target[0], (box[2] - box[0]) / target[1])
+    pixels, factor = _pixels(data, stored, reduction if scaled_decode else 1, background)
     if pixels.shape[:2] != _reduced(stored, factor):
         raise BrokenSample(f"its header says {stored}, but it decodes to {pixels.shape[:2]}")
     box = crop.aligned(box, stored, factor)
@@ -51,9 +48,38 @@ def decode(
     return Decoded(_upright(image, orientation), size, crop.upright_box(box, stored, orientation))
 
 
-def _scale_factor(box: Box, target: Size) -> int:
-    reduction = min((box[3] - box[1]) / target[0], (box[2] - box[0]) / target[1])
-    return next((factor for factor in (8, 4, 2) if reduction / factor >= _REDUCTION_KEPT), 1)
+def _pixels(data: bytes, size: Size, reduction: float, background: Colour) -> tuple[Pixels, int]:
+    """The image, and the factor by which the decoder has already reduced it."""
+    error = 0.0
+    for factor in (8, 4, 2, 1):
+        # One step less has about a tenth of the error, so there may be no point in trying it.
+        if factor > 1 and (factor > reduction or (error := error / 10) > _TOLERATED_ERROR):
+            continue
+        pixels = _fast_jpeg(data, size, factor)
+        if pixels is None:
+            break
+        if (
+            factor == 1
+            or (error := _error_of_scaling(pixels, factor, reduction)) <= _TOLERATED_ERROR
+        ):
+            return pixels, factor
+    return _any_format(data, background), 1
+
+
+def _error_of_scaling(pixels: Pixels, factor: int, reduction: float) -> float:
+    """A high estimate of the mean squared error that scaled decoding will leave in the result.
+
+    It blurs fine detail, which shows as curvature between neighbouring pixels. The constants are
+    fitted on photos, textures and rendered text; docs/performance.md has the check.
+    """
+    if min(pixels.shape[:2]) < 3:
+        return math.inf
+    green = pixels[..., 1]
+    twice = 2 * green[1:-1:7, 1:-1:5].astype(np.float32)
+    down = twice - green[:-2:7, 1:-1:5] - green[2::7, 1:-1:5]
+    across = twice - green[1:-1:7, :-2:5] - green[1:-1:7, 2::5]
+    curvature = float((down * down + across * across).mean())
+    return curvature * factor / 150 / (reduction / factor) ** 4
 
 
 def _reduced(size: Size, factor: int) -> Size:

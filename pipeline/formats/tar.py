@@ -28,6 +28,7 @@ _EXTENDED = (b"x", b"g", b"X", b"L", b"K")
 _WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
 _ZEROS = bytes(BLOCK)
 _NO_STEM = b"\0."
+_checksums: dict[bytes, int] = {}  # sound checksum fields seen so far; there are only so many
 
 
 def scan(
@@ -45,14 +46,14 @@ def scan(
     """
     unpack, checks = _FIELDS.unpack_from, NameChecks(url)
     member_limit, sample_limit = MEMBER_BYTES.value, SAMPLE_BYTES.value
-    checksums: dict[bytes, int] = {}
+    checksums = _checksums
     fields: dict[bytes, str] = {}
     buffer, base, at = b"", offset, 0  # `at` counts from the start of the buffer
     sample: Sample | None = None
     start = end = offset  # of the sample being gathered
     stem, bare_key = _NO_STEM, ""  # its key with the dot, as stored, and without any "./"
     overrides: Overrides | None = None
-    dull_header = b"none yet"  # the last pax header that gave only a time
+    dull_headers: tuple[bytes, ...] = ()  # recent pax headers that gave only a time
 
     def finished(sample: Sample) -> Sample:
         if checks.has_numbered_fields:
@@ -61,8 +62,8 @@ def scan(
         return sample
 
     while True:
-        # webdataset's writer puts the same such header before every member.
-        if buffer.startswith(dull_header, at) and buffer.startswith(b" mtime=", at + 514):
+        # webdataset's writer puts one of a few such headers before every member.
+        if buffer.startswith(dull_headers, at) and buffer.startswith(b" mtime=", at + 514):
             at += 2 * BLOCK
         block = buffer[at : at + BLOCK]
         if len(block) < BLOCK:
@@ -91,8 +92,9 @@ def scan(
                 buffer, base, at, stem = b"", following, 0, _NO_STEM
                 start = end = following
                 continue
-            checksums[checksum] = _expected_adler(checksum)
-            if adler32(block) & 0xFFFF != checksums[checksum] and not header.checks_out(block):
+            if adler32(block) & 0xFFFF == (expected := _expected_adler(checksum)):
+                checksums[checksum] = expected
+            elif not header.checks_out(block):
                 raise header.not_a_header(url, here, block)
         try:
             size = int(size_field[:11], 8) if size_field[11] <= 32 else -1
@@ -111,7 +113,7 @@ def scan(
                         buffer, base, at = _covering(window, url, here, size, "inside a header")
                     data = buffer[at : at + size]
                     if size < 32 and data[2:9] == b" mtime=" and data.count(b"\n") == 1:
-                        dull_header = block
+                        dull_headers = (*dull_headers, block)[-4:]
                     elif kind != b"g":
                         overrides = overrides or Overrides()
                         overrides.add(kind, data)

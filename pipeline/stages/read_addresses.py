@@ -4,6 +4,7 @@ import os
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import count, islice, repeat
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import DataError, NotFound
@@ -84,36 +85,35 @@ class _IndexedTar(Shard):
         return sidecar
 
     def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:
-        sidecar = self._load(visit)
-        return self._rows(sidecar, visit, range(first, len(sidecar.keys)))
+        return islice(self._rows(self._load(visit), visit), first, None)
 
     def samples_at(self, visit: Visit, addresses: Sequence[Address]) -> Iterator[Sample]:
-        sidecar = self._load(visit)
-        for _, offset, _, index in addresses:
-            if sidecar.offsets[index : index + 1] != [offset]:
-                raise stale_sidecar(self.file.name, f"it has no sample at byte {offset}")
-        return self._rows(sidecar, visit, [address[3] for address in addresses])
+        rows = list(self._rows(self._load(visit), visit))
+        for address in addresses:
+            if address[3] >= len(rows) or rows[address[3]][ADDRESS] != address:
+                raise stale_sidecar(self.file.name, f"it has no sample at byte {address[1]}")
+            yield rows[address[3]]
 
-    def _rows(self, sidecar: Sidecar, visit: Visit, indices: Sequence[int]) -> Iterator[Sample]:
+    def _rows(self, sidecar: Sidecar, visit: Visit) -> Iterator[Sample]:
         # A million of these may be buffered, so equal numbers share one object.
         shared: dict[Any, Any] = {}
         lengths, heights, widths = (
-            list(map(shared.setdefault, column, column))
+            map(shared.setdefault, column, column)
             for column in (sidecar.lengths, sidecar.heights, sidecar.widths)
         )
-        url, keys, offsets = self.file.name, sidecar.keys, sidecar.offsets
-        fields = list(sidecar.fields.items())
-        for index in indices:
-            sample = {
-                "__key__": keys[index],
-                "__url__": url,
-                "height": heights[index],
-                "width": widths[index],
-                ADDRESS: (visit, offsets[index], lengths[index], index),
-            }
-            for name, column in fields:
-                sample.setdefault(name, column[index])
-            yield sample
+        url, addresses = self.file.name, zip(repeat(visit), sidecar.offsets, lengths, count())
+        rows = (
+            {"__key__": key, "__url__": url, "height": height, "width": width, ADDRESS: address}
+            for key, height, width, address in zip(
+                sidecar.keys, heights, widths, addresses, strict=True
+            )
+        )
+        if not sidecar.fields:
+            return rows
+        names, values = list(sidecar.fields), zip(*sidecar.fields.values(), strict=True)
+        return (
+            dict(zip(names, own, strict=True)) | row for row, own in zip(rows, values, strict=True)
+        )
 
     def close(self) -> None:
         self._loading.cancel()

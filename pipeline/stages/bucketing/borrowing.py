@@ -34,7 +34,7 @@ class Borrowing(Scheduled):
         self._nearest_first = cache(lambda number: by_nearness(shapes[number], shapes))
         self._parts = fair_parts(list(rules.shares.values()))
         self._judged = self._borrowed = 0
-        self._has_warned = False
+        self._may_warn = True
 
     def queue_for(self, lane: Lane, size: Size | None) -> Queue:
         # A bucket that the survey missed has no turn, so its samples wait in the nearest that has.
@@ -49,7 +49,10 @@ class Borrowing(Scheduled):
             queue = self.lanes[number]
             while len(queue.identities) < queue.batch_size:
                 is_full = self.held >= buffer or self.held_bytes >= max_bytes
-                if (is_full and self.held >= queue.batch_size) or next(arrivals, None) is None:
+                if is_full and self.held >= queue.batch_size:
+                    break
+                if next(arrivals, None) is None:
+                    self._may_warn = False  # the last samples of a stream fit no schedule
                     break
             entries = queue.take_distinct(queue.batch_size)
             self._check_croppable(entries[:1])
@@ -95,8 +98,8 @@ class Borrowing(Scheduled):
         if self._judged < _JUDGED:
             return
         share, self._judged, self._borrowed = self._borrowed / self._judged, 0, 0
-        if share > _SKEWED and not self._has_warned:
-            self._has_warned = True
+        if share > _SKEWED and self._may_warn:
+            self._may_warn = False
             warnings.warn(
                 f"sync= had to borrow {share:.0%} of recent samples, and crops them more: this "
                 "reader's data is too skewed from the survey. Raise buffer= and max_bytes=, mix "

@@ -15,11 +15,9 @@ class Filling(Holding):
         self.take_back_held()
         yield from self._all_due()
         buffer, max_bytes = self.options.buffer, self.options.max_bytes
-        for queue in self.sort(self.upstream):
-            waiting = len(queue.entries)
-            if waiting >= queue.batch_size or waiting > len(queue.identities):
-                while self._is_due(queue):
-                    yield self._emit(queue)
+        for queue in self.sort(self.upstream, only_notable=True):
+            while self._is_due(queue):
+                yield self._emit(queue)
             if self.held >= buffer or self.held_bytes > max_bytes:
                 yield from self._all_due()
         yield from self._leftovers()

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from pipeline.core.errors import BrokenSample
@@ -9,9 +10,11 @@ from pipeline.core.guards import Drought, FailureRun
 from pipeline.core.sample import ADDRESS, BUCKET, NO_ADDRESS, Sample, Size, as_sample, payload_bytes
 from pipeline.core.stage import Context, Saved, Stream
 from pipeline.planning.buckets import Bucket
-from pipeline.stages.bucketing.measure import unsized
+from pipeline.stages.bucketing.measure import Measure, unsized
 from pipeline.stages.bucketing.queue import Entry, Queue
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
+
+Verdict = tuple[Queue, Size | None, float]  # and the crop of that size in that queue
 
 _SIZES_REMEMBERED = 50_000
 
@@ -37,61 +40,79 @@ class Holding(Stream):
         self.held = self.held_bytes = self.arrivals = 0
         self.restored: dict[str, list[Any]] = {}
         self._journal = self.journal("held")
-        self._verdicts: dict[Any, tuple[Queue, float] | str] = {}
+        self._verdicts: dict[Any, Verdict | str] = {}
         self._failures = FailureRun()
         self._drought = Drought("bucket() refuses every sample. See dropped in stats()")
 
-    def sort(self, samples: Iterable[Any]) -> Iterator[Queue]:
-        """Put each sample in its queue and yield that. The late split's speed depends on this."""
-        measure, verdicts, journal = self.rules.measure, self._verdicts, self._journal
-        has_payload, is_grouped = self.has_payload, measure.by is not None
-        needs_size = self.rules.only_bucket is None
-        is_stated = needs_size and not has_payload and measure.size is None
-        size: Any = None
+    def sort(self, samples: Iterable[Any], only_notable: bool = False) -> Iterator[Queue]:
+        """Put each sample in its queue, and yield that queue.
+
+        `only_notable` leaves out arrivals that fill no batch, repeat no sample and reach no cap.
+        The late split's speed depends on this loop.
+        """
+        verdicts, journal, has_payload = self._verdicts, self._journal, self.has_payload
+        buffer, max_bytes = self.options.buffer, self.options.max_bytes
+        is_stated = not has_payload and self.rules.measure == Measure()
+        weight, follows_refusal = 0, False
         for sample in samples:
-            if type(sample) is not dict or "__key__" not in sample:
-                as_sample(sample, "bucket()")
             try:
-                if is_stated:
-                    size = sample.get("height"), sample.get("width")
-                if needs_size and not (is_stated and size[0] and size in verdicts):
-                    size = measure.size_of(sample)
-                kind = (measure.group_of(sample), size) if is_grouped else size
-            except BrokenSample as error:
-                self._failures.add(sample, error)
-                self.drop("broken")
+                verdict = verdicts[sample["height"], sample["width"]] if is_stated else None
+            except (KeyError, TypeError):
+                verdict = None
+            if type(verdict) is not tuple and (verdict := self._judge(sample)) is None:
+                follows_refusal = True
                 continue
-            self._failures.length = 0
-            verdict = verdicts.get(kind) or self._judge(kind, size, sample)
-            if isinstance(verdict, str):
-                self.drop(verdict)
-                self._drought.miss(sample)
-                continue
-            self._drought.misses = 0
-            queue, crop = verdict
+            if follows_refusal:
+                self._failures.length, self._drought.misses, follows_refusal = 0, 0, False
+            queue, size, crop = verdict
             address, slot = sample.get(ADDRESS, NO_ADDRESS), self.arrivals
             identity = address[0].uid + address[3] if address else _identity(sample, slot)
-            weight = payload_bytes(sample) if has_payload else 0
-            queue.entries.append((slot, identity, sample, size, crop, weight))
-            queue.identities.add(identity)
+            if has_payload:
+                weight = payload_bytes(sample)
+                self.held_bytes += weight
+            entries, identities = queue.entries, queue.identities
+            entries.append((slot, identity, sample, size, crop, weight))
+            identities.add(identity)
             self.arrivals = slot + 1
             self.held += 1
-            self.held_bytes += weight
             if journal is not None:
                 journal[slot] = address
-            yield queue
+            if (
+                not only_notable
+                or not queue.batch_size > len(entries) == len(identities)
+                or self.held >= buffer
+                or self.held_bytes > max_bytes
+            ):
+                yield queue
 
-    def _judge(self, kind: Any, size: Size | None, sample: Sample) -> tuple[Queue, float] | str:
-        lane = self.rules.lane_of(None if self.rules.measure.by is None else kind[0], size)
-        if lane == "unsized" and not self.rules.skip_unsized:
-            raise unsized(sample)
-        if len(self._verdicts) >= _SIZES_REMEMBERED:
-            self._verdicts.clear()
-            self.forget_empty_queues()
-        queue = lane if isinstance(lane, str) else self.queue_for(lane, size)
-        verdict = queue if isinstance(queue, str) else (queue, crop_in(queue.lane.bucket, size))
-        self._verdicts[kind] = verdict
-        return verdict
+    def _judge(self, sample: Any) -> Verdict | None:
+        """Where a sample waits, or None if it has been dropped."""
+        measure, sample = self.rules.measure, as_sample(sample, "bucket()")
+        try:
+            size = None if self.rules.only_bucket else measure.size_of(sample)
+            group = measure.group_of(sample)
+        except BrokenSample as error:
+            self._failures.add(sample, error)
+            self.drop("broken")
+            return None
+        kind = size if measure.by is None else (group, size)
+        if kind not in self._verdicts:
+            if len(self._verdicts) >= _SIZES_REMEMBERED:
+                self._verdicts.clear()
+                self.forget_empty_queues()
+            lane = self.rules.lane_of(group, size)
+            if lane == "unsized" and not self.rules.skip_unsized:
+                raise unsized(sample)
+            queue = lane if isinstance(lane, str) else self.queue_for(lane, size)
+            self._verdicts[kind] = (
+                queue if isinstance(queue, str) else (queue, size, crop_in(queue.lane.bucket, size))
+            )
+        if not isinstance(verdict := self._verdicts[kind], str):
+            return verdict
+        self._failures.length = 0
+        self.drop(verdict)
+        self._drought.miss(sample)
+        return None
 
     def queue_for(self, lane: Lane, size: Size | None) -> Queue | str:
         """The queue for a lane's samples, or why they are dropped."""
@@ -111,16 +132,16 @@ class Holding(Stream):
     def release(self, entries: Sequence[Entry]) -> None:
         self.held -= len(entries)
         if self.has_payload:
-            self.held_bytes -= sum([entry[5] for entry in entries])
+            self.held_bytes -= sum(map(itemgetter(5), entries))
         if self._journal is not None:
-            self._journal.update(dict.fromkeys([entry[0] for entry in entries]))
+            self._journal.update(dict.fromkeys(map(itemgetter(0), entries)))
 
     def batch(self, bucket: Bucket, entries: Sequence[Entry]) -> list[Sample]:
         samples = [entry[2] for entry in entries]
         for sample in samples:
             sample[BUCKET] = bucket
         self.counts["bucketed"] += len(samples)
-        self.counts["crop"] += sum([entry[4] for entry in entries])
+        self.counts["crop"] += sum(map(itemgetter(4), entries))
         return samples
 
     def cursor(self) -> dict[str, Any]:

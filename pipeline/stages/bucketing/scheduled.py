@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from pipeline.core.stage import Context, Saved, Stream
 from pipeline.planning.schedule import Schedule, normalised
 from pipeline.stages.bucketing.holding import Holding, Options
@@ -24,8 +22,8 @@ class Scheduled(Holding):
         return natural
 
     def cursor(self) -> dict[str, Any]:
-        return {**super().cursor(), "credits": self.schedule.credits.tolist()}
+        return {**super().cursor(), "credits": self.schedule.credits}
 
     def restore(self, saved: Saved) -> None:
         super().restore(saved)
-        self.schedule.credits = np.array(saved.cursor["credits"])
+        self.schedule.credits = saved.cursor["credits"]

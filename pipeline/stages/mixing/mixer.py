@@ -47,7 +47,7 @@ class Mixer(Stream):
         self._worker = context.position.worker if self.divided else 0
         self._draws = self._clock_at_zero = self._last = self._restarts = 0
         self._ended: list[str] = []
-        self._credits: dict[str, float] | None = None
+        self._credits: dict[str, int] | None = None
         self._chooser: Any = None
         self._drawn = [0] * len(branches)  # since the last report
         self._touched: set[int] = set()
@@ -59,7 +59,7 @@ class Mixer(Stream):
     def __iter__(self) -> Iterator[Any]:
         self._chooser = self._plan.chooser(self.context, self._worker, self._draws)
         if self._credits is not None and isinstance(self._chooser, Schedule):
-            self._chooser.credits = np.array([self._credits.get(path, 0.0) for path in self._paths])
+            self._chooser.credits = [self._credits.get(path, 0) for path in self._paths]
         iterators = [iter(stream) for stream in self._streams]
         # A source that is itself a mix has already named the sample's origin in full.
         labels = [None if links[0].branches else links[0].source for links in self._branches]
@@ -157,7 +157,7 @@ class Mixer(Stream):
     def cursor(self) -> dict[str, Any]:
         credits = self._credits
         if isinstance(self._chooser, Schedule):
-            credits = dict(zip(self._paths, self._chooser.credits.tolist(), strict=True))
+            credits = dict(zip(self._paths, self._chooser.credits, strict=True))
         return {
             "clock": self._clock,
             "draws": self._draws,

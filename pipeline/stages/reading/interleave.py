@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +14,8 @@ from pipeline.core.errors import ArgumentError, DataError, log
 from pipeline.core.guards import Drought
 from pipeline.core.sample import ADDRESS, Address, Piece, Sample, is_shard, piece_of
 from pipeline.core.stage import Context, Journal, Saved, Stage, Stream
-from pipeline.stages.reading.revival import revive_samples, stamped
+from pipeline.stages.reading.revival import revive_samples
+from pipeline.stages.reading.seat import Seat
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.location import Location, Storage
 
@@ -50,36 +51,13 @@ class Reader(Stage):
         return _Interleave(self, upstream, context)
 
 
-class _Seat:
-    """A piece being read, or about to be."""
-
-    __slots__ = ("last", "location", "piece", "samples", "shard")
-
-    def __init__(self, piece: Piece, location: Location) -> None:
-        self.piece, self.location = piece, location
-        self.shard: Shard | None = None
-        self.samples: Generator[Sample, None, None]
-        self.last: Address | None = None
-
-    def rest(self) -> Piece:
-        if self.last is None:
-            return self.piece
-        visit, offset, length, index = self.last
-        return Piece(visit, offset + length, index + 1, self.piece.phase, self.piece.stride)
-
-    def close(self) -> None:
-        if self.shard is not None:
-            self.samples.close()
-            self.shard.close()
-
-
 class _Interleave(Stream):
     def __init__(self, stage: Reader, upstream: Stream, context: Context) -> None:
         super().__init__(upstream, context)
         self.has_payload = stage.gives_payload
         self._stage, self._width = stage, context.survey_width or stage.interleave
-        self._open: deque[_Seat] = deque()  # the first has the turn
-        self._waiting: deque[_Seat] = deque()
+        self._open: deque[Seat] = deque()  # the first has the turn
+        self._waiting: deque[Seat] = deque()
         self._restored: dict[str, list[Piece]] = {}
         self._backlog = Backlog(self)
         self._read = self._passes = 0
@@ -139,13 +117,12 @@ class _Interleave(Stream):
             self._waiting.append(self._seat_for(shard))
         return len(self._waiting) >= count
 
-    def _seat_for(self, shard: Sample) -> _Seat:
-        return _Seat(piece_of(shard, self.context.source), self._stage.location_of(shard))
+    def _seat_for(self, shard: Sample) -> Seat:
+        return Seat(piece_of(shard, self.context.source), self._stage.location_of(shard))
 
-    def _start(self, seat: _Seat) -> None:
+    def _start(self, seat: Seat) -> None:
         if seat.shard is None:
-            seat.shard = self._stage.open_shard(seat.location)
-            seat.samples = _samples(seat.shard, seat.piece)
+            seat.start(self._stage.open_shard(seat.location))
 
     def _retire(self, drought: Drought) -> None:
         seat = self._open.popleft()
@@ -163,7 +140,7 @@ class _Interleave(Stream):
             for _, coming in zip(range(self._width), self._waiting, strict=False):
                 self._start(coming)
 
-    def _give_up_on(self, seat: _Seat, error: DataError) -> None:
+    def _give_up_on(self, seat: Seat, error: DataError) -> None:
         if self._stage.handler is None:
             raise error
         self._stopped = not self._stage.handler(error)
@@ -198,14 +175,3 @@ def _clash(coming: Piece, current: Piece) -> bool:
     ours, theirs = coming.visit, current.visit
     is_same = ours.uid == theirs.uid and coming.phase == current.phase
     return is_same or (ours.source == theirs.source and ours.pass_number != theirs.pass_number)
-
-
-def _samples(shard: Shard, piece: Piece) -> Generator[Sample, None, None]:
-    visit, offsets_hold = stamped(piece.visit, shard.file)
-    if offsets_hold and piece.stride == 1:
-        yield from shard.samples(visit, piece.offset, piece.first)
-        return
-    for sample in shard.samples(visit, *((piece.offset, piece.first) if offsets_hold else (0, 0))):
-        index = sample[ADDRESS][3]
-        if index >= piece.first and index % piece.stride == piece.phase:
-            yield sample
