@@ -115,6 +115,8 @@ def find_layout(head: list[bytes], fields: Sequence[str] | None, delimiter: str 
         raise RecordError(0, "the list is empty")
     if _is_json_object(lines[filled[0]]):
         return Layout(wanted=wanted)
+    if filled[1:] and _is_json_object(lines[filled[1]]) and '"' not in lines[filled[0]]:
+        return Layout(offsets[filled[1]], wanted=wanted, title=lines[filled[0]].strip())
 
     delimiters = _DELIMITERS if delimiter is None else (delimiter,)
     for at in filled[:_TITLE_LINES]:

@@ -50,6 +50,19 @@ class Sidecar:
             for name, column in self.fields.items():
                 column.append(metadata.get(name) if isinstance(metadata, dict) else None)
 
+    def _is_sound(self) -> bool:
+        numbers = (self.offsets, self.lengths, self.checksums)
+        typed: list[tuple[list[Any], set[type]]] = [(self.keys, {str})]
+        typed += [(column, {int}) for column in numbers]
+        typed += [(column, {int, type(None)}) for column in (self.heights, self.widths)]
+        columns = [*(column for column, _ in typed), *self.fields.values()]
+        return (
+            all(type(column) is list and len(column) == len(self.keys) for column in columns)
+            and all(set(map(type, column)) <= kinds for column, kinds in typed)
+            and all(min(column, default=0) >= 0 for column in numbers)
+            and max(self.checksums, default=0) < 1 << 32
+        )
+
     def dumps(self) -> bytes:
         return json.dumps({_MARKER: _VERSION, **asdict(self)}, separators=(",", ":")).encode()
 
@@ -59,13 +72,7 @@ class Sidecar:
         check_version(document, _MARKER, _VERSION, url)
         try:
             sidecar = Sidecar(**{name: document[name] for name in Sidecar.__annotations__})
-            numbers = (sidecar.offsets, sidecar.lengths, sidecar.checksums)
-            columns: list[Any] = [sidecar.keys, sidecar.heights, sidecar.widths]
-            columns += sidecar.fields.values()
-            if len({len(column) for column in (*numbers, *columns)}) == 1 and all(
-                set(map(type, column)) <= {int} and min(column, default=0) >= 0
-                for column in numbers
-            ):
+            if sidecar._is_sound():
                 return sidecar
         except (KeyError, TypeError, AttributeError):
             pass

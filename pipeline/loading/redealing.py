@@ -109,7 +109,7 @@ class Redealer:
     def _before_splits(self, olds: list[ReaderState], work: "_Work") -> ReaderState:
         """The furthest state of what all readers share. What slower ones skipped goes to `work`."""
         shared: ReaderState = {}
-        for chain in self._chains_to_a_split(self._links):
+        for chain, endless in self._chains_to_a_split(self._links, endless=False):
             name = chain[-1].name
             dealers = [old.get(name, _NOTHING).cursor.get("dealer") or {"seen": 0} for old in olds]
             ranked = sorted(range(len(olds)), key=lambda at: dealers[at]["seen"])
@@ -127,7 +127,7 @@ class Redealer:
                         "pieces": dealers[furthest]["pieces"],
                     }
                 )
-                context = Context(epoch=self._epoch, saved=olds[slowest], endless=True)
+                context = Context(epoch=self._epoch, saved=olds[slowest], endless=endless)
                 for item in islice(open_chain(chain[:-1], context), behind):
                     for reader, address in dealer.deal(item):
                         if dealer.seen > dealers[reader]["seen"]:
@@ -135,14 +135,20 @@ class Redealer:
             shared[name] = _NOTHING
         return shared
 
-    def _chains_to_a_split(self, links: list[Link]) -> Iterator[list[Link]]:
-        kinds = [link.kind for link in links]
+    def _chains_to_a_split(
+        self, links: list[Link], endless: bool
+    ) -> Iterator[tuple[list[Link], bool]]:
+        """Each with whether a mix above it makes it endless."""
+        kinds, source = [link.kind for link in links], links[0].stage
         if "split" in kinds:
-            yield links[: kinds.index("split") + 1]
-        elif not links[0].branches:
+            yield links[: kinds.index("split") + 1], endless
+        elif isinstance(source, mix):
+            for branch in links[0].branches.values():
+                yield from self._chains_to_a_split(
+                    branch, endless or source.plan.on_end == "restart"
+                )
+        else:
             raise StateError("A chain without split() resumes only on the layout that saved it")
-        for branch in () if "split" in kinds else links[0].branches.values():
-            yield from self._chains_to_a_split(branch)
 
     def _clocks(self, olds: list[ReaderState], shared: ReaderState) -> ReaderState:
         """What goes on counting after the split: a mix's clock, and a reader's passes."""

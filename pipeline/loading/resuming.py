@@ -12,7 +12,7 @@ from pipeline.core.sample import Piece, Visit
 from pipeline.core.stage import Saved
 from pipeline.loading.checkpoint import Checkpoint
 from pipeline.loading.fingerprint import Fingerprint, differences
-from pipeline.loading.ledger import ReaderState
+from pipeline.loading.ledger import Ledger, ReaderState
 from pipeline.loading.redealing import Redealer
 from pipeline.stages.walking.walk import LENIENT
 
@@ -71,7 +71,7 @@ def resume(
             f"{position.workers}. To resume on another layout, pass a list of all ranks' states."
         )
     readers = redealer.redeal(checkpoints, position)
-    return replace(first, turn=0, counts={}, readers=readers)
+    return replace(first, turn=0, counts={"read": Ledger(readers, {}).held}, readers=readers)
 
 
 def _check_one_run(checkpoints: Sequence[Checkpoint]) -> None:

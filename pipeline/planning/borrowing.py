@@ -1,7 +1,7 @@
 """Which buckets lend when the shared schedule calls for one that is short."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from pipeline.core.sample import Size
 from pipeline.planning.crop import cropped_share
@@ -32,3 +32,17 @@ def offers(
             yield lender, spare
     for lender in nearest_first:
         yield lender, held[lender]
+
+
+def without_tiny(counts: Mapping[Size, float], needed: Mapping[Size, int]) -> dict[Size, float]:
+    """Buckets that the whole dataset cannot fill once, merged into the nearest that it can.
+
+    Their samples could not leave as fast as they come round, and would be seen too seldom.
+    """
+    kept = [bucket for bucket in counts if counts[bucket] >= needed[bucket]]
+    merged = dict.fromkeys(kept or [max(counts, key=counts.__getitem__)], 0.0)
+    for bucket, count in counts.items():
+        merged[min(merged, key=lambda other: (other != bucket, cropped_share(other, bucket)))] += (
+            count
+        )
+    return merged

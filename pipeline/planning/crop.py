@@ -38,7 +38,7 @@ def aligned(box: Box, size: Size, factor: int) -> Box:
 
     def span(start: int, stop: int, side: int) -> tuple[int, int]:
         length = min(round((stop - start) / factor), side // factor)
-        first = min(start // factor, side // factor - length)
+        first = min(round(start / factor), side // factor - length)
         return first * factor, (first + length) * factor
 
     left, right = span(box[0], box[2], size[1])

@@ -147,14 +147,14 @@ def _check_survey(rules: Rules, needed: bool) -> None:
         raise ArgumentError(f"{what} the result of wp.survey(samples), not {survey!r}")
     if survey._is_grouped != (rules.measure.by is not None):
         raise ArgumentError("survey() and bucket() must be given the same by=")
-    assert rules.shares  # worked out now, so that a filter that leaves nothing is found now
+    _ = rules.surveyed  # raises now if the filters leave nothing
 
 
 def _default_buffer(rules: Rules, is_global: bool) -> int:
     """Room for every bucket of a usual table to fill. Addresses are cheap, so they get more."""
     given = rules.batch_size
     if rules.survey is not None:
-        sizes = [rules.batch_size_of(lane) for lane in rules.shares]
+        sizes = [rules.batch_size_of(lane) for lane in rules.surveyed]
     elif callable(given):
         sizes = [given(size) for size in rules.buckets.sizes]
     else:

@@ -193,4 +193,4 @@ def _members(sample: Sample, data: bytes) -> Sample:
         raise stale_sidecar(url, str(error).rstrip(".")) from None
     if checksum(found) != visit.indexed.checksums[index]:
         raise stale_sidecar(url, f"{sample['__key__']!r} has other bytes")
-    return {name: found[name] for name in field_names(found)}
+    return {name: found[name] for name in ("__key__", *field_names(found))}

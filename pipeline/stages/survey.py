@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.core.arguments import whole
 from pipeline.core.chain import Link, link_up, open_chain
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError
-from pipeline.core.sample import Sample, Size, as_sample
+from pipeline.core.sample import Sample, Size, address_of, as_sample
 from pipeline.core.seeds import digest
 from pipeline.core.stage import Context
 from pipeline.formats.text import check_version, parse_json, whole_text
@@ -28,16 +28,20 @@ _FILTERING_NOTHING = {"split", "read_tars", "read_addresses", "shuffle", "fetch"
 class Survey:
     """What `survey` found. A large job can save one, and load it on every rank."""
 
-    def __init__(self, counts: Mapping[tuple[Hashable, Size], int], is_grouped: bool) -> None:
+    def __init__(
+        self, counts: Mapping[tuple[Hashable, Size], int], is_grouped: bool, is_whole: bool
+    ) -> None:
         self._counts = dict(sorted(counts.items(), key=repr))
         self._is_grouped = is_grouped
+        self._is_whole = is_whole  # it counts every sample of the dataset once
 
     def save(
         self, url: str | os.PathLike[str], *, storage: Mapping[str, Any] | None = None
     ) -> None:
         rows = [[group, *size, count] for (group, size), count in self._counts.items()]
+        kind = {"grouped": self._is_grouped, "whole": self._is_whole}
         try:
-            text = json.dumps({_MARKER: _VERSION, "grouped": self._is_grouped, "counts": rows})
+            text = json.dumps({_MARKER: _VERSION, **kind, "counts": rows})
         except TypeError as error:
             raise ArgumentError(f"To save a survey, by= must give plain data: {error}") from None
         write_file(Location.of_file(url, storage), text.encode())
@@ -54,7 +58,7 @@ class Survey:
                 )
                 for group, height, width, n in document["counts"]
             }
-            return Survey(counts, bool(document["grouped"]))
+            return Survey(counts, bool(document["grouped"]), bool(document["whole"]))
         except (KeyError, TypeError, ValueError) as error:
             raise DataError(f"{found.name} is a damaged survey: {error!r}") from None
 
@@ -65,7 +69,8 @@ class Survey:
         return hash(repr(self))
 
     def __repr__(self) -> str:
-        return f"Survey({sum(self._counts.values())} samples, {digest(self._counts)[:8]})"
+        identity = digest(self._counts, self._is_whole)[:8]
+        return f"Survey({sum(self._counts.values())} samples, {identity})"
 
 
 def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping = None) -> Survey:
@@ -76,7 +81,7 @@ def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping
     """
     links, measure = link_up(samples), Measure(size, by)
     if measure == Measure() and (sizes := _sizes_in_index(links)):
-        return Survey({(None, size): count for size, count in sizes.items()}, is_grouped=False)
+        return Survey({(None, size): count for size, count in sizes.items()}, False, is_whole=True)
     context = Context(survey_width=min(256, max(4, whole("n", n) // _SAMPLES_PER_SHARD)))
     counts: Counter[tuple[Hashable, Size]] = Counter()
     last: Sample | None = None
@@ -88,9 +93,10 @@ def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping
                     counts[measure.group_of(last), found] += 1
             except BrokenSample:
                 continue  # bucket() will drop it, and say so
+        is_whole = bool(address_of(last)) and next(items, None) is None
     if not counts:
         raise DataError("survey() found no samples") if last is None else unsized(last)
-    return Survey(counts, is_grouped=by is not None)
+    return Survey(counts, by is not None, is_whole)
 
 
 def _sizes_in_index(links: list[Link]) -> Counter[Size] | None:

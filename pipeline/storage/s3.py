@@ -14,7 +14,7 @@ from botocore.exceptions import ClientError, NoCredentialsError
 from s3fs import S3FileSystem
 
 from pipeline.core.errors import ArgumentError, StorageError
-from pipeline.storage.transport import Refusal, Reply, Transport, range_header
+from pipeline.storage.transport import Refusal, Reply, Transport, range_header, to_the_last_byte
 
 
 class S3(Transport):
@@ -56,7 +56,8 @@ class S3(Transport):
         pin = {"IfMatch": tag} if tag else {}
         response = await self._call("get_object", url, Range=range_header(start, stop), **pin)
         metadata, body = response["ResponseMetadata"], response["Body"]
-        return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], body.read, body.close)
+        read = to_the_last_byte(body.read, getattr(body, "raw_stream", body))
+        return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], read, body.close)
 
     async def list_page(self, prefix: str, token: str | None) -> tuple[list[str], str | None]:
         onward = {"ContinuationToken": token} if token else {}

@@ -12,6 +12,7 @@ from fsspec.asyn import get_loop
 from pipeline.core.errors import StorageError
 
 T = TypeVar("T")
+Reading = Callable[[int], Awaitable[bytes]]
 
 
 class Refusal(Exception):
@@ -26,7 +27,7 @@ class Refusal(Exception):
 class Reply:
     status: int
     headers: Mapping[str, str]  # looked up in lower case
-    read: Callable[[int], Awaitable[bytes]] | None = None
+    read: Reading | None = None
     close: Callable[[], object] = lambda: None
 
 
@@ -50,6 +51,21 @@ class Transport(ABC):
 
     async def renew(self) -> None:  # noqa: B027 - only some stores have credentials to renew
         """Look the credentials up afresh."""
+
+
+def to_the_last_byte(read: Reading, response: Any) -> Reading:
+    """When a connection breaks, aiohttp raises at once and keeps back what had arrived."""
+
+    async def salvaging(count: int) -> bytes:
+        try:
+            return await read(count)
+        except Exception:
+            arrived = getattr(getattr(response, "content", None), "_read_nowait", None)
+            if arrived and (data := arrived(count)):
+                return bytes(data)
+            raise
+
+    return salvaging
 
 
 def range_header(start: int, stop: int | None) -> str:

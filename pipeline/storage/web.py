@@ -8,7 +8,7 @@ from urllib.parse import quote
 from aiohttp import ClientTimeout
 from fsspec.implementations.http import HTTPFileSystem
 
-from pipeline.storage.transport import Refusal, Reply, Transport, range_header
+from pipeline.storage.transport import Refusal, Reply, Transport, range_header, to_the_last_byte
 
 
 class Web(Transport):
@@ -30,7 +30,8 @@ class Web(Transport):
         if response.status >= 300:
             response.close()
             raise Refusal(response.status, response.reason or "")
-        return Reply(response.status, response.headers, response.content.read, response.close)
+        read = to_the_last_byte(response.content.read, response)
+        return Reply(response.status, response.headers, read, response.close)
 
     async def head(self, url: str) -> Reply:
         return await self._request("HEAD", url, {})

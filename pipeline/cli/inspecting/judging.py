@@ -116,7 +116,7 @@ def _stand_ins(shards: list[list[Size]]) -> Iterator[Sample]:
 def _borrowing(
     findings: Findings, sizes: Counter[Size], table: wp.Buckets, batch_size: int
 ) -> float:
-    survey = wp.Survey({(None, size): n for size, n in sizes.items()}, is_grouped=False)
+    survey = wp.Survey({(None, size): n for size, n in sizes.items()}, False, is_whole=False)
     data = wds.DataPipeline(
         partial(_stand_ins, findings.sizes),
         wp.shuffle(_SHUFFLE),

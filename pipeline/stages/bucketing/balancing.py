@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.core.errors import ArgumentError
 from pipeline.core.guards import Drought
-from pipeline.core.sample import REPEAT, Sample, Size, address_of
+from pipeline.core.sample import REPEAT, Sample, address_of
 from pipeline.core.stage import Context, Saved, Stream
 from pipeline.planning.weights import tempered
 from pipeline.stages.bucketing.holding import Options
@@ -40,7 +40,7 @@ class Balancing(Scheduled):
         assert self.options.temperature is not None
         return tempered(natural, self.options.temperature)
 
-    def queue_for(self, lane: Lane, size: Size | None) -> Queue | str:
+    def queue_for(self, lane: Lane) -> Queue | str:
         return self.queues.get(lane, "not in the survey")
 
     def __iter__(self) -> Iterator[list[Sample]]:
@@ -66,7 +66,7 @@ class Balancing(Scheduled):
         budget, search = _READ_PER_STEP * size, 0
         if number not in self._searched:
             self._searched = [*self._searched, number]
-            search = int(_PATIENCE * size / self.rules.shares[queue.lane])
+            search = int(_PATIENCE * size / self.shares[number])
         drought = Drought(f"this reader finds no sample for {queue.lane}. Raise min_share=")
         while len(queue.entries) < size:
             distinct = len(queue.entries) + len(used)

@@ -1,16 +1,16 @@
 """`sync=`: the scheduled bucket always goes out, with samples of near shapes if it is short."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
 from pipeline.core.errors import DataError
-from pipeline.core.sample import Sample, Size, field_names, label
+from pipeline.core.sample import Sample, field_names, label
 from pipeline.core.stage import Context, Stream
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.sizes import size_of_decoded
-from pipeline.planning.borrowing import by_nearness, fair_parts, offers
+from pipeline.planning.borrowing import by_nearness, fair_parts, offers, without_tiny
 from pipeline.stages.bucketing.holding import Options
 from pipeline.stages.bucketing.queue import Entry, Queue
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
@@ -32,13 +32,22 @@ class Borrowing(Scheduled):
         shapes: list[Any] = [queue.lane.bucket for queue in self.lanes]
         self._shapes = shapes
         self._nearest_first = cache(lambda number: by_nearness(shapes[number], shapes))
-        self._parts = fair_parts(list(rules.shares.values()))
+        self._parts = fair_parts(self.shares)
         self._judged = self._borrowed = 0
         self._may_warn = True
 
-    def queue_for(self, lane: Lane, size: Size | None) -> Queue:
-        # A bucket that the survey missed has no turn, so its samples wait in the nearest that has.
-        return self.queues.get(lane) or self.lanes[by_nearness(size or (1, 1), self._shapes)[0]]
+    def scheduled_counts(self) -> Mapping[Lane, float]:
+        rules = self.rules
+        if not (rules.survey and rules.survey._is_whole):
+            return rules.surveyed
+        counts: dict[Any, int] = {lane.bucket: n for lane, n in rules.surveyed.items()}
+        needed = {bucket: rules.batch_size_of(Lane(None, bucket)) for bucket in counts}
+        return {Lane(None, bucket): n for bucket, n in without_tiny(counts, needed).items()}
+
+    def queue_for(self, lane: Lane) -> Queue:
+        # The samples of a bucket that has no turn wait in the nearest that has.
+        shape: Any = lane.bucket
+        return self.queues.get(lane) or self.lanes[by_nearness(shape, self._shapes)[0]]
 
     def __iter__(self) -> Iterator[list[Sample]]:
         self.take_back_held()

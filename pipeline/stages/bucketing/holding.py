@@ -103,7 +103,7 @@ class Holding(Stream):
             lane = self.rules.lane_of(group, size)
             if lane == "unsized" and not self.rules.skip_unsized:
                 raise unsized(sample)
-            queue = lane if isinstance(lane, str) else self.queue_for(lane, size)
+            queue = lane if isinstance(lane, str) else self.queue_for(lane)
             self._verdicts[kind] = (
                 queue if isinstance(queue, str) else (queue, size, crop_in(queue.lane.bucket, size))
             )
@@ -114,7 +114,7 @@ class Holding(Stream):
         self._drought.miss(sample)
         return None
 
-    def queue_for(self, lane: Lane, size: Size | None) -> Queue | str:
+    def queue_for(self, lane: Lane) -> Queue | str:
         """The queue for a lane's samples, or why they are dropped."""
         return self.queues.get(lane) or self.new_queue(lane)
 

@@ -1,6 +1,5 @@
 """Which lane a sample belongs in, and how large that lane's batches are."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -45,7 +44,7 @@ class Rules:
     def lane_of(self, group: Hashable, size: Size | None) -> Lane | str:
         """The lane, or the name of the filter that refuses such a sample."""
         lane = self._by_shape(group, size)
-        if self.min_share and isinstance(lane, Lane) and lane not in self.shares:
+        if self.min_share and isinstance(lane, Lane) and lane not in self.surveyed:
             return "min_share"
         return lane
 
@@ -60,19 +59,18 @@ class Rules:
         return Lane(group, bucket)
 
     @cached_property
-    def shares(self) -> dict[Lane, float]:
-        """Each eligible lane's share of the samples, by the survey, in a fixed order."""
+    def surveyed(self) -> dict[Lane, int]:
+        """The samples that the survey found for each eligible lane, in a fixed order."""
         assert self.survey is not None
         counts: Counter[Lane] = Counter()
         for (group, size), count in self.survey._counts.items():
             if isinstance(lane := self._by_shape(group, size), Lane):
                 counts[lane] += count
-        total = math.fsum(counts.values())
-        least = (self.min_share or 0) * total
+        least = (self.min_share or 0) * counts.total()
         kept = sorted((lane for lane in counts if counts[lane] >= least), key=repr)
         if not kept:
             raise ArgumentError("No bucket in the survey passes min_side, max_crop and min_share")
-        return {lane: counts[lane] / total for lane in kept}
+        return {lane: counts[lane] for lane in kept}
 
     def batch_size_of(self, lane: Lane) -> int:
         given = self.batch_size

@@ -26,7 +26,8 @@ class Listing:
         shown = [redacted(entry.path) for entry in self.entries]
         self.names = short_names(shown)
         self.hashes: Keys = name_hashes(self.names)
-        self.digest = digest(shown, self.inline)[:8]
+        self.digest = digest(self.names, self.inline)[:8]
+        self.place = digest(shown)[:8]  # unlike the digest, this changes when the data moves
 
     @staticmethod
     def read(location: Location, depth: int = BY_NAME) -> "Listing":

@@ -36,6 +36,7 @@ class WalkStage(Stage):
         entries = f"{len(self.root.entries)} with digest {self.root.digest}"
         return {
             "entries": entries,
+            "location": self.root.place,
             "shuffle": self.shuffle,
             "passes": self.passes,
             "seed": self.seed,
