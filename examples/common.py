@@ -1,0 +1,85 @@
+"""What the examples share: demo data, a pipeline over it, and a small flow-matching model."""
+
+import subprocess
+import sysconfig
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import webdataset as wds
+from torch import nn
+
+import pipeline as wp
+
+SCRATCH = Path(tempfile.gettempdir()) / "wds-pipeline-examples"
+TINY = wp.Buckets([(24, 40), (32, 32), (40, 24)])
+
+
+def demo_shards() -> Path:
+    """A folder of eight shards, generated on first use."""
+    folder = SCRATCH / "shards"
+    if not folder.exists():
+        SCRATCH.mkdir(exist_ok=True)
+        draft = tempfile.mkdtemp(dir=SCRATCH)
+        command = Path(sysconfig.get_path("scripts"), "wds-pipeline")
+        subprocess.run([command, "demo", "--keep", draft, "--steps", "0"], check=True)
+        with suppress(OSError):  # another rank was quicker
+            Path(draft).rename(folder)
+    return folder
+
+
+def training_data() -> wds.DataPipeline:
+    """Two sources mixed 3 to 1, in batches that have one shape on all ranks."""
+
+    def source(shards: str) -> wds.DataPipeline:
+        return wds.DataPipeline(wp.shards(demo_shards() / shards), wp.split(), wp.read_tars())
+
+    sources = {"large": source("{00000..00005}.tar"), "small": source("{00006..00007}.tar")}
+    samples = wds.DataPipeline(wp.mix(sources, {"large": 3, "small": 1}))
+    return samples.compose(
+        wp.shuffle(100),
+        wp.bucket(TINY, 8, sync=wp.survey(samples, n=512), buffer=100),
+        wp.decode_images(crop="random"),
+        wp.collate(),
+    )
+
+
+class GatheringLoader(wp.Loader):
+    """For frameworks that store only rank 0's checkpoint: it holds every rank's state."""
+
+    def state_dict(self) -> dict:
+        states = [super().state_dict()]
+        if dist.is_initialized():
+            states *= dist.get_world_size()
+            dist.all_gather_object(states, states[0])
+        # Each rank's state has a key of its own, and a loader picks its own from them.
+        return {key: value for state in states for key, value in state.items()}
+
+
+class Flow(nn.Module):
+    """Predicts the velocity from noise to image. Calling it gives the loss."""
+
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        self.net = nn.Sequential(
+            *(nn.Conv2d(4, width, 3, padding=1), nn.SiLU()),
+            *(nn.Conv2d(width, width, 3, padding=1), nn.SiLU()),
+            nn.Conv2d(width, 3, 3, padding=1),
+        )
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        image = pixels / 127.5 - 1
+        noise, time = torch.randn_like(image), torch.rand_like(image[:, :1, :1, :1])
+        inputs = torch.cat([noise.lerp(image, time), time.expand_as(image[:, :1])], dim=1)
+        return nn.functional.mse_loss(self.net(inputs), image - noise)
+
+
+def log(rank: int, step: int, batch: dict, loss: torch.Tensor) -> None:
+    size, first = "{}x{}".format(*batch["image"].shape[2:]), batch["__key__"][0]
+    print(
+        f"rank {rank} step {step} size {size} first {first} loss {loss.item():.3f}\n",
+        end="",
+        flush=True,
+    )

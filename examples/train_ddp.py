@@ -1,0 +1,62 @@
+"""Flow matching under DDP, on a weighted mix with synchronised buckets.
+
+    torchrun --nproc-per-node 2 examples/train_ddp.py
+
+Run it again, on any number of processes, and it goes on from its checkpoint.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from common import SCRATCH, Flow, log, training_data
+from torch.nn.parallel import DistributedDataParallel
+
+import pipeline as wp
+
+
+def main(checkpoint: Path, steps: int) -> None:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
+    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)
+
+    loader = wp.Loader(
+        training_data(), num_workers=2, steps=steps, pin_memory=device.type == "cuda"
+    )
+    model = DistributedDataParallel(Flow().to(device))
+    optimizer, step = torch.optim.Adam(model.parameters(), lr=3e-3), 0
+    if checkpoint.exists():
+        saved = torch.load(checkpoint, map_location=device, weights_only=True)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        loader.load_state_dict(saved["loaders"])  # all ranks' states, so any layout can resume
+        step = saved["step"]
+
+    for batch in loader:
+        step += 1
+        torch.manual_seed(step << 20 | dist.get_rank())  # so that the noise resumes too
+        loss = model(batch["image"].to(device, non_blocking=True))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        log(dist.get_rank(), step, batch, loss)
+
+    loaders = [None] * dist.get_world_size()
+    dist.all_gather_object(loaders, loader.state_dict())
+    if dist.get_rank() == 0:
+        saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save({**saved, "loaders": loaders, "step": step}, checkpoint.with_suffix(".draft"))
+        checkpoint.with_suffix(".draft").replace(checkpoint)
+    loader.close()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpoint", type=Path, default=SCRATCH / "ddp.pt")
+    parser.add_argument("--steps", type=int, default=40)
+    main(**vars(parser.parse_args()))

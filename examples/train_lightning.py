@@ -1,0 +1,50 @@
+"""The same training under Lightning, on two processes that it starts itself.
+
+    python examples/train_lightning.py
+
+Run it again, and it goes on from Lightning's checkpoint, in the middle of an epoch.
+"""
+
+import lightning
+import torch
+from common import SCRATCH, Flow, GatheringLoader, log, training_data
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+CHECKPOINT, STEPS = SCRATCH / "lightning" / "latest.ckpt", 10
+
+
+class Training(lightning.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.flow = Flow()
+
+    def train_dataloader(self) -> GatheringLoader:
+        # `steps` gives the loader a length. Without one, Lightning fetches a batch ahead, and its
+        # checkpoints would skip that batch.
+        return GatheringLoader(training_data(), num_workers=2, steps=7)
+
+    def training_step(self, batch: dict) -> torch.Tensor:
+        loss = self.flow(batch["image"])
+        log(self.global_rank, self.global_step + 1, batch, loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=3e-3)
+
+
+if __name__ == "__main__":
+    resume = CHECKPOINT if CHECKPOINT.exists() else None
+    done = torch.load(resume, map_location="cpu", weights_only=True)["global_step"] if resume else 0
+    saving = ModelCheckpoint(
+        CHECKPOINT.parent, CHECKPOINT.stem, every_n_train_steps=5, enable_version_counter=False
+    )
+    trainer = lightning.Trainer(
+        accelerator="cuda" if torch.cuda.device_count() > 1 else "cpu",
+        devices=2,
+        strategy="ddp",
+        max_steps=done + STEPS,
+        callbacks=[saving],
+        logger=False,
+        enable_progress_bar=False,
+    )
+    trainer.fit(Training(), ckpt_path=resume)

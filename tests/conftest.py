@@ -1,0 +1,56 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from examples import common
+from tests.support.data import write_shards
+from tests.support.processes import ROOT
+from tests.support.s3 import ENVIRONMENT, running_s3
+
+os.environ.update(ENVIRONMENT)
+torch.set_num_threads(1)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public test files are not here")
+    return folder
+
+
+@pytest.fixture
+def all_keys(tmp_path):
+    """Uneven shards, one of them empty, in `tmp_path / "data"`."""
+    return write_shards(tmp_path / "data", [9, 14, 0, 5, 12, 8])
+
+
+@pytest.fixture
+def folder(tmp_path, all_keys):
+    return tmp_path / "data"
+
+
+@pytest.fixture(scope="session")
+def scratch_folder(tmp_path_factory):
+    """The examples' temporary folder, with their demo data in place."""
+    folder = tmp_path_factory.mktemp("tmp")
+    common.SCRATCH = folder / common.SCRATCH.name
+    common.demo_shards()
+    return folder

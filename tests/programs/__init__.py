@@ -1,0 +1,10 @@
+"""Programs that the tests start under torchrun. Each rank writes what it saw as JSON."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+
+def write_results(results):
+    Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps(results))

@@ -1,0 +1,1 @@
+"""Data makers and loopback servers, shared by the tests and the benchmarks."""

@@ -1,0 +1,45 @@
+"""A stand-in for OSS's S3 interface, with the rules that Alibaba documents."""
+
+from urllib.parse import urlsplit
+
+from tests.support.servers import Files
+
+
+class Oss(Files):
+    """Each folder is a bucket. Clients use it as their proxy too, so bucket hosts need no DNS."""
+
+    def __init__(self, folder, key):
+        super().__init__(folder)
+        self.key, self.violations = key, []
+        self.storage = {
+            "endpoint_url": f"http://localhost:{self.port}",
+            "key": key,
+            "secret": "dummy",
+            "config_kwargs": {"proxies": {"http": self.url}},
+        }
+
+    def answer(self, request):
+        bucket, dot, _ = request.headers["host"].partition(".localhost")
+        if not dot:
+            return self.refuse(403, "SecondLevelDomainForbidden")
+        if f"Credential={self.key}/" not in request.headers.get("authorization", ""):
+            return self.refuse(403, "InvalidAccessKeyId")
+        if any(
+            "checksum" in name or "aws-chunked" in value for name, value in request.headers.items()
+        ):
+            return self.refuse(400, "InvalidArgument")
+        path = f"/{bucket}{urlsplit(request.path).path}"
+        if request.method == "PUT":
+            (self.folder / path.lstrip("/")).write_bytes(request.body)
+            return 200, {}, b""
+        return super().answer(request._replace(path=path))
+
+    def ranged(self, data, first, last, headers):
+        if last < len(data):
+            return super().ranged(data, first, last, headers)
+        self.violations.append("a range past the end")
+        return 200, headers, data
+
+    def refuse(self, status, code):
+        self.violations.append(code)
+        return status, {}, f"<Error><Code>{code}</Code></Error>".encode()

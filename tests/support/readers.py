@@ -1,0 +1,19 @@
+"""Every reader of a cluster in one process, for layouts too many to start as processes."""
+
+from pipeline.core.chain import link_up, open_chain
+from pipeline.core.position import Position
+from pipeline.core.stage import Context
+
+
+def readers(data, nodes, ranks_per_node, workers):
+    """Each reader's stream, rank by rank."""
+    world_size = nodes * ranks_per_node
+    return [
+        iter(
+            open_chain(
+                link_up(data), Context(Position(rank, world_size, ranks_per_node, worker, workers))
+            )
+        )
+        for rank in range(world_size)
+        for worker in range(workers)
+    ]

@@ -1,0 +1,174 @@
+"""HTTP servers on loopback that can be slow, or misbehave on purpose."""
+
+import http.client
+import re
+import socket
+import struct
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+from zlib import crc32
+
+FAULTS = ("reset", "cut", "short", "stall", "stall_in_body", "trickle", "500", "503")
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    headers: dict
+    body: bytes
+
+
+class Server(ThreadingHTTPServer):
+    """Subclasses say what the right answer is; `fault(request)` names what to do to it."""
+
+    daemon_threads = True
+    request_queue_size = 256
+
+    def __init__(self, fault=lambda request: None, latency=0.0, bytes_per_second=None, tls=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.fault, self.latency, self.bytes_per_second = fault, latency, bytes_per_second
+        self.port = self.server_address[1]
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.port}"
+        self.requests, self.faults = [], []
+        self.bytes_sent = self.in_flight = self.most_in_flight = 0
+        self.closing, self.lock = threading.Event(), threading.Lock()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, address):
+        pass  # clients hang up on faults, as they should
+
+    def gets(self, suffix=""):
+        return [r for r in self.requests if r.method == "GET" and r.path.endswith(suffix)]
+
+
+class Proxy(Server):
+    def __init__(self, target_port, **behaviour):
+        super().__init__(**behaviour)
+        self.target_port = target_port
+
+    def answer(self, request):
+        target = http.client.HTTPConnection("127.0.0.1", self.target_port)
+        headers = {name: value for name, value in request.headers.items() if name != "expect"}
+        target.request(request.method, request.path, request.body or None, headers)
+        with target.getresponse() as reply:
+            found = reply.status, {k.lower(): v for k, v in reply.getheaders()}, reply.read()
+        target.close()
+        return found
+
+
+class Files(Server):
+    """A web server for a folder."""
+
+    def __init__(self, folder, ranges=True, **behaviour):
+        super().__init__(**behaviour)
+        self.folder, self.ranges = Path(folder), ranges
+
+    def answer(self, request):
+        path = self.folder / unquote(urlsplit(request.path).path).lstrip("/")
+        if not path.is_file():
+            return 404, {}, b""
+        data = path.read_bytes()
+        headers = {"etag": f'"{crc32(data)}"', "content-length": len(data)}
+        if request.headers.get("if-match", headers["etag"]) != headers["etag"]:
+            return 412, {}, b""
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("range", ""))
+        if self.ranges:
+            headers["accept-ranges"] = "bytes"
+        if not (self.ranges and wanted):
+            return 200, headers, data
+        return self.ranged(data, int(wanted[1]), int(wanted[2] or len(data) - 1), headers)
+
+    def ranged(self, data, first, last, headers):
+        if first >= len(data):
+            return 416, {}, b""
+        part = data[first : last + 1]
+        where = f"bytes {first}-{first + len(part) - 1}/{len(data)}"
+        return 206, headers | {"content-range": where, "content-length": len(part)}, part
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *message):
+        pass
+
+    def serve(self):
+        server = self.server
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        body = self.rfile.read(int(headers.get("content-length", 0)))
+        request = Request(self.command, self.path, headers, body)
+        with server.lock:
+            server.requests.append(request)
+            server.in_flight += 1
+            server.most_in_flight = max(server.most_in_flight, server.in_flight)
+            if fault := server.fault(request):
+                server.faults.append(fault)
+        time.sleep(server.latency)
+        with server.lock:
+            server.in_flight -= 1
+        self.close_connection = bool(fault)
+        if fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.close()
+        elif fault == "stall":
+            server.closing.wait(60)
+        else:
+            self.reply(*self.spoilt(request, fault), fault)
+
+    do_GET = do_HEAD = do_PUT = do_DELETE = serve
+
+    def spoilt(self, request, fault):
+        if fault and fault[:3].isdigit():  # a status, perhaps with S3's code: "400 ExpiredToken"
+            return int(fault[:3]), {}, f"<Error><Code>{fault[4:]}</Code></Error>".encode()
+        status, headers, body = self.server.answer(request)
+        if fault == "short" and request.method == "GET" and status < 300:
+            body = body[: len(body) // 2]  # and a Content-Length that agrees with it
+        return status, headers, body
+
+    def reply(self, status, headers, body, fault):
+        if self.command == "HEAD":
+            body = b""
+        length = headers.get("content-length", 0) if self.command == "HEAD" else len(body)
+        self.send_response_only(status)
+        for name, value in (headers | {"content-length": length}).items():
+            if name not in ("transfer-encoding", "connection"):
+                self.send_header(name, value)
+        if fault:
+            self.send_header("connection", "close")
+        self.end_headers()
+        if fault not in ("cut", "stall_in_body", "trickle"):
+            self.send(body)
+            return
+        self.send(body[: len(body) // 2])
+        if fault == "stall_in_body" and body:
+            self.server.closing.wait(60)
+        with suppress(OSError):
+            for at in range(len(body) // 2, len(body)) if fault == "trickle" else ():
+                self.send(body[at : at + 1])
+                if self.server.closing.wait(0.05):
+                    break
+
+    def send(self, body):
+        rate, step, started = self.server.bytes_per_second, 256 << 10, time.monotonic()
+        for at in range(0, len(body), step):
+            part = memoryview(body)[at : at + step]
+            if rate:
+                time.sleep(max(0, started + (at + len(part)) / rate - time.monotonic()))
+            self.server.bytes_sent += len(part)
+            self.wfile.write(part)
