@@ -1,0 +1,154 @@
+import json
+from collections import Counter
+
+import pytest
+import webdataset as wds
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pipeline as wp
+from tests.support.data import (
+    SHAPES,
+    TABLE,
+    assert_balanced,
+    image_bytes,
+    keys,
+    samples_of,
+    sized,
+    take,
+    write_shards,
+)
+
+SQUARE, WIDE, TALL = SHAPES
+
+
+def bucketed(samples, *arguments, **options):
+    return list(wds.DataPipeline(samples.__iter__, wp.bucket(*arguments, **options)))
+
+
+def lengths(batches):
+    return [len(batch) for batch in batches]
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 12), st.integers(1, 12)), max_size=80),
+    st.sampled_from(
+        [TABLE, wp.Buckets.exact(), wp.Buckets.orientation(), wp.Buckets.no_upscale(6, step=2)]
+    ),
+    st.integers(1, 6),
+    st.integers(6, 30),
+    st.integers(100, 3000),
+    st.booleans(),
+)
+def test_one_shape_per_batch_within_the_caps_and_nothing_lost(
+    sizes, table, size, buffer, max_bytes, drop_last
+):
+    stage = wp.bucket(table, size, buffer=buffer, max_bytes=max_bytes, drop_last=drop_last)
+    loader, seen = wp.Loader(sized(sizes, data=bytes(100)).compose(stage)), []
+    for batch in loader:
+        picks = {table.nearest(height=s["height"], width=s["width"]) for s in batch}
+        assert picks == {s["__bucket__"] for s in batch} and len(picks) == 1 and len(batch) <= size
+        assert assert_balanced(loader)["held"] <= min(buffer, max_bytes // 100)
+        seen += keys(batch)
+    stats = assert_balanced(loader)
+    assert len(set(seen)) == len(seen) == len(sizes) - stats["dropped"].get("leftover", 0)
+    assert stats["held"] == 0 and (drop_last or not stats["dropped"])
+
+
+def test_at_the_cap_the_fullest_bucket_goes_out_short():
+    batches = list(
+        sized([SQUARE, WIDE, WIDE, WIDE, TALL, SQUARE]).compose(wp.bucket(TABLE, 4, buffer=5))
+    )
+    assert [keys(batch) for batch in batches] == [["s1", "s2", "s3"], ["s0", "s5"], ["s4"]]
+
+
+@pytest.mark.parametrize(
+    ("fields", "size"),
+    [
+        ({"jpg": image_bytes(*WIDE), "json": b'{"height": 9, "width": 1}'}, None),
+        ({"webp": image_bytes(*WIDE, "WEBP")}, None),
+        ({"npy": b"", "json": b'{"height": 24, "width": 48.0}'}, None),
+        ({"json": {"images": [{"height": 24, "width": 48}, {"height": 9, "width": 1}]}}, None),
+        ({"height": "24", "width": "48"}, None),
+        ({"shape": WIDE}, lambda sample: sample["shape"]),
+        ({"jpg": image_bytes(*WIDE), "mask.png": image_bytes(*TALL, "PNG")}, "jpg"),
+    ],
+)
+def test_where_sizes_come_from(fields, size):
+    ((sample,),) = bucketed([{"__key__": "a", **fields}], TABLE, 1, size=size)
+    assert sample["__bucket__"] == (12, 24)
+
+
+def test_a_sample_without_a_size():
+    samples = [{"__key__": "a", "npy": b"", "json": json.dumps({"width": None}).encode()}]
+    with pytest.raises(wp.PipelineError, match=r"'a'.*\['npy', 'json'\]"):
+        bucketed(samples, TABLE, 1)
+    assert bucketed(samples, TABLE, 1, skip_unsized=True) == []
+    assert lengths(bucketed(samples, wp.Buckets([(8, 8)]), 1)) == [1]
+
+
+def test_groups_and_their_batch_sizes():
+    sources = {name: sized([SQUARE] * 12, name) for name in "ab"}
+    stage = wp.bucket(TABLE, {"a": 2, "b": 3}, by="__source__")
+    batches = list(wds.DataPipeline(wp.mix(sources), stage))
+    assert Counter("".join(s["__source__"] for s in batch) for batch in batches) == {
+        "aa": 6,
+        "bbb": 4,
+    }
+    with pytest.raises(wp.PipelineError, match="no entry for 'b'"):
+        list(wds.DataPipeline(wp.mix(sources), wp.bucket(TABLE, {"a": 2}, by="__source__")))
+
+
+def test_a_pixel_budget_and_a_grouping_function():
+    stage = wp.bucket(
+        wp.Buckets.exact(),
+        lambda size: 64 // (size[0] * size[1]),
+        by=lambda s: int(s["__key__"][1:]) % 2,
+    )
+    batches = list(sized([(4, 4)] * 8 + [(4, 8)] * 4).compose(stage))
+    assert lengths(batches) == [4, 4, 2, 2] and keys(batches[0]) == ["s0", "s2", "s4", "s6"]
+
+
+def test_filters_count_what_they_drop():
+    samples = sized([SQUARE] * 20 + [(8, 8)] * 3 + [(24, 200)] * 2 + [TALL])
+    filters = {"min_side": 16, "max_crop": 0.5, "min_share": 0.1, "survey": wp.survey(samples)}
+    loader = wp.Loader(samples.compose(wp.bucket(TABLE, 4, **filters)))
+    assert len(keys(loader)) == 20
+    assert assert_balanced(loader)["dropped"] == {"min_side": 3, "max_crop": 2, "min_share": 1}
+
+
+def test_a_filter_that_refuses_everything_does_not_spin(tmp_path):
+    write_shards(tmp_path, [2])
+    for stage in (wp.bucket(TABLE, 2, min_side=999), wds.select(lambda sample: False)):
+        with pytest.raises(wp.PipelineError, match="Nothing came"):
+            take(wp.Loader(samples_of(tmp_path, stage)), 1)
+
+
+def test_leftovers_never_leak_into_the_next_epoch(folder, all_keys):
+    loader = wp.Loader(samples_of(folder, wp.shuffle(9), wp.bucket(TABLE, 5), passes=1))
+    take(loader, 2)
+    for _ in range(2):
+        assert sorted(keys(loader)) == sorted(all_keys)
+    assert list(assert_balanced(loader)["dropped"]) == ["epoch ended"]
+
+
+def test_leftovers_merge_within_their_group():
+    sources = {"a": sized([WIDE, TALL, WIDE, TALL], "a"), "b": sized([WIDE, TALL], "b")}
+    for drop_last, expected in ((False, ["a1a3a0", "a2", "b1b0"]), (True, ["a1a3a0"])):
+        options = {"by": "__source__", "merge_leftovers": True, "drop_last": drop_last}
+        data = wds.DataPipeline(wp.mix(sources), wp.bucket(wp.Buckets.orientation(), 3, **options))
+        assert sorted("".join(keys(batch)) for batch in data) == expected
+
+
+@pytest.mark.parametrize("sync", [False, True])
+def test_a_small_dataset_is_seen_evenly_and_never_twice_in_a_batch(tmp_path, sync):
+    every = write_shards(tmp_path, [100] * 3, shapes=[SQUARE] * 30 + [WIDE] * 9 + [TALL])
+    samples = samples_of(tmp_path)
+    stage = wp.bucket(TABLE, 16, sync=wp.survey(samples) if sync else None)
+    batches = take(wp.Loader(samples.compose(wp.shuffle(2000), stage), num_workers=4), 700)
+    assert all(len(set(keys(batch))) == len(batch) for batch in batches)
+    assert set(lengths(batches)) == {16} if sync else min(lengths(batches)) < 16
+    counts = Counter(keys(batches))
+    mean = sum(counts.values()) / 300
+    assert set(counts) == set(every)
+    assert 0.7 * mean < min(counts.values()) and max(counts.values()) < 1.3 * mean

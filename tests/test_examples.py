@@ -1,0 +1,87 @@
+"""The examples and notebooks, run as their docstrings say."""
+
+import re
+from statistics import fmean
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from examples import common
+from tests.support.data import ranks, take
+from tests.support.processes import ROOT, python, torchrun
+from tests.support.s3 import free_port
+
+
+@pytest.fixture
+def example(scratch_folder):
+    def example(name, *arguments, processes=None):
+        program = [f"examples/{name}.py", *arguments]
+        launch = torchrun(*program, ranks=processes) if processes else program
+        return python(*launch, TMPDIR=str(scratch_folder), MASTER_PORT=str(free_port()))
+
+    return example
+
+
+def logged(printed):
+    """{(rank, step): (size, first key, loss)}"""
+    lines = re.findall(r"rank (\d) step (\d+) size (\S+) first (\S+) loss ([\d.]+)", printed)
+    return {
+        (int(rank), int(step)): (size, key, float(loss)) for rank, step, size, key, loss in lines
+    }
+
+
+def assert_unbroken(seen, steps):
+    """Both ranks saw, at every step, just what a run that never stopped gives them."""
+    expected = {
+        (rank, step): ("{}x{}".format(*batch["__bucket__"]), batch["__key__"][0])
+        for rank, loader in enumerate(ranks(common.training_data(), 2, num_workers=2))
+        for step, batch in enumerate(take(loader, steps), 1)
+    }
+    assert {at: line[:2] for at, line in seen.items()} == expected
+    assert all(seen[0, step][0] == seen[1, step][0] for step in range(1, steps + 1))
+
+
+def test_ddp_learns_and_resumes_on_another_layout(example):
+    first = logged(example("train_ddp", processes=2))
+    assert_unbroken(first, 40)
+    later = logged(example("train_ddp"))
+    assert sorted(later) == [(0, step) for step in range(41, 81)]
+    assert (
+        fmean(later[0, step][2] for step in range(41, 51))
+        < fmean(first[0, step][2] for step in (1, 2)) / 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "processes"), [("train_accelerate", 2), ("train_lightning", None)]
+)
+def test_frameworks_resume_exactly_from_their_own_checkpoints(example, name, processes):
+    first, second = (logged(example(name, processes=processes)) for _ in range(2))
+    assert min(step for _, step in second) == 11
+    assert_unbroken(first | second, 20)
+
+
+def test_evaluation_is_exact_on_any_number_of_ranks(example):
+    alone = example("evaluate")
+    assert alone.startswith("240 samples") and example("evaluate", processes=2) == alone
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("stream_s3", r"\[16, 3, \d+, \d+\] \w+"),
+        ("scepter_oss", r"(wide \[4, 3, 48|tall \[4, 3, 64).* a drawing"),
+    ],
+)
+def test_storage_examples(example, name, line):
+    assert len(re.findall(line, example(name))) == 6
+
+
+@pytest.mark.parametrize("name", ["bucketing", "mixing_and_resuming"])
+def test_notebooks_run_and_plot(name, scratch_folder, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(scratch_folder))
+    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
+    NotebookClient(notebook, resources={"metadata": {"path": ROOT / "notebooks"}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert sum("image/png" in output.get("data", ()) for output in outputs) >= 2

@@ -1,0 +1,173 @@
+import io
+import logging
+
+import numpy as np
+import pytest
+import torch
+import webdataset as wds
+from PIL import Image, ImageDraw, ImageOps
+
+import pipeline as wp
+from benchmarks import data as photos
+from tests.support.data import TABLE, assert_balanced, encoded, image_bytes, keys, take
+
+
+def source(*images, field="jpg"):
+    samples = [{"__key__": str(n), field: image, "txt": b"t"} for n, image in enumerate(images)]
+    return wds.DataPipeline(lambda: map(dict, samples))
+
+
+def decoded(image, table=None, **options):
+    stages = wp.bucket(table or wp.Buckets.exact(), 1), wp.decode_images(**options)
+    ((sample,),) = source(image).compose(stages[0]).compose(stages[1])
+    return sample
+
+
+def pixels(sample):
+    return sample["image"].permute(1, 2, 0).numpy()
+
+
+def psnr(sample, image):
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(image))).convert("RGB")
+    assert sample["original_size"] == upright.size[::-1]
+    reference = upright.resize(sample["__bucket__"][::-1], Image.BICUBIC, sample["crop_box"])
+    error = np.mean((np.asarray(reference, float) - pixels(sample)) ** 2)
+    return 10 * np.log10(255**2 / max(error, 1e-6))
+
+
+def gradient(height, width):
+    rows, columns = np.mgrid[0 : 1 : height * 1j, 0 : 1 : width * 1j]
+    return Image.fromarray((np.dstack([rows, columns, rows * columns]) * 255).astype(np.uint8))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_comes_out_upright_in_the_right_bucket(format, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    image = encoded(gradient(101, 263), format, exif=exif)
+    for crop in ("center", "random"):
+        sample = decoded(image, TABLE, crop=crop)
+        assert sample["__bucket__"] == ((24, 12) if orientation > 4 else (12, 24))
+        assert sample["image"].dtype == torch.uint8 and "jpg" not in sample
+        assert psnr(sample, image) > 38
+
+
+def test_the_crop_is_reported_in_both_scales():
+    sample = decoded(encoded(gradient(100, 300), "PNG"), wp.Buckets([(50, 50)]))
+    assert (sample["crop_box"], sample["crop_top_left"]) == ((100, 0, 200, 100), (0, 50))
+
+
+def test_random_crops_are_seeded():
+    def boxes(seed):
+        images = source(*[image_bytes(16, 90)] * 20)
+        data = images.compose(wp.bucket(TABLE, 20), wp.decode_images("random", seed=seed))
+        return [sample["crop_box"] for sample in next(iter(data))]
+
+    assert boxes(0) == boxes(0) != boxes(1) and len(set(boxes(0))) > 8
+
+
+def test_scaled_decoding_keeps_photos_and_text_at_35_db():
+    page = Image.new("RGB", (1500, 1100), "white")
+    for top in range(0, 1100, 16):
+        ImageDraw.Draw(page).text(
+            (top % 7, top), "Sphinx of black quartz " * 14, "black", font_size=13
+        )
+    images = [photos.jpeg(name, 400_000, 0.7)[0] for name in photos.PHOTOS + photos.SCANS]
+    table, scaled = wp.Buckets.preset("pixart-256"), 0
+    for image in [*images, encoded(page, quality=90)]:
+        fast, full = (psnr(decoded(image, table, scaled_decode=on), image) for on in (True, False))
+        assert fast >= 35 and full >= 45
+        scaled += fast != full
+    assert scaled >= len(photos.PHOTOS) - 1
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        (encoded(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), quality=100), (255, 0, 0)),
+        (encoded(Image.new("L", (8, 8), 77)), (77, 77, 77)),
+        (encoded(Image.new("RGB", (8, 8), (0, 51, 255)).convert("P"), "PNG"), (0, 51, 255)),
+        (encoded(Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)), "PNG"), (100, 100, 100)),
+        (encoded(Image.new("RGBA", (8, 8), (200, 0, 0, 128)), "PNG"), (100, 0, 127)),
+        (encoded(Image.new("LA", (8, 8), (9, 0)), "PNG"), (0, 0, 255)),
+        (encoded(Image.new("RGB", (8, 8), "lime"), "WEBP", lossless=True), (0, 255, 0)),
+        (
+            encoded(
+                Image.new("RGB", (8, 8), "red"),
+                "GIF",
+                save_all=True,
+                append_images=[Image.new("RGB", (8, 8))],
+            ),
+            (255, 0, 0),
+        ),
+    ],
+    ids=["cmyk", "grey", "palette", "16-bit", "alpha", "grey alpha", "webp named jpg", "animated"],
+)
+def test_every_kind_of_colour_becomes_rgb(image, expected):
+    assert np.abs(pixels(decoded(image, background=(0, 0, 255))) - np.array(expected)).max() <= 2
+
+
+def test_public_images(shared):
+    public, table = shared / "public", wp.Buckets.preset("pixart-256")
+    landscapes = [decoded(path.read_bytes(), table) for path in sorted(public.glob("exif/*.jpg"))]
+    assert [sample["original_size"] for sample in landscapes] == [(1200, 1800)] * 4
+    assert all(np.abs(pixels(s) - pixels(landscapes[0]).astype(int)).mean() < 6 for s in landscapes)
+    assert 60 < pixels(decoded((public / "pngsuite/basn0g16.png").read_bytes())).mean() < 200
+    suffixes = (".png", ".jpg", ".gif", ".webp", ".mpo")
+    others = [
+        p for f in ("pngsuite", "pillow") for p in (public / f).iterdir() if p.suffix in suffixes
+    ]
+    assert len(others) > 15
+    for path in others:
+        upright, sample = ImageOps.exif_transpose(Image.open(path)), decoded(path.read_bytes())
+        assert (
+            sample["image"].shape == (3, upright.height, upright.width)
+            and "__filler__" not in sample
+        )
+        if upright.mode in ("RGB", "CMYK", "L") and not upright.has_transparency_data:
+            assert psnr(sample, path.read_bytes()) > 40, path
+
+
+GOOD = image_bytes(32, 32)
+CUT = GOOD[: len(GOOD) - 200]
+
+
+def test_broken_images_are_dropped_before_bucket_and_stood_in_for_after(caplog):
+    images = source(GOOD, b"<html>", CUT, GOOD, GOOD)
+    loader = wp.Loader(images.compose(wp.bucket(TABLE, 4), wp.decode_images(), wp.collate()))
+    with caplog.at_level(logging.WARNING, "pipeline"):
+        (batch,) = loader
+    assert batch["image"].shape == (4, 3, 16, 16) and batch["__filler__"].tolist() == [0, 1, 0, 0]
+    assert "sample '1'" in caplog.text and "sample '2'" in caplog.text and "2" not in keys([batch])
+    stats = assert_balanced(loader)
+    assert (stats["dropped"], stats["repeated"]) == ({"broken": 2}, 1)
+
+
+def test_a_wholly_broken_batch_keeps_its_shape():
+    (batch,) = source(CUT, CUT).compose(wp.bucket(TABLE, 2), wp.decode_images(), wp.collate())
+    assert batch["image"].shape == (2, 3, 16, 16) and batch["__filler__"].all()
+
+
+@pytest.mark.parametrize("image", [b"", CUT], ids=["header", "body"])
+def test_a_run_of_failures_is_fatal_but_scattered_ones_are_not(image):
+    stages = wp.bucket(TABLE, 2), wp.decode_images()
+    assert len(list(source(*[image, GOOD] * 120).compose(*stages))) >= 60
+    with pytest.raises(wp.PipelineError, match="in a row"):
+        list(source(*[image] * 120).compose(*stages))
+
+
+def test_several_images_need_a_field():
+    data = wds.DataPipeline([{"__key__": "a", "jpg": GOOD, "mask.png": GOOD}].__iter__)
+    with pytest.raises(wp.PipelineError, match="field="):
+        take(data.compose(wp.decode_images()), 1)
+    (sample,) = data.compose(wp.decode_images(field="jpg"))
+    assert sample["image"].shape == (3, 32, 32) and sample["mask.png"] == GOOD
+
+
+def test_orientation_buckets_resize_nothing():
+    images = source(image_bytes(8, 20), image_bytes(9, 30))
+    (batch,) = images.compose(
+        wp.bucket(wp.Buckets.orientation(), 2), wp.decode_images(), wp.collate()
+    )
+    assert [image.shape for image in batch["image"]] == [(3, 8, 20), (3, 9, 30)]

@@ -1,0 +1,138 @@
+import gzip
+import json
+
+import pytest
+import webdataset as wds
+
+import pipeline as wp
+from tests.support.data import (
+    SHAPES,
+    TABLE,
+    assert_balanced,
+    in_order,
+    keys,
+    members,
+    ranks,
+    take,
+    write_index,
+    write_shards,
+)
+from tests.support.processes import python
+from tests.support.servers import Files
+
+
+def late(url, *stages, size=8, passes=None):
+    return wds.DataPipeline(
+        wp.shards(url, passes=passes),
+        wp.read_addresses(),
+        wp.shuffle(30),
+        wp.bucket(TABLE, global_batch_size=size),
+        wp.split_batches(),
+        *stages,
+    )
+
+
+@pytest.fixture
+def indexed(tmp_path):
+    """Each shard holds one shape only."""
+    write_shards(tmp_path, [21, 17, 30, 11, 9], shapes=lambda shard: [SHAPES[shard % 3]])
+    write_index(tmp_path, "--fields", "number")
+    return tmp_path
+
+
+def test_global_batches_are_the_same_on_any_layout(indexed):
+    def global_batches(world_size, workers):
+        runs = [
+            take(loader, 30) for loader in ranks(late(indexed), world_size, num_workers=workers)
+        ]
+        assert {len(batch) for run in runs for batch in run} == {8 // world_size}
+        return [[sample for part in step for sample in part] for step in zip(*runs, strict=True)]
+
+    expected = global_batches(1, 0)
+    for layout in ((1, 3), (2, 2), (4, 0), (8, 1)):
+        assert [*map(keys, global_batches(*layout))] == [*map(keys, expected)]
+    for batch in expected:
+        assert {TABLE.nearest(height=s["height"], width=s["width"]) for s in batch} == {
+            batch[0]["__bucket__"]
+        }
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_leftovers_are_dropped_and_counted(indexed, workers):
+    for loader in ranks(late(indexed, wp.fetch(), passes=1), 2, num_workers=workers):
+        assert [len(batch) for batch in loader] == [4] * 10
+        stats = assert_balanced(loader)
+        assert (stats["dropped"], stats["held"]) == ({"leftover": 8}, 0)
+
+
+def test_a_reader_fetches_just_its_own_slice(indexed):
+    expected = {sample["__key__"]: members(sample) for sample in in_order(indexed)}
+    with Files(indexed) as server:
+        data = late(f"{server.url}/{{000..004}}.tar", wp.fetch(), passes=1)
+        samples = [s for batch in wp.Loader(data, rank=1, world_size=4) for s in batch]
+    assert all(expected[s["__key__"]].items() <= s.items() for s in samples)
+    assert len(server.gets(".tar")) == 5 + len(samples) == 25  # and each shard's head
+
+
+def test_indexed_fields_filter_and_group_before_fetching(indexed):
+    data = wds.DataPipeline(
+        wp.walk_index(indexed / "index.json", passes=1),
+        wp.read_addresses(),
+        wds.select(lambda sample: sample["number"] < 2),
+        wp.bucket(wp.Buckets([(8, 8)]), 5, by="number"),
+        wp.fetch(),
+    )
+    assert [[json.loads(s["json"])["number"] for s in batch] for batch in data] == [
+        [0] * 5,
+        [1] * 5,
+    ]
+
+
+def test_a_tiny_bucket_is_trained_on_with_repeats_rather_than_short(tmp_path):
+    write_shards(tmp_path, [3])
+    write_index(tmp_path)
+    assert [len(batch) for batch in take(late(tmp_path), 3)] == [8] * 3
+
+
+def test_a_global_batch_must_divide_and_fit(indexed):
+    with pytest.raises(wp.PipelineError, match="8 does not divide among 3"):
+        take(wp.Loader(late(indexed), rank=0, world_size=3), 1)
+    tight = wds.DataPipeline(
+        wp.shards(indexed), wp.read_addresses(), wp.bucket(TABLE, global_batch_size=8, buffer=8)
+    )
+    with pytest.raises(wp.PipelineError, match="Raise buffer"):
+        take(tight, 9)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data + bytes(512), "no longer matches its sidecar"),
+        (lambda data: data.replace(b"caption", b"CAPTION"), "no longer matches its sidecar"),
+        (gzip.compress, "compressed.*cannot split late"),
+    ],
+)
+def test_a_shard_that_has_changed_is_refused(indexed, change, message):
+    (indexed / "001.tar").write_bytes(change((indexed / "001.tar").read_bytes()))
+    with pytest.raises(wp.PipelineError, match=rf"001\.tar.*{message}"):
+        list(late(indexed, wp.fetch(), passes=1))
+
+
+def test_a_missing_sidecar_names_the_command(folder):
+    with pytest.raises(wp.PipelineError, match="wds-pipeline index"):
+        take(late(folder), 1)
+
+
+MILLION = """
+import psutil, sys, webdataset as wds, pipeline as wp
+data = wds.DataPipeline(wp.shards([sys.argv[1]] * 1100), wp.read_addresses(), wp.shuffle(10**6))
+before = psutil.Process().memory_info().rss
+next(stream := iter(data))
+print(psutil.Process().memory_info().rss - before)
+"""
+
+
+def test_a_million_buffered_addresses_fit_in_500_mb(tmp_path):
+    write_shards(tmp_path, [1000], name="a-usual-key-")
+    write_index(tmp_path)
+    assert 100e6 < int(python("-c", MILLION, tmp_path / "000.tar")) < 500e6

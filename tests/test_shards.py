@@ -1,0 +1,133 @@
+import pickle
+
+import pytest
+import webdataset as wds
+
+import pipeline as wp
+from tests.support.data import TABLE, keys, samples_of, take, write_shards
+
+
+def names(source):
+    return [shard["url"].rpartition("/")[2] for shard in wds.DataPipeline(source)]
+
+
+@pytest.mark.parametrize("where", ["disk", "file://", "s3"])
+def test_every_way_to_name_shards(tmp_path, s3, where):
+    write_shards(tmp_path, [1, 1, 1])
+    (tmp_path / "000.parquet").write_text("not a shard")
+    root = {"disk": str(tmp_path), "file://": f"file://{tmp_path}"}.get(where) or s3.new_bucket(
+        tmp_path
+    )
+    for urls in (
+        root,
+        f"{root}/",
+        f"{root}/{{000..002}}.tar",
+        f"{root}/*.tar",
+        f"{root}/000.tar::{root}/00{{1,2}}.tar",
+        [f"{root}/000.tar", f"{root}/00[12].tar"],
+    ):
+        source = wp.shards(urls, shuffle=False, passes=1, storage=s3.storage)
+        assert names(source) == ["000.tar", "001.tar", "002.tar"], urls
+
+
+@pytest.mark.parametrize("where", ["disk", "s3"])
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("{000..009}.tar", r"00\d\.tar does not exist"),
+        ("*.tgz", "matches no file"),
+        ("none/", "none"),
+    ],
+)
+def test_what_is_not_there_is_named(folder, s3, where, pattern, message):
+    root = folder if where == "disk" else s3.new_bucket(folder)
+    with pytest.raises(wp.PipelineError, match=message):
+        list(wp.Loader(samples_of(f"{root}/{pattern}", passes=1, storage=s3.storage)))
+
+
+def test_folds_and_epochs_are_all_different_permutations(tmp_path):
+    write_shards(tmp_path, [0] * 12)
+    source = wp.shards(tmp_path, passes=3)
+    two_epochs = names(source) + names(source)
+    folds = [tuple(two_epochs[at : at + 12]) for at in range(0, 72, 12)]
+    assert len(two_epochs) == 72 and len(set(folds)) == 6
+    assert all(len(set(fold)) == 12 for fold in folds)
+    assert (
+        names(wp.shards(tmp_path, passes=3))
+        == two_epochs[:36]
+        != names(wp.shards(tmp_path, passes=3, seed=1))
+    )
+
+
+def test_stages_pickle_and_give_the_same(folder):
+    samples = samples_of(folder)
+    data = wds.DataPipeline(
+        wp.mix({"a": samples, "b": samples}),
+        wp.shuffle(10),
+        wp.bucket(TABLE, 3, sync=wp.survey(samples)),
+        wp.decode_images(),
+        wp.collate(),
+    )
+    copy = pickle.loads(pickle.dumps(data))
+    assert keys(take(copy, 10)) == keys(take(data, 10))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: wp.shards([]), "empty"),
+        (lambda: wp.shards(5), "urls"),
+        (lambda: wp.shards("a.tar", passes=0), "passes"),
+        (lambda: wp.shards("a.tar", seed="1"), "seed"),
+        (lambda: wp.shards("a.tar", storage="anon"), "storage"),
+        (lambda: names(wp.shards("{0..1.tar")), "braces"),
+        (lambda: wp.walk_index("pipe:cat x"), "one file"),
+        (lambda: wp.split("gpu"), "'rank', 'node', 'local_rank'"),
+        (lambda: wp.shuffle(0), "size"),
+        (lambda: wp.read_tars(handler="skip"), "handler"),
+        (lambda: wp.read_records(fields="prompt"), "fields"),
+        (lambda: wp.fetch(missing="skip"), "missing"),
+        (lambda: wp.bucket(TABLE, 0), "batch_size"),
+        (lambda: wp.bucket(TABLE), "batch_size"),
+        (lambda: wp.bucket(TABLE, 4, global_batch_size=8), "batch_size"),
+        (lambda: wp.bucket("sdxl", 4), "Buckets.preset"),
+        (lambda: wp.bucket(TABLE, 4, sync=True), "wp.survey"),
+        (lambda: wp.bucket(TABLE, 4, min_share=0.1), "survey="),
+        (lambda: wp.bucket(TABLE, 4, buffer=3), "buffer"),
+        (lambda: wp.bucket(TABLE, 4, merge_leftovers=True), "orientation"),
+        (lambda: wp.Buckets([(0, 5)]), "height"),
+        (lambda: wp.Buckets.preset("sd-xl"), "'sdxl'"),
+        (lambda: wp.Buckets.generate(1024, max_side=512), "max_side"),
+        (lambda: wp.decode_images(crop="centre"), "'center'"),
+        (lambda: wp.decode_images(background=(0, 0, 256)), "background"),
+        (lambda: wp.map_samples(None), "function"),
+        (lambda: wp.collate("txt"), "list"),
+        (lambda: wp.Loader("a.tar"), "DataPipeline"),
+        (lambda: wp.Loader(wds.DataPipeline(wp.split())), "before it"),
+        (lambda: wp.Loader(wds.DataPipeline(wp.shards("a"), wp.shards("b"))), "first stage"),
+        (lambda: wp.Loader(samples_of("a"), num_workers=-1), "num_workers"),
+        (lambda: wp.Loader(samples_of("a"), batch_size=4), "batch_size"),
+        (lambda: wp.Loader(samples_of("a"), rank=0), "world_size"),
+        (lambda: wp.Loader(samples_of("a"), rank=2, world_size=2), "rank 2"),
+        (lambda: wp.Loader(samples_of("a").with_epoch(5)), "steps="),
+        (lambda: wp.Loader(samples_of("a").repeat(2)), "steps="),
+    ],
+)
+def test_a_bad_argument_is_named(build, message):
+    with pytest.raises(wp.PipelineError, match=message):
+        build()
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        ([wp.bucket(TABLE, 2)], r"read_tars\(\) before"),
+        ([wp.read_tars(), wp.read_tars()], "takes shards"),
+        ([wp.read_tars(), wp.collate()], r"bucket\(\) before"),
+        ([wp.read_tars(), wp.fetch()], "read_addresses"),
+        ([wp.read_records()], "is a tar|empty|limit"),
+    ],
+)
+def test_a_stage_out_of_place_is_named(folder, stages, message):
+    with pytest.raises(wp.PipelineError, match=message):
+        take(wds.DataPipeline(wp.shards(folder / "000.tar"), *stages), 1)

@@ -1,0 +1,143 @@
+import pytest
+import webdataset as wds
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+import pipeline as wp
+from pipeline.core.position import find_position
+from tests.support.data import TABLE, keys, plain, ranks, samples_of, take, write_shards
+from tests.support.readers import readers
+
+BY = ("rank", "node", "local_rank")
+
+
+@given(
+    st.lists(st.integers(0, 7), min_size=1, max_size=9),
+    st.tuples(*[st.integers(1, 3)] * 3),
+    st.sampled_from(BY),
+    st.integers(1, 2),
+    st.booleans(),
+)
+def test_every_layout_is_an_exact_partition(
+    tmp_path_factory, counts, layout, by, passes, after_reading
+):
+    every = write_shards(folder := tmp_path_factory.mktemp("data"), counts)
+    stages = [wp.split(by), wp.read_tars()][:: -1 if after_reading else 1]
+    data = wds.DataPipeline(wp.shards(folder, passes=passes), *stages)
+    found = [key for reader in readers(data, *layout) for key in keys(reader)]
+    assert sorted(found) == sorted(every * passes)
+
+
+def test_with_fewer_shards_than_readers_all_get_a_part(tmp_path):
+    write_shards(tmp_path, [40, 40])
+    assert {len(keys(reader)) for reader in readers(samples_of(tmp_path, passes=1), 2, 2, 2)} == {
+        10
+    }
+
+
+@pytest.mark.parametrize(
+    ("by", "owner_of"), [("node", lambda r: r // 2), ("local_rank", lambda r: r % 2)]
+)
+def test_owners_keep_their_shards_in_every_pass_and_epoch(tmp_path, by, owner_of):
+    write_shards(tmp_path, [1] * 8)
+    for rank, loader in enumerate(
+        ranks(samples_of(tmp_path, by=by, passes=9), 4, ranks_per_node=2)
+    ):
+        assert set(keys(loader) + keys(loader)) == {f"s{n}-0" for n in range(owner_of(rank), 8, 2)}
+
+
+def test_an_owner_without_shards_does_not_spin(tmp_path):
+    write_shards(tmp_path, [3])
+    with pytest.raises(wp.PipelineError, match="owns no shard"):
+        take(wp.Loader(samples_of(tmp_path, by="node"), rank=1, world_size=2, ranks_per_node=1), 1)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", (0, 1, 1)),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4", (5, 8, 4)),
+        ("SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_NNODES=2", (5, 8, 4)),
+        ("SLURM_JOB_ID=1 SLURM_PROCID=0 SLURM_NTASKS=8", (0, 1, 1)),
+        ("SLURM_PROCID=1 SLURM_NTASKS=2 RANK=5 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4", (5, 8, 4)),
+        ("WORLD_SIZE=2 LOCAL_RANK=1 NODE_RANK=0", (1, 2, None)),
+        ("WORLD_SIZE=8 LOCAL_RANK=1 NODE_RANK=1 LOCAL_WORLD_SIZE=4", (5, 8, 4)),
+    ],
+)
+def test_the_position_comes_from_the_launcher_unless_it_is_given(monkeypatch, variables, expected):
+    for assignment in variables.split():
+        monkeypatch.setenv(*assignment.split("="))
+    position = find_position()
+    assert (position.rank, position.world_size, position.ranks_per_node) == expected
+    assert find_position(rank=2, world_size=3).rank == 2
+
+
+def test_a_launcher_that_hides_the_rank_is_an_error(monkeypatch, folder):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(wp.PipelineError, match="does not tell this process's rank"):
+        take(wp.Loader(samples_of(folder)), 1)
+
+
+def test_peers_with_one_data_parallel_rank_get_identical_batches(monkeypatch, folder):
+    data = samples_of(
+        folder, wp.shuffle(9), wp.bucket(wp.Buckets([(8, 4)]), 3), wp.decode_images("random")
+    )
+    runs = []
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    for process in range(4):
+        monkeypatch.setenv("RANK", str(process))
+        runs.append(plain(take(wp.Loader(data, 2, rank=process // 2, world_size=2), 6)))
+    assert runs[0] == runs[1] != runs[2] == runs[3]
+
+
+SYNCED = wp.Survey({(None, (8, 8)): 1}, False, False)
+
+
+@pytest.mark.parametrize("in_a_mix", [False, True])
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        ([wp.read_tars()], "no split"),
+        ([wp.split(), wp.read_tars(), wp.split()], "Two splits"),
+        ([wp.split(), wds.split_by_worker, wp.read_tars()], "Two splits"),
+        ([wds.split_by_node, wp.read_tars()], "split_by_node ignores"),
+        ([wds.shuffle(9), wp.split(), wp.read_tars()], "differs from reader to reader"),
+        ([wp.split(), wds.tarfile_to_samples()], "stock tar reader"),
+        (
+            [wp.split(), wp.read_tars(), wp.bucket(TABLE, global_batch_size=8)],
+            "needs split_batches",
+        ),
+        (
+            [wp.read_addresses(), wp.bucket(TABLE, 8), wp.split_batches()],
+            "global_batch_size=|mix after split_batches",
+        ),
+        ([wp.split(), wp.read_tars(), wp.bucket(TABLE, 8, SYNCED), wds.select(len)], "out of step"),
+    ],
+)
+def test_a_chain_that_would_duplicate_or_lose_data_is_refused(folder, stages, message, in_a_mix):
+    data = wds.DataPipeline(wp.shards(folder), *stages)
+    if in_a_mix:
+        data = wds.DataPipeline(wp.mix({"good": samples_of(folder), "bad": data}))
+    with pytest.raises(wp.PipelineError, match=message):
+        take(wp.Loader(data, rank=0, world_size=8), 4)
+
+
+def test_the_stock_tar_reader_is_stopped_under_a_plain_dataloader_too(folder, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    data = wds.DataPipeline(wp.shards(folder / "000.tar"), wp.split(), wds.tarfile_to_samples())
+    with pytest.raises(wp.PipelineError, match="stock tar reader"):
+        take(DataLoader(data, batch_size=None), 1)
+
+
+def test_no_split_is_fine_when_it_is_meant(folder, all_keys):
+    data = wds.DataPipeline(wp.shards(folder, passes=1), wp.read_tars())
+    assert [len(keys(loader)) for loader in ranks(data, 2, allow_unsplit=True)] == [
+        len(all_keys)
+    ] * 2
+
+
+def test_stop_and_pad_need_a_process_group(folder):
+    with pytest.raises(wp.PipelineError, match="needs a process group"):
+        list(wp.Loader(samples_of(folder), rank=0, world_size=2, uneven="pad"))

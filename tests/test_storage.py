@@ -1,0 +1,232 @@
+"""Stores that fail, lie and expire."""
+
+import json
+import logging
+import random
+import ssl
+import subprocess
+import sys
+import time
+import traceback
+from datetime import datetime, timedelta, timezone
+from itertools import pairwise
+
+import pytest
+import webdataset as wds
+
+import pipeline as wp
+from tests.support.data import (
+    TABLE,
+    in_order,
+    keys,
+    plain,
+    samples_of,
+    take,
+    write_index,
+    write_shards,
+)
+from tests.support.s3 import KEY, SECRET, storage_at
+from tests.support.servers import FAULTS, Files, Proxy
+
+
+@pytest.fixture
+def large(tmp_path):
+    """One shard of 3 MB, which takes several requests."""
+    write_shards(tmp_path / "large", [30], padding=100_000)
+    return tmp_path / "large/000.tar"
+
+
+def first_start(request):
+    return int(request.headers.get("range", "=0-").split("=")[1].split("-")[0])
+
+
+def once(fault, when=lambda request: first_start(request) > 0):
+    left = [fault]
+    return lambda request: left.pop() if left and when(request) else None
+
+
+def test_a_fifth_of_all_requests_fail_and_the_batches_are_the_same(tmp_path, s3):
+    write_shards(tmp_path, [12] * 8, padding=40_000)
+    write_index(tmp_path)
+    url = s3.new_bucket(tmp_path)
+
+    def batches(storage):
+        early = samples_of(url, wp.shuffle(9), wp.bucket(TABLE, 4), passes=2, storage=storage)
+        late = wds.DataPipeline(
+            wp.walk_index(f"{url}/index.json", passes=1, storage=storage),
+            wp.read_addresses(),
+            wp.fetch(),
+        )
+        return plain([*wp.Loader(early, num_workers=2), *late])
+
+    rng, turns = random.Random(0), iter(FAULTS * 999)
+    with Proxy(s3.port, fault=lambda request: next(turns) if rng.random() < 0.2 else None) as proxy:
+        assert batches(storage_at(proxy.port, deadline=10)) == batches(s3.storage)
+    assert set(proxy.faults) == set(FAULTS)
+
+
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+@pytest.mark.parametrize("fault", ["cut", "short", "stall_in_body", "trickle"])
+def test_a_broken_transfer_continues_from_its_offset(large, fault, scheme):
+    with Files(large.parent.parent, fault=once(fault)) as server:
+        found = in_order(f"{server.url}/large/000.tar", {"deadline": 4})
+        if scheme == "s3":
+            found = in_order("s3://large/000.tar", storage_at(server.port, deadline=4))
+        assert plain(list(found)) == plain(list(in_order(large)))
+    assert server.faults == [fault] and server.bytes_sent < large.stat().st_size + 30_000
+
+
+def test_retries_back_off_until_the_deadline_and_then_say_why(large):
+    times = []
+
+    def fault(request):
+        if first_start(request) == 65536:
+            times.append(time.monotonic())
+            return "503"
+        return None
+
+    with Files(large.parent, fault=fault) as server, pytest.raises(wp.PipelineError) as caught:
+        list(in_order(f"{server.url}/000.tar", {"deadline": 2}))
+    caught.match(r"127\.0\.0\.1:\d+/000\.tar at offset 65536 .* in 2 s: status 503")
+    pauses = [later - earlier for earlier, later in pairwise(times)]
+    assert 3 < len(pauses) < 25 and min(pauses[3:]) >= 0.125  # half the longest pause
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "message"),
+    [
+        ("gone.tar", None, "does not exist"),
+        ("000.tar", "403 InvalidAccessKeyId", "InvalidAccessKeyId.*credentials"),
+    ],
+)
+def test_missing_objects_and_refused_credentials_fail_at_once(folder, s3, name, fault, message):
+    with Proxy(s3.port, fault=lambda request: fault) as proxy:
+        with pytest.raises(wp.PipelineError, match=f"{name}.*{message}"):
+            list(in_order(f"{s3.new_bucket(folder)}/{name}", storage_at(proxy.port)))
+        assert len(proxy.requests) <= 2
+
+
+class Expiring(Files):
+    """Accepts the first token for three requests, and after that only later ones."""
+
+    def answer(self, request):
+        if request.headers["x-amz-security-token"] == "1" and len(self.requests) > 3:
+            return 400, {}, b"<Error><Code>ExpiredToken</Code></Error>"
+        return super().answer(request)
+
+
+@pytest.mark.parametrize("announced", [False, True], ids=["on refusal", "by their expiry"])
+def test_expired_credentials_are_refreshed(large, tmp_path, monkeypatch, announced):
+    fixed = {"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": SECRET}
+    if announced:
+        fixed["Expiration"] = (datetime.now(timezone.utc) + timedelta(minutes=5)).isoformat()
+    (tmp_path / "issue.py").write_text(
+        f"import json\nlog = open({str(tmp_path / 'issued')!r}, 'a')\nlog.write('x')\n"
+        f"print(json.dumps({json.dumps(fixed)} | {{'SessionToken': str(log.tell())}}))"
+    )
+    (tmp_path / "config").write_text(
+        f"[default]\ncredential_process = {sys.executable} {tmp_path}/issue.py"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with Expiring(tmp_path) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        assert len(list(in_order("s3://large/000.tar"))) == 30
+    assert server.requests[-1].headers["x-amz-security-token"] != "1"
+
+
+class Deaf(Files):
+    """Promises ranges, ignores them, and never checks a version."""
+
+    def answer(self, request):
+        request.headers.pop("if-match", None)
+        return super().answer(request)
+
+    def ranged(self, data, first, last, headers):
+        return 200, headers, data
+
+
+class Misplacing(Files):
+    def ranged(self, data, first, last, headers):
+        return super().ranged(data, first + 512 * bool(first), last, headers)
+
+
+def test_a_server_that_mishandles_ranges_never_yields_wrong_bytes(large):
+    expected = plain(list(in_order(large)))
+    for server in (
+        Deaf(large.parent),
+        Files(large.parent, ranges=False),
+        Files(large.parent, False, fault=once("cut")),
+    ):
+        with server:
+            assert plain(list(in_order(f"{server.url}/000.tar"))) == expected
+    with (
+        Misplacing(large.parent) as server,
+        pytest.raises(wp.PipelineError, match="reply from offset"),
+    ):
+        list(in_order(f"{server.url}/000.tar", {"deadline": 0.5}))
+
+
+@pytest.mark.parametrize("store", ["disk", "s3", "deaf"])
+def test_a_shard_replaced_in_mid_read_is_noticed(large, s3, store):
+    with Deaf(large.parent) as server:
+        url = {"disk": large, "deaf": f"{server.url}/000.tar"}.get(
+            store
+        ) or f"{s3.new_bucket(large.parent)}/000.tar"
+        samples = iter(in_order(url, s3.storage if store == "s3" else None))
+        take(samples, 1)
+        large.write_bytes(changed := large.read_bytes().replace(b"caption", b"CAPTION"))
+        if store == "s3":
+            s3.put(url, changed)
+        with pytest.raises(wp.PipelineError, match=r"000\.tar was replaced"):
+            for sample in samples:
+                assert sample["txt"].startswith(b"caption")
+
+
+def test_https(folder, all_keys, tmp_path):
+    pem = tmp_path / "server.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    request += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pem)
+    with Files(folder, tls=tls) as server:
+        url = f"{server.url}/{{000..005}}.tar"
+        assert keys(in_order(url, {"ssl": ssl.create_default_context(cafile=pem)})) == all_keys
+        with pytest.raises(wp.PipelineError, match="certificate"):
+            list(in_order(url, {"deadline": 20}))
+
+
+def test_a_pipe_works_and_its_failure_is_noticed(folder, all_keys):
+    assert keys(in_order(f"pipe:gzip < {folder}/{{000..005}}.tar")) == all_keys
+    for command in (f"cat {folder}/000.tar; exit 3", f"cat {folder}/gone.tar | cat"):
+        with pytest.raises(wp.PipelineError, match="failed with exit status"):
+            list(in_order(f"pipe:{command}", handler=wds.ignore_and_continue))
+
+
+def test_secrets_appear_nowhere(folder, s3, caplog):
+    shown = []
+    with (
+        Files(folder, fault=once("500", lambda request: True)) as server,
+        caplog.at_level(logging.DEBUG, "pipeline"),
+    ):
+        signed = server.url.replace("//", f"//user:{SECRET}@") + "/{}.tar?signature=" + SECRET
+        loader = wp.Loader(data := in_order(signed.format("000")))
+        shown += [
+            take(loader, 2),
+            loader.state_dict(),
+            loader.stats(),
+            data.pipeline,
+            vars(data.pipeline[0])["_storage"],
+        ]
+        for url, storage in (
+            (signed.format("gone"), None),
+            (f"{s3.new_bucket()}/gone.tar", s3.storage),
+            ("s3://bucket/000.tar", storage_at(9, deadline=0.3)),
+            (f"pipe:TOKEN={SECRET} false --key {SECRET} 000.tar", None),
+        ):
+            with pytest.raises(wp.PipelineError) as caught:
+                list(in_order(url, storage))
+            shown += traceback.format_exception(caught.value)
+    assert "Trying" in caplog.text and SECRET not in repr(shown) + caplog.text

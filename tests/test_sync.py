@@ -1,0 +1,193 @@
+"""Surveys, and the two kinds of bucketing that follow one."""
+
+import json
+import math
+import random
+from collections import Counter
+from functools import partial
+
+import pytest
+import webdataset as wds
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pipeline as wp
+from benchmarks.quality import second_half_of_a_run
+from tests.support.data import (
+    SHAPES,
+    TABLE,
+    assert_balanced,
+    keys,
+    ranks,
+    samples_of,
+    sized,
+    take,
+    write_shards,
+)
+
+SQUARE, WIDE, TALL = SHAPES
+
+
+def shape(batch):
+    return len(batch), *{sample["__bucket__"] for sample in batch}
+
+
+def drawn(seed, weights):
+    rng = random.Random(seed)
+    while True:
+        yield rng.choices(SHAPES, weights)[0]
+
+
+def shares(survey):
+    counts = wp.bucket(TABLE, 1, sync=survey).rules.surveyed
+    return {lane.bucket: count / sum(counts.values()) for lane, count in counts.items()}
+
+
+def test_a_survey_sees_many_shards_and_is_the_same_on_every_rank(tmp_path, monkeypatch):
+    write_shards(tmp_path, [30] * 30, shapes=lambda shard: [SHAPES[shard // 10]])
+    samples = samples_of(tmp_path, wds.shuffle(50), shuffle=False)
+    survey = wp.survey(samples, n=600)
+    assert (
+        all(0.15 < share < 0.55 for share in shares(survey).values()) and len(shares(survey)) == 3
+    )
+    monkeypatch.setenv("RANK", "3"), monkeypatch.setenv("WORLD_SIZE", "8")
+    assert wp.survey(samples, n=600) == survey
+
+
+def test_a_survey_includes_filters_and_weights_and_uses_up_no_epoch(tmp_path):
+    write_shards(tmp_path / "a", [40], shapes=[SQUARE, TALL])
+    write_shards(tmp_path / "b", [40], shapes=[WIDE])
+
+    def build():
+        only_squares = wds.select(lambda sample: json.loads(sample["json"])["width"] == 32)
+        sources = {"a": samples_of(tmp_path / "a", only_squares), "b": samples_of(tmp_path / "b")}
+        return wds.DataPipeline(wp.mix(sources, {"a": 3, "b": 1}), wp.shuffle(9))
+
+    surveyed = build()
+    assert shares(wp.survey(surveyed, n=400)) == {(16, 16): 0.75, (12, 24): 0.25}
+    assert keys(take(surveyed, 20)) == keys(take(build(), 20))
+
+
+def test_a_survey_is_saved_and_loaded(tmp_path, s3):
+    survey = wp.survey(
+        sized(SHAPES), size=lambda s: (s["width"], 7), by=lambda s: (s["height"], "x")
+    )
+    for url in (tmp_path / "survey.json", f"{s3.new_bucket()}/survey.json"):
+        survey.save(url, storage=s3.storage)
+        assert wp.Survey.load(url, storage=s3.storage) == survey != wp.survey(sized(SHAPES))
+    (tmp_path / "survey.json").write_text('{"wds_pipeline_survey": 2}')
+    with pytest.raises(wp.PipelineError, match="format 2"):
+        wp.Survey.load(tmp_path / "survey.json")
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_eight_ranks_agree_though_some_have_no_portrait(tmp_path, workers):
+    write_shards(
+        tmp_path, [60] * 24, shapes=lambda shard: SHAPES if shard % 8 > 1 else [SQUARE, WIDE]
+    )
+    samples = samples_of(tmp_path, shuffle=False)
+    budget = wp.bucket(
+        TABLE, lambda size: 3 + (size == (16, 16)), sync=wp.survey(samples), buffer=20
+    )
+    loaders = ranks(samples.compose(wp.shuffle(5), budget), 8, num_workers=workers)
+    runs = [take(loader, 24) for loader in loaders]
+    assert len({tuple(map(shape, run)) for run in runs}) == 1
+    assert set(map(shape, runs[0])) == {(4, (16, 16)), (3, (12, 24)), (3, (24, 12))}
+    every = keys(batch for run in runs for batch in run)
+    assert len(set(every)) == len(every)
+    assert not any(s["json"].startswith(b'{"height": 48') for batch in runs[0] for s in batch)
+    stats = assert_balanced(loaders[0])
+    assert stats["borrowed"] > 0 and stats["mean_crop"] > 0 and not stats["dropped"]
+
+
+weights = st.lists(st.integers(0, 9), min_size=3, max_size=3).filter(any)
+
+
+@pytest.mark.filterwarnings("ignore:sync=")
+@given(weights, weights, st.integers(1, 5), st.integers(5, 40))
+def test_sync_loses_nothing_holds_nothing_for_ever_and_reads_within_the_cap(
+    surveyed, real, size, buffer
+):
+    survey = wp.survey(sized(partial(drawn, 0, surveyed)), n=40)
+    stage = wp.bucket(TABLE, size, sync=survey, buffer=buffer)
+    loader = wp.Loader(sized(partial(drawn, 1, real)).compose(stage), steps=300)
+    seen = []
+    for batch in loader:
+        assert shape(batch) == (size, batch[0]["__bucket__"])
+        assert assert_balanced(loader)["held"] <= buffer
+        seen += keys(batch)
+    assert len(set(seen)) == len(seen) and {f"s{number}" for number in range(20)} <= set(seen)
+
+
+def test_sync_on_a_finite_stream_delivers_everything(folder, all_keys):
+    samples = samples_of(folder, passes=1)
+    batches = list(samples.compose(wp.bucket(TABLE, 5, sync=wp.survey(samples))))
+    assert sorted(keys(batches)) == sorted(all_keys) and {len(b) for b in batches[:-1]} == {5}
+
+
+def test_well_mixed_data_lands_in_its_nearest_bucket():
+    (nearest, crop), (_, free_crop) = (
+        second_half_of_a_run(200_000, sync) for sync in (True, False)
+    )
+    assert nearest >= 0.96 and crop - free_crop < 0.01
+
+
+def test_skewed_data_earns_a_warning():
+    stage = wp.bucket(TABLE, 8, sync=wp.survey(sized(SHAPES)), buffer=50)
+    with pytest.warns(UserWarning, match="borrow 6.%.*split late"):
+        take(sized([SQUARE] * 3000).compose(stage), 300)
+
+
+def test_sync_refuses_what_cannot_be_cropped():
+    survey = wp.survey(sized(SHAPES))
+    latents = [{"__key__": "a", "npy": b"", "height": 8, "width": 8}]
+    for attempt in (
+        lambda: wp.bucket(wp.Buckets.exact(), 2, sync=survey),
+        lambda: wp.bucket(wp.Buckets.orientation(), 2, sync=survey),
+        lambda: wp.bucket(wp.Buckets.no_upscale(64), 2, sync=survey),
+        lambda: wp.bucket(TABLE, 2, sync=wp.survey(sized(SHAPES), by="width"), by="width"),
+        lambda: list(wds.DataPipeline(latents.__iter__, wp.bucket(TABLE, 1, sync=survey))),
+    ):
+        with pytest.raises(wp.PipelineError, match=r"split late.*bucket each source"):
+            attempt()
+
+
+@pytest.mark.parametrize(
+    ("temperature", "expected"),
+    [(math.inf, (1, 1, 1)), (2, (6, 3, 1)), (1, (36, 9, 1))],
+)
+def test_balanced_buckets_follow_the_temperature(temperature, expected):
+    survey = wp.survey(sized([SQUARE] * 36 + [WIDE] * 9 + [TALL]))
+    stage = wp.bucket(TABLE, 4, survey=survey, temperature=temperature, buffer=60)
+    loader = wp.Loader(sized(partial(drawn, 0, (36, 9, 1))).compose(stage), steps=690)
+    batches = list(loader)
+    counts = Counter(shape(batch) for batch in batches)
+    for size, part in zip(TABLE.sizes, expected, strict=True):
+        assert counts[4, size] == pytest.approx(690 * part / sum(expected), abs=1.5)
+    for batch in batches:
+        assert len(set(keys(batch))) == 4
+        assert {TABLE.nearest(height=s["height"], width=s["width"]) for s in batch} == {
+            batch[0]["__bucket__"]
+        }
+    stats = assert_balanced(loader)
+    assert stats["repeated"] == 690 * 4 - len(set(keys(batches))) and stats["held"] <= 60
+    assert temperature == 1 or (stats["repeated"] > 0 and stats["dropped"]["balance"] > 0)
+
+
+def test_balanced_ranks_agree_and_a_tiny_bucket_goes_round(tmp_path):
+    write_shards(
+        tmp_path, [20, 20, 2], shapes=lambda shard: [TALL] if shard == 2 else [SQUARE, WIDE]
+    )
+    samples = samples_of(tmp_path)
+    data = samples.compose(wp.bucket(TABLE, 4, sync=wp.survey(samples), temperature=math.inf))
+    one, other = (take(loader, 12) for loader in ranks(data, 2))
+    assert [*map(shape, one)] == [*map(shape, other)] and len({*map(shape, one)}) == 3
+    assert all(len(set(keys(b))) == (2 if shape(b) == (4, (24, 12)) else 4) for b in one)
+
+
+def test_balancing_a_finite_stream_ends_and_leaves_rare_buckets_out():
+    samples = sized([SQUARE] * 70 + [WIDE] * 29 + [TALL])
+    stage = wp.bucket(TABLE, 5, survey=wp.survey(samples), temperature=math.inf, min_share=0.05)
+    loader = wp.Loader(samples.compose(stage))
+    assert sorted(Counter(map(shape, loader)).values()) == [10, 10]
+    assert assert_balanced(loader)["dropped"]["min_share"] == 1
