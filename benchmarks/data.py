@@ -1,0 +1,76 @@
+"""Shards of real photo content, written by webdataset's own writer and kept between runs."""
+
+import io
+import random
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import webdataset as wds
+from PIL import Image
+
+from pipeline.cli.main import main
+
+FOLDER = Path(tempfile.gettempdir()) / "wds-pipeline-benchmarks"
+# From scikit-image: its colour photographs, and its grey scans of texture and of text.
+PHOTOS = (
+    *("astronaut.png", "coffee.png", "chelsea.png", "motorcycle_left.png", "rocket.jpg"),
+    *("hubble_deep_field.jpg", "retina.jpg", "ihc.png"),
+)
+SCANS = ("grass.png", "gravel.png", "page.png")
+ASPECTS = (1, 3 / 4, 2 / 3, 9 / 16, 4 / 3, 3 / 2, 16 / 9, 4 / 5)
+
+
+@cache
+def _photo(name):
+    import skimage.data
+
+    return np.asarray(Image.open(Path(skimage.data.data_dir) / name).convert("RGB"))
+
+
+def jpeg(name, pixels, aspect, quality=92):
+    """The photo at its own sharpness, mirrored until it fills the size: enlarging would blur it."""
+    height, width = round((pixels * aspect) ** 0.5), round((pixels / aspect) ** 0.5)
+    photo = _photo(name)
+    spare = [
+        (0, max(0, side - own)) for side, own in zip((height, width), photo.shape, strict=False)
+    ]
+    tiled = np.pad(photo, [*spare, (0, 0)], mode="symmetric")
+    top, left = (tiled.shape[0] - height) // 2, (tiled.shape[1] - width) // 2
+    image = Image.fromarray(tiled[top : top + height, left : left + width])
+    image.save(encoded := io.BytesIO(), "JPEG", quality=quality)
+    return encoded.getvalue(), height, width
+
+
+def _dataset(name, shards, samples, pixels, content=PHOTOS):
+    folder = FOLDER / name
+    if not (folder / "index.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        images = [jpeg(photo, pixels, aspect) for photo in content for aspect in ASPECTS]
+        rng = random.Random(0)
+        for shard in range(shards):
+            with wds.TarWriter(str(folder / f"{shard:05}.tar")) as writer:
+                for number in range(samples):
+                    data, height, width = rng.choice(images)
+                    caption = f"photo {number} of shard {shard}, with a caption of usual length"
+                    facts = {"height": height, "width": width, "aesthetic": rng.random() * 10}
+                    key = f"{shard:05}{number:04}"
+                    writer.write({"__key__": key, "jpg": data, "txt": caption, "json": facts})
+        main(["index", str(folder)])
+    return sorted(map(str, folder.glob("*.tar")))
+
+
+def small():
+    """20,000 samples of about 20 KB."""
+    return _dataset("small", 20, 1000, 58_000)
+
+
+def photos():
+    """1,600 JPEGs of 1.6 megapixels and about 450 KB."""
+    return _dataset("photos", 8, 200, 1_600_000)
+
+
+def scans():
+    """The same size of image, with so much fine detail that scaled decoding would blur it."""
+    return _dataset("scans", 1, 200, 1_600_000, SCANS)

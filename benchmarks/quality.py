@@ -1,0 +1,77 @@
+"""What speed and synchronised shapes cost in pixels."""
+
+import io
+import math
+import random
+from functools import partial
+from itertools import count, islice
+
+import numpy as np
+import webdataset as wds
+from PIL import Image
+
+import pipeline as wp
+from benchmarks import chains, data
+from benchmarks.timing import Row
+
+
+def _psnr(sample):
+    height, width = sample["__bucket__"]
+    source = Image.open(io.BytesIO(sample["source"]))
+    reference = source.resize((width, height), Image.BICUBIC, sample["crop_box"])
+    error = np.mean((np.asarray(reference, float) - sample["image"].permute(1, 2, 0).numpy()) ** 2)
+    return 10 * math.log10(255**2 / max(error, 1e-3))
+
+
+def psnr():
+    for pixels in (1_600_000, 2_600_000, 12_000_000):
+        images = [
+            data.jpeg(photo, pixels, aspect)[0]
+            for photo in data.PHOTOS + data.SCANS
+            for aspect in data.ASPECTS
+        ]
+        samples = [
+            {"__key__": str(n), "jpg": image, "source": image} for n, image in enumerate(images)
+        ]
+        chain = wds.DataPipeline(samples.__iter__, wp.bucket(chains.TABLE, 1), wp.decode_images())
+        values = [_psnr(batch[0]) for batch in chain]
+        work = f"Lowest PSNR against Pillow's bicubic, {pixels / 1e6:g} megapixels"
+        yield Row(
+            work, f"{min(values):.1f} dB", f"median {np.median(values):.1f} dB of {len(values)}"
+        )
+
+
+def web_sizes(seed):
+    """Camera and screen shapes, and a fifth of free crops."""
+    rng = random.Random(seed)
+    aspects = (1, 3 / 4, 2 / 3, 9 / 16, 4 / 3, 3 / 2, 16 / 9, 5 / 4)
+    for key in count():
+        (aspect,) = rng.choices(aspects, (20, 20, 22, 12, 9, 10, 3, 4))
+        aspect = rng.lognormvariate(-0.1, 0.45) if rng.random() < 0.2 else aspect
+        yield {"__key__": str(key), "jpg": b"", "size": (round(1200 * aspect), 1200)}
+
+
+def _size(sample):
+    return sample["size"]
+
+
+def second_half_of_a_run(samples, sync):
+    """(share in the nearest bucket, mean crop) with the sdxl table, batch 16 and buffer 2,000."""
+    table, source = wp.Buckets.preset("sdxl"), wds.DataPipeline(partial(web_sizes, 0))
+    other_data = wds.DataPipeline(partial(web_sizes, 1))
+    survey = wp.survey(other_data, size=_size) if sync else None
+    chain = source.compose(wp.bucket(table, 16, survey, buffer=2000, size=_size))
+    nearest, crops = [], []
+    for sample in islice((s for batch in chain for s in batch), samples // 2, samples):
+        (height, width), (rows, columns) = sample["size"], sample["__bucket__"]
+        nearest.append(table.nearest(height=height, width=width) == (rows, columns))
+        areas = height * columns, width * rows
+        crops.append(1 - min(areas) / max(areas))
+    return np.mean(nearest), np.mean(crops)
+
+
+def borrowing():
+    (share, crop), (_, free_crop) = (second_half_of_a_run(10**6, sync) for sync in (True, False))
+    yield Row("In their nearest bucket under sync=", f"{share:.1%}", "of 500,000 samples")
+    detail = f"{crop:.2%} against {free_crop:.2%} of the area"
+    yield Row("Extra crop under sync=", f"{100 * (crop - free_crop):.2f} points", detail)

@@ -1,0 +1,62 @@
+"""What tracking the state costs, and what resuming does."""
+
+import time
+from functools import partial
+from itertools import islice
+
+from torch.utils.data import DataLoader
+
+import pipeline as wp
+from benchmarks import chains, data
+from benchmarks.timing import Row, batch_size, overhead, paired, rate
+
+_SMALL_TABLE = wp.Buckets.preset("pixart-256")
+
+
+def _same(batch):
+    return batch
+
+
+def _tracking_cost(work, chain, batches):
+    """Loader against a plain DataLoader, which tracks nothing. Each has one worker."""
+    plain = DataLoader(chain, batch_size=None, num_workers=1, collate_fn=_same)
+    streams = [iter(wp.Loader(chain, num_workers=1)), iter(plain)]
+    for stream in streams:
+        rate(islice(stream, 20))
+
+    def side(stream):
+        return lambda: rate(islice(stream, batches), batch_size, skip=4)  # 2 were prefetched
+
+    return overhead(f"Tracking state, {work}", *map(side, streams))
+
+
+def tracking():
+    small = data.small()
+    yield _tracking_cost("whole job on photos", chains.whole_job(data.photos(), passes=None), 8)
+    chain = chains.whole_job(small, passes=None, table=_SMALL_TABLE)
+    yield _tracking_cost("whole job on 20 KB images", chain, 30)
+    chain = chains.late_split(small * 60, 1_000_000, chains.BATCH, _SMALL_TABLE)
+    chain = chain.compose(wp.fetch(), wp.decode_images(), wp.collate())
+    yield _tracking_cost("the same with a million buffered addresses", chain, 30)
+
+
+def resume():
+    # Batches of two, so that a million steps take minutes. The buffers are of the usual size.
+    samples = chains.reading(data.small(), passes=None)
+    chain = samples.compose(wp.shuffle(2000), wp.bucket(chains.TABLE, 2))
+    loader = wp.Loader(chain)
+    batches, states, done = iter(loader), [], 0
+    for step in (1000, 1_000_000):
+        rate(islice(batches, step - done))
+        states.append(loader.state_dict())
+        done = step
+
+    def seconds_to_resume(state):
+        started, resumed = time.perf_counter(), wp.Loader(chain)
+        resumed.load_state_dict(state)
+        rate(islice(resumed, 10))
+        return time.perf_counter() - started
+
+    ratio, late, early = paired(*(partial(seconds_to_resume, s) for s in states[::-1]), rounds=15)
+    detail = f"{late * 1000:.0f} against {early * 1000:.0f} ms to ten batches"
+    yield Row("Resuming at step 1,000,000 against step 1,000", f"{ratio:.2f}x", detail)
