@@ -16,6 +16,7 @@ from pipeline.formats.text import check_version, parse_json, whole_text
 _MARKER, _VERSION = "wds_pipeline_index", 1
 _SIZES_KEPT = 8192
 _LIST_NAME = re.compile(r"\.(txt|json|lst|list)(\.gz)?(\?.*)?$", re.I)
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*["\]{])')
 _TAR_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))(\?.*)?$", re.I)
 
 BY_NAME = -1  # as a depth: the file's own content says what lies below it
@@ -42,7 +43,8 @@ def parse_index(data: bytes, url: str, depth: int = BY_NAME) -> Index:
     if data[257:262] == b"ustar":
         raise DataError(f"{url} is a tar, where a list was expected. Is the index level wrong?")
     text = whole_text(data, url)
-    if depth == BY_NAME and re.match(r'\s*(\{\s*["}]|\[\s*["\]{])', text):
+    is_json = url.lower().endswith((".json", ".json.gz")) or _JSON_START.match(text)
+    if depth == BY_NAME and is_json:
         return _from_json(parse_json(text, url), url)
     lines = [line.strip().lstrip("\ufeff") for line in text.splitlines()]
     paths = [line for line in lines if line and not line.startswith("#")]
@@ -73,6 +75,8 @@ def _checked(entries: list[Entry], url: str) -> Index:
 
 
 def _from_json(document: Any, url: str) -> Index:
+    if not isinstance(document, (dict, list)):
+        raise DataError(f"{url} is no index: it holds just {str(document)[:80]!r}")
     try:
         if isinstance(document, list):
             return _listing(document, BY_NAME, url)

@@ -16,6 +16,7 @@ HEAD_LINES = 64  # that `find_layout` looks at
 _TITLE_LINES = 8
 _DELIMITERS = ("#;#", "\t", ",", ";", "|")
 _SIDES = ("width", "height")
+_EXPONENT = re.compile(r"\d\.\d+e\+?\d+", re.I)  # as spreadsheets and numpy write numbers
 _WHOLE = re.compile(r"\+?(\d+)(?:[.,]0{0,2}|\.0{4,})?|(\d{4,})\.000")
 
 
@@ -34,7 +35,7 @@ class Layout:
     delimiter: str = ""
     quoted: bool = False
     wanted: tuple[str, ...] | None = None
-    title: str = ""  # a line that was left out although there is no header to vouch for that
+    title: str = ""  # what was left out although there is no header to vouch for that
 
     def records(self, lines: Iterable[bytes], offset: int) -> Iterator[tuple[int, int, Record]]:
         """(offset, length, record) for the lines from `offset` on."""
@@ -113,6 +114,8 @@ def find_layout(head: list[bytes], fields: Sequence[str] | None, delimiter: str 
     filled = [at for at, line in enumerate(lines) if line.strip()]
     if not filled:
         raise RecordError(0, "the list is empty")
+    if re.match(r"\s*\[\s*(\{|$)", lines[filled[0]]):
+        raise RecordError(offsets[filled[0]], "this is a JSON array. Save it as JSON Lines")
     if _is_json_object(lines[filled[0]]):
         return Layout(wanted=wanted)
     if filled[1:] and _is_json_object(lines[filled[1]]) and '"' not in lines[filled[0]]:
@@ -173,9 +176,12 @@ def _without_header(
     # The last field is often a caption, so of those that fit best the first in the line wins.
     last = lines[filled[-1]]
     delimiter = max(delimiters, key=lambda d: (fitting(d), -len(last.partition(d)[0])))
-    if len(filled) > 1 and delimiter not in lines[filled[0]] and delimiter in lines[filled[1]]:
-        return Layout(offsets[filled[1]], columns, delimiter, title=lines[filled[0]].strip())
-    return Layout(0, columns, delimiter)
+    first = next((at for at in filled[:_TITLE_LINES] if delimiter in lines[at]), 0)
+    cells = _names(cell.strip('"\r\n ') for cell in lines[first].split(delimiter))
+    if 0 < len(missing := [name for name in columns if _plain(name) not in cells]) < len(columns):
+        raise RecordError(offsets[first], f"the header lacks {missing}. It has {cells}")
+    title = " ".join(line.strip() for line in lines[:first]).strip()
+    return Layout(offsets[first] if title else 0, columns, delimiter, title=title)
 
 
 def _used(cells: list[str]) -> int:
@@ -202,7 +208,8 @@ def _spelt(name: str, wanted: Sequence[str] | None, otherwise: str) -> str:
 def _side(name: str, value: Any) -> int | None:
     if value is None or value == "":
         return None
-    match = _WHOLE.fullmatch(str(value).strip())
+    text = str(value).strip()
+    match = _WHOLE.fullmatch(str(float(text)) if _EXPONENT.fullmatch(text) else text)
     if match is None:
         raise ValueError(f"{name} must be a whole number of pixels, such as 1024, not {value!r}")
     return int(match[1] or match[2])

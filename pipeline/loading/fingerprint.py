@@ -1,10 +1,10 @@
 """What a state remembers of its pipeline, and how two pipelines differ."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pipeline.core.chain import Link, all_links
+from pipeline.core.threads import concurrently
 
 # Each stage's name and the arguments that decide the order, sources before what follows them.
 Fingerprint = dict[str, dict[str, Any]]
@@ -13,8 +13,7 @@ Fingerprint = dict[str, dict[str, Any]]
 def fingerprint_of(links: list[Link]) -> Fingerprint:
     live = [link for link in all_links(links) if not link.dormant]
     # Describing a source lists its files, and hundreds of them should not take turns.
-    with ThreadPoolExecutor(16) as pool:
-        descriptions = list(pool.map(lambda link: link.stage.describe(), live))
+    descriptions = concurrently(lambda link: link.stage.describe(), live)
     named = {link.name: said for link, said in zip(live, descriptions, strict=True)}
     return json.loads(json.dumps(named))  # type: ignore[no-any-return]
 

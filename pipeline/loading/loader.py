@@ -3,7 +3,6 @@
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from pipeline.core.arguments import one_of, optional_whole, whole
@@ -12,6 +11,7 @@ from pipeline.core.errors import ArgumentError
 from pipeline.core.position import Position, find_position
 from pipeline.core.seeds import digest
 from pipeline.core.stage import Context
+from pipeline.core.threads import lazy
 from pipeline.loading.checkpoint import Checkpoint, decode, encode
 from pipeline.loading.checks import check_routes
 from pipeline.loading.collective import Roll, check_group
@@ -76,7 +76,7 @@ class Loader:
         check_routes(self._links, position, is_explicit, self._allow_unsplit)
         open_chain(self._links, Context(position))  # reads nothing, but stages check their places
 
-    @cached_property
+    @lazy
     def _run(self) -> Run:
         """Made on first use, since the process group may start after the Loader is built."""
         self._check(position := self._find_position())

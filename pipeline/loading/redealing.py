@@ -70,14 +70,10 @@ class Redealer:
         link = self._by_name.get(name)
         if link is None:
             return False
-        is_buffer = link.kind in ("shuffle", "bucket")
-        if (
-            link.kind == "split"
-            and self._then.get(name) != self._now.get(name)
-            and name in self._then.keys() & self._now.keys()
-        ):
+        then, now = self._then.get(name), self._now.get(name)
+        if link.kind == "split" and then and now and then != now:
             raise StateError(f"{name} cannot change its by= in mid-run")
-        return link.dormant or not is_buffer or self._then.get(name) == self._now.get(name)
+        return link.dormant or link.kind not in ("shuffle", "bucket") or then == now
 
     def redeal(self, checkpoints: Sequence[Checkpoint], position: Position) -> list[ReaderState]:
         """This rank's readers, from all readers of the old layout."""
@@ -93,7 +89,7 @@ class Redealer:
             for name, saved in old.items():
                 if name not in shared or self._by_name[name].kind == "split":
                     self._collect(name, saved, work)
-        shared |= self._clocks(olds, shared)
+        shared = self._clocks(olds) | shared
         if work.orphans:
             log.warning("Left out %d held samples, whose sources are gone", work.orphans)
         seats = [seat_of(replace(position, worker=w), "rank") for w in range(position.workers)]
@@ -120,16 +116,15 @@ class Redealer:
                 elif link.name in olds[furthest]:
                     raise StateError(f"{link.name} stands before the split, and cannot change now")
             if behind := dealers[furthest]["seen"] - dealers[slowest]["seen"]:
-                dealer = Dealer(
-                    **{
-                        **dealers[slowest],
-                        "readers": len(olds),
-                        "pieces": dealers[furthest]["pieces"],
-                    }
-                )
+                dealer = Dealer(**{**dealers[slowest], "readers": len(olds)})
+                dealer.pieces = dealers[furthest]["pieces"]
                 context = Context(epoch=self._epoch, saved=olds[slowest], endless=endless)
                 for item in islice(open_chain(chain[:-1], context), behind):
                     for reader, address in dealer.deal(item):
+                        if not address:
+                            raise StateError(
+                                f"{name} deals items without an address, such as batches"
+                            )
                         if dealer.seen > dealers[reader]["seen"]:
                             work[name, SHELF].append(address)
             shared[name] = _NOTHING
@@ -150,22 +145,20 @@ class Redealer:
         else:
             raise StateError("A chain without split() resumes only on the layout that saved it")
 
-    def _clocks(self, olds: list[ReaderState], shared: ReaderState) -> ReaderState:
-        """What goes on counting after the split: a mix's clock, and a reader's passes."""
-        clocks: ReaderState = {}
-        for name in self._by_name.keys() - shared.keys():
-            for key in ("clock", "passes"):
-                cursors = [old.get(name, _NOTHING).cursor for old in olds]
-                if values := [cursor[key] for cursor in cursors if key in cursor]:
-                    clocks[name] = Saved({key: max(values)}, {})
-        return dict(sorted(clocks.items()))
+    def _clocks(self, olds: list[ReaderState]) -> ReaderState:
+        """Of a mix, only the clock goes on: its weights may follow it."""
+        return {
+            name: Saved(
+                {"clock": max(old.get(name, _NOTHING).cursor.get("clock", 0) for old in olds)}, {}
+            )
+            for name, link in self._by_name.items()
+            if link.branches
+        }
 
     def _collect(self, holder: str, saved: Saved, work: "_Work") -> None:
         for shelf, addresses in saved.shelves.items():
             if shelf == "reservoir":  # those have been delivered
                 continue
-            if not all(addresses):
-                raise StateError(f"{holder} held items without an address")
             for address in addresses:
                 is_piece = isinstance(address, Piece)
                 if target := self._home(holder, address[0].source, is_piece):
@@ -178,11 +171,12 @@ class Redealer:
         route = self._routes.get(source, [])
         reader = next((at for at, link in enumerate(route) if isinstance(link.stage, Reader)), None)
         divider = next((at for at, link in enumerate(route) if link.kind == "split"), None)
+        if is_piece and divider is not None and (reader is None or holder == route[divider].name):
+            return route[divider].name, SHELF
         if reader is None:
             return None
         if is_piece:
-            early = divider is not None and divider < reader and holder == route[divider].name
-            return (holder, SHELF) if early else (route[reader].name, "waiting")
+            return route[reader].name, "waiting"
         if divider is not None and divider > reader and self._follows(holder, route[divider].name):
             return route[divider].name, SHELF
         return route[reader].name, SHELF

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.core.chain import Link, all_links
+from pipeline.core.chain import Link, all_links, routes
 from pipeline.loading.ledger import Ledger
 from pipeline.planning.schedule import normalised
 from pipeline.stages.mix import mix
@@ -22,19 +22,18 @@ def summarise(ledger: Ledger, links: list[Link]) -> dict[str, Any]:
 
 
 def _sources(ledger: Ledger, links: list[Link]) -> dict[str, dict[str, float]]:
-    def furthest(names: list[str], key: str) -> Any:
-        return max(m.cursors.get(name, {}).get(key, 0) for m in ledger.mirrors for name in names)
-
     sources = {}
     for link in all_links(links):
         if not isinstance(link.stage, mix):
             continue
-        wanted = normalised(link.stage.plan.weights(furthest([link.name], "clock")))
+        clock = max(mirror.cursors.get(link.name, {}).get("clock", 0) for mirror in ledger.mirrors)
+        wanted = normalised(link.stage.plan.weights(clock))
         drawn = [ledger.counts.get(("source", b[0].source), 0) for b in link.branches.values()]
         for branch, share, count in zip(link.branches.values(), wanted, drawn, strict=True):
+            passes = [ledger.counts.get(("passes", r[0].source), 0) for r in routes(branch)]
             sources[branch[0].source] = {
                 "wanted": float(share),
                 "delivered": count / (sum(drawn) or 1),
-                "passes": furthest([inner.name for inner in all_links(branch)], "passes"),
+                "passes": max(passes) // len(ledger.mirrors),
             }
     return sources

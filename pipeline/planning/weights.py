@@ -39,6 +39,8 @@ def weights_by_size(
 
 def tempered(counts: Sequence[float], temperature: float) -> list[float]:
     power = 1 / number("temperature", temperature, 1e-3, math.inf)
+    if power == 1:
+        return list(counts)
     largest = max(counts, default=0)
     # Rounded, because the last bit of a power may differ between machines that must agree.
     return [float(f"{(count / largest) ** power:.10g}") if count else 0.0 for count in counts]

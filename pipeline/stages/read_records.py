@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, islice, takewhile
 from typing import Any
 
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.sample import ADDRESS, Address, Sample, Visit
+from pipeline.core.threads import lazy
 from pipeline.formats.records import HEAD_LINES, Layout, RecordError, find_layout
 from pipeline.formats.text import as_utf8, split_lines, wide_encoding
 from pipeline.stages.reading.interleave import Handler, Reader
@@ -64,7 +65,7 @@ class _RecordList(Shard):
         super().__init__(location)
         self._fields, self._delimiter = fields, delimiter
 
-    @cached_property
+    @lazy
     def _content(self) -> Content:
         content = Content(self.file)
         head = next(content.chunks(), b"")
@@ -84,9 +85,7 @@ class _RecordList(Shard):
         with self._naming_the_line():
             layout = self._layout()
             if layout.title and not offset:
-                message = (
-                    f"{self.file.name}: took the first line for a title: {layout.title[:80]!r}"
-                )
+                message = f"{self.file.name}: took its beginning for a title: {layout.title[:80]!r}"
                 warnings.warn(message, stacklevel=1)
             start, index = max(offset, layout.start), first - 1
             prefix, url = "/".join(visit.name), self.file.name

@@ -4,7 +4,6 @@ import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import webdataset as wds
@@ -113,8 +112,7 @@ class _WalkEntry(WalkStage):
         super().__init__(shuffle=True, passes=None, seed=seed)
         self._entry, self._location = entry, root
 
-    @cached_property
-    def root(self) -> Listing:
+    def read_root(self) -> Listing:
         location = self._location
         return Listing(scepter_index(self._entry, location.name), location, location.storage)
 

@@ -1,7 +1,6 @@
 """The `shards` stage."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from pipeline.formats.index import Entry, Index
@@ -36,8 +35,7 @@ class shards(WalkStage):
         self._patterns = patterns_in(urls)
         self._storage = Storage.parse(storage)
 
-    @cached_property
-    def root(self) -> Listing:
+    def read_root(self) -> Listing:
         entries = [Entry(url, 0) for url in expand(self._patterns, self._storage)]
         return Listing(Index(entries), None, self._storage)
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from pipeline.stages.walking.tree import Listing
@@ -33,8 +32,7 @@ class walk_index(WalkStage):
         super().__init__(shuffle, passes, seed)
         self._location = Location.of_file(url, storage)
 
-    @cached_property
-    def root(self) -> Listing:
+    def read_root(self) -> Listing:
         return Listing.read(self._location)
 
     def __repr__(self) -> str:

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from zlib import crc32
 
 from pipeline.core.errors import NotFound, StorageError
+from pipeline.core.threads import lazy
 from pipeline.storage.file import HEAD_BYTES, File, Info, replaced
 from pipeline.storage.location import Location, local_path
 
@@ -26,17 +26,17 @@ class LocalFile(File):
 
     is_local = True
 
-    @cached_property
+    @lazy
     def _path(self) -> str:
         return local_path(self.location.url) or ""
 
-    @cached_property
+    @lazy
     def _version(self) -> tuple[int, int]:
         with named_errors(self.location):
             status = os.stat(self._path)
         return status.st_size, status.st_mtime_ns
 
-    @cached_property
+    @lazy
     def info(self) -> Info:
         size, head = self._version[0], self.read(0, HEAD_BYTES)
         # From the content, so that a fresh copy on another node is the same version.

@@ -5,9 +5,9 @@ import signal
 import subprocess
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from functools import cached_property
 
 from pipeline.core.errors import StorageError
+from pipeline.core.threads import lazy
 from pipeline.storage.file import HEAD_BYTES, File, Info
 
 
@@ -15,7 +15,7 @@ class PipeFile(File):
     has_ranges = False
     _started: Generator[bytes, None, None] | None = None
 
-    @cached_property
+    @lazy
     def info(self) -> Info:
         self._started = self._run()
         return Info(-1, "", next(self._started, b""))

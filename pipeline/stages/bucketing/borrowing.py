@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from pipeline.core.errors import DataError
@@ -11,7 +11,7 @@ from pipeline.core.stage import Context, Stream
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.sizes import size_of_decoded
 from pipeline.planning.borrowing import by_nearness, fair_parts, offers, without_tiny
-from pipeline.stages.bucketing.holding import Options
+from pipeline.stages.bucketing.holding import SIZES_REMEMBERED, Options
 from pipeline.stages.bucketing.queue import Entry, Queue
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
 from pipeline.stages.bucketing.scheduled import Scheduled
@@ -32,6 +32,7 @@ class Borrowing(Scheduled):
         shapes: list[Any] = [queue.lane.bucket for queue in self.lanes]
         self._shapes = shapes
         self._nearest_first = cache(lambda number: by_nearness(shapes[number], shapes))
+        self._own_lane = lru_cache(SIZES_REMEMBERED)(rules.lane_of)
         self._parts = fair_parts(self.shares)
         self._judged = self._borrowed = 0
         self._may_warn = True
@@ -73,27 +74,24 @@ class Borrowing(Scheduled):
             if len(entries) < queue.batch_size and self.options.drop_last:
                 self.drop("leftover", len(entries))
                 return
-            self._judge_skew(len(entries))
+            self._count_borrowed(queue, entries)
             yield self.batch(queue.lane.bucket, entries)
 
     def _borrow(self, number: int, entries: list[Entry]) -> None:
         queue, nearest_first = self.lanes[number], self._nearest_first(number)
 
-        def add(lender: Queue, taken: list[Entry]) -> None:
+        def add(taken: list[Entry]) -> None:
             self._check_croppable(taken)
             entries.extend((*e[:4], crop_in(queue.lane.bucket, e[3]), e[5]) for e in taken)
-            if lender is not queue:
-                self.counts["borrowed"] += len(taken)
-                self._borrowed += len(taken)
 
         held = [len(other.entries) for other in self.lanes]
         for at, spare in offers(nearest_first, held, self._parts):
             if not (short := queue.batch_size - len(entries)):
                 return
             lender, identities = self.lanes[at], {entry[1] for entry in entries}
-            add(lender, lender.take_distinct(min(short, spare), identities))
+            add(lender.take_distinct(min(short, spare), identities))
         for at in nearest_first:  # the whole buffer has too few distinct samples
-            add(self.lanes[at], self.lanes[at].take_oldest(queue.batch_size - len(entries)))
+            add(self.lanes[at].take_oldest(queue.batch_size - len(entries)))
 
     def _check_croppable(self, entries: list[Entry]) -> None:
         if self.has_payload and len(self.rules.buckets.sizes) > 1:
@@ -102,8 +100,11 @@ class Borrowing(Scheduled):
                     why = f"{label(sample)}, with no image among {field_names(sample)},"
                     raise DataError(CANNOT_BORROW.format(why))
 
-    def _judge_skew(self, samples: int) -> None:
-        self._judged += samples
+    def _count_borrowed(self, queue: Queue, entries: list[Entry]) -> None:
+        borrowed = sum(self._own_lane(None, entry[3]) != queue.lane for entry in entries)
+        self.counts["borrowed"] += borrowed
+        self._borrowed += borrowed
+        self._judged += len(entries)
         if self._judged < _JUDGED:
             return
         share, self._judged, self._borrowed = self._borrowed / self._judged, 0, 0

@@ -16,7 +16,7 @@ from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
 
 Verdict = tuple[Queue, Size | None, float]  # and the crop of that size in that queue
 
-_SIZES_REMEMBERED = 50_000
+SIZES_REMEMBERED = 50_000
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Holding(Stream):
             return None
         kind = size if measure.by is None else (group, size)
         if kind not in self._verdicts:
-            if len(self._verdicts) >= _SIZES_REMEMBERED:
+            if len(self._verdicts) >= SIZES_REMEMBERED:
                 self._verdicts.clear()
                 self.forget_empty_queues()
             lane = self.rules.lane_of(group, size)

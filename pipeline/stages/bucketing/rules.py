@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from pipeline.core.arguments import whole
 from pipeline.core.errors import ArgumentError
 from pipeline.core.sample import Size
+from pipeline.core.threads import lazy
 from pipeline.planning.buckets import Bucket, Buckets
 from pipeline.planning.crop import cropped_share
 from pipeline.stages.bucketing.measure import Measure
@@ -35,7 +35,7 @@ class Rules:
     survey: Survey | None
     skip_unsized: bool
 
-    @cached_property
+    @lazy
     def only_bucket(self) -> Size | None:
         """Where every sample goes, if its size makes no difference."""
         sizes = self.buckets.sizes
@@ -58,7 +58,7 @@ class Rules:
             return "max_crop"
         return Lane(group, bucket)
 
-    @cached_property
+    @lazy
     def surveyed(self) -> dict[Lane, int]:
         """The samples that the survey found for each eligible lane, in a fixed order."""
         assert self.survey is not None

@@ -13,6 +13,7 @@ from pipeline.core.position import Position
 from pipeline.core.sample import SOURCE, Sample
 from pipeline.core.seeds import derive
 from pipeline.core.stage import Context, Report, Saved, Stream
+from pipeline.core.threads import concurrently
 from pipeline.planning.schedule import Schedule, normalised
 from pipeline.stages.mixing.plan import Plan
 
@@ -120,9 +121,9 @@ class Mixer(Stream):
         return item
 
     def warm_up(self) -> None:
-        for source in np.flatnonzero(self._plan.weights(self._clock) * self._allowed).tolist():
-            self._streams[source].warm_up()
-            self._touched.add(source)
+        live = np.flatnonzero(self._plan.weights(self._clock) * self._allowed).tolist()
+        concurrently(lambda source: self._streams[source].warm_up(), live)
+        self._touched.update(live)
 
     def weigh(self, item: Any) -> int:
         return self._streams[self._last].weigh(item)

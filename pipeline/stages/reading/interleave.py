@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 from pipeline.core.arguments import whole
@@ -14,6 +13,7 @@ from pipeline.core.errors import ArgumentError, DataError, log
 from pipeline.core.guards import Drought
 from pipeline.core.sample import ADDRESS, Address, Piece, Sample, is_shard, piece_of
 from pipeline.core.stage import Context, Journal, Saved, Stage, Stream
+from pipeline.core.threads import lazy
 from pipeline.stages.reading.revival import revive_samples
 from pipeline.stages.reading.seat import Seat
 from pipeline.stages.reading.shard import Shard
@@ -60,10 +60,11 @@ class _Interleave(Stream):
         self._waiting: deque[Seat] = deque()
         self._restored: dict[str, list[Piece]] = {}
         self._backlog = Backlog(self)
-        self._read = self._passes = 0
+        self._read = 0
+        self._passes: dict[str, int] = {}  # those finished, by source
         self._stopped = False
 
-    @cached_property
+    @lazy
     def _shards(self) -> Iterator[Any]:
         return iter(self.upstream)
 
@@ -103,9 +104,14 @@ class _Interleave(Stream):
             if any(_clash(coming, seat.piece) for seat in self._open):
                 break
             self._open.append(self._waiting.popleft())
-            self._passes = max(self._passes, coming.visit.pass_number)
+            self._count_passes(coming.visit.source, coming.visit.pass_number)
         for seat in self._open:
             self._start(seat)
+
+    def _count_passes(self, source: str, finished: int) -> None:
+        if (more := finished - self._passes.get(source, 0)) > 0:
+            self._passes = {**self._passes, source: finished}
+            self.counts["passes", source] += more
 
     def _line_up(self, count: int) -> bool:
         while len(self._waiting) < count and (shard := next(self._shards, None)) is not None:
@@ -134,6 +140,8 @@ class _Interleave(Stream):
         while self._stopped and self._open:
             self._open.pop().close()
         self._fill()
+        if not self._open and not self._stopped:
+            self._count_passes(seat.piece.visit.source, seat.piece.visit.pass_number + 1)
         if not self.context.survey_width:
             # Only from now on, so that a source that is hardly drawn from costs little.
             self._line_up(self._width)
@@ -164,7 +172,7 @@ class _Interleave(Stream):
         return {**super().shelves(), **pieces, **self._restored}
 
     def restore(self, saved: Saved) -> None:
-        self._passes = saved.cursor.get("passes", 0)
+        self._passes = saved.cursor.get("passes", {})
         self._stopped = saved.cursor.get("stopped", False)
         self._restored = {shelf: saved.shelves.get(shelf, []) for shelf in ("open", "waiting")}
         self._backlog.restore(saved)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -10,10 +9,9 @@ from pipeline.core.errors import DataError, StateError, log
 from pipeline.core.sample import ADDRESS, Address, Piece, Sample, Visit
 from pipeline.core.seeds import digest
 from pipeline.core.stage import Stream
+from pipeline.core.threads import concurrently
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.file import File
-
-_SHARDS_AT_ONCE = 16
 
 
 def stamped(visit: Visit, file: File) -> tuple[Visit, bool]:
@@ -62,9 +60,5 @@ def revive_samples(
         for place in wanted:
             revived[place] = dict(found[addresses[place][1:]])
 
-    pool = ThreadPoolExecutor(_SHARDS_AT_ONCE)
-    try:
-        list(pool.map(read, shards.revive([Piece(visit) for visit in places]), places.values()))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    concurrently(read, shards.revive([Piece(visit) for visit in places]), places.values())
     return revived

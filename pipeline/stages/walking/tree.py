@@ -3,11 +3,11 @@
 import posixpath
 from collections import OrderedDict
 from dataclasses import replace
-from functools import cached_property
 
 from pipeline.core.errors import DataError
 from pipeline.core.limits import INDEX_DEPTH
 from pipeline.core.seeds import digest
+from pipeline.core.threads import lazy
 from pipeline.formats.index import BY_NAME, Entry, Index, parse_index
 from pipeline.planning.order import Keys, name_hashes, short_names
 from pipeline.storage.access import read_document
@@ -40,7 +40,7 @@ class Listing:
         except DataError as error:
             raise DataError(f"{error}{found.trail}") from None
 
-    @cached_property
+    @lazy
     def numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.names)}
 

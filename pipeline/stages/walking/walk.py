@@ -12,6 +12,7 @@ from pipeline.core.errors import StateError
 from pipeline.core.sample import ADDRESS, Piece, Sample, Visit
 from pipeline.core.seeds import derive
 from pipeline.core.stage import Context, Saved, Stage, Stream
+from pipeline.core.threads import lazy
 from pipeline.planning.order import Keys, sort_keys
 from pipeline.stages.walking.tree import Listing, Tree
 
@@ -27,10 +28,13 @@ class WalkStage(Stage):
         self.passes = optional_whole("passes", passes)
         self.seed = whole("seed", seed, minimum=None)
 
-    @property
     @abstractmethod
+    def read_root(self) -> Listing: ...
+
+    @lazy
     def root(self) -> Listing:
         """Read on first use, and then handed to the workers."""
+        return self.read_root()
 
     def describe(self) -> dict[str, Any]:
         entries = f"{len(self.root.entries)} with digest {self.root.digest}"
@@ -71,12 +75,10 @@ class _Walk(Stream):
         self._pass_number = 0
         self._levels: list[_Level] = []
         self._marks: list[list[Any]] | None = []  # None when `_levels` has moved on from them
-        self._lazy_tree: Tree | None = None
 
-    @property
+    @lazy
     def _tree(self) -> Tree:
-        self._lazy_tree = self._lazy_tree or Tree(self._stage.root)
-        return self._lazy_tree
+        return Tree(self._stage.root)
 
     def __iter__(self) -> Iterator[Sample]:
         self._seek(self._marks or [])
