@@ -6,6 +6,8 @@ from collections import Counter
 
 import pytest
 import webdataset as wds
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import pipeline as wp
 from tests.support.chains import chains, is_not_third, write_everything
@@ -189,3 +191,21 @@ def test_each_named_source_keeps_its_place(root):
     assert not any(source == "gz" for source, _ in seen[1] + seen[2])
     kept = [pair for part in seen for pair in part if pair[0] != "gz"]
     assert len(kept) == len(set(kept)) == 40 + 13
+
+
+@settings(max_examples=10)
+@given(
+    st.sampled_from(
+        ["bucket", "split after reading", "shuffled shards", "mix of samples", "index walk"]
+    ),
+    st.lists(st.tuples(st.integers(1, 6), st.integers(0, 9)), min_size=1, max_size=3),
+)
+def test_random_sequences_of_layouts(root, name, layouts):
+    data, seen, states = chains(root, passes=8)[name], [], None
+    for world_size, skew in layouts:
+        batches, states = run(
+            data, (world_size, 0), lambda rank, skew=skew: rank * skew % 4, states
+        )
+        seen += batches
+    seen += run(data, (2, 0), None, states)[0]
+    assert Counter(keys(seen)) == Counter(keys(wp.Loader(data)))

@@ -214,3 +214,21 @@ def test_200_sources_start_together_and_share_one_read_ahead_budget(tmp_path, mo
         take(stream, 1600)
         # Beside the budget, each open shard has the least there is: its head and one request.
         assert server.bytes_sent < (4 << 20) + 200 * 5 * 65536
+
+
+def test_sources_are_listed_together(tmp_path):
+    write_shards(tmp_path, [2])
+    (tmp_path / "list.txt").write_text("000.tar")
+    for run in (wp.Loader, iter):
+        with Files(tmp_path, latency=0.1) as server:
+            url = f"{server.url}/list.txt"
+            lists = {str(n): wds.DataPipeline(wp.walk_index(url), wp.read_tars()) for n in range(8)}
+            take(run(mixed(lists)), 1)
+        assert [request.path for request in server.requests[:8]] == ["/list.txt"] * 8
+        assert {request.method for request in server.requests[:4]} == {"HEAD"}
+
+
+def test_passes_are_counted_across_epochs(sources):
+    loader = wp.Loader(mixed(sources(passes=2)), num_workers=2)
+    list(loader), list(loader)
+    assert [source["passes"] for source in loader.stats()["sources"].values()] == [4, 4, 4]

@@ -41,6 +41,7 @@ WAYS_TO_SAVE = {
     ),
     "title": lambda text: f"Training images\n{text}".encode(),
     "float width": lambda text: text.replace("1024", "1024.0").encode(),
+    "exponent": lambda text: text.replace("1024", "1.024E+03").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 
@@ -85,6 +86,8 @@ def test_the_last_field_keeps_its_delimiters_and_quotes_keep_line_breaks(read):
         (b"a.jpg,1,1,x\n", None, "line 1: .*fields="),
         (b"path,Path\na,b\n", None, "line 1: .*twice"),
         (b'{"a": 1}\n{"a": \n', None, "line 2"),
+        (b'[\n{"a": 1}]', None, "line 1: .*JSON Lines"),
+        (b"path,caption\na.jpg,x\n", ["path", "text"], r"line 1: the header lacks \['text'\]"),
         (b"\n", RECORD_FIELDS, "line 1: the list is empty"),
     ],
 )

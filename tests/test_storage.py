@@ -208,7 +208,7 @@ def test_a_pipe_works_and_its_failure_is_noticed(folder, all_keys):
 def test_secrets_appear_nowhere(folder, s3, caplog):
     shown = []
     with (
-        Files(folder, fault=once("500", lambda request: True)) as server,
+        Files(folder, fault=once("500", lambda request: request.method == "GET")) as server,
         caplog.at_level(logging.DEBUG, "pipeline"),
     ):
         signed = server.url.replace("//", f"//user:{SECRET}@") + "/{}.tar?signature=" + SECRET

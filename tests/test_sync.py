@@ -191,3 +191,10 @@ def test_balancing_a_finite_stream_ends_and_leaves_rare_buckets_out():
     loader = wp.Loader(samples.compose(stage))
     assert sorted(Counter(map(shape, loader)).values()) == [10, 10]
     assert assert_balanced(loader)["dropped"]["min_share"] == 1
+
+
+def test_samples_of_a_bucket_that_the_survey_missed_count_as_borrowed():
+    stage = wp.bucket(TABLE, 2, sync=wp.survey(sized([SQUARE])))
+    loader = wp.Loader(sized([SQUARE, WIDE, SQUARE, SQUARE]).compose(stage))
+    assert [shape(batch) for batch in loader] == [(2, (16, 16))] * 2
+    assert loader.stats()["borrowed"] == 1 and loader.stats()["mean_crop"] == 0.5 / 4

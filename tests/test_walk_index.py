@@ -115,6 +115,11 @@ def test_errors_give_the_chain_of_files(tree, level, two, message):
         list(records(root))
 
 
+def test_a_root_named_json_must_be_json(tmp_path):
+    with pytest.raises(wp.PipelineError, match="not valid JSON"):
+        list(records(write(tmp_path / "root.json", ["// exported", "{}"])))
+
+
 def test_a_million_leaves_start_after_a_handful_of_requests(tmp_path):
     # The server ignores the query, so three files stand for 10,101 lists of 100 entries.
     write_shards(tmp_path, [2])

@@ -1,0 +1,57 @@
+import re
+import shutil
+
+import pytest
+
+from examples import common
+from pipeline.core import limits
+from tests.support.data import write_index
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.fixture(scope="module")
+def demo_data(scratch_folder, tmp_path_factory, s3):
+    """The demo shards with their index, and a copy in s3://bucket/train/."""
+    folder = shutil.copytree(common.demo_shards(), tmp_path_factory.mktemp("docs") / "data")
+    write_index(folder, "--fields", "figure")
+    s3.client.create_bucket(Bucket="bucket")
+    for path in folder.iterdir():
+        s3.put(f"s3://bucket/train/{path.name}", path.read_bytes())
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name
+)
+def test_a_pages_code_runs(page, demo_data, s3, tmp_path, monkeypatch):
+    (tmp_path / "data").symlink_to(demo_data)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.storage["endpoint_url"])
+    names = {"__name__": "page"}
+    try:
+        exec(compile("\n".join(code_in(page)), page.name, "exec"), names)
+    finally:
+        names.clear()  # which stops its loaders' workers
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_every_limit_is_stated():
+    stated = re.findall(r"^\| `([A-Z_]+)` \| \d", (ROOT / "docs/storage.md").read_text(), re.M)
+    assert stated == [
+        name for name, value in vars(limits).items() if isinstance(value, limits.Limit)
+    ]
