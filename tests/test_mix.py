@@ -46,7 +46,8 @@ def sources(tmp_path):
 @given(
     st.lists(
         st.sampled_from([0, 1e-4, 0.01, 0.3, 1, 1, 7, 50, 1000]), min_size=1, max_size=60
-    ).filter(any),
+    ).filter(any)
+    | st.lists(st.integers(1, 30), min_size=8, max_size=150),
     st.integers(0, 99),
 )
 def test_any_thousand_draws_are_within_three_of_the_shares(weights, seed):

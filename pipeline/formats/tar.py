@@ -46,7 +46,7 @@ def scan(
     """
     unpack, checks = _FIELDS.unpack_from, NameChecks(url)
     member_limit, sample_limit = MEMBER_BYTES.value, SAMPLE_BYTES.value
-    checksums = _checksums
+    header_limit, checksums = HEADER_BYTES.value, _checksums
     fields: dict[bytes, str] = {}
     buffer, base, at = b"", offset, 0  # `at` counts from the start of the buffer
     sample: Sample | None = None
@@ -108,7 +108,8 @@ def scan(
             try:
                 size = header.number(size_field)
                 if kind in _EXTENDED:
-                    HEADER_BYTES.check(size, f"The bytes of a header at {here} in {url}")
+                    if size > header_limit:
+                        HEADER_BYTES.check(size, f"The bytes of a header at {here} in {url}")
                     if at + size > len(buffer):
                         buffer, base, at = _covering(window, url, here, size, "inside a header")
                     data = buffer[at : at + size]

@@ -22,30 +22,41 @@ class Schedule:
 
     So no choice is ever more than about one draw from its share. Draws are planned in runs, which
     is several times quicker. Credits are whole numbers, so where a run ends makes no difference.
+    `in_hands` is quicker still when all shares are small: it takes the largest few at once.
     """
 
-    def __init__(self, shares: Shares, head_start: int = 0) -> None:
+    def __init__(self, shares: Shares, head_start: int = 0, in_hands: bool = False) -> None:
+        self._in_hands = in_hands
         self._rates = np.zeros(len(shares), np.int64)
-        self.credits = [0] * len(shares)
+        self.restore([0] * len(shares))
         self.set_shares(shares)
         for _ in range(head_start):
             self.draw()
 
     @property
     def credits(self) -> list[int]:
-        undone = np.bincount(np.array(self._planned, np.int64), minlength=len(self._rates))
-        now = self._credits - self._rates * len(self._planned) + undone * self._rates.sum()
-        return list(now.tolist())
+        return list((self._credits - self._effect_of(self._planned)).tolist())
 
-    @credits.setter
-    def credits(self, values: Sequence[int]) -> None:
-        self._credits = np.array(values, np.int64)  # as of the end of the plan
-        self._planned: list[int] = []  # the next draw is last
+    @property
+    def hand(self) -> list[int]:
+        """The draws decided already, the next one last. With `credits`, the whole state."""
+        return self._planned[len(self._planned) // self._hand_size * self._hand_size :]
+
+    def restore(self, credits: Sequence[int], hand: Sequence[int] = ()) -> None:
+        self._planned = [choice for choice in hand if self._rates[choice]]
+        self._credits = np.array(credits, np.int64) + self._effect_of(self._planned)
         self._run = 1
 
+    def _effect_of(self, draws: Sequence[int]) -> NDArray[np.int64]:
+        counts = np.bincount(np.array(draws, np.int64), minlength=len(self._rates))
+        effect: NDArray[np.int64] = self._rates * len(draws) - counts * self._rates.sum()
+        return effect
+
     def set_shares(self, shares: Shares) -> None:
-        self.credits = self.credits
+        self.restore(self.credits)
         self._rates = np.ceil(shares * _ONE_DRAW).astype(np.int64)
+        # Within a hand, no credit grows by more than half a draw.
+        self._hand_size = max(1, int(0.5 / shares.max())) if self._in_hands else 1
 
     def draw(self) -> int:
         if not self._planned:
@@ -53,13 +64,14 @@ class Schedule:
         return self._planned.pop()
 
     def _plan(self) -> None:
-        choices = np.flatnonzero(self._rates)
-        credits, rates, cost = self._credits[choices], self._rates[choices], self._rates.sum()
-        run = []
-        for _ in range(self._run):
+        choices, size = np.flatnonzero(self._rates), self._hand_size
+        credits, cost = self._credits[choices], int(self._rates.sum())
+        rates, run = self._rates[choices] * size, []
+        for _ in range(-(-self._run // size)):
             credits += rates
-            run.append(largest := credits.argmax())
+            largest = credits.argmax() if size == 1 else (-credits).argsort(kind="stable")[:size]
             credits[largest] -= cost
+            run.append(largest)
         self._credits[choices] = credits
-        self._planned = choices[run[::-1]].tolist()
+        self._planned = choices[np.ravel(run)[::-1]].tolist()
         self._run = min(2 * self._run, _LONGEST_RUN)

@@ -131,6 +131,9 @@ def chains(root, passes=None):
             wp.shuffle(4),
             sources={name: wp.shards(root / name, passes=passes) for name in "ab"},
         ),
+        "mix of many": mix(
+            sources={str(n): b() for n in range(14)}, weights={str(n): 9 + n for n in range(14)}
+        ),
         "index walk": lists(
             wp.split(),
             records,
@@ -161,5 +164,5 @@ NAMES = (
     *("read_tars", "gzip", "split after reading", "shuffled shards", "shuffle that fits"),
     *("shuffle at its byte cap", "bucket", "merged leftovers", "sync", "balanced", "whole job"),
     *("stock stages", "mix of samples", "mix of batches", "nested mix", "mix of shards"),
-    *("index walk", "fetch before buffers", "late", "late mix"),
+    *("mix of many", "index walk", "fetch before buffers", "late", "late mix"),
 )

@@ -31,4 +31,4 @@ class Scheduled(Holding):
 
     def restore(self, saved: Saved) -> None:
         super().restore(saved)
-        self.schedule.credits = saved.cursor["credits"]
+        self.schedule.restore(saved.cursor["credits"])

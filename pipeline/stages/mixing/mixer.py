@@ -46,39 +46,44 @@ class Mixer(Stream):
         # Before a split, every worker runs the very same mix.
         self._tick = context.position.workers if self.divided else 1
         self._worker = context.position.worker if self.divided else 0
-        self._draws = self._clock_at_zero = self._last = self._restarts = 0
+        self._other_draws = self._clock_at_zero = self._last = self._restarts = 0
         self._ended: list[str] = []
-        self._credits: dict[str, int] | None = None
+        self._schedule: dict[str, Any] | None = None  # by name, so that sources may change
         self._chooser: Any = None
-        self._drawn = [0] * len(branches)  # since the last report
+        self._yielded, self._reported = [0] * len(branches), [0] * len(branches)
         self._touched: set[int] = set()
+
+    @property
+    def _draws(self) -> int:
+        """Beside what this stream has yielded: draws before a resume, and of ended sources."""
+        return self._other_draws + sum(self._yielded)
 
     @property
     def _clock(self) -> int:
         return self._clock_at_zero + self._draws * self._tick
 
     def __iter__(self) -> Iterator[Any]:
+        self.warm_up()
         self._chooser = self._plan.chooser(self.context, self._worker, self._draws)
-        if self._credits is not None and isinstance(self._chooser, Schedule):
-            self._chooser.credits = [self._credits.get(path, 0) for path in self._paths]
         iterators = [iter(stream) for stream in self._streams]
         # A source that is itself a mix has already named the sample's origin in full.
         labels = [None if links[0].branches else links[0].source for links in self._branches]
-        has_yielded = [False] * len(iterators)
-        draw, drawn, varies = self._chooser.draw, self._drawn, not self._plan.curves.constant
-        self.warm_up()
+        draw, yielded, varies = self._chooser.draw, self._yielded, not self._plan.curves.constant
         running = self._share_out()
+        if self._schedule is not None and isinstance(self._chooser, Schedule):
+            credits, paths = self._schedule["credits"], self._paths
+            hand = [paths.index(path) for path in self._schedule["hand"] if path in paths]
+            self._chooser.restore([credits.get(path, 0) for path in paths], hand)
         while running:
-            source = draw()
-            self._draws += 1
+            self._last = source = draw()
             item = next(iterators[source], _END)
-            if item is _END and (item := self._after_end(source, iterators, has_yielded)) is _END:
+            if item is _END and (item := self._after_end(source, iterators)) is _END:
+                self._other_draws += 1
                 running = self._share_out()
                 continue
-            self._last, has_yielded[source] = source, True
-            drawn[source] += 1
-            if (label := labels[source]) is not None:
-                if type(item) is dict and type(item.get("__key__")) is str:
+            yielded[source] += 1
+            if label := labels[source]:
+                if type(item) is dict and type(item.get("__key__")) is str:  # the usual, inline
                     item[SOURCE] = label
                 else:
                     _label(item, label)
@@ -96,12 +101,10 @@ class Mixer(Stream):
         self._chooser.set_shares(normalised(weights))
         return True
 
-    def _after_end(
-        self, source: int, iterators: list[Iterator[Any]], has_yielded: list[bool]
-    ) -> Any:
+    def _after_end(self, source: int, iterators: list[Iterator[Any]]) -> Any:
         links, path = self._branches[source], self._paths[source]
         self._touched.add(source)
-        if not has_yielded[source] and links[0].name not in self.context.saved:
+        if not self._yielded[source] and links[0].name not in self.context.saved:
             # This reader's share may be empty where the source is not.
             alone = Context(Position(), self.context.epoch, survey_width=1)
             if next(iter(open_chain(links, alone)), _END) is _END:
@@ -148,27 +151,29 @@ class Mixer(Stream):
         return revived
 
     def report_inputs(self, reports: list[Report]) -> None:
-        for source, count in enumerate(self._drawn):
-            if count or source in self._touched:
+        for source, total in enumerate(self._yielded):
+            if (count := total - self._reported[source]) or source in self._touched:
                 self._streams[source].report(reports)
                 self.counts["source", self._paths[source]] += count
-                self._drawn[source] = 0
+                self._reported[source] = total
         self._touched.clear()
 
     def cursor(self) -> dict[str, Any]:
-        credits = self._credits
         if isinstance(self._chooser, Schedule):
-            credits = dict(zip(self._paths, self._chooser.credits, strict=True))
+            self._schedule = {
+                "credits": dict(zip(self._paths, self._chooser.credits, strict=True)),
+                "hand": [self._paths[source] for source in self._chooser.hand],
+            }
         return {
             "clock": self._clock,
             "draws": self._draws,
             "ended": self._ended,
-            "credits": credits,
+            "schedule": self._schedule,
         }
 
     def restore(self, saved: Saved) -> None:
         cursor = saved.cursor
-        self._draws, self._credits = cursor.get("draws", 0), cursor.get("credits")
+        self._other_draws, self._schedule = cursor.get("draws", 0), cursor.get("schedule")
         self._clock_at_zero = cursor["clock"] - self._draws * self._tick
         self._ended = [path for path in cursor.get("ended", []) if path in self._paths]
 

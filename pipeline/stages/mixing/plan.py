@@ -36,7 +36,9 @@ class Plan:
         group = context.position.rank // (self.agree or 1) if self.differs_by_rank else 0
         seed = derive(self.seed, context.name, context.epoch, worker, group)
         if self.strategy == "weighted":
-            return Schedule(normalised(self.weights(0)), head_start=seed % _PHASES)
+            return Schedule(
+                normalised(self.weights(0)), seed % _PHASES, in_hands=self.curves.constant
+            )
         return CoinFlips(seed, draws) if self.strategy == "random" else Rotation(draws + group)
 
     def pin(self, position: Position) -> tuple[int, Position]:
