@@ -67,10 +67,8 @@ def _check_order(route: list[Link], position: Position) -> None:
                     "global_batch_size= needs split_batches() after it. Without that, bucket() "
                     "takes batch_size, which is per rank."
                 )
-            if stage.keeps_ranks_in_step and not stage.options.is_global and harmful - {"mix"}:
-                raise ArgumentError(
-                    _OUT_OF_STEP.format(min(harmful - {"mix"}), "a synchronised bucket()")
-                )
+            if stage.keeps_ranks_in_step and (unmixed := harmful - {"mix"}):
+                raise ArgumentError(_OUT_OF_STEP.format(min(unmixed), "a synchronised bucket()"))
         if harmful and link.kind == "split_batches":
             raise ArgumentError(_OUT_OF_STEP.format(min(harmful), "split_batches()"))
 

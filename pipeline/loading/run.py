@@ -26,9 +26,7 @@ class Run:
     ) -> None:
         self.position, self.fingerprint, self.ledger = position, fingerprint, ledger
         self.epoch = 0
-        self.has_begun = (
-            False  # a batch of this epoch has gone out since it was started or restored
-        )
+        self.has_begun = False  # a batch has gone out since the epoch was started or restored
         self.is_restored = False
         self._can_resume = can_resume
         self._workers = workers

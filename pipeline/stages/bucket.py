@@ -82,7 +82,9 @@ class bucket(Stage):
 
     @property
     def keeps_ranks_in_step(self) -> bool:
-        return self._is_synced or self.options.is_global or self.options.temperature is not None
+        """By a shared schedule. Global batches are kept in step by `split_batches` instead."""
+        is_scheduled = self._is_synced or self.options.temperature is not None
+        return is_scheduled and not self.options.is_global
 
     def _check_combination(self) -> None:
         rules, options = self.rules, self.options

@@ -39,7 +39,7 @@ class _Shuffle(Stream):
         self._bytes = 0
         self._journal = self.journal("held")
         self._restored: list[Any] = []
-        self._drawn = 0
+        self._held_before = self._drawn = 0
         self._only_pass: list[Any] | None = []  # [source, pass] while the buffer has never filled
         self._draining = False  # all but the first item
 
@@ -126,15 +126,16 @@ class _Shuffle(Stream):
             self._add(item)
         self._restored = []
 
-    def cursor(self) -> dict[str, Any]:
+    def _held(self) -> int:
+        if self._restored:  # not taken back yet
+            return self._held_before
         items = self._items
         are_samples = not items or (isinstance(items[0], dict) and count_samples(items[0]) == 1)
+        return len(items) if are_samples else sum(map(count_samples, items))
+
+    def cursor(self) -> dict[str, Any]:
         return {
-            "held": self._held_before
-            if self._restored
-            else len(items)
-            if are_samples
-            else sum(map(count_samples, items)),
+            "held": self._held(),
             "drawn": self._drawn,
             "only_pass": self._only_pass,
             "draining": self._draining,

@@ -33,13 +33,10 @@ class Mixer(Stream):
         )
         if plan.strategy == "pinned" and not context.survey_width:
             source, position = plan.pin(context.position)
-            self._allowed, self._inner = (
-                np.eye(len(branches))[source],
-                replace(self._inner, position=position),
-            )
+            self._allowed = np.eye(len(branches))[source]
+            self._inner = replace(self._inner, position=position)
         self._streams = [open_chain(links, self._inner) for links in branches]
         live = [s for s, links in zip(self._streams, branches, strict=True) if not links[0].dormant]
-        live = live or self._streams
         self.divided = any(stream.divided for stream in live)
         self.has_payload = any(stream.has_payload for stream in live)
         self.per_rank_batches = any(stream.per_rank_batches for stream in live)
@@ -55,7 +52,7 @@ class Mixer(Stream):
 
     @property
     def _draws(self) -> int:
-        """Beside what this stream has yielded: draws before a resume, and of ended sources."""
+        """The other draws are those before a resume, and those that found a source ended."""
         return self._other_draws + sum(self._yielded)
 
     @property
