@@ -1,83 +1,86 @@
-"""What this release stored and yielded, which every later one must load and yield too.
-
-`python -m tests.test_golden FOLDER` writes such files, for a new format version.
-"""
+"""What a release stored, yielded and offered, which every later one must load, yield and offer."""
 
 import json
-import os
-import sys
-import tarfile
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pytest
 import webdataset as wds
 
 import pipeline as wp
-from tests.support.chains import chains, write_everything
-from tests.support.data import in_order, keys, ranks, take
+from tests.support import golden
+from tests.support.chains import chains
+from tests.support.data import assert_balanced, in_order, keys, ranks
+from tests.support.golden import HERE, SAVED_AT, layout, trace
 from tests.support.processes import ROOT, python
 
 GOLDEN = ROOT / "tests/golden/1"
-HERE = Path()  # the data's paths are relative, because a state remembers them
-SAVED_AT, STEPS = 5, 14
 
 
-def trace(item):
-    if isinstance(item, list):
-        return " ".join(map(trace, item))
-    return "|".join(
-        str(item[name]) for name in ("__key__", "__bucket__", "crop_box") if name in item
-    )
-
-
-def layout(data):
-    return ranks(data, 2, num_workers=2, steps=STEPS)
-
-
-def anonymous(member):
-    member.uname = member.gname = ""
-    return member
-
-
-def write(folder):
-    folder.mkdir(parents=True)
-    with TemporaryDirectory() as scratch, tarfile.open(folder / "data.tar.xz", "w:xz") as archive:
-        os.chdir(scratch)
-        write_everything(HERE)
-        wp.survey(in_order("a")).save("survey.json")
-        archive.add(".", filter=anonymous)
-        runs = {}
-        for name, data in chains(HERE).items():
-            runs[name] = {"orders": [], "states": []}
-            for loader in layout(data):
-                order = take(batches := iter(loader), SAVED_AT)
-                runs[name]["states"].append(loader.state_dict())
-                runs[name]["orders"].append([*map(trace, [*order, *batches])])
-    (folder / "runs.json").write_text(json.dumps(runs, indent=1) + "\n")
-
-
-def stored_runs():
-    return json.loads((GOLDEN / "runs.json").read_text())
+def stored(name):
+    return json.loads((GOLDEN / name).read_text())
 
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
-    with tarfile.open(GOLDEN / "data.tar.xz") as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("golden"), filter="data")
+    golden.unpack(GOLDEN, folder := tmp_path_factory.mktemp("golden"))
     return folder
 
 
-def test_stored_orders_and_states(unpacked, monkeypatch):
+@pytest.fixture(autouse=True)
+def in_the_data_folder(unpacked, monkeypatch):
     monkeypatch.chdir(unpacked)
-    built = chains(HERE)
-    for name, run in stored_runs().items():
-        fresh, resumed = layout(built[name])[1], layout(built[name])[1]
-        resumed.load_state_dict(run["states"][1])
-        assert [*map(trace, fresh)] == run["orders"][1], name
-        assert [*map(trace, resumed)] == run["orders"][1][SAVED_AT:], name
-        (elastic := wp.Loader(built[name])).load_state_dict(run["states"])
-        assert len(take(elastic, 3)) == 3
+
+
+def resumed(data, states, world_size, **options):
+    loaders = ranks(data, world_size, **options)
+    for loader in loaders:
+        loader.load_state_dict(states)
+    return loaders
+
+
+def assert_reproduced(data, run, trace):
+    fresh, restored = layout(data)[1], layout(data)[1]
+    restored.load_state_dict(run["states"][1])
+    assert [*map(trace, fresh)] == run["orders"][1]
+    assert [*map(trace, restored)] == run["orders"][1][SAVED_AT:]
+    (elastic,) = resumed(data, run["states"], 1, steps=3)
+    assert len(list(elastic)) == 3
+
+
+@pytest.mark.parametrize("name", stored("runs.json"))
+def test_stored_orders_and_states(name):
+    assert_reproduced(chains(HERE)[name], stored("runs.json")[name], trace)
+
+
+def test_a_stored_scepter_mix():
+    assert_reproduced(golden.scepter_job(), stored("scepter_mix.json"), golden.scepter_trace)
+
+
+@pytest.mark.parametrize("name", stored("finite.json"))
+def test_a_stored_state_gives_just_what_it_is_owed_on_any_layout(name):
+    run, data = stored("finite.json")[name], chains(HERE, passes=2)[name]
+    for world_size, workers in ((1, 2), (3, 0)):
+        loaders = resumed(data, run["states"], world_size, num_workers=workers)
+        assert sorted(keys(map(list, loaders))) == run["owed"].split()
+        assert all(assert_balanced(loader)["held"] == 0 for loader in loaders)
+
+
+def test_released_signatures_still_take_every_call():
+    current = golden.public_signatures()
+    for name, released in stored("interface.json")["signatures"].items():
+        assert name in current
+        if released is None:
+            continue
+        by_keyword, now = ("KEYWORD_ONLY", "VAR_KEYWORD"), current[name]
+        positional = [parameter for parameter in released if parameter[1] not in by_keyword]
+        assert now[: len(positional)] == positional, name
+        assert all(parameter in now for parameter in released), name
+        assert all(len(p) == 3 for p in now if p not in released), f"{name} needs a new argument"
+
+
+def test_released_commands_still_take_every_flag():
+    current = golden.command_flags()
+    for command, released in stored("interface.json")["flags"].items():
+        assert {flag: current[command].get(flag) for flag in released} == released, command
 
 
 def test_a_stored_index_and_survey(unpacked):
@@ -93,8 +96,8 @@ def test_a_stored_index_and_survey(unpacked):
 ONE_RANK = """
 import json, sys
 from tests.test_golden import *
-rank, finite = int(sys.argv[1]), chains(HERE, passes=1)
-orders = {name: [*map(trace, layout(data)[rank])] for name, data in chains(HERE).items()}
+rank, built, finite = int(sys.argv[1]), chains(HERE), chains(HERE, passes=1)
+orders = {name: [*map(trace, layout(built[name])[rank])] for name in stored("runs.json")}
 print(json.dumps([orders, keys(ranks(finite["mix of samples"], 2)[rank])]))
 """
 
@@ -105,10 +108,6 @@ def test_new_processes_agree_whatever_their_hash_seeds(unpacked):
         orders, share = json.loads(
             python("-c", ONE_RANK, rank, cwd=unpacked, PYTHONHASHSEED=str(rank + 1))
         )
-        assert orders == {name: run["orders"][rank] for name, run in stored_runs().items()}
+        assert orders == {name: run["orders"][rank] for name, run in stored("runs.json").items()}
         shares += share
     assert sorted(shares) == sorted(keys(in_order([unpacked / "a", unpacked / "b"])))
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]).resolve())

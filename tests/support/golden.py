@@ -1,0 +1,220 @@
+"""The jobs whose states and orders tests/golden holds, and the code that wrote those files.
+
+`python -m tests.support.golden FOLDER` writes the files that the folder lacks. Run it on the
+release that is to be pinned. It never rewrites a file.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tarfile
+from collections import Counter
+from inspect import GEN_CLOSED, getgeneratorstate, signature
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import webdataset as wds
+from PIL import Image
+
+import pipeline as wp
+from pipeline.cli.main import _parser
+from tests.support.chains import chains, write_everything
+from tests.support.data import (
+    RECORD_FIELDS,
+    TABLE,
+    encoded,
+    in_order,
+    keys,
+    ranks,
+    samples_of,
+    take,
+    tar_bytes,
+)
+
+HERE = Path()  # the data's paths are relative, because a state remembers them
+SAVED_AT, STEPS = 5, 14
+# What these two deliver depends on the layout: one skips and repeats, the other stops early.
+OWE_NO_FIXED_KEYS = ("balanced", "nested mix")
+
+
+def trace(item):
+    if isinstance(item, list):
+        return " ".join(map(trace, item))
+    return "|".join(
+        str(item[name]) for name in ("__key__", "__bucket__", "crop_box") if name in item
+    )
+
+
+def layout(data):
+    return ranks(data, 2, num_workers=2, steps=STEPS)
+
+
+def endless_run(data, trace=trace):
+    run = {"orders": [], "states": []}
+    for loader in layout(data):
+        order = take(batches := iter(loader), SAVED_AT)
+        run["states"].append(loader.state_dict())
+        run["orders"].append([*map(trace, [*order, *batches])])
+    return run
+
+
+def finite_run(data, stops=(1, 3)):
+    """Each rank's state after its number of steps, and the keys that the ranks gave after that."""
+    states, owed = [], []
+    for loader, stop in zip(ranks(data, 2, num_workers=2), stops, strict=True):
+        take(batches := iter(loader), stop)
+        assert getgeneratorstate(batches) != GEN_CLOSED, "the epoch is over already"
+        states.append(loader.state_dict())
+        owed += keys(batches)
+    return {"states": states, "owed": " ".join(sorted(owed))}
+
+
+def finite_runs():
+    return {
+        name: finite_run(data, (3, 3)) if name.startswith("late") else finite_run(data)
+        for name, data in chains(HERE, passes=2).items()
+        if name not in OWE_NO_FIXED_KEYS
+    }
+
+
+def scepter_job():
+    entries = {
+        "wide": {"data_name": "xy", "total": 10, "image_size": [8, 16], "list": ["one.txt"]},
+        "tall": {"data_name": "z", "total": 11, "image_type": "tall", "list": ["two.txt"]},
+    }
+    root = HERE / "lists/multi.json"
+    root.write_text(json.dumps({key: {**e, "index_level": 3} for key, e in entries.items()}))
+    source = wp.scepter_mix(
+        root,
+        2,
+        fields=RECORD_FIELDS,
+        multipliers={"xy": 2},
+        image_sizes={"tall": (16, 8)},
+        extra={"kind": "photo"},
+        source_extra={"z": {"kind": "art"}},
+        prompt_prefix="a ",
+        buffer=4,
+    )
+    return wds.DataPipeline(source, wp.fetch("img_path"), wp.decode_images("random"))
+
+
+def scepter_trace(batch):
+    names = ("__source__", "data_name", "kind", "prompt")
+    return " ".join("|".join([trace(s), *(s[name] for name in names)]) for s in batch)
+
+
+def drop_last_job():
+    return samples_of(HERE / "a", wp.shuffle(6), wp.bucket(TABLE, 5, drop_last=True), passes=6)
+
+
+def uneven_epochs_job():
+    return samples_of(HERE / "a", wp.shuffle(4), passes=1)
+
+
+def turned_job():
+    samples = samples_of(HERE / "turned.tar", passes=2)
+    return samples.compose(wp.bucket(TABLE, 2, sync=wp.survey(samples), buffer=6))
+
+
+def turned_shard():
+    """Wide images, a third of which only their XMP turns upright."""
+    turn = {"xmp": b'<x tiff:Orientation="6"/>'}
+    return tar_bytes(
+        (f"t{n}.jpg", encoded(Image.new("RGB", (16, 8)), **({} if n % 3 else turn)))
+        for n in range(16)
+    )
+
+
+def fixed_later():
+    """States of the chains whose order, or whose resume, a later fix had to change."""
+    runs = {"turned": finite_run(turned_job(), (1, 2))}
+    for name, data, steps in (
+        ("drop_last", drop_last_job(), 4),
+        ("uneven epochs", uneven_epochs_job(), 20),
+    ):
+        loaders = ranks(data, 2, steps=steps)
+        seen = Counter(key for loader in loaders for key in keys(loader))
+        runs[name] = {"states": [loader.state_dict() for loader in loaders], "seen": seen}
+    return runs
+
+
+def parameters(function):
+    return [
+        [p.name, p.kind.name, *([] if p.default is p.empty else [repr(p.default)])]
+        for p in signature(function).parameters.values()
+    ]
+
+
+def public_signatures():
+    """Of every public name and method. The attributes of stages are private."""
+    found = {}
+    for name in wp.__all__:
+        value = getattr(wp, name)
+        found[name] = None if name in ("PipelineError", "Survey") else parameters(value)
+        for member in dir(value) if name in ("Buckets", "Loader", "Survey") else ():
+            if not member.startswith("_"):
+                method = getattr(value, member)
+                found[f"{name}.{member}"] = parameters(method) if callable(method) else None
+    return found
+
+
+def command_flags():
+    """For each command, how many values each argument takes, and its default."""
+    (commands,) = (a for a in _parser()._actions if isinstance(a, argparse._SubParsersAction))
+    found = {}
+    for name, command in commands.choices.items():
+        flags = found[name] = {"positional": []}
+        for action in command._actions:
+            if not action.option_strings:
+                flags["positional"].append([action.nargs, action.default])
+            for flag in action.option_strings:
+                # The default of --jobs depends on the machine.
+                flags[flag] = [action.nargs, None if flag == "--jobs" else action.default]
+    return found
+
+
+def anonymous(member):
+    member.uname = member.gname = ""
+    return member
+
+
+def write_data(path):
+    with TemporaryDirectory() as scratch, tarfile.open(path, "w:xz") as archive:
+        os.chdir(scratch)
+        write_everything(HERE)
+        wp.survey(in_order("a")).save("survey.json")
+        archive.add(".", filter=anonymous)
+
+
+def unpack(folder, target):
+    with tarfile.open(folder / "data.tar.xz") as archive:
+        archive.extractall(target, filter="data")
+    (target / "turned.tar").write_bytes((folder / "turned.tar").read_bytes())
+
+
+DOCUMENTS = {
+    "runs.json": lambda: {name: endless_run(data) for name, data in chains(HERE).items()},
+    "finite.json": finite_runs,
+    "scepter_mix.json": lambda: endless_run(scepter_job(), scepter_trace),
+    "fixed_later.json": fixed_later,
+    "interface.json": lambda: {"signatures": public_signatures(), "flags": command_flags()},
+}
+
+
+def write(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / "data.tar.xz").exists():
+        write_data(folder / "data.tar.xz")
+    if not (folder / "turned.tar").exists():
+        (folder / "turned.tar").write_bytes(turned_shard())
+    with TemporaryDirectory() as scratch:
+        unpack(folder, Path(scratch))
+        os.chdir(scratch)
+        for name, make in DOCUMENTS.items():
+            if not (folder / name).exists():
+                (folder / name).write_text(json.dumps(make(), indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]).resolve())
