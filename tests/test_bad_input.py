@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import struct
 import tarfile
 import zlib
@@ -95,6 +96,13 @@ def test_a_mutated_image_is_bucket_sized_or_refused(data):
         for (sample,) in source.compose(wp.bucket(TABLE, 1), wp.decode_images()):
             assert sample["image"].shape == (3, *sample["__bucket__"])
             assert sample.get("__filler__") or sample["original_size"] == upright_size(data)
+
+
+def test_no_image_makes_a_native_decoder_kill_the_process():
+    mutations = os.environ.get("IMAGE_MUTATIONS", 12)
+    program = "-m", "tests.programs.mutated_images", mutations
+    outcomes = json.loads(python(*program, WDS_PIPELINE_MAX_PIXELS="1000000"))
+    assert outcomes["image"] > 500 and outcomes["broken"] > 500
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 import io
 import logging
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image, ImageDraw, ImageOps
 import pipeline as wp
 from benchmarks import data as photos
 from tests.support.data import TABLE, assert_balanced, encoded, image_bytes, keys, take
+from tests.support.jpegs import BASELINE, EXTENDED, LOSSLESS, PROGRESSIVE, flat_jpeg
 
 
 def source(*images, field="jpg"):
@@ -106,6 +108,19 @@ def test_scaled_decoding_keeps_photos_and_text_at_35_db():
 )
 def test_every_kind_of_colour_becomes_rgb(image, expected):
     assert np.abs(pixels(decoded(image, background=(0, 0, 255))) - np.array(expected)).max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("frame", "sampling"),
+    [
+        (LOSSLESS, "111111"),
+        (LOSSLESS, "11"),
+        *product((BASELINE, EXTENDED, PROGRESSIVE), ("22", "221111", "221212", "311111")),
+    ],
+)
+def test_every_kind_of_jpeg_is_scaled_to_its_bucket(frame, sampling):
+    sample = decoded(flat_jpeg(frame, sampling), wp.Buckets([(128, 128)]))
+    assert pixels(sample).shape == (128, 128, 3) and (pixels(sample) == 128).all()
 
 
 def test_public_images(shared):

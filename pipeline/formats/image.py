@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import simplejpeg
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import interpolate
@@ -12,7 +11,8 @@ from torch.nn.functional import interpolate
 from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import Size
-from pipeline.formats.image_header import JPEG, opened, read_header
+from pipeline.formats.image_header import opened, read_header
+from pipeline.formats.jpeg import decode_scaled, reduced
 from pipeline.planning import crop
 from pipeline.planning.crop import Box
 
@@ -40,7 +40,7 @@ def decode(
     target = crop.turned(bucket or size, orientation)
     reduction = min((box[3] - box[1]) / target[0], (box[2] - box[0]) / target[1])
     pixels, factor = _pixels(data, stored, reduction if scaled_decode else 1, background)
-    if pixels.shape[:2] != _reduced(stored, factor):
+    if pixels.shape[:2] != reduced(stored, factor):
         raise BrokenSample(f"its header says {stored}, but it decodes to {pixels.shape[:2]}")
     box = crop.aligned(box, stored, factor)
     left, top, right, bottom = (edge // factor for edge in box)
@@ -55,7 +55,7 @@ def _pixels(data: bytes, size: Size, reduction: float, background: Colour) -> tu
         # One step less has about a tenth of the error, so there may be no point in trying it.
         if factor > 1 and (factor > reduction or (error := error / 10) > _TOLERATED_ERROR):
             continue
-        pixels = _fast_jpeg(data, size, factor)
+        pixels = decode_scaled(data, size, factor)
         if pixels is None:
             break
         if (
@@ -80,25 +80,6 @@ def _error_of_scaling(pixels: Pixels, factor: int, reduction: float) -> float:
     across = twice - green[1:-1:7, :-2:5] - green[1:-1:7, 2::5]
     curvature = float((down * down + across * across).mean())
     return curvature * factor / 150 / (reduction / factor) ** 4
-
-
-def _reduced(size: Size, factor: int) -> Size:
-    return -(-size[0] // factor), -(-size[1] // factor)
-
-
-def _fast_jpeg(data: bytes, size: Size, factor: int) -> Pixels | None:
-    """None for anything unusual, CMYK and harmless damage included: Pillow judges those."""
-    if not data.startswith(JPEG):
-        return None
-    height, width = _reduced(size, factor)
-    try:
-        *stated, colours, _ = simplejpeg.decode_jpeg_header(data)
-        if colours in ("CMYK", "YCCK") or tuple(stated) != size:
-            return None
-        pixels: Pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
-    except (ValueError, KeyError):
-        return None
-    return pixels if pixels.shape[:2] == (height, width) else None
 
 
 def _any_format(data: bytes, background: Colour) -> Pixels:
