@@ -1,14 +1,30 @@
 import errno
 import multiprocessing
 import os
+import shutil
 import signal
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+from zlib import crc32
 
+import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 import pipeline as wp
+from pipeline.core.seeds import digest
 from pipeline.storage.cache import DiskCache
-from tests.support.data import in_order, plain, samples_of, write_shards
+from tests.support.data import (
+    in_order,
+    keys,
+    plain,
+    samples_of,
+    take,
+    tar_bytes,
+    write_index,
+    write_shards,
+)
+from tests.support.s3 import storage_at
 from tests.support.servers import Files
 
 
@@ -75,3 +91,122 @@ def test_a_full_disk_only_turns_caching_off(server, tmp_path):
     (cache / "block.partial").symlink_to("/dev/full")
     with pytest.warns(UserWarning, match=f"is off.*{os.strerror(errno.ENOSPC)}"):
         assert plain(list(in_order(server.shards, {"cache_dir": cache}))) == server.expected
+
+
+class Downloads(Files):
+    """Picks the file by the query, and derives its ETag from the size, as some servers do."""
+
+    def answer(self, request):
+        request.headers.pop("if-match", None)
+        number = parse_qs(urlsplit(request.path).query)["id"][0]
+        status, headers, body = super().answer(request._replace(path=f"/{number}.tar"))
+        return status, headers | {"etag": '"of one size"'}, body
+
+
+def write_twins(folder):
+    """Two shards of one size."""
+    folder.mkdir()
+    for name in "12":
+        (folder / f"{name}.tar").write_bytes(tar_bytes((f"{name}{n}.txt", b"x") for n in "abc"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "signing",
+    [
+        "X-Amz-Date={0}&X-Amz-Credential={0}&X-Amz-Signature={0}",
+        "OSSAccessKeyId=k&Expires={0}&Signature={0}",
+        "se={0}&sp=r&sig={0}",
+    ],
+)
+def test_the_query_tells_objects_apart_but_a_new_signature_does_not(tmp_path, signing):
+    storage = {"cache_dir": tmp_path / "cache"}
+    with Downloads(write_twins(tmp_path / "data")) as server:
+        for signed_at in ("monday", "tuesday"):
+            server.requests.clear()
+            for number in "12":
+                url = f"{server.url}/download?id={number}&{signing.format(signed_at)}"
+                assert keys(in_order(url, storage)) == [number + letter for letter in "abc"]
+        assert not server.gets()
+
+
+def test_one_key_on_two_endpoints_is_two_objects(tmp_path):
+    class Store(Downloads):
+        def answer(self, request):
+            return super().answer(request._replace(path=f"/?id={self.number}"))
+
+    folder = write_twins(tmp_path / "data")
+    with Store(folder) as one, Store(folder) as other:
+        for server, server.number in ((one, "1"), (other, "2")):
+            storage = storage_at(server.port, cache_dir=tmp_path / "cache")
+            assert keys(in_order("s3://bucket/a.tar", storage))[0] == f"{server.number}a"
+
+
+class Terse(LocalFileSystem):
+    """A store that tells a file's size, and a hash of it under the name that it is given."""
+
+    protocol = "terse"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("terse://"))
+
+    def info(self, path, **options):
+        data, name = Path(self._strip_protocol(path)).read_bytes(), self.storage_options["says"]
+        version = "long ago" if name == "created" else f"{crc32(data)}"
+        return {"name": path, "type": "file", "size": len(data), name: version}
+
+
+fsspec.register_implementation("terse", Terse)
+
+
+@pytest.mark.parametrize(
+    ("says", "is_cached"),
+    [("blob_id", True), ("xet_hash", True), ("created", False), ("unheard_of", False)],
+)
+def test_a_store_with_an_odd_version_or_none_gives_fresh_bytes(tmp_path, recwarn, says, is_cached):
+    folder = write_twins(tmp_path / "data")
+    url, storage = f"terse://{folder}/1.tar", {"cache_dir": tmp_path / "cache", "says": says}
+    assert keys(in_order(url, storage))[0] == "1a"
+    shutil.copy(folder / "2.tar", folder / "1.tar")
+    assert keys(in_order(url, storage))[0] == "2a"
+    assert bool(list(tmp_path.glob("cache/*.block"))) == is_cached
+    assert any("none is cached" in str(warning.message) for warning in recwarn) != is_cached
+
+
+def test_a_state_knows_its_shard_where_name_and_version_do_not(tmp_path):
+    def resume(then, now, storage=None, between=lambda: None):
+        take(loader := wp.Loader(in_order(then, storage)), 1)
+        between()
+        (resumed := wp.Loader(in_order(now, storage))).load_state_dict(loader.state_dict())
+        return keys(resumed)
+
+    folder = write_twins(tmp_path / "data")
+    with Downloads(folder) as server:
+        url = f"{server.url}/download?id="
+        assert resume(f"{url}1&token=old", f"{url}1&token=new") == ["1b", "1c"]
+        with pytest.raises(wp.PipelineError, match="was replaced"):
+            resume(f"{url}1", f"{url}2")
+    url, storage = f"terse://{folder}/1.tar", {"says": "unheard_of"}
+    assert resume(url, url, storage) == ["1b", "1c"]
+    with pytest.raises(wp.PipelineError, match="was replaced"):
+        resume(url, url, storage, lambda: shutil.copy(folder / "2.tar", folder / "1.tar"))
+
+
+@pytest.mark.parametrize("says", ["blob_id", "unheard_of"])
+def test_a_state_from_when_we_knew_no_version_of_its_store_loads(tmp_path, says):
+    data = in_order(f"terse://{write_twins(tmp_path / 'data')}/1.tar", {"says": says})
+    with pytest.MonkeyPatch.context() as as_released:
+        as_released.setattr("pipeline.stages.reading.revival._tag_of", lambda _: digest("")[:8])
+        take(loader := wp.Loader(data), 1)
+    (resumed := wp.Loader(data)).load_state_dict(loader.state_dict())
+    assert keys(resumed) == ["1b", "1c"]
+
+
+def test_index_redoes_a_sidecar_that_no_version_vouches_for(tmp_path):
+    folder = write_twins(tmp_path / "data")
+    for _ in range(2):
+        options = "--output", tmp_path / "out", "--storage", '{"says": "unheard_of"}'
+        write_index(f"terse://{folder}/1.tar", *options)
+        shutil.copy(folder / "2.tar", folder / "1.tar")
+    assert '"2a"' in (tmp_path / "out/1.tar.index.json").read_text()

@@ -39,7 +39,7 @@ def index_shard(
         if path := local_path(shard.url):
             tag += f"-{os.stat(path).st_mtime_ns}"  # the tag alone covers only a file's two ends
         sidecar, content = _existing(sidecar_at), Content(file)
-        is_current = sidecar and (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
+        is_current = tag and sidecar and (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
         if not sidecar or not is_current or list(sidecar.fields) != list(fields):
             source = content if data is None else Content(open_file(replace(shard, content=data)))
             sidecar = Sidecar(size, tag)

@@ -11,7 +11,11 @@ from pipeline.core.errors import StorageError
 from pipeline.storage.transport import Refusal, Reply, Transport
 
 T = TypeVar("T")
-_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "mtime", "last_modified", "created")
+# Saved states hold a digest of the first that is found, so new names go at the end.
+_VERSION_KEYS = (
+    *("ETag", "etag", "generation", "md5Hash", "mtime", "last_modified"),
+    *("blob_id", "xet_hash", "lfs", "LastModified"),
+)
 
 
 class Generic(Transport):
@@ -69,5 +73,7 @@ def _headers(files: Any, path: str) -> dict[str, str]:
     info = files.info(path)
     if info["type"] == "directory":
         raise FileNotFoundError(path)
-    tag = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    # Elsewhere a file that is overwritten may keep the time of its creation.
+    keys = ("created",) if files.protocol == "memory" else _VERSION_KEYS
+    tag = next((str(info[key]) for key in keys if info.get(key)), "")
     return {"content-length": str(info["size"]), "etag": tag, "accept-ranges": "bytes"}

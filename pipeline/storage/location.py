@@ -14,6 +14,7 @@ from pipeline.core.errors import ArgumentError, DataError, NotFound
 _SCHEME = re.compile(r"(pipe):|([A-Za-z][\w+.-]+)(?:://|::)")
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
+SECRET_OPTION = re.compile("key|secret|token|pass|auth", re.I)
 
 
 def scheme_of(url: str) -> str:
@@ -65,9 +66,7 @@ def _secrets(options: Mapping[str, Any]) -> list[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             found += _secrets(value)
-        elif (
-            isinstance(value, str) and value and re.search("key|secret|token|pass|auth", name, re.I)
-        ):
+        elif isinstance(value, str) and value and SECRET_OPTION.search(name):
             found.append(value)
     return found
 

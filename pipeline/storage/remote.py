@@ -1,6 +1,7 @@
 """A file on a remote store: versioned ranges, through the disk cache if there is one."""
 
 import asyncio
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
@@ -10,6 +11,7 @@ from fsspec.asyn import get_loop
 from pipeline.core.errors import NotFound
 from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache
 from pipeline.storage.file import HEAD_BYTES, File, Info
+from pipeline.storage.identity import identity
 from pipeline.storage.location import Location
 from pipeline.storage.read_ahead import read_ahead
 from pipeline.storage.transfer import Transfer, Version, find_version
@@ -41,15 +43,23 @@ class RemoteObject:
         stop = offset + length if size < 0 else min(offset + length, size)
         if stop <= offset:
             return b""
-        if storage.cache_dir is None or size < 0:
+        if storage.cache_dir is None or not self._can_be_cached():
             return await self._download(offset, stop)
         cache = disk_cache(storage.cache_dir, storage.cache_bytes)
         numbers = range(offset // BLOCK_BYTES, (stop - 1) // BLOCK_BYTES + 1)
         blocks = [await self._block(cache, number) for number in numbers]
         return b"".join(blocks)[offset % BLOCK_BYTES :][: stop - offset]
 
+    def _can_be_cached(self) -> bool:
+        """Without a version, nothing would tell us that the object has been replaced."""
+        if not self.version.tag:
+            store = "/".join(self.location.name.split("/")[:3])
+            message = f"{store} gives no version of its files, such as an ETag, so none is cached"
+            warnings.warn(message, stacklevel=1)
+        return bool(self.version.tag) and self.version.size >= 0
+
     async def _block(self, cache: DiskCache, number: int) -> bytes:
-        key = self.location.name, self.version.size, self.version.tag, number
+        key = identity(self.location), self.version.size, self.version.tag, number
         # Locked, so that neighbouring reads download a block that they share only once.
         async with self._loading.setdefault(number, asyncio.Lock()):
             data = await asyncio.to_thread(cache.get, key)

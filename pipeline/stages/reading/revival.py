@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from zlib import crc32
 
 from pipeline.core.errors import DataError, StateError, log
 from pipeline.core.sample import ADDRESS, Address, Piece, Sample, Visit
@@ -13,11 +14,13 @@ from pipeline.core.threads import concurrently
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.file import File
 
+_NO_VERSION = digest("")[:8]
+
 
 def stamped(visit: Visit, file: File) -> tuple[Visit, bool]:
     """The visit with the file's version, and whether offsets noted before still hold."""
-    size, tag = file.info.size, digest(file.info.tag)[:8]
-    if visit.tag and (size, tag) != (visit.size, visit.tag):
+    size, tag = file.info.size, _tag_of(file)
+    if visit.tag and (size != visit.size or not _may_be_the_same(visit.tag, tag)):
         what = "another content" if size == visit.size else f"{size} bytes, not {visit.size}"
         raise StateError(
             f"{file.name} was replaced since the state was saved: it has {what}. "
@@ -28,6 +31,24 @@ def stamped(visit: Visit, file: File) -> tuple[Visit, bool]:
     if not offsets_hold:
         log.warning("%s was replaced since the state was saved", file.name)
     return replace(visit, size=size, tag=tag, location=file.location), offsets_hold
+
+
+def _tag_of(file: File) -> str:
+    """Eight digits for the store's version, and eight for the first bytes if that proves little.
+
+    Shards that differ only in their query have one name, and may have one ETag too.
+    """
+    version = digest(file.info.tag)[:8]
+    if file.info.tag and "?" not in file.location.url:
+        return version
+    return f"{version}{crc32(file.info.head):08x}"
+
+
+def _may_be_the_same(saved: str, current: str) -> bool:
+    if len(saved) == len(current) > 8:
+        return saved == current
+    # Release 0.1 saved the version alone, and found it under other names on some stores.
+    return saved[:8] == current[:8] or _NO_VERSION in (saved, current[:8])
 
 
 def revive_samples(

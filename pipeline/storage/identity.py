@@ -1,0 +1,46 @@
+"""Which object a remote location stands for, however it was signed and whoever asks."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from pipeline.storage.location import SECRET_OPTION, Location, is_web
+
+_SIGNATURE = re.compile(r"(x-(amz|goog|oss)-)?signature|sig")
+# What S3, Cloud Storage, OSS, CloudFront and Azure put in a query beside the signature.
+_SIGNING = re.compile(
+    r"(x-(amz|goog|oss)-)?"
+    r"(signature(-version)?|algorithm|credential|date|expires|signedheaders|security-token)"
+    r"|(aws|oss)accesskeyid|googleaccessid|policy|key-pair-id"
+    r"|sig|se|st|sp|sv|sr|si|spr|sip|srt|ss|sk(oid|tid|t|e|s|v)"
+)
+_STORE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "OSS_ENDPOINT")
+
+
+def identity(location: Location) -> tuple[Any, ...]:
+    """Equal for two locations only if they name one object. It may hold secrets, so hash it.
+
+    Whatever we do not know to be a credential counts: that costs a download at worst, whereas
+    leaving out too much serves one object's bytes for another's.
+    """
+    options = _without_credentials(location.storage.options)
+    if not is_web(location.url):
+        return location.url, options, [os.environ.get(name) for name in _STORE_VARIABLES]
+    url = urlsplit(location.url)
+    query = [(part.partition("=")[0].lower(), part) for part in url.query.split("&") if part]
+    is_signed = any(_SIGNATURE.fullmatch(name) for name, _ in query)
+    kept = [part for name, part in query if not (is_signed and _SIGNING.fullmatch(name))]
+    kept.append(repr(location.storage.options.get("params")))  # which aiohttp adds to the query
+    return url.scheme, url.username, url.netloc.rpartition("@")[2], url.path, kept, options
+
+
+def _without_credentials(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """The plain options, such as an endpoint or a revision. Objects differ in every process."""
+    return sorted(
+        (str(name), _without_credentials(value) if isinstance(value, Mapping) else value)
+        for name, value in options.items()
+        if isinstance(value, (Mapping, str, int, float))
+        and (isinstance(value, Mapping) or not SECRET_OPTION.search(str(name)))
+    )
