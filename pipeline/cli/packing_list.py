@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.sample import Sample, Visit, field_names
-from pipeline.formats.image_header import EXTENSIONS
+from pipeline.formats.kinds import IMAGE_EXTENSIONS as EXTENSIONS
 from pipeline.formats.tar_names import is_metadata
 from pipeline.storage.location import Location
 

@@ -12,10 +12,14 @@ from PIL import Image, UnidentifiedImageError
 
 from pipeline.core.errors import BrokenSample
 from pipeline.core.sample import Sample, Size
+from pipeline.formats.kinds import (
+    IMAGE_EXTENSIONS,
+    UNDECODABLE_IMAGES,
+    cannot_decode,
+    field_extension,
+    media_extension,
+)
 
-EXTENSIONS = frozenset(
-    ("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "gif", "bmp", "tif", "tiff")
-) | {"avif", "jp2", "ppm", "pgm", "pbm"}
 JPEG = b"\xff\xd8\xff"
 _PNG = b"\x89PNG\r\n\x1a\n"
 _MAGIC = (JPEG, _PNG, b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
@@ -35,7 +39,9 @@ def image_fields(sample: Sample) -> list[str]:
         name
         for name, value in sample.items()
         if type(value) is bytes
-        and (name in EXTENSIONS or ("." in name and name.rpartition(".")[2] in EXTENSIONS))
+        and (
+            name in IMAGE_EXTENSIONS or ("." in name and field_extension(name) in IMAGE_EXTENSIONS)
+        )
     ]
     return found or [
         name
@@ -131,6 +137,8 @@ def opened(data: bytes) -> Iterator[Image.Image]:
             with Image.open(io.BytesIO(data), formats=_formats()) as image:
                 yield image
     except UnidentifiedImageError:
+        if (extension := media_extension(data) or "") in UNDECODABLE_IMAGES:
+            raise BrokenSample(f"it is {cannot_decode(extension)}") from None
         raise BrokenSample(f"not a readable image; it begins with {data[:16]!r}") from None
     except Exception as error:  # Pillow's decoders raise nearly anything
         raise BrokenSample(f"a broken image ({error})") from None

@@ -1,16 +1,24 @@
 """The `decode_images` stage."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from PIL.Image import Image
 
 from pipeline.core.arguments import one_of, whole
 from pipeline.core.converting import Converting
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError
-from pipeline.core.sample import BUCKET, Sample, Size, field_names, label, sample_seed
+from pipeline.core.limits import PIXELS
+from pipeline.core.sample import BUCKET, Sample, Size, as_sample, label, sample_seed
 from pipeline.core.stage import Context, Stage, Stream
 from pipeline.formats.image import Colour, Decoded, decode
 from pipeline.formats.image_header import image_fields
+from pipeline.formats.kinds import IMAGE_EXTENSIONS, field_extension
+from pipeline.stages.decoding.missing_images import MissingImages, lack_of_image
+
+_GEOMETRY = ("original_size", "crop_top_left", "crop_box")
 
 
 class decode_images(Stage):
@@ -52,9 +60,21 @@ class _Decoding(Converting):
     def __init__(self, stage: decode_images, upstream: Stream, context: Context) -> None:
         super().__init__(upstream, context)
         self._stage = stage
+        self._missing = MissingImages(stage.field)
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self.upstream:
+            is_batch = isinstance(item, list)
+            samples = [as_sample(s, "decode_images()") for s in (item if is_batch else [item])]
+            self._missing.check(samples, [bool(self._field_of(s)) for s in samples], is_batch)
+            if (converted := self.convert_item(item, self.convert)) is not None:
+                yield converted
 
     def convert(self, sample: Sample) -> Sample:
         stage, field, place = self._stage, self._field_of(sample), 0.5
+        if field is None:
+            raise BrokenSample(lack_of_image(sample, stage.field))
+        _check_names_are_free(sample, field)
         if stage.crop == "random":
             place = sample_seed(sample, stage.seed, "crop", self.context.epoch) / 2**64
         decoded = decode(
@@ -62,19 +82,26 @@ class _Decoding(Converting):
         )
         return _with_image(sample, [field], decoded)
 
-    def _field_of(self, sample: Sample) -> str:
+    def _field_of(self, sample: Sample) -> str | None:
+        """Where the encoded image is, or None if the sample lacks one."""
         wanted = self._stage.field
         found = image_fields(sample) if wanted is None else [wanted] * (wanted in sample)
         if len(found) > 1:
             raise DataError(f"{label(sample)} has several images, {found}. Choose one with field=.")
-        if not found and self.has_payload:
-            raise BrokenSample(f"it has no encoded {wanted or 'image'} among {field_names(sample)}")
-        if not found or not isinstance(sample[found[0]], bytes):
+        if found and isinstance(sample[found[0]], bytes):
+            return found[0]
+        if not self.has_payload or (found and isinstance(sample[found[0]], str)):
             raise ArgumentError(
                 f"decode_images() needs encoded bytes, and {label(sample)} has none. Put fetch() "
-                "before it if samples are addresses, and do not decode the image earlier."
+                "before it, and name the field that fetch() fills, or none."
             )
-        return found[0]
+        if early := found or (_decoded_fields(sample) if wanted is None else []):
+            raise ArgumentError(
+                f"decode_images() needs encoded bytes, but the {early[0]} of {label(sample)} is "
+                f"a {type(sample[early[0]]).__name__} already. Remove the stage that decodes it "
+                "earlier, such as wds.decode()."
+            )
+        return None
 
     def blank(self, sample: Sample) -> Sample:
         height, width = size = _size_of(sample) or (64, 64)
@@ -85,9 +112,39 @@ class _Decoding(Converting):
         )
 
 
+def _decoded_fields(sample: Sample) -> list[str]:
+    return [
+        name
+        for name, value in sample.items()
+        if isinstance(value, Image)
+        or (
+            isinstance(value, (torch.Tensor, np.ndarray))
+            and (name == "image" or field_extension(name) in IMAGE_EXTENSIONS)
+        )
+    ]
+
+
+def _check_names_are_free(sample: Sample, field: str) -> None:
+    # Text in `image` is the path that fetch() has followed, and the picture takes its place.
+    taken = ["image"] * (field != "image" and not isinstance(sample.get("image", ""), str))
+    geometry = [name for name in _GEOMETRY if name in sample]
+    # These describe `image`. Once that has been renamed, they go on to describe the next.
+    if 0 < len(geometry) < len(_GEOMETRY) and not any(map(torch.is_tensor, sample.values())):
+        taken += geometry
+    if taken:
+        raise ArgumentError(
+            f"decode_images() would overwrite the {taken[0]} of {label(sample)}. Rename that field "
+            "before it, with wds.rename(), or with map_samples() inside batches."
+        )
+
+
 def _size_of(sample: Sample) -> Size | None:
     bucket = sample.get(BUCKET)
-    return None if bucket is None or isinstance(bucket, str) else (bucket[0], bucket[1])
+    if bucket is None or isinstance(bucket, str):
+        return None
+    if (pixels := bucket[0] * bucket[1]) > PIXELS.value:
+        PIXELS.check(pixels, f"The pixels of {bucket}, the bucket of {label(sample)}")
+    return bucket[0], bucket[1]
 
 
 def _with_image(sample: Sample, replaced: list[str], decoded: Decoded) -> Sample:

@@ -1,7 +1,6 @@
 """The `fetch` stage."""
 
 import asyncio
-import posixpath
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -15,6 +14,7 @@ from pipeline.core.errors import ArgumentError, BrokenSample, DataError, NotFoun
 from pipeline.core.limits import MEMBER_BYTES, SAMPLE_BYTES
 from pipeline.core.sample import Sample, address_of, as_sample, field_names, label
 from pipeline.core.stage import Context, Report, Stage, Stream
+from pipeline.formats.kinds import extension_of
 from pipeline.formats.sidecar import checksum
 from pipeline.formats.tar import sample_at
 from pipeline.stages.read_addresses import stale_sidecar
@@ -174,13 +174,20 @@ class _Fetching(Converting):
                 f"{error}. To go on without it, pass fetch(missing='replace')."
             ) from None
         if self._stage.field is None:
-            return sample | _members(sample, data)
+            return _with_members(sample, data)
         self._largest = max(self._largest, len(data))
-        extension = posixpath.splitext(self._object_of(sample).name)[1]
-        return sample | {extension[1:].lower() or "bin": data}
+        name = extension_of(self._object_of(sample).name) or "bin"
+        if name in sample and name != self._stage.field:
+            raise ArgumentError(
+                f"fetch({self._stage.field!r}) would overwrite the {name} of {label(sample)}. "
+                "Rename that field before it, with wds.rename(), or with map_samples() inside "
+                "batches."
+            )
+        return sample | {name: data}
 
 
-def _members(sample: Sample, data: bytes) -> Sample:
+def _with_members(sample: Sample, data: bytes) -> Sample:
+    """A field that the user has set wins over the member, as it would after `read_tars`."""
     visit, _, _, index = address = address_of(sample)
     url = visit.location.name
 
@@ -193,4 +200,8 @@ def _members(sample: Sample, data: bytes) -> Sample:
         raise stale_sidecar(url, str(error).rstrip(".")) from None
     if checksum(found) != visit.indexed.checksums[index]:
         raise stale_sidecar(url, f"{sample['__key__']!r} has other bytes")
-    return {name: found[name] for name in ("__key__", *field_names(found))}
+    return sample | {
+        name: found[name]
+        for name in ("__key__", *field_names(found))
+        if name not in sample or visit.indexed.gave(index, name, sample[name])
+    }

@@ -55,6 +55,17 @@ class Indexed(NamedTuple):
 
     tag: str
     checksums: Sequence[int]
+    hashes: Mapping[str, Sequence[int]]  # of the copied values, which would take far more memory
+
+    @staticmethod
+    def of(sidecar: Sidecar, tag: str) -> "Indexed":
+        columns = {**sidecar.fields, "__key__": sidecar.keys}
+        hashes = {name: array("q", map(hash, map(repr, c))) for name, c in columns.items()}
+        return Indexed(tag, array("I", sidecar.checksums), hashes)
+
+    def gave(self, index: int, name: str, value: Any) -> bool:
+        """Whether this is still the value that the sidecar gave the sample."""
+        return name in self.hashes and self.hashes[name][index] == hash(repr(value))
 
 
 def stale_sidecar(shard: str, why: str) -> DataError:
@@ -81,7 +92,7 @@ class _IndexedTar(Shard):
             raise NotFound(f"{error}. Write the sidecars with `wds-pipeline index`.") from None
         if sidecar.shard_bytes != visit.size:
             raise stale_sidecar(self.file.name, f"{visit.size} bytes, not {sidecar.shard_bytes}")
-        visit.indexed = Indexed(self.file.info.tag, array("I", sidecar.checksums))
+        visit.indexed = Indexed.of(sidecar, self.file.info.tag)
         return sidecar
 
     def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:

@@ -9,6 +9,7 @@ from pipeline.core.errors import DataError
 from pipeline.core.sample import Sample, field_names, label
 from pipeline.core.stage import Context, Stream
 from pipeline.formats.image_header import image_fields
+from pipeline.formats.kinds import has_video
 from pipeline.formats.sizes import size_of_decoded
 from pipeline.planning.borrowing import by_nearness, fair_parts, offers, without_tiny
 from pipeline.stages.bucketing.holding import SIZES_REMEMBERED, Options
@@ -96,7 +97,7 @@ class Borrowing(Scheduled):
     def _check_croppable(self, entries: list[Entry]) -> None:
         if self.has_payload and len(self.rules.buckets.sizes) > 1:
             for _, _, sample, *_ in entries:
-                if not (image_fields(sample) or size_of_decoded(sample) or _has_video(sample)):
+                if not (image_fields(sample) or size_of_decoded(sample) or has_video(sample)):
                     why = f"{label(sample)}, with no image among {field_names(sample)},"
                     raise DataError(CANNOT_BORROW.format(why))
 
@@ -116,7 +117,3 @@ class Borrowing(Scheduled):
                 "the shards better (`wds-pipeline pack` does), or split late.",
                 stacklevel=1,
             )
-
-
-def _has_video(sample: Sample) -> bool:
-    return any(name.endswith(("mp4", "webm", "mkv", "mov", "avi")) for name in sample)

@@ -8,6 +8,7 @@ from pipeline.core.arguments import function_name
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.sample import Sample, Size, field_names, label
 from pipeline.formats.image_header import upright_size
+from pipeline.formats.kinds import undecodable_image
 from pipeline.formats.sizes import as_size, size_of_decoded, size_of_image, stated_size
 
 SizeSource = str | Callable[[Sample], Any] | None
@@ -32,7 +33,7 @@ class Measure:
         if self.size is None:
             return size_of_image(sample) or size_of_decoded(sample) or stated_size(sample)
         if isinstance(self.size, str):
-            return upright_size(sample[self.size]) if self.size in sample else None
+            return _size_of_field(sample, self.size)
         found = self.size(sample)
         try:
             return None if found is None else as_size(*found)
@@ -47,6 +48,20 @@ class Measure:
         return as_group(sample[self.by] if isinstance(self.by, str) else self.by(sample))
 
 
+def _size_of_field(sample: Sample, field: str) -> Size | None:
+    image = sample.get(field)
+    if image is None:
+        return None
+    if isinstance(image, bytes):
+        return upright_size(image)
+    if size := size_of_decoded({field: image}):
+        return size
+    raise ArgumentError(
+        f"size={field!r} must name an image, but in {label(sample)} it is a "
+        f"{type(image).__name__}. Give a function that returns (height, width)."
+    )
+
+
 def as_group(value: Any) -> Hashable:
     """JSON has no tuples, so lists stand for them."""
     if isinstance(value, (list, tuple)):
@@ -57,6 +72,8 @@ def as_group(value: Any) -> Hashable:
 
 
 def unsized(sample: Sample) -> DataError:
+    if why := undecodable_image(sample):
+        return DataError(f"Found no size for {label(sample)}: {why}, or pass skip_unsized=True.")
     return DataError(
         f"Found no size for {label(sample)}, whose fields are {field_names(sample)}. It needs an "
         "image, or width and height in its json or fields. Or pass size=, or skip_unsized=True."

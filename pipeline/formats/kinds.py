@@ -1,0 +1,92 @@
+"""What a file is, by its name or its first bytes, so that a message can say so."""
+
+import posixpath
+import re
+
+from pipeline.core.sample import Sample
+
+IMAGE_EXTENSIONS = frozenset(
+    ("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "gif", "bmp", "tif", "tiff")
+) | {"avif", "jp2", "ppm", "pgm", "pbm"}
+VIDEO_EXTENSIONS = frozenset(("mp4", "m4v", "webm", "mkv", "mov", "avi"))
+ARRAY_EXTENSIONS = frozenset(("npy", "npz", "pt", "pth", "safetensors"))
+UNDECODABLE_IMAGES = {
+    **dict.fromkeys(("heic", "heif", "hif"), "a HEIC image"),
+    **dict.fromkeys(("cr2", "cr3", "nef", "arw", "dng"), "a camera's raw image"),
+    "jxl": "a JPEG XL image",
+    "exr": "an OpenEXR image",
+    "psd": "a Photoshop image",
+    "svg": "an SVG drawing",
+}
+MEDIA_EXTENSIONS = frozenset(
+    (*IMAGE_EXTENSIONS, *UNDECODABLE_IMAGES, *VIDEO_EXTENSIONS, *ARRAY_EXTENSIONS)
+) | {"wav", "mp3", "flac", "ogg"}
+
+_MEDIA_STARTS = {
+    "jpg": rb"\xff\xd8\xff",
+    "png": rb"\x89PNG\r\n",
+    "gif": rb"GIF8[79]a",
+    "webp": rb"RIFF....WEBP",
+    "tif": rb"II\*\0|MM\0\*",
+    "bmp": rb"BM....\0\0\0\0",
+    "avif": rb"....ftypavi[fs]",
+    "heic": rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)",
+    "jxl": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "mp4": rb"....ftyp",
+    "mkv": rb"\x1aE\xdf\xa3",
+}
+_OTHER_STARTS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+    rb"/annex/objects/": "a git-annex pointer, not the data. Run `git annex get`",
+    rb"(?i)<!doctype html|<html": "an HTML page. Check the URL, and whether it needs a login",
+    rb"<\?xml": "an XML document, perhaps a store's error message saved in its place",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bz2 or xz",
+    rb"PK\x03\x04": "a zip archive, or a spreadsheet. Unpack it, or save it as CSV",
+    rb"PAR1[\x00-\x1f]": "a Parquet file. Save it as JSON Lines or CSV, for read_records()",
+    rb"ARROW1\0|\xff{4}": "an Arrow file. Save it as JSON Lines or CSV, for read_records()",
+}
+_YAML_NAME = re.compile(r"\.ya?ml(\.gz)?$", re.I)
+# A key alone on its line with more below it, or a list, or the start of a document.
+_YAML_START = re.compile(rb"(#.*\s+)*(---\s|- \S+\.tar\b|[\w-]+: *\r?\n(- | +\S))")
+
+
+def extension_of(path: str) -> str:
+    return posixpath.splitext(path)[1][1:].lower()
+
+
+def field_extension(field: str) -> str:
+    return field.rpartition(".")[2]
+
+
+def media_extension(data: bytes) -> str | None:
+    """The usual extension for an image or a video that begins like this."""
+    return next(
+        (name for name, start in _MEDIA_STARTS.items() if re.match(start, data, re.S)), None
+    )
+
+
+def has_video(sample: Sample) -> bool:
+    return any(field_extension(name) in VIDEO_EXTENSIONS for name in sample)
+
+
+def cannot_decode(extension: str) -> str:
+    return f"{UNDECODABLE_IMAGES[extension]}, which we cannot decode. Convert it to JPEG or PNG"
+
+
+def undecodable_image(sample: Sample) -> str | None:
+    """A sentence on the sample's image, if it is of a kind that we cannot decode."""
+    for name, value in sample.items():
+        if field_extension(name) in UNDECODABLE_IMAGES and isinstance(value, bytes):
+            return f"its {name} is {cannot_decode(field_extension(name))}"
+    return None
+
+
+def other_kind(head: bytes, url: str) -> str | None:
+    """What the file is and what to do with it, if it is clearly neither a tar nor a list."""
+    if extension := media_extension(head):
+        what = "a video" if extension in VIDEO_EXTENSIONS else "an image"
+        return f"{what}. Make shards of loose files with `wds-pipeline pack`"
+    text = head[:512].removeprefix(b"\xef\xbb\xbf").lstrip()
+    if _YAML_START.match(text) or (_YAML_NAME.search(url) and not text.startswith((b"{", b"["))):
+        return "YAML. Load it yourself and give its URLs to shards(), or list them one to a line"
+    return next((what for start, what in _OTHER_STARTS.items() if re.match(start, text)), None)

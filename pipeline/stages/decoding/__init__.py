@@ -1,0 +1,1 @@
+"""What `decode_images` checks beside decoding."""
