@@ -13,6 +13,7 @@ from tests.support.data import (
     assert_balanced,
     image_bytes,
     keys,
+    ranks,
     samples_of,
     sized,
     take,
@@ -30,6 +31,7 @@ def lengths(batches):
     return [len(batch) for batch in batches]
 
 
+@pytest.mark.filterwarnings("ignore:bucket.. is full")
 @given(
     st.lists(st.tuples(st.integers(1, 12), st.integers(1, 12)), max_size=80),
     st.sampled_from(
@@ -48,6 +50,7 @@ def test_one_shape_per_batch_within_the_caps_and_nothing_lost(
     for batch in loader:
         picks = {table.nearest(height=s["height"], width=s["width"]) for s in batch}
         assert picks == {s["__bucket__"] for s in batch} and len(picks) == 1 and len(batch) <= size
+        assert len(batch) == size or not drop_last
         assert assert_balanced(loader)["held"] <= min(buffer, max_bytes // 100)
         seen += keys(batch)
     stats = assert_balanced(loader)
@@ -152,3 +155,34 @@ def test_a_small_dataset_is_seen_evenly_and_never_twice_in_a_batch(tmp_path, syn
     mean = sum(counts.values()) / 300
     assert set(counts) == set(every)
     assert 0.7 * mean < min(counts.values()) and max(counts.values()) < 1.3 * mean
+
+
+def test_with_drop_last_a_sample_that_comes_round_again_waits_for_the_next_batch(tmp_path):
+    write_shards(tmp_path, [40] * 8, shapes=[SQUARE])
+
+    def run(drop_last):
+        data = samples_of(tmp_path, wp.shuffle(70), wp.bucket(TABLE, 32, drop_last=drop_last))
+        loaders = ranks(data, 4, steps=30)
+        return [batch for loader in loaders for batch in loader], loaders
+
+    assert min(lengths(run(False)[0])) < 32
+    batches, loaders = run(True)
+    assert {len(set(keys(batch))) for batch in batches} == {32} == set(lengths(batches))
+    assert not any(assert_balanced(loader)["dropped"] for loader in loaders)
+
+
+def test_with_drop_last_a_bucket_that_cannot_fill_does_not_block_the_others(tmp_path):
+    write_shards(tmp_path, [3, 9], shapes=lambda shard: [SHAPES[shard]])
+    stage = wp.bucket(TABLE, 4, buffer=12, drop_last=True)
+    loader = wp.Loader(samples_of(tmp_path, stage), steps=45)
+    with pytest.warns(UserWarning, match="drop_last=True drops"):
+        assert Counter(keys(loader)) == {f"s1-{number}": 20 for number in range(9)}
+    assert assert_balanced(loader)["dropped"]["leftover"] > 40
+    with pytest.raises(wp.PipelineError, match="no bucket on this reader fills"), pytest.warns():
+        take(samples_of(tmp_path, wp.bucket(TABLE, 10, buffer=20, drop_last=True)), 1)
+
+
+def test_with_drop_last_the_leftovers_hold_no_image_twice(tmp_path):
+    write_shards(tmp_path, [3], shapes=[SQUARE])
+    loader = wp.Loader(samples_of(tmp_path, wp.bucket(TABLE, 4, drop_last=True), passes=3))
+    assert not list(loader) and assert_balanced(loader)["dropped"] == {"leftover": 9}

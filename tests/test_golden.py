@@ -1,6 +1,7 @@
 """What a release stored, yielded and offered, which every later one must load, yield and offer."""
 
 import json
+from collections import Counter
 
 import pytest
 import webdataset as wds
@@ -62,6 +63,17 @@ def test_a_stored_state_gives_just_what_it_is_owed_on_any_layout(name):
         loaders = resumed(data, run["states"], world_size, num_workers=workers)
         assert sorted(keys(map(list, loaders))) == run["owed"].split()
         assert all(assert_balanced(loader)["held"] == 0 for loader in loaders)
+
+
+def test_a_state_from_before_drop_last_waited_for_whole_batches():
+    """An exception: the release gave short batches here, so the order has had to change."""
+    run = stored("fixed_later.json")["drop_last"]
+    loaders = resumed(golden.drop_last_job(), run["states"], 2)
+    batches = [batch for loader in loaders for batch in loader]
+    seen = Counter(run["seen"]) + Counter(keys(batches))
+    leftovers = sum(assert_balanced(loader)["dropped"].get("leftover", 0) for loader in loaders)
+    assert {len(batch) for batch in batches} == {5}
+    assert max(seen.values()) == 6 and seen.total() + leftovers == 6 * 40
 
 
 def test_released_signatures_still_take_every_call():
