@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-long lint bench
 
 setup: .venv/.installed
 
@@ -16,6 +16,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-long: setup
+	DIFFERENTIAL_SEEDS=1000 IMAGE_MUTATIONS=400 $(BIN)/pytest --numprocesses auto --dist worksteal \
+		tests/test_differential.py tests/test_bad_input.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -76,6 +76,13 @@ def test_a_state_from_before_drop_last_waited_for_whole_batches():
     assert max(seen.values()) == 6 and seen.total() + leftovers == 6 * 40
 
 
+def test_stored_states_of_ranks_in_different_epochs():
+    """The release wrote these, and refused them."""
+    run = stored("fixed_later.json")["uneven epochs"]
+    rest = keys(map(list, resumed(golden.uneven_epochs_job(), run["states"], 3)))
+    assert Counter(run["seen"]) + Counter(rest) == Counter(keys(in_order("a")) * 2)
+
+
 def test_released_signatures_still_take_every_call():
     current = golden.public_signatures()
     for name, released in stored("interface.json")["signatures"].items():

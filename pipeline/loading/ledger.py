@@ -1,8 +1,10 @@
 """The trainer's copy of its readers' states, as of the last batch that it received."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from threading import RLock
+from typing import Any, NamedTuple
 
 from pipeline.core.stage import Counts, Report, Saved
 
@@ -47,21 +49,66 @@ class Mirror:
         }
 
 
+class _Change(NamedTuple):
+    """What one batch changed, as new values and not increments, so it may be applied twice."""
+
+    reports: Sequence[tuple[int, list[Report]]]  # by worker, in the order of their arrival
+    counts: Counts
+    turn: int
+    step: int
+
+
 class Ledger:
-    """All readers of one rank. Under the late split they share one state."""
+    """All readers of one rank, in one epoch. Under the late split they share one state.
 
-    def __init__(self, readers: Iterable[ReaderState], counts: Counts, turn: int = 0) -> None:
+    A signal handler may ask for the state between any two instructions, and may raise there. So a
+    batch is recorded by a single assignment, and whoever looks next applies it, perhaps again.
+    Read the attributes inside `up_to_date()`.
+    """
+
+    def __init__(
+        self,
+        readers: Iterable[ReaderState],
+        counts: Counts,
+        *,
+        epoch: int = 0,
+        step: int = 0,
+        turn: int = 0,
+    ) -> None:
         self.mirrors = [Mirror(saved) for saved in readers]
-        self.counts: Counts = defaultdict(int, counts)
+        self.counts: Counts = dict(counts)
+        self.epoch = epoch
+        self.step = step  # within `steps=`
         self.turn = turn  # the reader whose batch comes next
+        self._latest = _Change((), {}, turn, step)
+        self._lock = RLock()  # for other threads; a handler runs in the thread that holds it
 
-    def apply(self, worker: int, reports: Iterable[Report]) -> None:
-        mirror, counts = self.mirrors[worker % len(self.mirrors)], self.counts
-        for report in reports:
-            mirror.apply(report)
-            for name, count in report.counts.items():
-                counts[name] += count
-        self.turn = (worker + 1) % len(self.mirrors)
+    @contextmanager
+    def up_to_date(self) -> Iterator["Ledger"]:
+        with self._lock:
+            self._apply(self._latest)
+            yield self
+
+    def _apply(self, change: _Change) -> None:
+        for worker, reports in change.reports:
+            mirror = self.mirrors[worker % len(self.mirrors)]
+            for report in reports:
+                mirror.apply(report)
+        self.counts.update(change.counts)
+        self.turn, self.step = change.turn, change.step
+
+    def record(
+        self, reports: Sequence[tuple[int, list[Report]]], counts: Counts, step: int
+    ) -> None:
+        """Note a batch: what its workers reported, and what the trainer's side has counted."""
+        with self._lock:
+            self._apply(self._latest)
+            totals: Counts = {}
+            for added in (*(report.counts for _, own in reports for report in own), counts):
+                for name, count in added.items():
+                    totals[name] = totals.get(name, self.counts.get(name, 0)) + count
+            turn = (reports[-1][0] + 1) % len(self.mirrors) if reports else self.turn
+            self._latest = _Change(reports, totals, turn, step)
 
     @property
     def held(self) -> int:
@@ -70,9 +117,16 @@ class Ledger:
     def saved(self) -> list[ReaderState]:
         return [mirror.saved() for mirror in self.mirrors]
 
-    def next_epoch(self) -> "Ledger":
-        """Fresh readers and the same counts. What the old ones still held is dropped."""
-        ledger = Ledger([{}] * len(self.mirrors), self.counts)
-        if self.held:
-            ledger.counts["dropped", "epoch ended"] += self.held
-        return ledger
+    def in_epoch(
+        self, epoch: int, reports: Sequence[tuple[int, list[Report]]] = (), uneven: int = 0
+    ) -> "Ledger":
+        """Fresh readers and the same counts. What the old ones hold after `reports` is dropped."""
+        with self.up_to_date():
+            cursors = [{n: Saved(c, {}) for n, c in m.cursors.items()} for m in self.mirrors]
+            ended = Ledger(cursors, self.counts)
+        ended.record(reports, {("dropped", "uneven"): uneven} if uneven else {}, 0)
+        with ended.up_to_date():
+            counts, reason = ended.counts, ("dropped", "epoch ended")
+            if ended.held:
+                counts[reason] = counts.get(reason, 0) + ended.held
+        return Ledger([{}] * len(self.mirrors), counts, epoch=epoch, step=self.step)

@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from pipeline.core.arguments import one_of, optional_whole, whole
 from pipeline.core.chain import link_up, open_chain
-from pipeline.core.errors import ArgumentError
+from pipeline.core.errors import ArgumentError, StateError
 from pipeline.core.position import Position, find_position
 from pipeline.core.seeds import digest
 from pipeline.core.stage import Context
@@ -60,10 +62,10 @@ class Loader:
         self._uneven = one_of("uneven", uneven, ("allow", "stop", "pad"))
         self._allow_unsplit = allow_unsplit
         self._options = checked_options(options, self._num_workers)
-        self._step = 0
         self._has_stepped = False  # since the last load
         self._chosen_epoch: int | None = None
         self._has_met_group = False
+        self._built_in_worker = get_worker_info() is not None
         if rank is not None:
             self._check(self._find_position())
 
@@ -113,11 +115,9 @@ class Loader:
         yield from run.batches()
 
     def _some_steps(self, run: Run, steps: int) -> Generator[Any, None, None]:
-        if self._has_stepped:
-            self._step = 0
-        for _ in range(steps - self._step):
-            batch = run.next_batch()
-            self._has_stepped, self._step = True, (self._step + 1) % steps
+        for done in range(0 if self._has_stepped else run.ledger.step, steps):
+            batch = run.next_batch((done + 1) % steps)
+            self._has_stepped = True
             yield batch
 
     def set_epoch(self, epoch: int) -> None:
@@ -132,24 +132,34 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """This rank's counts of samples: read + repeated = delivered + dropped + held."""
-        return summarise(self._run.ledger, self._links)
+        with self._run.ledger.up_to_date() as ledger:
+            return summarise(ledger, self._links)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data from which `load_state_dict` continues after the last batch received."""
+        """Plain data from which `load_state_dict` continues after the last batch received.
+
+        It may be called at any time, also from a signal handler or another thread.
+        """
+        if get_worker_info() is not None and not self._built_in_worker:
+            raise StateError(
+                "state_dict() was called in a worker, whose copy of the Loader is out of date. "
+                "Workers inherit signal handlers, so let yours return at once if "
+                "torch.utils.data.get_worker_info() is not None."
+            )
         check_resumable(self._links)
         run = self._run
-        position, ledger = run.position, run.ledger
-        checkpoint = Checkpoint(
-            rank=position.rank,
-            world_size=position.world_size,
-            ranks_per_node=position.ranks_per_node,
-            fingerprint=run.fingerprint,
-            epoch=run.epoch,
-            step=self._step,
-            turn=ledger.turn,
-            counts=ledger.counts,
-            readers=ledger.saved(),
-        )
+        with run.ledger.up_to_date() as ledger:
+            checkpoint = Checkpoint(
+                rank=run.position.rank,
+                world_size=run.position.world_size,
+                ranks_per_node=run.position.ranks_per_node,
+                fingerprint=run.fingerprint,
+                epoch=ledger.epoch,
+                step=ledger.step,
+                turn=ledger.turn,
+                counts=dict(ledger.counts),
+                readers=ledger.saved(),
+            )
         return encode(checkpoint)
 
     def load_state_dict(
@@ -164,8 +174,8 @@ class Loader:
         run, checkpoints = self._run, decode(state)
         is_list = not isinstance(state, Mapping) or len(checkpoints) > 1
         ours = resume(checkpoints, is_list, self._links, run.fingerprint, run.position, strict)
-        run.restore(ours.epoch, Ledger(ours.readers, ours.counts, ours.turn))
-        self._step = ours.step if ours.step < (self._steps or 0) else 0
+        step = ours.step if ours.step < (self._steps or 0) else 0
+        run.restore(Ledger(ours.readers, ours.counts, epoch=ours.epoch, step=step, turn=ours.turn))
         self._has_stepped, self._chosen_epoch = False, None
 
     def close(self) -> None:

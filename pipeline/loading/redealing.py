@@ -1,21 +1,21 @@
 """Handing out again what was outstanding, when the layout or the chain has changed."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from pipeline.core.backlog import SHELF
-from pipeline.core.chain import Link, all_links, open_chain, routes
+from pipeline.core.chain import Link, all_links, routes
 from pipeline.core.errors import StateError, log
 from pipeline.core.position import Position
 from pipeline.core.sample import Piece
-from pipeline.core.stage import Context, Saved
+from pipeline.core.stage import Saved
+from pipeline.loading.catching_up import EarlySplit, early_splits, epochs_to_finish, readers_in
 from pipeline.loading.checkpoint import Checkpoint
-from pipeline.loading.fingerprint import Fingerprint
+from pipeline.loading.fingerprint import Fingerprint, differences
 from pipeline.loading.ledger import ReaderState
-from pipeline.planning.dealing import Dealer, seat_of
+from pipeline.planning.dealing import seat_of
 from pipeline.stages.mix import mix
 from pipeline.stages.reading.interleave import Reader
 from pipeline.stages.split import split
@@ -26,8 +26,8 @@ _NOTHING = Saved({}, {})
 class Redealer:
     """Work that loses its place goes back to a split or a reader, and through the chain again."""
 
-    def __init__(self, links: list[Link], then: Fingerprint, now: Fingerprint, epoch: int) -> None:
-        self._links, self._then, self._now, self._epoch = links, then, now, epoch
+    def __init__(self, links: list[Link], then: Fingerprint, now: Fingerprint) -> None:
+        self._links, self._then, self._now = links, then, now
         self._by_name = {link.name: link for link in all_links(links)}
         self._routes = {route[0].source: route for route in routes(links)}
 
@@ -71,79 +71,65 @@ class Redealer:
         if link is None:
             return False
         then, now = self._then.get(name), self._now.get(name)
-        if link.kind == "split" and then and now and then != now:
+        has_changed = then is None or now is None or bool(differences({name: then}, {name: now}))
+        if link.kind == "split" and then and now and has_changed:
             raise StateError(f"{name} cannot change its by= in mid-run")
-        return link.dormant or link.kind not in ("shuffle", "bucket") or then == now
+        return link.dormant or link.kind not in ("shuffle", "bucket") or not has_changed
 
     def redeal(self, checkpoints: Sequence[Checkpoint], position: Position) -> list[ReaderState]:
-        """This rank's readers, from all readers of the old layout."""
+        """This rank's readers in the latest epoch, from all readers of the old layout.
+
+        What slower ranks have left of earlier epochs comes first.
+        """
         if tie := self.tie_to_nodes():
             raise StateError(f"{tie.name} ties data to nodes, so it resumes only as it was saved")
-        # In the order of their seats: ranks vary fastest.
-        olds = [
-            r for workers in zip(*(c.readers for c in checkpoints), strict=True) for r in workers
+        splits, epoch = list(early_splits(self._links)), max(c.epoch for c in checkpoints)
+        olds = readers_in(epoch, checkpoints)
+        shared = self._clocks([old or {} for old in olds])
+        for divider in splits:
+            shared |= self._furthest_state(divider, olds)
+        works = [self._outstanding(splits, olds, epoch, to_its_end=False)]
+        works += [
+            self._outstanding(splits, readers_in(earlier, checkpoints), earlier, to_its_end=True)
+            for earlier in reversed(epochs_to_finish(checkpoints))
         ]
-        work = _Work()
-        shared = self._before_splits(olds, work)
-        for old in olds:
-            for name, saved in old.items():
-                if name not in shared or self._by_name[name].kind == "split":
-                    self._collect(name, saved, work)
-        shared = self._clocks(olds) | shared
-        if work.orphans:
-            log.warning("Left out %d held samples, whose sources are gone", work.orphans)
+        if orphans := sum(work.orphans for work in works):
+            log.warning("Left out %d held samples, whose sources are gone", orphans)
         seats = [seat_of(replace(position, worker=w), "rank") for w in range(position.workers)]
         readers = [dict(shared) for _ in seats]
-        for offset, ((name, shelf), addresses) in enumerate(work.items()):
+        shelved = (entry for work in works for entry in work.items())
+        for offset, ((name, shelf), addresses) in enumerate(shelved):
             addresses = _in_reading_order(addresses)
             for reader, seat in zip(readers, seats, strict=True):
                 cursor, shelves = reader.get(name, _NOTHING)
                 ours = _part(addresses, (seat.reader + offset) % seat.readers, seat.readers)
-                reader[name] = Saved(cursor, {**shelves, shelf: ours})
+                reader[name] = Saved(cursor, {**shelves, shelf: ours + shelves.get(shelf, [])})
         return readers
 
-    def _before_splits(self, olds: list[ReaderState], work: "_Work") -> ReaderState:
-        """The furthest state of what all readers share. What slower ones skipped goes to `work`."""
-        shared: ReaderState = {}
-        for chain, endless in self._chains_to_a_split(self._links, endless=False):
-            name = chain[-1].name
-            dealers = [old.get(name, _NOTHING).cursor.get("dealer") or {"seen": 0} for old in olds]
-            ranked = sorted(range(len(olds)), key=lambda at: dealers[at]["seen"])
-            slowest, furthest = ranked[0], ranked[-1]
-            for link in all_links(chain[:-1]):
-                if link.name in olds[furthest] and self._carries_over(link.name):
-                    shared[link.name] = olds[furthest][link.name]
-                elif link.name in olds[furthest]:
-                    raise StateError(f"{link.name} stands before the split, and cannot change now")
-            if behind := dealers[furthest]["seen"] - dealers[slowest]["seen"]:
-                dealer = Dealer(**{**dealers[slowest], "readers": len(olds)})
-                dealer.pieces = dealers[furthest]["pieces"]
-                context = Context(epoch=self._epoch, saved=olds[slowest], endless=endless)
-                for item in islice(open_chain(chain[:-1], context), behind):
-                    for reader, address in dealer.deal(item):
-                        if not address:
-                            raise StateError(
-                                f"{name} deals items without an address, such as batches"
-                            )
-                        if dealer.seen > dealers[reader]["seen"]:
-                            work[name, SHELF].append(address)
-            shared[name] = _NOTHING
-        return shared
+    def _furthest_state(self, divider: EarlySplit, olds: list[ReaderState | None]) -> ReaderState:
+        """Of the stages before a split, which all readers share."""
+        furthest, shared = divider.furthest(olds), {}
+        for link in divider.links_before():
+            if link.name in furthest and not self._carries_over(link.name):
+                raise StateError(f"{link.name} stands before the split, and cannot change now")
+            if link.name in furthest:
+                shared[link.name] = furthest[link.name]
+        return shared | {divider.name: _NOTHING}
 
-    def _chains_to_a_split(
-        self, links: list[Link], endless: bool
-    ) -> Iterator[tuple[list[Link], bool]]:
-        """Each with whether a mix above it makes it endless."""
-        kinds, source = [link.kind for link in links], links[0].stage
-        if "split" in kinds:
-            yield links[: kinds.index("split") + 1], endless
-        elif isinstance(source, mix):
-            for branch in links[0].branches.values():
-                yield from self._chains_to_a_split(
-                    branch, endless or source.plan.on_end == "restart"
-                )
-        else:
-            raise StateError("A chain without split() resumes only on the layout that saved it")
+    def _outstanding(
+        self, splits: list[EarlySplit], olds: list[ReaderState | None], epoch: int, to_its_end: bool
+    ) -> "_Work":
+        """What the readers hold, and what the splits have yet to deal to them."""
+        work = _Work()
+        for divider in splits:
+            for address in divider.not_yet_dealt(olds, epoch, to_its_end):
+                work[divider.name, SHELF].append(address)
+        shared = {link.name for divider in splits for link in divider.links_before()}
+        for old in filter(None, olds):
+            for name, saved in old.items():
+                if name not in shared:
+                    self._collect(name, saved, work)
+        return work
 
     def _clocks(self, olds: list[ReaderState]) -> ReaderState:
         """Of a mix, only the clock goes on: its weights may follow it."""

@@ -55,7 +55,7 @@ def resume(
     if not strict:
         checkpoints = [replace(c, readers=[*map(_lenient, c.readers)]) for c in checkpoints]
 
-    redealer = Redealer(links, first.fingerprint, fingerprint, first.epoch)
+    redealer = Redealer(links, first.fingerprint, fingerprint)
     is_whole = [c.rank for c in checkpoints] == list(range(first.world_size))
     own = checkpoints[0] if is_late else _of_same_layout(checkpoints, position, redealer)
     if is_list and not is_late and not is_whole:
@@ -71,11 +71,12 @@ def resume(
             f"{position.workers}. To resume on another layout, pass a list of all ranks' states."
         )
     readers = redealer.redeal(checkpoints, position)
-    return replace(first, turn=0, counts={"read": Ledger(readers, {}).held}, readers=readers)
+    epoch, held = max(c.epoch for c in checkpoints), Ledger(readers, {}).held
+    return replace(first, epoch=epoch, turn=0, counts={"read": held}, readers=readers)
 
 
 def _check_one_run(checkpoints: Sequence[Checkpoint]) -> None:
-    for name in ("world_size", "fingerprint", "epoch"):
+    for name in ("world_size", "fingerprint"):
         if any(getattr(c, name) != getattr(checkpoints[0], name) for c in checkpoints):
             raise StateError(f"The states in the list are not of one run: their {name} differs")
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from pipeline.core.errors import DataError
 from pipeline.core.position import Position
+from pipeline.core.stage import Counts, Report
 from pipeline.loading.collective import Roll, as_filler
 from pipeline.loading.fingerprint import Fingerprint
 from pipeline.loading.ledger import Ledger
+from pipeline.loading.stats import dropped_in
 from pipeline.loading.workers import Delivery, Workers
 
 _END: Any = object()
@@ -25,7 +27,7 @@ class Run:
         can_resume: bool,
     ) -> None:
         self.position, self.fingerprint, self.ledger = position, fingerprint, ledger
-        self.epoch = 0
+        self._step = 0  # what the ledger's step becomes with the next batch
         self.has_begun = False  # a batch has gone out since the epoch was started or restored
         self.is_restored = False
         self._can_resume = can_resume
@@ -37,14 +39,18 @@ class Run:
     def keep_even(self, uneven: str, roll: Roll) -> None:
         self._uneven, self._roll = uneven, roll
 
+    @property
+    def epoch(self) -> int:
+        return self.ledger.epoch
+
     def start_epoch(self, epoch: int) -> None:
         self._stop_batches()
-        self.epoch, self.ledger = epoch, self.ledger.next_epoch()
+        self.ledger = self.ledger.in_epoch(epoch)
         self.has_begun = self.is_restored = False
 
-    def restore(self, epoch: int, ledger: Ledger) -> None:
+    def restore(self, ledger: Ledger) -> None:
         self.close()
-        self.epoch, self.ledger = epoch, ledger
+        self.ledger = ledger
         self.has_begun, self.is_restored = False, True
 
     def batches(self) -> Generator[Any, None, None]:
@@ -53,8 +59,9 @@ class Run:
         self._batches = self._rest_of_epoch()
         return self._batches
 
-    def next_batch(self) -> Any:
-        """The next batch, in this epoch or the next."""
+    def next_batch(self, step: int) -> Any:
+        """The next batch, in this epoch or the next. A state taken after it will be at `step`."""
+        self._step = step
         while True:
             if self._batches is None or getgeneratorstate(self._batches) == GEN_CLOSED:
                 if self.has_begun and not self._can_resume:
@@ -64,44 +71,44 @@ class Run:
             if (batch := next(self._batches, _END)) is not _END:
                 return batch
             if is_whole_epoch:
-                raise DataError("The pipeline gives this rank nothing, so steps= cannot be met")
+                dropped = dropped_in(self.ledger.counts)
+                raise DataError(
+                    "The pipeline gives this rank nothing, so steps= cannot be met"
+                    + f". It has dropped {dropped}." * bool(dropped)
+                )
 
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
-        ledger = self.ledger
-        with closing(self._workers.run(self.epoch, ledger.saved(), ledger.turn)) as deliveries:
-            while (batch := self._agreed(self._next_delivery(deliveries))) is not _END:
+        with self.ledger.up_to_date() as ledger:
+            saved, turn = ledger.saved(), ledger.turn
+        with closing(self._workers.run(ledger.epoch, saved, turn)) as deliveries:
+            while True:
+                delivery, reports = _next_delivery(deliveries)
+                batch, counts = self._agreed(delivery)
+                if batch is _END:
+                    break
                 self.has_begun = True
+                ledger.record(reports, counts, self._step)
                 yield batch
-        self._batches = None
-        self.start_epoch(self.epoch + 1)
+        self.ledger = ledger.in_epoch(
+            ledger.epoch + 1, reports, delivery.samples if delivery else 0
+        )
+        self._batches, self.has_begun, self.is_restored = None, False, False
 
-    def _next_delivery(self, deliveries: Generator[Delivery, None, None]) -> Delivery | None:
-        for delivery in deliveries:
-            self.ledger.apply(delivery.worker, delivery.reports)
-            if not delivery.is_last:
-                return delivery
-        return None
-
-    def _agreed(self, delivery: Delivery | None) -> Any:
-        """What this rank yields at this step, given who else still has data."""
-        counts, roll = self.ledger.counts, self._roll
+    def _agreed(self, delivery: Delivery | None) -> tuple[Any, Counts]:
+        """What this rank yields at this step, given who else still has data, and how it counts."""
+        roll = self._roll
         present = roll.call(delivery is not None) if roll else [delivery is not None]
         if not any(present) or (self._uneven == "stop" and not all(present)):
-            if delivery is not None:
-                counts["dropped", "uneven"] += delivery.samples
-            return _END
+            return _END, {}
         if roll and not all(present):
             item, samples = roll.share(
                 delivery and (delivery.item, delivery.samples), present.index(True)
             )
             filler = as_filler(item)  # on every rank, so that a refusal reaches them all
             if delivery is None:
-                counts["repeated"] += samples
-                counts["delivered"] += samples
-                return filler
+                return filler, {"repeated": samples, "delivered": samples}
         assert delivery is not None
-        counts["delivered"] += delivery.samples
-        return delivery.item
+        return delivery.item, {"delivered": delivery.samples}
 
     def _stop_batches(self) -> None:
         if self._batches is not None:
@@ -111,3 +118,15 @@ class Run:
     def close(self) -> None:
         self._stop_batches()
         self._workers.stop()
+
+
+def _next_delivery(
+    deliveries: Generator[Delivery, None, None],
+) -> tuple[Delivery | None, list[tuple[int, list[Report]]]]:
+    """The next that has an item, and its reports after those of workers that have just ended."""
+    reports = []
+    for delivery in deliveries:
+        reports.append((delivery.worker, delivery.reports))
+        if not delivery.is_last:
+            return delivery, reports
+    return None, reports

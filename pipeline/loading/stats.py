@@ -3,6 +3,7 @@
 from typing import Any
 
 from pipeline.core.chain import Link, all_links, routes
+from pipeline.core.stage import Counts
 from pipeline.loading.ledger import Ledger
 from pipeline.planning.schedule import normalised
 from pipeline.stages.mix import mix
@@ -11,14 +12,17 @@ from pipeline.stages.mix import mix
 def summarise(ledger: Ledger, links: list[Link]) -> dict[str, Any]:
     counts = dict(ledger.counts)
     totals = ("read", "repeated", "delivered", "borrowed", "skipped_shards")
-    dropped = {key[1]: int(n) for key, n in counts.items() if key[0] == "dropped" and n}
     return {
         **{name: int(counts.get(name, 0)) for name in totals},
-        "dropped": dropped,
+        "dropped": dropped_in(counts),
         "held": ledger.held,
         "mean_crop": counts.get("crop", 0) / (counts.get("bucketed") or 1),
         "sources": _sources(ledger, links),
     }
+
+
+def dropped_in(counts: Counts) -> dict[str, int]:
+    return {key[1]: int(n) for key, n in counts.items() if key[0] == "dropped" and n}
 
 
 def _sources(ledger: Ledger, links: list[Link]) -> dict[str, dict[str, float]]:

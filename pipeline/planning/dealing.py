@@ -1,6 +1,8 @@
 """Dealing shards, or pieces of shards, to readers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from pipeline.core.position import Position
@@ -30,11 +32,6 @@ def seat_of(position: Position, by: str) -> Seat:
     return Seat(owner, owners, position.worker * members + member, position.workers * members)
 
 
-def pieces_per_shard(shards: int, readers: int) -> int:
-    """Enough that every reader gets one in every pass."""
-    return -(-readers // max(shards, 1))
-
-
 @dataclass
 class Dealer:
     """Hands out pieces in turn. Every reader runs one, and they all agree."""
@@ -44,6 +41,16 @@ class Dealer:
     seen: int = 0
     pass_number: int = 0
     place: int = 0  # shards dealt in this pass
+
+    def count_pieces(self, first: Any, rest: Iterator[Any]) -> list[Any]:
+        """Cut shards so that every reader gets a piece in every pass. Returns the items read."""
+        self.pieces = 1
+        if not is_shard(first):
+            return [first]
+        # Twice the readers hold a whole pass, if a pass is too short for them.
+        ahead = [first, *islice(rest, 2 * self.readers - 1)]
+        self.pieces = -(-self.readers // len({piece_of(shard, "").visit.uid for shard in ahead}))
+        return ahead
 
     def deal(self, item: Any) -> list[tuple[int, Any]]:
         """(reader, address) for each piece of a shard, or for any other item as a whole."""

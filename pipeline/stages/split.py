@@ -12,7 +12,7 @@ from pipeline.core.guards import Drought
 from pipeline.core.sample import ADDRESS, address_of, count_samples, is_shard, piece_of
 from pipeline.core.stage import Context, Saved, Stage, Stream
 from pipeline.core.stock import SHARED_SHARDS
-from pipeline.planning.dealing import Dealer, pieces_per_shard, seat_of
+from pipeline.planning.dealing import Dealer, seat_of
 
 
 class split(Stage):
@@ -84,12 +84,7 @@ class _Split(Stream):
             return False
         self._follow_shift()
         if not dealer.pieces:
-            dealer.pieces = 1
-            if is_shard(ahead[0]):
-                # Twice the readers hold a whole pass, if a pass is too short for them.
-                ahead += islice(items, 2 * dealer.readers - 1)
-                shards = len({piece_of(shard, "").visit.uid for shard in ahead})
-                dealer.pieces = pieces_per_shard(shards, dealer.readers)
+            ahead = dealer.count_pieces(ahead[0], items)
         rest = max(0, dealer.readers // dealer.pieces - len(ahead))
         for item in chain(ahead, islice(items, rest)):
             self.counts["read"] -= count_samples(item)  # the backlog counts those that stay

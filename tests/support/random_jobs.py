@@ -1,0 +1,157 @@
+"""Random chains over the dataset of `write_everything`, each with what it must deliver.
+
+A new stage joins the differential test by an entry in one of the tables or builders here.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import webdataset as wds
+
+import pipeline as wp
+from tests.support.chains import is_not_third, roll, tagged
+from tests.support.data import RECORD_FIELDS, TABLE
+
+SHARD_SAMPLES = {"a": [9, 14, 0, 5, 12], "b": [7, 6]}
+LIST_RECORDS = {"one.txt/x.txt": 7, "one.txt/y.txt": 3, "two.txt/z.txt": 11}
+GLOBAL_BATCH = 6  # it divides among 1, 2 and 3 ranks
+
+
+@dataclass(frozen=True)
+class Job:
+    data: wds.DataPipeline
+    epoch: Counter | None  # the keys of one epoch, worked out without the pipeline; None if unknown
+    story: str  # for the report of a failure
+    in_step: bool = False  # on an endless stream, all ranks have one shape at each step
+    is_late: bool = False
+
+    def then(self, *stages, **changes):
+        told = ", ".join(getattr(stage, "kind", type(stage).__name__) for stage in stages)
+        return replace(
+            self, data=self.data.compose(*stages), story=f"{self.story}, {told}", **changes
+        )
+
+
+def shard_keys(name):
+    counts = enumerate(SHARD_SAMPLES[name])
+    return [f"{name}{shard}-{number}" for shard, count in counts for number in range(count)]
+
+
+def record_keys():
+    return [f"{name}:{number}" for name, count in LIST_RECORDS.items() for number in range(count)]
+
+
+def a_shuffle(rng):
+    return wp.shuffle(rng.choice([1, 3, 8, 60]), rng.randrange(9), rng.choice([6000, 1 << 30]))
+
+
+def filtered(job):
+    kept = job.epoch and Counter({k: n for k, n in job.epoch.items() if k[-1] not in "36"})
+    return job.then(wds.select(is_not_third), epoch=kept)
+
+
+PER_SAMPLE = [
+    lambda job, rng: job.then(a_shuffle(rng)),
+    lambda job, rng: job.then(a_shuffle(rng)),
+    lambda job, rng: job.then(wp.map_samples(roll, rng.randrange(9))),
+    lambda job, rng: job.then(wds.map(tagged)),
+    lambda job, rng: filtered(job),
+]
+
+
+def with_sample_stages(job, rng):
+    for add in rng.choices(PER_SAMPLE, k=rng.randrange(3)):
+        job = add(job, rng)
+    return job
+
+
+class Builder:
+    def __init__(self, root, rng, is_endless):
+        self.root, self.rng, self.is_endless = root, rng, is_endless
+
+    def source(self, stage, path, keys):
+        rng = self.rng
+        passes = None if self.is_endless else rng.choice([1, 1, 2, 3])
+        source = stage(self.root / path, rng.random() < 0.8, passes, rng.randrange(9))
+        return Job(wds.DataPipeline(source), Counter(keys * (passes or 1)), f"{path} x {passes}")
+
+    def shards(self, names=("a", "b", "gz")):
+        name = self.rng.choice(names)
+        return self.source(wp.shards, name, shard_keys("b" if name == "gz" else name))
+
+    def mixed(self, make, in_step_only=False):
+        rng, jobs = self.rng, {name: make() for name in "xy"}
+        strategies = ["weighted", "random", "turn"] + ["staggered"] * (not in_step_only)
+        strategy, weight = rng.choice(strategies), rng.choice([1, 2.5, [(0, 1), (20, 4)]])
+        on_end = rng.choice(["continue", "continue", "continue", "stop"])
+        sources = {name: job.data for name, job in jobs.items()}
+        mix = wp.mix(sources, {"x": 1, "y": weight}, strategy, rng.randrange(9), on_end=on_end)
+        x, y = jobs.values()
+        is_known = on_end == "continue" and None not in (x.epoch, y.epoch)
+        return Job(
+            wds.DataPipeline(mix),
+            x.epoch + y.epoch if is_known else None,
+            f"mix {strategy} {on_end} [{x.story}] [{y.story}]",
+            in_step=x.in_step and y.in_step and strategy != "staggered",
+        )
+
+    def samples(self, depth=1):
+        """Split early, with their bytes."""
+        rng, tars = self.rng, wp.read_tars(interleave=self.rng.choice([1, 2, 4]))
+        ways = [
+            lambda: self.shards().then(wp.split(), tars),
+            lambda: self.shards().then(wp.split(), tars),
+            lambda: self.shards().then(a_shuffle(rng), wp.split(), a_shuffle(rng), tars),
+            lambda: with_sample_stages(self.shards().then(tars), rng).then(wp.split()),
+            lambda: self.shards("ab").then(wp.split(), wp.read_addresses(), wp.fetch()),
+            lambda: self.source(wp.walk_index, "lists/root.json", record_keys()).then(
+                wp.split(), wp.read_records(RECORD_FIELDS), wp.fetch("img_path", concurrency=2)
+            ),
+            lambda: self.mixed(self.shards, in_step_only=True).then(wp.split(), tars),
+        ]
+        mixes = [lambda: self.mixed(lambda: self.samples(depth - 1))] * 3 * bool(depth)
+        return with_sample_stages(rng.choice(ways + mixes)(), rng)
+
+    def batches(self, depth=1):
+        rng, job = self.rng, self.samples(depth)
+        size, buffer = rng.randint(1, 4), rng.randint(12, 30)
+        way = rng.choice(["full", "full", "drop_last", "sync", "sync", "balanced"])
+        job = replace(job, story=f"{job.story}, {way} {size} of {buffer}")
+        if way in ("full", "drop_last"):
+            return job.then(wp.bucket(TABLE, size, buffer=buffer // 3, drop_last=way != "full"))
+        survey = wp.survey(job.data, n=40)
+        if way == "sync":
+            return job.then(wp.bucket(TABLE, size, survey, buffer), in_step=True)
+        stage = wp.bucket(TABLE, size, survey, buffer, temperature=math.inf)
+        return job.then(stage, in_step=True, epoch=None)  # it skips and repeats
+
+    def late(self):
+        rng = self.rng
+
+        def addresses():
+            return with_sample_stages(self.shards("ab").then(wp.read_addresses()), rng)
+
+        def bucketed(job):
+            return job.then(wp.bucket(TABLE, global_batch_size=GLOBAL_BATCH))
+
+        job = rng.choice(
+            [
+                lambda: bucketed(addresses()),
+                lambda: bucketed(self.mixed(addresses, in_step_only=True)),
+                lambda: self.mixed(lambda: bucketed(addresses()), in_step_only=True),
+            ]
+        )()
+        return job.then(wp.split_batches(), wp.fetch(concurrency=4), in_step=True, is_late=True)
+
+
+def random_job(root, rng, is_endless):
+    build = Builder(root, rng, is_endless)
+    if rng.random() < 0.2:
+        return build.samples(depth=2)
+    ways = [build.batches] * 3 + [build.late, lambda: build.mixed(lambda: build.batches(0))]
+    job = rng.choice(ways)()
+    if rng.random() < 0.4:
+        job = job.then(wp.decode_images("random"))
+        job = job.then(wp.collate(["image"])) if rng.random() < 0.5 else job
+    return job

@@ -1,0 +1,164 @@
+"""Random chains, layouts and stop points, against the unbroken run and against plain counting.
+
+Each seed is a test of its own. `make test-long` runs many more of them.
+"""
+
+import json
+import os
+import random
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+
+import pipeline as wp
+from pipeline.loading.checkpoint import decode
+from tests.support.chains import write_everything
+from tests.support.data import assert_balanced, keys, plain, take
+from tests.support.random_jobs import random_job
+
+SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", 30)))
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.parametrize("seed", SEEDS),
+]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    write_everything(folder := tmp_path_factory.mktemp("everything"))
+    return folder
+
+
+class Layout(NamedTuple):
+    ranks: int
+    workers: int
+
+    @staticmethod
+    def random(rng):
+        return Layout(rng.randint(1, 3), rng.choice([0, 0, 0, 0, 1, 2, 2, 3]))  # forking is slow
+
+    def loader(self, job, rank, state=None, **options):
+        loader = wp.Loader(job.data, self.workers, rank=rank, world_size=self.ranks, **options)
+        if state is not None:
+            loader.load_state_dict(json.loads(json.dumps(state)))
+        return loader
+
+    def loaders(self, job, states=None):
+        return [self.loader(job, rank, states) for rank in range(self.ranks)]
+
+
+END = "the end of an iteration"
+
+
+def events(loader):
+    """What a training loop sees: the batches, and the end of each iteration."""
+    while True:
+        for batch in loader:
+            assert_balanced(loader)
+            yield batch
+        assert_balanced(loader)
+        yield END
+
+
+def batches_among(found):
+    return [event for event in found if event is not END]
+
+
+def epoch_of(loader):
+    return decode(loader.state_dict())[0].epoch
+
+
+def rounded(stats):
+    return stats | {"mean_crop": round(stats["mean_crop"], 9)}
+
+
+def test_a_resume_equals_the_unbroken_run(root, seed):
+    rng = random.Random(f"resume {seed}")
+    job, layout = random_job(root, rng, rng.random() < 0.3), Layout.random(rng)
+    steps = rng.choice([None, None, 4]) if layout.ranks == 1 or job.in_step else None
+    print(job.story, layout, steps)
+    stops = [rng.choice([0, 1, rng.randrange(12), rng.randrange(45)]) for _ in range(3)]
+    unbroken = [layout.loader(job, rank, steps=steps) for rank in range(layout.ranks)]
+    streams, states = [events(loader) for loader in unbroken], None
+    for stop in stops:
+        # All ranks' states or only its own, and always those of the resume before.
+        relays = [
+            layout.loader(job, rank, states and rng.choice([states, states[rank]]), steps=steps)
+            for rank in range(layout.ranks)
+        ]
+        for loader, stream, relay in zip(unbroken, streams, relays, strict=True):
+            if steps:  # a state taken at the last step resumes with a whole new iteration
+                expected = take((e for e in stream if e is not END), stop)
+                found = take((e for e in events(relay) if e is not END), stop)
+            else:
+                expected, found = take(stream, stop), take(events(relay), stop)
+            assert plain(found) == plain(expected)
+            assert rounded(relay.stats()) == rounded(loader.stats())
+        states = [relay.state_dict() for relay in relays]
+
+
+def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
+    rng = random.Random(f"elastic {seed}")
+    while (job := random_job(root, rng, is_endless=False)).epoch is None:
+        pass
+    print(job.story)
+    seen, lost, states = Counter(), 0, None
+
+    def run(loader, events_of):
+        nonlocal lost
+        before = loader.stats()["dropped"].get("leftover", 0)
+        seen.update(keys(batches_among(events_of(loader))))
+        dropped = loader.stats()["dropped"]
+        assert set(dropped) <= {"leftover", "wds.select"}
+        # Under the late split every rank counts the leftovers of the global batches.
+        lost += (dropped.get("leftover", 0) - before) / (layout.ranks if job.is_late else 1)
+
+    def some(count):
+        def events_of(loader):
+            found, stream = [], events(loader)
+            while len(found) < count and sum(event is END for event in found) < 2:
+                found.append(next(stream))
+            return found
+
+        return events_of
+
+    for _ in range(rng.randint(1, 3)):
+        layout, stop = Layout.random(rng), rng.choice([0, 2, rng.randrange(30)])
+        is_skewed = not job.is_late and rng.random() < 0.5
+        loaders = layout.loaders(job, states)
+        for loader in loaders:
+            run(loader, some(rng.randrange(stop + 1) if is_skewed else stop))
+        states = [loader.state_dict() for loader in loaders]
+        print(layout, stop, is_skewed, [*map(epoch_of, loaders)])
+
+    layout = Layout.random(rng)
+    loaders = layout.loaders(job, states)
+    epochs = max(map(epoch_of, loaders)) + 1
+    for loader in loaders:
+        while epoch_of(loader) < epochs:
+            run(loader, list)
+        assert assert_balanced(loader)["held"] == 0
+    expected = Counter({key: count * epochs for key, count in job.epoch.items()})
+    assert not seen - expected
+    assert (expected - seen).total() == pytest.approx(lost)
+
+
+def shape(batch):
+    if isinstance(batch, dict):
+        return tuple(batch["image"].shape)
+    return len(batch), *{sample["__bucket__"] for sample in batch}
+
+
+def test_ranks_agree_on_shapes_before_and_after_a_change_of_layout(root, seed):
+    rng = random.Random(f"shapes {seed}")
+    while not (job := random_job(root, rng, is_endless=True)).in_step:
+        pass
+    print(job.story)
+    states = None
+    for _ in range(2):
+        layout, steps = Layout.random(rng)._replace(ranks=rng.randint(2, 3)), rng.randrange(1, 15)
+        print(layout, steps)
+        loaders = layout.loaders(job, states)
+        assert len({tuple(map(shape, take(events(loader), steps))) for loader in loaders}) == 1
+        states = [loader.state_dict() for loader in loaders]
