@@ -1,3 +1,7 @@
+import os
+import pty
+import subprocess
+
 import pytest
 import webdataset as wds
 from hypothesis import given
@@ -53,6 +57,9 @@ def test_an_owner_without_shards_does_not_spin(tmp_path):
         take(wp.Loader(samples_of(tmp_path, by="node"), rank=1, world_size=2, ranks_per_node=1), 1)
 
 
+SLURM_STEP = "SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=4"
+
+
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
@@ -63,6 +70,16 @@ def test_an_owner_without_shards_does_not_spin(tmp_path):
         ("SLURM_PROCID=1 SLURM_NTASKS=2 RANK=5 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4", (5, 8, 4)),
         ("WORLD_SIZE=2 LOCAL_RANK=1 NODE_RANK=0", (1, 2, None)),
         ("WORLD_SIZE=8 LOCAL_RANK=1 NODE_RANK=1 LOCAL_WORLD_SIZE=4", (5, 8, 4)),
+        (f"{SLURM_STEP} SLURM_PTY_PORT=4000", (0, 1, 1)),
+        (f"{SLURM_STEP} SLURM_PTY_PORT=4000 PMI_RANK=0 PMI_SIZE=4", (0, 1, 1)),
+        (f"{SLURM_STEP} SLURM_PTY_PORT=4000 RANK=1 WORLD_SIZE=2", (1, 2, None)),
+        (f"{SLURM_STEP} SLURM_PROCID=3 PMI_RANK=3 PMI_SIZE=4 SLURM_NNODES=2", (3, 4, 2)),
+        ("OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_SIZE=4", (5, 8, 4)),
+        (f"{SLURM_STEP} OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8", (5, 8, None)),
+        (f"{SLURM_STEP} PMI_RANK=0 PMI_SIZE=8 MPI_LOCALNRANKS=2", (0, 8, 2)),
+        ("PMI_RANK=5 PMI_SIZE=8", (5, 8, None)),
+        ("MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2", (1, 2, None)),
+        ("PMI_RANK=1 PMI_SIZE=2 RANK=5 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4", (5, 8, 4)),
     ],
 )
 def test_the_position_comes_from_the_launcher_unless_it_is_given(monkeypatch, variables, expected):
@@ -73,7 +90,25 @@ def test_the_position_comes_from_the_launcher_unless_it_is_given(monkeypatch, va
     assert find_position(rank=2, world_size=3).rank == 2
 
 
+@pytest.mark.parametrize(("task", "world_size"), [("shell", 1), ("nested srun", 4), ("python", 4)])
+def test_only_a_shell_with_the_terminal_is_alone(monkeypatch, task, world_size):
+    ends = pty.openpty()
+    stdin = ends[1] if task == "shell" else subprocess.PIPE
+    with subprocess.Popen(["sleep", "60"], stdin=stdin) as process:
+        pid = os.getpid() if task == "python" else process.pid
+        for assignment in f"{SLURM_STEP} SLURM_PTY_PORT=4000 SLURM_TASK_PID={pid}".split():
+            monkeypatch.setenv(*assignment.split("="))
+        found = find_position().world_size
+        process.kill()
+    for end in ends:
+        os.close(end)
+    assert found == world_size
+
+
 def test_a_launcher_that_hides_the_rank_is_an_error(monkeypatch, folder):
+    monkeypatch.setenv("PMIX_RANK", "1")
+    with pytest.raises(wp.PipelineError, match="does not say of how many"):
+        take(wp.Loader(samples_of(folder)), 1)
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(wp.PipelineError, match="does not tell this process's rank"):
         take(wp.Loader(samples_of(folder)), 1)
