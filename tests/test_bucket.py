@@ -1,3 +1,4 @@
+import gzip
 import json
 from collections import Counter
 
@@ -72,6 +73,8 @@ def test_at_the_cap_the_fullest_bucket_goes_out_short():
         ({"webp": image_bytes(*WIDE, "WEBP")}, None),
         ({"npy": b"", "json": b'{"height": 24, "width": 48.0}'}, None),
         ({"json": {"images": [{"height": 24, "width": 48}, {"height": 9, "width": 1}]}}, None),
+        ({"mp4": b"clip", "mp4.json": b'{"height": 24, "width": 48}'}, None),
+        ({"json": b"{}", "json.gz": gzip.compress(b'{"height": 24, "width": 48}')}, None),
         ({"height": "24", "width": "48"}, None),
         ({"shape": WIDE}, lambda sample: sample["shape"]),
         ({"jpg": image_bytes(*WIDE), "mask.png": image_bytes(*TALL, "PNG")}, "jpg"),

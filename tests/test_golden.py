@@ -76,6 +76,15 @@ def test_a_state_from_before_drop_last_waited_for_whole_batches():
     assert max(seen.values()) == 6 and seen.total() + leftovers == 6 * 40
 
 
+def test_a_state_from_before_xmp_turned_images_upright(caplog):
+    """An exception: the survey and the buckets of those images were wrong, so the order changes."""
+    run = stored("fixed_later.json")["turned"]
+    loaders = resumed(golden.turned_job(), run["states"], 2, num_workers=2)
+    batches = [batch for loader in loaders for batch in loader]
+    assert sorted(keys(batches)) == run["owed"].split() and "survey was" in caplog.text
+    assert (24, 12) in {batch[0]["__bucket__"] for batch in batches}
+
+
 def test_stored_states_of_ranks_in_different_epochs():
     """The release wrote these, and refused them."""
     run = stored("fixed_later.json")["uneven epochs"]

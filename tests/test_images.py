@@ -1,6 +1,8 @@
 import io
 import logging
+import struct
 from itertools import product
+from zlib import compress, crc32
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from PIL import Image, ImageDraw, ImageOps
 import pipeline as wp
 from benchmarks import data as photos
 from tests.support.data import TABLE, assert_balanced, encoded, image_bytes, keys, take
-from tests.support.jpegs import BASELINE, EXTENDED, LOSSLESS, PROGRESSIVE, flat_jpeg
+from tests.support.jpegs import BASELINE, EXTENDED, LOSSLESS, PROGRESSIVE, flat_jpeg, segment
 
 
 def source(*images, field="jpg"):
@@ -53,6 +55,104 @@ def test_every_orientation_comes_out_upright_in_the_right_bucket(format, orienta
         assert sample["__bucket__"] == ((24, 12) if orientation > 4 else (12, 24))
         assert sample["image"].dtype == torch.uint8 and "jpg" not in sample
         assert psnr(sample, image) > 38
+
+
+def xmp_saying(orientation, form='tiff:Orientation="{}"'):
+    return f"<rdf:Description {form.format(orientation)}/>".encode()
+
+
+def exif_saying(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif.tobytes()
+
+
+def png_with(kind, body, before):
+    """With the chunk put before the IDAT or the IEND."""
+    image, chunk = encoded(gradient(101, 263), "PNG"), kind + body
+    at = image.index(before) - 4
+    return (
+        image[:at]
+        + struct.pack(">I", len(body))
+        + chunk
+        + crc32(chunk).to_bytes(4, "big")
+        + image[at:]
+    )
+
+
+def raw_profile(orientation):
+    text = f"\nexif\n  99\n{exif_saying(orientation).hex()}\n"
+    return b"Raw profile type exif\0\0" + compress(text.encode())
+
+
+def exif_after_the_frame(orientation):
+    image = encoded(gradient(101, 263))
+    return image.replace(b"\xff\xda", segment(0xE1, exif_saying(orientation)) + b"\xff\xda", 1)
+
+
+XMP_KEYWORD = b"XML:com.adobe.xmp\0"
+ELSEWHERE = {
+    "jpeg xmp": lambda n: encoded(gradient(101, 263), xmp=xmp_saying(n)),
+    "jpeg xmp element": lambda n: encoded(
+        gradient(101, 263), xmp=xmp_saying(n, "><tiff:Orientation>{}</tiff:Orientation")
+    ),
+    "exif over xmp": lambda n: encoded(gradient(101, 263), exif=exif_saying(n), xmp=xmp_saying(2)),
+    "exif after the frame": exif_after_the_frame,
+    "webp xmp": lambda n: encoded(gradient(101, 263), "WEBP", xmp=xmp_saying(n)),
+    "tiff xmp": lambda n: encoded(gradient(101, 263), "TIFF", tiffinfo={700: xmp_saying(n)}),
+    "late png exif": lambda n: png_with(b"eXIf", exif_saying(n)[6:], b"IEND"),
+    "png xmp": lambda n: png_with(b"iTXt", XMP_KEYWORD + bytes(4) + xmp_saying(n), b"IDAT"),
+    "late packed png xmp": lambda n: png_with(
+        b"iTXt", XMP_KEYWORD + b"\1\0\0\0" + compress(xmp_saying(n)), b"IEND"
+    ),
+    "png raw profile": lambda n: png_with(b"zTXt", raw_profile(n), b"IDAT"),
+}
+
+
+@pytest.mark.parametrize("place", ELSEWHERE)
+def test_an_orientation_counts_wherever_pillow_finds_it(place):
+    for orientation in (3, 6):
+        sample = decoded(image := ELSEWHERE[place](orientation), TABLE)
+        assert sample["__bucket__"] == ((24, 12) if orientation > 4 else (12, 24))
+        assert psnr(sample, image) > 38
+
+
+def grey_tiff(bits, data, sample_format=1):
+    """Two pixels, of depths that Pillow reads but cannot write."""
+    tags = {
+        256: 2,
+        257: 1,
+        258: bits,
+        259: 1,
+        262: 1,
+        273: 8,
+        278: 1,
+        279: len(data),
+        339: sample_format,
+    }
+    entries = b"".join(struct.pack("<HHIHxx", tag, 3, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I8sH", 16, data, len(tags)) + entries + bytes(4)
+
+
+def saved_as_tiff(values, dtype):
+    return encoded(Image.fromarray(np.array([values], dtype)), "TIFF")
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        (saved_as_tiff([0.5, 1], "f4"), [128, 255]),
+        (saved_as_tiff([0.5, 3.5, np.nan, -1], "f4"), [128, 255, 0, 0]),
+        (saved_as_tiff([128, 255], "f4"), [128, 255]),
+        (saved_as_tiff([32896, 65535], "i4"), [128, 255]),
+        (grey_tiff(12, bytes.fromhex("800fff")), [128, 255]),
+        (grey_tiff(16, struct.pack("<2h", 2**14, -5), sample_format=2), [128, 0]),
+        (grey_tiff(32, struct.pack("<2I", 2**31, 2**32 - 1)), [128, 255]),
+    ],
+    ids=["float", "highlights", "float to 255", "16 in 32", "12-bit", "signed", "32-bit"],
+)
+def test_deep_grey_is_scaled(image, expected):
+    assert pixels(decoded(image)).tolist() == [[[level] * 3 for level in expected]]
 
 
 def test_the_crop_is_reported_in_both_scales():

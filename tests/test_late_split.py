@@ -5,15 +5,18 @@ import pytest
 import webdataset as wds
 
 import pipeline as wp
+from pipeline.cli.main import main
 from tests.support.data import (
     SHAPES,
     TABLE,
     assert_balanced,
+    image_bytes,
     in_order,
     keys,
     members,
     ranks,
     take,
+    tar_bytes,
     write_index,
     write_shards,
 )
@@ -86,6 +89,44 @@ def test_indexed_fields_filter_and_group_before_fetching(indexed):
         [0] * 5,
         [1] * 5,
     ]
+
+
+def test_index_finds_sizes_and_fields_in_any_json_member(tmp_path):
+    facts = b'{"height": 24, "width": 48, "frames": 9}'
+    listed = [("a.mp4.json", facts), ("b.json.gz", gzip.compress(facts))]
+    listed += [("c.json", b'{"frames": 9}'), ("c.mp4.json", facts), ("c.notes.json", b"{")]
+    (tmp_path / "a.tar").write_bytes(tar_bytes(listed))
+    write_index(tmp_path, "--fields", "frames")
+    addresses = wds.DataPipeline(wp.shards(tmp_path, passes=1), wp.read_addresses())
+    assert [(s["height"], s["width"], s["frames"]) for s in addresses] == [(24, 48, 9)] * 3
+
+
+@pytest.mark.parametrize("picture", ["jpg", "photo.jpg"])
+def test_an_image_with_a_mask_of_another_size_splits_late(tmp_path, picture):
+    listed = [(f"a.{picture}", image_bytes(24, 48)), ("a.mask.png", image_bytes(8, 4, "PNG"))]
+    listed += [(f"b.{picture}", image_bytes(32, 32)), ("b.mask.png", image_bytes(32, 32, "PNG"))]
+    (tmp_path / "a.tar").write_bytes(tar_bytes(listed))
+
+    def buckets(size):
+        data = wds.DataPipeline(
+            wp.shards(tmp_path, passes=1),
+            wp.read_addresses(),
+            wp.bucket(TABLE, global_batch_size=1, size=size),
+            wp.split_batches(),
+            wp.fetch(),
+        )
+        return [sample["__bucket__"] for (sample,) in wp.Loader(data)]
+
+    write_index(tmp_path)
+    assert buckets(picture) == [(12, 24), (16, 16)] and buckets("mask.png") == [(24, 12), (16, 16)]
+    if picture == "jpg":
+        assert buckets(None) == buckets(picture)
+    else:
+        with pytest.raises(wp.PipelineError, match=r"'a'.* differ in size.*size="):
+            buckets(None)
+    write_index(tmp_path, "--size", "mask.png")
+    assert buckets(None) == buckets("mask.png")
+    assert main(["index", str(tmp_path), "--size", "jpeg"]) == 1
 
 
 def test_a_tiny_bucket_is_trained_on_with_repeats_rather_than_short(tmp_path):

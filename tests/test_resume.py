@@ -205,6 +205,14 @@ def test_a_state_that_does_not_fit_is_refused_with_what_differs(folder):
             wp.Loader(data, rank=rank, world_size=2).load_state_dict(given_state)
 
 
+def test_another_survey_is_another_pipeline(folder):
+    def synced(n):
+        return wp.Loader(samples_of(folder, wp.bucket(TABLE, 2, wp.survey(samples_of(folder), n))))
+
+    with pytest.raises(wp.PipelineError, match="bucket: survey was"):
+        synced(20).load_state_dict(state_of(synced(30)))
+
+
 def test_a_replaced_shard_is_refused(tmp_path):
     write_shards(tmp_path, [30])
     state = state_of(wp.Loader(job(tmp_path)))

@@ -33,8 +33,10 @@ def run(arguments: Namespace) -> None:
     tasks = [
         (Location(u, storage), writer.at(n + SUFFIX)) for u, n in zip(urls, names, strict=True)
     ]
-    results = in_parallel(partial(_try_shard, arguments.fields), tasks, arguments.jobs)
-    damaged, compressed, filled = [], 0, set[str]()
+    results = in_parallel(
+        partial(_try_shard, arguments.fields, arguments.size), tasks, arguments.jobs
+    )
+    damaged, compressed, filled, differing = [], 0, set[str](), set[str]()
     for result, url, name in zip(results, shown, names, strict=True):
         if isinstance(result, DataError):
             damaged.append(result)
@@ -42,12 +44,15 @@ def run(arguments: Namespace) -> None:
         writer.add(url if arguments.output else name, name + SUFFIX, result)
         compressed += not result.can_split_late
         filled |= result.filled_fields
+        differing |= result.differing_images
     for error in damaged[1:]:
         print(error, file=sys.stderr)
     if damaged:
         raise DataError(f"Wrote no index, since {len(damaged)} shard(s) are damaged. {damaged[0]}")
     if empty := [name for name in arguments.fields if name not in filled]:
         raise ArgumentError(f"No sample has {empty} in its json. Check --fields.")
+    if differing and arguments.size not in (None, *differing):
+        raise ArgumentError(f"The images are in {sorted(differing)}. Check --size.")
     print(writer.write())
     if compressed:
         print(f"{compressed} shard(s) are compressed, so they cannot split late")
@@ -65,9 +70,11 @@ def _absolute(url: str) -> str:
     return url if path is None else os.path.abspath(path)
 
 
-def _try_shard(fields: list[str], task: tuple[Location, Location]) -> Summary | DataError:
+def _try_shard(
+    fields: list[str], main_image: str | None, task: tuple[Location, Location]
+) -> Summary | DataError:
     """A damaged shard does not stop the others, so that one run finds them all."""
     try:
-        return index_shard(*task, fields)
+        return index_shard(*task, fields, main_image)
     except DataError as error:
         return error

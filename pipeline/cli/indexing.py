@@ -11,6 +11,7 @@ from pipeline.core.errors import DataError, NotFound
 from pipeline.core.sample import Size, Visit
 from pipeline.formats.index import dump_index, thinned
 from pipeline.formats.sidecar import Sidecar
+from pipeline.formats.sizes import SIZE_RULES
 from pipeline.storage.access import open_file, read_document, write_file
 from pipeline.storage.content import Content
 from pipeline.storage.location import Location, Storage, local_path
@@ -28,26 +29,34 @@ class Summary:
     broken: int
     filled_fields: set[str]
     can_split_late: bool
+    differing_images: set[str]  # the image fields of samples whose images differ in size
 
 
 def index_shard(
-    shard: Location, sidecar_at: Location, fields: Sequence[str], data: bytes | None = None
+    shard: Location,
+    sidecar_at: Location,
+    fields: Sequence[str] = (),
+    main_image: str | None = None,
+    data: bytes | None = None,
 ) -> Summary:
     """Write the shard's sidecar, unless it is up to date. `data` saves reading the shard back."""
     with closing(open_file(shard)) as file:
-        size, tag, _ = file.info
+        size, version, _ = file.info
         if path := local_path(shard.url):
-            tag += f"-{os.stat(path).st_mtime_ns}"  # the tag alone covers only a file's two ends
+            version += f"-{os.stat(path).st_mtime_ns}"  # alone, it covers only a file's two ends
+        tag = f"{version} {SIZE_RULES} {main_image or ''}".rstrip()
         sidecar, content = _existing(sidecar_at), Content(file)
-        is_current = tag and sidecar and (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
+        is_current = version and sidecar and (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
         if not sidecar or not is_current or list(sidecar.fields) != list(fields):
             source = content if data is None else Content(open_file(replace(shard, content=data)))
             sidecar = Sidecar(size, tag)
-            sidecar.add(source.samples(Visit("", (), 0)), fields)
+            sidecar.add(source.samples(Visit("", (), 0)), fields, main_image)
             write_file(sidecar_at, sidecar.dumps())
     sizes = Counter((h, w) for h, w in zip(sidecar.heights, sidecar.widths, strict=True) if h and w)
     filled = {name for name, column in sidecar.fields.items() if any(v is not None for v in column)}
-    return Summary(len(sidecar.keys), sizes, sidecar.heights.count(0), filled, content.is_seekable)
+    differing = {name for _, name, _, _ in sidecar.differing_sizes}
+    broken = sidecar.heights.count(0)
+    return Summary(len(sidecar.keys), sizes, broken, filled, content.is_seekable, differing)
 
 
 def _existing(location: Location) -> Sidecar | None:

@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     index("url", metavar="URL", help="shards")
     index("--output", metavar="DIR", help="write here rather than beside the shards")
     index("--fields", type=_names, default=[], metavar="A,B", help="JSON fields to copy")
+    index("--size", metavar="FIELD", help="the image whose size counts, where a sample has several")
 
     pack = command("pack", "Pack images and captions into shuffled shards with their index.")
     pack("source", metavar="SOURCE", help="a folder of images with captions, or a record list")

@@ -112,7 +112,7 @@ def _pack_shard(task: tuple[Location, list[Item]]) -> Summary:
     data = _tar_of(items, shard.storage) if items else None
     if data is not None:
         write_file(shard, data)
-    return index_shard(shard, shard.with_suffix(SUFFIX), (), data)
+    return index_shard(shard, shard.with_suffix(SUFFIX), data=data)
 
 
 def _tar_of(items: Sequence[Item], storage: Storage) -> bytes:

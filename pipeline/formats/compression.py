@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.core.errors import DataError
-from pipeline.core.limits import DECOMPRESSED_BYTES
+from pipeline.core.limits import DECOMPRESSED_BYTES, DOCUMENT_BYTES
 
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
@@ -63,3 +63,13 @@ def decompressed(chunks: Iterator[bytes], head: bytes, url: str) -> Iterator[byt
         raise DataError(f"{url} is cut short: its compressed data ends early.") from None
     except (OSError, zlib.error, lzma.LZMAError, MemoryError) as error:
         raise DataError(f"{url} has damaged compressed data: {error!r}") from None
+
+
+def whole_content(chunks: Iterator[bytes], head: bytes, url: str) -> bytes:
+    """For a document, which is parsed all at once."""
+    parts, total = [], 0
+    for part in decompressed(chunks, head, url):
+        parts.append(part)
+        total += len(part)
+        DOCUMENT_BYTES.check(total, f"The bytes of {url}")
+    return b"".join(parts)

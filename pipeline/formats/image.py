@@ -11,6 +11,7 @@ from torch.nn.functional import interpolate
 from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import Size
+from pipeline.formats.deep_grey import as_8_bits, is_deep_grey
 from pipeline.formats.image_header import opened, read_header
 from pipeline.formats.jpeg import decode_scaled, reduced
 from pipeline.planning import crop
@@ -84,12 +85,10 @@ def _error_of_scaling(pixels: Pixels, factor: int, reduction: float) -> float:
 
 def _any_format(data: bytes, background: Colour) -> Pixels:
     with opened(data) as image:
-        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
-            deep = np.asarray(image)
-            grey = ((deep.clip(0, 65535).astype(np.uint32) + 128) // 257).astype(np.uint8)
-            pixels = np.repeat(grey[..., None], 3, axis=2)
+        if is_deep_grey(image):
+            pixels = np.repeat(as_8_bits(image)[..., None], 3, axis=2)
             if "transparency" in image.info:
-                pixels[deep == image.info["transparency"]] = background
+                pixels[np.asarray(image) == image.info["transparency"]] = background
             return pixels
         if not image.has_transparency_data:
             return np.array(image.convert("RGB"))

@@ -19,12 +19,15 @@ from pipeline.formats.kinds import (
     field_extension,
     media_extension,
 )
+from pipeline.formats.orientation import ORIENTATION_TAG, in_exif, in_png_text, in_xmp
 
 JPEG = b"\xff\xd8\xff"
 _PNG = b"\x89PNG\r\n\x1a\n"
 _MAGIC = (JPEG, _PNG, b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_ORIENTATION_TAG = 0x0112
+_START_OF_SCAN = 0xDA
+_XMP_IN_JPEG = b"http://ns.adobe.com/xap/1.0/\0"
+_chunk_start = struct.Struct(">I4s").unpack_from
 _two_shorts = struct.Struct(">HH").unpack_from
 
 
@@ -68,56 +71,54 @@ def _read(data: bytes) -> tuple[int, int, int]:
     if found and found[0] and found[1]:
         return found
     with opened(data) as image:
-        # Pillow turns a TIFF upright by itself.
-        exif = b"" if image.format == "TIFF" else image.info.get("exif", b"")
-        return image.height, image.width, _orientation(exif.removeprefix(b"Exif\0\0"))
+        if image.format == "TIFF":
+            # Pillow turns it upright by itself, but its size knows only of the tag, not of XMP.
+            is_turned = ORIENTATION_TAG not in getattr(image, "tag_v2", ()) and _in(image) > 4
+            return (*(image.size if is_turned else image.size[::-1]), 1)
+        return image.height, image.width, _in(image)
+
+
+def _in(image: Image.Image) -> int:
+    exif, xmp = image.info.get("exif"), image.info.get("xmp")
+    return (exif and in_exif(exif)) or (isinstance(xmp, bytes) and in_xmp(xmp)) or 1
 
 
 def _jpeg(data: bytes) -> tuple[int, int, int] | None:
-    at, orientation = 2, 0
-    while data[at] == 0xFF:
-        marker = data[at + 1]
-        if marker in _FRAME_MARKERS:
-            height, width = _two_shorts(data, at + 5)
-            return height, width, orientation or 1
+    at, size, exif, xmp = 2, None, None, None
+    while data[at] == 0xFF and (marker := data[at + 1]) != _START_OF_SCAN:
         if marker == 0xFF:  # padding
             at += 1
             continue
         stop = at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker == 0xE1 and not orientation and data.startswith(b"Exif\0\0", at + 4):
-            orientation = _orientation(data[at + 10 : stop])
+        if marker == 0xE1:
+            if data.startswith(b"Exif\0\0", at + 4):
+                exif = exif or in_exif(data[at + 4 : stop])
+            elif data.startswith(_XMP_IN_JPEG, at + 4):
+                xmp = in_xmp(data[at + 4 : stop])
+        elif size is None and marker in _FRAME_MARKERS:
+            size = _two_shorts(data, at + 5)
         at = stop
-    return None
+        if at + 4 > len(data):  # cut short, which is for the decoder to say
+            break
+    return None if size is None else (size[0], size[1], exif or xmp or 1)
 
 
 def _png(data: bytes) -> tuple[int, int, int] | None:
     if not data.startswith(_PNG) or data[12:16] != b"IHDR":
         return None
     width, height = struct.unpack_from(">II", data, 16)
-    at = len(_PNG)
-    while True:
-        length, kind = struct.unpack_from(">I4s", data, at)
+    at, exif, xmp = len(_PNG), None, None
+    while at + 8 <= len(data):  # to the end, since metadata may follow the pixels
+        length, kind = _chunk_start(data, at)
         if kind == b"eXIf":
-            return height, width, _orientation(data[at + 8 : at + 8 + length])
-        if kind in (b"IDAT", b"IEND"):
-            return height, width, 1
+            exif = in_exif(data[at + 8 : at + 8 + length])
+        elif kind in (b"tEXt", b"zTXt", b"iTXt"):
+            as_exif, as_xmp = in_png_text(kind, data[at + 8 : at + 8 + length])
+            exif, xmp = exif or as_exif, xmp or as_xmp
+        elif kind == b"IEND":
+            break
         at += length + 12
-
-
-def _orientation(tiff: bytes) -> int:
-    """From an EXIF block. A damaged block is common, and leaves the image as it is."""
-    order = "<" if tiff.startswith(b"II") else ">"
-    try:
-        (directory,) = struct.unpack_from(order + "I", tiff, 4)
-        (entries,) = struct.unpack_from(order + "H", tiff, directory)
-        for at in range(directory + 2, directory + 2 + 12 * entries, 12):
-            tag, kind = struct.unpack_from(order + "HH", tiff, at)
-            if tag == _ORIENTATION_TAG:
-                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), tiff, at + 8)
-                return int(value) if 1 <= value <= 8 else 1
-    except struct.error:
-        pass
-    return 1
+    return height, width, exif or xmp or 1
 
 
 @cache

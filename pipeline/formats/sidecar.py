@@ -7,8 +7,8 @@ from typing import Any
 from zlib import crc32
 
 from pipeline.core.errors import BrokenSample, DataError
-from pipeline.core.sample import ADDRESS, Sample, field_names
-from pipeline.formats.sizes import json_of, size_of_image, stated_size
+from pipeline.core.sample import ADDRESS, Sample, Size, field_names
+from pipeline.formats.sizes import json_fields, json_in, sizes_of_images, stated_size
 from pipeline.formats.text import check_version, parse_json, whole_text
 
 SUFFIX = ".index.json"
@@ -28,19 +28,20 @@ class Sidecar:
     heights: list[int | None] = field(default_factory=list)
     widths: list[int | None] = field(default_factory=list)
     fields: dict[str, list[Any]] = field(default_factory=dict)
+    # [sample number, field, height, width] for each image of a sample whose images differ in size
+    differing_sizes: list[list[Any]] = field(default_factory=list)
 
-    def add(self, samples: Iterable[Sample], fields: Sequence[str]) -> None:
+    def add(self, samples: Iterable[Sample], fields: Sequence[str], main: str | None) -> None:
+        """`main` is the image whose size counts where a sample's images differ."""
         self.fields = {name: [] for name in fields}
         for sample in samples:
             _, offset, length, _ = sample[ADDRESS]
             size: tuple[int | None, int | None]
             try:
-                size = size_of_image(sample) or stated_size(sample) or (None, None)
-                metadata = json_of(sample) if fields else None
+                size = self._size_of(sample, main) or (None, None)
+                metadata = _metadata(sample) if fields else {}
             except BrokenSample:
-                size, metadata = (0, 0), None
-            except DataError:  # several images of different sizes
-                size, metadata = (None, None), json_of(sample)
+                size, metadata = (0, 0), {}
             self.keys.append(sample["__key__"])
             self.offsets.append(offset)
             self.lengths.append(length)
@@ -48,7 +49,16 @@ class Sidecar:
             self.heights.append(size[0])
             self.widths.append(size[1])
             for name, column in self.fields.items():
-                column.append(metadata.get(name) if isinstance(metadata, dict) else None)
+                column.append(metadata.get(name))
+
+    def _size_of(self, sample: Sample, main: str | None) -> Size | None:
+        sizes = sizes_of_images(sample)
+        if len(set(sizes.values())) <= 1:
+            return next(iter(sizes.values()), None) or stated_size(sample)
+        self.differing_sizes += [[len(self.keys), name, *size] for name, size in sizes.items()]
+        # Of `jpg` and `mask.png`, the one without a name of its own is the picture.
+        plain = [main] if main in sizes else [name for name in sizes if "." not in name]
+        return sizes[plain[0]] if len(plain) == 1 else None
 
     def _is_sound(self) -> bool:
         numbers = (self.offsets, self.lengths, self.checksums)
@@ -61,6 +71,11 @@ class Sidecar:
             and all(set(map(type, column)) <= kinds for column, kinds in typed)
             and all(min(column, default=0) >= 0 for column in numbers)
             and max(self.checksums, default=0) < 1 << 32
+            and type(self.differing_sizes) is list
+            and all(
+                [*map(type, row)] == [int, str, int, int] and min(row[2:]) > 0
+                for row in self.differing_sizes
+            )
         )
 
     def dumps(self) -> bytes:
@@ -71,12 +86,27 @@ class Sidecar:
         document = parse_json(whole_text(data, url), url)
         check_version(document, _MARKER, _VERSION, url)
         try:
+            document.setdefault("differing_sizes", [])  # which release 0.1 did not write
             sidecar = Sidecar(**{name: document[name] for name in Sidecar.__annotations__})
             if sidecar._is_sound():
                 return sidecar
         except (KeyError, TypeError, AttributeError):
             pass
         raise DataError(f"{url} is damaged. Run `wds-pipeline index` again.")
+
+
+def _metadata(sample: Sample) -> dict[str, Any]:
+    """The entries of all the sample's JSON members. The first that has a name wins."""
+    entries: dict[str, Any] = {}
+    for name in json_fields(sample):
+        try:
+            document = json_in(sample, name)
+        except BrokenSample:
+            if name == "json":
+                raise
+            continue  # it may have nothing to do with what is asked for
+        entries = document | entries if isinstance(document, dict) else entries
+    return entries
 
 
 def checksum(sample: Sample) -> int:

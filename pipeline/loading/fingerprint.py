@@ -29,3 +29,18 @@ def differences(saved: Fingerprint, current: Fingerprint) -> list[str]:
     if not found and list(saved) != list(current):
         found.append(f"the stages were in the order {list(saved)}")
     return found
+
+
+def with_new_surveys(saved: Fingerprint, current: Fingerprint) -> Fingerprint:
+    """`saved`, with today's survey wherever its own was made under older rules for sizes.
+
+    The user has changed nothing there, and cannot make the old survey again.
+    """
+    return {
+        name: then | {"survey": now["survey"]}
+        if then.get("survey")
+        and (now := current.get(name, {})).get("survey")
+        and then.get("size_rules") != now.get("size_rules")
+        else then
+        for name, then in saved.items()
+    }

@@ -11,7 +11,7 @@ from pipeline.core.position import Position
 from pipeline.core.sample import Piece, Visit
 from pipeline.core.stage import Saved
 from pipeline.loading.checkpoint import Checkpoint
-from pipeline.loading.fingerprint import Fingerprint, differences
+from pipeline.loading.fingerprint import Fingerprint, differences, with_new_surveys
 from pipeline.loading.ledger import Ledger, ReaderState
 from pipeline.loading.redealing import Redealer
 from pipeline.stages.walking.walk import LENIENT
@@ -45,9 +45,10 @@ def resume(
     first, is_late = checkpoints[0], splits_late(links)
     _check_one_run(checkpoints)
     changes = differences(first.fingerprint, fingerprint)
-    if changes and (strict or is_late != ("split_batches" in first.fingerprint)):
+    users = differences(with_new_surveys(first.fingerprint, fingerprint), fingerprint)
+    if users and (strict or is_late != ("split_batches" in first.fingerprint)):
         raise StateError(
-            f"The state is of another pipeline: {'; '.join(changes)}. "
+            f"The state is of another pipeline: {'; '.join(users)}. "
             + ("To go on regardless, pass strict=False." if strict else "The split cannot change.")
         )
     if changes:

@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.core.arguments import function_name, number, optional_whole, whole
 from pipeline.core.errors import ArgumentError
 from pipeline.core.stage import Context, Stage, Stream
+from pipeline.formats.sizes import SIZE_RULES
 from pipeline.planning.buckets import Buckets, Orientation
 from pipeline.stages.bucketing.balancing import Balancing
 from pipeline.stages.bucketing.borrowing import CANNOT_BORROW, Borrowing
@@ -115,6 +116,7 @@ class bucket(Stage):
             "batch_size": repr(batch_size),
             "sync": self._is_synced,
             "survey": rules.survey and repr(rules.survey),
+            **({} if rules.survey is None else {"size_rules": SIZE_RULES}),
             **{name: getattr(rules, name) for name in ("min_side", "max_crop", "min_share")},
             "skip_unsized": rules.skip_unsized,
             **rules.measure.describe(),

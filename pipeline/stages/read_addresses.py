@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pipeline.core.errors import DataError, NotFound
 from pipeline.core.limits import DOCUMENT_BYTES
-from pipeline.core.sample import ADDRESS, Address, Sample, Visit
+from pipeline.core.sample import ADDRESS, Address, Sample, Size, Visit
 from pipeline.formats.sidecar import SUFFIX, Sidecar
 from pipeline.stages.reading.interleave import Handler, Reader
 from pipeline.stages.reading.shard import Shard
@@ -51,17 +51,21 @@ class read_addresses(Reader):
 
 
 class Indexed(NamedTuple):
-    """What `fetch` checks a shard's bytes against. Kept per shard, so that samples stay small."""
+    """What `fetch` and `bucket` need of a sidecar. Kept per shard, so that samples stay small."""
 
     tag: str
     checksums: Sequence[int]
     hashes: Mapping[str, Sequence[int]]  # of the copied values, which would take far more memory
+    differing_sizes: Mapping[int, Mapping[str, Size]]  # by sample number and field
 
     @staticmethod
     def of(sidecar: Sidecar, tag: str) -> "Indexed":
         columns = {**sidecar.fields, "__key__": sidecar.keys}
         hashes = {name: array("q", map(hash, map(repr, c))) for name, c in columns.items()}
-        return Indexed(tag, array("I", sidecar.checksums), hashes)
+        sizes: dict[int, dict[str, Size]] = {}
+        for index, name, height, width in sidecar.differing_sizes:
+            sizes.setdefault(index, {})[name] = height, width
+        return Indexed(tag, array("I", sidecar.checksums), hashes, sizes)
 
     def gave(self, index: int, name: str, value: Any) -> bool:
         """Whether this is still the value that the sidecar gave the sample."""

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from pipeline.core.limits import DOCUMENT_BYTES, Limit
-from pipeline.formats.compression import decompressed
+from pipeline.formats.compression import whole_content
 from pipeline.storage.file import File, InlineFile
 from pipeline.storage.local import LocalFile, named_errors, write_local
 from pipeline.storage.location import Location, local_path
@@ -63,14 +63,8 @@ async def load_range(location: Location, size: int, tag: str, offset: int, lengt
 def read_document(location: Location) -> tuple[bytes, Location]:
     """An index or other small file, decompressed, and where it was found."""
     with closing(open_file(location)) as file:
-        info, parts, total = file.info, [], 0
-        what = f"The bytes of {file.name}"
-        DOCUMENT_BYTES.check(info.size, what)
-        for part in decompressed(file.chunks(), info.head, file.name):
-            parts.append(part)
-            total += len(part)
-            DOCUMENT_BYTES.check(total, what)
-        return b"".join(parts), file.location
+        DOCUMENT_BYTES.check(file.info.size, f"The bytes of {file.name}")
+        return whole_content(file.chunks(), file.info.head, file.name), file.location
 
 
 def write_file(location: Location, data: bytes) -> None:

@@ -1,15 +1,22 @@
 """A sample's size and group, as `bucket` and `survey` both find them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pipeline.core.arguments import function_name
 from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.sample import Sample, Size, field_names, label
-from pipeline.formats.image_header import upright_size
+from pipeline.core.sample import Sample, Size, address_of, field_names, label
+from pipeline.formats.image_header import image_fields, upright_size
 from pipeline.formats.kinds import undecodable_image
-from pipeline.formats.sizes import as_size, size_of_decoded, size_of_image, stated_size
+from pipeline.formats.sizes import (
+    as_size,
+    size_in,
+    size_of_decoded,
+    size_of_image,
+    sizes_differ,
+    stated_size,
+)
 
 SizeSource = str | Callable[[Sample], Any] | None
 Grouping = str | Callable[[Sample], Hashable] | None
@@ -51,7 +58,8 @@ class Measure:
 def _size_of_field(sample: Sample, field: str) -> Size | None:
     image = sample.get(field)
     if image is None:
-        return None
+        sizes = _indexed_sizes(sample)
+        return None if sizes is None else sizes.get(field) if sizes else size_in(sample)
     if isinstance(image, bytes):
         return upright_size(image)
     if size := size_of_decoded({field: image}):
@@ -60,6 +68,15 @@ def _size_of_field(sample: Sample, field: str) -> Size | None:
         f"size={field!r} must name an image, but in {label(sample)} it is a "
         f"{type(image).__name__}. Give a function that returns (height, width)."
     )
+
+
+def _indexed_sizes(sample: Sample) -> Mapping[str, Size] | None:
+    """For an address, its images' sizes by field if they differ. None if it is not an address."""
+    address = address_of(sample)
+    if not address or address[0].indexed is None or image_fields(sample):
+        return None
+    sizes: Mapping[str, Size] = address[0].indexed.differing_sizes.get(address[3], {})
+    return sizes
 
 
 def as_group(value: Any) -> Hashable:
@@ -72,6 +89,8 @@ def as_group(value: Any) -> Hashable:
 
 
 def unsized(sample: Sample) -> DataError:
+    if sizes := _indexed_sizes(sample):
+        return sizes_differ(sample, sizes)
     if why := undecodable_image(sample):
         return DataError(f"Found no size for {label(sample)}: {why}, or pass skip_unsized=True.")
     return DataError(
