@@ -4,6 +4,8 @@ import subprocess
 import threading
 import time
 import tracemalloc
+from collections import OrderedDict, UserDict, deque, namedtuple
+from operator import attrgetter, itemgetter
 
 import psutil
 import pytest
@@ -12,7 +14,6 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 
 import pipeline as wp
-from pipeline.loading.workers import Delivery
 from tests.support.data import TABLE, assert_balanced, keys, samples_of, take, write_shards
 from tests.support.processes import start
 from tests.support.s3 import storage_at
@@ -116,17 +117,47 @@ def test_the_trainers_generator_is_left_alone(folder):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.filterwarnings("ignore:.*pin_memory")
-def test_pinning_reaches_the_tensors_in_a_batch(folder):
-    class Pinnable:
-        def pin_memory(self):
-            return "pinned"
+Pair = namedtuple("Pair", ["image", "keys"])
+WRAPPERS = {
+    "dict": (dict, itemgetter("image")),
+    "OrderedDict": (OrderedDict, itemgetter("image")),
+    "UserDict": (UserDict, itemgetter("image")),
+    "namedtuple": (lambda batch: Pair(batch["image"], batch["__key__"]), attrgetter("image")),
+    "nested": (lambda batch: ([deque([batch["image"]])],), lambda batch: batch[0][0][0]),
+}
 
-    item = {"image": Pinnable(), "more": [Pinnable(), (1, "a")]}
-    pinned = torch.utils.data._utils.pin_memory.pin_memory(Delivery(0, [], item))
-    assert pinned.item == {"image": "pinned", "more": ["pinned", (1, "a")]}
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_pinning_reaches_the_tensors_in_a_batch(folder, monkeypatch, kind):
+    """Pinned memory needs an accelerator, so here pinning a tensor turns it to floats instead."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.float)
+    wrap, image_of = WRAPPERS[kind]
+    data = job(folder).compose(wds.map(wrap))
+    (pinned,), (unpinned,) = (take(wp.Loader(data, pin_memory=pin), 1) for pin in (True, False))
+    assert type(pinned) is type(unpinned) and torch.equal(image_of(pinned), image_of(unpinned))
+    assert (image_of(pinned).dtype, image_of(unpinned).dtype) == (torch.float32, torch.uint8)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+def test_batches_from_workers_are_really_pinned(folder):
     (batch,) = take(wp.Loader(job(folder), num_workers=1, pin_memory=True), 1)
-    assert batch["image"].is_pinned() == torch.accelerator.is_available()
+    assert batch["image"].is_pinned() and isinstance(batch["__bucket__"], tuple)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_plain_dataloader_collates_samples_with_their_addresses(folder, all_keys, workers):
+    batches = list(DataLoader(samples_of(folder, passes=1), batch_size=2, num_workers=workers))
+    assert sorted(keys(batches)) == sorted(all_keys) and len(batches[0]["txt"]) == 2
+
+
+def test_lightning_moves_uncollated_batches(folder):
+    from lightning.fabric.utilities import move_data_to_device
+
+    (batch,) = take(wp.Loader(samples_of(folder, wp.bucket(TABLE, 2), wp.decode_images())), 1)
+    moved = move_data_to_device(batch, torch.device("meta"))
+    assert moved[0]["image"].is_meta and moved[0]["__address__"] == batch[0]["__address__"]
 
 
 def test_peak_memory_is_flat_over_a_ten_times_longer_run(tmp_path):

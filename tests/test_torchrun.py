@@ -5,6 +5,7 @@ import subprocess
 from collections import Counter
 
 import psutil
+import pytest
 
 from tests.programs import preemptible
 from tests.support.data import ranks, write_shards
@@ -72,3 +73,14 @@ def test_a_job_on_s3_is_killed_and_restarted(tmp_path, folder, s3, monkeypatch):
     unbroken = ranks(preemptible.job(url), 2, num_workers=2, steps=preemptible.STEPS)
     for found, loader in zip(results(tmp_path, 2), unbroken, strict=True):
         assert found == {"resumed_at": 14, "seen": [preemptible.trace(batch) for batch in loader]}
+
+
+@pytest.mark.parametrize("backend", ["", "cuda:gloo"], ids=["no backend", "none for the CPU"])
+def test_uneven_runs_on_the_cpu_whatever_the_backend(tmp_path, backend):
+    write_shards(tmp_path / "data", [10, 10, 3])
+    python(
+        *torchrun("-m", "tests.programs.backends", tmp_path, tmp_path / "data", backend, ranks=3)
+    )
+    seen = results(tmp_path, 3)
+    assert [rank["world"] for rank in seen] == [{"stop": [3, 3], "pad": [10, 10]}] * 3
+    assert [rank.get("pair") for rank in seen] == [13, None, 13]

@@ -1,6 +1,5 @@
 """Samples, and the addresses by which they can be read again."""
 
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,26 +16,56 @@ REPEAT = "__repeat__"
 SOURCE = "__source__"
 
 
-@dataclass(slots=True, unsafe_hash=True)
 class Visit:
-    """One shard in one pass. All its samples share this object, which is never changed."""
+    """One shard in one pass. All its samples share this object, which is never changed.
 
-    source: str
-    name: tuple[str, ...]  # one entry per index level, so it survives a move of the data
-    pass_number: int
-    size: int = -1  # with `tag`, the version of the shard; known once it has been opened
-    tag: str = ""  # a state loaded with strict=False loses its tags, and with them its checks
-    location: Any = field(default=None, compare=False, repr=False)
-    number: int = field(default=0, compare=False, repr=False)  # the same in every pass
-    indexed: Any = field(default=None, compare=False, repr=False)  # what fetch() needs
-    uid: int = field(init=False, compare=False, repr=False)
+    It is no dataclass, because Lightning takes those apart to look for tensors.
+    """
 
-    def __post_init__(self) -> None:
-        self.uid = derive(self.source, self.name)
+    __slots__ = (
+        *("source", "name", "pass_number", "size", "tag"),
+        *("location", "number", "indexed", "uid"),
+    )
+
+    def __init__(
+        self,
+        source: str,
+        name: tuple[str, ...],
+        pass_number: int,
+        size: int = -1,
+        tag: str = "",
+        location: Any = None,
+        number: int = 0,
+        indexed: Any = None,
+    ) -> None:
+        self.source, self.pass_number = source, pass_number
+        self.name = name  # one entry per index level, so it survives a move of the data
+        self.size = size  # with `tag`, the version of the shard; known once it has been opened
+        self.tag = tag  # a state loaded with strict=False loses its tags, and with them its checks
+        self.location = location
+        self.number = number  # the same in every pass
+        self.indexed = indexed  # what its sidecar says
+        self.uid = derive(source, name)
+
+    def stored(self) -> tuple[str, tuple[str, ...], int, int, str]:
+        """All that may leave the process. The location may hold credentials, so it does not."""
+        return self.source, self.name, self.pass_number, self.size, self.tag
+
+    def replace(self, **changes: Any) -> "Visit":
+        fields = {name: getattr(self, name) for name in self.__slots__ if name != "uid"}
+        return Visit(**fields | changes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Visit) and self.stored() == other.stored()
+
+    def __hash__(self) -> int:
+        return hash(self.stored())
+
+    def __repr__(self) -> str:
+        return f"Visit{self.stored()}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The location may hold credentials, so it never leaves the process.
-        return _received_visit, (self.source, self.name, self.pass_number, self.size, self.tag)
+        return _received_visit, self.stored()
 
     def __deepcopy__(self, memo: Any) -> "Visit":
         return self

@@ -9,10 +9,15 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
+from torch.utils.data._utils.collate import default_collate_fn_map
+
 from pipeline.core.epochs import EpochCounter
 from pipeline.core.errors import ArgumentError, StateError, log
 from pipeline.core.position import Position, find_position
-from pipeline.core.sample import Piece, Sample, count_samples
+from pipeline.core.sample import Piece, Sample, Visit, count_samples
+
+# So that DataLoader(batch_size=) can collate samples with their addresses, as torch documents it.
+default_collate_fn_map[Visit] = lambda visits, **_: list(visits)
 
 # What changed on a shelf of addresses: slot to address, or to None once it is empty.
 Journal = dict[int, Any]

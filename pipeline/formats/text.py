@@ -76,6 +76,8 @@ def parse_json(text: str, url: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{url} is not valid JSON: {error}") from None
+    except MemoryError:
+        raise DataError(f"{url} holds more JSON values than fit in memory") from None
 
 
 def check_version(document: Any, marker: str, supported: int, url: str) -> None:

@@ -15,7 +15,8 @@ from pipeline.loading.fingerprint import Fingerprint
 from pipeline.loading.ledger import ReaderState
 
 _MARKER, _VERSION = "wds_pipeline_state", 1
-_LARGEST = 1 << 30
+# Real states shrink about tenfold. One that claims far more would take all memory as it is parsed.
+_ALWAYS_ALLOWED_BYTES, _LARGEST_RATIO = 16 << 20, 64
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,12 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
         **vars(checkpoint),
         "counts": list(checkpoint.counts.items()),
         "readers": readers,
-        "visits": list(
-            zip(*((v.source, v.name, v.pass_number, v.size, v.tag) for v in visits), strict=True)
-        ),
+        "visits": list(zip(*(visit.stored() for visit in visits), strict=True)),
     }
-    text = base64.b64encode(
-        zlib.compress(json.dumps(document, separators=(",", ":")).encode(), 3)
-    ).decode()
+    body = json.dumps(document, separators=(",", ":")).encode()
+    if len(body) > _largest_body(packed := zlib.compress(body, 3)):
+        packed = zlib.compress(body, 0)  # so that whatever we hand out also loads
+    text = base64.b64encode(packed).decode()
     # A key of its own for each rank: torch.distributed.checkpoint keeps one copy of equal keys.
     return {_MARKER: _VERSION, f"rank_{checkpoint.rank}": f"{_digest(text)}:{text}"}
 
@@ -70,6 +70,10 @@ def _columns(name: str, addresses: Sequence[Any], visits: dict[Visit, int]) -> l
     by_identity = {id(visit): visit for visit in first}  # hashing each one would be slow
     numbers = {key: visits.setdefault(visit, len(visits)) for key, visit in by_identity.items()}
     return [[numbers[id(visit)] for visit in first], *others]
+
+
+def _largest_body(packed: bytes) -> int:
+    return max(_ALWAYS_ALLOWED_BYTES, _LARGEST_RATIO * len(packed))
 
 
 def _digest(text: str) -> str:
@@ -101,11 +105,17 @@ def _decoded(key: str, stored: Any) -> Checkpoint:
     try:
         if digest != _digest(text):
             raise ValueError("its checksum is wrong")
-        document = json.loads(zlib.decompressobj().decompress(base64.b64decode(text), _LARGEST))
+        packed, unpacker = base64.b64decode(text), zlib.decompressobj()
+        body = unpacker.decompress(packed, _largest_body(packed))
+        if unpacker.unconsumed_tail:
+            raise ValueError("it unpacks to far more than a state of its size can hold")
+        document = json.loads(body)
         visits = [
             Visit(s, tuple(n), *rest) for s, n, *rest in zip(*document.pop("visits"), strict=True)
         ]
         checkpoint = Checkpoint(**document)
+        if not _is_sound(checkpoint):
+            raise ValueError("its layout or its place makes no sense")
         counts = {tuple(k) if isinstance(k, list) else k: n for k, n in document["counts"]}
         readers = [
             {
@@ -116,7 +126,19 @@ def _decoded(key: str, stored: Any) -> Checkpoint:
         ]
     except (ValueError, TypeError, LookupError, AttributeError, zlib.error) as error:
         raise StateError(f"The state of {key} is damaged: {error}") from None
+    except (RecursionError, MemoryError):
+        raise StateError(f"The state of {key} is damaged: it is too deep or too large") from None
     return replace(checkpoint, counts=counts, readers=readers)
+
+
+def _is_sound(checkpoint: Checkpoint) -> bool:
+    c = checkpoint
+    return (
+        all(type(n) is int and n >= 0 for n in (c.rank, c.world_size, c.epoch, c.step, c.turn))
+        and c.rank < c.world_size
+        and c.turn < len(c.readers)
+        and all(isinstance(arguments, dict) for arguments in c.fingerprint.values())
+    )
 
 
 def _addresses(columns: list[list[int]], visits: list[Visit]) -> list[Any]:

@@ -1,6 +1,7 @@
 """The only places where ranks talk, and only when the user asks for it."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,27 @@ def check_group(group: Any, position: Position, fingerprint: str, is_late: bool)
         raise ArgumentError(f"world_size is {position.world_size}, but the group has ranks {ranks}")
 
 
+def _has_cpu_backend(group: Any) -> bool:
+    return "cpu:" in str(dist.get_backend_config(group))
+
+
+_SIDE_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def on_the_cpu(group: Any) -> Any:
+    """The group, or a gloo one of the same ranks. Over NCCL every step would wait for the GPU."""
+    if _has_cpu_backend(group) or not dist.is_gloo_available():
+        return group
+    if group not in _SIDE_GROUPS:
+        _SIDE_GROUPS[group] = dist.new_group(
+            dist.get_process_group_ranks(group),
+            backend="gloo",
+            # Processes outside a subgroup do not make this call.
+            use_local_synchronization=group is not dist.group.WORLD,
+        )
+    return _SIDE_GROUPS[group]
+
+
 class Roll:
     """Who still has data at each step of a finite run."""
 
@@ -33,9 +55,8 @@ class Roll:
             raise ArgumentError(
                 f"uneven={uneven!r} needs a process group. Start one before iterating."
             )
-        self._group = group
-        backend = str(dist.get_backend(group))
-        self._device = "cpu" if "gloo" in backend or "mpi" in backend else "cuda"
+        self._group = on_the_cpu(dist.group.WORLD if group is None else group)
+        self._device = "cpu" if _has_cpu_backend(self._group) else "cuda"
 
     def call(self, has_item: bool) -> list[bool]:
         present = torch.zeros(dist.get_world_size(self._group), device=self._device)
@@ -46,7 +67,7 @@ class Roll:
     def share(self, value: Any, member: int) -> Any:
         """The value that this member of the group has."""
         box = [value]
-        source = member if self._group is None else dist.get_global_rank(self._group, member)
+        source = dist.get_global_rank(self._group, member)
         dist.broadcast_object_list(box, source, self._group)
         return box[0]
 

@@ -16,7 +16,7 @@ from pipeline.core.stage import Context
 from pipeline.core.threads import lazy
 from pipeline.loading.checkpoint import Checkpoint, decode, encode
 from pipeline.loading.checks import check_routes
-from pipeline.loading.collective import Roll, check_group
+from pipeline.loading.collective import Roll, check_group, on_the_cpu
 from pipeline.loading.fingerprint import fingerprint_of
 from pipeline.loading.ledger import Ledger
 from pipeline.loading.resuming import check_resumable, obstacle_in, resume, splits_late
@@ -100,9 +100,8 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         run = self._run
         if self._group is not None and not self._has_met_group:
-            check_group(
-                self._group, run.position, digest(run.fingerprint), splits_late(self._links)
-            )
+            group = self._group if self._uneven == "allow" else on_the_cpu(self._group)
+            check_group(group, run.position, digest(run.fingerprint), splits_late(self._links))
             self._has_met_group = True
         if self._uneven != "allow" and run.position.world_size > 1:
             run.keep_even(self._uneven, Roll(self._uneven, self._group))

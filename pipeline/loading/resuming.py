@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import filterfalse, islice
 from typing import Any
 
 from pipeline.core.chain import Link, all_links
@@ -57,10 +58,10 @@ def resume(
         checkpoints = [replace(c, readers=[*map(_lenient, c.readers)]) for c in checkpoints]
 
     redealer = Redealer(links, first.fingerprint, fingerprint)
-    is_whole = [c.rank for c in checkpoints] == list(range(first.world_size))
+    is_whole = len(present := {c.rank for c in checkpoints}) == len(checkpoints) == first.world_size
     own = checkpoints[0] if is_late else _of_same_layout(checkpoints, position, redealer)
     if is_list and not is_late and not is_whole:
-        missing = sorted(set(range(first.world_size)) - {c.rank for c in checkpoints})
+        missing = list(islice(filterfalse(present.__contains__, range(first.world_size)), 20))
         raise StateError(f"The list lacks the states of ranks {missing} of {first.world_size}")
     # With all states at hand, another shard list is dealt out afresh: that is the exact way.
     if own and not (is_whole and not is_late and redealer.lists_changed()):
@@ -98,7 +99,7 @@ def _lenient(reader: ReaderState) -> ReaderState:
 
     @cache
     def untagged(visit: Visit) -> Visit:
-        return replace(visit, tag="")
+        return visit.replace(tag="")
 
     def relaxed(address: Any) -> Any:
         fields = (untagged(address[0]), *address[1:])

@@ -1,7 +1,9 @@
 """Running readers on torch's DataLoader."""
 
 import ctypes
-from collections.abc import Generator, Iterator, Mapping
+from collections import UserList, deque
+from collections.abc import Generator, Iterator, Mapping, MutableMapping
+from copy import copy
 from dataclasses import dataclass, replace
 from multiprocessing import RawValue
 from typing import Any
@@ -38,11 +40,24 @@ class Delivery:
 
 
 def _pinned(item: Any) -> Any:
-    if type(item) is dict:
-        return {name: _pinned(value) for name, value in item.items()}
-    if type(item) in (list, tuple):
-        return type(item)(map(_pinned, item))
-    return item.pin_memory() if hasattr(item, "pin_memory") else item
+    """As torch pins a batch, except that a tuple stays one in every version of it."""
+    if hasattr(item, "pin_memory"):
+        return item.pin_memory()
+    if isinstance(item, Mapping):
+        pinned = {name: _pinned(value) for name, value in item.items()}
+        if not isinstance(item, MutableMapping):
+            return pinned
+        mapping = copy(item)  # which keeps its type and its attributes
+        mapping.update(pinned)
+        return mapping
+    if isinstance(item, tuple):
+        return getattr(item, "_make", type(item))(map(_pinned, item))
+    if isinstance(item, (list, UserList, deque)):
+        sequence = copy(item)
+        for at, value in enumerate(item):
+            sequence[at] = _pinned(value)
+        return sequence
+    return item
 
 
 def checked_options(options: Mapping[str, Any], workers: int) -> dict[str, Any]:

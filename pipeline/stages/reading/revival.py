@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from zlib import crc32
 
 from pipeline.core.errors import DataError, StateError, log
@@ -30,7 +29,7 @@ def stamped(visit: Visit, file: File) -> tuple[Visit, bool]:
     offsets_hold = visit.size in (-1, size)
     if not offsets_hold:
         log.warning("%s was replaced since the state was saved", file.name)
-    return replace(visit, size=size, tag=tag, location=file.location), offsets_hold
+    return visit.replace(size=size, tag=tag, location=file.location), offsets_hold
 
 
 def _tag_of(file: File) -> str:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -167,6 +167,6 @@ class _Walk(Stream):
         for piece in addresses:
             visit = piece.visit
             location = self._tree.find(visit.name) if visit.source == self.context.source else None
-            piece = piece._replace(visit=replace(visit, location=location))
+            piece = piece._replace(visit=visit.replace(location=location))
             shards.append({"url": location.url, ADDRESS: piece} if location else None)
         return shards
