@@ -47,7 +47,7 @@ def test_one_shape_per_batch_within_the_caps_and_nothing_lost(
     sizes, table, size, buffer, max_bytes, drop_last
 ):
     stage = wp.bucket(table, size, buffer=buffer, max_bytes=max_bytes, drop_last=drop_last)
-    loader, seen = wp.Loader(sized(sizes, data=bytes(100)).compose(stage)), []
+    loader, seen = wp.Loader(sized(sizes, jpg=None, data=bytes(100)).compose(stage)), []
     for batch in loader:
         picks = {table.nearest(height=s["height"], width=s["width"]) for s in batch}
         assert picks == {s["__bucket__"] for s in batch} and len(picks) == 1 and len(batch) <= size

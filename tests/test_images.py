@@ -160,6 +160,12 @@ def test_the_crop_is_reported_in_both_scales():
     assert (sample["crop_box"], sample["crop_top_left"]) == ((100, 0, 200, 100), (0, 50))
 
 
+def test_the_mean_crop_is_true_for_a_table_of_one_size():
+    stages = wp.bucket(wp.Buckets([(8, 8)]), 1), wp.decode_images()
+    list(loader := wp.Loader(source(image_bytes(16, 64)).compose(*stages)))
+    assert (loader.stats()["mean_crop"], loader.stats()["wrong_size"]) == (0.75, 0)
+
+
 def test_random_crops_are_seeded():
     def boxes(seed):
         images = source(*[image_bytes(16, 90)] * 20)

@@ -132,6 +132,16 @@ def test_a_missing_object_is_an_error_or_replaced_in_its_batch(tmp_path):
     assert assert_balanced(loader)["dropped"] == {"missing": 1}
 
 
+def test_a_wrong_size_is_counted_and_the_crop_is_the_true_one(tmp_path):
+    write_records(tmp_path / "list.txt", 2, shapes=[(24, 48)])
+    (tmp_path / "r1.jpg").write_bytes(image_bytes(48, 24))
+    stages = wp.bucket(TABLE, 2), wp.fetch("img_path"), wp.decode_images()
+    loader = wp.Loader(listed(tmp_path / "list.txt", RECORD_FIELDS).compose(*stages))
+    with pytest.warns(UserWarning, match=r"list.txt:1.*given as \(24, 48\).*is \(48, 24\)"):
+        list(loader)
+    assert (loader.stats()["wrong_size"], loader.stats()["mean_crop"]) == (1, 0.75 / 2)
+
+
 def test_a_path_in_a_record_is_never_a_command(tmp_path):
     (tmp_path / "list.txt").write_text(f"pipe:touch {tmp_path}/owned.jpg#;#1#;#1#;#x")
     with pytest.raises(wp.PipelineError, match="never a pipe"):

@@ -9,9 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline as wp
+from pipeline.core.chain import all_links, link_up
 from pipeline.loading.checkpoint import decode
 from tests.support.chains import NAMES, chains, is_not_third, roll, tagged, write_everything
 from tests.support.data import TABLE, assert_balanced, keys, plain, samples_of, take, write_shards
+from tests.support.golden import scepter_job
 from tests.support.s3 import SECRET
 from tests.support.servers import Files
 
@@ -50,7 +52,20 @@ def assert_resumes(data, until, every=1, ahead=5, **options):
 
 
 def test_the_list_of_chains_is_whole(root):
-    assert tuple(chains(root)) == NAMES
+    """Every public stage is in some chain that these tests run."""
+    built = chains(root)
+    used = {type(link.stage) for name in NAMES for link in all_links(link_up(built[name]))}
+    unused = {name for name in wp.__all__ if getattr(wp, name) not in used}
+    assert unused == {
+        *("Buckets", "Loader", "PipelineError", "Survey", "survey", "weights_by_size"),
+        "scepter_mix",  # a function that builds a mix
+    }
+    assert set(built) == set(NAMES)
+
+
+def test_a_scepter_mix_resumes_at_every_step(root, monkeypatch):
+    monkeypatch.chdir(root)
+    assert_resumes(scepter_job(), 28, rank=1, world_size=2)
 
 
 @pytest.mark.parametrize("passes", [None, 1], ids=["endless", "epochs"])

@@ -1,6 +1,7 @@
 """shuffle, map_samples and collate."""
 
 import io
+import traceback
 
 import numpy as np
 import pytest
@@ -9,13 +10,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline as wp
-from tests.support.data import TABLE, assert_balanced, keys, ranks, samples_of, sized, take
+from tests.support.data import (
+    TABLE,
+    assert_balanced,
+    keys,
+    ranks,
+    samples_of,
+    sized,
+    take,
+    write_shards,
+)
 
 
 @given(st.integers(0, 60), st.integers(1, 30), st.integers(1, 3000))
 def test_shuffle_keeps_everything_within_its_caps(count, size, max_bytes):
     loader = wp.Loader(
-        sized([(1, 1)] * count, data=bytes(100)).compose(wp.shuffle(size, max_bytes=max_bytes))
+        sized([(1, 1)] * count, jpg=None, data=bytes(100)).compose(
+            wp.shuffle(size, max_bytes=max_bytes)
+        )
     )
     seen = []
     for sample in loader:
@@ -105,3 +117,67 @@ def test_collate_refuses_differing_fields_unless_told_which():
 def test_a_mate_stands_in_for_what_cannot_be_decoded(field, good, bad):
     batch = collated({field: bad}, {field: good})
     assert batch["__key__"] == ["1", "1"] and batch["__filler__"].tolist() == [True, False]
+
+
+@pytest.mark.parametrize("odd", range(4))
+def test_collate_names_the_odd_one_out_wherever_it_stands(odd):
+    usual = {"txt": b"a", "npy": npy(np.ones(2))}
+    for other in ({"npy": usual["npy"]}, usual | {"cls": b"1"}, usual | {"npy": npy(np.ones(3))}):
+        with pytest.raises(wp.PipelineError, match=f"sample '{odd}'"):
+            collated(*(other if number == odd else usual for number in range(4)))
+
+
+@pytest.mark.parametrize(
+    ("sample", "cause"),
+    [
+        ({"txt": "café".encode("cp1252")}, r"its txt .*xe9' at byte 3 is not UTF-8"),
+        ({"cls": b"tabby\n"}, "its cls .*'tabby' is not a class number"),
+        ({"npy": npy(np.ones(2, ">f4"))}, "its npy is a big-endian array"),
+        ({"npy": b""}, "its npy cannot be decoded"),
+    ],
+)
+def test_what_nothing_can_stand_in_for_is_named_with_its_cause(sample, cause):
+    with pytest.raises(wp.PipelineError, match=f"sample '0'.*{cause}"):
+        collated(sample)
+
+
+def look_up(sample, rng=None):
+    return sample["missing"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "stage",
+    [
+        wp.map_samples(look_up),
+        wds.map(look_up),
+        wds.select(look_up),
+        wp.bucket(TABLE, 2, size=look_up),
+        wp.bucket(TABLE, 2, by=look_up),
+    ],
+)
+def test_an_exception_in_a_users_function_keeps_its_type_and_names_the_sample(
+    folder, stage, workers
+):
+    data = samples_of(folder, wds.map(dict), stage, wds.map(list), shuffle=False)
+    with pytest.raises(KeyError) as caught:
+        take(wp.Loader(data, workers), 1)
+    shown = "".join(traceback.format_exception_only(caught.value))
+    assert shown.count(f"sample 's0-0' of {folder}/000.tar, whose fields are ['jpg',") == 1
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        wds.select(lambda sample: "png" in sample),
+        wp.map_samples(lambda sample, rng: None),
+        wp.bucket(TABLE, 2, min_side=999),
+    ],
+)
+def test_a_filter_that_rejects_everything_shows_the_fields(tmp_path, stage):
+    write_shards(tmp_path, [2])
+    seen = r"fields seen are \['jpg', 'txt', 'json'\]"
+    with pytest.raises(wp.PipelineError, match=seen):
+        take(wp.Loader(samples_of(tmp_path, stage)), 1)
+    with pytest.warns(UserWarning, match=seen):
+        assert not list(wp.Loader(samples_of(tmp_path, stage, passes=1)))

@@ -3,8 +3,10 @@
 import json
 import math
 import random
+import warnings
 from collections import Counter
 from functools import partial
+from itertools import repeat
 
 import pytest
 import webdataset as wds
@@ -17,6 +19,7 @@ from tests.support.data import (
     SHAPES,
     TABLE,
     assert_balanced,
+    image_bytes,
     keys,
     ranks,
     samples_of,
@@ -198,3 +201,36 @@ def test_samples_of_a_bucket_that_the_survey_missed_count_as_borrowed():
     loader = wp.Loader(sized([SQUARE, WIDE, SQUARE, SQUARE]).compose(stage))
     assert [shape(batch) for batch in loader] == [(2, (16, 16))] * 2
     assert loader.stats()["borrowed"] == 1 and loader.stats()["mean_crop"] == 0.5 / 4
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_survey_of_a_weight_schedule_is_warned_of_at_the_start(nested):
+    def job(weight):
+        sources = {"tall": sized(partial(repeat, TALL)), "wide": sized(partial(repeat, WIDE))}
+        samples = wds.DataPipeline(wp.mix(sources, {"tall": 1, "wide": weight}), wds.map(dict))
+        samples = wds.DataPipeline(wp.mix({"inner": samples})) if nested else samples
+        return samples.compose(wp.bucket(TABLE, 8, sync=wp.survey(samples, n=50), buffer=50))
+
+    with pytest.warns(UserWarning, match="only the start of the weight schedule in .*mix"):
+        take(wp.Loader(job([(0, 0), (5000, 0), (6000, 1)]), num_workers=1), 1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        take(wp.Loader(job(1)), 1)
+        assert not caught
+        take(wp.Loader(job([(0, 0), (60, 0), (70, 9)])), 300)
+        assert caught and not any("too skewed" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("field", ["mp4", "left.mov", "jpg"])
+def test_sync_borrows_clips_and_images(field):
+    samples = [{"__key__": "a", field: image_bytes(*WIDE), "height": 24, "width": 48}]
+    stage = wp.bucket(TABLE, 1, sync=wp.survey(sized([TALL])))
+    assert [shape(batch) for batch in wds.DataPipeline(samples.__iter__, stage)] == [(1, (24, 12))]
+
+
+def test_sync_does_not_borrow_a_latent_that_comes_behind_images():
+    latent = {"__key__": "z", "npy": b"", "remov": b"", "height": 24, "width": 48}
+    samples = [*sized([SQUARE]), latent]
+    stage = wp.bucket(TABLE, 2, sync=wp.survey(sized([SQUARE] * 9 + [WIDE] * 2)))
+    with pytest.raises(wp.PipelineError, match=r"sample 'z'.*no image"):
+        list(wds.DataPipeline(samples.__iter__, stage))

@@ -186,6 +186,8 @@ def test_concatenated_archives_are_read_whole(read):
     ("names", "remedy"),
     [
         (["a.jpg", "b.jpg", "a.txt", "b.txt"], "not next to each other.*--sort=name"),
+        (["v1.0.jpg", "v1.0.txt", "v1.1.jpg", "v1.1.txt"], r"v1\.0\.\* and v1\.1\.\* became one"),
+        (["v1.0.jpg", "v1.1.png"], r"v1\.0\.\* and v1\.1\.\* became one"),
         (["v1.0.jpg", "v1.1.jpg", "v2.0.jpg", "v2.1.jpg"], "became one sample.*rename"),
     ],
 )

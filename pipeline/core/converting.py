@@ -26,9 +26,13 @@ class Converting(Stream):
         """The new sample, or None to filter it out. May raise BrokenSample."""
 
     def __iter__(self) -> Iterator[Any]:
+        has_yielded = bool(self.context.saved)
         for item in self.upstream:
             if (converted := self.convert_item(item, self.convert)) is not None:
+                has_yielded = True
                 yield converted
+        if not has_yielded:
+            self._drought.at_the_end()
 
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
         if isinstance(item, list):
@@ -71,9 +75,7 @@ class Converting(Stream):
 
     def blank(self, sample: Sample) -> Sample:
         """What stands in when the whole batch is broken."""
-        raise DataError(
-            f"No sample can stand in for {label(sample)}: its whole batch is {self.reason}"
-        )
+        raise DataError(f"{self._failures.last}. No sample of its batch can stand in for it.")
 
     def revive(self, addresses: Sequence[Any]) -> list[Sample | None]:
         revived = self.upstream.revive(addresses)

@@ -97,6 +97,10 @@ class Stream(ABC):
         if self._upstream is not None:
             self._upstream.warm_up()
 
+    def changing_mix(self) -> str | None:
+        """The name of a mix upstream whose weights follow a schedule, if there is one."""
+        return self._upstream.changing_mix() if self._upstream else None
+
     @property
     def upstream(self) -> "Stream":
         assert self._upstream is not None

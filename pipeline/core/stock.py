@@ -7,7 +7,7 @@ import webdataset as wds
 
 from pipeline.core.arguments import function_name
 from pipeline.core.errors import ArgumentError
-from pipeline.core.guards import Drought
+from pipeline.core.guards import Drought, note_sample
 from pipeline.core.sample import ADDRESS, Piece, Sample, address_of, count_samples, is_shard
 from pipeline.core.stage import Context, Stream
 
@@ -82,19 +82,33 @@ class _PerItem(_StockStream):
     _unanswered = False
     _weight = 0
     _address: Any = None
+    _item: Any = None  # what the user's function is working on
 
     def __iter__(self) -> Iterator[Any]:
-        for item in self.stage.run(self._feed()):
-            self._unanswered = False
+        drought, has_yielded = (
+            Drought(f"{self.stage.kind} drops everything"),
+            bool(self.context.saved),
+        )
+        for item in self._outputs(self._feed(drought)):
+            self._unanswered, has_yielded = False, True
             yield _keeping_piece(item, self._address)
+        if not has_yielded:
+            drought.at_the_end()
 
-    def _feed(self) -> Iterator[Any]:
-        drought = Drought(f"{self.stage.kind} drops everything")
+    def _outputs(self, items: Iterator[Any]) -> Iterator[Any]:
+        try:
+            yield from self.stage.run(items)
+        except Exception as error:
+            note_sample(error, self.context.name, self._item)
+            raise
+
+    def _feed(self, drought: Drought) -> Iterator[Any]:
         upstream = self.upstream
         for item in upstream:
             self._weight, self._address = upstream.weigh(item), address_of(item)
-            self._unanswered = True
+            self._unanswered, self._item = True, item
             yield item
+            self._item = None
             if not self._unanswered:
                 drought.misses = 0
                 continue

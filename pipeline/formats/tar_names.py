@@ -35,10 +35,10 @@ class NameChecks:
             self.has_numbered_fields = "collapsed" not in self._warned
 
     def check_fields(self, sample: Sample) -> None:
-        numbered = [field for field in sample if _is_numbered(field)]
-        if len({field.rpartition(".")[2] for field in numbered}) < len(numbered):
+        stems = dict.fromkeys(field.rpartition(".")[0] for field in sample if _is_numbered(field))
+        if len(stems) > 1:
             self.has_numbered_fields = False
-            names = " and ".join(f"{sample['__key__']}.{field}" for field in numbered[:2])
+            names = " and ".join(f"{sample['__key__']}.{stem}.*" for stem in list(stems)[:2])
             self._warn(
                 "collapsed",
                 f"{names} became one sample, because a key ends at the first dot. If they are "

@@ -11,12 +11,14 @@ from pipeline.stages.mix import mix
 
 def summarise(ledger: Ledger, links: list[Link]) -> dict[str, Any]:
     counts = dict(ledger.counts)
-    totals = ("read", "repeated", "delivered", "borrowed", "skipped_shards")
+    totals = ("read", "repeated", "delivered", "borrowed", "wrong_size", "skipped_shards")
+    # What was really cropped, if we have decoded it, and else what the sizes let us expect.
+    crop, cropped = ("decoded_crop", "decoded") if "decoded" in counts else ("crop", "bucketed")
     return {
         **{name: int(counts.get(name, 0)) for name in totals},
         "dropped": dropped_in(counts),
         "held": ledger.held,
-        "mean_crop": counts.get("crop", 0) / (counts.get("bucketed") or 1),
+        "mean_crop": counts.get(crop, 0) / (counts.get(cropped) or 1),
         "sources": _sources(ledger, links),
     }
 

@@ -1,6 +1,7 @@
 """The `bucket` stage."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,12 @@ from pipeline.stages.bucketing.holding import Options
 from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource
 from pipeline.stages.bucketing.rules import BatchSize, Rules
 from pipeline.stages.survey import Survey
+
+_STALE_SURVEY = (
+    "{} follows a survey, which saw only the start of the weight schedule in {}. Shapes that come "
+    "in later have too few turns or none, so their samples are cropped to other buckets or "
+    "dropped. Bucket each source and then mix, or split late without a survey."
+)
 
 
 class bucket(Stage):
@@ -127,6 +134,9 @@ class bucket(Stage):
     def open(self, upstream: Stream, context: Context) -> Stream:
         if context.survey_width:
             return upstream
+        follows_survey = self._is_synced or self.options.temperature or self.rules.min_share
+        if follows_survey and (mix := upstream.changing_mix()):
+            warnings.warn(_STALE_SURVEY.format(context.name, mix), stacklevel=1)
         if self.options.temperature is not None:
             return Balancing(self.rules, self.options, upstream, context)
         return (Borrowing if self._is_synced else Filling)(

@@ -1,8 +1,7 @@
 """The `collate` stage."""
 
-import io
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from pipeline.core.converting import Converting
-from pipeline.core.errors import ArgumentError, BrokenSample, DataError
+from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.sample import (
     ADDRESS,
     BUCKET,
@@ -22,7 +21,7 @@ from pipeline.core.sample import (
     label,
 )
 from pipeline.core.stage import Context, Stage, Stream
-from pipeline.formats.text import whole_text
+from pipeline.formats.members import why_no_tensor, with_decoded_members
 
 
 class collate(Stage):
@@ -45,18 +44,6 @@ class collate(Stage):
         return upstream if context.survey_width else _Collating(self.fields, upstream, context)
 
 
-def _text(data: bytes) -> str:
-    return whole_text(data, "it")
-
-
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
-    "txt": _text,
-    "json": lambda data: json.loads(_text(data)),
-    "cls": lambda data: int(_text(data)),
-    "npy": lambda data: np.lib.format.read_array(io.BytesIO(data), allow_pickle=False),
-}
-
-
 class _Collating(Converting):
     def __init__(self, fields: list[str] | None, upstream: Stream, context: Context) -> None:
         super().__init__(upstream, context)
@@ -69,26 +56,13 @@ class _Collating(Converting):
             yield self._collated(self.convert_item(batch, self.convert))
 
     def convert(self, sample: Sample) -> Sample:
-        decoded = dict(sample)
-        for name in self._fields or sample:
-            decoder = _DECODERS.get(name.rpartition(".")[2])
-            if decoder and isinstance(sample.get(name), bytes):
-                try:
-                    decoded[name] = decoder(sample[name])
-                except (ValueError, DataError, RecursionError, MemoryError) as error:
-                    raise BrokenSample(f"its {name} cannot be decoded ({error})") from None
-        return decoded
+        return with_decoded_members(sample, self._fields or sample)
 
     def _collated(self, samples: list[Sample]) -> Sample:
         first = samples[0]
         fields = self._fields or field_names(first)
-        for sample in samples:
-            has = set(field_names(sample))
-            if has != set(fields) if self._fields is None else not set(fields) <= set(sample):
-                raise DataError(
-                    f"{label(sample)} has the fields {sorted(has)}, where its batch needs "
-                    f"{sorted(fields)}. Pick those that all samples share with collate(fields=)."
-                )
+        if self._fields is not None or len({frozenset(field_names(s)) for s in samples}) > 1:
+            _check_fields(samples, self._fields)
         marks = {"__key__": None} | {
             n: None for sample in samples for n in sample if is_reserved(n)
         }
@@ -101,21 +75,45 @@ class _Collating(Converting):
         return {**batch, **columns, **shared, FILLER: filler}
 
 
+def _check_fields(samples: list[Sample], wanted: list[str] | None) -> None:
+    """Name the odd one out, which need not be the one that differs from the first."""
+    counts = Counter(name for sample in samples for name in field_names(sample))
+    usual = wanted or [name for name, count in counts.items() if 2 * count >= len(samples)]
+    for sample in samples:
+        lacking = [name for name in usual if name not in sample]
+        extra = [] if wanted else [name for name in field_names(sample) if name not in usual]
+        if lacking or extra:
+            raise DataError(
+                f"{label(sample)} has the fields {sorted(field_names(sample))}, where its batch "
+                f"needs {sorted(usual)}. Pick those that all samples share with collate(fields=)."
+            )
+
+
 def _column(name: str, samples: list[Sample], stacks: bool) -> Any:
     values = [sample[name] for sample in samples]
     if not all(isinstance(v, torch.Tensor) or _is_numeric_array(v) for v in values):
         return values
-    tensors = [v if isinstance(v, torch.Tensor) else torch.tensor(v) for v in values]
+    tensors = [_as_tensor(sample, name) for sample in samples]
     if not stacks:
         return tensors
+    ((usual, _),) = Counter(tensor.shape for tensor in tensors).most_common(1)
     for sample, tensor in zip(samples, tensors, strict=True):
-        if tensor.shape != tensors[0].shape:
+        if tensor.shape != usual:
             raise DataError(
                 f"{name} has the shape {tuple(tensor.shape)} in {label(sample)}, but "
-                f"{tuple(tensors[0].shape)} elsewhere in its batch. Group by it with bucket(by=), "
+                f"{tuple(usual)} elsewhere in its batch. Group by it with bucket(by=), "
                 "or leave it out with collate(fields=)."
             )
     return default_collate(tensors)  # in a worker, this stacks straight into shared memory
+
+
+def _as_tensor(sample: Sample, name: str) -> torch.Tensor:
+    value = sample[name]
+    if isinstance(value, torch.Tensor):
+        return value
+    if why := why_no_tensor(name, value):
+        raise DataError(f"Cannot use {label(sample)}: {why}.")
+    return torch.tensor(value)
 
 
 def _is_numeric_array(value: Any) -> bool:

@@ -1,6 +1,8 @@
 """The `decode_images` stage."""
 
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from pipeline.core.stage import Context, Stage, Stream
 from pipeline.formats.image import Colour, Decoded, decode
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.kinds import IMAGE_EXTENSIONS, field_extension
+from pipeline.formats.sizes import size_in
+from pipeline.planning.crop import cropped_share
 from pipeline.stages.decoding.missing_images import MissingImages, lack_of_image
 
 _GEOMETRY = ("original_size", "crop_top_left", "crop_box")
@@ -61,14 +65,39 @@ class _Decoding(Converting):
         super().__init__(upstream, context)
         self._stage = stage
         self._missing = MissingImages(stage.field)
+        self._has_warned = False
 
     def __iter__(self) -> Iterator[Any]:
         for item in self.upstream:
             is_batch = isinstance(item, list)
             samples = [as_sample(s, "decode_images()") for s in (item if is_batch else [item])]
             self._missing.check(samples, [bool(self._field_of(s)) for s in samples], is_batch)
-            if (converted := self.convert_item(item, self.convert)) is not None:
+            if (converted := self.convert_item(item, self._convert_and_count)) is not None:
                 yield converted
+
+    def _convert_and_count(self, sample: Sample) -> Sample:
+        """Only now is the true size known: `bucket` may have gone by a stated one, or by none."""
+        decoded = self.convert(sample)
+        if (bucket := _size_of(sample)) is None:
+            return decoded
+        size = decoded["original_size"]
+        self.counts["decoded"] += 1
+        self.counts["decoded_crop"] += cropped_share(size, bucket)
+        with suppress(BrokenSample):
+            if (stated := size_in(sample)) and stated != size:
+                self._note_wrong_size(sample, stated, size)
+        return decoded
+
+    def _note_wrong_size(self, sample: Sample, stated: Size, size: Size) -> None:
+        self.counts["wrong_size"] += 1
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The height and width of {label(sample)} are given as {stated}, but its image is "
+                f"{size}. A bucket that is chosen by a wrong size crops more. Check the order of "
+                "fields=, or index the data again. stats() counts such samples as wrong_size.",
+                stacklevel=1,
+            )
 
     def convert(self, sample: Sample) -> Sample:
         stage, field, place = self._stage, self._field_of(sample), 0.5

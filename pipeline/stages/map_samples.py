@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.core.arguments import function_name, whole
 from pipeline.core.converting import Converting
 from pipeline.core.errors import ArgumentError
+from pipeline.core.guards import note_sample
 from pipeline.core.sample import Sample, is_reserved, sample_seed
 from pipeline.core.stage import Context, Stage, Stream
 
@@ -46,7 +47,11 @@ class _Mapped(Converting):
     def convert(self, sample: Sample) -> Sample | None:
         seed = sample_seed(sample, self._stage.seed, self.context.name, self.context.epoch)
         kept = {name: value for name, value in sample.items() if is_reserved(name)}
-        result = self._stage.fn(sample, np.random.Generator(np.random.PCG64(seed)))
+        try:
+            result = self._stage.fn(sample, np.random.Generator(np.random.PCG64(seed)))
+        except Exception as error:
+            note_sample(error, self.context.name, sample)
+            raise
         if not isinstance(result, dict | None):
             raise ArgumentError(f"map_samples() needs a dict back, not {type(result).__name__}")
         return None if result is None else kept | result

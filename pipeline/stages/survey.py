@@ -95,7 +95,11 @@ def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping
                 continue  # bucket() will drop it, and say so
         is_whole = bool(address_of(last)) and next(items, None) is None
     if not counts:
-        raise DataError("survey() found no samples") if last is None else unsized(last)
+        raise (
+            DataError("survey() found no samples. Check the filters.")
+            if last is None
+            else unsized(last)
+        )
     return Survey(counts, by is not None, is_whole)
 
 

@@ -93,7 +93,7 @@ def in_order(urls, storage=None, **options):
 
 
 def sized(sizes, name="s", **fields):
-    """A stock source of samples that state their size, and pass for images."""
+    """A stock source of samples that each have an image, and state its size."""
 
     def source():
         for number, (height, width) in zip(count(), sizes() if callable(sizes) else sizes):
@@ -101,7 +101,7 @@ def sized(sizes, name="s", **fields):
                 "__key__": f"{name}{number}",
                 "height": height,
                 "width": width,
-                "mp4": b"",
+                "jpg": image_bytes(height, width),
                 **fields,
             }
 

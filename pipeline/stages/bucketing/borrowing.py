@@ -36,7 +36,7 @@ class Borrowing(Scheduled):
         self._own_lane = lru_cache(SIZES_REMEMBERED)(rules.lane_of)
         self._parts = fair_parts(self.shares)
         self._judged = self._borrowed = 0
-        self._may_warn = True
+        self._may_warn = upstream.changing_mix() is None  # else bucket() has named the cause
 
     def scheduled_counts(self) -> Mapping[Lane, float]:
         rules = self.rules

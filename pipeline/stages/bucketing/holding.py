@@ -42,7 +42,7 @@ class Holding(Stream):
         self._journal = self.journal("held")
         self._verdicts: dict[Any, Verdict | str] = {}
         self._failures = FailureRun()
-        self._drought = Drought("bucket() refuses every sample. See dropped in stats()")
+        self._drought = Drought("")
 
     def sort(self, samples: Iterable[Any], only_notable: bool = False) -> Iterator[Queue]:
         """Put each sample in its queue, and yield that queue.
@@ -84,6 +84,8 @@ class Holding(Stream):
                 or self.held_bytes > max_bytes
             ):
                 yield queue
+        if not self.arrivals and not self.context.saved:
+            self._drought.at_the_end()
 
     def _judge(self, sample: Any) -> Verdict | None:
         """Where a sample waits, or None if it has been dropped."""
@@ -111,6 +113,8 @@ class Holding(Stream):
             return verdict
         self._failures.length = 0
         self.drop(verdict)
+        if not self._drought.misses:
+            self._drought = Drought(f"bucket() refuses every sample, first for {verdict!r}")
         self._drought.miss(sample)
         return None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.core.arguments import function_name
 from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.guards import note_sample
 from pipeline.core.sample import Sample, Size, address_of, field_names, label
 from pipeline.formats.image_header import image_fields, upright_size
 from pipeline.formats.kinds import undecodable_image
@@ -41,7 +42,7 @@ class Measure:
             return size_of_image(sample) or size_of_decoded(sample) or stated_size(sample)
         if isinstance(self.size, str):
             return _size_of_field(sample, self.size)
-        found = self.size(sample)
+        found = _called(self.size, "size=", sample)
         try:
             return None if found is None else as_size(*found)
         except TypeError:
@@ -52,7 +53,16 @@ class Measure:
             return None
         if isinstance(self.by, str) and self.by not in sample:
             raise DataError(f"{label(sample)} has no {self.by!r} to group by, only {list(sample)}")
-        return as_group(sample[self.by] if isinstance(self.by, str) else self.by(sample))
+        by = self.by
+        return as_group(sample[by] if isinstance(by, str) else _called(by, "by=", sample))
+
+
+def _called(function: Callable[[Sample], Any], argument: str, sample: Sample) -> Any:
+    try:
+        return function(sample)
+    except Exception as error:
+        note_sample(error, argument, sample)
+        raise
 
 
 def _size_of_field(sample: Sample, field: str) -> Size | None:

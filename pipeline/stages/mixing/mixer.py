@@ -50,6 +50,11 @@ class Mixer(Stream):
         self._yielded, self._reported = [0] * len(branches), [0] * len(branches)
         self._touched: set[int] = set()
 
+    def changing_mix(self) -> str | None:
+        if not self._plan.curves.constant:
+            return self.context.name
+        return next(filter(None, (stream.changing_mix() for stream in self._streams)), None)
+
     @property
     def _draws(self) -> int:
         """The other draws are those before a resume, and those that found a source ended."""

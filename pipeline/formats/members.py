@@ -1,0 +1,67 @@
+"""Captions, JSON, class numbers and arrays, from a sample's bytes."""
+
+import io
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.errors import BrokenSample
+from pipeline.core.sample import Sample
+from pipeline.formats.kinds import field_extension
+from pipeline.formats.text import wide_encoding
+
+
+def _text(data: bytes) -> str:
+    encoding = wide_encoding(data)
+    try:
+        return data.decode(encoding or "utf-8").removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{data[error.start : error.end]!r} at byte {error.start} is not "
+            f"{(encoding or 'utf-8').upper()}. Save it as UTF-8"
+        ) from None
+
+
+def _class_number(data: bytes) -> int:
+    text = _text(data)
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(
+            f"{text.strip()[:40]!r} is not a class number. To keep a name, rename the field to "
+            "one that ends in .txt"
+        ) from None
+
+
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    "txt": _text,
+    "json": lambda data: json.loads(_text(data)),
+    "cls": _class_number,
+    "npy": lambda data: np.lib.format.read_array(io.BytesIO(data), allow_pickle=False),
+}
+
+
+def with_decoded_members(sample: Sample, fields: Iterable[str]) -> Sample:
+    decoded = dict(sample)
+    for name in fields:
+        decoder = _DECODERS.get(field_extension(name))
+        if decoder and isinstance(sample.get(name), bytes):
+            try:
+                decoded[name] = decoder(sample[name])
+            except Exception as error:  # numpy's header parser raises nearly anything
+                raise BrokenSample(f"its {name} cannot be decoded ({error})") from None
+    return decoded
+
+
+def why_no_tensor(field: str, array: Any) -> str | None:
+    """For a sound array of numbers that torch cannot take."""
+    if not array.dtype.isnative:
+        return (
+            f"its {field} is a big-endian array ({array.dtype.str}), which torch cannot hold. "
+            "Save it again after array.astype(array.dtype.newbyteorder('<'))"
+        )
+    if array.dtype.type in (np.longdouble, np.clongdouble):
+        return f"its {field} is an array of long doubles, which torch cannot hold"
+    return None
