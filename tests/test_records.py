@@ -52,9 +52,9 @@ def listed(path, *arguments, passes=1, **options):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(data, *arguments):
+    def read(data, *arguments, **options):
         (tmp_path / "list.txt").write_bytes(data)
-        samples = listed(tmp_path / "list.txt", *arguments)
+        samples = listed(tmp_path / "list.txt", *arguments, **options)
         return [{k: v for k, v in sample.items() if not k.startswith("__")} for sample in samples]
 
     return read

@@ -10,7 +10,9 @@ from typing import Any
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.sample import ADDRESS, Address, Sample, Visit
 from pipeline.core.threads import lazy
-from pipeline.formats.records import HEAD_LINES, Layout, RecordError, find_layout
+from pipeline.formats.kinds import other_kind
+from pipeline.formats.lists.layout import HEAD_LINES, Given, find_layout
+from pipeline.formats.lists.records import Layout, RecordError
 from pipeline.formats.text import as_utf8, split_lines, wide_encoding
 from pipeline.stages.reading.interleave import Handler, Reader
 from pipeline.stages.reading.shard import Shard
@@ -24,8 +26,9 @@ class read_records(Reader):
         wp.read_records(fields=["img_path", "width", "height", "prompt"], delimiter="#;#")
 
     Without a header, `fields` names the columns, and the last keeps its delimiters. With one (CSV,
-    TSV), or in JSON Lines, it picks among them. The delimiter is found if it is not given. `width`
-    and `height` become numbers; other cells stay text.
+    TSV), or in JSON Lines, it picks among them. `width` and `height` become numbers; other cells
+    stay text. The `delimiter`, whether there is CSV's `quoting` and whether there is a `header` are
+    found unless they are given. Where two readings fit, a warning or an error says so.
     """
 
     kind = "read_records"
@@ -35,6 +38,8 @@ class read_records(Reader):
         fields: Sequence[str] | None = None,
         delimiter: str | None = None,
         *,
+        quoting: bool | None = None,
+        header: bool | None = None,
         interleave: int = 4,
         handler: Handler | None = None,
         storage: Mapping[str, Any] | None = None,
@@ -44,13 +49,17 @@ class read_records(Reader):
             raise ArgumentError(f"fields must be a list of distinct names, not {fields!r}")
         if delimiter is not None and (not isinstance(delimiter, str) or delimiter in ("", "\n")):
             raise ArgumentError(f"delimiter must be text within a line, not {delimiter!r}")
-        self._fields, self._delimiter = fields and list(fields), delimiter
+        for name, value in (("quoting", quoting), ("header", header)):
+            if not isinstance(value, bool | None):
+                raise ArgumentError(f"{name} must be True, False or None, not {value!r}")
+        self._given = Given(tuple(fields) if fields else None, delimiter, quoting, header)
 
     def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "fields": self._fields, "delimiter": self._delimiter}
+        given = self._given
+        return {**super().describe(), **vars(given), "fields": given.fields and list(given.fields)}
 
     def open_shard(self, location: Location) -> Shard:
-        return _RecordList(location, self._fields, self._delimiter)
+        return _RecordList(location, self._given)
 
 
 def _are_names(fields: Any) -> bool:
@@ -59,11 +68,10 @@ def _are_names(fields: Any) -> bool:
 
 
 class _RecordList(Shard):
-    def __init__(
-        self, location: Location, fields: Sequence[str] | None, delimiter: str | None
-    ) -> None:
+    def __init__(self, location: Location, given: Given) -> None:
         super().__init__(location)
-        self._fields, self._delimiter = fields, delimiter
+        self._given = given
+        self._has_doubted = False
 
     @lazy
     def _content(self) -> Content:
@@ -71,6 +79,8 @@ class _RecordList(Shard):
         head = next(content.chunks(), b"")
         if head[257:262] == b"ustar":
             raise DataError(f"{self.file.name} is a tar, not a list. Read it with read_tars().")
+        if what := other_kind(head, self.file.name):
+            raise DataError(f"{self.file.name} is not a list of records: it is {what}.")
         if wide_encoding(head):
             return Content(self.file, partial(as_utf8, url=self.file.name))
         return content
@@ -79,19 +89,28 @@ class _RecordList(Shard):
         return split_lines(self._content.chunks(offset), self.file.name)
 
     def _layout(self) -> Layout:
-        return find_layout(list(islice(self._lines(), HEAD_LINES)), self._fields, self._delimiter)
+        return find_layout(list(islice(self._lines(), HEAD_LINES)), self._given)
+
+    def _warn(self, doubt: str) -> None:
+        warnings.warn(f"{self.file.name}: {doubt}", stacklevel=1)
+
+    def _warn_once(self, doubt: str) -> None:
+        if not self._has_doubted:
+            self._has_doubted = True
+            self._warn(doubt)
 
     def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:
         with self._naming_the_line():
             layout = self._layout()
-            if layout.title and not offset:
-                message = f"{self.file.name}: took its beginning for a title: {layout.title[:80]!r}"
-                warnings.warn(message, stacklevel=1)
+            for doubt in () if offset else layout.doubts:
+                self._warn(doubt)
             start, index = max(offset, layout.start), first - 1
             prefix, url = "/".join(visit.name), self.file.name
             for index, (at, length, record) in enumerate(
-                layout.records(self._lines(start), start), first
+                layout.records(self._lines(start), start, self._warn_once), first
             ):
+                if not index and (taken := [n for n in ("__key__", "__url__") if n in record]):
+                    self._warn(f"its column {taken[0]} is replaced by ours. Rename it to keep it")
                 record.update({"__key__": f"{prefix}:{index}", "__url__": url})
                 record[ADDRESS] = (visit, at, length, index)
                 yield record
@@ -104,7 +123,8 @@ class _RecordList(Shard):
             layout = self._layout()
             spans = self._content.read_spans([address[1:3] for address in addresses])
             for address, data in zip(addresses, spans, strict=True):
-                found = list(layout.records(data.splitlines(keepends=True), address[1]))
+                lines = data.splitlines(keepends=True)
+                found = list(layout.records(lines, address[1], lambda _: None, are_one_record=True))
                 if len(found) != 1:
                     raise RecordError(address[1], "the record that was there has moved")
                 key = f"{prefix}:{address[3]}"

@@ -31,6 +31,8 @@ def scepter_mix(
     *,
     fields: Sequence[str],
     delimiter: str | None = None,
+    quoting: bool | None = None,
+    header: bool | None = None,
     select: Sequence[str] | None = None,
     multipliers: Mapping[str, float] | None = None,
     image_sizes: Mapping[str, Size] | None = None,
@@ -83,7 +85,7 @@ def scepter_mix(
         sources[key] = wds.DataPipeline(
             _WalkEntry(entry, root, seed),
             split(),
-            read_records(fields, delimiter),
+            read_records(fields, delimiter, quoting=quoting, header=header),
             wds.map(_Finish(added, path_field, path_prefix, prompt_field, prompt_prefix)),
             shuffle(buffer, seed),
             bucket(Buckets([size]), batch_size),

@@ -1,0 +1,1 @@
+"""Record lists: delimited lines, CSV or TSV, and JSON Lines."""

@@ -1,0 +1,43 @@
+"""What a cell looks like, which is our evidence for delimiters, headers and quotes."""
+
+import re
+from collections.abc import Iterable
+
+from pipeline.formats.kinds import MEDIA_EXTENSIONS, extension_of
+
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_URL = re.compile(r"[A-Za-z][\w+.-]*://\S+")
+_TEXT_NAME = re.compile(r"caption|prompt|description|(^|[_:.])(text|txt|title|tags|alt)($|[_\d])")
+_USUAL_NAME = re.compile(
+    r"(^|[_:.])(path|file|filename|filepath|name|image|img|video|url|id|key|label|width|height)($|_)"
+)
+
+
+def kind_of(cell: str) -> str:
+    """A URL or a media file is a "file", a number is a "number", and other text has no kind."""
+    if _URL.fullmatch(cell) or extension_of(cell) in MEDIA_EXTENSIONS or cell.endswith(".tar"):
+        return "file"
+    return "number" if _NUMBER.fullmatch(cell) else ""
+
+
+def is_code(cell: str) -> bool:
+    """Such as a path or an id, which a header's name may resemble, though seldom."""
+    return " " not in cell and bool(re.search(r"/|\.\w{1,4}$|(\d.*){4}", cell[:200]))
+
+
+def plain_name(name: str) -> str:
+    return name.strip().lower().replace(" ", "_").replace("-", "_")
+
+
+def plain_names(cells: Iterable[str]) -> list[str]:
+    return [plain_name(cell) for cell in cells]
+
+
+def names_text(name: str) -> bool:
+    """Whether a column of this name is likely to hold captions."""
+    return bool(_TEXT_NAME.search(plain_name(name)))
+
+
+def is_usual_name(cell: str) -> bool:
+    is_a_word = len(cell.split()) == 1 and not is_code(cell)
+    return is_a_word and (names_text(cell) or bool(_USUAL_NAME.search(plain_name(cell))))

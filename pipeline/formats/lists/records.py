@@ -1,0 +1,108 @@
+"""The records of a list whose layout is known."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.formats.lists.cells import plain_name, plain_names
+from pipeline.formats.lists.rows import Dialect, Doubt, Lines, Rows
+
+Record = dict[str, Any]
+
+_SIDES = ("width", "height")
+_EXPONENT = re.compile(r"\d\.\d+e\+?\d+", re.I)  # as spreadsheets and numpy write numbers
+_WHOLE = re.compile(r"\+?(\d+)(?:[.,]0{0,2}|\.0{4,})?|(\d{4,})\.000")
+# How pandas, R, spreadsheets, databases and crawlers write that they do not know.
+_UNKNOWN = re.compile(r"|-?nan|<?na>?|#?n/a|none|null|\\n|-|-1(\.0*)?", re.I)
+
+
+class RecordError(ValueError):
+    """What is wrong with the line at `offset`. The caller knows the file."""
+
+    def __init__(self, offset: int, problem: object) -> None:
+        super().__init__(str(problem))
+        self.offset = offset
+
+
+@dataclass(frozen=True)
+class Layout:
+    start: int = 0  # the offset of the first record
+    dialect: Dialect | None = None  # none for JSON Lines
+    wanted: tuple[str, ...] | None = None
+    doubts: tuple[str, ...] = ()  # what was guessed in finding it
+
+    def records(
+        self, lines: Iterable[bytes], offset: int, doubt: Doubt, are_one_record: bool = False
+    ) -> Iterator[tuple[int, int, Record]]:
+        """(offset, length, record) for the lines from `offset` on."""
+        source, dialect = Lines(lines, offset), self.dialect
+        records = (
+            map(self._from_json, source)
+            if dialect is None
+            else (
+                self._from_cells(c, dialect) for c in Rows(dialect, source, doubt, are_one_record)
+            )
+        )
+        try:
+            for record in records:
+                if record is not None:
+                    for side in _SIDES:
+                        if side in record:
+                            record[side] = _side(side, record[side])
+                    yield offset, source.offset - offset, record
+                offset = source.offset
+        except (ValueError, RecursionError) as error:
+            raise RecordError(offset, error) from None
+
+    def _from_cells(self, cells: list[str], dialect: Dialect) -> Record | None:
+        columns = dialect.columns
+        if not any(cells) or (dialect.has_header and plain_names(cells) == plain_names(columns)):
+            return None  # blank, or the header again where files were joined
+        if len(cells) < len(columns) or any(cells[len(columns) :]):
+            way_out = ". To keep the rest in the last field, pass quoting=False"
+            raise ValueError(
+                f"expected {', '.join(filter(None, columns))} separated by {dialect.delimiter!r}, "
+                f"but found {len(cells)} field(s): {str(cells)[:200]}"
+                + way_out
+                * (len(cells) > len(columns))
+            )
+        return self._chosen(
+            {name: cell for name, cell in zip(columns, cells, strict=False) if name}
+        )
+
+    def _from_json(self, line: str) -> Record | None:
+        if not line.strip():
+            return None
+        record = json.loads(line)
+        if not isinstance(record, dict):
+            raise ValueError("expected a JSON object")
+        # Of `Width` and `width`, each keeps its own name.
+        names = ((key, spelt(key, self.wanted, key)) for key in record)
+        return self._chosen({key if name in record else name: record[key] for key, name in names})
+
+    def _chosen(self, record: Record) -> Record:
+        if self.wanted is None:
+            return record
+        if missing := [name for name in self.wanted if name not in record]:
+            raise ValueError(f"no field {missing[0]!r} among {list(record)}")
+        return {name: record[name] for name in self.wanted}
+
+
+def spelt(name: str, wanted: Sequence[str] | None, otherwise: str) -> str:
+    """A column's name as the user spells it."""
+    plain = plain_name(name)
+    return next(
+        (field for field in (*(wanted or ()), *_SIDES) if plain_name(field) == plain), otherwise
+    )
+
+
+def _side(name: str, value: Any) -> int | None:
+    text = str(value).strip()
+    match = _WHOLE.fullmatch(str(float(text)) if _EXPONENT.fullmatch(text) else text)
+    if match is not None:
+        return int(match[1] or match[2])
+    if _UNKNOWN.fullmatch(text):
+        return None
+    raise ValueError(f"{name} must be a whole number of pixels, such as 1024, not {value!r}")

@@ -1,0 +1,177 @@
+"""Reading a list never guesses in silence."""
+
+import csv
+import io
+import warnings
+
+import pytest
+import webdataset as wds
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pipeline as wp
+from tests.support.data import TABLE, assert_balanced, plain, take
+
+PATH_FIRST, CAPTION_FIRST = ["path", "text"], ["text", "path"]
+FILLER = "".join(f"{number}.jpg\tplain\n" for number in range(100))  # more than we judge a list by
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("lists") / "list.txt"
+
+
+def listed(path, text, fields=None, **options):
+    path.write_text(text, newline="")
+    return wds.DataPipeline(wp.shards(path, passes=1), wp.read_records(fields, **options))
+
+
+def read(path, text, fields=None, **options):
+    """The rows, and what was said about them."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        records = list(listed(path, text, fields, **options))
+    rows = [[value for name, value in r.items() if not name.startswith("__")] for r in records]
+    return rows, " ".join(str(warning.message) for warning in caught)
+
+
+# Each is the list, its fields, and its last rows.
+PLAIN_TO_SEE = [
+    ("1girl, solo\ta.jpg\na dog, wet\tb.jpg\n", CAPTION_FIRST, [["a dog, wet", "b.jpg"]]),
+    ("1girl,solo\ta.jpg\n", CAPTION_FIRST, [["1girl,solo", "a.jpg"]]),
+    ("1girl, solo|a.jpg\n", CAPTION_FIRST, [["1girl, solo", "a.jpg"]]),
+    ("a.jpg#;#a cat, asleep\ndog, wet.jpg#;#a dog\n", PATH_FIRST, [["dog, wet.jpg", "a dog"]]),
+    ("a.jpg,x|y; z\n", PATH_FIRST, [["a.jpg", "x|y; z"]]),
+    ("k1|a photo, 2020\n", PATH_FIRST, [["k1", "a photo, 2020"]]),
+    ("a.jpg,a\tcat\nb.jpg,a dog\n", PATH_FIRST, [["a.jpg", "a\tcat"], ["b.jpg", "a dog"]]),
+    ('a.jpg,"a dog, asleep"\n', PATH_FIRST, [["a.jpg", "a dog, asleep"]]),
+    ('"a.jpg","a dog"\n', PATH_FIRST, [["a.jpg", "a dog"]]),
+    ('a.jpg,"a dog"\nb.jpg,"a cat"\n', PATH_FIRST, [["b.jpg", "a cat"]]),
+    ('a.jpg,"two\nlines, here"\n', PATH_FIRST, [["a.jpg", "two\nlines, here"]]),
+    ('a.jpg#;#"a dog, asleep"\n', PATH_FIRST, [["a.jpg", '"a dog, asleep"']]),
+    ('a.jpg,12" of snow\nb.jpg,"Night"\n', PATH_FIRST, [["b.jpg", '"Night"']]),
+    ('path\ttext\na.jpg\t"Night" by a painter\n', None, [["a.jpg", '"Night" by a painter']]),
+    (f'path\ttext\n{FILLER}a.jpg\t"Night" by him\n', None, [["a.jpg", '"Night" by him']]),
+    ('path\ttext\na.jpg\t"Night" by him\nb.jpg\t"Day"\n', None, [["b.jpg", '"Day"']]),
+    ('path\ttext\na.jpg\t"Cut off\nb.jpg\tx\n', None, [["a.jpg", '"Cut off'], ["b.jpg", "x"]]),
+    ('path,text\na.jpg,12" pizza\nb.jpg,"x, y"\n', None, [["b.jpg", "x, y"]]),
+    ("Target:FILE,Prompt\nimages/a.jpg,a cat, asleep\n", None, [["images/a.jpg", "a cat, asleep"]]),
+    ("Target:FILE,Prompt\na.jpg,1girl,solo\n", ["Prompt"], [["1girl,solo"]]),
+    ("path,width,text\na.jpg,8,a cat, asleep\n", None, [["a.jpg", 8, "a cat, asleep"]]),
+    ("foo;bar\nx;1,2,3,4\n", None, [["x", "1,2,3,4"]]),
+    ("Export, v2, final\npath\ttext\na.jpg\tx, y, z\n", None, [["a.jpg", "x, y, z"]]),
+    ('prompt\n"a cat, asleep"\na dog, wet\n', ["prompt"], [["a cat, asleep"], ["a dog, wet"]]),
+    ('"Hello, world"\n', ["prompt"], [['"Hello, world"']]),
+    ('{"Width": "wide", "width": 8}\n', None, [["wide", 8]]),
+]
+
+
+@pytest.mark.parametrize(("text", "fields", "last"), PLAIN_TO_SEE)
+def test_where_one_reading_fits_it_is_taken_without_a_word(path, text, fields, last):
+    rows, said = read(path, text, fields)
+    assert rows[-len(last) :] == last and not said
+
+
+STRAY = 'a.jpg\tx\nb.jpg\t"Cut off title\nc.jpg\ty\nd.jpg\ta pizza, 12"\ne.jpg\tz\n'
+
+
+@pytest.mark.parametrize("before", ["", FILLER], ids=["at the top", "far down"])
+@pytest.mark.parametrize("delimiter", "\t,")
+def test_records_between_two_stray_quotes_are_not_swallowed(path, before, delimiter):
+    text = f"path\ttext\n{before}{STRAY}".replace("\t", delimiter)
+    rows, said = read(path, text)
+    assert [row[1] for row in rows[-5:]] == ["x", '"Cut off title', "y", 'a pizza, 12"', "z"]
+    assert "Cut off title" in said and "quoting=" in said
+    assert read(path, text, quoting=False) == (rows, "")
+    merged, said = read(path, text, quoting=True)
+    assert len(merged) == len(rows) - 2 and not said
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "taken", "settled", "then"),
+    [
+        ('path\ttext\na.jpg\t"Night"\n', None, "Night", {"quoting": False}, '"Night"'),
+        ('a.jpg\t"Night"\n', PATH_FIRST, '"Night"', {"quoting": True}, "Night"),
+        ('path,text\na.jpg,"x, y"\nb.jpg,"A" b\n', None, '"A" b', {"quoting": False}, '"A" b'),
+        ("cat\ta small cat\ndog\ta dog\n", None, "a dog", {"header": True}, "a dog"),
+        ("odd one\tcat\na.jpg\tdog\n", PATH_FIRST, "dog", {"header": False}, "dog"),
+    ],
+)
+def test_where_two_fit_a_warning_names_the_argument(path, text, fields, taken, settled, then):
+    rows, said = read(path, text, fields)
+    assert rows[-1][1] == taken and f"{next(iter(settled))}=" in said
+    rows, said = read(path, text, fields, **settled)
+    assert rows[-1][1] == then and not said
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "settled", "first"),
+    [
+        ("a.gif\ta cat\nb.gif\ta dog\n", None, {"fields": PATH_FIRST}, ["a.gif", "a cat"]),
+        ("http://h/a\tcat\nhttp://h/b\tdog\n", None, {"fields": PATH_FIRST}, ["http://h/a", "cat"]),
+        ("n01440764\tcat\nn01443537\tdog\n", None, {"fields": PATH_FIRST}, ["n01440764", "cat"]),
+        ("a.cr9,cat\nb.cr9,dog\n", None, {"fields": PATH_FIRST}, ["a.cr9", "cat"]),
+        ("a.jpg,cat\nfoo,bar\nb.jpg,dog\n", None, {"fields": PATH_FIRST}, ["a.jpg", "cat"]),
+        ("k1,a|b\nk2,c|d\n", PATH_FIRST, {"delimiter": "|"}, ["k1,a", "b"]),
+        ("a cat\tdog, wet.jpg\n", CAPTION_FIRST, {"delimiter": "\t"}, ["a cat", "dog, wet.jpg"]),
+        ("URL,Caption\na.jpg,x\n", PATH_FIRST, {"header": False}, ["URL", "Caption"]),
+        ("path,2020\na.jpg,x\n", None, {"header": True}, ["a.jpg", "x"]),
+        ("path,text\na.jpg,1girl,solo\n", None, {"quoting": False}, ["a.jpg", "1girl,solo"]),
+        ("path,title,text\na.jpg,A, b,c\n", None, {"quoting": False}, ["a.jpg", "A", "b,c"]),
+        ('path\ttext\na.jpg\t"Cut off\n', None, {"quoting": False}, ["a.jpg", '"Cut off']),
+    ],
+)
+def test_or_an_error_does(path, text, fields, settled, first):
+    with pytest.raises(wp.PipelineError, match=rf"line \d: .*{next(iter(settled))}="):
+        read(path, text, fields)
+    assert read(path, text, **{"fields": fields} | settled)[0][0] == first
+
+
+CAPTIONS = st.lists(st.text('ab ,;|"\t\n', max_size=8).map(str.strip), min_size=1, max_size=6)
+
+
+@given(CAPTIONS, st.sampled_from(",\t;"), st.booleans(), st.sampled_from([0, 1]))
+def test_what_the_csv_module_writes_is_read_rightly(path, captions, delimiter, header, quote_all):
+    rows = [[f"{number}.jpg", caption] for number, caption in enumerate(captions)]
+    writer = csv.writer(output := io.StringIO(), delimiter=delimiter, quoting=quote_all)
+    writer.writerows([PATH_FIRST] * header + rows)
+    assert read(path, output.getvalue(), PATH_FIRST, delimiter=delimiter) == (rows, "")
+
+
+@given(CAPTIONS, st.booleans())
+def test_plain_lines_are_read_as_written_or_something_is_said(path, captions, header):
+    rows = [[f"{number}.jpg", " ".join(text.split())] for number, text in enumerate(captions)]
+    text = "".join("\t".join(row) + "\n" for row in [PATH_FIRST] * header + rows)
+    assert read(path, text, PATH_FIRST, quoting=False) == (rows, "")
+    try:
+        found, said = read(path, text, PATH_FIRST)
+    except wp.PipelineError as error:
+        found, said = None, str(error)
+    looks_like_csv = '""' in text or sum(row[1][:1] == row[1][-1:] == '"' for row in rows) > 1
+    assert found == rows or "quoting=" in said or looks_like_csv
+
+
+@pytest.mark.filterwarnings("ignore:.*took the quotes")
+@pytest.mark.parametrize("text", [STRAY, 'a.jpg\t"two\nlines"\n' * 3 + 'b.jpg\t"A" b\n'])
+def test_held_records_come_back_as_they_were_read(path, text):
+    data = listed(path, f"path\ttext\n{text}").compose(wp.shuffle(3))
+    expected = plain(list(wp.Loader(data)))
+    for step in range(len(expected)):
+        take(loader := wp.Loader(data), step)
+        (resumed := wp.Loader(data)).load_state_dict(loader.state_dict())
+        assert plain(list(resumed)) == expected[step:]
+
+
+@pytest.mark.parametrize("unknown", ["", "NaN", "nan", "-1", "-1.0", "NULL", "#N/A"])
+def test_a_size_that_is_not_known_is_an_empty_one(path, unknown):
+    texts = [f"path,width,height\na.jpg,{unknown},8\nb.jpg,8,8\n"]
+    if unknown in ("NaN", "-1"):
+        texts.append(f'{{"width": {unknown}, "height": 8}}\n{{"width": 8, "height": 8}}')
+    for text in texts:
+        assert [record["width"] for record in listed(path, text)] == [None, 8]
+        loader = wp.Loader(listed(path, text).compose(wp.bucket(TABLE, 1, skip_unsized=True)))
+        assert len(list(loader)) == 1 and assert_balanced(loader)["dropped"] == {"unsized": 1}
+
+
+def test_a_column_that_we_replace_is_warned_of(path):
+    assert "column __key__ is replaced" in read(path, '{"__key__": "mine", "text": "x"}')[1]
