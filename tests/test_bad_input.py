@@ -11,11 +11,13 @@ from contextlib import suppress
 
 import pytest
 import webdataset as wds
+from braceexpand import braceexpand
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 import pipeline as wp
+from pipeline.formats.braces import _count
 from pipeline.formats.image_header import upright_size
 from tests.support.data import (
     TABLE,
@@ -180,6 +182,7 @@ def png_claiming(side):
 UNDER_A_CAP = """
 import logging, resource, sys, webdataset as wds, pipeline as wp
 folder, tars = sys.argv[1], wp.read_tars()
+huge_buckets = wp.bucket(wp.Buckets.exact(), 1, size=lambda sample: (10**6, 10**6))
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
 resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
 for stages in (
@@ -190,6 +193,16 @@ for stages in (
     [wp.walk_index(f"{folder}/line.txt.gz")],
     [wp.walk_index(f"{folder}/0.lst")],
     [wp.shards("{0..99999}/{0..99999}.tar")],
+    [wp.shards("{a,b}" * 40)],
+    [wp.shards("{a,b}" + "{0..1999999}" * 12)],
+    [wp.shards("{0..1999999}" + "x" * 9999)],
+    [wp.walk_index(f"{folder}/patterns.txt")],
+    [wp.shards(f"{folder}/zeros inside.tgz"), tars],
+    [wp.shards(f"{folder}/zeros behind.tgz"), tars],
+    [wp.shards(f"{folder}/zeros behind.tar"), tars],
+    [wp.walk_index(f"{folder}/letters.txt")],
+    [wp.walk_index(f"{folder}/letters.json")],
+    [wp.shards(f"{folder}/small.tar"), tars, huge_buckets, wp.decode_images()],
 ):
     try:
         list(wds.DataPipeline(*stages))
@@ -205,12 +218,67 @@ def test_past_a_default_limit_the_refusal_fits_in_2_gb(tmp_path):
     (tmp_path / "line.txt.gz").write_bytes(gzip.compress(b"a" * (16 << 20)) * 256)
     for level in range(40):
         (tmp_path / f"{level}.lst").write_text(f"{level + 1}.lst")
+    (tmp_path / "patterns.txt").write_text("{a,b}" * 40)
+    (tmp_path / "small.tar").write_bytes(small := tar_bytes(members_of("a-0", (8, 8))))
+    packed = gzip.compress(small)
+    (tmp_path / "zeros inside.tgz").write_bytes(packed + gzip.compress(bytes(16 << 20)) * 3840)
+    for name, data in (("zeros behind.tgz", packed), ("zeros behind.tar", small)):
+        (tmp_path / name).write_bytes(data)
+        os.truncate(tmp_path / name, 60 << 30)
+    (tmp_path / "letters.txt").write_text("a\n" * (32 << 20))
+    (tmp_path / "letters.json").write_text("[" + '"a",' * (16 << 20) + '"a"]')
     refused = [
         line.rpartition("WDS_PIPELINE_MAX_")[2]
         for line in python("-c", UNDER_A_CAP, tmp_path).splitlines()
     ]
     limits = "MEMBER_BYTES HEADER_BYTES PIXELS LINE_BYTES DOCUMENT_BYTES INDEX_DEPTH PATTERN_URLS"
+    limits += " PATTERN_URLS PATTERN_URLS DOCUMENT_BYTES PATTERN_URLS" + " PADDING_BYTES" * 3
+    limits += " INDEX_ENTRIES INDEX_ENTRIES PIXELS"
     assert refused == [f"{limit}." for limit in limits.split()]
+
+
+CRAFTED_STATES = """
+import base64, json, resource, sys, zlib, webdataset as wds, pipeline as wp
+from pipeline.loading.checkpoint import _digest
+loader = wp.Loader(wds.DataPipeline(wp.shards(sys.argv[1]), wp.split()))
+sound = zlib.decompress(base64.b64decode(loader.state_dict()["rank_0"].partition(":")[2]))
+resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+for parts in (
+    [b"[", *[b"[]," * (1 << 20)] * 100, b"[]]"],
+    [b"[" * 10**6],
+    [json.dumps(json.loads(sound) | {"world_size": 10**15}).encode()],
+    [json.dumps(json.loads(sound) | {"epoch": "x"}).encode()],
+):
+    packer = zlib.compressobj(1)
+    text = base64.b64encode(b"".join([*map(packer.compress, parts), packer.flush()])).decode()
+    try:
+        loader.load_state_dict([{"wds_pipeline_state": 1, "rank_0": f"{_digest(text)}:{text}"}])
+    except wp.PipelineError as error:
+        print(error)
+"""
+
+
+def test_a_crafted_state_with_a_right_digest_is_refused_within_2_gb(folder):
+    said = python("-c", CRAFTED_STATES, folder).splitlines()
+    causes = ("far more than", "too deep", "lacks the states of ranks [1, 2,", "no sense")
+    assert all(cause in line for cause, line in zip(causes, said, strict=True))
+
+
+def test_a_state_that_compresses_unusually_well_still_loads(folder, monkeypatch):
+    monkeypatch.setattr("pipeline.loading.checkpoint._ALWAYS_ALLOWED_BYTES", 1)
+    monkeypatch.setattr("pipeline.loading.checkpoint._LARGEST_RATIO", 1)
+    loader, resumed = (wp.Loader(samples_of(folder, wp.shuffle(9)), steps=3) for _ in range(2))
+    list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert keys(resumed) == keys(loader)
+
+
+@many
+@given(st.lists(st.sampled_from([*"{},a", "{1..3}", "{9..0..4}", "{a..c}", "{x,y}"]), max_size=9))
+def test_patterns_are_counted_rightly_before_they_are_expanded(parts):
+    with suppress(ValueError):
+        count = _count(pattern := "".join(parts))
+        assert count == len(list(braceexpand(pattern, escape=False)))
 
 
 @pytest.mark.parametrize("limit", ["MEMBER_BYTES", "SAMPLE_BYTES", "DECOMPRESSED_BYTES"])

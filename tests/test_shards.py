@@ -4,7 +4,7 @@ import pytest
 import webdataset as wds
 
 import pipeline as wp
-from tests.support.data import TABLE, keys, samples_of, take, write_shards
+from tests.support.data import TABLE, in_order, keys, samples_of, take, tar_bytes, write_shards
 
 
 def names(source):
@@ -43,6 +43,44 @@ def test_what_is_not_there_is_named(folder, s3, where, pattern, message):
     root = folder if where == "disk" else s3.new_bucket(folder)
     with pytest.raises(wp.PipelineError, match=message):
         list(wp.Loader(samples_of(f"{root}/{pattern}", passes=1, storage=s3.storage)))
+
+
+def test_names_that_stock_webdataset_reads(folder, all_keys, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    with pytest.raises(wp.PipelineError, match="variable WDS_DATA or DATA"):
+        wp.shards("${DATA}/000.tar")
+    monkeypatch.setenv("DATA", str(folder))
+    assert keys(in_order("pipe:cat ${DATA}/000.tar")) == keys(in_order("${DATA}"))[:9]
+    monkeypatch.setenv("DATA", "elsewhere")
+    monkeypatch.setenv("WDS_DATA", str(folder))
+    for urls in ("${DATA}/{000..005}.tar", "file:data/{000..005}.tar", f"file:{folder}"):
+        assert keys(in_order(urls)) == all_keys
+    with pytest.raises(wp.PipelineError, match=r"chains of protocols.*cache_dir"):
+        wp.shards("simplecache::file://data/000.tar")
+
+
+def test_a_line_of_an_index_may_be_a_brace_pattern_but_no_glob(folder):
+    (folder / "list.txt").write_text("{000..002}.tar\n00{3,5}.tar\nodd{.tar")
+    expected = [*(f"00{number}.tar" for number in "01235"), "odd{.tar"]
+    assert names(wp.walk_index(folder / "list.txt", False, 1)) == expected
+    (folder / "list.txt").write_text("*.tar")
+    with pytest.raises(wp.PipelineError, match=r"lists the glob '\*.tar'"):
+        names(wp.walk_index(folder / "list.txt"))
+
+
+@pytest.mark.parametrize("where", ["disk", "s3"])
+def test_brackets_may_be_part_of_a_name(tmp_path, s3, where):
+    for name in ("a[1].tar", "a1.tar", "set[2]/b.tar"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(tar_bytes([(f"{name[:-4]}.txt", b"")]))
+    root = tmp_path if where == "disk" else s3.new_bucket(tmp_path)
+    for pattern, key in (
+        ("a[1].tar", "a[1]"),
+        ("a[12].tar", "a1"),
+        ("set[2]", "set[2]/b"),
+        ("set[2]/*.tar", "set[2]/b"),
+    ):
+        assert keys(in_order(f"{root}/{pattern}", s3.storage)) == [key]
 
 
 def test_folds_and_epochs_are_all_different_permutations(tmp_path):

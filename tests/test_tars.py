@@ -122,12 +122,21 @@ def test_a_tar_cut_anywhere_is_an_error_after_whole_samples_only(tmp_path):
     (path := tmp_path / "a.tar").write_bytes(data)
     whole = [members(sample) for sample in in_order(path)]
     end = -(-len(data.rstrip(b"\0")) // 512) * 512 + 1024
-    for cut in sorted({*range(0, end, 512), *range(1, end, 97)}):
+    for cut in sorted({*range(0, end, 512), *range(1, end, 97)} - {end - 512}):
         path.write_bytes(data[:cut])
         found = []
         with pytest.raises(wp.PipelineError, match=r"a\.tar is cut short"):
             found.extend(members(sample) for sample in in_order(path))
         assert found == whole[: len(found)]
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_one_end_block_will_do_and_none_is_explained(read, compress):
+    data = tar_bytes([("a.txt", b"1"), ("b.txt", b"2")])
+    assert keys(read(compress(data[:2560]))) == ["a", "b"]
+    with pytest.raises(wp.PipelineError, match=r"cut short, or.*append 1,024 zero bytes"):
+        read(compress(data[:2048]))
+    assert keys(read(compress(data[:2048] + bytes(1024)))) == ["a", "b"]
 
 
 def test_a_corrupt_or_zeroed_header_is_not_the_end(read):

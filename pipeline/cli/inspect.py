@@ -23,7 +23,7 @@ _BATCHES_SHOWN, _LARGEST_SHOWN = 6, 24
 
 def run(arguments: Namespace) -> None:
     table = wp.Buckets.preset(arguments.buckets)
-    is_index = re.search(r"\.(json|txt)(\.gz)?$", redacted(arguments.url))
+    is_index = re.search(r"\.(json|txt|lst|list|ya?ml)(\.gz)?$", redacted(arguments.url))
     source = (wp.walk_index if is_index else wp.shards)(
         arguments.url, False, 1, storage=arguments.storage
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.core.errors import DataError
-from pipeline.core.limits import DECOMPRESSED_BYTES, DOCUMENT_BYTES
+from pipeline.core.limits import DECOMPRESSED_BYTES, DOCUMENT_BYTES, PADDING_BYTES
 
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
@@ -45,6 +45,23 @@ class ChunkFile(io.RawIOBase):
         return count
 
 
+def check_padding(zeros: int, url: str) -> None:
+    PADDING_BYTES.check(zeros, f"The zeros in a row in {url}, which may never have been filled in")
+
+
+def _within_padding(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
+    """Zeros are held back until we know how many there are, since gzip skips them one by one."""
+    zeros = 0
+    for chunk in chunks:
+        if chunk[:1] == b"\0" and chunk == bytes(len(chunk)):
+            zeros += len(chunk)
+            check_padding(zeros, url)
+        else:
+            yield bytes(zeros) + chunk
+            zeros = 0
+    yield bytes(zeros)
+
+
 def decompressed(chunks: Iterator[bytes], head: bytes, url: str) -> Iterator[bytes]:
     """The content of `chunks`, which start with `head`, whether or not it is compressed."""
     opener = _opener(head)
@@ -54,7 +71,7 @@ def decompressed(chunks: Iterator[bytes], head: bytes, url: str) -> Iterator[byt
     total = 0
     try:
         # Buffered, so that damage shows at the same byte however the chunks happened to arrive.
-        with opener(io.BufferedReader(ChunkFile(chunks))) as file:
+        with opener(io.BufferedReader(ChunkFile(_within_padding(chunks, url)))) as file:
             while chunk := file.read(_CHUNK):
                 total += len(chunk)
                 DECOMPRESSED_BYTES.check(total, f"The decompressed bytes of {url}")

@@ -5,18 +5,22 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import DataError
-from pipeline.core.limits import LINE_BYTES
+from pipeline.core.limits import INDEX_ENTRIES, LINE_BYTES
 from pipeline.core.sample import Size
+from pipeline.formats.braces import expanded
+from pipeline.formats.kinds import other_kind
 from pipeline.formats.text import check_version, parse_json, whole_text
 
 _MARKER, _VERSION = "wds_pipeline_index", 1
 _SIZES_KEPT = 8192
 _LIST_NAME = re.compile(r"\.(txt|json|lst|list)(\.gz)?(\?.*)?$", re.I)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*["\]{])')
+_LINE = re.compile(r"\S[^\r\n]*")
+_RECORD = re.compile(r"#;#|\.(jpe?g|png|webp|mp4)[,;\t|]", re.I)
 _TAR_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))(\?.*)?$", re.I)
 
 BY_NAME = -1  # as a depth: the file's own content says what lies below it
@@ -42,14 +46,20 @@ def looks_like_tar(path: str) -> bool:
 def parse_index(data: bytes, url: str, depth: int = BY_NAME) -> Index:
     if data[257:262] == b"ustar":
         raise DataError(f"{url} is a tar, where a list was expected. Is the index level wrong?")
+    if what := other_kind(data, url):
+        raise DataError(f"{url} is not an index: it is {what}.")
     text = whole_text(data, url)
     is_json = url.lower().endswith((".json", ".json.gz")) or _JSON_START.match(text)
     if depth == BY_NAME and is_json:
         return _from_json(parse_json(text, url), url)
-    lines = [line.strip().lstrip("\ufeff") for line in text.splitlines()]
-    paths = [line for line in lines if line and not line.startswith("#")]
+    # Counted first: as entries, short lines take a hundred times their size.
+    if len(text) > INDEX_ENTRIES.value:
+        lines = sum(1 for _ in islice(_LINE.finditer(text), INDEX_ENTRIES.value + 1))
+        INDEX_ENTRIES.check(lines, f"The lines of {url}")
+    paths = [line.strip().lstrip("\ufeff") for line in _LINE.findall(text)]
+    paths = [path for path in paths if path and not path.startswith("#")]
     LINE_BYTES.check(max(map(len, paths), default=0), f"The bytes in a line of {url}")
-    if record := next((path for path in paths if "#;#" in path), None):
+    if record := next(filter(_RECORD.search, paths), None):
         raise DataError(
             f"{url} holds records, such as {record[:80]!r}, where paths were expected. "
             "The index level is wrong; a single list of records is read with shards()."
@@ -58,9 +68,24 @@ def parse_index(data: bytes, url: str, depth: int = BY_NAME) -> Index:
 
 
 def _listing(paths: Sequence[str], depth: int, url: str) -> Index:
+    INDEX_ENTRIES.check(len(paths), f"The paths in {url}")
+    paths = _with_patterns_expanded(paths, url)
     if depth == BY_NAME:
         return _checked([Entry(p, BY_NAME if _LIST_NAME.search(p) else 0) for p in paths], url)
     return _checked([Entry(path, depth - 1) for path in paths], url)
+
+
+def _with_patterns_expanded(paths: Sequence[str], url: str) -> list[str]:
+    found: list[str] = []
+    for path in paths:
+        is_pattern = isinstance(path, str) and "{" in path and not path.startswith("pipe:")
+        try:
+            found += expanded(path, f"The URLs in a line of {url}") if is_pattern else [path]
+        except ValueError:  # a name that merely has a brace
+            found.append(path)
+        if is_pattern:
+            INDEX_ENTRIES.check(len(found), f"The paths in {url}")
+    return found
 
 
 def _checked(entries: list[Entry], url: str) -> Index:
@@ -69,6 +94,11 @@ def _checked(entries: list[Entry], url: str) -> Index:
     for entry in entries:
         if not isinstance(entry.path, str) or not isinstance(entry.sidecar, str | None):
             raise DataError(f"{url} lists {entry.path!r}, which is not a path")
+        if "*" in entry.path.partition("?")[0] and not entry.path.startswith("pipe:"):
+            raise DataError(
+                f"{url} lists the glob {entry.path.partition('?')[0].rpartition('/')[2]!r}. An "
+                "index names files, or brace patterns; give a glob to shards()."
+            )
         if entry.depth and looks_like_tar(entry.path):
             raise DataError(f"{url} lists a tar where a list belongs. The index level is wrong.")
     return Index(entries)

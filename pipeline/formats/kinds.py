@@ -32,7 +32,7 @@ _MEDIA_STARTS = {
     "avif": rb"....ftypavi[fs]",
     "heic": rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)",
     "jxl": rb"\xff\x0a|\0\0\0\x0cJXL ",
-    "mp4": rb"....ftyp",
+    "mp4": rb"\0...ftyp",
     "mkv": rb"\x1aE\xdf\xa3",
 }
 _OTHER_STARTS = {
@@ -47,7 +47,7 @@ _OTHER_STARTS = {
 }
 _YAML_NAME = re.compile(r"\.ya?ml(\.gz)?$", re.I)
 # A key alone on its line with more below it, or a list, or the start of a document.
-_YAML_START = re.compile(rb"(#.*\s+)*(---\s|- \S+\.tar\b|[\w-]+: *\r?\n(- | +\S))")
+_YAML_START = re.compile(rb"(#[^\n]*\n\s*)*(---\s|- \S+\.tar\b|[\w-]+: *\r?\n(- | +\S))")
 
 
 def extension_of(path: str) -> str:

@@ -12,6 +12,7 @@ from pipeline.core.errors import DataError
 from pipeline.core.limits import HEADER_BYTES, MEMBER_BYTES, SAMPLE_BYTES
 from pipeline.core.sample import ADDRESS, Address, Sample, Visit
 from pipeline.formats import tar_header as header
+from pipeline.formats.compression import check_padding
 from pipeline.formats.tar_header import BLOCK, Overrides, until_nul
 from pipeline.formats.tar_names import NameChecks, decoded, is_metadata
 
@@ -223,9 +224,11 @@ def _after_end_marker(window: Window, url: str, marker: int) -> int | None:
         rest = buffer[offset - base :]
         zeros = len(rest) - len(rest.lstrip(b"\0"))
         offset += zeros
+        check_padding(offset - marker, url)
         if not rest or zeros < len(rest):
             break
-    whole_marker = offset - marker >= 2 * BLOCK and offset % BLOCK == 0
+    # The marker is two blocks, but at the very end one will do, as it does for GNU tar.
+    whole_marker = offset - marker >= (2 if rest else 1) * BLOCK and offset % BLOCK == 0
     if whole_marker:
         return offset if rest else None
     if rest:

@@ -1,23 +1,14 @@
 """The parts of ustar, GNU and pax headers that the reading loop meets rarely."""
 
+import re
 import struct
 from dataclasses import dataclass
 
 from pipeline.core.errors import DataError
+from pipeline.formats.kinds import other_kind
+from pipeline.formats.text import wide_encoding
 
 BLOCK = 512
-
-_LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
-    b"/annex/objects/": "a git-annex pointer, not the data. Run `git annex get`",
-    b"<!doctype html": "an HTML page. Check the URL, and whether it needs a login",
-    b"<html": "an HTML page. Check the URL, and whether it needs a login",
-    b"<?xml": "an XML document, perhaps a store's error message saved in its place",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bz2 or xz",
-    b"pk\x03\x04": "a zip archive",
-    b"par1": "a Parquet file",
-    b"{": "JSON. An index is read by walk_index(), and a list by read_records()",
-}
 
 
 @dataclass
@@ -81,17 +72,35 @@ def checks_out(header: bytes) -> bool:
 
 
 def not_a_header(url: str, offset: int, data: bytes) -> DataError:
-    if offset == 0:
-        text = data[:BLOCK].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-        for start, what in _LOOKALIKES.items():
-            if text.startswith(start):
-                return DataError(f"{url} is not a tar: it is {what}.")
+    if offset == 0 and (what := other_kind(data, url) or _kind_of_text(data, url)):
+        return DataError(f"{url} is not a tar: it is {what}.")
+    if offset and not data:
+        return DataError(
+            f"{url} is cut short, or its writer left out the end-of-archive marker: it ends at "
+            f"byte {offset}, right after a member. Copy it again. If you know that it is whole, "
+            "append 1,024 zero bytes to the uncompressed tar, as `truncate -s +1024 FILE` does."
+        )
     if len(data) < BLOCK:
-        where = "inside a header" if data else "before its end-of-archive marker"
-        return cut_short(url, offset + len(data), where)
+        return cut_short(url, offset + len(data), "inside a header" if data else "and so is empty")
     if offset == 0:
         return DataError(f"{url} is not a tar: it begins with {data[:16]!r}.")
     return damaged(url, offset, "a header with the wrong checksum")
+
+
+def _kind_of_text(data: bytes, url: str) -> str | None:
+    text = data.decode(wide_encoding(data) or "utf-8", "replace").lstrip("\ufeff \r\n")
+    if text.startswith(("{", "[")) and not re.match(r"\{\d", text):
+        return "JSON. An index is read by walk_index(), and a list by read_records()"
+    # A header that is cut within its name has no zero byte either, but it has no line break.
+    is_text = "\0" not in text and ("\n" in text or not re.search(r"\.t(ar|gz)\b", url))
+    if not text or not is_text or text.count("\ufffd") > len(text) // 8:
+        return None
+    if re.search(r"\.(tar|tgz)(\.\w+)?\s*$", text, re.M):
+        return "a list of shards. Read it with walk_index(), not shards()"
+    return (
+        "text. Read a list of records with read_records(), and make shards of loose files with "
+        "`wds-pipeline pack`"
+    )
 
 
 def cut_short(url: str, offset: int, where: str) -> DataError:

@@ -1,20 +1,20 @@
 """From what the user wrote to the URLs that it stands for."""
 
 import glob
-import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Iterable
 from functools import partial
-from itertools import islice
 from typing import Any
 
-from braceexpand import braceexpand
 from fsspec.utils import glob_translate
 
 from pipeline.core.errors import ArgumentError, NotFound
 from pipeline.core.limits import PATTERN_URLS
+from pipeline.formats.braces import expanded
 from pipeline.formats.index import looks_like_tar
+from pipeline.formats.kinds import MEDIA_EXTENSIONS, extension_of
 from pipeline.storage.location import Location, Storage, is_web, local_path, redacted, scheme_of
 from pipeline.storage.retry import Patience
 from pipeline.storage.transport import wait_for
@@ -22,7 +22,8 @@ from pipeline.storage.transport import wait_for
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _WILDCARD = re.compile(r"[*?\[]")
-_RANGE = re.compile(r"\{-?(\d+)\.\.-?(\d+)")
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_WRAPPING_PROTOCOL = re.compile(r"(simple|file|block)cache|cached|(zip|tar|libarchive)(://.*)?")
 _RECORD_LIST = re.compile(r"\.(csv|tsv|jsonl|txt)(\.gz)?$", re.I)
 
 
@@ -35,35 +36,55 @@ def patterns_in(urls: Urls) -> list[str]:
     for pattern in patterns:
         if not isinstance(pattern, (str, os.PathLike)) or not os.fspath(pattern):
             raise ArgumentError(f"Every URL must be a path or a string, not {pattern!r}")
-        found += re.split(r"::(?![0-9a-f:]*\])", os.fspath(pattern))  # not in an IPv6 host
+        parts = re.split(r"::(?![0-9a-f:]*\])", _with_variables(os.fspath(pattern)))  # not in IPv6
+        if parts[1:] and _WRAPPING_PROTOCOL.fullmatch(parts[0]) and not os.path.exists(parts[0]):
+            raise ArgumentError(
+                f"{redacted(os.fspath(pattern))} is one of fsspec's chains of protocols, but here "
+                ":: joins shards, as in webdataset. Give the URL alone. To cache it, pass "
+                "storage={'cache_dir': ...}."
+            )
+        found += parts
     if not found:
         raise ArgumentError("urls is an empty list")
     return found
+
+
+def _with_variables(pattern: str) -> str:
+    """`${NAME}` is the variable WDS_NAME, as in webdataset, or else NAME."""
+
+    def value(match: re.Match[str]) -> str:
+        if (found := os.environ.get(f"WDS_{match[1]}")) is not None:
+            return found
+        if pattern.startswith("pipe:"):
+            return match[0]  # for the shell
+        if match[1] not in os.environ:
+            raise ArgumentError(
+                f"{redacted(pattern)} needs the variable WDS_{match[1]} or {match[1]}, and "
+                "neither is set"
+            )
+        return os.environ[match[1]]
+
+    has_variables = "${" in pattern and not os.path.exists(pattern)
+    return _VARIABLE.sub(value, pattern) if has_variables else pattern
 
 
 def expand(patterns: Iterable[str], storage: Storage) -> list[str]:
     """The files behind paths, URLs, brace patterns, globs and folders, in order."""
     found: list[str] = []
     for pattern in patterns:
-        for url in expand_braces(pattern):
+        for url in _expand_braces(pattern):
             found += _matches(url, storage)
         PATTERN_URLS.check(len(found), "The number of URLs")
     return found
 
 
-def expand_braces(pattern: str) -> list[str]:
+def _expand_braces(pattern: str) -> list[str]:
     if "{" not in pattern or os.path.exists(pattern):
         return [pattern]
-    what = f"The URLs in {redacted(pattern)}"
-    # Judged first, because the expansion builds each range in memory.
-    spans = [abs(int(last[:30]) - int(first[:30])) + 1 for first, last in _RANGE.findall(pattern)]
-    PATTERN_URLS.check(max(spans, default=1) if "," in pattern else math.prod(spans), what)
     try:
-        urls = list(islice(braceexpand(pattern, escape=False), PATTERN_URLS.value + 1))
-    except (ValueError, RecursionError):
-        raise ArgumentError(f"{redacted(pattern)} has unbalanced braces") from None
-    PATTERN_URLS.check(len(urls), what)
-    return urls
+        return expanded(pattern, f"The URLs in {redacted(pattern)[:200]}")
+    except ValueError as error:
+        raise ArgumentError(f"{redacted(pattern)} has {error}") from None
 
 
 def _matches(url: str, storage: Storage) -> list[str]:
@@ -87,23 +108,40 @@ def _matches(url: str, storage: Storage) -> list[str]:
 
 def _shards_in(folder: str, files: list[str]) -> list[str]:
     """A folder's tars, or its record lists if it has no tars."""
-    kinds: list[Callable[[str], Any]] = [looks_like_tar, _RECORD_LIST.search]
-    for is_wanted in kinds:
-        if found := list(filter(is_wanted, files)):
-            return found
-    raise NotFound(f"The folder {redacted(folder)} holds no tar shards or record lists")
+    if tars := list(filter(looks_like_tar, files)):
+        return tars
+    media = [file for file in files if extension_of(file) in MEDIA_EXTENSIONS]
+    captions = {f"{stem}.txt" for file in media for stem in (file, os.path.splitext(file)[0])}
+    if lists := [file for file in files if _RECORD_LIST.search(file) and file not in captions]:
+        return lists
+    problem = f"The folder {redacted(folder)} holds no tar shards or record lists"
+    if media:
+        raise NotFound(
+            f"{problem}, only loose files such as {os.path.basename(media[0])}. Make shards of "
+            "them with `wds-pipeline pack`."
+        )
+    kinds = [f".{kind}" for kind, _ in Counter(map(extension_of, files)).most_common(3) if kind]
+    raise NotFound(problem + f", only {' and '.join(kinds)} files" * bool(kinds))
 
 
 def _glob(pattern: str, storage: Storage) -> list[str]:
     path = local_path(pattern)
-    if path is not None:
-        found = sorted(filter(os.path.isfile, glob.glob(path, recursive=True)))
-    else:
+    if path is None:
         listed = _list_remote(_WILDCARD.split(pattern)[0], storage)
-        found = list(filter(re.compile(glob_translate(pattern)).match, listed))
-    if not found:
-        raise NotFound(f"The pattern {redacted(pattern)} matches no file")
-    return found
+        # As on disk, a file or a folder of this very name comes first.
+        if pattern in listed:
+            return [pattern]
+        if inside := [url for url in listed if url.startswith(pattern.rstrip("/") + "/")]:
+            return _shards_in(pattern, inside)
+    # Brackets that match nothing may be part of a name, as in `set[1]/*.tar`.
+    for reading in dict.fromkeys((path or pattern, (path or pattern).replace("[", "[[]"))):
+        if path is None:
+            found = list(filter(re.compile(glob_translate(reading)).match, listed))
+        else:
+            found = sorted(filter(os.path.isfile, glob.glob(reading, recursive=True)))
+        if found:
+            return found
+    raise NotFound(f"The pattern {redacted(pattern)} matches no file")
 
 
 def files_under(folder: str, storage: Storage) -> list[str]:

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 from pipeline.core.arguments import number, whole
 from pipeline.core.errors import ArgumentError, DataError, NotFound
 
-_SCHEME = re.compile(r"(pipe):|([A-Za-z][\w+.-]+)(?:://|::)")
+_SCHEME = re.compile(r"(pipe|file):|([A-Za-z][\w+.-]+)(?:://|::)")
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
 SECRET_OPTION = re.compile("key|secret|token|pass|auth", re.I)

@@ -1,0 +1,56 @@
+"""Brace patterns, such as `{000..999}.tar`, expanded only once we know that they fit in memory."""
+
+import re
+
+from braceexpand import braceexpand
+
+from pipeline.core.limits import DOCUMENT_BYTES, PATTERN_URLS
+
+_RANGE = re.compile(r"(-?\d{1,30})\d*\.\.(-?\d{1,30})\d*(?:\.\.-?(\d{1,30})\d*)?")
+_LETTERS = re.compile(r"([A-Za-z])\.\.([A-Za-z])(?:\.\.-?\d+)?")
+
+
+def expanded(pattern: str, what: str) -> list[str]:
+    """Raises ValueError for unbalanced braces. `what` begins the message of a limit."""
+    count = _count(pattern)
+    PATTERN_URLS.check(count, what)
+    DOCUMENT_BYTES.check(count * _longest(pattern), f"{what}, in bytes")
+    try:
+        return list(braceexpand(pattern, escape=False))
+    except RecursionError:
+        raise ValueError("braces nested too deeply") from None
+
+
+def _longest(pattern: str) -> int:
+    """About the length of one result, for which a choice of many counts as its longest."""
+    return len(re.sub(r"\{([^{}]*)\}", lambda group: max(group[1].split(","), key=len), pattern))
+
+
+def _count(pattern: str) -> int:
+    # For each open brace: the results of its finished choices, and of the one being read.
+    finished, current = [0], [1]
+    for part in re.findall(r"\{[^{},]*\}|[{},]", pattern):
+        if part == "{":
+            finished.append(0)
+            current.append(1)
+        elif part == "}":
+            if len(current) == 1:
+                raise ValueError("unbalanced braces")
+            choices = finished.pop() + current.pop()
+            current[-1] *= choices
+        elif part != ",":
+            current[-1] *= _length_of_range(part[1:-1])
+        elif len(current) > 1:
+            finished[-1] += current[-1]
+            current[-1] = 1
+        current[-1] = min(current[-1], 10**18)
+    if len(current) > 1:
+        raise ValueError("unbalanced braces")
+    return current[0]
+
+
+def _length_of_range(text: str) -> int:
+    if numbers := _RANGE.fullmatch(text):
+        return abs(int(numbers[2]) - int(numbers[1])) // (int(numbers[3] or 1) or 1) + 1
+    letters = _LETTERS.fullmatch(text)
+    return abs(ord(letters[2]) - ord(letters[1])) + 1 if letters else 1

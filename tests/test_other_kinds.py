@@ -1,0 +1,72 @@
+"""A message names what a file really is, and what to use for it."""
+
+import pytest
+import webdataset as wds
+
+import pipeline as wp
+from pipeline.cli.main import main
+from tests.support.data import TABLE, image_bytes, in_order, tar_bytes
+
+HEIC, JXL = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", b"\xff\x0a\xfa\x1f"
+PARQUET, YAML = b"PAR1\x15\x04\x15\xb8" * 99, b"# data\ndatasets:\n  - url: a.tar\n"
+READERS = {
+    "tars": lambda path: [wp.shards(path, passes=1), wp.read_tars()],
+    "records": lambda path: [wp.shards(path, passes=1), wp.read_records()],
+    "index": lambda path: [wp.walk_index(path, passes=1), wp.read_tars()],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "readers", "message"),
+    [
+        ("list.txt", b"000.tar\n001.tar\n", ["tars", "records"], "shards. Read it with walk_index"),
+        ("list.txt", b"000.tar\n" * 999, ["tars"], "a list of shards"),
+        ("list.txt", "000.tar\r\n".encode("utf-16"), ["tars"], "a list of shards"),
+        ("list.csv", b"path,text\na.jpg,x\n", ["tars"], "it is text.*read_records"),
+        ("list.txt", b"a.jpg,a cat\n", ["index"], "holds records.*shards"),
+        ("cat.txt", b"a cat", ["tars"], "it is text.*pack"),
+        ("cat.jpg", image_bytes(8, 8), READERS, "it is an image.*pack"),
+        ("list.parquet", PARQUET, READERS, "it is a Parquet file.*JSON Lines"),
+        ("list.yaml", b"name: x\n", READERS, "it is YAML"),
+        ("list.txt", YAML, READERS, "it is YAML"),
+        ("list.xlsx", b"PK\x03\x04\x14\0", READERS, "spreadsheet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_of_another_kind(tmp_path, name, data, readers, message):
+    (tmp_path / name).write_bytes(data)
+    for reader in readers:
+        with pytest.raises(wp.PipelineError, match=f"{name}.*{message}"):
+            list(wds.DataPipeline(*READERS[reader](tmp_path / name)))
+
+
+def test_a_folder_of_loose_images_or_of_tables(tmp_path, capsys):
+    (tmp_path / "part.parquet").write_bytes(PARQUET)
+    with pytest.raises(wp.PipelineError, match=r"only \.parquet files"):
+        list(in_order(tmp_path))
+    for name in ("cat.jpg", "cat.txt", "dog.PNG", "dog.PNG.txt"):
+        (tmp_path / name).write_bytes(b"a pet")
+    with pytest.raises(wp.PipelineError, match=r"loose files such as cat\.jpg.*pack"):
+        list(in_order(tmp_path))
+    assert main(["inspect", str(tmp_path)]) == 1 and "loose files" in capsys.readouterr().err
+    (tmp_path / "list.txt").write_text("path,text\ncat.jpg,a cat\n")
+    assert len(list(wds.DataPipeline(*READERS["records"](tmp_path)))) == 1
+
+
+@pytest.mark.parametrize("name", ["list.txt", "shards.lst"])
+def test_inspect_reads_a_list_of_shards(folder, capsys, name):
+    (folder / name).write_text("000.tar\n001.tar\n")
+    assert main(["inspect", str(folder / name)]) == 0 and "23 samples" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("field", "data", "kind"), [("heic", HEIC, "HEIC"), ("jxl", JXL, "JPEG XL")]
+)
+def test_an_image_that_we_cannot_decode(tmp_path, caplog, field, data, kind):
+    (tmp_path / "a.tar").write_bytes(tar_bytes([(f"{key}.{field}", data) for key in "ab"]))
+    one_size = wp.bucket(wp.Buckets([(8, 8)]), 2)
+    for stages in ([wp.bucket(TABLE, 2)], [one_size, wp.decode_images()]):
+        with pytest.raises(wp.PipelineError, match=f"'a'.*its {field} is a {kind} image.*Convert"):
+            list(in_order(tmp_path).compose(*stages))
+    (tmp_path / "a.tar").write_bytes(tar_bytes([("a.jpg", data)]))
+    assert not list(in_order(tmp_path).compose(wp.bucket(TABLE, 2))) and kind in caplog.text
