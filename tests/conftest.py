@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from examples import common
+from pipeline.cli.main import main
 from tests.support.data import write_shards
 from tests.support.processes import ROOT
 from tests.support.s3 import ENVIRONMENT, running_s3
@@ -45,6 +46,22 @@ def all_keys(tmp_path):
 @pytest.fixture
 def folder(tmp_path, all_keys):
     return tmp_path / "data"
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `wds-pipeline`, and gives what it printed, or its error if a `status` is expected."""
+
+    def command(*arguments, status=0):
+        try:
+            ended = main(list(map(str, arguments)))
+        except SystemExit as exit:
+            ended = exit.code
+        out, err = capsys.readouterr()
+        assert ended == status, err
+        return err.rpartition("\r")[2] if status else out
+
+    return command
 
 
 @pytest.fixture(scope="session")

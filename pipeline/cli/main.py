@@ -80,8 +80,12 @@ def _parser() -> argparse.ArgumentParser:
     pack("--overwrite", action="store_true", help="replace the shards and index in DEST")
     pack("--fields", type=_names, metavar="A,B", help="the columns of a list without a header")
     pack("--delimiter", help="of the list (default: found from its lines)")
+    switch = argparse.BooleanOptionalAction
+    pack("--quoting", action=switch, help="whether the list's quotes are CSV's (default: found)")
+    pack("--header", action=switch, help="whether the list has a header (default: found)")
     pack("--path-field", metavar="NAME", help="the list's column of image paths")
-    pack("--caption-field", metavar="NAME", help="the list's column of captions")
+    pack("--caption-field", metavar="NAME", help="the list's column of captions; '' for none")
+    pack("--skip-unmatched", action="store_true", help="leave out captions that match no image")
 
     for add in (index, pack):
         add("--jobs", type=_positive, default=min(16, os.cpu_count() or 1), help="processes")

@@ -11,12 +11,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from pipeline.cli.indexing import IndexWriter, Summary, index_shard
-from pipeline.cli.packing_list import Item, from_folder, from_records
+from pipeline.cli.packing.folder import from_folder
+from pipeline.cli.packing.item import UNKNOWN_EXTENSION, Item
+from pipeline.cli.packing.record_list import from_records
 from pipeline.cli.parallel import in_parallel
 from pipeline.core.errors import ArgumentError, NotFound
 from pipeline.core.limits import MEMBER_BYTES
 from pipeline.core.seeds import derive, digest
 from pipeline.formats.index import looks_like_tar
+from pipeline.formats.kinds import field_extension, media_extension
 from pipeline.formats.sidecar import SUFFIX
 from pipeline.formats.text import whole_text
 from pipeline.storage.access import delete_file, load_object, read_document, write_file
@@ -32,12 +35,12 @@ _AT_ONCE = 32
 
 def run(arguments: Namespace) -> None:
     source = Location.of_file(arguments.source, arguments.storage)
-    storage, notes = source.storage, list[str]()
+    storage = source.storage
     files = [] if is_web(source.url) else files_under(source.url, storage)
     if files or os.path.isdir(local_path(source.url) or ""):
-        items, notes = from_folder(local_path(source.url) or source.url, files)
+        items, notes = from_folder(local_path(source.url) or source.url, files, storage, arguments)
     else:
-        items = from_records(source, arguments)
+        items, notes = from_records(source, arguments)
     items.sort(key=lambda item: derive(arguments.seed, item.key))
     size = arguments.shard_samples or _samples_per_shard(items, storage)
 
@@ -51,6 +54,9 @@ def run(arguments: Namespace) -> None:
     ]
     for summary, name in zip(in_parallel(_pack_shard, tasks, arguments.jobs), names, strict=True):
         writer.add(name, name + SUFFIX, summary)
+    urls = (url for item in items for url in item.members.values() if isinstance(url, str))
+    if done.intersection(names) and any(local_path(url) is None for url in urls):
+        notes.append("Kept an earlier run's shards. If remote files have changed, pass --overwrite")
     print(writer.write(), *notes, sep="\n")
 
 
@@ -89,21 +95,28 @@ def _samples_per_shard(items: Sequence[Item], storage: Storage) -> int:
 
 
 def _loaded(items: Sequence[Item], storage: Storage) -> list[dict[str, bytes]]:
-    async def member(extension: str, given: str | bytes) -> bytes:
+    async def member(field: str, given: str | bytes) -> bytes:
         if isinstance(given, bytes):
             return given
         location = Location(given, storage)
         data = await load_object(location, MEMBER_BYTES)
-        is_text = extension in ("txt", "json")
+        is_text = field_extension(field) in ("txt", "json")
         return whole_text(data, location.name).encode() if is_text else data
 
     async def sample(item: Item) -> dict[str, bytes]:
-        return {name: await member(name, given) for name, given in item.members.items()}
+        loaded = {field: await member(field, given) for field, given in item.members.items()}
+        return {_with_extension(field, data): data for field, data in loaded.items()}
 
     async def samples() -> list[dict[str, bytes]]:
         return await asyncio.gather(*map(sample, items))
 
     return wait_for(samples())
+
+
+def _with_extension(field: str, data: bytes) -> str:
+    if field_extension(field) != UNKNOWN_EXTENSION:
+        return field
+    return field.removesuffix(UNKNOWN_EXTENSION) + (media_extension(data) or "bin")
 
 
 def _pack_shard(task: tuple[Location, list[Item]]) -> Summary:
@@ -121,8 +134,8 @@ def _tar_of(items: Sequence[Item], storage: Storage) -> bytes:
         for start in range(0, len(items), _AT_ONCE):
             some = items[start : start + _AT_ONCE]
             for item, members in zip(some, _loaded(some, storage), strict=True):
-                for extension, data in members.items():
-                    header = tarfile.TarInfo(f"{item.key}.{extension}")
+                for field, data in members.items():
+                    header = tarfile.TarInfo(f"{item.key}.{field}")
                     header.size = len(data)
                     archive.addfile(header, io.BytesIO(data))
     return output.getvalue()

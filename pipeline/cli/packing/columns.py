@@ -1,0 +1,68 @@
+"""Which columns of a list hold its files, and which its captions."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.core.errors import ArgumentError
+from pipeline.formats.kinds import extension_of
+from pipeline.formats.lists.cells import kind_of, names_text, plain_name
+from pipeline.formats.lists.records import Record
+
+_PATH_FIELDS = ("img_path", "image_path", "image", "path", "file_name", "filename", "filepath")
+_CAPTION_FIELDS = ("prompt", "caption", "text", "txt")
+_JUDGED_BY = 200  # values of each column
+
+
+def texts_in(value: Any) -> list[str]:
+    """A cell's text, or that of each entry of a list."""
+    entries = value if isinstance(value, list) else [value]
+    # pandas writes a missing value as nan once a column has been made text.
+    return [text for text in entries if isinstance(text, str) and text not in ("", "nan", "NaN")]
+
+
+def _kind_of(text: str) -> str:
+    is_text_file = " " not in text and extension_of(text) in ("txt", "json")
+    return "file" if is_text_file else kind_of(text)
+
+
+class Columns:
+    def __init__(self, records: Sequence[Record], list_name: str) -> None:
+        self._list_name = list_name
+        self.texts: dict[str, list[str]] = defaultdict(list)  # the first of each column
+        for record in records:
+            for name, value in record.items():
+                if len(self.texts[name]) < _JUDGED_BY:
+                    self.texts[name] += texts_in(value)
+        self.of_files = self._mostly("file")
+        self._of_text = self._mostly("")
+
+    def _mostly(self, kind: str) -> list[str]:
+        return [
+            name
+            for name, texts in self.texts.items()
+            if 2 * sum(_kind_of(text) == kind for text in texts) > len(texts)
+        ]
+
+    def _named(self, *names: str) -> list[str]:
+        return [own for name in names for own in self.texts if plain_name(own) == plain_name(name)]
+
+    def _given(self, name: str) -> list[str]:
+        if found := [name] * (name in self.texts) or self._named(name):
+            return found[:1]
+        raise ArgumentError(f"{self._list_name} has no column {name!r}, only {list(self.texts)}")
+
+    def for_paths(self, given: str | None) -> list[str]:
+        """A record's own file is in the first of these that it has. Empty if we cannot tell."""
+        if given is not None:
+            return self._given(given)
+        return self._named(*_PATH_FIELDS) or self.of_files * (len(self.of_files) == 1)
+
+    def for_captions(self, given: str | None, paths: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Likewise for captions. If we cannot tell, the second list has the columns of text."""
+        if given is not None:
+            return self._given(given) if given else [], []
+        texts = [name for name in self._of_text if name not in paths]
+        likely = list(filter(names_text, texts))
+        found = self._named(*_CAPTION_FIELDS) or likely * (len(likely) == 1)
+        return found, [] if found else texts
