@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import signal
@@ -5,11 +6,11 @@ import subprocess
 import time
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 import webdataset as wds
 
 import pipeline as wp
-from pipeline.cli.main import main
 from tests.support.data import (
     SHAPES,
     image_bytes,
@@ -23,20 +24,6 @@ from tests.support.data import (
 )
 from tests.support.processes import python, start
 from tests.support.servers import Files
-
-
-@pytest.fixture
-def command(capsys):
-    def command(*arguments, status=0):
-        try:
-            ended = main(list(map(str, arguments)))
-        except SystemExit as exit:
-            ended = exit.code
-        out, err = capsys.readouterr()
-        assert ended == status, err
-        return err.rpartition("\r")[2] if status else out
-
-    return command
 
 
 def fetched(index, storage=None):
@@ -230,7 +217,7 @@ def test_an_interrupted_pack_is_finished_by_a_rerun(command, tmp_path):
         assert process.returncode == 130 and "Traceback" not in errors
         slow["on"] = False
         server.requests.clear()
-        command(*arguments[:-4], "--jobs", 1, *arguments[-2:])
+        assert "If remote files" in command(*arguments[:-4], "--jobs", 1, *arguments[-2:])
         assert len(server.gets(".jpg")) == 3 and len(fetched(tmp_path / "out/index.json")) == 24
 
 
@@ -262,6 +249,49 @@ def test_inspect_describes_and_advises(command, tmp_path):
         "176 x 352",
     ):
         assert advice in printed
+
+
+def test_inspect_finds_what_would_stop_a_run_and_says_each_once(command, tmp_path):
+    np.save(big_endian := io.BytesIO(), np.ones(2, ">f4"))
+    good = image_bytes(32, 32)
+    faults = {
+        "is not UTF-8": [("jpg", good), ("txt", "café".encode("cp1252"))],
+        "is not a class number": [("jpg", good), ("cls", b"tabby")],
+        "big-endian": [("jpg", good), ("npy", big_endian.getvalue())],
+        "its json cannot be decoded": [("jpg", good), ("json", b"{")],
+        "several images": [("jpg", good), ("mask.png", image_bytes(32, 32, "PNG"))],
+        "a broken image": [("jpg", good[:-200])],
+        "HEIC": [("heic", b"x")],
+    }
+    for shard in range(30):
+        listed = [
+            (f"it's {'abcdefg'[kind]}{'x' * shard}{copy}.{field}", data)
+            for kind, own in enumerate(faults.values())
+            for copy in "yz"
+            for field, data in own
+        ]
+        (tmp_path / f"{shard}.tar").write_bytes(tar_bytes(listed))
+    summary = json.loads(command("inspect", tmp_path, "--json"))
+    for cause in faults:
+        (line,) = (line for line in summary["problems"] if cause in line)
+        assert line.startswith("sample ") and line.endswith("(60 like this)")
+    assert (len(summary["problems"]), summary["problem_count"]) == (2 + 7, 2 + 7 * 60)
+
+
+def test_inspect_finds_stale_and_missing_sidecars(command, folder):
+    write_index(folder)
+    (folder / "000.tar").write_bytes((folder / "000.tar").read_bytes() + bytes(512))
+    (folder / "001.tar.index.json").unlink()
+    printed = command("inspect", folder / "index.json")
+    assert "000.tar no longer matches" in printed and "001.tar.index.json does not exist" in printed
+
+
+def test_inspect_says_how_much_would_be_upscaled(command, tmp_path):
+    write_shards(
+        tmp_path, [5, 3, 2], shapes=lambda shard: [[(256, 256), (200, 200), (99, 99)][shard]]
+    )
+    printed = command("inspect", tmp_path, "--buckets", "pixart-256")
+    assert "50.0% of the samples would be upscaled to their bucket, 20.0% more" in printed
 
 
 def test_inspect_expects_much_borrowing_of_sorted_shards_only(command, tmp_path):

@@ -31,7 +31,8 @@ _SIDES = (0, 256, 512, 768, 1024, 1536, 2048)
 def judge(findings: Findings, arguments: Namespace) -> Summary:
     table, sizes = wp.Buckets.preset(arguments.buckets), Counter(chain(*findings.sizes))
     scale = findings.shards / findings.shards_read
-    problems = _problems(findings)
+    overall = _overall_problems(findings)
+    problems = overall + findings.problems.lines()
     summary: Summary = {
         "shards": findings.shards,
         "shards_read": findings.shards_read,
@@ -42,8 +43,10 @@ def judge(findings: Findings, arguments: Namespace) -> Summary:
         "sizes": _distribution(sizes) if sizes else None,
         "table": arguments.buckets,
         "buckets": _buckets(sizes, table),
-        "problem_count": len(problems),
+        **_upscaled(sizes, table),
+        "problem_count": len(overall) + findings.problems.total,
         "problems": problems[:_PROBLEMS_LISTED],
+        "problems_not_listed": max(0, len(problems) - _PROBLEMS_LISTED),
         "expected_borrowing": None,
         "memory_per_node_bytes": _memory_per_node(findings, table, arguments),
     }
@@ -53,7 +56,7 @@ def judge(findings: Findings, arguments: Namespace) -> Summary:
     return summary
 
 
-def _problems(findings: Findings) -> list[str]:
+def _overall_problems(findings: Findings) -> list[str]:
     problems = []
     if findings.unsized:
         problems.append(f"{findings.unsized:,} samples have no size: give bucket() a size=")
@@ -62,7 +65,24 @@ def _problems(findings: Findings) -> list[str]:
             f"Not every sample has {', '.join(sorted(partial_fields)[:10])}: unless these are "
             "the images, pick the shared fields with collate(fields=)"
         )
-    return problems + findings.problems
+    if 0 < findings.images < findings.samples:
+        problems.append(
+            f"{findings.samples - findings.images:,} samples have no image that decode_images() "
+            "can use: filter them out before bucket()"
+        )
+    return problems
+
+
+def _upscaled(sizes: Counter[Size], table: wp.Buckets) -> dict[str, float]:
+    """The shares of samples that are enlarged to cover their bucket: at all, and over twofold."""
+    factors: Counter[float] = Counter()
+    for (height, width), samples in sizes.items():
+        bucket: Any = table.nearest(height=height, width=width)
+        factors[max(bucket[0] / height, bucket[1] / width)] += samples
+    return {
+        name: sum(n for factor, n in factors.items() if factor > least) / (sizes.total() or 1)
+        for name, least in (("upscaled_share", 1), ("upscaled_over_2x_share", 2))
+    }
 
 
 def _distribution(sizes: Counter[Size]) -> dict[str, Any]:
@@ -148,6 +168,13 @@ def _advice(summary: Summary, findings: Findings, arguments: Namespace) -> Itera
         yield (
             f"Too few shards: {findings.shards} for {readers} readers, so each is read "
             f"{-(-readers // findings.shards)} times a pass. Pack more, or split late."
+        )
+    if summary["buckets"]:
+        share, twofold = summary["upscaled_share"], summary["upscaled_over_2x_share"]
+        fix = " To avoid that, use a smaller table, min_side= or Buckets.no_upscale()."
+        yield (
+            f"{share:.1%} of the samples would be upscaled to their bucket, {twofold:.1%} more "
+            f"than twofold.{fix * (share > 0.1)}"
         )
     if rare := [b for b in summary["buckets"] if b["share"] * summary["samples"] < step]:
         yield (

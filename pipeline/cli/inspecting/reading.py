@@ -8,16 +8,22 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
+from pipeline.cli.inspecting.problems import Problems, complaints_about
 from pipeline.core.errors import DataError, NotFound
+from pipeline.core.limits import PIXELS
 from pipeline.core.sample import Sample, Size, Visit, field_names, label, payload_bytes
 from pipeline.core.seeds import derive
 from pipeline.formats.image_header import image_fields
+from pipeline.formats.kinds import undecodable_image
+from pipeline.formats.sidecar import Sidecar
 from pipeline.stages.bucketing.measure import Measure
-from pipeline.storage.access import open_file
+from pipeline.stages.read_addresses import stale_sidecar
+from pipeline.storage.access import open_file, read_document
 from pipeline.storage.content import Content
 from pipeline.storage.location import Location
 
 _BUDGET_BYTES, _LEAST_SHARDS, _MOST_SHARDS = 2 << 30, 4, 500
+_DECODED_PER_SHARD = 16  # images; of the others only the header is read
 
 
 @dataclass
@@ -32,7 +38,7 @@ class Findings:
     fields: Counter[str] = field(default_factory=Counter)
     sizes: list[list[Size]] = field(default_factory=list)  # of each shard that has any, in order
     with_images: list[Location] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
+    problems: Problems = field(default_factory=Problems)
 
 
 def read_shards(shards: Sequence[Location], everything: bool) -> Findings:
@@ -46,13 +52,13 @@ def read_shards(shards: Sequence[Location], everything: bool) -> Findings:
             )
             if has_enough and findings.shards_read >= _LEAST_SHARDS and not everything:
                 break
-            _read_shard(shard, findings)
+            _read_shard(shard, findings, everything)
     if not findings.samples:
-        raise DataError(next(iter(findings.problems), "The shards hold no samples"))
+        raise DataError(next(iter(findings.problems.lines()), "The shards hold no samples"))
     return findings
 
 
-def _read_shard(shard: Location, findings: Findings) -> None:
+def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
     sizes: list[Size] = []
     images_before, samples_before = findings.images, findings.samples
     with warnings.catch_warnings(record=True) as caught:
@@ -61,28 +67,46 @@ def _read_shard(shard: Location, findings: Findings) -> None:
             with closing(open_file(shard)) as file:
                 content = Content(file)
                 findings.compressed += not content.is_verbatim
-                for sample in content.samples(Visit("", (), 0)):
-                    sizes += _note(sample, findings)
+                if shard.sidecar is not None:
+                    _check_sidecar(shard, file.info.size, findings)
+                for number, sample in enumerate(content.samples(Visit("", (), 0))):
+                    sizes += _note(sample, findings, everything or number < _DECODED_PER_SHARD)
             if findings.samples == samples_before:
-                findings.problems.append(f"{shard.name} holds no samples")
+                findings.problems.add(f"{shard.name} holds no samples")
             if findings.images > images_before:
                 findings.with_images.append(shard)
         except (DataError, NotFound) as error:
-            findings.problems.append(str(error))
-    findings.problems += [str(w.message) for w in caught if w.category is UserWarning]
+            findings.problems.add(str(error))
+    for warning in caught:
+        if warning.category is UserWarning:
+            findings.problems.add(str(warning.message))
     findings.shards_read += 1
     findings.sizes += [sizes] * bool(sizes)
 
 
-def _note(sample: Sample, findings: Findings) -> list[Size]:
+def _check_sidecar(shard: Location, size: int, findings: Findings) -> None:
+    assert shard.sidecar is not None
+    try:
+        indexed = Sidecar.loads(read_document(shard.sidecar)[0], shard.sidecar.name).shard_bytes
+        if indexed != size:
+            raise stale_sidecar(shard.name, f"{size} bytes, not {indexed}")
+    except (DataError, NotFound) as error:
+        findings.problems.add(str(error))
+
+
+def _note(sample: Sample, findings: Findings, decode_pixels: bool) -> list[Size]:
     findings.samples += 1
     findings.sample_bytes += payload_bytes(sample)
     findings.fields.update(field_names(sample))
     findings.images += bool(image_fields(sample))
+    size, complaints = None, list(complaints_about(sample, decode_pixels))
     try:
         size = Measure().size_of(sample)
+        findings.unsized += size is None and not undecodable_image(sample)
+        if size and image_fields(sample):
+            PIXELS.check(size[0] * size[1], "Its pixels")
     except DataError as error:
-        findings.problems.append(f"{label(sample)}: {error}")
-        return []
-    findings.unsized += size is None
+        complaints.append(str(error))
+    for complaint in dict.fromkeys(complaints):
+        findings.problems.add(f"{label(sample)}: {complaint}")
     return [size] if size else []

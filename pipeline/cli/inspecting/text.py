@@ -15,8 +15,8 @@ def headline(summary: Summary) -> str:
 
 
 def problems(summary: Summary) -> list[str]:
-    more = summary["problem_count"] - len(summary["problems"])
-    return [*summary["problems"], *[f"and {more:,} more"] * bool(more)] or ["None found"]
+    more = summary["problems_not_listed"]
+    return [*summary["problems"], *[f"and {more:,} more kinds"] * bool(more)] or ["None found"]
 
 
 def as_text(summary: Summary) -> str:

@@ -1,0 +1,63 @@
+"""What in a sample would later stop a run or be left out, and complaints grouped by kind."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from pipeline.core.errors import BrokenSample
+from pipeline.core.sample import Sample, field_names
+from pipeline.formats.image import decode
+from pipeline.formats.image_header import image_fields
+from pipeline.formats.kinds import undecodable_image
+from pipeline.formats.members import why_no_tensor, with_decoded_members
+
+# What differs between two complaints of one kind: quoted values, paths, file names and numbers.
+_PARTICULARS = re.compile(
+    r"""b?'(?:[^'\\]|\\.)*'(?!\w)|b?"(?:[^"\\]|\\.)*"|\S*(?:/|\w\.[\w*]|\d)\S*"""
+)
+
+
+class Problems:
+    def __init__(self) -> None:
+        self._first: dict[str, str] = {}
+        self._counts: Counter[str] = Counter()
+
+    def add(self, complaint: str) -> None:
+        kind = _PARTICULARS.sub("", complaint)
+        self._first.setdefault(kind, complaint)
+        self._counts[kind] += 1
+
+    @property
+    def total(self) -> int:
+        return self._counts.total()
+
+    def lines(self) -> list[str]:
+        """The first of each kind, with how many there are."""
+        return [
+            self._first[kind] + f" ({count:,} like this)" * (count > 1)
+            for kind, count in self._counts.most_common()
+        ]
+
+
+def complaints_about(sample: Sample, decode_pixels: bool) -> Iterator[str]:
+    """By the very code that `collate` and `decode_images` run."""
+    for field in field_names(sample):
+        try:
+            value = with_decoded_members(sample, [field])[field]
+        except BrokenSample as error:
+            yield str(error)
+            continue
+        if isinstance(value, np.ndarray) and (why := why_no_tensor(field, value)):
+            yield why
+    images = image_fields(sample)
+    if len(images) > 1:
+        yield f"it has several images, {images}, so decode_images() needs field="
+    if not images and (why := undecodable_image(sample)):
+        yield why
+    for field in images if decode_pixels else ():
+        try:
+            decode(sample[field], (16, 16), 0.5, (0, 0, 0), scaled_decode=True)
+        except BrokenSample as error:
+            yield str(error)
