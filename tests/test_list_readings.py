@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import warnings
 
 import pytest
@@ -58,6 +59,14 @@ PLAIN_TO_SEE = [
     ("Target:FILE,Prompt\nimages/a.jpg,a cat, asleep\n", None, [["images/a.jpg", "a cat, asleep"]]),
     ("Target:FILE,Prompt\na.jpg,1girl,solo\n", ["Prompt"], [["1girl,solo"]]),
     ("path,width,text\na.jpg,8,a cat, asleep\n", None, [["a.jpg", 8, "a cat, asleep"]]),
+    (
+        'text,path\n"two, x\nlines",a.jpg\n"a\nb",b.jpg\n',
+        None,
+        [["two, x\nlines", "a.jpg"], ["a\nb", "b.jpg"]],
+    ),
+    ("File Name,What it shows\ndata/0.bin,Image\n", None, [["data/0.bin", "Image"]]),
+    ("http://h/0?w=1,2\ta cat, asleep\n", PATH_FIRST, [["http://h/0?w=1,2", "a cat, asleep"]]),
+    ("a cat\tdog, wet.jpg\n", CAPTION_FIRST, [["a cat", "dog, wet.jpg"]]),
     ("foo;bar\nx;1,2,3,4\n", None, [["x", "1,2,3,4"]]),
     ("Export, v2, final\npath\ttext\na.jpg\tx, y, z\n", None, [["a.jpg", "x, y, z"]]),
     ('prompt\n"a cat, asleep"\na dog, wet\n', ["prompt"], [["a cat, asleep"], ["a dog, wet"]]),
@@ -112,8 +121,9 @@ def test_where_two_fit_a_warning_names_the_argument(path, text, fields, taken, s
         ("n01440764\tcat\nn01443537\tdog\n", None, {"fields": PATH_FIRST}, ["n01440764", "cat"]),
         ("a.cr9,cat\nb.cr9,dog\n", None, {"fields": PATH_FIRST}, ["a.cr9", "cat"]),
         ("a.jpg,cat\nfoo,bar\nb.jpg,dog\n", None, {"fields": PATH_FIRST}, ["a.jpg", "cat"]),
+        ("http://h/0?w=1,2;cat\n", PATH_FIRST, {"delimiter": ";"}, ["http://h/0?w=1,2", "cat"]),
         ("k1,a|b\nk2,c|d\n", PATH_FIRST, {"delimiter": "|"}, ["k1,a", "b"]),
-        ("a cat\tdog, wet.jpg\n", CAPTION_FIRST, {"delimiter": "\t"}, ["a cat", "dog, wet.jpg"]),
+        ("a.jpg,a\tcat\n", PATH_FIRST, {"delimiter": ","}, ["a.jpg", "a\tcat"]),
         ("URL,Caption\na.jpg,x\n", PATH_FIRST, {"header": False}, ["URL", "Caption"]),
         ("path,2020\na.jpg,x\n", None, {"header": True}, ["a.jpg", "x"]),
         ("path,text\na.jpg,1girl,solo\n", None, {"quoting": False}, ["a.jpg", "1girl,solo"]),
@@ -171,6 +181,20 @@ def test_a_size_that_is_not_known_is_an_empty_one(path, unknown):
         assert [record["width"] for record in listed(path, text)] == [None, 8]
         loader = wp.Loader(listed(path, text).compose(wp.bucket(TABLE, 1, skip_unsized=True)))
         assert len(list(loader)) == 1 and assert_balanced(loader)["dropped"] == {"unsized": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "rows", "message"),
+    [
+        ("path,width\na.jpg,8\nb.jpg,8\nTotal,16\n", None, 3, "'Total' as its path"),
+        ("path,unit\n,px\na.jpg,8\nb.jpg,8\n", None, 3, "totals or units"),
+        ("a.jpg,a cat,\nb.jpg,a dog,\n", PATH_FIRST, 2, "ends every line.*fields="),
+        ("sep=,\na.jpg,a cat\n", PATH_FIRST, 1, "title: 'sep=,'"),
+    ],
+)
+def test_what_a_spreadsheet_adds_is_warned_of(path, text, fields, rows, message):
+    found, said = read(path, text, fields)
+    assert len(found) == rows and re.search(message, said)
 
 
 def test_a_column_that_we_replace_is_warned_of(path):

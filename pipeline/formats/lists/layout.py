@@ -93,20 +93,26 @@ class _Head:
         return rows, found
 
     def _headers(self) -> Iterator[_Header]:
+        """For each delimiter, the line that is most likely the header, if any may be."""
         given = self._given
         for delimiter in self._delimiters:
+            found = []
             for at in self._filled[: 1 if given.header else _TITLE_LINES]:
                 cells = self._cells(at, delimiter)
                 columns = tuple(spelt(cell, given.fields, cell.lower()) for cell in cells)
                 dialect = Dialect(delimiter, columns, True, given.quoting)
                 if given.fields is not None:
                     if set(given.fields) <= set(columns):
-                        yield _Header(True, True, True, False, len(columns), -at, dialect)
-                        break
+                        found.append(_Header(True, True, True, False, len(columns), -at, dialect))
                 elif header := self._as_header(at, cells, dialect):
-                    yield header
+                    found.append(header)
                 elif "file" in map(kind_of, cells) and len(cells) > 1:
                     break  # the records have begun
+            # Of equals the first, since a later one would turn records into a title.
+            if found and found[0].fits and found[0].has_usual_names:
+                yield found[0]
+            elif found:
+                yield max(found, key=lambda header: (header.fits, header.stands_out))
 
     def _as_header(self, at: int, cells: list[str], dialect: Dialect) -> _Header | None:
         _, rows = self._rows(at + 1, dialect)
@@ -114,7 +120,7 @@ class _Head:
         header = _Header(
             fits=rows[:1] == fitting[:1] or 2 * len(fitting) > len(rows),
             has_usual_names=any(map(is_usual_name, cells)),
-            stands_out=any(kind_of(cell) or is_code(cell) for row in fitting[:1] for cell in row),
+            stands_out=any(map(_is_column_of_data, zip(*fitting, strict=False))),
             is_set_apart=dialect.delimiter in NOT_IN_PROSE and len(cells) > 1,
             width=len(cells),
             earliness=-at,
@@ -148,15 +154,14 @@ class _Head:
         above = (self._cells(line, dialect.delimiter) for line in self._filled if line < at)
         if any(_used(cells) >= len(named) or "file" in map(kind_of, cells) for cells in above):
             doubts = self._title(at)
-        is_plain_to_see = header.has_usual_names or (
-            header.stands_out and " " not in "".join(named)
-        )
+        is_plain_to_see = header.has_usual_names or (header.stands_out and _are_short(named))
         if not is_plain_to_see and not self._given.header:
             doubts += (
                 f"took {named} for its header. Pass header=True if it is one, and else fields=",
             )
         dialect = self._with_quoting(at + 1, dialect, is_quoted='"' in self._lines[at])
-        return Layout(self._offsets[at + 1], dialect, self._given.fields, doubts)
+        file_column = self._file_column(at + 1, dialect)
+        return Layout(self._offsets[at + 1], dialect, self._given.fields, doubts, file_column)
 
     def _without_header(self, columns: tuple[str, ...]) -> Layout:
         given, filled = self._given, self._filled
@@ -168,15 +173,31 @@ class _Head:
             delimiter = given.delimiter or find_delimiter(lines, max(2, len(columns)))
         except ValueError as error:
             raise self._error(filled[0], error) from None
-        first = next(
-            (at for at in filled[:_TITLE_LINES] if delimiter in self._lines[at]), filled[0]
-        )
+        may_begin = (at for at in filled[:_TITLE_LINES] if not self._lines[at].startswith("sep="))
+        first = next((at for at in may_begin if delimiter in self._lines[at]), filled[0])
         dialect = self._with_quoting(first, Dialect(delimiter, columns, False, given.quoting))
         doubts = self._title(first)
         start = self._offsets[first] if doubts else 0
         if given.header is not False:
             doubts += self._check_first_record(first, dialect)
-        return Layout(start, dialect, None, doubts)
+        ends = [self._lines[at].rstrip(" \r\n") for at in filled if at >= first]
+        is_padded = all(e.endswith(delimiter) and e.count(delimiter) >= len(columns) for e in ends)
+        if is_padded and ends[1:] and delimiter != "\t":
+            doubts += (
+                f"took the {delimiter!r} that ends every line for part of {columns[-1]}. If it is "
+                "an empty column, give that a name in fields=",
+            )
+        return Layout(start, dialect, None, doubts, self._file_column(first, dialect))
+
+    def _file_column(self, start: int, dialect: Dialect) -> str | None:
+        """The first column that is asked for and names a file in all rows but one or two."""
+        _, rows = self._rows(start, dialect)
+        for at, name in enumerate(dialect.columns):
+            files = sum(kind_of(row[at]) == "file" for row in rows if at < len(row))
+            is_wanted = name in (self._given.fields or filter(None, dialect.columns))
+            if is_wanted and files >= max(2, len(rows) - 2):
+                return name
+        return None
 
     def _check_first_record(self, at: int, dialect: Dialect) -> tuple[str, ...]:
         """It may be a header with other names than the user's."""
@@ -209,6 +230,11 @@ class _Head:
         if not quoted and not signs["plain"]:
             return dialect
         return replace(dialect, seems_quoted=quoted >= signs["plain"])
+
+
+def _is_column_of_data(cells: Sequence[str]) -> bool:
+    are_data = [bool(kind_of(cell)) or is_code(cell) for cell in cells]
+    return are_data[0] and 2 * sum(are_data) > len(cells)
 
 
 def _used(cells: Sequence[str]) -> int:

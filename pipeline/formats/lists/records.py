@@ -11,6 +11,7 @@ from pipeline.formats.lists.rows import Dialect, Doubt, Lines, Rows
 
 Record = dict[str, Any]
 
+_NO_FILE = "took a row with {!r} as its {} for a record. If it holds totals or units, remove it"
 _SIDES = ("width", "height")
 _EXPONENT = re.compile(r"\d\.\d+e\+?\d+", re.I)  # as spreadsheets and numpy write numbers
 _WHOLE = re.compile(r"\+?(\d+)(?:[.,]0{0,2}|\.0{4,})?|(\d{4,})\.000")
@@ -32,12 +33,13 @@ class Layout:
     dialect: Dialect | None = None  # none for JSON Lines
     wanted: tuple[str, ...] | None = None
     doubts: tuple[str, ...] = ()  # what was guessed in finding it
+    file_column: str | None = None  # one that has a file in nearly all the first rows
 
     def records(
         self, lines: Iterable[bytes], offset: int, doubt: Doubt, are_one_record: bool = False
     ) -> Iterator[tuple[int, int, Record]]:
         """(offset, length, record) for the lines from `offset` on."""
-        source, dialect = Lines(lines, offset), self.dialect
+        source, dialect, path = Lines(lines, offset), self.dialect, self.file_column
         records = (
             map(self._from_json, source)
             if dialect is None
@@ -51,6 +53,8 @@ class Layout:
                     for side in _SIDES:
                         if side in record:
                             record[side] = _side(side, record[side])
+                    if path is not None and "." not in (cell := record[path]) and "/" not in cell:
+                        doubt(_NO_FILE.format(cell[:40], path))
                     yield offset, source.offset - offset, record
                 offset = source.offset
         except (ValueError, RecursionError) as error:

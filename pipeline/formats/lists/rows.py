@@ -148,7 +148,7 @@ class Rows:
         if len(cells) < self._width or any(cells[self._width :]):
             return self._not_csv(line, written)
         if further:
-            is_quoted, is_sure = self._judge_lines(written, further)
+            is_quoted, is_sure = self._judge_lines([line, *further], cells)
         else:
             is_quoted, is_sure = self._judge_line(line, written, cells)
         if not is_sure:
@@ -189,10 +189,10 @@ class Rows:
             return self._dialect.has_header, False
         return seems_quoted, True
 
-    def _judge_lines(self, written: list[str], further: list[str]) -> tuple[bool, bool]:
+    def _judge_lines(self, lines: list[str], cells: list[str]) -> tuple[bool, bool]:
         """The same for a cell over several lines, which may be records between two stray quotes."""
-        dialect, kinds = self._dialect, [*map(kind_of, written)]
-        rows = [self._split(line, self._width - 1) for line in further if line.strip()]
+        dialect, kinds = self._dialect, [*map(kind_of, cells[: self._width])]
+        rows = [self._split(line, self._width - 1) for line in lines if line.strip()]
         may_be_records = all(
             len(row) == self._width
             and all(kind_of(cell) == kind for cell, kind in zip(row, kinds, strict=True) if kind)
