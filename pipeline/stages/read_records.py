@@ -11,7 +11,8 @@ from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.sample import ADDRESS, Address, Sample, Visit
 from pipeline.core.threads import lazy
 from pipeline.formats.kinds import other_kind
-from pipeline.formats.lists.layout import HEAD_LINES, Given, find_layout
+from pipeline.formats.lists.head import HEAD_LINES, Given, Head
+from pipeline.formats.lists.layout import find_layout
 from pipeline.formats.lists.records import Layout, RecordError
 from pipeline.formats.text import as_utf8, split_lines, wide_encoding
 from pipeline.stages.reading.interleave import Handler, Reader
@@ -89,7 +90,7 @@ class _RecordList(Shard):
         return split_lines(self._content.chunks(offset), self.file.name)
 
     def _layout(self) -> Layout:
-        return find_layout(list(islice(self._lines(), HEAD_LINES)), self._given)
+        return find_layout(Head(list(islice(self._lines(), HEAD_LINES)), self._given))
 
     def _warn(self, doubt: str) -> None:
         warnings.warn(f"{self.file.name}: {doubt}", stacklevel=1)

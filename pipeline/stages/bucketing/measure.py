@@ -68,8 +68,9 @@ def _called(function: Callable[[Sample], Any], argument: str, sample: Sample) ->
 def _size_of_field(sample: Sample, field: str) -> Size | None:
     image = sample.get(field)
     if image is None:
-        sizes = _indexed_sizes(sample)
-        return None if sizes is None else sizes.get(field) if sizes else size_in(sample)
+        if (sizes := _indexed_sizes(sample)) is None:
+            return None
+        return sizes.get(field) if sizes else size_in(sample)
     if isinstance(image, bytes):
         return upright_size(image)
     if size := size_of_decoded({field: image}):
