@@ -71,6 +71,7 @@ SLURM_STEP = "SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=4"
         ("WORLD_SIZE=2 LOCAL_RANK=1 NODE_RANK=0", (1, 2, None)),
         ("WORLD_SIZE=8 LOCAL_RANK=1 NODE_RANK=1 LOCAL_WORLD_SIZE=4", (5, 8, 4)),
         (f"{SLURM_STEP} SLURM_PTY_PORT=4000", (0, 1, 1)),
+        (f"{SLURM_STEP} SLURM_PTY_PORT=4000 SLURM_TASK_PID=99999999", (0, 4, None)),
         (f"{SLURM_STEP} SLURM_PTY_PORT=4000 PMI_RANK=0 PMI_SIZE=4", (0, 1, 1)),
         (f"{SLURM_STEP} SLURM_PTY_PORT=4000 RANK=1 WORLD_SIZE=2", (1, 2, None)),
         (f"{SLURM_STEP} SLURM_PROCID=3 PMI_RANK=3 PMI_SIZE=4 SLURM_NNODES=2", (3, 4, 2)),
@@ -83,6 +84,7 @@ SLURM_STEP = "SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=4"
     ],
 )
 def test_the_position_comes_from_the_launcher_unless_it_is_given(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "isatty", lambda descriptor: False)  # however the tests are run
     for assignment in variables.split():
         monkeypatch.setenv(*assignment.split("="))
     position = find_position()

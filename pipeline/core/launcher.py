@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-from contextlib import suppress
 
 from pipeline.core.arguments import whole
 from pipeline.core.errors import ArgumentError
@@ -80,9 +79,10 @@ def _is_in_an_interactive_shell() -> bool:
     if task == trainer.pid:  # as in `srun --pty python train.py`
         return False
     # An srun that is typed in such a shell passes the variable on, but gives its tasks no terminal.
-    with suppress(OSError):
-        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
-    return True
+    try:
+        return task is None or os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    except OSError:  # a container hides the task
+        return any(map(os.isatty, range(3)))
 
 
 def ranks_per_node(world_size: int) -> int | None:

@@ -155,7 +155,7 @@ def _decoded_fields(sample: Sample) -> list[str]:
 
 def _check_names_are_free(sample: Sample, field: str) -> None:
     # Text in `image` is the path that fetch() has followed, and the picture takes its place.
-    taken = ["image"] * (field != "image" and not isinstance(sample.get("image", ""), str))
+    taken = ["image"] * (field != "image" and not isinstance(sample.get("image"), str | None))
     geometry = [name for name in _GEOMETRY if name in sample]
     # These describe `image`. Once that has been renamed, they go on to describe the next.
     if 0 < len(geometry) < len(_GEOMETRY) and not any(map(torch.is_tensor, sample.values())):
