@@ -112,9 +112,10 @@ ELSEWHERE = {
 @pytest.mark.parametrize("place", ELSEWHERE)
 def test_an_orientation_counts_wherever_pillow_finds_it(place):
     for orientation in (3, 6):
-        sample = decoded(image := ELSEWHERE[place](orientation), TABLE)
+        sample = decoded(ELSEWHERE[place](orientation), TABLE)
         assert sample["__bucket__"] == ((24, 12) if orientation > 4 else (12, 24))
-        assert psnr(sample, image) > 38
+        # Older versions of Pillow miss some of these, so the reference has plain EXIF.
+        assert psnr(sample, encoded(gradient(101, 263), "PNG", exif=exif_saying(orientation))) > 38
 
 
 def grey_tiff(bits, data, sample_format=1):

@@ -71,10 +71,13 @@ def _read(data: bytes) -> tuple[int, int, int]:
     if found and found[0] and found[1]:
         return found
     with opened(data) as image:
-        if image.format == "TIFF":
-            # Pillow turns it upright by itself, but its size knows only of the tag, not of XMP.
-            is_turned = ORIENTATION_TAG not in getattr(image, "tag_v2", ()) and _in(image) > 4
-            return (*(image.size if is_turned else image.size[::-1]), 1)
+        # Pillow turns a TIFF upright by itself, by XMP too in later versions. Its size follows
+        # only the TIFF's own tag.
+        if image.format == "TIFF" and (turn := image.getexif().get(ORIENTATION_TAG)):
+            is_swapped = turn in (5, 6, 7, 8) and ORIENTATION_TAG not in getattr(
+                image, "tag_v2", ()
+            )
+            return (*(image.size if is_swapped else image.size[::-1]), 1)
         return image.height, image.width, _in(image)
 
 
