@@ -103,10 +103,12 @@ class Ledger:
         """Note a batch: what its workers reported, and what the trainer's side has counted."""
         with self._lock:
             self._apply(self._latest)
-            totals: Counts = {}
-            for added in (*(report.counts for _, own in reports for report in own), counts):
-                for name, count in added.items():
-                    totals[name] = totals.get(name, self.counts.get(name, 0)) + count
+            before = self.counts.get
+            totals = {name: before(name, 0) + count for name, count in counts.items()}
+            for _, own in reports:
+                for report in own:
+                    for name, count in report.counts.items():
+                        totals[name] = totals.get(name, before(name, 0)) + count
             turn = (reports[-1][0] + 1) % len(self.mirrors) if reports else self.turn
             self._latest = _Change(reports, totals, turn, step)
 

@@ -134,6 +134,8 @@ class Rows:
         return cells
 
     def _better_reading(self, line: str) -> list[str]:
+        if self._dialect.seems_quoted and (cells := self._one_line_of_csv(line)):
+            return cells  # most lines of most lists, so it is worth a short cut
         written = self._split(line, self._width - 1)
         if not any(cell.startswith('"') for cell in written):
             # A CSV writer would have quoted this cell, but below a header people add rows by hand.
@@ -154,6 +156,13 @@ class Rows:
         if not is_sure:
             self._tell(line, "CSV's" if is_quoted else "part of the text")
         return self._taking(cells, further) if is_quoted else self._as_written(line)
+
+    def _one_line_of_csv(self, line: str) -> list[str] | None:
+        try:
+            cells = csv_cells((line,), self._dialect.delimiter)
+        except csv.Error:
+            return None
+        return cells if len(cells) == self._width else None
 
     def _is_damaged_csv(self, error: csv.Error) -> bool:
         """A list that is cut inside its last cell, or a cell too long for the csv module."""
