@@ -100,9 +100,6 @@ def _jpeg(data: bytes) -> tuple[int, int, int] | None:
                 xmp = in_xmp(data[at + 4 : stop])
         elif size is None and marker in _FRAME_MARKERS:
             size = _two_shorts(data, at + 5)
-            # Metadata seldom follows the frame, and searching is quicker than stepping there.
-            if data.find(b"\xff\xe1", stop, data.find(b"\xff\xda", stop)) < 0:
-                break
         at = stop
         if at + 4 > len(data):  # cut short, which is for the decoder to say
             break
