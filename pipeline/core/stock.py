@@ -85,10 +85,8 @@ class _PerItem(_StockStream):
     _item: Any = None  # what the user's function is working on
 
     def __iter__(self) -> Iterator[Any]:
-        drought, has_yielded = (
-            Drought(f"{self.stage.kind} drops everything"),
-            bool(self.context.saved),
-        )
+        drought = Drought(f"{self.stage.kind} drops everything")
+        has_yielded = bool(self.context.saved)  # before the resume
         for item in self._outputs(self._feed(drought)):
             self._unanswered, has_yielded = False, True
             yield _keeping_piece(item, self._address)

@@ -46,10 +46,10 @@ def resume(
     first, is_late = checkpoints[0], splits_late(links)
     _check_one_run(checkpoints)
     changes = differences(first.fingerprint, fingerprint)
-    users = differences(with_new_surveys(first.fingerprint, fingerprint), fingerprint)
-    if users and (strict or is_late != ("split_batches" in first.fingerprint)):
+    by_the_user = differences(with_new_surveys(first.fingerprint, fingerprint), fingerprint)
+    if by_the_user and (strict or is_late != ("split_batches" in first.fingerprint)):
         raise StateError(
-            f"The state is of another pipeline: {'; '.join(users)}. "
+            f"The state is of another pipeline: {'; '.join(by_the_user)}. "
             + ("To go on regardless, pass strict=False." if strict else "The split cannot change.")
         )
     if changes:

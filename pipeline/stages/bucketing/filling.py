@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Iterator
+from operator import itemgetter
 
 from pipeline.core.errors import ArgumentError
 from pipeline.core.guards import Drought
@@ -77,6 +78,8 @@ class Filling(Holding):
     def _make_room(self) -> None:
         """Drop what is least likely to be missed: copies first, then from the emptiest bucket."""
         queues = self._by_age()
+        # Passes are counted by the newest sample: one that is dropped may have waited for many.
+        self._no_batch.miss(max((queue.entries[-1] for queue in queues), key=itemgetter(0))[2])
         queue = max(queues, key=lambda queue: len(queue.entries) - len(queue.identities))
         if len(queue.entries) > len(queue.identities):
             distinct = queue.take_distinct(len(queue.identities))
@@ -87,7 +90,6 @@ class Filling(Holding):
             dropped = queue.take_oldest(1)
         self.release(dropped)
         self.drop("leftover", len(dropped))
-        self._no_batch.miss(dropped[-1][2])
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
