@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 from datetime import datetime, timedelta, timezone
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 
 import pytest
 import webdataset as wds
@@ -90,6 +90,17 @@ def test_retries_back_off_until_the_deadline_and_then_say_why(large):
     caught.match(r"127\.0\.0\.1:\d+/000\.tar at offset 65536 .* in 2 s: status 503")
     pauses = [later - earlier for earlier, later in pairwise(times)]
     assert 3 < len(pauses) < 25 and min(pauses[3:]) >= 0.125  # half the longest pause
+
+
+def test_a_stall_on_the_last_try_does_not_hide_the_cause(large):
+    faults = chain(["503"], repeat("stall"))
+
+    def fault(request):
+        return next(faults) if first_start(request) == 65536 else None
+
+    with Files(large.parent, fault=fault) as server, pytest.raises(wp.PipelineError) as caught:
+        list(in_order(f"{server.url}/000.tar", {"deadline": 2}))
+    caught.match("status 503.*, and then the transfer stalled")
 
 
 @pytest.mark.parametrize(

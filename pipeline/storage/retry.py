@@ -61,6 +61,7 @@ class Patience:
 
     def progress(self) -> None:
         self._since, self._failures = time.monotonic(), 0
+        self._known_cause = ""  # of the last failure that was not a stall
 
     @property
     def _left(self) -> float:
@@ -94,6 +95,11 @@ class Patience:
             await self.transport.renew()
         elif fatal := _fatal(error, location, cause):
             raise fatal from None
+        # The last try has only what is left of the deadline, so its stall may hide the true cause.
+        if not is_stall:
+            self._known_cause = cause
+        elif self._known_cause:
+            cause = f"{self._known_cause}, and then {cause}"
         self._failures += 1
         pause = _jitter.uniform(0.5, 1) * min(self.stall, 0.025 * 2 ** min(self._failures, 20))
         if pause >= self._left:
