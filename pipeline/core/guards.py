@@ -16,7 +16,7 @@ class Drought:
     """
 
     def __init__(self, complaint: str) -> None:
-        self._complaint = complaint
+        self.complaint = complaint
         self._since: Visit | None = None
         self.misses = 0  # the owner zeroes this whenever something gets through
         self._fields: list[str] = []  # of the first sample that was refused
@@ -43,7 +43,7 @@ class Drought:
             warnings.warn(message, stacklevel=1)
 
     def _why(self) -> str:
-        return self._complaint + f". The fields seen are {self._fields}" * bool(self._fields)
+        return self.complaint + f". The fields seen are {self._fields}" * bool(self._fields)
 
 
 class FailureRun:

@@ -74,14 +74,13 @@ def _read(data: bytes) -> tuple[int, int, int]:
         # Pillow turns a TIFF upright by itself, by XMP too in later versions. Its size follows
         # only the TIFF's own tag.
         if image.format == "TIFF" and (turn := image.getexif().get(ORIENTATION_TAG)):
-            is_swapped = turn in (5, 6, 7, 8) and ORIENTATION_TAG not in getattr(
-                image, "tag_v2", ()
-            )
+            has_tag = ORIENTATION_TAG in getattr(image, "tag_v2", ())
+            is_swapped = turn in (5, 6, 7, 8) and not has_tag
             return (*(image.size if is_swapped else image.size[::-1]), 1)
-        return image.height, image.width, _in(image)
+        return image.height, image.width, _orientation_of(image)
 
 
-def _in(image: Image.Image) -> int:
+def _orientation_of(image: Image.Image) -> int:
     exif, xmp = image.info.get("exif"), image.info.get("xmp")
     return (exif and in_exif(exif)) or (isinstance(xmp, bytes) and in_xmp(xmp)) or 1
 

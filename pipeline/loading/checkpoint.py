@@ -15,7 +15,7 @@ from pipeline.loading.fingerprint import Fingerprint
 from pipeline.loading.ledger import ReaderState
 
 _MARKER, _VERSION = "wds_pipeline_state", 1
-# Real states shrink about tenfold. One that claims far more would take all memory as it is parsed.
+# A small state that unpacks to far more than its size would take all memory as it is parsed.
 _ALWAYS_ALLOWED_BYTES, _LARGEST_RATIO = 16 << 20, 64
 
 

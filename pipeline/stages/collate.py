@@ -61,8 +61,7 @@ class _Collating(Converting):
     def _collated(self, samples: list[Sample]) -> Sample:
         first = samples[0]
         fields = self._fields or field_names(first)
-        if self._fields is not None or len({frozenset(field_names(s)) for s in samples}) > 1:
-            _check_fields(samples, self._fields)
+        _check_fields(samples, self._fields)
         marks = {"__key__": None} | {
             n: None for sample in samples for n in sample if is_reserved(n)
         }

@@ -78,6 +78,11 @@ def stale_sidecar(shard: str, why: str) -> DataError:
     )
 
 
+def check_shard_size(sidecar: Sidecar, shard: str, size: int) -> None:
+    if size != sidecar.shard_bytes:
+        raise stale_sidecar(shard, f"{size} bytes, not {sidecar.shard_bytes}")
+
+
 class _IndexedTar(Shard):
     def __init__(self, location: Location, sidecar: Location) -> None:
         super().__init__(location)
@@ -94,8 +99,7 @@ class _IndexedTar(Shard):
             sidecar = Sidecar.loads(self._loading.result(), self._sidecar_name)
         except NotFound as error:
             raise NotFound(f"{error}. Write the sidecars with `wds-pipeline index`.") from None
-        if sidecar.shard_bytes != visit.size:
-            raise stale_sidecar(self.file.name, f"{visit.size} bytes, not {sidecar.shard_bytes}")
+        check_shard_size(sidecar, self.file.name, visit.size)
         visit.indexed = Indexed.of(sidecar, self.file.info.tag)
         return sidecar
 

@@ -9,6 +9,7 @@ from contextlib import closing
 from fsspec.asyn import get_loop
 
 from pipeline.core.errors import NotFound
+from pipeline.core.threads import lazy
 from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache
 from pipeline.storage.file import HEAD_BYTES, File, Info
 from pipeline.storage.identity import identity
@@ -58,8 +59,12 @@ class RemoteObject:
             warnings.warn(message, stacklevel=1)
         return bool(self.version.tag) and self.version.size >= 0
 
+    @lazy
+    def _identity(self) -> object:
+        return identity(self.location)
+
     async def _block(self, cache: DiskCache, number: int) -> bytes:
-        key = identity(self.location), self.version.size, self.version.tag, number
+        key = self._identity, self.version.size, self.version.tag, number
         # Locked, so that neighbouring reads download a block that they share only once.
         async with self._loading.setdefault(number, asyncio.Lock()):
             data = await asyncio.to_thread(cache.get, key)

@@ -17,7 +17,7 @@ from pipeline.formats.image_header import image_fields
 from pipeline.formats.kinds import undecodable_image
 from pipeline.formats.sidecar import Sidecar
 from pipeline.stages.bucketing.measure import Measure
-from pipeline.stages.read_addresses import stale_sidecar
+from pipeline.stages.read_addresses import check_shard_size
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.content import Content
 from pipeline.storage.location import Location
@@ -87,9 +87,8 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
 def _check_sidecar(shard: Location, size: int, findings: Findings) -> None:
     assert shard.sidecar is not None
     try:
-        indexed = Sidecar.loads(read_document(shard.sidecar)[0], shard.sidecar.name).shard_bytes
-        if indexed != size:
-            raise stale_sidecar(shard.name, f"{size} bytes, not {indexed}")
+        sidecar = Sidecar.loads(read_document(shard.sidecar)[0], shard.sidecar.name)
+        check_shard_size(sidecar, shard.name, size)
     except (DataError, NotFound) as error:
         findings.problems.add(str(error))
 

@@ -42,7 +42,7 @@ class Holding(Stream):
         self._journal = self.journal("held")
         self._verdicts: dict[Any, Verdict | str] = {}
         self._failures = FailureRun()
-        self._drought = Drought("")
+        self._drought = Drought("bucket() refuses every sample")
 
     def sort(self, samples: Iterable[Any], only_notable: bool = False) -> Iterator[Queue]:
         """Put each sample in its queue, and yield that queue.
@@ -114,7 +114,7 @@ class Holding(Stream):
         self._failures.length = 0
         self.drop(verdict)
         if not self._drought.misses:
-            self._drought = Drought(f"bucket() refuses every sample, first for {verdict!r}")
+            self._drought.complaint = f"bucket() refuses every sample, first for {verdict!r}"
         self._drought.miss(sample)
         return None
 
