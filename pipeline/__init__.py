@@ -8,39 +8,43 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipeline.core.errors import PipelineError as PipelineError
-    from pipeline.loading.loader import Loader as Loader
-    from pipeline.planning.buckets import Buckets as Buckets
-    from pipeline.planning.weights import weights_by_size as weights_by_size
-    from pipeline.stages.bucket import bucket as bucket
+    from pipeline.loader.loader import Loader as Loader
+    from pipeline.stages.bucketing.bucket import bucket as bucket
+    from pipeline.stages.bucketing.buckets import Buckets as Buckets
+    from pipeline.stages.bucketing.survey import Survey as Survey
+    from pipeline.stages.bucketing.survey import survey as survey
     from pipeline.stages.collate import collate as collate
-    from pipeline.stages.decode_images import decode_images as decode_images
-    from pipeline.stages.fetch import fetch as fetch
+    from pipeline.stages.decoding.decode_images import decode_images as decode_images
     from pipeline.stages.map_samples import map_samples as map_samples
-    from pipeline.stages.mix import mix as mix
-    from pipeline.stages.read_addresses import read_addresses as read_addresses
-    from pipeline.stages.read_records import read_records as read_records
-    from pipeline.stages.read_tars import read_tars as read_tars
-    from pipeline.stages.scepter_mix import scepter_mix as scepter_mix
-    from pipeline.stages.shards import shards as shards
+    from pipeline.stages.mixing.mix import mix as mix
+    from pipeline.stages.mixing.scepter_mix import scepter_mix as scepter_mix
+    from pipeline.stages.mixing.weights import weights_by_size as weights_by_size
+    from pipeline.stages.reading.fetch import fetch as fetch
+    from pipeline.stages.reading.read_addresses import read_addresses as read_addresses
+    from pipeline.stages.reading.read_records import read_records as read_records
+    from pipeline.stages.reading.read_tars import read_tars as read_tars
     from pipeline.stages.shuffle import shuffle as shuffle
-    from pipeline.stages.split import split as split
-    from pipeline.stages.split_batches import split_batches as split_batches
-    from pipeline.stages.survey import Survey as Survey
-    from pipeline.stages.survey import survey as survey
-    from pipeline.stages.walk_index import walk_index as walk_index
+    from pipeline.stages.sources.shards import shards as shards
+    from pipeline.stages.sources.walk_index import walk_index as walk_index
+    from pipeline.stages.splitting.split import split as split
+    from pipeline.stages.splitting.split_batches import split_batches as split_batches
 
-_STAGES = (
-    *("shards", "walk_index", "mix", "scepter_mix", "split", "split_batches"),
-    *("read_tars", "read_addresses", "read_records", "fetch"),
-    *("shuffle", "survey", "bucket", "map_samples", "decode_images", "collate"),
-)
+_STAGES = {
+    "stages": ("shuffle", "map_samples", "collate"),
+    "stages.sources": ("shards", "walk_index"),
+    "stages.splitting": ("split", "split_batches"),
+    "stages.reading": ("read_tars", "read_addresses", "read_records", "fetch"),
+    "stages.bucketing": ("survey", "bucket"),
+    "stages.mixing": ("mix", "scepter_mix"),
+    "stages.decoding": ("decode_images",),
+}
 _HOMES = {
-    **{name: f"stages.{name}" for name in _STAGES},
-    "Buckets": "planning.buckets",
-    "Loader": "loading.loader",
+    **{name: f"{package}.{name}" for package, names in _STAGES.items() for name in names},
+    "Buckets": "stages.bucketing.buckets",
+    "Loader": "loader.loader",
     "PipelineError": "core.errors",
-    "Survey": "stages.survey",
-    "weights_by_size": "planning.weights",
+    "Survey": "stages.bucketing.survey",
+    "weights_by_size": "stages.mixing.weights",
 }
 __all__ = sorted(_HOMES)
 

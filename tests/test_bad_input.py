@@ -239,7 +239,7 @@ def test_past_a_default_limit_the_refusal_fits_in_2_gb(tmp_path):
 
 CRAFTED_STATES = """
 import base64, json, resource, sys, zlib, webdataset as wds, pipeline as wp
-from pipeline.loading.checkpoint import _digest
+from pipeline.checkpoint.stored import _digest
 loader = wp.Loader(wds.DataPipeline(wp.shards(sys.argv[1]), wp.split()))
 sound = zlib.decompress(base64.b64decode(loader.state_dict()["rank_0"].partition(":")[2]))
 resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
@@ -265,8 +265,8 @@ def test_a_crafted_state_with_a_right_digest_is_refused_within_2_gb(folder):
 
 
 def test_a_state_that_compresses_unusually_well_still_loads(folder, monkeypatch):
-    monkeypatch.setattr("pipeline.loading.checkpoint._ALWAYS_ALLOWED_BYTES", 1)
-    monkeypatch.setattr("pipeline.loading.checkpoint._LARGEST_RATIO", 1)
+    monkeypatch.setattr("pipeline.checkpoint.stored._ALWAYS_ALLOWED_BYTES", 1)
+    monkeypatch.setattr("pipeline.checkpoint.stored._LARGEST_RATIO", 1)
     loader, resumed = (wp.Loader(samples_of(folder, wp.shuffle(9)), steps=3) for _ in range(2))
     list(loader)
     resumed.load_state_dict(loader.state_dict())

@@ -197,7 +197,7 @@ def test_a_state_knows_its_shard_where_name_and_version_do_not(tmp_path):
 def test_a_state_from_when_we_knew_no_version_of_its_store_loads(tmp_path, says):
     data = in_order(f"terse://{write_twins(tmp_path / 'data')}/1.tar", {"says": says})
     with pytest.MonkeyPatch.context() as as_released:
-        as_released.setattr("pipeline.stages.reading.revival._tag_of", lambda _: digest("")[:8])
+        as_released.setattr("pipeline.stages.reading.restoring._tag_of", lambda _: digest("")[:8])
         take(loader := wp.Loader(data), 1)
     (resumed := wp.Loader(data)).load_state_dict(loader.state_dict())
     assert keys(resumed) == ["1b", "1c"]

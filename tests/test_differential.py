@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 
 import pipeline as wp
-from pipeline.loading.checkpoint import decode
+from pipeline.checkpoint.stored import decode
 from tests.support.chains import write_everything
 from tests.support.data import assert_balanced, keys, plain, take
 from tests.support.random_jobs import random_job

@@ -9,7 +9,7 @@ import zipfile
 import pipeline as wp
 from tests.support.processes import ROOT, python
 
-LAYERS = ["core", "planning", "formats", "storage", "stages", "loading", "cli"]
+LAYERS = ["core", "formats", "storage", "stages", "checkpoint", "loader", "cli"]
 
 
 def test_imports_point_upward_only():

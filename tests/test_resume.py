@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline as wp
+from pipeline.checkpoint.stored import decode
 from pipeline.core.chain import all_links, link_up
-from pipeline.loading.checkpoint import decode
 from tests.support.chains import NAMES, chains, is_not_third, roll, tagged, write_everything
 from tests.support.data import TABLE, assert_balanced, keys, plain, samples_of, take, write_shards
 from tests.support.golden import scepter_job

@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import re
 import signal
 import sys
 import threading
@@ -14,7 +15,7 @@ import pytest
 import webdataset as wds
 
 import pipeline as wp
-from pipeline.loading.checkpoint import decode
+from pipeline.checkpoint.stored import decode
 from tests.support.data import TABLE, assert_balanced, keys, ranks, samples_of, take, write_shards
 
 
@@ -112,7 +113,7 @@ def at_every_line(act):
     """Call `act` wherever the Loader's own code could be interrupted by a signal handler."""
 
     def trace(frame, event, argument):
-        if "/pipeline/loading/" in frame.f_code.co_filename:
+        if re.search("/pipeline/(loader|checkpoint)/", frame.f_code.co_filename):
             if event == "line":
                 act()
             return trace

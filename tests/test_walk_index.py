@@ -150,7 +150,7 @@ def test_a_million_leaves_start_after_a_handful_of_requests(tmp_path):
 def test_lists_are_cached_within_a_cap(tree, monkeypatch):
     root, _ = tree
     for cap, reads in ((100, 1), (1, 4)):
-        monkeypatch.setattr("pipeline.stages.walking.tree._ENTRIES_CACHED", cap)
+        monkeypatch.setattr("pipeline.stages.sources.tree._ENTRIES_CACHED", cap)
         with Files(root.parent) as server:
             list(
                 wds.DataPipeline(wp.walk_index(f"{server.url}/root.json", shuffle=False, passes=4))

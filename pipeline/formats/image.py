@@ -11,11 +11,11 @@ from torch.nn.functional import interpolate
 from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import Size
+from pipeline.formats import crop
+from pipeline.formats.crop import Box
 from pipeline.formats.deep_grey import as_8_bits, is_deep_grey
 from pipeline.formats.image_header import opened, read_header
 from pipeline.formats.jpeg import decode_scaled, reduced
-from pipeline.planning import crop
-from pipeline.planning.crop import Box
 
 Pixels = NDArray[np.uint8]
 Colour = tuple[int, int, int]

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from pipeline.core.converting import Converting
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.sample import (
     ADDRESS,
@@ -22,6 +21,7 @@ from pipeline.core.sample import (
 )
 from pipeline.core.stage import Context, Stage, Stream
 from pipeline.formats.members import why_no_tensor, with_decoded_members
+from pipeline.stages.converting import Converting
 
 
 class collate(Stage):

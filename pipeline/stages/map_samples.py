@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.arguments import function_name, whole
-from pipeline.core.converting import Converting
 from pipeline.core.errors import ArgumentError
 from pipeline.core.guards import note_sample
 from pipeline.core.sample import Sample, is_reserved, sample_seed
 from pipeline.core.stage import Context, Stage, Stream
+from pipeline.stages.converting import Converting
 
 
 class map_samples(Stage):

@@ -1,1 +1,1 @@
-"""The three ways in which `bucket` forms batches."""
+"""Batches of one shape: the tables, the survey and the stage."""

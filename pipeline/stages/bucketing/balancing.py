@@ -7,11 +7,11 @@ from pipeline.core.errors import ArgumentError
 from pipeline.core.guards import Drought
 from pipeline.core.sample import REPEAT, Sample, address_of
 from pipeline.core.stage import Context, Saved, Stream
-from pipeline.planning.weights import tempered
 from pipeline.stages.bucketing.holding import Options
 from pipeline.stages.bucketing.queue import Entry, Queue
 from pipeline.stages.bucketing.rules import Lane, Rules
 from pipeline.stages.bucketing.scheduled import Scheduled
+from pipeline.stages.mixing.weights import tempered
 
 _READ_PER_STEP = 4  # batches' worth, before repeats fill the rest
 _PATIENCE = 8  # times the reading that should find a first whole batch

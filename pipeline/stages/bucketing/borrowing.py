@@ -11,8 +11,8 @@ from pipeline.core.stage import Context, Stream
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.kinds import has_video
 from pipeline.formats.sizes import size_of_decoded
-from pipeline.planning.borrowing import by_nearness, fair_parts, offers, without_tiny
 from pipeline.stages.bucketing.holding import SIZES_REMEMBERED, Options
+from pipeline.stages.bucketing.lending import by_nearness, fair_parts, offers, without_tiny
 from pipeline.stages.bucketing.queue import Entry, Queue
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
 from pipeline.stages.bucketing.scheduled import Scheduled

@@ -9,7 +9,7 @@ from pipeline.core.errors import BrokenSample
 from pipeline.core.guards import Drought, FailureRun
 from pipeline.core.sample import ADDRESS, BUCKET, NO_ADDRESS, Sample, Size, as_sample, payload_bytes
 from pipeline.core.stage import Context, Saved, Stream
-from pipeline.planning.buckets import Bucket
+from pipeline.stages.bucketing.buckets import Bucket
 from pipeline.stages.bucketing.measure import Measure, unsized
 from pipeline.stages.bucketing.queue import Entry, Queue
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in

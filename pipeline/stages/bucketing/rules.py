@@ -9,10 +9,10 @@ from pipeline.core.arguments import whole
 from pipeline.core.errors import ArgumentError
 from pipeline.core.sample import Size
 from pipeline.core.threads import lazy
-from pipeline.planning.buckets import Bucket, Buckets
-from pipeline.planning.crop import cropped_share
+from pipeline.formats.crop import cropped_share
+from pipeline.stages.bucketing.buckets import Bucket, Buckets
 from pipeline.stages.bucketing.measure import Measure
-from pipeline.stages.survey import Survey
+from pipeline.stages.bucketing.survey import Survey
 
 BatchSize = int | Mapping[Any, int] | Callable[[Any], int]
 

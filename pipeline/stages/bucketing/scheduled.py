@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.core.stage import Context, Saved, Stream
-from pipeline.planning.schedule import Schedule, normalised
 from pipeline.stages.bucketing.holding import Holding, Options
 from pipeline.stages.bucketing.rules import Lane, Rules
+from pipeline.stages.schedule import Schedule, normalised
 
 
 class Scheduled(Holding):

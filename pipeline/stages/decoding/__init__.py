@@ -1,1 +1,1 @@
-"""What `decode_images` checks beside decoding."""
+"""Encoded members as tensors."""

@@ -1,1 +1,1 @@
-"""The stream behind `mix`."""
+"""Drawing from several sources by weight."""

@@ -14,8 +14,8 @@ from pipeline.core.sample import SOURCE, Sample
 from pipeline.core.seeds import derive
 from pipeline.core.stage import Context, Report, Saved, Stream
 from pipeline.core.threads import concurrently
-from pipeline.planning.schedule import Schedule, normalised
 from pipeline.stages.mixing.plan import Plan
+from pipeline.stages.schedule import Schedule, normalised
 
 _END: Any = object()
 

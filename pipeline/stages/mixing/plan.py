@@ -8,9 +8,9 @@ from pipeline.core.errors import ArgumentError
 from pipeline.core.position import Position
 from pipeline.core.seeds import derive
 from pipeline.core.stage import Context
-from pipeline.planning.choosers import CoinFlips, Rotation
-from pipeline.planning.schedule import Schedule, Shares, normalised
-from pipeline.planning.weights import WeightCurves
+from pipeline.stages.mixing.choosers import CoinFlips, Rotation
+from pipeline.stages.mixing.weights import WeightCurves
+from pipeline.stages.schedule import Schedule, Shares, normalised
 
 STRATEGIES = ("weighted", "random", "turn", "staggered", "pinned")
 _PHASES = 1000

@@ -1,1 +1,1 @@
-"""What the three readers share: a few shards open at once, taking turns."""
+"""Samples from shards, and the bytes of samples from their addresses."""

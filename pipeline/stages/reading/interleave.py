@@ -14,8 +14,8 @@ from pipeline.core.guards import Drought
 from pipeline.core.sample import ADDRESS, Address, Piece, Sample, is_shard, piece_of
 from pipeline.core.stage import Context, Journal, Saved, Stage, Stream
 from pipeline.core.threads import lazy
-from pipeline.stages.reading.revival import revive_samples
-from pipeline.stages.reading.seat import Seat
+from pipeline.stages.reading.open_shard import Seat
+from pipeline.stages.reading.restoring import revive_samples
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.location import Location, Storage
 

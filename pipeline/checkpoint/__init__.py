@@ -1,0 +1,1 @@
+"""Tracking the readers' states, storing them, and fitting them to another layout."""

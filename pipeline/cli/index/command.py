@@ -1,0 +1,80 @@
+"""`wds-pipeline index`."""
+
+import os
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from functools import partial
+from itertools import takewhile
+
+from pipeline.cli.index.writing import INDEX_NAME, IndexWriter, Summary, index_shard
+from pipeline.cli.parallel import in_parallel
+from pipeline.core.errors import ArgumentError, DataError, NotFound
+from pipeline.formats.index import is_our_index
+from pipeline.formats.sidecar import SUFFIX
+from pipeline.storage.access import read_document
+from pipeline.storage.listing import expand, patterns_in
+from pipeline.storage.location import Location, Storage, local_path, redacted
+
+
+def run(arguments: Namespace) -> None:
+    storage = Storage.parse(arguments.storage)
+    urls = [_absolute(url) for url in expand(patterns_in(arguments.url), storage)]
+    shown = [redacted(url) for url in urls]  # an index is shared, so it holds no signature
+    folder = "/".join(_shared_start([url.split("/")[:-1] for url in shown]))
+    if not folder and not arguments.output:
+        raise ArgumentError("These shards share no folder. Say where the index goes with --output.")
+    writer = IndexWriter(arguments.output or folder, storage)
+    with suppress(NotFound):
+        if not is_our_index(read_document(writer.at(INDEX_NAME))[0]):
+            raise ArgumentError(f"{writer.at(INDEX_NAME).name} is not ours. Use --output.")
+
+    names = [url[len(folder) :].lstrip("/").replace("://", "/") for url in shown]
+    tasks = [
+        (Location(u, storage), writer.at(n + SUFFIX)) for u, n in zip(urls, names, strict=True)
+    ]
+    results = in_parallel(
+        partial(_try_shard, arguments.fields, arguments.size), tasks, arguments.jobs
+    )
+    damaged, compressed, filled, differing = [], 0, set[str](), set[str]()
+    for result, url, name in zip(results, shown, names, strict=True):
+        if isinstance(result, DataError):
+            damaged.append(result)
+            continue
+        writer.add(url if arguments.output else name, name + SUFFIX, result)
+        compressed += not result.can_split_late
+        filled |= result.filled_fields
+        differing |= result.differing_images
+    for error in damaged[1:]:
+        print(error, file=sys.stderr)
+    if damaged:
+        raise DataError(f"Wrote no index, since {len(damaged)} shard(s) are damaged. {damaged[0]}")
+    if empty := [name for name in arguments.fields if name not in filled]:
+        raise ArgumentError(f"No sample has {empty} in its json. Check --fields.")
+    if differing and arguments.size not in (None, *differing):
+        raise ArgumentError(f"The images are in {sorted(differing)}. Check --size.")
+    print(writer.write())
+    if compressed:
+        print(f"{compressed} shard(s) are compressed, so they cannot split late")
+
+
+def _shared_start(paths: list[list[str]]) -> list[str]:
+    levels = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    return [names[0] for names in levels]
+
+
+def _absolute(url: str) -> str:
+    if url.startswith("pipe:"):
+        raise ArgumentError("A pipe: command cannot be indexed. Give the shards' own URL.")
+    path = local_path(url)
+    return url if path is None else os.path.abspath(path)
+
+
+def _try_shard(
+    fields: list[str], main_image: str | None, task: tuple[Location, Location]
+) -> Summary | DataError:
+    """A damaged shard does not stop the others, so that one run finds them all."""
+    try:
+        return index_shard(*task, fields, main_image)
+    except DataError as error:
+        return error

@@ -1,0 +1,1 @@
+"""`wds-pipeline inspect`."""

@@ -1,0 +1,111 @@
+"""Reading some shards whole, and noting all that there is to see."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from tqdm import tqdm
+
+from pipeline.cli.inspect.problems import Problems, complaints_about
+from pipeline.core.errors import DataError, NotFound
+from pipeline.core.limits import PIXELS
+from pipeline.core.sample import Sample, Size, Visit, field_names, label, payload_bytes
+from pipeline.core.seeds import derive
+from pipeline.formats.image_header import image_fields
+from pipeline.formats.kinds import undecodable_image
+from pipeline.formats.sidecar import Sidecar
+from pipeline.stages.bucketing.measure import Measure
+from pipeline.stages.reading.read_addresses import check_shard_size
+from pipeline.storage.access import open_file, read_document
+from pipeline.storage.content import Content
+from pipeline.storage.location import Location
+
+_BUDGET_BYTES, _LEAST_SHARDS, _MOST_SHARDS = 2 << 30, 4, 500
+_DECODED_PER_SHARD = 16  # images; of the others only the header is read
+
+
+@dataclass
+class Findings:
+    shards: int
+    shards_read: int = 0
+    samples: int = 0
+    sample_bytes: int = 0
+    compressed: int = 0
+    images: int = 0
+    unsized: int = 0
+    fields: Counter[str] = field(default_factory=Counter)
+    sizes: list[list[Size]] = field(default_factory=list)  # of each shard that has any, in order
+    with_images: list[Location] = field(default_factory=list)
+    problems: Problems = field(default_factory=Problems)
+
+
+def read_shards(shards: Sequence[Location], everything: bool) -> Findings:
+    findings = Findings(len(shards))
+    # In a scattered order, so that those read within the budget stand for all.
+    scattered = sorted(shards, key=lambda shard: derive(shard.name.rpartition("/")[2]))
+    with tqdm(scattered, unit="shard", leave=False, disable=None) as progress:
+        for shard in progress:
+            has_enough = (
+                findings.sample_bytes > _BUDGET_BYTES or findings.shards_read >= _MOST_SHARDS
+            )
+            if has_enough and findings.shards_read >= _LEAST_SHARDS and not everything:
+                break
+            _read_shard(shard, findings, everything)
+    if not findings.samples:
+        raise DataError(next(iter(findings.problems.lines()), "The shards hold no samples"))
+    return findings
+
+
+def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
+    sizes: list[Size] = []
+    images_before, samples_before = findings.images, findings.samples
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            with closing(open_file(shard)) as file:
+                content = Content(file)
+                findings.compressed += not content.is_verbatim
+                if shard.sidecar is not None:
+                    _check_sidecar(shard, file.info.size, findings)
+                for number, sample in enumerate(content.samples(Visit("", (), 0))):
+                    sizes += _note(sample, findings, everything or number < _DECODED_PER_SHARD)
+            if findings.samples == samples_before:
+                findings.problems.add(f"{shard.name} holds no samples")
+            if findings.images > images_before:
+                findings.with_images.append(shard)
+        except (DataError, NotFound) as error:
+            findings.problems.add(str(error))
+    for warning in caught:
+        if warning.category is UserWarning:
+            findings.problems.add(str(warning.message))
+    findings.shards_read += 1
+    findings.sizes += [sizes] * bool(sizes)
+
+
+def _check_sidecar(shard: Location, size: int, findings: Findings) -> None:
+    assert shard.sidecar is not None
+    try:
+        sidecar = Sidecar.loads(read_document(shard.sidecar)[0], shard.sidecar.name)
+        check_shard_size(sidecar, shard.name, size)
+    except (DataError, NotFound) as error:
+        findings.problems.add(str(error))
+
+
+def _note(sample: Sample, findings: Findings, decode_pixels: bool) -> list[Size]:
+    findings.samples += 1
+    findings.sample_bytes += payload_bytes(sample)
+    findings.fields.update(field_names(sample))
+    findings.images += bool(image_fields(sample))
+    size, complaints = None, list(complaints_about(sample, decode_pixels))
+    try:
+        size = Measure().size_of(sample)
+        findings.unsized += size is None and not undecodable_image(sample)
+        if size and image_fields(sample):
+            PIXELS.check(size[0] * size[1], "Its pixels")
+    except DataError as error:
+        complaints.append(str(error))
+    for complaint in dict.fromkeys(complaints):
+        findings.problems.add(f"{label(sample)}: {complaint}")
+    return [size] if size else []

@@ -1,0 +1,195 @@
+"""From findings to a summary with advice, as plain data."""
+
+import random
+import warnings
+from argparse import Namespace
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, count
+from operator import itemgetter
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import webdataset as wds
+
+import pipeline as wp
+from pipeline.cli.inspect.reading import Findings
+from pipeline.core.limits import READ_AHEAD_BYTES
+from pipeline.core.sample import Sample, Size
+from pipeline.stages.bucketing.rules import crop_in
+
+Summary = dict[str, Any]
+
+_SHUFFLE = 2000  # as in the README's example
+_SIMULATED = 20_000
+_PROBLEMS_LISTED = 50
+_SIDES = (0, 256, 512, 768, 1024, 1536, 2048)
+
+
+def judge(findings: Findings, arguments: Namespace) -> Summary:
+    table, sizes = wp.Buckets.preset(arguments.buckets), Counter(chain(*findings.sizes))
+    scale = findings.shards / findings.shards_read
+    overall = _overall_problems(findings)
+    problems = overall + findings.problems.lines()
+    summary: Summary = {
+        "shards": findings.shards,
+        "shards_read": findings.shards_read,
+        "samples": round(findings.samples * scale),
+        "samples_read": findings.samples,
+        "mean_sample_bytes": findings.sample_bytes // findings.samples,
+        "fields": dict(findings.fields.most_common()),
+        "sizes": _distribution(sizes) if sizes else None,
+        "table": arguments.buckets,
+        "buckets": _buckets(sizes, table),
+        **_upscaled(sizes, table),
+        "problem_count": len(overall) + findings.problems.total,
+        "problems": problems[:_PROBLEMS_LISTED],
+        "problems_not_listed": max(0, len(problems) - _PROBLEMS_LISTED),
+        "expected_borrowing": None,
+        "memory_per_node_bytes": _memory_per_node(findings, table, arguments),
+    }
+    if findings.images and sizes:
+        summary["expected_borrowing"] = _borrowing(findings, sizes, table, arguments.batch_size)
+    summary["advice"] = list(_advice(summary, findings, arguments))
+    return summary
+
+
+def _overall_problems(findings: Findings) -> list[str]:
+    problems = []
+    if findings.unsized:
+        problems.append(f"{findings.unsized:,} samples have no size: give bucket() a size=")
+    if partial_fields := [name for name, n in findings.fields.items() if n < findings.samples]:
+        problems.append(
+            f"Not every sample has {', '.join(sorted(partial_fields)[:10])}: unless these are "
+            "the images, pick the shared fields with collate(fields=)"
+        )
+    if 0 < findings.images < findings.samples:
+        problems.append(
+            f"{findings.samples - findings.images:,} samples have no image that decode_images() "
+            "can use: filter them out before bucket()"
+        )
+    return problems
+
+
+def _upscaled(sizes: Counter[Size], table: wp.Buckets) -> dict[str, float]:
+    """The shares of samples that are enlarged to cover their bucket: at all, and over twofold."""
+    factors: Counter[float] = Counter()
+    for (height, width), samples in sizes.items():
+        bucket: Any = table.nearest(height=height, width=width)
+        factors[max(bucket[0] / height, bucket[1] / width)] += samples
+    return {
+        name: sum(n for factor, n in factors.items() if factor > least) / (sizes.total() or 1)
+        for name, least in (("upscaled_share", 1), ("upscaled_over_2x_share", 2))
+    }
+
+
+def _distribution(sizes: Counter[Size]) -> dict[str, Any]:
+    heights, widths = np.array(list(sizes.elements())).T
+    shorter = np.bincount(
+        np.searchsorted(_SIDES, np.minimum(heights, widths), "right") - 1, minlength=len(_SIDES)
+    )
+    spread = {
+        name: dict(
+            zip(
+                ("min", "p5", "median", "p95", "max"),
+                np.percentile(values, (0, 5, 50, 95, 100)).round(2).tolist(),
+                strict=True,
+            )
+        )
+        for name, values in (("height", heights), ("width", widths), ("ratio", heights / widths))
+    }
+    return {
+        **spread,
+        "shorter_side_from": dict(zip(map(str, _SIDES), shorter.tolist(), strict=True)),
+    }
+
+
+def _buckets(sizes: Counter[Size], table: wp.Buckets) -> list[dict[str, Any]]:
+    crops: dict[Any, list[float]] = defaultdict(list)
+    for size, samples in sizes.items():
+        bucket = table.nearest(height=size[0], width=size[1])
+        crops[bucket] += [crop_in(bucket, size)] * samples
+    return [
+        {
+            "size": list(bucket),
+            "samples": len(crops[bucket]),
+            "share": len(crops[bucket]) / sizes.total(),
+            "mean_crop": fmean(crops[bucket]),
+        }
+        for bucket in table.sizes
+        if bucket in crops
+    ]
+
+
+def _stand_ins(shards: list[list[Size]]) -> Iterator[Sample]:
+    """Samples of the sizes seen, in the order in which a reader of such shards would meet them."""
+    rng, seats = random.Random(0), deque(iter(list[Size]()) for _ in range(4))
+    for key in count():
+        while (size := next(seats[0], None)) is None:
+            seats[0] = iter(rng.choice(shards))
+        seats.rotate()
+        yield {"__key__": str(key), "jpg": b"", "size": size}
+
+
+def _borrowing(
+    findings: Findings, sizes: Counter[Size], table: wp.Buckets, batch_size: int
+) -> float:
+    survey = wp.Survey({(None, size): n for size, n in sizes.items()}, False, is_whole=False)
+    data = wds.DataPipeline(
+        partial(_stand_ins, findings.sizes),
+        wp.shuffle(_SHUFFLE),
+        wp.bucket(table, batch_size, sync=survey, size=itemgetter("size")),
+    )
+    loader = wp.Loader(data, steps=_SIMULATED // batch_size + 1, rank=0, world_size=1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the advice says it instead
+        deque(loader, maxlen=0)
+    return float(loader.stats()["borrowed"] / loader.stats()["delivered"])
+
+
+def _memory_per_node(findings: Findings, table: wp.Buckets, arguments: Namespace) -> int:
+    """The buffers, the read-ahead and three decoded batches, for each worker."""
+    options = wp.bucket(table, arguments.batch_size).options
+    sample = findings.sample_bytes // findings.samples
+    held = sum(min(size * sample, options.max_bytes) for size in (_SHUFFLE, options.buffer))
+    decoded = 3 * arguments.batch_size * 3 * max(height * width for height, width in table.sizes)
+    workers = min(arguments.ranks, arguments.ranks_per_node) * max(1, arguments.workers)
+    return int(workers * (held + READ_AHEAD_BYTES.value + decoded))
+
+
+def _advice(summary: Summary, findings: Findings, arguments: Namespace) -> Iterator[str]:
+    readers, step = (
+        arguments.ranks * max(1, arguments.workers),
+        arguments.ranks * arguments.batch_size,
+    )
+    if findings.shards < readers:
+        yield (
+            f"Too few shards: {findings.shards} for {readers} readers, so each is read "
+            f"{-(-readers // findings.shards)} times a pass. Pack more, or split late."
+        )
+    if summary["buckets"]:
+        share, twofold = summary["upscaled_share"], summary["upscaled_over_2x_share"]
+        fix = " To avoid that, use a smaller table, min_side= or Buckets.no_upscale()."
+        yield (
+            f"{share:.1%} of the samples would be upscaled to their bucket, {twofold:.1%} more "
+            f"than twofold.{fix * (share > 0.1)}"
+        )
+    if rare := [b for b in summary["buckets"] if b["share"] * summary["samples"] < step]:
+        yield (
+            f"{len(rare)} rare bucket(s) have fewer samples in all than one step takes ({step}), "
+            f"{sum(b['share'] for b in rare):.1%} of the data. sync= fills them by borrowing; "
+            "min_share= or a smaller table leaves them out."
+        )
+    if (borrowing := summary["expected_borrowing"]) is not None:
+        fix = " That is much: shuffle the shards' content with pack, or split late." * (
+            borrowing > 0.1
+        )
+        yield f"With sync=, expect borrowing of about {borrowing:.1%} of samples.{fix}"
+    if findings.compressed:
+        yield "Compressed shards cannot split late, and a resume rereads those that are open."
+    yield (
+        f"With shuffle({_SHUFFLE}) and the default caps, buffers take up to "
+        f"{summary['memory_per_node_bytes'] / 1e9:.1f} GB of memory per node."
+    )

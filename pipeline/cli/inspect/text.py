@@ -1,0 +1,41 @@
+"""A summary for the terminal."""
+
+from collections.abc import Iterator
+
+from pipeline.cli.inspect.summary import Summary
+
+
+def headline(summary: Summary) -> str:
+    is_estimate = summary["shards_read"] < summary["shards"]
+    basis = f" (from the {summary['shards_read']:,} shards read)" if is_estimate else ""
+    return (
+        f"{summary['shards']:,} shards, {'about ' * is_estimate}{summary['samples']:,} samples "
+        f"of {summary['mean_sample_bytes'] / 1000:,.0f} KB on average{basis}"
+    )
+
+
+def problems(summary: Summary) -> list[str]:
+    more = summary["problems_not_listed"]
+    return [*summary["problems"], *[f"and {more:,} more kinds"] * bool(more)] or ["None found"]
+
+
+def as_text(summary: Summary) -> str:
+    # Names come from the data, and must not steer the terminal.
+    return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in _lines(summary))
+
+
+def _lines(summary: Summary) -> Iterator[str]:
+    yield headline(summary)
+    yield "Fields: " + ", ".join(f"{name} ({n:,})" for name, n in summary["fields"].items())
+    if sizes := summary["sizes"]:
+        yield ""
+        yield f"{'Sizes':8}" + "".join(f"{point:>9}" for point in sizes["height"])
+        for name in ("height", "width", "ratio"):
+            yield f"  {name:6}" + "".join(f"{value:9g}" for value in sizes[name].values())
+        yield ""
+        yield f"{'Buckets of ' + summary['table']:24}{'samples':>9}{'share':>8}{'crop':>8}"
+    for bucket in summary["buckets"]:
+        size = "{} x {}".format(*bucket["size"])
+        yield f"  {size:22}{bucket['samples']:9,}{bucket['share']:8.1%}{bucket['mean_crop']:8.1%}"
+    for title, lines in (("Problems", problems(summary)), ("Advice", summary["advice"])):
+        yield from ("", title, *(f"  {line}" for line in lines))

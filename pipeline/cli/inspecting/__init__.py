@@ -1,1 +1,0 @@
-"""The parts of `inspect`: reading, judging, and the two ways of showing."""

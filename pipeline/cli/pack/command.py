@@ -1,0 +1,141 @@
+"""`wds-pipeline pack`."""
+
+import asyncio
+import io
+import json
+import os
+import re
+import tarfile
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import suppress
+
+from pipeline.cli.index.writing import IndexWriter, Summary, index_shard
+from pipeline.cli.pack.folder import from_folder
+from pipeline.cli.pack.item import UNKNOWN_EXTENSION, Item
+from pipeline.cli.pack.record_list import from_records
+from pipeline.cli.parallel import in_parallel
+from pipeline.core.errors import ArgumentError, NotFound
+from pipeline.core.limits import MEMBER_BYTES
+from pipeline.core.seeds import derive, digest
+from pipeline.formats.index import looks_like_tar
+from pipeline.formats.kinds import field_extension, media_extension
+from pipeline.formats.sidecar import SUFFIX
+from pipeline.formats.text import whole_text
+from pipeline.storage.access import delete_file, load_object, read_document, write_file
+from pipeline.storage.listing import files_under
+from pipeline.storage.location import Location, Storage, is_web, local_path
+from pipeline.storage.transport import wait_for
+
+_RECEIPT = "pack.json"  # names the input, so that a rerun can tell its own shards from others
+_OUR_NAMES = re.compile(r"\d{5,}\.tar(\.index\.json)?|index(-\d+)?\.json|pack\.json")
+_SHARD_BYTES = 256 << 20
+_AT_ONCE = 32
+
+
+def run(arguments: Namespace) -> None:
+    source = Location.of_file(arguments.source, arguments.storage)
+    storage = source.storage
+    files = [] if is_web(source.url) else files_under(source.url, storage)
+    if files or os.path.isdir(local_path(source.url) or ""):
+        items, notes = from_folder(local_path(source.url) or source.url, files, storage, arguments)
+    else:
+        items, notes = from_records(source, arguments)
+    items.sort(key=lambda item: derive(arguments.seed, item.key))
+    size = arguments.shard_samples or _samples_per_shard(items, storage)
+
+    writer = IndexWriter(arguments.dest, storage)
+    receipt = json.dumps({"input": digest(size, [(item, _changed_at(item)) for item in items])})
+    done = _claim(arguments.dest, writer, receipt.encode(), arguments.overwrite)
+    names = [f"{number:05}.tar" for number in range(-(-len(items) // size))]
+    tasks = [
+        (writer.at(name), [] if name in done else items[at * size : (at + 1) * size])
+        for at, name in enumerate(names)
+    ]
+    for summary, name in zip(in_parallel(_pack_shard, tasks, arguments.jobs), names, strict=True):
+        writer.add(name, name + SUFFIX, summary)
+    urls = (url for item in items for url in item.members.values() if isinstance(url, str))
+    if done.intersection(names) and any(local_path(url) is None for url in urls):
+        notes.append("Kept an earlier run's shards. If remote files have changed, pass --overwrite")
+    print(writer.write(), *notes, sep="\n")
+
+
+def _changed_at(item: Item) -> list[int]:
+    paths = [local_path(url) for url in item.members.values() if isinstance(url, str)]
+    return [os.stat(path).st_mtime_ns for path in paths if path and os.path.exists(path)]
+
+
+def _claim(dest: str, writer: IndexWriter, receipt: bytes, overwrite: bool) -> set[str]:
+    """Make DEST this pack's. Returns the files that an earlier run of the same pack finished."""
+    folder = (local_path(dest) or dest).rstrip("/")
+    present = {file[len(folder) + 1 :] for file in files_under(dest, writer.at("").storage)}
+    with suppress(NotFound):
+        if not overwrite and read_document(writer.at(_RECEIPT))[0] == receipt:
+            return present
+    in_the_way = sorted(filter(_OUR_NAMES.fullmatch, present))
+    if foreign := sorted(filter(looks_like_tar, present.difference(in_the_way))):
+        raise ArgumentError(
+            f"{writer.at(foreign[0]).name} is another dataset's. Choose a new DEST."
+        )
+    if in_the_way and not overwrite:
+        raise ArgumentError(
+            f"{writer.at(in_the_way[0]).name} exists, and was not packed from this input. "
+            "Choose a new DEST, or pass --overwrite."
+        )
+    for name in reversed(in_the_way):  # the receipt and the index first
+        delete_file(writer.at(name))
+    write_file(writer.at(_RECEIPT), receipt)
+    return set()
+
+
+def _samples_per_shard(items: Sequence[Item], storage: Storage) -> int:
+    some = _loaded(items[:_AT_ONCE], storage)
+    mean = sum(len(data) for members in some for data in members.values()) // len(some)
+    return max(1, min(10_000, _SHARD_BYTES // max(mean, 1)))
+
+
+def _loaded(items: Sequence[Item], storage: Storage) -> list[dict[str, bytes]]:
+    async def member(field: str, given: str | bytes) -> bytes:
+        if isinstance(given, bytes):
+            return given
+        location = Location(given, storage)
+        data = await load_object(location, MEMBER_BYTES)
+        is_text = field_extension(field) in ("txt", "json")
+        return whole_text(data, location.name).encode() if is_text else data
+
+    async def sample(item: Item) -> dict[str, bytes]:
+        loaded = {field: await member(field, given) for field, given in item.members.items()}
+        return {_with_extension(field, data): data for field, data in loaded.items()}
+
+    async def samples() -> list[dict[str, bytes]]:
+        return await asyncio.gather(*map(sample, items))
+
+    return wait_for(samples())
+
+
+def _with_extension(field: str, data: bytes) -> str:
+    if field_extension(field) != UNKNOWN_EXTENSION:
+        return field
+    return field.removesuffix(UNKNOWN_EXTENSION) + (media_extension(data) or "bin")
+
+
+def _pack_shard(task: tuple[Location, list[Item]]) -> Summary:
+    """With no items, the shard is there already."""
+    shard, items = task
+    data = _tar_of(items, shard.storage) if items else None
+    if data is not None:
+        write_file(shard, data)
+    return index_shard(shard, shard.with_suffix(SUFFIX), data=data)
+
+
+def _tar_of(items: Sequence[Item], storage: Storage) -> bytes:
+    output = io.BytesIO()
+    with tarfile.open(fileobj=output, mode="w", encoding="utf-8") as archive:
+        for start in range(0, len(items), _AT_ONCE):
+            some = items[start : start + _AT_ONCE]
+            for item, members in zip(some, _loaded(some, storage), strict=True):
+                for field, data in members.items():
+                    header = tarfile.TarInfo(f"{item.key}.{field}")
+                    header.size = len(data)
+                    archive.addfile(header, io.BytesIO(data))
+    return output.getvalue()

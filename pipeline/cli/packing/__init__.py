@@ -1,1 +1,0 @@
-"""What `pack` puts in each sample, from a folder or from a record list."""

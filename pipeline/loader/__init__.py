@@ -1,0 +1,1 @@
+"""`Loader`, its workers and its collectives."""

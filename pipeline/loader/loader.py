@@ -1,0 +1,187 @@
+"""`Loader`: epochs, steps and checkpoints around the workers."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from pipeline.checkpoint.fingerprint import fingerprint_of
+from pipeline.checkpoint.resuming import check_resumable, obstacle_in, resume, splits_late
+from pipeline.checkpoint.stored import Checkpoint, decode, encode
+from pipeline.checkpoint.tracking import Ledger
+from pipeline.core.arguments import one_of, optional_whole, whole
+from pipeline.core.chain import link_up, open_chain
+from pipeline.core.errors import ArgumentError, StateError
+from pipeline.core.position import Position, find_position
+from pipeline.core.seeds import digest
+from pipeline.core.stage import Context
+from pipeline.core.threads import lazy
+from pipeline.loader.checks import check_routes
+from pipeline.loader.collective import Roll, check_group, on_the_cpu
+from pipeline.loader.run import Run
+from pipeline.loader.stats import summarise
+from pipeline.loader.workers import Workers, checked_options
+
+
+class Loader:
+    """Runs a pipeline on torch's DataLoader, and yields exactly what its last stage yields.
+
+    Each iteration is a new epoch. With `steps=n` each gives n batches instead, and the next
+    continues the stream. `rank`, `world_size` and `group` are the data-parallel ones; without them
+    the process group or the launcher decides, on first use. `uneven` says what happens when ranks
+    run out at different steps: "allow" it, "stop" all at the shortest, or "pad" to the longest.
+    Other keywords, such as `pin_memory`, go to DataLoader.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        num_workers: int = 0,
+        steps: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        *,
+        ranks_per_node: int | None = None,
+        uneven: str = "allow",
+        allow_unsplit: bool = False,
+        **options: Any,
+    ) -> None:
+        if (rank is None) != (world_size is None):
+            raise ArgumentError("rank= and world_size= go together. Give both, or neither.")
+        self._links = link_up(data)
+        self._num_workers = whole("num_workers", num_workers, minimum=0)
+        self._steps = optional_whole("steps", steps)
+        self._rank, self._world_size = (
+            optional_whole("rank", rank, 0),
+            optional_whole("world_size", world_size),
+        )
+        self._group, self._ranks_per_node = group, optional_whole("ranks_per_node", ranks_per_node)
+        self._uneven = one_of("uneven", uneven, ("allow", "stop", "pad"))
+        self._allow_unsplit = allow_unsplit
+        self._options = checked_options(options, self._num_workers)
+        self._has_stepped = False  # since the last load
+        self._chosen_epoch: int | None = None
+        self._has_met_group = False
+        self._built_in_worker = get_worker_info() is not None
+        if rank is not None:
+            self._check(self._find_position())
+
+    def _find_position(self) -> Position:
+        position = find_position(self._rank, self._world_size, self._group, self._ranks_per_node)
+        return replace(position, workers=max(1, self._num_workers))
+
+    def _check(self, position: Position) -> None:
+        is_explicit = self._rank is not None or self._group is not None
+        check_routes(self._links, position, is_explicit, self._allow_unsplit)
+        open_chain(self._links, Context(position))  # reads nothing, but stages check their places
+
+    @lazy
+    def _run(self) -> Run:
+        """Made on first use, since the process group may start after the Loader is built."""
+        self._check(position := self._find_position())
+        fingerprint = fingerprint_of(self._links)
+        workers = Workers(self._links, position, self._num_workers, self._options)
+        readers = 1 if splits_late(self._links) else position.workers
+        return Run(
+            workers, position, fingerprint, Ledger([{}] * readers, {}), not obstacle_in(self._links)
+        )
+
+    def __len__(self) -> int:
+        if self._steps is None:
+            raise TypeError("A Loader has a length only with steps=")
+        return self._steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        run = self._run
+        if self._group is not None and not self._has_met_group:
+            group = self._group if self._uneven == "allow" else on_the_cpu(self._group)
+            check_group(group, run.position, digest(run.fingerprint), splits_late(self._links))
+            self._has_met_group = True
+        if self._uneven != "allow" and run.position.world_size > 1:
+            run.keep_even(self._uneven, Roll(self._uneven, self._group))
+        return self._one_epoch(run) if self._steps is None else self._some_steps(run, self._steps)
+
+    def _one_epoch(self, run: Run) -> Generator[Any, None, None]:
+        if run.has_begun:
+            run.start_epoch(run.epoch + 1 if self._chosen_epoch is None else self._chosen_epoch)
+        self._chosen_epoch = None
+        yield from run.batches()
+
+    def _some_steps(self, run: Run, steps: int) -> Generator[Any, None, None]:
+        for done in range(0 if self._has_stepped else run.ledger.step, steps):
+            batch = run.next_batch((done + 1) % steps)
+            self._has_stepped = True
+            yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next iteration's epoch. It never rewinds restored state or `steps=`."""
+        run, epoch = self._run, whole("epoch", epoch, minimum=0)
+        if self._steps is not None and (run.has_begun or run.is_restored or run.epoch):
+            return
+        if run.has_begun:
+            self._chosen_epoch = epoch
+        elif epoch != run.epoch:
+            run.start_epoch(epoch)
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's counts of samples: read + repeated = delivered + dropped + held."""
+        with self._run.ledger.up_to_date() as ledger:
+            return summarise(ledger, self._links)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data from which `load_state_dict` continues after the last batch received.
+
+        It may be called at any time, also from a signal handler or another thread.
+        """
+        if get_worker_info() is not None and not self._built_in_worker:
+            raise StateError(
+                "state_dict() was called in a worker, whose copy of the Loader is out of date. "
+                "Workers inherit signal handlers, so let yours return at once if "
+                "torch.utils.data.get_worker_info() is not None."
+            )
+        check_resumable(self._links)
+        run = self._run
+        with run.ledger.up_to_date() as ledger:
+            checkpoint = Checkpoint(
+                rank=run.position.rank,
+                world_size=run.position.world_size,
+                ranks_per_node=run.position.ranks_per_node,
+                fingerprint=run.fingerprint,
+                epoch=ledger.epoch,
+                step=ledger.step,
+                turn=ledger.turn,
+                counts=dict(ledger.counts),
+                readers=ledger.saved(),
+            )
+        return encode(checkpoint)
+
+    def load_state_dict(
+        self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], strict: bool = True
+    ) -> None:
+        """Continue from this rank's state, or on any layout from a list of all ranks' states.
+
+        With `strict=False` the pipeline may have changed: each source keeps its place, held samples
+        go through the new chain, and the differences are logged.
+        """
+        check_resumable(self._links)
+        run, checkpoints = self._run, decode(state)
+        is_list = not isinstance(state, Mapping) or len(checkpoints) > 1
+        ours = resume(checkpoints, is_list, self._links, run.fingerprint, run.position, strict)
+        step = ours.step if ours.step < (self._steps or 0) else 0
+        run.restore(Ledger(ours.readers, ours.counts, epoch=ours.epoch, step=step, turn=ours.turn))
+        self._has_stepped, self._chosen_epoch = False, None
+
+    def close(self) -> None:
+        """Stop the workers. Dropping the Loader does that too; iterating again starts new ones."""
+        if "_run" in self.__dict__:
+            self._run.close()
+
+    def __del__(self) -> None:
+        with suppress(Exception):  # at exit, torch may already be half gone
+            self.close()

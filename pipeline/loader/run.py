@@ -1,0 +1,132 @@
+"""One rank's stream of batches, epoch after epoch, with its ledger kept in step."""
+
+from collections.abc import Generator
+from contextlib import closing
+from inspect import GEN_CLOSED, getgeneratorstate
+from typing import Any
+
+from pipeline.checkpoint.fingerprint import Fingerprint
+from pipeline.checkpoint.tracking import Ledger
+from pipeline.core.errors import DataError
+from pipeline.core.position import Position
+from pipeline.core.stage import Counts, Report
+from pipeline.loader.collective import Roll, as_filler
+from pipeline.loader.stats import dropped_in
+from pipeline.loader.workers import Delivery, Workers
+
+_END: Any = object()
+
+
+class Run:
+    def __init__(
+        self,
+        workers: Workers,
+        position: Position,
+        fingerprint: Fingerprint,
+        ledger: Ledger,
+        can_resume: bool,
+    ) -> None:
+        self.position, self.fingerprint, self.ledger = position, fingerprint, ledger
+        self._step = 0  # what the ledger's step becomes with the next batch
+        self.has_begun = False  # a batch has gone out since the epoch was started or restored
+        self.is_restored = False
+        self._can_resume = can_resume
+        self._workers = workers
+        self._uneven = "allow"
+        self._roll: Roll | None = None
+        self._batches: Generator[Any, None, None] | None = None
+
+    def keep_even(self, uneven: str, roll: Roll) -> None:
+        self._uneven, self._roll = uneven, roll
+
+    @property
+    def epoch(self) -> int:
+        return self.ledger.epoch
+
+    def start_epoch(self, epoch: int) -> None:
+        self._stop_batches()
+        self.ledger = self.ledger.in_epoch(epoch)
+        self.has_begun = self.is_restored = False
+
+    def restore(self, ledger: Ledger) -> None:
+        self.close()
+        self.ledger = ledger
+        self.has_begun, self.is_restored = False, True
+
+    def batches(self) -> Generator[Any, None, None]:
+        """The rest of the current epoch."""
+        self._stop_batches()
+        self._batches = self._rest_of_epoch()
+        return self._batches
+
+    def next_batch(self, step: int) -> Any:
+        """The next batch, in this epoch or the next. A state taken after it will be at `step`."""
+        self._step = step
+        while True:
+            if self._batches is None or getgeneratorstate(self._batches) == GEN_CLOSED:
+                if self.has_begun and not self._can_resume:
+                    self.start_epoch(self.epoch + 1)
+                self._batches = self._rest_of_epoch()
+            is_whole_epoch = not (self.has_begun or self.is_restored)
+            if (batch := next(self._batches, _END)) is not _END:
+                return batch
+            if is_whole_epoch:
+                dropped = dropped_in(self.ledger.counts)
+                raise DataError(
+                    "The pipeline gives this rank nothing, so steps= cannot be met"
+                    + f". It has dropped {dropped}." * bool(dropped)
+                )
+
+    def _rest_of_epoch(self) -> Generator[Any, None, None]:
+        with self.ledger.up_to_date() as ledger:
+            saved, turn = ledger.saved(), ledger.turn
+        with closing(self._workers.run(ledger.epoch, saved, turn)) as deliveries:
+            while True:
+                delivery, reports = _next_delivery(deliveries)
+                batch, counts = self._agreed(delivery)
+                if batch is _END:
+                    break
+                self.has_begun = True
+                ledger.record(reports, counts, self._step)
+                yield batch
+        self.ledger = ledger.in_epoch(
+            ledger.epoch + 1, reports, delivery.samples if delivery else 0
+        )
+        self._batches, self.has_begun, self.is_restored = None, False, False
+
+    def _agreed(self, delivery: Delivery | None) -> tuple[Any, Counts]:
+        """What this rank yields at this step, given who else still has data, and how it counts."""
+        roll = self._roll
+        present = roll.call(delivery is not None) if roll else [delivery is not None]
+        if not any(present) or (self._uneven == "stop" and not all(present)):
+            return _END, {}
+        if roll and not all(present):
+            item, samples = roll.share(
+                delivery and (delivery.item, delivery.samples), present.index(True)
+            )
+            filler = as_filler(item)  # on every rank, so that a refusal reaches them all
+            if delivery is None:
+                return filler, {"repeated": samples, "delivered": samples}
+        assert delivery is not None
+        return delivery.item, {"delivered": delivery.samples}
+
+    def _stop_batches(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+            self._batches = None
+
+    def close(self) -> None:
+        self._stop_batches()
+        self._workers.stop()
+
+
+def _next_delivery(
+    deliveries: Generator[Delivery, None, None],
+) -> tuple[Delivery | None, list[tuple[int, list[Report]]]]:
+    """The next that has an item, and its reports after those of workers that have just ended."""
+    reports = []
+    for delivery in deliveries:
+        reports.append((delivery.worker, delivery.reports))
+        if not delivery.is_last:
+            return delivery, reports
+    return None, reports

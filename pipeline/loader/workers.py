@@ -1,0 +1,153 @@
+"""Running readers on torch's DataLoader."""
+
+import ctypes
+from collections import UserList, deque
+from collections.abc import Generator, Iterator, Mapping, MutableMapping
+from copy import copy
+from dataclasses import dataclass, replace
+from multiprocessing import RawValue
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from pipeline.checkpoint.tracking import ReaderState
+from pipeline.core.chain import Link, open_chain
+from pipeline.core.errors import ArgumentError, PipelineError
+from pipeline.core.position import Position
+from pipeline.core.seeds import derive
+from pipeline.core.stage import Context, Report
+
+_PASSED_ON = (
+    *("pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers", "timeout"),
+    *("worker_init_fn", "multiprocessing_context", "generator"),
+)
+
+
+@dataclass
+class Delivery:
+    """An item with what it changed. A reader's last one has no item."""
+
+    worker: int
+    reports: list[Report]
+    item: Any = None
+    samples: int = 0
+    is_last: bool = False
+    error: PipelineError | None = None  # sent as data, so that its message arrives as it is
+
+    def pin_memory(self) -> "Delivery":
+        return replace(self, item=_pinned(self.item))
+
+
+def _pinned(item: Any) -> Any:
+    """As torch pins a batch, except that a tuple stays one in every version of it."""
+    if hasattr(item, "pin_memory"):
+        return item.pin_memory()
+    if isinstance(item, Mapping):
+        pinned = {name: _pinned(value) for name, value in item.items()}
+        if not isinstance(item, MutableMapping):
+            return pinned
+        mapping = copy(item)  # which keeps its type and its attributes
+        mapping.update(pinned)
+        return mapping
+    if isinstance(item, tuple):
+        return getattr(item, "_make", type(item))(map(_pinned, item))
+    if isinstance(item, (list, UserList, deque)):
+        sequence = copy(item)
+        for at, value in enumerate(item):
+            sequence[at] = _pinned(value)
+        return sequence
+    return item
+
+
+def checked_options(options: Mapping[str, Any], workers: int) -> dict[str, Any]:
+    harmless = {"batch_size": None, "shuffle": False, "in_order": True}
+    for name, value in options.items():
+        if name not in _PASSED_ON and harmless.get(name, ...) is not value:
+            raise ArgumentError(
+                f"Loader takes no {name}={value!r}: stages batch, shuffle and collate. Of "
+                f"DataLoader's options it takes {', '.join(_PASSED_ON)}."
+            )
+    # So that setting num_workers=0 to debug needs no other change.
+    idle = (
+        ()
+        if workers
+        else ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
+    )
+    return {name: options[name] for name in _PASSED_ON if name in options and name not in idle}
+
+
+class _Readers(IterableDataset[Delivery]):
+    def __init__(self, links: list[Link], position: Position) -> None:
+        self.links, self.position = links, position
+        self.epoch = RawValue(ctypes.c_int64)  # shared, since persistent workers get no new copy
+        self.saved: list[ReaderState] = []
+        self.turn = 0
+
+    def __iter__(self) -> Iterator[Delivery]:
+        position = self.position.in_this_worker()
+        # DataLoader always starts with its worker 0, which so plays the reader whose turn it is.
+        position = replace(position, worker=(position.worker + self.turn) % position.workers)
+        saved = self.saved[position.worker % len(self.saved)] if self.saved else {}
+        self.saved, self.turn = [], 0
+        return self._deliveries(Context(position, self.epoch.value, tracking=True, saved=saved))
+
+    def _deliveries(self, context: Context) -> Iterator[Delivery]:
+        worker = context.position.worker
+        try:
+            stream = open_chain(self.links, context)
+            for item in stream:
+                yield Delivery(worker, stream.reports(), item, stream.weigh(item))
+            yield Delivery(worker, stream.reports(), is_last=True)
+        except PipelineError as error:
+            yield Delivery(worker, [], error=error)
+
+
+def _as_it_is(delivery: Any) -> Any:
+    return delivery
+
+
+class Workers:
+    def __init__(
+        self, links: list[Link], position: Position, count: int, options: dict[str, Any]
+    ) -> None:
+        self._readers = _Readers(links, position)
+        # DataLoader would otherwise draw from the trainer's generator, which a resume must not do.
+        self._generator = torch.Generator()
+        self._options = {"generator": self._generator, **options, "num_workers": count}
+        self._loader: DataLoader[Delivery] | None = None
+
+    def run(
+        self, epoch: int, saved: list[ReaderState], turn: int
+    ) -> Generator[Delivery, None, None]:
+        readers = self._readers
+        if any(saved) or turn:
+            self.stop()  # persistent workers cannot be handed a state
+        readers.epoch.value, readers.saved, readers.turn = epoch, saved, turn
+        self._generator.manual_seed(derive(readers.position.rank, epoch))
+        if self._loader is None:
+            self._loader = DataLoader(
+                readers, batch_size=None, collate_fn=_as_it_is, **self._options
+            )
+        deliveries = iter(self._loader)
+        readers.saved, readers.turn = [], 0
+        try:
+            for delivery in deliveries:
+                if delivery.error is not None:
+                    raise delivery.error
+                yield delivery
+        finally:
+            if not self._options.get("persistent_workers"):
+                _shut_down(deliveries)
+
+    def stop(self) -> None:
+        _shut_down(getattr(self._loader, "_iterator", None))
+        self._loader = None
+
+
+def _shut_down(iterator: Any) -> None:
+    """Now, rather than when the last traceback that mentions the iterator is collected."""
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+    elif hasattr(iterator, "_dataset_fetcher"):
+        iterator._dataset_fetcher.dataset_iter.close()

@@ -1,1 +1,0 @@
-"""Pure functions with no I/O: bucket tables, schedules, crops and dealing."""

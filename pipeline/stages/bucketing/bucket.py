@@ -1,0 +1,177 @@
+"""The `bucket` stage."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.core.arguments import function_name, number, optional_whole, whole
+from pipeline.core.errors import ArgumentError
+from pipeline.core.stage import Context, Stage, Stream
+from pipeline.formats.sizes import SIZE_RULES
+from pipeline.stages.bucketing.balancing import Balancing
+from pipeline.stages.bucketing.borrowing import CANNOT_BORROW, Borrowing
+from pipeline.stages.bucketing.buckets import Buckets, Orientation
+from pipeline.stages.bucketing.filling import Filling
+from pipeline.stages.bucketing.holding import Options
+from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource
+from pipeline.stages.bucketing.rules import BatchSize, Rules
+from pipeline.stages.bucketing.survey import Survey
+
+_STALE_SURVEY = (
+    "{} follows a survey, which saw only the start of the weight schedule in {}. Shapes that come "
+    "in later have too few turns or none, so their samples are cropped to other buckets or "
+    "dropped. Bucket each source and then mix, or split late without a survey."
+)
+
+
+class bucket(Stage):
+    """Batches, as lists of samples that share `__bucket__`. It goes after `shuffle`.
+
+        wp.bucket(wp.Buckets.preset("sdxl"), 16, sync=wp.survey(samples))
+
+    `batch_size` is per rank: a number, a dict by the `by` key, or a function of the bucket. Before
+    `split_batches`, `global_batch_size` takes its place. A bucket goes out when it is full; with
+    `sync`, in an order that all ranks share; with `temperature`, in such an order that favours
+    rare buckets. `buffer` and `max_bytes` cap what is held.
+    """
+
+    kind = "bucket"
+
+    def __init__(
+        self,
+        buckets: Buckets,
+        batch_size: BatchSize | None = None,
+        sync: Survey | None = None,
+        buffer: int | None = None,
+        max_bytes: int = 2 << 30,
+        drop_last: bool = False,
+        *,
+        global_batch_size: BatchSize | None = None,
+        size: SizeSource = None,
+        by: Grouping = None,
+        min_side: int | None = None,
+        max_crop: float | None = None,
+        min_share: float | None = None,
+        survey: Survey | None = None,
+        temperature: float | None = None,
+        merge_leftovers: bool = False,
+        skip_unsized: bool = False,
+    ) -> None:
+        super().__init__()
+        if (batch_size is None) == (global_batch_size is None):
+            raise ArgumentError(
+                "bucket() takes batch_size, which is per rank, or else global_batch_size before "
+                "split_batches()"
+            )
+        self._is_synced, is_global = sync is not None, batch_size is None
+        self.rules = rules = Rules(
+            buckets if isinstance(buckets, Buckets) else Buckets(buckets),
+            Measure(size, by),
+            _checked(global_batch_size if is_global else batch_size),
+            optional_whole("min_side", min_side),
+            None if max_crop is None else number("max_crop", max_crop, 0, 1),
+            None if min_share is None else number("min_share", min_share, 0, 1),
+            sync if survey is None else survey,
+            bool(skip_unsized),
+        )
+        if temperature is not None:
+            temperature = number("temperature", temperature, 1e-3, math.inf)
+        _check_survey(rules, needed=temperature is not None or min_share is not None)
+        self.options = Options(
+            optional_whole("buffer", buffer) or _default_buffer(rules, is_global),
+            whole("max_bytes", max_bytes),
+            bool(drop_last),
+            bool(merge_leftovers),
+            is_global,
+            temperature,
+        )
+        self._check_combination()
+
+    @property
+    def keeps_ranks_in_step(self) -> bool:
+        """By a shared schedule. Global batches are kept in step by `split_batches` instead."""
+        is_scheduled = self._is_synced or self.options.temperature is not None
+        return is_scheduled and not self.options.is_global
+
+    def _check_combination(self) -> None:
+        rules, options = self.rules, self.options
+        if options.merge_leftovers and not isinstance(rules.buckets, Orientation):
+            raise ArgumentError("merge_leftovers needs Buckets.orientation(): sizes cannot merge")
+        if isinstance(rules.batch_size, int) and options.buffer < rules.batch_size:
+            raise ArgumentError(
+                f"buffer={options.buffer} cannot hold a batch of {rules.batch_size}"
+            )
+        if not self._is_synced or options.temperature is not None:
+            return
+        if options.is_global:
+            raise ArgumentError(
+                "A global batch has one shape on all ranks already. Leave sync= out."
+            )
+        if not rules.buckets.sizes:
+            raise ArgumentError(CANNOT_BORROW.format(repr(rules.buckets)))
+        if rules.measure.by is not None:
+            raise ArgumentError(CANNOT_BORROW.format("by="))
+
+    def describe(self) -> dict[str, Any]:
+        rules = self.rules
+        batch_size = (
+            function_name(rules.batch_size) if callable(rules.batch_size) else rules.batch_size
+        )
+        return {
+            "buckets": repr(rules.buckets),
+            "batch_size": repr(batch_size),
+            "sync": self._is_synced,
+            "survey": rules.survey and repr(rules.survey),
+            **({} if rules.survey is None else {"size_rules": SIZE_RULES}),
+            **{name: getattr(rules, name) for name in ("min_side", "max_crop", "min_share")},
+            "skip_unsized": rules.skip_unsized,
+            **rules.measure.describe(),
+            **vars(self.options),
+            "temperature": repr(self.options.temperature),
+        }
+
+    def open(self, upstream: Stream, context: Context) -> Stream:
+        if context.survey_width:
+            return upstream
+        follows_survey = self._is_synced or self.options.temperature or self.rules.min_share
+        if follows_survey and (mix := upstream.changing_mix()):
+            warnings.warn(_STALE_SURVEY.format(context.name, mix), stacklevel=1)
+        if self.options.temperature is not None:
+            return Balancing(self.rules, self.options, upstream, context)
+        return (Borrowing if self._is_synced else Filling)(
+            self.rules, self.options, upstream, context
+        )
+
+
+def _checked(batch_size: Any) -> BatchSize:
+    if isinstance(batch_size, Mapping):
+        return {key: whole(f"The batch size of {key!r}", size) for key, size in batch_size.items()}
+    return batch_size if callable(batch_size) else whole("batch_size", batch_size)
+
+
+def _check_survey(rules: Rules, needed: bool) -> None:
+    survey = rules.survey
+    if survey is None and not needed:
+        return
+    if not isinstance(survey, Survey):
+        what = (
+            "min_share and temperature need survey=" if survey is None else "sync and survey take"
+        )
+        raise ArgumentError(f"{what} the result of wp.survey(samples), not {survey!r}")
+    if survey._is_grouped != (rules.measure.by is not None):
+        raise ArgumentError("survey() and bucket() must be given the same by=")
+    _ = rules.surveyed  # raises now if the filters leave nothing
+
+
+def _default_buffer(rules: Rules, is_global: bool) -> int:
+    """Room for every bucket of a usual table to fill. Addresses are cheap, so they get more."""
+    given = rules.batch_size
+    if rules.survey is not None:
+        sizes = [rules.batch_size_of(lane) for lane in rules.surveyed]
+    elif callable(given):
+        sizes = [given(size) for size in rules.buckets.sizes]
+    else:
+        sizes = [*given.values()] if isinstance(given, Mapping) else [given]
+    usual = max(2000, max(sizes, default=0) * max(64, 2 * len(sizes)))
+    return max(usual, 1_000_000) if is_global and rules.survey is None else usual

@@ -1,0 +1,201 @@
+"""Bucket tables: the sizes that batches may have, and how an image picks one."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from pipeline.core.arguments import number, one_of, whole
+from pipeline.core.errors import ArgumentError
+from pipeline.core.sample import Size
+from pipeline.core.seeds import digest
+from pipeline.stages.bucketing import presets
+
+Bucket = Size | str
+
+# The scale on which a table measures the distance between two shapes.
+_SCALES: dict[str, Callable[[int, int], float]] = {
+    "crop": lambda height, width: math.log(height / width),
+    "height/width": lambda height, width: height / width,
+    "width/height": lambda height, width: width / height,
+}
+
+
+class Buckets:
+    """A table of (height, width) sizes.
+
+    From a list of sizes, an image goes to the one that crops it least. From a `{ratio: [h, w]}`
+    dict, it goes to the nearest height / width key, as in PixArt and LongCat.
+
+        Buckets([(512, 768), (640, 640), (768, 512)]).nearest(height=1080, width=1920)
+    """
+
+    def __init__(self, sizes: Iterable[Sequence[int]] | Mapping[Any, Sequence[int]]) -> None:
+        if isinstance(sizes, Mapping):
+            table = [_size(size) for size in sizes.values()]
+            self._set(table, "height/width", [_ratio_key(key) for key in sizes])
+        elif isinstance(sizes, Iterable) and not isinstance(sizes, str):
+            self._set([_size(size) for size in sizes], "crop")
+        else:
+            raise ArgumentError(
+                f"Buckets takes a list of (height, width), not {sizes!r}. "
+                "For a published table, use Buckets.preset(name)."
+            )
+
+    def _set(self, sizes: list[Size], rule: str, keys: list[float] | None = None) -> None:
+        if not sizes:
+            raise ArgumentError("Buckets needs at least one size")
+        self._sizes, self._rule = list(dict.fromkeys(sizes)), rule
+        by_key: dict[float, list[Size]] = {}
+        for key, size in zip(keys or [_SCALES[rule](*size) for size in sizes], sizes, strict=True):
+            by_key.setdefault(key, []).append(size)
+        self._keys = sorted(by_key)
+        self._candidates = [by_key[key] for key in self._keys]
+
+    @staticmethod
+    def preset(name: str) -> "Buckets":
+        """A published table, which picks as its origin does.
+
+        One of "sdxl", "pixart-256/512/1024/2048/2880", "longcat-256/512/1024" and "novelai".
+        """
+        one_of("The preset", name, [*presets.KEYED, "novelai"])
+        return _by_width(presets.NOVELAI) if name == "novelai" else Buckets(presets.KEYED[name])
+
+    @staticmethod
+    def generate(
+        resolution: int | Size, min_side: int = 256, max_side: int | None = None, step: int = 64
+    ) -> "Buckets":
+        """kohya's table for a pixel budget of `resolution`, a side or a (height, width).
+
+        `max_side` defaults to 1024, or to the budget's longer side if that is more.
+        """
+        height, width = _resolution(resolution)
+        low, step = whole("min_side", min_side), whole("step", step)
+        high = max(1024, height, width) if max_side is None else whole("max_side", max_side)
+        if not max(low, step) <= min(height, width) <= max(height, width) <= high:
+            raise ArgumentError(
+                f"A resolution of {height} x {width} must lie between min_side={low} and "
+                f"max_side={high}, and be at least step={step}"
+            )
+        square = math.isqrt(height * width) // step * step
+        sizes = {(square, square)}
+        for side in range(low, high + 1, step):
+            other = min(high, height * width // side // step * step)
+            if other >= low:
+                sizes |= {(side, other), (other, side)}
+        return _by_width(sorted(sizes, key=lambda size: size[::-1]))
+
+    @staticmethod
+    def no_upscale(resolution: int | Size, step: int = 64) -> "Buckets":
+        """Each image's own size, shrunk to the pixel budget if over it and floored to `step`."""
+        return _NoUpscale(math.prod(_resolution(resolution)), whole("step", step))
+
+    @staticmethod
+    def orientation() -> "Buckets":
+        """Two groups, "portrait" (width < height) and "landscape". Nothing is resized."""
+        return Orientation()
+
+    @staticmethod
+    def exact() -> "Buckets":
+        """A bucket for every size that occurs, for cached latents."""
+        return _Exact()
+
+    @property
+    def sizes(self) -> list[Size]:
+        """The table's sizes; empty where buckets are derived from the images."""
+        return list(self._sizes)
+
+    def nearest(self, *, height: int, width: int) -> Bucket:
+        """The bucket for an image of this size."""
+        return self._pick(whole("height", height), whole("width", width))
+
+    def _pick(self, height: int, width: int) -> Bucket:
+        keys, value = self._keys, _SCALES[self._rule](height, width)
+        at = min(bisect_left(keys, value), len(keys) - 1)
+        if at and value - keys[at - 1] <= keys[at] - value:
+            at -= 1
+        sizes = self._candidates[at]
+        if len(sizes) == 1 or self._rule != "crop":
+            return (height, width) if (height, width) in sizes else sizes[0]
+        # Sizes of one shape crop alike, so take the one that needs the least scaling.
+        return min(sizes, key=lambda size: abs(math.log(size[0] / height)))
+
+    def __repr__(self) -> str:
+        identity = digest(self._keys, self._candidates)[:8]
+        return f"Buckets({len(self._sizes)} sizes by {self._rule}, {identity})"
+
+
+class _Derived(Buckets):
+    def __init__(self) -> None:
+        self._sizes = []
+
+
+class _Exact(_Derived):
+    def _pick(self, height: int, width: int) -> Bucket:
+        return height, width
+
+    def __repr__(self) -> str:
+        return "Buckets.exact()"
+
+
+class Orientation(_Derived):
+    def _pick(self, height: int, width: int) -> Bucket:
+        return "portrait" if width < height else "landscape"
+
+    def __repr__(self) -> str:
+        return "Buckets.orientation()"
+
+
+class _NoUpscale(_Derived):
+    def __init__(self, budget: int, step: int) -> None:
+        super().__init__()
+        self._budget, self._step = budget, step
+
+    def _pick(self, height: int, width: int) -> Bucket:
+        if height * width > self._budget:
+            height, width = self._shrunk(width / height)
+        return self._snap(height), self._snap(width)
+
+    def _shrunk(self, ratio: float) -> Size:
+        """Snap the ideal width or the ideal height, whichever keeps the shape better."""
+        ideal_width = math.sqrt(self._budget * ratio)
+        width, height = self._snap(ideal_width), self._snap(self._budget / ideal_width)
+        width_led_error = abs(width / self._snap(width / ratio) - ratio)
+        height_led_error = abs(self._snap(height * ratio) / height - ratio)
+        if width_led_error < height_led_error:
+            return int(width / ratio + 0.5), width
+        return height, int(height * ratio + 0.5)
+
+    def _snap(self, side: float) -> int:
+        # A side under one step is enlarged after all: the alternative is an empty image.
+        return max(self._step, int(side + 0.5) // self._step * self._step)
+
+    def __repr__(self) -> str:
+        return f"Buckets.no_upscale({self._budget} pixels, step={self._step})"
+
+
+def _by_width(sizes: list[Size]) -> Buckets:
+    table = Buckets(sizes)
+    table._set(sizes, "width/height")
+    return table
+
+
+def _size(size: Any) -> Size:
+    try:
+        height, width = size
+    except (TypeError, ValueError):
+        raise ArgumentError(f"A size is (height, width), not {size!r}") from None
+    # PixArt and LongCat write their sides as floats.
+    sides = [int(s) if isinstance(s, float) and s.is_integer() else s for s in (height, width)]
+    return whole(f"The height in {size!r}", sides[0]), whole(f"The width in {size!r}", sides[1])
+
+
+def _resolution(resolution: Any) -> Size:
+    return _size(resolution if isinstance(resolution, Iterable) else (resolution, resolution))
+
+
+def _ratio_key(key: Any) -> float:
+    try:
+        return number("A ratio", float(key))
+    except (TypeError, ValueError):
+        raise ArgumentError(f"A table's keys are ratios, height / width, not {key!r}") from None

@@ -1,0 +1,110 @@
+"""`survey`: the distribution of sizes in a pipeline."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from pipeline.core.arguments import whole
+from pipeline.core.chain import Link, link_up, open_chain
+from pipeline.core.errors import ArgumentError, BrokenSample, DataError
+from pipeline.core.sample import Sample, Size, address_of, as_sample
+from pipeline.core.seeds import digest
+from pipeline.core.stage import Context
+from pipeline.formats.text import check_version, parse_json, whole_text
+from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource, as_group, unsized
+from pipeline.stages.sources.walk import WalkStage
+from pipeline.storage.access import read_document, write_file
+from pipeline.storage.location import Location
+
+_MARKER, _VERSION = "wds_pipeline_survey", 1
+_SAMPLES_PER_SHARD = 32
+_FILTERING_NOTHING = {"split", "read_tars", "read_addresses", "shuffle", "fetch"}
+
+
+class Survey:
+    """What `survey` found. A large job can save one, and load it on every rank."""
+
+    def __init__(
+        self, counts: Mapping[tuple[Hashable, Size], int], is_grouped: bool, is_whole: bool
+    ) -> None:
+        self._counts = dict(sorted(counts.items(), key=repr))
+        self._is_grouped = is_grouped
+        self._is_whole = is_whole  # it counts every sample of the dataset once
+
+    def save(
+        self, url: str | os.PathLike[str], *, storage: Mapping[str, Any] | None = None
+    ) -> None:
+        rows = [[group, *size, count] for (group, size), count in self._counts.items()]
+        kind = {"grouped": self._is_grouped, "whole": self._is_whole}
+        try:
+            text = json.dumps({_MARKER: _VERSION, **kind, "counts": rows})
+        except TypeError as error:
+            raise ArgumentError(f"To save a survey, by= must give plain data: {error}") from None
+        write_file(Location.of_file(url, storage), text.encode())
+
+    @staticmethod
+    def load(url: str | os.PathLike[str], *, storage: Mapping[str, Any] | None = None) -> "Survey":
+        data, found = read_document(Location.of_file(url, storage))
+        document = parse_json(whole_text(data, found.name), found.name)
+        check_version(document, _MARKER, _VERSION, found.name)
+        try:
+            counts = {
+                (as_group(group), (whole("height", height), whole("width", width))): whole(
+                    "count", n
+                )
+                for group, height, width, n in document["counts"]
+            }
+            return Survey(counts, bool(document["grouped"]), bool(document["whole"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise DataError(f"{found.name} is a damaged survey: {error!r}") from None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Survey) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        identity = digest(self._counts, self._is_whole)[:8]
+        return f"Survey({sum(self._counts.values())} samples, {identity})"
+
+
+def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping = None) -> Survey:
+    """The sizes of `n` samples from many shards of a pipeline, its filters and weights included.
+
+    It reads as if it were the only reader, so every rank gets the same result, and it uses up no
+    epoch. `size` and `by` are `bucket`'s. Our own index answers at once if nothing is filtered.
+    """
+    links, measure = link_up(samples), Measure(size, by)
+    if measure == Measure() and (sizes := _sizes_in_index(links)):
+        return Survey({(None, size): count for size, count in sizes.items()}, False, is_whole=True)
+    context = Context(survey_width=min(256, max(4, whole("n", n) // _SAMPLES_PER_SHARD)))
+    counts: Counter[tuple[Hashable, Size]] = Counter()
+    last: Sample | None = None
+    with closing(iter(open_chain(links, context))) as items:  # type: ignore[type-var]
+        for item in islice(items, n):
+            last = as_sample(item, "survey()")
+            try:
+                if found := measure.size_of(last):
+                    counts[measure.group_of(last), found] += 1
+            except BrokenSample:
+                continue  # bucket() will drop it, and say so
+        is_whole = bool(address_of(last)) and next(items, None) is None
+    if not counts:
+        raise (
+            DataError("survey() found no samples. Check the filters.")
+            if last is None
+            else unsized(last)
+        )
+    return Survey(counts, by is not None, is_whole)
+
+
+def _sizes_in_index(links: list[Link]) -> Counter[Size] | None:
+    source = links[0].stage
+    if isinstance(source, WalkStage) and all(link.kind in _FILTERING_NOTHING for link in links[1:]):
+        return source.root.sizes
+    return None

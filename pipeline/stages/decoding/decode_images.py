@@ -1,0 +1,190 @@
+"""The `decode_images` stage."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+
+from pipeline.core.arguments import one_of, whole
+from pipeline.core.errors import ArgumentError, BrokenSample, DataError
+from pipeline.core.limits import PIXELS
+from pipeline.core.sample import BUCKET, Sample, Size, as_sample, label, sample_seed
+from pipeline.core.stage import Context, Stage, Stream
+from pipeline.formats.crop import cropped_share
+from pipeline.formats.image import Colour, Decoded, decode
+from pipeline.formats.image_header import image_fields
+from pipeline.formats.kinds import IMAGE_EXTENSIONS, field_extension
+from pipeline.formats.sizes import size_in
+from pipeline.stages.converting import Converting
+from pipeline.stages.decoding.missing_images import MissingImages, lack_of_image
+
+_GEOMETRY = ("original_size", "crop_top_left", "crop_box")
+
+
+class decode_images(Stage):
+    """Replaces each sample's encoded image by `image`: uint8 CHW, upright RGB, bucket-sized.
+
+    It goes after `bucket`. The image is scaled to cover the bucket and cropped at the "center" or
+    at "random". It adds `original_size`, `crop_top_left` and `crop_box`. Transparency is laid over
+    `background`. `scaled_decode=False` always decodes JPEGs in full. For a broken image a
+    batch-mate stands in, with `__filler__` set.
+    """
+
+    kind = "decode_images"
+
+    def __init__(
+        self,
+        crop: str = "center",
+        field: str | None = None,
+        *,
+        seed: int = 0,
+        background: Colour = (255, 255, 255),
+        scaled_decode: bool = True,
+    ) -> None:
+        super().__init__()
+        self.crop, self.field = one_of("crop", crop, ("center", "random")), field
+        self.seed, self.scaled_decode = whole("seed", seed, minimum=None), bool(scaled_decode)
+        is_triple = isinstance(background, (tuple, list)) and len(background) == 3
+        if not is_triple or any(whole("background", level, 0) > 255 for level in background):
+            raise ArgumentError(f"background is (red, green, blue), 0 to 255, not {background!r}")
+        self.background: Colour = (background[0], background[1], background[2])
+
+    def describe(self) -> dict[str, Any]:
+        return {"crop": self.crop, "field": self.field, "seed": self.seed}
+
+    def open(self, upstream: Stream, context: Context) -> Stream:
+        return upstream if context.survey_width else _Decoding(self, upstream, context)
+
+
+class _Decoding(Converting):
+    def __init__(self, stage: decode_images, upstream: Stream, context: Context) -> None:
+        super().__init__(upstream, context)
+        self._stage = stage
+        self._missing = MissingImages(stage.field)
+        self._has_warned = False
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self.upstream:
+            is_batch = isinstance(item, list)
+            samples = [as_sample(s, "decode_images()") for s in (item if is_batch else [item])]
+            self._missing.check(samples, [bool(self._field_of(s)) for s in samples], is_batch)
+            if (converted := self.convert_item(item, self._convert_and_count)) is not None:
+                yield converted
+
+    def _convert_and_count(self, sample: Sample) -> Sample:
+        """Only now is the true size known: `bucket` may have gone by a stated one, or by none."""
+        decoded = self.convert(sample)
+        if (bucket := _size_of(sample)) is None:
+            return decoded
+        size = decoded["original_size"]
+        self.counts["decoded"] += 1
+        self.counts["decoded_crop"] += cropped_share(size, bucket)
+        with suppress(BrokenSample):
+            if (stated := size_in(sample)) and stated != size:
+                self._note_wrong_size(sample, stated, size)
+        return decoded
+
+    def _note_wrong_size(self, sample: Sample, stated: Size, size: Size) -> None:
+        self.counts["wrong_size"] += 1
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The height and width of {label(sample)} are given as {stated}, but its image is "
+                f"{size}. A bucket that is chosen by a wrong size crops more. Check the order of "
+                "fields=, or index the data again. stats() counts such samples as wrong_size.",
+                stacklevel=1,
+            )
+
+    def convert(self, sample: Sample) -> Sample:
+        stage, field, place = self._stage, self._field_of(sample), 0.5
+        if field is None:
+            raise BrokenSample(lack_of_image(sample, stage.field))
+        _check_names_are_free(sample, field)
+        if stage.crop == "random":
+            place = sample_seed(sample, stage.seed, "crop", self.context.epoch) / 2**64
+        decoded = decode(
+            sample[field], _size_of(sample), place, stage.background, stage.scaled_decode
+        )
+        return _with_image(sample, [field], decoded)
+
+    def _field_of(self, sample: Sample) -> str | None:
+        """Where the encoded image is, or None if the sample lacks one."""
+        wanted = self._stage.field
+        found = image_fields(sample) if wanted is None else [wanted] * (wanted in sample)
+        if len(found) > 1:
+            raise DataError(f"{label(sample)} has several images, {found}. Choose one with field=.")
+        if found and isinstance(sample[found[0]], bytes):
+            return found[0]
+        if not self.has_payload or (found and isinstance(sample[found[0]], str)):
+            raise ArgumentError(
+                f"decode_images() needs encoded bytes, and {label(sample)} has none. Put fetch() "
+                "before it, and name the field that fetch() fills, or none."
+            )
+        if early := found or (_decoded_fields(sample) if wanted is None else []):
+            raise ArgumentError(
+                f"decode_images() needs encoded bytes, but the {early[0]} of {label(sample)} is "
+                f"a {type(sample[early[0]]).__name__} already. Remove the stage that decodes it "
+                "earlier, such as wds.decode()."
+            )
+        return None
+
+    def blank(self, sample: Sample) -> Sample:
+        height, width = size = _size_of(sample) or (64, 64)
+        image = torch.tensor(self._stage.background, dtype=torch.uint8).repeat(height, width, 1)
+        encoded = image_fields(sample) if self._stage.field is None else [self._stage.field]
+        return _with_image(
+            sample, encoded, Decoded(image.permute(2, 0, 1), size, (0, 0, width, height))
+        )
+
+
+def _decoded_fields(sample: Sample) -> list[str]:
+    return [
+        name
+        for name, value in sample.items()
+        if isinstance(value, Image)
+        or (
+            isinstance(value, (torch.Tensor, np.ndarray))
+            and (name == "image" or field_extension(name) in IMAGE_EXTENSIONS)
+        )
+    ]
+
+
+def _check_names_are_free(sample: Sample, field: str) -> None:
+    # Text in `image` is the path that fetch() has followed, and the picture takes its place.
+    taken = ["image"] * (field != "image" and not isinstance(sample.get("image"), str | None))
+    geometry = [name for name in _GEOMETRY if name in sample]
+    # These describe `image`. Once that has been renamed, they go on to describe the next.
+    if 0 < len(geometry) < len(_GEOMETRY) and not any(map(torch.is_tensor, sample.values())):
+        taken += geometry
+    if taken:
+        raise ArgumentError(
+            f"decode_images() would overwrite the {taken[0]} of {label(sample)}. Rename that field "
+            "before it, with wds.rename(), or with map_samples() inside batches."
+        )
+
+
+def _size_of(sample: Sample) -> Size | None:
+    bucket = sample.get(BUCKET)
+    if bucket is None or isinstance(bucket, str):
+        return None
+    if (pixels := bucket[0] * bucket[1]) > PIXELS.value:
+        PIXELS.check(pixels, f"The pixels of {bucket}, the bucket of {label(sample)}")
+    return bucket[0], bucket[1]
+
+
+def _with_image(sample: Sample, replaced: list[str], decoded: Decoded) -> Sample:
+    image, original_size, (left, top, right, bottom) = decoded
+    _, height, width = image.shape
+    return {name: value for name, value in sample.items() if name not in replaced} | {
+        "image": image,
+        "original_size": original_size,
+        "crop_top_left": (
+            round(top * height / (bottom - top)),
+            round(left * width / (right - left)),
+        ),
+        "crop_box": decoded.box,
+    }

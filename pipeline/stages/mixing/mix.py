@@ -1,0 +1,84 @@
+"""The `mix` stage."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.core.arguments import known_names, one_of, optional_whole, whole
+from pipeline.core.chain import link_up, source_path, stages_of
+from pipeline.core.errors import ArgumentError
+from pipeline.core.stage import Context, Stage, Stream
+from pipeline.stages.mixing.mixer import Mixer
+from pipeline.stages.mixing.plan import STRATEGIES, Plan
+from pipeline.stages.mixing.weights import Weight, WeightCurves
+
+
+class mix(Stage):
+    """A first stage that draws from named pipelines, and sets `__source__`.
+
+        wp.mix({"photos": photos, "art": art}, {"photos": 3, "art": 1})
+
+    A weight is a share of what is yielded, be that samples or batches: a number, or a list of
+    (clock, weight) points. All ranks take the same source at each step, unless `strategy` is
+    "staggered" or "pinned", or `agree=n` limits that to groups of n ranks. When a source ends,
+    `on_end` says whether to "continue" without it, "stop", or "restart" it.
+    """
+
+    kind = "mix"
+    is_source = True
+
+    def __init__(
+        self,
+        sources: Mapping[str, Any],
+        weights: Mapping[str, Weight] | None = None,
+        strategy: str = "weighted",
+        seed: int = 0,
+        *,
+        on_end: str = "continue",
+        agree: int | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(sources, Mapping) or not sources:
+            raise ArgumentError("mix() takes a dict of one or more {name: pipeline}")
+        for name, source in sources.items():
+            if not isinstance(name, str) or not name:
+                raise ArgumentError(f"A source's name must be text, not {name!r}")
+            stages_of(source)
+        weights = dict.fromkeys(sources, 1) if weights is None else weights
+        if not isinstance(weights, Mapping):
+            raise ArgumentError(f"weights must be a dict of {{name: share}}, not {weights!r}")
+        known_names("weights", weights, sources)
+        if missing := [name for name in sources if name not in weights]:
+            raise ArgumentError(
+                f"weights has no entry for {missing}. Give 0 to leave a source out."
+            )
+        self._sources = dict(sources)
+        self.plan = Plan(
+            WeightCurves({name: weights[name] for name in sources}),
+            one_of("strategy", strategy, STRATEGIES),
+            whole("seed", seed, minimum=None),
+            one_of("on_end", on_end, ("continue", "stop", "restart")),
+            optional_whole("agree", agree),
+        )
+        if strategy == "pinned" and not self.plan.curves.constant:
+            raise ArgumentError(
+                "strategy='pinned' keeps each rank's source, so it takes no schedule"
+            )
+
+    def branches(self) -> dict[str, tuple[Any, bool]]:
+        points = self.plan.curves.points
+        return {
+            name: (source, any(weight for _, weight in points[name]))
+            for name, source in self._sources.items()
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {"weights": [*map(list, self.plan.curves.points.items())]} | {
+            name: value for name, value in vars(self.plan).items() if name != "curves"
+        }
+
+    def open(self, upstream: None, context: Context) -> Stream:
+        branches = [
+            link_up(source, source_path(context.source, name), dormant=not has_weight)
+            for name, (source, has_weight) in self.branches().items()
+        ]
+        return Mixer(self.plan, branches, context)

@@ -1,0 +1,138 @@
+"""`scepter_mix`: scepter's multi-source root as a `mix`."""
+
+import os
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import webdataset as wds
+
+from pipeline.core.arguments import known_names, number
+from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.sample import Sample, Size
+from pipeline.formats.index import scepter_index
+from pipeline.formats.text import parse_json, whole_text
+from pipeline.stages.bucketing.bucket import bucket
+from pipeline.stages.bucketing.buckets import Buckets
+from pipeline.stages.mixing.mix import mix
+from pipeline.stages.reading.read_records import read_records
+from pipeline.stages.shuffle import shuffle
+from pipeline.stages.sources.tree import Listing
+from pipeline.stages.sources.walk import WalkStage
+from pipeline.stages.splitting.split import split
+from pipeline.storage.access import read_document
+from pipeline.storage.location import Location, scheme_of
+
+
+def scepter_mix(
+    url: str | os.PathLike[str],
+    batch_size: int,
+    *,
+    fields: Sequence[str],
+    delimiter: str | None = None,
+    quoting: bool | None = None,
+    header: bool | None = None,
+    select: Sequence[str] | None = None,
+    multipliers: Mapping[str, float] | None = None,
+    image_sizes: Mapping[str, Size] | None = None,
+    extra: Mapping[str, Any] | None = None,
+    source_extra: Mapping[str, Mapping[str, Any]] | None = None,
+    path_prefix: str = "",
+    prompt_prefix: str = "",
+    path_field: str = "img_path",
+    prompt_field: str = "prompt",
+    buffer: int = 10_000,
+    seed: int = 0,
+    storage: Mapping[str, Any] | None = None,
+) -> mix:
+    """An endless mix of a multi-source root's entries: batches of records, one entry per batch.
+
+        wp.scepter_mix("oss://bucket/root.json", 8, fields=["img_path", "prompt"])
+
+    `select`, `multipliers` and `source_extra` go by `data_name`. An entry's weight is its total
+    times its multiplier, and its bucket is its `image_size`, or `image_sizes[image_type]`. The
+    sources are already split and shuffled, through `buffer` records each.
+    """
+    data, root = read_document(Location.of_file(url, storage))
+    entries = _entries(parse_json(whole_text(data, root.name), root.name), root.name)
+    names = {entry["data_name"] for entry in entries.values()}
+    multipliers, source_extra = multipliers or {}, source_extra or {}
+    for argument, given in (
+        ("select", select),
+        ("multipliers", multipliers),
+        ("source_extra", source_extra),
+    ):
+        known_names(argument, given or (), names)
+    if select is not None and not select:
+        raise ArgumentError(f"select is empty. Choose among {sorted(names)}.")
+    for prefix, field in ((path_prefix, path_field), (prompt_prefix, prompt_field)):
+        if prefix and field not in fields:
+            raise ArgumentError(f"A prefix is for the field {field!r}, which {list(fields)} lacks")
+
+    sources, weights = {}, {}
+    for key, entry in entries.items():
+        name = entry["data_name"]
+        if select is not None and name not in select:
+            continue
+        size = entry.get("image_size") or (image_sizes or {}).get(entry.get("image_type", ""))
+        if size is None:
+            raise ArgumentError(
+                f"{key!r} in {root.name} has no image_size, and image_sizes= has none for its "
+                f"image_type {entry.get('image_type')!r}"
+            )
+        added = {**(extra or {}), **source_extra.get(name, {}), "data_name": name}
+        sources[key] = wds.DataPipeline(
+            _WalkEntry(entry, root, seed),
+            split(),
+            read_records(fields, delimiter, quoting=quoting, header=header),
+            wds.map(_Finish(added, path_field, path_prefix, prompt_field, prompt_prefix)),
+            shuffle(buffer, seed),
+            bucket(Buckets([size]), batch_size),
+        )
+        total = number(f"The total of {key!r}", entry.get("total"))
+        weights[key] = total * number(f"The multiplier of {name!r}", multipliers.get(name, 1))
+    return mix(sources, weights, seed=seed)
+
+
+def _entries(document: Any, url: str) -> dict[str, dict[str, Any]]:
+    entries = document.values() if isinstance(document, dict) else ()
+    if not entries or not all(
+        isinstance(e, dict) and isinstance(e.get("data_name"), str) for e in entries
+    ):
+        raise DataError(
+            f"{url} is not a multi-source root, whose entries each have a data_name. "
+            "A single-source root is read by walk_index()."
+        )
+    return dict(document)
+
+
+class _WalkEntry(WalkStage):
+    kind = "walk_index"
+
+    def __init__(self, entry: Mapping[str, Any], root: Location, seed: int) -> None:
+        super().__init__(shuffle=True, passes=None, seed=seed)
+        self._entry, self._location = entry, root
+
+    def read_root(self) -> Listing:
+        location = self._location
+        return Listing(scepter_index(self._entry, location.name), location, location.storage)
+
+
+@dataclass(frozen=True)
+class _Finish:
+    added: Mapping[str, Any]
+    path_field: str
+    path_prefix: str
+    prompt_field: str
+    prompt_prefix: str
+
+    def __call__(self, record: Sample) -> Sample:
+        record = {**record, **self.added}
+        if self.path_prefix:
+            path, folder = record[self.path_field], self.path_prefix.rstrip("/") + "/"
+            if not scheme_of(path) and not path.startswith(folder):
+                record[self.path_field] = posixpath.join(folder, path)
+        if self.prompt_prefix:
+            record[self.prompt_field] = self.prompt_prefix + record[self.prompt_field]
+        return record

@@ -1,0 +1,84 @@
+"""Weights of a mix: from source sizes, and over time."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.arguments import known_names, number
+from pipeline.core.errors import ArgumentError
+from pipeline.stages.schedule import Shares
+
+Weight = float | Sequence[tuple[float, float]]
+
+
+def weights_by_size(
+    sizes: Mapping[str, float],
+    *,
+    multipliers: Mapping[str, float] | None = None,
+    temperature: float = 1.0,
+) -> dict[str, float]:
+    """Shares for `mix`, in proportion to size ** (1 / temperature) times the multiplier.
+
+    A temperature of 1 keeps the natural proportions, and `math.inf` makes the sources equal.
+    """
+    multipliers = multipliers or {}
+    known_names("multipliers", multipliers, sizes)
+    counts = [number(f"The size of {name!r}", size) for name, size in sizes.items()]
+    weights = {
+        name: weight * number(f"The multiplier of {name!r}", multipliers.get(name, 1))
+        for name, weight in zip(sizes, tempered(counts, temperature), strict=True)
+    }
+    total = math.fsum(weights.values())
+    if not total:
+        raise ArgumentError(f"The weights of {list(sizes)} are all zero")
+    return {name: weight / total for name, weight in weights.items()}
+
+
+def tempered(counts: Sequence[float], temperature: float) -> list[float]:
+    power = 1 / number("temperature", temperature, 1e-3, math.inf)
+    if power == 1:
+        return list(counts)
+    largest = max(counts, default=0)
+    # Rounded, because the last bit of a power may differ between machines that must agree.
+    return [float(f"{(count / largest) ** power:.10g}") if count else 0.0 for count in counts]
+
+
+class WeightCurves:
+    """Each source's weight as a piecewise-linear function of a clock, flat beyond its ends."""
+
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        self.points = {name: _points(name, weight) for name, weight in weights.items()}
+        self._times = sorted({time for points in self.points.values() for time, _ in points})
+        self._table = np.array(
+            [np.interp(self._times, *np.transpose(points)) for points in self.points.values()]
+        ).T.copy()
+        for time, row in zip(self._times, self._table, strict=True):
+            if not row.any():
+                when = f" at {time:g}" if len(self._times) > 1 else ""
+                raise ArgumentError(f"The weights of {list(weights)} are all zero{when}")
+        self.constant = bool((self._table == self._table[0]).all())
+
+    def at(self, clock: float) -> Shares:
+        after = bisect_right(self._times, clock)
+        before = max(after - 1, 0)
+        weights: Shares = self._table[before].copy()
+        if 0 < after < len(self._times):
+            part = (clock - self._times[before]) / (self._times[after] - self._times[before])
+            weights += (self._table[after] - weights) * part
+        return weights
+
+
+def _points(name: str, weight: Any) -> list[list[float]]:
+    what = f"The weight of {name!r}"
+    if not isinstance(weight, (list, tuple)):
+        return [[0.0, number(what, weight)]]
+    if not weight or not all(isinstance(p, (list, tuple)) and len(p) == 2 for p in weight):
+        raise ArgumentError(f"{what} must be a number or a list of (clock, weight) points")
+    points = [[number(f"A clock of {name!r}", time), number(what, value)] for time, value in weight]
+    times = [time for time, _ in points]
+    if times != sorted(set(times)):
+        raise ArgumentError(f"The clocks in the schedule of {name!r} must increase: {times}")
+    return points

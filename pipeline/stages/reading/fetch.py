@@ -1,0 +1,207 @@
+"""The `fetch` stage."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pipeline.core.arguments import one_of, whole
+from pipeline.core.errors import ArgumentError, BrokenSample, DataError, NotFound
+from pipeline.core.limits import MEMBER_BYTES, SAMPLE_BYTES
+from pipeline.core.sample import Sample, address_of, as_sample, field_names, label
+from pipeline.core.stage import Context, Report, Stage, Stream
+from pipeline.formats.kinds import extension_of
+from pipeline.formats.sidecar import checksum
+from pipeline.formats.tar import sample_at
+from pipeline.stages.converting import Converting
+from pipeline.stages.reading.read_addresses import stale_sidecar
+from pipeline.storage.access import load_object, load_range, open_file
+from pipeline.storage.content import Content
+from pipeline.storage.location import Location, Storage, scheme_of
+from pipeline.storage.transport import in_background
+
+
+class fetch(Stage):
+    """Loads the bytes for samples or batches, concurrently and in order.
+
+    After `read_addresses` it loads each sample's members. After `read_records`, `field` names the
+    path column, and the bytes go under the file's extension. A relative path starts from `prefix`,
+    or else from the list's folder. With `missing="replace"`, a batch-mate stands in for an object
+    that does not exist. `concurrency` and `max_bytes` cap what is in flight.
+    """
+
+    kind = "fetch"
+
+    def __init__(
+        self,
+        field: str | None = None,
+        *,
+        prefix: str | None = None,
+        missing: str = "error",
+        concurrency: int = 32,
+        max_bytes: int = 256 << 20,
+        storage: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.field, self.prefix = field, prefix and str(prefix).rstrip("/") + "/"
+        self.missing = one_of("missing", missing, ("error", "replace"))
+        self.concurrency, self.max_bytes = (
+            whole("concurrency", concurrency),
+            whole("max_bytes", max_bytes),
+        )
+        self.storage = None if storage is None else Storage.parse(storage)
+
+    def describe(self) -> dict[str, Any]:
+        return {"field": self.field}
+
+    def open(self, upstream: Stream, context: Context) -> Stream:
+        return _Fetching(self, upstream, context)
+
+
+class _Pending(NamedTuple):
+    item: Any
+    loads: dict[int, Future[bytes]]  # by the id of the sample
+    known_bytes: int
+    reports: list[Report]
+
+
+class _Fetching(Converting):
+    """Each item carries the reports of its moment, so that the state does not read ahead too."""
+
+    reason = "missing"
+
+    def __init__(self, stage: fetch, upstream: Stream, context: Context) -> None:
+        super().__init__(upstream, context)
+        self.has_payload = True
+        self._stage = stage
+        self._requests = asyncio.Semaphore(stage.concurrency)
+        self._largest = 0  # object so far, which stands for those whose size is not known
+        self._due: list[Report] = []
+        self._loads: dict[int, Future[bytes]] = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        for pending in self._in_order((item, self.upstream.reports()) for item in self.upstream):
+            self._due += pending.reports
+            if (item := self.convert_item(pending.item, self.convert)) is not None:
+                yield item
+        self._due += self.upstream.reports()
+
+    def report_inputs(self, reports: list[Report]) -> None:
+        reports += self._due
+        self._due = []
+
+    def revive(self, addresses: Sequence[Any]) -> list[Sample | None]:
+        revived = self.upstream.revive(addresses)
+        places = [at for at, sample in enumerate(revived) if sample is not None]
+        loaded = self._in_order(iter([(revived[at], []) for at in places]))
+        for at, pending in zip(places, loaded, strict=True):
+            revived[at] = None
+            with suppress(BrokenSample):
+                revived[at] = self.convert(pending.item)
+        return revived
+
+    def _in_order(self, items: Iterator[tuple[Any, list[Report]]]) -> Iterator[_Pending]:
+        """Each item with its loads under way, and as many after it as the caps allow."""
+        window: deque[_Pending] = deque()
+        try:
+            while True:
+                while self._has_room(window) and (coming := next(items, None)):
+                    window.append(self._begin(*coming))
+                if not window:
+                    return
+                self._loads = window[0].loads
+                yield window[0]
+                window.popleft()
+        finally:
+            for pending in window:
+                for load in pending.loads.values():
+                    load.cancel()
+
+    def _has_room(self, window: deque[_Pending]) -> bool:
+        if not window:
+            return True
+        stage, loads = self._stage, sum(len(pending.loads) for pending in window)
+        if stage.field is None:
+            expected = sum(pending.known_bytes for pending in window)
+        else:
+            expected = loads * (self._largest or stage.max_bytes)
+        # Twice the requests, so that they go on while the oldest item is waited for and used.
+        return loads < 2 * stage.concurrency and expected * (1 + 1 / len(window)) <= stage.max_bytes
+
+    def _begin(self, item: Any, reports: list[Report]) -> _Pending:
+        samples = [as_sample(s, "fetch()") for s in (item if isinstance(item, list) else [item])]
+        loads = {id(sample): in_background(self._load(sample)) for sample in samples}
+        known = sum(address[2] for address in map(address_of, samples) if address)
+        return _Pending(item, loads, known, reports)
+
+    async def _load(self, sample: Sample) -> bytes:
+        async with self._requests:
+            if self._stage.field is not None:
+                return await load_object(self._object_of(sample), MEMBER_BYTES)
+            address = address_of(sample)
+            if not address or address[0].indexed is None:
+                raise ArgumentError(
+                    f"fetch() cannot tell where the bytes of {label(sample)} are. It follows "
+                    f"read_addresses(), or takes the path's column as field=: {field_names(sample)}"
+                )
+            visit, offset, length, _ = address
+            SAMPLE_BYTES.check(length, f"The bytes of {label(sample)}")
+            return await load_range(visit.location, visit.size, visit.indexed.tag, offset, length)
+
+    def _object_of(self, sample: Sample) -> Location:
+        stage, address = self._stage, address_of(sample)
+        path = sample.get(stage.field or "")
+        if not isinstance(path, str) or not path:
+            raise DataError(
+                f"{label(sample)} has no path in {stage.field!r}, only {field_names(sample)}"
+            )
+        holder = (address and address[0].location) or Location("list")
+        location: Location = holder.resolve(path)
+        if stage.prefix and not scheme_of(path):
+            location = Location(stage.prefix, holder.storage, location.listed_in).resolve(path)
+        return location if stage.storage is None else replace(location, storage=stage.storage)
+
+    def convert(self, sample: Sample) -> Sample:
+        try:
+            data = self._loads[id(sample)].result()
+        except NotFound as error:
+            if self._stage.missing == "replace":
+                raise BrokenSample(str(error)) from None
+            raise NotFound(
+                f"{error}. To go on without it, pass fetch(missing='replace')."
+            ) from None
+        if self._stage.field is None:
+            return _with_members(sample, data)
+        self._largest = max(self._largest, len(data))
+        name = extension_of(self._object_of(sample).name) or "bin"
+        if name in sample and name != self._stage.field:
+            raise ArgumentError(
+                f"fetch({self._stage.field!r}) would overwrite the {name} of {label(sample)}. "
+                "Rename that field before it, with wds.rename(), or with map_samples() inside "
+                "batches."
+            )
+        return sample | {name: data}
+
+
+def _with_members(sample: Sample, data: bytes) -> Sample:
+    """A field that the user has set wins over the member, as it would after `read_tars`."""
+    visit, _, _, index = address = address_of(sample)
+    url = visit.location.name
+
+    def read_link(target: str, before: int) -> bytes:
+        return Content(open_file(visit.location)).hard_links()(target, before)
+
+    try:
+        found = sample_at(data, url, address, read_link)
+    except DataError as error:
+        raise stale_sidecar(url, str(error).rstrip(".")) from None
+    if checksum(found) != visit.indexed.checksums[index]:
+        raise stale_sidecar(url, f"{sample['__key__']!r} has other bytes")
+    return sample | {
+        name: found[name]
+        for name in ("__key__", *field_names(found))
+        if name not in sample or visit.indexed.gave(index, name, sample[name])
+    }

@@ -1,0 +1,1 @@
+"""First stages: a tree of lists, and passes over its leaves."""

@@ -1,0 +1,49 @@
+"""The `shards` stage."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.formats.index import Entry, Index
+from pipeline.stages.sources.tree import Listing
+from pipeline.stages.sources.walk import WalkStage
+from pipeline.storage.listing import Urls, expand, patterns_in
+from pipeline.storage.location import Storage, redacted
+
+
+class shards(WalkStage):
+    """A first stage that yields each shard once per pass, in the same order on every reader.
+
+        wp.shards("s3://bucket/train/{00000..09999}.tar", seed=0)
+
+    `urls` is a path, URL, brace pattern, glob, folder, `a::b`, or a list of them. `passes=None` is
+    endless. With `shuffle`, every pass of every epoch has its own order. `storage` holds fsspec
+    options, and reaches the stages that read these shards.
+    """
+
+    kind = "shards"
+
+    def __init__(
+        self,
+        urls: Urls,
+        shuffle: bool = True,
+        passes: int | None = None,
+        seed: int = 0,
+        *,
+        storage: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(shuffle, passes, seed)
+        self._patterns = patterns_in(urls)
+        self._storage = Storage.parse(storage)
+
+    def read_root(self) -> Listing:
+        entries = [Entry(url, 0) for url in expand(self._patterns, self._storage)]
+        return Listing(Index(entries), None, self._storage)
+
+    def obstacle(self) -> str | None:
+        if any(pattern.startswith("pipe:") for pattern in self._patterns):
+            return "has a pipe: URL, which cannot be read from the middle. Give the URL itself."
+        return None
+
+    def __repr__(self) -> str:
+        more = f" and {len(self._patterns) - 1} more" if len(self._patterns) > 1 else ""
+        return f"shards({redacted(self._patterns[0])!r}{more})"

@@ -1,0 +1,1 @@
+"""Giving each reader its share, early or late."""

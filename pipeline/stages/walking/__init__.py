@@ -1,1 +1,0 @@
-"""What `shards` and `walk_index` share: a tree of lists, and passes over its leaves."""
