@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline as wp
-from pipeline.core.sample import Visit
+from pipeline.core.sample import ShardPass
 from pipeline.formats.tar import sample_at, scan
 from pipeline.storage.content import _StreamWindow
 from tests.support.data import in_order, keys, members, members_of, take, tar_bytes, write_shards
@@ -80,7 +80,7 @@ def test_the_parser_agrees_with_tarfile_however_the_bytes_arrive(samples, format
         for field, value in sample.items():
             listed.append((header := tarfile.TarInfo(f"{key}.{field}"), value))
             header.mtime = 1.5 + len(value) if timed else 0  # a fraction brings a pax header
-    data, visit = tar_bytes(listed, format), Visit("", (), 0)
+    data, visit = tar_bytes(listed, format), ShardPass("", (), 0)
 
     def scanned(offset=0, first=0):
         chunks = (data[at : at + chunk] for at in range(offset, len(data), chunk))

@@ -16,7 +16,7 @@ from pipeline.core.errors import StateError, log
 from pipeline.core.stage import Context
 from pipeline.stages.mixing.mix import mix
 from pipeline.stages.sources.walk import WalkStage
-from pipeline.stages.splitting.assigner import Dealer
+from pipeline.stages.splitting.assigner import ShardAssigner
 
 # Ranks with unequal shares drift apart for good. To make up for all of that would train on the
 # slowest rank's shards alone for a long time.
@@ -58,42 +58,42 @@ class EarlySplit:
     def links_before(self) -> Iterator[Link]:
         return all_links(self.before)
 
-    def _dealers(self, olds: list[ReaderState | None]) -> dict[int, Dealer]:
+    def _assigners(self, olds: list[ReaderState | None]) -> dict[int, ShardAssigner]:
         """Of the readers that are in the epoch, the slowest first."""
-        dealers = {
-            seat: Dealer(**{**self._saved_dealer(old), "readers": len(olds)})
-            for seat, old in enumerate(olds)
+        assigners = {
+            slot: ShardAssigner(**{**self._saved_dealer(old), "readers": len(olds)})
+            for slot, old in enumerate(olds)
             if old is not None
         }
-        return dict(sorted(dealers.items(), key=lambda entry: entry[1].seen))
+        return dict(sorted(assigners.items(), key=lambda entry: entry[1].seen))
 
     def _saved_dealer(self, old: ReaderState) -> dict[str, Any]:
         return old[self.name].cursor.get("dealer", {}) if self.name in old else {}
 
     def furthest(self, olds: list[ReaderState | None]) -> ReaderState:
-        *_, seat = self._dealers(olds)
-        return olds[seat] or {}
+        *_, slot = self._assigners(olds)
+        return olds[slot] or {}
 
     def not_yet_dealt(
         self, olds: list[ReaderState | None], epoch: int, to_its_end: bool
     ) -> Iterator[Any]:
         """The addresses due to slower readers: up to the furthest one, or to the epoch's end."""
-        dealers = self._dealers(olds)
-        seen = {seat: dealer.seen for seat, dealer in dealers.items()}
-        slowest, dealer = next(iter(dealers.items()))
-        behind = None if to_its_end and self._has_an_end() else max(seen.values()) - dealer.seen
+        assigners = self._assigners(olds)
+        seen = {slot: assigner.seen for slot, assigner in assigners.items()}
+        slowest, assigner = next(iter(assigners.items()))
+        behind = None if to_its_end and self._has_an_end() else max(seen.values()) - assigner.seen
         if behind == 0:
             return
         context = Context(epoch=epoch, saved=olds[slowest] or {}, endless=self.is_restarted)
         items: Iterator[Any] = islice(open_chain(self.before, context), behind)
-        dealer.pieces = max(other.pieces for other in dealers.values())
-        if not dealer.pieces and (first := next(items, None)) is not None:
-            items = chain(dealer.count_pieces(first, items), items)
+        assigner.pieces = max(other.pieces for other in assigners.values())
+        if not assigner.pieces and (first := next(items, None)) is not None:
+            items = chain(assigner.count_slices(first, items), items)
         for item in items:
-            for seat, address in dealer.deal(item):
+            for slot, address in assigner.deal(item):
                 if not address:
                     raise StateError(f"{self.name} deals items without an address, such as batches")
-                if seat in seen and dealer.seen > seen[seat]:
+                if slot in seen and assigner.seen > seen[slot]:
                     yield address
 
     def _has_an_end(self) -> bool:

@@ -13,17 +13,17 @@ from pipeline.core.backlog import SHELF
 from pipeline.core.chain import Link, all_links, routes
 from pipeline.core.errors import StateError, log
 from pipeline.core.position import Position
-from pipeline.core.sample import Piece
+from pipeline.core.sample import ShardSlice
 from pipeline.core.stage import Saved
 from pipeline.stages.mixing.mix import mix
 from pipeline.stages.reading.interleave import Reader
-from pipeline.stages.splitting.assigner import seat_of
+from pipeline.stages.splitting.assigner import slot_of
 from pipeline.stages.splitting.split import split
 
 _NOTHING = Saved({}, {})
 
 
-class Redealer:
+class Resharder:
     """Work that loses its place goes back to a split or a reader, and through the chain again."""
 
     def __init__(self, links: list[Link], then: Fingerprint, now: Fingerprint) -> None:
@@ -76,7 +76,7 @@ class Redealer:
             raise StateError(f"{name} cannot change its by= in mid-run")
         return link.dormant or link.kind not in ("shuffle", "bucket") or not has_changed
 
-    def redeal(self, checkpoints: Sequence[Checkpoint], position: Position) -> list[ReaderState]:
+    def reshard(self, checkpoints: Sequence[Checkpoint], position: Position) -> list[ReaderState]:
         """This rank's readers in the latest epoch, from all readers of the old layout.
 
         What slower ranks have left of earlier epochs comes first.
@@ -95,14 +95,14 @@ class Redealer:
         ]
         if orphans := sum(work.orphans for work in works):
             log.warning("Left out %d held samples, whose sources are gone", orphans)
-        seats = [seat_of(replace(position, worker=w), "rank") for w in range(position.workers)]
-        readers = [dict(shared) for _ in seats]
+        slots = [slot_of(replace(position, worker=w), "rank") for w in range(position.workers)]
+        readers = [dict(shared) for _ in slots]
         shelved = (entry for work in works for entry in work.items())
         for offset, ((name, shelf), addresses) in enumerate(shelved):
             addresses = _in_reading_order(addresses)
-            for reader, seat in zip(readers, seats, strict=True):
+            for reader, slot in zip(readers, slots, strict=True):
                 cursor, shelves = reader.get(name, _NOTHING)
-                ours = _part(addresses, (seat.reader + offset) % seat.readers, seat.readers)
+                ours = _part(addresses, (slot.reader + offset) % slot.readers, slot.readers)
                 reader[name] = Saved(cursor, {**shelves, shelf: ours + shelves.get(shelf, [])})
         return readers
 
@@ -146,22 +146,22 @@ class Redealer:
             if shelf == "reservoir":  # those have been delivered
                 continue
             for address in addresses:
-                is_piece = isinstance(address, Piece)
-                if target := self._home(holder, address[0].source, is_piece):
+                is_slice = isinstance(address, ShardSlice)
+                if target := self._home(holder, address[0].source, is_slice):
                     work[target].append(address)
                 else:
-                    work.orphans += not is_piece
+                    work.orphans += not is_slice
 
-    def _home(self, holder: str, source: str, is_piece: bool) -> tuple[str, str] | None:
+    def _home(self, holder: str, source: str, is_slice: bool) -> tuple[str, str] | None:
         """The shelf from which a source's shard or sample can enter the chain again."""
         route = self._routes.get(source, [])
         reader = next((at for at, link in enumerate(route) if isinstance(link.stage, Reader)), None)
         divider = next((at for at, link in enumerate(route) if link.kind == "split"), None)
-        if is_piece and divider is not None and (reader is None or holder == route[divider].name):
+        if is_slice and divider is not None and (reader is None or holder == route[divider].name):
             return route[divider].name, SHELF
         if reader is None:
             return None
-        if is_piece:
+        if is_slice:
             return route[reader].name, "waiting"
         if divider is not None and divider > reader and self._follows(holder, route[divider].name):
             return route[divider].name, SHELF
@@ -186,6 +186,6 @@ def _in_reading_order(addresses: list[Any]) -> list[Any]:
 
 
 def _part(addresses: list[Any], number: int, parts: int) -> list[Any]:
-    if isinstance(addresses[0], Piece):
+    if isinstance(addresses[0], ShardSlice):
         return addresses[number::parts]
     return addresses[len(addresses) * number // parts : len(addresses) * (number + 1) // parts]

@@ -7,13 +7,13 @@ from itertools import filterfalse, islice
 from typing import Any
 
 from pipeline.checkpoint.fingerprint import Fingerprint, differences, with_new_surveys
-from pipeline.checkpoint.resharding import Redealer
+from pipeline.checkpoint.resharding import Resharder
 from pipeline.checkpoint.stored import Checkpoint
-from pipeline.checkpoint.tracking import Ledger, ReaderState
+from pipeline.checkpoint.tracking import RankState, ReaderState
 from pipeline.core.chain import Link, all_links
 from pipeline.core.errors import StateError, log
 from pipeline.core.position import Position
-from pipeline.core.sample import Piece, Visit
+from pipeline.core.sample import ShardPass, ShardSlice
 from pipeline.core.stage import Saved
 from pipeline.stages.sources.walk import LENIENT
 
@@ -57,23 +57,23 @@ def resume(
     if not strict:
         checkpoints = [replace(c, readers=[*map(_lenient, c.readers)]) for c in checkpoints]
 
-    redealer = Redealer(links, first.fingerprint, fingerprint)
+    resharder = Resharder(links, first.fingerprint, fingerprint)
     is_whole = len(present := {c.rank for c in checkpoints}) == len(checkpoints) == first.world_size
-    own = checkpoints[0] if is_late else _of_same_layout(checkpoints, position, redealer)
+    own = checkpoints[0] if is_late else _of_same_layout(checkpoints, position, resharder)
     if is_list and not is_late and not is_whole:
         missing = list(islice(filterfalse(present.__contains__, range(first.world_size)), 20))
         raise StateError(f"The list lacks the states of ranks {missing} of {first.world_size}")
     # With all states at hand, another shard list is dealt out afresh: that is the exact way.
-    if own and not (is_whole and not is_late and redealer.lists_changed()):
-        return redealer.adapt(own) if changes else own
+    if own and not (is_whole and not is_late and resharder.lists_changed()):
+        return resharder.adapt(own) if changes else own
     if not is_whole or (strict and not is_list):
         raise StateError(
             f"The state is of rank {first.rank} of {first.world_size} with {len(first.readers)} "
             f"reader(s), and this is rank {position.rank} of {position.world_size} with "
             f"{position.workers}. To resume on another layout, pass a list of all ranks' states."
         )
-    readers = redealer.redeal(checkpoints, position)
-    epoch, held = max(c.epoch for c in checkpoints), Ledger(readers, {}).held
+    readers = resharder.reshard(checkpoints, position)
+    epoch, held = max(c.epoch for c in checkpoints), RankState(readers, {}).held
     return replace(first, epoch=epoch, turn=0, counts={"read": held}, readers=readers)
 
 
@@ -84,11 +84,11 @@ def _check_one_run(checkpoints: Sequence[Checkpoint]) -> None:
 
 
 def _of_same_layout(
-    checkpoints: Sequence[Checkpoint], position: Position, redealer: Redealer
+    checkpoints: Sequence[Checkpoint], position: Position, resharder: Resharder
 ) -> Checkpoint | None:
     for c in checkpoints:
         layout = (c.rank, c.world_size, len(c.readers))
-        same_nodes = c.ranks_per_node == position.ranks_per_node or not redealer.tie_to_nodes()
+        same_nodes = c.ranks_per_node == position.ranks_per_node or not resharder.tie_to_nodes()
         if same_nodes and layout == (position.rank, position.world_size, position.workers):
             return c
     return None
@@ -98,12 +98,12 @@ def _lenient(reader: ReaderState) -> ReaderState:
     """Leniency is written into the state, so it lasts just as long as what it was meant for."""
 
     @cache
-    def untagged(visit: Visit) -> Visit:
-        return visit.replace(tag="")
+    def untagged(shard_pass: ShardPass) -> ShardPass:
+        return shard_pass.replace(tag="")
 
     def relaxed(address: Any) -> Any:
         fields = (untagged(address[0]), *address[1:])
-        return Piece._make(fields) if isinstance(address, Piece) else fields
+        return ShardSlice._make(fields) if isinstance(address, ShardSlice) else fields
 
     lenient = {}
     for name, (cursor, shelves) in reader.items():

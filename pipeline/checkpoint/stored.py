@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.core.errors import StateError
-from pipeline.core.sample import Piece, Visit
+from pipeline.core.sample import ShardPass, ShardSlice
 from pipeline.core.stage import Counts, Saved
 
 _MARKER, _VERSION = "wds_pipeline_state", 1
@@ -33,12 +33,12 @@ class Checkpoint:
 
 
 def encode(checkpoint: Checkpoint) -> dict[str, Any]:
-    visits: dict[Visit, int] = {}
+    shard_passes: dict[ShardPass, int] = {}
     readers = [
         {
             name: [
                 saved.cursor,
-                {s: _columns(name, held, visits) for s, held in saved.shelves.items()},
+                {s: _columns(name, held, shard_passes) for s, held in saved.shelves.items()},
             ]
             for name, saved in reader.items()
         }
@@ -48,7 +48,7 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
         **vars(checkpoint),
         "counts": list(checkpoint.counts.items()),
         "readers": readers,
-        "visits": list(zip(*(visit.stored() for visit in visits), strict=True)),
+        "visits": list(zip(*(shard_pass.stored() for shard_pass in shard_passes), strict=True)),
     }
     body = json.dumps(document, separators=(",", ":")).encode()
     if len(body) > _largest_body(packed := zlib.compress(body, 3)):
@@ -58,7 +58,7 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
     return {_MARKER: _VERSION, f"rank_{checkpoint.rank}": f"{_digest(text)}:{text}"}
 
 
-def _columns(name: str, addresses: Sequence[Any], visits: dict[Visit, int]) -> list[Any]:
+def _columns(name: str, addresses: Sequence[Any], shard_passes: dict[ShardPass, int]) -> list[Any]:
     if not all(addresses):
         raise StateError(
             f"{name} holds items without an address, so it cannot be saved. It must hold single "
@@ -67,9 +67,14 @@ def _columns(name: str, addresses: Sequence[Any], visits: dict[Visit, int]) -> l
     if not addresses:
         return []
     first, *others = zip(*addresses, strict=True)
-    by_identity = {id(visit): visit for visit in first}  # hashing each one would be slow
-    numbers = {key: visits.setdefault(visit, len(visits)) for key, visit in by_identity.items()}
-    return [[numbers[id(visit)] for visit in first], *others]
+    by_identity = {
+        id(shard_pass): shard_pass for shard_pass in first
+    }  # hashing each one would be slow
+    numbers = {
+        key: shard_passes.setdefault(shard_pass, len(shard_passes))
+        for key, shard_pass in by_identity.items()
+    }
+    return [[numbers[id(shard_pass)] for shard_pass in first], *others]
 
 
 def _largest_body(packed: bytes) -> int:
@@ -110,8 +115,9 @@ def _decoded(key: str, stored: Any) -> Checkpoint:
         if unpacker.unconsumed_tail:
             raise ValueError("it unpacks to far more than a state of its size can hold")
         document = json.loads(body)
-        visits = [
-            Visit(s, tuple(n), *rest) for s, n, *rest in zip(*document.pop("visits"), strict=True)
+        shard_passes = [
+            ShardPass(s, tuple(n), *rest)
+            for s, n, *rest in zip(*document.pop("visits"), strict=True)
         ]
         checkpoint = Checkpoint(**document)
         if not _is_sound(checkpoint):
@@ -119,7 +125,9 @@ def _decoded(key: str, stored: Any) -> Checkpoint:
         counts = {tuple(k) if isinstance(k, list) else k: n for k, n in document["counts"]}
         readers = [
             {
-                name: Saved(cursor, {s: _addresses(held, visits) for s, held in shelves.items()})
+                name: Saved(
+                    cursor, {s: _addresses(held, shard_passes) for s, held in shelves.items()}
+                )
                 for name, (cursor, shelves) in reader.items()
             }
             for reader in document["readers"]
@@ -141,8 +149,8 @@ def _is_sound(checkpoint: Checkpoint) -> bool:
     )
 
 
-def _addresses(columns: list[list[int]], visits: list[Visit]) -> list[Any]:
+def _addresses(columns: list[list[int]], shard_passes: list[ShardPass]) -> list[Any]:
     if not columns:
         return []
-    rows = zip(map(visits.__getitem__, columns[0]), *columns[1:], strict=True)
-    return list(map(Piece._make, rows) if len(columns) == len(Piece._fields) else rows)
+    rows = zip(map(shard_passes.__getitem__, columns[0]), *columns[1:], strict=True)
+    return list(map(ShardSlice._make, rows) if len(columns) == len(ShardSlice._fields) else rows)

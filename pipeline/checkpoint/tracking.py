@@ -12,7 +12,7 @@ from pipeline.core.stage import Counts, Report, Saved
 ReaderState = dict[str, Saved]
 
 
-class Mirror:
+class WorkerState:
     """One reader's state, kept up to date from its reports."""
 
     def __init__(self, saved: Mapping[str, Saved]) -> None:
@@ -58,7 +58,7 @@ class _Change(NamedTuple):
     step: int
 
 
-class Ledger:
+class RankState:
     """All readers of one rank, in one epoch. Under the late split they share one state.
 
     A signal handler may ask for the state between any two instructions, and may raise there. So a
@@ -75,7 +75,7 @@ class Ledger:
         step: int = 0,
         turn: int = 0,
     ) -> None:
-        self.mirrors = [Mirror(saved) for saved in readers]
+        self.worker_states = [WorkerState(saved) for saved in readers]
         self.counts: Counts = dict(counts)
         self.epoch = epoch
         self.step = step  # within `steps=`
@@ -84,16 +84,16 @@ class Ledger:
         self._lock = RLock()  # for other threads; a handler runs in the thread that holds it
 
     @contextmanager
-    def up_to_date(self) -> Iterator["Ledger"]:
+    def up_to_date(self) -> Iterator["RankState"]:
         with self._lock:
             self._apply(self._latest)
             yield self
 
     def _apply(self, change: _Change) -> None:
         for worker, reports in change.reports:
-            mirror = self.mirrors[worker % len(self.mirrors)]
+            worker_state = self.worker_states[worker % len(self.worker_states)]
             for report in reports:
-                mirror.apply(report)
+                worker_state.apply(report)
         self.counts.update(change.counts)
         self.turn, self.step = change.turn, change.step
 
@@ -109,26 +109,30 @@ class Ledger:
                 for report in own:
                     for name, count in report.counts.items():
                         totals[name] = totals.get(name, before(name, 0)) + count
-            turn = (reports[-1][0] + 1) % len(self.mirrors) if reports else self.turn
+            turn = (reports[-1][0] + 1) % len(self.worker_states) if reports else self.turn
             self._latest = _Change(reports, totals, turn, step)
 
     @property
     def held(self) -> int:
-        return sum(c.get("held", 0) for mirror in self.mirrors for c in mirror.cursors.values())
+        return sum(
+            c.get("held", 0)
+            for worker_state in self.worker_states
+            for c in worker_state.cursors.values()
+        )
 
     def saved(self) -> list[ReaderState]:
-        return [mirror.saved() for mirror in self.mirrors]
+        return [worker_state.saved() for worker_state in self.worker_states]
 
     def in_epoch(
         self, epoch: int, reports: Sequence[tuple[int, list[Report]]] = (), uneven: int = 0
-    ) -> "Ledger":
+    ) -> "RankState":
         """Fresh readers and the same counts. What the old ones hold after `reports` is dropped."""
         with self.up_to_date():
-            cursors = [{n: Saved(c, {}) for n, c in m.cursors.items()} for m in self.mirrors]
-            ended = Ledger(cursors, self.counts)
+            cursors = [{n: Saved(c, {}) for n, c in m.cursors.items()} for m in self.worker_states]
+            ended = RankState(cursors, self.counts)
         ended.record(reports, {("dropped", "uneven"): uneven} if uneven else {}, 0)
         with ended.up_to_date():
             counts, reason = ended.counts, ("dropped", "epoch ended")
             if ended.held:
                 counts[reason] = counts.get(reason, 0) + ended.held
-        return Ledger([{}] * len(self.mirrors), counts, epoch=epoch, step=self.step)
+        return RankState([{}] * len(self.worker_states), counts, epoch=epoch, step=self.step)

@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.core.errors import ArgumentError
 
 
-def whole(name: str, value: Any, minimum: int | None = 1) -> int:
+def check_int(name: str, value: Any, minimum: int | None = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise ArgumentError(f"{name} must be a whole number, not {value!r}")
     if minimum is not None and int(value) < minimum:
@@ -16,8 +16,8 @@ def whole(name: str, value: Any, minimum: int | None = 1) -> int:
     return int(value)
 
 
-def optional_whole(name: str, value: Any, minimum: int = 1) -> int | None:
-    return None if value is None else whole(name, value, minimum)
+def check_optional_int(name: str, value: Any, minimum: int = 1) -> int | None:
+    return None if value is None else check_int(name, value, minimum)
 
 
 def number(name: str, value: Any, low: float = 0, high: float | None = None) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from pipeline.core.sample import Piece, address_of, count_samples
+from pipeline.core.sample import ShardSlice, address_of, count_samples
 from pipeline.core.stage import Saved, Stream
 
 SHELF = "backlog"
@@ -52,5 +52,5 @@ class Backlog:
             address = self._addresses.popleft()
             self._loaded.append(item)
             if item is None:
-                owner.counts["read"] += not isinstance(address, Piece)
+                owner.counts["read"] += not isinstance(address, ShardSlice)
                 owner.lose_on_resume(address)

@@ -6,10 +6,10 @@ from typing import Any
 
 from pipeline.core.errors import DataError, PipelineError, log
 from pipeline.core.limits import FAILURES_IN_A_ROW
-from pipeline.core.sample import Sample, Visit, address_of, field_names, label
+from pipeline.core.sample import Sample, ShardPass, address_of, field_names, label
 
 
-class Drought:
+class StarvationGuard:
     """Notices pass after pass going by while a stage lets nothing through.
 
     One dry pass proves nothing, because a reader gets other shards in the next.
@@ -17,7 +17,7 @@ class Drought:
 
     def __init__(self, complaint: str) -> None:
         self.complaint = complaint
-        self._since: Visit | None = None
+        self._since: ShardPass | None = None
         self.misses = 0  # the owner zeroes this whenever something gets through
         self._fields: list[str] = []  # of the first sample that was refused
 
@@ -27,13 +27,15 @@ class Drought:
         if address := address_of(item):
             self.miss_in(address[0])
 
-    def miss_in(self, visit: Visit) -> None:
+    def miss_in(self, shard_pass: ShardPass) -> None:
         if not self.misses or self._since is None:
-            self._since = visit
+            self._since = shard_pass
         self.misses += 1
-        passes = visit.pass_number - self._since.pass_number
-        if visit.source == self._since.source and passes >= (2 if self.misses > 50_000 else 200):
-            where = f" of source {visit.source!r}" if visit.source else ""
+        passes = shard_pass.pass_number - self._since.pass_number
+        if shard_pass.source == self._since.source and passes >= (
+            2 if self.misses > 50_000 else 200
+        ):
+            where = f" of source {shard_pass.source!r}" if shard_pass.source else ""
             raise DataError(f"Nothing came of {passes} passes{where} in a row: {self._why()}")
 
     def at_the_end(self) -> None:

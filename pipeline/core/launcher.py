@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 
-from pipeline.core.arguments import whole
+from pipeline.core.arguments import check_int
 from pipeline.core.errors import ArgumentError
 
 # The rank and the number of ranks, from Open MPI, MVAPICH, and the PMI of MPICH and Intel MPI.
@@ -19,7 +19,7 @@ _FIX = "Start the process group before iterating, or pass Loader(rank=, world_si
 def _variable(*names: str) -> int | None:
     for name in names:
         if text := os.environ.get(name):
-            return whole(f"${name}", int(text) if text.isdecimal() else text, minimum=0)
+            return check_int(f"${name}", int(text) if text.isdecimal() else text, minimum=0)
     return None
 
 

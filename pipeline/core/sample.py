@@ -16,7 +16,7 @@ REPEAT = "__repeat__"
 SOURCE = "__source__"
 
 
-class Visit:
+class ShardPass:
     """One shard in one pass. All its samples share this object, which is never changed.
 
     It is no dataclass, because Lightning takes those apart to look for tensors.
@@ -51,42 +51,42 @@ class Visit:
         """All that may leave the process. The location may hold credentials, so it does not."""
         return self.source, self.name, self.pass_number, self.size, self.tag
 
-    def replace(self, **changes: Any) -> "Visit":
+    def replace(self, **changes: Any) -> "ShardPass":
         fields = {name: getattr(self, name) for name in self.__slots__ if name != "uid"}
-        return Visit(**fields | changes)
+        return ShardPass(**fields | changes)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Visit) and self.stored() == other.stored()
+        return isinstance(other, ShardPass) and self.stored() == other.stored()
 
     def __hash__(self) -> int:
         return hash(self.stored())
 
     def __repr__(self) -> str:
-        return f"Visit{self.stored()}"
+        return f"ShardPass{self.stored()}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received_visit, self.stored()
+        return _received, self.stored()
 
-    def __deepcopy__(self, memo: Any) -> "Visit":
+    def __deepcopy__(self, memo: Any) -> "ShardPass":
         return self
 
 
 @lru_cache(maxsize=1 << 14)
-def _received_visit(*fields: Any) -> Visit:
-    return Visit(*fields)
+def _received(*fields: Any) -> ShardPass:
+    return ShardPass(*fields)
 
 
-# (visit, byte offset, byte length, index in the shard). A plain tuple, because one is made and
+# (shard pass, byte offset, byte length, index in the shard). A plain tuple, because one is made and
 # pickled for every sample and a named one costs five times as much.
-Address = tuple[Visit, int, int, int]
+Address = tuple[ShardPass, int, int, int]
 
 NO_ADDRESS: tuple[Any, ...] = ()
 
 
-class Piece(NamedTuple):
+class ShardSlice(NamedTuple):
     """A shard's address: the samples from `offset` on whose index is `phase` modulo `stride`."""
 
-    visit: Visit
+    shard_pass: ShardPass
     offset: int = 0
     first: int = 0  # the index of the sample at `offset`
     phase: int = 0
@@ -105,13 +105,13 @@ def address_of(item: Any) -> tuple[Any, ...]:
     return item.get(ADDRESS, NO_ADDRESS) if isinstance(item, dict) else NO_ADDRESS
 
 
-def piece_of(shard: Sample, source: str) -> Piece:
+def slice_of(shard: Sample, source: str) -> ShardSlice:
     """A shard's piece. Shards from stock sources come without, and stand for all of themselves."""
-    piece: Piece | None = shard.get(ADDRESS)
-    if piece is None:
+    shard_slice: ShardSlice | None = shard.get(ADDRESS)
+    if shard_slice is None:
         number = derive(str(shard["url"]))
-        piece = Piece(Visit(source, (f"{number:x}",), 0, number=number))
-    return piece
+        shard_slice = ShardSlice(ShardPass(source, (f"{number:x}",), 0, number=number))
+    return shard_slice
 
 
 def as_sample(item: Any, stage: str) -> Sample:
@@ -165,5 +165,5 @@ def sample_seed(sample: Sample, *parts: object) -> int:
     address = sample.get(ADDRESS)
     if not address:
         return derive(*parts, sample.get("__url__"), sample.get("__key__"), sample.get(REPEAT))
-    visit, _, _, index = address
-    return derive(*parts, visit.uid, visit.pass_number, index, sample.get(REPEAT))
+    shard_pass, _, _, index = address
+    return derive(*parts, shard_pass.uid, shard_pass.pass_number, index, sample.get(REPEAT))

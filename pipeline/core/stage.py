@@ -14,10 +14,10 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from pipeline.core.epochs import EpochCounter
 from pipeline.core.errors import ArgumentError, StateError, log
 from pipeline.core.position import Position, find_position
-from pipeline.core.sample import Piece, Sample, Visit, count_samples
+from pipeline.core.sample import Sample, ShardPass, ShardSlice, count_samples
 
 # So that DataLoader(batch_size=) can collate samples with their addresses, as torch documents it.
-default_collate_fn_map[Visit] = lambda visits, **_: list(visits)
+default_collate_fn_map[ShardPass] = lambda shard_passes, **_: list(shard_passes)
 
 # What changed on a shelf of addresses: slot to address, or to None once it is empty.
 Journal = dict[int, Any]
@@ -112,7 +112,7 @@ class Stream(ABC):
             yield stream
             stream = stream._upstream
 
-    def weigh(self, item: Any) -> int:
+    def num_samples(self, item: Any) -> int:
         """The number of samples in the item that was just yielded."""
         return count_samples(item)
 
@@ -165,7 +165,7 @@ class Stream(ABC):
                 f"{self.context.name} held data of {name} that the stages before it no longer "
                 "give. If the data or a filter has changed, load the state with strict=False."
             )
-        if isinstance(address, Piece):
+        if isinstance(address, ShardSlice):
             log.warning("%s is no longer listed, and is left out", name)
         else:
             self.drop("gone on resume")

@@ -7,8 +7,8 @@ import webdataset as wds
 
 from pipeline.core.arguments import function_name
 from pipeline.core.errors import ArgumentError
-from pipeline.core.guards import Drought, note_sample
-from pipeline.core.sample import ADDRESS, Piece, Sample, address_of, count_samples, is_shard
+from pipeline.core.guards import StarvationGuard, note_sample
+from pipeline.core.sample import ADDRESS, Sample, ShardSlice, address_of, count_samples, is_shard
 from pipeline.core.stage import Context, Stream
 
 # These look at one item at a time and keep nothing, so they can simply be applied again.
@@ -85,13 +85,13 @@ class _PerItem(_StockStream):
     _item: Any = None  # what the user's function is working on
 
     def __iter__(self) -> Iterator[Any]:
-        drought = Drought(f"{self.stage.kind} drops everything")
+        guard = StarvationGuard(f"{self.stage.kind} drops everything")
         has_yielded = bool(self.context.saved)  # before the resume
-        for item in self._outputs(self._feed(drought)):
+        for item in self._outputs(self._feed(guard)):
             self._unanswered, has_yielded = False, True
-            yield _keeping_piece(item, self._address)
+            yield _keeping_slice(item, self._address)
         if not has_yielded:
-            drought.at_the_end()
+            guard.at_the_end()
 
     def _outputs(self, items: Iterator[Any]) -> Iterator[Any]:
         try:
@@ -100,33 +100,33 @@ class _PerItem(_StockStream):
             note_sample(error, self.context.name, self._item)
             raise
 
-    def _feed(self, drought: Drought) -> Iterator[Any]:
+    def _feed(self, guard: StarvationGuard) -> Iterator[Any]:
         upstream = self.upstream
         for item in upstream:
-            self._weight, self._address = upstream.weigh(item), address_of(item)
+            self._weight, self._address = upstream.num_samples(item), address_of(item)
             self._unanswered, self._item = True, item
             yield item
             self._item = None
             if not self._unanswered:
-                drought.misses = 0
+                guard.misses = 0
                 continue
             if self._weight:
                 self.drop(self.stage.kind, self._weight)
-            drought.miss(item)
+            guard.miss(item)
 
-    def weigh(self, item: Any) -> int:
+    def num_samples(self, item: Any) -> int:
         return self._weight  # the item may be a tuple by now
 
     def revive(self, addresses: Sequence[Any]) -> list[Sample | None]:
         return [
-            item and _keeping_piece(next(self.stage.run(iter([item])), None), address)
+            item and _keeping_slice(next(self.stage.run(iter([item])), None), address)
             for item, address in zip(self.upstream.revive(addresses), addresses, strict=True)
         ]
 
 
-def _keeping_piece(item: Any, address: Any) -> Any:
+def _keeping_slice(item: Any, address: Any) -> Any:
     """A map that rewrites a shard's URL must not undo the split."""
-    if type(address) is Piece and is_shard(item):
+    if type(address) is ShardSlice and is_shard(item):
         item.setdefault(ADDRESS, address)
     return item
 
@@ -138,7 +138,7 @@ class _Opaque(_StockStream):
 
     def __iter__(self) -> Iterator[Any]:
         for item in self.stage.run() if self.stage.is_first else self.stage.run(self._feed()):
-            self._held -= self.weigh(item)
+            self._held -= self.num_samples(item)
             if self._held < 0:
                 self.counts["read"] -= self._held
                 self._held = 0
@@ -149,10 +149,10 @@ class _Opaque(_StockStream):
         for item in self.upstream:
             if opens_tars and getattr(address_of(item), "stride", 1) > 1:
                 raise ArgumentError(SHARED_SHARDS)
-            self._held += self.upstream.weigh(item)
+            self._held += self.upstream.num_samples(item)
             yield item
 
-    def weigh(self, item: Any) -> int:
+    def num_samples(self, item: Any) -> int:
         if self.stage.kind == "wds.batched" and isinstance(item, tuple):
             return len(item[0])
         return count_samples(item)

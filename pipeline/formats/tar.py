@@ -10,7 +10,7 @@ from zlib import adler32
 
 from pipeline.core.errors import DataError
 from pipeline.core.limits import HEADER_BYTES, MEMBER_BYTES, SAMPLE_BYTES
-from pipeline.core.sample import ADDRESS, Address, Sample, Visit
+from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.formats import tar_header as header
 from pipeline.formats.compression import check_padding
 from pipeline.formats.tar_header import BLOCK, Overrides, until_nul
@@ -35,7 +35,7 @@ _checksums: dict[bytes, int] = {}  # sound checksum fields seen so far; there ar
 def scan(
     window: Window,
     url: str,
-    visit: Visit,
+    shard_pass: ShardPass,
     read_link: LinkReader,
     offset: int = 0,
     index: int = 0,
@@ -59,7 +59,7 @@ def scan(
     def finished(sample: Sample) -> Sample:
         if checks.has_numbered_fields:
             checks.check_fields(sample)
-        sample[ADDRESS] = (visit, start, end - start, index)
+        sample[ADDRESS] = (shard_pass, start, end - start, index)
         return sample
 
     while True:
@@ -179,9 +179,9 @@ def scan(
 
 def sample_at(data: bytes, url: str, address: Address, read_link: LinkReader) -> Sample:
     """The one sample that `data`, the bytes at `address`, must hold."""
-    visit, offset, length, index = address
+    shard_pass, offset, length, index = address
     found = list(
-        scan(lambda *_: (data, offset), url, visit, read_link, offset, index, offset + length)
+        scan(lambda *_: (data, offset), url, shard_pass, read_link, offset, index, offset + length)
     )
     if len(found) != 1 or found[0][ADDRESS] != address:
         raise header.damaged(url, offset, "the sample that was there has moved")

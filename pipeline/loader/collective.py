@@ -47,7 +47,7 @@ def on_the_cpu(group: Any) -> Any:
     return _SIDE_GROUPS[group]
 
 
-class Roll:
+class RankSync:
     """Who still has data at each step of a finite run."""
 
     def __init__(self, uneven: str, group: Any) -> None:

@@ -10,8 +10,8 @@ from torch.utils.data import get_worker_info
 from pipeline.checkpoint.fingerprint import fingerprint_of
 from pipeline.checkpoint.resuming import check_resumable, obstacle_in, resume, splits_late
 from pipeline.checkpoint.stored import Checkpoint, decode, encode
-from pipeline.checkpoint.tracking import Ledger
-from pipeline.core.arguments import one_of, optional_whole, whole
+from pipeline.checkpoint.tracking import RankState
+from pipeline.core.arguments import check_int, check_optional_int, one_of
 from pipeline.core.chain import link_up, open_chain
 from pipeline.core.errors import ArgumentError, StateError
 from pipeline.core.position import Position, find_position
@@ -19,9 +19,9 @@ from pipeline.core.seeds import digest
 from pipeline.core.stage import Context
 from pipeline.core.threads import lazy
 from pipeline.loader.checks import check_routes
-from pipeline.loader.collective import Roll, check_group, on_the_cpu
+from pipeline.loader.collective import RankSync, check_group, on_the_cpu
 from pipeline.loader.run import Run
-from pipeline.loader.stats import summarise
+from pipeline.loader.stats import summarize
 from pipeline.loader.workers import Workers, checked_options
 
 
@@ -52,13 +52,16 @@ class Loader:
         if (rank is None) != (world_size is None):
             raise ArgumentError("rank= and world_size= go together. Give both, or neither.")
         self._links = link_up(data)
-        self._num_workers = whole("num_workers", num_workers, minimum=0)
-        self._steps = optional_whole("steps", steps)
+        self._num_workers = check_int("num_workers", num_workers, minimum=0)
+        self._steps = check_optional_int("steps", steps)
         self._rank, self._world_size = (
-            optional_whole("rank", rank, 0),
-            optional_whole("world_size", world_size),
+            check_optional_int("rank", rank, 0),
+            check_optional_int("world_size", world_size),
         )
-        self._group, self._ranks_per_node = group, optional_whole("ranks_per_node", ranks_per_node)
+        self._group, self._ranks_per_node = (
+            group,
+            check_optional_int("ranks_per_node", ranks_per_node),
+        )
         self._uneven = one_of("uneven", uneven, ("allow", "stop", "pad"))
         self._allow_unsplit = allow_unsplit
         self._options = checked_options(options, self._num_workers)
@@ -86,7 +89,11 @@ class Loader:
         workers = Workers(self._links, position, self._num_workers, self._options)
         readers = 1 if splits_late(self._links) else position.workers
         return Run(
-            workers, position, fingerprint, Ledger([{}] * readers, {}), not obstacle_in(self._links)
+            workers,
+            position,
+            fingerprint,
+            RankState([{}] * readers, {}),
+            not obstacle_in(self._links),
         )
 
     def __len__(self) -> int:
@@ -104,7 +111,7 @@ class Loader:
             check_group(group, run.position, digest(run.fingerprint), splits_late(self._links))
             self._has_met_group = True
         if self._uneven != "allow" and run.position.world_size > 1:
-            run.keep_even(self._uneven, Roll(self._uneven, self._group))
+            run.keep_even(self._uneven, RankSync(self._uneven, self._group))
         return self._one_epoch(run) if self._steps is None else self._some_steps(run, self._steps)
 
     def _one_epoch(self, run: Run) -> Generator[Any, None, None]:
@@ -114,14 +121,14 @@ class Loader:
         yield from run.batches()
 
     def _some_steps(self, run: Run, steps: int) -> Generator[Any, None, None]:
-        for done in range(0 if self._has_stepped else run.ledger.step, steps):
+        for done in range(0 if self._has_stepped else run.rank_state.step, steps):
             batch = run.next_batch((done + 1) % steps)
             self._has_stepped = True
             yield batch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch. It never rewinds restored state or `steps=`."""
-        run, epoch = self._run, whole("epoch", epoch, minimum=0)
+        run, epoch = self._run, check_int("epoch", epoch, minimum=0)
         if self._steps is not None and (run.has_begun or run.is_restored or run.epoch):
             return
         if run.has_begun:
@@ -131,8 +138,8 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """This rank's counts of samples: read + repeated = delivered + dropped + held."""
-        with self._run.ledger.up_to_date() as ledger:
-            return summarise(ledger, self._links)
+        with self._run.rank_state.up_to_date() as rank_state:
+            return summarize(rank_state, self._links)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data from which `load_state_dict` continues after the last batch received.
@@ -147,17 +154,17 @@ class Loader:
             )
         check_resumable(self._links)
         run = self._run
-        with run.ledger.up_to_date() as ledger:
+        with run.rank_state.up_to_date() as rank_state:
             checkpoint = Checkpoint(
                 rank=run.position.rank,
                 world_size=run.position.world_size,
                 ranks_per_node=run.position.ranks_per_node,
                 fingerprint=run.fingerprint,
-                epoch=ledger.epoch,
-                step=ledger.step,
-                turn=ledger.turn,
-                counts=dict(ledger.counts),
-                readers=ledger.saved(),
+                epoch=rank_state.epoch,
+                step=rank_state.step,
+                turn=rank_state.turn,
+                counts=dict(rank_state.counts),
+                readers=rank_state.saved(),
             )
         return encode(checkpoint)
 
@@ -174,7 +181,9 @@ class Loader:
         is_list = not isinstance(state, Mapping) or len(checkpoints) > 1
         ours = resume(checkpoints, is_list, self._links, run.fingerprint, run.position, strict)
         step = ours.step if ours.step < (self._steps or 0) else 0
-        run.restore(Ledger(ours.readers, ours.counts, epoch=ours.epoch, step=step, turn=ours.turn))
+        run.restore(
+            RankState(ours.readers, ours.counts, epoch=ours.epoch, step=step, turn=ours.turn)
+        )
         self._has_stepped, self._chosen_epoch = False, None
 
     def close(self) -> None:

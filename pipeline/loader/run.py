@@ -6,11 +6,11 @@ from inspect import GEN_CLOSED, getgeneratorstate
 from typing import Any
 
 from pipeline.checkpoint.fingerprint import Fingerprint
-from pipeline.checkpoint.tracking import Ledger
+from pipeline.checkpoint.tracking import RankState
 from pipeline.core.errors import DataError
 from pipeline.core.position import Position
 from pipeline.core.stage import Counts, Report
-from pipeline.loader.collective import Roll, as_filler
+from pipeline.loader.collective import RankSync, as_filler
 from pipeline.loader.stats import dropped_in
 from pipeline.loader.workers import Delivery, Workers
 
@@ -23,34 +23,34 @@ class Run:
         workers: Workers,
         position: Position,
         fingerprint: Fingerprint,
-        ledger: Ledger,
+        rank_state: RankState,
         can_resume: bool,
     ) -> None:
-        self.position, self.fingerprint, self.ledger = position, fingerprint, ledger
+        self.position, self.fingerprint, self.rank_state = position, fingerprint, rank_state
         self._step = 0  # what the ledger's step becomes with the next batch
         self.has_begun = False  # a batch has gone out since the epoch was started or restored
         self.is_restored = False
         self._can_resume = can_resume
         self._workers = workers
         self._uneven = "allow"
-        self._roll: Roll | None = None
+        self._sync: RankSync | None = None
         self._batches: Generator[Any, None, None] | None = None
 
-    def keep_even(self, uneven: str, roll: Roll) -> None:
-        self._uneven, self._roll = uneven, roll
+    def keep_even(self, uneven: str, sync: RankSync) -> None:
+        self._uneven, self._sync = uneven, sync
 
     @property
     def epoch(self) -> int:
-        return self.ledger.epoch
+        return self.rank_state.epoch
 
     def start_epoch(self, epoch: int) -> None:
         self._stop_batches()
-        self.ledger = self.ledger.in_epoch(epoch)
+        self.rank_state = self.rank_state.in_epoch(epoch)
         self.has_begun = self.is_restored = False
 
-    def restore(self, ledger: Ledger) -> None:
+    def restore(self, rank_state: RankState) -> None:
         self.close()
-        self.ledger = ledger
+        self.rank_state = rank_state
         self.has_begun, self.is_restored = False, True
 
     def batches(self) -> Generator[Any, None, None]:
@@ -71,37 +71,37 @@ class Run:
             if (batch := next(self._batches, _END)) is not _END:
                 return batch
             if is_whole_epoch:
-                dropped = dropped_in(self.ledger.counts)
+                dropped = dropped_in(self.rank_state.counts)
                 raise DataError(
                     "The pipeline gives this rank nothing, so steps= cannot be met"
                     + f". It has dropped {dropped}." * bool(dropped)
                 )
 
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
-        with self.ledger.up_to_date() as ledger:
-            saved, turn = ledger.saved(), ledger.turn
-        with closing(self._workers.run(ledger.epoch, saved, turn)) as deliveries:
+        with self.rank_state.up_to_date() as rank_state:
+            saved, turn = rank_state.saved(), rank_state.turn
+        with closing(self._workers.run(rank_state.epoch, saved, turn)) as deliveries:
             while True:
                 delivery, reports = _next_delivery(deliveries)
                 batch, counts = self._agreed(delivery)
                 if batch is _END:
                     break
                 self.has_begun = True
-                ledger.record(reports, counts, self._step)
+                rank_state.record(reports, counts, self._step)
                 yield batch
-        self.ledger = ledger.in_epoch(
-            ledger.epoch + 1, reports, delivery.samples if delivery else 0
+        self.rank_state = rank_state.in_epoch(
+            rank_state.epoch + 1, reports, delivery.samples if delivery else 0
         )
         self._batches, self.has_begun, self.is_restored = None, False, False
 
     def _agreed(self, delivery: Delivery | None) -> tuple[Any, Counts]:
         """What this rank yields at this step, given who else still has data, and how it counts."""
-        roll = self._roll
-        present = roll.call(delivery is not None) if roll else [delivery is not None]
+        sync = self._sync
+        present = sync.call(delivery is not None) if sync else [delivery is not None]
         if not any(present) or (self._uneven == "stop" and not all(present)):
             return _END, {}
-        if roll and not all(present):
-            item, samples = roll.share(
+        if sync and not all(present):
+            item, samples = sync.share(
                 delivery and (delivery.item, delivery.samples), present.index(True)
             )
             filler = as_filler(item)  # on every rank, so that a refusal reaches them all

@@ -97,7 +97,7 @@ class _Readers(IterableDataset[Delivery]):
         try:
             stream = open_chain(self.links, context)
             for item in stream:
-                yield Delivery(worker, stream.reports(), item, stream.weigh(item))
+                yield Delivery(worker, stream.reports(), item, stream.num_samples(item))
             yield Delivery(worker, stream.reports(), is_last=True)
         except PipelineError as error:
             yield Delivery(worker, [], error=error)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.core.errors import BrokenSample, DataError
-from pipeline.core.guards import Drought, FailureRun
+from pipeline.core.guards import FailureRun, StarvationGuard
 from pipeline.core.sample import FILLER, Sample, as_sample, label
 from pipeline.core.stage import Context, Stream
 
@@ -19,7 +19,7 @@ class Converting(Stream):
     def __init__(self, upstream: Stream, context: Context) -> None:
         super().__init__(upstream, context)
         self._failures = FailureRun()
-        self._drought = Drought(f"{context.name} drops everything")
+        self._starvation = StarvationGuard(f"{context.name} drops everything")
 
     @abstractmethod
     def convert(self, sample: Sample) -> Sample | None:
@@ -32,7 +32,7 @@ class Converting(Stream):
                 has_yielded = True
                 yield converted
         if not has_yielded:
-            self._drought.at_the_end()
+            self._starvation.at_the_end()
 
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
         if isinstance(item, list):
@@ -51,7 +51,7 @@ class Converting(Stream):
             return None
         self._failures.length = 0
         if converted is not None:
-            self._drought.misses = 0
+            self._starvation.misses = 0
         elif in_batch:
             raise DataError(
                 f"{self.context.name} returned None for {label(sample)}, but a batch may not "
@@ -59,7 +59,7 @@ class Converting(Stream):
             )
         else:
             self.drop("filtered")
-            self._drought.miss(sample)
+            self._starvation.miss(sample)
         return converted
 
     def _with_stand_ins(self, batch: list[Sample], converted: list[Sample | None]) -> list[Sample]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.arguments import function_name, whole
+from pipeline.core.arguments import check_int, function_name
 from pipeline.core.errors import ArgumentError
 from pipeline.core.guards import note_sample
 from pipeline.core.sample import Sample, is_reserved, sample_seed
@@ -30,7 +30,7 @@ class map_samples(Stage):
         super().__init__()
         if not callable(fn):
             raise ArgumentError(f"map_samples() takes a function of (sample, rng), not {fn!r}")
-        self.fn, self.seed = fn, whole("seed", seed, minimum=None)
+        self.fn, self.seed = fn, check_int("seed", seed, minimum=None)
 
     def describe(self) -> dict[str, Any]:
         return {"fn": function_name(self.fn), "seed": self.seed}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.core.arguments import whole
+from pipeline.core.arguments import check_int
 from pipeline.core.sample import ADDRESS, NO_ADDRESS, address_of, count_samples, payload_bytes
 from pipeline.core.seeds import derive, draws
 from pipeline.core.stage import Context, Saved, Stage, Stream
@@ -20,8 +20,8 @@ class shuffle(Stage):
 
     def __init__(self, size: int, seed: int = 0, max_bytes: int = 2 << 30) -> None:
         super().__init__()
-        self.size, self.max_bytes = whole("size", size), whole("max_bytes", max_bytes)
-        self.seed = whole("seed", seed, minimum=None)
+        self.size, self.max_bytes = check_int("size", size), check_int("max_bytes", max_bytes)
+        self.seed = check_int("seed", seed, minimum=None)
 
     def describe(self) -> dict[str, Any]:
         return {"size": self.size, "seed": self.seed, "max_bytes": self.max_bytes}

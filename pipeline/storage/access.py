@@ -12,7 +12,7 @@ from pipeline.storage.local import LocalFile, named_errors, write_local
 from pipeline.storage.location import Location, local_path
 from pipeline.storage.pipe import PipeFile
 from pipeline.storage.remote import RemoteFile, RemoteObject, read_object
-from pipeline.storage.retry import Patience
+from pipeline.storage.retry import RetryPolicy
 from pipeline.storage.transfer import Version
 from pipeline.storage.transport import wait_for
 
@@ -75,9 +75,9 @@ def write_file(location: Location, data: bytes) -> None:
         return
 
     async def upload() -> None:
-        patience = Patience(location)
-        seconds = patience.stall + len(data) / (1 << 20)
-        await patience.attempt(lambda: patience.transport.put(location.url, data), seconds)
+        retries = RetryPolicy(location)
+        seconds = retries.stall + len(data) / (1 << 20)
+        await retries.attempt(lambda: retries.transport.put(location.url, data), seconds)
 
     wait_for(upload())
 
@@ -85,8 +85,8 @@ def write_file(location: Location, data: bytes) -> None:
 def delete_file(location: Location) -> None:
     path = local_path(location.url)
     if path is None:
-        patience = Patience(location)
-        wait_for(patience.attempt(lambda: patience.transport.delete(location.url)))
+        retries = RetryPolicy(location)
+        wait_for(retries.attempt(lambda: retries.transport.delete(location.url)))
     else:
         with named_errors(location):
             os.unlink(path)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
-from pipeline.core.sample import Sample, Visit
+from pipeline.core.sample import Sample, ShardPass
 from pipeline.formats.compression import decompressed, is_compressed
 from pipeline.formats.tar import Window, scan
 from pipeline.formats.tar_links import HardLinks
@@ -46,9 +46,11 @@ class Content:
     def hard_links(self) -> HardLinks:
         return HardLinks(self.file.name, self.chunks, self.read, keep_data=not self.is_seekable)
 
-    def samples(self, visit: Visit, offset: int = 0, first: int = 0) -> Iterator[Sample]:
+    def samples(self, shard_pass: ShardPass, offset: int = 0, first: int = 0) -> Iterator[Sample]:
         """The content as a tar, from `offset`, where sample number `first` starts."""
-        return scan(self.window(offset), self.file.name, visit, self.hard_links(), offset, first)
+        return scan(
+            self.window(offset), self.file.name, shard_pass, self.hard_links(), offset, first
+        )
 
     def read(self, offset: int, length: int) -> bytes:
         return next(self.read_spans([(offset, length)]))

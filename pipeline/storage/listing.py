@@ -16,7 +16,7 @@ from pipeline.formats.braces import expanded
 from pipeline.formats.index import looks_like_tar
 from pipeline.formats.kinds import MEDIA_EXTENSIONS, extension_of
 from pipeline.storage.location import Location, Storage, is_web, local_path, redacted, scheme_of
-from pipeline.storage.retry import Patience
+from pipeline.storage.retry import RetryPolicy
 from pipeline.storage.transport import wait_for
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -155,13 +155,11 @@ def files_under(folder: str, storage: Storage) -> list[str]:
 
 def _list_remote(prefix: str, storage: Storage) -> list[str]:
     async def pages() -> list[str]:
-        patience, urls, token = Patience(Location(prefix, storage)), list[str](), None
+        retries, urls, token = RetryPolicy(Location(prefix, storage)), list[str](), None
         while True:
-            page, token = await patience.attempt(
-                partial(patience.transport.list_page, prefix, token)
-            )
+            page, token = await retries.attempt(partial(retries.transport.list_page, prefix, token))
             urls += page
-            patience.progress()
+            retries.progress()
             if token is None:
                 return urls
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
-from pipeline.core.arguments import number, whole
+from pipeline.core.arguments import check_int, number
 from pipeline.core.errors import ArgumentError, DataError, NotFound
 
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][\w+.-]+)(?:://|::)")
@@ -50,7 +50,7 @@ class Storage:
             raise ArgumentError(f"storage must be a dict of options, not {type(storage).__name__}")
         options = dict(storage or {})
         deadline = number("storage['deadline']", options.pop("deadline", Storage.deadline), 0.01)
-        size = whole("storage['cache_bytes']", options.pop("cache_bytes", Storage.cache_bytes))
+        size = check_int("storage['cache_bytes']", options.pop("cache_bytes", Storage.cache_bytes))
         folder = options.pop("cache_dir", None)
         return Storage(options, deadline, os.path.expanduser(folder) if folder else None, size)
 

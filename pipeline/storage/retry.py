@@ -49,7 +49,7 @@ def transport_for(location: Location) -> Transport:
     return _transports[key]
 
 
-class Patience:
+class RetryPolicy:
     """The clock of one read. It runs out when nothing has gone well for the deadline."""
 
     def __init__(self, location: Location) -> None:

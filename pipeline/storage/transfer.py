@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pipeline.storage.file import replaced
 from pipeline.storage.location import Location
-from pipeline.storage.retry import Patience
+from pipeline.storage.retry import RetryPolicy
 from pipeline.storage.transport import Refusal, Reply
 
 # A transfer that brings less than this within the stall time is a trickle, and is started afresh.
@@ -35,18 +35,18 @@ def _version_in(reply: Reply) -> tuple[int, Version]:
 
 
 async def find_version(location: Location) -> Version:
-    patience = Patience(location)
+    retries = RetryPolicy(location)
 
     async def ask() -> Version:
         # A refused HEAD does not say why, and a signed URL allows only GET.
         with suppress(Refusal):
-            reply = await patience.transport.head(location.url)
+            reply = await retries.transport.head(location.url)
             reply.close()
             version = _version_in(reply)[1]
             if version.has_ranges and version.size >= 0:
                 return version
         try:
-            reply = await patience.transport.get(location.url, 0, 1, "")
+            reply = await retries.transport.get(location.url, 0, 1, "")
         except Refusal as refusal:
             if refusal.status == 416:
                 return Version(0, "", True)
@@ -54,7 +54,7 @@ async def find_version(location: Location) -> Version:
         reply.close()
         return _version_in(reply)[1]._replace(has_ranges=reply.status == 206)
 
-    return await patience.attempt(ask)
+    return await retries.attempt(ask)
 
 
 class Transfer:
@@ -73,50 +73,50 @@ class Transfer:
 
     async def read(self, count: int) -> bytes:
         """The next `count` bytes; fewer only where the object ends."""
-        patience, parts, goal = Patience(self._location), list[bytes](), self.offset + count
+        retries, parts, goal = RetryPolicy(self._location), list[bytes](), self.offset + count
         while True:
             try:
-                await self._receive(parts, goal, patience)
+                await self._receive(parts, goal, retries)
                 return b"".join(parts)
             except Exception as error:
                 self.close()
                 if isinstance(error, Refusal) and error.status == 416 and self.version is None:
                     return b""  # an empty object has no first byte
-                await patience.recover(error, self.offset)
+                await retries.recover(error, self.offset)
 
     def close(self) -> None:
         if self._reply is not None:
             self._reply.close()
             self._reply = None
 
-    async def _receive(self, parts: list[bytes], goal: int, patience: Patience) -> None:
+    async def _receive(self, parts: list[bytes], goal: int, retries: RetryPolicy) -> None:
         if self._reply is None:
-            await patience.within(self._connect(patience))
+            await retries.within(self._connect(retries))
         assert self._reply and self._reply.read and self.version
         size = self.version.size
         goal = goal if size < 0 else min(goal, size)
-        due, healthy = time.monotonic() + patience.stall, 0
+        due, healthy = time.monotonic() + retries.stall, 0
         while self.offset < goal:
             wanted = min(self._unwanted or goal - self.offset, 8 << 20)
-            data = await patience.within(self._reply.read(wanted), due - time.monotonic())
+            data = await retries.within(self._reply.read(wanted), due - time.monotonic())
             if not data:
                 if size < 0 and not self._unwanted:
                     return
                 raise OSError("the reply ended early")
             healthy += len(data)
             if healthy >= _HEALTHY_BYTES:
-                due, healthy = time.monotonic() + patience.stall, 0
+                due, healthy = time.monotonic() + retries.stall, 0
                 if not self._unwanted:
-                    patience.progress()
+                    retries.progress()
             if self._unwanted:
                 self._unwanted -= len(data)
             else:
                 parts.append(data)
                 self.offset += len(data)
 
-    async def _connect(self, patience: Patience) -> None:
+    async def _connect(self, retries: RetryPolicy) -> None:
         pinned = self.version
-        self._reply = await patience.transport.get(
+        self._reply = await retries.transport.get(
             self._location.url, self.offset, self._stop, pinned.tag if pinned else ""
         )
         start, version = _version_in(self._reply)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.core.errors import DataError, NotFound
-from pipeline.core.sample import Size, Visit
+from pipeline.core.sample import ShardPass, Size
 from pipeline.formats.index import dump_index, thinned
 from pipeline.formats.sidecar import Sidecar
 from pipeline.formats.sizes import SIZE_RULES
@@ -50,7 +50,7 @@ def index_shard(
         if not sidecar or not is_current or list(sidecar.fields) != list(fields):
             source = content if data is None else Content(open_file(replace(shard, content=data)))
             sidecar = Sidecar(size, tag)
-            sidecar.add(source.samples(Visit("", (), 0)), fields, main_image)
+            sidecar.add(source.samples(ShardPass("", (), 0)), fields, main_image)
             write_file(sidecar_at, sidecar.dumps())
     sizes = Counter((h, w) for h, w in zip(sidecar.heights, sidecar.widths, strict=True) if h and w)
     filled = {name for name, column in sidecar.fields.items() if any(v is not None for v in column)}

@@ -11,7 +11,7 @@ import webdataset as wds
 import pipeline as wp
 from pipeline.cli.inspect.page import as_page
 from pipeline.cli.inspect.reading import Findings, read_shards
-from pipeline.cli.inspect.summary import judge
+from pipeline.cli.inspect.summary import summarize
 from pipeline.cli.inspect.text import as_text
 from pipeline.core.sample import ADDRESS, Sample
 from pipeline.formats.image_header import image_fields
@@ -28,8 +28,8 @@ def run(arguments: Namespace) -> None:
         arguments.url, False, 1, storage=arguments.storage
     )
     leaves = wp.Loader(source, rank=0, world_size=1)
-    findings = read_shards([leaf[ADDRESS].visit.location for leaf in leaves], arguments.all)
-    summary = judge(findings, arguments)
+    findings = read_shards([leaf[ADDRESS].shard_pass.location for leaf in leaves], arguments.all)
+    summary = summarize(findings, arguments)
     if arguments.report:
         page = as_page(redacted(arguments.url), summary, _batches(findings, table, arguments))
         write_file(Location(arguments.report), page.encode(errors="replace"))

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from pipeline.cli.inspect.problems import Problems, complaints_about
 from pipeline.core.errors import DataError, NotFound
 from pipeline.core.limits import PIXELS
-from pipeline.core.sample import Sample, Size, Visit, field_names, label, payload_bytes
+from pipeline.core.sample import Sample, ShardPass, Size, field_names, label, payload_bytes
 from pipeline.core.seeds import derive
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.kinds import undecodable_image
@@ -69,7 +69,7 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
                 findings.compressed += not content.is_verbatim
                 if shard.sidecar is not None:
                     _check_sidecar(shard, file.info.size, findings)
-                for number, sample in enumerate(content.samples(Visit("", (), 0))):
+                for number, sample in enumerate(content.samples(ShardPass("", (), 0))):
                     sizes += _note(sample, findings, everything or number < _DECODED_PER_SHARD)
             if findings.samples == samples_before:
                 findings.problems.add(f"{shard.name} holds no samples")

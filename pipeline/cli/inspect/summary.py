@@ -28,7 +28,7 @@ _PROBLEMS_LISTED = 50
 _SIDES = (0, 256, 512, 768, 1024, 1536, 2048)
 
 
-def judge(findings: Findings, arguments: Namespace) -> Summary:
+def summarize(findings: Findings, arguments: Namespace) -> Summary:
     table, sizes = wp.Buckets.preset(arguments.buckets), Counter(chain(*findings.sizes))
     scale = findings.shards / findings.shards_read
     overall = _overall_problems(findings)
@@ -125,11 +125,11 @@ def _buckets(sizes: Counter[Size], table: wp.Buckets) -> list[dict[str, Any]]:
 
 def _stand_ins(shards: list[list[Size]]) -> Iterator[Sample]:
     """Samples of the sizes seen, in the order in which a reader of such shards would meet them."""
-    rng, seats = random.Random(0), deque(iter(list[Size]()) for _ in range(4))
+    rng, open_shards = random.Random(0), deque(iter(list[Size]()) for _ in range(4))
     for key in count():
-        while (size := next(seats[0], None)) is None:
-            seats[0] = iter(rng.choice(shards))
-        seats.rotate()
+        while (size := next(open_shards[0], None)) is None:
+            open_shards[0] = iter(rng.choice(shards))
+        open_shards.rotate()
         yield {"__key__": str(key), "jpg": b"", "size": size}
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.cli.pack.columns import Columns, texts_in
 from pipeline.cli.pack.item import UNKNOWN_EXTENSION, Item, Members
 from pipeline.core.errors import ArgumentError, DataError, NotFound
-from pipeline.core.sample import Visit, field_names
+from pipeline.core.sample import ShardPass, field_names
 from pipeline.formats.kinds import extension_of
 from pipeline.formats.lists.records import Record
 from pipeline.storage.access import open_file
@@ -113,7 +113,7 @@ def _read(source: Location, arguments: Namespace) -> tuple[list[Record], list[st
     with closing(stage.open_shard(source)) as shard, warnings.catch_warnings(record=True) as doubts:
         warnings.simplefilter("always", UserWarning)
         try:
-            samples = shard.samples(Visit("", (), 0), 0, 0)
+            samples = shard.samples(ShardPass("", (), 0), 0, 0)
             records = [{name: sample[name] for name in field_names(sample)} for sample in samples]
         except DataError as error:
             raise DataError(_with_flags(str(error))) from None

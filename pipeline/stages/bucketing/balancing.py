@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from pipeline.core.errors import ArgumentError
-from pipeline.core.guards import Drought
+from pipeline.core.guards import StarvationGuard
 from pipeline.core.sample import REPEAT, Sample, address_of
 from pipeline.core.stage import Context, Saved, Stream
 from pipeline.stages.bucketing.holding import Options
@@ -14,7 +14,7 @@ from pipeline.stages.bucketing.scheduled import Scheduled
 from pipeline.stages.mixing.weights import tempered
 
 _READ_PER_STEP = 4  # batches' worth, before repeats fill the rest
-_PATIENCE = 8  # times the reading that should find a first whole batch
+_SEARCH_FACTOR = 8  # times the reading that should find a first whole batch
 
 
 class Balancing(Scheduled):
@@ -66,8 +66,8 @@ class Balancing(Scheduled):
         budget, search = _READ_PER_STEP * size, 0
         if number not in self._searched:
             self._searched = [*self._searched, number]
-            search = int(_PATIENCE * size / self.shares[number])
-        drought = Drought(f"this reader finds no sample for {queue.lane}. Raise min_share=")
+            search = int(_SEARCH_FACTOR * size / self.shares[number])
+        guard = StarvationGuard(f"this reader finds no sample for {queue.lane}. Raise min_share=")
         while len(queue.entries) < size:
             distinct = len(queue.entries) + len(used)
             if budget <= 0 and distinct and (distinct >= size or search <= 0):
@@ -75,7 +75,7 @@ class Balancing(Scheduled):
             if (target := next(arrivals, None)) is None:
                 return False
             if not distinct:
-                drought.miss(target.entries[-1][2])
+                guard.miss(target.entries[-1][2])
             budget, search, self._owed = budget - 1, search - 1, self._owed + 1
             self._admit(target)
         return True

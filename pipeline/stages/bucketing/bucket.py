@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.core.arguments import function_name, number, optional_whole, whole
+from pipeline.core.arguments import check_int, check_optional_int, function_name, number
 from pipeline.core.errors import ArgumentError
 from pipeline.core.stage import Context, Stage, Stream
 from pipeline.formats.sizes import SIZE_RULES
@@ -69,7 +69,7 @@ class bucket(Stage):
             buckets if isinstance(buckets, Buckets) else Buckets(buckets),
             Measure(size, by),
             _checked(global_batch_size if is_global else batch_size),
-            optional_whole("min_side", min_side),
+            check_optional_int("min_side", min_side),
             None if max_crop is None else number("max_crop", max_crop, 0, 1),
             None if min_share is None else number("min_share", min_share, 0, 1),
             sync if survey is None else survey,
@@ -79,8 +79,8 @@ class bucket(Stage):
             temperature = number("temperature", temperature, 1e-3, math.inf)
         _check_survey(rules, needed=temperature is not None or min_share is not None)
         self.options = Options(
-            optional_whole("buffer", buffer) or _default_buffer(rules, is_global),
-            whole("max_bytes", max_bytes),
+            check_optional_int("buffer", buffer) or _default_buffer(rules, is_global),
+            check_int("max_bytes", max_bytes),
             bool(drop_last),
             bool(merge_leftovers),
             is_global,
@@ -146,8 +146,10 @@ class bucket(Stage):
 
 def _checked(batch_size: Any) -> BatchSize:
     if isinstance(batch_size, Mapping):
-        return {key: whole(f"The batch size of {key!r}", size) for key, size in batch_size.items()}
-    return batch_size if callable(batch_size) else whole("batch_size", batch_size)
+        return {
+            key: check_int(f"The batch size of {key!r}", size) for key, size in batch_size.items()
+        }
+    return batch_size if callable(batch_size) else check_int("batch_size", batch_size)
 
 
 def _check_survey(rules: Rules, needed: bool) -> None:

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from pipeline.core.arguments import number, one_of, whole
+from pipeline.core.arguments import check_int, number, one_of
 from pipeline.core.errors import ArgumentError
 from pipeline.core.sample import Size
 from pipeline.core.seeds import digest
@@ -70,8 +70,8 @@ class Buckets:
         `max_side` defaults to 1024, or to the budget's longer side if that is more.
         """
         height, width = _resolution(resolution)
-        low, step = whole("min_side", min_side), whole("step", step)
-        high = max(1024, height, width) if max_side is None else whole("max_side", max_side)
+        low, step = check_int("min_side", min_side), check_int("step", step)
+        high = max(1024, height, width) if max_side is None else check_int("max_side", max_side)
         if not max(low, step) <= min(height, width) <= max(height, width) <= high:
             raise ArgumentError(
                 f"A resolution of {height} x {width} must lie between min_side={low} and "
@@ -88,7 +88,7 @@ class Buckets:
     @staticmethod
     def no_upscale(resolution: int | Size, step: int = 64) -> "Buckets":
         """Each image's own size, shrunk to the pixel budget if over it and floored to `step`."""
-        return _NoUpscale(math.prod(_resolution(resolution)), whole("step", step))
+        return _NoUpscale(math.prod(_resolution(resolution)), check_int("step", step))
 
     @staticmethod
     def orientation() -> "Buckets":
@@ -107,7 +107,7 @@ class Buckets:
 
     def nearest(self, *, height: int, width: int) -> Bucket:
         """The bucket for an image of this size."""
-        return self._pick(whole("height", height), whole("width", width))
+        return self._pick(check_int("height", height), check_int("width", width))
 
     def _pick(self, height: int, width: int) -> Bucket:
         keys, value = self._keys, _SCALES[self._rule](height, width)
@@ -187,7 +187,9 @@ def _size(size: Any) -> Size:
         raise ArgumentError(f"A size is (height, width), not {size!r}") from None
     # PixArt and LongCat write their sides as floats.
     sides = [int(s) if isinstance(s, float) and s.is_integer() else s for s in (height, width)]
-    return whole(f"The height in {size!r}", sides[0]), whole(f"The width in {size!r}", sides[1])
+    return check_int(f"The height in {size!r}", sides[0]), check_int(
+        f"The width in {size!r}", sides[1]
+    )
 
 
 def _resolution(resolution: Any) -> Size:

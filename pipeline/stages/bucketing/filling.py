@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from operator import itemgetter
 
 from pipeline.core.errors import ArgumentError
-from pipeline.core.guards import Drought
+from pipeline.core.guards import StarvationGuard
 from pipeline.core.sample import Sample
 from pipeline.core.stage import Context, Stream
 from pipeline.stages.bucketing.holding import Holding, Options
@@ -20,7 +20,7 @@ class Filling(Holding):
         super().__init__(rules, options, upstream, context)
         self._waits_until_full = options.drop_last and not options.is_global
         self._has_warned = False
-        self._no_batch = Drought(
+        self._no_batch = StarvationGuard(
             "with drop_last=True, no bucket on this reader fills a batch. Lower the batch size, "
             "or raise buffer= and max_bytes="
         )

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from pipeline.core.errors import BrokenSample
-from pipeline.core.guards import Drought, FailureRun
+from pipeline.core.guards import FailureRun, StarvationGuard
 from pipeline.core.sample import ADDRESS, BUCKET, NO_ADDRESS, Sample, Size, as_sample, payload_bytes
 from pipeline.core.stage import Context, Saved, Stream
 from pipeline.stages.bucketing.buckets import Bucket
@@ -42,7 +42,7 @@ class Holding(Stream):
         self._journal = self.journal("held")
         self._verdicts: dict[Any, Verdict | str] = {}
         self._failures = FailureRun()
-        self._drought = Drought("bucket() refuses every sample")
+        self._starvation = StarvationGuard("bucket() refuses every sample")
 
     def sort(self, samples: Iterable[Any], only_notable: bool = False) -> Iterator[Queue]:
         """Put each sample in its queue, and yield that queue.
@@ -63,7 +63,7 @@ class Holding(Stream):
                 follows_refusal = True
                 continue
             if follows_refusal:
-                self._failures.length, self._drought.misses, follows_refusal = 0, 0, False
+                self._failures.length, self._starvation.misses, follows_refusal = 0, 0, False
             queue, size, crop = verdict
             address, slot = sample.get(ADDRESS, NO_ADDRESS), self.arrivals
             identity = address[0].uid + address[3] if address else _identity(sample, slot)
@@ -85,7 +85,7 @@ class Holding(Stream):
             ):
                 yield queue
         if not self.arrivals and not self.context.saved:
-            self._drought.at_the_end()
+            self._starvation.at_the_end()
 
     def _judge(self, sample: Any) -> Verdict | None:
         """Where a sample waits, or None if it has been dropped."""
@@ -113,9 +113,9 @@ class Holding(Stream):
             return verdict
         self._failures.length = 0
         self.drop(verdict)
-        if not self._drought.misses:
-            self._drought.complaint = f"bucket() refuses every sample, first for {verdict!r}"
-        self._drought.miss(sample)
+        if not self._starvation.misses:
+            self._starvation.complaint = f"bucket() refuses every sample, first for {verdict!r}"
+        self._starvation.miss(sample)
         return None
 
     def queue_for(self, lane: Lane) -> Queue | str:

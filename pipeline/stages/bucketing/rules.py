@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pipeline.core.arguments import whole
+from pipeline.core.arguments import check_int
 from pipeline.core.errors import ArgumentError
 from pipeline.core.sample import Size
 from pipeline.core.threads import lazy
@@ -80,7 +80,7 @@ class Rules:
                 raise ArgumentError(f"The batch size has no entry for {key!r}, only {list(given)}")
             return given[key]
         return (
-            whole(f"The batch size of {lane.bucket}", given(lane.bucket))
+            check_int(f"The batch size of {lane.bucket}", given(lane.bucket))
             if callable(given)
             else given
         )

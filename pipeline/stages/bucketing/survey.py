@@ -8,7 +8,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from pipeline.core.arguments import whole
+from pipeline.core.arguments import check_int
 from pipeline.core.chain import Link, link_up, open_chain
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError
 from pipeline.core.sample import Sample, Size, address_of, as_sample
@@ -53,9 +53,10 @@ class Survey:
         check_version(document, _MARKER, _VERSION, found.name)
         try:
             counts = {
-                (as_group(group), (whole("height", height), whole("width", width))): whole(
-                    "count", n
-                )
+                (
+                    as_group(group),
+                    (check_int("height", height), check_int("width", width)),
+                ): check_int("count", n)
                 for group, height, width, n in document["counts"]
             }
             return Survey(counts, bool(document["grouped"]), bool(document["whole"]))
@@ -82,7 +83,7 @@ def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping
     links, measure = link_up(samples), Measure(size, by)
     if measure == Measure() and (sizes := _sizes_in_index(links)):
         return Survey({(None, size): count for size, count in sizes.items()}, False, is_whole=True)
-    context = Context(survey_width=min(256, max(4, whole("n", n) // _SAMPLES_PER_SHARD)))
+    context = Context(survey_width=min(256, max(4, check_int("n", n) // _SAMPLES_PER_SHARD)))
     counts: Counter[tuple[Hashable, Size]] = Counter()
     last: Sample | None = None
     with closing(iter(open_chain(links, context))) as items:  # type: ignore[type-var]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from pipeline.core.arguments import one_of, whole
+from pipeline.core.arguments import check_int, one_of
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import BUCKET, Sample, Size, as_sample, label, sample_seed
@@ -47,9 +47,9 @@ class decode_images(Stage):
     ) -> None:
         super().__init__()
         self.crop, self.field = one_of("crop", crop, ("center", "random")), field
-        self.seed, self.scaled_decode = whole("seed", seed, minimum=None), bool(scaled_decode)
+        self.seed, self.scaled_decode = check_int("seed", seed, minimum=None), bool(scaled_decode)
         is_triple = isinstance(background, (tuple, list)) and len(background) == 3
-        if not is_triple or any(whole("background", level, 0) > 255 for level in background):
+        if not is_triple or any(check_int("background", level, 0) > 255 for level in background):
             raise ArgumentError(f"background is (red, green, blue), 0 to 255, not {background!r}")
         self.background: Colour = (background[0], background[1], background[2])
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.core.arguments import known_names, one_of, optional_whole, whole
+from pipeline.core.arguments import check_int, check_optional_int, known_names, one_of
 from pipeline.core.chain import link_up, source_path, stages_of
 from pipeline.core.errors import ArgumentError
 from pipeline.core.stage import Context, Stage, Stream
@@ -55,9 +55,9 @@ class mix(Stage):
         self.plan = Plan(
             WeightCurves({name: weights[name] for name in sources}),
             one_of("strategy", strategy, STRATEGIES),
-            whole("seed", seed, minimum=None),
+            check_int("seed", seed, minimum=None),
             one_of("on_end", on_end, ("continue", "stop", "restart")),
-            optional_whole("agree", agree),
+            check_optional_int("agree", agree),
         )
         if strategy == "pinned" and not self.plan.curves.constant:
             raise ArgumentError(

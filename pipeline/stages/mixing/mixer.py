@@ -130,8 +130,8 @@ class Mixer(Stream):
         concurrently(lambda source: self._streams[source].warm_up(), live)
         self._touched.update(live)
 
-    def weigh(self, item: Any) -> int:
-        return self._streams[self._last].weigh(item)
+    def num_samples(self, item: Any) -> int:
+        return self._streams[self._last].num_samples(item)
 
     def revive(self, addresses: Sequence[Any]) -> list[Sample | None]:
         branch_of = {

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pipeline.core.arguments import one_of, whole
+from pipeline.core.arguments import check_int, one_of
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError, NotFound
 from pipeline.core.limits import MEMBER_BYTES, SAMPLE_BYTES
 from pipeline.core.sample import Sample, address_of, as_sample, field_names, label
@@ -49,8 +49,8 @@ class fetch(Stage):
         self.field, self.prefix = field, prefix and str(prefix).rstrip("/") + "/"
         self.missing = one_of("missing", missing, ("error", "replace"))
         self.concurrency, self.max_bytes = (
-            whole("concurrency", concurrency),
-            whole("max_bytes", max_bytes),
+            check_int("concurrency", concurrency),
+            check_int("max_bytes", max_bytes),
         )
         self.storage = None if storage is None else Storage.parse(storage)
 
@@ -147,9 +147,11 @@ class _Fetching(Converting):
                     f"fetch() cannot tell where the bytes of {label(sample)} are. It follows "
                     f"read_addresses(), or takes the path's column as field=: {field_names(sample)}"
                 )
-            visit, offset, length, _ = address
+            shard_pass, offset, length, _ = address
             SAMPLE_BYTES.check(length, f"The bytes of {label(sample)}")
-            return await load_range(visit.location, visit.size, visit.indexed.tag, offset, length)
+            return await load_range(
+                shard_pass.location, shard_pass.size, shard_pass.indexed.tag, offset, length
+            )
 
     def _object_of(self, sample: Sample) -> Location:
         stage, address = self._stage, address_of(sample)
@@ -188,20 +190,20 @@ class _Fetching(Converting):
 
 def _with_members(sample: Sample, data: bytes) -> Sample:
     """A field that the user has set wins over the member, as it would after `read_tars`."""
-    visit, _, _, index = address = address_of(sample)
-    url = visit.location.name
+    shard_pass, _, _, index = address = address_of(sample)
+    url = shard_pass.location.name
 
     def read_link(target: str, before: int) -> bytes:
-        return Content(open_file(visit.location)).hard_links()(target, before)
+        return Content(open_file(shard_pass.location)).hard_links()(target, before)
 
     try:
         found = sample_at(data, url, address, read_link)
     except DataError as error:
         raise stale_sidecar(url, str(error).rstrip(".")) from None
-    if checksum(found) != visit.indexed.checksums[index]:
+    if checksum(found) != shard_pass.indexed.checksums[index]:
         raise stale_sidecar(url, f"{sample['__key__']!r} has other bytes")
     return sample | {
         name: found[name]
         for name in ("__key__", *field_names(found))
-        if name not in sample or visit.indexed.gave(index, name, sample[name])
+        if name not in sample or shard_pass.indexed.gave(index, name, sample[name])
     }

@@ -7,14 +7,14 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pipeline.core.arguments import whole
+from pipeline.core.arguments import check_int
 from pipeline.core.backlog import Backlog
 from pipeline.core.errors import ArgumentError, DataError, log
-from pipeline.core.guards import Drought
-from pipeline.core.sample import ADDRESS, Address, Piece, Sample, is_shard, piece_of
+from pipeline.core.guards import StarvationGuard
+from pipeline.core.sample import ADDRESS, Address, Sample, ShardSlice, is_shard, slice_of
 from pipeline.core.stage import Context, Journal, Saved, Stage, Stream
 from pipeline.core.threads import lazy
-from pipeline.stages.reading.open_shard import Seat
+from pipeline.stages.reading.open_shard import OpenShard
 from pipeline.stages.reading.restoring import revive_samples
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.location import Location, Storage
@@ -31,7 +31,7 @@ class Reader(Stage):
         super().__init__()
         if handler is not None and not callable(handler):
             raise ArgumentError(f"handler must be a function, not {handler!r}")
-        self.interleave, self.handler = whole("interleave", interleave), handler
+        self.interleave, self.handler = check_int("interleave", interleave), handler
         self._storage = None if storage is None else Storage.parse(storage)
 
     @abstractmethod
@@ -39,7 +39,7 @@ class Reader(Stage):
 
     def location_of(self, shard: Sample) -> Location:
         url = str(shard["url"])
-        known: Location | None = piece_of(shard, "").visit.location
+        known: Location | None = slice_of(shard, "").shard_pass.location
         if known is None or known.url != url:  # from a stock source, or rewritten by a map
             known = Location(url, known.storage if known else Storage())
         return known if self._storage is None else replace(known, storage=self._storage)
@@ -56,9 +56,9 @@ class _Interleave(Stream):
         super().__init__(upstream, context)
         self.has_payload = stage.gives_payload
         self._stage, self._width = stage, context.survey_width or stage.interleave
-        self._open: deque[Seat] = deque()  # the first has the turn
-        self._waiting: deque[Seat] = deque()
-        self._restored: dict[str, list[Piece]] = {}
+        self._open: deque[OpenShard] = deque()  # the first has the turn
+        self._waiting: deque[OpenShard] = deque()
+        self._restored: dict[str, list[ShardSlice]] = {}
         self._backlog = Backlog(self)
         self._read = 0
         self._passes: dict[str, int] = {}  # those finished, by source
@@ -69,44 +69,44 @@ class _Interleave(Stream):
         return iter(self.upstream)
 
     def __iter__(self) -> Iterator[Sample]:
-        seats, rotate = self._open, self._open.rotate
-        drought = Drought("the shards hold no sample for this reader")
+        shards, rotate = self._open, self._open.rotate
+        guard = StarvationGuard("the shards hold no sample for this reader")
         try:
             yield from self._backlog.drain(self, self.revive)
             self.warm_up()
-            while seats:
-                seat = seats[0]
+            while shards:
+                opened = shards[0]
                 try:
-                    sample = next(seat.samples, None)
+                    sample = next(opened.samples, None)
                 except DataError as error:
-                    self._give_up_on(seat, error)
+                    self._give_up_on(opened, error)
                     sample = None
                 if sample is None:
-                    self._retire(drought)
+                    self._retire(guard)
                     continue
-                seat.last = sample[ADDRESS]
+                opened.last = sample[ADDRESS]
                 rotate(-1)
                 self._read += 1
                 yield sample
         finally:
-            for seat in (*seats, *self._waiting):
-                seat.close()
+            for opened in (*shards, *self._waiting):
+                opened.close()
             self.__dict__.pop("_shards", None)
 
     def warm_up(self) -> None:
-        for shelf, seats in (("open", self._open), ("waiting", self._waiting)):
-            seats.extend(map(self._seat_for, self.revive_held(self._restored.pop(shelf, []))))
+        for shelf, shards in (("open", self._open), ("waiting", self._waiting)):
+            shards.extend(map(self._opening, self.revive_held(self._restored.pop(shelf, []))))
         self._fill()
 
     def _fill(self) -> None:
         while not self._stopped and len(self._open) < self._width and self._line_up(1):
-            coming = self._waiting[0].piece
-            if any(_clash(coming, seat.piece) for seat in self._open):
+            coming = self._waiting[0].shard_slice
+            if any(_clash(coming, opened.shard_slice) for opened in self._open):
                 break
             self._open.append(self._waiting.popleft())
-            self._count_passes(coming.visit.source, coming.visit.pass_number)
-        for seat in self._open:
-            self._start(seat)
+            self._count_passes(coming.shard_pass.source, coming.shard_pass.pass_number)
+        for opened in self._open:
+            self._start(opened)
 
     def _count_passes(self, source: str, finished: int) -> None:
         if (more := finished - self._passes.get(source, 0)) > 0:
@@ -120,40 +120,42 @@ class _Interleave(Stream):
                     f"{self._stage.kind} takes shards, which are dicts with a 'url', and got "
                     f"a {type(shard).__name__} that is not one. Put it after shards() and split()."
                 )
-            self._waiting.append(self._seat_for(shard))
+            self._waiting.append(self._opening(shard))
         return len(self._waiting) >= count
 
-    def _seat_for(self, shard: Sample) -> Seat:
-        return Seat(piece_of(shard, self.context.source), self._stage.location_of(shard))
+    def _opening(self, shard: Sample) -> OpenShard:
+        return OpenShard(slice_of(shard, self.context.source), self._stage.location_of(shard))
 
-    def _start(self, seat: Seat) -> None:
-        if seat.shard is None:
-            seat.start(self._stage.open_shard(seat.location))
+    def _start(self, opened: OpenShard) -> None:
+        if opened.shard is None:
+            opened.start(self._stage.open_shard(opened.location))
 
-    def _retire(self, drought: Drought) -> None:
-        seat = self._open.popleft()
-        seat.close()
-        if seat.last is None:
-            drought.miss_in(seat.piece.visit)
+    def _retire(self, guard: StarvationGuard) -> None:
+        opened = self._open.popleft()
+        opened.close()
+        if opened.last is None:
+            guard.miss_in(opened.shard_slice.shard_pass)
         else:
-            drought.misses = 0
+            guard.misses = 0
         while self._stopped and self._open:
             self._open.pop().close()
         self._fill()
         if not self._open and not self._stopped:
-            self._count_passes(seat.piece.visit.source, seat.piece.visit.pass_number + 1)
+            self._count_passes(
+                opened.shard_slice.shard_pass.source, opened.shard_slice.shard_pass.pass_number + 1
+            )
         if not self.context.survey_width:
             # Only from now on, so that a source that is hardly drawn from costs little.
             self._line_up(self._width)
             for _, coming in zip(range(self._width), self._waiting, strict=False):
                 self._start(coming)
 
-    def _give_up_on(self, seat: Seat, error: DataError) -> None:
+    def _give_up_on(self, opened: OpenShard, error: DataError) -> None:
         if self._stage.handler is None:
             raise error
         self._stopped = not self._stage.handler(error)
         self.counts["skipped_shards"] += 1
-        log.warning("Skipped the rest of %s: %s", seat.location.name, error)
+        log.warning("Skipped the rest of %s: %s", opened.location.name, error)
 
     def revive(self, addresses: Sequence[Address]) -> list[Sample | None]:
         def open_shard(shard: Sample) -> closing[Shard]:
@@ -167,8 +169,8 @@ class _Interleave(Stream):
         return {"passes": self._passes, "stopped": self._stopped}
 
     def shelves(self) -> dict[str, Journal | list[Any]]:
-        seats = {"open": self._open, "waiting": self._waiting}
-        pieces = {shelf: [seat.rest() for seat in seats[shelf]] for shelf in seats}
+        shards = {"open": self._open, "waiting": self._waiting}
+        pieces = {shelf: [opened.rest() for opened in shards[shelf]] for shelf in shards}
         return {**super().shelves(), **pieces, **self._restored}
 
     def restore(self, saved: Saved) -> None:
@@ -178,8 +180,8 @@ class _Interleave(Stream):
         self._backlog.restore(saved)
 
 
-def _clash(coming: Piece, current: Piece) -> bool:
+def _clash(coming: ShardSlice, current: ShardSlice) -> bool:
     """One pass ends before the next begins, so that no sample meets itself."""
-    ours, theirs = coming.visit, current.visit
+    ours, theirs = coming.shard_pass, current.shard_pass
     is_same = ours.uid == theirs.uid and coming.phase == current.phase
     return is_same or (ours.source == theirs.source and ours.pass_number != theirs.pass_number)

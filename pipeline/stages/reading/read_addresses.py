@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pipeline.core.errors import DataError, NotFound
 from pipeline.core.limits import DOCUMENT_BYTES
-from pipeline.core.sample import ADDRESS, Address, Sample, Size, Visit
+from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, Size
 from pipeline.formats.sidecar import SUFFIX, Sidecar
 from pipeline.stages.reading.interleave import Handler, Reader
 from pipeline.stages.reading.shard import Shard
@@ -89,7 +89,7 @@ class _IndexedTar(Shard):
         self._sidecar_name = sidecar.name
         self._loading = in_background(load_object(sidecar, DOCUMENT_BYTES))
 
-    def _load(self, visit: Visit) -> Sidecar:
+    def _load(self, shard_pass: ShardPass) -> Sidecar:
         if not Content(self.file).is_seekable:
             raise DataError(
                 f"{self.file.name} is compressed, or served without ranges, so it cannot split "
@@ -99,28 +99,28 @@ class _IndexedTar(Shard):
             sidecar = Sidecar.loads(self._loading.result(), self._sidecar_name)
         except NotFound as error:
             raise NotFound(f"{error}. Write the sidecars with `wds-pipeline index`.") from None
-        check_shard_size(sidecar, self.file.name, visit.size)
-        visit.indexed = Indexed.of(sidecar, self.file.info.tag)
+        check_shard_size(sidecar, self.file.name, shard_pass.size)
+        shard_pass.indexed = Indexed.of(sidecar, self.file.info.tag)
         return sidecar
 
-    def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:
-        return islice(self._rows(self._load(visit), visit), first, None)
+    def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
+        return islice(self._rows(self._load(shard_pass), shard_pass), first, None)
 
-    def samples_at(self, visit: Visit, addresses: Sequence[Address]) -> Iterator[Sample]:
-        rows = list(self._rows(self._load(visit), visit))
+    def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
+        rows = list(self._rows(self._load(shard_pass), shard_pass))
         for address in addresses:
             if address[3] >= len(rows) or rows[address[3]][ADDRESS] != address:
                 raise stale_sidecar(self.file.name, f"it has no sample at byte {address[1]}")
             yield rows[address[3]]
 
-    def _rows(self, sidecar: Sidecar, visit: Visit) -> Iterator[Sample]:
+    def _rows(self, sidecar: Sidecar, shard_pass: ShardPass) -> Iterator[Sample]:
         # A million of these may be buffered, so equal numbers share one object.
         shared: dict[Any, Any] = {}
         lengths, heights, widths = (
             map(shared.setdefault, column, column)
             for column in (sidecar.lengths, sidecar.heights, sidecar.widths)
         )
-        url, addresses = self.file.name, zip(repeat(visit), sidecar.offsets, lengths, count())
+        url, addresses = self.file.name, zip(repeat(shard_pass), sidecar.offsets, lengths, count())
         rows = (
             {"__key__": key, "__url__": url, "height": height, "width": width, ADDRESS: address}
             for key, height, width, address in zip(

@@ -8,7 +8,7 @@ from itertools import accumulate, islice, takewhile
 from typing import Any
 
 from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.sample import ADDRESS, Address, Sample, Visit
+from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.core.threads import lazy
 from pipeline.formats.kinds import other_kind
 from pipeline.formats.lists.head import HEAD_LINES, Given, Head
@@ -100,26 +100,26 @@ class _RecordList(Shard):
             self._has_doubted = True
             self._warn(doubt)
 
-    def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:
+    def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
         with self._naming_the_line():
             layout = self._layout()
             for doubt in () if offset else layout.doubts:
                 self._warn(doubt)
             start, index = max(offset, layout.start), first - 1
-            prefix, url = "/".join(visit.name), self.file.name
+            prefix, url = "/".join(shard_pass.name), self.file.name
             for index, (at, length, record) in enumerate(
                 layout.records(self._lines(start), start, self._warn_once), first
             ):
                 if not index and (taken := [n for n in ("__key__", "__url__") if n in record]):
                     self._warn(f"its column {taken[0]} is replaced by ours. Rename it to keep it")
                 record.update({"__key__": f"{prefix}:{index}", "__url__": url})
-                record[ADDRESS] = (visit, at, length, index)
+                record[ADDRESS] = (shard_pass, at, length, index)
                 yield record
             if index < 0:
                 raise RecordError(0, "the list has no records")
 
-    def samples_at(self, visit: Visit, addresses: Sequence[Address]) -> Iterator[Sample]:
-        prefix, url = "/".join(visit.name), self.file.name
+    def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
+        prefix, url = "/".join(shard_pass.name), self.file.name
         with self._naming_the_line():
             layout = self._layout()
             spans = self._content.read_spans([address[1:3] for address in addresses])

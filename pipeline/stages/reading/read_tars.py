@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pipeline.core.sample import Address, Sample, Visit
+from pipeline.core.sample import Address, Sample, ShardPass
 from pipeline.formats.tar import sample_at
 from pipeline.stages.reading.interleave import Handler, Reader
 from pipeline.stages.reading.shard import Shard
@@ -36,10 +36,10 @@ class read_tars(Reader):
 
 
 class _Tar(Shard):
-    def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:
-        return Content(self.file).samples(visit, offset, first)
+    def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
+        return Content(self.file).samples(shard_pass, offset, first)
 
-    def samples_at(self, visit: Visit, addresses: Sequence[Address]) -> Iterator[Sample]:
+    def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         content = Content(self.file)
         url, links = self.file.name, content.hard_links()
         spans = content.read_spans([address[1:3] for address in addresses])

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from zlib import crc32
 
 from pipeline.core.errors import DataError, StateError, log
-from pipeline.core.sample import ADDRESS, Address, Piece, Sample, Visit
+from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, ShardSlice
 from pipeline.core.seeds import digest
 from pipeline.core.stage import Stream
 from pipeline.core.threads import concurrently
@@ -16,20 +16,22 @@ from pipeline.storage.file import File
 _NO_VERSION = digest("")[:8]
 
 
-def stamped(visit: Visit, file: File) -> tuple[Visit, bool]:
+def stamped(shard_pass: ShardPass, file: File) -> tuple[ShardPass, bool]:
     """The visit with the file's version, and whether offsets noted before still hold."""
     size, tag = file.info.size, _tag_of(file)
-    if visit.tag and (size != visit.size or not _may_be_the_same(visit.tag, tag)):
-        what = "another content" if size == visit.size else f"{size} bytes, not {visit.size}"
+    if shard_pass.tag and (size != shard_pass.size or not _may_be_the_same(shard_pass.tag, tag)):
+        what = (
+            "another content" if size == shard_pass.size else f"{size} bytes, not {shard_pass.size}"
+        )
         raise StateError(
             f"{file.name} was replaced since the state was saved: it has {what}. "
             "To go on with it, load the state with strict=False."
         )
     # A copy on another store has another tag, so there only the size can tell.
-    offsets_hold = visit.size in (-1, size)
+    offsets_hold = shard_pass.size in (-1, size)
     if not offsets_hold:
         log.warning("%s was replaced since the state was saved", file.name)
-    return visit.replace(size=size, tag=tag, location=file.location), offsets_hold
+    return shard_pass.replace(size=size, tag=tag, location=file.location), offsets_hold
 
 
 def _tag_of(file: File) -> str:
@@ -55,7 +57,7 @@ def revive_samples(
     shards: Stream,
     open_shard: Callable[[Sample], AbstractContextManager[Shard]],
 ) -> list[Sample | None]:
-    places: dict[Visit, list[int]] = defaultdict(list)
+    places: dict[ShardPass, list[int]] = defaultdict(list)
     for place, address in enumerate(addresses):
         places[address[0]].append(place)
     revived: list[Sample | None] = [None] * len(addresses)
@@ -64,13 +66,13 @@ def revive_samples(
         if shard_item is None:
             return
         with open_shard(shard_item) as shard:
-            saved = shard_item[ADDRESS].visit
-            visit, offsets_hold = stamped(saved, shard.file)
+            saved = shard_item[ADDRESS].shard_pass
+            shard_pass, offsets_hold = stamped(saved, shard.file)
             if not offsets_hold:
                 return
             spans = sorted({addresses[place][1:] for place in wanted})
             try:
-                samples = shard.samples_at(visit, [(visit, *span) for span in spans])
+                samples = shard.samples_at(shard_pass, [(shard_pass, *span) for span in spans])
                 found = dict(zip(spans, samples, strict=True))
             except DataError as error:
                 if saved.tag:
@@ -80,5 +82,7 @@ def revive_samples(
         for place in wanted:
             revived[place] = dict(found[addresses[place][1:]])
 
-    concurrently(read, shards.revive([Piece(visit) for visit in places]), places.values())
+    concurrently(
+        read, shards.revive([ShardSlice(shard_pass) for shard_pass in places]), places.values()
+    )
     return revived

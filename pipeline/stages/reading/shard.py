@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
-from pipeline.core.sample import Address, Sample, Visit
+from pipeline.core.sample import Address, Sample, ShardPass
 from pipeline.storage.access import open_file
 from pipeline.storage.location import Location
 
@@ -15,11 +15,11 @@ class Shard(ABC):
         self.file = open_file(location)
 
     @abstractmethod
-    def samples(self, visit: Visit, offset: int, first: int) -> Iterator[Sample]:
+    def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
         """The samples from `offset` on, where sample number `first` starts."""
 
     @abstractmethod
-    def samples_at(self, visit: Visit, addresses: Sequence[Address]) -> Iterator[Sample]:
+    def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         """The samples at these sorted, distinct addresses."""
 
     def close(self) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.arguments import optional_whole, whole
+from pipeline.core.arguments import check_int, check_optional_int
 from pipeline.core.errors import StateError
-from pipeline.core.sample import ADDRESS, Piece, Sample, Visit
+from pipeline.core.sample import ADDRESS, Sample, ShardPass, ShardSlice
 from pipeline.core.seeds import derive
 from pipeline.core.stage import Context, Saved, Stage, Stream
 from pipeline.core.threads import lazy
@@ -25,8 +25,8 @@ class WalkStage(Stage):
     def __init__(self, shuffle: bool, passes: int | None, seed: int) -> None:
         super().__init__()
         self.shuffle = bool(shuffle)
-        self.passes = optional_whole("passes", passes)
-        self.seed = whole("seed", seed, minimum=None)
+        self.passes = check_optional_int("passes", passes)
+        self.seed = check_int("seed", seed, minimum=None)
 
     @abstractmethod
     def read_root(self) -> Listing: ...
@@ -115,14 +115,14 @@ class _Walk(Stream):
     def _leaf(self, level: _Level) -> Sample:
         number = int(level.order[level.at])
         location = self._tree.locate(level.listing, number)
-        visit = Visit(
+        shard_pass = ShardPass(
             self.context.source,
             (*level.names, level.listing.names[number]),
             self._pass_number,
             location=location,
             number=sum(int(above.order[above.at]) for above in self._levels),
         )
-        return {"url": location.url, ADDRESS: Piece(visit)}
+        return {"url": location.url, ADDRESS: ShardSlice(shard_pass)}
 
     def _seek(self, marks: list[list[Any]]) -> None:
         if marks:
@@ -162,11 +162,15 @@ class _Walk(Stream):
     def restore(self, saved: Saved) -> None:
         self._pass_number, self._marks = saved.cursor["pass"], saved.cursor["marks"]
 
-    def revive(self, addresses: Sequence[Piece]) -> list[Sample | None]:
+    def revive(self, addresses: Sequence[ShardSlice]) -> list[Sample | None]:
         shards: list[Sample | None] = []
-        for piece in addresses:
-            visit = piece.visit
-            location = self._tree.find(visit.name) if visit.source == self.context.source else None
-            piece = piece._replace(visit=visit.replace(location=location))
-            shards.append({"url": location.url, ADDRESS: piece} if location else None)
+        for shard_slice in addresses:
+            shard_pass = shard_slice.shard_pass
+            location = (
+                self._tree.find(shard_pass.name)
+                if shard_pass.source == self.context.source
+                else None
+            )
+            shard_slice = shard_slice._replace(shard_pass=shard_pass.replace(location=location))
+            shards.append({"url": location.url, ADDRESS: shard_slice} if location else None)
         return shards
