@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import pipeline as wp
 from pipeline.checkpoint.stored import decode
-from pipeline.core.chain import all_links, link_up
+from pipeline.core.chain import all_links
+from pipeline.interop.linking import link_up, stages_of
 from tests.support.chains import NAMES, chains, is_not_third, roll, tagged, write_everything
 from tests.support.data import TABLE, assert_balanced, keys, plain, samples_of, take, write_shards
 from tests.support.golden import scepter_job
@@ -54,7 +55,9 @@ def assert_resumes(data, until, every=1, ahead=5, **options):
 def test_the_list_of_chains_is_whole(root):
     """Every public stage is in some chain that these tests run."""
     built = chains(root)
-    used = {type(link.stage) for name in NAMES for link in all_links(link_up(built[name]))}
+    used = {
+        type(link.stage) for name in NAMES for link in all_links(link_up(stages_of(built[name])))
+    }
     unused = {name for name in wp.__all__ if getattr(wp, name) not in used}
     assert unused == {
         *("Buckets", "Loader", "PipelineError", "Survey", "survey", "weights_by_size"),
@@ -164,6 +167,10 @@ def test_resuming_reads_only_what_was_buffered_with_neighbours_joined(tmp_path):
             assert server.bytes_sent - sent < (tmp_path / "000.tar").stat().st_size / 2
 
 
+def backwards(batch):
+    return batch[::-1]
+
+
 def only_text(sample):
     return {"txt": sample["txt"]}
 
@@ -182,8 +189,8 @@ def only_text(sample):
             r"shuffle holds.*map_samples",
         ),
         (
-            lambda url: samples_of(url, wp.bucket(TABLE, 2), wp.shuffle(2)),
-            "shuffle holds.*single samples",
+            lambda url: samples_of(url, wp.bucket(TABLE, 2), wds.map(backwards), wp.shuffle(2)),
+            r"shuffle holds.*wds\.map works on whole batches.*map_samples",
         ),
     ],
 )

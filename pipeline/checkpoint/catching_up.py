@@ -1,22 +1,24 @@
 """What slower readers had not been dealt yet, within an epoch and across the ends of epochs.
 
-`olds` are the states of the old layout's readers in one epoch, in the order of their seats. A
+`olds` are the states of the old layout's readers in one epoch, with ranks varying fastest. A
 reader that has not begun the epoch has an empty state, and one that has finished it has None.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from pipeline.checkpoint.stored import Checkpoint
 from pipeline.checkpoint.tracking import ReaderState
-from pipeline.core.chain import Link, all_links, open_chain
+from pipeline.core.buffer import NO_ADDRESS_HELD
+from pipeline.core.chain import Link, all_links
+from pipeline.core.context import NO_STATE, Environment
+from pipeline.core.declared import State
 from pipeline.core.errors import StateError, log
-from pipeline.core.stage import Context
-from pipeline.stages.mixing.mix import mix
-from pipeline.stages.sources.walk import WalkStage
-from pipeline.stages.splitting.assigner import ShardAssigner
+from pipeline.core.nesting import members_of
+from pipeline.core.position import Position
+from pipeline.core.stream import open_chain
 
 # Ranks with unequal shares drift apart for good. To make up for all of that would train on the
 # slowest rank's shards alone for a long time.
@@ -48,71 +50,55 @@ def epochs_to_finish(checkpoints: Sequence[Checkpoint]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class EarlySplit:
-    """A `split`, and the chain before it, which every reader runs alike."""
+class Split:
+    """A stage that splits, and the chain before it, which every reader runs alike."""
 
-    name: str
+    link: Link
     before: list[Link]
-    is_restarted: bool  # by a mix above it, whenever it ends
+    layout: Position  # the old one
 
-    def links_before(self) -> Iterator[Link]:
-        return all_links(self.before)
-
-    def _assigners(self, olds: list[ReaderState | None]) -> dict[int, ShardAssigner]:
+    def _states(self, olds: list[ReaderState | None]) -> dict[int, State]:
         """Of the readers that are in the epoch, the slowest first."""
-        assigners = {
-            slot: ShardAssigner(**{**self._saved_dealer(old), "readers": len(olds)})
-            for slot, old in enumerate(olds)
-            if old is not None
-        }
-        return dict(sorted(assigners.items(), key=lambda entry: entry[1].seen))
-
-    def _saved_dealer(self, old: ReaderState) -> dict[str, Any]:
-        return old[self.name].cursor.get("dealer", {}) if self.name in old else {}
+        name, progress = self.link.name, self.link.stage.progress
+        states = [
+            (n, old.get(name, NO_STATE).state) for n, old in enumerate(olds) if old is not None
+        ]
+        return dict(sorted(states, key=lambda entry: progress(entry[1])))
 
     def furthest(self, olds: list[ReaderState | None]) -> ReaderState:
-        *_, slot = self._assigners(olds)
-        return olds[slot] or {}
+        *_, reader = self._states(olds)
+        return olds[reader] or {}
 
     def not_yet_dealt(
         self, olds: list[ReaderState | None], epoch: int, to_its_end: bool
     ) -> Iterator[Any]:
         """The addresses due to slower readers: up to the furthest one, or to the epoch's end."""
-        assigners = self._assigners(olds)
-        seen = {slot: assigner.seen for slot, assigner in assigners.items()}
-        slowest, assigner = next(iter(assigners.items()))
-        behind = None if to_its_end and self._has_an_end() else max(seen.values()) - assigner.seen
+        stage, states = self.link.stage, self._states(olds)
+        seen = {reader: stage.progress(state) for reader, state in states.items()}
+        slowest = next(iter(seen))
+        behind = None if to_its_end and self._has_an_end() else max(seen.values()) - seen[slowest]
         if behind == 0:
             return
-        context = Context(epoch=epoch, saved=olds[slowest] or {}, endless=self.is_restarted)
-        items: Iterator[Any] = islice(open_chain(self.before, context), behind)
-        assigner.pieces = max(other.pieces for other in assigners.values())
-        if not assigner.pieces and (first := next(items, None)) is not None:
-            items = chain(assigner.count_slices(first, items), items)
-        for item in items:
-            for slot, address in assigner.deal(item):
-                if not address:
-                    raise StateError(f"{self.name} deals items without an address, such as batches")
-                if slot in seen and assigner.seen > seen[slot]:
+        stream = open_chain(self.before, Environment(epoch=epoch, saved=olds[slowest] or {}))
+        dealt = stage.replay(islice(stream, behind), list(states.values()), self.layout)
+        for number, shares in enumerate(dealt, seen[slowest]):
+            for reader, address in shares:
+                if not all(members_of(address)):
+                    raise StateError(f"{self.link.name} {NO_ADDRESS_HELD}")
+                if reader in seen and number >= seen[reader]:
                     yield address
 
     def _has_an_end(self) -> bool:
-        stages = [link.stage for link in self.links_before() if not link.dormant]
-        return (
-            bool(stages)
-            and not self.is_restarted
-            and not any(isinstance(s, WalkStage) and s.passes is None for s in stages)
-            and not any(isinstance(s, mix) and s.plan.on_end == "restart" for s in stages)
-        )
+        live = [link for link in all_links(self.before) if not link.is_dormant]
+        return bool(live) and not any(link.is_restarted or link.traits.is_endless for link in live)
 
 
-def early_splits(links: list[Link], is_restarted: bool = False) -> Iterator[EarlySplit]:
-    kinds, source = [link.kind for link in links], links[0].stage
-    if "split" in kinds:
-        at = kinds.index("split")
-        yield EarlySplit(links[at].name, links[:at], is_restarted)
-    elif isinstance(source, mix):
-        for branch in links[0].branches.values():
-            yield from early_splits(branch, is_restarted or source.plan.on_end == "restart")
+def splits_in(links: list[Link], layout: Position) -> Iterator[Split]:
+    at = next((at for at, link in enumerate(links) if link.traits.splits), None)
+    if at is not None:
+        yield Split(links[at], links[:at], layout)
+    elif not links[0].branches:
+        raise StateError("A chain without a split resumes only on the layout that saved it")
     else:
-        raise StateError("A chain without split() resumes only on the layout that saved it")
+        for branch in links[0].branches:
+            yield from splits_in(branch, layout)

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from pipeline.core.chain import Link, all_links
+from pipeline.core.declared import Change
 from pipeline.core.threads import concurrently
 
 # Each stage's name and the arguments that decide the order, sources before what follows them.
@@ -11,9 +12,9 @@ Fingerprint = dict[str, dict[str, Any]]
 
 
 def fingerprint_of(links: list[Link]) -> Fingerprint:
-    live = [link for link in all_links(links) if not link.dormant]
+    live = [link for link in all_links(links) if not link.is_dormant]
     # Describing a source lists its files, and hundreds of them should not take turns.
-    descriptions = concurrently(lambda link: link.stage.describe(), live)
+    descriptions = concurrently(lambda link: link.stage.config(), live)
     named = {link.name: said for link, said in zip(live, descriptions, strict=True)}
     return json.loads(json.dumps(named))  # type: ignore[no-any-return]
 
@@ -31,16 +32,13 @@ def differences(saved: Fingerprint, current: Fingerprint) -> list[str]:
     return found
 
 
-def with_new_surveys(saved: Fingerprint, current: Fingerprint) -> Fingerprint:
-    """`saved`, with today's survey wherever its own was made under older rules for sizes.
-
-    The user has changed nothing there, and cannot make the old survey again.
-    """
+def changes_by_stage(
+    links: list[Link], saved: Fingerprint, current: Fingerprint
+) -> dict[str, Change]:
+    """What each stage whose configuration has changed makes of that."""
     return {
-        name: then | {"survey": now["survey"]}
-        if then.get("survey")
-        and (now := current.get(name, {})).get("survey")
-        and then.get("size_rules") != now.get("size_rules")
-        else then
-        for name, then in saved.items()
+        link.name: link.stage.on_change(then or {}, now)
+        for link in all_links(links)
+        if (now := current.get(link.name)) is not None
+        and ((then := saved.get(link.name)) is None or differences({"": then}, {"": now}))
     }

@@ -1,18 +1,20 @@
-"""The stored form of one rank's state. docs/resume.md describes it."""
+"""The stored form of one rank's state. docs/formats.md describes it."""
 
 import base64
 import json
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 
 from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.tracking import ReaderState
+from pipeline.core.buffer import NO_ADDRESS_HELD
+from pipeline.core.context import Counts, StageState
 from pipeline.core.errors import StateError
-from pipeline.core.sample import ShardPass, ShardSlice
-from pipeline.core.stage import Counts, Saved
+from pipeline.core.nesting import BatchAddress, Marked
+from pipeline.core.sample import BUCKET, ShardPass, ShardSlice
 
 _MARKER, _VERSION = "wds_pipeline_state", 1
 # A small state that unpacks to far more than its size would take all memory as it is parsed.
@@ -33,22 +35,22 @@ class Checkpoint:
 
 
 def encode(checkpoint: Checkpoint) -> dict[str, Any]:
-    shard_passes: dict[ShardPass, int] = {}
+    table: dict[ShardPass, int] = {}
     readers = [
-        {
-            name: [
-                saved.cursor,
-                {s: _columns(name, held, shard_passes) for s, held in saved.shelves.items()},
-            ]
-            for name, saved in reader.items()
-        }
+        {name: _stored_stage(name, own, table) for name, own in reader.items()}
         for reader in checkpoint.readers
     ]
     document = {
-        **vars(checkpoint),
+        "rank": checkpoint.rank,
+        "world_size": checkpoint.world_size,
+        "ranks_per_node": checkpoint.ranks_per_node,
+        "fingerprint": checkpoint.fingerprint,
+        "epoch": checkpoint.epoch,
+        "step": checkpoint.step,
+        "turn": checkpoint.turn,
         "counts": list(checkpoint.counts.items()),
         "readers": readers,
-        "visits": list(zip(*(shard_pass.stored() for shard_pass in shard_passes), strict=True)),
+        "visits": list(zip(*(shard.stored() for shard in table), strict=True)),
     }
     body = json.dumps(document, separators=(",", ":")).encode()
     if len(body) > _largest_body(packed := zlib.compress(body, 3)):
@@ -58,23 +60,43 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
     return {_MARKER: _VERSION, f"rank_{checkpoint.rank}": f"{_digest(text)}:{text}"}
 
 
-def _columns(name: str, addresses: Sequence[Any], shard_passes: dict[ShardPass, int]) -> list[Any]:
+def _stored_stage(name: str, own: StageState, table: dict[ShardPass, int]) -> list[Any]:
+    buffers: dict[str, Any] = {}
+    for buffer, addresses in own.buffers.items():
+        if {*map(type, addresses)}.isdisjoint((BatchAddress, Marked)):
+            buffers[buffer] = _columns(name, addresses, table)
+        else:
+            leaves: list[Any] = []
+            nests = [_stored_nest(address, leaves) for address in addresses]
+            buffers[buffer] = {"nests": nests, "columns": _columns(name, leaves, table)}
+    return [own.state | {"held": own.held} if buffers else own.state, buffers]
+
+
+def _stored_nest(address: Any, leaves: list[Any]) -> dict[str, Any]:
+    if type(address) is BatchAddress:
+        members = [_stored_nest(member, leaves) for member in address.members]
+        return {"collated" if address.is_collated else "list": members}
+    leaves.append(address.address if type(address) is Marked else address)
+    return address.marks if type(address) is Marked else {}
+
+
+def _nest(stored: dict[str, Any], leaves: Iterator[Any]) -> Any:
+    if (members := stored.get("list", stored.get("collated"))) is not None:
+        return BatchAddress(tuple([_nest(m, leaves) for m in members]), "collated" in stored)
+    if isinstance(stored.get(BUCKET), list):
+        stored[BUCKET] = tuple(stored[BUCKET])
+    return Marked(next(leaves), stored) if stored else next(leaves)
+
+
+def _columns(name: str, addresses: Sequence[Any], table: dict[ShardPass, int]) -> list[Any]:
     if not all(addresses):
-        raise StateError(
-            f"{name} holds items without an address, so it cannot be saved. It must hold single "
-            "samples, and maps before it must keep their __x__ fields, as map_samples() does."
-        )
+        raise StateError(f"{name} {NO_ADDRESS_HELD}")
     if not addresses:
         return []
     first, *others = zip(*addresses, strict=True)
-    by_identity = {
-        id(shard_pass): shard_pass for shard_pass in first
-    }  # hashing each one would be slow
-    numbers = {
-        key: shard_passes.setdefault(shard_pass, len(shard_passes))
-        for key, shard_pass in by_identity.items()
-    }
-    return [[numbers[id(shard_pass)] for shard_pass in first], *others]
+    by_identity = {id(shard): shard for shard in first}  # hashing each one would be slow
+    numbers = {key: table.setdefault(shard, len(table)) for key, shard in by_identity.items()}
+    return [[numbers[id(shard)] for shard in first], *others]
 
 
 def _largest_body(packed: bytes) -> int:
@@ -115,28 +137,29 @@ def _decoded(key: str, stored: Any) -> Checkpoint:
         if unpacker.unconsumed_tail:
             raise ValueError("it unpacks to far more than a state of its size can hold")
         document = json.loads(body)
-        shard_passes = [
-            ShardPass(s, tuple(n), *rest)
-            for s, n, *rest in zip(*document.pop("visits"), strict=True)
-        ]
-        checkpoint = Checkpoint(**document)
+        visits = zip(*document["visits"], strict=True)
+        table = [ShardPass(source, tuple(name), *rest) for source, name, *rest in visits]
+        checkpoint = Checkpoint(
+            rank=document["rank"],
+            world_size=document["world_size"],
+            ranks_per_node=document["ranks_per_node"],
+            fingerprint=document["fingerprint"],
+            epoch=document["epoch"],
+            step=document["step"],
+            turn=document["turn"],
+            counts={tuple(k) if isinstance(k, list) else k: n for k, n in document["counts"]},
+            readers=[
+                {name: _stage(state, buffers, table) for name, (state, buffers) in reader.items()}
+                for reader in document["readers"]
+            ],
+        )
         if not _is_sound(checkpoint):
             raise ValueError("its layout or its place makes no sense")
-        counts = {tuple(k) if isinstance(k, list) else k: n for k, n in document["counts"]}
-        readers = [
-            {
-                name: Saved(
-                    cursor, {s: _addresses(held, shard_passes) for s, held in shelves.items()}
-                )
-                for name, (cursor, shelves) in reader.items()
-            }
-            for reader in document["readers"]
-        ]
-    except (ValueError, TypeError, LookupError, AttributeError, zlib.error) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, StopIteration, zlib.error) as error:
         raise StateError(f"The state of {key} is damaged: {error}") from None
     except (RecursionError, MemoryError):
         raise StateError(f"The state of {key} is damaged: it is too deep or too large") from None
-    return replace(checkpoint, counts=counts, readers=readers)
+    return checkpoint
 
 
 def _is_sound(checkpoint: Checkpoint) -> bool:
@@ -149,8 +172,16 @@ def _is_sound(checkpoint: Checkpoint) -> bool:
     )
 
 
-def _addresses(columns: list[list[int]], shard_passes: list[ShardPass]) -> list[Any]:
-    if not columns:
+def _stage(state: dict[str, Any], buffers: dict[str, Any], table: list[ShardPass]) -> StageState:
+    held = state.pop("held", 0)
+    return StageState(state, {name: _addresses(b, table) for name, b in buffers.items()}, held)
+
+
+def _addresses(stored: Any, table: list[ShardPass]) -> list[Any]:
+    if isinstance(stored, dict):
+        leaves = iter(_addresses(stored["columns"], table))
+        return [_nest(nest, leaves) for nest in stored["nests"]]
+    if not stored:
         return []
-    rows = zip(map(shard_passes.__getitem__, columns[0]), *columns[1:], strict=True)
-    return list(map(ShardSlice._make, rows) if len(columns) == len(ShardSlice._fields) else rows)
+    rows = zip(map(table.__getitem__, stored[0]), *stored[1:], strict=True)
+    return list(map(ShardSlice._make, rows) if len(stored) == len(ShardSlice._fields) else rows)

@@ -6,47 +6,40 @@ from contextlib import contextmanager
 from threading import RLock
 from typing import Any, NamedTuple
 
-from pipeline.core.stage import Counts, Report, Saved
+from pipeline.core.context import Counts, Report, StageState
 
-# One reader's state: each stream's, by name.
-ReaderState = dict[str, Saved]
+# One reader's state: each stage's, by name.
+ReaderState = dict[str, StageState]
 
 
 class WorkerState:
     """One reader's state, kept up to date from its reports."""
 
-    def __init__(self, saved: Mapping[str, Saved]) -> None:
-        self.cursors = {name: state.cursor for name, state in saved.items()}
-        self._shelves: dict[str, dict[str, dict[int, Any]]] = defaultdict(dict)
-        for name, state in saved.items():
-            self._shelves[name] = {s: dict(enumerate(held)) for s, held in state.shelves.items()}
+    def __init__(self, saved: Mapping[str, StageState]) -> None:
+        self.stages = {name: own._replace(buffers={}) for name, own in saved.items()}
+        self._buffers: dict[str, dict[str, dict[int, Any]]] = defaultdict(dict)
+        for name, own in saved.items():
+            self._buffers[name] = {b: dict(enumerate(held)) for b, held in own.buffers.items()}
 
     def apply(self, report: Report) -> None:
-        if report.cursor:
-            self.cursors[report.name] = report.cursor
-        for shelf, changes in report.shelves.items():
-            shelves = self._shelves[report.name]
-            if isinstance(changes, list):
-                shelves[shelf] = dict(enumerate(changes))
-                continue
-            slots = shelves.setdefault(shelf, {})
-            for slot, address in changes.items():
+        self.stages[report.name] = report.now
+        for name, delta in report.now.buffers.items():
+            slots = self._buffers[report.name].setdefault(name, {})
+            for slot, address in delta.items():
                 if address is None:
                     slots.pop(slot, None)
                 else:
                     slots[slot] = address
 
-    def saved(self) -> ReaderState:
+    def state_dict(self) -> ReaderState:
         return {
-            name: Saved(
-                cursor,
-                {
-                    s: [slots[at] for at in sorted(slots)]
-                    for s, slots in self._shelves[name].items()
-                },
-            )
-            for name, cursor in self.cursors.items()
+            name: own._replace(buffers={b: _in_order(s) for b, s in self._buffers[name].items()})
+            for name, own in self.stages.items()
         }
+
+
+def _in_order(slots: dict[int, Any]) -> list[Any]:
+    return [slots[slot] for slot in sorted(slots)]
 
 
 class _Change(NamedTuple):
@@ -75,7 +68,7 @@ class RankState:
         step: int = 0,
         turn: int = 0,
     ) -> None:
-        self.worker_states = [WorkerState(saved) for saved in readers]
+        self.workers = [WorkerState(saved) for saved in readers]
         self.counts: Counts = dict(counts)
         self.epoch = epoch
         self.step = step  # within `steps=`
@@ -91,7 +84,7 @@ class RankState:
 
     def _apply(self, change: _Change) -> None:
         for worker, reports in change.reports:
-            worker_state = self.worker_states[worker % len(self.worker_states)]
+            worker_state = self.workers[worker % len(self.workers)]
             for report in reports:
                 worker_state.apply(report)
         self.counts.update(change.counts)
@@ -109,30 +102,31 @@ class RankState:
                 for report in own:
                     for name, count in report.counts.items():
                         totals[name] = totals.get(name, before(name, 0)) + count
-            turn = (reports[-1][0] + 1) % len(self.worker_states) if reports else self.turn
+            turn = (reports[-1][0] + 1) % len(self.workers) if reports else self.turn
             self._latest = _Change(reports, totals, turn, step)
 
     @property
     def held(self) -> int:
-        return sum(
-            c.get("held", 0)
-            for worker_state in self.worker_states
-            for c in worker_state.cursors.values()
-        )
+        return sum(own.held for worker in self.workers for own in worker.stages.values())
 
-    def saved(self) -> list[ReaderState]:
-        return [worker_state.saved() for worker_state in self.worker_states]
+    def state_dict(self) -> list[ReaderState]:
+        return [worker.state_dict() for worker in self.workers]
 
     def in_epoch(
         self, epoch: int, reports: Sequence[tuple[int, list[Report]]] = (), uneven: int = 0
     ) -> "RankState":
         """Fresh readers and the same counts. What the old ones hold after `reports` is dropped."""
         with self.up_to_date():
-            cursors = [{n: Saved(c, {}) for n, c in m.cursors.items()} for m in self.worker_states]
-            ended = RankState(cursors, self.counts)
+            ended = RankState(
+                [
+                    {n: own._replace(buffers={}) for n, own in w.stages.items()}
+                    for w in self.workers
+                ],
+                self.counts,
+            )
         ended.record(reports, {("dropped", "uneven"): uneven} if uneven else {}, 0)
         with ended.up_to_date():
             counts, reason = ended.counts, ("dropped", "epoch ended")
             if ended.held:
                 counts[reason] = counts.get(reason, 0) + ended.held
-        return RankState([{}] * len(self.worker_states), counts, epoch=epoch, step=self.step)
+        return RankState([{}] * len(self.workers), counts, epoch=epoch, step=self.step)

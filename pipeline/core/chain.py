@@ -1,69 +1,69 @@
-"""A DataPipeline taken apart into named links, and opened as one reader's streams."""
+"""A pipeline as named links, each knowing its place."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-import webdataset as wds
-
-from pipeline.core.errors import ArgumentError
-from pipeline.core.stage import Context, Stage, Stream, unique_name
-from pipeline.core.stock import StockStage
+from pipeline.core.declared import NOTHING, UNKNOWN, DeclaredStage, Traits
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
+class Flow:
+    """What is known of the items at one point of a chain."""
+
+    items: str = UNKNOWN
+    has_payload: bool = True
+    has_passes: bool = True
+    batch_size: str = ""
+    may_nest: bool = False  # they may be batches, or have been in one
+    is_split: bool = False  # they differ from reader to reader
+    is_split_late: bool = False
+    kept_in_step_by: str = ""
+    scheduled_by: str = ""  # the name of a mix whose weights change
+
+    def after(self, name: str, traits: Traits) -> "Flow":
+        return Flow(
+            items=traits.yields or self.items,
+            has_payload=self.has_payload if traits.has_payload is None else traits.has_payload,
+            has_passes=self.has_passes and not (traits.is_stock and traits.takes == NOTHING),
+            batch_size=traits.batch_size or self.batch_size,
+            may_nest=self.may_nest or traits.may_regroup or bool(traits.batch_size),
+            is_split=self.is_split or bool(traits.splits),
+            is_split_late=self.is_split_late or traits.splits_late,
+            kept_in_step_by=traits.keeps_in_step or self.kept_in_step_by,
+            scheduled_by=name if traits.has_schedule else self.scheduled_by,
+        )
+
+    @staticmethod
+    def mixed(flows: Sequence["Flow"]) -> "Flow":
+        """What holds of one source holds of the mix, except that all must agree on two things."""
+        return replace(
+            Flow(*map(max, zip(*(vars(flow).values() for flow in flows), strict=True))),
+            items=flows[0].items if len({flow.items for flow in flows}) == 1 else UNKNOWN,
+            has_passes=all(flow.has_passes for flow in flows),
+        )
+
+
+@dataclass(frozen=True, eq=False)
 class Link:
-    name: str
-    source: str
-    stage: Stage | StockStage
-    branches: dict[str, list["Link"]] = field(default_factory=dict)  # a mix's sources
-    dormant: bool = False  # in a source whose weight is zero, and which must not be touched
+    name: str  # its key in a state
+    source: str  # the path of mix names down to it
+    stage: DeclaredStage
+    traits: Traits
+    flow: Flow  # what comes in
+    later: tuple[Traits, ...]  # of the stages that its items go on to
+    branches: list[list["Link"]]  # a mix's sources
+    is_dormant: bool  # in a source whose weight is zero, and which must not be touched
+    is_restarted: bool  # by a mix above it, whenever it ends
+    shares_state: bool  # all readers have one: it follows a late split, and no user's stage does
 
     @property
-    def kind(self) -> str:
-        return self.stage.kind
-
-
-def stages_of(pipeline: Any) -> list[Any]:
-    """The stages in order, with a pipeline that stands first in another spliced in."""
-    if not isinstance(pipeline, wds.DataPipeline):
-        if not (callable(pipeline) or hasattr(pipeline, "__iter__")) or isinstance(pipeline, str):
-            raise ArgumentError(f"Expected a wds.DataPipeline, not {type(pipeline).__name__}")
-        return [pipeline]
-    if pipeline.repetitions != 1 or pipeline.nsamples > 0:
-        raise ArgumentError(
-            "with_epoch() and repeat() count per worker and restart from the top. "
-            "Use an endless shards() and Loader(steps=) instead."
-        )
-    if not pipeline.pipeline:
-        raise ArgumentError("The pipeline has no stages")
-    return [*stages_of(pipeline.pipeline[0]), *pipeline.pipeline[1:]]
-
-
-def link_up(pipeline: Any, source: str = "", dormant: bool = False) -> list[Link]:
-    links: list[Link] = []
-    for stage in stages_of(pipeline):
-        if isinstance(stage, Stage):
-            stage.check_place(is_first=not links)
-        else:
-            stage = StockStage(stage, is_first=not links)
-        name = unique_name(source, stage.kind, [link.name for link in links])
-        link = Link(name, source, stage, dormant=dormant)
-        for name, (branch, has_weight) in stage.branches().items():
-            link.branches[name] = link_up(
-                branch, source_path(source, name), dormant or not has_weight
-            )
-        links.append(link)
-    return links
-
-
-def source_path(parent: str, name: str) -> str:
-    return f"{parent}/{name}" if parent else name
+    def may_be_held_later(self) -> bool:
+        return any(traits.holds or traits.may_regroup for traits in self.later)
 
 
 def all_links(links: list[Link]) -> Iterator[Link]:
     for link in links:
-        for branch in link.branches.values():
+        for branch in link.branches:
             yield from all_links(branch)
         yield link
 
@@ -72,16 +72,16 @@ def routes(links: list[Link]) -> Iterator[list[Link]]:
     """For each source, the links that its items go through."""
     if not links[0].branches:
         yield links
-    for branch in links[0].branches.values():
+    for branch in links[0].branches:
         for route in routes(branch):
             yield route + links
 
 
-def open_chain(links: list[Link], context: Context) -> Stream:
-    stream: Stream | None = None
+def for_survey(links: list[Link], shards: int) -> list[Link]:
+    """The chain as it runs when a few samples of about that many shards are wanted."""
+    changed = []
     for link in links:
-        stream = link.stage.open(stream, replace(context, source=link.source, name=link.name))
-        if link.name in context.saved:
-            stream.restore(context.saved[link.name])
-    assert stream is not None
-    return stream
+        if stage := link.stage.for_survey(shards, bool(link.source)):
+            branches = [for_survey(b, max(4, shards // len(link.branches))) for b in link.branches]
+            changed.append(replace(link, stage=stage, branches=branches))
+    return changed

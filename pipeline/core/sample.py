@@ -127,7 +127,9 @@ def count_samples(item: Any) -> int:
     if isinstance(item, dict):
         key = item.get("__key__")
         return len(key) if isinstance(key, list) else int(not is_shard(item))
-    return len(item) if isinstance(item, list) else 1
+    if not isinstance(item, list):
+        return 1
+    return sum(map(count_samples, item)) if item and count_samples(item[0]) > 1 else len(item)
 
 
 def payload_bytes(item: Any) -> int:
@@ -158,12 +160,3 @@ def label(sample: Sample) -> str:
 
 def field_names(sample: Sample) -> list[str]:
     return [name for name in sample if not is_reserved(name)]
-
-
-def sample_seed(sample: Sample, *parts: object) -> int:
-    """A seed that belongs to this sample in this pass, whichever reader happens to hold it."""
-    address = sample.get(ADDRESS)
-    if not address:
-        return derive(*parts, sample.get("__url__"), sample.get("__key__"), sample.get(REPEAT))
-    shard_pass, _, _, index = address
-    return derive(*parts, shard_pass.uid, shard_pass.pass_number, index, sample.get(REPEAT))

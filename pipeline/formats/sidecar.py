@@ -1,6 +1,7 @@
 """A sidecar: the offsets, sizes and chosen fields of one shard's samples."""
 
 import json
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -61,16 +62,14 @@ class Sidecar:
         return sizes[plain[0]] if len(plain) == 1 else None
 
     def _is_sound(self) -> bool:
-        numbers = (self.offsets, self.lengths, self.checksums)
-        typed: list[tuple[list[Any], set[type]]] = [(self.keys, {str})]
-        typed += [(column, {int}) for column in numbers]
-        typed += [(column, {int, type(None)}) for column in (self.heights, self.widths)]
-        columns = [*(column for column, _ in typed), *self.fields.values()]
+        # These raise for all but whole numbers in their range, and are quick about it.
+        array("Q", self.offsets), array("Q", self.lengths), array("I", self.checksums)
+        columns: list[Any] = [self.keys, self.offsets, self.lengths, self.checksums]
+        columns += [self.heights, self.widths, *self.fields.values()]
         return (
             all(type(column) is list and len(column) == len(self.keys) for column in columns)
-            and all(set(map(type, column)) <= kinds for column, kinds in typed)
-            and all(min(column, default=0) >= 0 for column in numbers)
-            and max(self.checksums, default=0) < 1 << 32
+            and set(map(type, self.keys)) <= {str}
+            and {*map(type, self.heights), *map(type, self.widths)} <= {int, type(None)}
             and type(self.differing_sizes) is list
             and all(
                 [*map(type, row)] == [int, str, int, int] and min(row[2:]) > 0
@@ -90,7 +89,7 @@ class Sidecar:
             sidecar = Sidecar(**{name: document[name] for name in Sidecar.__annotations__})
             if sidecar._is_sound():
                 return sidecar
-        except (KeyError, TypeError, AttributeError):
+        except (KeyError, TypeError, AttributeError, OverflowError):
             pass
         raise DataError(f"{url} is damaged. Run `wds-pipeline index` again.")
 

@@ -11,10 +11,10 @@ from pipeline.core.position import Position, has_process_group
 from pipeline.core.sample import FILLER
 
 
-def check_group(group: Any, position: Position, fingerprint: str, is_late: bool) -> None:
+def check_group(group: Any, position: Position, fingerprint: str, shares_state: bool) -> None:
     """Report, on every rank, a layout that the ranks do not agree on."""
     ours = {"world_size": position.world_size, "pipeline": fingerprint}
-    ours["num_workers"] = 0 if is_late else position.workers
+    ours["num_workers"] = 0 if shares_state else position.workers
     gathered: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(gathered, (position.rank, ours), group)
     for name in ours:

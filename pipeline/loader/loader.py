@@ -8,20 +8,22 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from pipeline.checkpoint.fingerprint import fingerprint_of
-from pipeline.checkpoint.resuming import check_resumable, obstacle_in, resume, splits_late
+from pipeline.checkpoint.obstacles import check_resumable, obstacle_in
+from pipeline.checkpoint.resuming import resume
 from pipeline.checkpoint.stored import Checkpoint, decode, encode
 from pipeline.checkpoint.tracking import RankState
 from pipeline.core.arguments import check_int, check_optional_int, one_of
-from pipeline.core.chain import link_up, open_chain
+from pipeline.core.checks import check_chain
+from pipeline.core.context import Environment
 from pipeline.core.errors import ArgumentError, StateError
 from pipeline.core.position import Position, find_position
 from pipeline.core.seeds import digest
-from pipeline.core.stage import Context
+from pipeline.core.stream import open_chain
 from pipeline.core.threads import lazy
-from pipeline.loader.checks import check_routes
+from pipeline.interop.linking import link_up, stages_of
 from pipeline.loader.collective import RankSync, check_group, on_the_cpu
 from pipeline.loader.run import Run
-from pipeline.loader.stats import summarize
+from pipeline.loader.stats import own_seconds, summarize
 from pipeline.loader.workers import Workers, checked_options
 
 
@@ -51,7 +53,7 @@ class Loader:
     ) -> None:
         if (rank is None) != (world_size is None):
             raise ArgumentError("rank= and world_size= go together. Give both, or neither.")
-        self._links = link_up(data)
+        self._links = link_up(stages_of(data))
         self._num_workers = check_int("num_workers", num_workers, minimum=0)
         self._steps = check_optional_int("steps", steps)
         self._rank, self._world_size = (
@@ -78,8 +80,10 @@ class Loader:
 
     def _check(self, position: Position) -> None:
         is_explicit = self._rank is not None or self._group is not None
-        check_routes(self._links, position, is_explicit, self._allow_unsplit)
-        open_chain(self._links, Context(position))  # reads nothing, but stages check their places
+        check_chain(
+            self._links, position, has_own_rank=is_explicit, allow_unsplit=self._allow_unsplit
+        )
+        open_chain(self._links, Environment(position))
 
     @lazy
     def _run(self) -> Run:
@@ -87,7 +91,7 @@ class Loader:
         self._check(position := self._find_position())
         fingerprint = fingerprint_of(self._links)
         workers = Workers(self._links, position, self._num_workers, self._options)
-        readers = 1 if splits_late(self._links) else position.workers
+        readers = 1 if self._links[-1].shares_state else position.workers
         return Run(
             workers,
             position,
@@ -108,7 +112,7 @@ class Loader:
         run = self._run
         if self._group is not None and not self._has_met_group:
             group = self._group if self._uneven == "allow" else on_the_cpu(self._group)
-            check_group(group, run.position, digest(run.fingerprint), splits_late(self._links))
+            check_group(group, run.position, digest(run.fingerprint), self._links[-1].shares_state)
             self._has_met_group = True
         if self._uneven != "allow" and run.position.world_size > 1:
             run.keep_even(self._uneven, RankSync(self._uneven, self._group))
@@ -141,6 +145,11 @@ class Loader:
         with self._run.rank_state.up_to_date() as rank_state:
             return summarize(rank_state, self._links)
 
+    def timings(self) -> dict[str, Any]:
+        """Where the time has gone since this Loader was built."""
+        run = self._run
+        return {"waiting": run.waiting, "stages": own_seconds(dict(run.seconds), self._links)}
+
     def state_dict(self) -> dict[str, Any]:
         """Plain data from which `load_state_dict` continues after the last batch received.
 
@@ -164,8 +173,9 @@ class Loader:
                 step=rank_state.step,
                 turn=rank_state.turn,
                 counts=dict(rank_state.counts),
-                readers=rank_state.saved(),
+                readers=rank_state.state_dict(),
             )
+        check_resumable(self._links, checkpoint.readers)
         return encode(checkpoint)
 
     def load_state_dict(

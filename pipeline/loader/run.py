@@ -1,15 +1,17 @@
-"""One rank's stream of batches, epoch after epoch, with its ledger kept in step."""
+"""One rank's stream of batches, epoch after epoch, with its state kept in step."""
 
+from collections import defaultdict
 from collections.abc import Generator
 from contextlib import closing
 from inspect import GEN_CLOSED, getgeneratorstate
+from time import perf_counter
 from typing import Any
 
 from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.tracking import RankState
+from pipeline.core.context import Counts, Report
 from pipeline.core.errors import DataError
 from pipeline.core.position import Position
-from pipeline.core.stage import Counts, Report
 from pipeline.loader.collective import RankSync, as_filler
 from pipeline.loader.stats import dropped_in
 from pipeline.loader.workers import Delivery, Workers
@@ -27,11 +29,12 @@ class Run:
         can_resume: bool,
     ) -> None:
         self.position, self.fingerprint, self.rank_state = position, fingerprint, rank_state
-        self._step = 0  # what the ledger's step becomes with the next batch
+        self._step = 0  # what the state's step becomes with the next batch
         self.has_begun = False  # a batch has gone out since the epoch was started or restored
         self.is_restored = False
         self._can_resume = can_resume
         self._workers = workers
+        self.waiting, self.seconds = 0.0, defaultdict[str, float](float)
         self._uneven = "allow"
         self._sync: RankSync | None = None
         self._batches: Generator[Any, None, None] | None = None
@@ -79,10 +82,10 @@ class Run:
 
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
         with self.rank_state.up_to_date() as rank_state:
-            saved, turn = rank_state.saved(), rank_state.turn
+            saved, turn = rank_state.state_dict(), rank_state.turn
         with closing(self._workers.run(rank_state.epoch, saved, turn)) as deliveries:
             while True:
-                delivery, reports = _next_delivery(deliveries)
+                delivery, reports = self._next_delivery(deliveries)
                 batch, counts = self._agreed(delivery)
                 if batch is _END:
                     break
@@ -93,6 +96,20 @@ class Run:
             rank_state.epoch + 1, reports, delivery.samples if delivery else 0
         )
         self._batches, self.has_begun, self.is_restored = None, False, False
+
+    def _next_delivery(
+        self, deliveries: Generator[Delivery, None, None]
+    ) -> tuple[Delivery | None, list[tuple[int, list[Report]]]]:
+        """The next that has an item, and its reports after those of workers that have ended."""
+        reports, started = [], perf_counter()
+        while delivery := next(deliveries, None):
+            reports.append((delivery.worker, delivery.reports))
+            for name, seconds in delivery.seconds.items():
+                self.seconds[name] += seconds
+            if not delivery.is_last:
+                break
+        self.waiting += perf_counter() - started
+        return delivery, reports
 
     def _agreed(self, delivery: Delivery | None) -> tuple[Any, Counts]:
         """What this rank yields at this step, given who else still has data, and how it counts."""
@@ -118,15 +135,3 @@ class Run:
     def close(self) -> None:
         self._stop_batches()
         self._workers.stop()
-
-
-def _next_delivery(
-    deliveries: Generator[Delivery, None, None],
-) -> tuple[Delivery | None, list[tuple[int, list[Report]]]]:
-    """The next that has an item, and its reports after those of workers that have just ended."""
-    reports = []
-    for delivery in deliveries:
-        reports.append((delivery.worker, delivery.reports))
-        if not delivery.is_last:
-            return delivery, reports
-    return None, reports

@@ -1,12 +1,11 @@
-"""What `Loader.stats` returns."""
+"""What `Loader.stats` and `Loader.timings` return."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pipeline.checkpoint.tracking import RankState
 from pipeline.core.chain import Link, all_links, routes
-from pipeline.core.stage import Counts
-from pipeline.stages.mixing.mix import mix
-from pipeline.stages.schedule import normalised
+from pipeline.core.context import NO_STATE, Counts
 
 
 def summarize(rank_state: RankState, links: list[Link]) -> dict[str, Any]:
@@ -28,21 +27,28 @@ def dropped_in(counts: Counts) -> dict[str, int]:
 
 
 def _sources(rank_state: RankState, links: list[Link]) -> dict[str, dict[str, float]]:
-    sources = {}
+    sources, counts, workers = {}, rank_state.counts, rank_state.workers
     for link in all_links(links):
-        if not isinstance(link.stage, mix):
-            continue
-        clock = max(
-            worker_state.cursors.get(link.name, {}).get("clock", 0)
-            for worker_state in rank_state.worker_states
+        wanted = link.stage.branch_shares(
+            [w.stages.get(link.name, NO_STATE).state for w in workers]
         )
-        wanted = normalised(link.stage.plan.weights(clock))
-        drawn = [rank_state.counts.get(("source", b[0].source), 0) for b in link.branches.values()]
-        for branch, share, count in zip(link.branches.values(), wanted, drawn, strict=True):
-            passes = [rank_state.counts.get(("passes", r[0].source), 0) for r in routes(branch)]
+        drawn = [counts.get(("source", branch[0].source), 0) for branch in link.branches]
+        for branch, share, count in zip(link.branches, wanted, drawn, strict=True):
+            passes = [counts.get(("passes", route[0].source), 0) for route in routes(branch)]
             sources[branch[0].source] = {
                 "wanted": float(share),
                 "delivered": count / (sum(drawn) or 1),
-                "passes": max(passes) // len(rank_state.worker_states),
+                "passes": max(passes) // len(workers),
             }
     return sources
+
+
+def own_seconds(seconds: Mapping[str, float], links: list[Link]) -> dict[str, float]:
+    """Each stage's time, less the time that it waited for the stages before it."""
+    own, inputs = dict[str, float](), [branch[-1] for branch in links[0].branches]
+    for branch in links[0].branches:
+        own |= own_seconds(seconds, branch)
+    for link in links:
+        waited = sum(seconds.get(before.name, 0) for before in inputs)
+        own[link.name], inputs = max(0.0, seconds.get(link.name, 0) - waited), [link]
+    return own

@@ -12,11 +12,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from pipeline.checkpoint.tracking import ReaderState
-from pipeline.core.chain import Link, open_chain
+from pipeline.core.chain import Link
+from pipeline.core.context import Environment, Report
 from pipeline.core.errors import ArgumentError, PipelineError
 from pipeline.core.position import Position
 from pipeline.core.seeds import derive
-from pipeline.core.stage import Context, Report
+from pipeline.core.stream import open_chain
 
 _PASSED_ON = (
     *("pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers", "timeout"),
@@ -30,6 +31,7 @@ class Delivery:
 
     worker: int
     reports: list[Report]
+    seconds: dict[str, float]
     item: Any = None
     samples: int = 0
     is_last: bool = False
@@ -61,7 +63,7 @@ def _pinned(item: Any) -> Any:
 
 
 def checked_options(options: Mapping[str, Any], workers: int) -> dict[str, Any]:
-    harmless = {"batch_size": None, "shuffle": False, "in_order": True}
+    harmless = dict(batch_size=None, shuffle=False, in_order=True)  # noqa: C408
     for name, value in options.items():
         if name not in _PASSED_ON and harmless.get(name, ...) is not value:
             raise ArgumentError(
@@ -90,17 +92,23 @@ class _Readers(IterableDataset[Delivery]):
         position = replace(position, worker=(position.worker + self.turn) % position.workers)
         saved = self.saved[position.worker % len(self.saved)] if self.saved else {}
         self.saved, self.turn = [], 0
-        return self._deliveries(Context(position, self.epoch.value, tracking=True, saved=saved))
+        return self._deliveries(Environment(position, self.epoch.value, saved, is_tracked=True))
 
-    def _deliveries(self, context: Context) -> Iterator[Delivery]:
-        worker = context.position.worker
+    def _deliveries(self, environment: Environment) -> Iterator[Delivery]:
+        worker = environment.position.worker
+
+        def delivery(**fields: Any) -> Delivery:
+            reports, seconds = stream.reports(), dict(environment.seconds)
+            environment.seconds.clear()
+            return Delivery(worker, reports, seconds, **fields)
+
         try:
-            stream = open_chain(self.links, context)
+            stream = open_chain(self.links, environment)
             for item in stream:
-                yield Delivery(worker, stream.reports(), item, stream.num_samples(item))
-            yield Delivery(worker, stream.reports(), is_last=True)
+                yield delivery(item=item, samples=stream.num_samples(item))
+            yield delivery(is_last=True)
         except PipelineError as error:
-            yield Delivery(worker, [], error=error)
+            yield Delivery(worker, [], {}, error=error)
 
 
 def _as_it_is(delivery: Any) -> Any:

@@ -8,7 +8,15 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from pipeline.core.checks import wrong_items
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import BATCHES, UNKNOWN, DeclaredStage, Traits
 from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.nesting import (
+    BATCH_ADDRESS,
+    as_batch,
+    nested_address_of,
+)
 from pipeline.core.sample import (
     ADDRESS,
     BUCKET,
@@ -19,12 +27,11 @@ from pipeline.core.sample import (
     is_reserved,
     label,
 )
-from pipeline.core.stage import Context, Stage, Stream
 from pipeline.formats.members import why_no_tensor, with_decoded_members
-from pipeline.stages.converting import Converting
+from pipeline.stages.converting import Converter
 
 
-class collate(Stage):
+class collate(DeclaredStage):
     """A batch as one dict.
 
     Tensors and `npy` are stacked, `txt`, `json` and `cls` are decoded, and the rest become lists.
@@ -33,6 +40,7 @@ class collate(Stage):
     """
 
     kind = "collate"
+    traits = Traits(takes=BATCHES, yields=UNKNOWN)
 
     def __init__(self, fields: Sequence[str] | None = None) -> None:
         super().__init__()
@@ -40,20 +48,27 @@ class collate(Stage):
             raise ArgumentError(f"fields must be a list of names, such as [{fields!r}]")
         self.fields = None if fields is None else list(fields)
 
-    def open(self, upstream: Stream, context: Context) -> Stream:
-        return upstream if context.survey_width else _Collating(self.fields, upstream, context)
+    def for_survey(self, shards: int, is_in_mix: bool) -> None:
+        return None
+
+    def run(self, items: Any, context: Context) -> Runner:
+        return _Collator(self.fields, context)
 
 
-class _Collating(Converting):
-    def __init__(self, fields: list[str] | None, upstream: Stream, context: Context) -> None:
-        super().__init__(upstream, context)
-        self._fields = fields
+class _Collator(Converter):
+    def __init__(self, fields: list[str] | None, context: Context) -> None:
+        super().__init__(context)
+        self._fields, self._keeps_address = fields, context.link.may_be_held_later
 
     def __iter__(self) -> Iterator[Sample]:
         for batch in self.upstream:
             if not isinstance(batch, list) or not batch:
-                raise ArgumentError("collate() takes batches, as lists. Put bucket() before it.")
+                raise wrong_items("collate", BATCHES, f"a {type(batch).__name__}")
             yield self._collated(self.convert_item(batch, self.convert))
+
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        batches = super().restore_samples(list(map(as_batch, addresses)))
+        return [batch and self._collated(batch) for batch in batches]
 
     def convert(self, sample: Sample) -> Sample:
         return with_decoded_members(sample, self._fields or sample)
@@ -70,6 +85,8 @@ class _Collating(Converting):
         stacks = not isinstance(first.get(BUCKET), str)
         columns = {name: _column(name, samples, stacks) for name in fields}
         shared = {BUCKET: first[BUCKET]} if BUCKET in first else {}
+        if self._keeps_address:
+            shared[BATCH_ADDRESS] = as_batch(nested_address_of(samples), is_collated=True)
         filler = torch.tensor([bool(sample.get(FILLER)) for sample in samples])
         return {**batch, **columns, **shared, FILLER: filler}
 

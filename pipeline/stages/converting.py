@@ -1,38 +1,65 @@
 """Stages that change samples one by one, also inside batches."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from itertools import count
 from typing import Any
 
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import DeclaredStage, State
 from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.guards import FailureRun, StarvationGuard
-from pipeline.core.sample import FILLER, Sample, as_sample, label
-from pipeline.core.stage import Context, Stream
+from pipeline.core.nesting import for_each_sample
+from pipeline.core.sample import ADDRESS, FILLER, REPEAT, Sample, as_sample, label
+from pipeline.core.seeds import derive
 
 
-class Converting(Stream):
+class SeededStage(DeclaredStage):
+    """A stage whose `Converter` calls `seed_for`."""
+
+    def merge_states(self, states: list[State]) -> State:
+        return {"items": max(state.get("items", 0) for state in states)}
+
+
+class Converter(Runner):
     """A broken sample on its own is dropped. In a batch, which may not shrink, a mate stands in."""
 
     reason = "broken"
 
-    def __init__(self, upstream: Stream, context: Context) -> None:
-        super().__init__(upstream, context)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._failures = FailureRun()
         self._starvation = StarvationGuard(f"{context.name} drops everything")
 
-    @abstractmethod
     def convert(self, sample: Sample) -> Sample | None:
         """The new sample, or None to filter it out. May raise BrokenSample."""
+        raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
-        has_yielded = bool(self.context.saved)
+        context, position = self.context, self.context.position
+        has_yielded = bool(context.environment.saved)
+        # Workers that share a state take turns, and count each other's items too.
+        turn, turns = (position.worker, position.workers) if context.link.shares_state else (0, 1)
+        numbers = count(context.state.get("items", 0) + turn + 1, turns)
         for item in self.upstream:
+            context.state["items"] = next(numbers)
             if (converted := self.convert_item(item, self.convert)) is not None:
                 has_yielded = True
                 yield converted
         if not has_yielded:
             self._starvation.at_the_end()
+
+    def seed_for(self, sample: Sample, *parts: object) -> int:
+        """A seed that belongs to this sample in this pass, whichever reader happens to hold it.
+
+        Where nothing tells the pass, the count of items makes the seed a new one each time.
+        """
+        parts, address = (*parts, self.context.epoch), sample.get(ADDRESS)
+        if not address or not self.context.flow.has_passes:
+            place = (sample.get("__url__"), sample.get("__key__"), self.context.state.get("items"))
+        else:
+            shard_pass, _, _, index = address
+            place = (shard_pass.uid, shard_pass.pass_number, index)
+        return derive(*parts, *place, sample.get(REPEAT))
 
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
         if isinstance(item, list):
@@ -47,7 +74,7 @@ class Converting(Stream):
             converted = convert(sample)
         except BrokenSample as error:
             self._failures.add(sample, error)
-            self.drop(self.reason)
+            self.context.drop(self.reason)
             return None
         self._failures.length = 0
         if converted is not None:
@@ -58,7 +85,7 @@ class Converting(Stream):
                 "shrink. Filter before bucket()."
             )
         else:
-            self.drop("filtered")
+            self.context.drop("filtered")
             self._starvation.miss(sample)
         return converted
 
@@ -66,7 +93,7 @@ class Converting(Stream):
         good = [sample for sample in converted if sample is not None]
         if len(good) == len(batch):
             return good
-        self.counts["repeated"] += len(batch) - len(good)
+        self.context.counts["repeated"] += len(batch) - len(good)
         good = good or [self.blank(batch[0])]
         return [
             {**good[at % len(good)], FILLER: True} if sample is None else sample
@@ -77,10 +104,13 @@ class Converting(Stream):
         """What stands in when the whole batch is broken."""
         raise DataError(f"{self._failures.last}. No sample of its batch can stand in for it.")
 
-    def revive(self, addresses: Sequence[Any]) -> list[Sample | None]:
-        revived = self.upstream.revive(addresses)
-        for at, sample in enumerate(revived):
-            revived[at] = None
-            with suppress(BrokenSample):
-                revived[at] = sample and self.convert(sample)
-        return revived
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        items = self.upstream.restore_samples(addresses)
+        return [for_each_sample(item, self.convert_again) for item in items]
+
+    def convert_again(self, sample: Sample) -> Sample | None:
+        try:
+            return self.convert(sample)
+        except BrokenSample as error:
+            self._failures.last = f"Cannot use {label(sample)}: {error}"
+            return self.blank(sample) if sample.get(FILLER) else None

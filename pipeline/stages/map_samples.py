@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.arguments import check_int, function_name
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError
 from pipeline.core.guards import note_sample
-from pipeline.core.sample import Sample, is_reserved, sample_seed
-from pipeline.core.stage import Context, Stage, Stream
-from pipeline.stages.converting import Converting
+from pipeline.core.sample import Sample, is_reserved
+from pipeline.stages.converting import Converter, SeededStage
 
 
-class map_samples(Stage):
+class map_samples(SeededStage):
     """`fn(sample, rng)` on each sample, also inside batches. The `__x__` fields are kept.
 
         wp.map_samples(lambda sample, rng: {**sample, "txt": b""} if rng.random() < 0.1 else sample)
@@ -32,20 +33,20 @@ class map_samples(Stage):
             raise ArgumentError(f"map_samples() takes a function of (sample, rng), not {fn!r}")
         self.fn, self.seed = fn, check_int("seed", seed, minimum=None)
 
-    def describe(self) -> dict[str, Any]:
+    def config(self) -> State:
         return {"fn": function_name(self.fn), "seed": self.seed}
 
-    def open(self, upstream: Stream, context: Context) -> Stream:
-        return _Mapped(self, upstream, context)
+    def run(self, items: Any, context: Context) -> Runner:
+        return _Mapper(self, context)
 
 
-class _Mapped(Converting):
-    def __init__(self, stage: map_samples, upstream: Stream, context: Context) -> None:
-        super().__init__(upstream, context)
+class _Mapper(Converter):
+    def __init__(self, stage: map_samples, context: Context) -> None:
+        super().__init__(context)
         self._stage = stage
 
     def convert(self, sample: Sample) -> Sample | None:
-        seed = sample_seed(sample, self._stage.seed, self.context.name, self.context.epoch)
+        seed = self.seed_for(sample, self._stage.seed, self.context.name)
         kept = {name: value for name, value in sample.items() if is_reserved(name)}
         try:
             result = self._stage.fn(sample, np.random.Generator(np.random.PCG64(seed)))

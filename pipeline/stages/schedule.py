@@ -28,7 +28,7 @@ class Schedule:
     def __init__(self, shares: Shares, head_start: int = 0, in_hands: bool = False) -> None:
         self._in_hands = in_hands
         self._rates = np.zeros(len(shares), np.int64)
-        self.restore([0] * len(shares))
+        self.load_state_dict([0] * len(shares))
         self.set_shares(shares)
         for _ in range(head_start):
             self.draw()
@@ -42,7 +42,7 @@ class Schedule:
         """The draws decided already, the next one last. With `credits`, the whole state."""
         return self._planned[len(self._planned) // self._hand_size * self._hand_size :]
 
-    def restore(self, credits: Sequence[int], hand: Sequence[int] = ()) -> None:
+    def load_state_dict(self, credits: Sequence[int], hand: Sequence[int] = ()) -> None:
         self._planned = [choice for choice in hand if self._rates[choice]]
         self._credits = np.array(credits, np.int64) + self._effect_of(self._planned)
         self._run = 1
@@ -53,7 +53,7 @@ class Schedule:
         return effect
 
     def set_shares(self, shares: Shares) -> None:
-        self.restore(self.credits)
+        self.load_state_dict(self.credits)
         self._rates = np.ceil(shares * _ONE_DRAW).astype(np.int64)
         # Within a hand, no credit grows by more than half a draw.
         self._hand_size = max(1, int(0.5 / shares.max())) if self._in_hands else 1

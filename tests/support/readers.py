@@ -1,8 +1,9 @@
 """Every reader of a cluster in one process, for layouts too many to start as processes."""
 
-from pipeline.core.chain import link_up, open_chain
+from pipeline.core.context import Environment
 from pipeline.core.position import Position
-from pipeline.core.stage import Context
+from pipeline.core.stream import open_chain
+from pipeline.interop.linking import link_up, stages_of
 
 
 def readers(data, nodes, ranks_per_node, workers):
@@ -11,7 +12,8 @@ def readers(data, nodes, ranks_per_node, workers):
     return [
         iter(
             open_chain(
-                link_up(data), Context(Position(rank, world_size, ranks_per_node, worker, workers))
+                link_up(stages_of(data)),
+                Environment(Position(rank, world_size, ranks_per_node, worker, workers)),
             )
         )
         for rank in range(world_size)

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.core.arguments import check_int, check_optional_int, function_name, number
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import BATCHES, SAMPLES, Change, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError
-from pipeline.core.stage import Context, Stage, Stream
 from pipeline.formats.sizes import SIZE_RULES
 from pipeline.stages.bucketing.balancing import Balancing
 from pipeline.stages.bucketing.borrowing import CANNOT_BORROW, Borrowing
@@ -25,7 +26,7 @@ _STALE_SURVEY = (
 )
 
 
-class bucket(Stage):
+class bucket(DeclaredStage):
     """Batches, as lists of samples that share `__bucket__`. It goes after `shuffle`.
 
         wp.bucket(wp.Buckets.preset("sdxl"), 16, sync=wp.survey(samples))
@@ -87,12 +88,16 @@ class bucket(Stage):
             temperature,
         )
         self._check_combination()
-
-    @property
-    def keeps_ranks_in_step(self) -> bool:
-        """By a shared schedule. Global batches are kept in step by `split_batches` instead."""
-        is_scheduled = self._is_synced or self.options.temperature is not None
-        return is_scheduled and not self.options.is_global
+        # Global batches are kept in step by `split_batches` instead.
+        is_in_step = (self._is_synced or temperature is not None) and not is_global
+        self.traits = Traits(
+            takes=SAMPLES,
+            yields=BATCHES,
+            batch_size="global" if is_global else "per rank",
+            keeps_in_step="a synchronised bucket()" if is_in_step else "",
+            reorders=True,
+            holds=True,
+        )
 
     def _check_combination(self) -> None:
         rules, options = self.rules, self.options
@@ -113,35 +118,48 @@ class bucket(Stage):
         if rules.measure.by is not None:
             raise ArgumentError(CANNOT_BORROW.format("by="))
 
-    def describe(self) -> dict[str, Any]:
-        rules = self.rules
-        batch_size = (
-            function_name(rules.batch_size) if callable(rules.batch_size) else rules.batch_size
-        )
+    def config(self) -> State:
+        rules, options, size = self.rules, self.options, self.rules.batch_size
         return {
-            "buckets": repr(rules.buckets),
-            "batch_size": repr(batch_size),
+            "buckets": rules.buckets._identity(),
+            "batch_size": repr(_named(size)),
             "sync": self._is_synced,
-            "survey": rules.survey and repr(rules.survey),
+            "survey": rules.survey and rules.survey._identity(),
             **({} if rules.survey is None else {"size_rules": SIZE_RULES}),
-            **{name: getattr(rules, name) for name in ("min_side", "max_crop", "min_share")},
+            "min_side": rules.min_side,
+            "max_crop": rules.max_crop,
+            "min_share": rules.min_share,
             "skip_unsized": rules.skip_unsized,
-            **rules.measure.describe(),
-            **vars(self.options),
-            "temperature": repr(self.options.temperature),
+            "size": _named(rules.measure.size),
+            "by": _named(rules.measure.by),
+            "buffer": options.buffer,
+            "max_bytes": options.max_bytes,
+            "drop_last": options.drop_last,
+            "merge_leftovers": options.merge_leftovers,
+            "is_global": options.is_global,
+            "temperature": str(options.temperature),  # JSON has no infinity
         }
 
-    def open(self, upstream: Stream, context: Context) -> Stream:
-        if context.survey_width:
-            return upstream
+    def on_change(self, then: State, now: State) -> Change:
+        # The user cannot make a survey again under an older release's rules for sizes.
+        is_ours = then.get("survey") and now["survey"] and then.get("size_rules") != SIZE_RULES
+        rest = (now.get(name) == then[name] for name in then.keys() - {"survey", "size_rules"})
+        return Change.UPGRADE if is_ours and all(rest) else Change.RESET
+
+    def for_survey(self, shards: int, is_in_mix: bool) -> None:
+        return None
+
+    def run(self, items: Any, context: Context) -> Runner:
         follows_survey = self._is_synced or self.options.temperature or self.rules.min_share
-        if follows_survey and (mix := upstream.changing_mix()):
+        if follows_survey and (mix := context.flow.scheduled_by):
             warnings.warn(_STALE_SURVEY.format(context.name, mix), stacklevel=1)
         if self.options.temperature is not None:
-            return Balancing(self.rules, self.options, upstream, context)
-        return (Borrowing if self._is_synced else Filling)(
-            self.rules, self.options, upstream, context
-        )
+            return Balancing(self.rules, self.options, context)
+        return (Borrowing if self._is_synced else Filling)(self.rules, self.options, context)
+
+
+def _named(argument: Any) -> Any:
+    return function_name(argument) if callable(argument) else argument
 
 
 def _checked(batch_size: Any) -> BatchSize:

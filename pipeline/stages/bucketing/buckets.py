@@ -121,6 +121,10 @@ class Buckets:
         return min(sizes, key=lambda size: abs(math.log(size[0] / height)))
 
     def __repr__(self) -> str:
+        return self._identity()
+
+    def _identity(self) -> str:
+        """Stored states hold this text."""
         identity = digest(self._keys, self._candidates)[:8]
         return f"Buckets({len(self._sizes)} sizes by {self._rule}, {identity})"
 
@@ -134,7 +138,7 @@ class _Exact(_Derived):
     def _pick(self, height: int, width: int) -> Bucket:
         return height, width
 
-    def __repr__(self) -> str:
+    def _identity(self) -> str:
         return "Buckets.exact()"
 
 
@@ -142,7 +146,7 @@ class Orientation(_Derived):
     def _pick(self, height: int, width: int) -> Bucket:
         return "portrait" if width < height else "landscape"
 
-    def __repr__(self) -> str:
+    def _identity(self) -> str:
         return "Buckets.orientation()"
 
 
@@ -170,7 +174,7 @@ class _NoUpscale(_Derived):
         # A side under one step is enlarged after all: the alternative is an empty image.
         return max(self._step, int(side + 0.5) // self._step * self._step)
 
-    def __repr__(self) -> str:
+    def _identity(self) -> str:
         return f"Buckets.no_upscale({self._budget} pixels, step={self._step})"
 
 

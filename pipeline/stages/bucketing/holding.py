@@ -1,22 +1,24 @@
-"""Sorting samples into queues, and turning what is taken from them into batches."""
+"""How `bucket` holds samples: in one buffer, sorted into a queue for each lane."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
-from typing import Any
+from itertools import count
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
-from pipeline.core.errors import BrokenSample
+from pipeline.core.context import Context, Runner
+from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.guards import FailureRun, StarvationGuard
-from pipeline.core.sample import ADDRESS, BUCKET, NO_ADDRESS, Sample, Size, as_sample, payload_bytes
-from pipeline.core.stage import Context, Saved, Stream
+from pipeline.core.nesting import restore_members
+from pipeline.core.sample import ADDRESS, BUCKET, Sample, Size, as_sample
+from pipeline.formats.sizes import size_of_image
 from pipeline.stages.bucketing.buckets import Bucket
 from pipeline.stages.bucketing.measure import Measure, unsized
-from pipeline.stages.bucketing.queue import Entry, Queue
+from pipeline.stages.bucketing.queue import Queue, Slots
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
 
-Verdict = tuple[Queue, Size | None, float]  # and the crop of that size in that queue
-
-SIZES_REMEMBERED = 50_000
+_SIZES_REMEMBERED = 50_000
+_STATED_SIZE: Any = itemgetter("height", "width")
 
 
 @dataclass(frozen=True)
@@ -29,65 +31,84 @@ class Options:
     temperature: float | None
 
 
-class Holding(Stream):
-    """Subclasses decide when a queue goes out. Only addresses are saved: the rest follows."""
+class Placement(NamedTuple):
+    """Where samples of one size and group wait."""
 
-    def __init__(self, rules: Rules, options: Options, upstream: Stream, context: Context) -> None:
-        super().__init__(upstream, context)
-        self.per_rank_batches = not options.is_global
+    queue: Queue
+    size: Size | None
+    crop: float
+    own_lane: Lane | str  # the queue's, unless that lane has none
+
+
+class Released(NamedTuple):
+    samples: list[Sample]
+    placements: list[Placement]
+
+
+class Holding(Runner):
+    """Subclasses choose the next batch. Only the buffer is saved: the queues follow from it."""
+
+    def __init__(self, rules: Rules, options: Options, context: Context) -> None:
+        super().__init__(context)
         self.rules, self.options = rules, options
+        self.buffer = context.buffer("held", restore=False)
+        if context.flow.batch_size:
+            context.restore_obstacle = "replaces the bucket that an earlier one gave. Keep one."
         self.queues: dict[Lane, Queue] = {}
-        self.held = self.held_bytes = self.arrivals = 0
-        self.restored: dict[str, list[Any]] = {}
-        self._journal = self.journal("held")
-        self._verdicts: dict[Any, Verdict | str] = {}
+        self._slots = count()
+        self._placed: dict[int, Placement] = {}  # by slot
+        self._placements: dict[Any, Placement | str] = {}  # or the filter that refuses them
         self._failures = FailureRun()
         self._starvation = StarvationGuard("bucket() refuses every sample")
 
-    def sort(self, samples: Iterable[Any], only_notable: bool = False) -> Iterator[Queue]:
+    @property
+    def is_full(self) -> bool:
+        options = self.options
+        return len(self.buffer.items) >= options.buffer or self.buffer.nbytes > options.max_bytes
+
+    def sort(self, samples: Iterable[Any], patience: float | None = None) -> Iterator[Queue]:
         """Put each sample in its queue, and yield that queue.
 
-        `only_notable` leaves out arrivals that fill no batch, repeat no sample and reach no cap.
-        The late split's speed depends on this loop.
+        With `patience`, only arrivals that make their queue due or the buffer full are yielded.
+        The late split's speed depends on this loop, so those two tests are written out in it.
         """
-        verdicts, journal, has_payload = self._verdicts, self._journal, self.has_payload
-        buffer, max_bytes = self.options.buffer, self.options.max_bytes
-        is_stated = not has_payload and self.rules.measure == Measure()
-        weight, follows_refusal = 0, False
+        placements, placed, buffer = self._placements, self._placed, self.buffer
+        put, slots, most, max_bytes = (
+            buffer.put,
+            self._slots,
+            self.options.buffer,
+            self.options.max_bytes,
+        )
+        usual_size = size_of_image if self.context.flow.has_payload else _STATED_SIZE
+        is_usual = self.rules.measure == Measure() and not self.rules.only_bucket
+        slot, follows_refusal = None, False
         for sample in samples:
             try:
-                verdict = verdicts[sample["height"], sample["width"]] if is_stated else None
-            except (KeyError, TypeError):
-                verdict = None
-            if type(verdict) is not tuple and (verdict := self._judge(sample)) is None:
+                placement = placements.get(usual_size(sample)) if is_usual else None
+            except (LookupError, TypeError, AttributeError, DataError):  # _place() says why
+                placement = None
+            if type(placement) is not Placement and (placement := self._place(sample)) is None:
                 follows_refusal = True
                 continue
             if follows_refusal:
                 self._failures.length, self._starvation.misses, follows_refusal = 0, 0, False
-            queue, size, crop = verdict
-            address, slot = sample.get(ADDRESS, NO_ADDRESS), self.arrivals
+            put(slot := next(slots), sample)
+            placed[slot], queue, address = placement, placement.queue, sample.get(ADDRESS)
             identity = address[0].uid + address[3] if address else _identity(sample, slot)
-            if has_payload:
-                weight = payload_bytes(sample)
-                self.held_bytes += weight
-            entries, identities = queue.entries, queue.identities
-            entries.append((slot, identity, sample, size, crop, weight))
-            identities.add(identity)
-            self.arrivals = slot + 1
-            self.held += 1
-            if journal is not None:
-                journal[slot] = address
+            queue.waiting[slot] = identity
+            queue.identities.add(identity)
             if (
-                not only_notable
-                or not queue.batch_size > len(entries) == len(identities)
-                or self.held >= buffer
-                or self.held_bytes > max_bytes
+                patience is None
+                or (distinct := len(queue.identities)) >= queue.batch_size
+                or distinct < len(queue.waiting) >= patience * queue.batch_size
+                or len(placed) >= most
+                or buffer.nbytes > max_bytes
             ):
                 yield queue
-        if not self.arrivals and not self.context.saved:
+        if slot is None and not self.context.environment.saved:
             self._starvation.at_the_end()
 
-    def _judge(self, sample: Any) -> Verdict | None:
+    def _place(self, sample: Any) -> Placement | None:
         """Where a sample waits, or None if it has been dropped."""
         measure, sample = self.rules.measure, as_sample(sample, "bucket()")
         try:
@@ -95,26 +116,28 @@ class Holding(Stream):
             group = measure.group_of(sample)
         except BrokenSample as error:
             self._failures.add(sample, error)
-            self.drop("broken")
+            self.context.drop("broken")
             return None
         kind = size if measure.by is None else (group, size)
-        if kind not in self._verdicts:
-            if len(self._verdicts) >= SIZES_REMEMBERED:
-                self._verdicts.clear()
+        if kind not in self._placements:
+            if len(self._placements) >= _SIZES_REMEMBERED:
+                self._placements.clear()
                 self.forget_empty_queues()
             lane = self.rules.lane_of(group, size)
             if lane == "unsized" and not self.rules.skip_unsized:
                 raise unsized(sample)
             queue = lane if isinstance(lane, str) else self.queue_for(lane)
-            self._verdicts[kind] = (
-                queue if isinstance(queue, str) else (queue, size, crop_in(queue.lane.bucket, size))
+            self._placements[kind] = (
+                queue
+                if isinstance(queue, str)
+                else (Placement(queue, size, crop_in(queue.lane.bucket, size), lane))
             )
-        if not isinstance(verdict := self._verdicts[kind], str):
-            return verdict
+        if not isinstance(placement := self._placements[kind], str):
+            return placement
         self._failures.length = 0
-        self.drop(verdict)
+        self.context.drop(placement)
         if not self._starvation.misses:
-            self._starvation.complaint = f"bucket() refuses every sample, first for {verdict!r}"
+            self._starvation.complaint = f"bucket() refuses every sample, first for {placement!r}"
         self._starvation.miss(sample)
         return None
 
@@ -129,30 +152,25 @@ class Holding(Stream):
     def forget_empty_queues(self) -> None:
         """For subclasses whose lanes have no end."""
 
-    def take_back_held(self) -> None:
-        for _ in self.sort(self.take_back("held", self.restored.pop("held", []))):
+    def sort_restored(self) -> None:
+        for _ in self.sort(self.context.buffer("held").refill()):
             pass
 
-    def release(self, entries: Sequence[Entry]) -> None:
-        self.held -= len(entries)
-        if self.has_payload:
-            self.held_bytes -= sum(map(itemgetter(5), entries))
-        if self._journal is not None:
-            self._journal.update(dict.fromkeys(map(itemgetter(0), entries)))
+    def release(self, slots: Slots, dropped_as: str | None = None) -> Released:
+        """Let go of samples that have been taken from their queues."""
+        if dropped_as and slots:
+            self.context.drop(dropped_as, samples=len(slots))
+        return Released(self.buffer.take(slots), list(map(self._placed.pop, slots)))
 
-    def batch(self, bucket: Bucket, entries: Sequence[Entry]) -> list[Sample]:
-        samples = [entry[2] for entry in entries]
-        for sample in samples:
+    def batch(self, bucket: Bucket, released: Released) -> list[Sample]:
+        for sample in released.samples:
             sample[BUCKET] = bucket
-        self.counts["bucketed"] += len(samples)
-        self.counts["crop"] += sum(map(itemgetter(4), entries))
-        return samples
+        self.context.counts["bucketed"] += len(released.samples)
+        self.context.counts["crop"] += sum(map(attrgetter("crop"), released.placements))
+        return released.samples
 
-    def cursor(self) -> dict[str, Any]:
-        return {"held": self.held + len(self.restored.get("held", ()))}
-
-    def restore(self, saved: Saved) -> None:
-        self.restored = dict(saved.shelves)
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        return restore_members(addresses, self.upstream.restore_samples)
 
 
 def _identity(sample: Sample, slot: int) -> Hashable:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.core.arguments import function_name
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.guards import note_sample
 from pipeline.core.sample import Sample, Size, address_of, field_names, label
@@ -32,9 +31,6 @@ class Measure:
         for name, value in vars(self).items():
             if not (value is None or isinstance(value, str) or callable(value)):
                 raise ArgumentError(f"{name} must be a field's name or a function, not {value!r}")
-
-    def describe(self) -> dict[str, Any]:
-        return {k: function_name(v) if callable(v) else v for k, v in vars(self).items()}
 
     def size_of(self, sample: Sample) -> Size | None:
         """None when nothing tells it. Raises BrokenSample when what should tell it is broken."""

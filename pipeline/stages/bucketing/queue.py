@@ -1,42 +1,62 @@
 """The samples that wait in one lane."""
 
 from collections.abc import Collection, Hashable
+from itertools import islice
 
-from pipeline.core.sample import Sample, Size
 from pipeline.stages.bucketing.rules import Lane
 
-# (slot, identity, sample, size, crop in this lane, bytes). Slots count arrivals, and an identity
-# is the same for a sample in every pass. A plain tuple, as there is one for every sample.
-Entry = tuple[int, Hashable, Sample, Size | None, float, int]
+# Samples by their slot in the buffer, the oldest first, each with its identity, which is the same
+# in every pass. A record for each sample would keep the garbage collector twice as busy.
+Slots = dict[int, Hashable]
 
 
 class Queue:
-    __slots__ = ("batch_size", "entries", "identities", "lane")
+    __slots__ = ("batch_size", "identities", "lane", "waiting")
 
     def __init__(self, lane: Lane, batch_size: int) -> None:
         self.lane, self.batch_size = lane, batch_size
-        self.entries: list[Entry] = []
+        self.waiting: Slots = {}
         self.identities: set[Hashable] = set()
 
-    def take_oldest(self, count: int) -> list[Entry]:
-        taken = self.entries[:count]
-        self.keep(self.entries[count:])
+    @property
+    def fullness(self) -> float:
+        return len(self.waiting) / self.batch_size
+
+    @property
+    def copies(self) -> int:
+        """Of samples that came round again while they waited."""
+        return len(self.waiting) - len(self.identities)
+
+    @property
+    def newest(self) -> int:
+        return next(reversed(self.waiting))
+
+    def is_due(self, patience: float) -> bool:
+        """It fills a batch, or it holds copies and `patience` batches' worth in all."""
+        distinct, size = len(self.identities), self.batch_size
+        return distinct >= size or distinct < len(self.waiting) >= patience * size
+
+    def take_oldest(self, count: int | None = None) -> Slots:
+        if count is not None and count < len(self.waiting):
+            return self.take(dict(islice(self.waiting.items(), count)))
+        taken, self.waiting, self.identities = self.waiting, {}, set()
         return taken
 
-    def take_distinct(self, count: int, beside: Collection[Hashable] = ()) -> list[Entry]:
+    def take_distinct(self, count: int, beside: Collection[Hashable] = ()) -> Slots:
         """Up to `count` of the oldest, no two of them the same sample, nor any of `beside`."""
-        if not beside and len(self.identities) == len(self.entries):
+        if not beside and not self.copies:
             return self.take_oldest(count)
-        taken: list[Entry] = []
-        rest, seen = [], set(beside)
-        for entry in self.entries:
-            if len(taken) < count and entry[1] not in seen:
-                seen.add(entry[1])
-                taken.append(entry)
-            else:
-                rest.append(entry)
-        self.keep(rest)
-        return taken
+        oldest = dict(zip(reversed(self.waiting.values()), reversed(self.waiting), strict=True))
+        for identity in beside:
+            oldest.pop(identity, None)
+        slots = sorted(oldest.values())[:count]
+        return self.take(dict(zip(slots, map(self.waiting.get, slots), strict=True)))
 
-    def keep(self, entries: list[Entry]) -> None:
-        self.entries, self.identities = entries, {entry[1] for entry in entries}
+    def take(self, slots: Slots) -> Slots:
+        had_copies = self.copies
+        for slot in slots:
+            del self.waiting[slot]
+        self.identities.difference_update(slots.values())
+        if had_copies:
+            self.identities.update(self.waiting.values())
+        return slots

@@ -1,24 +1,26 @@
 """Buckets go out in an order that every rank works out alone, from the survey."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from pipeline.core.stage import Context, Saved, Stream
+from pipeline.core.context import Context
+from pipeline.core.declared import State
 from pipeline.stages.bucketing.holding import Holding, Options
 from pipeline.stages.bucketing.rules import Lane, Rules
 from pipeline.stages.schedule import Schedule, normalised
 
 
 class Scheduled(Holding):
-    def __init__(self, rules: Rules, options: Options, upstream: Stream, context: Context) -> None:
-        super().__init__(rules, options, upstream, context)
+    def __init__(self, rules: Rules, options: Options, context: Context) -> None:
+        super().__init__(rules, options, context)
         counts = self.scheduled_counts()
         self.lanes = [self.new_queue(lane) for lane in counts]
         self.shares: list[float] = normalised(list(counts.values())).tolist()
         natural = [counts[queue.lane] / queue.batch_size for queue in self.lanes]
         # Offset by worker and never by rank: workers take turns, and ranks must agree.
-        head_start = context.position.worker if self.divided else 0
+        head_start = context.position.worker if context.flow.is_split else 0
         self.schedule = Schedule(normalised(self.frequencies(natural)), head_start)
+        if "credits" in context.state:
+            self.schedule.load_state_dict(context.state["credits"])
 
     def scheduled_counts(self) -> Mapping[Lane, float]:
         return self.rules.surveyed
@@ -26,9 +28,5 @@ class Scheduled(Holding):
     def frequencies(self, natural: Sequence[float]) -> Sequence[float]:
         return natural
 
-    def cursor(self) -> dict[str, Any]:
-        return {**super().cursor(), "credits": self.schedule.credits}
-
-    def restore(self, saved: Saved) -> None:
-        super().restore(saved)
-        self.schedule.restore(saved.cursor["credits"])
+    def state_dict(self) -> State:
+        return self.context.state | {"credits": self.schedule.credits}

@@ -9,12 +9,14 @@ from itertools import islice
 from typing import Any
 
 from pipeline.core.arguments import check_int
-from pipeline.core.chain import Link, link_up, open_chain
+from pipeline.core.chain import Link, for_survey
+from pipeline.core.context import Environment
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError
 from pipeline.core.sample import Sample, Size, address_of, as_sample
 from pipeline.core.seeds import digest
-from pipeline.core.stage import Context
+from pipeline.core.stream import open_chain
 from pipeline.formats.text import check_version, parse_json, whole_text
+from pipeline.interop.linking import link_up, stages_of
 from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource, as_group, unsized
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.access import read_document, write_file
@@ -22,7 +24,6 @@ from pipeline.storage.location import Location
 
 _MARKER, _VERSION = "wds_pipeline_survey", 1
 _SAMPLES_PER_SHARD = 32
-_FILTERING_NOTHING = {"split", "read_tars", "read_addresses", "shuffle", "fetch"}
 
 
 class Survey:
@@ -69,9 +70,12 @@ class Survey:
     def __hash__(self) -> int:
         return hash(repr(self))
 
-    def __repr__(self) -> str:
+    def _identity(self) -> str:
+        """Stored states hold this text."""
         identity = digest(self._counts, self._is_whole)[:8]
         return f"Survey({sum(self._counts.values())} samples, {identity})"
+
+    __repr__ = _identity
 
 
 def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping = None) -> Survey:
@@ -80,13 +84,13 @@ def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping
     It reads as if it were the only reader, so every rank gets the same result, and it uses up no
     epoch. `size` and `by` are `bucket`'s. Our own index answers at once if nothing is filtered.
     """
-    links, measure = link_up(samples), Measure(size, by)
+    links, measure = link_up(stages_of(samples)), Measure(size, by)
     if measure == Measure() and (sizes := _sizes_in_index(links)):
         return Survey({(None, size): count for size, count in sizes.items()}, False, is_whole=True)
-    context = Context(survey_width=min(256, max(4, check_int("n", n) // _SAMPLES_PER_SHARD)))
+    links = for_survey(links, min(256, max(4, check_int("n", n) // _SAMPLES_PER_SHARD)))
     counts: Counter[tuple[Hashable, Size]] = Counter()
     last: Sample | None = None
-    with closing(iter(open_chain(links, context))) as items:  # type: ignore[type-var]
+    with closing(iter(open_chain(links, Environment()))) as items:  # type: ignore[type-var]
         for item in islice(items, n):
             last = as_sample(item, "survey()")
             try:
@@ -106,6 +110,6 @@ def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping
 
 def _sizes_in_index(links: list[Link]) -> Counter[Size] | None:
     source = links[0].stage
-    if isinstance(source, WalkStage) and all(link.kind in _FILTERING_NOTHING for link in links[1:]):
+    if isinstance(source, WalkStage) and all(link.traits.keeps_sizes for link in links[1:]):
         return source.root.sizes
     return None

@@ -1,7 +1,7 @@
 """The `decode_images` stage."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,22 +10,23 @@ import torch
 from PIL.Image import Image
 
 from pipeline.core.arguments import check_int, one_of
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError
 from pipeline.core.limits import PIXELS
-from pipeline.core.sample import BUCKET, Sample, Size, as_sample, label, sample_seed
-from pipeline.core.stage import Context, Stage, Stream
+from pipeline.core.sample import BUCKET, Sample, Size, as_sample, label
 from pipeline.formats.crop import cropped_share
 from pipeline.formats.image import Colour, Decoded, decode
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.kinds import IMAGE_EXTENSIONS, field_extension
 from pipeline.formats.sizes import size_in
-from pipeline.stages.converting import Converting
+from pipeline.stages.converting import Converter, SeededStage
 from pipeline.stages.decoding.missing_images import MissingImages, lack_of_image
 
 _GEOMETRY = ("original_size", "crop_top_left", "crop_box")
 
 
-class decode_images(Stage):
+class decode_images(SeededStage):
     """Replaces each sample's encoded image by `image`: uint8 CHW, upright RGB, bucket-sized.
 
     It goes after `bucket`. The image is scaled to cover the bucket and cropped at the "center" or
@@ -53,27 +54,28 @@ class decode_images(Stage):
             raise ArgumentError(f"background is (red, green, blue), 0 to 255, not {background!r}")
         self.background: Colour = (background[0], background[1], background[2])
 
-    def describe(self) -> dict[str, Any]:
+    def config(self) -> State:
         return {"crop": self.crop, "field": self.field, "seed": self.seed}
 
-    def open(self, upstream: Stream, context: Context) -> Stream:
-        return upstream if context.survey_width else _Decoding(self, upstream, context)
+    def for_survey(self, shards: int, is_in_mix: bool) -> None:
+        return None
+
+    def run(self, items: Any, context: Context) -> Runner:
+        return _Decoder(self, context)
 
 
-class _Decoding(Converting):
-    def __init__(self, stage: decode_images, upstream: Stream, context: Context) -> None:
-        super().__init__(upstream, context)
+class _Decoder(Converter):
+    def __init__(self, stage: decode_images, context: Context) -> None:
+        super().__init__(context)
         self._stage = stage
         self._missing = MissingImages(stage.field)
         self._has_warned = False
 
-    def __iter__(self) -> Iterator[Any]:
-        for item in self.upstream:
-            is_batch = isinstance(item, list)
-            samples = [as_sample(s, "decode_images()") for s in (item if is_batch else [item])]
-            self._missing.check(samples, [bool(self._field_of(s)) for s in samples], is_batch)
-            if (converted := self.convert_item(item, self._convert_and_count)) is not None:
-                yield converted
+    def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
+        is_batch = isinstance(item, list)
+        samples = [as_sample(s, "decode_images()") for s in (item if is_batch else [item])]
+        self._missing.check(samples, [bool(self._field_of(s)) for s in samples], is_batch)
+        return super().convert_item(item, self._convert_and_count)
 
     def _convert_and_count(self, sample: Sample) -> Sample:
         """Only now is the true size known: `bucket` may have gone by a stated one, or by none."""
@@ -81,15 +83,15 @@ class _Decoding(Converting):
         if (bucket := _size_of(sample)) is None:
             return decoded
         size = decoded["original_size"]
-        self.counts["decoded"] += 1
-        self.counts["decoded_crop"] += cropped_share(size, bucket)
+        self.context.counts["decoded"] += 1
+        self.context.counts["decoded_crop"] += cropped_share(size, bucket)
         with suppress(BrokenSample):
             if (stated := size_in(sample)) and stated != size:
                 self._note_wrong_size(sample, stated, size)
         return decoded
 
     def _note_wrong_size(self, sample: Sample, stated: Size, size: Size) -> None:
-        self.counts["wrong_size"] += 1
+        self.context.counts["wrong_size"] += 1
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -105,7 +107,7 @@ class _Decoding(Converting):
             raise BrokenSample(lack_of_image(sample, stage.field))
         _check_names_are_free(sample, field)
         if stage.crop == "random":
-            place = sample_seed(sample, stage.seed, "crop", self.context.epoch) / 2**64
+            place = self.seed_for(sample, stage.seed, "crop") / 2**64
         decoded = decode(
             sample[field], _size_of(sample), place, stage.background, stage.scaled_decode
         )
@@ -119,7 +121,7 @@ class _Decoding(Converting):
             raise DataError(f"{label(sample)} has several images, {found}. Choose one with field=.")
         if found and isinstance(sample[found[0]], bytes):
             return found[0]
-        if not self.has_payload or (found and isinstance(sample[found[0]], str)):
+        if not self.context.flow.has_payload or (found and isinstance(sample[found[0]], str)):
             raise ArgumentError(
                 f"decode_images() needs encoded bytes, and {label(sample)} has none. Put fetch() "
                 "before it, and name the field that fetch() fills, or none."

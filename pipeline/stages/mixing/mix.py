@@ -1,18 +1,22 @@
 """The `mix` stage."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from pipeline.core.arguments import check_int, check_optional_int, known_names, one_of
-from pipeline.core.chain import link_up, source_path, stages_of
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import NOTHING, Branch, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError
-from pipeline.core.stage import Context, Stage, Stream
+from pipeline.interop.linking import stages_of
 from pipeline.stages.mixing.mixer import Mixer
 from pipeline.stages.mixing.plan import STRATEGIES, Plan
 from pipeline.stages.mixing.weights import Weight, WeightCurves
+from pipeline.stages.schedule import normalised
 
 
-class mix(Stage):
+class mix(DeclaredStage):
     """A first stage that draws from named pipelines, and sets `__source__`.
 
         wp.mix({"photos": photos, "art": art}, {"photos": 3, "art": 1})
@@ -24,7 +28,6 @@ class mix(Stage):
     """
 
     kind = "mix"
-    is_source = True
 
     def __init__(
         self,
@@ -63,22 +66,43 @@ class mix(Stage):
             raise ArgumentError(
                 "strategy='pinned' keeps each rank's source, so it takes no schedule"
             )
+        self.traits = Traits(
+            takes=NOTHING,
+            differs_by_reader=self.plan.differs_by_rank,
+            ties_to_nodes=strategy == "pinned",
+            is_endless=on_end == "restart",
+            has_schedule=not self.plan.curves.constant,
+        )
 
-    def branches(self) -> dict[str, tuple[Any, bool]]:
+    def config(self) -> State:
+        plan = self.plan
+        return {
+            "weights": [*map(list, plan.curves.points.items())],
+            "strategy": plan.strategy,
+            "seed": plan.seed,
+            "on_end": plan.on_end,
+            "agree": plan.agree,
+        }
+
+    def branches(self) -> dict[str, Branch]:
         points = self.plan.curves.points
         return {
-            name: (source, any(weight for _, weight in points[name]))
+            name: Branch(source, any(weight for _, weight in points[name]))
             for name, source in self._sources.items()
         }
 
-    def describe(self) -> dict[str, Any]:
-        return {"weights": [*map(list, self.plan.curves.points.items())]} | {
-            name: value for name, value in vars(self.plan).items() if name != "curves"
-        }
+    def branch_shares(self, states: list[State]) -> Sequence[float]:
+        return list(normalised(self.plan.weights(self.merge_states(states)["clock"])))
 
-    def open(self, upstream: None, context: Context) -> Stream:
-        branches = [
-            link_up(source, source_path(context.source, name), dormant=not has_weight)
-            for name, (source, has_weight) in self.branches().items()
-        ]
-        return Mixer(self.plan, branches, context)
+    def merge_states(self, states: list[State]) -> State:
+        """On a new layout a mix keeps its draw count, because weight schedules depend on it."""
+        return {"clock": max(state.get("clock", 0) for state in states)}
+
+    def for_survey(self, shards: int, is_in_mix: bool) -> "mix":
+        unpinned = copy(self)
+        if self.plan.strategy == "pinned":
+            unpinned.plan = replace(self.plan, strategy="turn")
+        return unpinned
+
+    def run(self, items: None, context: Context) -> Runner:
+        return Mixer(self.plan, context)

@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.chain import Link, open_chain, routes
+from pipeline.core.chain import for_survey, routes
+from pipeline.core.context import Context, Environment, Runner
+from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.position import Position
-from pipeline.core.sample import SOURCE, Sample
+from pipeline.core.nesting import (
+    first_leaf,
+)
+from pipeline.core.sample import SOURCE
 from pipeline.core.seeds import derive
-from pipeline.core.stage import Context, Report, Saved, Stream
+from pipeline.core.stream import open_chain
 from pipeline.core.threads import concurrently
 from pipeline.stages.mixing.plan import Plan
 from pipeline.stages.schedule import Schedule, normalised
@@ -20,75 +24,64 @@ from pipeline.stages.schedule import Schedule, normalised
 _END: Any = object()
 
 
-class Mixer(Stream):
-    def __init__(self, plan: Plan, branches: list[list[Link]], context: Context) -> None:
-        super().__init__(None, context)
-        self._plan, self._branches = plan, branches
-        self._paths = [links[0].source for links in branches]
-        self._allowed = np.ones(len(branches))
-        self._inner = replace(
-            context,
-            endless=context.endless or plan.on_end == "restart",
-            survey_width=context.survey_width and max(4, context.survey_width // len(branches)),
-        )
-        if plan.strategy == "pinned" and not context.survey_width:
+class Mixer(Runner):
+    def __init__(self, plan: Plan, context: Context) -> None:
+        super().__init__(context)
+        context.due = []
+        self._plan, self._branches = plan, context.link.branches
+        self._paths = [links[0].source for links in self._branches]
+        self._allowed, self._inner = np.ones(len(self._paths)), context.environment
+        if plan.strategy == "pinned":
             source, position = plan.pin(context.position)
-            self._allowed = np.eye(len(branches))[source]
+            self._allowed = np.eye(len(self._paths))[source]
             self._inner = replace(self._inner, position=position)
-        self._streams = [open_chain(links, self._inner) for links in branches]
-        live = [s for s, links in zip(self._streams, branches, strict=True) if not links[0].dormant]
-        self.divided = any(stream.divided for stream in live)
-        self.has_payload = any(stream.has_payload for stream in live)
-        self.per_rank_batches = any(stream.per_rank_batches for stream in live)
+        self._streams = [open_chain(links, self._inner) for links in self._branches]
         # Before a split, every worker runs the very same mix.
-        self._tick = context.position.workers if self.divided else 1
-        self._worker = context.position.worker if self.divided else 0
-        self._other_draws = self._clock_at_zero = self._last = self._restarts = 0
-        self._ended: list[str] = []
-        self._schedule: dict[str, Any] | None = None  # by name, so that sources may change
+        self._tick = context.position.workers if context.flow.is_split else 1
+        self._worker = context.position.worker if context.flow.is_split else 0
+        state = context.state
+        self._draws: int = state.get("draws", 0)
+        self._clock_at_zero: int = state.get("clock", 0) - self._draws * self._tick
+        self._ended = [path for path in state.get("ended", []) if path in self._paths]
+        self._schedule = state.get("schedule")  # by name, so that sources may change
         self._chooser: Any = None
-        self._yielded, self._reported = [0] * len(branches), [0] * len(branches)
-        self._touched: set[int] = set()
-
-    def changing_mix(self) -> str | None:
-        if not self._plan.curves.constant:
-            return self.context.name
-        return next(filter(None, (stream.changing_mix() for stream in self._streams)), None)
-
-    @property
-    def _draws(self) -> int:
-        """The other draws are those before a resume, and those that found a source ended."""
-        return self._other_draws + sum(self._yielded)
+        self._restarts = 0
+        self._has_yielded = [False] * len(self._paths)
+        self._touched: set[int] = set()  # sources that have news, though they may not have yielded
 
     @property
     def _clock(self) -> int:
         return self._clock_at_zero + self._draws * self._tick
 
     def __iter__(self) -> Iterator[Any]:
+        context, streams = self.context, self._streams
         self.warm_up()
-        self._chooser = self._plan.chooser(self.context, self._worker, self._draws)
-        iterators = [iter(stream) for stream in self._streams]
+        self._chooser = self._plan.chooser(context, self._worker, self._draws)
+        iterators = [iter(stream) for stream in streams]
         # A source that is itself a mix has already named the sample's origin in full.
         labels = [None if links[0].branches else links[0].source for links in self._branches]
-        draw, yielded, varies = self._chooser.draw, self._yielded, not self._plan.curves.constant
+        draw, has_yielded = self._chooser.draw, self._has_yielded
+        varies, is_tracked = not self._plan.curves.constant, context.environment.is_tracked
         running = self._share_out()
         if self._schedule is not None and isinstance(self._chooser, Schedule):
             credits, paths = self._schedule["credits"], self._paths
             hand = [paths.index(path) for path in self._schedule["hand"] if path in paths]
-            self._chooser.restore([credits.get(path, 0) for path in paths], hand)
+            self._chooser.load_state_dict([credits.get(path, 0) for path in paths], hand)
         while running:
-            self._last = source = draw()
+            source = draw()
+            self._draws += 1
             item = next(iterators[source], _END)
             if item is _END and (item := self._after_end(source, iterators)) is _END:
-                self._other_draws += 1
                 running = self._share_out()
                 continue
-            yielded[source] += 1
+            has_yielded[source] = True
             if label := labels[source]:
                 if type(item) is dict and type(item.get("__key__")) is str:  # the usual, inline
                     item[SOURCE] = label
                 else:
                     _label(item, label)
+            if is_tracked:
+                context.last_size = streams[source].num_samples(item)
             yield item
             if varies:
                 running = self._share_out()
@@ -106,16 +99,17 @@ class Mixer(Stream):
     def _after_end(self, source: int, iterators: list[Iterator[Any]]) -> Any:
         links, path = self._branches[source], self._paths[source]
         self._touched.add(source)
-        if not self._yielded[source] and links[0].name not in self.context.saved:
+        if not self._has_yielded[source] and links[0].name not in self._inner.saved:
             # This reader's share may be empty where the source is not.
-            alone = Context(Position(), self.context.epoch, survey_width=1)
-            if next(iter(open_chain(links, alone)), _END) is _END:
+            alone = open_chain(for_survey(links, 1), Environment(epoch=self.context.epoch))
+            if next(iter(alone), _END) is _END:
                 raise DataError(f"The source {path!r} is empty. Give it a weight of 0.")
-        if not self._inner.endless:
+        if not links[0].is_restarted:
             self._ended = [*self._ended, path]
             return _END
         # Our own sources are endless here, so this is a stock one.
         self._restarts += 1
+        self._report(source)
         again = replace(self._inner, epoch=derive(self.context.epoch, self._restarts), saved={})
         self._streams[source] = open_chain(links, again)
         iterators[source] = iter(self._streams[source])
@@ -127,40 +121,38 @@ class Mixer(Stream):
 
     def warm_up(self) -> None:
         live = np.flatnonzero(self._plan.weights(self._clock) * self._allowed).tolist()
-        concurrently(lambda source: self._streams[source].warm_up(), live)
+        concurrently(lambda source: self._streams[source].runner.warm_up(), live)
         self._touched.update(live)
 
-    def num_samples(self, item: Any) -> int:
-        return self._streams[self._last].num_samples(item)
-
-    def revive(self, addresses: Sequence[Any]) -> list[Sample | None]:
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         branch_of = {
             route[0].source: source
             for source, links in enumerate(self._branches)
             for route in routes(links)
         }
-        places: dict[int, list[int]] = defaultdict(list)
+        places: dict[int | None, list[int]] = defaultdict(list)
         for place, address in enumerate(addresses):
-            if address[0].source in branch_of:
-                places[branch_of[address[0].source]].append(place)
-        revived: list[Sample | None] = [None] * len(addresses)
+            places[branch_of.get(first_leaf(address)[0].source)].append(place)
+        restored: list[Any] = [None] * len(addresses)
         for source, wanted in places.items():
-            items = self._streams[source].revive([addresses[place] for place in wanted])
+            if source is None:
+                continue
+            items = self._streams[source].restore_samples([addresses[place] for place in wanted])
             for place, item in zip(wanted, items, strict=True):
                 if not self._branches[source][0].branches:
                     _label(item, self._paths[source])
-                revived[place] = item
-        return revived
+                restored[place] = item
+        return restored
 
-    def report_inputs(self, reports: list[Report]) -> None:
-        for source, total in enumerate(self._yielded):
-            if (count := total - self._reported[source]) or source in self._touched:
-                self._streams[source].report(reports)
-                self.counts["source", self._paths[source]] += count
-                self._reported[source] = total
+    def _report(self, source: int) -> None:
+        self.context.counts["source", self._paths[source]] += self._streams[source].yielded
+        self.context.pass_on(self._streams[source].reports())
+
+    def state_dict(self) -> State:
+        for source, stream in enumerate(self._streams):
+            if stream.yielded or source in self._touched:
+                self._report(source)
         self._touched.clear()
-
-    def cursor(self) -> dict[str, Any]:
         if isinstance(self._chooser, Schedule):
             self._schedule = {
                 "credits": dict(zip(self._paths, self._chooser.credits, strict=True)),
@@ -172,12 +164,6 @@ class Mixer(Stream):
             "ended": self._ended,
             "schedule": self._schedule,
         }
-
-    def restore(self, saved: Saved) -> None:
-        cursor = saved.cursor
-        self._other_draws, self._schedule = cursor.get("draws", 0), cursor.get("schedule")
-        self._clock_at_zero = cursor["clock"] - self._draws * self._tick
-        self._ended = [path for path in cursor.get("ended", []) if path in self._paths]
 
 
 def _label(item: Any, source: str) -> None:

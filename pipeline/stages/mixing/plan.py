@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pipeline.core.context import Context
 from pipeline.core.errors import ArgumentError
 from pipeline.core.position import Position
 from pipeline.core.seeds import derive
-from pipeline.core.stage import Context
 from pipeline.stages.mixing.choosers import CoinFlips, Rotation
 from pipeline.stages.mixing.weights import WeightCurves
 from pipeline.stages.schedule import Schedule, Shares, normalised

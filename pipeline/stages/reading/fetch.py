@@ -4,19 +4,22 @@ import asyncio
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pipeline.core.arguments import check_int, one_of
+from pipeline.core.context import Context, Report, Runner
+from pipeline.core.declared import DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError, NotFound
 from pipeline.core.limits import MEMBER_BYTES, SAMPLE_BYTES
+from pipeline.core.nesting import (
+    for_each_sample,
+)
 from pipeline.core.sample import Sample, address_of, as_sample, field_names, label
-from pipeline.core.stage import Context, Report, Stage, Stream
 from pipeline.formats.kinds import extension_of
 from pipeline.formats.sidecar import checksum
 from pipeline.formats.tar import sample_at
-from pipeline.stages.converting import Converting
+from pipeline.stages.converting import Converter
 from pipeline.stages.reading.read_addresses import stale_sidecar
 from pipeline.storage.access import load_object, load_range, open_file
 from pipeline.storage.content import Content
@@ -24,7 +27,7 @@ from pipeline.storage.location import Location, Storage, scheme_of
 from pipeline.storage.transport import in_background
 
 
-class fetch(Stage):
+class fetch(DeclaredStage):
     """Loads the bytes for samples or batches, concurrently and in order.
 
     After `read_addresses` it loads each sample's members. After `read_records`, `field` names the
@@ -34,6 +37,7 @@ class fetch(Stage):
     """
 
     kind = "fetch"
+    traits = Traits(has_payload=True, keeps_sizes=True)
 
     def __init__(
         self,
@@ -54,11 +58,11 @@ class fetch(Stage):
         )
         self.storage = None if storage is None else Storage.parse(storage)
 
-    def describe(self) -> dict[str, Any]:
+    def config(self) -> State:
         return {"field": self.field}
 
-    def open(self, upstream: Stream, context: Context) -> Stream:
-        return _Fetching(self, upstream, context)
+    def run(self, items: Any, context: Context) -> Runner:
+        return _Fetcher(self, context)
 
 
 class _Pending(NamedTuple):
@@ -68,40 +72,30 @@ class _Pending(NamedTuple):
     reports: list[Report]
 
 
-class _Fetching(Converting):
+class _Fetcher(Converter):
     """Each item carries the reports of its moment, so that the state does not read ahead too."""
 
     reason = "missing"
 
-    def __init__(self, stage: fetch, upstream: Stream, context: Context) -> None:
-        super().__init__(upstream, context)
-        self.has_payload = True
+    def __init__(self, stage: fetch, context: Context) -> None:
+        super().__init__(context)
+        context.due = []
         self._stage = stage
         self._requests = asyncio.Semaphore(stage.concurrency)
         self._largest = 0  # object so far, which stands for those whose size is not known
-        self._due: list[Report] = []
         self._loads: dict[int, Future[bytes]] = {}
 
     def __iter__(self) -> Iterator[Any]:
         for pending in self._in_order((item, self.upstream.reports()) for item in self.upstream):
-            self._due += pending.reports
+            self.context.pass_on(pending.reports)
             if (item := self.convert_item(pending.item, self.convert)) is not None:
                 yield item
-        self._due += self.upstream.reports()
+        self.context.pass_on(self.upstream.reports())
 
-    def report_inputs(self, reports: list[Report]) -> None:
-        reports += self._due
-        self._due = []
-
-    def revive(self, addresses: Sequence[Any]) -> list[Sample | None]:
-        revived = self.upstream.revive(addresses)
-        places = [at for at, sample in enumerate(revived) if sample is not None]
-        loaded = self._in_order(iter([(revived[at], []) for at in places]))
-        for at, pending in zip(places, loaded, strict=True):
-            revived[at] = None
-            with suppress(BrokenSample):
-                revived[at] = self.convert(pending.item)
-        return revived
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        items = self.upstream.restore_samples(addresses)
+        loaded = self._in_order((item, []) for item in items if item is not None)
+        return [item and for_each_sample(next(loaded).item, self.convert_again) for item in items]
 
     def _in_order(self, items: Iterator[tuple[Any, list[Report]]]) -> Iterator[_Pending]:
         """Each item with its loads under way, and as many after it as the caps allow."""

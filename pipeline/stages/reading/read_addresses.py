@@ -4,7 +4,7 @@ import os
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count, islice, repeat
+from itertools import chain, count, islice, repeat
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import DataError, NotFound
@@ -17,6 +17,8 @@ from pipeline.storage.access import load_object
 from pipeline.storage.content import Content
 from pipeline.storage.location import Location, redacted
 from pipeline.storage.transport import in_background
+
+_NUMBERS = list(range(10_000))  # of samples in a shard, as objects that all shards share
 
 
 class read_addresses(Reader):
@@ -60,8 +62,7 @@ class Indexed(NamedTuple):
 
     @staticmethod
     def of(sidecar: Sidecar, tag: str) -> "Indexed":
-        columns = {**sidecar.fields, "__key__": sidecar.keys}
-        hashes = {name: array("q", map(hash, map(repr, c))) for name, c in columns.items()}
+        hashes = {name: array("q", map(hash, map(repr, c))) for name, c in sidecar.fields.items()}
         sizes: dict[int, dict[str, Size]] = {}
         for index, name, height, width in sidecar.differing_sizes:
             sizes.setdefault(index, {})[name] = height, width
@@ -84,6 +85,8 @@ def check_shard_size(sidecar: Sidecar, shard: str, size: int) -> None:
 
 
 class _IndexedTar(Shard):
+    burst_bytes = 1 << 40  # its samples come without theirs
+
     def __init__(self, location: Location, sidecar: Location) -> None:
         super().__init__(location)
         self._sidecar_name = sidecar.name
@@ -114,13 +117,14 @@ class _IndexedTar(Shard):
             yield rows[address[3]]
 
     def _rows(self, sidecar: Sidecar, shard_pass: ShardPass) -> Iterator[Sample]:
+        numbers = chain(_NUMBERS, count(len(_NUMBERS)))
         # A million of these may be buffered, so equal numbers share one object.
         shared: dict[Any, Any] = {}
         lengths, heights, widths = (
             map(shared.setdefault, column, column)
             for column in (sidecar.lengths, sidecar.heights, sidecar.widths)
         )
-        url, addresses = self.file.name, zip(repeat(shard_pass), sidecar.offsets, lengths, count())
+        url, addresses = self.file.name, zip(repeat(shard_pass), sidecar.offsets, lengths, numbers)
         rows = (
             {"__key__": key, "__url__": url, "height": height, "width": width, ADDRESS: address}
             for key, height, width, address in zip(

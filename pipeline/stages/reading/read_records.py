@@ -3,10 +3,12 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, islice, takewhile
 from typing import Any
 
+from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.core.threads import lazy
@@ -33,6 +35,7 @@ class read_records(Reader):
     """
 
     kind = "read_records"
+    traits = replace(Reader.traits, keeps_sizes=False)
 
     def __init__(
         self,
@@ -55,9 +58,14 @@ class read_records(Reader):
                 raise ArgumentError(f"{name} must be True, False or None, not {value!r}")
         self._given = Given(tuple(fields) if fields else None, delimiter, quoting, header)
 
-    def describe(self) -> dict[str, Any]:
+    def config(self) -> State:
         given = self._given
-        return {**super().describe(), **vars(given), "fields": given.fields and list(given.fields)}
+        return super().config() | {
+            "fields": given.fields and list(given.fields),
+            "delimiter": given.delimiter,
+            "quoting": given.quoting,
+            "header": given.header,
+        }
 
     def open_shard(self, location: Location) -> Shard:
         return _RecordList(location, self._given)

@@ -1,6 +1,7 @@
 """The `read_tars` stage."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pipeline.core.sample import Address, Sample, ShardPass
@@ -20,7 +21,7 @@ class read_tars(Reader):
     """
 
     kind = "read_tars"
-    gives_payload = True
+    traits = replace(Reader.traits, has_payload=True)
 
     def __init__(
         self,

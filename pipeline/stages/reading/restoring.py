@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager
 from zlib import crc32
 
 from pipeline.core.errors import DataError, StateError, log
-from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, ShardSlice
+from pipeline.core.nesting import (
+    Restore,
+)
+from pipeline.core.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice
 from pipeline.core.seeds import digest
-from pipeline.core.stage import Stream
 from pipeline.core.threads import concurrently
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.file import File
@@ -52,15 +54,15 @@ def _may_be_the_same(saved: str, current: str) -> bool:
     return saved[:8] == current[:8] or _NO_VERSION in (saved, current[:8])
 
 
-def revive_samples(
+def read_again(
     addresses: Sequence[Address],
-    shards: Stream,
+    restore_shards: Restore,
     open_shard: Callable[[Sample], AbstractContextManager[Shard]],
 ) -> list[Sample | None]:
     places: dict[ShardPass, list[int]] = defaultdict(list)
     for place, address in enumerate(addresses):
         places[address[0]].append(place)
-    revived: list[Sample | None] = [None] * len(addresses)
+    restored: list[Sample | None] = [None] * len(addresses)
 
     def read(shard_item: Sample | None, wanted: list[int]) -> None:
         if shard_item is None:
@@ -79,10 +81,11 @@ def revive_samples(
                     raise StateError(f"The state does not fit the data. {error}") from None
                 log.warning("Could not restore held samples: %s", error)
                 return
+        source = {SOURCE: shard_item[SOURCE]} if SOURCE in shard_item else {}
         for place in wanted:
-            revived[place] = dict(found[addresses[place][1:]])
+            restored[place] = found[addresses[place][1:]] | source
 
     concurrently(
-        read, shards.revive([ShardSlice(shard_pass) for shard_pass in places]), places.values()
+        read, restore_shards([ShardSlice(shard_pass) for shard_pass in places]), places.values()
     )
-    return revived
+    return restored

@@ -11,6 +11,8 @@ from pipeline.storage.location import Location
 class Shard(ABC):
     """Building one starts its first requests and returns at once."""
 
+    burst_bytes = 256 << 10  # of samples that are parsed in one go
+
     def __init__(self, location: Location) -> None:
         self.file = open_file(location)
 

@@ -1,6 +1,7 @@
 """The `shards` stage."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pipeline.formats.index import Entry, Index
@@ -34,15 +35,13 @@ class shards(WalkStage):
         super().__init__(shuffle, passes, seed)
         self._patterns = patterns_in(urls)
         self._storage = Storage.parse(storage)
+        if any(pattern.startswith("pipe:") for pattern in self._patterns):
+            obstacle = "has a pipe: URL, which cannot be read from the middle. Give the URL itself."
+            self.traits = replace(self.traits, obstacle=obstacle)
 
     def read_root(self) -> Listing:
         entries = [Entry(url, 0) for url in expand(self._patterns, self._storage)]
         return Listing(Index(entries), None, self._storage)
-
-    def obstacle(self) -> str | None:
-        if any(pattern.startswith("pipe:") for pattern in self._patterns):
-            return "has a pipe: URL, which cannot be read from the middle. Give the URL itself."
-        return None
 
     def __repr__(self) -> str:
         more = f" and {len(self._patterns) - 1} more" if len(self._patterns) > 1 else ""

@@ -1,42 +1,42 @@
 """Passes over the leaves of a tree, each in a new order."""
 
-from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from pipeline.core.arguments import check_int, check_optional_int
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import NOTHING, SHARDS, Change, DeclaredStage, State, Traits
 from pipeline.core.errors import StateError
 from pipeline.core.sample import ADDRESS, Sample, ShardPass, ShardSlice
 from pipeline.core.seeds import derive
-from pipeline.core.stage import Context, Saved, Stage, Stream
 from pipeline.core.threads import lazy
 from pipeline.stages.sources.order import Keys, sort_keys
 from pipeline.stages.sources.tree import Listing, Tree
 
-LENIENT = "?"  # before a saved list's digest: the list may have changed
+_LENIENT = "?"  # before a saved list's digest: the list may have changed
 
 
-class WalkStage(Stage):
-    is_source = True
-
+class WalkStage(DeclaredStage):
     def __init__(self, shuffle: bool, passes: int | None, seed: int) -> None:
         super().__init__()
         self.shuffle = bool(shuffle)
         self.passes = check_optional_int("passes", passes)
         self.seed = check_int("seed", seed, minimum=None)
+        self.traits = Traits(takes=NOTHING, yields=SHARDS, is_endless=passes is None)
 
-    @abstractmethod
-    def read_root(self) -> Listing: ...
+    def read_root(self) -> Listing:
+        raise NotImplementedError
 
     @lazy
     def root(self) -> Listing:
         """Read on first use, and then handed to the workers."""
         return self.read_root()
 
-    def describe(self) -> dict[str, Any]:
+    def config(self) -> State:
         entries = f"{len(self.root.entries)} with digest {self.root.digest}"
         return {
             "entries": entries,
@@ -46,7 +46,21 @@ class WalkStage(Stage):
             "seed": self.seed,
         }
 
-    def open(self, upstream: None, context: Context) -> Stream:
+    def on_change(self, then: State, now: State) -> Change:
+        return Change.REDEAL if then and then.get("entries") != now["entries"] else Change.KEEP
+
+    def relaxed(self, state: State) -> State:
+        marks = state["marks"]
+        marks = [[at, key, _LENIENT + seen.removeprefix(_LENIENT)] for at, key, seen in marks]
+        return state | {"marks": marks}
+
+    def for_survey(self, shards: int, is_in_mix: bool) -> "WalkStage":
+        sampler = copy(self)
+        sampler.shuffle, sampler.passes = True, self.passes if is_in_mix else 1
+        vars(sampler)["read_root"] = lambda: self.root  # so that it is listed only once
+        return sampler
+
+    def run(self, items: None, context: Context) -> Runner:
         return _Walk(self, context)
 
 
@@ -62,19 +76,17 @@ class _Level:
         return [self.at, int(self.keys[self.at]) if self.at >= 0 else 0, self.listing.digest]
 
 
-class _Walk(Stream):
+class _Walk(Runner):
     """Depth first, so that only the lists on the way to the current leaf are needed."""
 
     def __init__(self, stage: WalkStage, context: Context) -> None:
-        super().__init__(None, context)
-        self._stage = stage
-        self._shuffle = stage.shuffle or bool(context.survey_width)
-        self._passes = None if context.endless else stage.passes
-        if context.survey_width and not context.source:
-            self._passes = 1
-        self._pass_number = 0
+        super().__init__(context)
+        self._stage, self._source = stage, context.link.source
+        self._passes = None if context.link.is_restarted else stage.passes
+        self._pass_number = context.state.get("pass", 0)
         self._levels: list[_Level] = []
-        self._marks: list[list[Any]] | None = []  # None when `_levels` has moved on from them
+        # None when `_levels` has moved on from them.
+        self._marks: list[list[Any]] | None = context.state.get("marks", [])
 
     @lazy
     def _tree(self) -> Tree:
@@ -96,9 +108,10 @@ class _Walk(Stream):
 
     def _enter(self, listing: Listing, names: tuple[str, ...]) -> None:
         keys, order = listing.hashes, np.arange(len(listing.hashes))
-        if self._shuffle:
-            context = self.context
-            seed = derive(self._stage.seed, context.source, context.epoch, self._pass_number, names)
+        if self._stage.shuffle:
+            seed = derive(
+                self._stage.seed, self._source, self.context.epoch, self._pass_number, names
+            )
             keys = sort_keys(keys, seed)
             order = keys.argsort(kind="stable")
         self._levels.append(_Level(listing, names, order, keys[order]))
@@ -116,7 +129,7 @@ class _Walk(Stream):
         number = int(level.order[level.at])
         location = self._tree.locate(level.listing, number)
         shard_pass = ShardPass(
-            self.context.source,
+            self._source,
             (*level.names, level.listing.names[number]),
             self._pass_number,
             location=location,
@@ -130,8 +143,8 @@ class _Walk(Stream):
         for at, key, digest in marks:
             level = self._levels[-1]
             level.at = at
-            has_changed = level.listing.digest != digest.removeprefix(LENIENT)
-            if has_changed and not self._find_place(level, key, digest.startswith(LENIENT)):
+            has_changed = level.listing.digest != digest.removeprefix(_LENIENT)
+            if has_changed and not self._find_place(level, key, digest.startswith(_LENIENT)):
                 return
             if not 0 <= level.at < len(level.order) or not self._descend(level):
                 return
@@ -149,27 +162,22 @@ class _Walk(Stream):
             level.at = int(matches[0])
         else:
             level.at = (
-                int(level.keys.searchsorted(np.uint64(key))) if self._shuffle else before
+                int(level.keys.searchsorted(np.uint64(key))) if self._stage.shuffle else before
             ) - 1
         self.shift = level.at - before
         return bool(len(matches))
 
-    def cursor(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         if self._marks is None:
             self._marks = [level.mark() for level in self._levels]
         return {"pass": self._pass_number, "marks": self._marks}
 
-    def restore(self, saved: Saved) -> None:
-        self._pass_number, self._marks = saved.cursor["pass"], saved.cursor["marks"]
-
-    def revive(self, addresses: Sequence[ShardSlice]) -> list[Sample | None]:
+    def restore_samples(self, addresses: Sequence[ShardSlice]) -> list[Sample | None]:
         shards: list[Sample | None] = []
         for shard_slice in addresses:
             shard_pass = shard_slice.shard_pass
             location = (
-                self._tree.find(shard_pass.name)
-                if shard_pass.source == self.context.source
-                else None
+                self._tree.find(shard_pass.name) if shard_pass.source == self._source else None
             )
             shard_slice = shard_slice._replace(shard_pass=shard_pass.replace(location=location))
             shards.append({"url": location.url, ADDRESS: shard_slice} if location else None)

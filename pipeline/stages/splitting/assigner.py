@@ -1,12 +1,12 @@
-"""Dealing shards, or pieces of shards, to readers."""
+"""Dealing shards, or slices of shards, to readers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from pipeline.core.declared import State
 from pipeline.core.position import Position
-from pipeline.core.sample import ShardSlice, address_of, is_shard, slice_of
+from pipeline.core.sample import ShardSlice, is_shard, slice_of
 
 
 class WorkerSlot(NamedTuple):
@@ -32,43 +32,42 @@ def slot_of(position: Position, by: str) -> WorkerSlot:
     return WorkerSlot(owner, owners, position.worker * members + member, position.workers * members)
 
 
-@dataclass
 class ShardAssigner:
-    """Hands out pieces in turn. Every reader runs one, and they all agree."""
+    """Hands out slices of shards in turn. Every reader runs one, and they all agree."""
 
-    readers: int
-    pieces: int = 0  # per shard; 0 until the shards have been counted
-    seen: int = 0
-    pass_number: int = 0
-    place: int = 0  # shards dealt in this pass
+    def __init__(self, readers: int, saved: State) -> None:
+        self.readers = readers
+        self.slices = saved.get("pieces", 0)  # per shard; 0 until the shards have been counted
+        self.seen = saved.get("seen", 0)
+        self.pass_number = saved.get("pass_number", 0)
+        self.place = saved.get("place", 0)  # shards dealt in this pass
+
+    def state_dict(self) -> State:
+        place = {"seen": self.seen, "pass_number": self.pass_number, "place": self.place}
+        return {"readers": self.readers, "pieces": self.slices, **place}
 
     def count_slices(self, first: Any, rest: Iterator[Any]) -> list[Any]:
-        """Cut shards so that every reader gets a piece in every pass. Returns the items read."""
-        self.pieces = 1
+        """Cut shards so that every reader gets a slice in every pass. Returns the items read."""
+        self.slices = 1
         if not is_shard(first):
             return [first]
         # Twice the readers hold a whole pass, if a pass is too short for them.
         ahead = [first, *islice(rest, 2 * self.readers - 1)]
-        self.pieces = -(
-            -self.readers // len({slice_of(shard, "").shard_pass.uid for shard in ahead})
-        )
+        self.slices = -(-self.readers // len({slice_of(s, "").shard_pass.uid for s in ahead}))
         return ahead
 
-    def deal(self, item: Any) -> list[tuple[int, Any]]:
-        """(reader, address) for each piece of a shard, or for any other item as a whole."""
+    def deal(self, item: Any) -> list[tuple[int, ShardSlice | None]]:
+        """The reader of each slice of a shard. Any other item goes whole, and has no slice."""
         self.seen += 1
         if not is_shard(item):
-            return [((self.seen - 1) % self.readers, address_of(item))]
-        shard_pass = slice_of(item, "").shard_pass
-        if shard_pass.pass_number > self.pass_number:
-            self.pass_number, self.place = shard_pass.pass_number, 0
+            return [((self.seen - 1) % self.readers, None)]
+        shard = slice_of(item, "").shard_pass
+        if shard.pass_number > self.pass_number:
+            self.pass_number, self.place = shard.pass_number, 0
         # Each pass starts one reader further on, so that the remainder moves round.
-        first = self.place * self.pieces + self.pass_number
+        first = self.place * self.slices + self.pass_number
         self.place += 1
         return [
-            (
-                (first + phase) % self.readers,
-                ShardSlice(shard_pass, phase=phase, stride=self.pieces),
-            )
-            for phase in range(self.pieces)
+            ((first + phase) % self.readers, ShardSlice(shard, phase=phase, stride=self.slices))
+            for phase in range(self.slices)
         ]

@@ -1,21 +1,29 @@
 """The `split` stage."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 from pipeline.core.arguments import one_of
-from pipeline.core.backlog import Backlog
+from pipeline.core.buffer import BACKLOG
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import EVERY_READER, Change, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError, StateError
 from pipeline.core.guards import StarvationGuard
+from pipeline.core.nesting import (
+    BATCH_ADDRESS,
+    as_batch,
+    nested_address_of,
+    real_samples,
+    unmarked,
+)
+from pipeline.core.position import Position
 from pipeline.core.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
-from pipeline.core.stage import Context, Saved, Stage, Stream
-from pipeline.core.stock import SHARED_SHARDS
+from pipeline.interop.stock import SHARED_SHARDS
 from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
 
 
-class split(Stage):
+class split(DeclaredStage):
     """This reader's share: over all ranks and workers, everything comes exactly once.
 
     It goes right after `shards`. With fewer shards than readers it shares out their samples.
@@ -28,12 +36,43 @@ class split(Stage):
     def __init__(self, by: str = "rank") -> None:
         super().__init__()
         self.by = one_of("by", by, ("rank", "node", "local_rank"))
+        self.traits = Traits(
+            splits=EVERY_READER,
+            reorders=True,
+            holds=True,
+            keeps_sizes=True,
+            ties_to_nodes=by != "rank",
+        )
 
-    def describe(self) -> dict[str, Any]:
+    def config(self) -> State:
         return {"by": self.by}
 
-    def open(self, upstream: Stream, context: Context) -> Stream:
-        return _Split(self.by, upstream, context)
+    def on_change(self, then: State, now: State) -> Change:
+        return Change.REFUSE if then else Change.KEEP
+
+    def run(self, items: Any, context: Context) -> Runner:
+        return _Split(self.by, context)
+
+    def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
+        if kinds := {state["batches"] for state in states if "batches" in state}:
+            return BACKLOG, [as_batch(address, is_collated="collated" in kinds)]
+        samples = real_samples(address)
+        is_marked = any("marked" in state for state in states)
+        return BACKLOG, samples if is_marked else list(map(unmarked, samples))
+
+    def progress(self, state: State) -> int:
+        return int(state.get("dealer", {}).get("seen", 0))
+
+    def replay(
+        self, items: Iterator[Any], states: list[State], layout: Position
+    ) -> Iterator[list[tuple[int, Any]]]:
+        saved = [state.get("dealer", {}) for state in states]
+        assigner = ShardAssigner(layout.world_size * layout.workers, saved[0])
+        assigner.slices = max(state.get("pieces", 0) for state in saved)
+        if not assigner.slices and (first := next(items, None)) is not None:
+            items = chain(assigner.count_slices(first, items), items)
+        for item in items:
+            yield [(to, part or nested_address_of(item)) for to, part in assigner.deal(item)]
 
 
 class _SharedShard(dict[str, Any]):
@@ -45,24 +84,37 @@ class _SharedShard(dict[str, Any]):
         super().update(*others, **fields)
 
 
-class _Split(Stream):
-    def __init__(self, by: str, upstream: Stream, context: Context) -> None:
-        super().__init__(upstream, context)
-        self.divided = True
+class _Split(Runner):
+    def __init__(self, by: str, context: Context) -> None:
+        super().__init__(context)
         self._by, self._slot = by, slot_of(context.position, by)
-        self._assigner = ShardAssigner(self._slot.readers)
-        self._backlog = Backlog(self)
+        self._assigner = ShardAssigner(self._slot.readers, context.state.get("dealer", {}))
         self._is_fresh = True
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._backlog.drain(self, self.revive)
+        yield from self._backlog()
         items = iter(self.upstream) if self._slot.owners == 1 else self._owned()
+        if self.context.flow.may_nest:
+            items = map(self._note_kind, items)
         if self._slot.readers == 1:
             yield from items
             return
         # In whole rounds, so that readers of equal pace stand at the same place in the list.
         while self._deal_round(items):
-            yield from self._backlog.drain(self, self.revive)
+            yield from self._backlog()
+
+    def _backlog(self) -> Iterator[Any]:
+        for item in self.context.drain_backlog(self.restore_samples):
+            self.context.counts["read"] += count_samples(item)
+            yield item
+
+    def _note_kind(self, item: Any) -> Any:
+        """What comes back here on another layout must have the form of what we deal."""
+        if isinstance(item, list) or (isinstance(item, dict) and BATCH_ADDRESS in item):
+            self.context.state["batches"] = "lists" if isinstance(item, list) else "collated"
+        elif self.context.flow.batch_size:
+            self.context.state["marked"] = True
+        return item
 
     def _owned(self) -> Iterator[Any]:
         guard = StarvationGuard(f"with split(by={self._by!r}), this {self._by} owns no shard")
@@ -74,38 +126,36 @@ class _Split(Stream):
                 guard.misses = 0
                 yield item
             else:
-                self.counts["read"] -= count_samples(item)
+                self.context.counts["read"] -= count_samples(item)
                 guard.miss(item)
 
     def _deal_round(self, items: Iterator[Any]) -> bool:
-        assigner = self._assigner
+        assigner, backlog = self._assigner, self.context.buffer(BACKLOG)
         ahead = list(islice(items, 1))
         if not ahead:
             return False
         self._follow_shift()
-        if not assigner.pieces:
+        if not assigner.slices:
             ahead = assigner.count_slices(ahead[0], items)
-        rest = max(0, assigner.readers // assigner.pieces - len(ahead))
+        rest = max(0, assigner.readers // assigner.slices - len(ahead))
         for item in chain(ahead, islice(items, rest)):
-            self.counts["read"] -= count_samples(item)  # the backlog counts those that stay
-            for reader, address in assigner.deal(item):
+            self.context.counts["read"] -= count_samples(item)  # ours count when they leave
+            for reader, part in assigner.deal(item):
                 if reader == self._slot.reader:
-                    shared = assigner.pieces > 1
-                    self._backlog.add(_SharedShard(item, **{ADDRESS: address}) if shared else item)
+                    is_shared = part and assigner.slices > 1
+                    backlog.append(_SharedShard(item, **{ADDRESS: part}) if is_shared else item)
         return True
 
     def _follow_shift(self) -> None:
         """Readers that resume at different places in a changed list must still count alike."""
-        *_, source = self.lineage()
-        if self._is_fresh and source.shift is not None:
+        source = self.upstream
+        while source.context.upstream:
+            source = source.context.upstream
+        if self._is_fresh and (shift := source.runner.shift) is not None:
             if self._slot.owners > 1:
                 raise StateError(f"split(by={self._by!r}) cannot resume with another shard list")
-            self._assigner.place += source.shift
+            self._assigner.place += shift
         self._is_fresh = False
 
-    def cursor(self) -> dict[str, Any]:
-        return {"dealer": dict(vars(self._assigner))}
-
-    def restore(self, saved: Saved) -> None:
-        self._assigner = replace(self._assigner, **saved.cursor.get("dealer", {}))
-        self._backlog.restore(saved)
+    def state_dict(self) -> State:
+        return self.context.state | {"dealer": self._assigner.state_dict()}

@@ -3,12 +3,21 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline.core.buffer import BACKLOG
+from pipeline.core.checks import wrong_items
+from pipeline.core.context import Context
+from pipeline.core.declared import BATCHES, EVERY_READER, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError
+from pipeline.core.nesting import (
+    as_batch,
+    nested_address_of,
+)
+from pipeline.core.position import Position
 from pipeline.core.sample import Sample
-from pipeline.core.stage import Context, Stage, Stream
+from pipeline.core.stream import Stream
 
 
-class split_batches(Stage):
+class split_batches(DeclaredStage):
     """This rank's equal slice of each global batch; its workers take turns.
 
     It goes after `bucket(global_batch_size=)` and any `mix`, and before `fetch`. Every worker runs
@@ -16,46 +25,65 @@ class split_batches(Stage):
     """
 
     kind = "split_batches"
+    traits = Traits(takes=BATCHES, splits=EVERY_READER, keeps_in_step="split_batches()")
 
-    def open(self, upstream: Stream, context: Context) -> Stream:
-        if context.survey_width:
-            return upstream
-        if upstream.divided:
-            raise ArgumentError("split() and split_batches() together would lose data. Keep one.")
-        if upstream.per_rank_batches:
-            raise ArgumentError(
-                "Before split_batches(), bucket() takes global_batch_size=, not batch_size, "
-                "which is per rank"
-            )
-        return _Slices(upstream, context)
+    def for_survey(self, shards: int, is_in_mix: bool) -> None:
+        return None
+
+    def run(self, items: Stream, context: Context) -> Iterator[list[Sample]]:
+        if not context.link.shares_state:
+            return _with_own_state(items, context)
+        context.due = []
+        return _with_shared_state(items, context)
+
+    def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
+        return BACKLOG, [as_batch(address)]
+
+    def progress(self, state: State) -> int:
+        return int(state.get("seen", 0))
+
+    def replay(
+        self, items: Iterator[Any], states: list[State], layout: Position
+    ) -> Iterator[list[tuple[int, Any]]]:
+        ranks = layout.world_size
+        for number, batch in enumerate(items, self.progress(states[0])):
+            first = number % layout.workers * ranks
+            yield [(first + r, nested_address_of(_slice(batch, r, ranks))) for r in range(ranks)]
 
 
-class _Slices(Stream):
+def _with_shared_state(batches: Stream, context: Context) -> Iterator[list[Sample]]:
     """Each batch reports only its own changes. Loader adds them up, in turn, to one state."""
+    position, turn = context.position, 0
+    for batch in batches:
+        ours, reports = _slice(batch, position.rank, position.world_size), batches.reports()
+        if turn == position.worker:
+            context.pass_on(reports)
+            context.counts["read"] -= len(batch) - len(ours)
+            yield ours
+        turn = (turn + 1) % position.workers
+    if turn == position.worker:  # else another worker reports how the stream ended
+        context.pass_on(batches.reports())
 
-    def __init__(self, upstream: Stream, context: Context) -> None:
-        super().__init__(upstream, context)
-        self.divided = self.per_rank_batches = True
 
-    def __iter__(self) -> Iterator[list[Sample]]:
-        position, turn = self.context.position, 0
-        for batch in self.upstream:
-            size = self._slice_size(batch)
-            if turn == position.worker:
-                self.counts["read"] -= len(batch) - size
-                yield batch[position.rank * size : (position.rank + 1) * size]
-            else:
-                self.upstream.reports()  # another worker sends these
-            turn = (turn + 1) % position.workers
-        if turn != position.worker:
-            self._upstream = None  # another worker reports how the stream ended
+def _with_own_state(batches: Stream, context: Context) -> Iterator[list[Sample]]:
+    """A later stage may take several batches for one of its own, so workers do not keep pace."""
+    position, state = context.position, context.state
+    for batch in context.drain_backlog(batches.restore_samples):
+        context.counts["read"] += len(batch)
+        yield batch
+    for batch in batches:
+        ours, seen = _slice(batch, position.rank, position.world_size), state.get("seen", 0)
+        state["seen"] = seen + 1
+        context.counts["read"] -= len(batch)
+        if seen % position.workers == position.worker:
+            context.counts["read"] += len(ours)
+            yield ours
 
-    def _slice_size(self, batch: Any) -> int:
-        if not isinstance(batch, list):
-            raise ArgumentError("split_batches() takes batches, as lists. Put bucket() before it.")
-        size, rest = divmod(len(batch), ranks := self.context.position.world_size)
-        if rest:
-            raise ArgumentError(
-                f"A global batch of {len(batch)} does not divide among {ranks} ranks"
-            )
-        return size
+
+def _slice(batch: Any, rank: int, ranks: int) -> list[Sample]:
+    if not isinstance(batch, list):
+        raise wrong_items("split_batches", BATCHES, f"a {type(batch).__name__}")
+    size, rest = divmod(len(batch), ranks)
+    if rest:
+        raise ArgumentError(f"A global batch of {len(batch)} does not divide among {ranks} ranks")
+    return batch[rank * size : (rank + 1) * size]

@@ -1,0 +1,27 @@
+"""Why a chain cannot be saved, if it cannot."""
+
+from collections.abc import Sequence
+
+from pipeline.checkpoint.tracking import ReaderState
+from pipeline.core.chain import Link, routes
+from pipeline.core.errors import StateError
+
+
+def obstacle_in(links: list[Link], readers: Sequence[ReaderState] = ()) -> str | None:
+    """From what the stages declare, and what they have reported as they ran."""
+    for route in routes(links):
+        unrestorable = ""
+        for link in () if route[0].is_dormant else route:
+            seen = [reader[link.name] for reader in readers if link.name in reader]
+            if obstacle := max([link.traits.obstacle, *(own.obstacle for own in seen)]):
+                return f"{link.name} {obstacle}"
+            if unrestorable and (link.traits.holds or any(own.buffers for own in seen)):
+                return f"{link.name} holds items, and before it {unrestorable}"
+            if why := max([link.traits.restore_obstacle, *(own.restore_obstacle for own in seen)]):
+                unrestorable = f"{link.name} {why}"
+    return None
+
+
+def check_resumable(links: list[Link], readers: Sequence[ReaderState] = ()) -> None:
+    if obstacle := obstacle_in(links, readers):
+        raise StateError(f"This pipeline cannot resume exactly: {obstacle}")

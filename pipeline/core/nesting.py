@@ -1,0 +1,103 @@
+"""The addresses of batches, which are made of the addresses of their samples."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pipeline.core.sample import BUCKET, FILLER, REPEAT, Address, ShardSlice, address_of
+
+# Where a collated batch keeps its address, if a buffer further on needs it.
+BATCH_ADDRESS = "__batch__"
+
+Restore = Callable[[Sequence[Any]], list[Any]]
+
+
+class Marked(NamedTuple):
+    """A sample with the fields that it got from being in a batch."""
+
+    address: Address
+    marks: dict[str, Any]
+
+
+class BatchAddress(NamedTuple):
+    members: tuple[Any, ...]
+    is_collated: bool = False
+
+
+def nested_address_of(item: Any) -> Any:
+    if isinstance(item, list):
+        return BatchAddress(tuple(map(nested_address_of, item)))
+    if not (address := address_of(item)):
+        return item.get(BATCH_ADDRESS, address) if isinstance(item, dict) else address
+    marks = {name: item[name] for name in (BUCKET, REPEAT, FILLER) if name in item}
+    return Marked(address, marks) if marks else address
+
+
+def members_of(address: Any, open_collated: bool = True) -> Iterator[Any]:
+    if type(address) is BatchAddress and (open_collated or not address.is_collated):
+        for member in address.members:
+            yield from members_of(member, open_collated)
+    else:
+        yield address
+
+
+def unmarked(address: Any) -> Any:
+    return address.address if type(address) is Marked else address
+
+
+def first_leaf(address: Any) -> Any:
+    while type(address) is BatchAddress:
+        address = address.members[0]
+    return unmarked(address)
+
+
+def samples_at(address: Any) -> int:
+    if type(address) is BatchAddress:
+        return sum(map(samples_at, address.members))
+    return int(type(address) is not ShardSlice)
+
+
+def with_leaves(address: Any, change: Callable[[Any], Any]) -> Any:
+    """The same nest, with `change` applied to each address of a sample or shard in it."""
+    if type(address) is BatchAddress:
+        return address._replace(members=tuple(with_leaves(m, change) for m in address.members))
+    if type(address) is Marked:
+        return Marked(change(address.address), address.marks)
+    return change(address)
+
+
+def real_samples(address: Any) -> list[Any]:
+    """Its samples, less repeats and stand-ins."""
+    return [m for m in members_of(address) if type(m) is not Marked or {*m.marks} == {BUCKET}]
+
+
+def as_batch(address: Any, is_collated: bool = False) -> BatchAddress:
+    return BatchAddress(
+        address.members if type(address) is BatchAddress else (address,), is_collated
+    )
+
+
+def restore_members(addresses: Sequence[Any], restore: Restore, mark: bool = True) -> list[Any]:
+    """Restore batches through a function that knows only their members, all in one call.
+
+    With `mark`, the members' marks are set here, and `restore` does not see them.
+    """
+    if not any(type(address) in (BatchAddress, Marked) for address in addresses):
+        return restore(addresses)
+    members = [member for address in addresses for member in members_of(address, False)]
+    items = iter(restore([*map(unmarked, members)] if mark else members))
+
+    def rebuilt(address: Any) -> Any:
+        if type(address) is BatchAddress and not address.is_collated:
+            return [item for item in map(rebuilt, address.members) if item is not None] or None
+        item = next(items)
+        return item | address.marks if item and mark and type(address) is Marked else item
+
+    return list(map(rebuilt, addresses))
+
+
+def for_each_sample(item: Any, change: Callable[[Any], Any]) -> Any:
+    """`change` on a restored sample, or on those of a batch. None stands for what is gone."""
+    if not isinstance(item, list):
+        return None if item is None else change(item)
+    changed = (for_each_sample(member, change) for member in item)
+    return [member for member in changed if member is not None] or None

@@ -1,0 +1,1 @@
+"""Stages that are not ours in a chain, and our stages without Loader."""

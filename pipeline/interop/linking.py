@@ -1,0 +1,83 @@
+"""Taking a `wds.DataPipeline` apart into links."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import webdataset as wds
+
+from pipeline.core.chain import Flow, Link
+from pipeline.core.declared import NOTHING, DeclaredStage, Traits
+from pipeline.core.errors import ArgumentError
+from pipeline.core.stage import Stage
+from pipeline.interop.stock import StockStage
+from pipeline.interop.user import UserStage
+
+
+def stages_of(pipeline: Any, may_repeat: bool = False) -> list[Any]:
+    """The stages in order, with a pipeline that stands first in another spliced in."""
+    if not isinstance(pipeline, wds.DataPipeline):
+        if not (callable(pipeline) or hasattr(pipeline, "__iter__")) or isinstance(pipeline, str):
+            raise ArgumentError(f"Expected a wds.DataPipeline, not {type(pipeline).__name__}")
+        return [pipeline]
+    if not may_repeat and (pipeline.repetitions != 1 or pipeline.nsamples > 0):
+        raise ArgumentError(
+            "with_epoch() and repeat() count per worker and restart from the top. "
+            "Use an endless shards() and Loader(steps=) instead."
+        )
+    if not pipeline.pipeline:
+        raise ArgumentError("The pipeline has no stages")
+    return [*stages_of(pipeline.pipeline[0], may_repeat), *pipeline.pipeline[1:]]
+
+
+def link_up(
+    stages: Sequence[Any],
+    source: str = "",
+    is_dormant: bool = False,
+    is_restarted: bool = False,
+    later: tuple[Traits, ...] = (),
+) -> list[Link]:
+    declared = [_declared(stage, is_first=not at) for at, stage in enumerate(stages)]
+    links, flow, prefix = list[Link](), Flow(), f"{source}/" if source else ""
+    shares_state = False
+    for at, stage in enumerate(declared):
+        traits, after = stage.traits, (*(s.traits for s in declared[at + 1 :]), *later)
+        branches = [
+            link_up(
+                stages_of(branch.pipeline),
+                prefix + name,
+                is_dormant or not branch.has_weight,
+                is_restarted or traits.is_endless,
+                after,
+            )
+            for name, branch in stage.branches().items()
+        ]
+        if ends := [b[-1] for b in branches if is_dormant or not b[-1].is_dormant]:
+            flow = Flow.mixed([end.flow.after(end.name, end.traits) for end in ends])
+        if traits.takes not in (None, NOTHING):  # it checks each item as it arrives
+            flow = replace(flow, items=traits.takes)
+        name = _unique(prefix + stage.kind, [link.name for link in links])
+        shares_state |= traits.splits_late and not any(other.may_regroup for other in after)
+        place = (is_dormant, is_restarted, shares_state)
+        links.append(Link(name, source, stage, traits, flow, after, branches, *place))
+        flow = flow.after(name, traits)
+    return links
+
+
+def _declared(stage: Any, is_first: bool) -> DeclaredStage:
+    if not isinstance(stage, Stage):
+        return StockStage(stage, is_first)
+    declared = stage if isinstance(stage, DeclaredStage) else UserStage(stage)
+    if is_first and declared.traits.takes != NOTHING:
+        raise ArgumentError(f"{declared.kind} needs a stage before it, such as shards()")
+    if not is_first and declared.traits.takes == NOTHING:
+        raise ArgumentError(f"{declared.kind} must be the first stage of its pipeline")
+    return declared
+
+
+def _unique(base: str, taken: Collection[str]) -> str:
+    name, count = base, 1
+    while name in taken:
+        count += 1
+        name = f"{base}#{count}"
+    return name

@@ -1,0 +1,180 @@
+"""Stock webdataset stages, and users' plain generators, inside a chain that we run."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import webdataset as wds
+
+from pipeline.core.arguments import function_name
+from pipeline.core.context import Context
+from pipeline.core.declared import NOTHING, UNKNOWN, DeclaredStage, State, Traits
+from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.guards import StarvationGuard, note_sample
+from pipeline.core.nesting import nested_address_of
+from pipeline.core.sample import (
+    ADDRESS,
+    SOURCE,
+    Sample,
+    ShardSlice,
+    address_of,
+    count_samples,
+    is_shard,
+)
+from pipeline.core.stream import Stream
+
+SHARED_SHARDS = (
+    "There are fewer shards than readers, so split() shares out the samples of each. Only "
+    "read_tars() follows that: the stock tar reader would give every reader the whole shard. "
+    "Use read_tars(), or more shards."
+)
+
+
+def _opaque(fix: str, **traits: Any) -> Traits:
+    obstacle = f"may hold samples or state that we cannot see. Use {fix} instead."
+    return Traits(yields=UNKNOWN, has_payload=True, is_stock=True, obstacle=obstacle, **traits)
+
+
+_SOURCE = replace(
+    _opaque("", takes=NOTHING),
+    obstacle="cannot say where it stands. Start with shards() or walk_index() instead.",
+)
+_ANY_OTHER = _opaque("wds.map, wds.select, map_samples() or a wp.Stage")
+# Stock stages declare nothing, so this does it for them. Those without an obstacle look at one item
+# at a time and keep nothing, so they can simply be applied again.
+_STOCK = {
+    **dict.fromkeys(
+        (
+            *("associate", "decode", "extract_keys", "map", "map_dict", "map_tuple", "rename"),
+            *("rename_keys", "to_tuple", "xdecode", "info", "log_keys"),
+        ),
+        Traits(yields=UNKNOWN, is_stock=True),
+    ),
+    "select": Traits(reorders=True, is_stock=True),
+    **dict.fromkeys(("shuffle", "detshuffle"), _opaque("shuffle()", reorders=True)),
+    "split_by_node": _opaque("split()", splits=("ranks",)),
+    "split_by_worker": _opaque("split()", splits=("workers",)),
+    "tarfile_samples": _opaque("read_tars()"),
+    "batched": _opaque("bucket() and collate()"),
+}
+
+
+class StockStage(DeclaredStage):
+    def __init__(self, stage: Any, is_first: bool) -> None:
+        self.stage = stage
+        inner = stage.f if isinstance(stage, wds.filters.FilterFunction) else stage
+        is_stock = str(getattr(inner, "__module__", "")).startswith("webdataset.")
+        self._stock_name = function_name(inner).lstrip("_") if is_stock else ""
+        self.kind = f"wds.{self._stock_name}" if is_stock else function_name(inner)
+        self.traits = _SOURCE if is_first else _STOCK.get(self._stock_name, _ANY_OTHER)
+        if self._stock_name == "shuffle" and stage.kw.get("seed") is stage.kw.get("rng") is None:
+            self.traits = replace(self.traits, differs_by_reader=True)
+
+    def config(self) -> State:
+        functions = () if self.traits.obstacle else filter(callable, self.stage.args)
+        return {"functions": [function_name(function) for function in functions]}
+
+    def for_survey(self, shards: int, is_in_mix: bool) -> DeclaredStage | None:
+        """A survey must come out the same on every rank."""
+        traits = self.traits
+        return None if traits.splits or (traits.reorders and traits.obstacle) else self
+
+    def run(self, items: Any, context: Context) -> Iterator[Any]:
+        if items is None and not context.environment.is_tracked:
+            return self._invoke()
+        return (self._run_opaque if self.traits.obstacle else self._run_per_item)(items, context)
+
+    def restore_sample(self, sample: Sample) -> Any:
+        shard = _origin_of(sample)
+        return _with_origin(next(self._invoke(iter([sample])), None), shard)
+
+    def _invoke(self, *items: Iterator[Any]) -> Iterator[Any]:
+        output: Iterator[Any] = iter(wds.DataPipeline().invoke(self.stage, *items))
+        return output
+
+    def _run_per_item(self, items: Stream, context: Context) -> Iterator[Any]:
+        guard = StarvationGuard(f"{self.kind} drops everything")
+        has_yielded, is_restored = bool(context.environment.saved), context.link.may_be_held_later
+        unanswered: list[Any] = []  # what the user's function is working on
+        shard, batch = None, None
+
+        def feed() -> Iterator[Any]:
+            nonlocal shard, batch
+            for item in items:
+                context.last_size = items.num_samples(item)  # it may come out as a tuple
+                shard = _origin_of(item)
+                batch = nested_address_of(item) if is_restored and type(item) is list else None
+                unanswered.append(item)
+                yield item
+                if unanswered:
+                    self._drop(unanswered.pop(), context, guard)
+
+        try:
+            for item in self._invoke(feed()):
+                unanswered.clear()
+                guard.misses, has_yielded = 0, True
+                if batch:
+                    _check_batch(batch, item, context)
+                yield _with_origin(item, shard)
+        except Exception as error:
+            note_sample(error, context.name, unanswered and unanswered[0])
+            raise
+        if unanswered:  # a handler has ended the stream
+            self._drop(unanswered.pop(), context, guard)
+        if not has_yielded:
+            guard.at_the_end()
+
+    def _drop(self, item: Any, context: Context, guard: StarvationGuard) -> None:
+        if cause := context.flow.kept_in_step_by:
+            message = (
+                f"{context.name} left out a batch after {cause}, which puts ranks out of step. "
+                "Filter before it, or raise wp.BrokenSample in map_samples()."
+            )
+            position = context.position
+            if position.world_size > 1 or (context.flow.is_split_late and position.workers > 1):
+                raise DataError(message)
+            warnings.warn(message, stacklevel=1)
+        if context.last_size:
+            context.drop(self.kind, samples=context.last_size)
+        guard.miss(item)
+
+    def _run_opaque(self, items: Stream | None, context: Context) -> Iterator[Any]:
+        """What goes in and has not come out counts as held; what comes from nowhere, as read."""
+
+        def feed(items: Stream) -> Iterator[Any]:
+            opens_tars = self._stock_name in ("tarfile_samples", "url_opener")
+            for item in items:
+                if opens_tars and getattr(address_of(item), "stride", 1) > 1:
+                    raise ArgumentError(SHARED_SHARDS)
+                context.unbuffered += items.num_samples(item)
+                yield item
+
+        for item in self._invoke(feed(items)) if items else self._invoke():
+            are_columns = self._stock_name == "batched" and isinstance(item, tuple)
+            context.last_size = size = len(item[0]) if are_columns else count_samples(item)
+            context.counts["read"] += max(0, size - context.unbuffered)
+            context.unbuffered = max(0, context.unbuffered - size)
+            yield item
+
+
+def _origin_of(item: Any) -> Sample | None:
+    if type(address_of(item)) is not ShardSlice:
+        return None
+    return {name: item[name] for name in (ADDRESS, SOURCE) if name in item}
+
+
+def _with_origin(item: Any, origin: Sample | None) -> Any:
+    """A map that rewrites a shard's URL must not undo the split or the mix."""
+    if origin and is_shard(item):
+        item.update(origin | item)
+    return item
+
+
+def _check_batch(address: Any, output: Any, context: Context) -> None:
+    """To restore its output, the function must get the very batch again."""
+    may_be_parted = any(traits.may_regroup for traits in context.link.later)
+    if may_be_parted or nested_address_of(output) != address:
+        context.restore_obstacle = (
+            "works on whole batches, which we cannot give it again. Use map_samples() instead."
+        )

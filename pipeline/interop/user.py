@@ -1,0 +1,197 @@
+"""A user's `Stage` inside a chain: what it is given, and what is checked on its behalf."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pipeline.core.buffer import Buffer
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import UNKNOWN, DeclaredStage, State, Traits
+from pipeline.core.errors import DataError, StateError
+from pipeline.core.guards import StarvationGuard, note_sample
+from pipeline.core.nesting import for_each_sample, restore_members
+from pipeline.core.sample import ADDRESS, Sample, address_of, count_samples
+from pipeline.core.stage import Stage
+
+_NO_RESTORE = (
+    "does not say how to remake its output. Define restore_sample(self, sample), which in a filter "
+    "returns the sample."
+)
+_UNACCOUNTED = (
+    "has taken {} sample(s) that it has not yielded, put in a buffer or counted with "
+    "context.drop(). A sample that is made of several must not keep the __address__ of one."
+)
+_CHANGED = (
+    "changes samples before it puts them in a buffer, which gives them back as they came in. "
+    "Change them when they leave it."
+)
+_NOT_JSON = (
+    "has a state that JSON would change or refuse. Keep to dicts with text keys, lists, text, "
+    "numbers, booleans and None."
+)
+
+
+class UserStage(DeclaredStage):
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.kind = stage, type(stage).__name__
+        obstacle = "" if _defines(stage, "restore_sample") else _NO_RESTORE
+        self.traits = Traits(yields=UNKNOWN, may_regroup=True, restore_obstacle=obstacle)
+
+    def run(self, items: Any, context: Context) -> Runner:
+        return _UserRunner(self.stage, context)
+
+    def merge_states(self, states: list[State]) -> State:
+        theirs = [json.loads(state.get("json", "{}")) for state in states]
+        if not any(theirs):
+            return {}
+        if not _defines(self.stage, "merge_states"):
+            raise StateError(
+                f"{self.kind} has a state, and does not say how to carry it to another layout. "
+                "Define merge_states(self, states)."
+            )
+        if (text := _as_json(self.stage.merge_states(theirs))) is None:
+            raise StateError(f"After merge_states(), {self.kind} {_NOT_JSON}")
+        return {"json": text}
+
+
+def _defines(stage: Stage, method: str) -> bool:
+    return getattr(getattr(stage, method), "__func__", None) is not getattr(Stage, method)
+
+
+def _as_json(state: Any) -> str | None:
+    """None unless it comes back equal, which tuples and keys that are numbers do not."""
+    try:
+        text = json.dumps(state)
+    except (TypeError, ValueError):
+        return None
+    return text if isinstance(state, dict) and json.loads(text) == state else None
+
+
+class StageContext:
+    """The `context` of a user's `run`."""
+
+    def __init__(self, context: Context) -> None:
+        self.state: State = json.loads(context.state.get("json", "{}"))
+        self._context, self._buffers = context, dict[str, HeldItems]()
+        self._arrived: dict[int, Sample] = {}  # copies of the last item's samples
+        self._may_drop = context.flow.is_split_late or not context.flow.kept_in_step_by
+
+    def buffer(self, name: str) -> "HeldItems":
+        if name not in self._buffers:
+            # The prefix keeps it apart from the names that mean something to us.
+            self._buffers[name] = HeldItems(self._context.buffer(f"user:{name}"), self._check)
+        return self._buffers[name]
+
+    def drop(self, reason: str, *, samples: int = 1) -> None:
+        if not self._may_drop:
+            raise DataError(
+                f"{self._context.name} drops samples after {self._context.flow.kept_in_step_by}, "
+                "which puts ranks out of step. Move it before."
+            )
+        self._context.drop(str(reason), samples=samples)
+
+    def _remember(self, sample: Any) -> None:
+        if address := address_of(sample):
+            self._arrived[id(address)] = dict(sample)
+
+    def _check(self, sample: Any) -> None:
+        then = self._arrived.get(id(address_of(sample)))
+        if then and (len(then) != len(sample) or any(sample.get(n) is not then[n] for n in then)):
+            self._context.obstacle = _CHANGED
+
+
+class HeldItems(Sequence[Any]):
+    """A buffer, as a list that can only grow at its end."""
+
+    def __init__(self, buffer: Buffer, check: Any) -> None:
+        self._buffer, self._slots, self._check = buffer, list(buffer.items), check
+
+    def append(self, item: Any) -> None:
+        for_each_sample(item, self._check)
+        self._slots.append(self._buffer.append(item))
+
+    def pop(self, index: int = -1) -> Any:
+        return self._buffer.take([self._slots.pop(index)])[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        found, items = self._slots[index], self._buffer.items
+        return [items[slot] for slot in found] if isinstance(index, slice) else items[found]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(list(self._buffer.items.values()))
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+
+class _UserRunner(Runner):
+    """It counts samples in and out, so it can tell when some are in none of the places we save."""
+
+    def __init__(self, stage: Stage, context: Context) -> None:
+        super().__init__(context)
+        self._stage, self._theirs = stage, StageContext(context)
+        self._inside = context.held  # taken and not yielded; those dropped stay in this count
+        self._item: Any = None
+        self._guard = StarvationGuard(f"{context.name} drops everything")
+
+    def __iter__(self) -> Iterator[Any]:
+        context = self.context
+        try:
+            for item in self._stage.run(self._feed(), self._theirs):
+                self._guard.misses = 0
+                if context.environment.is_tracked:
+                    self._count_out(item)
+                yield item
+        except Exception as error:
+            note_sample(error, context.name, self._item)
+            raise
+        context.unbuffered = 0
+        if context.environment.is_tracked and (unaccounted := self._unaccounted()) > 0:
+            context.drop(context.link.stage.kind, samples=unaccounted)
+
+    def _feed(self) -> Iterator[Any]:
+        theirs = self._theirs
+        for item in self.upstream:
+            self._inside += self.upstream.num_samples(item)
+            dropped = self.context.dropped
+            theirs._arrived.clear()
+            for_each_sample(item, theirs._remember)
+            self._item = item
+            yield item
+            if self.context.dropped > dropped:
+                self._guard.miss(item)
+            self._item = None
+        theirs._may_drop = True  # at the end of the data, ranks are out of step anyway
+
+    def _unaccounted(self) -> int:
+        return self._inside - self.context.dropped - self.context.held
+
+    def _count_out(self, item: Any) -> None:
+        context, unaccounted = self.context, self._unaccounted()
+        context.last_size = size = (
+            count_samples(item) if _is_countable(item) else max(0, unaccounted)
+        )
+        repeated = max(0, size - unaccounted)
+        context.counts["repeated"] += repeated
+        context.unbuffered = unaccounted + repeated - size
+        self._inside += repeated - size
+
+    def state_dict(self) -> State:
+        context, text = self.context, _as_json(self._theirs.state)
+        if context.obstacle != _CHANGED:
+            unaccounted = _UNACCOUNTED.format(context.unbuffered) if context.unbuffered else ""
+            context.obstacle = _NOT_JSON if text is None else unaccounted
+        return {"json": text}
+
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        if obstacle := self.context.link.traits.restore_obstacle:
+            raise StateError(f"{self.context.name} {obstacle}")
+        items = restore_members(addresses, self.upstream.restore_samples, mark=False)
+        return [for_each_sample(item, self._stage.restore_sample) for item in items]
+
+
+def _is_countable(item: Any) -> bool:
+    """Anything else, such as a tensor, stands for all the samples that have gone into it."""
+    if isinstance(item, list):
+        return all(map(_is_countable, item))
+    return isinstance(item, dict) and (ADDRESS in item or isinstance(item.get("__key__"), list))
