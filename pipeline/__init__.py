@@ -7,7 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pipeline.core.errors import BrokenSample as BrokenSample
     from pipeline.core.errors import PipelineError as PipelineError
+    from pipeline.core.stage import Stage as Stage
+    from pipeline.loader.check_resume import check_resume as check_resume
     from pipeline.loader.loader import Loader as Loader
     from pipeline.stages.bucketing.bucket import bucket as bucket
     from pipeline.stages.bucketing.buckets import Buckets as Buckets
@@ -29,7 +32,8 @@ if TYPE_CHECKING:
     from pipeline.stages.splitting.split import split as split
     from pipeline.stages.splitting.split_batches import split_batches as split_batches
 
-_STAGES = {
+_IN_OWN_MODULES = {
+    "loader": ("check_resume",),
     "stages": ("shuffle", "map_samples", "collate"),
     "stages.sources": ("shards", "walk_index"),
     "stages.splitting": ("split", "split_batches"),
@@ -39,7 +43,9 @@ _STAGES = {
     "stages.decoding": ("decode_images",),
 }
 _HOMES = {
-    **{name: f"{package}.{name}" for package, names in _STAGES.items() for name in names},
+    **{name: f"{package}.{name}" for package, names in _IN_OWN_MODULES.items() for name in names},
+    "BrokenSample": "core.errors",
+    "Stage": "core.stage",
     "Buckets": "stages.bucketing.buckets",
     "Loader": "loader.loader",
     "PipelineError": "core.errors",

@@ -24,7 +24,7 @@ class BatchAddress(NamedTuple):
 
 
 def nested_address_of(item: Any) -> Any:
-    if isinstance(item, list):
+    if isinstance(item, list) and item:
         return BatchAddress(tuple(map(nested_address_of, item)))
     if not (address := address_of(item)):
         return item.get(BATCH_ADDRESS, address) if isinstance(item, dict) else address

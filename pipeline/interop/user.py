@@ -9,8 +9,8 @@ from pipeline.core.context import Context, Runner
 from pipeline.core.declared import UNKNOWN, DeclaredStage, State, Traits
 from pipeline.core.errors import DataError, StateError
 from pipeline.core.guards import StarvationGuard, note_sample
-from pipeline.core.nesting import for_each_sample, restore_members
-from pipeline.core.sample import ADDRESS, Sample, address_of, count_samples
+from pipeline.core.nesting import BATCH_ADDRESS, for_each_sample, restore_members
+from pipeline.core.sample import ADDRESS, Sample, count_samples
 from pipeline.core.stage import Stage
 
 _NO_RESTORE = (
@@ -73,7 +73,7 @@ class StageContext:
     def __init__(self, context: Context) -> None:
         self.state: State = json.loads(context.state.get("json", "{}"))
         self._context, self._buffers = context, dict[str, HeldItems]()
-        self._arrived: dict[int, Sample] = {}  # copies of the last item's samples
+        self._arrived: dict[int, list[Sample]] = {}  # copies of the last item's samples
         self._may_drop = context.flow.is_split_late or not context.flow.kept_in_step_by
 
     def buffer(self, name: str) -> "HeldItems":
@@ -83,7 +83,7 @@ class StageContext:
         return self._buffers[name]
 
     def drop(self, reason: str, *, samples: int = 1) -> None:
-        if not self._may_drop:
+        if samples and not self._may_drop:
             raise DataError(
                 f"{self._context.name} drops samples after {self._context.flow.kept_in_step_by}, "
                 "which puts ranks out of step. Move it before."
@@ -91,13 +91,22 @@ class StageContext:
         self._context.drop(str(reason), samples=samples)
 
     def _remember(self, sample: Any) -> None:
-        if address := address_of(sample):
-            self._arrived[id(address)] = dict(sample)
+        if origin := _origin_of(sample):
+            self._arrived.setdefault(origin, []).append(dict(sample))
 
     def _check(self, sample: Any) -> None:
-        then = self._arrived.get(id(address_of(sample)))
-        if then and (len(then) != len(sample) or any(sample.get(n) is not then[n] for n in then)):
+        # Repeats share an address, so any of the samples that arrived with it will do.
+        twins = self._arrived.get(_origin_of(sample), ())
+        if twins and not any(
+            len(twin) == len(sample) and all(sample.get(name) is twin[name] for name in twin)
+            for twin in twins
+        ):
             self._context.obstacle = _CHANGED
+
+
+def _origin_of(item: Any) -> int:
+    address = isinstance(item, dict) and item.get(ADDRESS, item.get(BATCH_ADDRESS))
+    return id(address) if address else 0
 
 
 class HeldItems(Sequence[Any]):

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from pipeline.checkpoint.fingerprint import fingerprint_of
-from pipeline.checkpoint.obstacles import check_resumable, obstacle_in
+from pipeline.checkpoint.obstacles import check_resumable
 from pipeline.checkpoint.resuming import resume
 from pipeline.checkpoint.stored import Checkpoint, decode, encode
 from pipeline.checkpoint.tracking import RankState
@@ -56,14 +55,9 @@ class Loader:
         self._links = link_up(stages_of(data))
         self._num_workers = check_int("num_workers", num_workers, minimum=0)
         self._steps = check_optional_int("steps", steps)
-        self._rank, self._world_size = (
-            check_optional_int("rank", rank, 0),
-            check_optional_int("world_size", world_size),
-        )
-        self._group, self._ranks_per_node = (
-            group,
-            check_optional_int("ranks_per_node", ranks_per_node),
-        )
+        self._rank, self._group = check_optional_int("rank", rank, 0), group
+        self._world_size = check_optional_int("world_size", world_size)
+        self._ranks_per_node = check_optional_int("ranks_per_node", ranks_per_node)
         self._uneven = one_of("uneven", uneven, ("allow", "stop", "pad"))
         self._allow_unsplit = allow_unsplit
         self._options = checked_options(options, self._num_workers)
@@ -89,16 +83,8 @@ class Loader:
     def _run(self) -> Run:
         """Made on first use, since the process group may start after the Loader is built."""
         self._check(position := self._find_position())
-        fingerprint = fingerprint_of(self._links)
         workers = Workers(self._links, position, self._num_workers, self._options)
-        readers = 1 if self._links[-1].shares_state else position.workers
-        return Run(
-            workers,
-            position,
-            fingerprint,
-            RankState([{}] * readers, {}),
-            not obstacle_in(self._links),
-        )
+        return Run(self._links, position, workers)
 
     def __len__(self) -> int:
         if self._steps is None:

@@ -7,8 +7,10 @@ from inspect import GEN_CLOSED, getgeneratorstate
 from time import perf_counter
 from typing import Any
 
-from pipeline.checkpoint.fingerprint import Fingerprint
+from pipeline.checkpoint.fingerprint import fingerprint_of
+from pipeline.checkpoint.obstacles import obstacle_in
 from pipeline.checkpoint.tracking import RankState
+from pipeline.core.chain import Link
 from pipeline.core.context import Counts, Report
 from pipeline.core.errors import DataError
 from pipeline.core.position import Position
@@ -20,20 +22,13 @@ _END: Any = object()
 
 
 class Run:
-    def __init__(
-        self,
-        workers: Workers,
-        position: Position,
-        fingerprint: Fingerprint,
-        rank_state: RankState,
-        can_resume: bool,
-    ) -> None:
-        self.position, self.fingerprint, self.rank_state = position, fingerprint, rank_state
+    def __init__(self, links: list[Link], position: Position, workers: Workers) -> None:
+        self._links, self.position, self._workers = links, position, workers
+        self.fingerprint = fingerprint_of(links)
+        self.rank_state = RankState([{}] * (1 if links[-1].shares_state else position.workers), {})
         self._step = 0  # what the state's step becomes with the next batch
         self.has_begun = False  # a batch has gone out since the epoch was started or restored
         self.is_restored = False
-        self._can_resume = can_resume
-        self._workers = workers
         self.waiting, self.seconds = 0.0, defaultdict[str, float](float)
         self._uneven = "allow"
         self._sync: RankSync | None = None
@@ -67,7 +62,7 @@ class Run:
         self._step = step
         while True:
             if self._batches is None or getgeneratorstate(self._batches) == GEN_CLOSED:
-                if self.has_begun and not self._can_resume:
+                if self.has_begun and not self._can_resume():
                     self.start_epoch(self.epoch + 1)
                 self._batches = self._rest_of_epoch()
             is_whole_epoch = not (self.has_begun or self.is_restored)
@@ -79,6 +74,10 @@ class Run:
                     "The pipeline gives this rank nothing, so steps= cannot be met"
                     + f". It has dropped {dropped}." * bool(dropped)
                 )
+
+    def _can_resume(self) -> bool:
+        with self.rank_state.up_to_date() as rank_state:
+            return not obstacle_in(self._links, rank_state.state_dict())
 
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
         with self.rank_state.up_to_date() as rank_state:

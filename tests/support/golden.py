@@ -151,8 +151,10 @@ def public_signatures():
     found = {}
     for name in wp.__all__:
         value = getattr(wp, name)
-        found[name] = None if name in ("PipelineError", "Survey") else parameters(value)
-        for member in dir(value) if name in ("Buckets", "Loader", "Survey") else ():
+        found[name] = (
+            None if name in ("BrokenSample", "PipelineError", "Survey") else parameters(value)
+        )
+        for member in dir(value) if name in ("Buckets", "Loader", "Stage", "Survey") else ():
             if not member.startswith("_"):
                 method = getattr(value, member)
                 found[f"{name}.{member}"] = parameters(method) if callable(method) else None

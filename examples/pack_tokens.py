@@ -1,0 +1,26 @@
+from itertools import accumulate, chain
+
+import pipeline as wp
+
+
+class pack_tokens(wp.Stage):
+    """Batches whose `tokens(sample)` add up to at most `budget`, from samples or from batches."""
+
+    def __init__(self, budget, tokens):
+        self.budget, self.tokens = budget, tokens
+
+    def run(self, items, context):
+        held = context.buffer("held")
+        for item in chain([[]], items):  # first, the whole batches that a resume has put back
+            for sample in item if isinstance(item, list) else [item]:
+                if self.tokens(sample) <= self.budget:
+                    held.append(sample)
+                else:
+                    context.drop("too long")
+            while sum(sizes := [self.tokens(sample) for sample in held]) > self.budget:
+                yield [held.pop(0) for total in accumulate(sizes) if total <= self.budget]
+        if held:
+            yield [held.pop(0) for _ in range(len(held))]
+
+    def restore_sample(self, sample):
+        return sample

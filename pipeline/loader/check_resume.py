@@ -1,0 +1,58 @@
+"""`check_resume`: a test that users can run on their own chains."""
+
+import json
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from copy import copy
+from typing import Any
+
+import torch
+
+from pipeline.core.errors import StateError
+from pipeline.loader.loader import Loader
+
+
+def check_resume(data: Any, steps: int = 50, **loader_options: Any) -> None:
+    """Resumes at every step, and raises with the first step and field that differ."""
+    with closing(Loader(data, steps=steps, **loader_options)) as loader:
+        states, expected = [loader.state_dict()], []
+        for item in loader:
+            states.append(loader.state_dict())
+            expected.append(item)
+    for start, state in enumerate(states[:-1]):
+        with closing(Loader(data, steps=steps, **loader_options)) as loader:
+            loader.load_state_dict(json.loads(json.dumps(state)))
+            for step, item in enumerate(loader, start):
+                for difference in _differences(expected[step], item, "item"):
+                    raise StateError(
+                        f"After a resume at step {start}, step {step} differs: {difference}. "
+                        "Keep all state in the context, and take random numbers from rng."
+                    )
+
+
+def _differences(expected: Any, found: Any, path: str) -> Iterator[str]:
+    if isinstance(expected, Mapping) and isinstance(found, Mapping):
+        for name in {**expected, **found}:
+            yield from _differences(expected.get(name), found.get(name), f"{path}[{name!r}]")
+    elif isinstance(expected, (list, tuple)) and isinstance(found, (list, tuple)):
+        if len(expected) != len(found):
+            yield f"{path} has {len(found)} entries, not {len(expected)}"
+        for at, pair in enumerate(zip(expected, found, strict=False)):
+            yield from _differences(*pair, f"{path}[{at}]")
+    elif _comparable(expected) != _comparable(found):
+        yield f"{path} is {found!r:.80}, not {expected!r:.80}"
+
+
+def _comparable(value: Any) -> Any:
+    """Arrays and images by their bytes, so that NaN equals itself."""
+    if isinstance(value, torch.Tensor):
+        return (
+            value.dtype,
+            value.shape,
+            bytes(value.reshape(-1).contiguous().view(torch.uint8).numpy()),
+        )
+    if hasattr(value, "tobytes"):
+        return getattr(value, "shape", None), value.tobytes()
+    # An object without an equality of its own would never equal its twin.
+    return pickle.dumps(value) if value != copy(value) else value
