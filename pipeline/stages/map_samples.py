@@ -1,9 +1,12 @@
 """The `map_samples` stage."""
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
+import torch
 
 from pipeline.core.arguments import check_int, function_name
 from pipeline.core.context import Context, Runner
@@ -11,6 +14,7 @@ from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError
 from pipeline.core.guards import note_sample
 from pipeline.core.sample import Sample, is_reserved
+from pipeline.core.seeds import derive
 from pipeline.stages.converting import Converter, SeededStage
 
 
@@ -26,15 +30,20 @@ class map_samples(SeededStage):
     kind = "map_samples"
 
     def __init__(
-        self, fn: Callable[[Sample, np.random.Generator], Sample | None], seed: int = 0
+        self,
+        fn: Callable[[Sample, np.random.Generator], Sample | None],
+        seed: int = 0,
+        *,
+        seed_globals: bool = False,
     ) -> None:
         super().__init__()
         if not callable(fn):
             raise ArgumentError(f"map_samples() takes a function of (sample, rng), not {fn!r}")
         self.fn, self.seed = fn, check_int("seed", seed, minimum=None)
+        self.seed_globals = bool(seed_globals)
 
     def config(self) -> State:
-        return {"fn": function_name(self.fn), "seed": self.seed}
+        return {"fn": function_name(self.fn), "seed": self.seed, "seed_globals": self.seed_globals}
 
     def run(self, items: Any, context: Context) -> Runner:
         return _Mapper(self, context)
@@ -49,10 +58,27 @@ class _Mapper(Converter):
         seed = self.seed_for(sample, self._stage.seed, self.context.name)
         kept = {name: value for name, value in sample.items() if is_reserved(name)}
         try:
-            result = self._stage.fn(sample, np.random.Generator(np.random.PCG64(seed)))
+            with _seeded_globals(seed) if self._stage.seed_globals else nullcontext():
+                result = self._stage.fn(sample, np.random.Generator(np.random.PCG64(seed)))
         except Exception as error:
             note_sample(error, self.context.name, sample)
             raise
         if not isinstance(result, dict | None):
             raise ArgumentError(f"map_samples() needs a dict back, not {type(result).__name__}")
         return None if result is None else kept | result
+
+
+@contextmanager
+def _seeded_globals(seed: int) -> Iterator[None]:
+    """They are put back afterwards, since without workers they are the trainer's own."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    # All three are Mersenne Twisters, and would give related numbers from one seed.
+    random.seed(derive(seed, "python"))
+    np.random.seed(derive(seed, "numpy") % 2**32)
+    torch.default_generator.manual_seed(derive(seed, "torch"))
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
