@@ -10,6 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import pytest
+from torch.utils.data import DataLoader
 
 import pipeline as wp
 from pipeline.checkpoint.stored import decode
@@ -111,8 +112,9 @@ def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
         seen.update(keys(batches_among(events_of(loader))))
         dropped = loader.stats()["dropped"]
         assert set(dropped) <= {"leftover", "wds.select"}
-        # Under the late split every rank counts the leftovers of the global batches.
-        lost += (dropped.get("leftover", 0) - before) / (layout.ranks if job.is_late else 1)
+        # Under the late split every state counts the leftovers of the global batches.
+        states = layout.ranks * (max(1, layout.workers) if job.has_own_states else 1)
+        lost += (dropped.get("leftover", 0) - before) / (states if job.is_late else 1)
 
     def some(count):
         def events_of(loader):
@@ -162,3 +164,17 @@ def test_ranks_agree_on_shapes_before_and_after_a_change_of_layout(root, seed):
         loaders = layout.loaders(job, states)
         assert len({tuple(map(shape, take(events(loader), steps))) for loader in loaders}) == 1
         states = [loader.state_dict() for loader in loaders]
+
+
+def as_it_is(item):
+    return item
+
+
+def test_a_plain_dataloader_gives_what_loader_gives(root, seed, monkeypatch):
+    rng = random.Random(f"plain {seed}")
+    job, layout = random_job(root, rng, rng.random() < 0.5), Layout.random(rng)
+    print(job.story, layout)
+    monkeypatch.setenv("RANK", str(rank := rng.randrange(layout.ranks)))
+    monkeypatch.setenv("WORLD_SIZE", str(layout.ranks))
+    found = DataLoader(job.data, batch_size=None, num_workers=layout.workers, collate_fn=as_it_is)
+    assert plain(take(found, 40)) == plain(take(layout.loader(job, rank), 40))

@@ -46,7 +46,8 @@ def run(data, layout, steps, states=None, strict=True):
     [
         *("read_tars", "gzip", "split after reading", "shuffled shards", "bucket", "sync"),
         *("stock stages", "mix of samples", "mix of batches", "mix of shards", "index walk"),
-        "fetch before buffers",
+        *("fetch before buffers", "shuffled batches", "shuffled mix of batches"),
+        "split batches early",
     ],
 )
 def test_2x2_to_3x1_to_1x3_loses_and_repeats_nothing(root, name):

@@ -144,6 +144,16 @@ def chains(root, passes=None):
         "fetch before buffers": lists(
             wp.split(), records, wp.fetch("img_path", concurrency=2), wp.shuffle(4)
         ),
+        "shuffled batches": a(
+            *(wp.bucket(TABLE, 3), wp.map_samples(roll), wp.decode_images("random")),
+            *(wds.map(list), wp.shuffle(3), wp.collate(), wp.shuffle(2)),
+        ),
+        "shuffled mix of batches": mix(
+            wp.shuffle(3), sources={"a": a(wp.bucket(TABLE, 3)), "b": b(wp.bucket(TABLE, 2))}
+        ),
+        "split batches early": addresses(
+            "a", wp.bucket(TABLE, 2), wp.split(), wp.fetch(), wp.decode_images(), wp.shuffle(2)
+        ),
         "late": addresses(
             "a",
             wp.shuffle(9),
@@ -165,4 +175,5 @@ NAMES = (
     *("shuffle at its byte cap", "bucket", "merged leftovers", "sync", "balanced", "whole job"),
     *("stock stages", "mix of samples", "mix of batches", "nested mix", "mix of shards"),
     *("mix of many", "index walk", "fetch before buffers", "late", "late mix"),
+    *("shuffled batches", "shuffled mix of batches", "split batches early"),
 )

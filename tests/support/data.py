@@ -122,7 +122,11 @@ def take(items, n):
 
 
 def members(sample):
-    return {name: value for name, value in sample.items() if name not in ("__address__", "__url__")}
+    return {
+        name: value
+        for name, value in sample.items()
+        if name not in ("__address__", "__batch__", "__url__")
+    }
 
 
 def plain(item):

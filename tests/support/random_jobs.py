@@ -25,6 +25,8 @@ class Job:
     story: str  # for the report of a failure
     in_step: bool = False  # on an endless stream, all ranks have one shape at each step
     is_late: bool = False
+    is_synced: bool = False  # some source has a synchronised bucket
+    has_own_states: bool = False  # under the late split, since a user's stage follows it
 
     def then(self, *stages, **changes):
         told = ", ".join(getattr(stage, "kind", type(stage).__name__) for stage in stages)
@@ -46,6 +48,31 @@ def a_shuffle(rng):
     return wp.shuffle(rng.choice([1, 3, 8, 60]), rng.randrange(9), rng.choice([6000, 1 << 30]))
 
 
+class delay(wp.Stage):
+    """A user's stage with a buffer, a state and a change, which loses nothing."""
+
+    def __init__(self, items):
+        self.items = items
+
+    def run(self, items, context):
+        held = context.buffer("held")
+        for item in items:
+            held.append(item)
+            if len(held) > self.items:
+                context.state["turn"] = turn = context.state.get("turn", 0) + 1
+                yield self.changed(held.pop(turn % len(held)))
+        while held:
+            yield self.changed(held.pop())
+
+    def changed(self, item):
+        return list(map(self.changed, item)) if isinstance(item, list) else item | {"late": True}
+
+    restore_sample = changed
+
+    def merge_states(self, states):
+        return {"turn": max(state.get("turn", 0) for state in states)}
+
+
 def filtered(job):
     kept = job.epoch and Counter({k: n for k, n in job.epoch.items() if k[-1] not in "36"})
     return job.then(wds.select(is_not_third), epoch=kept)
@@ -57,6 +84,7 @@ PER_SAMPLE = [
     lambda job, rng: job.then(wp.map_samples(roll, rng.randrange(9))),
     lambda job, rng: job.then(wds.map(tagged)),
     lambda job, rng: filtered(job),
+    lambda job, rng: job.then(delay(rng.randrange(4))),
 ]
 
 
@@ -94,6 +122,7 @@ class Builder:
             x.epoch + y.epoch if is_known else None,
             f"mix {strategy} {on_end} [{x.story}] [{y.story}]",
             in_step=x.in_step and y.in_step and strategy != "staggered",
+            is_synced=x.is_synced or y.is_synced,
         )
 
     def samples(self, depth=1):
@@ -122,9 +151,9 @@ class Builder:
             return job.then(wp.bucket(TABLE, size, buffer=buffer // 3, drop_last=way != "full"))
         survey = wp.survey(job.data, n=40)
         if way == "sync":
-            return job.then(wp.bucket(TABLE, size, survey, buffer), in_step=True)
+            return job.then(wp.bucket(TABLE, size, survey, buffer), in_step=True, is_synced=True)
         stage = wp.bucket(TABLE, size, survey, buffer, temperature=math.inf)
-        return job.then(stage, in_step=True, epoch=None)  # it skips and repeats
+        return job.then(stage, in_step=True, is_synced=True, epoch=None)  # it skips and repeats
 
     def late(self):
         rng = self.rng
@@ -150,8 +179,17 @@ def random_job(root, rng, is_endless):
     if rng.random() < 0.2:
         return build.samples(depth=2)
     ways = [build.batches] * 3 + [build.late, lambda: build.mixed(lambda: build.batches(0))]
-    job = rng.choice(ways)()
+    job = with_batch_stages(rng.choice(ways)(), rng)
     if rng.random() < 0.4:
         job = job.then(wp.decode_images("random"))
         job = job.then(wp.collate(["image"])) if rng.random() < 0.5 else job
+        job = with_batch_stages(job, rng)
+    return job
+
+
+def with_batch_stages(job, rng):
+    if rng.random() < 0.25 and not job.is_synced and not job.is_late:
+        job = job.then(a_shuffle(rng), in_step=False)
+    if rng.random() < 0.25:
+        job = job.then(delay(rng.randrange(3)), in_step=False, has_own_states=True)
     return job

@@ -1,0 +1,114 @@
+"""Buffers that hold batches, whose addresses nest."""
+
+from collections import Counter
+
+import pytest
+import webdataset as wds
+
+import pipeline as wp
+from examples.pair_up import pair_up
+from tests.support.data import (
+    TABLE,
+    assert_balanced,
+    keys,
+    ranks,
+    samples_of,
+    take,
+    tar_bytes,
+    write_shards,
+)
+from tests.test_resume import assert_resumes
+
+
+def breaks_some(sample, rng):
+    if sample["__key__"].endswith(("-1", "-3")):
+        raise wp.BrokenSample("it is odd")
+    return sample
+
+
+def test_stand_ins_come_back_and_are_not_dealt_out_again(tmp_path):
+    every = write_shards(tmp_path, [12] * 4)
+    stages = wp.bucket(wp.Buckets([(8, 8)]), 6), wp.map_samples(breaks_some), wp.shuffle(3)
+    reader = wp.read_tars(interleave=1)
+    data = wds.DataPipeline(wp.shards(tmp_path, passes=1), wp.split(), reader, *stages)
+    assert_resumes(data, 10)
+    old, new = ranks(data, 2, steps=1), wp.Loader(data)
+    batches = [batch for loader in old for batch in loader]
+    new.load_state_dict([loader.state_dict() for loader in old])
+    real = [s for batch in [*batches, *new] for s in batch if not s.get("__filler__")]
+    assert sorted(keys(real)) == sorted(key for key in every if key[-2:] not in ("-1", "-3"))
+
+
+def test_a_batch_of_blanks_comes_back(tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar_bytes((f"{n}.jpg", b"broken") for n in range(8)))
+    stages = wp.bucket(wp.Buckets([(8, 8)]), 2), wp.decode_images(), wp.shuffle(2)
+    assert_resumes(samples_of(tmp_path, *stages, passes=1), 4)
+
+
+def test_borrowed_and_repeated_samples_come_back_as_they_went_out(folder):
+    """A user's stage may hold them after a synchronised bucket."""
+    samples, pairs = samples_of(folder), pair_up(lambda sample: sample["__key__"][-1])
+    for options in ({"buffer": 5}, {"buffer": 15, "temperature": 9}):
+        synced = wp.bucket(TABLE, 3, wp.survey(samples), **options)
+        assert_resumes(samples.compose(synced, wp.decode_images("random"), pairs), 30)
+
+
+def test_a_takedown_removes_its_samples_from_held_batches(tmp_path):
+    every = write_shards(tmp_path, [12] * 3)
+    data = samples_of(tmp_path, wp.bucket(TABLE, 3), wp.shuffle(4), passes=1)
+    old = wp.Loader(data, steps=1)
+    seen = keys(old)
+    state = old.state_dict()
+    (tmp_path / "001.tar").unlink()
+    new = wp.Loader(samples_of(tmp_path, wp.bucket(TABLE, 3), wp.shuffle(4), passes=1))
+    new.load_state_dict(state, strict=False)
+    seen = Counter(seen + keys(new))
+    assert all(seen[key] == 1 for key in every if not key.startswith("s1"))
+    assert assert_balanced(new)["dropped"]["gone on resume"] > 0
+
+
+def test_held_batches_go_through_a_changed_chain_as_samples(folder, all_keys):
+    old = wp.Loader(samples_of(folder, wp.bucket(TABLE, 3), wp.shuffle(4), passes=1))
+    seen = keys(take(old, 2))
+    new = wp.Loader(samples_of(folder, wp.bucket(wp.Buckets([(8, 8)]), 5), passes=1))
+    new.load_state_dict(old.state_dict(), strict=False)
+    assert sorted(seen + keys(new)) == sorted(all_keys)
+    assert assert_balanced(new)["held"] == 0
+
+
+class unbatch(wp.Stage):
+    def run(self, batches, context):
+        held = context.buffer("held")
+        while held or (batch := next(batches, None)):
+            for sample in () if held else batch:
+                held.append(sample)
+            yield held.pop(0)
+
+    def restore_sample(self, sample):
+        return sample
+
+
+def test_samples_keep_their_bucket_outside_their_batch(folder, all_keys):
+    stages = wp.bucket(TABLE, 3), unbatch(), wp.split(), wp.decode_images(), wp.shuffle(4)
+    data = wds.DataPipeline(wp.shards(folder, passes=1), wp.read_tars(), *stages)
+    assert_resumes(data, 12, rank=1, world_size=2)
+    old, new = ranks(data, 2, steps=3), wp.Loader(data)
+    seen = [sample for loader in old for sample in loader]
+    new.load_state_dict([loader.state_dict() for loader in old])
+    seen += new
+    assert sorted(keys(seen)) == sorted(all_keys)
+    assert all(sample["image"].shape[1:] == sample["__bucket__"] for sample in seen)
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        ([wds.map(list), unbatch()], r"unbatch holds.*wds\.map works on whole batches"),
+        ([unbatch(), wp.bucket(TABLE, 2), wp.shuffle(2)], "bucket#2 replaces the bucket"),
+    ],
+)
+def test_what_cannot_be_made_again_is_refused(folder, stages, message):
+    loader = wp.Loader(samples_of(folder, wp.bucket(TABLE, 3), *stages), steps=2)
+    assert len(list(loader)) == 2
+    with pytest.raises(wp.PipelineError, match=message):
+        loader.state_dict()
