@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from pipeline.checkpoint.catching_up import Split, epochs_to_finish, readers_in, splits_in
@@ -50,7 +49,7 @@ class Resharder:
             counts["read"] += work.orphans - sum(old[name].held for name in old.keys() - kept)
             counts["dropped", "gone on resume"] += work.orphans
             readers.append(kept)
-        return replace(checkpoint, counts=counts, readers=readers)
+        return checkpoint._replace(counts=counts, readers=readers)
 
     def _carries_over(self, name: str) -> bool:
         change = self._changes.get(name, Change.KEEP)

@@ -1,7 +1,6 @@
 """From saved checkpoints to the states that this rank's readers start from."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from itertools import filterfalse, islice
 from typing import Any
@@ -41,8 +40,7 @@ def resume(
         log.warning("Resuming with another pipeline: %s", "; ".join(found))
     if not strict:
         checkpoints = [
-            replace(c, readers=[_lenient(reader, links) for reader in c.readers])
-            for c in checkpoints
+            c._replace(readers=[_lenient(r, links) for r in c.readers]) for c in checkpoints
         ]
 
     resharder = Resharder(links, list(first.fingerprint), changes)
@@ -62,7 +60,7 @@ def resume(
         )
     readers = resharder.reshard(checkpoints, position)
     epoch, held = max(c.epoch for c in checkpoints), RankState(readers, {}).held
-    return replace(first, epoch=epoch, turn=0, counts={"read": held}, readers=readers)
+    return first._replace(epoch=epoch, turn=0, counts={"read": held}, readers=readers)
 
 
 def _splits_otherwise(saved: Checkpoint, links: list[Link]) -> bool:

@@ -4,9 +4,8 @@ import base64
 import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.tracking import ReaderState
@@ -19,10 +18,11 @@ from pipeline.core.sample import BUCKET, ShardPass, ShardSlice
 _MARKER, _VERSION = "wds_pipeline_state", 1
 # A small state that unpacks to far more than its size would take all memory as it is parsed.
 _ALWAYS_ALLOWED_BYTES, _LARGEST_RATIO = 16 << 20, 64
+# The stored names of a checkpoint's first fields, which are written as they are.
+_PLAIN_KEYS = ("rank", "world_size", "ranks_per_node", "fingerprint", "epoch", "step", "turn")
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     rank: int
     world_size: int
     ranks_per_node: int | None
@@ -41,13 +41,7 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
         for reader in checkpoint.readers
     ]
     document = {
-        "rank": checkpoint.rank,
-        "world_size": checkpoint.world_size,
-        "ranks_per_node": checkpoint.ranks_per_node,
-        "fingerprint": checkpoint.fingerprint,
-        "epoch": checkpoint.epoch,
-        "step": checkpoint.step,
-        "turn": checkpoint.turn,
+        **dict(zip(_PLAIN_KEYS, checkpoint, strict=False)),
         "counts": list(checkpoint.counts.items()),
         "readers": readers,
         "visits": list(zip(*(shard.stored() for shard in table), strict=True)),
@@ -139,20 +133,12 @@ def _decoded(key: str, stored: Any) -> Checkpoint:
         document = json.loads(body)
         visits = zip(*document["visits"], strict=True)
         table = [ShardPass(source, tuple(name), *rest) for source, name, *rest in visits]
-        checkpoint = Checkpoint(
-            rank=document["rank"],
-            world_size=document["world_size"],
-            ranks_per_node=document["ranks_per_node"],
-            fingerprint=document["fingerprint"],
-            epoch=document["epoch"],
-            step=document["step"],
-            turn=document["turn"],
-            counts={tuple(k) if isinstance(k, list) else k: n for k, n in document["counts"]},
-            readers=[
-                {name: _stage(state, buffers, table) for name, (state, buffers) in reader.items()}
-                for reader in document["readers"]
-            ],
-        )
+        counts = {tuple(k) if isinstance(k, list) else k: n for k, n in document["counts"]}
+        readers = [
+            {name: _stage(state, buffers, table) for name, (state, buffers) in reader.items()}
+            for reader in document["readers"]
+        ]
+        checkpoint = Checkpoint._make([*map(document.__getitem__, _PLAIN_KEYS), counts, readers])
         if not _is_sound(checkpoint):
             raise ValueError("its layout or its place makes no sense")
     except (ValueError, TypeError, LookupError, AttributeError, StopIteration, zlib.error) as error:

@@ -63,7 +63,6 @@ class RankState:
         self,
         readers: Iterable[ReaderState],
         counts: Counts,
-        *,
         epoch: int = 0,
         step: int = 0,
         turn: int = 0,
@@ -117,13 +116,10 @@ class RankState:
     ) -> "RankState":
         """Fresh readers and the same counts. What the old ones hold after `reports` is dropped."""
         with self.up_to_date():
-            ended = RankState(
-                [
-                    {n: own._replace(buffers={}) for n, own in w.stages.items()}
-                    for w in self.workers
-                ],
-                self.counts,
-            )
+            readers = [
+                {n: s._replace(buffers={}) for n, s in w.stages.items()} for w in self.workers
+            ]
+            ended = RankState(readers, self.counts)
         ended.record(reports, {("dropped", "uneven"): uneven} if uneven else {}, 0)
         with ended.up_to_date():
             counts, reason = ended.counts, ("dropped", "epoch ended")

@@ -81,7 +81,8 @@ def for_survey(links: list[Link], shards: int) -> list[Link]:
     """The chain as it runs when a few samples of about that many shards are wanted."""
     changed = []
     for link in links:
-        if stage := link.stage.for_survey(shards, bool(link.source)):
+        if link.traits.is_surveyed:
+            stage = link.stage.for_survey(shards, bool(link.source))
             branches = [for_survey(b, max(4, shards // len(link.branches))) for b in link.branches]
             changed.append(replace(link, stage=stage, branches=branches))
     return changed

@@ -147,8 +147,8 @@ class Runner:
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         """What it once yielded for these addresses, and None for what is gone. Nothing counts."""
-        restore = self.context.link.stage.restore_sample
-        return [item and restore(item) for item in self.upstream.restore_samples(addresses)]
+        items = self.upstream.restore_samples(addresses)
+        return [item and self.context.link.stage.restore_sample(item) for item in items]
 
     def warm_up(self) -> None:
         """Start in the background what the first item will need."""

@@ -30,6 +30,7 @@ class Traits:
     reorders: bool = False  # it may leave items out, or change their order
     holds: bool = False  # it has a buffer, so the stages before it must be able to restore
     may_regroup: bool = False  # a user's stage: it may hold, join, part or drop items
+    is_surveyed: bool = True  # False if a survey leaves it out
     keeps_sizes: bool = False  # a survey finds the same with it and without
     differs_by_reader: bool = False
     ties_to_nodes: bool = False
@@ -82,8 +83,8 @@ class DeclaredStage(Stage):
         """The state as strict=False loads it."""
         return state
 
-    def for_survey(self, shards: int, is_in_mix: bool) -> "DeclaredStage | None":
-        """This stage as it runs in a survey of about that many shards, or None to leave it out."""
+    def for_survey(self, shards: int, is_in_mix: bool) -> "DeclaredStage":
+        """This stage as it runs in a survey of about that many shards."""
         return self
 
     def restore_sample(self, sample: Sample) -> Sample | None:

@@ -27,15 +27,13 @@ class StarvationGuard:
         if address := address_of(item):
             self.miss_in(address[0])
 
-    def miss_in(self, shard_pass: ShardPass) -> None:
+    def miss_in(self, shard: ShardPass) -> None:
         if not self.misses or self._since is None:
-            self._since = shard_pass
+            self._since = shard
         self.misses += 1
-        passes = shard_pass.pass_number - self._since.pass_number
-        if shard_pass.source == self._since.source and passes >= (
-            2 if self.misses > 50_000 else 200
-        ):
-            where = f" of source {shard_pass.source!r}" if shard_pass.source else ""
+        passes = shard.pass_number - self._since.pass_number
+        if shard.source == self._since.source and passes >= (2 if self.misses > 50_000 else 200):
+            where = f" of source {shard.source!r}" if shard.source else ""
             raise DataError(f"Nothing came of {passes} passes{where} in a row: {self._why()}")
 
     def at_the_end(self) -> None:

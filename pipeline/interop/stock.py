@@ -13,15 +13,7 @@ from pipeline.core.declared import NOTHING, UNKNOWN, DeclaredStage, State, Trait
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.guards import StarvationGuard, note_sample
 from pipeline.core.nesting import nested_address_of
-from pipeline.core.sample import (
-    ADDRESS,
-    SOURCE,
-    Sample,
-    ShardSlice,
-    address_of,
-    count_samples,
-    is_shard,
-)
+from pipeline.core.sample import ADDRESS, SOURCE, Sample, address_of, count_samples, is_shard
 from pipeline.core.stream import Stream
 
 SHARED_SHARDS = (
@@ -41,20 +33,21 @@ _SOURCE = replace(
     obstacle="cannot say where it stands. Start with shards() or walk_index() instead.",
 )
 _ANY_OTHER = _opaque("wds.map, wds.select, map_samples() or a wp.Stage")
+_MAPS = (
+    "associate decode extract_keys map map_dict map_tuple rename rename_keys to_tuple xdecode info "
+    "log_keys"
+)
 # Stock stages declare nothing, so this does it for them. Those without an obstacle look at one item
-# at a time and keep nothing, so they can simply be applied again.
+# at a time and keep nothing, so they can simply be applied again. A survey leaves out
+# those that would make it differ from rank to rank.
 _STOCK = {
-    **dict.fromkeys(
-        (
-            *("associate", "decode", "extract_keys", "map", "map_dict", "map_tuple", "rename"),
-            *("rename_keys", "to_tuple", "xdecode", "info", "log_keys"),
-        ),
-        Traits(yields=UNKNOWN, is_stock=True),
-    ),
+    **dict.fromkeys(_MAPS.split(), Traits(yields=UNKNOWN, is_stock=True)),
     "select": Traits(reorders=True, is_stock=True),
-    **dict.fromkeys(("shuffle", "detshuffle"), _opaque("shuffle()", reorders=True)),
-    "split_by_node": _opaque("split()", splits=("ranks",)),
-    "split_by_worker": _opaque("split()", splits=("workers",)),
+    **dict.fromkeys(
+        ("shuffle", "detshuffle"), _opaque("shuffle()", reorders=True, is_surveyed=False)
+    ),
+    "split_by_node": _opaque("split()", splits=("ranks",), is_surveyed=False),
+    "split_by_worker": _opaque("split()", splits=("workers",), is_surveyed=False),
     "tarfile_samples": _opaque("read_tars()"),
     "batched": _opaque("bucket() and collate()"),
 }
@@ -74,11 +67,6 @@ class StockStage(DeclaredStage):
     def config(self) -> State:
         functions = () if self.traits.obstacle else filter(callable, self.stage.args)
         return {"functions": [function_name(function) for function in functions]}
-
-    def for_survey(self, shards: int, is_in_mix: bool) -> DeclaredStage | None:
-        """A survey must come out the same on every rank."""
-        traits = self.traits
-        return None if traits.splits or (traits.reorders and traits.obstacle) else self
 
     def run(self, items: Any, context: Context) -> Iterator[Any]:
         if items is None and not context.environment.is_tracked:
@@ -159,7 +147,7 @@ class StockStage(DeclaredStage):
 
 
 def _origin_of(item: Any) -> Sample | None:
-    if type(address_of(item)) is not ShardSlice:
+    if not is_shard(item):
         return None
     return {name: item[name] for name in (ADDRESS, SOURCE) if name in item}
 

@@ -177,9 +177,7 @@ class Loader:
         is_list = not isinstance(state, Mapping) or len(checkpoints) > 1
         ours = resume(checkpoints, is_list, self._links, run.fingerprint, run.position, strict)
         step = ours.step if ours.step < (self._steps or 0) else 0
-        run.restore(
-            RankState(ours.readers, ours.counts, epoch=ours.epoch, step=step, turn=ours.turn)
-        )
+        run.restore(RankState(ours.readers, ours.counts, ours.epoch, step, ours.turn))
         self._has_stepped, self._chosen_epoch = False, None
 
     def close(self) -> None:

@@ -12,11 +12,7 @@ from pipeline.core.checks import wrong_items
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import BATCHES, UNKNOWN, DeclaredStage, Traits
 from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.nesting import (
-    BATCH_ADDRESS,
-    as_batch,
-    nested_address_of,
-)
+from pipeline.core.nesting import BATCH_ADDRESS, as_batch, nested_address_of
 from pipeline.core.sample import (
     ADDRESS,
     BUCKET,
@@ -40,16 +36,13 @@ class collate(DeclaredStage):
     """
 
     kind = "collate"
-    traits = Traits(takes=BATCHES, yields=UNKNOWN)
+    traits = Traits(takes=BATCHES, yields=UNKNOWN, is_surveyed=False)
 
     def __init__(self, fields: Sequence[str] | None = None) -> None:
         super().__init__()
         if isinstance(fields, str):
             raise ArgumentError(f"fields must be a list of names, such as [{fields!r}]")
         self.fields = None if fields is None else list(fields)
-
-    def for_survey(self, shards: int, is_in_mix: bool) -> None:
-        return None
 
     def run(self, items: Any, context: Context) -> Runner:
         return _Collator(self.fields, context)

@@ -19,7 +19,7 @@ class shuffle(DeclaredStage):
     """
 
     kind = "shuffle"
-    traits = Traits(reorders=True, holds=True, keeps_sizes=True)
+    traits = Traits(reorders=True, holds=True, keeps_sizes=True, is_surveyed=False)
 
     def __init__(self, size: int, seed: int = 0, max_bytes: int = 2 << 30) -> None:
         super().__init__()
@@ -31,9 +31,6 @@ class shuffle(DeclaredStage):
 
     def on_change(self, then: State, now: State) -> Change:
         return Change.RESET
-
-    def for_survey(self, shards: int, is_in_mix: bool) -> None:
-        return None
 
     def run(self, items: Stream, context: Context) -> Iterator[Any]:
         # `only_pass` is [source, pass] while the buffer has never filled. When the next pass

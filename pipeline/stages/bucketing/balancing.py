@@ -1,7 +1,7 @@
 """`temperature=`: rare buckets come more often than their share, from a reservoir."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from pipeline.core.buffer import RESERVOIR
 from pipeline.core.context import Context
@@ -13,7 +13,6 @@ from pipeline.stages.bucketing.queue import Queue
 from pipeline.stages.bucketing.reservoir import Reservoir, Used
 from pipeline.stages.bucketing.rules import Lane, Rules
 from pipeline.stages.bucketing.scheduled import Scheduled
-from pipeline.stages.mixing.weights import tempered
 
 _READ_PER_STEP = 4  # batches' worth, before repeats fill the rest
 _SEARCH_FACTOR = 8  # times the reading that should find a first whole batch
@@ -23,7 +22,7 @@ class Balancing(Scheduled):
     """Each lane has an equal part of the buffer, for fresh samples first and then for used ones."""
 
     def __init__(self, rules: Rules, options: Options, context: Context) -> None:
-        super().__init__(rules, options, context)
+        super().__init__(rules, options, context, rules.surveyed)
         self._room = options.buffer // len(self.lanes)
         self._byte_room = options.max_bytes // len(self.lanes)
         largest = max(queue.batch_size for queue in self.lanes)
@@ -37,10 +36,6 @@ class Balancing(Scheduled):
         # `owed` is the samples read, less those delivered.
         self._state = context.state
         self._state.update({"steps": 0, "owed": 0, "searched": []} | context.state)
-
-    def frequencies(self, natural: Sequence[float]) -> Sequence[float]:
-        assert self.options.temperature is not None
-        return tempered(natural, self.options.temperature)
 
     def queue_for(self, lane: Lane) -> Queue | str:
         return self.queues.get(lane, "not in the survey")

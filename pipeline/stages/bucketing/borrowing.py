@@ -30,21 +30,13 @@ CANNOT_BORROW = (
 
 class Borrowing(Scheduled):
     def __init__(self, rules: Rules, options: Options, context: Context) -> None:
-        super().__init__(rules, options, context)
+        super().__init__(rules, options, context, _scheduled_counts(rules))
         shapes: list[Any] = [queue.lane.bucket for queue in self.lanes]
         self._shapes = shapes
         self._nearest_first = cache(lambda number: by_nearness(shapes[number], shapes))
         self._parts = fair_parts(self.shares)
         self._judged = self._borrowed = 0
         self._may_warn = not context.flow.scheduled_by  # else bucket() has named the cause
-
-    def scheduled_counts(self) -> Mapping[Lane, float]:
-        rules = self.rules
-        if not (rules.survey and rules.survey._is_whole):
-            return rules.surveyed
-        counts: dict[Any, int] = {lane.bucket: n for lane, n in rules.surveyed.items()}
-        needed = {bucket: rules.batch_size_of(Lane(None, bucket)) for bucket in counts}
-        return {Lane(None, bucket): n for bucket, n in without_tiny(counts, needed).items()}
 
     def queue_for(self, lane: Lane) -> Queue:
         # The samples of a bucket that has no turn wait in the nearest that has.
@@ -118,3 +110,11 @@ class Borrowing(Scheduled):
                 "the shards better (`wds-pipeline pack` does), or split late.",
                 stacklevel=1,
             )
+
+
+def _scheduled_counts(rules: Rules) -> Mapping[Lane, float]:
+    if not (rules.survey and rules.survey._is_whole):
+        return rules.surveyed
+    counts: dict[Any, int] = {lane.bucket: n for lane, n in rules.surveyed.items()}
+    needed = {bucket: rules.batch_size_of(Lane(None, bucket)) for bucket in counts}
+    return {Lane(None, bucket): n for bucket, n in without_tiny(counts, needed).items()}

@@ -97,6 +97,7 @@ class bucket(DeclaredStage):
             keeps_in_step="a synchronised bucket()" if is_in_step else "",
             reorders=True,
             holds=True,
+            is_surveyed=False,
         )
 
     def _check_combination(self) -> None:
@@ -145,9 +146,6 @@ class bucket(DeclaredStage):
         is_ours = then.get("survey") and now["survey"] and then.get("size_rules") != SIZE_RULES
         rest = (now.get(name) == then[name] for name in then.keys() - {"survey", "size_rules"})
         return Change.UPGRADE if is_ours and all(rest) else Change.RESET
-
-    def for_survey(self, shards: int, is_in_mix: bool) -> None:
-        return None
 
     def run(self, items: Any, context: Context) -> Runner:
         follows_survey = self._is_synced or self.options.temperature or self.rules.min_share

@@ -72,13 +72,8 @@ class Holding(Runner):
         With `patience`, only arrivals that make their queue due or the buffer full are yielded.
         The late split's speed depends on this loop, so those two tests are written out in it.
         """
-        placements, placed, buffer = self._placements, self._placed, self.buffer
-        put, slots, most, max_bytes = (
-            buffer.put,
-            self._slots,
-            self.options.buffer,
-            self.options.max_bytes,
-        )
+        placements, placed, buffer, slots = self._placements, self._placed, self.buffer, self._slots
+        most, max_bytes = self.options.buffer, self.options.max_bytes
         usual_size = size_of_image if self.context.flow.has_payload else _STATED_SIZE
         is_usual = self.rules.measure == Measure() and not self.rules.only_bucket
         slot, follows_refusal = None, False
@@ -92,7 +87,7 @@ class Holding(Runner):
                 continue
             if follows_refusal:
                 self._failures.length, self._starvation.misses, follows_refusal = 0, 0, False
-            put(slot := next(slots), sample)
+            buffer.put(slot := next(slots), sample)
             placed[slot], queue, address = placement, placement.queue, sample.get(ADDRESS)
             identity = address[0].uid + address[3] if address else _identity(sample, slot)
             queue.waiting[slot] = identity

@@ -1,32 +1,31 @@
 """Buckets go out in an order that every rank works out alone, from the survey."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from pipeline.core.context import Context
 from pipeline.core.declared import State
 from pipeline.stages.bucketing.holding import Holding, Options
 from pipeline.stages.bucketing.rules import Lane, Rules
+from pipeline.stages.mixing.weights import tempered
 from pipeline.stages.schedule import Schedule, normalised
 
 
 class Scheduled(Holding):
-    def __init__(self, rules: Rules, options: Options, context: Context) -> None:
+    """Subclasses say what fills a batch when the scheduled queue is short."""
+
+    def __init__(
+        self, rules: Rules, options: Options, context: Context, counts: Mapping[Lane, float]
+    ) -> None:
         super().__init__(rules, options, context)
-        counts = self.scheduled_counts()
         self.lanes = [self.new_queue(lane) for lane in counts]
         self.shares: list[float] = normalised(list(counts.values())).tolist()
         natural = [counts[queue.lane] / queue.batch_size for queue in self.lanes]
         # Offset by worker and never by rank: workers take turns, and ranks must agree.
         head_start = context.position.worker if context.flow.is_split else 0
-        self.schedule = Schedule(normalised(self.frequencies(natural)), head_start)
+        shares = normalised(tempered(natural, options.temperature or 1))
+        self.schedule = Schedule(shares, head_start)
         if "credits" in context.state:
             self.schedule.load_state_dict(context.state["credits"])
-
-    def scheduled_counts(self) -> Mapping[Lane, float]:
-        return self.rules.surveyed
-
-    def frequencies(self, natural: Sequence[float]) -> Sequence[float]:
-        return natural
 
     def state_dict(self) -> State:
         return self.context.state | {"credits": self.schedule.credits}

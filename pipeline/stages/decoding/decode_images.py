@@ -11,7 +11,7 @@ from PIL.Image import Image
 
 from pipeline.core.arguments import check_int, one_of
 from pipeline.core.context import Context, Runner
-from pipeline.core.declared import State
+from pipeline.core.declared import State, Traits
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import BUCKET, Sample, Size, as_sample, label
@@ -36,6 +36,7 @@ class decode_images(SeededStage):
     """
 
     kind = "decode_images"
+    traits = Traits(is_surveyed=False)
 
     def __init__(
         self,
@@ -56,9 +57,6 @@ class decode_images(SeededStage):
 
     def config(self) -> State:
         return {"crop": self.crop, "field": self.field, "seed": self.seed}
-
-    def for_survey(self, shards: int, is_in_mix: bool) -> None:
-        return None
 
     def run(self, items: Any, context: Context) -> Runner:
         return _Decoder(self, context)

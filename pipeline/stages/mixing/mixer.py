@@ -11,9 +11,7 @@ from pipeline.core.chain import for_survey, routes
 from pipeline.core.context import Context, Environment, Runner
 from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.nesting import (
-    first_leaf,
-)
+from pipeline.core.nesting import first_leaf
 from pipeline.core.sample import SOURCE
 from pipeline.core.seeds import derive
 from pipeline.core.stream import open_chain

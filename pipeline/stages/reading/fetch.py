@@ -12,9 +12,7 @@ from pipeline.core.context import Context, Report, Runner
 from pipeline.core.declared import DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError, NotFound
 from pipeline.core.limits import MEMBER_BYTES, SAMPLE_BYTES
-from pipeline.core.nesting import (
-    for_each_sample,
-)
+from pipeline.core.nesting import for_each_sample
 from pipeline.core.sample import Sample, address_of, as_sample, field_names, label
 from pipeline.formats.kinds import extension_of
 from pipeline.formats.sidecar import checksum
@@ -52,10 +50,8 @@ class fetch(DeclaredStage):
         super().__init__()
         self.field, self.prefix = field, prefix and str(prefix).rstrip("/") + "/"
         self.missing = one_of("missing", missing, ("error", "replace"))
-        self.concurrency, self.max_bytes = (
-            check_int("concurrency", concurrency),
-            check_int("max_bytes", max_bytes),
-        )
+        self.concurrency = check_int("concurrency", concurrency)
+        self.max_bytes = check_int("max_bytes", max_bytes)
         self.storage = None if storage is None else Storage.parse(storage)
 
     def config(self) -> State:
@@ -141,11 +137,9 @@ class _Fetcher(Converter):
                     f"fetch() cannot tell where the bytes of {label(sample)} are. It follows "
                     f"read_addresses(), or takes the path's column as field=: {field_names(sample)}"
                 )
-            shard_pass, offset, length, _ = address
+            shard, offset, length, _ = address
             SAMPLE_BYTES.check(length, f"The bytes of {label(sample)}")
-            return await load_range(
-                shard_pass.location, shard_pass.size, shard_pass.indexed.tag, offset, length
-            )
+            return await load_range(shard.location, shard.size, shard.indexed.tag, offset, length)
 
     def _object_of(self, sample: Sample) -> Location:
         stage, address = self._stage, address_of(sample)
@@ -184,20 +178,20 @@ class _Fetcher(Converter):
 
 def _with_members(sample: Sample, data: bytes) -> Sample:
     """A field that the user has set wins over the member, as it would after `read_tars`."""
-    shard_pass, _, _, index = address = address_of(sample)
-    url = shard_pass.location.name
+    shard, _, _, index = address = address_of(sample)
+    url = shard.location.name
 
     def read_link(target: str, before: int) -> bytes:
-        return Content(open_file(shard_pass.location)).hard_links()(target, before)
+        return Content(open_file(shard.location)).hard_links()(target, before)
 
     try:
         found = sample_at(data, url, address, read_link)
     except DataError as error:
         raise stale_sidecar(url, str(error).rstrip(".")) from None
-    if checksum(found) != shard_pass.indexed.checksums[index]:
+    if checksum(found) != shard.indexed.checksums[index]:
         raise stale_sidecar(url, f"{sample['__key__']!r} has other bytes")
     return sample | {
         name: found[name]
         for name in ("__key__", *field_names(found))
-        if name not in sample or shard_pass.indexed.gave(index, name, sample[name])
+        if name not in sample or shard.indexed.gave(index, name, sample[name])
     }

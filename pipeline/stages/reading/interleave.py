@@ -14,12 +14,7 @@ from pipeline.core.context import Context, Runner
 from pipeline.core.declared import SAMPLES, SHARDS, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError, DataError, log
 from pipeline.core.guards import StarvationGuard
-from pipeline.core.nesting import (
-    first_leaf,
-    real_samples,
-    restore_members,
-    unmarked,
-)
+from pipeline.core.nesting import first_leaf, real_samples, restore_members, unmarked
 from pipeline.core.sample import ADDRESS, SOURCE, Sample, ShardSlice, is_shard, slice_of
 from pipeline.core.threads import lazy
 from pipeline.stages.reading.open_shard import OpenShard

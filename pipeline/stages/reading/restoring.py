@@ -6,9 +6,7 @@ from contextlib import AbstractContextManager
 from zlib import crc32
 
 from pipeline.core.errors import DataError, StateError, log
-from pipeline.core.nesting import (
-    Restore,
-)
+from pipeline.core.nesting import Restore
 from pipeline.core.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice
 from pipeline.core.seeds import digest
 from pipeline.core.threads import concurrently
@@ -18,22 +16,20 @@ from pipeline.storage.file import File
 _NO_VERSION = digest("")[:8]
 
 
-def stamped(shard_pass: ShardPass, file: File) -> tuple[ShardPass, bool]:
+def stamped(shard: ShardPass, file: File) -> tuple[ShardPass, bool]:
     """The visit with the file's version, and whether offsets noted before still hold."""
     size, tag = file.info.size, _tag_of(file)
-    if shard_pass.tag and (size != shard_pass.size or not _may_be_the_same(shard_pass.tag, tag)):
-        what = (
-            "another content" if size == shard_pass.size else f"{size} bytes, not {shard_pass.size}"
-        )
+    if shard.tag and (size != shard.size or not _may_be_the_same(shard.tag, tag)):
+        what = "another content" if size == shard.size else f"{size} bytes, not {shard.size}"
         raise StateError(
             f"{file.name} was replaced since the state was saved: it has {what}. "
             "To go on with it, load the state with strict=False."
         )
     # A copy on another store has another tag, so there only the size can tell.
-    offsets_hold = shard_pass.size in (-1, size)
+    offsets_hold = shard.size in (-1, size)
     if not offsets_hold:
         log.warning("%s was replaced since the state was saved", file.name)
-    return shard_pass.replace(size=size, tag=tag, location=file.location), offsets_hold
+    return shard.replace(size=size, tag=tag, location=file.location), offsets_hold
 
 
 def _tag_of(file: File) -> str:
@@ -85,7 +81,5 @@ def read_again(
         for place in wanted:
             restored[place] = found[addresses[place][1:]] | source
 
-    concurrently(
-        read, restore_shards([ShardSlice(shard_pass) for shard_pass in places]), places.values()
-    )
+    concurrently(read, restore_shards(list(map(ShardSlice, places))), places.values())
     return restored

@@ -10,13 +10,7 @@ from pipeline.core.context import Context, Runner
 from pipeline.core.declared import EVERY_READER, Change, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError, StateError
 from pipeline.core.guards import StarvationGuard
-from pipeline.core.nesting import (
-    BATCH_ADDRESS,
-    as_batch,
-    nested_address_of,
-    real_samples,
-    unmarked,
-)
+from pipeline.core.nesting import BATCH_ADDRESS, as_batch, nested_address_of, real_samples, unmarked
 from pipeline.core.position import Position
 from pipeline.core.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
 from pipeline.interop.stock import SHARED_SHARDS

@@ -8,10 +8,7 @@ from pipeline.core.checks import wrong_items
 from pipeline.core.context import Context
 from pipeline.core.declared import BATCHES, EVERY_READER, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError
-from pipeline.core.nesting import (
-    as_batch,
-    nested_address_of,
-)
+from pipeline.core.nesting import as_batch, nested_address_of
 from pipeline.core.position import Position
 from pipeline.core.sample import Sample
 from pipeline.core.stream import Stream
@@ -25,10 +22,7 @@ class split_batches(DeclaredStage):
     """
 
     kind = "split_batches"
-    traits = Traits(takes=BATCHES, splits=EVERY_READER, keeps_in_step="split_batches()")
-
-    def for_survey(self, shards: int, is_in_mix: bool) -> None:
-        return None
+    traits = Traits(BATCHES, splits=EVERY_READER, keeps_in_step=f"{kind}()", is_surveyed=False)
 
     def run(self, items: Stream, context: Context) -> Iterator[list[Sample]]:
         if not context.link.shares_state:
