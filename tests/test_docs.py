@@ -1,8 +1,13 @@
+import doctest
+import inspect
 import re
 import shutil
+from pathlib import Path
 
 import pytest
+import webdataset as wds
 
+import pipeline as wp
 from examples import common
 from pipeline.core import limits
 from tests.support.data import write_index
@@ -55,3 +60,32 @@ def test_every_limit_is_stated():
     assert stated == [
         name for name, value in vars(limits).items() if isinstance(value, limits.Limit)
     ]
+
+
+def documented_arguments(value):
+    args = re.search(r"^Args:\n((?:    .*\n?)+)", inspect.getdoc(value), re.M)
+    return re.findall(r"^    (\w+): \S", args[1], re.M) if args else []
+
+
+@pytest.mark.parametrize("name", wp.__all__)
+def test_a_docstring_has_every_argument(name):
+    value = getattr(wp, name)
+    # Errors take just a message, and a Survey's constructor is private.
+    functions = [] if name in ("BrokenSample", "PipelineError", "Survey") else [value]
+    if name in ("Buckets", "Loader", "Stage", "Survey"):
+        members = inspect.getmembers(value, callable)
+        functions += [method for member, method in members if not member.startswith("_")]
+    for function in functions:
+        arguments = [a for a in inspect.signature(function).parameters if a != "self"]
+        assert function.__doc__ and documented_arguments(function) == arguments, function
+
+
+@pytest.mark.parametrize("name", wp.__all__)
+def test_a_docstrings_example_runs(name, demo_data, tmp_path, monkeypatch):
+    (tmp_path / "data").symlink_to(demo_data)
+    monkeypatch.chdir(tmp_path)
+    text, names = getattr(wp, name).__doc__, {"wp": wp, "wds": wds, "Path": Path}
+    result = doctest.DocTestRunner().run(
+        doctest.DocTestParser().get_doctest(text, names, name, None, None)
+    )
+    assert result.attempted and not result.failed and f"wp.{name}" in text

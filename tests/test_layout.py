@@ -68,7 +68,7 @@ def test_the_reference_has_every_public_name_and_argument():
     reference = (ROOT / "docs/api.md").read_text()
     sections = dict(re.findall(r"^### `(\w+)`\n(.*?)(?=^##|\Z)", reference, re.M | re.S))
     assert sorted(sections) == wp.__all__
-    for name in set(wp.__all__) - {"PipelineError", "Survey"}:
+    for name in set(wp.__all__) - {"BrokenSample", "PipelineError", "Survey"}:
         for argument in inspect.signature(getattr(wp, name)).parameters:
             assert re.search(rf"\b{argument}\b", sections[name]), f"{name}: {argument}"
 

@@ -6,7 +6,17 @@ log = logging.getLogger("pipeline")
 
 
 class PipelineError(Exception):
-    """Base of every error about data, storage, state or arguments."""
+    """The base of every error about data, storage, state or arguments.
+
+    Its message names the cause. One about an argument is also a `ValueError`.
+
+    Example:
+        >>> try:
+        ...     wp.shuffle(0)
+        ... except wp.PipelineError as error:
+        ...     print(error)
+        size must be at least 1, not 0
+    """
 
 
 class ArgumentError(PipelineError, ValueError):
@@ -18,7 +28,21 @@ class DataError(PipelineError):
 
 
 class BrokenSample(DataError):
-    """One sample is unusable; its neighbours are fine."""
+    """Says that one sample is unusable, and that its neighbours are fine.
+
+    Raise it in the function of `map_samples`. The sample is logged, counted and dropped. In a
+    batch, which may not shrink, a batch-mate stands in for it.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> def needs_a_circle(sample, rng):
+        ...     if b"circle" not in sample["txt"]:
+        ...         raise wp.BrokenSample("it shows no circle")
+        ...     return sample
+        >>> loader = wp.Loader(samples.compose(wp.map_samples(needs_a_circle)), steps=20)
+        >>> len(list(loader)), list(loader.stats()["dropped"])
+        (20, ['broken'])
+    """
 
 
 class StorageError(PipelineError):

@@ -14,7 +14,20 @@ from pipeline.loader.loader import Loader
 
 
 def check_resume(data: Any, steps: int = 50, **loader_options: Any) -> None:
-    """Resumes at every step, and raises with the first step and field that differ."""
+    """Resumes a pipeline at every step, and raises at the first step and field that differ.
+
+    Each resume is compared with the unbroken run up to the last step, so the work grows with the
+    square of `steps`. The error is a `PipelineError`, as is that of a chain that cannot be saved.
+
+    Args:
+        data: A `wds.DataPipeline`.
+        steps: The length of the unbroken run.
+        loader_options: Further keywords, such as `num_workers`, go to `Loader`.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> wp.check_resume(samples.compose(wp.shuffle(20)), steps=5)
+    """
     with closing(Loader(data, steps=steps, **loader_options)) as loader:
         states, expected = [loader.state_dict()], []
         for item in loader:

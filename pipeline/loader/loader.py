@@ -27,13 +27,32 @@ from pipeline.loader.workers import Workers, checked_options
 
 
 class Loader:
-    """Runs a pipeline on torch's DataLoader, and yields exactly what its last stage yields.
+    """Yields exactly what a pipeline's last stage yields, and can resume after any batch.
 
-    Each iteration is a new epoch. With `steps=n` each gives n batches instead, and the next
-    continues the stream. `rank`, `world_size` and `group` are the data-parallel ones; without them
-    the process group or the launcher decides, on first use. `uneven` says what happens when ranks
-    run out at different steps: "allow" it, "stop" all at the shortest, or "pad" to the longest.
-    Other keywords, such as `pin_memory`, go to DataLoader.
+    It runs the pipeline on torch's DataLoader. Each iteration is a new epoch, unless `steps` is
+    given. Without `rank` or `group`, the default process group or the launcher tells the rank, on
+    first use.
+
+    Args:
+        data: A `wds.DataPipeline`.
+        num_workers: Worker processes on this rank. With 0 it runs in this process.
+        steps: The batches in each iteration. The next iteration continues the stream.
+        rank: This process's data-parallel rank.
+        world_size: The number of data-parallel ranks. It goes with `rank`.
+        group: The data-parallel process group.
+        ranks_per_node: Data-parallel ranks on a node, where the launcher does not say.
+        uneven: What happens when ranks run out at different steps: "allow" it, "stop" all with the
+            shortest, or "pad" to the longest.
+        allow_unsplit: Whether several readers may all get the same data.
+        options: Further keywords, such as `pin_memory`, go to DataLoader.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> loader, resumed = wp.Loader(samples, steps=3), wp.Loader(samples, steps=3)
+        >>> _ = list(loader)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed) == list(loader)
+        True
     """
 
     def __init__(
@@ -117,7 +136,11 @@ class Loader:
             yield batch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next iteration's epoch. It never rewinds restored state or `steps=`."""
+        """Chooses the next iteration's epoch. It never rewinds restored state or `steps=`.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         run, epoch = self._run, check_int("epoch", epoch, minimum=0)
         if self._steps is not None and (run.has_begun or run.is_restored or run.epoch):
             return
@@ -132,7 +155,11 @@ class Loader:
             return summarize(rank_state, self._links)
 
     def timings(self) -> dict[str, Any]:
-        """Where the time has gone since this Loader was built."""
+        """Seconds since this Loader was built, as `{"waiting": ..., "stages": {name: ...}}`.
+
+        "waiting" is how long the trainer has waited for batches. A stage's figure is its own work
+        on the batches received so far, without the stages before it, added up over the workers.
+        """
         run = self._run
         return {"waiting": run.waiting, "stages": own_seconds(dict(run.seconds), self._links)}
 
@@ -167,10 +194,12 @@ class Loader:
     def load_state_dict(
         self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], strict: bool = True
     ) -> None:
-        """Continue from this rank's state, or on any layout from a list of all ranks' states.
+        """Continues after the last batch that was received when the state was taken.
 
-        With `strict=False` the pipeline may have changed: each source keeps its place, held samples
-        go through the new chain, and the differences are logged.
+        Args:
+            state: This rank's `state_dict()`. On another layout, a list of those of all ranks.
+            strict: With False, the pipeline may have changed. Each source keeps its place, held
+                samples go through the new chain, and the differences are logged.
         """
         check_resumable(self._links)
         run, checkpoints = self._run, decode(state)

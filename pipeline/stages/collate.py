@@ -28,11 +28,19 @@ from pipeline.stages.converting import Converter
 
 
 class collate(DeclaredStage):
-    """A batch as one dict.
+    """Turns each batch into one dict, without changing its size.
 
     Tensors and `npy` are stacked, `txt`, `json` and `cls` are decoded, and the rest become lists.
-    `__bucket__` is the batch's bucket, and `__filler__` a bool tensor that marks stand-ins. Samples
-    whose fields differ are an error, unless `fields` picks ones that they share.
+    `__bucket__` is the batch's bucket, and `__filler__` a bool tensor that marks stand-ins.
+
+    Args:
+        fields: The fields to keep. Without it, samples whose fields differ are an error.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> batches = samples.compose(wp.bucket(wp.Buckets([(32, 48)]), 4), wp.decode_images())
+        >>> next(iter(batches.compose(wp.collate())))["image"].shape
+        torch.Size([4, 3, 32, 48])
     """
 
     kind = "collate"

@@ -19,12 +19,23 @@ from pipeline.stages.converting import Converter, SeededStage
 
 
 class map_samples(SeededStage):
-    """`fn(sample, rng)` on each sample, also inside batches. The `__x__` fields are kept.
+    """Applies a function to each sample, with random numbers that resume exactly.
 
-        wp.map_samples(lambda sample, rng: {**sample, "txt": b""} if rng.random() < 0.1 else sample)
+    It works inside batches too, and keeps the `__x__` fields.
 
-    `rng` is a numpy Generator seeded by the sample's address and pass, so random choices resume
-    exactly. Before `bucket`, returning None drops the sample.
+    Args:
+        fn: A function of `(sample, rng)` that returns the new sample. `rng` is a numpy Generator,
+            seeded by the sample's address and pass. Outside a batch, returning None drops the
+            sample. For bad data, raise `BrokenSample`.
+        seed: Part of the seed of `rng`.
+        seed_globals: Whether to seed the global generators of `random`, numpy and torch for each
+            call too. torchvision's transforms need that.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> def drop_caption(sample, rng):
+        ...     return sample | {"txt": b""} if rng.random() < 0.1 else sample
+        >>> wp.check_resume(samples.compose(wp.map_samples(drop_caption)), steps=3)
     """
 
     kind = "map_samples"

@@ -12,10 +12,20 @@ from pipeline.core.stream import Stream
 
 
 class shuffle(DeclaredStage):
-    """A shuffle buffer of at most `size` items and `max_bytes`, which a state can restore.
+    """Yields every item once, in a random order that a state can restore.
 
-    A pass that fits in the buffer goes out whole before the next one comes in, so a small dataset
-    is seen evenly.
+    It holds shards, samples or batches. A pass that fits in the buffer goes out whole before the
+    next one comes in, so a small dataset is seen evenly.
+
+    Args:
+        size: The most items that it holds.
+        seed: The seed of the order, which also depends on the epoch and the reader.
+        max_bytes: The most bytes that it holds.
+
+    Example:
+        >>> data = wds.DataPipeline(wp.shards("data/", passes=1), wp.read_tars(), wp.shuffle(100))
+        >>> len({sample["__key__"] for sample in data})
+        640
     """
 
     kind = "shuffle"

@@ -27,14 +27,44 @@ _STALE_SURVEY = (
 
 
 class bucket(DeclaredStage):
-    """Batches, as lists of samples that share `__bucket__`. It goes after `shuffle`.
+    """Yields batches, as lists of samples that share `__bucket__`.
 
-        wp.bucket(wp.Buckets.preset("sdxl"), 16, sync=wp.survey(samples))
+    It goes after `shuffle`. By default a bucket goes out when it is full. With `sync` or
+    `temperature`, all ranks give the same shape at each step of an endless stream, without talking.
+    `stats()` counts every sample that is dropped, borrowed or repeated.
 
-    `batch_size` is per rank: a number, a dict by the `by` key, or a function of the bucket. Before
-    `split_batches`, `global_batch_size` takes its place. A bucket goes out when it is full; with
-    `sync`, in an order that all ranks share; with `temperature`, in such an order that favours
-    rare buckets. `buffer` and `max_bytes` cap what is held.
+    Args:
+        buckets: A `Buckets`, or a list of sizes.
+        batch_size: Samples in a batch on one rank: a number, a dict by the `by` key, or a function
+            of the bucket.
+        sync: A `Survey`, from which all ranks work out one schedule of buckets. A bucket that is
+            short at its turn borrows samples of near shapes.
+        buffer: The most samples that it holds. By default 2,000, or 64 batches if that is more; a
+            million for global batches without a survey.
+        max_bytes: The most bytes that it holds.
+        drop_last: Whether to drop samples rather than yield a short batch.
+        global_batch_size: Takes the place of `batch_size` before `split_batches`, and counts over
+            all ranks.
+        size: Where a sample's size comes from: the name of an image field, or a function that
+            returns (height, width). By default the image's header, and else `height` and `width` in
+            the sample or its JSON.
+        by: A field or a function. Only samples with the same value share a batch.
+        min_side: Drops samples whose shorter side is less.
+        max_crop: Drops samples that would lose more than this share of their area.
+        min_share: Drops the buckets that have less than this share of the survey.
+        survey: The `Survey` for `min_share` and `temperature`, if `sync` gives none.
+        temperature: Balances the buckets, by skipping and repeating samples. 1 keeps their shares,
+            and infinity makes them equal.
+        merge_leftovers: With `Buckets.orientation()`, whether the last short batches are joined.
+        skip_unsized: Whether a sample without a size is dropped, rather than an error.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> table = wp.Buckets.preset("pixart-256")
+        >>> data = samples.compose(wp.shuffle(100), wp.bucket(table, 4, sync=wp.survey(samples)))
+        >>> one, other = (wp.Loader(data, steps=5, rank=rank, world_size=2) for rank in (0, 1))
+        >>> [batch[0]["__bucket__"] for batch in one] == [batch[0]["__bucket__"] for batch in other]
+        True
     """
 
     kind = "bucket"

@@ -22,12 +22,16 @@ _SCALES: dict[str, Callable[[int, int], float]] = {
 
 
 class Buckets:
-    """A table of (height, width) sizes.
+    """A table of (height, width) sizes, which gives each image the same bucket everywhere.
 
-    From a list of sizes, an image goes to the one that crops it least. From a `{ratio: [h, w]}`
-    dict, it goes to the nearest height / width key, as in PixArt and LongCat.
+    Args:
+        sizes: A list of sizes, of which an image takes the one that crops it least. Or a `{ratio:
+            [h, w]}` dict, of which it takes the nearest height / width key, as in PixArt and
+            LongCat.
 
-        Buckets([(512, 768), (640, 640), (768, 512)]).nearest(height=1080, width=1920)
+    Example:
+        >>> wp.Buckets([(512, 768), (640, 640), (768, 512)]).nearest(height=1080, width=1920)
+        (512, 768)
     """
 
     def __init__(self, sizes: Iterable[Sequence[int]] | Mapping[Any, Sequence[int]]) -> None:
@@ -56,7 +60,9 @@ class Buckets:
     def preset(name: str) -> "Buckets":
         """A published table, which picks as its origin does.
 
-        One of "sdxl", "pixart-256/512/1024/2048/2880", "longcat-256/512/1024" and "novelai".
+        Args:
+            name: One of "sdxl", "pixart-256/512/1024/2048/2880", "longcat-256/512/1024" and
+                "novelai".
         """
         one_of("The preset", name, [*presets.KEYED, "novelai"])
         return _by_width(presets.NOVELAI) if name == "novelai" else Buckets(presets.KEYED[name])
@@ -65,9 +71,13 @@ class Buckets:
     def generate(
         resolution: int | Size, min_side: int = 256, max_side: int | None = None, step: int = 64
     ) -> "Buckets":
-        """kohya's table for a pixel budget of `resolution`, a side or a (height, width).
+        """kohya's table for a budget of pixels.
 
-        `max_side` defaults to 1024, or to the budget's longer side if that is more.
+        Args:
+            resolution: The budget of pixels, as a side or a (height, width).
+            min_side: The shortest side of any size.
+            max_side: The longest. By default 1024, or the budget's longer side if that is more.
+            step: What the sides are multiples of.
         """
         height, width = _resolution(resolution)
         low, step = check_int("min_side", min_side), check_int("step", step)
@@ -87,7 +97,12 @@ class Buckets:
 
     @staticmethod
     def no_upscale(resolution: int | Size, step: int = 64) -> "Buckets":
-        """Each image's own size, shrunk to the pixel budget if over it and floored to `step`."""
+        """Each image's own size, shrunk to the budget if it is over it.
+
+        Args:
+            resolution: The budget of pixels, as a side or a (height, width).
+            step: Sides are rounded down to a multiple of this.
+        """
         return _NoUpscale(math.prod(_resolution(resolution)), check_int("step", step))
 
     @staticmethod
@@ -106,7 +121,12 @@ class Buckets:
         return list(self._sizes)
 
     def nearest(self, *, height: int, width: int) -> Bucket:
-        """The bucket for an image of this size."""
+        """The bucket for an image.
+
+        Args:
+            height: The image's upright height.
+            width: Its width.
+        """
         return self._pick(check_int("height", height), check_int("width", width))
 
     def _pick(self, height: int, width: int) -> Bucket:

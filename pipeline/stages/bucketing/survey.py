@@ -27,7 +27,16 @@ _SAMPLES_PER_SHARD = 32
 
 
 class Survey:
-    """What `survey` found. A large job can save one, and load it on every rank."""
+    """What `survey` found. A saved one loads as an equal one, in any later release.
+
+    A large job can save one, and load it on every rank. The constructor is private.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> wp.survey(samples, n=100).save("survey.json")
+        >>> wp.Survey.load("survey.json") == wp.survey(samples, n=100)
+        True
+    """
 
     def __init__(
         self, counts: Mapping[tuple[Hashable, Size], int], is_grouped: bool, is_whole: bool
@@ -39,6 +48,12 @@ class Survey:
     def save(
         self, url: str | os.PathLike[str], *, storage: Mapping[str, Any] | None = None
     ) -> None:
+        """Writes the survey as JSON.
+
+        Args:
+            url: A path or URL.
+            storage: Options for the store, such as `endpoint_url`.
+        """
         rows = [[group, *size, count] for (group, size), count in self._counts.items()]
         kind = {"grouped": self._is_grouped, "whole": self._is_whole}
         try:
@@ -49,6 +64,12 @@ class Survey:
 
     @staticmethod
     def load(url: str | os.PathLike[str], *, storage: Mapping[str, Any] | None = None) -> "Survey":
+        """Reads a survey that `save` has written.
+
+        Args:
+            url: A path or URL.
+            storage: Options for the store, such as `endpoint_url`.
+        """
         data, found = read_document(Location.of_file(url, storage))
         document = parse_json(whole_text(data, found.name), found.name)
         check_version(document, _MARKER, _VERSION, found.name)
@@ -79,10 +100,21 @@ class Survey:
 
 
 def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping = None) -> Survey:
-    """The sizes of `n` samples from many shards of a pipeline, its filters and weights included.
+    """Counts the sizes of samples from many shards, with the same result on every rank.
 
-    It reads as if it were the only reader, so every rank gets the same result, and it uses up no
-    epoch. `size` and `by` are `bucket`'s. Our own index answers at once if nothing is filtered.
+    It reads as if it were the only reader, and uses up no epoch. The pipeline's filters and weights
+    apply. Our own index answers at once if nothing is filtered.
+
+    Args:
+        samples: The pipeline, up to where `bucket` will stand.
+        n: How many samples to look at.
+        size: As given to `bucket`.
+        by: As given to `bucket`.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> wp.survey(samples, n=100) == wp.survey(samples, n=100)
+        True
     """
     links, measure = link_up(stages_of(samples)), Measure(size, by)
     if measure == Measure() and (sizes := _sizes_in_index(links)):

@@ -29,10 +29,23 @@ _GEOMETRY = ("original_size", "crop_top_left", "crop_box")
 class decode_images(SeededStage):
     """Replaces each sample's encoded image by `image`: uint8 CHW, upright RGB, bucket-sized.
 
-    It goes after `bucket`. The image is scaled to cover the bucket and cropped at the "center" or
-    at "random". It adds `original_size`, `crop_top_left` and `crop_box`. Transparency is laid over
-    `background`. `scaled_decode=False` always decodes JPEGs in full. For a broken image a
-    batch-mate stands in, with `__filler__` set.
+    It goes after `bucket`. The image is scaled to cover the bucket and then cropped. It adds
+    `original_size`, `crop_top_left` and `crop_box`. For a broken image a batch-mate stands in, with
+    `__filler__` set.
+
+    Args:
+        crop: "center", or "random" for a crop that is seeded by the sample's address and pass.
+        field: The encoded image, where a sample has several.
+        seed: Part of the seed of random crops.
+        background: The (red, green, blue) that transparency is laid over.
+        scaled_decode: Whether a large JPEG may be decoded at a reduced size, where that will not
+            show.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> data = samples.compose(wp.bucket(wp.Buckets([(32, 48)]), 4), wp.decode_images())
+        >>> next(iter(data))[0]["image"].shape
+        torch.Size([3, 32, 48])
     """
 
     kind = "decode_images"

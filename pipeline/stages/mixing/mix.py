@@ -17,14 +17,26 @@ from pipeline.stages.schedule import normalised
 
 
 class mix(DeclaredStage):
-    """A first stage that draws from named pipelines, and sets `__source__`.
+    """Draws from named pipelines by weight, and sets `__source__`.
 
-        wp.mix({"photos": photos, "art": art}, {"photos": 3, "art": 1})
+    It is a first stage. All ranks take the same source at each step, without talking, unless
+    `strategy` or `agree` says otherwise.
 
-    A weight is a share of what is yielded, be that samples or batches: a number, or a list of
-    (clock, weight) points. All ranks take the same source at each step, unless `strategy` is
-    "staggered" or "pinned", or `agree=n` limits that to groups of n ranks. When a source ends,
-    `on_end` says whether to "continue" without it, "stop", or "restart" it.
+    Args:
+        sources: A dict of {name: pipeline}. They may yield shards, samples or batches.
+        weights: A dict of {name: share of what is yielded}. A share is a number, or a list of
+            (clock, weight) points. By default all are equal.
+        strategy: "weighted" spreads the sources evenly, "random" flips coins, and "turn" rotates.
+            "staggered" rotates with an offset by rank. "pinned" gives each local rank one source.
+        seed: The seed of the draws.
+        on_end: When a source ends, whether to "continue" without it, "stop", or "restart" it.
+        agree: Limits the agreement to groups of this many ranks.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> data = wds.DataPipeline(wp.mix({"web": samples, "art": samples}, {"web": 3, "art": 1}))
+        >>> sorted(sample["__source__"] for sample in wp.Loader(data, steps=4))
+        ['art', 'web', 'web', 'web']
     """
 
     kind = "mix"

@@ -46,13 +46,40 @@ def scepter_mix(
     seed: int = 0,
     storage: Mapping[str, Any] | None = None,
 ) -> mix:
-    """An endless mix of a multi-source root's entries: batches of records, one entry per batch.
+    """An endless mix of the entries of scepter's multi-source root, one entry in each batch.
 
-        wp.scepter_mix("oss://bucket/root.json", 8, fields=["img_path", "prompt"])
+    It is a first stage, and is already split and shuffled. It yields batches of records, for
+    `fetch` to load. An entry's weight is its total times its multiplier.
 
-    `select`, `multipliers` and `source_extra` go by `data_name`. An entry's weight is its total
-    times its multiplier, and its bucket is its `image_size`, or `image_sizes[image_type]`. The
-    sources are already split and shuffled, through `buffer` records each.
+    Args:
+        url: The root's JSON file.
+        batch_size: Records in a batch on one rank.
+        fields: As in `read_records`.
+        delimiter: As in `read_records`.
+        quoting: As in `read_records`.
+        header: As in `read_records`.
+        select: The `data_name`s to use. By default all.
+        multipliers: Factors for the weights, by `data_name`.
+        image_sizes: Sizes by `image_type`, for entries that have no `image_size`.
+        extra: Fields to add to all records.
+        source_extra: Fields to add, by `data_name`.
+        path_prefix: A folder to put before relative paths.
+        prompt_prefix: Text to put before prompts.
+        path_field: The column of paths.
+        prompt_field: The column of prompts.
+        buffer: The size of each source's shuffle buffer.
+        seed: The seed of all orders and draws.
+        storage: Options for the store, such as `endpoint_url`.
+
+    Example:
+        >>> import json
+        >>> entry = {"data_name": "pets", "total": 1, "image_size": [48, 64], "index_level": 2}
+        >>> _ = Path("root.json").write_text(json.dumps({"wide": entry | {"list": ["pets.txt"]}}))
+        >>> _ = Path("pets.txt").write_text("cat.jpg#;#a cat")
+        >>> batches = wp.scepter_mix("root.json", 1, fields=["img_path", "prompt"])
+        >>> (record,) = next(iter(wds.DataPipeline(batches)))
+        >>> record["__source__"], record["__bucket__"], record["prompt"]
+        ('wide', (48, 64), 'a cat')
     """
     data, root = read_document(Location.of_file(url, storage))
     entries = _entries(parse_json(whole_text(data, root.name), root.name), root.name)

@@ -20,9 +20,16 @@ def weights_by_size(
     multipliers: Mapping[str, float] | None = None,
     temperature: float = 1.0,
 ) -> dict[str, float]:
-    """Shares for `mix`, in proportion to size ** (1 / temperature) times the multiplier.
+    """Shares for `mix` that add up to 1, as size ** (1 / temperature) times the multiplier.
 
-    A temperature of 1 keeps the natural proportions, and `math.inf` makes the sources equal.
+    Args:
+        sizes: A dict of {name: number of samples}.
+        multipliers: A factor for some of the names. The others have 1.
+        temperature: 1 keeps the natural proportions, and `math.inf` makes the sources equal.
+
+    Example:
+        >>> wp.weights_by_size({"web": 900, "art": 100}, multipliers={"art": 9})
+        {'web': 0.5, 'art': 0.5}
     """
     multipliers = multipliers or {}
     known_names("multipliers", multipliers, sizes)

@@ -26,12 +26,24 @@ from pipeline.storage.transport import in_background
 
 
 class fetch(DeclaredStage):
-    """Loads the bytes for samples or batches, concurrently and in order.
+    """Loads the bytes of samples or batches, concurrently, and keeps their order.
 
-    After `read_addresses` it loads each sample's members. After `read_records`, `field` names the
-    path column, and the bytes go under the file's extension. A relative path starts from `prefix`,
-    or else from the list's folder. With `missing="replace"`, a batch-mate stands in for an object
-    that does not exist. `concurrency` and `max_bytes` cap what is in flight.
+    After `read_addresses` it loads each sample's members, and checks them against the sidecar.
+    After `read_records` it loads the file that `field` names, under that file's extension.
+
+    Args:
+        field: The column that holds a record's path.
+        prefix: Where relative paths start. By default, in the list's folder.
+        missing: With "replace", a sample whose file does not exist is dropped, or in a batch stood
+            in for. With "error", that is an error.
+        concurrency: The most requests in flight.
+        max_bytes: The most bytes loaded ahead. One batch is always loaded whole.
+        storage: Options for the store, such as `endpoint_url`. By default, the source's.
+
+    Example:
+        >>> addresses = wds.DataPipeline(wp.shards("data/"), wp.read_addresses())
+        >>> next(iter(addresses.compose(wp.fetch())))["jpg"][:2] == bytes.fromhex("ffd8")
+        True
     """
 
     kind = "fetch"

@@ -22,10 +22,24 @@ _NUMBERS = list(range(10_000))  # of samples in a shard, as objects that all sha
 
 
 class read_addresses(Reader):
-    """Samples without bytes, from the sidecars that `wds-pipeline index` writes.
+    """Yields samples without their bytes, from the sidecars that `wds-pipeline index` writes.
 
-    Each has `height`, `width` and the indexed fields, so it can be filtered, shuffled and bucketed
-    before `fetch` loads it. `sidecars` is their folder, if they are not beside the shards.
+    It takes the place of `read_tars`. Each sample has `height`, `width` and the indexed fields, so
+    it can be filtered, shuffled and bucketed before `fetch` loads it.
+
+    Args:
+        sidecars: Their folder, if they are not beside the shards.
+        interleave: How many shards are open at once. They give a sample each in turn.
+        handler: Called with a damaged shard's error, as in webdataset. True skips the rest of that
+            shard, and False ends the stream. Without it, the error is raised.
+        storage: Options for the store, such as `endpoint_url`. They are needed only after a stock
+            source.
+
+    Example:
+        >>> addresses = wds.DataPipeline(wp.shards("data/"), wp.read_addresses())
+        >>> sample = next(iter(addresses))
+        >>> "height" in sample, "jpg" in sample
+        (True, False)
     """
 
     kind = "read_addresses"

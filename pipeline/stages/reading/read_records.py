@@ -24,14 +24,30 @@ from pipeline.storage.location import Location
 
 
 class read_records(Reader):
-    """Samples without bytes, one for each line of a record list.
+    """Yields a sample without bytes for each record of a list: CSV, TSV, JSON Lines or the like.
 
-        wp.read_records(fields=["img_path", "width", "height", "prompt"], delimiter="#;#")
+    It takes the place of `read_tars`, and `fetch(field)` loads the files that records name. `width`
+    and `height` become numbers, and other cells stay text. Where two readings of a list fit, a
+    warning or an error says so.
 
-    Without a header, `fields` names the columns, and the last keeps its delimiters. With one (CSV,
-    TSV), or in JSON Lines, it picks among them. `width` and `height` become numbers; other cells
-    stay text. The `delimiter`, whether there is CSV's `quoting` and whether there is a `header` are
-    found unless they are given. Where two readings fit, a warning or an error says so.
+    Args:
+        fields: Without a header, the names of the columns; the last keeps its delimiters. With a
+            header, or in JSON Lines, the columns to keep.
+        delimiter: What separates the cells. By default it is found from the first lines.
+        quoting: Whether quotes are CSV's. By default that is found too.
+        header: Whether the first line names the columns. By default that is found too.
+        interleave: How many shards are open at once. They give a sample each in turn.
+        handler: Called with a damaged shard's error, as in webdataset. True skips the rest of that
+            shard, and False ends the stream. Without it, the error is raised.
+        storage: Options for the store, such as `endpoint_url`. They are needed only after a stock
+            source.
+
+    Example:
+        >>> _ = Path("list.txt").write_text("cat.jpg#;#64#;#48#;#a cat")
+        >>> records = wp.read_records(["path", "width", "height", "prompt"], "#;#")
+        >>> record = next(iter(wds.DataPipeline(wp.shards("list.txt"), records)))
+        >>> record["width"], record["prompt"]
+        (64, 'a cat')
     """
 
     kind = "read_records"

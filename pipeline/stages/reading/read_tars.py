@@ -13,11 +13,22 @@ from pipeline.storage.location import Location
 
 
 class read_tars(Reader):
-    """Samples from tar shards, `interleave` of them open at once and taking turns.
+    """Yields the samples of tar shards. A sample is never partial.
 
-    A sample is never partial. A damaged shard is an error, unless `handler` says otherwise as in
-    webdataset: `wds.warn_and_continue` skips the rest of it, and counts that. A storage failure
-    is always an error. `storage` is needed only after a stock source.
+    It goes after `shards` and `split`. A damaged shard is an error, unless `handler` says
+    otherwise. A storage failure is always an error.
+
+    Args:
+        interleave: How many shards are open at once. They give a sample each in turn.
+        handler: Called with a damaged shard's error, as in webdataset. True skips the rest of that
+            shard, and False ends the stream. Without it, the error is raised.
+        storage: Options for the store, such as `endpoint_url`. They are needed only after a stock
+            source.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> [name for name in next(iter(samples)) if not name.startswith("__")]
+        ['jpg', 'json', 'txt']
     """
 
     kind = "read_tars"

@@ -12,13 +12,22 @@ from pipeline.storage.location import Storage, redacted
 
 
 class shards(WalkStage):
-    """A first stage that yields each shard once per pass, in the same order on every reader.
+    """Yields each shard once per pass, in the same order on every reader.
 
-        wp.shards("s3://bucket/train/{00000..09999}.tar", seed=0)
+    It is the first stage of a pipeline, and `split` usually follows it.
 
-    `urls` is a path, URL, brace pattern, glob, folder, `a::b`, or a list of them. `passes=None` is
-    endless. With `shuffle`, every pass of every epoch has its own order. `storage` holds fsspec
-    options, and reaches the stages that read these shards.
+    Args:
+        urls: A path, URL, brace pattern, glob, folder, `a::b`, or a list of them.
+        shuffle: Whether every pass of every epoch has its own order.
+        passes: The passes in an epoch. None is endless.
+        seed: The seed of the order.
+        storage: Options for the store, such as `endpoint_url`. They reach the stages that read
+            these shards.
+
+    Example:
+        >>> first_two = wp.shards("data/{00000..00001}.tar", shuffle=False, passes=1)
+        >>> [shard["url"] for shard in wds.DataPipeline(first_two)]
+        ['data/00000.tar', 'data/00001.tar']
     """
 
     kind = "shards"

@@ -10,12 +10,23 @@ from pipeline.storage.location import Location
 
 
 class walk_index(WalkStage):
-    """Like `shards`, from the leaves of an index of any depth: tar shards or record lists.
+    """Yields each leaf of an index once per pass, in the same order on every reader.
 
-        wp.walk_index("oss://bucket/index/root.json")
+    It stands first, in place of `shards`. The leaves are tar shards or record lists, at any depth.
+    A list is read only when the walk reaches it.
 
-    It reads scepter's roots, plain lists, wids JSON and what `wds-pipeline index` writes. Each
-    leaf comes once per pass, and a list is read only when the walk reaches it.
+    Args:
+        url: The root: one of scepter's, a plain list, wids JSON, or what `wds-pipeline index`
+            writes.
+        shuffle: Whether every pass of every epoch has its own order.
+        passes: The passes in an epoch. None is endless.
+        seed: The seed of the order.
+        storage: Options for the store, such as `endpoint_url`. They reach the stages that read
+            these shards.
+
+    Example:
+        >>> len(list(wds.DataPipeline(wp.walk_index("data/index.json", passes=1))))
+        8
     """
 
     kind = "walk_index"

@@ -18,11 +18,19 @@ from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
 
 
 class split(DeclaredStage):
-    """This reader's share: over all ranks and workers, everything comes exactly once.
+    """Yields this reader's share. Over all ranks and workers, everything comes exactly once.
 
-    It goes right after `shards`. With fewer shards than readers it shares out their samples.
-    `by="node"` keeps each shard on one node in every pass, so that the node's cache stays warm.
-    `by="local_rank"` keeps shard i on local rank i modulo the ranks per node.
+    It goes right after `shards`. With fewer shards than readers, it shares out their samples.
+
+    Args:
+        by: With "rank", any shard may go to any reader. "node" keeps each shard on one node in
+            every pass, so that the node's cache stays warm. "local_rank" keeps shard i on local
+            rank i modulo the ranks per node.
+
+    Example:
+        >>> data = wds.DataPipeline(wp.shards("data/", passes=1), wp.split(), wp.read_tars())
+        >>> [len(list(wp.Loader(data, rank=rank, world_size=2))) for rank in (0, 1)]
+        [320, 320]
     """
 
     kind = "split"

@@ -15,10 +15,18 @@ from pipeline.core.stream import Stream
 
 
 class split_batches(DeclaredStage):
-    """This rank's equal slice of each global batch; its workers take turns.
+    """Yields this rank's equal slice of each global batch, so all ranks have one shape.
 
-    It goes after `bucket(global_batch_size=)` and any `mix`, and before `fetch`. Every worker runs
-    all that stands before it, so the global batches are the same on any number of ranks.
+    It goes after `bucket(global_batch_size=)` and any `mix`, and before `fetch`. A rank's workers
+    take turns. Every worker runs all that stands before it, so the global batches are the same on
+    any number of ranks.
+
+    Example:
+        >>> addresses = wds.DataPipeline(wp.shards("data/"), wp.read_addresses())
+        >>> table = wp.Buckets.preset("pixart-256")
+        >>> data = addresses.compose(wp.bucket(table, global_batch_size=8), wp.split_batches())
+        >>> [len(batch) for batch in wp.Loader(data, steps=2, rank=3, world_size=4)]
+        [2, 2]
     """
 
     kind = "split_batches"
