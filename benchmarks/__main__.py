@@ -10,7 +10,8 @@ GROUPS = {
     group.__name__: group
     for group in (
         *(local.read, local.bucket, local.job, local.mix, local.late, remote.s3, remote.fetch),
-        *(resume.tracking, resume.resume, quality.psnr, quality.borrowing, peers.peers),
+        *(resume.tracking, resume.timing, resume.resume),
+        *(quality.psnr, quality.borrowing, peers.peers),
     )
 }
 

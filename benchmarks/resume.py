@@ -9,6 +9,9 @@ from torch.utils.data import DataLoader
 import pipeline as wp
 from benchmarks import chains, data
 from benchmarks.timing import Row, batch_size, overhead, paired, rate
+from pipeline.core.context import Environment
+from pipeline.core.stream import open_chain
+from pipeline.interop.linking import link_up, stages_of
 
 _SMALL_TABLE = wp.Buckets.preset("pixart-256")
 
@@ -38,6 +41,18 @@ def tracking():
     chain = chains.late_split(small * 60, 1_000_000, chains.BATCH, _SMALL_TABLE)
     chain = chain.compose(wp.fetch(), wp.decode_images(), wp.collate())
     yield _tracking_cost("the same with a million buffered addresses", chain, 30)
+
+
+def timing():
+    """The wrapper that counts and times each stage runs only when the state is tracked."""
+    links = link_up(stages_of(chains.reading(data.small(), passes=None)))
+
+    def side(is_tracked):
+        samples = iter(open_chain(links, Environment(is_tracked=is_tracked)))
+        return lambda: rate(islice(samples, 4000))
+
+    work = "Counting and timing each stage, on top of reading 20 KB samples"
+    yield overhead(work, side(True), side(False), rounds=101)
 
 
 def resume():
