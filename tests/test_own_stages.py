@@ -395,3 +395,30 @@ def test_after_close_a_stage_that_cannot_resume_starts_a_new_epoch(root):
     later.set_epoch(1)
     assert keys(loader) == keys(later)
     assert assert_balanced(loader)["dropped"] == {"epoch ended": 2}
+
+
+class late_filter(wp.Stage):
+    """It holds shards, and leaves one out when its turn comes."""
+
+    def run(self, shards, context):
+        held = context.buffer("held")
+        for shard in shards:
+            held.append(shard)
+            if len(held) > 3 and not (oldest := held.pop(0))["url"].endswith("001.tar"):
+                yield oldest
+        while held:
+            if not (oldest := held.pop(0))["url"].endswith("001.tar"):
+                yield oldest
+
+    def restore_sample(self, shard):
+        return shard
+
+
+def test_held_shards_go_through_a_users_stage_again_on_another_layout(root):
+    stages = wp.split(), wp.shuffle(2), late_filter(), wp.read_tars(interleave=1)
+    data = wds.DataPipeline(wp.shards(root / "a", passes=4), *stages)
+    assert_resumes(data, 6, rank=0, world_size=2)
+    old, new = ranks(data, 2, steps=2), wp.Loader(data)
+    seen = keys(map(list, old))
+    new.load_state_dict([loader.state_dict() for loader in old])
+    assert Counter(seen + keys(new)) == Counter(keys(wp.Loader(data)))

@@ -125,7 +125,11 @@ class Resharder:
         reader = next((link for link in route if link.traits.takes == SHARDS), None)
         split = next((link for link in route if link.traits.splits), None)
         if isinstance(address, ShardSlice):
-            return split if split and (reader is None or holder == split.name) else reader
+            if split is None or reader is None or holder == split.name:
+                return split or reader
+            # A shard may skip our own stages on its way to the reader, but not a user's.
+            passes_users = reader.flow.is_split and reader.flow.may_nest and holder != reader.name
+            return split if passes_users else reader
         if split and reader and not reader.flow.is_split and self._follows(holder, split.name):
             return split
         return reader
