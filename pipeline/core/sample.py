@@ -106,7 +106,7 @@ def address_of(item: Any) -> tuple[Any, ...]:
 
 
 def slice_of(shard: Sample, source: str) -> ShardSlice:
-    """A shard's piece. Shards from stock sources come without, and stand for all of themselves."""
+    """A shard's slice. Shards from stock sources come without, and stand for all of themselves."""
     shard_slice: ShardSlice | None = shard.get(ADDRESS)
     if shard_slice is None:
         number = derive(str(shard["url"]))

@@ -37,6 +37,7 @@ class _Call(NamedTuple):
 
 
 _NO_CALL = _Call(lambda: None, [], lambda: None, None)
+_UNSEEN: Any = []  # stands for a source that we know nothing of
 _thread = threading.local()
 
 
@@ -56,7 +57,7 @@ def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
         at = next(at for at in places if at >= len(last.stages))
     else:  # it is called by hand
         if items is None or items is not last.output():
-            last = _NO_CALL._replace(stages=[] if items is None else [items])
+            last = _NO_CALL._replace(stages=[] if items is None else [_UNSEEN])
         pipeline, stages, at = stage, [*last.stages, stage], len(last.stages)
 
     links = link_up(stages)
@@ -73,5 +74,7 @@ def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
     source = StockStage(lambda: earlier, is_first=True)
     before = [replace(links[start - 1], stage=source)] if start else []
     output = iter(open_chain(before + links[start : at + 1], Environment(position, epoch or 0)))
-    _thread.last_call = _Call(ref(pipeline), stages[: at + 1], ref(output), epoch)
+    # Other stages may be DataLoaders, whose workers this must not keep alive.
+    ours = [other if isinstance(other, Stage) else _UNSEEN for other in stages[: at + 1]]
+    _thread.last_call = _Call(ref(pipeline), ours, ref(output), epoch)
     return output

@@ -17,7 +17,7 @@ _NO_VERSION = digest("")[:8]
 
 
 def stamped(shard: ShardPass, file: File) -> tuple[ShardPass, bool]:
-    """The visit with the file's version, and whether offsets noted before still hold."""
+    """The shard with its file's version, and whether offsets noted before still hold."""
     size, tag = file.info.size, _tag_of(file)
     if shard.tag and (size != shard.size or not _may_be_the_same(shard.tag, tag)):
         what = "another content" if size == shard.size else f"{size} bytes, not {shard.size}"
