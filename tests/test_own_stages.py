@@ -262,6 +262,20 @@ def changed_first(items, context):
             yield held.pop(0)
 
 
+def buffered_too_late(items, context):
+    held = context.buffer("held")
+    for sample in items:
+        if len(held) == 2:
+            yield torch.tensor([number(held.pop()), number(held.pop())])
+        held.append(sample)
+
+
+def two_crops(items, context):
+    for sample in items:
+        yield sample | {"side": "left"}
+        yield sample | {"side": "right"}
+
+
 def odd_state(items, context):
     context.state["seen"] = {1: (2, 3)}
     yield from items
@@ -273,6 +287,8 @@ def odd_state(items, context):
         (own_list, r"has taken 2 sample\(s\) that it has not yielded"),
         (uncounted, r"has taken.*context\.drop"),
         (changed_first, "changes samples before it puts them in a buffer"),
+        (buffered_too_late, "keeps a sample in a variable"),
+        (two_crops, "keeps a sample in a variable"),
         (odd_state, "has a state that JSON would change"),
     ],
 )

@@ -25,6 +25,9 @@ _CHANGED = (
     "changes samples before it puts them in a buffer, which gives them back as they came in. "
     "Change them when they leave it."
 )
+_IN_LOCALS = (
+    "keeps a sample in a variable of its own while it yields. Put it in a buffer before the yield."
+)
 _NOT_JSON = (
     "has a state that JSON would change or refuse. Keep to dicts with text keys, lists, text, "
     "numbers, booleans and None."
@@ -74,12 +77,13 @@ class StageContext:
         self.state: State = json.loads(context.state.get("json", "{}"))
         self._context, self._buffers = context, dict[str, HeldItems]()
         self._arrived: dict[int, list[Sample]] = {}  # copies of the last item's samples
+        self._is_idle = False  # nothing has come in or left a buffer since the last yield
         self._may_drop = context.flow.is_split_late or not context.flow.kept_in_step_by
 
     def buffer(self, name: str) -> "HeldItems":
         if name not in self._buffers:
             # The prefix keeps it apart from the names that mean something to us.
-            self._buffers[name] = HeldItems(self._context.buffer(f"user:{name}"), self._check)
+            self._buffers[name] = HeldItems(self._context.buffer(f"user:{name}"), self)
         return self._buffers[name]
 
     def drop(self, reason: str, *, samples: int = 1) -> None:
@@ -95,6 +99,8 @@ class StageContext:
             self._arrived.setdefault(origin, []).append(dict(sample))
 
     def _check(self, sample: Any) -> None:
+        if self._is_idle:
+            self._context.obstacle = _IN_LOCALS
         # Repeats share an address, so any of the samples that arrived with it will do.
         twins = self._arrived.get(_origin_of(sample), ())
         if twins and not any(
@@ -112,14 +118,15 @@ def _origin_of(item: Any) -> int:
 class HeldItems(Sequence[Any]):
     """A buffer, as a list that can only grow at its end."""
 
-    def __init__(self, buffer: Buffer, check: Any) -> None:
-        self._buffer, self._slots, self._check = buffer, list(buffer.items), check
+    def __init__(self, buffer: Buffer, owner: StageContext) -> None:
+        self._buffer, self._slots, self._owner = buffer, list(buffer.items), owner
 
     def append(self, item: Any) -> None:
-        for_each_sample(item, self._check)
+        for_each_sample(item, self._owner._check)
         self._slots.append(self._buffer.append(item))
 
     def pop(self, index: int = -1) -> Any:
+        self._owner._is_idle = False
         return self._buffer.take([self._slots.pop(index)])[0]
 
     def __getitem__(self, index: Any) -> Any:
@@ -165,29 +172,31 @@ class _UserRunner(Runner):
             dropped = self.context.dropped
             theirs._arrived.clear()
             for_each_sample(item, theirs._remember)
-            self._item = item
+            self._item, theirs._is_idle = item, False
             yield item
             if self.context.dropped > dropped:
                 self._guard.miss(item)
             self._item = None
-        theirs._may_drop = True  # at the end of the data, ranks are out of step anyway
+        # At the end of the data, ranks are out of step anyway.
+        theirs._may_drop, theirs._is_idle = True, False
 
     def _unaccounted(self) -> int:
         return self._inside - self.context.dropped - self.context.held
 
     def _count_out(self, item: Any) -> None:
-        context, unaccounted = self.context, self._unaccounted()
-        context.last_size = size = (
-            count_samples(item) if _is_countable(item) else max(0, unaccounted)
-        )
-        repeated = max(0, size - unaccounted)
+        context, theirs, unaccounted = self.context, self._theirs, self._unaccounted()
+        if theirs._is_idle and not (theirs.state or context.held):
+            context.obstacle = _IN_LOCALS  # a resume would have had nothing to make this from
+        theirs._is_idle = True
+        size = count_samples(item) if _is_countable(item) else max(0, unaccounted)
+        context.last_size, repeated = size, max(0, size - unaccounted)
         context.counts["repeated"] += repeated
         context.unbuffered = unaccounted + repeated - size
         self._inside += repeated - size
 
     def state_dict(self) -> State:
         context, text = self.context, _as_json(self._theirs.state)
-        if context.obstacle != _CHANGED:
+        if context.obstacle not in (_CHANGED, _IN_LOCALS):  # those two will come again
             unaccounted = _UNACCOUNTED.format(context.unbuffered) if context.unbuffered else ""
             context.obstacle = _NOT_JSON if text is None else unaccounted
         return {"json": text}
