@@ -7,6 +7,7 @@ import json
 import os
 import random
 from collections import Counter
+from itertools import islice
 from typing import NamedTuple
 
 import pytest
@@ -112,9 +113,8 @@ def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
         seen.update(keys(batches_among(events_of(loader))))
         dropped = loader.stats()["dropped"]
         assert set(dropped) <= {"leftover", "wds.select"}
-        # Under the late split every state counts the leftovers of the global batches.
-        states = layout.ranks * (max(1, layout.workers) if job.has_own_states else 1)
-        lost += (dropped.get("leftover", 0) - before) / (states if job.is_late else 1)
+        # Under the late split every rank counts the leftovers of the global batches.
+        lost += (dropped.get("leftover", 0) - before) / (layout.ranks if job.is_late else 1)
 
     def some(count):
         def events_of(loader):
@@ -143,7 +143,11 @@ def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
         assert assert_balanced(loader)["held"] == 0
     expected = Counter({key: count * epochs for key, count in job.epoch.items()})
     assert not seen - expected
-    assert (expected - seen).total() == pytest.approx(lost)
+    if job.is_late and job.has_own_states:  # each worker counts the leftovers when it gets there
+        unbroken = wp.Loader(job.data)
+        assert seen == Counter(key for _ in range(epochs) for key in keys(unbroken))
+    else:
+        assert (expected - seen).total() == pytest.approx(lost)
 
 
 def shape(batch):
@@ -170,6 +174,17 @@ def as_it_is(item):
     return item
 
 
+def outcome(loader):
+    """The first items, and whether the chain then starved, as drop_last on little data may."""
+    items = []
+    try:
+        items.extend(islice(loader, 40))
+    except wp.PipelineError as error:
+        assert "with drop_last=True" in str(error)
+        items.append("starved")
+    return plain(items)
+
+
 def test_a_plain_dataloader_gives_what_loader_gives(root, seed, monkeypatch):
     rng = random.Random(f"plain {seed}")
     job, layout = random_job(root, rng, rng.random() < 0.5), Layout.random(rng)
@@ -177,4 +192,4 @@ def test_a_plain_dataloader_gives_what_loader_gives(root, seed, monkeypatch):
     monkeypatch.setenv("RANK", str(rank := rng.randrange(layout.ranks)))
     monkeypatch.setenv("WORLD_SIZE", str(layout.ranks))
     found = DataLoader(job.data, batch_size=None, num_workers=layout.workers, collate_fn=as_it_is)
-    assert plain(take(found, 40)) == plain(take(layout.loader(job, rank), 40))
+    assert outcome(found) == outcome(layout.loader(job, rank))

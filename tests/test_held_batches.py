@@ -17,6 +17,7 @@ from tests.support.data import (
     tar_bytes,
     write_shards,
 )
+from tests.support.random_jobs import delay
 from tests.test_resume import assert_resumes
 
 
@@ -112,3 +113,24 @@ def test_what_cannot_be_made_again_is_refused(folder, stages, message):
     assert len(list(loader)) == 2
     with pytest.raises(wp.PipelineError, match=message):
         loader.state_dict()
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_held_batch_of_several_sources_goes_back_to_each(tmp_path, is_late):
+    every = [key for name in "ab" for key in write_shards(tmp_path / name, [12, 12], name=name)]
+    one_size, sources = wp.Buckets([(8, 8)]), {}
+    for name in "ab":
+        shards = wds.DataPipeline(wp.shards(tmp_path / name, passes=1))
+        late = shards.compose(wp.read_tars(), wp.bucket(one_size, global_batch_size=2))
+        sources[name] = late if is_late else shards.compose(wp.split(), wp.read_tars())
+    joining = (
+        [wp.split_batches(), pair_up(type), delay(2)]
+        if is_late
+        else [wp.bucket(one_size, 4), wp.shuffle(2)]
+    )
+    data = wds.DataPipeline(wp.mix(sources), *joining)
+    old, new = ranks(data, 2, steps=1), wp.Loader(data)
+    batches = [batch for loader in old for batch in loader]
+    assert {sample["__source__"] for sample in batches[0]} == {"a", "b"}
+    new.load_state_dict([loader.state_dict() for loader in old])
+    assert sorted(keys([*batches, *new])) == sorted(every)

@@ -12,7 +12,7 @@ from pipeline.core.chain import Link, all_links, routes
 from pipeline.core.context import NO_STATE, StageState
 from pipeline.core.declared import SHARDS, Change, State
 from pipeline.core.errors import StateError, log
-from pipeline.core.nesting import first_leaf, samples_at
+from pipeline.core.nesting import first_leaf, members_of, samples_at, unmarked
 from pipeline.core.position import Position
 from pipeline.core.sample import ShardSlice
 
@@ -113,11 +113,16 @@ class Resharder:
         states = {name: _states(olds, name) for name in self._by_name}
         for holder, own in (entry for old in olds for entry in old.items() if entry[0] not in kept):
             for address in (a for b, held in own.buffers.items() if b != RESERVOIR for a in held):
-                if home := self._home(holder, first_leaf(address)):
-                    buffer, addresses = home.stage.readmit(address, states[home.name])
-                    work[home.name, buffer] += addresses
-                else:
-                    work.orphans += samples_at(address)
+                # A batch may be of several sources, which need not come back at one place.
+                members = list(members_of(address))
+                homes = [self._home(holder, unmarked(member)) for member in members]
+                parts = [address] if len(set(homes)) == 1 else members
+                for part, home in zip(parts, homes, strict=False):
+                    if home:
+                        buffer, addresses = home.stage.readmit(part, states[home.name])
+                        work[home.name, buffer] += addresses
+                    else:
+                        work.orphans += samples_at(part)
 
     def _home(self, holder: str, address: Any) -> Link | None:
         """The stage at which a source's shard or sample can enter the chain again."""

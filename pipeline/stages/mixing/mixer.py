@@ -11,7 +11,7 @@ from pipeline.core.chain import for_survey, routes
 from pipeline.core.context import Context, Environment, Runner
 from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.nesting import first_leaf
+from pipeline.core.nesting import first_leaf, restore_members
 from pipeline.core.sample import SOURCE
 from pipeline.core.seeds import derive
 from pipeline.core.stream import open_chain
@@ -123,6 +123,12 @@ class Mixer(Runner):
         self._touched.update(live)
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        if any(traits.may_regroup for traits in self.context.link.later):
+            # A user's stage may have put samples of several sources into one batch.
+            return restore_members(addresses, self._restore_by_source, mark=False)
+        return self._restore_by_source(addresses)
+
+    def _restore_by_source(self, addresses: Sequence[Any]) -> list[Any]:
         branch_of = {
             route[0].source: source
             for source, links in enumerate(self._branches)
