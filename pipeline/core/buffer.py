@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.core.chain import Flow
 from pipeline.core.declared import SAMPLES, SHARDS
 from pipeline.core.nesting import nested_address_of, samples_at
-from pipeline.core.sample import ADDRESS, address_of, count_samples, payload_bytes
+from pipeline.core.sample import address_of, count_samples, payload_bytes
 
 # The samples in two buffers do not count as held. The names are stored.
 BACKLOG = "backlog"  # still to be read: a resume has dealt them to this reader
@@ -34,12 +34,13 @@ class Buffer:
         self._counts = flow.items != SHARDS and name not in (BACKLOG, RESERVOIR)
         self._has_payload = flow.has_payload and flow.items != SHARDS
         self._address_of = nested_address_of if flow.may_nest else address_of
-        self._is_simple = (
-            is_tracked and flow.items == SAMPLES and not (flow.has_payload or flow.may_nest)
-        )
+        # Then `put` only sets `items[slot]` and `delta[slot]`. The late split's speed depends on
+        # two loops, which do that themselves.
+        is_bare = flow.items == SAMPLES and not (flow.has_payload or flow.may_nest)
+        self.holds_bare_addresses = is_tracked and is_bare
         self._may_hold_batches = is_tracked and flow.items not in (SHARDS, SAMPLES)
         self._surplus = sum(map(samples_at, saved)) - len(saved)  # of samples over items
-        self._delta: Delta = {}
+        self.delta: Delta = {}
 
     def append(self, item: Any) -> int:
         """Put an item in a slot after all that `append` has used, and return the slot."""
@@ -52,11 +53,8 @@ class Buffer:
         """Fill a slot, and return what it held."""
         old = self.items.get(slot)
         self.items[slot] = item
-        if self._is_simple:  # the late split's speed depends on this case
-            self._delta[slot] = item.get(ADDRESS, ())
-            return old
         if self._is_tracked:
-            self._delta[slot] = self._address_of(item)
+            self.delta[slot] = self._address_of(item)
         if self._has_payload:
             nbytes = payload_bytes(item)
             self.nbytes += nbytes - self._bytes.get(slot, 0)
@@ -68,7 +66,7 @@ class Buffer:
     def take(self, slots: Collection[int]) -> list[Any]:
         items = list(map(self.items.pop, slots))
         if self._is_tracked:
-            self._delta.update(dict.fromkeys(slots))
+            self.delta.update(dict.fromkeys(slots))
         if self._has_payload:
             self.nbytes -= sum(map(self._bytes.pop, slots))
         if self._may_hold_batches:
@@ -87,14 +85,14 @@ class Buffer:
 
     def note_only(self, addresses: Sequence[Any]) -> None:
         """Save these, for an owner that has taken the items out and whose addresses move."""
-        self._delta |= dict.fromkeys(range(self._next_slot)) | dict(enumerate(addresses))
+        self.delta |= dict.fromkeys(range(self._next_slot)) | dict(enumerate(addresses))
         self._next_slot = len(addresses)
 
     def restore_next(self, item: Any) -> None:
         """Put an item in the place of the first saved address. None if it is gone."""
         self._surplus -= samples_at(self.unrestored.popleft()) - 1
         if item is None:
-            self._delta[self._next_slot] = None
+            self.delta[self._next_slot] = None
             self._next_slot += 1
         else:
             self.append(item)
@@ -104,5 +102,5 @@ class Buffer:
         return len(self.items) + len(self.unrestored) + self._surplus if self._counts else 0
 
     def take_delta(self) -> Delta:
-        delta, self._delta = self._delta, {}
+        delta, self.delta = self.delta, {}
         return delta

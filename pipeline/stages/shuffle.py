@@ -6,7 +6,7 @@ from typing import Any
 from pipeline.core.arguments import check_int
 from pipeline.core.context import Context
 from pipeline.core.declared import Change, DeclaredStage, State, Traits
-from pipeline.core.sample import address_of
+from pipeline.core.sample import ADDRESS, address_of
 from pipeline.core.seeds import derive, draws
 from pipeline.core.stream import Stream
 
@@ -50,7 +50,7 @@ class shuffle(DeclaredStage):
         reader = (context.position.rank, context.position.worker) if context.flow.is_split else ()
         numbers = draws(derive(self.seed, context.name, context.epoch, reader), state["drawn"])
         buffer, size, max_bytes = context.buffer("held"), self.size, self.max_bytes
-        held = buffer.items
+        held, is_bare = buffer.items, buffer.holds_bare_addresses
         buffer.refill(list(held.values()))  # so that no slot is empty, even if an item is gone
 
         def take(lowest: int) -> Any:
@@ -76,7 +76,12 @@ class shuffle(DeclaredStage):
                 yield from overflow()
                 continue
             state["drawn"] += 1
-            yield buffer.put(next(numbers) % size, item)
+            slot = next(numbers) % size
+            if is_bare:
+                held[slot], buffer.delta[slot], item = item, item.get(ADDRESS, ()), held[slot]
+                yield item
+                continue
+            yield buffer.put(slot, item)
             if buffer.nbytes > max_bytes:
                 yield from overflow()
         while held:

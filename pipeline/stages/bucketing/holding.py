@@ -76,7 +76,7 @@ class Holding(Runner):
         most, max_bytes = self.options.buffer, self.options.max_bytes
         usual_size = size_of_image if self.context.flow.has_payload else _STATED_SIZE
         is_usual = self.rules.measure == Measure() and not self.rules.only_bucket
-        slot, follows_refusal = None, False
+        slot, follows_refusal, is_bare = None, False, buffer.holds_bare_addresses
         for sample in samples:
             try:
                 placement = placements.get(usual_size(sample)) if is_usual else None
@@ -87,8 +87,12 @@ class Holding(Runner):
                 continue
             if follows_refusal:
                 self._failures.length, self._starvation.misses, follows_refusal = 0, 0, False
-            buffer.put(slot := next(slots), sample)
-            placed[slot], queue, address = placement, placement.queue, sample.get(ADDRESS)
+            slot, address = next(slots), sample.get(ADDRESS, ())
+            if is_bare:
+                buffer.items[slot], buffer.delta[slot] = sample, address
+            else:
+                buffer.put(slot, sample)
+            placed[slot], queue = placement, placement.queue
             identity = address[0].uid + address[3] if address else _identity(sample, slot)
             queue.waiting[slot] = identity
             queue.identities.add(identity)
