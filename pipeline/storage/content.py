@@ -12,7 +12,7 @@ from pipeline.storage.file import File
 
 Span = tuple[int, int]  # offset, length
 
-_LOCAL_WINDOW = 128 << 10
+_LOCAL_WINDOW, _LARGE_MEMBER = 256 << 10, 64 << 10
 _GAP_JOINED = 64 << 10
 _LARGEST_JOIN = 8 << 20
 _IN_FLIGHT = 8
@@ -97,7 +97,7 @@ class _LocalWindow:
         self._size = _LOCAL_WINDOW
 
     def __call__(self, offset: int, need: int) -> tuple[bytes, int]:
-        if need >= _LOCAL_WINDOW // 2:
+        if need >= _LARGE_MEMBER:
             self._size = 8 << 10  # the next member is likely to be large too
             return self._read(offset, need), offset
         size, self._size = max(need, self._size), _LOCAL_WINDOW
