@@ -12,7 +12,7 @@ from pipeline.checkpoint.tracking import ReaderState
 from pipeline.core.buffer import NO_ADDRESS_HELD
 from pipeline.core.context import Counts, StageState
 from pipeline.core.errors import StateError
-from pipeline.core.nesting import BatchAddress, Marked
+from pipeline.core.nesting import BatchAddress, Marked, unmarked
 from pipeline.core.sample import BUCKET, ShardPass, ShardSlice
 
 _MARKER, _VERSION = "wds_pipeline_state", 1
@@ -70,7 +70,7 @@ def _stored_nest(address: Any, leaves: list[Any]) -> dict[str, Any]:
     if type(address) is BatchAddress:
         members = [_stored_nest(member, leaves) for member in address.members]
         return {"collated" if address.is_collated else "list": members}
-    leaves.append(address.address if type(address) is Marked else address)
+    leaves.append(unmarked(address))
     return address.marks if type(address) is Marked else {}
 
 

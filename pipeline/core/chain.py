@@ -57,6 +57,10 @@ class Link:
     shares_state: bool  # all readers have one: it follows a late split, and no user's stage does
 
     @property
+    def may_be_regrouped_later(self) -> bool:
+        return any(traits.may_regroup for traits in self.later)
+
+    @property
     def may_be_held_later(self) -> bool:
         return any(traits.holds or traits.may_regroup for traits in self.later)
 

@@ -161,8 +161,7 @@ def _with_origin(item: Any, origin: Sample | None) -> Any:
 
 def _check_batch(address: Any, output: Any, context: Context) -> None:
     """To restore its output, the function must get the very batch again."""
-    may_be_parted = any(traits.may_regroup for traits in context.link.later)
-    if may_be_parted or nested_address_of(output) != address:
+    if context.link.may_be_regrouped_later or nested_address_of(output) != address:
         context.restore_obstacle = (
             "works on whole batches, which we cannot give it again. Use map_samples() instead."
         )

@@ -123,7 +123,7 @@ class Mixer(Runner):
         self._touched.update(live)
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
-        if any(traits.may_regroup for traits in self.context.link.later):
+        if self.context.link.may_be_regrouped_later:
             # A user's stage may have put samples of several sources into one batch.
             return restore_members(addresses, self._restore_by_source, mark=False)
         return self._restore_by_source(addresses)
