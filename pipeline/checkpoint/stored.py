@@ -5,6 +5,7 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import blake2b
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from pipeline.checkpoint.fingerprint import Fingerprint
@@ -18,6 +19,7 @@ from pipeline.core.sample import BUCKET, ShardPass, ShardSlice
 _MARKER, _VERSION = "wds_pipeline_state", 1
 # A small state that unpacks to far more than its size would take all memory as it is parsed.
 _ALWAYS_ALLOWED_BYTES, _LARGEST_RATIO = 16 << 20, 64
+_SAMPLE_COLUMNS = 4  # a shard's address has more, and those that release 0.1 lacked have defaults
 # The stored names of a checkpoint's first fields, which are written as they are.
 _PLAIN_KEYS = ("rank", "world_size", "ranks_per_node", "fingerprint", "epoch", "step", "turn")
 
@@ -170,4 +172,4 @@ def _addresses(stored: Any, table: list[ShardPass]) -> list[Any]:
     if not stored:
         return []
     rows = zip(map(table.__getitem__, stored[0]), *stored[1:], strict=True)
-    return list(map(ShardSlice._make, rows) if len(stored) == len(ShardSlice._fields) else rows)
+    return list(rows if len(stored) == _SAMPLE_COLUMNS else starmap(ShardSlice, rows))
