@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import pipeline as wp
 from pipeline.core.sample import ShardPass
 from pipeline.formats.tar import sample_at, scan
-from pipeline.storage.content import _StreamWindow
+from pipeline.storage.windows import StreamWindow
 from tests.support.data import in_order, keys, members, members_of, take, tar_bytes, write_shards
 
 FORMATS = (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT)
@@ -84,7 +84,7 @@ def test_the_parser_agrees_with_tarfile_however_the_bytes_arrive(samples, format
 
     def scanned(offset=0, first=0):
         chunks = (data[at : at + chunk] for at in range(offset, len(data), chunk))
-        return list(scan(_StreamWindow(chunks, offset), "url", visit, None, offset, first))
+        return list(scan(StreamWindow(chunks, offset), "url", visit, None, offset, first))
 
     found = scanned()
     assert [members(s) for s in found] == [{"__key__": key, **s} for key, s in samples.items()]

@@ -17,10 +17,12 @@ from pipeline.formats.tar_header import BLOCK, Overrides, until_nul
 from pipeline.formats.tar_names import NameChecks, decoded, is_metadata
 
 # (offset, need) -> (buffer, the offset at which it starts). The buffer covers the bytes needed
-# unless the data ends first. Offsets never go backwards.
+# unless the data ends first. `scan` never goes backwards.
 Window = Callable[[int, int], tuple[bytes, int]]
 # (a hard link's target, the link's offset) -> the target's bytes.
 LinkReader = Callable[[str, int], bytes]
+# (a member's field, offset, size) -> what stands for its bytes, or None to have them all read.
+Skim = Callable[[str, int, int], bytes | None]
 
 # name, size, checksum, type, first byte of the ustar prefix
 _FIELDS = struct.Struct("100s24x12s12x8sc188xB166x")
@@ -40,6 +42,7 @@ def scan(
     offset: int = 0,
     index: int = 0,
     stop: int | None = None,
+    skim: Skim | None = None,
 ) -> Iterator[Sample]:
     """The samples from `offset`, where sample number `index` starts, to `stop` or the end.
 
@@ -51,6 +54,7 @@ def scan(
     fields: dict[bytes, str] = {}
     buffer, base, at = b"", offset, 0  # `at` counts from the start of the buffer
     sample: Sample | None = None
+    done: list[Sample] = []  # so that no name keeps a sample in memory while this is suspended
     start = end = offset  # of the sample being gathered
     stem, bare_key = _NO_STEM, ""  # its key with the dot, as stored, and without any "./"
     overrides: Overrides | None = None
@@ -155,7 +159,9 @@ def scan(
             stem = name[: dot + 1]
             if sample is None or key.removeprefix("./") != bare_key:
                 if sample is not None:
-                    yield finished(sample)
+                    done.append(finished(sample))
+                    sample = None
+                    yield done.pop()
                     start, index = end, index + 1
                 sample = {"__key__": key, "__url__": url}
                 bare_key = key.removeprefix("./")
@@ -166,10 +172,16 @@ def scan(
             raise DataError(f"{url} holds {sample['__key__']}.{field} twice. Rename or remove one.")
         if base + at + size - start > sample_limit:
             SAMPLE_BYTES.check(base + at + size - start, f"The bytes of {bare_key!r} in {url}")
-        if at + size > len(buffer):
+        if link is not None:
+            sample[field] = read_link(link, base + at)
+        elif at + size <= len(buffer):
+            sample[field] = buffer[at : at + size]
+        elif skim and (stand_in := skim(field, base + at, size)) is not None:
+            sample[field] = stand_in
+        else:
             where = f"inside {sample['__key__']}.{field}"
             buffer, base, at = _covering(window, url, base + at, size, where)
-        sample[field] = buffer[at : at + size] if link is None else read_link(link, base + at)
+            sample[field] = buffer[at : at + size]
         at += size + -size % BLOCK
         end = base + at
 
@@ -186,6 +198,24 @@ def sample_at(data: bytes, url: str, address: Address, read_link: LinkReader) ->
     if len(found) != 1 or found[0][ADDRESS] != address:
         raise header.damaged(url, offset, "the sample that was there has moved")
     return found[0]
+
+
+def after_member(window: Window, offset: int) -> int:
+    """Where the member ends that has a header, or one of several, at `offset`."""
+    while True:
+        block = bytes_at(window, offset, BLOCK)
+        if len(block) < BLOCK or not header.checks_out(block):
+            raise ValueError("not a header")
+        kind = block[156:157]
+        size = 0 if kind in _WITHOUT_DATA else header.number(block[124:136])
+        offset += BLOCK + size + -size % BLOCK
+        if kind not in _EXTENDED:
+            return offset
+
+
+def bytes_at(window: Window, offset: int, length: int) -> bytes:
+    buffer, base = window(offset, length)
+    return buffer[offset - base : offset - base + length]
 
 
 def _expected_adler(checksum: bytes) -> int:

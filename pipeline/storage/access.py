@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pipeline.core.limits import DOCUMENT_BYTES, Limit
 from pipeline.formats.compression import whole_content
-from pipeline.storage.file import File, InlineFile
+from pipeline.storage.file import HEAD_BYTES, File, InlineFile
 from pipeline.storage.local import LocalFile, named_errors, write_local
 from pipeline.storage.location import Location, local_path
 from pipeline.storage.pipe import PipeFile
@@ -33,13 +33,14 @@ def _settled(location: Location) -> Location:
     return replace(remote[0], fallbacks=tuple(remote[1:]))
 
 
-def open_file(location: Location) -> File:
+def open_file(location: Location, head_bytes: int = HEAD_BYTES) -> File:
     if location.content is not None:
         return InlineFile(location)
     if location.url.startswith("pipe:"):
         return PipeFile(location)
     location = _settled(location)
-    return RemoteFile(location) if local_path(location.url) is None else LocalFile(location)
+    is_remote = local_path(location.url) is None
+    return RemoteFile(location, head_bytes) if is_remote else LocalFile(location)
 
 
 async def load_object(location: Location, limit: Limit) -> bytes:

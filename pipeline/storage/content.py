@@ -6,13 +6,13 @@ from concurrent.futures import Future
 
 from pipeline.core.sample import Sample, ShardPass
 from pipeline.formats.compression import decompressed, is_compressed
-from pipeline.formats.tar import Window, scan
+from pipeline.formats.tar import Window, bytes_at, scan
 from pipeline.formats.tar_links import HardLinks
-from pipeline.storage.file import File
+from pipeline.storage.file import HEAD_BYTES, Demand, File
+from pipeline.storage.windows import LocalWindow, RangeWindow, StreamWindow
 
 Span = tuple[int, int]  # offset, length
 
-_LOCAL_WINDOW, _LARGE_MEMBER = 256 << 10, 64 << 10
 _GAP_JOINED = 64 << 10
 _LARGEST_JOIN = 8 << 20
 _IN_FLIGHT = 8
@@ -22,26 +22,31 @@ class Content:
     """Offsets count in the content. Where that is not the file itself, seeking means rereading."""
 
     def __init__(
-        self, file: File, recode: Callable[[Iterator[bytes]], Iterator[bytes]] | None = None
+        self,
+        file: File,
+        recode: Callable[[Iterator[bytes]], Iterator[bytes]] | None = None,
+        demand: Demand | None = None,
     ) -> None:
-        self.file, self._recode = file, recode
+        self.file, self._recode, self._demand = file, recode, demand or Demand()
         self.is_verbatim = not is_compressed(file.info.head) and recode is None
         self.is_seekable = self.is_verbatim and file.has_ranges
 
     def chunks(self, offset: int = 0) -> Iterator[bytes]:
+        demand = None if self._demand.reads_ahead else Demand(4 * HEAD_BYTES, reads_ahead=False)
         if self.is_verbatim:
-            yield from self.file.chunks(offset)
+            yield from self.file.chunks(offset, demand)
             return
-        chunks = decompressed(self.file.chunks(), self.file.info.head, self.file.name)
+        chunks = decompressed(self.file.chunks(0, demand), self.file.info.head, self.file.name)
         for chunk in self._recode(chunks) if self._recode else chunks:
             if offset < len(chunk):
                 yield chunk[offset:]
             offset = max(0, offset - len(chunk))
 
     def window(self, offset: int) -> Window:
-        if self.is_seekable and self.file.is_local:
-            return _LocalWindow(self.file)
-        return _StreamWindow(self.chunks(offset), offset)
+        """On seekable content, it may be asked for any offset."""
+        if not self.is_seekable:
+            return StreamWindow(self.chunks(offset), offset)
+        return (LocalWindow if self.file.is_local else RangeWindow)(self.file, self._demand)
 
     def hard_links(self) -> HardLinks:
         return HardLinks(self.file.name, self.chunks, self.read, keep_data=not self.is_seekable)
@@ -60,8 +65,7 @@ class Content:
         if not self.is_seekable:
             window = self.window(0)
             for offset, length in spans:
-                buffer, base = window(offset, length)
-                yield buffer[offset - base : offset - base + length]
+                yield bytes_at(window, offset, length)
             return
         waiting = deque(_joined(spans))
         flying: deque[tuple[list[Span], Future[bytes]]] = deque()
@@ -87,50 +91,3 @@ def _joined(spans: Sequence[Span]) -> list[list[Span]]:
         else:
             runs.append([span])
     return runs
-
-
-class _LocalWindow:
-    """The kernel reads ahead. A large member is read alone, so that it is copied only once."""
-
-    def __init__(self, file: File) -> None:
-        self._read = file.read
-        self._size = _LOCAL_WINDOW
-
-    def __call__(self, offset: int, need: int) -> tuple[bytes, int]:
-        if need >= _LARGE_MEMBER:
-            self._size = 8 << 10  # the next member is likely to be large too
-            return self._read(offset, need), offset
-        size, self._size = max(need, self._size), _LOCAL_WINDOW
-        return self._read(offset, size), offset
-
-
-class _StreamWindow:
-    """Hands out whole chunks, and joins only what straddles two."""
-
-    def __init__(self, chunks: Iterator[bytes], offset: int) -> None:
-        self._chunks = chunks
-        self._chunk, self._base = b"", offset
-        self._joined, self._joined_base = b"", offset
-
-    def __call__(self, offset: int, need: int) -> tuple[bytes, int]:
-        if offset < self._base:  # asked again about what was just joined
-            if offset + need > self._joined_base + len(self._joined):
-                before = self._joined[offset - self._joined_base : self._base - self._joined_base]
-                self._chunk, self._base = before + self._chunk, offset
-            else:
-                return self._joined, self._joined_base
-        while offset >= self._base + len(self._chunk):
-            if not self._advance():
-                return b"", offset
-        if offset + need <= self._base + len(self._chunk):
-            return self._chunk, self._base
-        parts = [memoryview(self._chunk)[offset - self._base :]]
-        while self._base + len(self._chunk) < offset + need and self._advance():
-            parts.append(memoryview(self._chunk)[: offset + need - self._base])
-        self._joined, self._joined_base = b"".join(parts), offset
-        return self._joined, offset
-
-    def _advance(self) -> bool:
-        self._base += len(self._chunk)
-        self._chunk = next(self._chunks, b"")
-        return bool(self._chunk)

@@ -1,8 +1,10 @@
 """What every kind of storage gives: a file that reads exact ranges of one version."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import NamedTuple
 from zlib import crc32
 
@@ -15,7 +17,19 @@ HEAD_BYTES = 64 << 10
 class Info(NamedTuple):
     size: int  # -1 for a stream whose end is not known
     tag: str  # changes when the content does
-    head: bytes  # the first HEAD_BYTES
+    head: bytes  # its first bytes: HEAD_BYTES, unless it was opened with fewer
+
+
+@dataclass
+class Demand:
+    """What a parser wants of a file. It may change this while it reads."""
+
+    least: int = 16 << 10  # the bytes that come along with any that are needed
+    stop: int = sys.maxsize  # reading ahead ends here
+    reads_ahead: bool = True
+    may_skip: bool = False  # so reading ahead must start slowly
+    needed: int = 0  # the offset up to which bytes are sure to be used
+    asked: int = 0  # the offset up to which they have been requested
 
 
 class File(ABC):
@@ -45,7 +59,7 @@ class File(ABC):
         future.set_result(self.read(offset, length))
         return future
 
-    def chunks(self, offset: int = 0) -> Iterator[bytes]:
+    def chunks(self, offset: int = 0, demand: Demand | None = None) -> Iterator[bytes]:
         """Everything from `offset` on."""
         while chunk := self.read(offset, 4 * HEAD_BYTES):
             yield chunk

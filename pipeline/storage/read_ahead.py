@@ -1,12 +1,13 @@
 """Keeping requests in flight ahead of the reader, within one budget for the process."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 
 from pipeline.core.limits import READ_AHEAD_BYTES
-from pipeline.storage.file import HEAD_BYTES, File
+from pipeline.storage.file import HEAD_BYTES, Demand, File
 
 _LARGEST = 4 << 20
 _DEPTH = 8
@@ -19,43 +20,64 @@ class _Budget:
         self.claims: dict[int, int] = {}
         os.register_at_fork(after_in_child=self.claims.clear)
 
+    def even_share(self) -> int:
+        return READ_AHEAD_BYTES.value // max(1, len(self.claims))
+
     def share(self, reader: int) -> int:
         # Readers that began when there were few may still hold more than their share.
-        claims, total = self.claims.copy(), READ_AHEAD_BYTES.value
+        claims = self.claims.copy()
         others = sum(claims.values()) - claims.get(reader, 0)
-        return min(total // max(1, len(claims)), total - others)
+        return max(0, min(self.even_share(), READ_AHEAD_BYTES.value - others))
+
+    def is_crowded(self) -> bool:
+        """Whether an even share may be too little to keep a reader from waiting."""
+        return bool(self.claims) and self.even_share() < _LARGEST
 
 
-_budget = _Budget()
+budget = _Budget()
 
 
-def read_ahead(file: File, offset: int) -> Iterator[bytes]:
+def read_ahead(file: File, offset: int, demand: Demand) -> Iterator[bytes]:
     """The file from `offset` on. Requests start small, since some readers want only a little."""
     size, head = file.info.size, file.info.head
+    end = math.inf if size < 0 else size
     pending: deque[tuple[int, Future[bytes]]] = deque()
     reader, start = id(pending), offset
-    _budget.claims[reader] = 0
+    budget.claims[reader] = 0
     try:
+        demand.asked = given = max(offset, len(head))
         if offset < len(head):
             yield head[offset:]
-            offset = len(head)
-        while pending or size < 0 or offset < size:
-            claimed = sum(length for length, _ in pending)
-            used = offset - claimed - start
-            allowed = min(_budget.share(reader), max(4 * used, 8 * HEAD_BYTES))
-            step = min(_LARGEST, max(HEAD_BYTES, allowed // 4))
-            while (size < 0 or offset < size) and len(pending) < _DEPTH:
-                if pending and claimed + step > allowed:
+        while pending or demand.asked < end:
+            used = given - start
+            ramp = used if demand.may_skip else max(4 * used, 8 * HEAD_BYTES)
+            spare = min(ramp, budget.share(reader)) if demand.reads_ahead else 0
+            if spare < demand.needed - given:  # part of the next member would save no wait
+                spare = 0
+            while demand.asked < end and len(pending) < _DEPTH:
+                if not (length := _next_request(demand, given, spare)):
                     break
-                pending.append((step, file.submit(offset, step)))
-                offset, claimed = offset + step, claimed + step
-            _budget.claims[reader] = claimed
-            chunk = pending[0][1].result()
-            pending.popleft()
-            if not chunk:
+                pending.append((length, file.submit(demand.asked, length)))
+                demand.asked += length
+            budget.claims[reader] = demand.asked - given - pending[0][0]
+            if not pending[0][1].result():
                 return
-            yield chunk
+            given += pending[0][0]
+            yield pending.popleft()[1].result()  # under no name, which would keep it in memory
     finally:
-        _budget.claims.pop(reader, None)
+        budget.claims.pop(reader, None)
         for _, future in pending:
             future.cancel()
+
+
+def _next_request(demand: Demand, given: int, spare: int) -> int:
+    """Its length, or 0. What is needed comes in one piece, and the rest in about four."""
+    needed = max(given + 1, demand.needed)
+    goal = min(needed + spare, demand.stop)
+    step = max(HEAD_BYTES, (goal - given) // 4)
+    length = min(step, goal - demand.asked)
+    if demand.asked < needed:
+        length = max(length, needed + demand.least - demand.asked)
+    elif length < min(step, _LARGEST) and goal < demand.stop:
+        return 0
+    return max(0, min(length, _LARGEST))

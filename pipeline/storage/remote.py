@@ -11,7 +11,7 @@ from fsspec.asyn import get_loop
 from pipeline.core.errors import NotFound
 from pipeline.core.threads import lazy
 from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache
-from pipeline.storage.file import HEAD_BYTES, File, Info
+from pipeline.storage.file import HEAD_BYTES, Demand, File, Info
 from pipeline.storage.identity import identity
 from pipeline.storage.location import Location
 from pipeline.storage.read_ahead import read_ahead
@@ -98,15 +98,17 @@ class RemoteObject:
             self._streaming.close()
 
 
-async def _open(location: Location) -> tuple[RemoteObject, bytes]:
+async def _open(location: Location, head_bytes: int) -> tuple[RemoteObject, bytes]:
     remote = await RemoteObject.find(location)
-    return remote, await remote.read(0, HEAD_BYTES)
+    return remote, await remote.read(0, head_bytes)
 
 
 class RemoteFile(File):
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, head_bytes: int) -> None:
         super().__init__(location)
-        self._opening = in_background(_open(location))
+        self._opening = in_background(_open(location, head_bytes))
+        self._reads: set[Future[bytes]] = set()
+        self._is_closed = False
 
     @property
     def info(self) -> Info:
@@ -122,12 +124,20 @@ class RemoteFile(File):
             future.cancel()  # on Ctrl-C
 
     def submit(self, offset: int, length: int) -> Future[bytes]:
-        return in_background(self._opening.result()[0].read(offset, length))
+        future = in_background(self._opening.result()[0].read(offset, length))
+        self._reads.add(future)
+        future.add_done_callback(self._reads.discard)
+        if self._is_closed:
+            future.cancel()
+        return future
 
-    def chunks(self, offset: int = 0) -> Iterator[bytes]:
-        return read_ahead(self, offset)
+    def chunks(self, offset: int = 0, demand: Demand | None = None) -> Iterator[bytes]:
+        return read_ahead(self, offset, demand or Demand(least=HEAD_BYTES))
 
     def close(self) -> None:
+        self._is_closed = True
+        for future in self._reads.copy():  # another thread may be waiting for one
+            future.cancel()
         if not self._opening.cancel() and not self.has_ranges:
             get_loop().call_soon_threadsafe(self._opening.result()[0].close)
 
