@@ -1,6 +1,7 @@
 import os
 import pty
 import subprocess
+from itertools import chain
 
 import pytest
 import webdataset as wds
@@ -9,9 +10,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import pipeline as wp
-from pipeline.core.position import find_position
+from pipeline.core.position import Position, find_position
 from tests.support.data import TABLE, keys, plain, ranks, samples_of, take, write_shards
-from tests.support.readers import readers
+from tests.support.readers import reader_at, readers
 
 BY = ("rank", "node", "local_rank")
 
@@ -38,6 +39,43 @@ def test_with_fewer_shards_than_readers_all_get_a_part(tmp_path):
     assert {len(keys(reader)) for reader in readers(samples_of(tmp_path, passes=1), 2, 2, 2)} == {
         10
     }
+
+
+def dealt_in_turn(shards, readers, reader):
+    """The rule as the first release had it, with no short cuts."""
+    ahead = take(shards, 2 * readers)
+    slices, place, in_pass = -(-readers // len({s["url"] for s in ahead})), 0, 0
+    for shard in chain(ahead, shards):
+        if (pass_number := shard["__address__"].shard_pass.pass_number) > in_pass:
+            place, in_pass = 0, pass_number
+        for phase in range(slices):
+            if (place * slices + in_pass + phase) % readers == reader:
+                yield shard["url"], phase, slices
+        place += 1
+
+
+def numbered(count, name="s"):
+    return wp.shards([f"http://127.0.0.1:9/{name}{number}.tar" for number in range(count)])
+
+
+@given(st.integers(1, 40), st.integers(2, 150), st.sampled_from(["plain", "shuffled", "mixed"]))
+def test_shards_are_dealt_as_if_twice_the_readers_had_been_counted(shards, ranks, kind):
+    before = {
+        "plain": [numbered(shards)],
+        "shuffled": [numbered(shards), wp.shuffle(1 + shards * 3 // 4)],
+        "mixed": [wp.mix({"a": numbered(1, "a"), "b": numbered(shards)}, {"a": 30, "b": 1})],
+    }[kind]
+    for rank in (0, ranks // 2):
+        ours = reader_at(wds.DataPipeline(*before, wp.split()), Position(rank, ranks))
+        expected = dealt_in_turn(reader_at(wds.DataPipeline(*before), Position()), ranks, rank)
+        assert [(s["url"], *s["__address__"][3:5]) for s in take(ours, 6)] == take(expected, 6)
+
+
+def test_one_of_8192_readers_starts_after_a_few_passes_over_20_shards():
+    seen = []
+    data = wds.DataPipeline(numbered(20), wds.map(lambda s: seen.append(s) or s), wp.split())
+    (shard,) = take(reader_at(data, Position(1000, 1024, 8, 7, 8)), 1)
+    assert shard["__address__"].stride == 410 and len(seen) <= 41
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,10 @@ class DeclaredStage(Stage):
         """This stage as it runs in a survey of about that many shards."""
         return self
 
+    def for_sizes(self) -> "DeclaredStage":
+        """This stage as it runs when nothing after it wants more of an image than its size."""
+        return self
+
     def restore_sample(self, sample: Sample) -> Sample | None:
         return sample
 

@@ -84,13 +84,18 @@ NO_ADDRESS: tuple[Any, ...] = ()
 
 
 class ShardSlice(NamedTuple):
-    """A shard's address: the samples from `offset` on whose index is `phase` modulo `stride`."""
+    """A shard's address: the samples from `offset` on whose index is `phase` modulo `stride`.
+
+    With `by_bytes`, a plain tar is cut into `stride` byte ranges instead, and this is number
+    `phase`. Its reader cannot count the samples before it, so their index is their first block's.
+    """
 
     shard_pass: ShardPass
     offset: int = 0
     first: int = 0  # the index of the sample at `offset`
     phase: int = 0
     stride: int = 1
+    by_bytes: int = 0
 
 
 def is_shard(item: Any) -> bool:

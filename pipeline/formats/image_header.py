@@ -22,8 +22,8 @@ from pipeline.formats.kinds import (
 from pipeline.formats.orientation import ORIENTATION_TAG, in_exif, in_png_text, in_xmp
 
 JPEG = b"\xff\xd8\xff"
-_PNG = b"\x89PNG\r\n\x1a\n"
-_MAGIC = (JPEG, _PNG, b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+PNG = b"\x89PNG\r\n\x1a\n"
+_MAGIC = (JPEG, PNG, b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _START_OF_SCAN = 0xDA
 _XMP_IN_JPEG = b"http://ns.adobe.com/xap/1.0/\0"
@@ -105,11 +105,22 @@ def _jpeg(data: bytes) -> tuple[int, int, int] | None:
     return None if size is None else (size[0], size[1], exif or xmp or 1)
 
 
+def jpeg_scan_start(data: bytes) -> int | None:
+    """Where the header ends, or at least goes on to if `data` is too short to tell.
+
+    None for a header that we leave to Pillow.
+    """
+    at = 2
+    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
+        at += 1 if data[at + 1] == 0xFF else 2 + (data[at + 2] << 8 | data[at + 3])
+    return at if at + 4 > len(data) or all((_jpeg(data) or (0,))[:2]) else None
+
+
 def _png(data: bytes) -> tuple[int, int, int] | None:
-    if not data.startswith(_PNG) or data[12:16] != b"IHDR":
+    if not data.startswith(PNG) or data[12:16] != b"IHDR":
         return None
     width, height = struct.unpack_from(">II", data, 16)
-    at, exif, xmp = len(_PNG), None, None
+    at, exif, xmp = len(PNG), None, None
     while at + 8 <= len(data):  # to the end, since metadata may follow the pixels
         length, kind = _chunk_start(data, at)
         if kind == b"eXIf":

@@ -4,7 +4,7 @@ import json
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from pipeline.core.errors import BrokenSample, DataError
@@ -37,12 +37,10 @@ class Sidecar:
         self.fields = {name: [] for name in fields}
         for sample in samples:
             _, offset, length, _ = sample[ADDRESS]
-            size: tuple[int | None, int | None]
-            try:
-                size = self._size_of(sample, main) or (None, None)
-                metadata = _metadata(sample) if fields else {}
-            except BrokenSample:
-                size, metadata = (0, 0), {}
+            size, differing, metadata = describe(sample, main, with_json=bool(fields))
+            self.differing_sizes += [
+                [len(self.keys), name, *own] for name, own in differing.items()
+            ]
             self.keys.append(sample["__key__"])
             self.offsets.append(offset)
             self.lengths.append(length)
@@ -51,15 +49,6 @@ class Sidecar:
             self.widths.append(size[1])
             for name, column in self.fields.items():
                 column.append(metadata.get(name))
-
-    def _size_of(self, sample: Sample, main: str | None) -> Size | None:
-        sizes = sizes_of_images(sample)
-        if len(set(sizes.values())) <= 1:
-            return next(iter(sizes.values()), None) or stated_size(sample)
-        self.differing_sizes += [[len(self.keys), name, *size] for name, size in sizes.items()]
-        # Of `jpg` and `mask.png`, the one without a name of its own is the picture.
-        plain = [main] if main in sizes else [name for name in sizes if "." not in name]
-        return sizes[plain[0]] if len(plain) == 1 else None
 
     def _is_sound(self) -> bool:
         # These raise for all but whole numbers in their range, and are quick about it.
@@ -92,6 +81,27 @@ class Sidecar:
         except (KeyError, TypeError, AttributeError, OverflowError):
             pass
         raise DataError(f"{url} is damaged. Run `wds-pipeline index` again.")
+
+
+class Description(NamedTuple):
+    size: tuple[int | None, int | None]  # as in a sidecar's columns
+    differing_sizes: dict[str, Size]  # by field, if its images differ in size
+    metadata: dict[str, Any]
+
+
+def describe(sample: Sample, main: str | None, with_json: bool) -> Description:
+    differing: dict[str, Size] = {}
+    try:
+        sizes = sizes_of_images(sample)
+        if len(set(sizes.values())) <= 1:
+            size = next(iter(sizes.values()), None) or stated_size(sample)
+        else:
+            # Of `jpg` and `mask.png`, the one without a name of its own is the picture.
+            plain = [main] if main in sizes else [name for name in sizes if "." not in name]
+            size, differing = sizes[plain[0]] if len(plain) == 1 else None, sizes
+        return Description(size or (None, None), differing, _metadata(sample) if with_json else {})
+    except BrokenSample:
+        return Description((0, 0), differing, {})
 
 
 def _metadata(sample: Sample) -> dict[str, Any]:

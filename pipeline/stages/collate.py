@@ -19,6 +19,7 @@ from pipeline.core.sample import (
     FILLER,
     REPEAT,
     Sample,
+    address_of,
     field_names,
     is_reserved,
     label,
@@ -75,6 +76,7 @@ class _Collator(Converter):
         return with_decoded_members(sample, self._fields or sample)
 
     def _collated(self, samples: list[Sample]) -> Sample:
+        samples = _with_optional_fields(samples)
         first = samples[0]
         fields = self._fields or field_names(first)
         _check_fields(samples, self._fields)
@@ -90,6 +92,14 @@ class _Collator(Converter):
             shared[BATCH_ADDRESS] = as_batch(nested_address_of(samples), is_collated=True)
         filler = torch.tensor([bool(sample.get(FILLER)) for sample in samples])
         return {**batch, **columns, **shared, FILLER: filler}
+
+
+def _with_optional_fields(samples: list[Sample]) -> list[Sample]:
+    """A scan gives each sample the entries of its own JSON. One that only others have is None."""
+    scans = {address[0].indexed for address in map(address_of, samples) if address} - {None}
+    optional = {name for scan in scans for name in scan.optional_fields}
+    found = {name: None for sample in samples for name in sample if name in optional}
+    return [found | sample for sample in samples] if found else samples
 
 
 def _check_fields(samples: list[Sample], wanted: list[str] | None) -> None:

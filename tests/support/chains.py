@@ -154,6 +154,15 @@ def chains(root, passes=None):
         "split batches early": addresses(
             "a", wp.bucket(TABLE, 2), wp.split(), wp.fetch(), wp.decode_images(), wp.shuffle(2)
         ),
+        "byte ranges": wds.DataPipeline(
+            wp.shards(root / "a/001.tar", passes=passes),
+            *(wp.split(byte_ranges=True), wp.read_tars(), wp.map_samples(roll), wp.shuffle(4)),
+        ),
+        "scan": wds.DataPipeline(
+            wp.shards(root / "a", passes=passes),
+            *(wp.split(), wp.read_addresses(scan=True), wp.shuffle(9), wp.bucket(TABLE, 3)),
+            *(wp.fetch(concurrency=4), wp.decode_images("random"), wp.collate()),
+        ),
         "late": addresses(
             "a",
             wp.shuffle(9),
@@ -175,5 +184,5 @@ NAMES = (
     *("shuffle at its byte cap", "bucket", "merged leftovers", "sync", "balanced", "whole job"),
     *("stock stages", "mix of samples", "mix of batches", "nested mix", "mix of shards"),
     *("mix of many", "index walk", "fetch before buffers", "late", "late mix"),
-    *("shuffled batches", "shuffled mix of batches", "split batches early"),
+    *("shuffled batches", "shuffled mix of batches", "split batches early", "byte ranges", "scan"),
 )

@@ -128,16 +128,19 @@ class Builder:
     def samples(self, depth=1):
         """Split early, with their bytes."""
         rng, tars = self.rng, wp.read_tars(interleave=self.rng.choice([1, 2, 4]))
+        split = wp.split(byte_ranges=rng.random() < 0.5)
+        addresses = wp.read_addresses(scan=rng.random() < 0.6, interleave=rng.choice([1, 4]))
         ways = [
-            lambda: self.shards().then(wp.split(), tars),
-            lambda: self.shards().then(wp.split(), tars),
-            lambda: self.shards().then(a_shuffle(rng), wp.split(), a_shuffle(rng), tars),
+            lambda: self.shards().then(split, tars),
+            lambda: self.shards().then(split, tars),
+            lambda: self.shards().then(a_shuffle(rng), split, a_shuffle(rng), tars),
             lambda: with_sample_stages(self.shards().then(tars), rng).then(wp.split()),
-            lambda: self.shards("ab").then(wp.split(), wp.read_addresses(), wp.fetch()),
+            lambda: self.shards("ab").then(split, addresses, wp.fetch()),
+            lambda: self.shards("ab").then(split, addresses, a_shuffle(rng), wp.fetch()),
             lambda: self.source(wp.walk_index, "lists/root.json", record_keys()).then(
-                wp.split(), wp.read_records(RECORD_FIELDS), wp.fetch("img_path", concurrency=2)
+                split, wp.read_records(RECORD_FIELDS), wp.fetch("img_path", concurrency=2)
             ),
-            lambda: self.mixed(self.shards, in_step_only=True).then(wp.split(), tars),
+            lambda: self.mixed(self.shards, in_step_only=True).then(split, tars),
         ]
         mixes = [lambda: self.mixed(lambda: self.samples(depth - 1))] * 3 * bool(depth)
         return with_sample_stages(rng.choice(ways + mixes)(), rng)

@@ -6,16 +6,15 @@ from pipeline.core.stream import open_chain
 from pipeline.interop.linking import link_up, stages_of
 
 
+def reader_at(data, position):
+    return iter(open_chain(link_up(stages_of(data)), Environment(position)))
+
+
 def readers(data, nodes, ranks_per_node, workers):
     """Each reader's stream, rank by rank."""
     world_size = nodes * ranks_per_node
     return [
-        iter(
-            open_chain(
-                link_up(stages_of(data)),
-                Environment(Position(rank, world_size, ranks_per_node, worker, workers)),
-            )
-        )
+        reader_at(data, Position(rank, world_size, ranks_per_node, worker, workers))
         for rank in range(world_size)
         for worker in range(workers)
     ]

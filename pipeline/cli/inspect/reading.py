@@ -17,7 +17,7 @@ from pipeline.formats.image_header import image_fields
 from pipeline.formats.kinds import undecodable_image
 from pipeline.formats.sidecar import Sidecar
 from pipeline.stages.bucketing.measure import Measure
-from pipeline.stages.reading.read_addresses import check_shard_size
+from pipeline.stages.reading.indexed import check_shard_size
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.content import Content
 from pipeline.storage.location import Location

@@ -1,14 +1,15 @@
 """A sample's size and group, as `bucket` and `survey` both find them."""
 
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.errors import ArgumentError, BrokenSample, DataError
 from pipeline.core.guards import note_sample
-from pipeline.core.sample import Sample, Size, address_of, field_names, label
+from pipeline.core.sample import Sample, Size, address_of, as_sample, field_names, label
 from pipeline.formats.image_header import image_fields, upright_size
-from pipeline.formats.kinds import undecodable_image
+from pipeline.formats.kinds import IMAGE_EXTENSIONS, field_extension, undecodable_image
 from pipeline.formats.sizes import (
     as_size,
     size_in,
@@ -22,6 +23,13 @@ SizeSource = str | Callable[[Sample], Any] | None
 Grouping = str | Callable[[Sample], Hashable] | None
 
 
+class Finding(NamedTuple):
+    """What a survey learns from one sample."""
+
+    group_and_size: tuple[Hashable, Size] | DataError  # or why it has no size
+    has_address: bool
+
+
 @dataclass(frozen=True)
 class Measure:
     size: SizeSource = None
@@ -31,6 +39,18 @@ class Measure:
         for name, value in vars(self).items():
             if not (value is None or isinstance(value, str) or callable(value)):
                 raise ArgumentError(f"{name} must be a field's name or a function, not {value!r}")
+
+    @property
+    def needs_only_headers(self) -> bool:
+        is_image = isinstance(self.size, str) and field_extension(self.size) in IMAGE_EXTENSIONS
+        return (self.size is None or is_image) and not callable(self.by)
+
+    def look_at(self, item: Any) -> Finding:
+        sample, found = as_sample(item, "survey()"), None
+        with suppress(BrokenSample):  # bucket() will drop it, and say so
+            if size := self.size_of(sample):
+                found = self.group_of(sample), size
+        return Finding(found or unsized(sample), bool(address_of(sample)))
 
     def size_of(self, sample: Sample) -> Size | None:
         """None when nothing tells it. Raises BrokenSample when what should tell it is broken."""
@@ -82,7 +102,7 @@ def _indexed_sizes(sample: Sample) -> Mapping[str, Size] | None:
     address = address_of(sample)
     if not address or address[0].indexed is None or image_fields(sample):
         return None
-    sizes: Mapping[str, Size] = address[0].indexed.differing_sizes.get(address[3], {})
+    sizes: Mapping[str, Size] = address[0].indexed.differing_sizes.get(address[1], {})
     return sizes
 
 

@@ -15,11 +15,9 @@ from pipeline.core.limits import MEMBER_BYTES, SAMPLE_BYTES
 from pipeline.core.nesting import for_each_sample
 from pipeline.core.sample import Sample, address_of, as_sample, field_names, label
 from pipeline.formats.kinds import extension_of
-from pipeline.formats.sidecar import checksum
 from pipeline.formats.tar import sample_at
 from pipeline.stages.converting import Converter
-from pipeline.stages.reading.read_addresses import stale_sidecar
-from pipeline.storage.access import load_object, load_range, open_file
+from pipeline.storage.access import load_object, open_file
 from pipeline.storage.content import Content
 from pipeline.storage.location import Location, Storage, scheme_of
 from pipeline.storage.transport import in_background
@@ -28,7 +26,7 @@ from pipeline.storage.transport import in_background
 class fetch(DeclaredStage):
     """Loads the bytes of samples or batches, concurrently, and keeps their order.
 
-    After `read_addresses` it loads each sample's members, and checks them against the sidecar.
+    After `read_addresses` it loads each sample's members, and checks them against any sidecar.
     After `read_records` it loads the file that `field` names, under that file's extension.
 
     Args:
@@ -149,9 +147,9 @@ class _Fetcher(Converter):
                     f"fetch() cannot tell where the bytes of {label(sample)} are. It follows "
                     f"read_addresses(), or takes the path's column as field=: {field_names(sample)}"
                 )
-            shard, offset, length, _ = address
-            SAMPLE_BYTES.check(length, f"The bytes of {label(sample)}")
-            return await load_range(shard.location, shard.size, shard.indexed.tag, offset, length)
+            SAMPLE_BYTES.check(address[2], f"The bytes of {label(sample)}")
+            data: bytes = await address[0].indexed.load(address)
+            return data
 
     def _object_of(self, sample: Sample) -> Location:
         stage, address = self._stage, address_of(sample)
@@ -190,7 +188,7 @@ class _Fetcher(Converter):
 
 def _with_members(sample: Sample, data: bytes) -> Sample:
     """A field that the user has set wins over the member, as it would after `read_tars`."""
-    shard, _, _, index = address = address_of(sample)
+    shard, offset, _, _ = address = address_of(sample)
     url = shard.location.name
 
     def read_link(target: str, before: int) -> bytes:
@@ -199,11 +197,10 @@ def _with_members(sample: Sample, data: bytes) -> Sample:
     try:
         found = sample_at(data, url, address, read_link)
     except DataError as error:
-        raise stale_sidecar(url, str(error).rstrip(".")) from None
-    if checksum(found) != shard.indexed.checksums[index]:
-        raise stale_sidecar(url, f"{sample['__key__']!r} has other bytes")
+        raise shard.indexed.mismatch(str(error).rstrip(".")) from None
+    shard.indexed.check(offset, found)
     return sample | {
         name: found[name]
         for name in ("__key__", *field_names(found))
-        if name not in sample or shard.indexed.gave(index, name, sample[name])
+        if name not in sample or shard.indexed.gave(offset, name, sample[name])
     }

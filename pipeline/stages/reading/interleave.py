@@ -1,5 +1,6 @@
 """Samples from a few open shards in turn."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -13,22 +14,31 @@ from pipeline.core.checks import wrong_items
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import SAMPLES, SHARDS, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError, DataError, log
+from pipeline.core.expecting import Expecting
 from pipeline.core.guards import StarvationGuard
 from pipeline.core.nesting import first_leaf, real_samples, restore_members, unmarked
 from pipeline.core.sample import ADDRESS, SOURCE, Sample, ShardSlice, is_shard, slice_of
 from pipeline.core.threads import lazy
+from pipeline.formats.tar_header import BLOCK
 from pipeline.stages.reading.open_shard import OpenShard
 from pipeline.stages.reading.restoring import read_again
 from pipeline.stages.reading.shard import Shard
+from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location, Storage
 
 Handler = Callable[[Exception], Any]
 _OPEN, _WAITING = "open", "waiting"
+_MOST_READ_PER_KEPT = 4
+_WASTEFUL = (
+    "{0} readers share each remote shard, and each goes through all of it to keep one sample in "
+    "{0}. With split(byte_ranges=True) before {1}(), each reads only its own bytes of a plain tar."
+)
 
 
 class Reader(DeclaredStage):
     traits = Traits(takes=SHARDS, yields=SAMPLES, has_payload=False, holds=True, keeps_sizes=True)
     reads_ahead = True
+    reads_tars = False  # rather than a sidecar or a list
 
     def __init__(
         self, interleave: int, handler: Handler | None, storage: Mapping[str, Any] | None
@@ -39,8 +49,13 @@ class Reader(DeclaredStage):
         self.interleave, self.handler = check_int("interleave", interleave), handler
         self._storage = None if storage is None else Storage.parse(storage)
 
-    def open_shard(self, location: Location) -> Shard:
+    def open_shard(self, location: Location, head_bytes: int = HEAD_BYTES) -> Shard:
         raise NotImplementedError
+
+    def start(self, shard: OpenShard) -> None:
+        # A byte range may be far from the head, which then has only to tell the kind of file.
+        is_cut = shard.part.by_bytes and shard.part.stride > 1
+        shard.start(self.open_shard(shard.location, BLOCK if is_cut else HEAD_BYTES))
 
     def location_of(self, shard: Sample) -> Location:
         url = str(shard["url"])
@@ -65,7 +80,7 @@ class Reader(DeclaredStage):
         return _Interleave(self, context)
 
 
-class _Interleave(Runner):
+class _Interleave(Expecting):
     def __init__(self, stage: Reader, context: Context) -> None:
         super().__init__(context)
         self._stage, self._width = stage, stage.interleave
@@ -82,22 +97,25 @@ class _Interleave(Runner):
     def __iter__(self) -> Iterator[Sample]:
         shards, rotate = self._open, self._open.rotate
         guard = StarvationGuard("the shards hold no sample for this reader")
+        latest: list[Any] = []  # a variable would keep a sample alive until the next draw
         try:
             yield from self.context.drain_backlog(self.restore_samples)
             self.warm_up()
             while shards:
                 shard = shards[0]
                 try:
-                    sample = next(shard.samples, None)
+                    latest.append(next(shard.samples, None))
                 except DataError as error:
                     self._give_up_on(shard, error)
-                    sample = None
-                if sample is None:
+                    latest.append(None)
+                if latest[0] is None:
+                    latest.clear()
                     self._retire(guard)
                     continue
-                shard.last = sample[ADDRESS]
+                shard.last = latest[0][ADDRESS]
+                self.num_yielded += 1
                 rotate(-1)
-                yield sample
+                yield latest.pop()
         finally:
             for shard in (*shards, *self._waiting):
                 shard.close()
@@ -138,8 +156,29 @@ class _Interleave(Runner):
         return OpenShard(part, self._stage.location_of(shard), shard.get(SOURCE))
 
     def _start(self, shard: OpenShard) -> None:
-        if shard.shard is None:
-            shard.start(self._stage.open_shard(shard.location))
+        if shard.is_started:
+            return
+        self._stage.start(shard)
+        position, later = self.context.position, self.context.link.later
+        sharers = 1 if shard.part.by_bytes else shard.part.stride
+        if any(traits.splits for traits in later):
+            sharers = position.world_size * position.workers
+        is_wasteful = sharers > _MOST_READ_PER_KEPT and self._stage.reads_tars and shard.is_remote
+        if is_wasteful and position.worker == 0:
+            warnings.warn(_WASTEFUL.format(sharers, self._stage.kind), stacklevel=1)
+
+    def expect(self, items: int, room: int) -> int:
+        if not self._open or not (each := self._open[0].sample_bytes):
+            return 0
+        items = min(items, max(1, room // each))
+        turns = (
+            len(range(at, items, len(self._open))) for at in range(min(items, len(self._open)))
+        )
+        lacking = sum(map(OpenShard.expect, self._open, turns))
+        if lacking and self._waiting:
+            self._start(self._waiting[0])
+            self._waiting[0].expect(lacking)
+        return items * each
 
     def _retire(self, guard: StarvationGuard) -> None:
         shard = self._open.popleft()

@@ -1,20 +1,35 @@
 """One slice of a shard that is being read, or is about to be."""
 
 from collections.abc import Generator, Iterator
-from itertools import chain, islice, repeat
+from dataclasses import dataclass
+from itertools import count, islice, repeat
 from operator import or_
 
-from pipeline.core.errors import PipelineError
+from pipeline.core.errors import ArgumentError, PipelineError
 from pipeline.core.sample import ADDRESS, SOURCE, Address, Sample, ShardSlice
+from pipeline.formats.tar_header import BLOCK
+from pipeline.stages.reading.prefetcher import Prefetcher
 from pipeline.stages.reading.restoring import stamped
 from pipeline.stages.reading.shard import Shard
+from pipeline.storage.file import Demand
 from pipeline.storage.location import Location
+from pipeline.storage.read_ahead import budget
 
 _BURST_SAMPLES = 32
+_SKIMMED_AHEAD = 16
+
+
+@dataclass(slots=True)
+class _Progress:
+    """Of the parser, which may be ahead of what has gone out."""
+
+    end: int = 0  # of the last sample
+    spacing: int = 0  # the bytes from one sample to the next
 
 
 class OpenShard:
-    __slots__ = ("_bursts", "last", "location", "part", "samples", "shard", "source")
+    __slots__ = ("_parsed", "_progress", "last", "location", "part", "samples", "shard", "source")
+    _usual_spacing = 0  # of any shard, to stand for that of one that is yet to be read
 
     def __init__(self, part: ShardSlice, location: Location, source: str | None) -> None:
         self.part, self.location = part, location
@@ -22,53 +37,130 @@ class OpenShard:
         self.shard: Shard | None = None
         self.last: Address | None = None  # of the last sample that went out
 
+    @property
+    def is_started(self) -> bool:
+        return hasattr(self, "samples")
+
+    @property
+    def is_remote(self) -> bool:
+        return self.shard is not None and not self.shard.file.is_local
+
     def start(self, shard: Shard) -> None:
-        self.shard, self._bursts = shard, _bursts(shard, self.part)
-        self.samples: Iterator[Sample] = chain.from_iterable(self._bursts)
+        self.shard, self._progress = shard, _Progress()
+        self._parsed = Prefetcher(_bursts(shard, self.part, self._progress))
+        self.samples = iter(self._parsed)
+        # Skimming and finding cuts take one request after another, so shards should not take turns.
+        if shard.demand.may_skip and self.is_remote:
+            self._parsed.expect(1)
+            self.samples = map(_stay_ahead, self.samples, repeat(self._parsed), count())
+        elif self.part.by_bytes and self.is_remote:
+            self._parsed.start()
+        if shard.finish is not None:
+            self.samples = map(shard.finish, self.samples)
         if self.source is not None:
             self.samples = map(or_, self.samples, repeat({SOURCE: self.source}))
+
+    @property
+    def sample_bytes(self) -> int:
+        """About how much is read for one sample, if the shard is remote."""
+        if not (self.shard and self.is_remote and self.shard.has_payload):
+            return 0
+        OpenShard._usual_spacing = self._progress.spacing or OpenShard._usual_spacing
+        return OpenShard._usual_spacing or self.shard.burst_bytes
+
+    def expect(self, samples: int) -> int:
+        """Read so many in the background, unless reading ahead will. Returns how many it lacks."""
+        if not (self.shard and self.sample_bytes):
+            return 0
+        parsed, progress, demand = self._parsed, self._progress, self.shard.demand
+        lacking = max(0, samples - len(parsed.ready))
+        if parsed.has_ended:
+            return lacking
+        enough = 2 * max(samples * self.sample_bytes, self.shard.burst_bytes)
+        if lacking and (not progress.end or budget.even_share() < enough):
+            _announce(demand, progress, lacking)
+            parsed.expect(samples)
+        return 0
 
     def rest(self) -> ShardSlice:
         if self.last is None:
             return self.part
         shard_pass, offset, length, index = self.last
-        return ShardSlice(shard_pass, offset + length, index + 1, self.part.phase, self.part.stride)
+        return ShardSlice(shard_pass, offset + length, index + 1, *self.part[3:])
 
     def close(self) -> None:
         if self.shard is not None:
-            self._bursts.close()
+            self._parsed.close()
             self.shard.close()
 
 
-def _bursts(shard: Shard, part: ShardSlice) -> Generator[list[Sample], None, None]:
+def _stay_ahead(sample: Sample, parsed: Prefetcher[Sample], taken: int) -> Sample:
+    """Further with time, since a survey wants only a few samples of each shard."""
+    parsed.expect(min(1 + taken // _SKIMMED_AHEAD, _SKIMMED_AHEAD))
+    return sample
+
+
+def _announce(demand: Demand, progress: _Progress, samples: int) -> None:
+    """Let the next samples come in one request. The last one's header will tell its length."""
+    if not demand.may_skip:
+        end = min(progress.end + (samples - 1) * progress.spacing, demand.stop)
+        demand.needed = max(demand.needed, end)
+
+
+def _bursts(
+    shard: Shard, part: ShardSlice, progress: _Progress
+) -> Generator[list[Sample], None, None]:
     """A few samples at a time, parsed while their bytes are still in the processor's cache.
 
     With hundreds of shards open, one at a time is half as fast.
     """
-    samples, count = _samples(shard, part), 1
+    samples, size = _samples(shard, part), 1
+    yield []  # the shard is open, and its cuts are found
     while True:
         burst: list[Sample] = []
         try:
-            burst.extend(islice(samples, count))
+            burst.extend(islice(samples, size))
         except PipelineError:
             yield burst  # what came before the damage is whole
             raise
         if not burst:
             return
-        _, start, _, _ = burst[0][ADDRESS]
-        _, offset, length, _ = burst[-1][ADDRESS]
-        fitting = shard.burst_bytes * len(burst) // max(1, offset + length - start)
-        count = max(1, min(2 * count, fitting, _BURST_SAMPLES))
+        start = progress.end or burst[0][ADDRESS][1]
+        progress.end = sum(burst[-1][ADDRESS][1:3])
+        progress.spacing = max(1, (progress.end - start) // len(burst))
+        size = max(1, min(2 * size, shard.burst_bytes // progress.spacing, _BURST_SAMPLES))
         yield burst
+        _announce(shard.demand, progress, size)
 
 
 def _samples(shard: Shard, part: ShardSlice) -> Iterator[Sample]:
     shard_pass, offsets_hold = stamped(part.shard_pass, shard.file)
-    samples = shard.samples(shard_pass, *((part.offset, part.first) if offsets_hold else (0, 0)))
-    if offsets_hold and part.stride == 1:
+    offset, first = (part.offset, part.first) if offsets_hold else (0, 0)
+    phase, stride = part.phase, part.stride
+    if part.by_bytes and (cuts := shard.byte_range(phase, stride)):
+        start, stop = max(cuts[0], offset), cuts[1]
+        shard.demand.stop, phase, stride = stop + 4 * BLOCK, 0, 1  # with the header after it
+        samples = _in_range(shard.samples(shard_pass, start, 0), start, stop, shard.file.name)
+    else:
+        samples = shard.samples(shard_pass, offset, first)
+    if offsets_hold and stride == 1:
         return samples
-    return (
-        sample
-        for sample in samples
-        if (index := sample[ADDRESS][3]) >= part.first and index % part.stride == part.phase
+    return filter(
+        lambda sample: (index := sample[ADDRESS][3]) >= part.first and index % stride == phase,
+        samples,
     )
+
+
+def _in_range(samples: Iterator[Sample], end: int, stop: int, url: str) -> Iterator[Sample]:
+    """Those up to the cut, each with the number of its first block for an index."""
+    while end < stop and (taken := [*islice(samples, 1)]):
+        shard_pass, offset, length, _ = taken[0][ADDRESS]
+        taken[0][ADDRESS], end = (shard_pass, offset, length, offset // BLOCK), offset + length
+        if end <= stop:
+            yield taken.pop()
+    # No DataError, which a handler may skip: the next reader is yielding samples that are none.
+    if end > stop:
+        raise ArgumentError(
+            f"{url} cannot be cut into byte ranges: a member near byte {stop} holds a tar, which "
+            "was taken for the shard's own samples. Use split() without byte_ranges=."
+        )

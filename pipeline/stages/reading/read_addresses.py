@@ -1,20 +1,24 @@
 """The `read_addresses` stage."""
 
 import os
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, count, islice, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
-from pipeline.core.errors import DataError, NotFound
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import State
+from pipeline.core.errors import ArgumentError, NotFound
 from pipeline.core.limits import DOCUMENT_BYTES
-from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, Size
+from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, is_reserved
 from pipeline.formats.sidecar import SUFFIX, Sidecar
+from pipeline.stages.reading.indexed import FromSidecar, check_shard_size, stale_sidecar
 from pipeline.stages.reading.interleave import Handler, Reader
+from pipeline.stages.reading.scanning import ScannedTar
 from pipeline.stages.reading.shard import Shard
+from pipeline.stages.reading.tar_shard import Tar
 from pipeline.storage.access import load_object
-from pipeline.storage.content import Content
+from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location, redacted
 from pipeline.storage.transport import in_background
 
@@ -22,13 +26,16 @@ _NUMBERS = list(range(10_000))  # of samples in a shard, as objects that all sha
 
 
 class read_addresses(Reader):
-    """Yields samples without their bytes, from the sidecars that `wds-pipeline index` writes.
+    """Yields samples without their bytes, from the sidecars of `wds-pipeline index` or from a scan.
 
-    It takes the place of `read_tars`. Each sample has `height`, `width` and the indexed fields, so
-    it can be filtered, shuffled and bucketed before `fetch` loads it.
+    It takes the place of `read_tars`. Each sample has `height`, `width` and fields from its JSON,
+    so it can be filtered, shuffled and bucketed before `fetch` loads it.
 
     Args:
-        sidecars: Their folder, if they are not beside the shards.
+        scan: Whether to learn all that from the tars as it goes, which needs no sidecars. It must
+            then follow the split.
+        fields: With `scan`, the entries of a sample's JSON to keep. By default all of them.
+        sidecars: The sidecars' folder, if they are not beside the shards.
         interleave: How many shards are open at once. They give a sample each in turn.
         handler: Called with a damaged shard's error, as in webdataset. True skips the rest of that
             shard, and False ends the stream. Without it, the error is raised.
@@ -47,6 +54,8 @@ class read_addresses(Reader):
     def __init__(
         self,
         *,
+        scan: bool = False,
+        fields: Sequence[str] | None = None,
         sidecars: str | os.PathLike[str] | None = None,
         interleave: int = 4,
         handler: Handler | None = None,
@@ -54,81 +63,73 @@ class read_addresses(Reader):
     ) -> None:
         super().__init__(interleave, handler, storage)
         self._folder = None if sidecars is None else os.fspath(sidecars).rstrip("/")
+        self.scan = self.reads_tars = bool(scan)
+        if scan and sidecars is not None:
+            raise ArgumentError("scan=True reads no sidecars. Give one of scan= and sidecars=.")
+        if fields is not None and not scan:
+            raise ArgumentError(
+                "fields= goes with scan=True. Sidecars have those of `wds-pipeline index --fields`."
+            )
+        are_names = isinstance(fields, list | tuple) and all(isinstance(f, str) for f in fields)
+        if fields is not None and (not are_names or any(map(is_reserved, fields))):
+            raise ArgumentError(f"fields must be a list of names, none like __x__, not {fields!r}")
+        self._fields = None if fields is None else list(fields)
 
-    def open_shard(self, location: Location) -> Shard:
+    def config(self) -> State:
+        return super().config() | ({"scan": True, "fields": self._fields} if self.scan else {})
+
+    def run(self, items: Any, context: Context) -> Runner:
+        if self.scan and any(traits.splits for traits in context.link.later):
+            raise ArgumentError(
+                "Before the split, read_addresses(scan=True) would have every reader scan every "
+                "shard. Put split() before it, or write sidecars with `wds-pipeline index`."
+            )
+        return super().run(items, context)
+
+    def open_shard(self, location: Location, head_bytes: int = HEAD_BYTES) -> Shard:
+        if self.scan:
+            return ScannedTar(location, head_bytes, self._fields)
         if self._folder is not None:
             name = redacted(location.url).rpartition("/")[2]
             sidecar = Location(f"{self._folder}/{name}{SUFFIX}", location.storage)
-            return _IndexedTar(location, sidecar)
+            return _IndexedTar(location, head_bytes, sidecar)
         beside = [place.with_suffix(SUFFIX) for place in location.places()]
-        return _IndexedTar(
-            location, location.sidecar or replace(beside[0], fallbacks=(*beside[1:],))
-        )
+        sidecar = location.sidecar or replace(beside[0], fallbacks=(*beside[1:],))
+        return _IndexedTar(location, head_bytes, sidecar)
 
 
-class Indexed(NamedTuple):
-    """What `fetch` and `bucket` need of a sidecar. Kept per shard, so that samples stay small."""
+class _IndexedTar(Tar):
+    burst_bytes, has_payload = 1 << 40, False
 
-    tag: str
-    checksums: Sequence[int]
-    hashes: Mapping[str, Sequence[int]]  # of the copied values, which would take far more memory
-    differing_sizes: Mapping[int, Mapping[str, Size]]  # by sample number and field
-
-    @staticmethod
-    def of(sidecar: Sidecar, tag: str) -> "Indexed":
-        hashes = {name: array("q", map(hash, map(repr, c))) for name, c in sidecar.fields.items()}
-        sizes: dict[int, dict[str, Size]] = {}
-        for index, name, height, width in sidecar.differing_sizes:
-            sizes.setdefault(index, {})[name] = height, width
-        return Indexed(tag, array("I", sidecar.checksums), hashes, sizes)
-
-    def gave(self, index: int, name: str, value: Any) -> bool:
-        """Whether this is still the value that the sidecar gave the sample."""
-        return name in self.hashes and self.hashes[name][index] == hash(repr(value))
-
-
-def stale_sidecar(shard: str, why: str) -> DataError:
-    return DataError(
-        f"{shard} no longer matches its sidecar: {why}. Run `wds-pipeline index` again."
-    )
-
-
-def check_shard_size(sidecar: Sidecar, shard: str, size: int) -> None:
-    if size != sidecar.shard_bytes:
-        raise stale_sidecar(shard, f"{size} bytes, not {sidecar.shard_bytes}")
-
-
-class _IndexedTar(Shard):
-    burst_bytes = 1 << 40  # its samples come without theirs
-
-    def __init__(self, location: Location, sidecar: Location) -> None:
-        super().__init__(location)
+    def __init__(self, location: Location, head_bytes: int, sidecar: Location) -> None:
+        super().__init__(location, head_bytes)
         self._sidecar_name = sidecar.name
         self._loading = in_background(load_object(sidecar, DOCUMENT_BYTES))
 
     def _load(self, shard_pass: ShardPass) -> Sidecar:
-        if not Content(self.file).is_seekable:
-            raise DataError(
-                f"{self.file.name} is compressed, or served without ranges, so it cannot split "
-                "late: its samples cannot be fetched one by one. Use read_tars(), or plain tars."
-            )
+        self.check_fetchable("split late")
         try:
             sidecar = Sidecar.loads(self._loading.result(), self._sidecar_name)
         except NotFound as error:
-            raise NotFound(f"{error}. Write the sidecars with `wds-pipeline index`.") from None
+            raise NotFound(
+                f"{error}. Write the sidecars with `wds-pipeline index`. After split(), "
+                "read_addresses(scan=True) needs none."
+            ) from None
         check_shard_size(sidecar, self.file.name, shard_pass.size)
-        shard_pass.indexed = Indexed.of(sidecar, self.file.info.tag)
+        shard_pass.indexed = FromSidecar(self.file, sidecar)
         return sidecar
 
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
-        return islice(self._rows(self._load(shard_pass), shard_pass), first, None)
+        rows = self._rows(self._load(shard_pass), shard_pass)
+        return islice(rows, shard_pass.indexed.row_at(offset), None)
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         rows = list(self._rows(self._load(shard_pass), shard_pass))
         for address in addresses:
-            if address[3] >= len(rows) or rows[address[3]][ADDRESS] != address:
+            row = shard_pass.indexed.row_at(address[1])
+            if row >= len(rows) or rows[row][ADDRESS][1:3] != address[1:3]:
                 raise stale_sidecar(self.file.name, f"it has no sample at byte {address[1]}")
-            yield rows[address[3]]
+            yield rows[row] | {ADDRESS: address}
 
     def _rows(self, sidecar: Sidecar, shard_pass: ShardPass) -> Iterator[Sample]:
         numbers = chain(_NUMBERS, count(len(_NUMBERS)))

@@ -20,6 +20,7 @@ from pipeline.formats.text import as_utf8, split_lines, wide_encoding
 from pipeline.stages.reading.interleave import Handler, Reader
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.content import Content
+from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location
 
 
@@ -83,7 +84,7 @@ class read_records(Reader):
             "header": given.header,
         }
 
-    def open_shard(self, location: Location) -> Shard:
+    def open_shard(self, location: Location, head_bytes: int = HEAD_BYTES) -> Shard:
         return _RecordList(location, self._given)
 
 
@@ -94,7 +95,7 @@ def _are_names(fields: Any) -> bool:
 
 class _RecordList(Shard):
     def __init__(self, location: Location, given: Given) -> None:
-        super().__init__(location)
+        super().__init__(location, HEAD_BYTES)  # its layout is found from its first lines
         self._given = given
         self._has_doubted = False
 

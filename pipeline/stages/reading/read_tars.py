@@ -1,14 +1,14 @@
 """The `read_tars` stage."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from pipeline.core.sample import Address, Sample, ShardPass
-from pipeline.formats.tar import sample_at
 from pipeline.stages.reading.interleave import Handler, Reader
 from pipeline.stages.reading.shard import Shard
-from pipeline.storage.content import Content
+from pipeline.stages.reading.tar_shard import SkimmedTar, Tar
+from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location
 
 
@@ -33,6 +33,8 @@ class read_tars(Reader):
 
     kind = "read_tars"
     traits = replace(Reader.traits, has_payload=True)
+    reads_tars = True
+    _kind_of_shard = Tar
 
     def __init__(
         self,
@@ -43,17 +45,10 @@ class read_tars(Reader):
     ) -> None:
         super().__init__(interleave, handler, storage)
 
-    def open_shard(self, location: Location) -> Shard:
-        return _Tar(location)
+    def for_sizes(self) -> "read_tars":
+        skimmer = copy(self)
+        skimmer._kind_of_shard = SkimmedTar
+        return skimmer
 
-
-class _Tar(Shard):
-    def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
-        return Content(self.file).samples(shard_pass, offset, first)
-
-    def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
-        content = Content(self.file)
-        url, links = self.file.name, content.hard_links()
-        spans = content.read_spans([address[1:3] for address in addresses])
-        for address, data in zip(addresses, spans, strict=True):
-            yield sample_at(data, url, address, links)
+    def open_shard(self, location: Location, head_bytes: int = HEAD_BYTES) -> Shard:
+        return self._kind_of_shard(location, head_bytes)

@@ -11,7 +11,7 @@ from pipeline.core.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, Sh
 from pipeline.core.seeds import digest
 from pipeline.core.threads import concurrently
 from pipeline.stages.reading.shard import Shard
-from pipeline.storage.file import File
+from pipeline.storage.file import HEAD_BYTES, File
 
 _NO_VERSION = digest("")[:8]
 
@@ -40,7 +40,10 @@ def _tag_of(file: File) -> str:
     version = digest(file.info.tag)[:8]
     if file.info.tag and "?" not in file.location.url:
         return version
-    return f"{version}{crc32(file.info.head):08x}"
+    head = file.info.head
+    if len(head) < min(HEAD_BYTES, file.info.size) and file.has_ranges:
+        head += file.read(len(head), HEAD_BYTES - len(head))
+    return f"{version}{crc32(head):08x}"
 
 
 def _may_be_the_same(saved: str, current: str) -> bool:

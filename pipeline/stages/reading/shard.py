@@ -1,10 +1,11 @@
 """What a reader needs of one kind of shard."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from pipeline.core.sample import Address, Sample, ShardPass
 from pipeline.storage.access import open_file
+from pipeline.storage.file import Demand
 from pipeline.storage.location import Location
 
 
@@ -12,9 +13,12 @@ class Shard(ABC):
     """Building one starts its first requests and returns at once."""
 
     burst_bytes = 256 << 10  # of samples that are parsed in one go
+    has_payload = True  # False if its samples come without their bytes
+    # What is still to be done to a sample of `samples`, which may run on another thread.
+    finish: Callable[[Sample], Sample] | None = None
 
-    def __init__(self, location: Location) -> None:
-        self.file = open_file(location)
+    def __init__(self, location: Location, head_bytes: int) -> None:
+        self.file, self.demand = open_file(location, head_bytes), Demand()
 
     @abstractmethod
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
@@ -23,6 +27,10 @@ class Shard(ABC):
     @abstractmethod
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         """The samples at these sorted, distinct addresses."""
+
+    def byte_range(self, number: int, ranges: int) -> tuple[int, int] | None:
+        """The start and the stop of one of so many ranges of whole samples, if it can be cut."""
+        return None
 
     def close(self) -> None:
         self.file.close()

@@ -1,12 +1,13 @@
 """Dealing shards, or slices of shards, to readers."""
 
+import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from pipeline.core.declared import State
 from pipeline.core.position import Position
-from pipeline.core.sample import ShardSlice, is_shard, slice_of
+from pipeline.core.sample import Sample, ShardSlice, is_shard, slice_of
 
 
 class WorkerSlot(NamedTuple):
@@ -35,8 +36,8 @@ def slot_of(position: Position, by: str) -> WorkerSlot:
 class ShardAssigner:
     """Hands out slices of shards in turn. Every reader runs one, and they all agree."""
 
-    def __init__(self, readers: int, saved: State) -> None:
-        self.readers = readers
+    def __init__(self, readers: int, saved: State, by_bytes: bool) -> None:
+        self.readers, self._by_bytes = readers, int(by_bytes)
         self.slices = saved.get("pieces", 0)  # per shard; 0 until the shards have been counted
         self.seen = saved.get("seen", 0)
         self.pass_number = saved.get("pass_number", 0)
@@ -46,28 +47,44 @@ class ShardAssigner:
         place = {"seen": self.seen, "pass_number": self.pass_number, "place": self.place}
         return {"readers": self.readers, "pieces": self.slices, **place}
 
-    def count_slices(self, first: Any, rest: Iterator[Any]) -> list[Any]:
-        """Cut shards so that every reader gets a slice in every pass. Returns the items read."""
+    def count_slices(
+        self, first: Any, rest: Iterator[Any], patience: float = math.inf
+    ) -> list[Any]:
+        """Cut shards so that every reader gets a slice in every pass. Returns the items read.
+
+        All shards count as seen once `patience` passes have begun since the last new one.
+        """
         self.slices = 1
         if not is_shard(first):
             return [first]
+        ahead, distinct, last_new = [], set[int](), 0
         # Twice the readers hold a whole pass, if a pass is too short for them.
-        ahead = [first, *islice(rest, 2 * self.readers - 1)]
-        self.slices = -(-self.readers // len({slice_of(s, "").shard_pass.uid for s in ahead}))
+        for item in chain([first], islice(rest, 2 * self.readers - 1)):
+            ahead.append(item)
+            shard = slice_of(item, "").shard_pass
+            if shard.uid not in distinct:
+                distinct.add(shard.uid)
+                last_new = shard.pass_number
+            if len(distinct) == self.readers or shard.pass_number >= last_new + patience:
+                break
+        self.slices = -(-self.readers // len(distinct))
         return ahead
 
-    def deal(self, item: Any) -> list[tuple[int, ShardSlice | None]]:
-        """The reader of each slice of a shard. Any other item goes whole, and has no slice."""
+    def deal(self, item: Any) -> range:
+        """The turns at which its slices go out. Turn t is that of reader t modulo the readers.
+
+        An item that is not a shard goes whole.
+        """
         self.seen += 1
         if not is_shard(item):
-            return [((self.seen - 1) % self.readers, None)]
-        shard = slice_of(item, "").shard_pass
-        if shard.pass_number > self.pass_number:
-            self.pass_number, self.place = shard.pass_number, 0
+            return range(self.seen - 1, self.seen)
+        pass_number = slice_of(item, "").shard_pass.pass_number
+        if pass_number > self.pass_number:
+            self.pass_number, self.place = pass_number, 0
         # Each pass starts one reader further on, so that the remainder moves round.
         first = self.place * self.slices + self.pass_number
         self.place += 1
-        return [
-            ((first + phase) % self.readers, ShardSlice(shard, phase=phase, stride=self.slices))
-            for phase in range(self.slices)
-        ]
+        return range(first, first + self.slices)
+
+    def slice(self, shard: Sample, phase: int) -> ShardSlice:
+        return ShardSlice(slice_of(shard, "").shard_pass, 0, 0, phase, self.slices, self._by_bytes)

@@ -1,5 +1,6 @@
 """The `split` stage."""
 
+import math
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
@@ -13,6 +14,7 @@ from pipeline.core.guards import StarvationGuard
 from pipeline.core.nesting import BATCH_ADDRESS, as_batch, nested_address_of, real_samples, unmarked
 from pipeline.core.position import Position
 from pipeline.core.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
+from pipeline.core.stream import Stream
 from pipeline.interop.stock import SHARED_SHARDS
 from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
 
@@ -26,6 +28,8 @@ class split(DeclaredStage):
         by: With "rank", any shard may go to any reader. "node" keeps each shard on one node in
             every pass, so that the node's cache stays warm. "local_rank" keeps shard i on local
             rank i modulo the ranks per node.
+        byte_ranges: With fewer shards than readers, whether each reads only its own bytes of a
+            plain tar. Otherwise each reads the whole shard, and keeps every n-th sample.
 
     Example:
         >>> data = wds.DataPipeline(wp.shards("data/", passes=1), wp.split(), wp.read_tars())
@@ -35,9 +39,10 @@ class split(DeclaredStage):
 
     kind = "split"
 
-    def __init__(self, by: str = "rank") -> None:
+    def __init__(self, by: str = "rank", *, byte_ranges: bool = False) -> None:
         super().__init__()
         self.by = one_of("by", by, ("rank", "node", "local_rank"))
+        self.byte_ranges = bool(byte_ranges)
         self.traits = Traits(
             splits=EVERY_READER,
             reorders=True,
@@ -47,13 +52,14 @@ class split(DeclaredStage):
         )
 
     def config(self) -> State:
-        return {"by": self.by}
+        # Under one key, since a state that lacks a key is taken to fit any value of it.
+        return {"by": self.by + ", in byte ranges" * self.byte_ranges}
 
     def on_change(self, then: State, now: State) -> Change:
         return Change.REFUSE if then else Change.KEEP
 
     def run(self, items: Any, context: Context) -> Runner:
-        return _Split(self.by, context)
+        return _Split(self, context)
 
     def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
         if kinds := {state["batches"] for state in states if "batches" in state}:
@@ -69,12 +75,18 @@ class split(DeclaredStage):
         self, items: Iterator[Any], states: list[State], layout: Position
     ) -> Iterator[list[tuple[int, Any]]]:
         saved = [state.get("dealer", {}) for state in states]
-        assigner = ShardAssigner(layout.world_size * layout.workers, saved[0])
+        assigner = ShardAssigner(layout.world_size * layout.workers, saved[0], self.byte_ranges)
         assigner.slices = max(state.get("pieces", 0) for state in saved)
         if not assigner.slices and (first := next(items, None)) is not None:
             items = chain(assigner.count_slices(first, items), items)
         for item in items:
-            yield [(to, part or nested_address_of(item)) for to, part in assigner.deal(item)]
+            readers = [turn % assigner.readers for turn in assigner.deal(item)]
+            if is_shard(item):
+                yield [
+                    (reader, assigner.slice(item, phase)) for phase, reader in enumerate(readers)
+                ]
+            else:
+                yield [(readers[0], nested_address_of(item))]
 
 
 class _SharedShard(dict[str, Any]):
@@ -87,10 +99,11 @@ class _SharedShard(dict[str, Any]):
 
 
 class _Split(Runner):
-    def __init__(self, by: str, context: Context) -> None:
+    def __init__(self, stage: split, context: Context) -> None:
         super().__init__(context)
-        self._by, self._slot = by, slot_of(context.position, by)
-        self._assigner = ShardAssigner(self._slot.readers, context.state.get("dealer", {}))
+        self._by, self._byte_ranges = stage.by, stage.byte_ranges
+        self._slot, saved = slot_of(context.position, stage.by), context.state.get("dealer", {})
+        self._assigner = ShardAssigner(self._slot.readers, saved, stage.byte_ranges)
         self._is_fresh = True
 
     def __iter__(self) -> Iterator[Any]:
@@ -98,7 +111,7 @@ class _Split(Runner):
         items = iter(self.upstream) if self._slot.owners == 1 else self._owned()
         if self.context.flow.may_nest:
             items = map(self._note_kind, items)
-        if self._slot.readers == 1:
+        if self._slot.readers == 1 and not self._byte_ranges:
             yield from items
             return
         # In whole rounds, so that readers of equal pace stand at the same place in the list.
@@ -138,22 +151,46 @@ class _Split(Runner):
             return False
         self._follow_shift()
         if not assigner.slices:
-            ahead = assigner.count_slices(ahead[0], items)
+            ahead = assigner.count_slices(ahead[0], items, self._patience())
         rest = max(0, assigner.readers // assigner.slices - len(ahead))
         for item in chain(ahead, islice(items, rest)):
             self.context.counts["read"] -= count_samples(item)  # ours count when they leave
-            for reader, part in assigner.deal(item):
-                if reader == self._slot.reader:
-                    is_shared = part and assigner.slices > 1
-                    backlog.append(_SharedShard(item, **{ADDRESS: part}) if is_shared else item)
+            turns = assigner.deal(item)
+            if (phase := (self._slot.reader - turns.start) % assigner.readers) < len(turns):
+                backlog.append(self._part_of(item, phase))
         return True
+
+    def _part_of(self, item: Any, phase: int) -> Any:
+        if not is_shard(item):
+            if self._byte_ranges:
+                raise ArgumentError(
+                    "split(byte_ranges=True) cuts shards. Put it before the reader."
+                )
+            return item
+        part = self._assigner.slice(item, phase)
+        if part.stride > 1:
+            return _SharedShard(item, **{ADDRESS: part})
+        # Uncut shards too, so that a sample has the same index, and seeds, on any layout.
+        return item | {ADDRESS: part} if part.by_bytes and ADDRESS in item else item
+
+    def _streams_before(self) -> list[Stream]:
+        """The source's is the last."""
+        streams = [self.upstream]
+        while earlier := streams[-1].context.upstream:
+            streams.append(earlier)
+        return streams
+
+    def _patience(self) -> float:
+        """After how many passes without a new shard none is to be expected."""
+        links = [stream.context.link for stream in self._streams_before()]
+        if links[-1].branches:
+            return math.inf  # a source of little weight may not have had a turn
+        # A shuffle may keep a shard back for a pass, but hardly each of its next seven copies too.
+        return 8 if any(link.traits.holds or link.traits.may_regroup for link in links) else 2
 
     def _follow_shift(self) -> None:
         """Readers that resume at different places in a changed list must still count alike."""
-        source = self.upstream
-        while source.context.upstream:
-            source = source.context.upstream
-        if self._is_fresh and (shift := source.runner.shift) is not None:
+        if self._is_fresh and (shift := self._streams_before()[-1].runner.shift) is not None:
             if self._slot.owners > 1:
                 raise StateError(f"split(by={self._by!r}) cannot resume with another shard list")
             self._assigner.place += shift

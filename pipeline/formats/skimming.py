@@ -1,0 +1,81 @@
+"""Reading of a large member only what tells an image's size."""
+
+import struct
+from collections.abc import Callable
+from functools import partial
+
+from pipeline.formats.image_header import JPEG, PNG, image_fields, jpeg_scan_start
+from pipeline.formats.sizes import json_fields
+from pipeline.formats.tar import Window, bytes_at
+
+LARGE_BYTES = 64 << 10
+_START_BYTES = 4 << 10
+_CHUNK = struct.Struct(">I4s")  # how a PNG's begins; a checksum of 4 bytes ends it
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+_WEBP_HAS_MORE = 0b1110  # EXIF, XMP or an animation
+
+Read = Callable[[int, int], bytes]
+
+
+def skim(window: Window, shard_bytes: int, field: str, offset: int, size: int) -> bytes | None:
+    """A few bytes from which the member gets the size that it would get from all of them.
+
+    None if it takes all: for JSON, and for images whose orientation may be told anywhere.
+    """
+    if size < LARGE_BYTES or offset + size > shard_bytes or any(json_fields({field: b""})):
+        return None
+
+    def read(at: int, length: int) -> bytes:
+        return bytes_at(window, offset + at, max(0, min(length, size - at)))
+
+    start = read(0, _START_BYTES)
+    try:
+        if start.startswith(JPEG):
+            return _jpeg(partial(read, 0), start, size)
+        if start.startswith(PNG) and start[12:16] == b"IHDR":
+            return _png(read, size)
+        if start[8:12] == b"WEBP":
+            return _webp(start, size)
+    except struct.error:
+        return None
+    return None if image_fields({field: start}) else start[:512]
+
+
+def _jpeg(first_bytes: Callable[[int], bytes], start: bytes, size: int) -> bytes | None:
+    """All that counts stands before the first scan."""
+    while (at := jpeg_scan_start(start)) is not None:
+        if at + 4 <= len(start):
+            return start
+        if len(start) == size:
+            break
+        start = first_bytes(at + _START_BYTES)
+    return None
+
+
+def _png(read: Read, size: int) -> bytes | None:
+    """Metadata may follow the pixels. Writers give all chunks of pixels but the last one length,
+    so we can tell where that last one is, and see that only the end follows it."""
+    at = len(PNG)
+    while (chunk := _CHUNK.unpack(read(at, 8)))[1] != b"IDAT":
+        at += chunk[0] + 12
+    start, end = read(0, at), size - len(_PNG_END)
+    last = end - 1 - (end - 1 - at) % (chunk[0] + 12)
+    is_last = read(last, 8) == _CHUNK.pack(end - last - 12, b"IDAT")
+    return start if is_last and read(end, 12) == _PNG_END else None
+
+
+def _webp(start: bytes, size: int) -> bytes | None:
+    """Pillow opens no part of a WebP, so a PNG's header of the same size stands for it."""
+    kind, (length,) = start[12:16], struct.unpack_from("<I", start, 4)
+    if not start.startswith(b"RIFF") or length + 8 != size:
+        return None
+    if kind == b"VP8 " and start[23:26] == b"\x9d\x01\x2a":
+        width, height = (side & 0x3FFF for side in struct.unpack_from("<HH", start, 26))
+    elif kind == b"VP8L" and start[20] == 0x2F:
+        (bits,) = struct.unpack_from("<I", start, 21)
+        width, height = (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+    elif kind == b"VP8X" and not start[20] & _WEBP_HAS_MORE:
+        width, height = (int.from_bytes(start[at : at + 3], "little") + 1 for at in (24, 27))
+    else:
+        return None
+    return PNG + _CHUNK.pack(13, b"IHDR") + struct.pack(">II", width, height)

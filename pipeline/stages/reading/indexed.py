@@ -1,0 +1,83 @@
+"""What `fetch`, `bucket` and `collate` need to know of a shard whose samples go without bytes.
+
+It is kept once for each shard, so that the samples stay small.
+"""
+
+import asyncio
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
+from typing import Any
+
+from pipeline.core.errors import DataError
+from pipeline.core.sample import Address, Sample, Size
+from pipeline.formats.sidecar import Sidecar, checksum
+from pipeline.storage.access import load_range
+from pipeline.storage.file import File
+
+
+class Indexed:
+    """What a scan has learnt so far. Samples are known by their offsets."""
+
+    def __init__(self, file: File) -> None:
+        self._name, self._tag = file.name, file.info.tag
+        self._local = file if file.is_local else None  # it notices if the file is replaced
+        self.differing_sizes: dict[int, dict[str, Size]] = defaultdict(dict)  # by field
+        self.optional_fields: set[str] = set()  # a sample has those that its own JSON has
+        # Of the values that have the name of a member. The values would take far more memory.
+        self._hashes: dict[tuple[int, str], int] = {}
+
+    def note(self, offset: int, name: str, value: Any) -> None:
+        self._hashes[offset, name] = hash(repr(value))
+
+    def gave(self, offset: int, name: str, value: Any) -> bool:
+        """Whether this is still the value that the sample got from its JSON."""
+        return self._hashes.get((offset, name)) == hash(repr(value))
+
+    async def load(self, address: Address) -> bytes:
+        shard, offset, length, _ = address
+        if self._local is not None:
+            return await asyncio.to_thread(self._local.read, offset, length)
+        return await load_range(shard.location, shard.size, self._tag, offset, length)
+
+    def check(self, offset: int, found: Sample) -> None:
+        """Raises if the sample that was fetched is not the one that was indexed."""
+
+    def mismatch(self, why: str) -> DataError:
+        return DataError(f"{self._name} has changed since it was scanned: {why}.")
+
+
+class FromSidecar(Indexed):
+    def __init__(self, file: File, sidecar: Sidecar) -> None:
+        super().__init__(file)
+        self._local = None  # the checksums tell more
+        self._offsets, self._checksums = array("Q", sidecar.offsets), array("I", sidecar.checksums)
+        self._columns = {n: array("q", map(hash, map(repr, c))) for n, c in sidecar.fields.items()}
+        for row, name, height, width in sidecar.differing_sizes:
+            if 0 <= row < len(self._offsets):
+                self.differing_sizes[self._offsets[row]][name] = height, width
+
+    def row_at(self, offset: int) -> int:
+        return bisect_left(self._offsets, offset)
+
+    def gave(self, offset: int, name: str, value: Any) -> bool:
+        column = self._columns.get(name)
+        return column is not None and column[self.row_at(offset)] == hash(repr(value))
+
+    def check(self, offset: int, found: Sample) -> None:
+        if checksum(found) != self._checksums[self.row_at(offset)]:
+            raise self.mismatch(f"{found['__key__']!r} has other bytes")
+
+    def mismatch(self, why: str) -> DataError:
+        return stale_sidecar(self._name, why)
+
+
+def stale_sidecar(shard: str, why: str) -> DataError:
+    return DataError(
+        f"{shard} no longer matches its sidecar: {why}. Run `wds-pipeline index` again."
+    )
+
+
+def check_shard_size(sidecar: Sidecar, shard: str, size: int) -> None:
+    if size != sidecar.shard_bytes:
+        raise stale_sidecar(shard, f"{size} bytes, not {sidecar.shard_bytes}")

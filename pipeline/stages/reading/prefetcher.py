@@ -1,0 +1,79 @@
+"""Making an iterator's next items on another thread, when someone says that they will be needed."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from threading import Condition, Thread
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Prefetcher(Generic[T]):
+    """The items of `bursts`, and its error after them, no matter which thread has made them.
+
+    A thread lives only while it has work, so none is idle at a fork or at exit.
+    """
+
+    def __init__(self, bursts: Generator[list[T], None, None]) -> None:
+        self.ready: deque[T] = deque()
+        self.has_ended = False
+        self._bursts, self._error = bursts, list[Exception]()
+        self._made = self._goal = 0
+        self._is_running, self._changed = False, Condition()
+
+    def __iter__(self) -> Iterator[T]:
+        ready = self.ready
+        while True:
+            while ready:
+                yield ready.popleft()
+            if self._is_running:
+                with self._changed:
+                    self._changed.wait_for(lambda: ready or not self._is_running)
+            elif not self.has_ended:
+                self._make()
+            elif self._error and not ready:
+                raise self._error.pop()
+            elif not ready:
+                return
+
+    def expect(self, count: int) -> None:
+        """Have the next `count` items made."""
+        if (lacking := count - len(self.ready)) > 0:
+            self._goal = self._made + lacking
+            self.start()
+
+    def start(self) -> None:
+        """Have one more burst made, at least."""
+        with self._changed:
+            if not (self._is_running or self.has_ended):
+                self._is_running = True
+                Thread(target=self._work, daemon=True).start()
+
+    def _work(self) -> None:
+        while True:
+            self._make()
+            with self._changed:
+                self._changed.notify()
+                if self.has_ended or self._made >= self._goal:
+                    self._is_running = False
+                    return
+
+    def _make(self) -> None:
+        try:
+            burst = next(self._bursts)
+        except StopIteration:
+            self.has_ended = True
+        except Exception as error:
+            self._error.append(error)
+            self.has_ended = True
+        else:
+            self._made += len(burst)
+            self.ready += burst
+            burst.clear()  # the generator may still have a name for it
+
+    def close(self) -> None:
+        """A burst under way is finished, or fails, and the generator is closed as it is freed."""
+        with self._changed:
+            self.has_ended = True
+            if not self._is_running:
+                self._bursts.close()

@@ -1,0 +1,57 @@
+"""Addresses, sizes and JSON fields, learnt from a tar that has no sidecar."""
+
+import sys
+from collections.abc import Iterator, Sequence
+
+from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, is_reserved
+from pipeline.formats.sidecar import describe
+from pipeline.formats.skimming import LARGE_BYTES
+from pipeline.formats.tar_header import damaged
+from pipeline.stages.reading.indexed import Indexed
+from pipeline.stages.reading.tar_shard import SkimmedTar
+from pipeline.storage.location import Location
+
+
+class ScannedTar(SkimmedTar):
+    def __init__(self, location: Location, head_bytes: int, fields: Sequence[str] | None) -> None:
+        super().__init__(location, head_bytes)
+        self._fields, self.finish = fields, self._without_bytes
+
+    def _begin(self, shard_pass: ShardPass) -> None:
+        self.check_fetchable("be scanned")
+        shard_pass.indexed = Indexed(self.file)
+
+    def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
+        self._begin(shard_pass)
+        return super().samples(shard_pass, offset, first)
+
+    def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
+        self._begin(shard_pass)
+        are_small = sum(address[2] for address in addresses) < len(addresses) * LARGE_BYTES
+        read = super().samples_at if are_small else self._skim_at
+        return map(self._without_bytes, read(shard_pass, addresses))
+
+    def _skim_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
+        window, links = self.content.window(0), self.content.hard_links()
+        for address in addresses:
+            sample = next(self._skim(window, links, shard_pass, address[1], address[3]), None)
+            if sample is None or sample[ADDRESS] != address:
+                raise damaged(self.file.name, address[1], "the sample that was there has moved")
+            yield sample
+
+    def _without_bytes(self, sample: Sample) -> Sample:
+        shard_pass, offset, _, _ = sample[ADDRESS]
+        indexed: Indexed = shard_pass.indexed
+        (height, width), differing, metadata = describe(sample, None, self._fields != [])
+        if differing:
+            indexed.differing_sizes[offset] = differing
+        if self._fields is None:
+            # Interned, since every document would bring its own copies of the names.
+            fields = {sys.intern(n): value for n, value in metadata.items() if not is_reserved(n)}
+            indexed.optional_fields.update(fields)
+        else:
+            fields = {name: metadata.get(name) for name in self._fields}
+        for name in fields.keys() & sample.keys():
+            indexed.note(offset, name, fields[name])
+        own = {name: sample[name] for name in ("__key__", "__url__", ADDRESS)}
+        return fields | own | {"height": height, "width": width}

@@ -1,0 +1,66 @@
+"""A tar, read whole or skimmed."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from pipeline.core.errors import DataError
+from pipeline.core.sample import Address, Sample, ShardPass
+from pipeline.core.threads import lazy
+from pipeline.formats.skimming import skim
+from pipeline.formats.tar import LinkReader, Window, sample_at, scan
+from pipeline.formats.tar_cuts import Cutter
+from pipeline.stages.reading.shard import Shard
+from pipeline.storage.content import Content
+from pipeline.storage.file import Demand
+from pipeline.storage.location import Location
+
+
+class Tar(Shard):
+    @lazy
+    def content(self) -> Content:
+        return Content(self.file, demand=self.demand)
+
+    def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
+        return self.content.samples(shard_pass, offset, first)
+
+    def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
+        url, links = self.file.name, self.content.hard_links()
+        spans = self.content.read_spans([address[1:3] for address in addresses])
+        for address, data in zip(addresses, spans, strict=True):
+            yield sample_at(data, url, address, links)
+
+    def byte_range(self, number: int, ranges: int) -> tuple[int, int] | None:
+        size = self.file.info.size
+        if not self.content.is_seekable or size < 0:
+            return None
+        # Larger requests would find the cuts sooner, but must stay small beside the range.
+        least = min(max(size // ranges // 64, 1 << 10), 1 << 20)
+        self.demand.least = min(self.demand.least, 2 * least)
+        window = Content(self.file, demand=Demand(least, reads_ahead=False)).window(0)
+        return Cutter(window, self.file.name, size).byte_range(number, ranges)
+
+    def check_fetchable(self, purpose: str) -> None:
+        if not self.content.is_seekable:
+            raise DataError(
+                f"{self.file.name} is compressed, or served without ranges, so it cannot "
+                f"{purpose}: its samples cannot be fetched one by one. Use read_tars(), or plain "
+                "tars."
+            )
+
+
+class SkimmedTar(Tar):
+    """Of a large member, a sample has only what tells an image's size."""
+
+    def __init__(self, location: Location, head_bytes: int) -> None:
+        super().__init__(location, min(head_bytes, Demand.least))
+        self.demand.may_skip = True
+
+    def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
+        window, links = self.content.window(offset), self.content.hard_links()
+        return self._skim(window, links, shard_pass, offset, first)
+
+    def _skim(
+        self, window: Window, links: LinkReader, shard_pass: ShardPass, offset: int, first: int
+    ) -> Iterator[Sample]:
+        skip = partial(skim, window, self.file.info.size) if self.content.is_seekable else None
+        return scan(window, self.file.name, shard_pass, links, offset, first, skim=skip)
