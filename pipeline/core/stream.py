@@ -28,11 +28,12 @@ class Stream:
         return self._metered(output) if self.context.environment.is_tracked else iter(output)
 
     def _metered(self, output: Iterable[Any]) -> Iterator[Any]:
-        started = perf_counter()
-        for item in output:
+        # Not in a variable: each of a mix's hundreds of sources would keep its last item alive.
+        started, latest = perf_counter(), dict[str, Any]()
+        for latest["item"] in output:
             self._seconds += perf_counter() - started
             self.yielded += 1
-            yield item
+            yield latest.pop("item")
             started = perf_counter()
         self._seconds += perf_counter() - started
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from threading import RLock
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
-_AT_ONCE = 16
+# The sources of a mix are restored at once. Users' functions need not be written for that.
+ONE_AT_A_TIME = RLock()
 
 
-def concurrently(work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+def concurrently(work: Callable[..., T], *arguments: Iterable[Any], at_once: int = 16) -> list[T]:
     """Like `map`. No thread outlives the call, so it is safe to fork afterwards."""
-    pool = ThreadPoolExecutor(_AT_ONCE)
+    pool = ThreadPoolExecutor(at_once)
     try:
         return list(pool.map(work, *arguments))
     finally:

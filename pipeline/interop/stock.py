@@ -15,6 +15,7 @@ from pipeline.core.guards import StarvationGuard, note_sample
 from pipeline.core.nesting import nested_address_of
 from pipeline.core.sample import ADDRESS, SOURCE, Sample, address_of, count_samples, is_shard
 from pipeline.core.stream import Stream
+from pipeline.core.threads import ONE_AT_A_TIME
 
 SHARED_SHARDS = (
     "There are fewer shards than readers, so split() shares out the samples of each. Only "
@@ -75,7 +76,8 @@ class StockStage(DeclaredStage):
 
     def restore_sample(self, sample: Sample) -> Any:
         shard = _origin_of(sample)
-        return _with_origin(next(self._invoke(iter([sample])), None), shard)
+        with ONE_AT_A_TIME:
+            return _with_origin(next(self._invoke(iter([sample])), None), shard)
 
     def _invoke(self, *items: Iterator[Any]) -> Iterator[Any]:
         output: Iterator[Any] = iter(wds.DataPipeline().invoke(self.stage, *items))

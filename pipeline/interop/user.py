@@ -12,6 +12,7 @@ from pipeline.core.guards import StarvationGuard, note_sample
 from pipeline.core.nesting import BATCH_ADDRESS, for_each_sample, restore_members
 from pipeline.core.sample import ADDRESS, Sample, count_samples
 from pipeline.core.stage import Stage
+from pipeline.core.threads import ONE_AT_A_TIME
 
 _NO_RESTORE = (
     "does not say how to remake its output. Define restore_sample(self, sample), which in a filter "
@@ -205,7 +206,8 @@ class _UserRunner(Runner):
         if obstacle := self.context.link.traits.restore_obstacle:
             raise StateError(f"{self.context.name} {obstacle}")
         items = restore_members(addresses, self.upstream.restore_samples, mark=False)
-        return [for_each_sample(item, self._stage.restore_sample) for item in items]
+        with ONE_AT_A_TIME:
+            return [for_each_sample(item, self._stage.restore_sample) for item in items]
 
 
 def _is_countable(item: Any) -> bool:

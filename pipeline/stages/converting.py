@@ -11,6 +11,7 @@ from pipeline.core.guards import FailureRun, StarvationGuard
 from pipeline.core.nesting import for_each_sample
 from pipeline.core.sample import ADDRESS, FILLER, REPEAT, Sample, as_sample, label
 from pipeline.core.seeds import derive
+from pipeline.core.threads import ONE_AT_A_TIME
 
 
 class SeededStage(DeclaredStage):
@@ -106,7 +107,8 @@ class Converter(Runner):
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         items = self.upstream.restore_samples(addresses)
-        return [for_each_sample(item, self.convert_again) for item in items]
+        with ONE_AT_A_TIME:
+            return [for_each_sample(item, self.convert_again) for item in items]
 
     def convert_again(self, sample: Sample) -> Sample | None:
         try:

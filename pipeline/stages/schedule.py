@@ -1,6 +1,7 @@
 """An evenly spread sequence of choices, which every rank can work out alone."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +63,10 @@ class Schedule:
         if not self._planned:
             self._plan()
         return self._planned.pop()
+
+    def peek(self, count: int) -> list[int]:
+        twin = deepcopy(self)
+        return [twin.draw() for _ in range(count)]
 
     def _plan(self) -> None:
         choices, size = np.flatnonzero(self._rates), self._hand_size

@@ -1,7 +1,7 @@
 """Which source of a mix comes next. Each rule depends on the count of draws, never on timing."""
 
 from bisect import bisect_right
-from collections.abc import Callable
+from itertools import islice, tee
 
 import numpy as np
 
@@ -11,14 +11,18 @@ from pipeline.stages.schedule import Shares
 
 class CoinFlips:
     def __init__(self, seed: int, drawn: int) -> None:
-        self._next: Callable[[], int] = draws(seed, drawn).__next__
+        self._numbers = draws(seed, drawn)
 
     def set_shares(self, shares: Shares) -> None:
         self._open: list[int] = np.flatnonzero(shares).tolist()
         self._bounds = (shares[self._open].cumsum()[:-1] * 2.0**64).tolist()
 
     def draw(self) -> int:
-        return self._open[bisect_right(self._bounds, self._next())]
+        return self._open[bisect_right(self._bounds, next(self._numbers))]
+
+    def peek(self, count: int) -> list[int]:
+        self._numbers, ahead = tee(self._numbers)
+        return [self._open[bisect_right(self._bounds, number)] for number in islice(ahead, count)]
 
 
 class Rotation:
@@ -33,3 +37,6 @@ class Rotation:
     def draw(self) -> int:
         self._at += 1
         return self._open[self._at % len(self._open)]
+
+    def peek(self, count: int) -> list[int]:
+        return [self._open[(self._at + step) % len(self._open)] for step in range(1, count + 1)]

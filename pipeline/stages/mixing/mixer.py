@@ -1,6 +1,7 @@
 """One reader's run of a mix."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.chain import for_survey, routes
-from pipeline.core.context import Context, Environment, Runner
+from pipeline.core.context import Context, Environment
 from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.expecting import Expecting, last_expecting
+from pipeline.core.limits import READ_AHEAD_BYTES
 from pipeline.core.nesting import first_leaf, restore_members
 from pipeline.core.sample import SOURCE
 from pipeline.core.seeds import derive
@@ -18,11 +21,14 @@ from pipeline.core.stream import open_chain
 from pipeline.core.threads import concurrently
 from pipeline.stages.mixing.plan import Plan
 from pipeline.stages.schedule import Schedule, normalised
+from pipeline.storage.read_ahead import budget
 
 _END: Any = object()
+_DRAWS_AHEAD = 128
+_SOURCES_AT_ONCE = 64
 
 
-class Mixer(Runner):
+class Mixer(Expecting):
     def __init__(self, plan: Plan, context: Context) -> None:
         super().__init__(context)
         context.due = []
@@ -44,8 +50,9 @@ class Mixer(Runner):
         self._schedule = state.get("schedule")  # by name, so that sources may change
         self._chooser: Any = None
         self._restarts = 0
-        self._has_yielded = [False] * len(self._paths)
-        self._touched: set[int] = set()  # sources that have news, though they may not have yielded
+        self._taken = [0] * len(self._paths)  # from each source, in this run
+        self._next_look: float = 0  # after so many items
+        self._touched: set[int] = set()  # the sources that have news to report
 
     @property
     def _clock(self) -> int:
@@ -58,7 +65,7 @@ class Mixer(Runner):
         iterators = [iter(stream) for stream in streams]
         # A source that is itself a mix has already named the sample's origin in full.
         labels = [None if links[0].branches else links[0].source for links in self._branches]
-        draw, has_yielded = self._chooser.draw, self._has_yielded
+        draw, taken, touch = self._chooser.draw, self._taken, self._touched.add
         varies, is_tracked = not self._plan.curves.constant, context.environment.is_tracked
         running = self._share_out()
         if self._schedule is not None and isinstance(self._chooser, Schedule):
@@ -66,13 +73,17 @@ class Mixer(Runner):
             hand = [paths.index(path) for path in self._schedule["hand"] if path in paths]
             self._chooser.load_state_dict([credits.get(path, 0) for path in paths], hand)
         while running:
+            if self.num_yielded >= self._next_look:
+                self._look_ahead()
             source = draw()
             self._draws += 1
             item = next(iterators[source], _END)
             if item is _END and (item := self._after_end(source, iterators)) is _END:
                 running = self._share_out()
                 continue
-            has_yielded[source] = True
+            taken[source] += 1
+            touch(source)
+            self.num_yielded += 1
             if label := labels[source]:
                 if type(item) is dict and type(item.get("__key__")) is str:  # the usual, inline
                     item[SOURCE] = label
@@ -83,6 +94,35 @@ class Mixer(Runner):
             yield item
             if varies:
                 running = self._share_out()
+
+    def _look_ahead(self) -> None:
+        """Once an even share of the read-ahead budget is too small, half goes to the next draws."""
+        room = READ_AHEAD_BYTES.value // 2
+        told, _ = (
+            self._tell_sources(_DRAWS_AHEAD, room) if budget.is_crowded() else (_DRAWS_AHEAD, 0)
+        )
+        self._next_look = self.num_yielded + told // 4
+
+    def expect(self, items: int, room: int) -> int:
+        self._next_look = math.inf  # the mix above looks ahead for all
+        if self._chooser is None:
+            return 0
+        return self._tell_sources(min(items, _DRAWS_AHEAD), room)[1]
+
+    def _tell_sources(self, draws: int, room: int) -> tuple[int, int]:
+        """Returns for how many of the next draws there was room, and the bytes that they take."""
+        coming, claims, used = Counter[int](), Counter[int](), 0
+        for source in self._chooser.peek(draws):
+            coming[source] += 1
+            if reader := last_expecting(self._streams[source]):
+                used -= claims[source]
+                claims[source] = reader.expect_draws(
+                    coming[source], self._taken[source], room - used
+                )
+                used += claims[source]
+            if used >= room:
+                break
+        return coming.total(), used
 
     def _share_out(self) -> bool:
         """Tell the chooser the shares as of now. False when the mix is over."""
@@ -97,7 +137,7 @@ class Mixer(Runner):
     def _after_end(self, source: int, iterators: list[Iterator[Any]]) -> Any:
         links, path = self._branches[source], self._paths[source]
         self._touched.add(source)
-        if not self._has_yielded[source] and links[0].name not in self._inner.saved:
+        if not self._taken[source] and links[0].name not in self._inner.saved:
             # This reader's share may be empty where the source is not.
             alone = open_chain(for_survey(links, 1), Environment(epoch=self.context.epoch))
             if next(iter(alone), _END) is _END:
@@ -119,7 +159,8 @@ class Mixer(Runner):
 
     def warm_up(self) -> None:
         live = np.flatnonzero(self._plan.weights(self._clock) * self._allowed).tolist()
-        concurrently(lambda source: self._streams[source].runner.warm_up(), live)
+        runners = [self._streams[source].runner for source in live]
+        concurrently(lambda runner: runner.warm_up(), runners, at_once=_SOURCES_AT_ONCE)
         self._touched.update(live)
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
@@ -138,14 +179,16 @@ class Mixer(Runner):
         for place, address in enumerate(addresses):
             places[branch_of.get(first_leaf(address)[0].source)].append(place)
         restored: list[Any] = [None] * len(addresses)
-        for source, wanted in places.items():
-            if source is None:
-                continue
+        places.pop(None, None)
+
+        def restore(source: int, wanted: list[int]) -> None:
             items = self._streams[source].restore_samples([addresses[place] for place in wanted])
             for place, item in zip(wanted, items, strict=True):
                 if not self._branches[source][0].branches:
                     _label(item, self._paths[source])
                 restored[place] = item
+
+        concurrently(restore, places, places.values(), at_once=_SOURCES_AT_ONCE)
         return restored
 
     def _report(self, source: int) -> None:
@@ -153,9 +196,8 @@ class Mixer(Runner):
         self.context.pass_on(self._streams[source].reports())
 
     def state_dict(self) -> State:
-        for source, stream in enumerate(self._streams):
-            if stream.yielded or source in self._touched:
-                self._report(source)
+        for source in sorted(self._touched):
+            self._report(source)
         self._touched.clear()
         if isinstance(self._chooser, Schedule):
             self._schedule = {
