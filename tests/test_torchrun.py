@@ -8,9 +8,11 @@ import psutil
 import pytest
 
 from tests.programs import preemptible
+from tests.support.chains import write_everything
 from tests.support.data import ranks, write_shards
 from tests.support.processes import python, start, torchrun
 from tests.support.s3 import free_port
+from tests.support.servers import Files
 
 
 def results(folder, world_size):
@@ -73,6 +75,32 @@ def test_a_job_on_s3_is_killed_and_restarted(tmp_path, folder, s3, monkeypatch):
     unbroken = ranks(preemptible.job(url), 2, num_workers=2, steps=preemptible.STEPS)
     for found, loader in zip(results(tmp_path, 2), unbroken, strict=True):
         assert found == {"resumed_at": 14, "seen": [preemptible.trace(batch) for batch in loader]}
+
+
+def test_a_group_shares_a_survey_and_gets_what_one_process_gets(tmp_path):
+    write_everything(tmp_path)
+    write_shards(tmp_path / "large", [50] * 6, padding=100_000)
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/0.tar").write_bytes((tmp_path / "a/001.tar").read_bytes()[:30_000])
+    (tmp_path / "broken/1.tar").write_bytes((tmp_path / "a/000.tar").read_bytes())
+    with Files(tmp_path) as server:
+        python(*torchrun("-m", "tests.programs.surveys", tmp_path, server.url, ranks=3))
+    seen = results(tmp_path, 3)
+
+    assert all("the ranks differ" in rank.pop("other arguments") for rank in seen)
+    first, outsider, third = (rank.pop("pair") for rank in seen)
+    assert first == third == seen[0]["a part"][0] and "that this rank is in" in outsider
+    for name, (alone, shared) in (case for rank in seen for case in rank.items()):
+        assert alone.startswith("error") == name.startswith("error"), (name, alone)
+        assert shared == alone or "Local: as planned" in shared, name
+
+    read = Counter()
+    for request in server.gets():
+        first, last = request.headers["range"].removeprefix("bytes=").split("-")
+        read[request.headers.get("x-reader")] += int(last or first) - int(first) + 1
+    for name, margin in (("bytes", 1), ("headers", 1.05)):  # headers are read a little ahead
+        shares = [read[f"{name} {rank}"] for rank in range(3)]
+        assert sum(shares) <= margin * read[f"{name} alone"] and max(shares) < 0.4 * sum(shares)
 
 
 @pytest.mark.parametrize("backend", ["", "cuda:gloo"], ids=["no backend", "none for the CPU"])

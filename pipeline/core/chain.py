@@ -81,12 +81,17 @@ def routes(links: list[Link]) -> Iterator[list[Link]]:
             yield route + links
 
 
-def for_survey(links: list[Link], shards: int) -> list[Link]:
+def for_survey(links: list[Link], shards: int, only_sizes: bool = False) -> list[Link]:
     """The chain as it runs when a few samples of about that many shards are wanted."""
     changed = []
     for link in links:
         if link.traits.is_surveyed:
             stage = link.stage.for_survey(shards, bool(link.source))
-            branches = [for_survey(b, max(4, shards // len(link.branches))) for b in link.branches]
+            if only_sizes and all(
+                later.keeps_sizes or not later.is_surveyed for later in link.later
+            ):
+                stage = stage.for_sizes()
+            each = max(4, shards // (len(link.branches) or 1))
+            branches = [for_survey(branch, each, only_sizes) for branch in link.branches]
             changed.append(replace(link, stage=stage, branches=branches))
     return changed

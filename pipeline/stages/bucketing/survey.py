@@ -3,21 +3,29 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from pipeline.core.arguments import check_int
 from pipeline.core.chain import Link, for_survey
 from pipeline.core.context import Environment
-from pipeline.core.errors import ArgumentError, BrokenSample, DataError
-from pipeline.core.sample import Sample, Size, address_of, as_sample
+from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.sample import Size
 from pipeline.core.seeds import digest
 from pipeline.core.stream import open_chain
 from pipeline.formats.text import check_version, parse_json, whole_text
 from pipeline.interop.linking import link_up, stages_of
-from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource, as_group, unsized
+from pipeline.stages.bucketing.measure import (
+    Finding,
+    Grouping,
+    Measure,
+    SizeSource,
+    as_group,
+)
+from pipeline.stages.bucketing.shared_survey import shared
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.access import read_document, write_file
 from pipeline.storage.location import Location
@@ -29,7 +37,7 @@ _SAMPLES_PER_SHARD = 32
 class Survey:
     """What `survey` found. A saved one loads as an equal one, in any later release.
 
-    A large job can save one, and load it on every rank. The constructor is private.
+    The constructor is private.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -99,17 +107,21 @@ class Survey:
     __repr__ = _identity
 
 
-def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping = None) -> Survey:
+def survey(
+    samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping = None, group: Any = None
+) -> Survey:
     """Counts the sizes of samples from many shards, with the same result on every rank.
 
     It reads as if it were the only reader, and uses up no epoch. The pipeline's filters and weights
-    apply. Our own index answers at once if nothing is filtered.
+    apply. Our own index answers at once if nothing is filtered. Where no function of yours sees the
+    samples, it reads only the headers of large images.
 
     Args:
         samples: The pipeline, up to where `bucket` will stand.
         n: How many samples to look at.
         size: As given to `bucket`.
         by: As given to `bucket`.
+        group: A process group whose ranks share the reading. All of them must make this call.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -119,25 +131,26 @@ def survey(samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping
     links, measure = link_up(stages_of(samples)), Measure(size, by)
     if measure == Measure() and (sizes := _sizes_in_index(links)):
         return Survey({(None, size): count for size, count in sizes.items()}, False, is_whole=True)
-    links = for_survey(links, min(256, max(4, check_int("n", n) // _SAMPLES_PER_SHARD)))
+    shards = min(256, max(4, check_int("n", n) // _SAMPLES_PER_SHARD))
+    links = for_survey(links, shards, measure.needs_only_headers)
+    count = partial(_count, n, by is not None)
+    return count(links, measure.look_at) if group is None else shared(count, links, measure, group)
+
+
+def _count(
+    n: int, is_grouped: bool, links: list[Link], look_at: Callable[[Any], Finding]
+) -> Survey:
     counts: Counter[tuple[Hashable, Size]] = Counter()
-    last: Sample | None = None
+    found: Any = DataError("survey() found no samples. Check the filters.")
+    has_address = False
     with closing(iter(open_chain(links, Environment()))) as items:  # type: ignore[type-var]
-        for item in islice(items, n):
-            last = as_sample(item, "survey()")
-            try:
-                if found := measure.size_of(last):
-                    counts[measure.group_of(last), found] += 1
-            except BrokenSample:
-                continue  # bucket() will drop it, and say so
-        is_whole = bool(address_of(last)) and next(items, None) is None
+        for found, has_address in map(look_at, islice(items, n)):  # noqa: B007 - the last is used
+            if not isinstance(found, DataError):
+                counts[found] += 1
+        is_whole = has_address and next(items, None) is None
     if not counts:
-        raise (
-            DataError("survey() found no samples. Check the filters.")
-            if last is None
-            else unsized(last)
-        )
-    return Survey(counts, by is not None, is_whole)
+        raise found
+    return Survey(counts, is_grouped, is_whole)
 
 
 def _sizes_in_index(links: list[Link]) -> Counter[Size] | None:
