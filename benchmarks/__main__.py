@@ -5,21 +5,28 @@ import sys
 import torch
 
 from benchmarks import local, peers, quality, remote, resume
+from benchmarks.scale import readers, scanning, sources, surveys
 
+SCALE = (
+    *(sources.sources, readers.start, readers.byte_ranges, surveys.survey, sources.restart),
+    *(scanning.memory, scanning.shuffling),
+)
 GROUPS = {
     group.__name__: group
     for group in (
         *(local.read, local.bucket, local.job, local.mix, local.late, remote.s3, remote.fetch),
         *(resume.tracking, resume.timing, resume.resume),
-        *(quality.psnr, quality.borrowing, peers.peers),
+        *(quality.psnr, quality.borrowing, peers.peers, *SCALE),
     )
 }
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(GROUPS):
-        sys.exit(f"There is no benchmark {min(unknown)!r}. Choose among: {' '.join(GROUPS)}")
+    scale = [group.__name__ for group in SCALE]
+    names = [name for given in sys.argv[1:] for name in (scale if given == "scale" else [given])]
+    if unknown := set(names) - set(GROUPS):
+        sys.exit(f"There is no benchmark {min(unknown)!r}. Choose among: scale {' '.join(GROUPS)}")
     torch.set_num_threads(1)  # as in a DataLoader worker
     print("| Work | Result | Measured |\n|---|---|---|")
-    for name in sys.argv[1:] or GROUPS:
+    for name in names or GROUPS:
         for row in GROUPS[name]():
             print(f"| {' | '.join(row)} |", flush=True)

@@ -74,3 +74,18 @@ def photos():
 def scans():
     """The same size of image, with so much fine detail that scaled decoding would blur it."""
     return _dataset("scans", 1, 200, 1_600_000, SCANS)
+
+
+def large_shard():
+    """One shard of 1,000 photos of 200 to 650 KB, and 500 KB on average."""
+    return _dataset("large", 1, 1000, 1_720_000)[0]
+
+
+def long_shard():
+    """One shard of 5,000 samples of about 20 KB."""
+    return _dataset("long", 1, 5000, 58_000)[0]
+
+
+def tiny_shard():
+    """One shard of 1,000 thumbnails."""
+    return _dataset("tiny", 1, 1000, 1024)[0]

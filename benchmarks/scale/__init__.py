@@ -1,0 +1,1 @@
+"""What a large job costs one reader."""

@@ -1,0 +1,65 @@
+"""Mixes of many remote sources."""
+
+import time
+from functools import partial
+from itertools import islice
+
+import webdataset as wds
+
+import pipeline as wp
+from benchmarks import chains, data
+from benchmarks.scale.process import apart, megabytes
+from benchmarks.scale.store import serving
+from benchmarks.timing import Row, paired, rate
+
+
+def _mix(store, sources, *stages):
+    pipelines = {
+        f"source {n}": chains.reading(store.shards(20, n), None).compose(*stages)
+        for n in range(sources)
+    }
+    return wds.DataPipeline(wp.mix(pipelines))
+
+
+def _rate_and_memory(store, sources, samples):
+    """From the first sample on. By the end each of 2,000 open shards has had three turns."""
+    return rate(islice(wp.Loader(_mix(store, sources)), 1 + samples), skip=1), megabytes()
+
+
+def sources():
+    with serving(data.large_shard(), latency=0.03) as store:
+        peaks = []
+
+        def many():
+            found, peak = apart(_rate_and_memory, store, 500, 6000)
+            peaks.append(peak)
+            return found
+
+        ratio, ours, one = paired(many, lambda: apart(_rate_and_memory, store, 1, 6000)[0], 3)
+    yield Row(
+        "500 remote sources against one, 500 KB samples, 30 ms",
+        f"{ratio:.2f}x, in {max(peaks):,.0f} MB",
+        f"{ours:,.0f} against {one:,.0f} samples/s; the peak of the whole process",
+    )
+
+
+def _seconds_to_samples(chain, samples, state=None):
+    started, loader = time.perf_counter(), wp.Loader(chain)
+    if state is not None:
+        loader.load_state_dict(state)
+    rate(islice(loader, samples))
+    return time.perf_counter() - started
+
+
+def restart():
+    with serving(data.tiny_shard(), latency=0.05) as store:
+        shapes = {
+            "a shuffle over 50 sources": (_mix(store, 50).compose(wp.shuffle(1000)), 1),
+            "50 sources with a shuffle each": (_mix(store, 50, wp.shuffle(20)), 50),
+        }
+        for name, (chain, samples) in shapes.items():
+            rate(islice(loader := wp.Loader(chain), 2000))
+            fresh = partial(_seconds_to_samples, chain, samples)
+            ratio, *seconds = paired(partial(fresh, loader.state_dict()), fresh, 5)
+            detail = "{:.2f} against {:.2f} s".format(*seconds)
+            yield Row(f"Resume of {name} at 50 ms, against a fresh start", f"{ratio:.1f}x", detail)
