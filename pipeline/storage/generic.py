@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fsspec.core import url_to_fs
 
 from pipeline.core.errors import StorageError
-from pipeline.storage.transport import Refusal, Reply, Transport
+from pipeline.storage.transport import Page, Refusal, Reply, Transport
 
 T = TypeVar("T")
 # Saved states hold a digest of the first that is found, so new names go at the end.
@@ -19,6 +19,8 @@ _VERSION_KEYS = (
 
 
 class Generic(Transport):
+    shows_progress = False
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
 
@@ -52,14 +54,19 @@ class Generic(Transport):
 
         return Reply(206, {**headers, "content-range": f"bytes {start}-{start}/{size}"}, read)
 
-    async def list_page(self, prefix: str, token: str | None) -> tuple[list[str], str | None]:
+    async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
         folder = prefix.rpartition("/")[0]
 
         def find(files: Any, path: str) -> list[str]:
             files.invalidate_cache()
-            return [folder + found[len(path) :] for found in files.find(path)]
+            found = files.find(path, None if deep else 1, withdirs=not deep, detail=True)
+            return [
+                f"{folder}/{below}" + "/" * (info["type"] == "directory")
+                for name, info in found.items()
+                if (below := name[len(path) :].strip("/"))
+            ]
 
-        return [url for url in await self._on(folder, find) if url.startswith(prefix)], None
+        return await self._on(folder, find), None
 
     async def put(self, url: str, data: bytes) -> None:
         await self._on(url, lambda files, path: files.pipe_file(path, data))

@@ -1,5 +1,6 @@
 """From what the user wrote to the URLs that it stands for."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -17,10 +18,11 @@ from pipeline.formats.index import looks_like_tar
 from pipeline.formats.kinds import MEDIA_EXTENSIONS, extension_of
 from pipeline.storage.location import Location, Storage, is_web, local_path, redacted, scheme_of
 from pipeline.storage.retry import RetryPolicy
-from pipeline.storage.transport import wait_for
+from pipeline.storage.transport import Denied, wait_for
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_FOLDERS_ONE_BY_ONE = 100  # past this, one listing of everything is likely to take fewer requests
 _WILDCARD = re.compile(r"[*?\[]")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _WRAPPING_PROTOCOL = re.compile(r"(simple|file|block)cache|cached|(zip|tar|libarchive)(://.*)?")
@@ -95,12 +97,17 @@ def _matches(url: str, storage: Storage) -> list[str]:
         return [path]
     if path is not None and os.path.isdir(path):
         return _shards_in(url, files_under(url, storage))
-    if _WILDCARD.search(url):
-        return _glob(url, storage)
-    if path is None and not looks_like_tar(url) and not _RECORD_LIST.search(url):
-        inside = files_under(url, storage)
-        if inside or url.endswith("/"):
-            return _shards_in(url, inside)
+    try:
+        if _WILDCARD.search(url):
+            return _glob(url, storage)
+        if path is None and not looks_like_tar(url) and not _RECORD_LIST.search(url):
+            inside = files_under(url, storage)
+            if inside or url.endswith("/"):
+                return _shards_in(url, inside)
+    except Denied:
+        # A role may be allowed to read a file, though not to learn whether its name is a folder's.
+        if re.search(r"[*?]|/$", url):
+            raise
     if path is not None:
         raise NotFound(f"{url} does not exist")
     return [url]
@@ -127,14 +134,14 @@ def _shards_in(folder: str, files: list[str]) -> list[str]:
 def _glob(pattern: str, storage: Storage) -> list[str]:
     path = local_path(pattern)
     if path is None:
-        listed = _list_remote(_WILDCARD.split(pattern)[0], storage)
+        listed = _candidates("", pattern.rstrip("/"), storage)
         # As on disk, a file or a folder of this very name comes first.
         if pattern in listed:
             return [pattern]
-        if inside := [url for url in listed if url.startswith(pattern.rstrip("/") + "/")]:
-            return _shards_in(pattern, inside)
-    # Brackets that match nothing may be part of a name, as in `set[1]/*.tar`.
-    for reading in dict.fromkeys((path or pattern, (path or pattern).replace("[", "[[]"))):
+        if any(url.startswith(pattern.rstrip("/") + "/") for url in listed):
+            return _shards_in(pattern, files_under(pattern, storage))
+        listed = [url for url in listed if not url.endswith("/")]
+    for reading in _readings(path or pattern):
         if path is None:
             found = list(filter(re.compile(glob_translate(reading)).match, listed))
         else:
@@ -142,6 +149,27 @@ def _glob(pattern: str, storage: Storage) -> list[str]:
         if found:
             return found
     raise NotFound(f"The pattern {redacted(pattern)} matches no file")
+
+
+def _readings(pattern: str) -> Iterable[str]:
+    """Brackets that match nothing may be part of a name, as in `set[1]/*.tar`."""
+    return dict.fromkeys((pattern, pattern.replace("[", "[[]")))
+
+
+def _candidates(folder: str, pattern: str, storage: Storage) -> list[str]:
+    """What `pattern` may match in a remote folder. It enters no folder that cannot match."""
+    fixed = _WILDCARD.split(pattern)[0]
+    start = fixed.rfind("/") + 1
+    name, _, below = pattern[start:].partition("/")
+    if "**" not in name:
+        listed = _list_remote(folder + fixed, storage, deep=False)
+        if not below:
+            return listed
+        matches = re.compile("|".join(map(fnmatch.translate, _readings(name)))).match
+        inner = [url for url in listed if url.endswith("/") and matches(url.split("/")[-2])]
+        if len(inner) <= _FOLDERS_ONE_BY_ONE:
+            return sorted(url for each in inner for url in _candidates(each, below, storage))
+    return _list_remote(folder + fixed, storage)
 
 
 def files_under(folder: str, storage: Storage) -> list[str]:
@@ -153,15 +181,18 @@ def files_under(folder: str, storage: Storage) -> list[str]:
     return sorted(filter(os.path.isfile, found))
 
 
-def _list_remote(prefix: str, storage: Storage) -> list[str]:
+def _list_remote(prefix: str, storage: Storage, deep: bool = True) -> list[str]:
     async def pages() -> list[str]:
         retries, urls, token = RetryPolicy(Location(prefix, storage)), list[str](), None
+        # A listing that comes in one piece may take minutes, and would only start over.
+        seconds = None if retries.transport.shows_progress else storage.deadline
         while True:
-            page, token = await retries.attempt(partial(retries.transport.list_page, prefix, token))
+            ask = partial(retries.transport.list_page, prefix, deep, token)
+            page, token = await retries.attempt(ask, seconds)
             urls += page
             retries.progress()
             if token is None:
                 return urls
 
-    below = len(prefix.rpartition("/")[0])
-    return sorted(url for url in wait_for(pages()) if not re.search(r"/(\.|$)", url[below:]))
+    below = prefix.rindex("/")
+    return sorted(u for u in wait_for(pages()) if u.startswith(prefix) and "/." not in u[below:])

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 
 from pipeline.core.arguments import check_int, number
 from pipeline.core.errors import ArgumentError, DataError, NotFound
@@ -14,6 +14,7 @@ from pipeline.core.errors import ArgumentError, DataError, NotFound
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][\w+.-]+)(?:://|::)")
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
+_OBJECT_SIGNATURE = re.compile(r"x-(amz|goog|oss)-signature|\w+access(key)?id|key-pair-id")
 SECRET_OPTION = re.compile("key|secret|token|pass|auth", re.I)
 
 
@@ -124,6 +125,8 @@ class Location:
         # Credentials go only to the store that they were given for.
         if _store(self.url) not in (_store(url), ("", "")):
             storage = replace(storage, options={})
+        elif is_web(self.url) and "?" not in url:
+            url += _shared_signature(self.url)
         return Location(url, storage, (*self.listed_in, self.name))
 
     def __repr__(self) -> str:
@@ -133,6 +136,20 @@ class Location:
 def _store(url: str) -> tuple[str, str]:
     scheme = scheme_of(url).replace("file", "")
     return scheme, url.split("/")[2].rpartition("@")[2] if is_web(url) else ""
+
+
+def _shared_signature(url: str) -> str:
+    """The query of `url` if it is a credential that may hold for other files too, or nothing."""
+    query = urlsplit(url).query
+    values = dict(parse_qsl(query.lower()))
+    # S3, Cloud Storage, OSS and CloudFront without a policy sign one object, as does Azure's sr=b.
+    # With such a signature even a public file would be refused.
+    signs_one = "policy" not in values and any(map(_OBJECT_SIGNATURE.fullmatch, values))
+    if signs_one or values.get("sr") in ("b", "bs", "bv", "f"):
+        return ""
+    return (
+        f"?{query}" if any("sig" in name or SECRET_OPTION.search(name) for name in values) else ""
+    )
 
 
 def beside(url: str, path: str) -> str:

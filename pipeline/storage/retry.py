@@ -10,7 +10,7 @@ from typing import TypeVar
 from pipeline.core.errors import NotFound, PipelineError, StorageError, log
 from pipeline.storage.file import replaced
 from pipeline.storage.location import Location, is_web, scheme_of
-from pipeline.storage.transport import Refusal, Transport
+from pipeline.storage.transport import Denied, Refusal, Transport
 
 T = TypeVar("T")
 
@@ -68,8 +68,10 @@ class RetryPolicy:
         return self._since + self.location.storage.deadline - time.monotonic()
 
     async def within(self, work: Awaitable[T], seconds: float | None = None) -> T:
-        # A store that is merely slow gets a little longer each time.
-        seconds = self.stall * (1 + self._failures / 8) if seconds is None else seconds
+        if seconds is None:
+            # A store that is merely slow gets longer each time: much, if a try is all or nothing.
+            growth = 1 / 8 if self.transport.shows_progress else 4
+            seconds = self.stall * (1 + growth * self._failures)
         return await asyncio.wait_for(work, max(0.001, min(seconds, self._left)))
 
     async def attempt(self, work: Callable[[], Awaitable[T]], seconds: float | None = None) -> T:
@@ -93,7 +95,7 @@ class RetryPolicy:
         if isinstance(error, Refusal) and error.code in _EXPIRED_CODES and self._renewals < 3:
             self._renewals += 1
             await self.transport.renew()
-        elif fatal := _fatal(error, location, cause):
+        elif fatal := _fatal(error, location, cause, self.transport.advice):
             raise fatal from None
         # The last try has only what is left of the deadline, so its stall may hide the true cause.
         if not is_stall:
@@ -112,7 +114,7 @@ class RetryPolicy:
         await asyncio.sleep(pause)
 
 
-def _fatal(error: Exception, location: Location, cause: str) -> StorageError | None:
+def _fatal(error: Exception, location: Location, cause: str, advice: str) -> StorageError | None:
     """The error to raise when trying again cannot help."""
     if isinstance(error, Refusal):
         if error.status >= 500 or error.status in (408, 429) or error.code in _PASSING_CODES:
@@ -121,7 +123,9 @@ def _fatal(error: Exception, location: Location, cause: str) -> StorageError | N
             return NotFound(f"{location.name} does not exist ({cause}){location.trail}")
         if error.status in (412, 416):
             return replaced(location)
-        cause = f"refused with {cause}. Check the credentials, the endpoint and the region"
+        if error.status in (401, 403):
+            return Denied(f"{location.name}: refused with {cause}. {advice}{location.trail}")
+        cause = f"refused with {cause}. {Transport.advice}"
     elif not {kind.__name__ for kind in type(error).__mro__} & _MISTAKES:
         return None
     return StorageError(f"{location.name}: {cause}{location.trail}")

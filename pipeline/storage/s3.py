@@ -14,10 +14,22 @@ from botocore.exceptions import ClientError, NoCredentialsError
 from s3fs import S3FileSystem
 
 from pipeline.core.errors import ArgumentError, StorageError
-from pipeline.storage.transport import Refusal, Reply, Transport, range_header, to_the_last_byte
+from pipeline.storage.transport import (
+    Page,
+    Refusal,
+    Reply,
+    Transport,
+    range_header,
+    to_the_last_byte,
+)
 
 
 class S3(Transport):
+    advice = (
+        f"{Transport.advice}. Without the permission s3:ListBucket, a glob or a folder cannot be "
+        "listed, and a missing key is refused like this too"
+    )
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         config = {"max_pool_connections": 64, **options.get("config_kwargs", {})}
         self._options = {
@@ -59,12 +71,16 @@ class S3(Transport):
         read = to_the_last_byte(body.read, getattr(body, "raw_stream", body))
         return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], read, body.close)
 
-    async def list_page(self, prefix: str, token: str | None) -> tuple[list[str], str | None]:
-        onward = {"ContinuationToken": token} if token else {}
-        page = await self._call("list_objects_v2", prefix, key="Prefix", **onward)
+    async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
         bucket = "/".join(prefix.split("/")[:3])
-        urls = [f"{bucket}/{entry['Key']}" for entry in page.get("Contents", ())]
-        return urls, page.get("NextContinuationToken")
+        if bucket.endswith(("--x-s3", "--xa-s3")):  # a directory bucket lists only whole folders
+            prefix = prefix[: prefix.rindex("/") + 1]
+        arguments = {} if deep else {"Delimiter": "/"}
+        arguments |= {"ContinuationToken": token} if token else {}
+        page = await self._call("list_objects_v2", prefix, key="Prefix", **arguments)
+        names = [file["Key"] for file in page.get("Contents", ()) if file["Key"][-1] != "/"]
+        names += [folder["Prefix"] for folder in page.get("CommonPrefixes", ())]
+        return [f"{bucket}/{name}" for name in names], page.get("NextContinuationToken")
 
     async def put(self, url: str, data: bytes) -> None:
         await self._call("put_object", url, Body=data)

@@ -13,6 +13,7 @@ from pipeline.core.errors import StorageError
 
 T = TypeVar("T")
 Reading = Callable[[int], Awaitable[bytes]]
+Page = tuple[list[str], str | None]  # URLs, and the token for the next page
 
 
 class Refusal(Exception):
@@ -21,6 +22,10 @@ class Refusal(Exception):
     def __init__(self, status: int, code: str = "") -> None:
         super().__init__(f"status {status} {code}".strip())
         self.status, self.code = status, code
+
+
+class Denied(StorageError):
+    """The store does not let these credentials do this."""
 
 
 @dataclass
@@ -32,6 +37,9 @@ class Reply:
 
 
 class Transport(ABC):
+    advice = "Check the credentials, the endpoint and the region"  # when a request is refused
+    shows_progress = True  # if not, a slow call cannot be told from a stalled one
+
     @abstractmethod
     async def head(self, url: str) -> Reply: ...
 
@@ -39,8 +47,11 @@ class Transport(ABC):
     async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
         """Ask for bytes [start, stop) of the version `tag`, if one is given."""
 
-    async def list_page(self, prefix: str, token: str | None) -> tuple[list[str], str | None]:
-        """Some URLs that start with `prefix`, and the token for the next page."""
+    async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
+        """Some URLs, among which are those that start with `prefix`.
+
+        Unless `deep`, they are of one level, where a folder's ends in a slash.
+        """
         raise StorageError("This store cannot list its files. Name them, or use a brace pattern.")
 
     async def put(self, url: str, data: bytes) -> None:

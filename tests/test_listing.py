@@ -1,0 +1,130 @@
+"""Finding shards on stores that are large, slow, or will not list at all."""
+
+import time
+from urllib.parse import urlsplit
+
+import fsspec
+import pytest
+import webdataset as wds
+from fsspec.implementations.local import LocalFileSystem
+
+import pipeline as wp
+from tests.support.buckets import Buckets
+from tests.support.data import in_order, keys, write_index
+from tests.support.servers import Files
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def found(root, pattern, storage=None):
+    source = wp.shards(f"{root}/{pattern}", shuffle=False, passes=1, storage=storage)
+    return [shard["url"].removeprefix(f"{root}/") for shard in wds.DataPipeline(source)]
+
+
+TREE = ["d/train-0.tar", "d/train-1.tar", "d/val-0.tar", "d/.hidden.tar", "d/a/tars/0.tar"]
+TREE += ["d/b/tars/0.tar", "d/b/1.tar", *(f"d/a/images/{number}.jpg" for number in range(60))]
+
+
+@pytest.mark.parametrize("bucket", ["plain", "directory--usw2-az1--x-s3"])
+def test_a_glob_lists_only_the_levels_that_it_names(tmp_path, bucket):
+    touch(tmp_path / bucket, *TREE)
+    with Buckets(tmp_path) as server:
+        for pattern in ("d/*.tar", "d/train-*.tar", "d/*/tars/*.tar", "?/[ab]/1.tar", "d/**/0.tar"):
+            assert not [name for name in server.listed if name.endswith(".jpg")]
+            on_disk = found(tmp_path / bucket, pattern)
+            assert found(f"s3://{bucket}", pattern, server.storage) == on_disk
+
+
+def test_a_glob_over_many_folders_does_not_ask_for_each(tmp_path):
+    touch(tmp_path / "bucket", *(names := [f"{number:03}/0.tar" for number in range(150)]))
+    with Buckets(tmp_path) as server:
+        assert found("s3://bucket", "*/*.tar", server.storage) == names
+    assert len(server.requests) == 6
+
+
+def test_a_role_that_may_not_list_reads_what_is_named(folder, all_keys):
+    with Buckets(folder.parent, may_list=False) as server:
+        for name in ("shard-0", "a[1].tar"):
+            (folder / name).write_bytes((folder / "000.tar").read_bytes())
+            assert keys(in_order(f"s3://data/{name}", server.storage)) == all_keys[:9]
+        for name in ("gone.tar", "*.tar", "", "folder"):
+            with pytest.raises(wp.PipelineError, match="s3:ListBucket"):
+                list(in_order(f"s3://data/{name}", server.storage))
+
+
+class Slow(LocalFileSystem):
+    """A store that gives no sign of life during a call."""
+
+    protocol, calls = "slow", []
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("slow://"))
+
+    def ls(self, path, *arguments, **options):
+        self.calls.append(path)
+        time.sleep(self.storage_options.get("listing", 0))
+        return super().ls(path, *arguments, **options)
+
+    def cat_file(self, path, **options):
+        time.sleep(self.storage_options.get("reading", 0))
+        return super().cat_file(path, **options)
+
+
+fsspec.register_implementation("slow", Slow)
+
+
+def test_a_slow_call_to_another_store_is_waited_for(folder, all_keys):
+    touch(folder, "images/0.jpg")
+    Slow.calls.clear()
+    assert len(found(f"slow://{folder}", "*.tar", {"deadline": 2, "listing": 0.7})) == 6
+    assert Slow.calls == [str(folder)]
+    assert keys(in_order(f"slow://{folder}/000.tar", {"deadline": 2, "reading": 0.6}))
+    with pytest.raises(wp.PipelineError, match=r"Gave up.*deadline"):
+        found(f"slow://{folder}", "*.tar", {"deadline": 0.2, "listing": 0.7})
+
+
+class Guarded(Files):
+    """Each file must be asked for with exactly the query that `query_for` gives its name."""
+
+    def answer(self, request):
+        url = urlsplit(request.path)
+        return super().answer(request) if url.query == self.query_for(url.path) else (403, {}, b"")
+
+
+@pytest.mark.parametrize("query", ["sv=1&sr=c&sig=a%2Fb", "token=t", "Policy=p&Signature=s"])
+def test_an_index_passes_its_signature_to_its_own_host_only(folder, all_keys, query):
+    write_index(folder)
+    with Guarded(folder) as home, Guarded(folder) as other:
+        home.query_for = lambda path: "sig=own" if path == "/002.tar" else query
+        other.query_for = lambda path: ""
+        (folder / "list.txt").write_text(
+            f"000.tar\n{home.url}/001.tar\n002.tar?sig=own\n{other.url}/{{003..005}}.tar"
+        )
+        listed = wp.walk_index(f"{home.url}/list.txt?{query}", False, 1)
+        assert sorted(keys(wds.DataPipeline(listed, wp.read_tars()))) == sorted(all_keys)
+        home.query_for = lambda path: query
+        indexed = wp.walk_index(f"{home.url}/index.json?{query}", False, 1)
+        late = wds.DataPipeline(indexed, wp.read_addresses(), wp.fetch())
+        assert sorted(keys(late)) == sorted(all_keys)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "version=3",
+        "X-Amz-Security-Token=t&X-Amz-Signature=s",
+        "Expires=1&Signature=s&Key-Pair-Id=k",
+        "sr=b&sig=s",
+    ],
+)
+def test_a_query_that_is_about_the_index_alone_stays_with_it(folder, all_keys, query):
+    (folder / "list.txt").write_text("000.tar")
+    with Guarded(folder) as server:
+        server.query_for = lambda path: query if path == "/list.txt" else ""
+        listed = wp.walk_index(f"{server.url}/list.txt?{query}", False, 1)
+        assert keys(wds.DataPipeline(listed, wp.read_tars())) == all_keys[:9]
