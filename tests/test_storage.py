@@ -4,7 +4,6 @@ import json
 import logging
 import random
 import ssl
-import subprocess
 import sys
 import time
 import traceback
@@ -26,7 +25,7 @@ from tests.support.data import (
     write_shards,
 )
 from tests.support.s3 import KEY, SECRET, storage_at
-from tests.support.servers import FAULTS, Files, Proxy
+from tests.support.servers import FAULTS, Files, Proxy, self_signed
 
 
 @pytest.fixture
@@ -197,12 +196,7 @@ def test_a_shard_replaced_in_mid_read_is_noticed(large, s3, store):
 
 def test_https(folder, all_keys, tmp_path):
     pem = tmp_path / "server.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
-    request += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(pem)
-    with Files(folder, tls=tls) as server:
+    with Files(folder, tls=self_signed(pem)) as server:
         url = f"{server.url}/{{000..005}}.tar"
         assert keys(in_order(url, {"ssl": ssl.create_default_context(cafile=pem)})) == all_keys
         with pytest.raises(wp.PipelineError, match="certificate"):

@@ -1,8 +1,12 @@
 """Trying again, under one deadline."""
 
 import asyncio
+import errno
+import logging
 import os
 import random
+import re
+import ssl
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -14,13 +18,18 @@ from pipeline.storage.transport import Denied, Refusal, Transport
 
 T = TypeVar("T")
 
-_PASSING_CODES = ("RequestTimeout", "SlowDown")
+# S3 passes on the throttling of other services, such as KMS, with status 400.
+_PASSING_CODE = re.compile(
+    "Throttl|SlowDown|TooManyRequests|(Limit|Throughput)Exceeded"
+    "|RequestTimeout|InProgress|PriorRequestNotComplete"
+)
 _EXPIRED_CODES = ("ExpiredToken", "ExpiredTokenException", "SecurityTokenExpired")
 # Errors in the set-up, by name because their libraries are loaded only when needed.
 _MISTAKES = {
-    *("TypeError", "InvalidURL", "SSLCertVerificationError"),
+    *("TypeError", "InvalidURL"),
     *("ParamValidationError", "PartialCredentialsError", "ProfileNotFound"),
 }
+_DEADLINES_OF_QUOTA = 4  # how long a read may wait for a quota, on top of its deadline
 _jitter = random.SystemRandom()  # leaves the user's generators alone, and differs after a fork
 
 # By process: a client must not be used after a fork, nor freed, which would close the parent's.
@@ -60,12 +69,12 @@ class RetryPolicy:
         self.progress()
 
     def progress(self) -> None:
-        self._since, self._failures = time.monotonic(), 0
+        self._began, self._failures, self._excused = time.monotonic(), 0, 0.0
         self._known_cause = ""  # of the last failure that was not a stall
 
     @property
     def _left(self) -> float:
-        return self._since + self.location.storage.deadline - time.monotonic()
+        return self._began + self._excused + self.location.storage.deadline - time.monotonic()
 
     async def within(self, work: Awaitable[T], seconds: float | None = None) -> T:
         if seconds is None:
@@ -104,20 +113,37 @@ class RetryPolicy:
             cause = f"{self._known_cause}, and then {cause}"
         self._failures += 1
         pause = _jitter.uniform(0.5, 1) * min(self.stall, 0.025 * 2 ** min(self._failures, 20))
+        if isinstance(error, Refusal):
+            pause += (wait := error.wait)
+            # A store that enforces a quota is not away. The Hub's window is a whole deadline long.
+            if error.status == 429:
+                most = _DEADLINES_OF_QUOTA * location.storage.deadline
+                self._excused = min(self._excused + wait, most)
         if pause >= self._left:
             raise StorageError(
                 f"Gave up on {location.name} at offset {offset} after {self._failures} tries in "
                 f"{location.storage.deadline:g} s: {cause}{location.trail}. "
                 "To wait longer, raise storage['deadline']."
             ) from None
-        log.debug("Trying %s again at offset %d: %s", location.name, offset, cause)
+        log.log(
+            self._level(pause), "Trying %s again at offset %d: %s", location.name, offset, cause
+        )
         await asyncio.sleep(pause)
+
+    def _level(self, pause: float) -> int:
+        """A long hold-up is worth a warning, once a minute for all reads of a store."""
+        now = time.monotonic()
+        is_long = now + pause - self._began > 3 * self.stall
+        if not is_long or now < self.transport.warned_at + 60:
+            return logging.DEBUG
+        self.transport.warned_at = now
+        return logging.WARNING
 
 
 def _fatal(error: Exception, location: Location, cause: str, advice: str) -> StorageError | None:
     """The error to raise when trying again cannot help."""
     if isinstance(error, Refusal):
-        if error.status >= 500 or error.status in (408, 429) or error.code in _PASSING_CODES:
+        if error.status >= 500 or error.status in (408, 429) or _PASSING_CODE.search(error.code):
             return None
         if error.status in (404, 410):
             return NotFound(f"{location.name} does not exist ({cause}){location.trail}")
@@ -126,6 +152,21 @@ def _fatal(error: Exception, location: Location, cause: str, advice: str) -> Sto
         if error.status in (401, 403):
             return Denied(f"{location.name}: refused with {cause}. {advice}{location.trail}")
         cause = f"refused with {cause}. {Transport.advice}"
+    elif lasting := _lasting_cause(error):
+        cause = lasting
     elif not {kind.__name__ for kind in type(error).__mro__} & _MISTAKES:
         return None
     return StorageError(f"{location.name}: {cause}{location.trail}")
+
+
+def _lasting_cause(error: BaseException | None) -> str:
+    """Libraries report these as failures to connect, with the truth further down the chain."""
+    while error is not None:
+        if isinstance(error, ssl.SSLCertVerificationError) and hasattr(error, "verify_message"):
+            return f"certificate verify failed: {error.verify_message}"
+        if isinstance(error, ssl.SSLError) and "WRONG_VERSION_NUMBER" in str(error):
+            return "the server does not speak TLS. Its URL may need http://, not https://"
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            return f"{os.strerror(error.errno)}. Raise the limit with `ulimit -n`"
+        error = error.__cause__ or error.__context__
+    return ""

@@ -14,9 +14,9 @@ from botocore.exceptions import ClientError, NoCredentialsError
 from s3fs import S3FileSystem
 
 from pipeline.core.errors import ArgumentError, StorageError
+from pipeline.storage.pauses import Pauses
 from pipeline.storage.transport import (
     Page,
-    Refusal,
     Reply,
     Transport,
     range_header,
@@ -38,22 +38,26 @@ class S3(Transport):
         }
         self._extra = {"RequestPayer": "requester"} if options.get("requester_pays") else {}
         self._files: Any = None
+        self._pauses = Pauses()
 
     async def _call(self, method: str, url: str, key: str = "Key", **arguments: Any) -> Any:
         bucket, _, path = url.partition("://")[2].partition("/")
         if self._files is None:
             self._files = S3FileSystem(**self._options, skip_instance_cache=True)
         files = self._files
+        self._pauses.check(bucket)
         try:
-            # Shielded: a client abandoned half built would be found by the next request.
-            await asyncio.shield(files.set_session())
+            await _connect(files)
             call = getattr(await files.get_s3(bucket), method)
             extra = files._get_s3_method_kwargs(call) | self._extra  # such as SSE-C keys
             return await call(Bucket=bucket, **{key: path}, **arguments, **extra)
         except ClientError as error:
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+            metadata = error.response.get("ResponseMetadata", {})
+            status, headers = metadata.get("HTTPStatusCode", 500), metadata.get("HTTPHeaders", {})
             code = str(error.response.get("Error", {}).get("Code") or "")
-            raise Refusal(status, "" if code.isdecimal() else code) from None
+            raise self._pauses.refusal(
+                bucket, status, "" if code.isdecimal() else code, headers
+            ) from None
         except NoCredentialsError:
             raise StorageError(
                 "Found no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pass "
@@ -91,6 +95,16 @@ class S3(Transport):
     async def renew(self) -> None:
         if self._files is not None:
             await self._files.set_session(refresh=True)
+
+
+async def _connect(files: Any) -> None:
+    try:
+        # Shielded: a client abandoned half built would be found by the next request.
+        await asyncio.shield(files.set_session())
+    except ValueError as error:
+        if not str(error).startswith("Invalid endpoint"):
+            raise
+        raise StorageError(f"{error}. An endpoint starts with https:// or http://.") from None
 
 
 def oss_options(given: Mapping[str, Any]) -> dict[str, Any]:

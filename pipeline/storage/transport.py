@@ -1,6 +1,8 @@
 """One request to a remote store, with no retries and no checks: `transfer` adds those."""
 
 import asyncio
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
@@ -16,12 +18,21 @@ Reading = Callable[[int], Awaitable[bytes]]
 Page = tuple[list[str], str | None]  # URLs, and the token for the next page
 
 
+@dataclass(eq=False)
 class Refusal(Exception):
     """The store answered with an error status."""
 
-    def __init__(self, status: int, code: str = "") -> None:
-        super().__init__(f"status {status} {code}".strip())
-        self.status, self.code = status, code
+    status: int
+    code: str = ""
+    until: float = 0  # the end of the pause that it asks for, on the monotonic clock
+
+    @property
+    def wait(self) -> float:
+        return max(0, self.until - time.monotonic())
+
+    def __str__(self) -> str:
+        asked = f", which asks to wait {self.wait:.0f} s" if self.wait else ""
+        return f"status {self.status} {self.code}".strip() + asked
 
 
 class Denied(StorageError):
@@ -39,6 +50,7 @@ class Reply:
 class Transport(ABC):
     advice = "Check the credentials, the endpoint and the region"  # when a request is refused
     shows_progress = True  # if not, a slow call cannot be told from a stalled one
+    warned_at = -math.inf
 
     @abstractmethod
     async def head(self, url: str) -> Reply: ...

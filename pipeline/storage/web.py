@@ -8,7 +8,9 @@ from urllib.parse import quote
 from aiohttp import ClientTimeout
 from fsspec.implementations.http import HTTPFileSystem
 
-from pipeline.storage.transport import Refusal, Reply, Transport, range_header, to_the_last_byte
+from pipeline.core.errors import StorageError
+from pipeline.storage.pauses import Pauses
+from pipeline.storage.transport import Reply, Transport, range_header, to_the_last_byte
 
 
 class Web(Transport):
@@ -17,19 +19,28 @@ class Web(Transport):
         # Encoded, so that a signed URL goes out exactly as it was signed.
         settings = {"encoded": True, **options, "client_kwargs": client}
         self._files = HTTPFileSystem(**settings, skip_instance_cache=True)
+        self._pauses = Pauses()
 
     async def _request(self, method: str, url: str, headers: dict[str, str]) -> Reply:
         session, options = await self._files.set_session(), dict(self._files.kwargs)
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity", **headers}
-        response = await session.request(
-            method,
-            self._files.encode_url(quote(url, safe=string.punctuation)),
-            headers=headers,
-            **{"timeout": ClientTimeout(), **options},  # none: the transfer keeps the time
-        )
+        self._pauses.check(host := url.split("/")[2])
+        try:
+            response = await session.request(
+                method,
+                self._files.encode_url(quote(url, safe=string.punctuation)),
+                headers=headers,
+                **{"timeout": ClientTimeout(), **options},  # none: the transfer keeps the time
+            )
+        except OSError:
+            raise  # a bad certificate is a ValueError too
+        except ValueError as error:
+            raise StorageError(f"The URL or a header is not valid: {error}") from None
         if response.status >= 300:
             response.close()
-            raise Refusal(response.status, response.reason or "")
+            raise self._pauses.refusal(
+                host, response.status, response.reason or "", response.headers
+            )
         read = to_the_last_byte(response.content.read, response)
         return Reply(response.status, response.headers, read, response.close)
 

@@ -3,7 +3,9 @@
 import http.client
 import re
 import socket
+import ssl
 import struct
+import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -54,6 +56,16 @@ class Server(ThreadingHTTPServer):
 
     def gets(self, suffix=""):
         return [r for r in self.requests if r.method == "GET" and r.path.endswith(suffix)]
+
+
+def self_signed(pem):
+    """A server's `tls=`, with a new certificate for 127.0.0.1, which is written to `pem`."""
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    request += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pem)
+    return tls
 
 
 class Proxy(Server):
