@@ -9,6 +9,7 @@ import pytest
 from botocore.retries.standard import ThrottledRetryableChecker, TransientRetryableChecker
 
 import pipeline as wp
+from pipeline.storage.retry import RetryPolicy
 from tests.support.data import in_order, keys, write_shards
 from tests.support.s3 import storage_at
 from tests.support.servers import Files, self_signed
@@ -56,7 +57,8 @@ def test_a_store_that_asks_for_a_pause_gets_it(folder, all_keys, scheme, after, 
     assert server.refused == 1
 
 
-def test_other_reads_keep_the_pause_and_it_does_not_use_up_the_deadline(tmp_path, caplog):
+def test_a_pause_holds_for_all_reads_and_spares_the_deadline(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(RetryPolicy, "_warned_at", float("-inf"))
     write_shards(tmp_path / "data", [1])
     with Busy(tmp_path, 0, 429, lambda: {"retry-after": 1}) as server:
         with pytest.raises(wp.PipelineError, match=r"Gave up.*429.*asks to wait 1 s"):
@@ -120,7 +122,8 @@ def test_a_lack_of_descriptors_is_named_at_once(folder, scheme):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     # Each reply closes its connection, so that the next request needs a descriptor.
     with Files(folder.parent, fault=lambda request: "close") as server:
-        assert keys(data := shard_on(server, scheme, deadline=8))
+        data = shard_on(server, scheme, deadline=8)
+        assert keys(data)
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         try:
             with pytest.raises(wp.PipelineError) as caught:

@@ -2,7 +2,7 @@
 
 import asyncio
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fsspec.core import url_to_fs
@@ -21,13 +21,10 @@ _VERSION_KEYS = (
 class Generic(Transport):
     shows_progress = False
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = options
-
     async def _on(self, url: str, work: Callable[[Any, str], T]) -> T:
         def run() -> T:
             try:
-                files, path = url_to_fs(url, **self._options)
+                files, path = url_to_fs(url, **self.options)
             except (ImportError, ValueError, TypeError) as error:
                 raise StorageError(f"fsspec cannot open this kind of URL: {error}") from None
             return work(files, path)

@@ -12,9 +12,10 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from pipeline.core.errors import NotFound, PipelineError, StorageError, log
+from pipeline.storage.clients import transport_for
 from pipeline.storage.file import replaced
-from pipeline.storage.location import Location, is_web, scheme_of
-from pipeline.storage.transport import Denied, Refusal, Transport
+from pipeline.storage.location import Location
+from pipeline.storage.transport import Denied, Refusal, Setback, Transport
 
 T = TypeVar("T")
 
@@ -23,7 +24,6 @@ _PASSING_CODE = re.compile(
     "Throttl|SlowDown|TooManyRequests|(Limit|Throughput)Exceeded"
     "|RequestTimeout|InProgress|PriorRequestNotComplete"
 )
-_EXPIRED_CODES = ("ExpiredToken", "ExpiredTokenException", "SecurityTokenExpired")
 # Errors in the set-up, by name because their libraries are loaded only when needed.
 _MISTAKES = {
     *("TypeError", "InvalidURL"),
@@ -32,44 +32,21 @@ _MISTAKES = {
 _DEADLINES_OF_QUOTA = 4  # how long a read may wait for a quota, on top of its deadline
 _jitter = random.SystemRandom()  # leaves the user's generators alone, and differs after a fork
 
-# By process: a client must not be used after a fork, nor freed, which would close the parent's.
-_transports: dict[tuple[int, str, str], Transport] = {}
-
-
-def transport_for(location: Location) -> Transport:
-    scheme, options = scheme_of(location.url), location.storage.options
-    # Imported here, because these libraries take most of a second to load.
-    kind: Callable[..., Transport]
-    if scheme in ("s3", "s3a", "oss"):
-        from pipeline.storage.s3 import S3, oss_options
-
-        kind, options = S3, oss_options(options) if scheme == "oss" else options
-    elif is_web(location.url):
-        from pipeline.storage.web import Web as kind
-    else:
-        from pipeline.storage.generic import Generic as kind
-
-    settings = [
-        os.environ.get(f"AWS_{name}") for name in ("ENDPOINT_URL", "ACCESS_KEY_ID", "PROFILE")
-    ]
-    key = os.getpid(), scheme, repr((options, settings))
-    if key not in _transports:
-        _transports[key] = kind(options)
-    return _transports[key]
-
 
 class RetryPolicy:
     """The clock of one read. It runs out when nothing has gone well for the deadline."""
+
+    _warned_at = float("-inf")
 
     def __init__(self, location: Location) -> None:
         self.location = location
         self.transport = transport_for(location)
         self.stall = min(10.0, location.storage.deadline / 8)
-        self._renewals = 0
         self.progress()
 
     def progress(self) -> None:
         self._began, self._failures, self._excused = time.monotonic(), 0, 0.0
+        self._setbacks = 0
         self._known_cause = ""  # of the last failure that was not a stall
 
     @property
@@ -93,18 +70,19 @@ class RetryPolicy:
     async def recover(self, error: Exception, offset: int) -> None:
         """Wait before the next try, or raise if there should be none."""
         location = self.location
-        if isinstance(error, PipelineError):
+        may_pass = False
+        if isinstance(error, Setback):
+            self._setbacks += 1
+            may_pass, error = self._setbacks < error.tries, error.cause
+        if isinstance(error, PipelineError) and not may_pass:
             text = location.storage.scrubbed(str(error))
             raise type(error)(
                 text if location.name in text else f"{location.name}: {text}"
             ) from None
         is_stall = isinstance(error, (asyncio.TimeoutError, TimeoutError))
-        cause = "the transfer stalled" if is_stall else f"{type(error).__name__}: {error}"
-        cause = location.storage.scrubbed(cause.removeprefix("Refusal: "))
-        if isinstance(error, Refusal) and error.code in _EXPIRED_CODES and self._renewals < 3:
-            self._renewals += 1
-            await self.transport.renew()
-        elif fatal := _fatal(error, location, cause, self.transport.advice):
+        kind = "" if isinstance(error, (Refusal, PipelineError)) else f"{type(error).__name__}: "
+        cause = "the transfer stalled" if is_stall else location.storage.scrubbed(f"{kind}{error}")
+        if not may_pass and (fatal := _fatal(error, location, cause, self.transport.advice)):
             raise fatal from None
         # The last try has only what is left of the deadline, so its stall may hide the true cause.
         if not is_stall:
@@ -131,12 +109,12 @@ class RetryPolicy:
         await asyncio.sleep(pause)
 
     def _level(self, pause: float) -> int:
-        """A long hold-up is worth a warning, once a minute for all reads of a store."""
+        """A long hold-up is worth a warning, once a minute for all reads together."""
         now = time.monotonic()
         is_long = now + pause - self._began > 3 * self.stall
-        if not is_long or now < self.transport.warned_at + 60:
+        if not is_long or now < RetryPolicy._warned_at + 60:
             return logging.DEBUG
-        self.transport.warned_at = now
+        RetryPolicy._warned_at = now
         return logging.WARNING
 
 

@@ -1,27 +1,36 @@
-"""S3, and OSS through its S3 interface.
+"""S3 and the stores that speak its protocol.
 
 s3fs builds the client, so its options and the AWS configuration apply. Its own reads are not used:
 they nest retries for half an hour, and accept short or misplaced bodies.
 """
 
 import asyncio
-import os
-import re
+import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from botocore.exceptions import ClientError, NoCredentialsError
-from s3fs import S3FileSystem
 
-from pipeline.core.errors import ArgumentError, StorageError
+from pipeline.core.errors import StorageError
 from pipeline.storage.pauses import Pauses
+from pipeline.storage.s3_client import connect
 from pipeline.storage.transport import (
     Page,
     Reply,
+    Setback,
     Transport,
     range_header,
     to_the_last_byte,
 )
+
+_EXPIRED_CODES = (
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "TokenRefreshRequired",
+    "SecurityTokenExpired",
+)
+_BETWEEN_LOOK_UPS = 1.0  # seconds
 
 
 class S3(Transport):
@@ -29,40 +38,61 @@ class S3(Transport):
         f"{Transport.advice}. Without the permission s3:ListBucket, a glob or a folder cannot be "
         "listed, and a missing key is refused like this too"
     )
+    variables: tuple[str, ...] = ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_PROFILE")
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        config = {"max_pool_connections": 64, **options.get("config_kwargs", {})}
-        self._options = {
-            **options,
-            "config_kwargs": config | {"retries": {"total_max_attempts": 1}},
-        }
-        self._extra = {"RequestPayer": "requester"} if options.get("requester_pays") else {}
-        self._files: Any = None
+        super().__init__(options)
         self._pauses = Pauses()
+        self._connecting: asyncio.Task[Any] | None = None  # all requests wait for the same one
+        self._connected_at, self._has_expired = -math.inf, False
+
+    def s3fs_options(self) -> dict[str, Any]:
+        return dict(self.options)
+
+    async def _connect(self) -> Any:
+        """A new client, for which the credentials are looked up anew."""
+        await asyncio.sleep(self._connected_at + _BETWEEN_LOOK_UPS - time.monotonic())
+        files = await connect(self.s3fs_options())
+        self._connected_at = time.monotonic()
+        return files
+
+    def _discard(self, connecting: asyncio.Task[Any]) -> None:
+        if self._connecting is connecting:  # else another request has done so
+            self._connecting = None
 
     async def _call(self, method: str, url: str, key: str = "Key", **arguments: Any) -> Any:
         bucket, _, path = url.partition("://")[2].partition("/")
-        if self._files is None:
-            self._files = S3FileSystem(**self._options, skip_instance_cache=True)
-        files = self._files
         self._pauses.check(bucket)
+        connecting = self._connecting = self._connecting or asyncio.create_task(self._connect())
         try:
-            await _connect(files)
-            call = getattr(await files.get_s3(bucket), method)
-            extra = files._get_s3_method_kwargs(call) | self._extra  # such as SSE-C keys
-            return await call(Bucket=bucket, **{key: path}, **arguments, **extra)
+            files = await asyncio.shield(connecting)
+        except Exception:
+            self._discard(connecting)
+            raise
+        try:
+            client = await files.get_s3(bucket)
+            arguments |= _extra_arguments(files, client, method)
+            return await getattr(client, method)(Bucket=bucket, **{key: path}, **arguments)
+        except NoCredentialsError:
+            self._discard(connecting)
+            lack = StorageError(
+                "Found no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pass "
+                "storage={'anon': True} for a public bucket."
+            )
+            # A throttled metadata service looks the same as none, unless it has answered before.
+            raise Setback(lack, math.inf if self._has_expired else 3) from None
         except ClientError as error:
             metadata = error.response.get("ResponseMetadata", {})
             status, headers = metadata.get("HTTPStatusCode", 500), metadata.get("HTTPHeaders", {})
             code = str(error.response.get("Error", {}).get("Code") or "")
-            raise self._pauses.refusal(
-                bucket, status, "" if code.isdecimal() else code, headers
-            ) from None
-        except NoCredentialsError:
-            raise StorageError(
-                "Found no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pass "
-                "storage={'anon': True} for a public bucket."
-            ) from None
+        refusal = self._pauses.refusal(bucket, status, "" if code.isdecimal() else code, headers)
+        if code not in _EXPIRED_CODES:
+            raise refusal
+        if self.options.get("key") or "aws_access_key_id" in files.client_kwargs:
+            raise StorageError(f"The credentials in storage= have expired ({refusal}).")
+        self._has_expired = True
+        self._discard(connecting)
+        raise Setback(refusal)
 
     async def head(self, url: str) -> Reply:
         response = await self._call("head_object", url)
@@ -92,50 +122,11 @@ class S3(Transport):
     async def delete(self, url: str) -> None:
         await self._call("delete_object", url)
 
-    async def renew(self) -> None:
-        if self._files is not None:
-            await self._files.set_session(refresh=True)
 
-
-async def _connect(files: Any) -> None:
-    try:
-        # Shielded: a client abandoned half built would be found by the next request.
-        await asyncio.shield(files.set_session())
-    except ValueError as error:
-        if not str(error).startswith("Invalid endpoint"):
-            raise
-        raise StorageError(f"{error}. An endpoint starts with https:// or http://.") from None
-
-
-def oss_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """s3fs options for OSS. AWS's endpoint and keys are never a fallback."""
-    options, client = dict(given), given.get("client_kwargs", {})
-    endpoint = (
-        options.pop("endpoint", None)  # as ossfs spells it
-        or options.get("endpoint_url")
-        or client.get("endpoint_url")
-        or os.environ.get("OSS_ENDPOINT")
-    )
-    if not endpoint:
-        raise ArgumentError("oss:// needs storage={'endpoint_url': ...} or $OSS_ENDPOINT")
-    options["endpoint_url"] = endpoint if "://" in endpoint else f"https://{endpoint}"
-    if not (options.get("key") or options.get("anon") or "aws_access_key_id" in client):
-        options["key"] = os.environ.get("OSS_ACCESS_KEY_ID")
-        options["secret"] = os.environ.get("OSS_ACCESS_KEY_SECRET")
-        options["token"] = os.environ.get("OSS_SESSION_TOKEN")
-        if not (options["key"] and options["secret"]):
-            raise ArgumentError(
-                "oss:// needs storage={'key': ..., 'secret': ...}, or $OSS_ACCESS_KEY_ID and "
-                "$OSS_ACCESS_KEY_SECRET"
-            )
-    in_host = re.search(r"oss-([a-z0-9-]+?)(-internal)?\.aliyuncs", endpoint)
-    region = os.environ.get("OSS_REGION") or (in_host[1] if in_host else "us-east-1")
-    options["client_kwargs"] = {"region_name": region, **client}
-    options["config_kwargs"] = {
-        "s3": {"addressing_style": "virtual"},
-        # OSS refuses the chunked uploads that botocore's default checksums bring.
-        "request_checksum_calculation": "when_required",
-        "response_checksum_validation": "when_required",
-        **options.get("config_kwargs", {}),
-    }
-    return options
+def _extra_arguments(files: Any, client: Any, method: str) -> dict[str, Any]:
+    """Those of the user's arguments for all calls, such as SSE-C keys, that this call takes."""
+    extra = {**files.s3_additional_kwargs, **files.req_kw}
+    if not extra:
+        return extra
+    operation = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
+    return {name: value for name, value in extra.items() if name in operation.input_shape.members}

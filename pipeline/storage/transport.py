@@ -35,6 +35,14 @@ class Refusal(Exception):
         return f"status {self.status} {self.code}".strip() + asked
 
 
+@dataclass(eq=False)
+class Setback(Exception):
+    """A failure that would be final, but which the transport has reason to try again."""
+
+    cause: Exception
+    tries: float = math.inf
+
+
 class Denied(StorageError):
     """The store does not let these credentials do this."""
 
@@ -50,7 +58,10 @@ class Reply:
 class Transport(ABC):
     advice = "Check the credentials, the endpoint and the region"  # when a request is refused
     shows_progress = True  # if not, a slow call cannot be told from a stalled one
-    warned_at = -math.inf
+    variables: tuple[str, ...] = ()  # when one of these changes, a new transport is made
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = options
 
     @abstractmethod
     async def head(self, url: str) -> Reply: ...
@@ -72,12 +83,12 @@ class Transport(ABC):
     async def delete(self, url: str) -> None:
         raise StorageError("This store cannot be written to.")
 
-    async def renew(self) -> None:  # noqa: B027 - only some stores have credentials to renew
-        """Look the credentials up afresh."""
-
 
 def to_the_last_byte(read: Reading, response: Any) -> Reading:
-    """When a connection breaks, aiohttp raises at once and keeps back what had arrived."""
+    """When a connection breaks, aiohttp raises at once and keeps back what had arrived.
+
+    It has no public way to get at those bytes. Without the private one they are fetched again.
+    """
 
     async def salvaging(count: int) -> bytes:
         try:

@@ -9,17 +9,29 @@ from aiohttp import ClientTimeout
 from fsspec.implementations.http import HTTPFileSystem
 
 from pipeline.core.errors import StorageError
+from pipeline.core.threads import lazy
+from pipeline.storage.connections import shared_session
 from pipeline.storage.pauses import Pauses
 from pipeline.storage.transport import Reply, Transport, range_header, to_the_last_byte
 
 
 class Web(Transport):
     def __init__(self, options: Mapping[str, Any]) -> None:
-        client = {"auto_decompress": False, "trust_env": True, **options.get("client_kwargs", {})}
-        # Encoded, so that a signed URL goes out exactly as it was signed.
-        settings = {"encoded": True, **options, "client_kwargs": client}
-        self._files = HTTPFileSystem(**settings, skip_instance_cache=True)
+        super().__init__(options)
         self._pauses = Pauses()
+
+    @lazy  # on the I/O thread, to which the connections belong
+    def _files(self) -> Any:
+        client = {
+            "auto_decompress": False,
+            "trust_env": True,
+            **self.options.get("client_kwargs", {}),
+        }
+        if "connector" not in client and "get_client" not in self.options:
+            client |= {"connector": shared_session().connector, "connector_owner": False}
+        # Encoded, so that a signed URL goes out exactly as it was signed.
+        settings = {"encoded": True, **self.options, "client_kwargs": client}
+        return HTTPFileSystem(**settings, skip_instance_cache=True)
 
     async def _request(self, method: str, url: str, headers: dict[str, str]) -> Reply:
         session, options = await self._files.set_session(), dict(self._files.kwargs)

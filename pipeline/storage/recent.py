@@ -1,0 +1,22 @@
+"""A cache with a cap."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    """Keeps the `size` values that were used last."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._values: OrderedDict[Hashable, T] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        value = self._values.pop(key, None)
+        self._values[key] = value = make() if value is None else value
+        if len(self._values) > self._size:
+            self._values.popitem(last=False)
+        return value

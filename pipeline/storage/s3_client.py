@@ -1,0 +1,83 @@
+"""Building S3 clients so light that a process can have hundreds."""
+
+import ssl
+from functools import cache
+from typing import Any
+
+from aiobotocore.awsrequest import AioAWSResponse
+from aiobotocore.httpsession import AIOHTTPSession
+from aiobotocore.session import AioSession
+from botocore.httpsession import ProxyConfiguration, create_urllib3_context, get_cert_path
+from s3fs import S3FileSystem
+from yarl import URL
+
+from pipeline.core.errors import StorageError
+from pipeline.storage.connections import shared_session
+
+# Options that shape the connections themselves, so that a client with one needs its own.
+_OWN_CONNECTIONS = {"client_cert", "connector_args", "http_session_cls", "proxies_config"}
+
+
+async def connect(options: dict[str, Any]) -> Any:
+    """An `S3FileSystem` with its client built, and its credentials looked up."""
+    config = {"max_pool_connections": 64, **(options.get("config_kwargs") or {})}
+    config["retries"] = {"total_max_attempts": 1}
+    if not config.keys() & _OWN_CONNECTIONS:
+        config["http_session_cls"] = _SharedConnections
+    files = S3FileSystem(**options | {"config_kwargs": config}, skip_instance_cache=True)
+    if files.session is None:
+        files.session = AioSession(**files.kwargs)
+        files.session.register_component("data_loader", _loader())
+    try:
+        await files.set_session()
+    except ValueError as error:
+        if not str(error).startswith("Invalid endpoint"):
+            raise
+        raise StorageError(f"{error}. An endpoint starts with https:// or http://.") from None
+    return files
+
+
+@cache
+def _loader() -> Any:
+    """It holds the description of S3's interface, which is most of a client's memory."""
+    return AioSession().get_component("data_loader")
+
+
+class _SharedConnections(AIOHTTPSession):  # type: ignore[misc]
+    """Sends all but uploads, whose encodings are aiobotocore's business, on the process's pool."""
+
+    def __init__(self, *, verify: bool | str, proxies: dict[str, str], **options: Any) -> None:
+        super().__init__(verify=verify, proxies=proxies, **options)
+        self.verify, self.proxies = verify, ProxyConfiguration(proxies)
+
+    async def send(self, request: Any) -> Any:
+        if request.method == "PUT":
+            return await super().send(request)
+        response = await shared_session().request(
+            request.method,
+            URL(request.url, encoded=True),
+            headers={
+                **{
+                    n: v.decode() if isinstance(v, bytes) else v for n, v in request.headers.items()
+                },
+                "Accept-Encoding": "identity",
+            },
+            proxy=self.proxies.proxy_url_for(request.url),
+            ssl=_trusting(self.verify) if self.verify else False,
+        )
+        headers = {name.lower(): value for name, value in response.headers.items()}
+        reply = AioAWSResponse(request.url, response.status, headers, response)
+        if not request.stream_output:
+            await reply.content
+        return reply
+
+
+@cache  # clients can share a connection only if they share its context
+def _trusting(authorities: bool | str) -> ssl.SSLContext:
+    context: ssl.SSLContext = create_urllib3_context()
+    context.check_hostname = True
+    try:
+        context.load_verify_locations(path := get_cert_path(authorities))
+    except OSError as error:
+        raise StorageError(f"Cannot read the certificates in {path}: {error}") from None
+    return context
