@@ -169,10 +169,10 @@ def test_128_requests_can_be_in_flight(tmp_path, scheme):
     write_shards(tmp_path / "data", [0])
     crowd = threading.Barrier(128, timeout=8)
     with Crowded(tmp_path) as server:
-        location = Location(f"{server.url}/data/000.tar", Storage())
+        shards = [Location(f"{server.url}/data/000.tar?{number}") for number in range(128)]
         if scheme == "s3":
-            location = Location("s3://data/000.tar", Storage(storage_at(server.port)))
-        opening = [in_background(find_version(location)) for _ in range(128)]
+            shards = [Location("s3://data/000.tar", Storage(storage_at(server.port)))] * 128
+        opening = [in_background(find_version(shard)) for shard in shards]
         assert all(version.result(10).size for version in opening) and not crowd.broken
 
 

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 
-from pipeline.storage.location import Location, is_web, scheme_of
+from pipeline.storage.location import Location, is_hub_link, is_web, scheme_of
 from pipeline.storage.recent import Recent
 from pipeline.storage.transport import Transport
 
@@ -19,6 +19,10 @@ def transport_for(location: Location) -> Transport:
         from pipeline.storage.s3 import S3 as kind
     elif scheme == "oss":
         from pipeline.storage.oss import Oss as kind
+    elif scheme == "hf" and not location.url.startswith("hf://buckets/"):  # which have another API
+        from pipeline.storage.hub import Hub as kind
+    elif is_hub_link(location.url):
+        from pipeline.storage.hub import HubLinks as kind
     elif is_web(location.url):
         from pipeline.storage.web import Web as kind
     else:

@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 from pipeline.core.arguments import check_int, number
 from pipeline.core.errors import ArgumentError, DataError, NotFound
 
+_HUB = "https://huggingface.co"
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][\w+.-]+)(?:://|::)")
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
@@ -25,6 +26,14 @@ def scheme_of(url: str) -> str:
 
 def is_web(url: str) -> bool:
     return scheme_of(url) in ("http", "https")
+
+
+def hub_endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or _HUB).rstrip("/")
+
+
+def is_hub_link(url: str) -> bool:
+    return url.startswith((f"{_HUB}/", f"{hub_endpoint()}/"))
 
 
 def redacted(text: str) -> str:

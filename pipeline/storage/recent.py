@@ -20,3 +20,6 @@ class Recent(Generic[T]):
         if len(self._values) > self._size:
             self._values.popitem(last=False)
         return value
+
+    def discard(self, key: Hashable) -> None:
+        self._values.pop(key, None)

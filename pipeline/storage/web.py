@@ -2,63 +2,127 @@
 
 import string
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from aiohttp import ClientTimeout
+from aiohttp import ClientResponse, ClientSession, ClientTimeout
 from fsspec.implementations.http import HTTPFileSystem
+from yarl import URL
 
 from pipeline.core.errors import StorageError
 from pipeline.core.threads import lazy
 from pipeline.storage.connections import shared_session
 from pipeline.storage.pauses import Pauses
+from pipeline.storage.redirects import Route, Target, routes
 from pipeline.storage.transport import Reply, Transport, range_header, to_the_last_byte
+from pipeline.storage.web_environment import Settings, settings_for, with_login
+
+_CREDENTIALS = ("Authorization", "Cookie")
 
 
 class Web(Transport):
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        self._pauses = Pauses()
+        self._pauses, self._name = Pauses(), object()
+        self._trusts_environment = options.get("client_kwargs", {}).get("trust_env", True)
 
     @lazy  # on the I/O thread, to which the connections belong
     def _files(self) -> Any:
-        client = {
-            "auto_decompress": False,
-            "trust_env": True,
-            **self.options.get("client_kwargs", {}),
-        }
+        client = {"auto_decompress": False, **self.options.get("client_kwargs", {})}
+        client["trust_env"] = False
         if "connector" not in client and "get_client" not in self.options:
             client |= {"connector": shared_session().connector, "connector_owner": False}
         # Encoded, so that a signed URL goes out exactly as it was signed.
         settings = {"encoded": True, **self.options, "client_kwargs": client}
         return HTTPFileSystem(**settings, skip_instance_cache=True)
 
-    async def _request(self, method: str, url: str, headers: dict[str, str]) -> Reply:
-        session, options = await self._files.set_session(), dict(self._files.kwargs)
-        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity", **headers}
+    @lazy
+    def _headers(self) -> dict[str, str]:
+        given = dict(self._files.kwargs.get("headers") or {})
+        return {name.title(): value for name, value in given.items()}
+
+    async def head(self, url: str) -> Reply:
+        return (await self.request("HEAD", url, {}))[0]
+
+    async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
+        pin = {"If-Match": tag} if tag.startswith('"') else {}  # a weak tag never matches
+        headers = {"Range": range_header(start, stop), **pin}
+        return (await self.request("GET", url, headers, knows_version=bool(tag)))[0]
+
+    async def request(
+        self, method: str, url: str, headers: dict[str, str], knows_version: bool = False
+    ) -> tuple[Reply, Target]:
+        route = routes.get((self._name, url), partial(Route, url))
+        response, target = await route.request(
+            method, partial(self.send, url), headers, knows_version
+        )
+        read = to_the_last_byte(response.content.read, response)
+        return Reply(response.status, response.headers, read, response.close), target
+
+    async def send(
+        self, named: str, method: str, url: str, headers: dict[str, str]
+    ) -> ClientResponse:
+        """One request, to the URL that the user `named` or to one that it has led to."""
+        session: ClientSession = await self._files.set_session()
         self._pauses.check(host := url.split("/")[2])
         try:
-            response = await session.request(
-                method,
-                self._files.encode_url(quote(url, safe=string.punctuation)),
-                headers=headers,
-                **{"timeout": ClientTimeout(), **options},  # none: the transfer keeps the time
-            )
+            address, options = self._prepare(session, named, url, headers)
+            response = await session.request(method, address, **options)
         except OSError:
             raise  # a bad certificate is a ValueError too
         except ValueError as error:
             raise StorageError(f"The URL or a header is not valid: {error}") from None
-        if response.status >= 300:
+        if response.status >= (400 if self.options.get("allow_redirects", True) else 300):
             response.close()
-            raise self._pauses.refusal(
-                host, response.status, response.reason or "", response.headers
-            )
-        read = to_the_last_byte(response.content.read, response)
-        return Reply(response.status, response.headers, read, response.close)
+            code = response.headers.get("x-error-code") or response.reason or ""
+            raise self._pauses.refusal(host, response.status, code, response.headers)
+        return response
 
-    async def head(self, url: str) -> Reply:
-        return await self._request("HEAD", url, {})
+    def forget(self, url: str) -> None:
+        routes.discard((self._name, url))
 
-    async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
-        pin = {"If-Match": tag} if tag.startswith('"') else {}  # a weak tag never matches
-        return await self._request("GET", url, {"Range": range_header(start, stop), **pin})
+    def default_credentials(self) -> dict[str, str]:
+        """Headers for the named host, where the options give none."""
+        return {}
+
+    def _prepare(
+        self, session: ClientSession, named: str, url: str, headers: dict[str, str]
+    ) -> tuple[URL, dict[str, Any]]:
+        """aiohttp's arguments. Credentials go only to the site that they were given for."""
+        for name in _CREDENTIALS:
+            if name in session.headers:  # which would send it to every host
+                self._headers.setdefault(name, session.headers.pop(name))
+        headers = {**self._headers, "Accept-Encoding": "identity", **headers}
+        # No timeout: the transfer keeps the time.
+        options = {"timeout": ClientTimeout(), **self._files.kwargs, "allow_redirects": False}
+        address = home = self._files.encode_url(_quoted(named))
+        if url != named:
+            address = URL(_quoted(url), encoded=True)
+            options.pop("params", None)
+        found = settings_for(address) if self._trusts_environment else Settings()
+        login, has_auth = found.login, options.get("auth") or session.auth
+        if _is_same_site(home, address):
+            login = (home.user, home.password or "") if home.user else login
+            headers = headers if has_auth else self.default_credentials() | headers
+        else:
+            headers = {name: value for name, value in headers.items() if name not in _CREDENTIALS}
+            options |= {"auth": None, "cookies": None}
+        if "Authorization" in headers:
+            address = address.with_user(None)
+        elif not has_auth:
+            address = with_login(address, login)
+        if found.proxy and not (options.get("proxy") or "proxy" in self._files.client_kwargs):
+            options["proxy"] = found.proxy
+        return address, options | {"headers": headers}
+
+
+def _quoted(url: str) -> str:
+    return quote(url, safe=string.punctuation, errors="surrogateescape")
+
+
+def _is_same_site(named: URL, other: URL) -> bool:
+    """The same server, or its HTTPS twin."""
+    ends = (named.scheme, named.port), (other.scheme, other.port)
+    is_upgrade = ends == (("http", 80), ("https", 443))
+    return named.host == other.host and (ends[0] == ends[1] or is_upgrade)

@@ -22,6 +22,9 @@ ENVIRONMENT = {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",  # so that a client without an endpoint stays here
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "HF_ENDPOINT": "http://127.0.0.1:9",
+    "HF_HOME": os.devnull,
+    "HF_TOKEN": "",
     "NO_PROXY": "127.0.0.1",
     "no_proxy": "127.0.0.1",
 }

@@ -1,0 +1,141 @@
+"""The Hugging Face Hub: `hf://` URLs, and its links.
+
+A file is read through its link, whose quota is several times that of the Hub's API. Only listings
+use the API. Only writing needs `huggingface_hub`, whose reads spend quota on every range.
+"""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urljoin
+
+from pipeline.core.errors import ArgumentError
+from pipeline.storage.generic import Generic
+from pipeline.storage.location import hub_endpoint, is_web
+from pipeline.storage.redirects import Route
+from pipeline.storage.transport import Page, Refusal, Reply, range_header
+from pipeline.storage.web import Web
+
+_URL = re.compile(
+    r"(?P<root>hf://((?P<kind>dataset|model|space|kernel)s/|(?!(dataset|model|space|kernel)s/))"
+    r"(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(convert|pr)/\w+|[^/]+))?)(/(?P<path>.*))?"
+)
+_NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="next"')
+
+
+class HubLinks(Web):
+    """Links as any others, but with the user's token."""
+
+    advice = (
+        "A private or gated repository needs a token that may read it, in HF_TOKEN or "
+        "storage={'token': ...}. One that does not exist is refused like this too"
+    )
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__({name: value for name, value in options.items() if name != "token"})
+        self._token = options.get("token")
+
+    def default_credentials(self) -> dict[str, str]:
+        token = self._token
+        is_off = os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper() in (
+            "1",
+            "ON",
+            "YES",
+            "TRUE",
+        )
+        if token is True or (token is None and not is_off):
+            token = _saved_token()
+        return {"Authorization": f"Bearer {token.strip()}"} if token else {}
+
+
+class _Place(NamedTuple):
+    root: str  # the URL, up to the path
+    kind: str
+    repo: str
+    revision: str  # quoted
+    path: str
+
+
+class Hub(HubLinks):
+    variables = ("HF_ENDPOINT",)
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        # HfFileSystem's other options are about its own caches.
+        known = "token", "headers", "client_kwargs", "proxy", "ssl"
+        super().__init__({name: options[name] for name in known if name in options})
+        self._endpoint = (options.get("endpoint") or hub_endpoint()).rstrip("/")
+        self._writer = Generic(options)
+
+    def _place(self, url: str) -> _Place:
+        if not is_web(self._endpoint):
+            raise ArgumentError("The Hub's endpoint starts with https:// or http://.")
+        if not (match := _URL.fullmatch(url)):
+            raise ArgumentError("Expected hf://datasets/OWNER/NAME/PATH, or NAME@REVISION in it.")
+        revision = quote(unquote(match["revision"] or "main"), safe="")
+        kind, path = match["kind"] or "model", match["path"] or ""
+        return _Place(match["root"], kind, match["repo"], revision, path)
+
+    def _link(self, url: str) -> str:
+        _, kind, repo, revision, path = self._place(url)
+        section = "" if kind == "model" else f"/{kind}s"
+        return f"{self._endpoint}{section}/{repo}/resolve/{revision}/{quote(path)}"
+
+    async def _read(self, method: str, url: str, headers: dict[str, str], tag: str = "") -> Reply:
+        reply, target = await self.request(method, self._link(url), headers, bool(tag))
+        # The Hub's hash of the content, unlike a CDN's ETag, is the same wherever it is stored.
+        if target.tag:
+            found = {name.lower(): value for name, value in reply.headers.items()}
+            reply.headers = found | {"etag": target.tag}
+        return reply
+
+    async def head(self, url: str) -> Reply:
+        return await self._read("HEAD", url, {})
+
+    async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
+        return await self._read("GET", url, {"Range": range_header(start, stop)}, tag)
+
+    async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
+        root, kind, repo, revision, path = self._place(prefix[: prefix.rindex("/")])
+        tree = f"{self._endpoint}/api/{kind}s/{repo}/tree/{revision}/{quote(path, safe='')}"
+        first = f"{tree.rstrip('/')}?recursive={str(deep).lower()}"
+        page = token or first
+        try:
+            # A renamed repository redirects. The token goes along only on the Hub's own site.
+            response, _ = await Route(page).request("GET", partial(self.send, first), {})
+        except Refusal as refusal:
+            if refusal.code == "EntryNotFound":
+                return [], None
+            raise
+        with closing(response):
+            entries = json.loads(await response.read())
+        urls = [
+            f"{root}/{entry['path']}" + "/" * (entry["type"] == "directory")
+            for entry in entries
+            if entry["type"] == "file" or not deep
+        ]
+        onward = _NEXT_PAGE.search(response.headers.get("link", ""))
+        return urls, onward and urljoin(page, onward[1])
+
+    async def put(self, url: str, data: bytes) -> None:
+        await self._writer.put(url, data)
+        self.forget(self._link(url))
+
+    async def delete(self, url: str) -> None:
+        await self._writer.delete(url)
+        self.forget(self._link(url))
+
+
+def _saved_token() -> str:
+    """Where `huggingface_hub` looks. It is read each time, since it may change in a long job."""
+    variable = os.environ.get
+    if token := variable("HF_TOKEN") or variable("HUGGING_FACE_HUB_TOKEN"):
+        return token
+    home = variable("HF_HOME", f"{variable('XDG_CACHE_HOME', '~/.cache')}/huggingface")
+    with suppress(OSError):
+        return Path(variable("HF_TOKEN_PATH", f"{home}/token")).expanduser().read_text().strip()
+    return ""

@@ -1,0 +1,47 @@
+"""The proxy variables and `~/.netrc`.
+
+aiohttp can read them, but does so on other threads for every request, and fails when netrc names a
+host for which there is an Authorization header.
+"""
+
+import netrc
+import os
+import time
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.request import getproxies, proxy_bypass
+
+from yarl import URL
+
+
+class Settings(NamedTuple):
+    proxy: URL | None = None
+    login: tuple[str, str] | None = None
+
+
+def settings_for(url: URL) -> Settings:
+    return _settings(url.scheme, url.host or "", url.port, int(time.monotonic()))
+
+
+def with_login(url: URL, login: tuple[str, str] | None) -> URL:
+    return url.with_user(login[0]).with_password(login[1]) if login and not url.user else url
+
+
+@lru_cache(256)
+def _settings(scheme: str, host: str, port: int, second: int) -> Settings:
+    named = getproxies().get(scheme)
+    # As in aiohttp, a proxy that itself needs TLS is passed over.
+    if not named or named.startswith("https:") or proxy_bypass(host):
+        return Settings(None, _login(host))
+    proxy = URL(named if "://" in named else f"http://{named}")
+    return Settings(with_login(proxy, _login(proxy.host or "")), _login(host))
+
+
+def _login(host: str) -> tuple[str, str] | None:
+    try:
+        entry = netrc.netrc(os.environ.get("NETRC", os.path.expanduser("~/.netrc"))).authenticators(
+            host
+        )
+    except (OSError, netrc.NetrcParseError):
+        return None
+    return entry and (entry[0] or entry[1] or "", entry[2] or "")

@@ -1,0 +1,126 @@
+"""A server that redirects to signed URLs, and a mock of the Hugging Face Hub's API on top of it."""
+
+import hashlib
+import json
+import re
+import time
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+from tests.support.servers import Files
+
+
+class Cdn(Files):
+    """Takes a query only as it was signed. As on the Hub, a signature may bind the Range."""
+
+    def __init__(self, folder, methods=("GET", "HEAD"), **behaviour):
+        super().__init__(folder, **behaviour)
+        self.methods, self.signed = methods, {}
+
+    def sign(self, name, request):
+        query = f"name=UTF-8%27%27a%2Fb&Signature=secret%7E{time.monotonic_ns()}"
+        self.signed[query] = request.headers.get("range")
+        return f"{self.url}/{quote(name)}?{query}"
+
+    def expire(self):
+        self.signed = {}
+
+    def answer(self, request):
+        bound = self.signed.get(urlsplit(request.path).query, "not signed")
+        if bound not in (None, request.headers.get("range")) or request.method not in self.methods:
+            return 403, {}, b""
+        return super().answer(request)
+
+
+class Redirector(Files):
+    """Sends every request on to `cdn`, which starts and stops with it."""
+
+    def __init__(self, folder, methods=("GET", "HEAD"), **behaviour):
+        super().__init__(folder, **behaviour)
+        self.cdn = Cdn(folder, methods)
+
+    def __enter__(self):
+        self.cdn.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self.cdn.__exit__()
+        super().__exit__()
+
+    def answer(self, request):
+        name = unquote(urlsplit(request.path).path[1:])
+        return 302, {"location": self.cdn.sign(name, request)}, b""
+
+
+_REPO = r"(?P<repo>[^/]+/[^/]+)"
+_RESOLVE = re.compile(rf"/(datasets/)?{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
+_CACHE = re.compile(rf"/api/resolve-cache/{_REPO}/(?P<revision>[^/]+)/(?P<path>.+)")
+_TREE = re.compile(rf"/api/(datasets|models)/{_REPO}/tree/(?P<revision>[^/]+)/?(?P<path>.*)")
+_PAGE = 4
+
+
+class Hub(Redirector):
+    """Serves `folder/OWNER/NAME/REVISION/`. Tars come from the CDN, and other files from itself.
+
+    With a `token` every repository is private. After `quota` requests it refuses for a second.
+    """
+
+    def __init__(self, folder, token=None, quota=None, **behaviour):
+        super().__init__(folder, **behaviour)
+        self.token, self.quota = token, quota
+        self.closed_until, self.used, self.refused = 0, 0, 0
+
+    def visits(self, kind):
+        return [request for request in self.requests if f"/{kind}/" in request.path]
+
+    def answer(self, request):
+        if self._is_over_quota():
+            return 429, {"ratelimit": '"resolvers";r=0;t=1'}, b""
+        url = urlsplit(request.path)
+        asked = _CACHE.match(url.path) or _TREE.match(url.path) or _RESOLVE.match(url.path)
+        may_see = not self.token or request.headers.get("authorization") == f"Bearer {self.token}"
+        if not (asked and may_see and (self.folder / asked["repo"]).is_dir()):
+            return 401, {"x-error-code": "RepoNotFound"}, b""
+        root = self.folder / asked["repo"] / unquote(asked["revision"])
+        path = root / unquote(asked["path"])
+        if not (path.is_dir() if asked.re is _TREE else path.is_file()):
+            code = "EntryNotFound" if root.is_dir() else "RevisionNotFound"
+            return 404, {"x-error-code": code}, b""
+        name = str(path.relative_to(self.folder))
+        if asked.re is _TREE:
+            return self._tree(root, path, url)
+        if asked.re is _CACHE:
+            return Files.answer(self, request._replace(path=quote(name)))
+        linked = {"x-linked-etag": f'"{hashlib.sha256(path.read_bytes()).hexdigest()}"'}
+        if path.suffix == ".tar":
+            return 302, linked | {"location": self.cdn.sign(name, request)}, b""
+        inside = "/api/resolve-cache/{repo}/{revision}/{path}".format_map(asked)
+        return 307, linked | {"location": inside}, b""
+
+    def _is_over_quota(self):
+        with self.lock:
+            self.used += 1
+            if self.used - 1 == self.quota:
+                self.closed_until = time.monotonic() + 1
+            if is_over := time.monotonic() < self.closed_until:
+                self.used, self.refused = 0, self.refused + 1
+            return is_over
+
+    def _tree(self, root, folder, url):
+        query = dict(parse_qsl(url.query))
+        deep, start = query.get("recursive", "").lower() == "true", int(query.get("cursor", 0))
+        paths = sorted(folder.glob("**/*" if deep else "*"))
+        page = [
+            {
+                "type": "directory" if path.is_dir() else "file",
+                "oid": hashlib.sha1(b"" if path.is_dir() else path.read_bytes()).hexdigest(),
+                "size": path.stat().st_size,
+                "path": str(path.relative_to(root)),
+            }
+            for path in paths[start : start + _PAGE]
+        ]
+        onward = f'<{self.url}{url.path}?recursive={deep}&cursor={start + _PAGE}>; rel="next"'
+        return (
+            200,
+            {"link": onward} if start + _PAGE < len(paths) else {},
+            json.dumps(page).encode(),
+        )
