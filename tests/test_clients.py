@@ -125,7 +125,10 @@ def test_a_renewed_oss_token_is_taken_up(folder, all_keys, monkeypatch):
         oss.fault = renew
         storage = {name: oss.storage[name] for name in ("endpoint_url", "config_kwargs")}
         assert fetched("oss://data/{000..005}.tar", storage) == sorted(all_keys)
-    assert oss.expired_at
+        assert oss.expired_at
+        monkeypatch.setenv("OSS_SESSION_TOKEN", "early")  # before the last one has expired
+        assert keys(in_order("oss://data/000.tar", storage))
+    assert oss.requests[-1].headers["x-amz-security-token"] == "early"
 
 
 def test_extra_arguments_go_to_the_calls_that_take_them(folder):

@@ -111,6 +111,7 @@ def test_a_mistake_in_the_set_up_is_named_at_once(folder, tmp_path):
             in_order(shard, storage | {"client_kwargs": {"verify": f"{tmp_path}/server.pem"}})
         )
         assert keys(in_order(shard, storage | {"client_kwargs": {"verify": False}}))
+        fails_at_once(shard, storage | {"client_kwargs": {"verify": "gone.pem"}}, "gone.pem")
         fails_at_once(f"https://127.0.0.1:{bare.port}/000.tar", {}, "http://")
         fails_at_once(f"{bare.url}/000.tar", {"headers": {"Name": "a\nb"}}, "header")
         for endpoint in (f"127.0.0.1:{bare.port}", "localhost"):

@@ -13,7 +13,13 @@ class Oss(S3):
     """AWS's endpoint and keys are never a fallback."""
 
     advice = Transport.advice
-    variables = ("OSS_ENDPOINT", "OSS_REGION", "OSS_ACCESS_KEY_ID")
+    variables = (
+        "OSS_ENDPOINT",
+        "OSS_REGION",
+        "OSS_ACCESS_KEY_ID",
+        "OSS_ACCESS_KEY_SECRET",
+        "OSS_SESSION_TOKEN",
+    )
 
     def s3fs_options(self) -> dict[str, Any]:
         options, client = dict(self.options), self.options.get("client_kwargs", {})

@@ -71,6 +71,7 @@ class Route:
         target: Target,
         old: Target | None = None,
     ) -> tuple[ClientResponse, Target]:
+        """From `target` to the end, noting each hop. `old` is where the URL led before."""
         for _ in range(_MOST_HOPS):
             # The Hub may sign the Range too, and such a target would serve no other request.
             is_signer = old and _host(target.url) == _host(self._url) != _host(old.url)
@@ -81,7 +82,8 @@ class Route:
                 raise
             target.failures = 0
             if response.status < 300:
-                self._target = target if target.url == self._url else self._target
+                if target.url == self._url:  # no redirect, so later requests need not take turns
+                    self._target = target
                 return response, target
             response.close()
             if "location" not in response.headers:
