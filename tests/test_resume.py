@@ -147,9 +147,9 @@ def test_a_state_is_small_plain_and_without_bytes_or_secrets(tmp_path, s3):
     resumed.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
     assert keys(batches := take(resumed, 3)) == keys(take(stream, 3))
     assert SECRET not in repr(
-        (decode(state), batches, data.pipeline)
+        (*decode(state), batches, data.pipeline)
     ) and SECRET.encode() not in pickle.dumps(batches)
-    assert "caption" not in repr(decode(state))
+    assert "caption" not in repr(list(decode(state)))
 
 
 def test_resuming_reads_only_what_was_buffered_with_neighbours_joined(tmp_path):

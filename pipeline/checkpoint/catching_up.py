@@ -2,6 +2,7 @@
 
 `olds` are the states of the old layout's readers in one epoch, with ranks varying fastest. A
 reader that has not begun the epoch has an empty state, and one that has finished it has None.
+Their buffers have been emptied.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,8 @@ _EPOCHS_MADE_UP = 8
 
 
 def readers_in(epoch: int, checkpoints: Sequence[Checkpoint]) -> list[ReaderState | None]:
+    if len({len(c.readers) for c in checkpoints}) > 1:
+        raise StateError("The states in the list are not of one run: their num_workers differs")
     by_rank: list[Sequence[ReaderState | None]] = [
         c.readers if c.epoch == epoch else [{} if c.epoch < epoch else None] * len(c.readers)
         for c in checkpoints
@@ -55,7 +58,7 @@ class Split:
 
     link: Link
     before: list[Link]
-    layout: Position  # the old one
+    checkpoints: Sequence[Checkpoint]  # of the old layout, whole
 
     def _states(self, olds: list[ReaderState | None]) -> dict[int, State]:
         """Of the readers that are in the epoch, the slowest first."""
@@ -67,7 +70,15 @@ class Split:
 
     def furthest(self, olds: list[ReaderState | None]) -> ReaderState:
         *_, reader = self._states(olds)
-        return olds[reader] or {}
+        return self._refilled(olds, reader)
+
+    def _refilled(self, olds: list[ReaderState | None], reader: int) -> ReaderState:
+        """A reader's state, with what the stages before the split hold."""
+        old = olds[reader] or {}
+        if not any(old.get(link.name, NO_STATE).buffers for link in all_links(self.before)):
+            return old
+        worker, rank = divmod(reader, len(self.checkpoints))
+        return self.checkpoints[rank].readers[worker]
 
     def not_yet_dealt(
         self, olds: list[ReaderState | None], epoch: int, to_its_end: bool
@@ -79,8 +90,10 @@ class Split:
         behind = None if to_its_end and self._has_an_end() else max(seen.values()) - seen[slowest]
         if behind == 0:
             return
-        stream = open_chain(self.before, Environment(epoch=epoch, saved=olds[slowest] or {}))
-        dealt = stage.replay(islice(stream, behind), list(states.values()), self.layout)
+        saved, ranks = self._refilled(olds, slowest), len(self.checkpoints)
+        layout = Position(world_size=ranks, workers=len(olds) // ranks)
+        stream = open_chain(self.before, Environment(epoch=epoch, saved=saved))
+        dealt = stage.replay(islice(stream, behind), list(states.values()), layout)
         for number, shares in enumerate(dealt, seen[slowest]):
             for reader, address in shares:
                 if not all(members_of(address)):
@@ -93,12 +106,12 @@ class Split:
         return bool(live) and not any(link.is_restarted or link.traits.is_endless for link in live)
 
 
-def splits_in(links: list[Link], layout: Position) -> Iterator[Split]:
+def splits_in(links: list[Link], checkpoints: Sequence[Checkpoint]) -> Iterator[Split]:
     at = next((at for at, link in enumerate(links) if link.traits.splits), None)
     if at is not None:
-        yield Split(links[at], links[:at], layout)
+        yield Split(links[at], links[:at], checkpoints)
     elif not links[0].branches:
         raise StateError("A chain without a split resumes only on the layout that saved it")
     else:
         for branch in links[0].branches:
-            yield from splits_in(branch, layout)
+            yield from splits_in(branch, checkpoints)

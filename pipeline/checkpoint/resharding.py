@@ -1,28 +1,26 @@
 """Handing out again what was outstanding, when the layout or the chain has changed."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 from pipeline.checkpoint.catching_up import Split, epochs_to_finish, readers_in, splits_in
+from pipeline.checkpoint.census import reading_order
+from pipeline.checkpoint.outstanding import Destination, Held, Outstanding
 from pipeline.checkpoint.stored import Checkpoint
-from pipeline.checkpoint.tracking import ReaderState
+from pipeline.checkpoint.tracking import RankState, ReaderState
 from pipeline.core.buffer import BACKLOG, RESERVOIR
 from pipeline.core.chain import Link, all_links, routes
-from pipeline.core.context import NO_STATE, StageState
+from pipeline.core.context import NO_STATE, Counts, StageState
 from pipeline.core.declared import SHARDS, Change, State
 from pipeline.core.errors import StateError, log
-from pipeline.core.nesting import first_leaf, members_of, samples_at, unmarked
+from pipeline.core.nesting import first_leaf, members_of, samples_at
 from pipeline.core.position import Position
 from pipeline.core.sample import ShardSlice
 
-
-class _Work(defaultdict[tuple[str, str], list[Any]]):
-    """Addresses by the stage and buffer that they go to."""
-
-    def __init__(self) -> None:
-        super().__init__(list)
-        self.orphans = 0
+# For `readmit`: a stage's distinct states, by epoch and name.
+_Consulted = dict[tuple[int, str], list[State]]
 
 
 class Resharder:
@@ -32,6 +30,7 @@ class Resharder:
         self._links, self._old_order, self._changes = links, old_order, changes
         self._by_name = {link.name: link for link in all_links(links)}
         self._routes = {route[0].source: route for route in routes(links)}
+        self._home = cache(self._find_home)
 
     def tie_to_nodes(self) -> Link | None:
         return next((link for link in self._by_name.values() if link.traits.ties_to_nodes), None)
@@ -41,13 +40,17 @@ class Resharder:
         counts, readers = defaultdict(int, checkpoint.counts), []
         for old in checkpoint.readers:
             kept = {name: own for name, own in old.items() if self._carries_over(name)}
-            work = _Work()
-            self._collect([old], set(kept), work)
-            for (name, buffer), addresses in work.items():
-                _put_first(_in_reading_order(addresses), kept, name, buffer)
+            alone = checkpoint._replace(readers=[old])
+            work: dict[Destination, list[Any]] = defaultdict(list)
+            for held in self._held(alone, set(kept), self._consulted([alone])):
+                for to, addresses in (part for a in held.addresses for part in held.readmit(a)):
+                    work[to] += addresses
+            orphans = len(work.pop(Destination(checkpoint.epoch), ()))
+            for to, addresses in work.items():
+                _put_first(sorted(addresses, key=reading_order), kept, to)
             # What they held is read once more.
-            counts["read"] += work.orphans - sum(old[name].held for name in old.keys() - kept)
-            counts["dropped", "gone on resume"] += work.orphans
+            counts["read"] += orphans - sum(old[name].held for name in old.keys() - kept)
+            counts["dropped", "gone on resume"] += orphans
             readers.append(kept)
         return checkpoint._replace(counts=counts, readers=readers)
 
@@ -57,37 +60,44 @@ class Resharder:
             raise StateError(f"{name} cannot change its arguments in mid-run")
         return name in self._by_name and change in (Change.KEEP, Change.REDEAL)
 
-    def reshard(self, checkpoints: Sequence[Checkpoint], position: Position) -> list[ReaderState]:
-        """This rank's readers in the latest epoch, from all readers of the old layout.
+    def reshard(self, checkpoints: Sequence[Checkpoint], position: Position) -> Checkpoint:
+        """This rank in the latest epoch, from all ranks of the old layout.
 
-        What slower ranks have left of earlier epochs comes first.
+        What slower ranks have left of earlier epochs comes first. Each look at one of the
+        checkpoints decodes it, and only its outline is kept.
         """
         if tie := self.tie_to_nodes():
             raise StateError(f"{tie.name} ties data to nodes, so it resumes only as it was saved")
-        layout = Position(world_size=len(checkpoints), workers=len(checkpoints[0].readers))
-        splits, latest = list(splits_in(self._links, layout)), max(c.epoch for c in checkpoints)
+        splits, ranks = list(splits_in(self._links, checkpoints)), len(checkpoints)
         shared = {link.name for split in splits for link in all_links(split.before)}
-        starts, works = [], []
-        for epoch in (latest, *reversed(epochs_to_finish(checkpoints))):
-            olds, work = readers_in(epoch, checkpoints), _Work()
+        consulted, work = self._consulted(checkpoints), Outstanding()
+        outlines, distinct = list[Checkpoint](), dict[str, StageState]()
+        for rank, checkpoint in enumerate(checkpoints):
+            work.count(rank, self._held(checkpoint, shared, consulted))
+            outlines.append(_outline(checkpoint, distinct))
+
+        latest, starts, owed = max(c.epoch for c in outlines), [], []
+        for epoch in (latest, *reversed(epochs_to_finish(outlines))):
+            olds = readers_in(epoch, outlines)
             starts.append(self._merged(olds, shared))  # in every epoch, since a stage may refuse
             for split in splits:
-                for address in split.not_yet_dealt(olds, epoch, to_its_end=epoch < latest):
-                    work[split.link.name, BACKLOG].append(address)
-            self._collect(list(filter(None, olds)), shared, work)
-            works.append(work)
+                addresses = list(split.not_yet_dealt(olds, epoch, to_its_end=epoch < latest))
+                to = Destination(epoch, split.link.name, BACKLOG)
+                owed.append(Held(-1, addresses, partial(_straight, to)))
+        work.count(ranks, owed)
         for split in splits:
-            starts[0] |= self._furthest_state(split, readers_in(latest, checkpoints))
-        if orphans := sum(work.orphans for work in works):
-            log.warning("Left out %d held samples, whose sources are gone", orphans)
+            starts[0] |= self._furthest_state(split, readers_in(latest, outlines))
+        if work.orphans:
+            log.warning("Left out %d held samples, whose sources are gone", work.orphans)
+
+        def buffers_of(rank: int) -> Iterable[Held]:
+            return owed if rank == ranks else self._held(checkpoints[rank], shared, consulted)
+
         readers = [dict(starts[0]) for _ in range(position.workers)]
-        parts = position.workers * position.world_size
-        for offset, ((name, buffer), addresses) in enumerate(e for w in works for e in w.items()):
-            addresses = _in_reading_order(addresses)
-            for worker, reader in enumerate(readers):
-                number = (worker * position.world_size + position.rank + offset) % parts
-                _put_first(_part(addresses, number, parts), reader, name, buffer)
-        return readers
+        for worker, to, addresses in work.deal(position, buffers_of):
+            _put_first(addresses, readers[worker], to)
+        counts: Counts = {"read": RankState(readers, {}).held}
+        return outlines[0]._replace(epoch=latest, turn=0, counts=counts, readers=readers)
 
     def _merged(self, olds: Sequence[ReaderState | None], shared: set[str]) -> ReaderState:
         """The states of the stages that differ from reader to reader."""
@@ -108,28 +118,49 @@ class Resharder:
                 raise StateError(f"{name} stands before the split, and cannot change now")
         return shared
 
-    def _collect(self, olds: list[ReaderState], kept: set[str], work: _Work) -> None:
-        """Add what the stages that are not `kept` hold."""
-        states = {name: _states(olds, name) for name in self._by_name}
-        for holder, own in (entry for old in olds for entry in old.items() if entry[0] not in kept):
-            for address in (a for b, held in own.buffers.items() if b != RESERVOIR for a in held):
-                # A batch may be of several sources, which need not come back at one place.
-                members = list(members_of(address))
-                homes = [self._home(holder, unmarked(member)) for member in members]
-                parts = [address] if len(set(homes)) == 1 else members
-                for part, home in zip(parts, homes, strict=False):
-                    if home:
-                        buffer, addresses = home.stage.readmit(part, states[home.name])
-                        work[home.name, buffer] += addresses
-                    else:
-                        work.orphans += samples_at(part)
+    def _consulted(self, checkpoints: Iterable[Checkpoint]) -> _Consulted:
+        """Only a split of batches needs them, so other chains are spared a look at every rank."""
+        names = [
+            n for n, link in self._by_name.items() if link.traits.splits and link.flow.may_nest
+        ]
+        distinct: dict[tuple[int, str], dict[str, State]] = defaultdict(dict)
+        for checkpoint in checkpoints if names else ():
+            for name in names:
+                states = _states(checkpoint.readers, name)
+                distinct[checkpoint.epoch, name] |= {repr(state): state for state in states}
+        return {key: list(states.values()) for key, states in distinct.items()}
 
-    def _home(self, holder: str, address: Any) -> Link | None:
+    def _held(self, checkpoint: Checkpoint, kept: set[str], states: _Consulted) -> Iterator[Held]:
+        """The buffers of the stages that are not `kept`."""
+        for worker, old in enumerate(checkpoint.readers):
+            for holder, own in old.items():
+                readmit = partial(self._readmit, checkpoint.epoch, holder, states)
+                for buffer, addresses in own.buffers.items():
+                    if holder not in kept and buffer != RESERVOIR:
+                        yield Held(worker, addresses, readmit)
+
+    def _readmit(
+        self, epoch: int, holder: str, states: _Consulted, address: Any
+    ) -> list[tuple[Destination, list[Any]]]:
+        # A batch may be of several sources, which need not come back at one place.
+        members, found = list(members_of(address)), []
+        leaves = map(first_leaf, members)
+        homes = [self._home(holder, leaf[0].source, type(leaf) is ShardSlice) for leaf in leaves]
+        parts = [address] if len(set(homes)) == 1 and homes[0] else members
+        for part, home in zip(parts, homes, strict=False):
+            if home:
+                buffer, addresses = home.stage.readmit(part, states.get((epoch, home.name), []))
+                found.append((Destination(epoch, home.name, buffer), addresses))
+            elif samples_at(part):
+                found.append((Destination(epoch), [part]))
+        return found
+
+    def _find_home(self, holder: str, source: str, is_shard: bool) -> Link | None:
         """The stage at which a source's shard or sample can enter the chain again."""
-        route = self._routes.get(address[0].source, [])
+        route = self._routes.get(source, [])
         reader = next((link for link in route if link.traits.takes == SHARDS), None)
         split = next((link for link in route if link.traits.splits), None)
-        if isinstance(address, ShardSlice):
+        if is_shard:
             if split is None or reader is None or holder == split.name:
                 return split or reader
             # A shard may skip our own stages on its way to the reader, but not a user's.
@@ -148,23 +179,22 @@ def _states(olds: Sequence[ReaderState | None], name: str) -> list[State]:
     return [(old or {}).get(name, NO_STATE).state for old in olds]
 
 
-def _put_first(addresses: list[Any], reader: ReaderState, name: str, buffer: str) -> None:
-    own = reader.get(name, NO_STATE)
-    merged = addresses + own.buffers.get(buffer, [])
-    reader[name] = own._replace(buffers=own.buffers | {buffer: merged})
+def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpoint:
+    """It with its buffers emptied. Most readers' states are equal, and become one object."""
+
+    def emptied(own: StageState) -> StageState:
+        own = StageState(own.state, dict.fromkeys(own.buffers, ()))
+        return distinct.setdefault(repr(own[:2]), own)
+
+    readers = [{name: emptied(own) for name, own in old.items()} for old in checkpoint.readers]
+    return checkpoint._replace(fingerprint={}, counts={}, readers=readers)
 
 
-def _in_reading_order(addresses: list[Any]) -> list[Any]:
-    """Earlier passes first, and a shard's samples together, so that their ranges can be joined."""
-
-    def place(address: Any) -> tuple[int, ...]:
-        shard_pass, *where = first_leaf(address)
-        return shard_pass.pass_number, shard_pass.uid, *where
-
-    return sorted(addresses, key=place)
+def _straight(to: Destination, address: Any) -> list[tuple[Destination, list[Any]]]:
+    return [(to, [address])]
 
 
-def _part(addresses: list[Any], number: int, parts: int) -> list[Any]:
-    if addresses and isinstance(addresses[0], ShardSlice):
-        return addresses[number::parts]
-    return addresses[len(addresses) * number // parts : len(addresses) * (number + 1) // parts]
+def _put_first(addresses: list[Any], reader: ReaderState, to: Destination) -> None:
+    own = reader.get(to.stage, NO_STATE)
+    merged = [*addresses, *own.buffers.get(to.buffer, ())]
+    reader[to.stage] = own._replace(buffers=own.buffers | {to.buffer: merged})

@@ -2,26 +2,34 @@
 
 import base64
 import json
+import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
-from itertools import starmap
 from typing import Any, NamedTuple
 
+from pipeline.checkpoint.columns import Columns, with_quoted_columns
 from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.core.buffer import NO_ADDRESS_HELD
 from pipeline.core.context import Counts, StageState
+from pipeline.core.declared import State
 from pipeline.core.errors import StateError
 from pipeline.core.nesting import BatchAddress, Marked, unmarked
-from pipeline.core.sample import BUCKET, ShardPass, ShardSlice
+from pipeline.core.sample import BUCKET, ShardPass
 
 _MARKER, _VERSION = "wds_pipeline_state", 1
 # A small state that unpacks to far more than its size would take all memory as it is parsed.
 _ALWAYS_ALLOWED_BYTES, _LARGEST_RATIO = 16 << 20, 64
-_SAMPLE_COLUMNS = 4  # a shard's address has more, and those that release 0.1 lacked have defaults
 # The stored names of a checkpoint's first fields, which are written as they are.
 _PLAIN_KEYS = ("rank", "world_size", "ranks_per_node", "fingerprint", "epoch", "step", "turn")
+_SIGNS_OF_DAMAGE = (
+    *(ValueError, TypeError, LookupError, AttributeError),
+    *(OverflowError, StopIteration, zlib.error),
+)
+
+# A stage's state, given its name, as strict=False loads it.
+Relax = Callable[[str, State], State]
 
 
 class Checkpoint(NamedTuple):
@@ -48,12 +56,16 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
         "readers": readers,
         "visits": list(zip(*(shard.stored() for shard in table), strict=True)),
     }
-    body = json.dumps(document, separators=(",", ":")).encode()
+    body = _as_json(document)
     if len(body) > _largest_body(packed := zlib.compress(body, 3)):
         packed = zlib.compress(body, 0)  # so that whatever we hand out also loads
     text = base64.b64encode(packed).decode()
     # A key of its own for each rank: torch.distributed.checkpoint keeps one copy of equal keys.
     return {_MARKER: _VERSION, f"rank_{checkpoint.rank}": f"{_digest(text)}:{text}"}
+
+
+def _as_json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _stored_stage(name: str, own: StageState, table: dict[ShardPass, int]) -> list[Any]:
@@ -103,8 +115,41 @@ def _digest(text: str) -> str:
     return blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
 
 
-def decode(states: Any) -> list[Checkpoint]:
-    """The checkpoints in a state or a list of states, by rank, without copies."""
+class Checkpoints(Sequence[Checkpoint]):
+    """By rank. Each look at one decodes it anew, since thousands would not fit in memory."""
+
+    def __init__(self, texts: dict[int, str], relax: Relax | None) -> None:
+        self._texts, self._relax = texts, relax
+        self.ranks = sorted(texts)
+
+    def __len__(self) -> int:
+        return len(self.ranks)
+
+    def __getitem__(self, at: Any) -> Any:
+        rank = self.ranks[at]
+        return _decoded(rank, self._texts[rank], self._relax)
+
+    def check_one_run(self, known: Checkpoint) -> None:
+        """The others are decoded only if their first bytes leave a doubt."""
+        fingerprint = b',"fingerprint":%b,' % _as_json(known.fingerprint)
+        for at, rank in enumerate(self.ranks):
+            head = _head(self._texts[rank], len(fingerprint) + 100)
+            layout = b'{"rank":%d,"world_size":%d,' % (rank, known.world_size)
+            if not (head.startswith(layout) and fingerprint in head):
+                other = self[at]
+                for name in ("world_size", "fingerprint"):
+                    if getattr(other, name) != getattr(known, name):
+                        raise StateError(
+                            f"The states in the list are not of one run: their {name} differs"
+                        )
+
+
+def decode(states: Any, relax: Relax | None = None) -> Checkpoints:
+    """The checkpoints in a state or a list of states, without copies.
+
+    With `relax` the shards also lose their versions. Leniency is so written into the state, and
+    lasts just as long as what it was meant for.
+    """
     texts: dict[str, Any] = {}
     for state in states if isinstance(states, (list, tuple)) else [states]:
         version = state.get(_MARKER) if isinstance(state, Mapping) else None
@@ -120,56 +165,72 @@ def decode(states: Any) -> list[Checkpoint]:
                 raise StateError(f"The list holds two different states of {key}")
     if not texts:
         raise StateError("Found no rank's state. It is damaged, or the list is empty.")
-    return sorted((_decoded(*entry) for entry in texts.items()), key=lambda found: found.rank)
-
-
-def _decoded(key: str, stored: Any) -> Checkpoint:
-    digest, _, text = str(stored).partition(":")
-    try:
+    for key, stored in texts.items():
+        digest, _, text = str(stored).partition(":")
+        if not re.fullmatch("rank_(0|[1-9][0-9]{0,17})", key):
+            raise StateError(f"The state of {key} is damaged: its key names no rank")
         if digest != _digest(text):
-            raise ValueError("its checksum is wrong")
-        packed, unpacker = base64.b64decode(text), zlib.decompressobj()
+            raise StateError(f"The state of {key} is damaged: its checksum is wrong")
+    return Checkpoints({int(key[5:]): str(stored) for key, stored in texts.items()}, relax)
+
+
+def _head(stored: str, size: int) -> bytes:
+    """About that many bytes from the start of a state's JSON. Empty if it is damaged."""
+    start = stored.find(":") + 1
+    try:
+        return zlib.decompressobj().decompress(
+            base64.b64decode(stored[start : start + 4 * size]), size
+        )
+    except (ValueError, zlib.error):
+        return b""
+
+
+def _decoded(rank: int, stored: str, relax: Relax | None) -> Checkpoint:
+    try:
+        packed, unpacker = base64.b64decode(stored.partition(":")[2]), zlib.decompressobj()
         body = unpacker.decompress(packed, _largest_body(packed))
         if unpacker.unconsumed_tail:
             raise ValueError("it unpacks to far more than a state of its size can hold")
-        document = json.loads(body)
-        visits = zip(*document["visits"], strict=True)
-        table = [ShardPass(source, tuple(name), *rest) for source, name, *rest in visits]
+        document = json.loads(with_quoted_columns(body))
+        table = [
+            ShardPass(source, tuple(name), pass_number, size, "" if relax else tag)
+            for source, name, pass_number, size, tag in zip(*document["visits"], strict=True)
+        ]
         counts = {tuple(k) if isinstance(k, list) else k: n for k, n in document["counts"]}
         readers = [
-            {name: _stage(state, buffers, table) for name, (state, buffers) in reader.items()}
+            {name: _stage(name, own, table, relax) for name, own in reader.items()}
             for reader in document["readers"]
         ]
         checkpoint = Checkpoint._make([*map(document.__getitem__, _PLAIN_KEYS), counts, readers])
-        if not _is_sound(checkpoint):
+        if checkpoint.rank != rank or not _is_sound(checkpoint, table):
             raise ValueError("its layout or its place makes no sense")
-    except (ValueError, TypeError, LookupError, AttributeError, StopIteration, zlib.error) as error:
-        raise StateError(f"The state of {key} is damaged: {error}") from None
+    except _SIGNS_OF_DAMAGE as error:
+        raise StateError(f"The state of rank_{rank} is damaged: {error}") from None
     except (RecursionError, MemoryError):
-        raise StateError(f"The state of {key} is damaged: it is too deep or too large") from None
+        raise StateError(
+            f"The state of rank_{rank} is damaged: it is too deep or too large"
+        ) from None
     return checkpoint
 
 
-def _is_sound(checkpoint: Checkpoint) -> bool:
-    c = checkpoint
+def _is_sound(c: Checkpoint, table: list[ShardPass]) -> bool:
+    numbers = (c.rank, c.world_size, c.epoch, c.step, c.turn, *(s.pass_number for s in table))
     return (
-        all(type(n) is int and n >= 0 for n in (c.rank, c.world_size, c.epoch, c.step, c.turn))
+        all(type(n) is int and 0 <= n < 1 << 63 for n in numbers)
         and c.rank < c.world_size
         and c.turn < len(c.readers)
         and all(isinstance(arguments, dict) for arguments in c.fingerprint.values())
     )
 
 
-def _stage(state: dict[str, Any], buffers: dict[str, Any], table: list[ShardPass]) -> StageState:
-    held = state.pop("held", 0)
-    return StageState(state, {name: _addresses(b, table) for name, b in buffers.items()}, held)
+def _stage(name: str, stored: Any, table: list[ShardPass], relax: Relax | None) -> StageState:
+    state, buffers = stored
+    held, addresses = state.pop("held", 0), {b: _addresses(buffers[b], table) for b in buffers}
+    return StageState(relax(name, state) if relax else state, addresses, held)
 
 
-def _addresses(stored: Any, table: list[ShardPass]) -> list[Any]:
+def _addresses(stored: Any, table: list[ShardPass]) -> Sequence[Any]:
     if isinstance(stored, dict):
         leaves = iter(_addresses(stored["columns"], table))
         return [_nest(nest, leaves) for nest in stored["nests"]]
-    if not stored:
-        return []
-    rows = zip(map(table.__getitem__, stored[0]), *stored[1:], strict=True)
-    return list(rows if len(stored) == _SAMPLE_COLUMNS else starmap(ShardSlice, rows))
+    return Columns(stored, table) if stored else []

@@ -56,15 +56,6 @@ def samples_at(address: Any) -> int:
     return int(type(address) is not ShardSlice)
 
 
-def with_leaves(address: Any, change: Callable[[Any], Any]) -> Any:
-    """The same nest, with `change` applied to each address of a sample or shard in it."""
-    if type(address) is BatchAddress:
-        return address._replace(members=tuple(with_leaves(m, change) for m in address.members))
-    if type(address) is Marked:
-        return Marked(change(address.address), address.marks)
-    return change(address)
-
-
 def real_samples(address: Any) -> list[Any]:
     """Its samples, less repeats and stand-ins."""
     return [m for m in members_of(address) if type(m) is not Marked or {*m.marks} == {BUCKET}]

@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 
 from pipeline.checkpoint.obstacles import check_resumable
 from pipeline.checkpoint.resuming import resume
-from pipeline.checkpoint.stored import Checkpoint, decode, encode
+from pipeline.checkpoint.stored import Checkpoint, encode
 from pipeline.checkpoint.tracking import RankState
 from pipeline.core.arguments import check_int, check_optional_int, one_of
 from pipeline.core.checks import check_chain
@@ -202,9 +202,8 @@ class Loader:
                 samples go through the new chain, and the differences are logged.
         """
         check_resumable(self._links)
-        run, checkpoints = self._run, decode(state)
-        is_list = not isinstance(state, Mapping) or len(checkpoints) > 1
-        ours = resume(checkpoints, is_list, self._links, run.fingerprint, run.position, strict)
+        run = self._run
+        ours = resume(state, self._links, run.fingerprint, run.position, strict)
         step = ours.step if ours.step < (self._steps or 0) else 0
         run.restore(RankState(ours.readers, ours.counts, ours.epoch, step, ours.turn))
         self._has_stepped, self._chosen_epoch = False, None
