@@ -3,12 +3,14 @@
 import re
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
 from itertools import starmap
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.checkpoint.census import PASS_BITS
 from pipeline.core.errors import StateError
 from pipeline.core.sample import ShardPass, ShardSlice
 from pipeline.core.threads import lazy
@@ -23,15 +25,43 @@ def with_quoted_columns(body: bytes) -> bytes:
     return _LARGE_BUFFER.sub(lambda m: b'%b["%b"]' % (m[1], m[2].replace(b"],[", b'","')), body)
 
 
+class ShardTable:
+    """The shards that a state refers to, by number."""
+
+    def __init__(self, stored: list[list[Any]]) -> None:
+        if len({*map(len, stored)}) > 1:
+            raise ValueError("its shards' columns differ in length")
+        sources, names, passes, sizes, tags = stored or [[]] * 5
+        self._columns: Any = sources, list(map(tuple, names)), passes, sizes, tags
+        self._made: dict[int, ShardPass] = {}
+        self.sources = list(dict.fromkeys(sources))
+        numbers = {source: number for number, source in enumerate(self.sources)}
+        self.source_numbers = np.fromiter(map(numbers.__getitem__, sources), np.intp)
+        self.uids = np.fromiter(map(_uid, *self._columns[:2]), np.uint64)
+        self.passes = np.frombuffer(array("Q", passes), np.uint64)
+        if max(passes, default=0) >> PASS_BITS:
+            raise ValueError("a pass's number makes no sense")
+
+    def __getitem__(self, number: int) -> ShardPass:
+        if number not in self._made:
+            self._made[number] = ShardPass(*(column[number] for column in self._columns))
+        return self._made[number]
+
+
+@lru_cache(maxsize=1 << 12)  # few shards come up in many passes, and on many ranks
+def _uid(source: str, name: tuple[str, ...]) -> int:
+    return ShardPass(source, name, 0).uid
+
+
 class Columns(Sequence[Any]):
     """Of most buffers, a resume on another layout needs only the shards and the offsets."""
 
-    def __init__(self, stored: list[list[int] | str], table: Sequence[ShardPass]) -> None:
+    def __init__(self, stored: list[list[int] | str], table: ShardTable) -> None:
         if not _SAMPLE_COLUMNS <= len(stored) <= len(ShardSlice._fields):
             raise ValueError(f"a buffer has {len(stored)} columns")
-        self._stored = stored
-        self._numbers, self.offsets = _parsed(stored[:2])
-        self._shards = {number: table[number] for number in dict.fromkeys(self._numbers.tolist())}
+        self._stored, self.table = stored, table
+        self.numbers, self.offsets = _parsed(stored[:2])
+        self.sources = table.source_numbers[self.numbers]
 
     @lazy
     def _rows(self) -> NDArray[np.int64]:
@@ -53,14 +83,22 @@ class Columns(Sequence[Any]):
         return repr(list(self))
 
     def _address(self, number: int, *where: int) -> Any:
-        row: Any = self._shards[number], *where
-        return row if len(row) == _SAMPLE_COLUMNS else ShardSlice(*row)
+        return _as_address(self.table[number], *where)
 
-    def by_shard(self) -> Iterator[tuple[Any, NDArray[np.intp]]]:
-        """For each shard, as they first occur: a made-up address in it, and its rows."""
+    def examples(self) -> Iterator[tuple[int, Any]]:
+        """For each source, as they first occur: its number, and a made-up address of it."""
         zeros = [0] * (len(self._stored) - 1)
-        for number in self._shards:
-            yield self._address(number, *zeros), (self._numbers == number).nonzero()[0]
+        for source in dict.fromkeys(self.sources.tolist()):
+            yield source, _as_address(_any_shard(self.table.sources[source]), *zeros)
+
+
+@cache
+def _any_shard(source: str) -> ShardPass:
+    return ShardPass(source, (), 0)
+
+
+def _as_address(*row: Any) -> Any:
+    return row if len(row) == _SAMPLE_COLUMNS else ShardSlice(*row)
 
 
 def _parsed(columns: list[list[int] | str]) -> NDArray[np.int64]:

@@ -1,17 +1,18 @@
 """All that the old layout's readers had not delivered, and a new rank's part of it."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.checkpoint.census import Census, Lot
+from pipeline.checkpoint.census import Census, Rows
 from pipeline.checkpoint.columns import Columns
 from pipeline.core.nesting import first_leaf
 from pipeline.core.position import Position
-from pipeline.core.sample import ShardPass, ShardSlice
+from pipeline.core.sample import ShardSlice
+
+_NOWHERE = 0  # the number of the destination of shards whose source is gone
 
 
 class Destination(NamedTuple):
@@ -40,12 +41,11 @@ class Outstanding:
         self._numbers: dict[Destination, int] = {}
         self._of_shards: set[int] = set()
         self._first_met: dict[int, tuple[int, int, int]] = {}
+        self._meetings = count()
 
     def count(self, rank: int, buffers: Iterable[Held]) -> None:
-        for at, lot in enumerate(self._lots(buffers)):
-            self._census.add(rank, lot)
-            met = lot.worker, rank, at
-            self._first_met[lot.destination] = min(met, self._first_met.get(lot.destination, met))
+        """Ranks come in order, from 0."""
+        self._census.add_rank(self._rows(rank, buffers))
 
     @property
     def orphans(self) -> int:
@@ -66,7 +66,7 @@ class Outstanding:
                 reader = (worker * position.world_size + position.rank + shift) % readers
                 takers.append((worker, to))
                 parts.append((number, self._part(number, reader, readers)))
-        picked = self._census.pick(parts, lambda rank: self._lots(buffers_of(rank)))
+        picked = self._census.pick(parts, lambda rank: self._rows(rank, buffers_of(rank)))
         return ((*taker, addresses) for taker, addresses in zip(takers, picked, strict=True))
 
     def _part(self, destination: int, reader: int, readers: int) -> range:
@@ -75,42 +75,51 @@ class Outstanding:
             return range(reader, total, readers)
         return range(total * reader // readers, total * (reader + 1) // readers)
 
-    def _number(self, to: Destination, addresses: list[Any]) -> int:
-        number = self._numbers.setdefault(to, len(self._numbers))
-        if addresses and isinstance(addresses[0], ShardSlice):
-            self._of_shards.add(number)
-        return number
+    def _rows(self, rank: int, buffers: Iterable[Held]) -> list[Rows]:
+        every = (
+            self._of_columns(rank, held, held.addresses)
+            if isinstance(held.addresses, Columns)
+            else self._one_by_one(rank, held)
+            for held in buffers
+            if held.addresses
+        )
+        return [rows for rows in every if len(rows.offsets)]
 
-    def _lots(self, buffers: Iterable[Held]) -> Iterator[Lot]:
-        for worker, addresses, readmit in buffers:
-            if isinstance(addresses, Columns):
-                yield from self._shard_by_shard(worker, addresses, readmit)
-            else:
-                yield from self._one_by_one(worker, addresses, readmit)
+    def _readmitted(self, rank: int, held: Held, item: Any) -> Iterator[tuple[int, Any]]:
+        """Its addresses, each with its destination's number."""
+        for to, addresses in held.readmit(item):
+            number = self._numbers.setdefault(to, _NOWHERE + 1 + len(self._numbers))
+            met = held.worker, rank, next(self._meetings)
+            self._first_met[number] = min(met, self._first_met.get(number, met))
+            for address in addresses:
+                if isinstance(address, ShardSlice):
+                    self._of_shards.add(number)
+                yield number, address
 
-    def _shard_by_shard(self, worker: int, columns: Columns, readmit: Readmit) -> Iterator[Lot]:
+    def _of_columns(self, rank: int, held: Held, columns: Columns) -> Rows:
         """The plain addresses of one source all fare alike, so one of them speaks for all."""
 
-        def address(rows: Any, at: int) -> Any:
-            ((_, (readmitted,)),) = readmit(columns[rows[at]])
+        def address(row: int) -> Any:
+            ((_, (readmitted,)),) = held.readmit(columns[row])
             return readmitted
 
-        offsets, numbers = columns.offsets.astype(np.float32), dict[str, list[int]]()
-        for example, rows in columns.by_shard():
-            if (shard := example[0]).source not in numbers:
-                numbers[shard.source] = [self._number(*part) for part in readmit(example)]
-            for number in numbers[shard.source]:  # none for a shard whose source is gone
-                yield Lot(number, worker, shard, offsets[rows], partial(address, rows))
+        table, numbers = columns.table, columns.numbers
+        by_source = np.full(len(table.sources), _NOWHERE, np.uint64)
+        for source, example in columns.examples():
+            for number, _ in self._readmitted(rank, held, example):
+                by_source[source] = number
+        places = table.passes[numbers], table.uids[numbers], columns.offsets
+        return Rows(held.worker, by_source[columns.sources], *places, address)
 
-    def _one_by_one(self, worker: int, held: Sequence[Any], readmit: Readmit) -> Iterator[Lot]:
-        lots: dict[tuple[int, ShardPass], list[Any]] = defaultdict(list)
-        for item in held:
-            for to, addresses in readmit(item):
-                number = self._number(to, addresses)
-                # Even a batch that gives nothing, as one of repeats does, moves the turn on.
-                lots.setdefault((number, first_leaf(item)[0]), [])
-                for address in addresses:
-                    lots[number, first_leaf(address)[0]].append(address)
-        for (number, shard), addresses in lots.items():
-            offsets = np.array([first_leaf(address)[1] for address in addresses], np.float32)
-            yield Lot(number, worker, shard, offsets, addresses.__getitem__)
+    def _one_by_one(self, rank: int, held: Held) -> Rows:
+        pairs = [pair for item in held.addresses for pair in self._readmitted(rank, held, item)]
+        addresses = [address for _, address in pairs]
+        leaves = list(map(first_leaf, addresses))
+        return Rows(
+            held.worker,
+            np.array([number for number, _ in pairs], np.uint64),
+            np.array([leaf[0].pass_number for leaf in leaves], np.uint64),
+            np.array([leaf[0].uid for leaf in leaves], np.uint64),
+            np.array([leaf[1] for leaf in leaves], np.int64),
+            addresses.__getitem__,
+        )

@@ -15,7 +15,7 @@ from pipeline.core.chain import Link, all_links, routes
 from pipeline.core.context import NO_STATE, Counts, StageState
 from pipeline.core.declared import SHARDS, Change, State
 from pipeline.core.errors import StateError, log
-from pipeline.core.nesting import first_leaf, members_of, samples_at
+from pipeline.core.nesting import members_of, samples_at, unmarked
 from pipeline.core.position import Position
 from pipeline.core.sample import ShardSlice
 
@@ -120,9 +120,8 @@ class Resharder:
 
     def _consulted(self, checkpoints: Iterable[Checkpoint]) -> _Consulted:
         """Only a split of batches needs them, so other chains are spared a look at every rank."""
-        names = [
-            n for n, link in self._by_name.items() if link.traits.splits and link.flow.may_nest
-        ]
+        links = self._by_name.values()
+        names = [link.name for link in links if link.traits.splits and link.flow.may_nest]
         distinct: dict[tuple[int, str], dict[str, State]] = defaultdict(dict)
         for checkpoint in checkpoints if names else ():
             for name in names:
@@ -144,7 +143,7 @@ class Resharder:
     ) -> list[tuple[Destination, list[Any]]]:
         # A batch may be of several sources, which need not come back at one place.
         members, found = list(members_of(address)), []
-        leaves = map(first_leaf, members)
+        leaves = map(unmarked, members)
         homes = [self._home(holder, leaf[0].source, type(leaf) is ShardSlice) for leaf in leaves]
         parts = [address] if len(set(homes)) == 1 and homes[0] else members
         for part, home in zip(parts, homes, strict=False):
@@ -180,7 +179,7 @@ def _states(olds: Sequence[ReaderState | None], name: str) -> list[State]:
 
 
 def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpoint:
-    """It with its buffers emptied. Most readers' states are equal, and become one object."""
+    """The same with empty buffers. Most readers' states are equal, and become one object."""
 
     def emptied(own: StageState) -> StageState:
         own = StageState(own.state, dict.fromkeys(own.buffers, ()))

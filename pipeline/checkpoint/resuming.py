@@ -22,10 +22,8 @@ def resume(
     checkpoints = decode(states, None if strict else partial(_relaxed, by_name))
     ranks, is_shared = checkpoints.ranks, links[-1].shares_state
     is_list = not isinstance(states, Mapping) or len(ranks) > 1
-    # The likeliest to be all that this rank needs.
-    first = checkpoints[
-        0 if is_shared or position.rank not in ranks else ranks.index(position.rank)
-    ]
+    has_own = position.rank in ranks and not is_shared
+    first = checkpoints[ranks.index(position.rank) if has_own else 0]  # it may be all that we need
     checkpoints.check_one_run(first)
     changes = changes_by_stage(links, first.fingerprint, fingerprint)
     upgraded = {name: fingerprint[name] for name in changes if changes[name] is Change.UPGRADE}

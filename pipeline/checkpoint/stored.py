@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from pipeline.checkpoint.columns import Columns, with_quoted_columns
+from pipeline.checkpoint.columns import Columns, ShardTable, with_quoted_columns
 from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.core.buffer import NO_ADDRESS_HELD
@@ -178,9 +178,8 @@ def _head(stored: str, size: int) -> bytes:
     """About that many bytes from the start of a state's JSON. Empty if it is damaged."""
     start = stored.find(":") + 1
     try:
-        return zlib.decompressobj().decompress(
-            base64.b64decode(stored[start : start + 4 * size]), size
-        )
+        packed = base64.b64decode(stored[start : start + 4 * size])
+        return zlib.decompressobj().decompress(packed, size)
     except (ValueError, zlib.error):
         return b""
 
@@ -192,17 +191,16 @@ def _decoded(rank: int, stored: str, relax: Relax | None) -> Checkpoint:
         if unpacker.unconsumed_tail:
             raise ValueError("it unpacks to far more than a state of its size can hold")
         document = json.loads(with_quoted_columns(body))
-        table = [
-            ShardPass(source, tuple(name), pass_number, size, "" if relax else tag)
-            for source, name, pass_number, size, tag in zip(*document["visits"], strict=True)
-        ]
+        if relax and (visits := document["visits"]):
+            visits[-1] = [""] * len(visits[-1])
+        table = ShardTable(document["visits"])
         counts = {tuple(k) if isinstance(k, list) else k: n for k, n in document["counts"]}
         readers = [
             {name: _stage(name, own, table, relax) for name, own in reader.items()}
             for reader in document["readers"]
         ]
         checkpoint = Checkpoint._make([*map(document.__getitem__, _PLAIN_KEYS), counts, readers])
-        if checkpoint.rank != rank or not _is_sound(checkpoint, table):
+        if checkpoint.rank != rank or not _is_sound(checkpoint):
             raise ValueError("its layout or its place makes no sense")
     except _SIGNS_OF_DAMAGE as error:
         raise StateError(f"The state of rank_{rank} is damaged: {error}") from None
@@ -213,23 +211,23 @@ def _decoded(rank: int, stored: str, relax: Relax | None) -> Checkpoint:
     return checkpoint
 
 
-def _is_sound(c: Checkpoint, table: list[ShardPass]) -> bool:
-    numbers = (c.rank, c.world_size, c.epoch, c.step, c.turn, *(s.pass_number for s in table))
+def _is_sound(checkpoint: Checkpoint) -> bool:
+    c = checkpoint
     return (
-        all(type(n) is int and 0 <= n < 1 << 63 for n in numbers)
+        all(type(n) is int and n >= 0 for n in (c.rank, c.world_size, c.epoch, c.step, c.turn))
         and c.rank < c.world_size
         and c.turn < len(c.readers)
         and all(isinstance(arguments, dict) for arguments in c.fingerprint.values())
     )
 
 
-def _stage(name: str, stored: Any, table: list[ShardPass], relax: Relax | None) -> StageState:
+def _stage(name: str, stored: Any, table: ShardTable, relax: Relax | None) -> StageState:
     state, buffers = stored
     held, addresses = state.pop("held", 0), {b: _addresses(buffers[b], table) for b in buffers}
     return StageState(relax(name, state) if relax else state, addresses, held)
 
 
-def _addresses(stored: Any, table: list[ShardPass]) -> Sequence[Any]:
+def _addresses(stored: Any, table: ShardTable) -> Sequence[Any]:
     if isinstance(stored, dict):
         leaves = iter(_addresses(stored["columns"], table))
         return [_nest(nest, leaves) for nest in stored["nests"]]
