@@ -107,7 +107,11 @@ class DeclaredStage(Stage):
 
     def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
         """For a reader or a split: the buffer through which a held item enters the chain again,
-        and its addresses there."""
+        and its addresses there.
+
+        A plain address must give one, with the same shard and offset, and all those of a source
+        must go to one buffer. Only a split whose items may nest gets `states`, without copies.
+        """
         raise NotImplementedError
 
     def progress(self, state: State) -> int:

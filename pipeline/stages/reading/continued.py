@@ -5,10 +5,10 @@ from copy import copy
 from typing import NamedTuple
 
 from pipeline.core.limits import READ_AHEAD_BYTES
-from pipeline.formats.tar import Window
+from pipeline.formats.tar import Window, bytes_at
 from pipeline.storage.content import Content, Span
-from pipeline.storage.file import File, Info
-from pipeline.storage.read_ahead import _budget
+from pipeline.storage.file import Demand, File, Info
+from pipeline.storage.read_ahead import budget
 
 
 class _Pausable(File):
@@ -26,9 +26,9 @@ class _Pausable(File):
     def read(self, offset: int, length: int) -> bytes:
         return self._file.read(offset, length)
 
-    def chunks(self, offset: int = 0) -> Iterator[bytes]:
+    def chunks(self, offset: int = 0, demand: Demand | None = None) -> Iterator[bytes]:
         while True:
-            self._ahead = self._ahead or self._file.chunks(offset)
+            self._ahead = self._ahead or self._file.chunks(offset, demand)
             if not (chunk := next(self._ahead, b"")):
                 return
             offset += len(chunk)
@@ -36,8 +36,8 @@ class _Pausable(File):
 
     def pause(self) -> None:
         """Those that wait may keep half the budget. Without ranges it would have to start again."""
-        claimed = sum(_budget.claims.copy().values())
-        if self._file.has_ranges and claimed > READ_AHEAD_BYTES.value // 2:
+        claimed = sum(budget.claims.copy().values())
+        if self._file.has_ranges and claimed >= READ_AHEAD_BYTES.value // 2:
             self._ahead = None
 
 
@@ -62,9 +62,9 @@ class ContinuedContent(Content):
             return
         for offset, length in spans:
             stream = self._take_stream(offset) or self._new_stream(offset)
-            buffer, base = stream.window(offset, length)
+            data = bytes_at(stream.window, offset, length)
             self._left = stream._replace(offset=offset + length)
-            yield buffer[offset - base : offset - base + length]
+            yield data
 
     def chunks(self, offset: int = 0) -> Iterator[bytes]:
         if (stream := self._take_stream(offset)) is None:

@@ -3,9 +3,9 @@
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from copy import copy
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from pipeline.core.arguments import check_int
@@ -20,6 +20,7 @@ from pipeline.core.nesting import first_leaf, real_samples, restore_members, unm
 from pipeline.core.sample import ADDRESS, SOURCE, Sample, ShardSlice, is_shard, slice_of
 from pipeline.core.threads import lazy
 from pipeline.formats.tar_header import BLOCK
+from pipeline.stages.reading.kept_shards import KeptShards
 from pipeline.stages.reading.open_shard import OpenShard
 from pipeline.stages.reading.restoring import read_again
 from pipeline.stages.reading.shard import Shard
@@ -89,6 +90,8 @@ class _Interleave(Expecting):
         self._is_warm = False
         self._passes: dict[str, int] = context.state.get("passes", {})  # those finished, by source
         self._stopped: bool = context.state.get("stopped", False)
+        saved = [b.unrestored for name, b in context.buffers.items() if name in (_OPEN, _WAITING)]
+        self._kept = KeptShards(lambda s: stage.open_shard(stage.location_of(s)), chain(*saved))
 
     @lazy
     def _shards(self) -> Iterator[Any]:
@@ -119,6 +122,7 @@ class _Interleave(Expecting):
         finally:
             for shard in (*shards, *self._waiting):
                 shard.close()
+            self._kept.close()
             self.__dict__.pop("_shards", None)
 
     def warm_up(self) -> None:
@@ -126,6 +130,7 @@ class _Interleave(Expecting):
             self._open.extend(map(self._opening, self.context.buffer(_OPEN).refill()))
             self._waiting.extend(map(self._opening, self.context.buffer(_WAITING).refill()))
             self._is_warm = True
+        self._kept.put_aside()
         self._fill()
 
     def _fill(self) -> None:
@@ -135,8 +140,10 @@ class _Interleave(Expecting):
                 break
             self._open.append(self._waiting.popleft())
             self._count_passes(coming.shard_pass.source, coming.shard_pass.pass_number)
-        for shard in self._open:
-            self._start(shard)
+        # A backlog comes first, and may leave these shards open just where their rest begins.
+        if not (BACKLOG in self.context.buffers and self.context.buffers[BACKLOG].unrestored):
+            for shard in self._open:
+                self._start(shard)
 
     def _count_passes(self, source: str, finished: int) -> None:
         if (more := finished - self._passes.get(source, 0)) > 0:
@@ -158,7 +165,10 @@ class _Interleave(Expecting):
     def _start(self, shard: OpenShard) -> None:
         if shard.is_started:
             return
-        self._stage.start(shard)
+        if kept := self._kept.take_for_rest(shard.part):
+            shard.start(kept)
+        else:
+            self._stage.start(shard)
         position, later = self.context.position, self.context.link.later
         sharers = 1 if shard.part.by_bytes else shard.part.stride
         if any(traits.splits for traits in later):
@@ -207,11 +217,8 @@ class _Interleave(Expecting):
         log.warning("Skipped the rest of %s: %s", shard.location.name, error)
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
-        def open_shard(shard: Sample) -> closing[Shard]:
-            return closing(self._stage.open_shard(self._stage.location_of(shard)))
-
         restore_shards = self.upstream.restore_samples
-        return restore_members(addresses, lambda own: read_again(own, restore_shards, open_shard))
+        return restore_members(addresses, lambda own: read_again(own, restore_shards, self._kept))
 
     def state_dict(self) -> State:
         # What is left of each open shard changes with every sample, so it is noted only now.

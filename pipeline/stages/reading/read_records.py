@@ -17,9 +17,9 @@ from pipeline.formats.lists.head import HEAD_LINES, Given, Head
 from pipeline.formats.lists.layout import find_layout
 from pipeline.formats.lists.records import Layout, RecordError
 from pipeline.formats.text import as_utf8, split_lines, wide_encoding
+from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.stages.reading.interleave import Handler, Reader
 from pipeline.stages.reading.shard import Shard
-from pipeline.storage.content import Content
 from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location
 
@@ -100,20 +100,21 @@ class _RecordList(Shard):
         self._has_doubted = False
 
     @lazy
-    def _content(self) -> Content:
-        content = Content(self.file)
+    def content(self) -> ContinuedContent:
+        content = ContinuedContent(self.file)
         head = next(content.chunks(), b"")
         if head[257:262] == b"ustar":
             raise DataError(f"{self.file.name} is a tar, not a list. Read it with read_tars().")
         if what := other_kind(head, self.file.name):
             raise DataError(f"{self.file.name} is not a list of records: it is {what}.")
         if wide_encoding(head):
-            return Content(self.file, partial(as_utf8, url=self.file.name))
+            return ContinuedContent(self.file, partial(as_utf8, url=self.file.name))
         return content
 
     def _lines(self, offset: int = 0) -> Iterator[bytes]:
-        return split_lines(self._content.chunks(offset), self.file.name)
+        return split_lines(self.content.chunks(offset), self.file.name)
 
+    @lazy
     def _layout(self) -> Layout:
         return find_layout(Head(list(islice(self._lines(), HEAD_LINES)), self._given))
 
@@ -127,7 +128,7 @@ class _RecordList(Shard):
 
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
         with self._naming_the_line():
-            layout = self._layout()
+            layout = self._layout
             for doubt in () if offset else layout.doubts:
                 self._warn(doubt)
             start, index = max(offset, layout.start), first - 1
@@ -146,8 +147,8 @@ class _RecordList(Shard):
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         prefix, url = "/".join(shard_pass.name), self.file.name
         with self._naming_the_line():
-            layout = self._layout()
-            spans = self._content.read_spans([address[1:3] for address in addresses])
+            layout = self._layout
+            spans = self.content.read_spans([address[1:3] for address in addresses])
             for address, data in zip(addresses, spans, strict=True):
                 lines = data.splitlines(keepends=True)
                 found = list(layout.records(lines, address[1], lambda _: None, are_one_record=True))

@@ -1,8 +1,7 @@
 """Reading samples again by their addresses, from shards that must still be the same."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from zlib import crc32
 
 from pipeline.core.errors import DataError, StateError, log
@@ -10,7 +9,7 @@ from pipeline.core.nesting import Restore
 from pipeline.core.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice
 from pipeline.core.seeds import digest
 from pipeline.core.threads import concurrently
-from pipeline.stages.reading.shard import Shard
+from pipeline.stages.reading.kept_shards import KeptShards
 from pipeline.storage.file import HEAD_BYTES, File
 
 _NO_VERSION = digest("")[:8]
@@ -54,9 +53,7 @@ def _may_be_the_same(saved: str, current: str) -> bool:
 
 
 def read_again(
-    addresses: Sequence[Address],
-    restore_shards: Restore,
-    open_shard: Callable[[Sample], AbstractContextManager[Shard]],
+    addresses: Sequence[Address], restore_shards: Restore, kept: KeptShards
 ) -> list[Sample | None]:
     places: dict[ShardPass, list[int]] = defaultdict(list)
     for place, address in enumerate(addresses):
@@ -66,7 +63,7 @@ def read_again(
     def read(shard_item: Sample | None, wanted: list[int]) -> None:
         if shard_item is None:
             return
-        with open_shard(shard_item) as shard:
+        with kept.lend(shard_item, is_last=wanted[-1] == len(addresses) - 1) as shard:
             saved = shard_item[ADDRESS].shard_pass
             shard_pass, offsets_hold = stamped(saved, shard.file)
             if not offsets_hold:
@@ -85,4 +82,5 @@ def read_again(
             restored[place] = found[addresses[place][1:]] | source
 
     concurrently(read, restore_shards(list(map(ShardSlice, places))), places.values())
+    kept.put_aside(but=addresses[-1][0] if addresses else None)
     return restored

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 
 from pipeline.core.sample import Address, Sample, ShardPass
+from pipeline.core.threads import lazy
+from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.storage.access import open_file
 from pipeline.storage.file import Demand
 from pipeline.storage.location import Location
@@ -19,6 +21,15 @@ class Shard(ABC):
 
     def __init__(self, location: Location, head_bytes: int) -> None:
         self.file, self.demand = open_file(location, head_bytes), Demand()
+
+    @lazy
+    def content(self) -> ContinuedContent:
+        return ContinuedContent(self.file, demand=self.demand)
+
+    @property
+    def is_midway(self) -> bool:
+        """Whether `samples_at` has left a stream that a later read may go on with."""
+        return "content" in vars(self) and self.content.is_midway
 
     @abstractmethod
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:

@@ -5,7 +5,6 @@ from functools import partial
 
 from pipeline.core.errors import DataError
 from pipeline.core.sample import Address, Sample, ShardPass
-from pipeline.core.threads import lazy
 from pipeline.formats.skimming import skim
 from pipeline.formats.tar import LinkReader, Window, sample_at, scan
 from pipeline.formats.tar_cuts import Cutter
@@ -16,10 +15,6 @@ from pipeline.storage.location import Location
 
 
 class Tar(Shard):
-    @lazy
-    def content(self) -> Content:
-        return Content(self.file, demand=self.demand)
-
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
         return self.content.samples(shard_pass, offset, first)
 

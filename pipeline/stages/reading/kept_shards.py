@@ -1,0 +1,67 @@
+"""Shards that stay open after a restore, since they cannot seek and will be read further."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from weakref import WeakSet
+
+from pipeline.core.sample import ADDRESS, Sample, ShardPass, ShardSlice
+from pipeline.stages.reading.shard import Shard
+
+# In the process, whatever the number of sources. Each holds a decompressor, perhaps a connection.
+_MOST_PAUSED = 32
+_paused: WeakSet[Shard] = WeakSet()
+
+_Key = tuple[int, int]
+
+
+def _key(shard_pass: ShardPass) -> _Key:
+    return shard_pass.uid, shard_pass.pass_number
+
+
+class KeptShards:
+    """The one that a backlog has come to, and those whose unread rest is this reader's too."""
+
+    def __init__(self, open_shard: Callable[[Sample], Shard], slices: Iterable[ShardSlice]) -> None:
+        self._open_shard = open_shard
+        self._rests = {_key(part.shard_pass) for part in slices if part.offset}
+        self._shards: dict[_Key, Shard] = {}
+
+    @contextmanager
+    def lend(self, item: Sample, is_last: bool) -> Iterator[Shard]:
+        """The next restore may go on in the last shard of this one."""
+        key = _key(item[ADDRESS].shard_pass)
+        shard = self._take(key) or self._open_shard(item)
+        try:
+            yield shard
+        finally:
+            self._keep(key, shard, is_last)
+
+    def take_for_rest(self, part: ShardSlice) -> Shard | None:
+        self._rests.discard(key := _key(part.shard_pass))
+        return self._take(key)
+
+    def put_aside(self, but: ShardPass | None = None) -> None:
+        """Pause them if their rest is still to come, and close the others."""
+        for key in self._shards.keys() - {but and _key(but)}:
+            if shard := self._take(key):
+                self._keep(key, shard, is_last=False)
+
+    def close(self) -> None:
+        self._rests.clear()
+        self.put_aside()
+
+    def _take(self, key: _Key) -> Shard | None:
+        if shard := self._shards.pop(key, None):
+            _paused.discard(shard)
+        return shard
+
+    def _keep(self, key: _Key, shard: Shard, is_last: bool) -> None:
+        may_wait = key in self._rests and len(_paused) < _MOST_PAUSED
+        # Under strict=False, two versions of a shard may have been lent at once.
+        if not (shard.is_midway and (is_last or may_wait)) or key in self._shards:
+            shard.close()
+            return
+        self._shards[key] = shard
+        if not is_last:
+            _paused.add(shard)
+            shard.content.pause()
