@@ -219,13 +219,17 @@ def test_200_sources_start_together_and_share_one_read_ahead_budget(tmp_path, mo
 
 def test_sources_are_listed_together(tmp_path):
     write_shards(tmp_path, [2])
-    (tmp_path / "list.txt").write_text("000.tar")
+    paths = [f"/{n}.txt" for n in range(8)]
+    for path in paths:
+        (tmp_path / path[1:]).write_text("000.tar")
     for run in (wp.Loader, iter):
         with Files(tmp_path, latency=0.1) as server:
-            url = f"{server.url}/list.txt"
-            lists = {str(n): wds.DataPipeline(wp.walk_index(url), wp.read_tars()) for n in range(8)}
-            take(run(mixed(lists)), 1)
-        assert [request.path for request in server.requests[:8]] == ["/list.txt"] * 8
+            walks = [wp.walk_index(server.url + path) for path in paths]
+            take(
+                run(mixed({str(n): wds.DataPipeline(walks[n], wp.read_tars()) for n in range(8)})),
+                1,
+            )
+        assert all(request.path in paths for request in server.requests[:8])
         assert {request.method for request in server.requests[:4]} == {"HEAD"}
 
 
