@@ -83,10 +83,16 @@ class Context:
         """A resume on fewer readers can hand one many buffers' worth, so a few come at a time."""
         backlog = self.buffer(BACKLOG, restore=False)
         while backlog.items or backlog.unrestored:
-            if not backlog.items:
-                self._restore(BACKLOG, restore, _RESTORED_AT_ONCE)
+            self.start_backlog(restore)
             for slot in list(backlog.items):
                 yield from backlog.take([slot])
+
+    def start_backlog(self, restore: Restore) -> bool:
+        """Have its next items at hand. Returns whether others are still to be restored."""
+        backlog = self.buffers.get(BACKLOG)
+        if backlog and backlog.unrestored and not backlog.items:
+            self._restore(BACKLOG, restore, _RESTORED_AT_ONCE)
+        return bool(backlog and backlog.unrestored)
 
     def pass_on(self, reports: list[Report]) -> None:
         assert self.due is not None
@@ -151,6 +157,9 @@ class Runner:
         return [item and self.context.link.stage.restore_sample(item) for item in items]
 
     def warm_up(self) -> None:
-        """Start in the background what the first item will need."""
+        """Prepare what the first item will need. A mix does this for many sources at once."""
         if self.context.upstream is not None:
             self.context.upstream.runner.warm_up()
+            self.context.start_backlog(self.restore_samples)
+            for name in [name for name in self.context.buffers if name != BACKLOG]:
+                self.context.buffer(name)

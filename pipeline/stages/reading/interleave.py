@@ -130,8 +130,10 @@ class _Interleave(Expecting):
             self._open.extend(map(self._opening, self.context.buffer(_OPEN).refill()))
             self._waiting.extend(map(self._opening, self.context.buffer(_WAITING).refill()))
             self._is_warm = True
-        self._kept.put_aside()
-        self._fill()
+        # A backlog comes first, and may leave shards open just where their rest begins.
+        if not self.context.start_backlog(self.restore_samples):
+            self._kept.put_aside()
+            self._fill()
 
     def _fill(self) -> None:
         while not self._stopped and len(self._open) < self._width and self._line_up(1):
@@ -140,10 +142,8 @@ class _Interleave(Expecting):
                 break
             self._open.append(self._waiting.popleft())
             self._count_passes(coming.shard_pass.source, coming.shard_pass.pass_number)
-        # A backlog comes first, and may leave these shards open just where their rest begins.
-        if not (BACKLOG in self.context.buffers and self.context.buffers[BACKLOG].unrestored):
-            for shard in self._open:
-                self._start(shard)
+        for shard in self._open:
+            self._start(shard)
 
     def _count_passes(self, source: str, finished: int) -> None:
         if (more := finished - self._passes.get(source, 0)) > 0:
