@@ -5,11 +5,11 @@ import sys
 import torch
 
 from benchmarks import local, peers, quality, remote, resume
-from benchmarks.scale import readers, scanning, sources, surveys
+from benchmarks.scale import descriptors, elastic, readers, scanning, sources, surveys
 
 SCALE = (
-    *(sources.sources, readers.start, readers.byte_ranges, surveys.survey, sources.restart),
-    *(scanning.memory, scanning.shuffling),
+    *(sources.sources, readers.start, readers.byte_ranges, surveys.survey, elastic.elastic),
+    *(sources.restart, elastic.gzip, descriptors.descriptors, scanning.memory, scanning.shuffling),
 )
 GROUPS = {
     group.__name__: group
