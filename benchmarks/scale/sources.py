@@ -54,8 +54,8 @@ def _seconds_to_samples(chain, samples, state=None):
 def restart():
     with serving(data.tiny_shard(), latency=0.05) as store:
         shapes = {
-            "a shuffle over 50 sources": (_mix(store, 50).compose(wp.shuffle(1000)), 1),
-            "50 sources with a shuffle each": (_mix(store, 50, wp.shuffle(20)), 50),
+            "a shuffle over 50 sources": (_mix(store, 50).compose(wp.shuffle(1000)), 200),
+            "50 sources with a shuffle each": (_mix(store, 50, wp.shuffle(20)), 200),
         }
         for name, (chain, samples) in shapes.items():
             rate(islice(loader := wp.Loader(chain), 2000))

@@ -24,7 +24,7 @@ from pipeline.stages.schedule import Schedule, normalised
 from pipeline.storage.read_ahead import budget
 
 _END: Any = object()
-_DRAWS_AHEAD = 128
+_DRAWS_AHEAD, _FIRST_DRAWS_EACH = 128, 8
 _SOURCES_AT_ONCE = 64
 
 
@@ -96,11 +96,13 @@ class Mixer(Expecting):
                 running = self._share_out()
 
     def _look_ahead(self) -> None:
-        """Once an even share of the read-ahead budget is too small, half goes to the next draws."""
-        room = READ_AHEAD_BYTES.value // 2
-        told, _ = (
-            self._tell_sources(_DRAWS_AHEAD, room) if budget.is_crowded() else (_DRAWS_AHEAD, 0)
-        )
+        """Once an even share of the read-ahead budget is too small, half goes to the next draws.
+
+        So it does at first, since a shard reads ahead only once it has been read from.
+        """
+        told = _DRAWS_AHEAD
+        if budget.is_crowded() or self.num_yielded < _FIRST_DRAWS_EACH * len(self._paths):
+            told, _ = self._tell_sources(told, READ_AHEAD_BYTES.value // 2)
         self._next_look = self.num_yielded + told // 4
 
     def expect(self, items: int, room: int) -> int:
