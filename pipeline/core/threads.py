@@ -1,13 +1,47 @@
 """Waiting for several slow things at once."""
 
+import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from threading import RLock
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from threading import RLock, Thread
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+_IDLE_SECONDS = 0.25
 # The sources of a mix are restored at once. Users' functions need not be written for that.
 ONE_AT_A_TIME = RLock()
+
+
+class _Helpers:
+    """Threads for short work that must not wait in a queue. One that stays idle ends."""
+
+    def __init__(self) -> None:
+        self._idle: list[SimpleQueue[Callable[[], None]]] = []  # their mailboxes
+        os.register_at_fork(after_in_child=self._idle.clear)
+
+    def run(self, work: Callable[[], None]) -> None:
+        try:
+            self._idle.pop().put(work)
+        except IndexError:
+            (mailbox := SimpleQueue[Callable[[], None]]()).put(work)
+            Thread(target=self._serve, args=(mailbox,), daemon=True).start()
+
+    def _serve(self, mailbox: SimpleQueue[Callable[[], None]]) -> None:
+        while True:
+            try:
+                work = mailbox.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                with suppress(ValueError):  # then someone has just taken it, and work is coming
+                    return self._idle.remove(mailbox)
+            else:
+                work()
+                del work
+                self._idle.append(mailbox)
+
+
+on_a_thread = _Helpers().run
 
 
 def concurrently(work: Callable[..., T], *arguments: Iterable[Any], at_once: int = 16) -> list[T]:

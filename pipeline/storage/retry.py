@@ -7,6 +7,7 @@ import os
 import random
 import re
 import ssl
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -16,6 +17,12 @@ from pipeline.storage.clients import transport_for
 from pipeline.storage.file import replaced
 from pipeline.storage.location import Location
 from pipeline.storage.transport import Denied, Refusal, Setback, Transport
+
+# Unlike `wait_for`, these start no task, which would cost as much as the read that it times.
+if sys.version_info >= (3, 11):
+    from asyncio import timeout
+else:
+    from async_timeout import timeout
 
 T = TypeVar("T")
 
@@ -58,7 +65,8 @@ class RetryPolicy:
             # A store that is merely slow gets longer each time: much, if a try is all or nothing.
             growth = 1 / 8 if self.transport.shows_progress else 4
             seconds = self.stall * (1 + growth * self._failures)
-        return await asyncio.wait_for(work, max(0.001, min(seconds, self._left)))
+        async with timeout(max(0.001, min(seconds, self._left))):
+            return await work
 
     async def attempt(self, work: Callable[[], Awaitable[T]], seconds: float | None = None) -> T:
         while True:

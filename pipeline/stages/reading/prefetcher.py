@@ -2,17 +2,16 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator
-from threading import Condition, Thread
+from threading import Condition
 from typing import Generic, TypeVar
+
+from pipeline.core.threads import on_a_thread
 
 T = TypeVar("T")
 
 
 class Prefetcher(Generic[T]):
-    """The items of `bursts`, and its error after them, no matter which thread has made them.
-
-    A thread lives only while it has work, so none is idle at a fork or at exit.
-    """
+    """The items of `bursts`, and its error after them, no matter which thread has made them."""
 
     def __init__(self, bursts: Generator[list[T], None, None]) -> None:
         self.ready: deque[T] = deque()
@@ -47,7 +46,7 @@ class Prefetcher(Generic[T]):
         with self._changed:
             if not (self._is_running or self.has_ended):
                 self._is_running = True
-                Thread(target=self._work, daemon=True).start()
+                on_a_thread(self._work)
 
     def _work(self) -> None:
         while True:
