@@ -13,6 +13,8 @@ from pipeline.storage.content import Content
 from pipeline.storage.file import Demand
 from pipeline.storage.location import Location
 
+_SHORT_RANGE = 256 << 10
+
 
 class Tar(Shard):
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
@@ -28,8 +30,9 @@ class Tar(Shard):
         size = self.file.info.size
         if not self.content.is_seekable or size < 0:
             return None
-        # Larger requests would find the cuts sooner, but must stay small beside the range.
-        least = min(max(size // ranges // 64, 1 << 10), 1 << 20)
+        # Larger requests would find the cuts sooner, but must stay small beside the range. A short
+        # range has nothing to spare, since the headers around its cuts are already a tenth of it.
+        least = min(max((size // ranges - _SHORT_RANGE) // 64, 1 << 10), 1 << 20)
         self.demand.least = min(self.demand.least, 2 * least)
         window = Content(self.file, demand=Demand(least, reads_ahead=False)).window(0)
         return Cutter(window, self.file.name, size).byte_range(number, ranges)
