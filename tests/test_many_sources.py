@@ -63,6 +63,19 @@ def test_the_next_draws_are_read_at_once_in_one_request_each(crowded, shape):
     assert sum(crowd == 1 for crowd in crowds) < 0.15 * len(crowds)
 
 
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_few_sources_make_their_first_requests_together_too(tmp_path, is_resumed):
+    write_shards(tmp_path, [12] * 4, padding=SAMPLE_BYTES)
+    with Files(tmp_path) as server:
+        loader, crowds = wp.Loader(data := mix_of(server.url, 7)), []
+        if is_resumed:
+            take(before := wp.Loader(data), 60)
+            loader.load_state_dict(before.state_dict())
+        server.latency, server.fault = 0.05, lambda request: crowds.append(server.in_flight)
+        take(loader, 28)  # one from each open shard
+    assert crowds.count(1) < 7
+
+
 def test_shards_that_wait_for_their_turn_hold_no_sample(crowded, monkeypatch):
     monkeypatch.setenv("WDS_PIPELINE_MAX_READ_AHEAD_BYTES", str(1 << 20))
     with Files(crowded) as server:
@@ -75,8 +88,8 @@ def test_shards_that_wait_for_their_turn_hold_no_sample(crowded, monkeypatch):
         tracemalloc.stop()
     ours = [tracemalloc.Filter(True, f"*/{name}/*") for name in ("aiohttp", "pipeline")]
     held = sum(trace.size for trace in snapshot.filter_traces(ours).traces)
-    # The budget, and for each of 80 open shards its head and a little more.
-    assert 80 * 65_536 < held < (1 << 20) + 80 * 100_000
+    # The budget, half as much for the next draws, and 80 open shards' heads and a little more.
+    assert 80 * 65_536 < held < 1.5 * (1 << 20) + 80 * 105_000
 
 
 def test_reading_ahead_changes_no_state_and_no_end(crowded):
@@ -105,7 +118,7 @@ def test_damage_that_is_read_ahead_is_raised_at_its_turn(crowded):
 
 def test_closing_ends_the_threads_that_wait_for_a_stalled_store(crowded):
     def workers():
-        return [thread for thread in threading.enumerate() if "(_work)" in thread.name]
+        return [thread for thread in threading.enumerate() if "(_serve)" in thread.name]
 
     with Files(crowded) as server:
         take(stream := iter(mix_of(server.url, 20)), 90)

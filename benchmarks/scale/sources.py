@@ -1,9 +1,9 @@
 """Mixes of many remote sources."""
 
 import time
-from functools import partial
 from itertools import islice
 
+import numpy as np
 import webdataset as wds
 
 import pipeline as wp
@@ -43,23 +43,28 @@ def sources():
     )
 
 
-def _seconds_to_samples(chain, samples, state=None):
+def _seconds(chain, state=None):
+    """To the first sample, and to the thousandth."""
     started, loader = time.perf_counter(), wp.Loader(chain)
     if state is not None:
         loader.load_state_dict(state)
-    rate(islice(loader, samples))
-    return time.perf_counter() - started
+    times = [time.perf_counter() - started for _ in islice(loader, 1000)]
+    return times[0], times[-1]
 
 
 def restart():
     with serving(data.tiny_shard(), latency=0.05) as store:
         shapes = {
-            "a shuffle over 50 sources": (_mix(store, 50).compose(wp.shuffle(1000)), 200),
-            "50 sources with a shuffle each": (_mix(store, 50, wp.shuffle(20)), 200),
+            "a shuffle over 50 sources": _mix(store, 50).compose(wp.shuffle(1000)),
+            "50 sources with a shuffle each": _mix(store, 50, wp.shuffle(20)),
         }
-        for name, (chain, samples) in shapes.items():
+        for name, chain in shapes.items():
             rate(islice(loader := wp.Loader(chain), 2000))
-            fresh = partial(_seconds_to_samples, chain, samples)
-            ratio, *seconds = paired(partial(fresh, loader.state_dict()), fresh, 5)
-            detail = "{:.2f} against {:.2f} s".format(*seconds)
-            yield Row(f"Resume of {name} at 50 ms, against a fresh start", f"{ratio:.1f}x", detail)
+            rounds = [(_seconds(chain, loader.state_dict()), _seconds(chain)) for _ in range(7)]
+            (first, last), (fresh_first, fresh_last) = np.median(rounds, axis=0)
+            yield Row(
+                f"Resume of {name} at 50 ms, against a fresh start",
+                f"{first / fresh_first:.1f}x",
+                f"{first:.2f} against {fresh_first:.2f} s to the first sample; "
+                f"{last:.1f} against {fresh_last:.1f} s to the thousandth",
+            )

@@ -159,7 +159,7 @@ class Runner:
     def warm_up(self) -> None:
         """Prepare what the first item will need. A mix does this for many sources at once."""
         if self.context.upstream is not None:
-            self.context.upstream.runner.warm_up()
             self.context.start_backlog(self.restore_samples)
             for name in [name for name in self.context.buffers if name != BACKLOG]:
                 self.context.buffer(name)
+            self.context.upstream.runner.warm_up()

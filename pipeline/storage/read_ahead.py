@@ -23,11 +23,11 @@ class _Budget:
     def even_share(self) -> int:
         return READ_AHEAD_BYTES.value // max(1, len(self.claims))
 
-    def share(self, reader: int) -> int:
-        # Readers that began when there were few may still hold more than their share.
+    def left_for(self, reader: int) -> int:
+        """Readers that began when there were few may still hold more than their share."""
         claims = self.claims.copy()
         others = sum(claims.values()) - claims.get(reader, 0)
-        return max(0, min(self.even_share(), READ_AHEAD_BYTES.value - others))
+        return max(0, READ_AHEAD_BYTES.value - others)
 
     def is_crowded(self) -> bool:
         """Whether an even share may be too little to keep a reader from waiting."""
@@ -51,8 +51,10 @@ def read_ahead(file: File, offset: int, demand: Demand) -> Iterator[bytes]:
         while pending or demand.asked < end:
             used = given - start
             ramp = used if demand.may_skip else max(4 * used, 8 * HEAD_BYTES)
-            spare = min(ramp, budget.share(reader)) if demand.reads_ahead else 0
-            if spare < demand.needed - given:  # part of the next member would save no wait
+            spare, worthwhile = min(ramp, budget.even_share()), demand.needed - given
+            if spare >= worthwhile:  # part of the next member would save no wait
+                spare = min(spare, budget.left_for(reader))
+            if spare < worthwhile or not demand.reads_ahead:
                 spare = 0
             while demand.asked < end and len(pending) < _DEPTH:
                 if not (length := _next_request(demand, given, spare)):
@@ -71,10 +73,11 @@ def read_ahead(file: File, offset: int, demand: Demand) -> Iterator[bytes]:
 
 
 def _next_request(demand: Demand, given: int, spare: int) -> int:
-    """Its length, or 0. What is needed comes in one piece, and the rest in about four."""
+    """Its length, or 0. What is needed comes in one piece, and the rest in a few."""
     needed = max(given + 1, demand.needed)
     goal = min(needed + spare, demand.stop)
-    step = max(HEAD_BYTES, (goal - given) // 4)
+    total = goal - given
+    step = max(HEAD_BYTES, min(total // 2, 8 * HEAD_BYTES), total // 4)
     length = min(step, goal - demand.asked)
     if demand.asked < needed:
         length = max(length, needed + demand.least - demand.asked)

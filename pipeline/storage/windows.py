@@ -77,7 +77,7 @@ class RangeWindow:
 
     def __call__(self, offset: int, need: int) -> tuple[bytes, int]:
         demand, stream = self._demand, self._stream
-        if stream is not None and offset < stream.start:
+        if stream is None or offset < stream.start:
             stream, demand.needed = None, 0
         if stream is None or offset > demand.asked:
             self._stream = stream = StreamWindow(self._file.chunks(offset, demand), offset)

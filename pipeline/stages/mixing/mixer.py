@@ -96,9 +96,9 @@ class Mixer(Expecting):
                 running = self._share_out()
 
     def _look_ahead(self) -> None:
-        """Once an even share of the read-ahead budget is too small, half goes to the next draws.
+        """When even shares of the read-ahead budget are small, the next draws get half of it again.
 
-        So it does at first, since a shard reads ahead only once it has been read from.
+        So they do at first, since a shard reads ahead only once it has been read from.
         """
         told = _DRAWS_AHEAD
         if budget.is_crowded() or self.num_yielded < _FIRST_DRAWS_EACH * len(self._paths):

@@ -90,8 +90,10 @@ class _Interleave(Expecting):
         self._is_warm = False
         self._passes: dict[str, int] = context.state.get("passes", {})  # those finished, by source
         self._stopped: bool = context.state.get("stopped", False)
-        saved = [b.unrestored for name, b in context.buffers.items() if name in (_OPEN, _WAITING)]
-        self._kept = KeptShards(lambda s: stage.open_shard(stage.location_of(s)), chain(*saved))
+        saved = [context.buffers[n].unrestored for n in (_OPEN, _WAITING) if n in context.buffers]
+        self._kept = KeptShards(
+            lambda shard: stage.open_shard(stage.location_of(shard)), [*chain(*saved)], self._width
+        )
 
     @lazy
     def _shards(self) -> Iterator[Any]:

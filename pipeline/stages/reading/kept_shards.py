@@ -1,6 +1,6 @@
-"""Shards that stay open after a restore, since they cannot seek and will be read further."""
+"""Shards that stay open after a restore, since they will be read further."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
@@ -19,10 +19,16 @@ def _key(shard_pass: ShardPass) -> _Key:
 
 
 class KeptShards:
-    """The one that a backlog has come to, and those whose unread rest is this reader's too."""
+    """Those that this reader is about to open anyway, which are the first `width` of `slices`.
 
-    def __init__(self, open_shard: Callable[[Sample], Shard], slices: Iterable[ShardSlice]) -> None:
+    Of shards that cannot seek, also the other slices', and the one that a backlog has come to.
+    """
+
+    def __init__(
+        self, open_shard: Callable[[Sample], Shard], slices: list[ShardSlice], width: int
+    ) -> None:
         self._open_shard = open_shard
+        self._first = {_key(part.shard_pass) for part in slices[:width]}
         self._rests = {_key(part.shard_pass) for part in slices if part.offset}
         self._shards: dict[_Key, Shard] = {}
 
@@ -57,11 +63,12 @@ class KeptShards:
 
     def _keep(self, key: _Key, shard: Shard, is_last: bool) -> None:
         may_wait = key in self._rests and len(_paused) < _MOST_PAUSED
+        is_wanted = is_last or may_wait if shard.is_midway else key in self._first & self._rests
         # Under strict=False, two versions of a shard may have been lent at once.
-        if not (shard.is_midway and (is_last or may_wait)) or key in self._shards:
+        if not is_wanted or key in self._shards:
             shard.close()
             return
         self._shards[key] = shard
-        if not is_last:
+        if shard.is_midway and not is_last:
             _paused.add(shard)
             shard.content.pause()

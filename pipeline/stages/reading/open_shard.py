@@ -13,7 +13,6 @@ from pipeline.stages.reading.restoring import stamped
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.file import Demand
 from pipeline.storage.location import Location
-from pipeline.storage.read_ahead import budget
 
 _BURST_SAMPLES = 32
 _SKIMMED_AHEAD = 16
@@ -69,17 +68,15 @@ class OpenShard:
         return OpenShard._usual_spacing or self.shard.burst_bytes
 
     def expect(self, samples: int) -> int:
-        """Read so many in the background, unless reading ahead will. Returns how many it lacks."""
+        """Read so many in the background. Returns how many it lacks, if it ends before."""
         if not (self.shard and self.sample_bytes):
             return 0
-        parsed, progress, demand = self._parsed, self._progress, self.shard.demand
-        lacking = max(0, samples - len(parsed.ready))
-        if parsed.has_ended:
+        lacking = max(0, samples - len(self._parsed.ready))
+        if self._parsed.has_ended:
             return lacking
-        enough = 2 * max(samples * self.sample_bytes, self.shard.burst_bytes)
-        if lacking and (not progress.end or budget.even_share() < enough):
-            _announce(demand, progress, lacking)
-            parsed.expect(samples)
+        if lacking:
+            _announce(self.shard.demand, self._progress, lacking)
+            self._parsed.expect(samples)
         return 0
 
     def rest(self) -> ShardSlice:
