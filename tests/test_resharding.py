@@ -132,6 +132,7 @@ def held_by(shard, numbers):
 def test_a_rank_never_holds_all_addresses(data, shards, decoded):
     by_rank = [held_by(rank % shards, range(rank, 100_000, 50)) for rank in range(50)]
     states, loader = list(states_of(data, by_rank)), wp.Loader(data, rank=20, world_size=49)
+    loader.load_state_dict(states)  # the first time, numpy imports more of itself
     decoded.clear()
     tracemalloc.start()
     loader.load_state_dict(states)
