@@ -67,6 +67,7 @@ class _Collator(Converter):
             if not isinstance(batch, list) or not batch:
                 raise wrong_items("collate", BATCHES, f"a {type(batch).__name__}")
             yield self._collated(self.convert_item(batch, self.convert))
+            del batch  # its pixels should be gone before the next are made
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         batches = super().restore_samples(list(map(as_batch, addresses)))

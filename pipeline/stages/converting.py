@@ -46,6 +46,7 @@ class Converter(Runner):
             if (converted := self.convert_item(item, self.convert)) is not None:
                 has_yielded = True
                 yield converted
+            del converted  # a batch of pixels, which should be gone before the next is made
         if not has_yielded:
             self._starvation.at_the_end()
 
