@@ -23,7 +23,7 @@ def _serve(target_port, channel):
 
 
 @contextmanager
-def _distant(urls):
+def distant(urls):
     """The shards' URLs on S3 and the options to reach them. The proxy has a process of its own."""
     with tempfile.TemporaryDirectory() as folder, running_s3(folder) as s3:
         bucket = s3.new_bucket(Path(urls[0]).parent)
@@ -37,7 +37,7 @@ def _distant(urls):
 
 
 def s3():
-    with _distant(data.photos()) as (urls, storage):
+    with distant(data.photos()) as (urls, storage):
         files = s3fs.S3FileSystem(**storage)
         wds.gopen_schemes["s3"] = lambda url, *_, **__: files.open(url)
         yield versus(
@@ -49,7 +49,7 @@ def s3():
 
 
 def fetch():
-    with _distant(data.small()) as (urls, storage):
+    with distant(data.small()) as (urls, storage):
         files = s3fs.S3FileSystem(**storage)
         addresses = wds.DataPipeline(wp.shards(urls, storage=storage), wp.read_addresses())
 

@@ -4,8 +4,6 @@ import gc
 import io
 import json
 import random
-import subprocess
-import sys
 import tarfile
 import tempfile
 import time
@@ -17,6 +15,7 @@ import webdataset as wds
 
 import pipeline as wp
 from benchmarks.data import FOLDER
+from benchmarks.scale.process import apart, megabytes
 from benchmarks.timing import Row
 from pipeline.checkpoint.stored import decode, encode
 from pipeline.core.context import StageState
@@ -129,22 +128,17 @@ def _states(job):
         yield encode(fresh._replace(rank=rank, readers=readers))
 
 
-def _megabytes(name):
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition(f"{name}:")[2].split()[0]) * 1024 / 1e6
-
-
 def _load(job, path, world_size):
     """In a fresh process. The list of states counts towards the peak."""
-    loader = wp.Loader(_chain(job), WORKERS, rank=7, world_size=int(world_size))
+    loader = wp.Loader(_chain(job), WORKERS, rank=7, world_size=world_size)
     loader.stats()  # which lists the shards
-    before = _megabytes("VmRSS")
+    before = megabytes("VmRSS")
     with open(path) as lines:
         states = list(map(json.loads, lines))
-    listed, started, cpu = _megabytes("VmRSS"), time.perf_counter(), time.process_time()
+    listed, started, cpu = megabytes("VmRSS"), time.perf_counter(), time.process_time()
     loader.load_state_dict(states)
     times = time.perf_counter() - started, time.process_time() - cpu
-    print(json.dumps([*times, _megabytes("VmHWM") - before, listed - before]))
+    return *times, megabytes() - before, listed - before
 
 
 def _saved_states(job):
@@ -161,8 +155,7 @@ def elastic():
         gc.disable()  # it would look at millions of addresses, and find no cycle
         path = _saved_states(job)
         gc.enable()
-        command = [sys.executable, "-m", __spec__.name, job, path, str(ranks)]
-        seconds, cpu, peak, listed = json.loads(subprocess.check_output(command))
+        seconds, cpu, peak, listed = apart(_load, job, path, ranks)
         yield Row(
             f"Resuming {RANKS:,} x {WORKERS} readers on {ranks:,} ranks, {job}",
             f"{seconds:.1f} s, {peak:.0f} MB",
@@ -207,7 +200,3 @@ def gzip():
                 f"{max(reads):.2f} reads of a shard",
                 "bytes served to a reader for the rest of the pass, over the size of its shards",
             )
-
-
-if __name__ == "__main__":
-    _load(*sys.argv[1:])

@@ -8,39 +8,47 @@ import webdataset as wds
 
 import pipeline as wp
 from benchmarks import chains, data
+from benchmarks.remote import distant
 from benchmarks.scale.process import apart, megabytes
 from benchmarks.scale.store import serving
 from benchmarks.timing import Row, paired, rate
 
 
-def _mix(store, sources, *stages):
+def _mix(sources, *stages, storage=None):
     pipelines = {
-        f"source {n}": chains.reading(store.shards(20, n), None).compose(*stages)
-        for n in range(sources)
+        f"source {n}": chains.reading(urls, None, seed=n, storage=storage).compose(*stages)
+        for n, urls in enumerate(sources)
     }
     return wds.DataPipeline(wp.mix(pipelines))
 
 
-def _rate_and_memory(store, sources, samples):
+def _rate_and_memory(sources, storage):
     """From the first sample on. By the end each of 2,000 open shards has had three turns."""
-    return rate(islice(wp.Loader(_mix(store, sources)), 1 + samples), skip=1), megabytes()
+    samples = wp.Loader(_mix(sources, storage=storage))
+    return rate(islice(samples, 1 + 6000), skip=1), megabytes()
 
 
-def sources():
-    with serving(data.large_shard(), latency=0.03) as store:
-        peaks = []
+def _against_one(store, sources, storage=None):
+    peaks = []
 
-        def many():
-            found, peak = apart(_rate_and_memory, store, 500, 6000)
-            peaks.append(peak)
-            return found
+    def many():
+        found, peak = apart(_rate_and_memory, sources, storage)
+        peaks.append(peak)
+        return found
 
-        ratio, ours, one = paired(many, lambda: apart(_rate_and_memory, store, 1, 6000)[0], 3)
-    yield Row(
-        "500 remote sources against one, 500 KB samples, 30 ms",
+    ratio, ours, one = paired(many, lambda: apart(_rate_and_memory, sources[:1], storage)[0], 3)
+    return Row(
+        f"500 sources against one, 500 KB samples, {store} at 30 ms",
         f"{ratio:.2f}x, in {max(peaks):,.0f} MB",
         f"{ours:,.0f} against {one:,.0f} samples/s; the peak of the whole process",
     )
+
+
+def sources():
+    with distant(data.photos()) as (urls, storage):
+        yield _against_one("S3", [urls] * 500, storage)
+    with serving(data.large_shard(), latency=0.03) as store:
+        yield _against_one("HTTP", [store.shards(20, n) for n in range(500)])
 
 
 def _seconds(chain, state=None):
@@ -54,9 +62,10 @@ def _seconds(chain, state=None):
 
 def restart():
     with serving(data.tiny_shard(), latency=0.05) as store:
+        fifty = [store.shards(20, n) for n in range(50)]
         shapes = {
-            "a shuffle over 50 sources": _mix(store, 50).compose(wp.shuffle(1000)),
-            "50 sources with a shuffle each": _mix(store, 50, wp.shuffle(20)),
+            "a shuffle over 50 sources": _mix(fifty).compose(wp.shuffle(1000)),
+            "50 sources with a shuffle each": _mix(fifty, wp.shuffle(20)),
         }
         for name, chain in shapes.items():
             rate(islice(loader := wp.Loader(chain), 2000))
