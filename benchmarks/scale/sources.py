@@ -24,8 +24,7 @@ def _mix(sources, *stages, storage=None):
 
 def _rate_and_memory(sources, storage):
     """From the first sample on. By the end each of 2,000 open shards has had three turns."""
-    samples = wp.Loader(_mix(sources, storage=storage))
-    return rate(islice(samples, 1 + 6000), skip=1), megabytes()
+    return rate(islice(_mix(sources, storage=storage), 1 + 6000), skip=1), megabytes()
 
 
 def _against_one(store, sources, storage=None):
@@ -36,7 +35,7 @@ def _against_one(store, sources, storage=None):
         peaks.append(peak)
         return found
 
-    ratio, ours, one = paired(many, lambda: apart(_rate_and_memory, sources[:1], storage)[0], 3)
+    ratio, ours, one = paired(many, lambda: apart(_rate_and_memory, sources[:1], storage)[0], 5)
     return Row(
         f"500 sources against one, 500 KB samples, {store} at 30 ms",
         f"{ratio:.2f}x, in {max(peaks):,.0f} MB",
