@@ -63,7 +63,8 @@ class KeptShards:
 
     def _keep(self, key: _Key, shard: Shard, is_last: bool) -> None:
         may_wait = key in self._rests and len(_paused) < _MOST_PAUSED
-        is_wanted = is_last or may_wait if shard.is_midway else key in self._first & self._rests
+        is_soon = key in self._first and key in self._rests
+        is_wanted = (is_last or may_wait) if shard.is_midway else is_soon
         # Under strict=False, two versions of a shard may have been lent at once.
         if not is_wanted or key in self._shards:
             shard.close()
