@@ -50,7 +50,7 @@ class Layout(NamedTuple):
         return [self.loader(job, rank, states) for rank in range(self.ranks)]
 
 
-END = "the end of an iteration"
+END, STARVED = "the end of an iteration", "the error for an empty epoch"
 
 
 def events(loader):
@@ -61,6 +61,15 @@ def events(loader):
             yield batch
         assert_balanced(loader)
         yield END
+
+
+def steps_in(stream):
+    """A random job may leave a rank an empty epoch. A resume must then fail at the same step."""
+    try:
+        yield from (event for event in stream if event is not END)
+    except wp.PipelineError as error:
+        assert "gives this rank nothing" in str(error)
+        yield STARVED
 
 
 def batches_among(found):
@@ -91,11 +100,12 @@ def test_a_resume_equals_the_unbroken_run(root, seed):
         ]
         for loader, stream, relay in zip(unbroken, streams, relays, strict=True):
             if steps:  # a state taken at the last step resumes with a whole new iteration
-                expected = take((e for e in stream if e is not END), stop)
-                found = take((e for e in events(relay) if e is not END), stop)
+                expected, found = take(steps_in(stream), stop), take(steps_in(events(relay)), stop)
             else:
                 expected, found = take(stream, stop), take(events(relay), stop)
             assert plain(found) == plain(expected)
+            if expected and expected[-1] is STARVED:
+                return
             assert rounded(relay.stats()) == rounded(loader.stats())
         states = [relay.state_dict() for relay in relays]
 
