@@ -13,6 +13,7 @@ from pipeline.core.limits import INDEX_ENTRIES, LINE_BYTES
 from pipeline.core.sample import Size
 from pipeline.formats.braces import expanded
 from pipeline.formats.kinds import other_kind
+from pipeline.formats.tar_header import has_magic
 from pipeline.formats.text import check_version, parse_json, whole_text
 
 _MARKER, _VERSION = "wds_pipeline_index", 1
@@ -44,7 +45,7 @@ def looks_like_tar(path: str) -> bool:
 
 
 def parse_index(data: bytes, url: str, depth: int = BY_NAME) -> Index:
-    if data[257:262] == b"ustar":
+    if has_magic(data):
         raise DataError(f"{url} is a tar, where a list was expected. Is the index level wrong?")
     if what := other_kind(data, url):
         raise DataError(f"{url} is not an index: it is {what}.")

@@ -11,9 +11,7 @@ from contextlib import suppress
 from pipeline.core.errors import DataError
 from pipeline.core.sample import ADDRESS, Sample, ShardPass, field_names
 from pipeline.formats.tar import Skim, Window, after_member, bytes_at, scan
-from pipeline.formats.tar_header import BLOCK
-
-_MAGIC, _MAGIC_AT = b"ustar", 257
+from pipeline.formats.tar_header import BLOCK, has_magic
 
 
 class Cutter:
@@ -38,9 +36,9 @@ class Cutter:
             return bytes_at(self._window, offset, min(size, BLOCK))
 
         with suppress(DataError, StopIteration):
-            if _has_magic(bytes_at(self._window, 0, BLOCK)):
+            if has_magic(bytes_at(self._window, 0, BLOCK)):
                 first = next(self._samples(0, start_of))
-                return not any(_has_magic(first[name]) for name in field_names(first))
+                return not any(has_magic(first[name]) for name in field_names(first))
         return False
 
     def _search(self, offset: int) -> int:
@@ -68,7 +66,7 @@ class Cutter:
         while offset + BLOCK <= self._size:
             buffer, base = self._window(offset, BLOCK)
             while offset + BLOCK <= base + len(buffer):
-                if buffer.startswith(_MAGIC, offset - base + _MAGIC_AT):
+                if has_magic(buffer, offset - base):
                     yield offset
                 offset += BLOCK
 
@@ -77,10 +75,6 @@ class Cutter:
 
     def _samples(self, offset: int, skim: Skim) -> Iterator[Sample]:
         return scan(self._window, self._url, ShardPass("", (), 0), _nothing, offset, skim=skim)
-
-
-def _has_magic(block: bytes) -> bool:
-    return block.startswith(_MAGIC, _MAGIC_AT)
 
 
 def _nothing(*_: object) -> bytes:

@@ -46,6 +46,11 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
     return records
 
 
+def has_magic(data: bytes, at: int = 0) -> bool:
+    """Whether the block at `at` is marked as a header, as all but the oldest tars' are."""
+    return data.startswith(b"ustar", at + 257)
+
+
 def until_nul(field: bytes) -> bytes:
     return field.partition(b"\0")[0]
 

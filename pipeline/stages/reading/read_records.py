@@ -16,6 +16,7 @@ from pipeline.formats.kinds import other_kind
 from pipeline.formats.lists.head import HEAD_LINES, Given, Head
 from pipeline.formats.lists.layout import find_layout
 from pipeline.formats.lists.records import Layout, RecordError
+from pipeline.formats.tar_header import has_magic
 from pipeline.formats.text import as_utf8, split_lines, wide_encoding
 from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.stages.reading.interleave import Handler, Reader
@@ -103,7 +104,7 @@ class _RecordList(Shard):
     def content(self) -> ContinuedContent:
         content = ContinuedContent(self.file)
         head = next(content.chunks(), b"")
-        if head[257:262] == b"ustar":
+        if has_magic(head):
             raise DataError(f"{self.file.name} is a tar, not a list. Read it with read_tars().")
         if what := other_kind(head, self.file.name):
             raise DataError(f"{self.file.name} is not a list of records: it is {what}.")
