@@ -1,5 +1,7 @@
 """Where an image is cut so that it covers its bucket, under any EXIF orientation."""
 
+from collections.abc import Sequence
+
 from pipeline.core.sample import Size
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
@@ -18,10 +20,15 @@ TURNS = {
 }
 
 
-def cropped_share(size: Size, bucket: Size) -> float:
+def cropped_share(size: Sequence[int], bucket: Sequence[int]) -> float:
     """The share of an image's area that is lost when it is scaled to cover the bucket."""
-    ratio = size[0] * bucket[1] / (size[1] * bucket[0])
+    ratio = size[-2] * bucket[-1] / (size[-1] * bucket[-2])
     return 1 - (ratio if ratio < 1 else 1 / ratio)
+
+
+def enlargement(size: Sequence[int], bucket: Sequence[int]) -> float:
+    """The factor by which an image is scaled to cover the bucket. Frames make no difference."""
+    return max(bucket[-2] / size[-2], bucket[-1] / size[-1])
 
 
 def cover_box(size: Size, bucket: Size, place: float) -> Box:

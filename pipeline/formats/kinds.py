@@ -9,6 +9,8 @@ IMAGE_EXTENSIONS = frozenset(
     ("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "gif", "bmp", "tif", "tiff")
 ) | {"avif", "jp2", "ppm", "pgm", "pbm"}
 VIDEO_EXTENSIONS = frozenset(("mp4", "m4v", "webm", "mkv", "mov", "avi"))
+PICTURE_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
+SOUND_EXTENSIONS = frozenset(("m4a", "mka", "weba"))  # in the containers of video
 ARRAY_EXTENSIONS = frozenset(("npy", "npz", "pt", "pth", "safetensors"))
 UNDECODABLE_IMAGES = {
     **dict.fromkeys(("heic", "heif", "hif"), "a HEIC image"),
@@ -33,6 +35,7 @@ _MEDIA_STARTS = {
     "heic": rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)",
     "jxl": rb"\xff\x0a|\0\0\0\x0cJXL ",
     "mp4": rb"\0...ftyp",
+    "avi": rb"RIFF....AVI ",
     "mkv": rb"\x1aE\xdf\xa3",
 }
 _OTHER_STARTS = {

@@ -1,0 +1,1 @@
+"""Clips: their length and size, and their frames."""

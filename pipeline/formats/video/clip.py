@@ -1,0 +1,56 @@
+"""A clip's length and upright size."""
+
+import math
+from typing import NamedTuple
+
+from pipeline.core.sample import Size
+from pipeline.formats.crop import TURNS, turned
+
+_ORIENTATIONS = {steps: orientation for orientation, steps in TURNS.items()}
+
+
+class Clip(NamedTuple):
+    frames: int
+    fps: float | None  # the mean rate. None if `frames` is to be taken as it is at every rate.
+    height: int
+    width: int
+
+    @staticmethod
+    def of(frames: int, span: float, size: Size) -> "Clip":
+        """`span` is the seconds from the first frame to the last. How long the last one lasts is
+        left out, because containers disagree on it."""
+        return Clip(frames, float(f"{(frames - 1) / span:.7g}") if span > 0 else None, *size)
+
+    @property
+    def size(self) -> Size:
+        return self.height, self.width
+
+    @property
+    def is_sound(self) -> bool:
+        """For one that has been read from a file."""
+        has_rate = self.fps is None or (type(self.fps) in (int, float) and 0 < self.fps < math.inf)
+        return has_rate and all(type(n) is int and n > 0 for n in (self.frames, *self.size))
+
+    def frames_at(self, fps: float | None) -> int:
+        """How many frames it gives at that rate."""
+        if fps is None or self.fps is None:
+            return self.frames
+        ratio = fps / self.fps
+        # A moment up to half a frame after the last one is still nearest to it. And a slow clip
+        # fills as many frames as it lasts.
+        return max(int((self.frames - 0.5) * ratio) + 1, int(round(self.frames * ratio, 1)))
+
+
+def as_clip(size: Size | Clip) -> Clip:
+    """An image is one frame."""
+    return size if isinstance(size, Clip) else Clip(1, None, *size)
+
+
+def orientation_of(a: float, b: float, c: float, d: float) -> int:
+    """The EXIF orientation of a display matrix, which shows (x, y) at (ax + cy, bx + dy)."""
+    return _ORIENTATIONS[(b < 0, c < 0, True) if abs(b) > abs(a) else (a < 0, d < 0, False)]
+
+
+def shown_size(stored: Size, pixel_aspect: float, orientation: int) -> Size:
+    """Pixels that are not square change the width, as they do in players."""
+    return turned((stored[0], max(1, round(stored[1] * pixel_aspect))), orientation)

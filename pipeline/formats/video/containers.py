@@ -1,0 +1,80 @@
+"""The containers that we open: only those that hold their own bytes, and only if they are whole.
+
+FFmpeg would also open playlists and scripts, which name other files and URLs.
+"""
+
+import re
+
+from pipeline.core.errors import BrokenSample
+from pipeline.formats.video import mp4
+
+# By FFmpeg's name for them. Old QuickTime files have no ftyp box.
+_STARTS = {
+    "mov": rb"....(ftyp(?!avi[fs]|hei[cxms]|mif1)|moov|mdat|wide|free|skip)",
+    "matroska": rb"\x1aE\xdf\xa3",
+    "avi": rb"RIFF....AVI ",
+    "gif": rb"GIF8[79]a",
+    "mpegts": rb"(G.{187}){2}G",
+}
+_START = re.compile(b"|".join(b"(?P<%b>%b)" % (n.encode(), s) for n, s in _STARTS.items()), re.S)
+_SEGMENT = b"\x18S\x80g"
+_TS_PACKET = 188
+
+
+def container_of(data: bytes) -> str | None:
+    match = _START.match(data)
+    return match.lastgroup if match else None
+
+
+def whole_container(data: bytes) -> str:
+    """FFmpeg takes most files that are cut short for shorter clips, without a word."""
+    container = container_of(data)
+    if container is None:
+        raise BrokenSample(
+            f"not an mp4, mov, WebM, mkv, AVI, MPEG-TS or GIF clip; it begins with {data[:16]!r}"
+        )
+    if container == "mov":
+        boxes = mp4.top_boxes(lambda at, length: data[at : at + length], len(data))
+        if not any(kind == b"moov" for kind, _, _ in boxes):
+            raise BrokenSample("the clip has no moov box, as when it is cut short")
+    elif _LEAST_BYTES[container](data) > len(data):
+        raise BrokenSample(f"the clip is cut short, at {len(data):,} bytes")
+    return container
+
+
+def _matroska(data: bytes) -> int:
+    at = data.find(_SEGMENT, 0, 1024) + len(_SEGMENT)
+    if not len(_SEGMENT) < at < len(data):
+        return len(data) + 1
+    digits = 9 - data[at].bit_length()
+    unknown = (1 << 7 * digits) - 1  # as in a browser's recording
+    length = int.from_bytes(data[at : at + digits], "big") & unknown
+    return 0 if length == unknown else at + digits + length
+
+
+def _avi(data: bytes) -> int:
+    length = int.from_bytes(data[4:8], "little")
+    return 0 if length == 0xFFFFFFFF else 8 + length
+
+
+def _gif(data: bytes) -> int:
+    def palette_bytes(flags: int) -> int:
+        return 6 << (flags & 7) if flags & 0x80 else 0
+
+    try:
+        at = 13 + palette_bytes(data[10])
+        while at != len(data) and data[at] in b"!,":  # an extension, or a frame
+            at += 2 if data[at] == ord("!") else 11 + palette_bytes(data[at + 9])
+            while data[at]:
+                at += 1 + data[at]
+            at += 1
+    except IndexError:
+        return len(data) + 1
+    return at
+
+
+def _mpegts(data: bytes) -> int:
+    return -(-len(data) // _TS_PACKET) * _TS_PACKET
+
+
+_LEAST_BYTES = {"matroska": _matroska, "avi": _avi, "gif": _gif, "mpegts": _mpegts}

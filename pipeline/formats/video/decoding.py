@@ -1,0 +1,80 @@
+"""Which frames to take of an encoded clip, and those as one tensor."""
+
+from collections.abc import Callable
+from contextlib import closing
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pipeline.core.errors import BrokenSample
+from pipeline.core.limits import CLIP_PIXELS
+from pipeline.core.sample import Size
+from pipeline.formats.crop import Box
+from pipeline.formats.video.clip import Clip
+from pipeline.formats.video.scaling import Scaler
+from pipeline.formats.video.track import Track, opened
+
+
+class Window(NamedTuple):
+    """Which frames to take."""
+
+    frames: int | None  # None for all of them
+    fps: float | None  # None for consecutive ones
+    place: float  # 0 to 1, among the frames that it could start at
+
+
+class DecodedClip(NamedTuple):
+    video: torch.Tensor  # uint8, [3, frames, height, width]
+    clip: Clip
+    box: Box
+    start_seconds: float
+
+
+def decode(data: bytes, window: Window, bucket: Size | None, place: float) -> DecodedClip:
+    """Scale to cover `bucket` and crop at `place`; with no bucket, keep the whole picture."""
+    return decode_chosen(data, lambda track: _frames_in(window, track), bucket, place)
+
+
+def decode_chosen(
+    data: bytes, choose: Callable[[Track], NDArray[np.intp]], bucket: Size | None, place: float
+) -> DecodedClip:
+    """`choose` gives the numbers of the frames. They never fall, but may repeat."""
+    with opened(data) as track:
+        chosen = choose(track)
+        numbers, firsts = np.unique(chosen, return_index=True)
+        frames = track.frames(numbers.tolist())
+        geometry = track.geometry(frame := next(frames))
+        size = bucket or geometry.size
+        CLIP_PIXELS.check(len(chosen) * size[0] * size[1], "Its frames' pixels", BrokenSample)
+        # Not torch.empty: numpy asks for huge pages, which are much quicker to fill.
+        video = np.empty((3, len(chosen), *size), np.uint8)
+        with closing(Scaler(geometry, size, place)) as scaler:
+            for start, stop in pairwise([*firsts, len(chosen)]):
+                scaler.write(next(frames) if start else frame, video[:, start:stop])
+        start_seconds = float(track.seconds[chosen[0]])
+        return DecodedClip(
+            torch.from_numpy(video), track.clip(geometry.size), scaler.box, start_seconds
+        )
+
+
+def _frames_in(window: Window, track: Track) -> NDArray[np.intp]:
+    """The numbers of the frames nearest to start + i / fps, where the start is a frame's time."""
+    seconds, clip, fps = track.seconds, track.clip((0, 0)), window.fps
+    count = window.frames or clip.frames_at(fps)
+    if count > (has := clip.frames_at(fps)):
+        at_rate = f" at {fps:g} fps" if fps else ""
+        raise BrokenSample(f"it has {has} frame(s){at_rate}, and its bucket needs {count}")
+    if fps is None or clip.fps is None:
+        return np.arange(count) + _start(clip.frames - count + 1, window.place)
+    moments = np.arange(count) / fps
+    starts = int(seconds.searchsorted(seconds[-1] + 0.5 / clip.fps - moments[-1]))
+    moments += seconds[_start(max(1, starts), window.place)]
+    # Of two frames that are equally near, the earlier one, whichever way the rounding goes.
+    return np.asarray(((seconds[:-1] + seconds[1:]) / 2).searchsorted(moments - 1e-9))
+
+
+def _start(starts: int, place: float) -> int:
+    return min(starts - 1, int(starts * place))

@@ -1,0 +1,173 @@
+"""A plain mp4's or mov's length and size from its boxes, far quicker than FFmpeg.
+
+It answers only where it is sure to agree with FFmpeg, and leaves all other files to that.
+"""
+
+import struct
+from collections.abc import Callable
+
+import numpy as np
+
+from pipeline.core.errors import BrokenSample
+from pipeline.core.limits import FRAMES
+from pipeline.formats.video.clip import Clip, orientation_of, shown_size
+
+Read = Callable[[int, int], bytes]  # offset, length
+Boxes = dict[bytes | int, memoryview]  # their contents, by type
+
+_HEADER = struct.Struct(">I4s")
+_MATRIX = struct.Struct(">2i4x2i")  # the four entries that turn and mirror
+_ONE = 1 << 16
+_NEEDED = (b"moov", b"moof", b"mdat")  # any other box may be rubbish at the file's end
+_CODECS = (b"avc1", b"avc3", b"hvc1", b"hev1", b"vp09", b"av01", b"mp4v")
+_MOST_BOXES = 64
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def top_boxes(read: Read, size: int, most: int | None = None) -> list[tuple[bytes, int, int]]:
+    """The type of each box in a file, and where its contents start and stop."""
+    found: list[tuple[bytes, int, int]] = []
+    at = 0
+    while at + 8 <= size and len(found) != most:
+        length, kind = _HEADER.unpack_from(head := read(at, 16))
+        start = at + 8
+        if length == 1:
+            length, start = int.from_bytes(head[8:], "big"), at + 16
+        stop = at + length if length else size
+        if not start <= stop <= size:
+            if kind in _NEEDED:
+                raise BrokenSample(f"the clip is cut short, at {size:,} bytes of {stop:,}")
+            break
+        found.append((kind, start, at := stop))
+    return found
+
+
+def without_frames(read: Read, size: int) -> bytes | None:
+    """A small file of which `probe` says what it says of the whole one, if it says anything."""
+    try:
+        movie = _movie(read, size)
+        small = _box(b"ftyp", b"isom") + _box(b"moov", movie) + _box(b"mdat", b"")
+        return small if probe(small) else None
+    except (_NotPlain, BrokenSample):
+        return None
+
+
+def probe(data: bytes) -> Clip | None:
+    try:
+        return _clip(_children(memoryview(_movie(lambda at, n: data[at : at + n], len(data)))))
+    except (_NotPlain, LookupError, ValueError, ZeroDivisionError, struct.error):
+        return None
+
+
+def _box(kind: bytes, contents: bytes) -> bytes:
+    return _HEADER.pack(8 + len(contents), kind) + contents
+
+
+def _movie(read: Read, size: int) -> bytes:
+    boxes = top_boxes(read, size, _MOST_BOXES)
+    kinds = [kind for kind, _, _ in boxes]
+    _require(kinds.count(b"moov") == 1 and b"mdat" in kinds and len(kinds) < _MOST_BOXES)
+    _, start, stop = boxes[kinds.index(b"moov")]
+    return read(start, stop - start)
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _NotPlain
+
+
+def _children(contents: memoryview) -> Boxes:
+    """Tracks, of which there are several, go by their places."""
+    found: Boxes = {}
+    at, end = 0, len(contents)
+    for _ in range(_MOST_BOXES):
+        if at + 8 > end:
+            return found
+        length, kind = _HEADER.unpack_from(contents, at)
+        if not 8 <= length <= end - at:
+            break
+        found[at if kind == b"trak" else kind] = contents[at + 8 : at + length]
+        at += length
+    raise _NotPlain
+
+
+def _clip(movie: Boxes) -> Clip:
+    _require(b"mvex" not in movie)  # the frames of a fragmented file are listed elsewhere
+    tracks = [_children(movie[place]) for place in movie if type(place) is int]
+    ((track, media),) = [
+        (track, media)
+        for track in tracks
+        if bytes((media := _children(track[b"mdia"]))[b"hdlr"][8:12]) == b"vide"
+    ]
+    tables = _children(_children(media[b"minf"])[b"stbl"])
+    header, rate = movie[b"mvhd"], _time_scale(media[b"mdhd"])
+    _require(_MATRIX.unpack_from(header, 48 if header[0] else 36) == (_ONE, 0, 0, _ONE))
+    times = _times(tables)
+    if b"edts" in track:
+        shown = _shown_span(_children(track[b"edts"])[b"elst"], rate, _time_scale(header))
+        times = times[slice(*times.searchsorted(shown))]
+    span = (times.item(-1) - times.item(0)) / rate
+    return Clip.of(len(times), span, _size(track[b"tkhd"], tables[b"stsd"]))
+
+
+def _time_scale(header: memoryview) -> int:
+    return int(struct.unpack_from(">I", header, 20 if header[0] else 12)[0])
+
+
+def _times(tables: Boxes) -> np.ndarray:
+    """When the frames are shown, in rising order."""
+    (frames,) = struct.unpack_from(">I", tables[b"stsz"], 8)
+    FRAMES.check(frames, "Its frames", BrokenSample)
+    rows, count, step = struct.unpack_from(">IIi", tables[b"stts"], 4)
+    times: np.ndarray
+    if (rows, count) == (1, frames) and step > 0:  # the usual, a little quicker
+        times = np.arange(0, frames * step, step)
+    else:
+        steps = _for_each_frame(tables[b"stts"], frames)
+        _require(steps.min() > 0)
+        times = steps.cumsum(dtype=np.int64) - steps
+    if b"ctts" in tables:
+        times += _for_each_frame(tables[b"ctts"], frames)
+    first = times.item(0)
+    times.sort()
+    # Frames that come before the first keyframe cannot be decoded.
+    starts_with_key = b"stss" not in tables or bytes(tables[b"stss"][8:12]) == b"\0\0\0\1"
+    _require(starts_with_key and times.item(0) == first)
+    return times
+
+
+def _for_each_frame(table: memoryview, frames: int) -> np.ndarray:
+    """The values in a table of (count, value) runs."""
+    (rows,) = struct.unpack_from(">I", table, 4)
+    runs = np.frombuffer(table, ">i4", 2 * rows, 8).astype(np.int64)
+    _require(np.add.reduce(counts := runs[::2]) == frames)
+    return runs[1::2].repeat(counts)  # which refuses a negative count
+
+
+def _shown_span(edits: memoryview, rate: int, movie_rate: int) -> tuple[int, int]:
+    """Of an edit list that shows one stretch, perhaps after a pause."""
+    (count,) = struct.unpack_from(">I", edits, 4)
+    row = struct.Struct(">Qqi" if edits[0] else ">Iii")
+    _require(count == 1 or (count == 2 and row.unpack_from(edits, 8)[1] == -1))
+    length, start, speed = row.unpack_from(edits, 8 + (count - 1) * row.size)
+    _require(length and speed == _ONE and 0 <= start < 1 << 48 and length < 1 << 30)
+    return start, start + (length * rate + movie_rate // 2) // movie_rate
+
+
+def _size(track_header: memoryview, descriptions: memoryview) -> tuple[int, int]:
+    count, length, codec = struct.unpack_from(">II4s", descriptions, 4)
+    width, height = struct.unpack_from(">HH", descriptions, 40)
+    _require(count == 1 and codec in _CODECS and height and width)
+    at = 52 if track_header[0] else 40
+    matrix = _MATRIX.unpack_from(track_header, at)
+    _require(sorted(map(abs, matrix)) == [0, 0, _ONE, _ONE])
+    across = down = 1
+    if b"pasp" in (extras := _children(descriptions[94 : 8 + length])):
+        across, down = struct.unpack_from(">II", extras[b"pasp"])
+        _require(across)
+    else:  # another size here would tell of pixels that are not square
+        _require(struct.unpack_from(">II", track_header, at + 36) == (width << 16, height << 16))
+    return shown_size((height, width), across / down, orientation_of(*matrix))

@@ -1,0 +1,89 @@
+"""Decoded frames to upright RGB at a bucket's size."""
+
+import gc
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.core.sample import Size
+from pipeline.formats import crop
+from pipeline.formats.crop import Box
+from pipeline.formats.video.track import Geometry, pyav
+
+_CHANNELS = (1, 2, 0)  # where the planes of FFmpeg's planar RGB go: green, blue, red
+_LEAST_ALIGNED_SIDE = 32  # below this, a pixel more or less would change the shape
+
+
+class Scaler:
+    """Crops, scales, converts and turns in one pass of FFmpeg's filters."""
+
+    def __init__(self, geometry: Geometry, size: Size, place: float) -> None:
+        self._geometry, self._size = geometry, size
+        turn = geometry.orientation
+        self._square = crop.turned(geometry.size, turn)  # as stored, but in square pixels
+        wanted = crop.stored_box(crop.cover_box(geometry.size, size, place), self._square, turn)
+        box = left, top, right, bottom = _scaled(wanted, self._square, geometry.stored)
+        # Colour is mostly stored for squares of four pixels, and would shift if the crop cut them.
+        # But a picture that needs no scaling is better left so.
+        is_scaled = (bottom - top, right - left) != crop.turned(size, turn)
+        can_align = is_scaled and min(bottom - top, right - left) >= _LEAST_ALIGNED_SIDE
+        self._stored_box = crop.aligned(box, geometry.stored, 2) if can_align else box
+        square_box = _scaled(self._stored_box, geometry.stored, self._square)
+        self.box = crop.upright_box(square_box, self._square, turn)
+        self._kind: tuple[Any, ...] = ()
+        self._graph: Any = None
+
+    def write(self, frame: Any, output: NDArray[np.uint8]) -> None:
+        kind = frame.height, frame.width, frame.format.name, frame.colorspace, frame.color_range
+        if kind != self._kind:  # a screen recording or a call may change size as it goes
+            self.close()
+            self._kind = kind
+            self._build_graph(frame)
+        self._graph.vpush(frame)
+        for channel, plane in zip(_CHANNELS, self._graph.vpull().planes, strict=True):
+            rows = np.frombuffer(plane, np.uint8).reshape(plane.height, plane.line_size)
+            output[channel] = rows[:, : plane.width]
+
+    def close(self) -> None:
+        """PyAV's graph and its filters refer to each other. Until the garbage collector came by,
+        they would keep megabytes of frames for each clip."""
+        for filters in gc.get_referents(self._graph):
+            if isinstance(filters, (dict, list)):
+                filters.clear()
+        self._graph = None
+
+    def _build_graph(self, frame: Any) -> None:
+        stored, turn, _ = self._geometry
+        left, top, right, bottom = _scaled(self._stored_box, stored, (frame.height, frame.width))
+        height, width = crop.turned(self._size, turn)
+        left_right, top_bottom, transpose = crop.TURNS[turn]
+        steps = [
+            (
+                "buffer",
+                f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1"
+                f":colorspace={frame.colorspace}:range={frame.color_range}",
+            ),
+            ("crop", f"{right - left}:{bottom - top}:{left}:{top}:exact=1"),
+            ("scale", f"{width}:{height}:flags=bicubic:param0=0:param1=0.5"),  # as for images
+            ("format", "gbrp"),
+            *[("hflip", None)] * left_right,
+            # The filter that only mirrors top and bottom would give rows that run backwards.
+            *[("transpose", "clock" if top_bottom else "cclock_flip")] * (top_bottom or transpose),
+            *[("transpose", "cclock_flip")] * (top_bottom and not transpose),
+            ("buffersink", None),
+        ]
+        self._graph = graph = pyav().filter.Graph()
+        graph.threads = 1
+        graph.link_nodes(*(graph.add(*step) for step in steps)).configure()
+
+
+def _scaled(box: Box, size: Size, other: Size) -> Box:
+    """The same part of a picture that has another size. It is never empty."""
+
+    def span(start: int, stop: int, axis: int) -> tuple[int, int]:
+        first = min(round(start * other[axis] / size[axis]), other[axis] - 1)
+        return first, max(first + 1, round(stop * other[axis] / size[axis]))
+
+    (left, right), (top, bottom) = span(box[0], box[2], 1), span(box[1], box[3], 0)
+    return left, top, right, bottom

@@ -1,0 +1,194 @@
+"""A clip's video stream through PyAV: when each frame is shown, and how to get at some of them."""
+
+import io
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.core.errors import BrokenSample, PipelineError
+from pipeline.core.limits import DECODED_PIXELS, FRAMES, PIXELS
+from pipeline.core.sample import Size
+from pipeline.formats.video import mp4
+from pipeline.formats.video.clip import Clip, orientation_of, shown_size
+from pipeline.formats.video.containers import container_of, whole_container
+
+
+class NeedsPyAV(PipelineError):
+    pass
+
+
+def pyav() -> Any:
+    try:
+        import av
+    except ImportError:
+        raise NeedsPyAV("Video needs PyAV: pip install 'wds-pipeline[video]'") from None
+    return av
+
+
+def probe(data: bytes) -> Clip:
+    """From a plain mp4's tables. Other headers are often wrong, so there it counts the packets."""
+    if container_of(data) == "mov" and (clip := mp4.probe(data)):
+        return clip
+    with opened(data) as track:
+        return track.clip(track.geometry(next(track.frames([0]))).size)
+
+
+class Geometry(NamedTuple):
+    stored: Size
+    orientation: int
+    size: Size  # as it is shown: upright, and in square pixels
+
+
+@contextmanager
+def opened(data: bytes) -> Iterator["Track"]:
+    """Whatever goes wrong with the clip is a BrokenSample."""
+    av, container = pyav(), whole_container(data)
+    options = {
+        "format_whitelist": container,
+        "protocol_whitelist": "none",
+        # These two are for the decoders that FFmpeg tries out as it opens a file.
+        "max_pixels": _most_pixels(),
+        "skip_frame": "all",
+    }
+    try:
+        with av.open(
+            io.BytesIO(data), format=container, options=options, metadata_errors="replace"
+        ) as file:
+            yield Track(file, has_times=container != "avi")
+    except av.FFmpegError as error:
+        raise BrokenSample(f"a broken clip ({error.strerror})") from None
+    except (ValueError, OverflowError) as error:  # as from a seek to before the file's start
+        if isinstance(error, PipelineError):
+            raise
+        raise BrokenSample(f"a broken clip ({error})") from None
+
+
+def _most_pixels() -> str:
+    """Decoders count their padding too, so the exact check is ours."""
+    return str(min(2 * PIXELS.value + (1 << 20), 2**31 - 1))
+
+
+class Track:
+    """It holds all the packets, so it needs no seeking, which many containers get wrong."""
+
+    def __init__(self, file: Any, has_times: bool) -> None:
+        self._stream = stream = _video_stream(file)
+        self._decoder = decoder = stream.codec_context
+        PIXELS.check(decoder.height * decoder.width, "Its pixels", BrokenSample)
+        decoder.thread_count = 1  # threads hang in forked workers, which are parallel already
+        decoder.options = {"max_pixels": _most_pixels()}
+        if decoder.name == "hevc":  # the others raise of themselves, or mark what they patch up
+            decoder.options["err_detect"] = "explode"
+        self._packets = packets = _packets(file, stream)
+        shown = [at for at, packet in enumerate(packets) if _is_shown(packet, decoder.name)]
+        stamps = [packets[at].pts for at in shown]
+        # Without times of their own, frames are told by the order in which they are decoded.
+        self._has_times = has_times and None not in stamps and len(set(stamps)) == len(stamps)
+        if self._has_times:
+            # Those before the first keyframe refer to frames that have been cut off.
+            shown = [at for at in shown if packets[at].pts >= (packets[0].pts or min(0, *stamps))]
+            shown.sort(key=lambda at: packets[at].pts)
+            stamps = [packets[at].pts for at in shown]
+        else:
+            stamps = sorted(packets[at].dts or 0 for at in shown)
+        if not shown:
+            raise BrokenSample("the clip has no frames")
+        self._places = shown  # of each frame's packet
+        tick = stream.time_base
+        self.seconds = (np.array(stamps, float) - stamps[0]) * tick.numerator / tick.denominator
+
+    def clip(self, size: Size) -> Clip:
+        return Clip.of(len(self.seconds), float(self.seconds[-1]), size)
+
+    def geometry(self, frame: Any) -> Geometry:
+        PIXELS.check(frame.height * frame.width, "Its pixels", BrokenSample)
+        # Not `frame.side_data`: that makes a cycle, which would keep the pixels alive.
+        matrix = pyav().sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
+        turn = orientation_of(*struct.unpack_from("2i4x2i", bytes(matrix))) if matrix else 1
+        aspect = self._stream.sample_aspect_ratio or self._decoder.sample_aspect_ratio or 1
+        stored = frame.height, frame.width
+        return Geometry(stored, turn, shown_size(stored, float(aspect), turn))
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
+        """The frames of these numbers, which rise."""
+        done, errors = 0, (pyav().FFmpegError, BrokenSample)
+        if self._has_times:
+            try:
+                for frame in self._from_a_keyframe(numbers):
+                    yield frame
+                    done += 1
+                return
+            except errors:  # a keyframe may not be one; if the clip is broken, this fails again
+                self._decoder.flush_buffers()
+        yield from self._from_the_start(numbers[done:])
+
+    def _from_a_keyframe(self, numbers: Sequence[int]) -> Iterator[Any]:
+        packets, places = self._packets, [self._places[number] for number in numbers]
+        start, first = places[0], packets[places[0]].pts
+        while start and not (packets[start].is_keyframe and (packets[start].pts or 0) <= first):
+            start -= 1
+        # Only in H.264 does a frame say for certain that no other refers to it.
+        wanted = set(places) if self._decoder.name == "h264" else None
+        return self._picked(numbers, range(start, max(places) + 1), wanted)
+
+    def _from_the_start(self, numbers: Sequence[int]) -> Iterator[Any]:
+        return self._picked(numbers, range(len(self._packets)), None)
+
+    def _picked(
+        self, numbers: Sequence[int], span: range, wanted: set[int] | None
+    ) -> Iterator[Any]:
+        frames = enumerate(self._decoded(span, wanted))
+        for number in numbers:
+            pts = self._packets[self._places[number]].pts
+            found = (f for at, f in frames if (f.pts == pts if self._has_times else at == number))
+            if (frame := next(found, None)) is None:
+                raise BrokenSample(f"frame {number} of the clip cannot be decoded")
+            yield frame
+
+    def _decoded(self, span: range, wanted: set[int] | None) -> Iterator[Any]:
+        decoder, pixels, most = self._decoder, 0, DECODED_PIXELS.value
+        for at in span:
+            decoder.skip_frame = "DEFAULT" if wanted is None or at in wanted else "NONREF"
+            if (pixels := pixels + decoder.height * decoder.width) > most:
+                DECODED_PIXELS.check(pixels, "The pixels decoded to reach its frames", BrokenSample)
+            yield from map(_undamaged, decoder.decode(self._packets[at]))
+        yield from map(_undamaged, decoder.decode(None))
+
+
+def _undamaged(frame: Any) -> Any:
+    if frame.is_corrupt:
+        raise BrokenSample("a frame of the clip is damaged")
+    return frame
+
+
+def _video_stream(file: Any) -> Any:
+    cover = pyav().stream.Disposition.attached_pic
+    streams = [stream for stream in file.streams.video if not stream.disposition & cover]
+    if not streams:
+        raise BrokenSample("the clip has no video stream")
+    best = file.streams.best("video")
+    stream = best if best in streams else streams[0]
+    if stream.codec_context is None:
+        raise BrokenSample("FFmpeg has no decoder for the clip's codec")
+    return stream
+
+
+def _packets(file: Any, stream: Any) -> list[Any]:
+    """From the first keyframe on."""
+    packets, most = list[Any](), FRAMES.value
+    for packet in file.demux(stream):
+        if packet.is_corrupt:
+            raise BrokenSample(f"the clip is damaged or cut short after {len(packets)} frames")
+        if packet.size:
+            packets.append(packet)
+        if len(packets) > most:
+            FRAMES.check(len(packets), "Its frames", BrokenSample)
+    return packets[next((at for at, packet in enumerate(packets) if packet.is_keyframe), 0) :]
+
+
+def _is_shown(packet: Any, codec: str) -> bool:
+    """Not if an edit list leaves it out, or if it is one of VP8's hidden reference frames."""
+    return not packet.is_discard and (codec != "vp8" or bool(memoryview(packet)[0] & 0x10))
