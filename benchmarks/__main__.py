@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import local, peers, quality, remote, resume
+from benchmarks import local, peers, quality, remote, resume, schedules, video
 from benchmarks.scale import descriptors, elastic, readers, scanning, sources, surveys
 
 SCALE = (
@@ -16,7 +16,8 @@ GROUPS = {
     for group in (
         *(local.read, local.bucket, local.job, local.mix, local.late, remote.s3, remote.fetch),
         *(resume.tracking, resume.timing, resume.resume),
-        *(quality.psnr, quality.borrowing, peers.peers, *SCALE),
+        *(quality.psnr, quality.borrowing, schedules.schedules, video.video, video.probing),
+        *(peers.peers, *SCALE),
     )
 }
 

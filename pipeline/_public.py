@@ -7,10 +7,12 @@ from pipeline.loader.check_resume import check_resume as check_resume
 from pipeline.loader.loader import Loader as Loader
 from pipeline.stages.bucketing.bucket import bucket as bucket
 from pipeline.stages.bucketing.buckets import Buckets as Buckets
+from pipeline.stages.bucketing.size_of import size_of as size_of
 from pipeline.stages.bucketing.survey import Survey as Survey
-from pipeline.stages.bucketing.survey import survey as survey
+from pipeline.stages.bucketing.surveying import survey as survey
 from pipeline.stages.collate import collate as collate
 from pipeline.stages.decoding.decode_images import decode_images as decode_images
+from pipeline.stages.decoding.decode_videos import decode_videos as decode_videos
 from pipeline.stages.map_samples import map_samples as map_samples
 from pipeline.stages.mixing.mix import mix as mix
 from pipeline.stages.mixing.scepter_mix import scepter_mix as scepter_mix

@@ -162,7 +162,7 @@ def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
 
 def shape(batch):
     if isinstance(batch, dict):
-        return tuple(batch["image"].shape)
+        return tuple(batch.get("image", batch.get("video")).shape)
     return len(batch), *{sample["__bucket__"] for sample in batch}
 
 

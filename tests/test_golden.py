@@ -85,6 +85,15 @@ def test_a_state_from_before_xmp_turned_images_upright(caplog):
     assert (24, 12) in {batch[0]["__bucket__"] for batch in batches}
 
 
+@pytest.mark.parametrize("name", stored("synced.json"))
+def test_a_state_from_before_sync_kept_to_max_crop_and_followed_weights(name):
+    """An exception: the release put samples into wrong buckets here, so the order changes."""
+    run = stored("synced.json")[name]
+    loaders = resumed(golden.synced_jobs()[name], run["states"], 2, num_workers=2)
+    assert sorted(keys(map(list, loaders))) == run["owed"].split()
+    assert not any(assert_balanced(loader)["dropped"] for loader in loaders)
+
+
 def test_stored_states_of_ranks_in_different_epochs():
     """The release wrote these, and refused them."""
     run = stored("fixed_later.json")["uneven epochs"]

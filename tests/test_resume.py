@@ -12,8 +12,20 @@ import pipeline as wp
 from pipeline.checkpoint.stored import decode
 from pipeline.core.chain import all_links
 from pipeline.interop.linking import link_up, stages_of
-from tests.support.chains import NAMES, chains, is_not_third, roll, tagged, write_everything
-from tests.support.data import TABLE, assert_balanced, keys, plain, samples_of, take, write_shards
+from tests.support.chains import NAMES as IMAGE_CHAINS
+from tests.support.chains import chains as image_chains
+from tests.support.chains import is_not_third, roll, tagged, write_everything
+from tests.support.clips import CLIP_CHAINS, clip_chains, write_clips
+from tests.support.data import (
+    TABLE,
+    assert_balanced,
+    keys,
+    plain,
+    samples_of,
+    take,
+    write_index,
+    write_shards,
+)
 from tests.support.golden import scepter_job
 from tests.support.s3 import SECRET
 from tests.support.servers import Files
@@ -22,7 +34,16 @@ from tests.support.servers import Files
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     write_everything(folder := tmp_path_factory.mktemp("everything"))
+    write_clips(folder / "clips", [9, 14, 7])
+    write_index(folder / "clips")
     return folder
+
+
+NAMES = (*IMAGE_CHAINS, *CLIP_CHAINS)
+
+
+def chains(root, passes=None):
+    return image_chains(root, passes) | clip_chains(root, passes)
 
 
 def epochs(loader):
@@ -61,7 +82,7 @@ def test_the_list_of_chains_is_whole(root):
     unused = {name for name in wp.__all__ if getattr(wp, name) not in used}
     assert unused == {
         *("Buckets", "Loader", "PipelineError", "Survey", "survey", "weights_by_size"),
-        *("BrokenSample", "Stage", "check_resume"),
+        *("BrokenSample", "Stage", "check_resume", "size_of"),
         "scepter_mix",  # a function that builds a mix
     }
     assert set(built) == set(NAMES)

@@ -3,10 +3,8 @@
 import json
 import math
 import random
-import warnings
 from collections import Counter
 from functools import partial
-from itertools import repeat
 
 import pytest
 import webdataset as wds
@@ -141,20 +139,6 @@ def test_skewed_data_earns_a_warning():
         take(sized([SQUARE] * 3000).compose(stage), 300)
 
 
-def test_sync_refuses_what_cannot_be_cropped():
-    survey = wp.survey(sized(SHAPES))
-    latents = [{"__key__": "a", "npy": b"", "height": 8, "width": 8}]
-    for attempt in (
-        lambda: wp.bucket(wp.Buckets.exact(), 2, sync=survey),
-        lambda: wp.bucket(wp.Buckets.orientation(), 2, sync=survey),
-        lambda: wp.bucket(wp.Buckets.no_upscale(64), 2, sync=survey),
-        lambda: wp.bucket(TABLE, 2, sync=wp.survey(sized(SHAPES), by="width"), by="width"),
-        lambda: list(wds.DataPipeline(latents.__iter__, wp.bucket(TABLE, 1, sync=survey))),
-    ):
-        with pytest.raises(wp.PipelineError, match=r"split late.*bucket each source"):
-            attempt()
-
-
 @pytest.mark.parametrize(
     ("temperature", "expected"),
     [(math.inf, (1, 1, 1)), (2, (6, 3, 1)), (1, (36, 9, 1))],
@@ -203,34 +187,8 @@ def test_samples_of_a_bucket_that_the_survey_missed_count_as_borrowed():
     assert loader.stats()["borrowed"] == 1 and loader.stats()["mean_crop"] == 0.5 / 4
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_a_survey_of_a_weight_schedule_is_warned_of_at_the_start(nested):
-    def job(weight):
-        sources = {"tall": sized(partial(repeat, TALL)), "wide": sized(partial(repeat, WIDE))}
-        samples = wds.DataPipeline(wp.mix(sources, {"tall": 1, "wide": weight}), wds.map(dict))
-        samples = wds.DataPipeline(wp.mix({"inner": samples})) if nested else samples
-        return samples.compose(wp.bucket(TABLE, 8, sync=wp.survey(samples, n=50), buffer=50))
-
-    with pytest.warns(UserWarning, match="only the start of the weight schedule in .*mix"):
-        take(wp.Loader(job([(0, 0), (5000, 0), (6000, 1)]), num_workers=1), 1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        take(wp.Loader(job(1)), 1)
-        assert not caught
-        take(wp.Loader(job([(0, 0), (60, 0), (70, 9)])), 300)
-        assert caught and not any("too skewed" in str(warning.message) for warning in caught)
-
-
 @pytest.mark.parametrize("field", ["mp4", "left.mov", "jpg"])
 def test_sync_borrows_clips_and_images(field):
     samples = [{"__key__": "a", field: image_bytes(*WIDE), "height": 24, "width": 48}]
     stage = wp.bucket(TABLE, 1, sync=wp.survey(sized([TALL])))
     assert [shape(batch) for batch in wds.DataPipeline(samples.__iter__, stage)] == [(1, (24, 12))]
-
-
-def test_sync_does_not_borrow_a_latent_that_comes_behind_images():
-    latent = {"__key__": "z", "npy": b"", "remov": b"", "height": 24, "width": 48}
-    samples = [*sized([SQUARE]), latent]
-    stage = wp.bucket(TABLE, 2, sync=wp.survey(sized([SQUARE] * 9 + [WIDE] * 2)))
-    with pytest.raises(wp.PipelineError, match=r"sample 'z'.*no image"):
-        list(wds.DataPipeline(samples.__iter__, stage))

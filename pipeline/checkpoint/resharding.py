@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
+from itertools import filterfalse
 from typing import Any
 
 from pipeline.checkpoint.catching_up import Split, epochs_to_finish, readers_in, splits_in
@@ -51,6 +52,11 @@ class Resharder:
             # What they held is read once more.
             counts["read"] += orphans - sum(old[name].held for name in old.keys() - kept)
             counts["dropped", "gone on resume"] += orphans
+            delivered = int(counts.get("delivered", 0))
+            for name in filterfalse(self._carries_over, self._changes):
+                stage, saved = self._by_name[name].stage, old.get(name, NO_STATE)
+                if state := stage.after_reset(saved.state, delivered):
+                    kept[name] = StageState(state, {})
             readers.append(kept)
         return checkpoint._replace(counts=counts, readers=readers)
 

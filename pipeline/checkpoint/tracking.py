@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from threading import RLock
 from typing import Any, NamedTuple
 
-from pipeline.core.context import Counts, Report, StageState
+from pipeline.core.context import LARGEST, Counts, Report, StageState
 
 # One reader's state: each stage's, by name.
 ReaderState = dict[str, StageState]
@@ -100,7 +100,8 @@ class RankState:
             for _, own in reports:
                 for report in own:
                     for name, count in report.counts.items():
-                        totals[name] = totals.get(name, before(name, 0)) + count
+                        total = totals.get(name, before(name, 0))
+                        totals[name] = max(total, count) if name[0] == LARGEST else total + count
             turn = (reports[-1][0] + 1) % len(self.workers) if reports else self.turn
             self._latest = _Change(reports, totals, turn, step)
 

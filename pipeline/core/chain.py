@@ -50,6 +50,7 @@ class Link:
     stage: DeclaredStage
     traits: Traits
     flow: Flow  # what comes in
+    earlier: tuple["Link", ...]  # in its own pipeline
     later: tuple[Traits, ...]  # of the stages that its items go on to
     branches: list[list["Link"]]  # a mix's sources
     is_dormant: bool  # in a source whose weight is zero, and which must not be touched

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from pipeline.core.stream import Stream
 
 # Counters are named by a string, or by a pair such as ("dropped", reason).
+# They are added up, except that of those whose pair starts with LARGEST, the largest is kept.
+LARGEST = "largest"
 Counts = dict[Any, float]
 _RESTORED_AT_ONCE = 256
 
@@ -101,6 +103,9 @@ class Context:
     def drop(self, reason: str, *, samples: int = 1) -> None:
         self.counts["dropped", reason] += samples
         self.dropped += samples
+
+    def note_largest(self, name: str, value: float) -> None:
+        self.counts[LARGEST, name] = max(self.counts[LARGEST, name], value)
 
     @property
     def held(self) -> int:

@@ -24,6 +24,7 @@ class Traits:
     takes: str | None = None  # None for anything, NOTHING for a source
     yields: str | None = None  # None for what it takes
     has_payload: bool | None = None  # False for addresses without bytes, None for as it came
+    fetches: str | None = None  # the field with the path that it loads, or "" for the address
     batch_size: str = ""  # "per rank" or "global", if it makes batches
     splits: tuple[str, ...] = ()  # among "ranks", "workers" or both
     keeps_in_step: str = ""  # if it gives all ranks one shape, what errors call it
@@ -78,6 +79,10 @@ class DeclaredStage(Stage):
     def on_change(self, then: State, now: State) -> Change:
         """`then` is empty if the state was saved without this stage's configuration."""
         return Change.KEEP
+
+    def after_reset(self, state: State, delivered: int) -> State:
+        """What it starts from when a change has reset it. The rank has `delivered` samples."""
+        return {}
 
     def relaxed(self, state: State) -> State:
         """The state as strict=False loads it."""

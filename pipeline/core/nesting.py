@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pipeline.core.sample import BUCKET, FILLER, REPEAT, Address, ShardSlice, address_of
+from pipeline.core.sample import BUCKET, FILLER, FPS, REPEAT, Address, ShardSlice, address_of
 
 # Where a collated batch keeps its address, if a buffer further on needs it.
 BATCH_ADDRESS = "__batch__"
@@ -28,7 +28,7 @@ def nested_address_of(item: Any) -> Any:
         return BatchAddress(tuple(map(nested_address_of, item)))
     if not (address := address_of(item)):
         return item.get(BATCH_ADDRESS, address) if isinstance(item, dict) else address
-    marks = {name: item[name] for name in (BUCKET, REPEAT, FILLER) if name in item}
+    marks = {name: item[name] for name in (BUCKET, FPS, REPEAT, FILLER) if name in item}
     return Marked(address, marks) if marks else address
 
 
@@ -58,7 +58,8 @@ def samples_at(address: Any) -> int:
 
 def real_samples(address: Any) -> list[Any]:
     """Its samples, less repeats and stand-ins."""
-    return [m for m in members_of(address) if type(m) is not Marked or {*m.marks} == {BUCKET}]
+    members = members_of(address)
+    return [m for m in members if type(m) is not Marked or {*m.marks} <= {BUCKET, FPS}]
 
 
 def as_batch(address: Any, is_collated: bool = False) -> BatchAddress:

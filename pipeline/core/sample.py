@@ -12,6 +12,7 @@ Size = tuple[int, int]
 ADDRESS = "__address__"
 BUCKET = "__bucket__"
 FILLER = "__filler__"
+FPS = "__fps__"
 REPEAT = "__repeat__"
 SOURCE = "__source__"
 

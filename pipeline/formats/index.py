@@ -4,15 +4,15 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import DataError
 from pipeline.core.limits import INDEX_ENTRIES, LINE_BYTES
-from pipeline.core.sample import Size
 from pipeline.formats.braces import expanded
 from pipeline.formats.kinds import other_kind
+from pipeline.formats.sizes import size_from_row
 from pipeline.formats.tar_header import has_magic
 from pipeline.formats.text import check_version, parse_json, whole_text
 
@@ -34,10 +34,27 @@ class Entry(NamedTuple):
 
 
 @dataclass
+class Totals:
+    """The sizes of all the samples."""
+
+    sizes: Counter[Any] = field(default_factory=Counter)
+    full_sizes: Counter[Any] = field(default_factory=Counter)  # as a table with frames sees them
+    can_crop: bool = True  # False if there are latents or the like
+
+    def add(self, other: "Totals") -> None:
+        self.can_crop &= other.can_crop
+        for name in ("sizes", "full_sizes"):
+            counts = getattr(self, name)
+            counts.update(getattr(other, name))
+            if len(counts) > 1_000_000:
+                setattr(self, name, _thinned(counts))
+
+
+@dataclass
 class Index:
     entries: list[Entry]
     records: list[str] | None = None  # given inline, in place of entries
-    sizes: Counter[Size] | None = None
+    totals: Totals | None = None
 
 
 def looks_like_tar(path: str) -> bool:
@@ -160,25 +177,38 @@ def _ours(document: Mapping[str, Any], url: str) -> Index:
     entries += [Entry(shard["url"], 0, shard["sidecar"]) for shard in document.get("shards", ())]
     index = _checked(entries, url)
     if sizes := document.get("sizes"):
-        index.sizes = Counter({(int(h), int(w)): int(count) for h, w, count in sizes})
+        flat, full = (
+            Counter({size_from_row(size): int(count) for *size, count in rows})
+            for rows in (sizes, document.get("with_frames", sizes))
+        )
+        index.totals = Totals(flat, full, bool(document.get("can_crop", True)))
     return index
 
 
-def dump_index(key: str, entries: list[dict[str, Any]], sizes: Counter[Size] | None) -> bytes:
-    """One of our index files. `key` is "shards" or "parts"; only a root has `sizes`."""
+def dump_index(key: str, entries: list[dict[str, Any]], totals: Totals | None) -> bytes:
+    """One of our index files. `key` is "shards" or "parts"; only a root has `totals`."""
     samples = sum(entry["samples"] for entry in entries)
     document = {_MARKER: _VERSION, "samples": samples, key: entries}
-    if sizes:
-        document["sizes"] = [[*size, count] for size, count in sorted(thinned(sizes).items())]
+    if totals and totals.sizes:
+        document["sizes"] = _rows(totals.sizes)
+        if totals.full_sizes != totals.sizes:
+            document["with_frames"] = _rows(totals.full_sizes)
+        if not totals.can_crop:
+            document["can_crop"] = False
     return json.dumps(document, separators=(",", ":")).encode()
 
 
-def thinned(sizes: Counter[Size]) -> Counter[Size]:
+def _rows(sizes: Counter[Any]) -> list[list[Any]]:
+    kept = _thinned(sizes)
+    return [[*size, kept[size]] for size in sorted(kept, key=lambda s: (s[-2:], repr(s)))]
+
+
+def _thinned(sizes: Counter[Any]) -> Counter[Any]:
     """A bounded stand-in: runs of neighbouring shapes merged into their last member."""
     if len(sizes) <= _SIZES_KEPT:
         return sizes
-    ordered = sorted(sizes, key=lambda size: (size[0] / size[1], size))
-    total, merged, taken = sum(sizes.values()), Counter[Size](), 0
+    ordered = sorted(sizes, key=lambda s: (len(s), s[-2] / s[-1], s[-2:], s[0], repr(s)))
+    total, merged, taken = sum(sizes.values()), Counter[Any](), 0
     for size, so_far in zip(ordered, accumulate(sizes[s] for s in ordered), strict=True):
         if so_far * _SIZES_KEPT // total > taken * _SIZES_KEPT // total:
             merged[size], taken = so_far - taken, so_far

@@ -1,8 +1,10 @@
 """Where a sample's size comes from."""
 
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from PIL.Image import Image
 
@@ -10,10 +12,57 @@ from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.sample import Sample, Size, label
 from pipeline.formats.compression import is_compressed, whole_content
 from pipeline.formats.image_header import image_fields, upright_size
+from pipeline.formats.video.clip import Clip
+from pipeline.formats.video.fields import clip_fields
+from pipeline.formats.video.track import NeedsPyAV, probe
+
+T = TypeVar("T")
 
 # Raised whenever the same sample may be given another size than before, so that what was stored
 # under the old rules can be told: sidecars, and the survey in a state.
-SIZE_RULES = 2
+SIZE_RULES = 3
+
+
+class SizesDiffer(DataError):
+    """A sample has several images or clips, and nobody has said which one counts."""
+
+
+def flat(size: Size | Clip) -> Size:
+    return size[-2], size[-1]
+
+
+def flat_size(sample: Sample, clip: Size | Clip | None = None) -> Size | None:
+    """For a table without frames. `clip` is the full size, if that has been found already.
+
+    A clip comes last here, because released chains go by a size that is stated beside it.
+    """
+    if size := size_of_image(sample) or size_of_decoded(sample) or stated_size(sample):
+        return size
+    try:
+        clip = clip or _size_of_clip(sample)
+    except NeedsPyAV:
+        return None
+    return clip and flat(clip)
+
+
+def full_size(sample: Sample) -> Size | Clip | None:
+    """For a table with frames. An image beside a clip is its thumbnail."""
+    found = _size_of_clip(sample) or size_of_image(sample) or size_of_decoded(sample)
+    return found or _stated(sample, _full_size_in)
+
+
+def has_picture(sample: Sample) -> bool:
+    return bool(image_fields(sample) or size_of_decoded(sample) or clip_fields(sample))
+
+
+def _size_of_clip(sample: Sample) -> Clip | None:
+    clips = {name: probe(sample[name]) for name in clip_fields(sample)}
+    if len(set(clips.values())) > 1:
+        raise SizesDiffer(
+            f"The clips in {label(sample)}, {list(clips)}, differ in length or size. "
+            "Say which one counts, with size='<field>'."
+        )
+    return next(iter(clips.values()), None)
 
 
 def sizes_of_images(sample: Sample) -> dict[str, Size]:
@@ -32,7 +81,7 @@ def size_of_image(sample: Sample) -> Size | None:
 
 
 def sizes_differ(sample: Sample, sizes: Mapping[str, Size]) -> DataError:
-    return DataError(
+    return SizesDiffer(
         f"The images in {label(sample)} differ in size: {sizes}. "
         "Say which one counts, with size='<field>'."
     )
@@ -46,8 +95,12 @@ def size_of_decoded(sample: Sample) -> Size | None:
 
 def stated_size(sample: Sample) -> Size | None:
     """The size in the sample's own fields or its JSON, or in their first entry of `images`."""
-    stated = (size_in(json_in(sample, name)) for name in json_fields(sample))
-    return size_in(sample) or next(filter(None, stated), None)
+    return _stated(sample, size_in)
+
+
+def _stated(sample: Sample, find: Callable[[Any], T | None]) -> T | None:
+    stated = (find(json_in(sample, name)) for name in json_fields(sample))
+    return find(sample) or next(filter(None, stated), None)
 
 
 def json_fields(sample: Sample) -> Iterator[str]:
@@ -75,6 +128,33 @@ def size_in(fields: Any) -> Size | None:
         return as_size(height, width)
     images = fields.get("images")
     return size_in(images[0]) if isinstance(images, list) and images else None
+
+
+def _full_size_in(fields: Any) -> Size | Clip | None:
+    if (size := size_in(fields)) is None:
+        return None
+    frames = (fields.get(name) for name in ("num_frames", "frames"))
+    count = next((n for n in frames if n != "" and isinstance(n, (int, float, str))), None)
+    return size if count is None else stated_length(count, fps=fields.get("fps"), size=size)
+
+
+def stated_length(frames: Any, *, fps: Any, size: Size) -> Size | Clip:
+    """Lists of images and clips give an image one frame, and any rate or none."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if (count := float(frames)) == 1:
+            return size
+        rate = None if fps in (None, "") else float(fps)
+        if count > 1 and count == int(count) and (rate is None or 0 < rate < math.inf):
+            return Clip(int(count), rate, *size)
+    raise BrokenSample(f"its length is given as {frames!r} frames at {fps!r} fps")
+
+
+def size_from_row(row: Sequence[Any]) -> Size | Clip:
+    """As our own files store it. Raises ValueError or TypeError if it is none."""
+    clip = Clip(*row) if len(row) > 2 else Clip(1, None, *row)
+    if not clip.is_sound:
+        raise ValueError(f"{row} is not a size")
+    return clip if len(row) > 2 else clip.size
 
 
 def as_size(height: Any, width: Any) -> Size:

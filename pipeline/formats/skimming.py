@@ -1,12 +1,15 @@
-"""Reading of a large member only what tells an image's size."""
+"""Reading of a large member only what tells the size of an image or a clip."""
 
 import struct
 from collections.abc import Callable
 from functools import partial
 
 from pipeline.formats.image_header import JPEG, PNG, image_fields, jpeg_scan_start
+from pipeline.formats.kinds import SOUND_EXTENSIONS, field_extension
 from pipeline.formats.sizes import json_fields
 from pipeline.formats.tar import Window, bytes_at
+from pipeline.formats.video import mp4
+from pipeline.formats.video.containers import container_of
 
 LARGE_BYTES = 64 << 10
 _START_BYTES = 4 << 10
@@ -20,7 +23,8 @@ Read = Callable[[int, int], bytes]
 def skim(window: Window, shard_bytes: int, field: str, offset: int, size: int) -> bytes | None:
     """A few bytes from which the member gets the size that it would get from all of them.
 
-    None if it takes all: for JSON, and for images whose orientation may be told anywhere.
+    None if it takes all: for JSON, for images whose orientation may be told anywhere, and for clips
+    whose packets must be counted.
     """
     if size < LARGE_BYTES or offset + size > shard_bytes or any(json_fields({field: b""})):
         return None
@@ -38,6 +42,8 @@ def skim(window: Window, shard_bytes: int, field: str, offset: int, size: int) -
             return _webp(start, size)
     except struct.error:
         return None
+    if field_extension(field) not in SOUND_EXTENSIONS and (container := container_of(start)):
+        return mp4.without_frames(read, size) if container == "mov" else None
     return None if image_fields({field: start}) else start[:512]
 
 

@@ -59,7 +59,7 @@ def link_up(
         name = _unique(prefix + stage.kind, [link.name for link in links])
         shares_state |= traits.splits_late and not any(other.may_regroup for other in after)
         place = (is_dormant, is_restarted, shares_state)
-        links.append(Link(name, source, stage, traits, flow, after, branches, *place))
+        links.append(Link(name, source, stage, traits, flow, (*links,), after, branches, *place))
         flow = flow.after(name, traits)
     return links
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.checkpoint.tracking import RankState
 from pipeline.core.chain import Link, all_links, routes
-from pipeline.core.context import NO_STATE, Counts
+from pipeline.core.context import LARGEST, NO_STATE, Counts
 
 
 def summarize(rank_state: RankState, links: list[Link]) -> dict[str, Any]:
@@ -18,6 +18,7 @@ def summarize(rank_state: RankState, links: list[Link]) -> dict[str, Any]:
         "dropped": dropped_in(counts),
         "held": rank_state.held,
         "mean_crop": counts.get(crop, 0) / (counts.get(cropped) or 1),
+        "worst_crop": float(counts.get((LARGEST, crop), 0)),
         "sources": _sources(rank_state, links),
     }
 

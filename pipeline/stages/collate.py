@@ -17,6 +17,7 @@ from pipeline.core.sample import (
     ADDRESS,
     BUCKET,
     FILLER,
+    FPS,
     REPEAT,
     Sample,
     address_of,
@@ -88,7 +89,7 @@ class _Collator(Converter):
         # An orientation says nothing of size, so there arrays stay a list, whatever their shapes.
         stacks = not isinstance(first.get(BUCKET), str)
         columns = {name: _column(name, samples, stacks) for name in fields}
-        shared = {BUCKET: first[BUCKET]} if BUCKET in first else {}
+        shared = {name: first[name] for name in (BUCKET, FPS) if name in first}
         if self._keeps_address:
             shared[BATCH_ADDRESS] = as_batch(nested_address_of(samples), is_collated=True)
         filler = torch.tensor([bool(sample.get(FILLER)) for sample in samples])

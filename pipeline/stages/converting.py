@@ -14,6 +14,20 @@ from pipeline.core.seeds import derive
 from pipeline.core.threads import ONE_AT_A_TIME
 
 
+def seed_of(sample: Sample, context: Context, count: int | None, *parts: object) -> int:
+    """A seed that belongs to this sample in this pass, whichever reader happens to hold it.
+
+    Where nothing tells the pass, the `count` of items makes the seed a new one each time.
+    """
+    address = sample.get(ADDRESS)
+    if not address or not context.flow.has_passes:
+        place = (sample.get("__url__"), sample.get("__key__"), count)
+    else:
+        shard_pass, _, _, index = address
+        place = (shard_pass.uid, shard_pass.pass_number, index)
+    return derive(*parts, context.epoch, *place, sample.get(REPEAT))
+
+
 class SeededStage(DeclaredStage):
     """A stage whose `Converter` calls `seed_for`."""
 
@@ -51,17 +65,7 @@ class Converter(Runner):
             self._starvation.at_the_end()
 
     def seed_for(self, sample: Sample, *parts: object) -> int:
-        """A seed that belongs to this sample in this pass, whichever reader happens to hold it.
-
-        Where nothing tells the pass, the count of items makes the seed a new one each time.
-        """
-        parts, address = (*parts, self.context.epoch), sample.get(ADDRESS)
-        if not address or not self.context.flow.has_passes:
-            place = (sample.get("__url__"), sample.get("__key__"), self.context.state.get("items"))
-        else:
-            shard_pass, _, _, index = address
-            place = (shard_pass.uid, shard_pass.pass_number, index)
-        return derive(*parts, *place, sample.get(REPEAT))
+        return seed_of(sample, self.context, self.context.state.get("items"), *parts)
 
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
         if isinstance(item, list):

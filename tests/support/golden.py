@@ -139,6 +139,18 @@ def fixed_later():
     return runs
 
 
+def synced_jobs():
+    """Chains whose `sync=` cropped more than it should have."""
+    sources = {name: samples_of(HERE / name, passes=3) for name in "ab"}
+    ramp = wds.DataPipeline(wp.mix(sources, {"a": 1, "b": [(0, 0), (9, 0), (20, 1)]}))
+    return {
+        "max_crop": sources["a"].compose(
+            wp.bucket(TABLE, 3, sync=wp.survey(sources["a"]), buffer=60, max_crop=0.2)
+        ),
+        "weight schedule": ramp.compose(wp.bucket(TABLE, 3, sync=wp.survey(ramp, 9), buffer=6)),
+    }
+
+
 def parameters(function):
     return [
         [p.name, p.kind.name, *([] if p.default is p.empty else [repr(p.default)])]
@@ -200,6 +212,7 @@ DOCUMENTS = {
     "finite.json": finite_runs,
     "scepter_mix.json": lambda: endless_run(scepter_job(), scepter_trace),
     "fixed_later.json": fixed_later,
+    "synced.json": lambda: {name: finite_run(job, (3, 3)) for name, job in synced_jobs().items()},
     "interface.json": lambda: {"signatures": public_signatures(), "flags": command_flags()},
 }
 

@@ -11,6 +11,7 @@ import webdataset as wds
 
 import pipeline as wp
 from tests.support.chains import is_not_third, roll, tagged
+from tests.support.clips import LEVELS
 from tests.support.data import RECORD_FIELDS, TABLE
 
 SHARD_SAMPLES = {"a": [9, 14, 0, 5, 12], "b": [7, 6]}
@@ -148,13 +149,17 @@ class Builder:
     def batches(self, depth=1):
         rng, job = self.rng, self.samples(depth)
         size, buffer = rng.randint(1, 4), rng.randint(12, 30)
-        way = rng.choice(["full", "full", "drop_last", "sync", "sync", "balanced"])
+        way = rng.choice(["full", "full", "drop_last", "sync", "sync", "balanced", "levels"])
         job = replace(job, story=f"{job.story}, {way} {size} of {buffer}")
         if way in ("full", "drop_last"):
             return job.then(wp.bucket(TABLE, size, buffer=buffer // 3, drop_last=way != "full"))
         survey = wp.survey(job.data, n=40)
         if way == "sync":
             return job.then(wp.bucket(TABLE, size, survey, buffer), in_step=True, is_synced=True)
+        if way == "levels":  # where it may not borrow, it skips and repeats
+            table = rng.choice([LEVELS, LEVELS.with_frames([1, 9], 8)])
+            stage = wp.bucket(table, size, survey, buffer, max_crop=rng.choice([None, 0.6]))
+            return job.then(stage, in_step=True, is_synced=True, epoch=None)
         stage = wp.bucket(TABLE, size, survey, buffer, temperature=math.inf)
         return job.then(stage, in_step=True, is_synced=True, epoch=None)  # it skips and repeats
 
@@ -184,8 +189,9 @@ def random_job(root, rng, is_endless):
     ways = [build.batches] * 3 + [build.late, lambda: build.mixed(lambda: build.batches(0))]
     job = with_batch_stages(rng.choice(ways)(), rng)
     if rng.random() < 0.4:
-        job = job.then(wp.decode_images("random"))
-        job = job.then(wp.collate(["image"])) if rng.random() < 0.5 else job
+        stage, field = rng.choice([(wp.decode_images, "image"), (wp.decode_videos, "video")])
+        job = job.then(stage(crop="random"))
+        job = job.then(wp.collate([field])) if rng.random() < 0.5 else job
         job = with_batch_stages(job, rng)
     return job
 

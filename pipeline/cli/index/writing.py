@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.core.errors import DataError, NotFound
-from pipeline.core.sample import ShardPass, Size
-from pipeline.formats.index import dump_index, thinned
-from pipeline.formats.sidecar import Sidecar
+from pipeline.core.sample import ShardPass
+from pipeline.formats.index import Totals, dump_index
+from pipeline.formats.sidecar import BROKEN_CLIP, UNPROBED_CLIP, Sidecar
 from pipeline.formats.sizes import SIZE_RULES
+from pipeline.formats.video.clip import Clip
+from pipeline.formats.video.track import NeedsPyAV, pyav
 from pipeline.storage.access import open_file, read_document, write_file
 from pipeline.storage.content import Content
 from pipeline.storage.location import Location, Storage, local_path
@@ -25,8 +27,9 @@ class Summary:
     """What the index needs to know of one shard."""
 
     samples: int
-    sizes: Counter[Size]
+    totals: Totals
     broken: int
+    unprobed: int  # clips
     filled_fields: set[str]
     can_split_late: bool
     differing_images: set[str]  # the image fields of samples whose images differ in size
@@ -47,16 +50,40 @@ def index_shard(
         tag = f"{version} {SIZE_RULES} {main_image or ''}".rstrip()
         sidecar, content = _existing(sidecar_at), Content(file)
         is_current = version and sidecar and (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
+        is_current = is_current and UNPROBED_CLIP not in _clips_in(sidecar).values()
         if not sidecar or not is_current or list(sidecar.fields) != list(fields):
             source = content if data is None else Content(open_file(replace(shard, content=data)))
             sidecar = Sidecar(size, tag)
             sidecar.add(source.samples(ShardPass("", (), 0)), fields, main_image)
             write_file(sidecar_at, sidecar.dumps())
-    sizes = Counter((h, w) for h, w in zip(sidecar.heights, sidecar.widths, strict=True) if h and w)
+    sizes = dict(enumerate(zip(sidecar.heights, sidecar.widths, strict=True)))
+    full_sizes: list[Any] = [*(sizes | _clips_in(sidecar)).values()]
+    totals = Totals(
+        Counter(filter(all, sizes.values())),
+        Counter(size for size in full_sizes if size[-2] and size[-1]),
+        can_crop=not any(all(sizes.get(row, [0])) for row in sidecar.no_picture or ()),
+    )
     filled = {name for name, column in sidecar.fields.items() if any(v is not None for v in column)}
     differing = {name for _, name, _, _ in sidecar.differing_sizes}
-    broken = sidecar.heights.count(0)
-    return Summary(len(sidecar.keys), sizes, broken, filled, content.is_seekable, differing)
+    broken, unprobed = (
+        full_sizes.count((0, 0)) + full_sizes.count(BROKEN_CLIP),
+        full_sizes.count(UNPROBED_CLIP),
+    )
+    return Summary(
+        len(sidecar.keys), totals, broken, unprobed, filled, content.is_seekable, differing
+    )
+
+
+def _clips_in(sidecar: Sidecar | None) -> dict[int, Clip]:
+    return {row: Clip(*clip) for row, *clip in sidecar.clips} if sidecar else {}
+
+
+def _why_unprobed() -> str:
+    try:
+        pyav()
+    except NeedsPyAV as error:
+        return str(error)
+    return "A sample has several that differ: say which one counts, with --size"
 
 
 def _existing(location: Location) -> Sidecar | None:
@@ -69,29 +96,31 @@ class IndexWriter:
     def __init__(self, folder: str, storage: Storage) -> None:
         self._folder, self._storage = folder.rstrip("/"), storage
         self._entries: list[dict[str, Any]] = []
-        self._sizes: Counter[Size] = Counter()
-        self._broken = 0
+        self._totals = Totals()
+        self._broken = self._unprobed = 0
 
     def at(self, name: str) -> Location:
         return Location(f"{self._folder}/{name}", self._storage)
 
     def add(self, url: str, sidecar: str, summary: Summary) -> None:
         self._entries.append({"url": url, "sidecar": sidecar, "samples": summary.samples})
-        self._sizes.update(summary.sizes)
+        self._totals.add(summary.totals)
         self._broken += summary.broken
-        if len(self._sizes) > 1_000_000:
-            self._sizes = thinned(self._sizes)
+        self._unprobed += summary.unprobed
 
     def write(self) -> str:
-        """Write the root last, so that it never names a missing file. Returns a line to print."""
+        """Write the root last, so that it never names a missing file. Returns what to print."""
         key, entries = "shards", self._entries
         if len(entries) > _SHARDS_PER_FILE:
             key, entries = "parts", list(self._parts())
-        write_file(self.at(INDEX_NAME), dump_index(key, entries, self._sizes))
+        write_file(self.at(INDEX_NAME), dump_index(key, entries, self._totals))
         samples = sum(entry["samples"] for entry in entries)
         broken = f", {self._broken} of them broken" if self._broken else ""
         name, shards = self.at(INDEX_NAME).name, len(self._entries)
-        return f"{name}: {shards:,} shards, {samples:,} samples{broken}"
+        line = f"{name}: {shards:,} shards, {samples:,} samples{broken}"
+        if self._unprobed:
+            line += f"\nThe length of {self._unprobed:,} clip(s) is not known. {_why_unprobed()}"
+        return line
 
     def _parts(self) -> Iterable[dict[str, Any]]:
         for number, start in enumerate(range(0, len(self._entries), _SHARDS_PER_FILE)):

@@ -1,95 +1,181 @@
-"""`sync=`: the scheduled bucket always goes out, with samples of near shapes if it is short."""
+"""`sync=`: the scheduled bucket always goes out. If it is short it borrows, or else repeats."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import islice
 from typing import Any
 
 from pipeline.core.context import Context
-from pipeline.core.errors import DataError
-from pipeline.core.sample import Sample, field_names, label
-from pipeline.formats.image_header import image_fields
-from pipeline.formats.kinds import has_video
-from pipeline.formats.sizes import size_of_decoded
-from pipeline.stages.bucketing.holding import Options, Released
-from pipeline.stages.bucketing.lending import by_nearness, fair_parts, offers, without_tiny
+from pipeline.core.sample import REPEAT, Sample, Size
+from pipeline.formats.video.clip import Clip
+from pipeline.stages.bucketing.holding import Options, Placement, Released
+from pipeline.stages.bucketing.lending import Lending, fair_parts, surpluses, without_tiny
 from pipeline.stages.bucketing.queue import Queue, Slots
+from pipeline.stages.bucketing.reservoir import Used
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
 from pipeline.stages.bucketing.scheduled import Scheduled
+from pipeline.stages.schedule import Shares
 
-_SKEWED = 0.15  # the share borrowed, among this many samples, that earns a warning:
+_SKEWED = 0.15  # the share borrowed or repeated, among this many samples, that earns a warning:
 _JUDGED = 2000
-
-CANNOT_BORROW = (
-    "sync= fills a short bucket by cropping samples of near shapes, which {} rules out. For one "
-    "shape on all ranks, split late (global_batch_size= and split_batches()), or bucket each "
-    "source and then mix."
-)
 
 
 class Borrowing(Scheduled):
+    moves_samples = True
+
     def __init__(self, rules: Rules, options: Options, context: Context) -> None:
         super().__init__(rules, options, context, _scheduled_counts(rules))
-        shapes: list[Any] = [queue.lane.bucket for queue in self.lanes]
-        self._shapes = shapes
-        self._nearest_first = cache(lambda number: by_nearness(shapes[number], shapes))
-        self._parts = fair_parts(self.shares)
-        self._judged = self._borrowed = 0
-        self._may_warn = not context.flow.scheduled_by  # else bucket() has named the cause
+        self._lending = Lending(rules, [queue.lane for queue in self.lanes])
+        self._lenders = cache(self._lending.lenders)
+        self._judged = self._borrowed = self._repeated = 0
+        # Of a schedule that the survey did not see, bucket() has warned already.
+        self._may_warn = bool(self.forecast or not context.flow.scheduled_by)
 
-    def queue_for(self, lane: Lane) -> Queue:
-        # The samples of a bucket that has no turn wait in the nearest that has.
-        shape: Any = lane.bucket
-        return self.queues.get(lane) or self.lanes[by_nearness(shape, self._shapes)[0]]
+    def share_out(self, rates: Sequence[float]) -> Shares:
+        turns = super().share_out(rates)
+        self._parts = fair_parts(self.shares)
+        return turns
+
+    @property
+    def _borrows_freely(self) -> bool:
+        """Whether any sample may go to any bucket, so that nothing is ever repeated."""
+        return self.rules.borrows_freely and "has_latents" not in self.context.state
+
+    def queue_for(self, lane: Lane, size: Size | Clip | None, can_crop: bool) -> Queue | str:
+        if not can_crop and len(self.rules.buckets.sizes) != 1:
+            self.context.state["has_latents"] = True
+        if lane in self.queues:
+            return self.queues[lane]
+        # The samples of a bucket that has no turn wait in the nearest that has and may take them.
+        hosts = (self.lanes[at] for at in self._lending.hosts(lane) if can_crop)
+        fits, is_free = self._lending.fits, self.rules.borrows_freely
+        return next((h for h in hosts if is_free or fits(size, lane, h.lane)), "not in the survey")
 
     def __iter__(self) -> Iterator[list[Sample]]:
         self.sort_restored()
         arrivals = self.sort(self.upstream)
-        buffer, most, max_bytes = self.buffer, self.options.buffer, self.options.max_bytes
         while True:
-            number = self.schedule.draw()
-            queue = self.lanes[number]
-            while len(queue.identities) < queue.batch_size:
-                is_full = len(buffer.items) >= most or buffer.nbytes >= max_bytes
-                if is_full and len(buffer.items) >= queue.batch_size:
-                    break
-                if next(arrivals, None) is None:
-                    self._may_warn = False  # the last samples of a stream fit no schedule
-                    break
+            queue = self.lanes[self.schedule.draw()]
+            has_ended = not self._read_for(queue, arrivals)
             slots = queue.take_distinct(queue.batch_size)
-            self._check_croppable(islice(slots, 1))
             if len(slots) < queue.batch_size:
-                slots |= self._borrowed_for(number, slots)
-            if not slots or (len(slots) < queue.batch_size and self.options.drop_last):
-                self.release(slots, "leftover")
+                self._borrow(queue, slots, self._surpluses())
+            if has_ended or self._borrows_freely:
+                released = self._without_repeats(queue, slots)
+            else:
+                released = self._with_repeats(queue, slots, arrivals)
+            if released is None and (left := [q for q in self.lanes if q.waiting]):
+                queue = min(left, key=lambda queue: next(iter(queue.waiting)))
+                released = self._without_repeats(queue, queue.take_distinct(queue.batch_size))
+            if released is None:
                 return
-            self._count_borrowed(queue, released := self.release(slots))
-            yield self.batch(queue.lane.bucket, released)
+            if released.samples:
+                self._count_misplaced(queue, released)
+                self.follow_weights(queue.batch_size)
+                yield self.batch(queue.lane.bucket, released)
 
-    def _borrowed_for(self, number: int, own: Slots) -> Slots:
-        size, nearest_first = self.lanes[number].batch_size - len(own), self._nearest_first(number)
-        borrowed: Slots = {}
-        held = [len(other.waiting) for other in self.lanes]
-        for at, spare in offers(nearest_first, held, self._parts):
-            if not (short := size - len(borrowed)):
+    def _read_for(self, queue: Queue, arrivals: Iterator[Queue]) -> bool:
+        """Until the queue has a batch or the buffer is full. False if the stream ends first."""
+        buffer, most = self.buffer, self.options.buffer
+        max_bytes = self.options.max_bytes - self.reservoir.total_bytes
+        while len(queue.identities) < queue.batch_size:
+            is_full = len(buffer.items) >= most or buffer.nbytes >= max_bytes
+            if is_full and len(buffer.items) >= queue.batch_size:
                 break
-            identities = {*own.values(), *borrowed.values()}
-            borrowed |= self.lanes[at].take_distinct(min(short, spare), identities)
-        else:
-            for at in nearest_first:  # the whole buffer has too few distinct samples
-                borrowed |= self.lanes[at].take_oldest(size - len(borrowed))
-        self._check_croppable(borrowed)
-        return borrowed
+            if next(arrivals, None) is None:
+                self._may_warn = False  # the last samples of a stream fit no schedule
+                return False
+        return True
 
-    def _check_croppable(self, slots: Iterable[int]) -> None:
-        if self.context.flow.has_payload and len(self.rules.buckets.sizes) > 1:
-            for sample in map(self.buffer.items.__getitem__, slots):
-                if not (image_fields(sample) or size_of_decoded(sample) or has_video(sample)):
-                    why = f"{label(sample)}, with no image among {field_names(sample)},"
-                    raise DataError(CANNOT_BORROW.format(why))
+    def _surpluses(self) -> list[int]:
+        return surpluses([len(queue.waiting) for queue in self.lanes], self._parts)
 
-    def _count_borrowed(self, queue: Queue, released: Released) -> None:
+    def _may_go(self, placement: Placement, queue: Queue) -> bool:
+        if placement.queue is queue:
+            return True
+        return self._borrows_freely or (
+            placement.can_crop
+            and self._lending.fits(placement.size, placement.own_lane, queue.lane)
+        )
+
+    def _borrow(
+        self, queue: Queue, slots: Slots, spare: Sequence[int] | None = None, leave: int = 0
+    ) -> None:
+        """Adds distinct samples to `slots` until only `leave` are lacking.
+
+        With `spare`, each lane gives at most its entry there.
+        """
+        for at in self._lenders(queue.lane):
+            short, lender = queue.batch_size - leave - len(slots), self.lanes[at]
+            if short <= 0:
+                return
+            if lender.waiting and (count := short if spare is None else min(short, spare[at])) > 0:
+                slots |= lender.take_distinct(
+                    count, set(slots.values()), lambda slot: self._may_go(self.placed[slot], queue)
+                )
+
+    def _without_repeats(self, queue: Queue, slots: Slots) -> Released | None:
+        """Only at the end of a stream can this be short. None if the lane can get no sample."""
+        self._borrow(queue, slots)
+        if len(slots) < queue.batch_size:  # the whole buffer has too few distinct samples
+            for at in self._lenders(queue.lane):
+                if self._borrows_freely or self.lanes[at] is queue:
+                    slots |= self.lanes[at].take_oldest(queue.batch_size - len(slots))
+        if slots and len(slots) < queue.batch_size and self.options.drop_last:
+            self.release(slots, "leftover")
+            return Released([], [])
+        return self.release(slots) if slots else None
+
+    def _with_repeats(
+        self, queue: Queue, slots: Slots, arrivals: Iterator[Queue]
+    ) -> Released | None:
+        """None if the stream ends before the lane can get a sample."""
+        size, used = queue.batch_size, list[Used]()
+        if len(slots) < size:
+            used = self._repeatable(queue, slots, [queue])
+            # All that follows is better than having one sample twice in a batch.
+            self._borrow(queue, slots, leave=len(used))
+            if len(slots) + len(used) < size:
+                lenders = map(self.lanes.__getitem__, self._lenders(queue.lane))
+                used = self._repeatable(queue, slots, lenders)
+                slots |= queue.take_oldest(max(0, size - len(slots) - len(used)))
+        if not slots and not used and not (slots := self._first_to_come(queue, arrivals)):
+            return None
+        released = self.with_repeats(size, self.use(slots), used)
+        self._skip(size - len(slots))
+        for lane in {placement.queue for placement in released.placements}:
+            while len(self.reservoir.used[lane.lane]) > lane.batch_size:
+                self.reservoir.discard_oldest(lane.lane)
+        while self.reservoir.total_bytes > self.options.max_bytes // 2:
+            self.reservoir.discard_oldest()
+        return released
+
+    def _repeatable(self, queue: Queue, slots: Slots, lenders: Iterable[Queue]) -> list[Used]:
+        taken, found = set(slots.values()), list[Used]()
+        for used in (u for lender in lenders for u in self.reservoir.used[lender.lane].values()):
+            if used.identity not in taken and self._may_go(used.placement, queue):
+                taken.add(used.identity)
+                found.append(used)
+        return found
+
+    def _first_to_come(self, queue: Queue, arrivals: Iterator[Queue]) -> Slots:
+        """The buffer is full, so a sample is skipped for each one that is read in vain."""
+        lenders = {self.lanes[at] for at in self._lenders(queue.lane)}
+        for target in self.search(queue, arrivals):
+            slot = target.newest
+            if target in lenders and self._may_go(self.placed[slot], queue):
+                return target.take({slot: target.waiting[slot]})
+            self._skip(1)
+        return {}
+
+    def _skip(self, samples: int) -> None:
+        """Makes room for what is lacking, at the cost of the most over-full buckets."""
+        for _ in range(min(samples, len(self.buffer.items))):
+            spare = zip(self._surpluses(), self.lanes, strict=True)
+            _, fullest = max((pair for pair in spare if pair[1].waiting), key=lambda pair: pair[0])
+            self.release(fullest.take_oldest(1), "balance")
+
+    def _count_misplaced(self, queue: Queue, released: Released) -> None:
         """It also corrects the crop of the samples that waited in another queue."""
         placements, borrowed = released.placements, 0
         for at, placement in enumerate(placements):
@@ -98,23 +184,27 @@ class Borrowing(Scheduled):
             borrowed += placement.own_lane != queue.lane
         self.context.counts["borrowed"] += borrowed
         self._borrowed += borrowed
+        self._repeated += sum(REPEAT in sample for sample in released.samples)
         self._judged += len(released.samples)
         if self._judged < _JUDGED:
             return
-        share, self._judged, self._borrowed = self._borrowed / self._judged, 0, 0
-        if share > _SKEWED and self._may_warn:
+        shares = self._borrowed / self._judged, self._repeated / self._judged
+        self._judged = self._borrowed = self._repeated = 0
+        if sum(shares) > _SKEWED and self._may_warn:
             self._may_warn = False
             warnings.warn(
-                f"sync= had to borrow {share:.0%} of recent samples, and crops them more: this "
-                "reader's data is too skewed from the survey. Raise buffer= and max_bytes=, mix "
-                "the shards better (`wds-pipeline pack` does), or split late.",
+                "sync= had to borrow {:.0%} of recent samples, which crops them more, and to "
+                "repeat {:.0%}: this reader's data is too skewed from the survey. Raise buffer= "
+                "and max_bytes=, mix the shards better (`wds-pipeline pack` does), or split "
+                "late.".format(*shares),
                 stacklevel=1,
             )
 
 
 def _scheduled_counts(rules: Rules) -> Mapping[Lane, float]:
-    if not (rules.survey and rules.survey._is_whole):
+    survey = rules.survey
+    if not (survey and survey._is_whole and survey._can_crop and rules.borrows_freely):
         return rules.surveyed
-    counts: dict[Any, int] = {lane.bucket: n for lane, n in rules.surveyed.items()}
+    counts: dict[Any, float] = {lane.bucket: n for lane, n in rules.surveyed.items()}
     needed = {bucket: rules.batch_size_of(Lane(None, bucket)) for bucket in counts}
     return {Lane(None, bucket): n for bucket, n in without_tiny(counts, needed).items()}

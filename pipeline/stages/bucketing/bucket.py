@@ -11,7 +11,7 @@ from pipeline.core.declared import BATCHES, SAMPLES, Change, DeclaredStage, Stat
 from pipeline.core.errors import ArgumentError
 from pipeline.formats.sizes import SIZE_RULES
 from pipeline.stages.bucketing.balancing import Balancing
-from pipeline.stages.bucketing.borrowing import CANNOT_BORROW, Borrowing
+from pipeline.stages.bucketing.borrowing import Borrowing
 from pipeline.stages.bucketing.buckets import Buckets, Orientation
 from pipeline.stages.bucketing.filling import Filling
 from pipeline.stages.bucketing.holding import Options
@@ -20,9 +20,9 @@ from pipeline.stages.bucketing.rules import BatchSize, Rules
 from pipeline.stages.bucketing.survey import Survey
 
 _STALE_SURVEY = (
-    "{} follows a survey, which saw only the start of the weight schedule in {}. Shapes that come "
-    "in later have too few turns or none, so their samples are cropped to other buckets or "
-    "dropped. Bucket each source and then mix, or split late without a survey."
+    "{} follows a survey that saw only the start of the weight schedule in {}. Shapes that come in "
+    "later have too few turns or none. Make the survey again, from a mix of samples that keep "
+    "their __source__. Or bucket each source and then mix, or split late without a survey."
 )
 
 
@@ -38,19 +38,20 @@ class bucket(DeclaredStage):
         batch_size: Samples in a batch on one rank: a number, a dict by the `by` key, or a function
             of the bucket.
         sync: A `Survey`, from which all ranks work out one schedule of buckets. A bucket that is
-            short at its turn borrows samples of near shapes.
+            short at its turn borrows samples of near shapes, or repeats where it may not.
         buffer: The most samples that it holds. By default 2,000, or 64 batches if that is more; a
             million for global batches without a survey.
         max_bytes: The most bytes that it holds.
         drop_last: Whether to drop samples rather than yield a short batch.
         global_batch_size: Takes the place of `batch_size` before `split_batches`, and counts over
             all ranks.
-        size: Where a sample's size comes from: the name of an image field, or a function that
-            returns (height, width). By default the image's header, and else `height` and `width` in
-            the sample or its JSON.
+        size: Where a sample's size comes from: the name of an image's or a clip's field, or a
+            function that returns (height, width) or (frames, height, width). By default the
+            header, and else `height` and `width` in the sample or its JSON.
         by: A field or a function. Only samples with the same value share a batch.
         min_side: Drops samples whose shorter side is less.
-        max_crop: Drops samples that would lose more than this share of their area.
+        max_crop: Drops samples that would lose more than this share of their area. No sample is
+            borrowed into a larger crop either.
         min_share: Drops the buckets that have less than this share of the survey.
         survey: The `Survey` for `min_share` and `temperature`, if `sync` gives none.
         temperature: Balances the buckets, by skipping and repeating samples. 1 keeps their shares,
@@ -96,9 +97,10 @@ class bucket(DeclaredStage):
                 "split_batches()"
             )
         self._is_synced, is_global = sync is not None, batch_size is None
+        table = buckets if isinstance(buckets, Buckets) else Buckets(buckets)
         self.rules = rules = Rules(
-            buckets if isinstance(buckets, Buckets) else Buckets(buckets),
-            Measure(size, by),
+            table,
+            Measure(size, by, table._has_frames),
             _checked(global_batch_size if is_global else batch_size),
             check_optional_int("min_side", min_side),
             None if max_crop is None else number("max_crop", max_crop, 0, 1),
@@ -138,16 +140,10 @@ class bucket(DeclaredStage):
             raise ArgumentError(
                 f"buffer={options.buffer} cannot hold a batch of {rules.batch_size}"
             )
-        if not self._is_synced or options.temperature is not None:
-            return
-        if options.is_global:
+        if self._is_synced and options.is_global and options.temperature is None:
             raise ArgumentError(
                 "A global batch has one shape on all ranks already. Leave sync= out."
             )
-        if not rules.buckets.sizes:
-            raise ArgumentError(CANNOT_BORROW.format(repr(rules.buckets)))
-        if rules.measure.by is not None:
-            raise ArgumentError(CANNOT_BORROW.format("by="))
 
     def config(self) -> State:
         rules, options, size = self.rules, self.options, self.rules.batch_size
@@ -155,7 +151,7 @@ class bucket(DeclaredStage):
             "buckets": rules.buckets._identity(),
             "batch_size": repr(_named(size)),
             "sync": self._is_synced,
-            "survey": rules.survey and rules.survey._identity(),
+            "survey": rules.survey and rules.survey._identity(rules.buckets._has_frames),
             **({} if rules.survey is None else {"size_rules": SIZE_RULES}),
             "min_side": rules.min_side,
             "max_crop": rules.max_crop,
@@ -177,9 +173,18 @@ class bucket(DeclaredStage):
         rest = (now.get(name) == then[name] for name in then.keys() - {"survey", "size_rules"})
         return Change.UPGRADE if is_ours and all(rest) else Change.RESET
 
+    def after_reset(self, state: State, delivered: int) -> State:
+        """How far the weights have come. Only under a schedule have all ranks delivered alike."""
+        if not (self.rules.survey and self.rules.survey._sources):
+            return {}
+        if "clocks" in state:
+            return {"clocks": state["clocks"]}
+        return {"delivered": delivered if "credits" in state else 0}
+
     def run(self, items: Any, context: Context) -> Runner:
         follows_survey = self._is_synced or self.options.temperature or self.rules.min_share
-        if follows_survey and (mix := context.flow.scheduled_by):
+        mix = context.flow.scheduled_by
+        if follows_survey and mix and not self.rules.follows_weights(context):
             warnings.warn(_STALE_SURVEY.format(context.name, mix), stacklevel=1)
         if self.options.temperature is not None:
             return Balancing(self.rules, self.options, context)

@@ -3,15 +3,21 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 from pipeline.core.arguments import check_int, number, one_of
 from pipeline.core.errors import ArgumentError
 from pipeline.core.sample import Size
 from pipeline.core.seeds import digest
+from pipeline.core.threads import lazy
+from pipeline.formats.video.clip import Clip, as_clip
 from pipeline.stages.bucketing import presets
+from pipeline.stages.bucketing.layers import Layers, Level, Shape
 
-Bucket = Size | str
+Bucket = Shape | str
 
 # The scale on which a table measures the distance between two shapes.
 _SCALES: dict[str, Callable[[int, int], float]] = {
@@ -33,6 +39,9 @@ class Buckets:
         >>> wp.Buckets([(512, 768), (640, 640), (768, 512)]).nearest(height=1080, width=1920)
         (512, 768)
     """
+
+    _has_frames = False
+    _may_be_cropped_to = True  # else a bucket is a name, or the very size of its samples
 
     def __init__(self, sizes: Iterable[Sequence[int]] | Mapping[Any, Sequence[int]]) -> None:
         if isinstance(sizes, Mapping):
@@ -115,19 +124,75 @@ class Buckets:
         """A bucket for every size that occurs, for cached latents."""
         return _Exact()
 
-    @property
-    def sizes(self) -> list[Size]:
-        """The table's sizes; empty where buckets are derived from the images."""
-        return list(self._sizes)
-
-    def nearest(self, *, height: int, width: int) -> Bucket:
-        """The bucket for an image.
+    @staticmethod
+    def levels(
+        tables: Sequence["Buckets"], keep: Sequence[float] | None = None, max_upscale: float = 1.0
+    ) -> "Buckets":
+        """Several resolutions. A sample takes the largest that it fills, or else the smallest.
 
         Args:
-            height: The image's upright height.
-            width: Its width.
+            tables: One for each resolution, the smallest first. Each may have its own lengths.
+            keep: Each level's chance to keep a sample rather than pass it down, seeded by the
+                sample's address and pass.
+            max_upscale: How much a sample may be enlarged and still count as filling a bucket.
         """
-        return self._pick(check_int("height", height), check_int("width", width))
+        if not isinstance(tables, Sequence) or isinstance(tables, str) or not tables:
+            raise ArgumentError(f"levels() takes a list of tables, not {tables!r}")
+        tables = [table if isinstance(table, Buckets) else Buckets(table) for table in tables]
+        if odd := [table for table in tables if not table.sizes or len(table._layers.levels) > 1]:
+            raise ArgumentError(f"A level is one table of fixed sizes, which {odd[0]!r} is not")
+        if len({(table._has_frames, table._layers.fps) for table in tables}) > 1:
+            raise ArgumentError("Either no level has frames, or all have them at the same fps")
+        levels = [
+            table._layers.levels[0]._replace(keep=chance)
+            for table, chance in zip(tables, _chances(keep, len(tables)), strict=True)
+        ]
+        areas = [round(fmean(map(math.prod, level.sizes))) for level in levels]
+        if any(smaller >= larger for smaller, larger in pairwise(areas)):
+            raise ArgumentError(f"The smallest level comes first, but these have {areas} pixels")
+        limit = number("max_upscale", max_upscale, 1, math.inf)
+        return _Layered(Layers(levels, tables[0]._layers.fps, limit), may_be_cropped_to=True)
+
+    def with_frames(self, lengths: Iterable[int], fps: float | None = None) -> "Buckets":
+        """A table of (frames, height, width). A clip takes the longest length that it fills.
+
+        Args:
+            lengths: The numbers of frames. An image is one frame, so list 1 to keep images.
+            fps: The rate at which frames are taken and counted. None takes consecutive frames.
+        """
+        if self._has_frames or isinstance(self, Orientation):
+            raise ArgumentError(f"with_frames() needs sizes of (height, width), unlike {self!r}")
+        is_list = isinstance(lengths, Iterable)
+        if not (is_list and (rising := sorted({check_int("A length", n) for n in lengths}))):
+            raise ArgumentError(f"lengths must list one or more numbers of frames, not {lengths!r}")
+        rate = None if fps is None else number("fps", fps, 1e-3)
+        levels = [level._replace(lengths=tuple(rising)) for level in self._layers.levels]
+        return _Layered(replace(self._layers, levels=levels, fps=rate), self._may_be_cropped_to)
+
+    @property
+    def sizes(self) -> list[Any]:
+        """The table's sizes; empty where buckets are derived from the images."""
+        return list(dict.fromkeys(shape for level in self._layers.levels for shape in level.shapes))
+
+    def nearest(self, *, height: int, width: int, frames: int = 1) -> Any:
+        """The bucket for an image or a clip, before any level passes it down. None if too short.
+
+        Args:
+            height: Its upright height.
+            width: Its width.
+            frames: Its length, counted at the table's rate.
+        """
+        size = check_int("height", height), check_int("width", width)
+        choices = self._choices(Clip(check_int("frames", frames), None, *size))
+        return choices[0][0] if choices else None
+
+    @lazy
+    def _layers(self) -> Layers:
+        return Layers([Level(self._pick, self._sizes, (), 1.0, self._identity())])
+
+    def _choices(self, size: Size | Clip) -> Sequence[tuple[Bucket, float]]:
+        """The buckets that it may be given, each with its chance."""
+        return [(self._pick(size[-2], size[-1]), 1.0)]
 
     def _pick(self, height: int, width: int) -> Bucket:
         keys, value = self._keys, _SCALES[self._rule](height, width)
@@ -155,6 +220,8 @@ class _Derived(Buckets):
 
 
 class _Exact(_Derived):
+    _may_be_cropped_to = False
+
     def _pick(self, height: int, width: int) -> Bucket:
         return height, width
 
@@ -163,6 +230,8 @@ class _Exact(_Derived):
 
 
 class Orientation(_Derived):
+    _may_be_cropped_to = False
+
     def _pick(self, height: int, width: int) -> Bucket:
         return "portrait" if width < height else "landscape"
 
@@ -196,6 +265,30 @@ class _NoUpscale(_Derived):
 
     def _identity(self) -> str:
         return f"Buckets.no_upscale({self._budget} pixels, step={self._step})"
+
+
+class _Layered(Buckets):
+    def __init__(self, layers: Layers, may_be_cropped_to: bool) -> None:
+        self._layers, self._may_be_cropped_to = layers, may_be_cropped_to
+        self._has_frames = bool(layers.levels[0].lengths)
+
+    def _choices(self, size: Size | Clip) -> Sequence[tuple[Bucket, float]]:
+        return self._layers.choices(as_clip(size))
+
+    def _identity(self) -> str:
+        kind = f"{len(self._layers.levels)} level(s){' with frames' * self._has_frames}"
+        return f"Buckets({kind}, {digest(repr(self._layers))[:8]})"
+
+
+def _chances(keep: Any, levels: int) -> list[float]:
+    if keep is None:
+        return [1.0] * levels
+    if not isinstance(keep, Sequence) or len(keep) != levels:
+        raise ArgumentError(f"keep must list a chance for each of {levels} tables, not {keep!r}")
+    chances = [number("A chance in keep", chance, 0, 1) for chance in keep]
+    if chances[0] != 1:
+        raise ArgumentError("The smallest level cannot pass a sample down, so keep starts with 1")
+    return chances
 
 
 def _by_width(sizes: list[Size]) -> Buckets:

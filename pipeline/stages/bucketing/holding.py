@@ -1,8 +1,9 @@
 """How `bucket` holds samples: in one buffer, sorted into a queue for each lane."""
 
+from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import accumulate, count
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -10,12 +11,17 @@ from pipeline.core.context import Context, Runner
 from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.guards import FailureRun, StarvationGuard
 from pipeline.core.nesting import restore_members
-from pipeline.core.sample import ADDRESS, BUCKET, Sample, Size, as_sample
+from pipeline.core.sample import ADDRESS, BUCKET, FPS, Sample, Size, as_sample
+from pipeline.core.threads import lazy
 from pipeline.formats.sizes import size_of_image
+from pipeline.formats.video.clip import Clip
 from pipeline.stages.bucketing.buckets import Bucket
-from pipeline.stages.bucketing.measure import Measure, unsized
+from pipeline.stages.bucketing.croppable import is_croppable
+from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.queue import Queue, Slots
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
+from pipeline.stages.bucketing.size_of import unsized
+from pipeline.stages.converting import seed_of
 
 _SIZES_REMEMBERED = 50_000
 _STATED_SIZE: Any = itemgetter("height", "width")
@@ -35,9 +41,10 @@ class Placement(NamedTuple):
     """Where samples of one size and group wait."""
 
     queue: Queue
-    size: Size | None
+    size: Size | Clip | None
     crop: float
-    own_lane: Lane | str  # the queue's, unless that lane has none
+    own_lane: Lane  # the queue's, unless that lane has none
+    can_crop: bool
 
 
 class Released(NamedTuple):
@@ -48,6 +55,8 @@ class Released(NamedTuple):
 class Holding(Runner):
     """Subclasses choose the next batch. Only the buffer is saved: the queues follow from it."""
 
+    moves_samples = False  # to other buckets than their own
+
     def __init__(self, rules: Rules, options: Options, context: Context) -> None:
         super().__init__(context)
         self.rules, self.options = rules, options
@@ -55,9 +64,12 @@ class Holding(Runner):
         if context.flow.batch_size:
             context.restore_obstacle = "replaces the bucket that an earlier one gave. Keep one."
         self.queues: dict[Lane, Queue] = {}
-        self._slots = count()
-        self._placed: dict[int, Placement] = {}  # by slot
+        self._slots, self._draws = count(), count()
+        self.placed: dict[int, Placement] = {}  # by slot
         self._placements: dict[Any, Placement | str] = {}  # or the filter that refuses them
+        self._lanes: dict[Any, list[tuple[Lane | str, float]]] = {}
+        self._fetched = [t.fetches for t in context.link.later if t.fetches is not None]
+        self._fps = rules.buckets._layers.fps
         self._failures = FailureRun()
         self._starvation = StarvationGuard("bucket() refuses every sample")
 
@@ -66,16 +78,24 @@ class Holding(Runner):
         options = self.options
         return len(self.buffer.items) >= options.buffer or self.buffer.nbytes > options.max_bytes
 
+    @lazy
+    def _is_usual(self) -> bool:
+        """Whether an image's header, or an address's stated size, tells all that counts."""
+        rules = self.rules
+        if self.moves_samples and not self.context.flow.has_payload:
+            return False  # an address may be a latent's
+        return rules.measure == Measure() and not (rules.only_bucket or rules.is_random)
+
     def sort(self, samples: Iterable[Any], patience: float | None = None) -> Iterator[Queue]:
         """Put each sample in its queue, and yield that queue.
 
         With `patience`, only arrivals that make their queue due or the buffer full are yielded.
         The late split's speed depends on this loop, so those two tests are written out in it.
         """
-        placements, placed, buffer, slots = self._placements, self._placed, self.buffer, self._slots
+        placements, placed, buffer, slots = self._placements, self.placed, self.buffer, self._slots
         most, max_bytes = self.options.buffer, self.options.max_bytes
         usual_size = size_of_image if self.context.flow.has_payload else _STATED_SIZE
-        is_usual = self.rules.measure == Measure() and not self.rules.only_bucket
+        is_usual = self._is_usual
         slot, follows_refusal, is_bare = None, False, buffer.holds_bare_addresses
         for sample in samples:
             try:
@@ -117,20 +137,19 @@ class Holding(Runner):
             self._failures.add(sample, error)
             self.context.drop("broken")
             return None
-        kind = size if measure.by is None else (group, size)
-        if kind not in self._placements:
-            if len(self._placements) >= _SIZES_REMEMBERED:
+        if (group, size) not in self._lanes:
+            if len(self._lanes) >= _SIZES_REMEMBERED:
+                self._lanes.clear()
                 self._placements.clear()
                 self.forget_empty_queues()
-            lane = self.rules.lane_of(group, size)
-            if lane == "unsized" and not self.rules.skip_unsized:
-                raise unsized(sample)
-            queue = lane if isinstance(lane, str) else self.queue_for(lane)
-            self._placements[kind] = (
-                queue
-                if isinstance(queue, str)
-                else (Placement(queue, size, crop_in(queue.lane.bucket, size), lane))
-            )
+            self._lanes[group, size] = self.rules.lanes_of(group, size)
+        lane = self._draw_lane(sample, self._lanes[group, size])
+        can_crop = size is None or not self.moves_samples or is_croppable(sample, self._fetched)
+        if lane == "unsized" and not self.rules.skip_unsized:
+            raise unsized(sample)
+        kind = size if self._is_usual and can_crop else (lane, size, can_crop)
+        if kind not in self._placements:
+            self._placements[kind] = self._placement(lane, size, can_crop)
         if not isinstance(placement := self._placements[kind], str):
             return placement
         self._failures.length = 0
@@ -140,7 +159,23 @@ class Holding(Runner):
         self._starvation.miss(sample)
         return None
 
-    def queue_for(self, lane: Lane) -> Queue | str:
+    def _draw_lane(self, sample: Sample, lanes: list[tuple[Lane | str, float]]) -> Lane | str:
+        if len(lanes) == 1:
+            return lanes[0][0]
+        # Only a chain that cannot resume lacks addresses or passes, so a count will do there.
+        seed = seed_of(sample, self.context, next(self._draws), "level")
+        bounds = list(accumulate(chance for _, chance in lanes[:-1]))
+        return lanes[bisect_right(bounds, seed / 2**64)][0]
+
+    def _placement(
+        self, lane: Lane | str, size: Size | Clip | None, can_crop: bool
+    ) -> Placement | str:
+        queue = lane if isinstance(lane, str) else self.queue_for(lane, size, can_crop)
+        if isinstance(lane, str) or isinstance(queue, str):
+            return str(queue)
+        return Placement(queue, size, crop_in(queue.lane.bucket, size), lane, can_crop)
+
+    def queue_for(self, lane: Lane, size: Size | Clip | None, can_crop: bool) -> Queue | str:
         """The queue for a lane's samples, or why they are dropped."""
         return self.queues.get(lane) or self.new_queue(lane)
 
@@ -159,13 +194,17 @@ class Holding(Runner):
         """Let go of samples that have been taken from their queues."""
         if dropped_as and slots:
             self.context.drop(dropped_as, samples=len(slots))
-        return Released(self.buffer.take(slots), list(map(self._placed.pop, slots)))
+        return Released(self.buffer.take(slots), list(map(self.placed.pop, slots)))
 
     def batch(self, bucket: Bucket, released: Released) -> list[Sample]:
         for sample in released.samples:
             sample[BUCKET] = bucket
-        self.context.counts["bucketed"] += len(released.samples)
-        self.context.counts["crop"] += sum(map(attrgetter("crop"), released.placements))
+        for sample in released.samples if self._fps else ():
+            sample[FPS] = self._fps
+        crops = list(map(attrgetter("crop"), released.placements))
+        self.context.counts["bucketed"] += len(crops)
+        self.context.counts["crop"] += sum(crops)
+        self.context.note_largest("crop", max(crops))
         return released.samples
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:

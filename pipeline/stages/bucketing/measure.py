@@ -1,23 +1,19 @@
 """A sample's size and group, as `bucket` and `survey` both find them."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError
 from pipeline.core.guards import note_sample
-from pipeline.core.sample import Sample, Size, address_of, as_sample, field_names, label
-from pipeline.formats.image_header import image_fields, upright_size
-from pipeline.formats.kinds import IMAGE_EXTENSIONS, field_extension, undecodable_image
-from pipeline.formats.sizes import (
-    as_size,
-    size_in,
-    size_of_decoded,
-    size_of_image,
-    sizes_differ,
-    stated_size,
-)
+from pipeline.core.sample import SOURCE, Sample, Size, address_of, as_sample, label
+from pipeline.formats.kinds import PICTURE_EXTENSIONS, field_extension
+from pipeline.formats.sizes import SizesDiffer, as_size, flat, stated_length
+from pipeline.formats.video.clip import Clip
+from pipeline.formats.video.track import NeedsPyAV
+from pipeline.stages.bucketing.croppable import is_croppable
+from pipeline.stages.bucketing.size_of import ClipSize, flat_size, full_size, unsized
 
 SizeSource = str | Callable[[Sample], Any] | None
 Grouping = str | Callable[[Sample], Hashable] | None
@@ -26,43 +22,59 @@ Grouping = str | Callable[[Sample], Hashable] | None
 class Finding(NamedTuple):
     """What a survey learns from one sample."""
 
-    group_and_size: tuple[Hashable, Size] | DataError  # or why it has no size
-    has_address: bool
+    group: Hashable = None
+    size: Size | None = None  # for a table without frames
+    full_size: Size | Clip | None = None  # for one with
+    why_unsized: DataError | None = None
+    has_address: bool = True
+    can_crop: bool = True
+    source: str | None = None
 
 
 @dataclass(frozen=True)
 class Measure:
     size: SizeSource = None
     by: Grouping = None
+    with_frames: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for name, value in (("size", self.size), ("by", self.by)):
             if not (value is None or isinstance(value, str) or callable(value)):
                 raise ArgumentError(f"{name} must be a field's name or a function, not {value!r}")
 
     @property
     def needs_only_headers(self) -> bool:
-        is_image = isinstance(self.size, str) and field_extension(self.size) in IMAGE_EXTENSIONS
-        return (self.size is None or is_image) and not callable(self.by)
+        is_picture = isinstance(self.size, str) and field_extension(self.size) in PICTURE_EXTENSIONS
+        return (self.size is None or is_picture) and not callable(self.by)
 
     def look_at(self, item: Any) -> Finding:
-        sample, found = as_sample(item, "survey()"), None
-        with suppress(BrokenSample):  # bucket() will drop it, and say so
-            if size := self.size_of(sample):
-                found = self.group_of(sample), size
-        return Finding(found or unsized(sample), bool(address_of(sample)))
-
-    def size_of(self, sample: Sample) -> Size | None:
-        """None when nothing tells it. Raises BrokenSample when what should tell it is broken."""
-        if self.size is None:
-            return size_of_image(sample) or size_of_decoded(sample) or stated_size(sample)
-        if isinstance(self.size, str):
-            return _size_of_field(sample, self.size)
-        found = _called(self.size, "size=", sample)
+        """A survey does not know the table, so it takes the size for both kinds."""
+        sample, group, size, full = as_sample(item, "survey()"), None, None, None
+        # What is broken, bucket() will drop, and say so.
+        with suppress(BrokenSample, NeedsPyAV, SizesDiffer):
+            full = self._size_of(sample, with_frames=True)
+        with suppress(BrokenSample):
+            if callable(self.size) or (full and not isinstance(full, Clip)):
+                size = full and flat(full)
+            else:
+                size = flat_size(sample, self.size, full)
         try:
-            return None if found is None else as_size(*found)
-        except TypeError:
-            raise ArgumentError(f"size= must return (height, width), not {found!r}") from None
+            group = self.group_of(sample) if size or full else None
+        except BrokenSample:
+            size = full = None
+        why = None if size or full else unsized(sample)
+        has_address, source = bool(address_of(sample)), sample.get(SOURCE)
+        return Finding(group, size, full, why, has_address, is_croppable(sample, ()), source)
+
+    def size_of(self, sample: Sample) -> Size | Clip | None:
+        """None when nothing tells it. Raises BrokenSample when what should tell it is broken."""
+        return self._size_of(sample, self.with_frames)
+
+    def _size_of(self, sample: Sample, with_frames: bool) -> Size | Clip | None:
+        if not callable(self.size):
+            return (full_size if with_frames else flat_size)(sample, self.size)
+        found = _as_given(_called(self.size, "size=", sample))
+        return found if with_frames else found and flat(found)
 
     def group_of(self, sample: Sample) -> Hashable:
         if self.by is None:
@@ -81,29 +93,17 @@ def _called(function: Callable[[Sample], Any], argument: str, sample: Sample) ->
         raise
 
 
-def _size_of_field(sample: Sample, field: str) -> Size | None:
-    image = sample.get(field)
-    if image is None:
-        if (sizes := _indexed_sizes(sample)) is None:
-            return None
-        return sizes.get(field) if sizes else size_in(sample)
-    if isinstance(image, bytes):
-        return upright_size(image)
-    if size := size_of_decoded({field: image}):
-        return size
-    raise ArgumentError(
-        f"size={field!r} must name an image, but in {label(sample)} it is a "
-        f"{type(image).__name__}. Give a function that returns (height, width)."
-    )
-
-
-def _indexed_sizes(sample: Sample) -> Mapping[str, Size] | None:
-    """For an address, its images' sizes by field if they differ. None if it is not an address."""
-    address = address_of(sample)
-    if not address or address[0].indexed is None or image_fields(sample):
-        return None
-    sizes: Mapping[str, Size] = address[0].indexed.differing_sizes.get(address[1], {})
-    return sizes
+def _as_given(found: Any) -> Size | Clip | None:
+    if found is None or isinstance(found, ClipSize):
+        return None if found is None else found.clip
+    try:
+        *frames, height, width = found
+        size = as_size(height, width)
+        return stated_length(*frames, fps=None, size=size) if frames else size
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            f"size= must return (height, width) or (frames, height, width), not {found!r}"
+        ) from None
 
 
 def as_group(value: Any) -> Hashable:
@@ -113,14 +113,3 @@ def as_group(value: Any) -> Hashable:
     if not isinstance(value, Hashable):
         raise ArgumentError(f"by= must give a string, a number or a tuple of them, not {value!r}")
     return value
-
-
-def unsized(sample: Sample) -> DataError:
-    if sizes := _indexed_sizes(sample):
-        return sizes_differ(sample, sizes)
-    if why := undecodable_image(sample):
-        return DataError(f"Found no size for {label(sample)}: {why}, or pass skip_unsized=True.")
-    return DataError(
-        f"Found no size for {label(sample)}, whose fields are {field_names(sample)}. It needs an "
-        "image, or width and height in its json or fields. Or pass size=, or skip_unsized=True."
-    )

@@ -1,6 +1,6 @@
 """The samples that wait in one lane."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from itertools import islice
 
 from pipeline.stages.bucketing.rules import Lane
@@ -42,15 +42,23 @@ class Queue:
         taken, self.waiting, self.identities = self.waiting, {}, set()
         return taken
 
-    def take_distinct(self, count: int, beside: Collection[Hashable] = ()) -> Slots:
+    def take_distinct(
+        self,
+        count: int,
+        beside: Collection[Hashable] = (),
+        may_go: Callable[[int], bool] | None = None,
+    ) -> Slots:
         """Up to `count` of the oldest, no two of them the same sample, nor any of `beside`."""
-        if not beside and not self.copies:
+        if not (beside or self.copies or may_go):
             return self.take_oldest(count)
-        oldest = dict(zip(reversed(self.waiting.values()), reversed(self.waiting), strict=True))
-        for identity in beside:
-            oldest.pop(identity, None)
-        slots = sorted(oldest.values())[:count]
-        return self.take(dict(zip(slots, map(self.waiting.get, slots), strict=True)))
+        slots, taken = dict[int, Hashable](), set(beside)
+        for slot, identity in self.waiting.items():
+            if len(slots) >= count:
+                break
+            if identity not in taken and (may_go is None or may_go(slot)):
+                slots[slot] = identity
+                taken.add(identity)
+        return self.take(slots)
 
     def take(self, slots: Slots) -> Slots:
         had_copies = self.copies

@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from pipeline.core.buffer import Buffer
+from pipeline.core.buffer import RESERVOIR, Buffer
+from pipeline.core.context import Context
 from pipeline.core.sample import Sample
 from pipeline.stages.bucketing.holding import Placement
 from pipeline.stages.bucketing.rules import Lane
@@ -17,19 +18,34 @@ class Used(NamedTuple):
 
 
 class Reservoir:
-    def __init__(self, buffer: Buffer) -> None:
-        self._buffer, self._slots = buffer, dict[tuple[Lane, Hashable], int]()
+    """A sample is kept for the lane that it waited in, which a resume can work out again."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._slots = context, dict[tuple[Lane, Hashable], int]()
         self.used: dict[Lane, dict[Hashable, Used]] = defaultdict(dict)  # longest unused first
         self.nbytes: Counter[Lane] = Counter()
+        self.total_bytes = 0
 
-    def add(self, lane: Lane, used: Used) -> None:
+    @property
+    def _buffer(self) -> Buffer:
+        """Made on first use, so that a chain that never repeats saves none."""
+        return self._context.buffer(RESERVOIR, restore=False)
+
+    def add(self, used: Used) -> None:
+        lane, buffer = used.placement.queue.lane, self._buffer
         self.discard(lane, used.identity)
         self.used[lane][used.identity] = used
-        slot = self._slots[lane, used.identity] = self._buffer.append(used.sample)
-        self.nbytes[lane] += self._buffer.bytes_in([slot])
+        slot = self._slots[lane, used.identity] = buffer.append(used.sample)
+        self.nbytes[lane] += buffer.bytes_in([slot])
+        self.total_bytes = buffer.nbytes
 
     def discard(self, lane: Lane, identity: Hashable) -> None:
         if self.used[lane].pop(identity, None):
-            slot = self._slots.pop((lane, identity))
-            self.nbytes[lane] -= self._buffer.bytes_in([slot])
-            self._buffer.take([slot])
+            slot, buffer = self._slots.pop((lane, identity)), self._buffer
+            self.nbytes[lane] -= buffer.bytes_in([slot])
+            buffer.take([slot])
+            self.total_bytes = buffer.nbytes
+
+    def discard_oldest(self, lane: Lane | None = None) -> None:
+        """That of the lane, or of all lanes."""
+        self.discard(*((lane, next(iter(self.used[lane]))) if lane else next(iter(self._slots))))

@@ -1,15 +1,17 @@
 """Which lane a sample belongs in, and how large that lane's batches are."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeline.core.arguments import check_int
+from pipeline.core.context import Context
 from pipeline.core.errors import ArgumentError
 from pipeline.core.sample import Size
 from pipeline.core.threads import lazy
 from pipeline.formats.crop import cropped_share
+from pipeline.formats.video.clip import Clip, as_clip
 from pipeline.stages.bucketing.buckets import Bucket, Buckets
 from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.survey import Survey
@@ -36,41 +38,78 @@ class Rules:
     skip_unsized: bool
 
     @lazy
-    def only_bucket(self) -> Size | None:
+    def only_bucket(self) -> Bucket | None:
         """Where every sample goes, if its size makes no difference."""
-        sizes = self.buckets.sizes
-        return sizes[0] if len(sizes) == 1 and self.min_side is self.max_crop is None else None
-
-    def lane_of(self, group: Hashable, size: Size | None) -> Lane | str:
-        """The lane, or the name of the filter that refuses such a sample."""
-        lane = self._by_shape(group, size)
-        if self.min_share and isinstance(lane, Lane) and lane not in self.surveyed:
-            return "min_share"
-        return lane
-
-    def _by_shape(self, group: Hashable, size: Size | None) -> Lane | str:
-        if size is None:
-            return "unsized" if self.only_bucket is None else Lane(group, self.only_bucket)
-        if self.min_side and min(size) < self.min_side:
-            return "min_side"
-        bucket = self.buckets.nearest(height=size[0], width=size[1])
-        if self.max_crop is not None and crop_in(bucket, size) > self.max_crop:
-            return "max_crop"
-        return Lane(group, bucket)
+        sizes, has_filter = self.buckets.sizes, not self.min_side is self.max_crop is None
+        return None if len(sizes) != 1 or has_filter or self.buckets._has_frames else sizes[0]
 
     @lazy
-    def surveyed(self) -> dict[Lane, int]:
+    def is_random(self) -> bool:
+        """Whether a level may pass a sample down."""
+        return any(level.keep < 1 for level in self.buckets._layers.levels)
+
+    @lazy
+    def borrows_freely(self) -> bool:
+        """Whether any picture may be cropped to any bucket."""
+        table = self.buckets
+        is_plain = bool(table.sizes) and not table._has_frames and len(table._layers.levels) == 1
+        return is_plain and self.max_crop is None and self.measure.by is None
+
+    def follows_weights(self, context: Context) -> bool:
+        earlier = context.link.earlier
+        return bool(self.survey and self.survey._sources and earlier and earlier[0].branches)
+
+    def lanes_of(self, group: Hashable, size: Size | Clip | None) -> list[tuple[Lane | str, float]]:
+        """Each lane that such a sample may get, or the filter that refuses it, with its chance."""
+        return [
+            ("min_share" if self._is_too_rare(lane) else lane, chance)
+            for lane, chance in self._by_shape(group, size)
+        ]
+
+    def _is_too_rare(self, lane: Lane | str) -> bool:
+        return bool(self.min_share) and isinstance(lane, Lane) and lane not in self.surveyed
+
+    def _by_shape(
+        self, group: Hashable, size: Size | Clip | None
+    ) -> list[tuple[Lane | str, float]]:
+        if size is None:
+            return [("unsized" if self.only_bucket is None else Lane(group, self.only_bucket), 1)]
+        if self.min_side and min(size[-2], size[-1]) < self.min_side:
+            return [("min_side", 1)]
+        return [
+            (Lane(group, bucket) if self.is_within_max_crop(bucket, size) else "max_crop", chance)
+            for bucket, chance in self.buckets._choices(size)
+        ] or [(self._why_too_short(as_clip(size)), 1)]
+
+    def _why_too_short(self, clip: Clip) -> str:
+        if self.buckets._choices(clip._replace(fps=None)):
+            return f"too short at the frame rate ({self.buckets._layers.fps:g} fps)"
+        return "too short"
+
+    def is_within_max_crop(self, bucket: Bucket, size: Size | Clip | None) -> bool:
+        return self.max_crop is None or crop_in(bucket, size) <= self.max_crop
+
+    @lazy
+    def surveyed(self) -> dict[Lane, float]:
         """The samples that the survey found for each eligible lane, in a fixed order."""
         assert self.survey is not None
-        counts: Counter[Lane] = Counter()
-        for (group, size), count in self.survey._counts.items():
-            if isinstance(lane := self._by_shape(group, size), Lane):
-                counts[lane] += count
-        least = (self.min_share or 0) * counts.total()
+        counts = self.counts_in(self.survey)
+        least = (self.min_share or 0) * sum(counts.values())
         kept = sorted((lane for lane in counts if counts[lane] >= least), key=repr)
         if not kept:
-            raise ArgumentError("No bucket in the survey passes min_side, max_crop and min_share")
+            raise ArgumentError(
+                "No bucket in the survey passes min_side, max_crop and min_share"
+                + ", or no sample in it fills the shortest length" * self.buckets._has_frames
+            )
         return {lane: counts[lane] for lane in kept}
+
+    def counts_in(self, survey: Survey) -> dict[Lane, float]:
+        counts: dict[Lane, float] = defaultdict(float)
+        for (group, size), count in survey._counts_for(self.buckets._has_frames).items():
+            for lane, chance in self._by_shape(group, size):
+                if isinstance(lane, Lane):
+                    counts[lane] += count * chance
+        return counts
 
     def batch_size_of(self, lane: Lane) -> int:
         given = self.batch_size
@@ -86,5 +125,5 @@ class Rules:
         )
 
 
-def crop_in(bucket: Bucket, size: Size | None) -> float:
-    return 0.0 if size is None or isinstance(bucket, str) else cropped_share(size, bucket)
+def crop_in(bucket: Bucket, size: Size | Clip | None) -> float:
+    return 0.0 if size is None or isinstance(bucket, str) else cropped_share(size[-2:], bucket)

@@ -45,7 +45,7 @@ class _Fate(NamedTuple):
     outcome: Finding | Exception | None
 
 
-_UNKNOWN = _Fate("", Finding((None, (1, 1)), True))
+_UNKNOWN = _Fate("", Finding(size=(1, 1)))
 
 
 @dataclass

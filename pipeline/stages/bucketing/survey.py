@@ -1,37 +1,29 @@
-"""`survey`: the distribution of sizes in a pipeline."""
+"""`Survey`: the distribution of sizes in a pipeline, and its stored form."""
 
 import json
 import os
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import closing
-from functools import partial
-from itertools import islice
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 from pipeline.core.arguments import check_int
-from pipeline.core.chain import Link, for_survey
-from pipeline.core.context import Environment
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.sample import Size
 from pipeline.core.seeds import digest
-from pipeline.core.stream import open_chain
+from pipeline.formats.sizes import size_from_row
 from pipeline.formats.text import check_version, parse_json, whole_text
-from pipeline.interop.linking import link_up, stages_of
-from pipeline.stages.bucketing.measure import (
-    Finding,
-    Grouping,
-    Measure,
-    SizeSource,
-    as_group,
-)
-from pipeline.stages.bucketing.shared_survey import shared
-from pipeline.stages.sources.walk import WalkStage
+from pipeline.formats.video.clip import Clip
+from pipeline.stages.bucketing.measure import as_group
 from pipeline.storage.access import read_document, write_file
 from pipeline.storage.location import Location
 
 _MARKER, _VERSION = "wds_pipeline_survey", 1
-_SAMPLES_PER_SHARD = 32
+
+Counts = Mapping[tuple[Hashable, Size | Clip], int]  # by group and size
+
+
+class Source(NamedTuple):
+    draws: int  # by its mix, before any later filter
+    survey: "Survey"  # empty if it is a mix itself
 
 
 class Survey:
@@ -47,11 +39,30 @@ class Survey:
     """
 
     def __init__(
-        self, counts: Mapping[tuple[Hashable, Size], int], is_grouped: bool, is_whole: bool
+        self,
+        counts: Mapping[Any, int],
+        is_grouped: bool,
+        is_whole: bool,
+        full_counts: Mapping[Any, int] | None = None,
+        can_crop: bool = True,
+        sources: Mapping[str, Source] | None = None,
     ) -> None:
-        self._counts = dict(sorted(counts.items(), key=repr))
+        self._counts: Counts = dict(sorted(counts.items(), key=repr))
+        # As a table with frames sees the samples.
+        full_counts = counts if full_counts is None else full_counts
+        self._full_counts: Counts = dict(sorted(full_counts.items(), key=repr))
         self._is_grouped = is_grouped
         self._is_whole = is_whole  # it counts every sample of the dataset once
+        self._can_crop = can_crop or not is_whole  # only then does the schedule depend on it
+        self._sources = dict(sorted((sources or {}).items()))  # under a mix whose weights change
+
+    def _counts_for(self, has_frames: bool) -> Counts:
+        return self._full_counts if has_frames else self._counts
+
+    def _stored_counts(self) -> dict[str, Any]:
+        stored = {"counts": _rows(self._counts)}
+        is_same = self._full_counts == self._counts
+        return stored if is_same else stored | {"with_frames": _rows(self._full_counts)}
 
     def save(
         self, url: str | os.PathLike[str], *, storage: Mapping[str, Any] | None = None
@@ -62,10 +73,19 @@ class Survey:
             url: A path or URL.
             storage: Options for the store, such as `endpoint_url`.
         """
-        rows = [[group, *size, count] for (group, size), count in self._counts.items()]
-        kind = {"grouped": self._is_grouped, "whole": self._is_whole}
+        document: dict[str, Any] = {
+            _MARKER: _VERSION,
+            "grouped": self._is_grouped,
+            "whole": self._is_whole,
+        }
+        document |= self._stored_counts() | ({} if self._can_crop else {"can_crop": False})
+        if self._sources:
+            document["sources"] = {
+                path: {"draws": source.draws, **source.survey._stored_counts()}
+                for path, source in self._sources.items()
+            }
         try:
-            text = json.dumps({_MARKER: _VERSION, **kind, "counts": rows})
+            text = json.dumps(document)
         except TypeError as error:
             raise ArgumentError(f"To save a survey, by= must give plain data: {error}") from None
         write_file(Location.of_file(url, storage), text.encode())
@@ -82,15 +102,13 @@ class Survey:
         document = parse_json(whole_text(data, found.name), found.name)
         check_version(document, _MARKER, _VERSION, found.name)
         try:
-            counts = {
-                (
-                    as_group(group),
-                    (check_int("height", height), check_int("width", width)),
-                ): check_int("count", n)
-                for group, height, width, n in document["counts"]
+            is_grouped = bool(document["grouped"])
+            sources = {
+                path: Source(check_int("draws", own["draws"], 0), _loaded(own, is_grouped, False))
+                for path, own in document.get("sources", {}).items()
             }
-            return Survey(counts, bool(document["grouped"]), bool(document["whole"]))
-        except (KeyError, TypeError, ValueError) as error:
+            return _loaded(document, is_grouped, bool(document["whole"]), sources)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise DataError(f"{found.name} is a damaged survey: {error!r}") from None
 
     def __eq__(self, other: object) -> bool:
@@ -99,62 +117,29 @@ class Survey:
     def __hash__(self) -> int:
         return hash(repr(self))
 
-    def _identity(self) -> str:
-        """Stored states hold this text."""
-        identity = digest(self._counts, self._is_whole)[:8]
-        return f"Survey({sum(self._counts.values())} samples, {identity})"
+    def _identity(self, has_frames: bool) -> str:
+        """Stored states hold this text, which covers only what such a table goes by."""
+        counts = self._counts_for(has_frames)
+        parts = [
+            (n, own.draws, own.survey._identity(has_frames)) for n, own in self._sources.items()
+        ]
+        identity = digest(counts, self._is_whole, *parts)[:8]
+        return f"Survey({sum(counts.values())} samples, {identity})"
 
-    __repr__ = _identity
+    def __repr__(self) -> str:
+        return self._identity(has_frames=not self._counts)
 
 
-def survey(
-    samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping = None, group: Any = None
+def _rows(counts: Counts) -> list[list[Any]]:
+    return [[group, *size, count] for (group, size), count in counts.items()]
+
+
+def _loaded(
+    stored: Any, is_grouped: bool, is_whole: bool, sources: Mapping[str, Source] | None = None
 ) -> Survey:
-    """Counts the sizes of samples from many shards, with the same result on every rank.
-
-    It reads as if it were the only reader, and uses up no epoch. The pipeline's filters and weights
-    apply. Our own index answers at once if nothing is filtered. Where no function of yours sees the
-    samples, it reads only the headers of large images.
-
-    Args:
-        samples: The pipeline, up to where `bucket` will stand.
-        n: How many samples to look at.
-        size: As given to `bucket`.
-        by: As given to `bucket`.
-        group: A process group whose ranks share the reading. All of them must make this call.
-
-    Example:
-        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
-        >>> wp.survey(samples, n=100) == wp.survey(samples, n=100)
-        True
-    """
-    links, measure = link_up(stages_of(samples)), Measure(size, by)
-    if measure == Measure() and (sizes := _sizes_in_index(links)):
-        return Survey({(None, size): count for size, count in sizes.items()}, False, is_whole=True)
-    shards = min(256, max(4, check_int("n", n) // _SAMPLES_PER_SHARD))
-    links = for_survey(links, shards, measure.needs_only_headers)
-    count = partial(_count, n, by is not None)
-    return count(links, measure.look_at) if group is None else shared(count, links, measure, group)
-
-
-def _count(
-    n: int, is_grouped: bool, links: list[Link], look_at: Callable[[Any], Finding]
-) -> Survey:
-    counts: Counter[tuple[Hashable, Size]] = Counter()
-    found: Any = DataError("survey() found no samples. Check the filters.")
-    has_address = False
-    with closing(iter(open_chain(links, Environment()))) as items:  # type: ignore[type-var]
-        for found, has_address in map(look_at, islice(items, n)):  # noqa: B007 - the last is used
-            if not isinstance(found, DataError):
-                counts[found] += 1
-        is_whole = has_address and next(items, None) is None
-    if not counts:
-        raise found
-    return Survey(counts, is_grouped, is_whole)
-
-
-def _sizes_in_index(links: list[Link]) -> Counter[Size] | None:
-    source = links[0].stage
-    if isinstance(source, WalkStage) and all(link.traits.keeps_sizes for link in links[1:]):
-        return source.root.sizes
-    return None
+    counts, full_counts = (
+        {(as_group(group), size_from_row(size)): check_int("count", n) for group, *size, n in rows}
+        for rows in (stored["counts"], stored.get("with_frames", stored["counts"]))
+    )
+    can_crop = bool(stored.get("can_crop", True))
+    return Survey(counts, is_grouped, is_whole, full_counts, can_crop, sources)

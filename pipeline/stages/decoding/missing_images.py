@@ -11,18 +11,19 @@ from pipeline.formats.kinds import has_video, undecodable_image
 _ENOUGH_TO_TELL = 16  # samples from a source that has never given an image
 
 
-def lack_of_image(sample: Sample, field: str | None) -> str:
-    found = field is None and undecodable_image(sample)
-    return found or f"it has no encoded {field or 'image'} among {field_names(sample)}"
-
-
 class MissingImages:
     """One sign is never enough: in weeks of training, bad data shows each of them by chance."""
 
-    def __init__(self, field: str | None) -> None:
-        self._field = field
+    def __init__(self, stage: str, takes: str, field: str | None) -> None:
+        self._stage, self._takes, self._field = stage, takes, field
         self._have_images: set[Any] = set()
         self._lacking: Counter[Any] = Counter()
+
+    def lack_in(self, sample: Sample) -> str:
+        found = self._field is None and undecodable_image(sample)
+        return (
+            found or f"it has no encoded {self._field or self._takes} among {field_names(sample)}"
+        )
 
     def check(self, samples: Sequence[Sample], found: Sequence[bool], is_batch: bool) -> None:
         """Raise if the chain is to blame. `found` says which of the samples have their image."""
@@ -45,9 +46,12 @@ class MissingImages:
 
     def _error(self, sample: Sample) -> ArgumentError:
         where = f" from source {sample[SOURCE]!r}" if SOURCE in sample else ""
+        for_clips = " For clips, use decode_videos()." * (
+            self._takes == "image" and has_video(sample)
+        )
         return ArgumentError(
-            f"decode_images() gets samples without an image{where}, such as {label(sample)}: "
-            f"{lack_of_image(sample, self._field)}. Check field=. If only some of the data is "
+            f"{self._stage} gets samples without an {self._takes}{where}, such as {label(sample)}: "
+            f"{self.lack_in(sample)}. Check field=. If only some of the data is "
             "images, decode those in a source of their own before mix(), or filter the rest out "
-            "before bucket()."
+            f"before bucket().{for_clips}"
         )

@@ -116,5 +116,12 @@ class mix(DeclaredStage):
             unpinned.plan = replace(self.plan, strategy="turn")
         return unpinned
 
+    def evenly(self) -> "mix":
+        """Taking in turn the sources that have a weight at any time."""
+        weights = {name: int(branch.has_weight) for name, branch in self.branches().items()}
+        even = copy(self)
+        even.plan = replace(self.plan, curves=WeightCurves(weights), strategy="turn")
+        return even
+
     def run(self, items: None, context: Context) -> Runner:
         return Mixer(self.plan, context)

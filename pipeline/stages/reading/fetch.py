@@ -45,7 +45,6 @@ class fetch(DeclaredStage):
     """
 
     kind = "fetch"
-    traits = Traits(has_payload=True, keeps_sizes=True)
 
     def __init__(
         self,
@@ -59,6 +58,7 @@ class fetch(DeclaredStage):
     ) -> None:
         super().__init__()
         self.field, self.prefix = field, prefix and str(prefix).rstrip("/") + "/"
+        self.traits = Traits(has_payload=True, keeps_sizes=True, fetches=field or "")
         self.missing = one_of("missing", missing, ("error", "replace"))
         self.concurrency = check_int("concurrency", concurrency)
         self.max_bytes = check_int("max_bytes", max_bytes)

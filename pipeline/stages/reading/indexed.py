@@ -9,11 +9,16 @@ from bisect import bisect_left
 from collections import defaultdict
 from typing import Any
 
-from pipeline.core.errors import DataError
+from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.sample import Address, Sample, Size
-from pipeline.formats.sidecar import Sidecar, checksum
+from pipeline.formats.sidecar import BROKEN_CLIP, UNPROBED_CLIP, Sidecar, checksum
+from pipeline.formats.sizes import has_picture
+from pipeline.formats.tar import sample_at
+from pipeline.formats.video.clip import Clip
+from pipeline.formats.video.track import pyav
 from pipeline.storage.access import load_range
 from pipeline.storage.file import File
+from pipeline.storage.transport import wait_for
 
 
 class Indexed:
@@ -23,9 +28,26 @@ class Indexed:
         self._name, self._tag = file.name, file.info.tag
         self._local = file if file.is_local else None  # it notices if the file is replaced
         self.differing_sizes: dict[int, dict[str, Size]] = defaultdict(dict)  # by field
+        self.clips: dict[int, Clip] = {}
+        self.no_picture: set[int] = set()
         self.optional_fields: set[str] = set()  # a sample has those that its own JSON has
         # Of the values that have the name of a member. The values would take far more memory.
         self._hashes: dict[tuple[int, str], int] = {}
+
+    def clip_at(self, offset: int) -> Clip | None:
+        clip = self.clips.get(offset)
+        if clip == BROKEN_CLIP:
+            raise BrokenSample("its clip is broken")
+        if clip == UNPROBED_CLIP:
+            pyav()
+            raise DataError(
+                f"The length of a clip in {self._name} is not known. Run `wds-pipeline index` "
+                "again, with --size if a sample has several clips."
+            )
+        return clip
+
+    def has_picture(self, address: Address) -> bool:
+        return address[1] not in self.no_picture
 
     def note(self, offset: int, name: str, value: Any) -> None:
         self._hashes[offset, name] = hash(repr(value))
@@ -56,6 +78,20 @@ class FromSidecar(Indexed):
         for row, name, height, width in sidecar.differing_sizes:
             if 0 <= row < len(self._offsets):
                 self.differing_sizes[self._offsets[row]][name] = height, width
+        rows = range(len(offsets := self._offsets))
+        self.clips = {offsets[row]: Clip(*clip) for row, *clip in sidecar.clips if row in rows}
+        self.no_picture = {offsets[row] for row in sidecar.no_picture or () if row in rows}
+        # An old sidecar does not say which samples have a picture, so the first speaks for all.
+        is_old = sidecar.no_picture is None and bool(rows)
+        self._first = (offsets[0], sidecar.lengths[0]) if is_old else None
+        self._has_pictures = True
+
+    def has_picture(self, address: Address) -> bool:
+        if self._first:
+            first = address[0], *self._first, 0
+            sample = sample_at(wait_for(self.load(first)), self._name, first, lambda *_: b"")
+            self._has_pictures, self._first = has_picture(sample), None
+        return self._has_pictures and super().has_picture(address)
 
     def row_at(self, offset: int) -> int:
         return bisect_left(self._offsets, offset)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, is_reserved
 from pipeline.formats.sidecar import describe
+from pipeline.formats.sizes import has_picture
 from pipeline.formats.skimming import LARGE_BYTES
 from pipeline.formats.tar_header import damaged
 from pipeline.stages.reading.indexed import Indexed
@@ -42,7 +43,11 @@ class ScannedTar(SkimmedTar):
     def _without_bytes(self, sample: Sample) -> Sample:
         shard_pass, offset, _, _ = sample[ADDRESS]
         indexed: Indexed = shard_pass.indexed
-        (height, width), differing, metadata = describe(sample, None, self._fields != [])
+        (height, width), differing, metadata, clip = describe(sample, None, self._fields != [])
+        if clip:
+            indexed.clips[offset] = clip
+        if not has_picture(sample):
+            indexed.no_picture.add(offset)
         if differing:
             indexed.differing_sizes[offset] = differing
         if self._fields is None:

@@ -20,7 +20,7 @@ class Listing:
     """One list. `location` is its file, or None when the user gave the entries directly."""
 
     def __init__(self, index: Index, location: Location | None, storage: Storage) -> None:
-        self.location, self.storage, self.sizes = location, storage, index.sizes
+        self.location, self.storage, self.totals = location, storage, index.totals
         self.inline = None if index.records is None else "\n".join(index.records).encode()
         self.entries = index.entries or [Entry("inline", 0)]
         shown = [redacted(entry.path) for entry in self.entries]

@@ -1,0 +1,106 @@
+"""What a mix whose weights change will bring, worked out alike on every rank.
+
+A mix's own clock will not do, since each rank has read ahead by another amount. So this keeps a
+clock for each mix, and moves it on by the draws that the delivered samples must have taken.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.core.chain import Link
+from pipeline.core.context import NO_STATE, Context
+from pipeline.core.errors import ArgumentError
+from pipeline.stages.bucketing.rules import Lane, Rules
+from pipeline.stages.mixing.mix import mix
+from pipeline.stages.schedule import Shares, normalised
+
+_CATCH_UP_STEPS = 1000
+
+
+class _Mix(NamedTuple):
+    name: str
+    stage: mix
+    tick: int  # on its clock, for each item of it that is dealt to this reader
+    # For each source, the samples for each lane that one draw brings. Or, for a mix in its place,
+    # that mix and its draws.
+    sources: list["Shares | tuple[_Mix, float]"]
+
+
+class Forecast:
+    def __init__(self, rules: Rules, lanes: Sequence[Lane], context: Context) -> None:
+        assert rules.survey is not None
+        self._rules, self._lanes, self._context = rules, lanes, context
+        self._surveys = rules.survey._sources
+        self._root = self._mix_in(context.link.earlier, "", 1)
+        state, position = context.state, context.position
+        if "clocks" in state:
+            self._look_at(state["clocks"])
+        elif "delivered" in state and context.flow.is_split and position.world_size > 1:
+            # The stage has been reset on each rank alone, and only this count is the same on all.
+            self._look_at({})
+            for _ in range(_CATCH_UP_STEPS):
+                self.advance(state["delivered"] / position.workers / _CATCH_UP_STEPS)
+        else:  # at the start, and on a new layout, the mixes' own clocks are the same on all ranks
+            saved = context.environment.saved
+            states = {
+                own.name: saved.get(own.name, NO_STATE).state for own in _mixes_in(self._root)
+            }
+            self._look_at({name: own.get("clock", 0) for name, own in states.items()})
+
+    def _mix_in(self, links: Sequence[Link], prefix: str, readers: int) -> _Mix:
+        first, position = links[0], self._context.position
+        assert isinstance(first.stage, mix)
+        among = {"ranks": position.world_size, "workers": position.workers}
+        readers *= math.prod(among[kind] for link in links for kind in link.traits.splits)
+        sources: list[Shares | tuple[_Mix, float]] = []
+        for name, branch in zip(first.stage.branches(), first.branches, strict=True):
+            path = prefix + name
+            if branch[0].is_dormant:
+                sources.append(np.zeros(len(self._lanes)))
+            elif path not in self._surveys:
+                raise ArgumentError(f"The survey has not seen the source {path!r}. Make it again.")
+            elif isinstance(inner := branch[0].stage, mix):
+                draws = sum(self._draws_of(f"{path}/{below}") for below in inner.branches())
+                each = draws / (self._draws_of(path) or 1)
+                sources.append((self._mix_in(branch, f"{path}/", readers), each))
+            else:
+                counts = self._rules.counts_in(self._surveys[path].survey)
+                found = np.array([counts.get(lane, 0.0) for lane in self._lanes])
+                sources.append(found / (self._draws_of(path) or 1))
+        tick = readers * (position.workers if first.flow.is_split else 1)
+        return _Mix(first.name, first.stage, tick, sources)
+
+    def _draws_of(self, path: str) -> int:
+        return self._surveys[path].draws if path in self._surveys else 0
+
+    def advance(self, samples: float) -> bool:
+        """Moves on by so many delivered samples. Returns whether `rates` has changed."""
+        before, draws = self.rates, samples / (math.fsum(self.rates) or 1)
+        self._look_at({n: self.clocks.get(n, 0) + draws * pace for n, pace in self._paces.items()})
+        return not np.array_equal(before, self.rates)
+
+    def _look_at(self, clocks: dict[str, float]) -> None:
+        self.clocks, self._paces = clocks, dict[str, float]()
+        self.rates = self._rates_of(self._root, 1.0)  # samples for each lane, from one draw
+
+    def _rates_of(self, own: _Mix, draws: float) -> Shares:
+        self._paces[own.name] = draws * own.tick
+        shares = normalised(own.stage.plan.weights(self.clocks.get(own.name, 0))) * draws
+        rates = np.zeros(len(self._lanes))
+        # One at a time, since a matrix product rounds differently on different processors.
+        for share, source in zip(shares.tolist(), own.sources, strict=True):
+            if isinstance(source, tuple):
+                rates += self._rates_of(source[0], share * source[1])
+            elif share:
+                rates += share * source
+        return rates
+
+
+def _mixes_in(own: _Mix) -> Iterator[_Mix]:
+    yield own
+    for source in own.sources:
+        if isinstance(source, tuple):
+            yield from _mixes_in(source[0])

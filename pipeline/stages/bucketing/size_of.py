@@ -1,0 +1,138 @@
+"""`size_of`, and where a size is looked for, in samples with their bytes and without."""
+
+from contextlib import suppress
+from typing import Any
+
+from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.sample import Sample, Size, address_of, as_sample, field_names, label
+from pipeline.formats import sizes
+from pipeline.formats.image_header import image_fields, upright_size
+from pipeline.formats.kinds import (
+    IMAGE_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    field_extension,
+    undecodable_image,
+)
+from pipeline.formats.video.clip import Clip
+from pipeline.formats.video.fields import clip_fields, is_clip
+from pipeline.formats.video.track import NeedsPyAV, probe, pyav
+from pipeline.stages.bucketing.croppable import extensions_in
+from pipeline.stages.reading.indexed import Indexed
+
+
+def size_of(sample: Sample, field: str | None = None) -> tuple[int, ...]:
+    """An image's upright (height, width), or a clip's (frames, height, width), without decoding.
+
+    A sample without its bytes has the size that its sidecar or its record gives. A broken image or
+    clip raises `BrokenSample`.
+
+    Args:
+        sample: A sample from any of the readers.
+        field: The image or clip, where a sample has several. By default a clip counts before an
+            image.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> wide = samples.compose(wds.select(lambda sample: wp.size_of(sample)[-1] >= 512))
+        >>> height, width = wp.size_of(next(iter(wide)))
+        >>> width >= 512
+        True
+    """
+    size = full_size(as_sample(sample, "size_of()"), field)
+    if size is None:
+        raise DataError(_why_unsized(sample))
+    return ClipSize(size) if isinstance(size, Clip) else size
+
+
+class ClipSize(tuple[int, ...]):
+    """It remembers the clip's rate, so that a function for `size=` may return it as it is."""
+
+    clip: Clip
+
+    def __new__(cls, clip: Clip) -> "ClipSize":
+        size = super().__new__(cls, (clip.frames, *clip.size))
+        size.clip = clip
+        return size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)  # a user may store it, and this class is private
+
+
+def full_size(sample: Sample, field: str | None) -> Size | Clip | None:
+    """For a table with frames. None when nothing tells it."""
+    if field is not None and isinstance(data := sample.get(field), bytes):
+        return probe(data) if is_clip(field, data) else upright_size(data)
+    if field is None or field_extension(field) in ("gif", *VIDEO_EXTENSIONS):
+        indexed, offset = _place_in_index(sample)
+        if indexed and (clip := indexed.clip_at(offset)):
+            return clip
+    if field is not None:
+        return flat_size(sample, field)
+    size = sizes.full_size(sample)
+    is_stated_image = size and not isinstance(size, Clip) and not sizes.has_picture(sample)
+    return None if is_stated_image and _names_a_clip(sample) else size
+
+
+def flat_size(sample: Sample, field: str | None, clip: Size | Clip | None = None) -> Size | None:
+    """For a table without frames. `clip` is the full size, if that has been found already."""
+    if field is None:
+        return sizes.flat_size(sample, clip)
+    image = sample.get(field)
+    if image is None:
+        indexed, offset = _place_in_index(sample)
+        if indexed is None:
+            return None
+        if field_extension(field) in VIDEO_EXTENSIONS and (known := indexed.clip_at(offset)):
+            return known.size
+        differing = indexed.differing_sizes.get(offset)
+        return differing.get(field) if differing else sizes.size_in(sample)
+    if isinstance(image, bytes):
+        is_image = image_fields({field: image}) or not is_clip(field, image)
+        return upright_size(image) if is_image else sizes.flat(clip or probe(image))
+    if size := sizes.size_of_decoded({field: image}):
+        return size
+    raise ArgumentError(
+        f"size={field!r} must name an image or a clip, but in {label(sample)} it is a "
+        f"{type(image).__name__}. Give a function that returns (height, width)."
+    )
+
+
+def _place_in_index(sample: Sample) -> tuple[Indexed | None, int]:
+    """For an address whose bytes have not been fetched, what is known of its shard."""
+    address = address_of(sample)
+    if not address or address[0].indexed is None or sizes.has_picture(sample):
+        return None, 0
+    return address[0].indexed, address[1]
+
+
+def _names_a_clip(sample: Sample) -> bool:
+    """Whether it is the record of a clip. An image's record may name the clip that it is from."""
+    if _place_in_index(sample)[0] or any(isinstance(value, bytes) for value in sample.values()):
+        return False
+    kinds = extensions_in([sample[name] for name in field_names(sample)])
+    return not kinds.isdisjoint(VIDEO_EXTENSIONS) and kinds.isdisjoint(IMAGE_EXTENSIONS)
+
+
+def unsized(sample: Sample) -> DataError:
+    indexed, offset = _place_in_index(sample)
+    if differing := indexed and indexed.differing_sizes.get(offset):
+        return sizes.sizes_differ(sample, differing)
+    return DataError(f"{_why_unsized(sample)} Or pass size=, or skip_unsized=True.")
+
+
+def _why_unsized(sample: Sample) -> str:
+    start = f"Found no size for {label(sample)}"
+    if why := undecodable_image(sample):
+        return f"{start}: {why}."
+    if clip_fields(sample):
+        try:
+            pyav()
+        except NeedsPyAV as error:
+            return f"{start}. {error}."
+    with suppress(DataError):
+        if _names_a_clip(sample) and sizes.stated_size(sample):
+            return f"{start}: the record of a clip also needs num_frames, and its fps."
+    return (
+        f"{start}, whose fields are {field_names(sample)}. It needs an image, a clip, or width and "
+        "height in its json or fields."
+    )

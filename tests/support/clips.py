@@ -1,0 +1,145 @@
+"""Small clips whose every frame shows its own number."""
+
+import io
+import json
+import random
+from fractions import Fraction
+from functools import cache
+
+import av
+import numpy as np
+import webdataset as wds
+
+import pipeline as wp
+from tests.support.data import SHAPES, TABLE, image_bytes, samples_of, tar_bytes
+
+BITS = 8
+CLIP_TABLE = TABLE.with_frames([1, 5, 9], fps=10)
+LEVELS = wp.Buckets.levels([TABLE, [(32, 32), (24, 48), (48, 24)]], keep=[1, 0.6])
+
+
+def numbered(number, size):
+    """Upright bars, one for each bit."""
+    bits = number >> np.arange(size[1]) * BITS // size[1] & 1
+    return np.broadcast_to((255 * bits).astype(np.uint8)[None, :, None], (*size, 3))
+
+
+def numbers_in(video):
+    """Of a [3, frames, height, width] tensor that has not been cropped at its sides."""
+    middles = (2 * np.arange(BITS) + 1) * video.shape[3] // (2 * BITS)
+    bits = video[1, :, video.shape[2] // 2].numpy()[:, middles] > 127
+    return (bits @ (1 << np.arange(BITS))).tolist()
+
+
+def encode(
+    pictures,
+    fps=30,
+    container="mp4",
+    codec="libx264",
+    *,
+    times=None,
+    pixels="yuv420p",
+    options=(),
+    muxer=(),
+    matrix=None,
+    **tags,
+):
+    """`times` are in milliseconds, and `tags` are attributes of the encoder."""
+    output = io.BytesIO()
+    with av.open(output, "w", container, options=dict(muxer)) as file:
+        stream = file.add_stream(codec, Fraction(fps), dict(options))
+        stream.height, stream.width = pictures[0].shape[:2]
+        stream.pix_fmt, encoder = pixels, stream.codec_context
+        encoder.thread_count = 1
+        encoder.time_base = Fraction(1, 1000) if times else 1 / Fraction(fps)
+        for name, value in tags.items():
+            setattr(encoder, name, value)
+        if matrix:
+            a, b, c, d = (entry << 16 for entry in matrix)
+            stream.set_display_matrix([a, b, 0, c, d, 0, 0, 0, 1 << 30])
+        for at, picture in enumerate(pictures):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24").reformat(
+                format=pixels,
+                dst_colorspace={1: "ITU709"}.get(tags.get("colorspace")),
+                dst_color_range=tags.get("color_range"),
+            )
+            frame.pts, frame.time_base = times[at] if times else at, encoder.time_base
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return output.getvalue()
+
+
+@cache
+def clip_bytes(frames, size=(32, 64), *arguments, **options):
+    return encode([numbered(number, size) for number in range(frames)], *arguments, **options)
+
+
+def decoded(data, bucket=None, fps=None, field="mp4", **options):
+    """What `decode_videos` makes of one clip, or None if it is broken."""
+    marks = {"__bucket__": bucket, "__fps__": fps}
+    stage = wp.decode_videos(**{"start": "first"} | options)
+    return next(stage(iter([{"__key__": "a", field: data, **marks}])), None)
+
+
+def size_of(data, field="mp4"):
+    return wp.size_of({"__key__": "a", field: data})
+
+
+def write_clips(folder, counts, name="v", with_sizes=False):
+    """Shards of images, and of clips at 20 fps in mp4 and mkv. Returns each key's size."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng, sizes = random.Random(0), {}
+    for shard, samples in enumerate(counts):
+        members = []
+        for key in (f"{name}{shard}-{number}" for number in range(samples)):
+            frames, size = rng.choice([1, 12, 24, 24]), rng.choice(SHAPES)
+            field, container = rng.choice([("mp4", "mp4"), ("mp4", "mp4"), ("mkv", "matroska")])
+            if frames == 1:
+                members.append((f"{key}.jpg", image_bytes(*size)))
+            else:
+                members.append((f"{key}.{field}", clip_bytes(frames, size, 20, container)))
+            stated = {"height": size[0], "width": size[1]} if with_sizes else {}
+            members += [(f"{key}.txt", key.encode()), (f"{key}.json", json.dumps(stated).encode())]
+            sizes[key] = size if frames == 1 else (frames, *size)
+        (folder / f"{shard:03}.tar").write_bytes(tar_bytes(members))
+    return sizes
+
+
+def clip_chains(root, passes=None):
+    """As `chains`, for tables with frames and levels. They also read `write_clips` in `clips`."""
+
+    def samples(name, *stages):
+        return samples_of(root / name, *stages, passes=passes)
+
+    def addresses(*stages):
+        return wds.DataPipeline(wp.shards(root / "clips", passes=passes), *stages)
+
+    survey, decoding = wp.survey(samples("clips")), wp.decode_videos(crop="random")
+    weights = {"a": [(0, 1), (40, 0)], "clips": [(10, 0), (30, 1)]}
+    ramp = wds.DataPipeline(wp.mix({name: samples(name) for name in weights}, weights))
+    ramps_survey = wp.survey(ramp, n=60)
+    return {
+        "clips": samples("clips", wp.shuffle(4), wp.bucket(CLIP_TABLE, 2, survey, 5), decoding),
+        "held batches of clips": samples(
+            "clips", wp.bucket(CLIP_TABLE, 2), wp.shuffle(2), decoding, wp.collate(), wp.shuffle(2)
+        ),
+        "scanned clips": addresses(
+            *(wp.split(), wp.read_addresses(scan=True), wp.bucket(CLIP_TABLE, 2, survey, 6)),
+            *(wp.fetch(concurrency=2), decoding),
+        ),
+        "late clips": addresses(
+            *(wp.read_addresses(), wp.bucket(CLIP_TABLE, global_batch_size=2)),
+            *(wp.split_batches(), wp.fetch(concurrency=2), decoding),
+        ),
+        "levels": samples("a", wp.bucket(LEVELS, 3, wp.survey(samples("a")), 7, max_crop=0.2)),
+        "changing weights": ramp.compose(wp.bucket(CLIP_TABLE, 2, ramps_survey, 6)),
+        "balanced changing weights": ramp.compose(
+            wp.bucket(TABLE, 2, ramps_survey, 12, temperature=3)
+        ),
+    }
+
+
+CLIP_CHAINS = (
+    *("clips", "held batches of clips", "scanned clips", "late clips", "levels"),
+    *("changing weights", "balanced changing weights"),
+)
