@@ -3,7 +3,10 @@
 import json
 
 import pytest
+import webdataset as wds
 
+import pipeline as wp
+from tests.support.clips import clip_bytes
 from tests.support.data import image_bytes, in_order, members
 from tests.support.servers import Files
 
@@ -158,7 +161,7 @@ def test_files_that_begin_with_an_images_name_go_with_it(pack, names, expected):
             "the row of",
         ),
         ({"a.jpg": JPG, "a.txt": "x", "b.heic": "x", "b.txt": "x"}, "b.heic is a HEIC image"),
-        ({"a.jpg": JPG, "a.txt": "x", "b.mp4": "x", "b.txt": "x"}, "b.mp4 is not an image"),
+        ({"a.jpg": JPG, "a.txt": "x", "b.wav": "x", "b.txt": "x"}, "b.wav is no image"),
     ],
 )
 def test_a_caption_that_would_be_lost_is_an_error(pack, files, cause):
@@ -175,3 +178,31 @@ def test_a_caption_whose_image_was_deleted_is_only_noted(pack):
 
 def test_two_files_for_one_field_are_an_error(pack):
     assert "would both be the txt" in pack({"a.jpg": JPG, "a.txt": "x", "a.TXT": "y"}, status=1)
+
+
+def test_a_folder_of_clips_and_images(pack):
+    clip = clip_bytes(12)
+    files = {"a.mp4": clip, "a.txt": "one", "a.mask.png": MASK, "b.jpg": JPG, "b.txt": "two"}
+    files |= {"c.MOV": clip, "c.jpg": JPG, "c.txt": "three", "d.webm": clip, "d.thumb.jpg": JPG}
+    samples, _ = pack(files)
+    assert samples == {
+        "a": {"mp4": clip, "mask.png": MASK, "txt": b"one"},
+        "b": {"jpg": JPG, "txt": b"two"},
+        "c": {"mov": clip, "jpg": JPG, "txt": b"three"},
+        "d": {"webm": clip, "thumb.jpg": JPG, "txt": b""},
+    }
+
+
+def test_a_metadata_file_that_describes_clips(pack):
+    rows = jsonl({"file_name": "a.mp4", "text": "one"})
+    samples, _ = pack({"a.mp4": clip_bytes(12), "a.jpg": JPG, "metadata.jsonl": rows})
+    assert captions(samples) == ["one"] and {*samples["a"]} == {"mp4", "jpg", "json", "txt"}
+
+
+@pytest.mark.parametrize("column", ["video", "video_path", "path", "whatever"])
+def test_a_list_of_clips(pack, tmp_path, column):
+    files = {"a.mp4": clip_bytes(12), "list.csv": f"{column},text,num_frames\na.mp4,one,99\n"}
+    samples, _ = pack(files, source="list.csv")
+    assert captions(samples) == ["one"] and samples["000000000"]["mp4"] == clip_bytes(12)
+    (address,) = wds.DataPipeline(wp.shards(tmp_path / "out", passes=1), wp.read_addresses())
+    assert wp.size_of(address) == (12, 32, 64)

@@ -28,6 +28,10 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _counts(text: str) -> list[int]:
+    return list(map(_positive, _names(text)))
+
+
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
@@ -58,6 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     inspect("--ranks", type=_positive, default=1, help="data-parallel ranks (default: 1)")
     inspect("--ranks-per-node", type=_positive, default=8, metavar="N", help="(default: 8)")
     inspect("--all", action="store_true", help="read every shard, not about 2 GB of them")
+    inspect("--frames", type=_counts, metavar="A,B", help="give the table these lengths")
+    inspect("--fps", type=float, help="the rate at which --frames counts (default: each clip's)")
     inspect("--json", action="store_true", help="print JSON")
     inspect("--report", metavar="FILE.html", help="also write a page with charts and batches")
 
@@ -70,10 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     index("url", metavar="URL", help="shards")
     index("--output", metavar="DIR", help="write here rather than beside the shards")
     index("--fields", type=_names, default=[], metavar="A,B", help="JSON fields to copy")
-    index("--size", metavar="FIELD", help="the image whose size counts, where a sample has several")
+    index("--size", metavar="FIELD", help="the image or clip that counts, if a sample has several")
 
-    pack = command("pack", "Pack images and captions into shuffled shards with their index.")
-    pack("source", metavar="SOURCE", help="a folder of images with captions, or a record list")
+    pack = command("pack", "Pack images or clips, with captions, into shuffled, indexed shards.")
+    pack("source", metavar="SOURCE", help="a folder of such files, or a record list")
     pack("dest", metavar="DEST", help="a folder, on disk or on a store")
     pack("--shard-samples", type=_positive, metavar="N", help="(default: about 256 MB a shard)")
     pack("--seed", type=int, default=0, help="of the shuffle (default: 0)")
@@ -83,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     switch = argparse.BooleanOptionalAction
     pack("--quoting", action=switch, help="whether the list's quotes are CSV's (default: found)")
     pack("--header", action=switch, help="whether the list has a header (default: found)")
-    pack("--path-field", metavar="NAME", help="the list's column of image paths")
+    pack("--path-field", metavar="NAME", help="the list's column of paths")
     pack("--caption-field", metavar="NAME", help="the list's column of captions; '' for none")
     pack("--skip-unmatched", action="store_true", help="leave out captions that match no image")
 

@@ -7,6 +7,7 @@ from html import escape
 
 from PIL import Image
 
+from pipeline.cli.inspect.batches import STRIP_FRAMES, THUMBNAIL_SIDE
 from pipeline.cli.inspect.summary import Summary
 from pipeline.cli.inspect.text import headline, problems
 from pipeline.core.sample import BUCKET, Sample
@@ -33,7 +34,6 @@ figure img { display: block; outline: 1px solid #d5dbe3 }
 figcaption { font-size: 11px; line-height: 1.3; max-height: 3.9em; overflow: hidden }
 </style>
 """
-_THUMBNAIL_SIDE = 150
 _CAPTION_LENGTH = 300
 
 
@@ -52,8 +52,14 @@ def as_page(title: str, summary: Summary, batches: Iterable[list[Sample]]) -> st
             ("shorter side", "samples"),
             [(n, f"from {side}", f"{n:,}") for side, n in sizes["shorter_side_from"].items()],
         )
+    if lengths := summary["lengths"]:
+        sections["Lengths"] = _chart(
+            ("frames", "clips"),
+            [(n, f"from {frames}", f"{n:,}") for frames, n in lengths["frames_from"].items()],
+        )
+    if summary["buckets"]:
         sections[f"Buckets of {summary['table']}"] = _chart(
-            ("height x width", "samples", "share", "mean crop"),
+            ("size", "samples", "share", "mean crop"),
             [
                 (
                     b["share"],
@@ -65,7 +71,9 @@ def as_page(title: str, summary: Summary, batches: Iterable[list[Sample]]) -> st
                 for b in summary["buckets"]
             ],
         )
-    sections["Batches"] = "".join(map(_batch, batches)) or "<p>There are no images to show.</p>"
+    sections["Batches"] = (
+        "".join(map(_batch, batches)) or "<p>There are no images or clips to show.</p>"
+    )
     body = "".join(f"<h2>{escape(name)}</h2>\n{html}\n" for name, html in sections.items())
     name = escape(title)
     return (
@@ -74,7 +82,7 @@ def as_page(title: str, summary: Summary, batches: Iterable[list[Sample]]) -> st
 
 
 def _size(size: Sequence[int]) -> str:
-    return f"{size[0]} x {size[1]}"
+    return " x ".join(map(str, size))
 
 
 def _list(lines: Iterable[str]) -> str:
@@ -101,7 +109,7 @@ def _batch(samples: list[Sample]) -> str:
 
 def _figure(sample: Sample) -> str:
     image = Image.fromarray(sample["image"].permute(1, 2, 0).numpy())
-    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    image.thumbnail((THUMBNAIL_SIDE * sample.get(STRIP_FRAMES, 1), THUMBNAIL_SIDE))
     image.save(encoded := io.BytesIO(), "JPEG", quality=80)
     source = f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
     caption = sample.get("txt", b"").decode(errors="replace")[:_CAPTION_LENGTH]

@@ -12,6 +12,9 @@ from pipeline.formats.image import decode
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.kinds import undecodable_image
 from pipeline.formats.members import why_no_tensor, with_decoded_members
+from pipeline.formats.video import decoding
+from pipeline.formats.video.fields import clip_fields
+from pipeline.formats.video.track import NeedsPyAV
 
 # What differs between two complaints of one kind: quoted values, paths, file names and numbers.
 _PARTICULARS = re.compile(
@@ -42,7 +45,7 @@ class Problems:
 
 
 def complaints_about(sample: Sample, decode_pixels: bool) -> Iterator[str]:
-    """By the very code that `collate` and `decode_images` run."""
+    """By the very code that `collate` and the decoding stages run."""
     for field in field_names(sample):
         try:
             value = with_decoded_members(sample, [field])[field]
@@ -56,6 +59,14 @@ def complaints_about(sample: Sample, decode_pixels: bool) -> Iterator[str]:
         yield f"it has several images, {images}, so decode_images() needs field="
     if not images and (why := undecodable_image(sample)):
         yield why
+    clips = clip_fields(sample)
+    if len(clips) > 1:
+        yield f"it has several clips, {clips}, so decode_videos() needs field="
+    for field in clips if decode_pixels else ():
+        try:
+            decoding.decode(sample[field], decoding.Window(1, None, 1.0), (16, 16), 0.5)
+        except (BrokenSample, NeedsPyAV) as error:
+            yield str(error)
     for field in images if decode_pixels else ():
         try:
             decode(sample[field], (16, 16), 0.5, (0, 0, 0), scaled_decode=True)

@@ -16,14 +16,17 @@ from pipeline.core.seeds import derive
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.kinds import undecodable_image
 from pipeline.formats.sidecar import Sidecar
-from pipeline.stages.bucketing.measure import Measure
+from pipeline.formats.sizes import flat_size, full_size, has_picture
+from pipeline.formats.video.clip import Clip
+from pipeline.formats.video.fields import clip_fields
+from pipeline.formats.video.track import NeedsPyAV
 from pipeline.stages.reading.indexed import check_shard_size
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.content import Content
 from pipeline.storage.location import Location
 
 _BUDGET_BYTES, _LEAST_SHARDS, _MOST_SHARDS = 2 << 30, 4, 500
-_DECODED_PER_SHARD = 16  # images; of the others only the header is read
+_DECODED_PER_SHARD = 16  # of the others only the header is read
 
 
 @dataclass
@@ -33,11 +36,12 @@ class Findings:
     samples: int = 0
     sample_bytes: int = 0
     compressed: int = 0
-    images: int = 0
+    pictures: int = 0  # samples with an image or a clip
     unsized: int = 0
     fields: Counter[str] = field(default_factory=Counter)
-    sizes: list[list[Size]] = field(default_factory=list)  # of each shard that has any, in order
+    sizes: list[list[Size | Clip]] = field(default_factory=list)  # of each shard that has any
     with_images: list[Location] = field(default_factory=list)
+    with_clips: list[Location] = field(default_factory=list)
     problems: Problems = field(default_factory=Problems)
 
 
@@ -59,8 +63,8 @@ def read_shards(shards: Sequence[Location], everything: bool) -> Findings:
 
 
 def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
-    sizes: list[Size] = []
-    images_before, samples_before = findings.images, findings.samples
+    sizes: list[Size | Clip] = []
+    samples_before, has_images, has_clips = findings.samples, False, False
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
@@ -70,11 +74,14 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
                 if shard.sidecar is not None:
                     _check_sidecar(shard, file.info.size, findings)
                 for number, sample in enumerate(content.samples(ShardPass("", (), 0))):
+                    is_clip = bool(clip_fields(sample))
+                    has_clips |= is_clip
+                    has_images |= not is_clip and bool(image_fields(sample))
                     sizes += _note(sample, findings, everything or number < _DECODED_PER_SHARD)
             if findings.samples == samples_before:
                 findings.problems.add(f"{shard.name} holds no samples")
-            if findings.images > images_before:
-                findings.with_images.append(shard)
+            findings.with_images += [shard] * has_images
+            findings.with_clips += [shard] * has_clips
         except (DataError, NotFound) as error:
             findings.problems.add(str(error))
     for warning in caught:
@@ -93,18 +100,27 @@ def _check_sidecar(shard: Location, size: int, findings: Findings) -> None:
         findings.problems.add(str(error))
 
 
-def _note(sample: Sample, findings: Findings, decode_pixels: bool) -> list[Size]:
+def _size_of(sample: Sample) -> Size | Clip | None:
+    try:
+        return full_size(sample)
+    except NeedsPyAV:
+        if size := flat_size(sample):
+            return size
+        raise
+
+
+def _note(sample: Sample, findings: Findings, decode_pixels: bool) -> list[Size | Clip]:
     findings.samples += 1
     findings.sample_bytes += payload_bytes(sample)
     findings.fields.update(field_names(sample))
-    findings.images += bool(image_fields(sample))
+    findings.pictures += has_picture(sample)
     size, complaints = None, list(complaints_about(sample, decode_pixels))
     try:
-        size = Measure().size_of(sample)
+        size = _size_of(sample)
         findings.unsized += size is None and not undecodable_image(sample)
         if size and image_fields(sample):
-            PIXELS.check(size[0] * size[1], "Its pixels")
-    except DataError as error:
+            PIXELS.check(size[-2] * size[-1], "Its pixels")
+    except (DataError, NeedsPyAV) as error:
         complaints.append(str(error))
     for complaint in dict.fromkeys(complaints):
         findings.problems.add(f"{label(sample)}: {complaint}")

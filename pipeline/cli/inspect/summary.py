@@ -1,5 +1,6 @@
 """From findings to a summary with advice, as plain data."""
 
+import math
 import random
 import warnings
 from argparse import Namespace
@@ -11,25 +12,29 @@ from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import webdataset as wds
 
 import pipeline as wp
 from pipeline.cli.inspect.reading import Findings
+from pipeline.cli.inspect.spreads import lengths_in, sizes_in
 from pipeline.core.limits import READ_AHEAD_BYTES
 from pipeline.core.sample import Sample, Size
+from pipeline.formats.crop import enlargement
+from pipeline.formats.sizes import flat
+from pipeline.formats.video.clip import Clip, as_clip
 from pipeline.stages.bucketing.rules import crop_in
+from pipeline.stages.bucketing.size_of import ClipSize
 
 Summary = dict[str, Any]
+Sizes = Counter[Size | Clip]
 
 _SHUFFLE = 2000  # as in the README's example
 _SIMULATED = 20_000
 _PROBLEMS_LISTED = 50
-_SIDES = (0, 256, 512, 768, 1024, 1536, 2048)
 
 
-def summarize(findings: Findings, arguments: Namespace) -> Summary:
-    table, sizes = wp.Buckets.preset(arguments.buckets), Counter(chain(*findings.sizes))
+def summarize(findings: Findings, table: wp.Buckets, arguments: Namespace) -> Summary:
+    sizes: Sizes = Counter(chain(*findings.sizes))
     scale = findings.shards / findings.shards_read
     overall = _overall_problems(findings)
     problems = overall + findings.problems.lines()
@@ -40,7 +45,9 @@ def summarize(findings: Findings, arguments: Namespace) -> Summary:
         "samples_read": findings.samples,
         "mean_sample_bytes": findings.sample_bytes // findings.samples,
         "fields": dict(findings.fields.most_common()),
-        "sizes": _distribution(sizes) if sizes else None,
+        "sizes": sizes_in(sizes),
+        "lengths": lengths_in(sizes),
+        "too_short": sum(n for size, n in sizes.items() if not table._choices(size)),
         "table": arguments.buckets,
         "buckets": _buckets(sizes, table),
         **_upscaled(sizes, table),
@@ -50,7 +57,7 @@ def summarize(findings: Findings, arguments: Namespace) -> Summary:
         "expected_borrowing": None,
         "memory_per_node_bytes": _memory_per_node(findings, table, arguments),
     }
-    if findings.images and sizes:
+    if findings.pictures and summary["buckets"]:
         summary["expected_borrowing"] = _borrowing(findings, sizes, table, arguments.batch_size)
     summary["advice"] = list(_advice(summary, findings, arguments))
     return summary
@@ -63,53 +70,37 @@ def _overall_problems(findings: Findings) -> list[str]:
     if partial_fields := [name for name, n in findings.fields.items() if n < findings.samples]:
         problems.append(
             f"Not every sample has {', '.join(sorted(partial_fields)[:10])}: unless these are "
-            "the images, pick the shared fields with collate(fields=)"
+            "the images or clips, pick the shared fields with collate(fields=)"
         )
-    if 0 < findings.images < findings.samples:
+    if 0 < findings.pictures < findings.samples:
         problems.append(
-            f"{findings.samples - findings.images:,} samples have no image that decode_images() "
-            "can use: filter them out before bucket()"
+            f"{findings.samples - findings.pictures:,} samples have no image or clip that we can "
+            "decode: filter them out before bucket()"
         )
     return problems
 
 
-def _upscaled(sizes: Counter[Size], table: wp.Buckets) -> dict[str, float]:
+def _placed(sizes: Sizes, table: wp.Buckets) -> Iterator[tuple[Size, Any, int]]:
+    """Each size that has a bucket, with that bucket and its samples."""
+    for size, samples in sizes.items():
+        for bucket, _ in table._choices(size):
+            yield flat(size), bucket, samples
+
+
+def _upscaled(sizes: Sizes, table: wp.Buckets) -> dict[str, float]:
     """The shares of samples that are enlarged to cover their bucket: at all, and over twofold."""
     factors: Counter[float] = Counter()
-    for (height, width), samples in sizes.items():
-        bucket: Any = table.nearest(height=height, width=width)
-        factors[max(bucket[0] / height, bucket[1] / width)] += samples
+    for size, bucket, samples in _placed(sizes, table):
+        factors[enlargement(size, bucket)] += samples
     return {
         name: sum(n for factor, n in factors.items() if factor > least) / (sizes.total() or 1)
         for name, least in (("upscaled_share", 1), ("upscaled_over_2x_share", 2))
     }
 
 
-def _distribution(sizes: Counter[Size]) -> dict[str, Any]:
-    heights, widths = np.array(list(sizes.elements())).T
-    shorter = np.bincount(
-        np.searchsorted(_SIDES, np.minimum(heights, widths), "right") - 1, minlength=len(_SIDES)
-    )
-    spread = {
-        name: dict(
-            zip(
-                ("min", "p5", "median", "p95", "max"),
-                np.percentile(values, (0, 5, 50, 95, 100)).round(2).tolist(),
-                strict=True,
-            )
-        )
-        for name, values in (("height", heights), ("width", widths), ("ratio", heights / widths))
-    }
-    return {
-        **spread,
-        "shorter_side_from": dict(zip(map(str, _SIDES), shorter.tolist(), strict=True)),
-    }
-
-
-def _buckets(sizes: Counter[Size], table: wp.Buckets) -> list[dict[str, Any]]:
+def _buckets(sizes: Sizes, table: wp.Buckets) -> list[dict[str, Any]]:
     crops: dict[Any, list[float]] = defaultdict(list)
-    for size, samples in sizes.items():
-        bucket = table.nearest(height=size[0], width=size[1])
+    for size, bucket, samples in _placed(sizes, table):
         crops[bucket] += [crop_in(bucket, size)] * samples
     return [
         {
@@ -123,20 +114,19 @@ def _buckets(sizes: Counter[Size], table: wp.Buckets) -> list[dict[str, Any]]:
     ]
 
 
-def _stand_ins(shards: list[list[Size]]) -> Iterator[Sample]:
+def _stand_ins(shards: list[list[Size | Clip]]) -> Iterator[Sample]:
     """Samples of the sizes seen, in the order in which a reader of such shards would meet them."""
-    rng, open_shards = random.Random(0), deque(iter(list[Size]()) for _ in range(4))
+    rng, open_shards = random.Random(0), deque(iter(list[Size | Clip]()) for _ in range(4))
     for key in count():
         while (size := next(open_shards[0], None)) is None:
             open_shards[0] = iter(rng.choice(shards))
         open_shards.rotate()
-        yield {"__key__": str(key), "jpg": b"", "size": size}
+        yield {"__key__": str(key), "jpg": b"", "size": ClipSize(as_clip(size))}
 
 
-def _borrowing(
-    findings: Findings, sizes: Counter[Size], table: wp.Buckets, batch_size: int
-) -> float:
-    survey = wp.Survey({(None, size): n for size, n in sizes.items()}, False, is_whole=False)
+def _borrowing(findings: Findings, sizes: Sizes, table: wp.Buckets, batch_size: int) -> float:
+    counts = {(None, size): n for size, n in sizes.items()}
+    survey = wp.Survey(counts, is_grouped=False, is_whole=False)
     data = wds.DataPipeline(
         partial(_stand_ins, findings.sizes),
         wp.shuffle(_SHUFFLE),
@@ -154,7 +144,7 @@ def _memory_per_node(findings: Findings, table: wp.Buckets, arguments: Namespace
     options = wp.bucket(table, arguments.batch_size).options
     sample = findings.sample_bytes // findings.samples
     held = sum(min(size * sample, options.max_bytes) for size in (_SHUFFLE, options.buffer))
-    decoded = 3 * arguments.batch_size * 3 * max(height * width for height, width in table.sizes)
+    decoded = 3 * arguments.batch_size * 3 * max(map(math.prod, table.sizes))
     workers = min(arguments.ranks, arguments.ranks_per_node) * max(1, arguments.workers)
     return int(workers * (held + READ_AHEAD_BYTES.value + decoded))
 
@@ -187,6 +177,15 @@ def _advice(summary: Summary, findings: Findings, arguments: Namespace) -> Itera
             borrowing > 0.1
         )
         yield f"With sync=, expect borrowing of about {borrowing:.1%} of samples.{fix}"
+    if too_short := summary["too_short"]:
+        yield f"{too_short:,} of the samples read are too short for every length of --frames."
+    if summary["lengths"]:
+        fitting = wp.bucket(wp.Buckets.exact(), 1).options.max_bytes // summary["mean_sample_bytes"]
+        if fitting < _SHUFFLE:
+            yield (
+                f"A buffer's default cap holds only about {fitting:,} of these samples. Hold "
+                "addresses instead: read_addresses(), and fetch() after bucket()."
+            )
     if findings.compressed:
         yield "Compressed shards cannot split late, and a resume rereads those that are open."
     yield (

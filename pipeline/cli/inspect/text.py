@@ -1,6 +1,6 @@
 """A summary for the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pipeline.cli.inspect.summary import Summary
 
@@ -24,18 +24,24 @@ def as_text(summary: Summary) -> str:
     return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in _lines(summary))
 
 
+def _spreads(title: str, spreads: Summary, names: Sequence[str]) -> Iterator[str]:
+    yield ""
+    yield f"{title:9}" + "".join(f"{point:>9}" for point in spreads[names[0]])
+    for name in filter(spreads.__contains__, names):
+        yield f"  {name:7}" + "".join(f"{value:9g}" for value in spreads[name].values())
+
+
 def _lines(summary: Summary) -> Iterator[str]:
     yield headline(summary)
     yield "Fields: " + ", ".join(f"{name} ({n:,})" for name, n in summary["fields"].items())
     if sizes := summary["sizes"]:
-        yield ""
-        yield f"{'Sizes':8}" + "".join(f"{point:>9}" for point in sizes["height"])
-        for name in ("height", "width", "ratio"):
-            yield f"  {name:6}" + "".join(f"{value:9g}" for value in sizes[name].values())
+        yield from _spreads("Sizes", sizes, ("height", "width", "ratio"))
+        if lengths := summary["lengths"]:
+            yield from _spreads("Lengths", lengths, ("frames", "fps", "seconds"))
         yield ""
         yield f"{'Buckets of ' + summary['table']:24}{'samples':>9}{'share':>8}{'crop':>8}"
     for bucket in summary["buckets"]:
-        size = "{} x {}".format(*bucket["size"])
+        size = " x ".join(map(str, bucket["size"]))
         yield f"  {size:22}{bucket['samples']:9,}{bucket['share']:8.1%}{bucket['mean_crop']:8.1%}"
     for title, lines in (("Problems", problems(summary)), ("Advice", summary["advice"])):
         yield from ("", title, *(f"  {line}" for line in lines))

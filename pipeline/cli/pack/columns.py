@@ -9,7 +9,10 @@ from pipeline.formats.kinds import extension_of
 from pipeline.formats.lists.cells import kind_of, names_text, plain_name
 from pipeline.formats.lists.records import Record
 
-_PATH_FIELDS = ("img_path", "image_path", "image", "path", "file_name", "filename", "filepath")
+_PATH_FIELDS = (
+    *("img_path", "image_path", "image", "path", "file_name", "filename", "filepath"),
+    *("video_path", "video"),
+)
 _CAPTION_FIELDS = ("prompt", "caption", "text", "txt")
 _JUDGED_BY = 200  # values of each column
 

@@ -1,4 +1,4 @@
-"""Samples from a folder: each image with its companions, and its row of any metadata file."""
+"""Samples from a folder: each image or clip with its companions, and its row of metadata."""
 
 import posixpath
 from argparse import Namespace
@@ -37,7 +37,7 @@ class _Metadata:
     def _add(self, listed: RecordList, number: int) -> None:
         url = listed.file_of(number).url
         image = self._by_url.get(url) or self._by_url.get(url.replace("\\", "/"))
-        if image is None or extension_of(image) not in kinds.IMAGE_EXTENSIONS:
+        if image is None or extension_of(image) not in kinds.PICTURE_EXTENSIONS:
             self.unmatched.append(f"the row of {listed.source.name} for {url}")
             return
         self.rows[image].append((listed, number))
@@ -69,7 +69,7 @@ def from_folder(
     used = {listed.source.url for listed in metadata.lists} | (metadata.further - {*metadata.rows})
     groups = grouped([file for file in files if file not in used], metadata.rows)
     if not groups:
-        raise DataError(f"{folder} holds no images{_kind_of_media(files)}")
+        raise DataError(f"{folder} holds no images or clips{_kind_of_media(files)}")
     items, keys = [], set[str]()
     for group in groups:
         used.update(group.files.values())
@@ -102,7 +102,7 @@ def _kind_of_media(files: Sequence[str]) -> str:
         if (extension := extension_of(file)) in kinds.UNDECODABLE_IMAGES:
             return f": {posixpath.basename(file)} is {kinds.cannot_decode(extension)}"
         if extension in kinds.MEDIA_EXTENSIONS:
-            return f": {posixpath.basename(file)} is not an image. Pack such files from a list"
+            return f": {posixpath.basename(file)} is no image or clip. Pack it from a list"
     return ""
 
 

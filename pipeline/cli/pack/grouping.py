@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from pipeline.core.errors import DataError
-from pipeline.formats.kinds import IMAGE_EXTENSIONS, extension_of
+from pipeline.formats.kinds import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, extension_of
 
 CAPTION_EXTENSIONS = ("txt", "caption")
 
 
 class Group(NamedTuple):
     stem: str
-    image: str | None  # None for `0.txt` with `0.source.png` and `0.target.png`
+    image: str | None  # or the clip. None for `0.txt` with `0.source.png` and `0.target.png`
     files: dict[str, str]  # by field, the image included
 
 
@@ -32,9 +32,10 @@ def grouped(files: Sequence[str], described: Collection[str] = ()) -> list[Group
     """Each image with the files that begin with its name: `0.png`, `0.txt` and `0.mask.png`.
 
     An image is a sample of its own if it has a caption, is among those `described` elsewhere, or
-    differs from the shorter name only by a number, as `v1.2.jpg` does from `v1.jpg`.
+    differs from the shorter name only by a number, as `v1.2.jpg` does from `v1.jpg`. A clip is
+    treated as an image is, except that `0.mp4` and `0.jpg`, its thumbnail, are one sample.
     """
-    images = [file for file in files if extension_of(file) in IMAGE_EXTENSIONS]
+    images = _pictures(files, described)
     captioned = {stem_of(file) for file in files if extension_of(file) in CAPTION_EXTENSIONS}
     owners, own_images, place = set[str](), set[str](), dict[str, tuple[str, str]]()
     for image in sorted(images, key=lambda image: image.count(".")):
@@ -64,6 +65,20 @@ def grouped(files: Sequence[str], described: Collection[str] = ()) -> list[Group
     return groups + [
         Group(stem, None, own) for stem, own in belongings.items() if stem not in taken
     ]
+
+
+def _pictures(files: Sequence[str], described: Collection[str]) -> list[str]:
+    """Of a clip and an image of one name, the image leads, unless only the clip is described."""
+    clips = [file for file in files if extension_of(file) in VIDEO_EXTENSIONS]
+    led_by_clips = {stem_of(clip) for clip in clips if clip in described}
+    images = [
+        file
+        for file in files
+        if extension_of(file) in IMAGE_EXTENSIONS
+        and (file in described or stem_of(file) not in led_by_clips)
+    ]
+    taken = {name for image in images for name in (stem_of(image), image)}
+    return images + [clip for clip in clips if clip in described or stem_of(clip) not in taken]
 
 
 def _group_of(image: str, belongings: dict[str, dict[str, str]]) -> Group:

@@ -1,0 +1,77 @@
+"""Some batches for the report. A clip becomes an image: a strip of frames from start to end."""
+
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import webdataset as wds
+
+import pipeline as wp
+from pipeline.cli.inspect.reading import Findings
+from pipeline.core.sample import BUCKET, Sample
+from pipeline.formats.image_header import image_fields
+from pipeline.formats.video.decoding import decode_chosen
+from pipeline.formats.video.fields import clip_fields
+from pipeline.formats.video.track import NeedsPyAV, Track, pyav
+from pipeline.storage.location import Location
+
+THUMBNAIL_SIDE, STRIP_FRAMES = 150, "__strip_frames__"
+_BATCHES, _MOST_IMAGES, _MOST_CLIPS, _FRAMES = 6, 24, 4, 5
+
+
+def batches_to_show(
+    findings: Findings, table: wp.Buckets, arguments: Namespace
+) -> list[list[Sample]]:
+    def first(shards: list[Location], *stages: Any) -> Iterator[list[Sample]]:
+        if shards:
+            source = wp.shards([shard.url for shard in shards], passes=1, storage=arguments.storage)
+            data = wds.DataPipeline(source, wp.read_tars(), *stages)
+            yield from islice(wp.Loader(data, rank=0, world_size=1), _BATCHES)
+
+    images = first(
+        findings.with_images,
+        *(wds.map(_with_first_image), wp.shuffle(200)),
+        *(wp.bucket(table, min(arguments.batch_size, _MOST_IMAGES)), wp.decode_images()),
+    )
+    clips = first(
+        findings.with_clips,
+        *(wds.map(_with_first_clip), wp.shuffle(50)),
+        wp.bucket(table, min(arguments.batch_size, _MOST_CLIPS), buffer=50, size="clip.mp4"),
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they are among the problems already
+        shown = list(images)
+        with suppress(NeedsPyAV):  # and so is this
+            pyav()
+            shown += filter(None, ([*filter(None, map(_with_strip, batch))] for batch in clips))
+    return shown
+
+
+def _with_first_image(sample: Sample) -> Sample | None:
+    images = [] if clip_fields(sample) else image_fields(sample)
+    return {k: v for k, v in sample.items() if k not in images[1:]} if images else None
+
+
+def _with_first_clip(sample: Sample) -> Sample | None:
+    clips = clip_fields(sample)
+    return sample | {"clip.mp4": sample[clips[0]]} if clips else None
+
+
+def _spread(track: Track) -> Any:
+    frames = len(track.seconds)
+    return np.linspace(0, frames - 1, min(frames, _FRAMES)).round().astype(np.intp)
+
+
+def _with_strip(sample: Sample) -> Sample | None:
+    size = sample[BUCKET][-2:]
+    height, width = (max(1, side * THUMBNAIL_SIDE // max(size)) for side in size)
+    try:
+        frames = decode_chosen(sample["clip.mp4"], _spread, (height, width), 0.5).video.unbind(1)
+    except wp.BrokenSample:
+        return None
+    return sample | {"image": torch.cat(frames, dim=2), STRIP_FRAMES: len(frames)}

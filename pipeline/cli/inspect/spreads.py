@@ -1,0 +1,52 @@
+"""How sizes and lengths are spread, as percentiles and as counts in ranges."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.sample import Size
+from pipeline.formats.sizes import flat
+from pipeline.formats.video.clip import Clip
+
+_POINTS = {"min": 0, "p5": 5, "median": 50, "p95": 95, "max": 100}
+_SIDES = (0, 256, 512, 768, 1024, 1536, 2048)
+_FRAMES = (1, 17, 33, 65, 129, 257, 513)
+
+
+def sizes_in(sizes: Counter[Size | Clip]) -> dict[str, Any] | None:
+    if not sizes:
+        return None
+    heights, widths = np.array(list(map(flat, sizes.elements()))).T
+    return {
+        **_spreads(height=heights, width=widths, ratio=heights / widths),
+        "shorter_side_from": _counts(np.minimum(heights, widths), _SIDES),
+    }
+
+
+def lengths_in(sizes: Counter[Size | Clip]) -> dict[str, Any] | None:
+    clips = [size for size in sizes.elements() if isinstance(size, Clip)]
+    if not clips:
+        return None
+    frames = [clip.frames for clip in clips]
+    fps = [clip.fps for clip in clips if clip.fps]
+    seconds = [clip.frames / clip.fps for clip in clips if clip.fps]
+    return {
+        "clips": len(clips),
+        **_spreads(frames=frames, fps=fps, seconds=seconds),
+        "frames_from": _counts(frames, _FRAMES),
+    }
+
+
+def _spreads(**columns: Any) -> dict[str, dict[str, float]]:
+    return {
+        name: {point: round(float(np.percentile(values, at)), 2) for point, at in _POINTS.items()}
+        for name, values in columns.items()
+        if len(values)
+    }
+
+
+def _counts(values: Any, starts: Sequence[int]) -> dict[str, int]:
+    counts = np.bincount(np.searchsorted(starts, values, "right") - 1, minlength=len(starts))
+    return dict(zip(map(str, starts), counts.tolist(), strict=True))
