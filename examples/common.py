@@ -17,14 +17,17 @@ SCRATCH = Path(tempfile.gettempdir()) / "wds-pipeline-examples"
 TINY = wp.Buckets([(24, 40), (32, 32), (40, 24)])
 
 
+def wds_pipeline(*arguments: str) -> None:
+    subprocess.run([Path(sysconfig.get_path("scripts"), "wds-pipeline"), *arguments], check=True)
+
+
 def demo_shards() -> Path:
     """A folder of eight shards, generated on first use."""
     folder = SCRATCH / "shards"
     if not folder.exists():
         SCRATCH.mkdir(exist_ok=True)
         draft = tempfile.mkdtemp(dir=SCRATCH)
-        command = Path(sysconfig.get_path("scripts"), "wds-pipeline")
-        subprocess.run([command, "demo", "--keep", draft, "--steps", "0"], check=True)
+        wds_pipeline("demo", "--keep", draft, "--steps", "0")
         with suppress(OSError):  # another rank was quicker
             Path(draft).rename(folder)
     return folder
@@ -59,25 +62,27 @@ class GatheringLoader(wp.Loader):
 
 
 class Flow(nn.Module):
-    """Predicts the velocity from noise to image. Calling it gives the loss."""
+    """Predicts the velocity from noise to image, or with 3 axes to video. It returns the loss."""
 
-    def __init__(self, width: int = 32) -> None:
+    def __init__(self, width: int = 32, axes: int = 2) -> None:
         super().__init__()
+        conv = {2: nn.Conv2d, 3: nn.Conv3d}[axes]
         self.net = nn.Sequential(
-            *(nn.Conv2d(4, width, 3, padding=1), nn.SiLU()),
-            *(nn.Conv2d(width, width, 3, padding=1), nn.SiLU()),
-            nn.Conv2d(width, 3, 3, padding=1),
+            *(conv(4, width, 3, padding=1), nn.SiLU()),
+            *(conv(width, width, 3, padding=1), nn.SiLU()),
+            conv(width, 3, 3, padding=1),
         )
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         image = pixels / 127.5 - 1
-        noise, time = torch.randn_like(image), torch.rand_like(image[:, :1, :1, :1])
+        noise = torch.randn_like(image)
+        time = torch.rand(len(image), *[1] * (image.ndim - 1), device=image.device)
         inputs = torch.cat([noise.lerp(image, time), time.expand_as(image[:, :1])], dim=1)
         return nn.functional.mse_loss(self.net(inputs), image - noise)
 
 
 def log(rank: int, step: int, batch: dict, loss: torch.Tensor) -> None:
-    size, first = "{}x{}".format(*batch["image"].shape[2:]), batch["__key__"][0]
+    size, first = "x".join(map(str, batch["__bucket__"])), batch["__key__"][0]
     print(
         f"rank {rank} step {step} size {size} first {first} loss {loss.item():.3f}\n",
         end="",

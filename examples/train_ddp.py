@@ -7,7 +7,9 @@ Run it again, on any number of processes, and it goes on from its checkpoint.
 
 import argparse
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,17 +19,17 @@ from torch.nn.parallel import DistributedDataParallel
 import pipeline as wp
 
 
-def main(checkpoint: Path, steps: int) -> None:
+def train(
+    data: Callable[[], Any], net: torch.nn.Module, field: str, checkpoint: Path, steps: int
+) -> None:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
     alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)
 
-    loader = wp.Loader(
-        training_data(), num_workers=2, steps=steps, pin_memory=device.type == "cuda"
-    )
-    model = DistributedDataParallel(Flow().to(device))
+    loader = wp.Loader(data(), num_workers=2, steps=steps, pin_memory=device.type == "cuda")
+    model = DistributedDataParallel(net.to(device))
     optimizer, step = torch.optim.Adam(model.parameters(), lr=3e-3), 0
     if checkpoint.exists():
         saved = torch.load(checkpoint, map_location=device, weights_only=True)
@@ -39,7 +41,7 @@ def main(checkpoint: Path, steps: int) -> None:
     for batch in loader:
         step += 1
         torch.manual_seed(step << 20 | dist.get_rank())  # so that the noise resumes too
-        loss = model(batch["image"].to(device, non_blocking=True))
+        loss = model(batch[field].to(device, non_blocking=True))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -55,8 +57,12 @@ def main(checkpoint: Path, steps: int) -> None:
     dist.destroy_process_group()
 
 
+def options(description: str, checkpoint: Path, steps: int) -> dict[str, Any]:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--checkpoint", type=Path, default=checkpoint)
+    parser.add_argument("--steps", type=int, default=steps)
+    return vars(parser.parse_args())
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkpoint", type=Path, default=SCRATCH / "ddp.pt")
-    parser.add_argument("--steps", type=int, default=40)
-    main(**vars(parser.parse_args()))
+    train(training_data, Flow(), "image", **options(__doc__, SCRATCH / "ddp.pt", steps=40))

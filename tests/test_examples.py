@@ -1,6 +1,8 @@
 """The examples and notebooks, run as their docstrings say."""
 
 import re
+import sys
+from importlib import import_module
 from statistics import fmean
 
 import nbformat
@@ -31,11 +33,11 @@ def logged(printed):
     }
 
 
-def assert_unbroken(seen, steps):
+def assert_unbroken(seen, steps, data=common.training_data):
     """Both ranks saw, at every step, just what a run that never stopped gives them."""
     expected = {
-        (rank, step): ("{}x{}".format(*batch["__bucket__"]), batch["__key__"][0])
-        for rank, loader in enumerate(ranks(common.training_data(), 2, num_workers=2))
+        (rank, step): ("x".join(map(str, batch["__bucket__"])), batch["__key__"][0])
+        for rank, loader in enumerate(ranks(data(), 2, num_workers=2))
         for step, batch in enumerate(take(loader, steps), 1)
     }
     assert {at: line[:2] for at, line in seen.items()} == expected
@@ -51,6 +53,19 @@ def test_ddp_learns_and_resumes_on_another_layout(example):
         fmean(later[0, step][2] for step in range(41, 51))
         < fmean(first[0, step][2] for step in (1, 2)) / 2
     )
+
+
+def test_images_and_clips_train_together_and_resume(example, monkeypatch):
+    first, second = (logged(example("train_video", "--steps", 12, processes=2)) for _ in range(2))
+    assert min(step for _, step in second) == 13
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setitem(sys.modules, "common", common)
+    assert_unbroken(first | second, 24, import_module("train_video").training_data)
+    shapes = [[*map(int, size.split("x"))] for size, _, _ in (first | second).values()]
+    assert {frames for frames, _, _ in shapes} == {1, 5, 9}
+    assert {height * width > 2000 for _, height, width in shapes} == {False, True}
+    before, after = (fmean(loss for _, _, loss in run.values()) for run in (first, second))
+    assert after < before
 
 
 @pytest.mark.parametrize(
