@@ -117,6 +117,19 @@ def test_the_boxes_and_ffmpeg_agree_on_an_edit_list(start, milliseconds):
     assert mp4.probe(data).frames == len(shown) and numbers_in(decoded(data)["video"]) == shown
 
 
+def test_several_edits():
+    data = bytearray(of_kind("mp4"))
+    edits = struct.pack(">I6i", 2, 200, 1024 + 512 * 27, 1 << 16, 120, 1024 + 512 * 3, 1 << 16)
+    at = data.rindex(b"elst") + 8
+    data[at : at + 16] = edits
+    for box in (b"elst", b"edts", b"trak", b"moov"):
+        at = data.rindex(box) - 4
+        struct.pack_into(">I", data, at, struct.unpack_from(">I", data, at)[0] + 12)
+    assert size_of(bytes(data)) == (8, 32, 64)
+    assert numbers_in(decoded(bytes(data))["video"]) == [27, 28, 29, 30, 31, 3, 4, 5]
+    assert numbers_in(decoded(bytes(data), (2, 32, 64), 5, start="middle")["video"]) == [28, 4]
+
+
 def test_a_plain_mp4_is_measured_without_ffmpeg(monkeypatch):
     data, webm = of_kind("mp4"), of_kind("VP9")
     monkeypatch.setitem(sys.modules, "av", None)

@@ -9,6 +9,7 @@ import pytest
 import webdataset as wds
 
 import pipeline as wp
+from tests.support.clips import clip_bytes
 from tests.support.data import (
     RECORD_FIELDS,
     SHAPES,
@@ -204,3 +205,22 @@ def test_MultiDataAspectRatioBatchSampler():
     )
     batches = wds.DataPipeline(wp.mix(sources, {"a": 6, "b": 4}), stage)
     assert sorted("".join(keys(batch)) for batch in batches) == ["a0a2", "a1a3", "a5a4", "b0b1b2"]
+
+
+def of_clips(*clips):
+    return wds.DataPipeline([{"__key__": "", "mp4": clip_bytes(*clip)} for clip in clips].__iter__)
+
+
+def test_open_soras_buckets():
+    small, large = wp.Buckets([(16, 32)]), wp.Buckets([(36, 72)])
+    tables = [small.with_frames([1, 5, 9], 15), large.with_frames([5], 15)]
+    table = wp.Buckets.levels(tables, max_upscale=1.118)
+    clips = of_clips((20, (34, 68)), (20, (32, 64)), (4, (34, 68)))  # 89% and 79% of the pixels
+    assert buckets(clips.compose(wp.bucket(table, 1))) == [(5, 36, 72), (9, 16, 32), (1, 16, 32)]
+
+
+def test_diffusion_pipes_buckets():
+    table = wp.Buckets([(16, 32)]).with_frames([1, 5, 9], 15)
+    data = of_clips((16,), (30,), (4,)).compose(wp.bucket(table, 1), wp.decode_videos("middle"))
+    found = [(sample["video"].shape[1], round(30 * sample["start_seconds"])) for (sample,) in data]
+    assert found == [(5, 4), (9, 7), (1, 2)]

@@ -219,6 +219,13 @@ def test_bytes_sidecars_scans_and_surveys_agree(tmp_path, with_sizes):
     assert {lane.bucket: n for lane, n in lanes.items()} == Counter(found[0].values())
 
 
+def test_an_image_is_one_frame_whatever_its_json_says(tmp_path):
+    (tmp_path / "0.tar").write_bytes(tar_bytes([("a.jpg", JPG), ("a.json", b'{"frames": 90}')]))
+    write_index(tmp_path, "--fields", "frames")
+    for data in (in_order(tmp_path), addresses(tmp_path), addresses(tmp_path, scan=True)):
+        assert [*map(wp.size_of, data)] == [(32, 64)]
+
+
 def test_a_scan_reads_only_the_tables_of_a_large_mp4(tmp_path):
     noise = list(np.random.default_rng(0).integers(0, 256, (30, 128, 128, 3), np.uint8))
     large = {
@@ -234,10 +241,11 @@ def test_a_scan_reads_only_the_tables_of_a_large_mp4(tmp_path):
     assert found == [(30, 128, 128)] * 13
 
 
-def test_a_list_of_clips_states_their_lengths(tmp_path):
+@pytest.mark.parametrize("fps", ["30.0", "30000/1001", '"29,97"'])
+def test_a_list_of_clips_states_their_lengths(tmp_path, fps):
     (tmp_path / "a.mp4").write_bytes(clip_bytes(30))
     (tmp_path / "b.jpg").write_bytes(JPG)
-    rows = ["path,num_frames,fps,height,width", "a.mp4,30,30.0,32,64", "b.jpg,1,,32,64"]
+    rows = ["path,num_frames,fps,height,width", f"a.mp4,30,{fps},32,64", "b.jpg,1,,32,64"]
     (tmp_path / "list.csv").write_text("\n".join([*rows, "a.mp4,nan,30,32,64"]))
     records = wds.DataPipeline(wp.shards(tmp_path / "list.csv", passes=1), wp.read_records())
     data = records.compose(wp.bucket(CLIP_TABLE, 1), wp.fetch("path"), wp.decode_videos())

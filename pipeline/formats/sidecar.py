@@ -12,7 +12,7 @@ from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.sample import ADDRESS, Sample, Size, field_names
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.sizes import (
-    SizesDiffer,
+    AmbiguousSize,
     full_size,
     has_picture,
     json_fields,
@@ -151,7 +151,7 @@ def _clip_in(sample: Sample, main: str | None) -> Clip | None:
         size = full_size(sample)
     except BrokenSample:
         return BROKEN_CLIP if fields else None
-    except (NeedsPyAV, SizesDiffer):
+    except (NeedsPyAV, AmbiguousSize):
         return UNPROBED_CLIP
     return size if isinstance(size, Clip) else None
 

@@ -23,8 +23,8 @@ T = TypeVar("T")
 SIZE_RULES = 3
 
 
-class SizesDiffer(DataError):
-    """A sample has several images or clips, and nobody has said which one counts."""
+class AmbiguousSize(DataError):
+    """Nothing is broken, but the size cannot be told, as among several images or clips."""
 
 
 def flat(size: Size | Clip) -> Size:
@@ -58,7 +58,7 @@ def has_picture(sample: Sample) -> bool:
 def _size_of_clip(sample: Sample) -> Clip | None:
     clips = {name: probe(sample[name]) for name in clip_fields(sample)}
     if len(set(clips.values())) > 1:
-        raise SizesDiffer(
+        raise AmbiguousSize(
             f"The clips in {label(sample)}, {list(clips)}, differ in length or size. "
             "Say which one counts, with size='<field>'."
         )
@@ -81,7 +81,7 @@ def size_of_image(sample: Sample) -> Size | None:
 
 
 def sizes_differ(sample: Sample, sizes: Mapping[str, Size]) -> DataError:
-    return SizesDiffer(
+    return AmbiguousSize(
         f"The images in {label(sample)} differ in size: {sizes}. "
         "Say which one counts, with size='<field>'."
     )
@@ -140,13 +140,19 @@ def _full_size_in(fields: Any) -> Size | Clip | None:
 
 def stated_length(frames: Any, *, fps: Any, size: Size) -> Size | Clip:
     """Lists of images and clips give an image one frame, and any rate or none."""
-    with suppress(TypeError, ValueError, OverflowError):
+    with suppress(TypeError, ValueError, ArithmeticError):
         if (count := float(frames)) == 1:
             return size
-        rate = None if fps in (None, "") else float(fps)
+        rate = None if fps in (None, "") else _rate(fps)
         if count > 1 and count == int(count) and (rate is None or 0 < rate < math.inf):
             return Clip(int(count), rate, *size)
     raise BrokenSample(f"its length is given as {frames!r} frames at {fps!r} fps")
+
+
+def _rate(fps: Any) -> float:
+    """Also as ffprobe writes it, 30000/1001, and with a decimal comma."""
+    frames, _, seconds = str(fps).replace(",", ".").partition("/")
+    return float(frames) / float(seconds or 1)
 
 
 def size_from_row(row: Sequence[Any]) -> Size | Clip:

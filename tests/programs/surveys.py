@@ -52,6 +52,7 @@ def cases(url):
         wp.walk_index(f"{url}/lists/root.json"), wp.read_records(RECORD_FIELDS)
     )
     shards = mixed(*(wp.shards(urls[name]) for name in "ab"), wp.split(), wp.read_tars())
+    ramp = wp.mix({"a": tars("a"), "b": tars("b", third)}, {"a": 1, "b": [(50, 0), (60, 1)]})
     broken = wp.shards(f"{url}/broken/{{0..1}}.tar")
     stock = wds.SimpleShardList(f"{sys.argv[1]}/b/{{000..001}}.tar"), wds.tarfile_to_samples()
     return {
@@ -60,6 +61,7 @@ def cases(url):
         "exactly the whole": (tars("a"), {"n": 40}),
         "filters": (mixed(tars("a", third), tars("b", *rare), wds.select(one_of_a)), {"n": 60}),
         "by source": (mixed(tars("a"), tars("b", passes=1)), {"n": 70, "by": "__source__"}),
+        "changing weights": (wds.DataPipeline(ramp, wds.select(one_of_a)), {"n": 40}),
         "until one ends": (mixed(tars("a"), tars("b", third, passes=1), on_end="stop"), {}),
         "nested": (mixed(mixed(tars("a"), tars("b")), tars("b")), {"n": 50, "by": "__source__"}),
         "mix of shards": (shards.compose(wds.select(one_of_a)), {"n": 30, "by": "__source__"}),

@@ -121,7 +121,7 @@ def _stand_ins(shards: list[list[Size | Clip]]) -> Iterator[Sample]:
         while (size := next(open_shards[0], None)) is None:
             open_shards[0] = iter(rng.choice(shards))
         open_shards.rotate()
-        yield {"__key__": str(key), "jpg": b"", "size": ClipSize(as_clip(size))}
+        yield {"__key__": str(key), "jpg": b"", "size": ClipSize.of(as_clip(size))}
 
 
 def _borrowing(findings: Findings, sizes: Sizes, table: wp.Buckets, batch_size: int) -> float:

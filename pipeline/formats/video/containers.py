@@ -19,6 +19,7 @@ _STARTS = {
 _START = re.compile(b"|".join(b"(?P<%b>%b)" % (n.encode(), s) for n, s in _STARTS.items()), re.S)
 _SEGMENT = b"\x18S\x80g"
 _TS_PACKET = 188
+_MOST_BOXES = 1 << 20  # a fragmented file may have two for each frame
 
 
 def container_of(data: bytes) -> str | None:
@@ -34,7 +35,7 @@ def whole_container(data: bytes) -> str:
             f"not an mp4, mov, WebM, mkv, AVI, MPEG-TS or GIF clip; it begins with {data[:16]!r}"
         )
     if container == "mov":
-        boxes = mp4.top_boxes(lambda at, length: data[at : at + length], len(data))
+        boxes = mp4.top_boxes(lambda at, length: data[at : at + length], len(data), _MOST_BOXES)
         if not any(kind == b"moov" for kind, _, _ in boxes):
             raise BrokenSample("the clip has no moov box, as when it is cut short")
     elif _LEAST_BYTES[container](data) > len(data):

@@ -27,11 +27,11 @@ class _NotPlain(Exception):
     pass
 
 
-def top_boxes(read: Read, size: int, most: int | None = None) -> list[tuple[bytes, int, int]]:
-    """The type of each box in a file, and where its contents start and stop."""
+def top_boxes(read: Read, size: int, most: int) -> list[tuple[bytes, int, int]]:
+    """The type of each of the first boxes in a file, and where its contents start and stop."""
     found: list[tuple[bytes, int, int]] = []
     at = 0
-    while at + 8 <= size and len(found) != most:
+    while at + 8 <= size and len(found) < most:
         length, kind = _HEADER.unpack_from(head := read(at, 16))
         start = at + 8
         if length == 1:

@@ -88,9 +88,9 @@ class Track:
         # Without times of their own, frames are told by the order in which they are decoded.
         self._has_times = has_times and None not in stamps and len(set(stamps)) == len(stamps)
         if self._has_times:
-            # Those before the first keyframe refer to frames that have been cut off.
-            shown = [at for at in shown if packets[at].pts >= (packets[0].pts or min(0, *stamps))]
             shown.sort(key=lambda at: packets[at].pts)
+            if shown and (first := self._first_stamp(packets[shown[0]].pts)) is not None:
+                shown = [at for at in shown if packets[at].pts >= first]
             stamps = [packets[at].pts for at in shown]
         else:
             stamps = sorted(packets[at].dts or 0 for at in shown)
@@ -99,6 +99,14 @@ class Track:
         self._places = shown  # of each frame's packet
         tick = stream.time_base
         self.seconds = (np.array(stamps, float) - stamps[0]) * tick.numerator / tick.denominator
+
+    def _first_stamp(self, earliest: int) -> int | None:
+        """Frames shown before the first keyframe may refer to some that have been cut off."""
+        if (self._packets[0].pts or 0) <= earliest:
+            return earliest
+        frame = next(self._decoded(range(len(self._packets)), None), None)
+        self._decoder.flush_buffers()
+        return frame and frame.pts
 
     def clip(self, size: Size) -> Clip:
         return Clip.of(len(self.seconds), float(self.seconds[-1]), size)

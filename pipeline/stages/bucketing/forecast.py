@@ -61,7 +61,10 @@ class Forecast:
             if branch[0].is_dormant:
                 sources.append(np.zeros(len(self._lanes)))
             elif path not in self._surveys:
-                raise ArgumentError(f"The survey has not seen the source {path!r}. Make it again.")
+                raise ArgumentError(
+                    f"The survey has not seen the source {path!r}. Make it again, with an n that "
+                    "is large enough for all the sources."
+                )
             elif isinstance(inner := branch[0].stage, mix):
                 draws = sum(self._draws_of(f"{path}/{below}") for below in inner.branches())
                 each = draws / (self._draws_of(path) or 1)

@@ -199,8 +199,10 @@ class Holding(Runner):
     def batch(self, bucket: Bucket, released: Released) -> list[Sample]:
         for sample in released.samples:
             sample[BUCKET] = bucket
-        for sample in released.samples if self._fps else ():
-            sample[FPS] = self._fps
+            if self._fps:
+                sample[FPS] = self._fps
+            elif FPS in sample:  # from an earlier table
+                del sample[FPS]
         crops = list(map(attrgetter("crop"), released.placements))
         self.context.counts["bucketed"] += len(crops)
         self.context.counts["crop"] += sum(crops)

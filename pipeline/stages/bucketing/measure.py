@@ -9,7 +9,7 @@ from pipeline.core.errors import ArgumentError, BrokenSample, DataError
 from pipeline.core.guards import note_sample
 from pipeline.core.sample import SOURCE, Sample, Size, address_of, as_sample, label
 from pipeline.formats.kinds import PICTURE_EXTENSIONS, field_extension
-from pipeline.formats.sizes import SizesDiffer, as_size, flat, stated_length
+from pipeline.formats.sizes import AmbiguousSize, as_size, flat, stated_length
 from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.track import NeedsPyAV
 from pipeline.stages.bucketing.croppable import is_croppable
@@ -51,7 +51,7 @@ class Measure:
         """A survey does not know the table, so it takes the size for both kinds."""
         sample, group, size, full = as_sample(item, "survey()"), None, None, None
         # What is broken, bucket() will drop, and say so.
-        with suppress(BrokenSample, NeedsPyAV, SizesDiffer):
+        with suppress(BrokenSample, NeedsPyAV, AmbiguousSize):
             full = self._size_of(sample, with_frames=True)
         with suppress(BrokenSample):
             if callable(self.size) or (full and not isinstance(full, Clip)):
@@ -94,8 +94,10 @@ def _called(function: Callable[[Sample], Any], argument: str, sample: Sample) ->
 
 
 def _as_given(found: Any) -> Size | Clip | None:
-    if found is None or isinstance(found, ClipSize):
-        return None if found is None else found.clip
+    if found is None:
+        return None
+    if isinstance(found, ClipSize) and found.clip:
+        return found.clip
     try:
         *frames, height, width = found
         size = as_size(height, width)

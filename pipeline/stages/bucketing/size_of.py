@@ -41,16 +41,17 @@ def size_of(sample: Sample, field: str | None = None) -> tuple[int, ...]:
     size = full_size(as_sample(sample, "size_of()"), field)
     if size is None:
         raise DataError(_why_unsized(sample))
-    return ClipSize(size) if isinstance(size, Clip) else size
+    return ClipSize.of(size) if isinstance(size, Clip) else size
 
 
 class ClipSize(tuple[int, ...]):
     """It remembers the clip's rate, so that a function for `size=` may return it as it is."""
 
-    clip: Clip
+    clip: Clip | None = None
 
-    def __new__(cls, clip: Clip) -> "ClipSize":
-        size = super().__new__(cls, (clip.frames, *clip.size))
+    @staticmethod
+    def of(clip: Clip) -> "ClipSize":
+        size = ClipSize((clip.frames, *clip.size))
         size.clip = clip
         return size
 
@@ -62,11 +63,12 @@ def full_size(sample: Sample, field: str | None) -> Size | Clip | None:
     """For a table with frames. None when nothing tells it."""
     if field is not None and isinstance(data := sample.get(field), bytes):
         return probe(data) if is_clip(field, data) else upright_size(data)
-    if field is None or field_extension(field) in ("gif", *VIDEO_EXTENSIONS):
-        indexed, offset = _place_in_index(sample)
-        if indexed and (clip := indexed.clip_at(offset)):
-            return clip
-    if field is not None:
+    indexed, offset = _place_in_index(sample)
+    may_be_clip = field is None or field_extension(field) in ("gif", *VIDEO_EXTENSIONS)
+    if indexed and may_be_clip and (clip := indexed.clip_at(offset)):
+        return clip
+    is_image = indexed and indexed.knows_clips and offset not in indexed.no_picture
+    if field is not None or is_image:  # whatever its JSON may say of frames
         return flat_size(sample, field)
     size = sizes.full_size(sample)
     is_stated_image = size and not isinstance(size, Clip) and not sizes.has_picture(sample)

@@ -1,7 +1,7 @@
 """`survey`: finding the distribution of sizes in a pipeline."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -82,7 +82,7 @@ def _count(
     n: int, is_grouped: bool, by_source: bool, links: list[Link], look_at: Callable[[Any], Finding]
 ) -> Survey:
     stream = open_chain(links, Environment(is_tracked=by_source))
-    with closing(iter(stream)) as items:  # type: ignore[type-var]
+    with closing(_closable(stream)) as items:
         findings = list(map(look_at, islice(items, n)))
         if not findings:
             raise DataError("survey() found no samples. Check the filters.")
@@ -93,15 +93,20 @@ def _count(
             is_whole = findings[-1].has_address and next(items, None) is None
             return _summed(findings, is_grouped, is_whole)
         counts = [pair for report in stream.reports() for pair in report.counts.items()]
-    draws = Counter({link[0].source: 0 for at in all_links(links) for link in at.branches})
+    draws: Counter[str] = Counter()
     for name, count in counts:
-        if name[0] == "source":
+        if name[0] == "source" and count:
             draws[name[1]] += int(count)
     found = defaultdict(list)
     for finding in findings:
         found[finding.source].append(finding)
     sources = {path: Source(n, _summed(found[path], is_grouped)) for path, n in draws.items()}
     return _summed(findings, is_grouped, sources=sources)
+
+
+def _closable(items: Iterable[Any]) -> Generator[Any, None, None]:
+    """A stock source may give an iterator that has no `close`."""
+    yield from items
 
 
 def _summed(

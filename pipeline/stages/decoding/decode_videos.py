@@ -90,8 +90,12 @@ class _VideoDecoder(Decoder):
     def wrong_size(self, sample: Sample, size: Size) -> str | None:
         address = address_of(sample)
         indexed = address and address[0].indexed
-        is_unknown = indexed and address[1] not in indexed.clips and clip_fields(sample)
-        if is_unknown and _frames_to_fill(sample) == 1:
+        if (
+            indexed
+            and not indexed.knows_clips
+            and clip_fields(sample)
+            and _frames_to_fill(sample) == 1
+        ):
             return (
                 f"The sidecar of {label(sample)} does not tell its length, so the clip was taken "
                 "for an image. Run `wds-pipeline index` again."

@@ -12,7 +12,7 @@ from typing import Any
 from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.sample import Address, Sample, Size
 from pipeline.formats.sidecar import BROKEN_CLIP, UNPROBED_CLIP, Sidecar, checksum
-from pipeline.formats.sizes import has_picture
+from pipeline.formats.sizes import AmbiguousSize, has_picture
 from pipeline.formats.tar import sample_at
 from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.track import pyav
@@ -23,6 +23,8 @@ from pipeline.storage.transport import wait_for
 
 class Indexed:
     """What a scan has learnt so far. Samples are known by their offsets."""
+
+    knows_clips = True  # a sidecar of release 0.1 does not
 
     def __init__(self, file: File) -> None:
         self._name, self._tag = file.name, file.info.tag
@@ -40,7 +42,7 @@ class Indexed:
             raise BrokenSample("its clip is broken")
         if clip == UNPROBED_CLIP:
             pyav()
-            raise DataError(
+            raise AmbiguousSize(
                 f"The length of a clip in {self._name} is not known. Run `wds-pipeline index` "
                 "again, with --size if a sample has several clips."
             )
@@ -82,8 +84,8 @@ class FromSidecar(Indexed):
         self.clips = {offsets[row]: Clip(*clip) for row, *clip in sidecar.clips if row in rows}
         self.no_picture = {offsets[row] for row in sidecar.no_picture or () if row in rows}
         # An old sidecar does not say which samples have a picture, so the first speaks for all.
-        is_old = sidecar.no_picture is None and bool(rows)
-        self._first = (offsets[0], sidecar.lengths[0]) if is_old else None
+        self.knows_clips = sidecar.no_picture is not None
+        self._first = (offsets[0], sidecar.lengths[0]) if rows and not self.knows_clips else None
         self._has_pictures = True
 
     def has_picture(self, address: Address) -> bool:
