@@ -77,3 +77,13 @@ def test_derived_tables():
     assert wp.Buckets.exact().nearest(height=33, width=7) == (33, 7)
     picks = [wp.Buckets.orientation().nearest(height=10, width=width) for width in (9, 10, 11)]
     assert picks == ["portrait", "landscape", "landscape"]
+
+
+def test_a_subclass_may_pick_in_its_own_way():
+    class AlwaysTall(wp.Buckets):
+        def nearest(self, *, height, width):
+            return self.sizes[1]
+
+    samples = iter([{"__key__": "a", "height": 8, "width": 16}])
+    ((sample,),) = wp.bucket(AlwaysTall([(8, 16), (16, 8)]), 1)(samples)
+    assert sample["__bucket__"] == (16, 8)

@@ -215,6 +215,29 @@ def test_a_gif_is_a_clip_only_if_it_moves():
     assert decoded(still, field="gif")["video"].shape == (3, 1, 4, 6)
 
 
+@pytest.mark.parametrize(
+    ("container", "codec", "pixels"),
+    [
+        ("mov", "prores_ks", "yuv422p10le"),
+        ("mov", "png", "rgb24"),
+        ("avi", "mjpeg", "yuvj420p"),
+        ("matroska", "ffv1", "gray"),
+    ],
+)
+@pytest.mark.parametrize("bucket", [(3, 1, 1), (3, 33, 65), (3, 70, 139)])
+def test_other_codecs_and_odd_sizes(container, codec, pixels, bucket):
+    data = clip_bytes(3, (33, 65), 25, container, codec, pixels=pixels)
+    video = decoded(data, bucket)["video"]
+    assert size_of(data) == (3, 33, 65) and video.shape[1:] == bucket
+    assert bucket[1] == 1 or numbers_in(video) == [0, 1, 2]
+
+
+def test_a_tiny_file_that_claims_huge_frames_is_broken():
+    data = bytearray(of_kind("GIF"))
+    data[6:10] = struct.pack("<HH", 12_000, 12_000)
+    assert decoded(bytes(data), (40, 8, 8), field="gif") is None
+
+
 def sound_only():
     with av.open(output := io.BytesIO(), "w", "mp4") as file:
         stream = file.add_stream("aac", 8000, layout="mono")

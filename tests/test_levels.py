@@ -189,6 +189,15 @@ def test_well_mixed_data_stays_in_its_own_bucket(case, own_bucket, own_part, rep
     assert 100 * shares["repeats"] <= repeats + 2 and not shares["enlarged"]
 
 
+def test_max_crop_holds_on_well_mixed_data():
+    case = next(iter(schedules.CASES.values()))._replace(options={"max_crop": 0.2, "buffer": 300})
+    for batch in (loader := wp.Loader(schedules.chain(case), steps=600)):
+        for sample in batch:
+            (height, width), (rows, columns) = sample["size"], sample["__bucket__"]
+            assert 0.8 <= height * columns / (width * rows) <= 1 / 0.8
+    assert loader.stats()["borrowed"] > 100 and 0.19 < loader.stats()["worst_crop"] <= 0.2
+
+
 @pytest.mark.parametrize("max_crop", [None, 0.2])
 def test_max_crop_holds_on_shards_of_one_shape(tmp_path, max_crop):
     write_shards(tmp_path, [30] * 6, shapes=lambda shard: [SHAPES[shard % 3]])

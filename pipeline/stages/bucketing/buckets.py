@@ -183,8 +183,10 @@ class Buckets:
             frames: Its length, counted at the table's rate.
         """
         size = check_int("height", height), check_int("width", width)
-        choices = self._choices(Clip(check_int("frames", frames), None, *size))
-        return choices[0][0] if choices else None
+        return self._nearest(check_int("frames", frames), size)
+
+    def _nearest(self, frames: int, size: Size) -> Bucket | None:
+        return self._pick(*size)
 
     @lazy
     def _layers(self) -> Layers:
@@ -192,7 +194,7 @@ class Buckets:
 
     def _choices(self, size: Size | Clip) -> Sequence[tuple[Bucket, float]]:
         """The buckets that it may be given, each with its chance."""
-        return [(self._pick(size[-2], size[-1]), 1.0)]
+        return [(self.nearest(height=size[-2], width=size[-1]), 1.0)]  # a user may override that
 
     def _pick(self, height: int, width: int) -> Bucket:
         keys, value = self._keys, _SCALES[self._rule](height, width)
@@ -274,6 +276,9 @@ class _Layered(Buckets):
 
     def _choices(self, size: Size | Clip) -> Sequence[tuple[Bucket, float]]:
         return self._layers.choices(as_clip(size))
+
+    def _nearest(self, frames: int, size: Size) -> Bucket | None:
+        return next((bucket for bucket, _ in self._choices(Clip(frames, None, *size))), None)
 
     def _identity(self) -> str:
         kind = f"{len(self._layers.levels)} level(s){' with frames' * self._has_frames}"
