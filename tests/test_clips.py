@@ -303,7 +303,7 @@ def test_a_clip_can_make_us_open_nothing_else(tmp_path, monkeypatch):
         for target in ("other.ts", f"{server.url}/other.ts"):
             playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{target}\n#EXT-X-ENDLIST\n"
             script = f"ffconcat version 1.0\nfile '{target}'\n"
-            for text in (playlist, script, "    free" + script):
+            for text in (playlist, script, "\0\0\0\x08free" + script):
                 assert decoded(text.encode()) is None
         assert not server.requests
     with av.open(io.BytesIO(b"ffconcat version 1.0\nfile other.ts\n"), format="concat") as plain:

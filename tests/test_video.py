@@ -185,6 +185,11 @@ def test_which_member_gives_the_size():
         assert buckets(of(pair).compose(wp.bucket(table, 1, size=size))) == {"0": (6, 16, 32)}
 
 
+@pytest.mark.parametrize("caption", [b"the wide view", b"set free", (b"G" + b"o" * 187) * 3])
+def test_a_caption_is_never_taken_for_a_clip(caption):
+    assert wp.size_of({"npy": b"", "txt": caption, "height": 4, "width": 6}) == (4, 6)
+
+
 def test_a_table_without_frames_goes_by_a_stated_size_first_and_gives_whole_clips():
     data = of({"mp4": clip_bytes(3)}, {"mp4": clip_bytes(4), "height": 9, "width": 9})
     loader = wp.Loader(data.compose(wp.bucket(TABLE, 1), wp.decode_videos()))

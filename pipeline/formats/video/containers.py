@@ -8,13 +8,14 @@ import re
 from pipeline.core.errors import BrokenSample
 from pipeline.formats.video import mp4
 
-# By FFmpeg's name for them. Old QuickTime files have no ftyp box.
+# By FFmpeg's name for them. Old QuickTime files have no ftyp box. None may match text,
+# since a caption may well begin with "the wide".
 _STARTS = {
-    "mov": rb"....(ftyp(?!avi[fs]|hei[cxms]|mif1)|moov|mdat|wide|free|skip)",
+    "mov": rb"\0...(ftyp(?!avi[fs]|hei[cxms]|mif1)|moov|wide|free|skip)|[\0-\x1f]...mdat",
     "matroska": rb"\x1aE\xdf\xa3",
     "avi": rb"RIFF....AVI ",
     "gif": rb"GIF8[79]a",
-    "mpegts": rb"(G.{187}){2}G",
+    "mpegts": rb"(?=.{0,376}\0)(G.{187}){2}G",
 }
 _START = re.compile(b"|".join(b"(?P<%b>%b)" % (n.encode(), s) for n, s in _STARTS.items()), re.S)
 _SEGMENT = b"\x18S\x80g"
