@@ -189,6 +189,14 @@ def test_well_mixed_data_stays_in_its_own_bucket(case, own_bucket, own_part, rep
     assert 100 * shares["repeats"] <= repeats + 2 and not shares["enlarged"]
 
 
+@pytest.mark.parametrize("case", schedules.CASES.values(), ids=range(4))
+def test_readers_of_other_well_mixed_data_agree_at_every_step(case):
+    _, stage = schedules.chain(case).pipeline
+    runs = (take(wds.DataPipeline(partial(case.source, seed), stage), 300) for seed in (1, 2))
+    one, other = ([(len(batch), batch[0]["__bucket__"]) for batch in run] for run in runs)
+    assert one == other and len(set(one)) > 10
+
+
 def test_max_crop_holds_on_well_mixed_data():
     case = next(iter(schedules.CASES.values()))._replace(options={"max_crop": 0.2, "buffer": 300})
     for batch in (loader := wp.Loader(schedules.chain(case), steps=600)):

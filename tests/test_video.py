@@ -198,6 +198,13 @@ def test_a_table_without_frames_goes_by_a_stated_size_first_and_gives_whole_clip
     assert loader.stats()["wrong_size"] == 1 and loader.stats()["worst_crop"] == 0.5
 
 
+def test_field_picks_one_of_several_clips():
+    data = of({"left.mp4": clip_bytes(12), "right.mp4": clip_bytes(5)})
+    (sample,) = data.compose(wp.decode_videos(field="right.mp4"))
+    assert numbers_in(sample["video"]) == [0, 1, 2, 3, 4]
+    assert sample["left.mp4"] == clip_bytes(12) and "right.mp4" not in sample
+
+
 def test_filters_take_clips():
     data = of({"mp4": clip_bytes(5)}, {"mp4": clip_bytes(5, (32, 32))}, {"jpg": image_bytes(8, 16)})
     stage = wp.bucket(WIDE.with_frames([1, 5]), {(5, 16, 32): 1}, min_side=16, max_crop=0.2)

@@ -177,12 +177,14 @@ def _ours(document: Mapping[str, Any], url: str) -> Index:
     entries += [Entry(shard["url"], 0, shard["sidecar"]) for shard in document.get("shards", ())]
     index = _checked(entries, url)
     if sizes := document.get("sizes"):
-        flat, full = (
-            Counter({size_from_row(size): int(count) for *size, count in rows})
-            for rows in (sizes, document.get("with_frames", sizes))
-        )
+        flat = _counts_in(sizes)
+        full = _counts_in(document["with_frames"]) if "with_frames" in document else flat
         index.totals = Totals(flat, full, bool(document.get("can_crop", True)))
     return index
+
+
+def _counts_in(rows: Any) -> Counter[Any]:
+    return Counter({size_from_row(size): int(count) for *size, count in rows})
 
 
 def dump_index(key: str, entries: list[dict[str, Any]], totals: Totals | None) -> bytes:

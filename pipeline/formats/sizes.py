@@ -157,10 +157,13 @@ def _rate(fps: Any) -> float:
 
 def size_from_row(row: Sequence[Any]) -> Size | Clip:
     """As our own files store it. Raises ValueError or TypeError if it is none."""
-    clip = Clip(*row) if len(row) > 2 else Clip(1, None, *row)
-    if not clip.is_sound:
-        raise ValueError(f"{row} is not a size")
-    return clip if len(row) > 2 else clip.size
+    if len(row) == 2:
+        height, width = row
+        if type(height) is type(width) is int and min(height, width) > 0:
+            return height, width
+    elif (clip := Clip(*row)).is_sound:
+        return clip
+    raise ValueError(f"{row} is not a size")
 
 
 def as_size(height: Any, width: Any) -> Size:

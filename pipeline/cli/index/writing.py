@@ -13,12 +13,13 @@ from pipeline.formats.index import Totals, dump_index
 from pipeline.formats.sidecar import BROKEN_CLIP, UNPROBED_CLIP, Sidecar
 from pipeline.formats.sizes import SIZE_RULES
 from pipeline.formats.video.clip import Clip
-from pipeline.formats.video.track import NeedsPyAV, pyav
+from pipeline.formats.video.track import why_no_pyav
 from pipeline.storage.access import open_file, read_document, write_file
 from pipeline.storage.content import Content
 from pipeline.storage.location import Location, Storage, local_path
 
 _SHARDS_PER_FILE = 1000
+_SEVERAL_CLIPS = "A sample has several that differ: say which one counts, with --size"
 INDEX_NAME = "index.json"
 
 
@@ -78,14 +79,6 @@ def _clips_in(sidecar: Sidecar | None) -> dict[int, Clip]:
     return {row: Clip(*clip) for row, *clip in sidecar.clips} if sidecar else {}
 
 
-def _why_unprobed() -> str:
-    try:
-        pyav()
-    except NeedsPyAV as error:
-        return str(error)
-    return "A sample has several that differ: say which one counts, with --size"
-
-
 def _existing(location: Location) -> Sidecar | None:
     with suppress(NotFound, DataError):
         return Sidecar.loads(read_document(location)[0], location.name)
@@ -119,7 +112,8 @@ class IndexWriter:
         name, shards = self.at(INDEX_NAME).name, len(self._entries)
         line = f"{name}: {shards:,} shards, {samples:,} samples{broken}"
         if self._unprobed:
-            line += f"\nThe length of {self._unprobed:,} clip(s) is not known. {_why_unprobed()}"
+            why = why_no_pyav() or _SEVERAL_CLIPS
+            line += f"\nThe length of {self._unprobed:,} clip(s) is not known. {why}"
         return line
 
     def _parts(self) -> Iterable[dict[str, Any]]:

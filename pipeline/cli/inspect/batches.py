@@ -3,7 +3,6 @@
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -17,7 +16,7 @@ from pipeline.core.sample import BUCKET, Sample
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.video.decoding import decode_chosen
 from pipeline.formats.video.fields import clip_fields
-from pipeline.formats.video.track import NeedsPyAV, Track, pyav
+from pipeline.formats.video.track import Track, why_no_pyav
 from pipeline.storage.location import Location
 
 THUMBNAIL_SIDE, STRIP_FRAMES = 150, "__strip_frames__"
@@ -46,8 +45,7 @@ def batches_to_show(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they are among the problems already
         shown = list(images)
-        with suppress(NeedsPyAV):  # and so is this
-            pyav()
+        if not why_no_pyav():  # which is among them too
             shown += filter(None, ([*filter(None, map(_with_strip, batch))] for batch in clips))
     return shown
 

@@ -13,7 +13,6 @@ from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import CLIP_PIXELS
 from pipeline.core.sample import Size
 from pipeline.formats.crop import Box
-from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.scaling import Scaler
 from pipeline.formats.video.track import Track, opened
 
@@ -28,7 +27,7 @@ class Window(NamedTuple):
 
 class DecodedClip(NamedTuple):
     video: torch.Tensor  # uint8, [3, frames, height, width]
-    clip: Clip
+    original_size: Size
     box: Box
     start_seconds: float
 
@@ -55,9 +54,7 @@ def decode_chosen(
             for start, stop in pairwise([*firsts, len(chosen)]):
                 scaler.write(next(frames) if start else frame, video[:, start:stop])
         start_seconds = float(track.seconds[chosen[0]])
-        return DecodedClip(
-            torch.from_numpy(video), track.clip(geometry.size), scaler.box, start_seconds
-        )
+        return DecodedClip(torch.from_numpy(video), geometry.size, scaler.box, start_seconds)
 
 
 def _frames_in(window: Window, track: Track) -> NDArray[np.intp]:

@@ -133,7 +133,7 @@ def _times(tables: Boxes) -> np.ndarray:
         times += _for_each_frame(tables[b"ctts"], frames)
     first = times.item(0)
     times.sort()
-    # Frames that come before the first keyframe cannot be decoded.
+    # Only a decoder can tell whether frames before the first keyframe are whole.
     starts_with_key = b"stss" not in tables or bytes(tables[b"stss"][8:12]) == b"\0\0\0\1"
     _require(starts_with_key and times.item(0) == first)
     return times

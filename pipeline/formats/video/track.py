@@ -28,6 +28,14 @@ def pyav() -> Any:
     return av
 
 
+def why_no_pyav() -> str | None:
+    try:
+        pyav()
+    except NeedsPyAV as error:
+        return str(error)
+    return None
+
+
 def probe(data: bytes) -> Clip:
     """From a plain mp4's tables. Other headers are often wrong, so there it counts the packets."""
     if container_of(data) == "mov" and (clip := mp4.probe(data)):

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from pipeline.core.context import Context
@@ -27,6 +27,7 @@ class Borrowing(Scheduled):
         super().__init__(rules, options, context, _scheduled_counts(rules))
         self._lending = Lending(rules, [queue.lane for queue in self.lanes])
         self._lenders = cache(self._lending.lenders)
+        self._hosts = lru_cache(1024)(self._lending.hosts)  # an open-ended table has no last lane
         self._judged = self._borrowed = self._repeated = 0
         # Of a schedule that the survey did not see, bucket() has warned already.
         self._may_warn = bool(self.forecast or not context.flow.scheduled_by)
@@ -47,7 +48,7 @@ class Borrowing(Scheduled):
         if lane in self.queues:
             return self.queues[lane]
         # The samples of a bucket that has no turn wait in the nearest that has and may take them.
-        hosts = (self.lanes[at] for at in self._lending.hosts(lane) if can_crop)
+        hosts = (self.lanes[at] for at in self._hosts(lane) if can_crop)
         fits, is_free = self._lending.fits, self.rules.borrows_freely
         return next((h for h in hosts if is_free or fits(size, lane, h.lane)), "not in the survey")
 
@@ -64,8 +65,8 @@ class Borrowing(Scheduled):
                 released = self._without_repeats(queue, slots)
             else:
                 released = self._with_repeats(queue, slots, arrivals)
-            if released is None and (left := [q for q in self.lanes if q.waiting]):
-                queue = min(left, key=lambda queue: next(iter(queue.waiting)))
+            if released is None and (left := self.by_age()):
+                queue = left[0]
                 released = self._without_repeats(queue, queue.take_distinct(queue.batch_size))
             if released is None:
                 return
@@ -143,9 +144,9 @@ class Borrowing(Scheduled):
             return None
         released = self.with_repeats(size, self.use(slots), used)
         self._skip(size - len(slots))
-        for lane in {placement.queue for placement in released.placements}:
-            while len(self.reservoir.used[lane.lane]) > lane.batch_size:
-                self.reservoir.discard_oldest(lane.lane)
+        for own in {placement.queue for placement in released.placements}:
+            while len(self.reservoir.used[own.lane]) > own.batch_size:
+                self.reservoir.discard_oldest(own.lane)
         while self.reservoir.total_bytes > self.options.max_bytes // 2:
             self.reservoir.discard_oldest()
         return released

@@ -3,9 +3,6 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from itertools import pairwise
-from statistics import fmean
 from typing import Any
 
 from pipeline.core.arguments import check_int, number, one_of
@@ -40,7 +37,6 @@ class Buckets:
         (512, 768)
     """
 
-    _has_frames = False
     _may_be_cropped_to = True  # else a bucket is a name, or the very size of its samples
 
     def __init__(self, sizes: Iterable[Sequence[int]] | Mapping[Any, Sequence[int]]) -> None:
@@ -141,17 +137,8 @@ class Buckets:
         tables = [table if isinstance(table, Buckets) else Buckets(table) for table in tables]
         if odd := [table for table in tables if not table.sizes or len(table._layers.levels) > 1]:
             raise ArgumentError(f"A level is one table of fixed sizes, which {odd[0]!r} is not")
-        if len({(table._has_frames, table._layers.fps) for table in tables}) > 1:
-            raise ArgumentError("Either no level has frames, or all have them at the same fps")
-        levels = [
-            table._layers.levels[0]._replace(keep=chance)
-            for table, chance in zip(tables, _chances(keep, len(tables)), strict=True)
-        ]
-        areas = [round(fmean(map(math.prod, level.sizes))) for level in levels]
-        if any(smaller >= larger for smaller, larger in pairwise(areas)):
-            raise ArgumentError(f"The smallest level comes first, but these have {areas} pixels")
-        limit = number("max_upscale", max_upscale, 1, math.inf)
-        return _Layered(Layers(levels, tables[0]._layers.fps, limit), may_be_cropped_to=True)
+        layers = Layers.stacked([table._layers for table in tables], keep, max_upscale)
+        return _Layered(layers, may_be_cropped_to=True)
 
     def with_frames(self, lengths: Iterable[int], fps: float | None = None) -> "Buckets":
         """A table of (frames, height, width). A clip takes the longest length that it fills.
@@ -162,12 +149,7 @@ class Buckets:
         """
         if self._has_frames or isinstance(self, Orientation):
             raise ArgumentError(f"with_frames() needs sizes of (height, width), unlike {self!r}")
-        is_list = isinstance(lengths, Iterable)
-        if not (is_list and (rising := sorted({check_int("A length", n) for n in lengths}))):
-            raise ArgumentError(f"lengths must list one or more numbers of frames, not {lengths!r}")
-        rate = None if fps is None else number("fps", fps, 1e-3)
-        levels = [level._replace(lengths=tuple(rising)) for level in self._layers.levels]
-        return _Layered(replace(self._layers, levels=levels, fps=rate), self._may_be_cropped_to)
+        return _Layered(self._layers.with_frames(lengths, fps), self._may_be_cropped_to)
 
     @property
     def sizes(self) -> list[Any]:
@@ -191,6 +173,10 @@ class Buckets:
     @lazy
     def _layers(self) -> Layers:
         return Layers([Level(self._pick, self._sizes, (), 1.0, self._identity())])
+
+    @property
+    def _has_frames(self) -> bool:
+        return self._layers.has_frames
 
     def _choices(self, size: Size | Clip) -> Sequence[tuple[Bucket, float]]:
         """The buckets that it may be given, each with its chance."""
@@ -272,7 +258,6 @@ class _NoUpscale(_Derived):
 class _Layered(Buckets):
     def __init__(self, layers: Layers, may_be_cropped_to: bool) -> None:
         self._layers, self._may_be_cropped_to = layers, may_be_cropped_to
-        self._has_frames = bool(layers.levels[0].lengths)
 
     def _choices(self, size: Size | Clip) -> Sequence[tuple[Bucket, float]]:
         return self._layers.choices(as_clip(size))
@@ -283,17 +268,6 @@ class _Layered(Buckets):
     def _identity(self) -> str:
         kind = f"{len(self._layers.levels)} level(s){' with frames' * self._has_frames}"
         return f"Buckets({kind}, {digest(repr(self._layers))[:8]})"
-
-
-def _chances(keep: Any, levels: int) -> list[float]:
-    if keep is None:
-        return [1.0] * levels
-    if not isinstance(keep, Sequence) or len(keep) != levels:
-        raise ArgumentError(f"keep must list a chance for each of {levels} tables, not {keep!r}")
-    chances = [number("A chance in keep", chance, 0, 1) for chance in keep]
-    if chances[0] != 1:
-        raise ArgumentError("The smallest level cannot pass a sample down, so keep starts with 1")
-    return chances
 
 
 def _by_width(sizes: list[Size]) -> Buckets:

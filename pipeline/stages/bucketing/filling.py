@@ -46,19 +46,15 @@ class Filling(Holding):
         self._no_batch.misses = 0
         return self.batch(queue.lane.bucket, self.release(slots))
 
-    def _by_age(self) -> list[Queue]:
-        filled = [queue for queue in self.queues.values() if queue.waiting]
-        return sorted(filled, key=lambda queue: next(iter(queue.waiting)))
-
     def _all_due(self) -> Iterator[list[Sample]]:
-        for queue in self._by_age():
+        for queue in self.by_age():
             while queue.is_due(self._patience):
                 yield self._emit(queue)
         while self.is_full:
             if self._waits_until_full:
                 self._make_room()
                 continue
-            fullest = max(self._by_age(), key=attrgetter("fullness"))
+            fullest = max(self.by_age(), key=attrgetter("fullness"))
             if self.options.is_global and fullest.fullness < 1:
                 raise ArgumentError(
                     f"bucket() holds {len(self.buffer.items)} samples of {self.buffer.nbytes} "
@@ -69,7 +65,7 @@ class Filling(Holding):
 
     def _make_room(self) -> None:
         """Drop what is least likely to be missed: copies first, then from the emptiest bucket."""
-        queues = self._by_age()
+        queues = self.by_age()
         # Passes are counted by the newest sample: one that is dropped may have waited for many.
         self._no_batch.miss(self.buffer.items[max(queue.newest for queue in queues)])
         queue = max(queues, key=attrgetter("copies"))
@@ -91,7 +87,7 @@ class Filling(Holding):
 
     def _leftovers(self) -> Iterator[list[Sample]]:
         options = self.options
-        while queues := self._by_age():
+        while queues := self.by_age():
             size, group = queues[0].batch_size, queues[0].lane.group
             joined = self._of_group(queues, group) if options.merge_leftovers else queues[:1]
             take = Queue.take_oldest if options.is_global else Queue.take_distinct
@@ -110,4 +106,4 @@ class Filling(Holding):
         return sorted(ours, key=lambda queue: queue.lane.bucket != "portrait")
 
     def forget_empty_queues(self) -> None:
-        self.queues = {queue.lane: queue for queue in self._by_age()}
+        self.queues = {queue.lane: queue for queue in self.by_age()}

@@ -67,12 +67,12 @@ class Forecast:
                 )
             elif isinstance(inner := branch[0].stage, mix):
                 draws = sum(self._draws_of(f"{path}/{below}") for below in inner.branches())
-                each = draws / (self._draws_of(path) or 1)
+                each = draws / self._draws_of(path)
                 sources.append((self._mix_in(branch, f"{path}/", readers), each))
             else:
                 counts = self._rules.counts_in(self._surveys[path].survey)
                 found = np.array([counts.get(lane, 0.0) for lane in self._lanes])
-                sources.append(found / (self._draws_of(path) or 1))
+                sources.append(found / self._draws_of(path))
         tick = readers * (position.workers if first.flow.is_split else 1)
         return _Mix(first.name, first.stage, tick, sources)
 

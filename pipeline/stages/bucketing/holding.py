@@ -183,6 +183,11 @@ class Holding(Runner):
         queue = self.queues[lane] = Queue(lane, self.rules.batch_size_of(lane))
         return queue
 
+    def by_age(self) -> list[Queue]:
+        """The queues that hold samples, that with the oldest first."""
+        filled = [queue for queue in self.queues.values() if queue.waiting]
+        return sorted(filled, key=lambda queue: next(iter(queue.waiting)))
+
     def forget_empty_queues(self) -> None:
         """For subclasses whose lanes have no end."""
 

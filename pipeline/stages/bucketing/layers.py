@@ -1,10 +1,15 @@
 """Several resolutions and several lengths, laid over tables of shapes."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import fmean
 from typing import Any, NamedTuple
 
+from pipeline.core.arguments import check_int, number
+from pipeline.core.errors import ArgumentError
 from pipeline.core.sample import Size
 from pipeline.formats.crop import enlargement
 from pipeline.formats.video.clip import Clip
@@ -39,6 +44,31 @@ class Layers:
     fps: float | None = None
     max_upscale: float = 1.0
 
+    @staticmethod
+    def stacked(tables: Sequence["Layers"], keep: Any, max_upscale: float) -> "Layers":
+        """Each of `tables` has one level."""
+        if len({(table.has_frames, table.fps) for table in tables}) > 1:
+            raise ArgumentError("Either no level has frames, or all have them at the same fps")
+        levels = [
+            table.levels[0]._replace(keep=chance)
+            for table, chance in zip(tables, _chances(keep, len(tables)), strict=True)
+        ]
+        areas = [round(fmean(map(math.prod, level.sizes))) for level in levels]
+        if any(smaller >= larger for smaller, larger in pairwise(areas)):
+            raise ArgumentError(f"The smallest level comes first, but these have {areas} pixels")
+        return Layers(levels, tables[0].fps, number("max_upscale", max_upscale, 1, math.inf))
+
+    def with_frames(self, lengths: Iterable[int], fps: float | None) -> "Layers":
+        is_list = isinstance(lengths, Iterable)
+        if not (is_list and (rising := sorted({check_int("A length", n) for n in lengths}))):
+            raise ArgumentError(f"lengths must list one or more numbers of frames, not {lengths!r}")
+        levels = [level._replace(lengths=tuple(rising)) for level in self.levels]
+        return replace(self, levels=levels, fps=None if fps is None else number("fps", fps, 1e-3))
+
+    @property
+    def has_frames(self) -> bool:
+        return bool(self.levels[0].lengths)
+
     def choices(self, clip: Clip) -> list[tuple[Shape, float]]:
         """The buckets that it may be given, the largest first, each with its chance."""
         frames, size = clip.frames_at(self.fps), clip.size
@@ -58,3 +88,14 @@ class Layers:
     def __repr__(self) -> str:
         levels = [(level.identity, level.lengths, level.keep) for level in self.levels]
         return f"{levels}, fps={self.fps}, max_upscale={self.max_upscale}"
+
+
+def _chances(keep: Any, levels: int) -> list[float]:
+    if keep is None:
+        return [1.0] * levels
+    if not isinstance(keep, Sequence) or len(keep) != levels:
+        raise ArgumentError(f"keep must list a chance for each of {levels} tables, not {keep!r}")
+    chances = [number("A chance in keep", chance, 0, 1) for chance in keep]
+    if chances[0] != 1:
+        raise ArgumentError("The smallest level cannot pass a sample down, so keep starts with 1")
+    return chances

@@ -40,7 +40,8 @@ class Rules:
     @lazy
     def only_bucket(self) -> Bucket | None:
         """Where every sample goes, if its size makes no difference."""
-        sizes, has_filter = self.buckets.sizes, not self.min_side is self.max_crop is None
+        sizes = self.buckets.sizes
+        has_filter = self.min_side is not None or self.max_crop is not None
         return None if len(sizes) != 1 or has_filter or self.buckets._has_frames else sizes[0]
 
     @lazy

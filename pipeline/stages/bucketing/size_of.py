@@ -15,7 +15,7 @@ from pipeline.formats.kinds import (
 )
 from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.fields import clip_fields, is_clip
-from pipeline.formats.video.track import NeedsPyAV, probe, pyav
+from pipeline.formats.video.track import probe, why_no_pyav
 from pipeline.stages.bucketing.croppable import extensions_in
 from pipeline.stages.reading.indexed import Indexed
 
@@ -126,11 +126,8 @@ def _why_unsized(sample: Sample) -> str:
     start = f"Found no size for {label(sample)}"
     if why := undecodable_image(sample):
         return f"{start}: {why}."
-    if clip_fields(sample):
-        try:
-            pyav()
-        except NeedsPyAV as error:
-            return f"{start}. {error}."
+    if clip_fields(sample) and (why := why_no_pyav()):
+        return f"{start}. {why}."
     with suppress(DataError):
         if _names_a_clip(sample) and sizes.stated_size(sample):
             return f"{start}: the record of a clip also needs num_frames, and its fps."

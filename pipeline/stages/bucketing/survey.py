@@ -104,7 +104,7 @@ class Survey:
         try:
             is_grouped = bool(document["grouped"])
             sources = {
-                path: Source(check_int("draws", own["draws"], 0), _loaded(own, is_grouped, False))
+                path: Source(check_int("draws", own["draws"]), _loaded(own, is_grouped, False))
                 for path, own in document.get("sources", {}).items()
             }
             return _loaded(document, is_grouped, bool(document["whole"]), sources)
@@ -137,9 +137,10 @@ def _rows(counts: Counts) -> list[list[Any]]:
 def _loaded(
     stored: Any, is_grouped: bool, is_whole: bool, sources: Mapping[str, Source] | None = None
 ) -> Survey:
-    counts, full_counts = (
-        {(as_group(group), size_from_row(size)): check_int("count", n) for group, *size, n in rows}
-        for rows in (stored["counts"], stored.get("with_frames", stored["counts"]))
-    )
+    def counts_in(rows: Any) -> Counts:
+        return {(as_group(g), size_from_row(size)): check_int("count", n) for g, *size, n in rows}
+
+    counts = counts_in(stored["counts"])
+    full_counts = counts_in(stored["with_frames"]) if "with_frames" in stored else None
     can_crop = bool(stored.get("can_crop", True))
     return Survey(counts, is_grouped, is_whole, full_counts, can_crop, sources)

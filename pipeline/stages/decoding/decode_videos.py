@@ -74,10 +74,10 @@ class _VideoDecoder(Decoder):
             start = (
                 self.chance(sample, "start") if self._start == "random" else _PLACES[self._start]
             )
-            video, clip, box, seconds = decode(
+            video, original_size, box, seconds = decode(
                 data, Window(frames, sample.get(FPS), start), size, place
             )
-            return {"video": video, **geometry(video, clip.size, box), "start_seconds": seconds}
+            return {"video": video, **geometry(video, original_size, box), "start_seconds": seconds}
         if frames not in (None, 1):
             raise BrokenSample(f"it is an image, and its bucket needs {frames} frames")
         still = image.decode(data, size, place, _WHITE, scaled_decode=True)
