@@ -24,7 +24,7 @@ class Traits:
     takes: str | None = None  # None for anything, NOTHING for a source
     yields: str | None = None  # None for what it takes
     has_payload: bool | None = None  # False for addresses without bytes, None for as it came
-    fetches: str | None = None  # the field with the path that it loads, or "" for the address
+    fetches: tuple[str, ...] = ()  # the fields with the paths that it loads, or "" for the address
     batch_size: str = ""  # "per rank" or "global", if it makes batches
     splits: tuple[str, ...] = ()  # among "ranks", "workers" or both
     keeps_in_step: str = ""  # if it gives all ranks one shape, what errors call it

@@ -1,10 +1,13 @@
-"""Where an image is cut so that it covers its bucket, under any EXIF orientation."""
+"""The geometry of a crop, for images and clips alike, under any EXIF orientation."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pipeline.core.sample import Size
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+Region = tuple[float, float, float, float]  # a box whose edges may cut through pixels
 
 # EXIF orientation to the steps that make the stored image upright, in order:
 # (mirror left-right, mirror top-bottom, transpose).
@@ -20,6 +23,45 @@ TURNS = {
 }
 
 
+class Framing(NamedTuple):
+    """What has been chosen, or drawn, for one sample. By default: the middle, as large as fits."""
+
+    down: float = 0.5  # 0 to 1, along the rows that are spare
+    across: float = 0.5
+    area: float = 1.0  # as a share of the largest box of the wanted shape
+    is_flipped: bool = False
+
+
+class Crop(NamedTuple):
+    """`box` is cut from the upright picture, scaled to `size`, and then perhaps mirrored."""
+
+    original_size: Size
+    box: Box
+    size: Size
+    is_flipped: bool
+    lost_share: float  # of the picture's area
+
+    @property
+    def top_left(self) -> Size:
+        """Where the crop lies in the scaled and mirrored picture. SDXL is conditioned on this."""
+        (height, width), (left, top, right, bottom) = self.size, self.box
+        margin = self.original_size[1] - right if self.is_flipped else left
+        return round(top * height / (bottom - top)), round(margin * width / (right - left))
+
+
+def crop_of(original_size: Size, size: Size | None, framing: Framing) -> Crop:
+    """How a picture comes to fill `size`. With no size, it keeps its own."""
+    (height, width), size = original_size, size or original_size
+    scale = min(height / size[0], width / size[1]) * math.sqrt(framing.area)
+    rows, columns = (max(1, round(side * scale)) for side in size)
+    top = min(height - rows, int((height - rows + 1) * framing.down))
+    left = min(width - columns, int((width - columns + 1) * framing.across))
+    lost = cropped_share(original_size, size)
+    lost += (1 - lost) * (1 - framing.area)
+    box = left, top, left + columns, top + rows
+    return Crop(original_size, box, size, framing.is_flipped, lost)
+
+
 def cropped_share(size: Sequence[int], bucket: Sequence[int]) -> float:
     """The share of an image's area that is lost when it is scaled to cover the bucket."""
     ratio = size[-2] * bucket[-1] / (size[-1] * bucket[-2])
@@ -29,15 +71,6 @@ def cropped_share(size: Sequence[int], bucket: Sequence[int]) -> float:
 def enlargement(size: Sequence[int], bucket: Sequence[int]) -> float:
     """The factor by which an image is scaled to cover the bucket. Frames make no difference."""
     return max(bucket[-2] / size[-2], bucket[-1] / size[-1])
-
-
-def cover_box(size: Size, bucket: Size, place: float) -> Box:
-    """The largest box of the bucket's shape, `place` (0 to 1) of the way along the spare side."""
-    height, width = size
-    scale = min(height / bucket[0], width / bucket[1])
-    rows, columns = (max(1, round(side * scale)) for side in bucket)
-    top, left = (min(spare, int((spare + 1) * place)) for spare in (height - rows, width - columns))
-    return left, top, left + columns, top + rows
 
 
 def aligned(box: Box, size: Size, factor: int) -> Box:
@@ -51,6 +84,21 @@ def aligned(box: Box, size: Size, factor: int) -> Box:
     left, right = span(box[0], box[2], size[1])
     top, bottom = span(box[1], box[3], size[0])
     return left, top, right, bottom
+
+
+def in_proportion(box: Box, size: Size, other: Size) -> Region:
+    """The same part of a picture that has another size."""
+    left, right = (edge * other[1] / size[1] for edge in box[::2])
+    top, bottom = (edge * other[0] / size[0] for edge in box[1::2])
+    return left, top, right, bottom
+
+
+def turns(orientation: int, is_flipped: bool) -> tuple[bool, bool, bool]:
+    """Whether to mirror left-right, mirror top-bottom and transpose the stored pixels."""
+    left_right, top_bottom, transpose = TURNS[orientation]
+    if transpose:
+        return left_right, top_bottom != is_flipped, True
+    return left_right != is_flipped, top_bottom, False
 
 
 def turned(size: Size, orientation: int) -> Size:

@@ -1,4 +1,4 @@
-"""Encoded image to upright RGB pixels at a bucket's size."""
+"""Encoded image to upright pixels, cropped and scaled."""
 
 import math
 from typing import NamedTuple
@@ -6,15 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch.nn.functional import interpolate
 
 from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import Size
-from pipeline.formats import crop
-from pipeline.formats.crop import Box
+from pipeline.formats import crop, mask
+from pipeline.formats.crop import Crop, Framing, Region
 from pipeline.formats.deep_grey import as_8_bits, is_deep_grey
-from pipeline.formats.image_header import opened, read_header
+from pipeline.formats.image_header import Header, opened, read_header
 from pipeline.formats.jpeg import decode_scaled, reduced
 
 Pixels = NDArray[np.uint8]
@@ -23,48 +24,84 @@ Colour = tuple[int, int, int]
 _TOLERATED_ERROR = 255**2 / 10**3.55  # 35.5 dB PSNR
 
 
+class Method(NamedTuple):
+    filter: str = "bicubic"  # which gives RGB; "nearest" gives the stored values
+    background: Colour = (255, 255, 255)
+    scaled_decode: bool = True
+
+
 class Decoded(NamedTuple):
-    image: torch.Tensor  # uint8, [3, height, width]
-    original_size: Size
-    box: Box
+    image: torch.Tensor  # [channels, height, width]
+    crop: Crop
+    orientation: int
 
 
-def decode(
-    data: bytes, bucket: Size | None, place: float, background: Colour, scaled_decode: bool
-) -> Decoded:
-    """Scale to cover `bucket` and crop at `place`; with no bucket, keep the whole image."""
+def decode(data: bytes, size: Size | None, framing: Framing, method: Method) -> Decoded:
+    header = read_header(data)
+    wanted = crop.crop_of(crop.turned(*header), size, framing)
+    return _cut_out(data, header, wanted, method, may_move=True)
+
+
+def decode_like(first: Decoded, data: bytes, method: Method) -> torch.Tensor:
+    """The very part of this image that `first` shows of its own, at the same size."""
     stored, orientation = read_header(data)
+    # A tool that ignores EXIF draws the mask on the photo as it is stored, lying on its side.
+    upright = first.crop.original_size
+    lying = crop.turned(upright, first.orientation)
+    if orientation == 1 and crop.cropped_share(stored, lying) < crop.cropped_share(stored, upright):
+        orientation = first.orientation
+    return _cut_out(data, Header(stored, orientation), first.crop, method, may_move=False).image
+
+
+def _cut_out(data: bytes, header: Header, wanted: Crop, method: Method, may_move: bool) -> Decoded:
+    """With `may_move`, the box goes to the nearest whole pixels of a scaled decode."""
+    stored, orientation = header
     PIXELS.check(stored[0] * stored[1], "Its pixels", BrokenSample)
-    size = crop.turned(stored, orientation)
     # Work as stored, and turn last: by then there are far fewer pixels.
-    box = crop.stored_box(crop.cover_box(size, bucket or size, place), stored, orientation)
-    target = crop.turned(bucket or size, orientation)
-    reduction = min((box[3] - box[1]) / target[0], (box[2] - box[0]) / target[1])
-    pixels, factor = _pixels(data, stored, reduction if scaled_decode else 1, background)
+    frame, size = (crop.turned(s, orientation) for s in (wanted.original_size, wanted.size))
+    box = crop.stored_box(wanted.box, frame, orientation)
+    region = crop.in_proportion(box, frame, stored)
+    if method.filter == "nearest":
+        image = mask.nearest(_checked(mask.values_in(data), stored, 1), region, size)
+    else:
+        pixels, factor = _pixels(data, stored, region, size, method)
+        if may_move:
+            region = box = crop.aligned(box, stored, factor)
+            wanted = wanted._replace(box=crop.upright_box(box, stored, orientation))
+        image = _bicubic(_checked(pixels, stored, factor), _reduced(region, factor), size)
+    return Decoded(_turned(image, orientation, wanted.is_flipped), wanted, orientation)
+
+
+def _checked(pixels: Pixels, stored: Size, factor: int) -> Pixels:
     if pixels.shape[:2] != reduced(stored, factor):
         raise BrokenSample(f"its header says {stored}, but it decodes to {pixels.shape[:2]}")
-    box = crop.aligned(box, stored, factor)
-    left, top, right, bottom = (edge // factor for edge in box)
-    image = _resized(pixels[top:bottom, left:right], target)
-    return Decoded(_upright(image, orientation), size, crop.upright_box(box, stored, orientation))
+    return pixels
 
 
-def _pixels(data: bytes, size: Size, reduction: float, background: Colour) -> tuple[Pixels, int]:
-    """The image, and the factor by which the decoder has already reduced it."""
+def _reduced(region: Region, factor: int) -> Region:
+    left, top, right, bottom = region
+    return left / factor, top / factor, right / factor, bottom / factor
+
+
+def _pixels(
+    data: bytes, stored: Size, region: Region, size: Size, method: Method
+) -> tuple[Pixels, int]:
+    """The whole image, and the factor by which the decoder has already reduced it."""
+    rows, columns = region[3] - region[1], region[2] - region[0]
+    reduction = min(rows / size[0], columns / size[1]) if method.scaled_decode else 1
+    # A small part may have far more detail than the image has on average.
+    is_close_up = max(rows / stored[0], columns / stored[1]) < 0.9
     error = 0.0
     for factor in (8, 4, 2, 1):
         # One step less has about a tenth of the error, so there may be no point in trying it.
         if factor > 1 and (factor > reduction or (error := error / 10) > _TOLERATED_ERROR):
             continue
-        pixels = decode_scaled(data, size, factor)
-        if pixels is None:
+        if (pixels := decode_scaled(data, stored, factor)) is None:
             break
-        if (
-            factor == 1
-            or (error := _error_of_scaling(pixels, factor, reduction)) <= _TOLERATED_ERROR
-        ):
+        seen = _inside(pixels, _reduced(region, factor)) if is_close_up else pixels
+        if factor == 1 or (error := _error_of_scaling(seen, factor, reduction)) <= _TOLERATED_ERROR:
             return pixels, factor
-    return _any_format(data, background), 1
+    return _any_format(data, method.background), 1
 
 
 def _error_of_scaling(pixels: Pixels, factor: int, reduction: float) -> float:
@@ -99,16 +136,27 @@ def _any_format(data: bytes, background: Colour) -> Pixels:
         return np.array(canvas)
 
 
-def _resized(pixels: Pixels, size: Size) -> torch.Tensor:
+def _inside(pixels: Pixels, region: Region) -> Pixels:
+    left, top, right, bottom = map(int, region)
+    return pixels[top:bottom, left:right]
+
+
+def _bicubic(pixels: Pixels, region: Region, size: Size) -> torch.Tensor:
+    if any(edge % 1 for edge in region):  # torch is faster, but takes only whole pixels
+        part = np.array(
+            Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BICUBIC, region)
+        )
+    else:
+        part = _inside(pixels, region)
     # torch's vectorised kernel wants uint8 that is contiguous with channels last.
-    image = torch.from_numpy(np.ascontiguousarray(pixels)[None]).permute(0, 3, 1, 2)
-    if pixels.shape[:2] != size:
+    image = torch.from_numpy(np.ascontiguousarray(part)[None]).permute(0, 3, 1, 2)
+    if part.shape[:2] != size:
         image = interpolate(image, size, mode="bicubic", antialias=True)
     return image[0]
 
 
-def _upright(image: torch.Tensor, orientation: int) -> torch.Tensor:
-    left_right, top_bottom, transpose = crop.TURNS[orientation]
+def _turned(image: torch.Tensor, orientation: int, is_flipped: bool) -> torch.Tensor:
+    left_right, top_bottom, transpose = crop.turns(orientation, is_flipped)
     if axes := [axis for axis, flip in ((2, left_right), (1, top_bottom)) if flip]:
         image = image.flip(axes)
     return image.transpose(1, 2) if transpose else image

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Collection
 
 from pipeline.core.sample import Sample
 
@@ -23,6 +24,8 @@ UNDECODABLE_IMAGES = {
 MEDIA_EXTENSIONS = frozenset(
     (*IMAGE_EXTENSIONS, *UNDECODABLE_IMAGES, *VIDEO_EXTENSIONS, *ARRAY_EXTENSIONS)
 ) | {"wav", "mp3", "flac", "ogg"}
+# `fetch` puts a file whose path has no extension under "bin".
+_MAY_HAVE_A_SIZE = PICTURE_EXTENSIONS | ARRAY_EXTENSIONS | {*UNDECODABLE_IMAGES, "bin"}
 
 _MEDIA_STARTS = {
     "jpg": rb"\xff\xd8\xff",
@@ -59,6 +62,15 @@ def extension_of(path: str) -> str:
 
 def field_extension(field: str) -> str:
     return field.rpartition(".")[2]
+
+
+def fields_named(name: str, fields: Collection[str]) -> list[str]:
+    """A name may leave out the extension, and "image" also stands for a plain `jpg` or `png`."""
+    if name in fields:
+        return [name]
+    split = ((field, *field.rpartition(".")) for field in fields)
+    found = [field for field, stem, _, end in split if stem == name and end in _MAY_HAVE_A_SIZE]
+    return found or [field for field in fields if name == "image" and field in IMAGE_EXTENSIONS]
 
 
 def media_extension(data: bytes) -> str | None:

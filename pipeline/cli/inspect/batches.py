@@ -13,6 +13,7 @@ import webdataset as wds
 import pipeline as wp
 from pipeline.cli.inspect.reading import Findings
 from pipeline.core.sample import BUCKET, Sample
+from pipeline.formats.crop import Framing
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.video.decoding import decode_chosen
 from pipeline.formats.video.fields import clip_fields
@@ -69,7 +70,8 @@ def _with_strip(sample: Sample) -> Sample | None:
     size = sample[BUCKET][-2:]
     height, width = (max(1, side * THUMBNAIL_SIDE // max(size)) for side in size)
     try:
-        frames = decode_chosen(sample["clip.mp4"], _spread, (height, width), 0.5).video.unbind(1)
+        clip = decode_chosen(sample["clip.mp4"], _spread, (height, width), Framing())
     except wp.BrokenSample:
         return None
+    frames = clip.video.unbind(1)
     return sample | {"image": torch.cat(frames, dim=2), STRIP_FRAMES: len(frames)}

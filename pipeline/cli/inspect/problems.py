@@ -8,7 +8,8 @@ import numpy as np
 
 from pipeline.core.errors import BrokenSample
 from pipeline.core.sample import Sample, field_names
-from pipeline.formats.image import decode
+from pipeline.formats.crop import Framing
+from pipeline.formats.image import Method, decode
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.kinds import undecodable_image
 from pipeline.formats.members import why_no_tensor, with_decoded_members
@@ -56,7 +57,7 @@ def complaints_about(sample: Sample, decode_pixels: bool) -> Iterator[str]:
             yield why
     images = image_fields(sample)
     if len(images) > 1:
-        yield f"it has several images, {images}, so decode_images() needs field="
+        yield f"it has several images, {images}, so decode_images() needs field= or fields="
     if not images and (why := undecodable_image(sample)):
         yield why
     clips = clip_fields(sample)
@@ -64,11 +65,11 @@ def complaints_about(sample: Sample, decode_pixels: bool) -> Iterator[str]:
         yield f"it has several clips, {clips}, so decode_videos() needs field="
     for field in clips if decode_pixels else ():
         try:
-            decoding.decode(sample[field], decoding.Window(1, None, 1.0), (16, 16), 0.5)
+            decoding.decode(sample[field], decoding.Window(1, None, 1.0), (16, 16), Framing())
         except (BrokenSample, NeedsPyAV) as error:
             yield str(error)
     for field in images if decode_pixels else ():
         try:
-            decode(sample[field], (16, 16), 0.5, (0, 0, 0), scaled_decode=True)
+            decode(sample[field], (16, 16), Framing(), Method())
         except BrokenSample as error:
             yield str(error)

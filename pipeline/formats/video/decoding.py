@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import CLIP_PIXELS
 from pipeline.core.sample import Size
-from pipeline.formats.crop import Box
+from pipeline.formats.crop import Crop, Framing
 from pipeline.formats.video.scaling import Scaler
 from pipeline.formats.video.track import Track, opened
 
@@ -27,18 +27,16 @@ class Window(NamedTuple):
 
 class DecodedClip(NamedTuple):
     video: torch.Tensor  # uint8, [3, frames, height, width]
-    original_size: Size
-    box: Box
+    crop: Crop
     start_seconds: float
 
 
-def decode(data: bytes, window: Window, bucket: Size | None, place: float) -> DecodedClip:
-    """Scale to cover `bucket` and crop at `place`; with no bucket, keep the whole picture."""
-    return decode_chosen(data, lambda track: _frames_in(window, track), bucket, place)
+def decode(data: bytes, window: Window, size: Size | None, framing: Framing) -> DecodedClip:
+    return decode_chosen(data, lambda track: _frames_in(window, track), size, framing)
 
 
 def decode_chosen(
-    data: bytes, choose: Callable[[Track], NDArray[np.intp]], bucket: Size | None, place: float
+    data: bytes, choose: Callable[[Track], NDArray[np.intp]], size: Size | None, framing: Framing
 ) -> DecodedClip:
     """`choose` gives the numbers of the frames. They never fall, but may repeat."""
     with opened(data) as track:
@@ -46,15 +44,15 @@ def decode_chosen(
         numbers, firsts = np.unique(chosen, return_index=True)
         frames = track.frames(numbers.tolist())
         geometry = track.geometry(frame := next(frames))
-        size = bucket or geometry.size
+        size = size or geometry.size
         CLIP_PIXELS.check(len(chosen) * size[0] * size[1], "Its frames' pixels", BrokenSample)
         # Not torch.empty: numpy asks for huge pages, which are much quicker to fill.
         video = np.empty((3, len(chosen), *size), np.uint8)
-        with closing(Scaler(geometry, size, place)) as scaler:
+        with closing(Scaler(geometry, size, framing)) as scaler:
             for start, stop in pairwise([*firsts, len(chosen)]):
                 scaler.write(next(frames) if start else frame, video[:, start:stop])
         start_seconds = float(track.seconds[chosen[0]])
-        return DecodedClip(torch.from_numpy(video), geometry.size, scaler.box, start_seconds)
+        return DecodedClip(torch.from_numpy(video), scaler.crop, start_seconds)
 
 
 def _frames_in(window: Window, track: Track) -> NDArray[np.intp]:

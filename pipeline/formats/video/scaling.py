@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pipeline.core.sample import Size
 from pipeline.formats import crop
-from pipeline.formats.crop import Box
+from pipeline.formats.crop import Box, Framing
 from pipeline.formats.video.track import Geometry, pyav
 
 _CHANNELS = (1, 2, 0)  # where the planes of FFmpeg's planar RGB go: green, blue, red
@@ -18,19 +18,20 @@ _LEAST_ALIGNED_SIDE = 32  # below this, a pixel more or less would change the sh
 class Scaler:
     """Crops, scales, converts and turns in one pass of FFmpeg's filters."""
 
-    def __init__(self, geometry: Geometry, size: Size, place: float) -> None:
+    def __init__(self, geometry: Geometry, size: Size, framing: Framing) -> None:
         self._geometry, self._size = geometry, size
         turn = geometry.orientation
         self._square = crop.turned(geometry.size, turn)  # as stored, but in square pixels
-        wanted = crop.stored_box(crop.cover_box(geometry.size, size, place), self._square, turn)
-        box = left, top, right, bottom = _scaled(wanted, self._square, geometry.stored)
+        wanted = crop.crop_of(geometry.size, size, framing)
+        square_box = crop.stored_box(wanted.box, self._square, turn)
+        box = left, top, right, bottom = _scaled(square_box, self._square, geometry.stored)
         # Colour is mostly stored for squares of four pixels, and would shift if the crop cut them.
         # But a picture that needs no scaling is better left so.
         is_scaled = (bottom - top, right - left) != crop.turned(size, turn)
         can_align = is_scaled and min(bottom - top, right - left) >= _LEAST_ALIGNED_SIDE
         self._stored_box = crop.aligned(box, geometry.stored, 2) if can_align else box
         square_box = _scaled(self._stored_box, geometry.stored, self._square)
-        self.box = crop.upright_box(square_box, self._square, turn)
+        self.crop = wanted._replace(box=crop.upright_box(square_box, self._square, turn))
         self._kind: tuple[Any, ...] = ()
         self._graph: Any = None
 
@@ -57,7 +58,7 @@ class Scaler:
         stored, turn, _ = self._geometry
         left, top, right, bottom = _scaled(self._stored_box, stored, (frame.height, frame.width))
         height, width = crop.turned(self._size, turn)
-        left_right, top_bottom, transpose = crop.TURNS[turn]
+        left_right, top_bottom, transpose = crop.turns(turn, self.crop.is_flipped)
         steps = [
             (
                 "buffer",
@@ -79,11 +80,7 @@ class Scaler:
 
 
 def _scaled(box: Box, size: Size, other: Size) -> Box:
-    """The same part of a picture that has another size. It is never empty."""
-
-    def span(start: int, stop: int, axis: int) -> tuple[int, int]:
-        first = min(round(start * other[axis] / size[axis]), other[axis] - 1)
-        return first, max(first + 1, round(stop * other[axis] / size[axis]))
-
-    (left, right), (top, bottom) = span(box[0], box[2], 1), span(box[1], box[3], 0)
-    return left, top, right, bottom
+    """The nearest box of whole pixels in a picture that has another size. It is never empty."""
+    left, top, right, bottom = map(round, crop.in_proportion(box, size, other))
+    left, top = min(left, other[1] - 1), min(top, other[0] - 1)
+    return left, top, max(left + 1, right), max(top + 1, bottom)

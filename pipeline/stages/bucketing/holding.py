@@ -68,7 +68,7 @@ class Holding(Runner):
         self.placed: dict[int, Placement] = {}  # by slot
         self._placements: dict[Any, Placement | str] = {}  # or the filter that refuses them
         self._lanes: dict[Any, list[tuple[Lane | str, float]]] = {}
-        self._fetched = [t.fetches for t in context.link.later if t.fetches is not None]
+        self._fetched = [field for traits in context.link.later for field in traits.fetches]
         self._fps = rules.buckets._layers.fps
         self._failures = FailureRun()
         self._starvation = StarvationGuard("bucket() refuses every sample")

@@ -1,29 +1,46 @@
 """The `decode_images` stage."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 import torch
 
-from pipeline.core.arguments import check_int
+from pipeline.core.arguments import check_int, number, one_of
 from pipeline.core.context import Context, Runner
-from pipeline.core.errors import ArgumentError
-from pipeline.core.sample import Sample
-from pipeline.formats.image import Colour, decode
-from pipeline.formats.image_header import image_fields
-from pipeline.stages.decoding.decoder import Decoder, DecodingStage, geometry, size_to_fill
+from pipeline.core.declared import State
+from pipeline.core.errors import ArgumentError, BrokenSample
+from pipeline.core.limits import PIXELS
+from pipeline.core.sample import Sample, Size, is_reserved
+from pipeline.formats.crop import Crop, Framing
+from pipeline.formats.image import Colour, Method, decode, decode_like
+from pipeline.formats.image_header import image_fields, upright_size
+from pipeline.formats.sizes import size_in, sizes_of_images
+from pipeline.stages.bucketing.buckets import Buckets, Orientation
+from pipeline.stages.decoding.decoder import BLANK_SIZE, Decoder, DecodingStage, size_to_fill
+from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 
 
 class decode_images(DecodingStage):
     """Replaces each sample's encoded image by `image`: uint8 CHW, upright RGB, bucket-sized.
 
-    It goes after `bucket`. The image is scaled to cover the bucket and then cropped. It adds
-    `original_size`, `crop_top_left` and `crop_box`. For a broken image a batch-mate stands in, with
-    `__filler__` set.
+    It goes after `bucket`, or takes a `size`. The image is scaled to cover that and then cropped.
+    It adds `original_size`, `crop_top_left` and `crop_box`. For a broken image a batch-mate stands
+    in, with `__filler__` set.
 
     Args:
         crop: "center", or "random" for a crop that is seeded by the sample's address and pass.
         field: The encoded image, where a sample has several.
-        seed: Part of the seed of random crops.
+        fields: Several images, as `{name: "bicubic" or "nearest"}`. All get the first one's crop
+            and flip, and each comes out under its name. A name may leave out the extension.
+            "nearest" keeps the values and channels of a mask or a depth map.
+        size: For samples without a bucket: a side, a (height, width), or a `Buckets` of which each
+            image takes its nearest.
+        flip: The chance that a sample is mirrored left to right. It adds `flipped`.
+        scale: (low, high). The crop keeps a random share in this range of the area that it would
+            keep otherwise.
+        seed: Part of the seed of random crops, flips and scales.
         background: The (red, green, blue) that transparency is laid over.
         scaled_decode: Whether a large JPEG may be decoded at a reduced size, where that will not
             show.
@@ -42,38 +59,129 @@ class decode_images(DecodingStage):
         crop: str = "center",
         field: str | None = None,
         *,
+        fields: Mapping[str, str] | None = None,
+        size: int | Sequence[int] | Buckets | None = None,
+        flip: float | None = None,
+        scale: Sequence[float] | None = None,
         seed: int = 0,
         background: Colour = (255, 255, 255),
         scaled_decode: bool = True,
     ) -> None:
         super().__init__(crop, field, seed)
-        self.scaled_decode = bool(scaled_decode)
-        is_triple = isinstance(background, (tuple, list)) and len(background) == 3
-        if not is_triple or any(check_int("background", level, 0) > 255 for level in background):
-            raise ArgumentError(f"background is (red, green, blue), 0 to 255, not {background!r}")
-        self.background: Colour = (background[0], background[1], background[2])
+        if field is not None and fields is not None:
+            raise ArgumentError("Give field= for one image or fields= for several, not both")
+        self.fields = None if fields is None else _checked_fields(fields)
+        self.table = None if size is None else _as_table(size)
+        self.flip = None if flip is None else number("flip, which is a chance,", flip, 0, 1)
+        self.scale = None if scale is None else _checked_scale(scale)
+        colour = _checked_colour(background)
+        self.methods = {
+            name: Method(filter, colour, bool(scaled_decode))
+            for name, filter in (self.fields or {"image": "bicubic"}).items()
+        }
+
+    def config(self) -> State:
+        return super().config() | {
+            "fields": self.fields and list(self.fields.items()),  # their order counts
+            "size": self.table and repr(self.table),
+            "flip": self.flip,
+            "scale": self.scale,
+        }
 
     def run(self, items: Any, context: Context) -> Runner:
         return _ImageDecoder(self, context)
 
 
 class _ImageDecoder(Decoder):
-    output = takes = "image"
-
     def __init__(self, stage: decode_images, context: Context) -> None:
-        super().__init__(stage, context)
+        names = tuple(stage.fields or ())
+        inputs = Inputs("decode_images()", "image", "image", image_fields, stage.field, names)
+        super().__init__(stage, inputs, context)
         self._stage = stage
 
-    def encoded_fields(self, sample: Sample) -> list[str]:
-        return image_fields(sample)
+    def decode(
+        self, sample: Sample, found: dict[str, str], framing: Framing
+    ) -> tuple[Sample, Crop]:
+        images, first = {}, None
+        for name, method in self._stage.methods.items():
+            data = sample[found[name]]
+            try:
+                if first is None:
+                    first = decode(data, self._size_for(sample, data), framing, method)
+                    images[name] = first.image
+                else:
+                    images[name] = decode_like(first, data, method)
+            except BrokenSample as error:
+                where = f"in its {found[name]}: " * (len(found) > 1)
+                raise BrokenSample(f"{where}{error}") from None
+        assert first is not None
+        return images, first.crop
 
-    def decode(self, sample: Sample, field: str, place: float) -> Sample:
-        stage, size = self._stage, size_to_fill(sample)
-        decoded = decode(sample[field], size, place, stage.background, stage.scaled_decode)
-        return {"image": decoded.image, **geometry(*decoded)}
+    def _size_for(self, sample: Sample, data: bytes | None) -> Size | None:
+        if (size := size_to_fill(sample)) or self._stage.table is None:
+            return size
+        height, width = BLANK_SIZE if data is None else upright_size(data)
+        nearest: Size = self._stage.table.nearest(height=height, width=width)
+        return nearest
 
-    def blank_fields(self, sample: Sample) -> Sample:
-        height, width = size = size_to_fill(sample) or (64, 64)
-        colour = torch.tensor(self._stage.background, dtype=torch.uint8)
-        image = colour.repeat(height, width, 1).permute(2, 0, 1)
-        return {"image": image, **geometry(image, size, (0, 0, width, height))}
+    def is_cropped(self, sample: Sample) -> bool:
+        return bool(self._stage.table or self._stage.scale) or super().is_cropped(sample)
+
+    def wrong_size(self, sample: Sample, size: Size) -> str | None:
+        if (complaint := super().wrong_size(sample, size)) and self._stage.fields:
+            with suppress(BrokenSample):  # the stated size may be that of another of its images
+                return None if size_in(sample) in sizes_of_images(sample).values() else complaint
+        return complaint
+
+    def blank_outputs(self, sample: Sample) -> tuple[Sample, Size]:
+        size = self._size_for(sample, None) or BLANK_SIZE
+        return {name: self._blank(sample, name, size) for name in self._stage.methods}, size
+
+    def _blank(self, sample: Sample, name: str, size: Size) -> torch.Tensor:
+        method = self._stage.methods[name]
+        if method.filter == "bicubic":
+            colour = torch.tensor(method.background, dtype=torch.uint8)
+            return colour.repeat(*size, 1).permute(2, 0, 1)
+        for field in self.inputs.candidates(sample, name):
+            with suppress(BrokenSample):  # only a sound mask tells its type and its channels
+                return torch.zeros_like(decode(sample[field], size, Framing(), method).image)
+        return torch.zeros((1, *size), dtype=torch.uint8)
+
+
+def _checked_fields(fields: Any) -> dict[str, str]:
+    if not (isinstance(fields, Mapping) and fields and all(isinstance(n, str) for n in fields)):
+        raise ArgumentError(
+            f'fields is a dict such as {{"jpg": "bicubic", "mask": "nearest"}}, not {fields!r}'
+        )
+    if taken := [name for name in fields if name in (*GEOMETRY, "flipped") or is_reserved(name)]:
+        raise ArgumentError(f"fields cannot have {taken[0]!r}, which has a meaning of its own")
+    return {n: one_of(f"fields[{n!r}]", f, ("bicubic", "nearest")) for n, f in fields.items()}
+
+
+def _as_table(size: Any) -> Buckets:
+    sides: Any = (size, size) if isinstance(size, Integral) else size
+    table = size if isinstance(size, Buckets) else Buckets([sides])
+    levels = table._layers.levels
+    if isinstance(table, Orientation) or table._has_frames or any(lv.keep < 1 for lv in levels):
+        raise ArgumentError(
+            f"size= needs a table that gives each image one (height, width), unlike {table!r}. "
+            "Orientations, frames and keep= are for bucket()."
+        )
+    for height, width in table.sizes:
+        PIXELS.check(height * width, f"The pixels of size={height, width}")
+    return table
+
+
+def _checked_scale(scale: Any) -> tuple[float, float]:
+    with suppress(TypeError, ValueError):
+        low, high = (number("scale", share, 0, 1) for share in scale)
+        if 0 < low <= high:
+            return low, high
+    raise ArgumentError(f"scale is (low, high), with 0 < low <= high <= 1, not {scale!r}")
+
+
+def _checked_colour(background: Any) -> Colour:
+    is_triple = isinstance(background, (tuple, list)) and len(background) == 3
+    if not is_triple or any(check_int("background", level, 0) > 255 for level in background):
+        raise ArgumentError(f"background is (red, green, blue), 0 to 255, not {background!r}")
+    return background[0], background[1], background[2]

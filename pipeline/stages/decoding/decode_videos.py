@@ -11,13 +11,14 @@ from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import CLIP_PIXELS
 from pipeline.core.sample import BUCKET, FPS, Sample, Size, address_of, label
 from pipeline.formats import image
+from pipeline.formats.crop import Crop, Framing
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.video.decoding import Window, decode
 from pipeline.formats.video.fields import clip_fields, is_clip
 from pipeline.formats.video.track import pyav
-from pipeline.stages.decoding.decoder import Decoder, DecodingStage, geometry, size_to_fill
+from pipeline.stages.decoding.decoder import BLANK_SIZE, Decoder, DecodingStage, size_to_fill
+from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 
-_WHITE = (255, 255, 255)
 _PLACES = {"first": 0.0, "middle": 0.5}
 
 
@@ -59,33 +60,27 @@ class decode_videos(DecodingStage):
 
 
 class _VideoDecoder(Decoder):
-    output, takes = "video", "image or clip"
+    notes = (*GEOMETRY, "start_seconds")
 
     def __init__(self, stage: decode_videos, context: Context) -> None:
-        super().__init__(stage, context)
+        inputs = Inputs("decode_videos()", "video", "image or clip", _encoded_fields, stage.field)
+        super().__init__(stage, inputs, context)
         self._start = stage.start
 
-    def encoded_fields(self, sample: Sample) -> list[str]:
-        return clip_fields(sample) or image_fields(sample)
-
-    def decode(self, sample: Sample, field: str, place: float) -> Sample:
-        data, size, frames = sample[field], size_to_fill(sample), _frames_to_fill(sample)
-        if is_clip(field, data):
+    def decode(
+        self, sample: Sample, found: dict[str, str], framing: Framing
+    ) -> tuple[Sample, Crop]:
+        data, size, frames = sample[found["video"]], size_to_fill(sample), _frames_to_fill(sample)
+        if is_clip(found["video"], data):
             start = (
                 self.chance(sample, "start") if self._start == "random" else _PLACES[self._start]
             )
-            video, original_size, box, seconds = decode(
-                data, Window(frames, sample.get(FPS), start), size, place
-            )
-            return {"video": video, **geometry(video, original_size, box), "start_seconds": seconds}
+            clip = decode(data, Window(frames, sample.get(FPS), start), size, framing)
+            return {"video": clip.video, "start_seconds": clip.start_seconds}, clip.crop
         if frames not in (None, 1):
             raise BrokenSample(f"it is an image, and its bucket needs {frames} frames")
-        still = image.decode(data, size, place, _WHITE, scaled_decode=True)
-        return {
-            "video": still.image[:, None].contiguous(),
-            **geometry(*still),
-            "start_seconds": 0.0,
-        }
+        still = image.decode(data, size, framing, image.Method())
+        return {"video": still.image[:, None].contiguous(), "start_seconds": 0.0}, still.crop
 
     def wrong_size(self, sample: Sample, size: Size) -> str | None:
         address = address_of(sample)
@@ -102,14 +97,14 @@ class _VideoDecoder(Decoder):
             )
         return super().wrong_size(sample, size)
 
-    def blank_fields(self, sample: Sample) -> Sample:
-        height, width = size = size_to_fill(sample) or (64, 64)
+    def blank_outputs(self, sample: Sample) -> tuple[Sample, Size]:
+        size = size_to_fill(sample) or BLANK_SIZE
         video = torch.full((3, _frames_to_fill(sample) or 1, *size), 255, dtype=torch.uint8)
-        return {
-            "video": video,
-            **geometry(video, size, (0, 0, width, height)),
-            "start_seconds": 0.0,
-        }
+        return {"video": video, "start_seconds": 0.0}, size
+
+
+def _encoded_fields(sample: Sample) -> list[str]:
+    return clip_fields(sample) or image_fields(sample)
 
 
 def _frames_to_fill(sample: Sample) -> int | None:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.core.errors import ArgumentError
-from pipeline.core.sample import SOURCE, Sample, field_names, label
-from pipeline.formats.kinds import has_video, undecodable_image
+from pipeline.core.sample import SOURCE, Sample, label
+from pipeline.formats.kinds import has_video
+from pipeline.stages.decoding.inputs import Inputs
 
 _ENOUGH_TO_TELL = 16  # samples from a source that has never given an image
 
@@ -14,16 +15,10 @@ _ENOUGH_TO_TELL = 16  # samples from a source that has never given an image
 class MissingImages:
     """One sign is never enough: in weeks of training, bad data shows each of them by chance."""
 
-    def __init__(self, stage: str, takes: str, field: str | None) -> None:
-        self._stage, self._takes, self._field = stage, takes, field
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
         self._have_images: set[Any] = set()
         self._lacking: Counter[Any] = Counter()
-
-    def lack_in(self, sample: Sample) -> str:
-        found = self._field is None and undecodable_image(sample)
-        return (
-            found or f"it has no encoded {self._field or self._takes} among {field_names(sample)}"
-        )
 
     def check(self, samples: Sequence[Sample], found: Sequence[bool], is_batch: bool) -> None:
         """Raise if the chain is to blame. `found` says which of the samples have their image."""
@@ -45,13 +40,14 @@ class MissingImages:
                 raise self._error(sample)
 
     def _error(self, sample: Sample) -> ArgumentError:
+        inputs = self._inputs
         where = f" from source {sample[SOURCE]!r}" if SOURCE in sample else ""
-        for_clips = " For clips, use decode_videos()." * (
-            self._takes == "image" and has_video(sample)
-        )
+        has_clip = inputs.takes == "image" and has_video(sample)
         return ArgumentError(
-            f"{self._stage} gets samples without an {self._takes}{where}, such as {label(sample)}: "
-            f"{self.lack_in(sample)}. Check field=. If only some of the data is "
-            "images, decode those in a source of their own before mix(), or filter the rest out "
-            f"before bucket().{for_clips}"
+            f"{inputs.stage} gets samples without an {inputs.takes}{where}, such as "
+            f"{label(sample)}: {inputs.lack_in(sample)}. Check field{'s' * bool(inputs.names)}=. "
+            "If only some of the data is images, decode those in a source of their own before "
+            "mix(), or filter the rest out before bucket()."
+            + " For clips, use decode_videos()."
+            * has_clip
         )

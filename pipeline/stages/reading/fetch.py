@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -30,7 +30,8 @@ class fetch(DeclaredStage):
     After `read_records` it loads the file that `field` names, under that file's extension.
 
     Args:
-        field: The column that holds a record's path.
+        field: The column that holds a record's path. Or a list of such columns, whose files go
+            under `FIELD.EXT`.
         prefix: Where relative paths start. By default, in the list's folder.
         missing: With "replace", a sample whose file does not exist is dropped, or in a batch stood
             in for. With "error", that is an error.
@@ -48,7 +49,7 @@ class fetch(DeclaredStage):
 
     def __init__(
         self,
-        field: str | None = None,
+        field: str | Sequence[str] | None = None,
         *,
         prefix: str | None = None,
         missing: str = "error",
@@ -57,8 +58,9 @@ class fetch(DeclaredStage):
         storage: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.field, self.prefix = field, prefix and str(prefix).rstrip("/") + "/"
-        self.traits = Traits(has_payload=True, keeps_sizes=True, fetches=field or "")
+        self.field, self.prefix = _checked(field), prefix and str(prefix).rstrip("/") + "/"
+        self.columns = [self.field] if isinstance(self.field, str) else self.field or []
+        self.traits = Traits(has_payload=True, keeps_sizes=True, fetches=(*self.columns,) or ("",))
         self.missing = one_of("missing", missing, ("error", "replace"))
         self.concurrency = check_int("concurrency", concurrency)
         self.max_bytes = check_int("max_bytes", max_bytes)
@@ -71,9 +73,21 @@ class fetch(DeclaredStage):
         return _Fetcher(self, context)
 
 
+def _checked(field: Any) -> str | list[str] | None:
+    if field is None or isinstance(field, str):
+        return field
+    columns = list(field) if isinstance(field, Iterable) else []
+    if not columns or not all(isinstance(column, str) and column for column in columns):
+        raise ArgumentError(f"field must be a column's name or a list of them, not {field!r}")
+    return list(dict.fromkeys(columns))
+
+
+_Loads = dict[tuple[int, str | None], Future[bytes]]  # by the id of the sample, and the column
+
+
 class _Pending(NamedTuple):
     item: Any
-    loads: dict[int, Future[bytes]]  # by the id of the sample
+    loads: _Loads
     known_bytes: int
     reports: list[Report]
 
@@ -89,7 +103,7 @@ class _Fetcher(Converter):
         self._stage = stage
         self._requests = asyncio.Semaphore(stage.concurrency)
         self._largest = 0  # object so far, which stands for those whose size is not known
-        self._loads: dict[int, Future[bytes]] = {}
+        self._loads: _Loads = {}
 
     def __iter__(self) -> Iterator[Any]:
         for pending in self._in_order((item, self.upstream.reports()) for item in self.upstream):
@@ -133,14 +147,15 @@ class _Fetcher(Converter):
 
     def _begin(self, item: Any, reports: list[Report]) -> _Pending:
         samples = [as_sample(s, "fetch()") for s in (item if isinstance(item, list) else [item])]
-        loads = {id(sample): in_background(self._load(sample)) for sample in samples}
+        columns: Sequence[str | None] = self._stage.columns or (None,)
+        loads = {(id(s), c): in_background(self._load(s, c)) for s in samples for c in columns}
         known = sum(address[2] for address in map(address_of, samples) if address)
         return _Pending(item, loads, known, reports)
 
-    async def _load(self, sample: Sample) -> bytes:
+    async def _load(self, sample: Sample, column: str | None) -> bytes:
         async with self._requests:
-            if self._stage.field is not None:
-                return await load_object(self._object_of(sample), MEMBER_BYTES)
+            if column is not None:
+                return await load_object(self._object_of(sample, column), MEMBER_BYTES)
             address = address_of(sample)
             if not address or address[0].indexed is None:
                 raise ArgumentError(
@@ -151,12 +166,12 @@ class _Fetcher(Converter):
             data: bytes = await address[0].indexed.load(address)
             return data
 
-    def _object_of(self, sample: Sample) -> Location:
+    def _object_of(self, sample: Sample, column: str) -> Location:
         stage, address = self._stage, address_of(sample)
-        path = sample.get(stage.field or "")
+        path = sample.get(column)
         if not isinstance(path, str) or not path:
             raise DataError(
-                f"{label(sample)} has no path in {stage.field!r}, only {field_names(sample)}"
+                f"{label(sample)} has no path in {column!r}, only {field_names(sample)}"
             )
         holder = (address and address[0].location) or Location("list")
         location: Location = holder.resolve(path)
@@ -165,25 +180,32 @@ class _Fetcher(Converter):
         return location if stage.storage is None else replace(location, storage=stage.storage)
 
     def convert(self, sample: Sample) -> Sample:
+        stage, files = self._stage, {}
+        if stage.field is None:
+            return _with_members(sample, self._loaded(sample, None))
+        for column in stage.columns:
+            data = self._loaded(sample, column)
+            self._largest = max(self._largest, len(data))
+            extension = extension_of(self._object_of(sample, column).name) or "bin"
+            name = f"{column}.{extension}" if isinstance(stage.field, list) else extension
+            if name in sample and name != column:
+                raise ArgumentError(
+                    f"fetch({stage.field!r}) would overwrite the {name} of {label(sample)}. "
+                    "Rename that field before it, with wds.rename(), or with map_samples() inside "
+                    "batches."
+                )
+            files[name] = data
+        return sample | files
+
+    def _loaded(self, sample: Sample, column: str | None) -> bytes:
         try:
-            data = self._loads[id(sample)].result()
+            return self._loads[id(sample), column].result()
         except NotFound as error:
             if self._stage.missing == "replace":
                 raise BrokenSample(str(error)) from None
             raise NotFound(
                 f"{error}. To go on without it, pass fetch(missing='replace')."
             ) from None
-        if self._stage.field is None:
-            return _with_members(sample, data)
-        self._largest = max(self._largest, len(data))
-        name = extension_of(self._object_of(sample).name) or "bin"
-        if name in sample and name != self._stage.field:
-            raise ArgumentError(
-                f"fetch({self._stage.field!r}) would overwrite the {name} of {label(sample)}. "
-                "Rename that field before it, with wds.rename(), or with map_samples() inside "
-                "batches."
-            )
-        return sample | {name: data}
 
 
 def _with_members(sample: Sample, data: bytes) -> Sample:

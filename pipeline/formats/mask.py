@@ -1,0 +1,48 @@
+"""Images whose pixels are labels or measurements, and must keep their values."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from pipeline.core.errors import BrokenSample
+from pipeline.core.sample import Size
+from pipeline.formats.crop import Region
+from pipeline.formats.image_header import opened
+
+
+def values_in(data: bytes) -> NDArray[Any]:
+    """[height, width, channels], as stored. A palette gives its indices."""
+    with opened(data) as image:
+        complaint = _why_values_would_change(image)
+        # As 0 and 255, since that is the mask which an optimiser has stored in one bit.
+        values = np.asarray(image.convert("L") if image.mode == "1" else image)
+    if complaint:
+        raise BrokenSample(f"{complaint}, so its values cannot be kept. Save it as a grey PNG")
+    return np.atleast_3d(values)
+
+
+def _why_values_would_change(image: Image.Image) -> str | None:
+    for codec, _, _, arguments in getattr(image, "tile", ()):
+        layout, *more = arguments if isinstance(arguments, tuple) else (arguments,)
+        has_channels = len(image.getbands()) > 1
+        if has_channels and ";16" in str(layout):
+            return "it has several channels of 16 bits"
+        if codec.startswith("ppm") and more and more[-1] not in (255, 65535 * (not has_channels)):
+            return f"Pillow rescales a PGM or PPM whose largest value is {more[-1]}"
+    return None
+
+
+def nearest(values: NDArray[Any], region: Region, size: Size) -> torch.Tensor:
+    """[channels, height, width]. Each pixel takes the value that lies under its centre."""
+
+    def centres(start: float, stop: float, count: int) -> NDArray[np.intp]:
+        return (start + (np.arange(count) + 0.5) * ((stop - start) / count)).astype(np.intp)
+
+    left, top, right, bottom = region
+    picked = values.take(centres(top, bottom, size[0]), 0).take(centres(left, right, size[1]), 1)
+    if picked.dtype.kind in "iu" and picked.itemsize > 1:
+        picked = picked.astype(np.int32)  # torch has few operations for uint16
+    return torch.from_numpy(picked).permute(2, 0, 1)
