@@ -5,6 +5,7 @@ from pipeline.core.errors import PipelineError as PipelineError
 from pipeline.core.stage import Stage as Stage
 from pipeline.loader.check_resume import check_resume as check_resume
 from pipeline.loader.loader import Loader as Loader
+from pipeline.stages.batching.batch import batch as batch
 from pipeline.stages.bucketing.bucket import bucket as bucket
 from pipeline.stages.bucketing.buckets import Buckets as Buckets
 from pipeline.stages.bucketing.size_of import size_of as size_of

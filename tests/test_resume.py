@@ -27,6 +27,7 @@ from tests.support.data import (
     write_shards,
 )
 from tests.support.golden import scepter_job
+from tests.support.jobs import JOB_CHAINS, job_chains, write_jobs
 from tests.support.s3 import SECRET
 from tests.support.servers import Files
 
@@ -36,14 +37,15 @@ def root(tmp_path_factory):
     write_everything(folder := tmp_path_factory.mktemp("everything"))
     write_clips(folder / "clips", [9, 14, 7])
     write_index(folder / "clips")
+    write_jobs(folder)
     return folder
 
 
-NAMES = (*IMAGE_CHAINS, *CLIP_CHAINS)
+NAMES = (*IMAGE_CHAINS, *CLIP_CHAINS, *JOB_CHAINS)
 
 
 def chains(root, passes=None):
-    return image_chains(root, passes) | clip_chains(root, passes)
+    return image_chains(root, passes) | clip_chains(root, passes) | job_chains(root, passes)
 
 
 def epochs(loader):
@@ -76,9 +78,8 @@ def assert_resumes(data, until, every=1, ahead=5, **options):
 def test_the_list_of_chains_is_whole(root):
     """Every public stage is in some chain that these tests run."""
     built = chains(root)
-    used = {
-        type(link.stage) for name in NAMES for link in all_links(link_up(stages_of(built[name])))
-    }
+    links = [link for name in NAMES for link in all_links(link_up(stages_of(built[name])))]
+    used = {type(getattr(link.stage, "stage", link.stage)) for link in links}
     unused = {name for name in wp.__all__ if getattr(wp, name) not in used}
     assert unused == {
         *("Buckets", "Loader", "PipelineError", "Survey", "survey", "weights_by_size"),

@@ -14,6 +14,7 @@ class Flow:
     has_payload: bool = True
     has_passes: bool = True
     batch_size: str = ""
+    is_packed: bool = False
     may_nest: bool = False  # they may be batches, or have been in one
     is_split: bool = False  # they differ from reader to reader
     is_split_late: bool = False
@@ -26,6 +27,7 @@ class Flow:
             has_payload=self.has_payload if traits.has_payload is None else traits.has_payload,
             has_passes=self.has_passes and not (traits.is_stock and traits.takes == NOTHING),
             batch_size=traits.batch_size or self.batch_size,
+            is_packed=traits.packs or (self.is_packed and not traits.batch_size),
             may_nest=self.may_nest or traits.may_regroup or bool(traits.batch_size),
             is_split=self.is_split or bool(traits.splits),
             is_split_late=self.is_split_late or traits.splits_late,

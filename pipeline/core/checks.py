@@ -8,7 +8,7 @@ from pipeline.core.position import Position
 _FIXES = {
     SHARDS: "shards, which are dicts with a 'url', and got {}. Put it after shards() and split().",
     SAMPLES: "samples, and got {}. Put read_tars() before it, and any batching after it.",
-    BATCHES: "batches, as lists, and got {}. Put bucket() before it.",
+    BATCHES: "batches, as lists, and got {}. Put bucket() or batch() before it.",
 }
 
 
@@ -62,6 +62,11 @@ def _check_route(
             raise ArgumentError(
                 f"Before {kind}(), bucket() takes global_batch_size=, not batch_size, "
                 "which is per rank"
+            )
+        if traits.splits_late and flow.is_packed:
+            raise ArgumentError(
+                f"{kind}() would cut up what batch(cost=) has packed. Put split() in its place, "
+                "which deals out whole batches."
             )
         unsettles = traits.reorders or (link.branches and flow.is_split_late)
         if flow.kept_in_step_by and unsettles and (is_whole or position.world_size > 1):

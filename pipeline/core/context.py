@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Counters are named by a string, or by a pair such as ("dropped", reason).
 # They are added up, except that of those whose pair starts with LARGEST, the largest is kept.
 LARGEST = "largest"
+OBSERVED, OBSERVATIONS = "observed", "observations"  # the sum and the number behind a mean
 Counts = dict[Any, float]
 _RESTORED_AT_ONCE = 256
 

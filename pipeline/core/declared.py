@@ -26,6 +26,7 @@ class Traits:
     has_payload: bool | None = None  # False for addresses without bytes, None for as it came
     fetches: tuple[str, ...] = ()  # the fields with the paths that it loads, or "" for the address
     batch_size: str = ""  # "per rank" or "global", if it makes batches
+    packs: bool = False  # it makes batches up to a budget, whose number of samples varies
     splits: tuple[str, ...] = ()  # among "ranks", "workers" or both
     keeps_in_step: str = ""  # if it gives all ranks one shape, what errors call it
     reorders: bool = False  # it may leave items out, or change their order
@@ -141,3 +142,7 @@ class DeclaredStage(Stage):
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.config().items())
         return f"{self.kind}({arguments})"
+
+
+class ContractStage(DeclaredStage):
+    """One of ours whose `run` gets what a user's gets, and is checked as a user's is."""

@@ -33,6 +33,7 @@ class Stage:
             context: `context.state` is a small dict of JSON data, one for each worker.
                 `context.buffer(name)` holds samples or batches, with `append`, `pop`, `len`,
                 indexing and iteration. `context.drop(reason, samples=1)` counts what is left out.
+                `context.observe(name, value)` adds to a mean that `stats()` reports.
         """
         raise NotImplementedError(f"{type(self).__name__} must define run(self, items, context)")
 

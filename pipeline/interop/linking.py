@@ -7,11 +7,11 @@ from typing import Any
 import webdataset as wds
 
 from pipeline.core.chain import Flow, Link
-from pipeline.core.declared import NOTHING, DeclaredStage, Traits
+from pipeline.core.declared import NOTHING, ContractStage, DeclaredStage, Traits
 from pipeline.core.errors import ArgumentError
 from pipeline.core.stage import Stage
 from pipeline.interop.stock import StockStage
-from pipeline.interop.user import UserStage
+from pipeline.interop.user import OwnStage, UserStage
 
 
 def stages_of(pipeline: Any, may_repeat: bool = False) -> list[Any]:
@@ -68,6 +68,8 @@ def _declared(stage: Any, is_first: bool) -> DeclaredStage:
     if not isinstance(stage, Stage):
         return StockStage(stage, is_first)
     declared = stage if isinstance(stage, DeclaredStage) else UserStage(stage)
+    if isinstance(stage, ContractStage):
+        declared = OwnStage(stage)
     if is_first and declared.traits.takes != NOTHING:
         raise ArgumentError(f"{declared.kind} needs a stage before it, such as shards()")
     if not is_first and declared.traits.takes == NOTHING:

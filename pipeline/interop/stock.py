@@ -50,7 +50,7 @@ _STOCK = {
     "split_by_node": _opaque("split()", splits=("ranks",), is_surveyed=False),
     "split_by_worker": _opaque("split()", splits=("workers",), is_surveyed=False),
     "tarfile_samples": _opaque("read_tars()"),
-    "batched": _opaque("bucket() and collate()"),
+    "batched": _opaque("batch() and collate()"),
 }
 
 

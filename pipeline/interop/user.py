@@ -1,12 +1,14 @@
 """A user's `Stage` inside a chain: what it is given, and what is checked on its behalf."""
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pipeline.core.arguments import number
 from pipeline.core.buffer import Buffer
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import UNKNOWN, DeclaredStage, State, Traits
+from pipeline.core.context import OBSERVATIONS, OBSERVED, Context, Runner
+from pipeline.core.declared import UNKNOWN, Change, ContractStage, DeclaredStage, State, Traits
 from pipeline.core.errors import DataError, StateError
 from pipeline.core.guards import StarvationGuard, note_sample
 from pipeline.core.nesting import BATCH_ADDRESS, for_each_sample, restore_members
@@ -58,6 +60,21 @@ class UserStage(DeclaredStage):
         return {"json": text}
 
 
+class OwnStage(UserStage):
+    """It runs as a user's stage does, but we know what it takes and how it was configured."""
+
+    stage: ContractStage
+
+    def __init__(self, stage: ContractStage) -> None:
+        self.stage, self.kind, self.traits = stage, stage.kind, stage.traits
+
+    def config(self) -> State:
+        return self.stage.config()
+
+    def on_change(self, then: State, now: State) -> Change:
+        return self.stage.on_change(then, now)
+
+
 def _defines(stage: Stage, method: str) -> bool:
     return getattr(getattr(stage, method), "__func__", None) is not getattr(Stage, method)
 
@@ -94,6 +111,11 @@ class StageContext:
                 "which puts ranks out of step. Move it before."
             )
         self._context.drop(str(reason), samples=samples)
+
+    def observe(self, name: str, value: float) -> None:
+        value = number(f"The observed {name}", value, -sys.float_info.max)
+        self._context.counts[OBSERVED, str(name)] += value
+        self._context.counts[OBSERVATIONS, str(name)] += 1
 
     def _remember(self, sample: Any) -> None:
         if origin := _origin_of(sample):

@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.checkpoint.tracking import RankState
 from pipeline.core.chain import Link, all_links, routes
-from pipeline.core.context import LARGEST, NO_STATE, Counts
+from pipeline.core.context import LARGEST, NO_STATE, OBSERVATIONS, OBSERVED, Counts
 
 
 def summarize(rank_state: RankState, links: list[Link]) -> dict[str, Any]:
@@ -13,12 +13,19 @@ def summarize(rank_state: RankState, links: list[Link]) -> dict[str, Any]:
     totals = ("read", "repeated", "delivered", "borrowed", "wrong_size", "skipped_shards")
     # What was really cropped, if we have decoded it, and else what the sizes let us expect.
     crop, cropped = ("decoded_crop", "decoded") if "decoded" in counts else ("crop", "bucketed")
+    observed = {
+        key[1]: total / counts[OBSERVATIONS, key[1]]
+        for key, total in counts.items()
+        if key[0] == OBSERVED
+    }
     return {
         **{name: int(counts.get(name, 0)) for name in totals},
         "dropped": dropped_in(counts),
         "held": rank_state.held,
         "mean_crop": counts.get(crop, 0) / (counts.get(cropped) or 1),
         "worst_crop": float(counts.get((LARGEST, crop), 0)),
+        "fill": observed.pop("fill", 0.0),
+        "observed": observed,
         "sources": _sources(rank_state, links),
     }
 

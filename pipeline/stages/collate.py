@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ class collate(DeclaredStage):
 
     Args:
         fields: The fields to keep. Without it, samples whose fields differ are an error.
+        stack: With False, tensors stay in lists, and so may differ in shape.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -48,26 +50,29 @@ class collate(DeclaredStage):
     kind = "collate"
     traits = Traits(takes=BATCHES, yields=UNKNOWN, is_surveyed=False)
 
-    def __init__(self, fields: Sequence[str] | None = None) -> None:
+    def __init__(self, fields: Sequence[str] | None = None, *, stack: bool = True) -> None:
         super().__init__()
         if isinstance(fields, str):
             raise ArgumentError(f"fields must be a list of names, such as [{fields!r}]")
         self.fields = None if fields is None else list(fields)
+        self.stack = bool(stack)
 
     def run(self, items: Any, context: Context) -> Runner:
-        return _Collator(self.fields, context)
+        return _Collator(self, context)
 
 
 class _Collator(Converter):
-    def __init__(self, fields: list[str] | None, context: Context) -> None:
+    def __init__(self, stage: collate, context: Context) -> None:
         super().__init__(context)
-        self._fields, self._keeps_address = fields, context.link.may_be_held_later
+        self._fields, self._stacks = stage.fields, stage.stack
+        self._keeps_address = context.link.may_be_held_later
 
     def __iter__(self) -> Iterator[Sample]:
         for batch in self.upstream:
             if not isinstance(batch, list) or not batch:
                 raise wrong_items("collate", BATCHES, f"a {type(batch).__name__}")
-            yield self._collated(self.convert_item(batch, self.convert))
+            if batch := self.convert_item(batch, self.convert):
+                yield self._collated(batch)
             del batch  # its pixels should be gone before the next are made
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
@@ -87,7 +92,7 @@ class _Collator(Converter):
         }
         batch = {n: [s.get(n) for s in samples] for n in marks if n not in (ADDRESS, REPEAT)}
         # An orientation says nothing of size, so there arrays stay a list, whatever their shapes.
-        stacks = not isinstance(first.get(BUCKET), str)
+        stacks = self._stacks and not isinstance(first.get(BUCKET), str)
         columns = {name: _column(name, samples, stacks) for name in fields}
         shared = {name: first[name] for name in (BUCKET, FPS) if name in first}
         if self._keeps_address:
@@ -131,8 +136,11 @@ def _column(name: str, samples: list[Sample], stacks: bool) -> Any:
             raise DataError(
                 f"{name} has the shape {tuple(tensor.shape)} in {label(sample)}, but "
                 f"{tuple(usual)} elsewhere in its batch. Group by it with bucket(by=), "
-                "or leave it out with collate(fields=)."
+                "keep lists with collate(stack=False), or leave it out with collate(fields=)."
             )
+    # Stacking into shared memory would cast all to the first one's type, and lose values.
+    dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+    tensors = [tensor.to(dtype) for tensor in tensors]
     return default_collate(tensors)  # in a worker, this stacks straight into shared memory
 
 

@@ -9,7 +9,7 @@ from pipeline.core.declared import DeclaredStage, State
 from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.guards import FailureRun, StarvationGuard
 from pipeline.core.nesting import for_each_sample
-from pipeline.core.sample import ADDRESS, FILLER, REPEAT, Sample, as_sample, label
+from pipeline.core.sample import ADDRESS, BUCKET, FILLER, REPEAT, Sample, as_sample, label
 from pipeline.core.seeds import derive
 from pipeline.core.threads import ONE_AT_A_TIME
 
@@ -36,7 +36,10 @@ class SeededStage(DeclaredStage):
 
 
 class Converter(Runner):
-    """A broken sample on its own is dropped. In a batch, which may not shrink, a mate stands in."""
+    """A broken sample on its own is dropped. In a batch, which may not shrink, a mate stands in.
+
+    A packed batch does shrink, since a mate might take it over its budget.
+    """
 
     reason = "broken"
 
@@ -68,9 +71,12 @@ class Converter(Runner):
         return seed_of(sample, self.context, self.context.state.get("items"), *parts)
 
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
-        if isinstance(item, list):
-            return self._with_stand_ins(item, [self._attempt(s, convert, True) for s in item])
-        return self._attempt(item, convert, False)
+        if not isinstance(item, list):
+            return self._attempt(item, convert, False)
+        converted = [self._attempt(sample, convert, True) for sample in item]
+        if self.context.flow.is_packed and item and BUCKET not in item[0]:
+            return [sample for sample in converted if sample is not None] or None
+        return self._with_stand_ins(item, converted)
 
     def _attempt(
         self, item: Any, convert: Callable[[Sample], Sample | None], in_batch: bool
@@ -88,7 +94,7 @@ class Converter(Runner):
         elif in_batch:
             raise DataError(
                 f"{self.context.name} returned None for {label(sample)}, but a batch may not "
-                "shrink. Filter before bucket()."
+                "shrink. Filter before bucket() or batch()."
             )
         else:
             self.context.drop("filtered")

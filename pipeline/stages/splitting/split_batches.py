@@ -17,9 +17,9 @@ from pipeline.core.stream import Stream
 class split_batches(DeclaredStage):
     """Yields this rank's equal slice of each global batch, so all ranks have one shape.
 
-    It goes after `bucket(global_batch_size=)` and any `mix`, and before `fetch`. A rank's workers
-    take turns. Every worker runs all that stands before it, so the global batches are the same on
-    any number of ranks.
+    It goes after `bucket(global_batch_size=)` or `batch` and any `mix`, and before `fetch`. A
+    rank's workers take turns. Every worker runs all that stands before it, so the global batches
+    are the same on any number of ranks.
 
     Example:
         >>> addresses = wds.DataPipeline(wp.shards("data/"), wp.read_addresses())
@@ -87,5 +87,8 @@ def _slice(batch: Any, rank: int, ranks: int) -> list[Sample]:
         raise wrong_items("split_batches", BATCHES, f"a {type(batch).__name__}")
     size, rest = divmod(len(batch), ranks)
     if rest:
-        raise ArgumentError(f"A global batch of {len(batch)} does not divide among {ranks} ranks")
+        raise ArgumentError(
+            f"A global batch of {len(batch)} does not divide among {ranks} ranks. If it is the "
+            "last that batch() makes, pass drop_last=True."
+        )
     return batch[rank * size : (rank + 1) * size]

@@ -1,0 +1,1 @@
+"""Batches without buckets: by count, or up to a budget."""
