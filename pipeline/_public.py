@@ -13,6 +13,7 @@ from pipeline.stages.bucketing.survey import Survey as Survey
 from pipeline.stages.bucketing.surveying import survey as survey
 from pipeline.stages.collate import collate as collate
 from pipeline.stages.decoding.decode_images import decode_images as decode_images
+from pipeline.stages.decoding.decode_tensors import decode_tensors as decode_tensors
 from pipeline.stages.decoding.decode_videos import decode_videos as decode_videos
 from pipeline.stages.map_samples import map_samples as map_samples
 from pipeline.stages.mixing.mix import mix as mix

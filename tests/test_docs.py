@@ -11,6 +11,7 @@ import pipeline as wp
 from examples import common
 from pipeline.core import limits
 from tests.support.data import write_index
+from tests.support.jobs import latent, pair, write_loose_pairs, write_samples
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,21 +23,29 @@ def code_in(page):
 
 @pytest.fixture(scope="module")
 def demo_data(scratch_folder, tmp_path_factory, s3):
-    """The demo shards with their index, and a copy in s3://bucket/train/."""
+    """The demo shards with their index, a copy in s3://bucket/train/, pairs and latents."""
     folder = shutil.copytree(common.demo_shards(), tmp_path_factory.mktemp("docs") / "data")
     write_index(folder, "--fields", "figure")
     s3.client.create_bucket(Bucket="bucket")
     for path in folder.iterdir():
         s3.put(f"s3://bucket/train/{path.name}", path.read_bytes())
+    write_samples(folder.parent / "pairs", [12] * 4, pair)
+    write_loose_pairs(folder.parent / "pairs", 24)
+    write_samples(folder.parent / "latents", [40] * 4, latent)
     return folder
+
+
+@pytest.fixture
+def beside_the_data(demo_data, tmp_path, monkeypatch):
+    for folder in demo_data.parent.iterdir():
+        (tmp_path / folder.name).symlink_to(folder)
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name
 )
-def test_a_pages_code_runs(page, demo_data, s3, tmp_path, monkeypatch):
-    (tmp_path / "data").symlink_to(demo_data)
-    monkeypatch.chdir(tmp_path)
+def test_a_pages_code_runs(page, beside_the_data, s3, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3.storage["endpoint_url"])
     names = {"__name__": "page"}
     try:
@@ -81,9 +90,7 @@ def test_a_docstring_has_every_argument(name):
 
 
 @pytest.mark.parametrize("name", wp.__all__)
-def test_a_docstrings_example_runs(name, demo_data, tmp_path, monkeypatch):
-    (tmp_path / "data").symlink_to(demo_data)
-    monkeypatch.chdir(tmp_path)
+def test_a_docstrings_example_runs(name, beside_the_data):
     text, names = getattr(wp, name).__doc__, {"wp": wp, "wds": wds, "Path": Path}
     result = doctest.DocTestRunner().run(
         doctest.DocTestParser().get_doctest(text, names, name, None, None)

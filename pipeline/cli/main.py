@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     index("url", metavar="URL", help="shards")
     index("--output", metavar="DIR", help="write here rather than beside the shards")
     index("--fields", type=_names, default=[], metavar="A,B", help="JSON fields to copy")
-    index("--size", metavar="FIELD", help="the image or clip that counts, if a sample has several")
+    index("--size", metavar="FIELD", help="the image, clip or array whose size counts")
 
     pack = command("pack", "Pack images or clips, with captions, into shuffled, indexed shards.")
     pack("source", metavar="SOURCE", help="a folder of such files, or a record list")

@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.core.errors import BrokenSample
 from pipeline.core.sample import Sample
+from pipeline.formats.arrays import npy
 from pipeline.formats.kinds import field_extension
 from pipeline.formats.text import wide_encoding
 
@@ -35,11 +36,16 @@ def _class_number(data: bytes) -> int:
         ) from None
 
 
+def _array(data: bytes) -> Any:
+    npy.header_of(data, len(data))  # NumPy takes the memory first, and looks for the bytes then
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     "txt": _text,
     "json": lambda data: json.loads(_text(data)),
     "cls": _class_number,
-    "npy": lambda data: np.lib.format.read_array(io.BytesIO(data), allow_pickle=False),
+    "npy": _array,
 }
 
 

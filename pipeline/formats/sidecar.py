@@ -2,34 +2,29 @@
 
 import json
 from array import array
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from operator import lt
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
 
-from pipeline.core.errors import BrokenSample, DataError
+from pipeline.core.errors import DataError
 from pipeline.core.sample import ADDRESS, Sample, Size, field_names
-from pipeline.formats.image_header import image_fields
+from pipeline.formats.description import BROKEN, BROKEN_CLIP, UNPROBED_CLIP, describe
 from pipeline.formats.sizes import (
-    AmbiguousSize,
-    full_size,
-    has_picture,
-    json_fields,
-    json_in,
-    sizes_of_images,
-    stated_size,
+    size_from_row,
 )
 from pipeline.formats.text import check_version, parse_json, whole_text
 from pipeline.formats.video.clip import Clip
-from pipeline.formats.video.fields import clip_fields
-from pipeline.formats.video.track import NeedsPyAV
 
 SUFFIX = ".index.json"
 _MARKER, _VERSION = "wds_pipeline_sidecar", 1
-_NOT_IN_RELEASE_0_1: dict[str, Any] = {"differing_sizes": [], "clips": [], "no_picture": None}
-BROKEN_CLIP = Clip(0, None, 0, 0)
-UNPROBED_CLIP = Clip(-1, None, 0, 0)  # PyAV was missing, or the sample has several that differ
+_NOT_IN_RELEASE_0_1: dict[str, Any] = {
+    "differing_sizes": [],
+    "clips": [],
+    "no_picture": None,
+    "field_sizes": None,
+}
 
 
 @dataclass
@@ -50,15 +45,18 @@ class Sidecar:
     clips: list[list[Any]] = field(default_factory=list)  # [sample number, *Clip] for each clip
     # The numbers of the samples with nothing to crop, such as latents. Release 0.1 did not say.
     no_picture: list[int] | None = None
+    field_sizes: list[list[Any]] | None = None  # [sample number, field, *size], as in `describe`
 
     def add(self, samples: Iterable[Sample], fields: Sequence[str], main: str | None) -> None:
-        """`main` is the image whose size counts where a sample's images differ."""
-        self.fields, self.no_picture = {name: [] for name in fields}, []
+        """`main` is the array whose size counts, or the image where a sample's images differ."""
+        self.fields, self.no_picture, self.field_sizes = {name: [] for name in fields}, [], []
         for sample in samples:
             _, offset, length, _ = sample[ADDRESS]
-            size, differing, metadata, clip = describe(sample, main, with_json=bool(fields))
+            found = describe(sample, main, with_json=bool(fields))
+            size, differing, metadata, clip, by_field, is_croppable = found
             self.clips += [[len(self.keys), *clip]] if clip else []
-            self.no_picture += [] if has_picture(sample) else [len(self.keys)]
+            self.no_picture += [] if is_croppable else [len(self.keys)]
+            self.field_sizes += [[len(self.keys), name, *own] for name, own in by_field.items()]
             self.differing_sizes += [
                 [len(self.keys), name, *own] for name, own in differing.items()
             ]
@@ -88,6 +86,10 @@ class Sidecar:
             )
             and all(type(row[0]) is int and _is_clip(Clip(*row[1:])) for row in self.clips)
             and set(map(type, self.no_picture or ())) <= {int}
+            and all(
+                (type(row), type(name)) == (int, str) and field_size(size)
+                for row, name, *size in self.field_sizes or ()
+            )
         )
 
     def dumps(self) -> bytes:
@@ -102,72 +104,17 @@ class Sidecar:
             sidecar = Sidecar(**{name: document[name] for name in Sidecar.__annotations__})
             if sidecar._is_sound():
                 return sidecar
-        except (KeyError, TypeError, AttributeError, OverflowError, IndexError):
+        except (KeyError, TypeError, AttributeError, OverflowError, IndexError, ValueError):
             pass
         raise DataError(f"{url} is damaged. Run `wds-pipeline index` again.")
 
 
+def field_size(row: Sequence[Any]) -> Size | Clip:
+    return BROKEN if tuple(row) == BROKEN else size_from_row(row)
+
+
 def _is_clip(clip: Clip) -> bool:
     return clip.is_sound or clip in (BROKEN_CLIP, UNPROBED_CLIP)
-
-
-class Description(NamedTuple):
-    size: tuple[int | None, int | None]  # as in a sidecar's columns
-    differing_sizes: dict[str, Size]  # by field, if its images differ in size
-    metadata: dict[str, Any]
-    clip: Clip | None
-
-
-def describe(sample: Sample, main: str | None, with_json: bool) -> Description:
-    differing: dict[str, Size] = {}
-    clip = _clip_in(sample, main)
-    try:
-        sizes = sizes_of_images(sample)
-        if len(set(sizes.values())) > 1:
-            plain = _main_among(sizes, main)
-            size, differing = sizes[plain[0]] if len(plain) == 1 else None, sizes
-        elif sizes:
-            size = next(iter(sizes.values()))
-        else:
-            size = stated_size(sample) or (clip.size if clip and clip != UNPROBED_CLIP else None)
-        metadata = _metadata(sample) if with_json else {}
-        return Description(size or (None, None), differing, metadata, clip)
-    except BrokenSample:
-        return Description((0, 0), differing, {}, clip)
-
-
-def _main_among(fields: Collection[str], main: str | None) -> list[str]:
-    """Of `jpg` and `mask.png`, the one without a name of its own is the picture."""
-    return [main] if main is not None and main in fields else [f for f in fields if "." not in f]
-
-
-def _clip_in(sample: Sample, main: str | None) -> Clip | None:
-    fields = clip_fields(sample)
-    if not fields and image_fields(sample):
-        return None
-    if len(fields) > 1 and (plain := _main_among(fields, main)):
-        sample = {name: sample[name] for name in plain}
-    try:
-        size = full_size(sample)
-    except BrokenSample:
-        return BROKEN_CLIP if fields else None
-    except (NeedsPyAV, AmbiguousSize):
-        return UNPROBED_CLIP
-    return size if isinstance(size, Clip) else None
-
-
-def _metadata(sample: Sample) -> dict[str, Any]:
-    """The entries of all the sample's JSON members. The first that has a name wins."""
-    entries: dict[str, Any] = {}
-    for name in json_fields(sample):
-        try:
-            document = json_in(sample, name)
-        except BrokenSample:
-            if name == "json":
-                raise
-            continue  # it may have nothing to do with what is asked for
-        entries = document | entries if isinstance(document, dict) else entries
-    return entries
 
 
 def checksum(sample: Sample) -> int:

@@ -1,9 +1,10 @@
-"""Reading of a large member only what tells the size of an image or a clip."""
+"""Reading of a large member only what tells the size of an image, a clip or an array."""
 
 import struct
 from collections.abc import Callable
 from functools import partial
 
+from pipeline.formats.arrays.fields import head_of, starts_with_its_size
 from pipeline.formats.image_header import JPEG, PNG, image_fields, jpeg_scan_start
 from pipeline.formats.kinds import SOUND_EXTENSIONS, field_extension
 from pipeline.formats.sizes import json_fields
@@ -44,7 +45,11 @@ def skim(window: Window, shard_bytes: int, field: str, offset: int, size: int) -
         return None
     if field_extension(field) not in SOUND_EXTENSIONS and (container := container_of(start)):
         return mp4.without_frames(read, size) if container == "mov" else None
-    return None if image_fields({field: start}) else start[:512]
+    if image_fields({field: start}):
+        return None
+    if starts_with_its_size(field):
+        return head_of(field, partial(read, 0), start, size)
+    return start[:512]
 
 
 def _jpeg(first_bytes: Callable[[int], bytes], start: bytes, size: int) -> bytes | None:

@@ -26,6 +26,7 @@ from pipeline.core.sample import (
     is_reserved,
     label,
 )
+from pipeline.formats.arrays.fields import Tensors
 from pipeline.formats.members import why_no_tensor, with_decoded_members
 from pipeline.stages.converting import Converter
 
@@ -34,7 +35,8 @@ class collate(DeclaredStage):
     """Turns each batch into one dict, without changing its size.
 
     Tensors and `npy` are stacked, `txt`, `json` and `cls` are decoded, and the rest become lists.
-    `__bucket__` is the batch's bucket, and `__filler__` a bool tensor that marks stand-ins.
+    A dict from `decode_tensors` is stacked entry by entry. `__bucket__` is the batch's bucket, and
+    `__filler__` a bool tensor that marks stand-ins.
 
     Args:
         fields: The fields to keep. Without it, samples whose fields differ are an error.
@@ -93,7 +95,9 @@ class _Collator(Converter):
         batch = {n: [s.get(n) for s in samples] for n in marks if n not in (ADDRESS, REPEAT)}
         # An orientation says nothing of size, so there arrays stay a list, whatever their shapes.
         stacks = self._stacks and not isinstance(first.get(BUCKET), str)
-        columns = {name: _column(name, samples, stacks) for name in fields}
+        columns = {
+            name: _column(name, [s[name] for s in samples], samples, stacks) for name in fields
+        }
         shared = {name: first[name] for name in (BUCKET, FPS) if name in first}
         if self._keeps_address:
             shared[BATCH_ADDRESS] = as_batch(nested_address_of(samples), is_collated=True)
@@ -123,29 +127,38 @@ def _check_fields(samples: list[Sample], wanted: list[str] | None) -> None:
             )
 
 
-def _column(name: str, samples: list[Sample], stacks: bool) -> Any:
-    values = [sample[name] for sample in samples]
+def _column(name: str, values: list[Any], samples: list[Sample], stacks: bool) -> Any:
+    if stacks and all(isinstance(value, Tensors) for value in values):
+        entries = [tuple(sorted(value, key=str)) for value in values]
+        _check_alike(f"{name} has the entries", entries, samples)
+        return {
+            entry: _column(f"{name}[{entry!r}]", [v[entry] for v in values], samples, stacks)
+            for entry in values[0]
+        }
     if not all(isinstance(v, torch.Tensor) or _is_numeric_array(v) for v in values):
         return values
-    tensors = [_as_tensor(sample, name) for sample in samples]
+    tensors = [_as_tensor(name, *own) for own in zip(values, samples, strict=True)]
     if not stacks:
         return tensors
-    ((usual, _),) = Counter(tensor.shape for tensor in tensors).most_common(1)
-    for sample, tensor in zip(samples, tensors, strict=True):
-        if tensor.shape != usual:
-            raise DataError(
-                f"{name} has the shape {tuple(tensor.shape)} in {label(sample)}, but "
-                f"{tuple(usual)} elsewhere in its batch. Group by it with bucket(by=), "
-                "keep lists with collate(stack=False), or leave it out with collate(fields=)."
-            )
+    _check_alike(f"{name} has the shape", [tuple(tensor.shape) for tensor in tensors], samples)
     # Stacking into shared memory would cast all to the first one's type, and lose values.
     dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
     tensors = [tensor.to(dtype) for tensor in tensors]
     return default_collate(tensors)  # in a worker, this stacks straight into shared memory
 
 
-def _as_tensor(sample: Sample, name: str) -> torch.Tensor:
-    value = sample[name]
+def _check_alike(what: str, found: list[tuple[Any, ...]], samples: list[Sample]) -> None:
+    ((usual, _),) = Counter(found).most_common(1)
+    for sample, own in zip(samples, found, strict=True):
+        if own != usual:
+            raise DataError(
+                f"{what} {own} in {label(sample)}, but {usual} elsewhere in its batch. Group by it "
+                "with bucket(by=), keep lists with collate(stack=False), or leave it out with "
+                "collate(fields=)."
+            )
+
+
+def _as_tensor(name: str, value: Any, sample: Sample) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
     if why := why_no_tensor(name, value):

@@ -8,6 +8,7 @@ from functools import cache
 from itertools import count, islice
 
 import numpy as np
+import torch
 import webdataset as wds
 from PIL import Image
 
@@ -135,7 +136,10 @@ def plain(item):
         return {name: plain(value) for name, value in members(item).items()}
     if isinstance(item, (list, tuple)):
         return [plain(value) for value in item]
-    return (tuple(item.shape), item.numpy().tobytes()) if hasattr(item, "numpy") else item
+    if not torch.is_tensor(item):
+        return item
+    has_numpy_type = item.dtype != torch.bfloat16
+    return tuple(item.shape), (item if has_numpy_type else item.float()).numpy().tobytes()
 
 
 def assert_balanced(loader):

@@ -1,8 +1,11 @@
 """Data and chains for pairs, plain batches, token packing and latents."""
 
+import io
 import random
 
 import numpy as np
+import safetensors.torch
+import torch
 import webdataset as wds
 from PIL import Image
 
@@ -18,6 +21,12 @@ from tests.support.data import (
 )
 
 PAIR = {"image": "bicubic", "mask": "nearest"}
+
+
+def source(samples, *stages):
+    """A stock source of these samples, keyed by their number."""
+    keyed = [{"__key__": str(number), **sample} for number, sample in enumerate(samples)]
+    return wds.DataPipeline(lambda: map(dict, keyed), *stages)
 
 
 def png(values):
@@ -44,9 +53,43 @@ def pair(number, size):
     return {"jpg": image_bytes(*size), "mask.png": png(mask)}
 
 
+def write_loose_pairs(folder, count):
+    """Returns a pipeline that gives their list."""
+    lines = ["image,mask,height,width"]
+    for number in range(count):
+        for name, data in pair(number, (24, 48)).items():
+            (folder / f"{number}.{name}").write_bytes(data)
+        lines.append(f"{number}.jpg,{number}.mask.png,24,48")
+    (folder / "list.csv").write_text("\n".join(lines))
+    return wds.DataPipeline(wp.shards(folder / "list.csv", passes=1))
+
+
+def saved(save, *arguments, **named):
+    save(file := io.BytesIO(), *arguments, **named)
+    return file.getvalue()
+
+
+def npy(array):
+    return saved(np.save, array)
+
+
+def pt(value, **options):
+    return saved(lambda file: torch.save(value, file, **options))
+
+
+def latent(number, size):
+    """A latent of an eighth of the size, and a text embedding."""
+    values = np.full((4, size[0] // 8, size[1] // 8), number, np.float16)
+    text = {"embedding": torch.full((7, 8), number, dtype=torch.bfloat16)}
+    return {"latent.npy": npy(values), "text.safetensors": safetensors.torch.save(text)}
+
+
 def write_jobs(root):
+    write_samples(root / "latents", [9, 14, 7], latent)
+    write_index(root / "latents", "--size", "latent.npy")
     write_samples(root / "pairs", [9, 14, 7], pair)
     write_index(root / "pairs", "--size", "jpg")
+    write_loose_pairs(root / "pairs", 11)
 
 
 def tokens(sample):
@@ -63,11 +106,28 @@ def job_chains(root, passes=None):
 
     pairs = wp.decode_images("random", fields=PAIR, flip=0.5)
     pack = wp.batch(40, tokens, buffer=5)
+    exact, size, tensors = wp.Buckets.exact(), {"size": "latent.npy"}, wp.decode_tensors()
+    survey = wp.survey(samples("latents"), 60, **size)
     return {
+        "latents": samples(
+            *("latents", wp.bucket(exact, 3, survey, 12, **size), tensors, wp.collate())
+        ),
+        "latents in buffers": samples(
+            *("latents", tensors, wp.shuffle(4), wp.bucket(exact, 2, **size), wp.collate()),
+            wp.shuffle(2),
+        ),
+        "late latents": addresses(
+            *("latents", wp.bucket(exact, global_batch_size=6, **size), wp.split_batches()),
+            *(wp.fetch(concurrency=4), tensors),
+        ),
         "pairs": samples("pairs", wp.bucket(TABLE, 3, size="jpg"), pairs, wp.shuffle(2)),
         "late pairs": addresses(
             *("pairs", wp.bucket(TABLE, global_batch_size=6, size="jpg"), wp.split_batches()),
             *(wp.fetch(concurrency=4), pairs, wp.collate()),
+        ),
+        "loose pairs": wds.DataPipeline(
+            *(wp.shards(root / "pairs/list.csv", passes=passes), wp.split(), wp.read_records()),
+            *(wp.fetch(["image", "mask"], concurrency=2), wp.shuffle(3), wp.batch(2), pairs),
         ),
         "random resized crops": samples(
             *("a", wp.decode_images("random", size=8, scale=(0.2, 1), flip=0.5), wp.shuffle(4)),
@@ -91,4 +151,5 @@ def job_chains(root, passes=None):
 JOB_CHAINS = (
     *("pairs", "late pairs", "random resized crops", "late batches", "packed", "packed addresses"),
     *("split packed batches", "mix of packed batches"),
+    *("loose pairs", "latents", "latents in buffers", "late latents"),
 )

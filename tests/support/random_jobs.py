@@ -6,6 +6,7 @@ A new stage joins the differential test by an entry in one of the tables or buil
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 
 import webdataset as wds
 
@@ -25,8 +26,10 @@ class Job:
     epoch: Counter | None  # the keys of one epoch, worked out without the pipeline; None if unknown
     story: str  # for the report of a failure
     in_step: bool = False  # on an endless stream, all ranks have one shape at each step
+    has_bytes: bool = True
     is_late: bool = False
     is_synced: bool = False  # some source has a synchronised bucket
+    has_buckets: bool = True  # its batches do, so their images come out in one size
     has_own_states: bool = False  # under the late split, since a user's stage follows it
 
     def then(self, *stages, **changes):
@@ -74,6 +77,10 @@ class delay(wp.Stage):
         return {"turn": max(state.get("turn", 0) for state in states)}
 
 
+def last_digit(sample):
+    return int(sample["__key__"][-1])
+
+
 def filtered(job):
     kept = job.epoch and Counter({k: n for k, n in job.epoch.items() if k[-1] not in "36"})
     return job.then(wds.select(is_not_third), epoch=kept)
@@ -85,6 +92,7 @@ PER_SAMPLE = [
     lambda job, rng: job.then(wp.map_samples(roll, rng.randrange(9))),
     lambda job, rng: job.then(wds.map(tagged)),
     lambda job, rng: filtered(job),
+    lambda job, rng: job.then(wp.decode_tensors()) if job.has_bytes else job,
     lambda job, rng: job.then(delay(rng.randrange(4))),
 ]
 
@@ -123,7 +131,9 @@ class Builder:
             x.epoch + y.epoch if is_known else None,
             f"mix {strategy} {on_end} [{x.story}] [{y.story}]",
             in_step=x.in_step and y.in_step and strategy != "staggered",
+            has_bytes=x.has_bytes and y.has_bytes,
             is_synced=x.is_synced or y.is_synced,
+            has_buckets=x.has_buckets and y.has_buckets,
         )
 
     def samples(self, depth=1):
@@ -149,8 +159,14 @@ class Builder:
     def batches(self, depth=1):
         rng, job = self.rng, self.samples(depth)
         size, buffer = rng.randint(1, 4), rng.randint(12, 30)
-        way = rng.choice(["full", "full", "drop_last", "sync", "sync", "balanced", "levels"])
+        way = rng.choice(
+            ["full", "full", "drop_last", "sync", "sync", "balanced", "levels", "plain", "packed"]
+        )
         job = replace(job, story=f"{job.story}, {way} {size} of {buffer}")
+        if way == "plain":
+            return job.then(wp.batch(size, drop_last=buffer % 2), has_buckets=False)
+        if way == "packed":
+            return job.then(wp.batch(10 * size, last_digit, buffer // 4), has_buckets=False)
         if way in ("full", "drop_last"):
             return job.then(wp.bucket(TABLE, size, buffer=buffer // 3, drop_last=way != "full"))
         survey = wp.survey(job.data, n=40)
@@ -167,7 +183,9 @@ class Builder:
         rng = self.rng
 
         def addresses():
-            return with_sample_stages(self.shards("ab").then(wp.read_addresses()), rng)
+            return with_sample_stages(
+                self.shards("ab").then(wp.read_addresses(), has_bytes=False), rng
+            )
 
         def bucketed(job):
             return job.then(wp.bucket(TABLE, global_batch_size=GLOBAL_BATCH))
@@ -189,9 +207,12 @@ def random_job(root, rng, is_endless):
     ways = [build.batches] * 3 + [build.late, lambda: build.mixed(lambda: build.batches(0))]
     job = with_batch_stages(rng.choice(ways)(), rng)
     if rng.random() < 0.4:
-        stage, field = rng.choice([(wp.decode_images, "image"), (wp.decode_videos, "video")])
+        augmented = partial(wp.decode_images, flip=0.5, scale=(0.3, 1))
+        stage, field = rng.choice(
+            [(wp.decode_images, "image"), (augmented, "image"), (wp.decode_videos, "video")]
+        )
         job = job.then(stage(crop="random"))
-        job = job.then(wp.collate([field])) if rng.random() < 0.5 else job
+        job = job.then(wp.collate([field], stack=job.has_buckets)) if rng.random() < 0.5 else job
         job = with_batch_stages(job, rng)
     return job
 

@@ -10,8 +10,11 @@ from itertools import takewhile
 from pipeline.cli.index.writing import INDEX_NAME, IndexWriter, Summary, index_shard
 from pipeline.cli.parallel import in_parallel
 from pipeline.core.errors import ArgumentError, DataError, NotFound
+from pipeline.formats.arrays.fields import is_array
 from pipeline.formats.index import is_our_index
+from pipeline.formats.kinds import fields_named
 from pipeline.formats.sidecar import SUFFIX
+from pipeline.formats.sizes import AmbiguousSize
 from pipeline.storage.access import read_document
 from pipeline.storage.listing import expand, patterns_in
 from pipeline.storage.location import Location, Storage, local_path, redacted
@@ -36,7 +39,8 @@ def run(arguments: Namespace) -> None:
     results = in_parallel(
         partial(_try_shard, arguments.fields, arguments.size), tasks, arguments.jobs
     )
-    damaged, compressed, filled, differing = [], 0, set[str](), set[str]()
+    damaged, compressed, filled = [], 0, set[str]()
+    differing, sized = set[str](), set[str]()
     for result, url, name in zip(results, shown, names, strict=True):
         if isinstance(result, DataError):
             damaged.append(result)
@@ -45,14 +49,18 @@ def run(arguments: Namespace) -> None:
         compressed += not result.can_split_late
         filled |= result.filled_fields
         differing |= result.differing_images
+        sized |= result.sized_fields
     for error in damaged[1:]:
         print(error, file=sys.stderr)
     if damaged:
         raise DataError(f"Wrote no index, since {len(damaged)} shard(s) are damaged. {damaged[0]}")
     if empty := [name for name in arguments.fields if name not in filled]:
         raise ArgumentError(f"No sample has {empty} in its json. Check --fields.")
-    if differing and arguments.size not in (None, *differing):
-        raise ArgumentError(f"The images are in {sorted(differing)}. Check --size.")
+    if arguments.size and not fields_named(arguments.size, differing | sized):
+        if is_array(arguments.size):
+            raise ArgumentError(f"No sample has a {arguments.size}. Check --size.")
+        if differing:
+            raise ArgumentError(f"The images are in {sorted(differing)}. Check --size.")
     print(writer.write())
     if compressed:
         print(f"{compressed} shard(s) are compressed, so they cannot split late")
@@ -71,10 +79,12 @@ def _absolute(url: str) -> str:
 
 
 def _try_shard(
-    fields: list[str], main_image: str | None, task: tuple[Location, Location]
+    fields: list[str], main: str | None, task: tuple[Location, Location]
 ) -> Summary | DataError:
     """A damaged shard does not stop the others, so that one run finds them all."""
     try:
-        return index_shard(*task, fields, main_image)
+        return index_shard(*task, fields, main)
+    except AmbiguousSize:  # the shard is sound, and --size is to blame
+        raise
     except DataError as error:
         return error

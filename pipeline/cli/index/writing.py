@@ -9,8 +9,9 @@ from typing import Any
 
 from pipeline.core.errors import DataError, NotFound
 from pipeline.core.sample import ShardPass
+from pipeline.formats.description import BROKEN_CLIP, UNPROBED_CLIP
 from pipeline.formats.index import Totals, dump_index
-from pipeline.formats.sidecar import BROKEN_CLIP, UNPROBED_CLIP, Sidecar
+from pipeline.formats.sidecar import Sidecar
 from pipeline.formats.sizes import SIZE_RULES
 from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.track import why_no_pyav
@@ -34,13 +35,14 @@ class Summary:
     filled_fields: set[str]
     can_split_late: bool
     differing_images: set[str]  # the image fields of samples whose images differ in size
+    sized_fields: set[str]  # the arrays, and the pictures beside one whose size counts
 
 
 def index_shard(
     shard: Location,
     sidecar_at: Location,
     fields: Sequence[str] = (),
-    main_image: str | None = None,
+    main: str | None = None,
     data: bytes | None = None,
 ) -> Summary:
     """Write the shard's sidecar, unless it is up to date. `data` saves reading the shard back."""
@@ -48,14 +50,15 @@ def index_shard(
         size, version, _ = file.info
         if path := local_path(shard.url):
             version += f"-{os.stat(path).st_mtime_ns}"  # alone, it covers only a file's two ends
-        tag = f"{version} {SIZE_RULES} {main_image or ''}".rstrip()
+        tag = f"{version} {SIZE_RULES} {main or ''}".rstrip()
         sidecar, content = _existing(sidecar_at), Content(file)
         is_current = version and sidecar and (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
         is_current = is_current and UNPROBED_CLIP not in _clips_in(sidecar).values()
+        is_current = is_current and sidecar and sidecar.field_sizes is not None
         if not sidecar or not is_current or list(sidecar.fields) != list(fields):
             source = content if data is None else Content(open_file(replace(shard, content=data)))
             sidecar = Sidecar(size, tag)
-            sidecar.add(source.samples(ShardPass("", (), 0)), fields, main_image)
+            sidecar.add(source.samples(ShardPass("", (), 0)), fields, main)
             write_file(sidecar_at, sidecar.dumps())
     sizes = dict(enumerate(zip(sidecar.heights, sidecar.widths, strict=True)))
     full_sizes: list[Any] = [*(sizes | _clips_in(sidecar)).values()]
@@ -70,8 +73,9 @@ def index_shard(
         full_sizes.count((0, 0)) + full_sizes.count(BROKEN_CLIP),
         full_sizes.count(UNPROBED_CLIP),
     )
+    sized = {name for _, name, *_ in sidecar.field_sizes or ()}
     return Summary(
-        len(sidecar.keys), totals, broken, unprobed, filled, content.is_seekable, differing
+        len(sidecar.keys), totals, broken, unprobed, filled, content.is_seekable, differing, sized
     )
 
 

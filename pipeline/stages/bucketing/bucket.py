@@ -45,9 +45,9 @@ class bucket(DeclaredStage):
         drop_last: Whether to drop samples rather than yield a short batch.
         global_batch_size: Takes the place of `batch_size` before `split_batches`, and counts over
             all ranks.
-        size: Where a sample's size comes from: the name of an image's or a clip's field, or a
-            function that returns (height, width) or (frames, height, width). By default the
-            header, and else `height` and `width` in the sample or its JSON.
+        size: Where a sample's size comes from: the name of an image, a clip or an array, or a
+            function that returns (height, width) or (frames, height, width). By default a
+            picture's header, and else `height` and `width` in the sample or its JSON.
         by: A field or a function. Only samples with the same value share a batch.
         min_side: Drops samples whose shorter side is less.
         max_crop: Drops samples that would lose more than this share of their area. No sample is

@@ -16,7 +16,6 @@ from pipeline.core.threads import lazy
 from pipeline.formats.sizes import size_of_image
 from pipeline.formats.video.clip import Clip
 from pipeline.stages.bucketing.buckets import Bucket
-from pipeline.stages.bucketing.croppable import is_croppable
 from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.queue import Queue, Slots
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
@@ -144,7 +143,7 @@ class Holding(Runner):
                 self.forget_empty_queues()
             self._lanes[group, size] = self.rules.lanes_of(group, size)
         lane = self._draw_lane(sample, self._lanes[group, size])
-        can_crop = size is None or not self.moves_samples or is_croppable(sample, self._fetched)
+        can_crop = size is None or not self.moves_samples or measure.can_crop(sample, self._fetched)
         if lane == "unsized" and not self.rules.skip_unsized:
             raise unsized(sample)
         kind = size if self._is_usual and can_crop else (lane, size, can_crop)

@@ -1,6 +1,6 @@
 """A sample's size and group, as `bucket` and `survey` both find them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError
 from pipeline.core.guards import note_sample
 from pipeline.core.sample import SOURCE, Sample, Size, address_of, as_sample, label
+from pipeline.formats.arrays.fields import is_array, starts_with_its_size
 from pipeline.formats.kinds import PICTURE_EXTENSIONS, field_extension
 from pipeline.formats.sizes import AmbiguousSize, as_size, flat, stated_length
 from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.track import NeedsPyAV
 from pipeline.stages.bucketing.croppable import is_croppable
-from pipeline.stages.bucketing.size_of import ClipSize, flat_size, full_size, unsized
+from pipeline.stages.bucketing.size_of import ClipSize, field_for, flat_size, full_size, unsized
 
 SizeSource = str | Callable[[Sample], Any] | None
 Grouping = str | Callable[[Sample], Hashable] | None
@@ -45,7 +46,13 @@ class Measure:
     @property
     def needs_only_headers(self) -> bool:
         is_picture = isinstance(self.size, str) and field_extension(self.size) in PICTURE_EXTENSIONS
-        return (self.size is None or is_picture) and not callable(self.by)
+        has_header = is_picture or starts_with_its_size(self.size)
+        return (self.size is None or has_header) and not callable(self.by)
+
+    def can_crop(self, sample: Sample, fetched: Sequence[str] = ()) -> bool:
+        """An array keeps its size, whatever picture may lie beside it."""
+        is_of_array = isinstance(self.size, str) and is_array(field_for(sample, self.size))
+        return not is_of_array and is_croppable(sample, fetched)
 
     def look_at(self, item: Any) -> Finding:
         """A survey does not know the table, so it takes the size for both kinds."""
@@ -64,7 +71,7 @@ class Measure:
             size = full = None
         why = None if size or full else unsized(sample)
         has_address, source = bool(address_of(sample)), sample.get(SOURCE)
-        return Finding(group, size, full, why, has_address, is_croppable(sample, ()), source)
+        return Finding(group, size, full, why, has_address, self.can_crop(sample), source)
 
     def size_of(self, sample: Sample) -> Size | Clip | None:
         """None when nothing tells it. Raises BrokenSample when what should tell it is broken."""

@@ -6,11 +6,14 @@ from typing import Any
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.sample import Sample, Size, address_of, as_sample, field_names, label
 from pipeline.formats import sizes
+from pipeline.formats.arrays.fields import is_array, size_of_array
+from pipeline.formats.description import size_of_field
 from pipeline.formats.image_header import image_fields, upright_size
 from pipeline.formats.kinds import (
     IMAGE_EXTENSIONS,
     VIDEO_EXTENSIONS,
     field_extension,
+    fields_named,
     undecodable_image,
 )
 from pipeline.formats.video.clip import Clip
@@ -23,13 +26,14 @@ from pipeline.stages.reading.indexed import Indexed
 def size_of(sample: Sample, field: str | None = None) -> tuple[int, ...]:
     """An image's upright (height, width), or a clip's (frames, height, width), without decoding.
 
-    A sample without its bytes has the size that its sidecar or its record gives. A broken image or
-    clip raises `BrokenSample`.
+    An array's size is its last two dimensions, or the last three of (channels, frames, height,
+    width). A sample without its bytes has the size that its sidecar or its record gives. A broken
+    file raises `BrokenSample`.
 
     Args:
         sample: A sample from any of the readers.
-        field: The image or clip, where a sample has several. By default a clip counts before an
-            image.
+        field: The image, clip or array, where a sample has several. By default a clip counts
+            before an image, and an array only if nothing else tells a size.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -39,6 +43,8 @@ def size_of(sample: Sample, field: str | None = None) -> tuple[int, ...]:
         True
     """
     size = full_size(as_sample(sample, "size_of()"), field)
+    if size is None and field is None and len(arrays := [*filter(is_array, _files(sample))]) == 1:
+        size = full_size(sample, arrays[0])
     if size is None:
         raise DataError(_why_unsized(sample))
     return ClipSize.of(size) if isinstance(size, Clip) else size
@@ -61,8 +67,12 @@ class ClipSize(tuple[int, ...]):
 
 def full_size(sample: Sample, field: str | None) -> Size | Clip | None:
     """For a table with frames. None when nothing tells it."""
-    if field is not None and isinstance(data := sample.get(field), bytes):
-        return probe(data) if is_clip(field, data) else upright_size(data)
+    if field is not None:
+        field = field_for(sample, field)
+        if isinstance(data := sample.get(field), bytes):
+            return size_of_field(field, data)
+        if (known := _noted_or_loaded(sample, field)) or is_array(field):
+            return known
     indexed, offset = _place_in_index(sample)
     may_be_clip = field is None or field_extension(field) in ("gif", *VIDEO_EXTENSIONS)
     if indexed and may_be_clip and (clip := indexed.clip_at(offset)):
@@ -79,6 +89,9 @@ def flat_size(sample: Sample, field: str | None, clip: Size | Clip | None = None
     """For a table without frames. `clip` is the full size, if that has been found already."""
     if field is None:
         return sizes.flat_size(sample, clip)
+    field = field_for(sample, field)
+    if (noted := _noted_or_loaded(sample, field)) or is_array(field):
+        return noted and sizes.flat(noted)
     image = sample.get(field)
     if image is None:
         indexed, offset = _place_in_index(sample)
@@ -94,9 +107,35 @@ def flat_size(sample: Sample, field: str | None, clip: Size | Clip | None = None
     if size := sizes.size_of_decoded({field: image}):
         return size
     raise ArgumentError(
-        f"size={field!r} must name an image or a clip, but in {label(sample)} it is a "
-        f"{type(image).__name__}. Give a function that returns (height, width)."
+        f"size={field!r} must name an image, a clip or an array's file, but in {label(sample)} "
+        f"it is a {type(image).__name__}. Give a function that returns (height, width)."
     )
+
+
+def field_for(sample: Sample, name: str) -> str:
+    """The field that a name in `size=` stands for, since the name may leave out the extension."""
+    if isinstance(sample.get(name), bytes):
+        return name
+    found = fields_named(name, _files(sample))
+    return found[0] if len(found) == 1 else name
+
+
+def _files(sample: Sample) -> set[str]:
+    """The fields that may have a size, fetched or not. Text is at most a file's path."""
+    names = {name for name, value in sample.items() if not isinstance(value, str | None)}
+    indexed, offset = _place_in_index(sample)
+    if indexed:
+        names.update(name for name, sizes in indexed.field_sizes.items() if offset in sizes)
+        names.update(indexed.differing_sizes.get(offset, ()))
+    return names
+
+
+def _noted_or_loaded(sample: Sample, field: str) -> Size | Clip | None:
+    """The size that the index has for this very field, or that of the array in it."""
+    if (value := sample.get(field)) is None:
+        indexed, offset = _place_in_index(sample)
+        return indexed.size_at(offset, field) if indexed else None
+    return size_of_array(field, value) if is_array(field) and not isinstance(value, str) else None
 
 
 def _place_in_index(sample: Sample) -> tuple[Indexed | None, int]:
@@ -128,6 +167,8 @@ def _why_unsized(sample: Sample) -> str:
         return f"{start}: {why}."
     if clip_fields(sample) and (why := why_no_pyav()):
         return f"{start}. {why}."
+    if arrays := sorted(filter(is_array, _files(sample))):
+        return f"{start}. To take that of an array, name one of {arrays}."
     with suppress(DataError):
         if _names_a_clip(sample) and sizes.stated_size(sample):
             return f"{start}: the record of a clip also needs num_frames, and its fps."

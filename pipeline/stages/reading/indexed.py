@@ -11,7 +11,9 @@ from typing import Any
 
 from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.sample import Address, Sample, Size
-from pipeline.formats.sidecar import BROKEN_CLIP, UNPROBED_CLIP, Sidecar, checksum
+from pipeline.formats.arrays.fields import is_array, starts_with_its_size
+from pipeline.formats.description import BROKEN, BROKEN_CLIP, UNPROBED_CLIP
+from pipeline.formats.sidecar import Sidecar, checksum, field_size
 from pipeline.formats.sizes import AmbiguousSize, has_picture
 from pipeline.formats.tar import sample_at
 from pipeline.formats.video.clip import Clip
@@ -24,13 +26,15 @@ from pipeline.storage.transport import wait_for
 class Indexed:
     """What a scan has learnt so far. Samples are known by their offsets."""
 
-    knows_clips = True  # a sidecar of release 0.1 does not
+    knows_clips = knows_arrays = True  # a sidecar of release 0.1 does not
 
     def __init__(self, file: File) -> None:
         self._name, self._tag = file.name, file.info.tag
         self._local = file if file.is_local else None  # it notices if the file is replaced
         self.differing_sizes: dict[int, dict[str, Size]] = defaultdict(dict)  # by field
         self.clips: dict[int, Clip] = {}
+        self.field_sizes: dict[str, dict[int, Size | Clip]] = {}
+        self._distinct_sizes: dict[Size | Clip, Size | Clip] = {}  # so that samples share them
         self.no_picture: set[int] = set()
         self.optional_fields: set[str] = set()  # a sample has those that its own JSON has
         # Of the values that have the name of a member. The values would take far more memory.
@@ -47,6 +51,21 @@ class Indexed:
                 "again, with --size if a sample has several clips."
             )
         return clip
+
+    def note_size(self, offset: int, field: str, size: Size | Clip) -> None:
+        self.field_sizes.setdefault(field, {})[offset] = self._distinct_sizes.setdefault(size, size)
+
+    def size_at(self, offset: int, field: str) -> Size | Clip | None:
+        if field in self.field_sizes:
+            if (size := self.field_sizes[field].get(offset)) == BROKEN:
+                raise BrokenSample(f"its {field} is broken")
+            return size
+        if is_array(field) and not (self.knows_arrays and starts_with_its_size(field)):
+            raise AmbiguousSize(
+                f"The size of {field} in {self._name} is not known before it is fetched. Write "
+                f"sidecars with `wds-pipeline index --size {field}`."
+            )
+        return None
 
     def has_picture(self, address: Address) -> bool:
         return address[1] not in self.no_picture
@@ -83,6 +102,10 @@ class FromSidecar(Indexed):
         rows = range(len(offsets := self._offsets))
         self.clips = {offsets[row]: Clip(*clip) for row, *clip in sidecar.clips if row in rows}
         self.no_picture = {offsets[row] for row in sidecar.no_picture or () if row in rows}
+        self.knows_arrays = sidecar.field_sizes is not None
+        for row, name, *size in sidecar.field_sizes or ():
+            if row in rows:
+                self.note_size(offsets[row], name, field_size(size))
         # An old sidecar does not say which samples have a picture, so the first speaks for all.
         self.knows_clips = sidecar.no_picture is not None
         self._first = (offsets[0], sidecar.lengths[0]) if rows and not self.knows_clips else None

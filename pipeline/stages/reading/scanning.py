@@ -4,8 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, is_reserved
-from pipeline.formats.sidecar import describe
-from pipeline.formats.sizes import has_picture
+from pipeline.formats.description import describe
 from pipeline.formats.skimming import LARGE_BYTES
 from pipeline.formats.tar_header import damaged
 from pipeline.stages.reading.indexed import Indexed
@@ -43,10 +42,13 @@ class ScannedTar(SkimmedTar):
     def _without_bytes(self, sample: Sample) -> Sample:
         shard_pass, offset, _, _ = sample[ADDRESS]
         indexed: Indexed = shard_pass.indexed
-        (height, width), differing, metadata, clip = describe(sample, None, self._fields != [])
+        found = describe(sample, None, self._fields != [])
+        (height, width), differing, metadata, clip, by_field, is_croppable = found
+        for name, size in by_field.items():
+            indexed.note_size(offset, name, size)
         if clip:
             indexed.clips[offset] = clip
-        if not has_picture(sample):
+        if not is_croppable:
             indexed.no_picture.add(offset)
         if differing:
             indexed.differing_sizes[offset] = differing

@@ -1,0 +1,81 @@
+"""Random resized crops and pairs against Pillow, and how full packed batches are."""
+
+import io
+import math
+import random
+from functools import partial
+from itertools import islice
+from operator import itemgetter
+
+import numpy as np
+import torch
+import webdataset as wds
+from PIL import Image
+
+import pipeline as wp
+from benchmarks import chains, data
+from benchmarks.timing import Row, rate, versus
+
+_SAMPLES = 64
+
+
+def _pillow(sample, filters, side, scale, rng):
+    """What a careful user writes: `draft` for a JPEG, and one resize of the box for each image."""
+    area, down, across, is_flipped = rng.uniform(*scale), rng.random(), rng.random(), rng.random()
+    tensors = []
+    for field, resample in filters.items():
+        image = Image.open(io.BytesIO(sample[field]))
+        image.draft("RGB", (math.ceil(side / area**0.5),) * 2)
+        length = min(image.size) * area**0.5
+        left, top = across * (image.width - length), down * (image.height - length)
+        image = image.resize((side, side), resample, (left, top, left + length, top + length))
+        image = image.transpose(Image.FLIP_LEFT_RIGHT) if is_flipped < 0.5 else image
+        tensors.append(torch.from_numpy(np.array(image)))
+    return tensors
+
+
+def _with_mask(sample):
+    """A PNG of half the size, with eight labels."""
+    half = Image.open(io.BytesIO(sample["jpg"])).convert("L").reduce(2)
+    half.point(lambda level: level // 32).save(mask := io.BytesIO(), "PNG")
+    return sample | {"mask.png": mask.getvalue()}
+
+
+def crops():
+    def row(work, samples, filters, side, scale):
+        fields = {field: resample.name.lower() for field, resample in filters.items()}
+        decode = wp.decode_images("random", fields=fields, size=side, scale=scale, flip=0.5)
+        ours = wds.DataPipeline(lambda: map(dict, samples), decode)
+        theirs = partial(_pillow, filters=filters, side=side, scale=scale, rng=random.Random(0))
+        work += ", against Pillow with draft"
+        return versus(work, lambda: rate(ours), lambda: rate(map(theirs, samples)))
+
+    photos = list(islice(chains.reading(data.photos()[:1]), _SAMPLES))
+    one, both = {"jpg": Image.Resampling.BICUBIC}, {"mask.png": Image.Resampling.NEAREST}
+    yield row("Crops of 0.9 to 1 of a photo, to 224 pixels", photos, one, 224, (0.9, 1))
+    yield row("Crops of 0.08 to 1 of a photo, to 224 pixels", photos, one, 224, (0.08, 1))
+    pairs = list(map(_with_mask, photos))
+    yield row("A photo and its mask, to 512 pixels", pairs, one | both, 512, (1, 1))
+
+
+_COSTS = {
+    "even from 16 to 1,024": lambda rng: rng.randint(16, 1024),
+    "even from 64 to 2,048": lambda rng: rng.randint(64, 2048),
+    "8 to 48 patches on each side": lambda rng: rng.randint(8, 48) * rng.randint(8, 48),
+    "log-normal, with a median of 400": lambda rng: math.ceil(rng.lognormvariate(6, 0.8)),
+    "256, 1,024 or 2,304, and a caption": lambda rng: (
+        rng.choice([256, 1024, 2304]) + rng.randint(5, 77)
+    ),
+    "even from 1 to 4,096": lambda rng: rng.randint(1, 4096),
+    "even from 900 to 1,100": lambda rng: rng.randint(900, 1100),
+}
+
+
+def packing():
+    for name, draw in _COSTS.items():
+        rng = random.Random(0)
+        samples = [{"__key__": str(number), "cost": draw(rng)} for number in range(50_000)]
+        chain = wds.DataPipeline(samples.__iter__, wp.batch(4096, itemgetter("cost")))
+        speed = rate(loader := wp.Loader(chain), len)
+        fill = f"{loader.stats()['fill']:.1%} full"
+        yield Row(f"Packing to 4,096, costs {name}", fill, f"{speed:,.0f} samples/s")

@@ -1,0 +1,99 @@
+"""`npz` and `pt`, which are both zip archives."""
+
+import io
+import pickletools
+import re
+from collections.abc import Iterator
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
+
+import torch
+
+from pipeline.core.errors import BrokenSample, PipelineError
+from pipeline.core.limits import MEMBER_BYTES
+from pipeline.formats.arrays import npy
+
+# The weights-only loader allows more, such as bytearray(n), which takes as much memory as it likes.
+_FOR_TENSORS = re.compile(
+    r"collections OrderedDict|_codecs encode|torch\._utils _rebuild_(tensor_v[23]|parameter)"
+    r"|torch (Size|device|\w+Storage|bool|(b?float|u?int|complex)\d\w*)"
+    r"|torch\.storage UntypedStorage"
+)
+_BYTES_OF_A_VALUE = 256  # about what a tensor or a dict takes apart from its contents
+
+
+def _opened(data: bytes) -> ZipFile:
+    archive = ZipFile(io.BytesIO(data))
+    members = archive.infolist()
+    # Of other methods, Python unpacks whatever a block holds before it looks at the stated size.
+    if any(member.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for member in members):
+        raise ValueError("it is compressed in a way that neither NumPy nor torch writes")
+    claimed = sum(member.file_size for member in members)
+    MEMBER_BYTES.check(claimed, "the bytes that it claims to hold", BrokenSample)
+    return archive
+
+
+def _read(archive: ZipFile, member: ZipInfo) -> bytes:
+    with archive.open(member) as file:
+        return file.read(member.file_size)  # with no size, it would unpack more than is stated
+
+
+def npz_members(data: bytes) -> Iterator[tuple[str, bytes]]:
+    archive = _opened(data)
+    for member in archive.infolist():
+        yield member.filename.removesuffix(".npy"), _read(archive, member)
+
+
+def load_npz(data: bytes) -> dict[str, Any]:
+    return {name: npy.load(member) for name, member in npz_members(data)}
+
+
+def load_pt(data: bytes) -> Any:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 6):
+        raise PipelineError(
+            f"A pt file can run code in torch {torch.__version__}, even in its weights-only loader "
+            "(CVE-2025-32434). Install torch 2.6 or later, or save as safetensors or npy."
+        )
+    if not data.startswith(b"PK\3\4"):
+        raise ValueError("it is not in the zip format that torch.save has written since torch 1.6")
+    archive = _opened(data)
+    for member in archive.infolist():
+        if member.filename.lower().endswith(".pkl"):
+            _check_pickle(_read(archive, member))
+    loaded = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    return _PlainCopy().of(loaded)
+
+
+def _check_pickle(pickle: bytes) -> None:
+    for operation, argument, _ in pickletools.genops(pickle):
+        if operation.name == "GLOBAL" and not _FOR_TENSORS.fullmatch(str(argument)):
+            raise ValueError(
+                f"it holds a {str(argument).replace(' ', '.')}, and only tensors and plain values "
+                "are ever unpickled"
+            )
+
+
+class _PlainCopy:
+    """Tensors that own their memory, in dicts, lists and tuples.
+
+    A pickle may name one value many times, and a view may repeat one number without end, so what
+    it would all take is counted on the way.
+    """
+
+    def __init__(self) -> None:
+        self._bytes, self._most = 0, MEMBER_BYTES.value
+
+    def of(self, value: Any) -> Any:
+        is_tensor = isinstance(value, torch.Tensor)
+        self._bytes += _BYTES_OF_A_VALUE + (value.nbytes if is_tensor else 0)
+        if self._bytes > self._most:
+            MEMBER_BYTES.check(self._bytes, "the bytes that its values claim", BrokenSample)
+        if is_tensor:
+            # A slice of a batch is saved with the whole batch, which it should not keep alive.
+            is_view = value.untyped_storage().nbytes() != value.nbytes
+            return value.detach().clone() if is_view else value.detach()
+        if isinstance(value, dict):
+            return {name: self.of(member) for name, member in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self.of, value))
+        return value

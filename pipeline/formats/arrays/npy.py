@@ -1,0 +1,59 @@
+"""NumPy's `npy`."""
+
+import io
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+MAGIC = b"\x93NUMPY"
+_BFLOAT16 = np.dtype("V2")  # NumPy has no such type, and this is how JAX and ml_dtypes save theirs
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    is_fortran: bool
+    dtype: np.dtype[Any]
+    length: int
+
+
+def header_length(start: bytes) -> int:
+    width = 2 if start[6:7] == b"\1" else 4
+    return 8 + width + int.from_bytes(start[8 : 8 + width], "little")
+
+
+def header_of(start: bytes, file_bytes: int) -> Header:
+    """Raises ValueError unless the file holds all that its header claims."""
+    if not start.startswith(MAGIC):
+        raise ValueError("it does not begin as an npy file does")
+    header = _parsed(start[: min(header_length(start), 1 << 16)])
+    if header.dtype.hasobject:
+        raise ValueError("it holds Python objects, and those are never unpickled")
+    claimed, held = math.prod(header.shape) * header.dtype.itemsize, file_bytes - header.length
+    if claimed > held or min(header.shape, default=0) < 0:
+        raise ValueError(
+            f"its header claims the shape {header.shape}, or {claimed:,} bytes, and it has {held:,}"
+        )
+    return header
+
+
+@lru_cache(maxsize=256)  # NumPy parses it as Python source, which takes longer than all the rest
+def _parsed(header: bytes) -> Header:
+    file, npy = io.BytesIO(header), np.lib.format
+    read = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
+    return Header(*read(file), len(header))
+
+
+def load(data: bytes) -> Any:
+    """A tensor. An array of text gives a string, or lists of them."""
+    shape, is_fortran, dtype, offset = header_of(data, len(data))
+    stored = np.dtype("<i2") if dtype == _BFLOAT16 else dtype
+    array = np.ndarray(shape, stored, data, offset, order="F" if is_fortran else "C")
+    if stored.kind in "US":
+        return array.tolist() if array.nbytes else []
+    if stored.kind not in "biufc" or stored.type in (np.longdouble, np.clongdouble):
+        raise ValueError(f"torch has no type for its {dtype}")
+    tensor = torch.from_numpy(array.astype(stored.newbyteorder("="), order="C"))
+    return tensor.view(torch.bfloat16) if dtype == _BFLOAT16 else tensor

@@ -1,0 +1,42 @@
+"""The `decode_tensors` stage."""
+
+from typing import Any
+
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import DeclaredStage
+from pipeline.core.errors import ArgumentError
+from pipeline.core.sample import Sample, label
+from pipeline.formats.arrays.fields import is_array, tensors_in
+from pipeline.stages.converting import Converter
+
+
+class decode_tensors(DeclaredStage):
+    """Replaces each `npy`, `npz`, `safetensors`, `pt` and `pth` member by its tensors.
+
+    The field keeps its name. It holds a tensor, or a dict of them if the file names its tensors.
+    A `pt` file may hold only tensors and plain values, and needs torch 2.6 or later. For a broken
+    file a batch-mate stands in, with `__filler__` set.
+
+    Example:
+        >>> latents = wds.DataPipeline(wp.shards("latents/"), wp.split(), wp.read_tars())
+        >>> batches = latents.compose(wp.bucket(wp.Buckets.exact(), 2, size="latent.npy"))
+        >>> batch = next(iter(batches.compose(wp.decode_tensors(), wp.collate())))
+        >>> batch["latent.npy"].shape == (2, 4, *batch["__bucket__"])
+        True
+    """
+
+    kind = "decode_tensors"
+
+    def run(self, items: Any, context: Context) -> Runner:
+        return _TensorDecoder(context)
+
+
+class _TensorDecoder(Converter):
+    def convert(self, sample: Sample) -> Sample:
+        arrays = {n: v for n, v in sample.items() if is_array(n) and not isinstance(v, str | None)}
+        if not (arrays or self.context.flow.has_payload):
+            raise ArgumentError(
+                f"decode_tensors() needs encoded bytes, and {label(sample)} has none. Put fetch() "
+                "before it."
+            )
+        return sample | {n: tensors_in(n, v) for n, v in arrays.items() if isinstance(v, bytes)}

@@ -1,0 +1,235 @@
+"""Plain batches, and batches that are packed up to a budget."""
+
+import math
+import random
+from collections import Counter
+from operator import itemgetter
+
+import pytest
+import torch
+import webdataset as wds
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pipeline as wp
+from tests.support.data import (
+    TABLE,
+    assert_balanced,
+    image_bytes,
+    in_order,
+    keys,
+    plain,
+    ranks,
+    samples_of,
+    take,
+    write_index,
+    write_shards,
+)
+from tests.support.jobs import source, tokens
+from tests.support.servers import Files
+
+COST = itemgetter("cost")
+
+
+def packer(costs, budget, **options):
+    return wp.Loader(source([{"cost": cost} for cost in costs], wp.batch(budget, COST, **options)))
+
+
+def load(batch, cost=COST):
+    return sum(map(cost, batch))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_plain_batches_keep_the_order(drop_last):
+    loader = wp.Loader(source([{}] * 8, wp.batch(3, drop_last=drop_last)))
+    assert ["".join(keys(batch)) for batch in loader] == ["012", "345", "67"][: 3 - drop_last]
+    assert assert_balanced(loader)["dropped"] == ({"leftover": 2} if drop_last else {})
+
+
+def test_the_fix_that_the_error_about_wds_batched_names_resumes(folder):
+    loader = wp.Loader(samples_of(folder, wds.to_tuple("txt"), wds.batched(4)), steps=1)
+    list(loader)
+    with pytest.raises(wp.PipelineError, match=r"wds\.batched .*Use batch\(\) and collate\(\)"):
+        loader.state_dict()
+    wp.check_resume(samples_of(folder, wp.shuffle(5), wp.batch(4), wp.collate()), 6, num_workers=2)
+    wp.check_resume(tuples := samples_of(folder, wds.to_tuple("txt"), wp.batch(4)), 6)
+    assert [type(sample) for sample in next(iter(tuples))] == [tuple] * 4
+
+
+def test_before_the_late_split_the_size_is_that_of_the_global_batch(tmp_path):
+    every = write_shards(tmp_path, [13])
+    late = in_order(tmp_path).compose(wp.batch(6, drop_last=True), wp.split_batches())
+    assert [keys(loader) for loader in ranks(late, 2)] == [
+        every[:3] + every[6:9],
+        every[3:6] + every[9:12],
+    ]
+    with pytest.raises(wp.PipelineError, match="drop_last=True"):
+        list(ranks(in_order(tmp_path).compose(wp.batch(6), wp.split_batches()), 2)[0])
+
+
+@pytest.mark.parametrize(
+    ("budget", "draw"),
+    [
+        (4096, lambda rng: rng.randint(16, 1024)),
+        (4096, lambda rng: rng.randint(64, 2048)),
+        (4096, lambda rng: rng.randint(8, 48) * rng.randint(8, 48)),
+        (2048, lambda rng: min(2048, math.ceil(rng.lognormvariate(6, 0.8)))),
+        (8192, lambda rng: rng.choice([256, 576, 1024, 2304, 4096]) + rng.randint(5, 77)),
+        (10**7, lambda rng: rng.randint(10**5, 3 * 10**6)),
+        (30.0, lambda rng: rng.uniform(0.5, 12)),
+        (3000, lambda rng: rng.randint(0, 10)),  # a batch has more samples than the buffer
+    ],
+)
+def test_batches_are_99_percent_full_and_never_over(budget, draw):
+    rng = random.Random(0)
+    loader = packer([draw(rng) for _ in range(5000)], budget)
+    loads = [load(batch) for batch in loader]
+    assert max(loads) <= budget and sum(loads[:-1]) / len(loads[:-1]) >= 0.99 * budget
+    assert assert_balanced(loader)["fill"] == pytest.approx(sum(loads) / len(loads) / budget)
+
+
+@given(st.lists(st.integers(0, 120), max_size=80), st.integers(1, 12))
+def test_every_sample_goes_out_once_and_soon_or_is_counted(costs, buffer):
+    loader, waited = packer(costs, 100, buffer=buffer), {}
+    fitting = [str(number) for number, cost in enumerate(costs) if cost <= 100]
+    for batch in loader:
+        waiting = [key for key in fitting if waited.get(key, 0) is not None]
+        assert batch[0]["__key__"] == waiting[0] and load(batch) <= 100
+        waited |= {key: waited.get(key, 0) + 1 for key in waiting[:buffer]}
+        assert max(waited[key] for key in keys(batch) if key in waited) <= buffer
+        waited |= dict.fromkeys(keys(batch))
+    stats = assert_balanced(loader)
+    assert sorted(waited) == sorted(fitting) and stats["delivered"] == len(fitting)
+    assert stats["dropped"].get("over budget", 0) == len(costs) - len(fitting)
+
+
+def test_a_sample_that_fits_with_no_other_does_not_wait():
+    batches = list(packer([50] * 9 + [51] + [50] * 1000, 100))
+    assert ["9"] in map(keys, batches[:7])
+
+
+def test_drop_last_drops_only_a_last_batch_that_is_not_full():
+    for costs, kept in (([7, 7, 3, 4], "021"), ([7, 7, 3, 3], "0213")):
+        loader = packer(costs, 10, drop_last=True)
+        assert "".join(keys(loader)) == kept
+        assert assert_balanced(loader)["dropped"].get("leftover", 0) == 4 - len(kept)
+
+
+def test_ranks_carry_the_same_load(folder):
+    data = samples_of(folder, wp.shuffle(30), wp.batch(300, tokens))
+    for loader in ranks(data, 3):
+        assert all(297 <= load(batch, tokens) <= 300 for batch in take(loader, 20))
+
+
+def test_an_endless_stream_in_which_nothing_fits_is_an_error(tmp_path):
+    write_shards(tmp_path, [3])
+    with pytest.raises(wp.PipelineError, match="batch drops everything"):
+        take(samples_of(tmp_path, wp.batch(1, tokens)), 1)
+
+
+def test_on_addresses_only_what_is_packed_is_fetched(tmp_path):
+    write_shards(tmp_path, [400], padding=20_000)
+    write_index(tmp_path)
+    with Files(tmp_path) as server:
+        addresses = wds.DataPipeline(wp.shards(f"{server.url}/000.tar"), wp.read_addresses())
+        loader = wp.Loader(addresses.compose(wp.batch(14, tokens), wp.fetch(concurrency=1)))
+        batches = take(loader, 5)
+        assert loader.stats()["held"] == 200 and loader.stats()["dropped"]["over budget"] > 50
+        assert server.bytes_sent < 20 * 25_000 + 200_000  # the read-ahead, a head and the sidecar
+    packed = take(in_order(tmp_path).compose(wp.batch(14, tokens)), 5)
+    assert keys(batches) == keys(packed) and all("jpg" in s for batch in batches for s in batch)
+
+
+def test_native_resolutions_come_out_in_lists():
+    def patches(sample):
+        height, width = wp.size_of(sample)
+        return math.prod(TABLE.nearest(height=height, width=width)) // 16
+
+    sizes = [(32, 32), (24, 48), (48, 24)] * 4
+    samples = source([{"jpg": image_bytes(*size)} for size in sizes], wp.batch(52, patches))
+    decoded = samples.compose(wp.decode_images(size=TABLE))
+    batches = list(decoded.compose(wp.collate(stack=False)))
+    assert [sum(image[0].numel() // 16 for image in b["image"]) for b in batches] == [52] * 4
+    with pytest.raises(wp.PipelineError, match=r"collate\(stack=False\)"):
+        list(decoded.compose(wp.collate()))
+
+
+def test_no_stand_in_takes_a_packed_batch_over_its_budget():
+    sound = image_bytes(32, 32)
+    images = [(sound, 9), (sound[:-300], 1), (sound[:-300], 10), (b"junk", 1), (sound, 10)]
+    samples = [{"jpg": image, "cost": cost} for image, cost in images]
+    pack = wp.batch(10, lambda sample: wp.size_of(sample) and sample["cost"])
+    loader = wp.Loader(source(samples, pack, wp.decode_images(), wp.collate(stack=False)))
+    assert [batch["cost"] for batch in loader] == [[9], [10]]
+    assert assert_balanced(loader)["dropped"] == {"broken": 3}
+
+
+def test_tensors_of_different_types_keep_their_values_in_a_worker():
+    samples = [{"mask": torch.tensor([1], dtype=torch.uint8)}, {"mask": torch.tensor([300])}]
+    (batch,) = wp.Loader(source(samples, wp.batch(2), wp.collate()), 1)
+    assert batch["mask"].tolist() == [[1], [300]]
+
+
+class copied(wp.Stage):
+    """A user's copy of `batch`, of which the framework knows nothing."""
+
+    run = wp.batch.run
+
+    def __init__(self, size, cost):
+        self.size, self.cost, self.buffer, self.drop_last = size, cost, 6, False
+
+
+@pytest.mark.parametrize("cost", [None, tokens])
+def test_it_needs_only_the_public_contract(folder, cost):
+    theirs, ours = (samples_of(folder, s) for s in (copied(15, cost), wp.batch(15, cost, 6)))
+    wp.check_resume(theirs, 6)
+    theirs, ours = wp.Loader(theirs), wp.Loader(ours)
+    assert plain(take(theirs, 20)) == plain(take(ours, 20)) and theirs.stats() == ours.stats()
+
+
+def test_a_users_stage_can_observe(folder):
+    class lengths(wp.Stage):
+        def run(self, samples, context):
+            for sample in samples:
+                context.observe("letters", len(sample["txt"]))
+                yield sample
+
+    loader = wp.Loader(samples_of(folder, lengths(), passes=1), 2)
+    letters = [len(sample["txt"]) for sample in loader]
+    assert loader.stats()["observed"] == {"letters": sum(letters) / len(letters)}
+
+
+def test_another_budget_needs_strict_false_and_loses_nothing(tmp_path):
+    every = write_shards(tmp_path, [20, 20])
+    old, new = (wp.Loader(samples_of(tmp_path, wp.batch(n, tokens, 9), passes=1)) for n in (40, 25))
+    before = take(old, 3)
+    with pytest.raises(wp.PipelineError, match="batch: size was 40"):
+        new.load_state_dict(old.state_dict())
+    new.load_state_dict(old.state_dict(), strict=False)
+    after = list(new)
+    assert Counter(keys(before + after)) == Counter(every)
+    assert max(load(batch, tokens) for batch in after) <= 25
+
+
+def test_a_survey_leaves_it_out(folder):
+    assert wp.survey(samples_of(folder, wp.batch(4)), 30) == wp.survey(samples_of(folder), 30)
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        (lambda: [wp.batch(2.5)], "size must be a whole number"),
+        (lambda: [wp.batch(0, tokens)], "more than 0"),
+        (lambda: [wp.batch(9, "tokens")], "cost is a function"),
+        (lambda: [wp.batch(9, wp.size_of)], r"must return a number .* returned \(\d+, \d+\)"),
+        (lambda: [wp.batch(9, lambda _: math.nan)], "returned nan"),
+        (lambda: [wp.batch(9, lambda _: -1)], "at least 0"),
+        (lambda: [wp.batch(2), wp.batch(2)], "takes samples, and got batches"),
+        (lambda: [wp.batch(2), wp.collate(), wp.batch(2)], "takes samples, and got a batch"),
+        (lambda: [wp.batch(2), wp.bucket(TABLE, 2)], "takes samples, and got batches"),
+        (lambda: [wp.batch(40, tokens), wp.split_batches()], r"Put split\(\) in its place"),
+    ],
+)
+def test_wrong_uses(folder, stages, message):
+    with pytest.raises(wp.PipelineError, match=message):
+        take(wp.Loader(in_order(folder).compose(*stages())), 1)
