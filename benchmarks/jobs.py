@@ -19,18 +19,19 @@ from benchmarks.timing import Row, rate, versus
 _SAMPLES = 64
 
 
-def _pillow(sample, filters, side, scale, rng):
-    """What a careful user writes: `draft` for a JPEG, and one resize of the box for each image."""
+def _pillow(sample, filters, side, scale, rng, drafts):
+    """One resize of the box for each image. With `drafts`, a JPEG is decoded scaled."""
     area, down, across, is_flipped = rng.uniform(*scale), rng.random(), rng.random(), rng.random()
-    tensors = []
+    tensors = {}
     for field, resample in filters.items():
         image = Image.open(io.BytesIO(sample[field]))
-        image.draft("RGB", (math.ceil(side / area**0.5),) * 2)
+        if drafts:
+            image.draft("RGB", (math.ceil(side / area**0.5),) * 2)
         length = min(image.size) * area**0.5
         left, top = across * (image.width - length), down * (image.height - length)
         image = image.resize((side, side), resample, (left, top, left + length, top + length))
         image = image.transpose(Image.FLIP_LEFT_RIGHT) if is_flipped < 0.5 else image
-        tensors.append(torch.from_numpy(np.array(image)))
+        tensors[field] = torch.from_numpy(np.array(image))
     return tensors
 
 
@@ -42,20 +43,21 @@ def _with_mask(sample):
 
 
 def crops():
-    def row(work, samples, filters, side, scale):
+    def rows(work, samples, filters, side, scale):
         fields = {field: resample.name.lower() for field, resample in filters.items()}
         decode = wp.decode_images("random", fields=fields, size=side, scale=scale, flip=0.5)
         ours = wds.DataPipeline(lambda: map(dict, samples), decode)
-        theirs = partial(_pillow, filters=filters, side=side, scale=scale, rng=random.Random(0))
-        work += ", against Pillow with draft"
-        return versus(work, lambda: rate(ours), lambda: rate(map(theirs, samples)))
+        pillow = partial(_pillow, filters=filters, side=side, scale=scale, rng=random.Random(0))
+        for peer, drafts in (("Pillow", False), ("Pillow with draft", True)):
+            theirs = wds.DataPipeline(samples.__iter__, wds.map(partial(pillow, drafts=drafts)))
+            yield versus(f"{work}, against {peer}", partial(rate, ours), partial(rate, theirs))
 
     photos = list(islice(chains.reading(data.photos()[:1]), _SAMPLES))
     one, both = {"jpg": Image.Resampling.BICUBIC}, {"mask.png": Image.Resampling.NEAREST}
-    yield row("Crops of 0.9 to 1 of a photo, to 224 pixels", photos, one, 224, (0.9, 1))
-    yield row("Crops of 0.08 to 1 of a photo, to 224 pixels", photos, one, 224, (0.08, 1))
+    yield from rows("Crops of 0.9 to 1 of a photo, to 224 pixels", photos, one, 224, (0.9, 1))
+    yield from rows("Crops of 0.08 to 1 of a photo, to 224 pixels", photos, one, 224, (0.08, 1))
     pairs = list(map(_with_mask, photos))
-    yield row("A photo and its mask, to 512 pixels", pairs, one | both, 512, (1, 1))
+    yield from rows("A photo and its mask, to 512 pixels", pairs, one | both, 512, (1, 1))
 
 
 _COSTS = {
@@ -66,6 +68,7 @@ _COSTS = {
     "256, 1,024 or 2,304, and a caption": lambda rng: (
         rng.choice([256, 1024, 2304]) + rng.randint(5, 77)
     ),
+    "even from 400 to 500": lambda rng: rng.randint(400, 500),
     "even from 1 to 4,096": lambda rng: rng.randint(1, 4096),
     "even from 900 to 1,100": lambda rng: rng.randint(900, 1100),
 }

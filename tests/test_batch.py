@@ -75,6 +75,7 @@ def test_before_the_late_split_the_size_is_that_of_the_global_batch(tmp_path):
         (4096, lambda rng: rng.randint(8, 48) * rng.randint(8, 48)),
         (2048, lambda rng: min(2048, math.ceil(rng.lognormvariate(6, 0.8)))),
         (8192, lambda rng: rng.choice([256, 576, 1024, 2304, 4096]) + rng.randint(5, 77)),
+        (16384, lambda rng: rng.randint(900, 1100)),  # as from a table of one resolution
         (10**7, lambda rng: rng.randint(10**5, 3 * 10**6)),
         (30.0, lambda rng: rng.uniform(0.5, 12)),
         (3000, lambda rng: rng.randint(0, 10)),  # a batch has more samples than the buffer

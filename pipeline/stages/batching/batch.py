@@ -11,7 +11,7 @@ from pipeline.core.declared import BATCHES, SAMPLES, Change, ContractStage, Stat
 from pipeline.core.errors import ArgumentError, BrokenSample
 from pipeline.core.guards import FailureRun
 from pipeline.core.sample import Sample, count_samples, is_shard
-from pipeline.stages.batching.filling import best_fill
+from pipeline.stages.batching.filling import best_fill, room_to_choose
 
 _MOST_SAMPLES = 100_000  # in a batch, which samples that cost nothing would never fill
 
@@ -140,9 +140,9 @@ class _Packer:
         # No two samples of over half the budget fit one batch, so they must not pile up.
         large = [cost for cost in costs if self._budget / 2 < cost <= self._budget - load]
         take([costs.index(max(large))] if large else [])
-        # The next oldest go too, for as long as they leave room for any of the others.
-        while costs and load + costs[0] + max(costs) <= self._budget:
-            if len(members) == _MOST_SAMPLES:
+        # The next oldest go too, until only as much room is left as a good fit needs.
+        while costs and load + costs[0] + room_to_choose(costs) <= self._budget:
+            if len(members) >= _MOST_SAMPLES:
                 break
             take([0])
         take(best_fill(costs, self._budget - load, self._budget))

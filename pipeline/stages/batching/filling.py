@@ -7,6 +7,17 @@ _STEPS = 1 << 14  # a room of up to this many tokens is filled exactly
 _LEFT_BY_ONE, _LEFT_BY_SEVERAL = 0.01, 0.002  # shares of the budget that are not worth a search
 
 
+def room_to_choose(costs: Sequence[float]) -> float:
+    """From about this room on, some of the costs fill any room.
+
+    Sums of n costs lie between n times the least and n times the most. The more alike the costs
+    are, the more of them it takes to close the gap to the sums of n + 1.
+    """
+    least, most = min(costs), max(costs)
+    needed = 2 * least / (most - least) if most > least else 1  # twice, as the extremes are rare
+    return most * max(1, min(needed, len(costs) / 4))
+
+
 def best_fill(costs: Sequence[float], room: float, budget: float) -> list[int]:
     """The places of costs that add up to nearly `room`, and never to more.
 
