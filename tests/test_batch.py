@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from operator import itemgetter
 
+import psutil
 import pytest
 import torch
 import webdataset as wds
@@ -153,6 +154,16 @@ def test_native_resolutions_come_out_in_lists():
     assert [sum(image[0].numel() // 16 for image in b["image"]) for b in batches] == [52] * 4
     with pytest.raises(wp.PipelineError, match=r"collate\(stack=False\)"):
         list(decoded.compose(wp.collate()))
+
+
+def test_a_list_of_tensors_from_a_worker_does_not_take_an_open_file_for_each():
+    tensors = [
+        torch.arange(number * 6).view(number, 2, 3).permute(2, 0, 1) for number in range(200)
+    ]
+    data = source([{"image": tensor} for tensor in tensors], wp.batch(200), wp.collate(stack=False))
+    before = psutil.Process().num_fds()
+    (batch,) = wp.Loader(data, 1)
+    assert plain(batch["image"]) == plain(tensors) and psutil.Process().num_fds() < before + 50
 
 
 def test_no_stand_in_takes_a_packed_batch_over_its_budget():

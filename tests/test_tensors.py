@@ -266,7 +266,8 @@ def test_collate_stacks_our_dicts_and_leaves_the_users_alone():
     assert isinstance(batch["own"], list)
     with pytest.raises(wp.PipelineError, match=r"pt has the entries \('other',\) in sample '1'"):
         collated(value, {"other": 1}, value)
-    assert collated(value, {"other": 1}, stack=False)["pt"][1] == {"other": 1}
+    unequal = collated({"text": torch.ones(2)}, {"text": torch.ones(3)}, stack=False)
+    assert [len(tensor) for tensor in unequal["pt"]["text"]] == [2, 3]
 
 
 @pytest.mark.parametrize(
@@ -339,7 +340,7 @@ def test_ranks_agree_on_shapes_and_no_latent_leaves_its_bucket(tmp_path):
 def test_latents_of_clips_are_bucketed_by_their_length(tmp_path):
     write_samples(tmp_path, [8], lambda n, _: {"npy": npy(np.ones((16, 3 + n % 2 * 2, 4, 6)))})
     write_index(tmp_path)
-    bucket = wp.bucket(wp.Buckets([(4, 6)]).with_frames([3, 5]), 4, size="npy")
+    bucket = wp.bucket(EXACT.with_frames([3, 5]), 4, size="npy")
     for chain in (in_order(tmp_path).compose(bucket), addresses(tmp_path, bucket, wp.fetch())):
         shapes = {batch["npy"].shape for batch in chain.compose(wp.decode_tensors(), wp.collate())}
         assert shapes == {(4, 16, 3, 4, 6), (4, 16, 5, 4, 6)}

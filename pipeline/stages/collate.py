@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from pipeline.core.checks import wrong_items
 from pipeline.core.context import Context, Runner
@@ -35,7 +35,7 @@ class collate(DeclaredStage):
     """Turns each batch into one dict, without changing its size.
 
     Tensors and `npy` are stacked, `txt`, `json` and `cls` are decoded, and the rest become lists.
-    A dict from `decode_tensors` is stacked entry by entry. `__bucket__` is the batch's bucket, and
+    A dict from `decode_tensors` is collated entry by entry. `__bucket__` is the batch's bucket, and
     `__filler__` a bool tensor that marks stand-ins.
 
     Args:
@@ -128,9 +128,9 @@ def _check_fields(samples: list[Sample], wanted: list[str] | None) -> None:
 
 
 def _column(name: str, values: list[Any], samples: list[Sample], stacks: bool) -> Any:
-    if stacks and all(isinstance(value, Tensors) for value in values):
+    if all(isinstance(value, Tensors) for value in values):
         entries = [tuple(sorted(value, key=str)) for value in values]
-        _check_alike(f"{name} has the entries", entries, samples)
+        _check_alike(f"{name} has the entries", entries, samples, "Rename them with map_samples()")
         return {
             entry: _column(f"{name}[{entry!r}]", [v[entry] for v in values], samples, stacks)
             for entry in values[0]
@@ -139,22 +139,38 @@ def _column(name: str, values: list[Any], samples: list[Sample], stacks: bool) -
         return values
     tensors = [_as_tensor(name, *own) for own in zip(values, samples, strict=True)]
     if not stacks:
-        return tensors
-    _check_alike(f"{name} has the shape", [tuple(tensor.shape) for tensor in tensors], samples)
+        return _in_one_block(tensors)
+    shapes = [tuple(tensor.shape) for tensor in tensors]
+    fix = "Group by it with bucket(by=), keep lists with collate(stack=False)"
+    _check_alike(f"{name} has the shape", shapes, samples, fix)
     # Stacking into shared memory would cast all to the first one's type, and lose values.
     dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
     tensors = [tensor.to(dtype) for tensor in tensors]
     return default_collate(tensors)  # in a worker, this stacks straight into shared memory
 
 
-def _check_alike(what: str, found: list[tuple[Any, ...]], samples: list[Sample]) -> None:
+def _in_one_block(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each block of memory that a worker sends takes a millisecond, and an open file."""
+    dtype = tensors[0].dtype
+    are_plain = all(
+        (t.dtype, t.layout, t.is_cpu, t.requires_grad) == (dtype, torch.strided, True, False)
+        for t in tensors
+    )
+    if get_worker_info() is None or not are_plain:
+        return tensors
+    lengths = [tensor.numel() for tensor in tensors]
+    block: Any = torch.empty(sum(lengths), dtype=dtype)
+    parts = block.share_memory_().split(lengths)
+    return [part.view(t.shape).copy_(t) for part, t in zip(parts, tensors, strict=True)]
+
+
+def _check_alike(what: str, found: list[tuple[Any, ...]], samples: list[Sample], fix: str) -> None:
     ((usual, _),) = Counter(found).most_common(1)
     for sample, own in zip(samples, found, strict=True):
         if own != usual:
             raise DataError(
-                f"{what} {own} in {label(sample)}, but {usual} elsewhere in its batch. Group by it "
-                "with bucket(by=), keep lists with collate(stack=False), or leave it out with "
-                "collate(fields=)."
+                f"{what} {own} in {label(sample)}, but {usual} elsewhere in its batch. {fix}, or "
+                "leave it out with collate(fields=)."
             )
 
 

@@ -31,8 +31,8 @@ def survey(
 
     It reads as if it were the only reader, and uses up no epoch. The pipeline's filters and weights
     apply. Our own index answers at once if nothing is filtered. Where no function of yours sees the
-    samples, it reads only the headers of large images and plain mp4s. Under a mix whose weights
-    change, it looks at all sources equally and keeps their sizes apart.
+    samples, it reads only the headers of large images, plain mp4s, npy and safetensors. Under a
+    mix whose weights change, it looks at all sources equally and keeps their sizes apart.
 
     Args:
         samples: The pipeline, up to where `bucket` will stand.
