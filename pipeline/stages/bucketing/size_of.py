@@ -11,6 +11,7 @@ from pipeline.formats.description import size_of_field
 from pipeline.formats.image_header import image_fields, upright_size
 from pipeline.formats.kinds import (
     IMAGE_EXTENSIONS,
+    MEDIA_EXTENSIONS,
     VIDEO_EXTENSIONS,
     field_extension,
     fields_named,
@@ -69,11 +70,11 @@ def full_size(sample: Sample, field: str | None) -> Size | Clip | None:
     """For a table with frames. None when nothing tells it."""
     if field is not None:
         field = field_for(sample, field)
-        if isinstance(data := sample.get(field), bytes):
-            return size_of_field(field, data)
-        if (known := _noted_or_loaded(sample, field)) or is_array(field):
-            return known
+        if isinstance(sample.get(field), bytes) or _holds_an_array(sample, field):
+            return size_of_field(field, sample[field])
     indexed, offset = _place_in_index(sample)
+    if indexed and field and ((noted := indexed.size_at(offset, field)) or is_array(field)):
+        return noted
     may_be_clip = field is None or field_extension(field) in ("gif", *VIDEO_EXTENSIONS)
     if indexed and may_be_clip and (clip := indexed.clip_at(offset)):
         return clip
@@ -90,13 +91,15 @@ def flat_size(sample: Sample, field: str | None, clip: Size | Clip | None = None
     if field is None:
         return sizes.flat_size(sample, clip)
     field = field_for(sample, field)
-    if (noted := _noted_or_loaded(sample, field)) or is_array(field):
-        return noted and sizes.flat(noted)
+    if _holds_an_array(sample, field):
+        return sizes.flat(size_of_array(field, sample[field]))
     image = sample.get(field)
     if image is None:
         indexed, offset = _place_in_index(sample)
         if indexed is None:
             return None
+        if (noted := indexed.size_at(offset, field)) or is_array(field):
+            return noted and sizes.flat(noted)
         if field_extension(field) in VIDEO_EXTENSIONS and (known := indexed.clip_at(offset)):
             return known.size
         differing = indexed.differing_sizes.get(offset)
@@ -114,10 +117,15 @@ def flat_size(sample: Sample, field: str | None, clip: Size | Clip | None = None
 
 def field_for(sample: Sample, name: str) -> str:
     """The field that a name in `size=` stands for, since the name may leave out the extension."""
-    if isinstance(sample.get(name), bytes):
+    if field_extension(name) in MEDIA_EXTENSIONS or isinstance(sample.get(name), bytes):
         return name
     found = fields_named(name, _files(sample))
     return found[0] if len(found) == 1 else name
+
+
+def _holds_an_array(sample: Sample, field: str) -> bool:
+    """As a file, or loaded."""
+    return not isinstance(sample.get(field), str | None) and is_array(field)
 
 
 def _files(sample: Sample) -> set[str]:
@@ -128,14 +136,6 @@ def _files(sample: Sample) -> set[str]:
         names.update(name for name, sizes in indexed.field_sizes.items() if offset in sizes)
         names.update(indexed.differing_sizes.get(offset, ()))
     return names
-
-
-def _noted_or_loaded(sample: Sample, field: str) -> Size | Clip | None:
-    """The size that the index has for this very field, or that of the array in it."""
-    if (value := sample.get(field)) is None:
-        indexed, offset = _place_in_index(sample)
-        return indexed.size_at(offset, field) if indexed else None
-    return size_of_array(field, value) if is_array(field) and not isinstance(value, str) else None
 
 
 def _place_in_index(sample: Sample) -> tuple[Indexed | None, int]:
