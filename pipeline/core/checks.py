@@ -8,7 +8,7 @@ from pipeline.core.position import Position
 _FIXES = {
     SHARDS: "shards, which are dicts with a 'url', and got {}. Put it after shards() and split().",
     SAMPLES: "samples, and got {}. Put read_tars() before it, and any batching after it.",
-    BATCHES: "batches, as lists, and got {}. Put bucket() or batch() before it.",
+    BATCHES: "batches, as lists, and got {}. Put batch() or bucket() before it.",
 }
 
 

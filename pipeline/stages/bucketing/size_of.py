@@ -167,12 +167,12 @@ def _why_unsized(sample: Sample) -> str:
         return f"{start}: {why}."
     if clip_fields(sample) and (why := why_no_pyav()):
         return f"{start}. {why}."
-    if arrays := sorted(filter(is_array, _files(sample))):
-        return f"{start}. To take that of an array, name one of {arrays}."
     with suppress(DataError):
         if _names_a_clip(sample) and sizes.stated_size(sample):
             return f"{start}: the record of a clip also needs num_frames, and its fps."
-    return (
+    why = (
         f"{start}, whose fields are {field_names(sample)}. It needs an image, a clip, or width and "
         "height in its json or fields."
     )
+    arrays = sorted(filter(is_array, _files(sample)))
+    return f"{why} To take the size of an array, name one of {arrays}." if arrays else why
