@@ -159,6 +159,14 @@ def test_a_shard_that_has_changed_is_refused(indexed, change, message):
         list(late(indexed, wp.fetch(), passes=1))
 
 
+@pytest.mark.parametrize("damaged", ["s11", "s1-0", r"\ud800"])
+def test_a_sample_never_gets_a_damaged_key_from_its_sidecar(indexed, damaged):
+    sidecar = indexed / "001.tar.index.json"
+    sidecar.write_text(sidecar.read_text().replace('"s1-1"', f'"{damaged}"'))
+    with pytest.raises(wp.PipelineError, match=r"001\.tar no longer matches.*'s1-1'.*another key"):
+        list(late(indexed, wp.fetch(), passes=1))
+
+
 def test_a_missing_sidecar_names_the_command(folder):
     with pytest.raises(wp.PipelineError, match="wds-pipeline index"):
         take(late(folder), 1)

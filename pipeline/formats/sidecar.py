@@ -11,9 +11,7 @@ from zlib import crc32
 from pipeline.core.errors import DataError
 from pipeline.core.sample import ADDRESS, Sample, Size, field_names
 from pipeline.formats.description import BROKEN, BROKEN_CLIP, UNPROBED_CLIP, describe
-from pipeline.formats.sizes import (
-    size_from_row,
-)
+from pipeline.formats.sizes import size_from_row
 from pipeline.formats.text import check_version, parse_json, whole_text
 from pipeline.formats.video.clip import Clip
 
@@ -119,7 +117,15 @@ def _is_clip(clip: Clip) -> bool:
 
 def checksum(sample: Sample) -> int:
     """CRC-32 of the key and the members, in the shard's order."""
-    value = crc32(sample["__key__"].encode("utf-8", "surrogateescape"))
+    value = with_key(sample["__key__"], 0)
     for name in field_names(sample):
         value = crc32(sample[name], value)
     return value
+
+
+def with_key(key: str, value: int) -> int:
+    """A CRC-32 that goes on over a key."""
+    try:
+        return crc32(key.encode("utf-8", "surrogateescape"), value)
+    except UnicodeEncodeError:  # JSON can spell surrogates that no member's name gives
+        return crc32(key.encode("utf-8", "surrogatepass"), value)

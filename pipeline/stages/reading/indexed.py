@@ -13,7 +13,7 @@ from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.sample import Address, Sample, Size
 from pipeline.formats.arrays.fields import is_array, starts_with_its_size
 from pipeline.formats.description import BROKEN, BROKEN_CLIP, UNPROBED_CLIP
-from pipeline.formats.sidecar import Sidecar, checksum, field_size
+from pipeline.formats.sidecar import Sidecar, checksum, field_size, with_key
 from pipeline.formats.sizes import AmbiguousSize, has_picture
 from pipeline.formats.tar import sample_at
 from pipeline.formats.video.clip import Clip
@@ -94,7 +94,9 @@ class FromSidecar(Indexed):
     def __init__(self, file: File, sidecar: Sidecar) -> None:
         super().__init__(file)
         self._local = None  # the checksums tell more
-        self._offsets, self._checksums = array("Q", sidecar.offsets), array("I", sidecar.checksums)
+        self._offsets = array("Q", sidecar.offsets)
+        # A sample keeps the key that the sidecar gave it, so that one is checked too.
+        self._checksums = array("I", map(with_key, sidecar.keys, sidecar.checksums))
         self._columns = {n: array("q", map(hash, map(repr, c))) for n, c in sidecar.fields.items()}
         for row, name, height, width in sidecar.differing_sizes:
             if 0 <= row < len(self._offsets):
@@ -126,8 +128,8 @@ class FromSidecar(Indexed):
         return column is not None and column[self.row_at(offset)] == hash(repr(value))
 
     def check(self, offset: int, found: Sample) -> None:
-        if checksum(found) != self._checksums[self.row_at(offset)]:
-            raise self.mismatch(f"{found['__key__']!r} has other bytes")
+        if with_key(found["__key__"], checksum(found)) != self._checksums[self.row_at(offset)]:
+            raise self.mismatch(f"{found['__key__']!r} has other bytes, or another key")
 
     def mismatch(self, why: str) -> DataError:
         return stale_sidecar(self._name, why)
