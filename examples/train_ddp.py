@@ -65,4 +65,5 @@ def options(description: str, checkpoint: Path, steps: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)  # the same first weights, so that a run can be repeated
     train(training_data, Flow(), "image", **options(__doc__, SCRATCH / "ddp.pt", steps=40))

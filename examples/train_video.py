@@ -12,6 +12,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import torch
 import webdataset as wds
 from common import SCRATCH, TINY, Flow, demo_shards, wds_pipeline
 from train_ddp import options, train
@@ -72,4 +73,5 @@ def training_data() -> wds.DataPipeline:
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)  # the same first weights, so that a run can be repeated
     train(training_data, Flow(axes=3), "video", **options(__doc__, SCRATCH / "video.pt", steps=20))
