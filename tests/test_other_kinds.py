@@ -26,7 +26,8 @@ READERS = {
         ("list.txt", b"a.jpg,a cat\n", ["index"], "holds records.*shards"),
         ("cat.txt", b"a cat", ["tars"], "it is text.*pack"),
         ("cat.jpg", image_bytes(8, 8), READERS, "it is an image.*pack"),
-        ("list.parquet", PARQUET, READERS, "it is a Parquet file.*JSON Lines"),
+        ("list.parquet", PARQUET, ["tars", "index"], "it is a Parquet file.*read_records"),
+        ("list.arrow", b"ARROW1\0\0", READERS, "it is an Arrow file.*Parquet"),
         ("list.yaml", b"name: x\n", READERS, "it is YAML"),
         ("list.txt", YAML, READERS, "it is YAML"),
         ("list.xlsx", b"PK\x03\x04\x14\0", READERS, "spreadsheet"),
@@ -41,8 +42,8 @@ def test_a_file_of_another_kind(tmp_path, name, data, readers, message):
 
 
 def test_a_folder_of_loose_images_or_of_tables(tmp_path, capsys):
-    (tmp_path / "part.parquet").write_bytes(PARQUET)
-    with pytest.raises(wp.PipelineError, match=r"only \.parquet files"):
+    (tmp_path / "part.arrow").write_bytes(b"ARROW1")
+    with pytest.raises(wp.PipelineError, match=r"only \.arrow files"):
         list(in_order(tmp_path))
     for name in ("cat.jpg", "cat.txt", "dog.PNG", "dog.PNG.txt"):
         (tmp_path / name).write_bytes(b"a pet")

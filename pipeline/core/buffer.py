@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.core.chain import Flow
 from pipeline.core.declared import SAMPLES, SHARDS
 from pipeline.core.nesting import nested_address_of, samples_at
-from pipeline.core.sample import address_of, count_samples, payload_bytes
+from pipeline.core.sample import address_of, count_samples, payload_bytes, table_payload_bytes
 
 # The samples in two buffers do not count as held. The names are stored.
 BACKLOG = "backlog"  # still to be read: a resume has dealt them to this reader
@@ -32,11 +32,12 @@ class Buffer:
         self._next_slot = 0
         self._is_tracked = is_tracked
         self._counts = flow.items != SHARDS and name not in (BACKLOG, RESERVOIR)
-        self._has_payload = flow.has_payload and flow.items != SHARDS
+        self._has_payload = (flow.has_payload or flow.may_have_payload) and flow.items != SHARDS
+        self._weigh = payload_bytes if flow.has_payload else table_payload_bytes
         self._address_of = nested_address_of if flow.may_nest else address_of
         # Then `put` only sets `items[slot]` and `delta[slot]`. The late split's speed depends on
         # two loops, which do that themselves.
-        is_bare = flow.items == SAMPLES and not (flow.has_payload or flow.may_nest)
+        is_bare = flow.items == SAMPLES and not (self._has_payload or flow.may_nest)
         self.holds_bare_addresses = is_tracked and is_bare
         self._may_hold_batches = is_tracked and flow.items not in (SHARDS, SAMPLES)
         self._surplus = sum(map(samples_at, saved)) - len(saved)  # of samples over items
@@ -56,7 +57,7 @@ class Buffer:
         if self._is_tracked:
             self.delta[slot] = self._address_of(item)
         if self._has_payload:
-            nbytes = payload_bytes(item)
+            nbytes = self._weigh(item)
             self.nbytes += nbytes - self._bytes.get(slot, 0)
             self._bytes[slot] = nbytes
         if self._may_hold_batches:

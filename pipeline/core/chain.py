@@ -12,6 +12,7 @@ class Flow:
 
     items: str = UNKNOWN
     has_payload: bool = True
+    may_have_payload: bool = False  # even without `has_payload`. Then each address tells.
     has_passes: bool = True
     batch_size: str = ""
     is_packed: bool = False
@@ -25,6 +26,7 @@ class Flow:
         return Flow(
             items=traits.yields or self.items,
             has_payload=self.has_payload if traits.has_payload is None else traits.has_payload,
+            may_have_payload=self.may_have_payload or traits.may_add_payload,
             has_passes=self.has_passes and not (traits.is_stock and traits.takes == NOTHING),
             batch_size=traits.batch_size or self.batch_size,
             is_packed=traits.packs or (self.is_packed and not traits.batch_size),

@@ -24,6 +24,7 @@ class Traits:
     takes: str | None = None  # None for anything, NOTHING for a source
     yields: str | None = None  # None for what it takes
     has_payload: bool | None = None  # False for addresses without bytes, None for as it came
+    may_add_payload: bool = False  # from a table, whose binary columns show only as it is read
     fetches: tuple[str, ...] = ()  # the fields with the paths that it loads, or "" for the address
     batch_size: str = ""  # "per rank" or "global", if it makes batches
     packs: bool = False  # it makes batches up to a budget, whose number of samples varies

@@ -25,7 +25,7 @@ class ShardPass:
 
     __slots__ = (
         *("source", "name", "pass_number", "size", "tag"),
-        *("location", "number", "indexed", "uid"),
+        *("location", "number", "indexed", "has_payload", "uid"),
     )
 
     def __init__(
@@ -38,6 +38,7 @@ class ShardPass:
         location: Any = None,
         number: int = 0,
         indexed: Any = None,
+        has_payload: bool = False,
     ) -> None:
         self.source, self.pass_number = source, pass_number
         self.name = name  # one entry per index level, so it survives a move of the data
@@ -46,6 +47,7 @@ class ShardPass:
         self.location = location
         self.number = number  # the same in every pass
         self.indexed = indexed  # what its sidecar says
+        self.has_payload = has_payload  # a table has given its samples bytes, with no fetch
         self.uid = derive(source, name)
 
     def stored(self) -> tuple[str, tuple[str, ...], int, int, str]:
@@ -158,6 +160,17 @@ def payload_bytes(item: Any) -> int:
         elif kind is not str and kind is not tuple:
             total += payload_bytes(value)
     return total
+
+
+def has_table_payload(sample: Any) -> bool:
+    return bool((address := address_of(sample)) and address[0].has_payload)
+
+
+def table_payload_bytes(item: Any) -> int:
+    """`payload_bytes`, but only of the samples that a table has given bytes."""
+    if isinstance(item, list):
+        return sum(map(table_payload_bytes, item))
+    return payload_bytes(item) if has_table_payload(item) else 0
 
 
 def label(sample: Sample) -> str:

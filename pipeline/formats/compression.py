@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.core.errors import DataError
-from pipeline.core.limits import DECOMPRESSED_BYTES, DOCUMENT_BYTES, PADDING_BYTES
+from pipeline.core.limits import DECOMPRESSED_BYTES, DOCUMENT_BYTES, PADDING_BYTES, Limit
 
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
@@ -82,11 +82,13 @@ def decompressed(chunks: Iterator[bytes], head: bytes, url: str) -> Iterator[byt
         raise DataError(f"{url} has damaged compressed data: {error!r}") from None
 
 
-def whole_content(chunks: Iterator[bytes], head: bytes, url: str) -> bytes:
+def whole_content(
+    chunks: Iterator[bytes], head: bytes, url: str, limit: Limit = DOCUMENT_BYTES
+) -> bytes:
     """For a document, which is parsed all at once."""
     parts, total = [], 0
     for part in decompressed(chunks, head, url):
         parts.append(part)
         total += len(part)
-        DOCUMENT_BYTES.check(total, f"The bytes of {url}")
+        limit.check(total, f"The bytes of {url}")
     return b"".join(parts)

@@ -48,8 +48,8 @@ _OTHER_STARTS = {
     rb"<\?xml": "an XML document, perhaps a store's error message saved in its place",
     rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bz2 or xz",
     rb"PK\x03\x04": "a zip archive, or a spreadsheet. Unpack it, or save it as CSV",
-    rb"PAR1[\x00-\x1f]": "a Parquet file. Save it as JSON Lines or CSV, for read_records()",
-    rb"ARROW1\0|\xff{4}": "an Arrow file. Save it as JSON Lines or CSV, for read_records()",
+    rb"PAR1[\x00-\x1f]": "a Parquet file. Read it with shards() and read_records()",
+    rb"ARROW1\0|\xff{4}": "an Arrow file. Save it as Parquet, for read_records()",
 }
 _YAML_NAME = re.compile(r"\.ya?ml(\.gz)?$", re.I)
 # A key alone on its line with more below it, or a list, or the start of a document.

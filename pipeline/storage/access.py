@@ -64,8 +64,17 @@ async def load_range(location: Location, size: int, tag: str, offset: int, lengt
 def read_document(location: Location) -> tuple[bytes, Location]:
     """An index or other small file, decompressed, and where it was found."""
     with closing(open_file(location)) as file:
-        DOCUMENT_BYTES.check(file.info.size, f"The bytes of {file.name}")
-        return whole_content(file.chunks(), file.info.head, file.name), file.location
+        return _whole(file, DOCUMENT_BYTES), file.location
+
+
+def in_memory(file: File, limit: Limit) -> File:
+    """The file read whole, and decompressed."""
+    return InlineFile(replace(file.location, content=_whole(file, limit)))
+
+
+def _whole(file: File, limit: Limit) -> bytes:
+    limit.check(file.info.size, f"The bytes of {file.name}")
+    return whole_content(file.chunks(), file.info.head, file.name, limit)
 
 
 def write_file(location: Location, data: bytes) -> None:

@@ -13,7 +13,7 @@ from pipeline.storage.windows import LocalWindow, RangeWindow, StreamWindow
 
 Span = tuple[int, int]  # offset, length
 
-_GAP_JOINED = 64 << 10
+GAP_JOINED = 64 << 10
 _LARGEST_JOIN = 8 << 20
 _IN_FLIGHT = 8
 
@@ -85,7 +85,7 @@ class Content:
 def _joined(spans: Sequence[Span]) -> list[list[Span]]:
     runs: list[list[Span]] = []
     for span in spans:
-        is_near = runs and span[0] - sum(runs[-1][-1]) <= _GAP_JOINED
+        is_near = runs and span[0] - sum(runs[-1][-1]) <= GAP_JOINED
         if is_near and sum(span) - runs[-1][0][0] <= _LARGEST_JOIN:
             runs[-1].append(span)
         else:

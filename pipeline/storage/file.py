@@ -9,6 +9,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from pipeline.core.errors import StorageError
+from pipeline.core.threads import lazy
 from pipeline.storage.location import Location
 
 HEAD_BYTES = 64 << 10
@@ -77,7 +78,9 @@ def replaced(location: Location) -> StorageError:
 
 
 class InlineFile(File):
-    @property
+    is_local = True
+
+    @lazy
     def info(self) -> Info:
         content = self.location.content or b""
         return Info(len(content), f"{crc32(content):08x}", content[:HEAD_BYTES])

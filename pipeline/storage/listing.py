@@ -100,7 +100,8 @@ def _matches(url: str, storage: Storage) -> list[str]:
     try:
         if _WILDCARD.search(url):
             return _glob(url, storage)
-        if path is None and not looks_like_tar(url) and not _RECORD_LIST.search(url):
+        is_list = _RECORD_LIST.search(url) or extension_of(url) == "parquet"
+        if path is None and not looks_like_tar(url) and not is_list:
             inside = files_under(url, storage)
             if inside or url.endswith("/"):
                 return _shards_in(url, inside)
@@ -114,13 +115,15 @@ def _matches(url: str, storage: Storage) -> list[str]:
 
 
 def _shards_in(folder: str, files: list[str]) -> list[str]:
-    """A folder's tars, or its record lists if it has no tars."""
+    """A folder's tars, or else its lists of text, or else its Parquet files."""
     if tars := list(filter(looks_like_tar, files)):
         return tars
     media = [file for file in files if extension_of(file) in MEDIA_EXTENSIONS]
     captions = {f"{stem}.txt" for file in media for stem in (file, os.path.splitext(file)[0])}
     if lists := [file for file in files if _RECORD_LIST.search(file) and file not in captions]:
         return lists
+    if tables := [file for file in files if extension_of(file) == "parquet"]:
+        return tables
     problem = f"The folder {redacted(folder)} holds no tar shards or record lists"
     if media:
         raise NotFound(

@@ -1,1 +1,1 @@
-"""Record lists: delimited lines, CSV or TSV, and JSON Lines."""
+"""Record lists: delimited lines, CSV or TSV, JSON Lines and Parquet."""

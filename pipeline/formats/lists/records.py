@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from pipeline.formats.lists.cells import plain_name, plain_names
@@ -12,7 +13,7 @@ from pipeline.formats.lists.rows import Dialect, Doubt, Lines, Rows
 Record = dict[str, Any]
 
 _NO_FILE = "took a row with {!r} as its {} for a record. If it holds totals or units, remove it"
-_SIDES = ("width", "height")
+SIDES = ("width", "height")
 _EXPONENT = re.compile(r"\d\.\d+e\+?\d+", re.I)  # as spreadsheets and numpy write numbers
 _WHOLE = re.compile(r"\+?(\d+)(?:[.,]0{0,2}|\.0{4,})?|(\d{4,})\.000")
 # How pandas, R, spreadsheets, databases and crawlers write that they do not know.
@@ -50,9 +51,9 @@ class Layout:
         try:
             for record in records:
                 if record is not None:
-                    for side in _SIDES:
+                    for side in SIDES:
                         if side in record:
-                            record[side] = _side(side, record[side])
+                            record[side] = as_side(side, record[side])
                     if path is not None and "." not in (cell := record[path]) and "/" not in cell:
                         doubt(_NO_FILE.format(cell[:40], path))
                     yield offset, source.offset - offset, record
@@ -82,9 +83,9 @@ class Layout:
         record = json.loads(line)
         if not isinstance(record, dict):
             raise ValueError("expected a JSON object")
-        # Of `Width` and `width`, each keeps its own name.
-        names = ((key, spelt(key, self.wanted, key)) for key in record)
-        return self._chosen({key if name in record else name: record[key] for key, name in names})
+        if (names := spellings(keys := tuple(record), self.wanted)) != keys:
+            record = dict(zip(names, record.values(), strict=True))
+        return self._chosen(record)
 
     def _chosen(self, record: Record) -> Record:
         if self.wanted is None:
@@ -98,11 +99,20 @@ def spelt(name: str, wanted: Sequence[str] | None, otherwise: str) -> str:
     """A column's name as the user spells it."""
     plain = plain_name(name)
     return next(
-        (field for field in (*(wanted or ()), *_SIDES) if plain_name(field) == plain), otherwise
+        (field for field in (*(wanted or ()), *SIDES) if plain_name(field) == plain), otherwise
     )
 
 
-def _side(name: str, value: Any) -> int | None:
+@lru_cache(maxsize=64)
+def spellings(names: tuple[str, ...], wanted: tuple[str, ...] | None) -> tuple[str, ...]:
+    """Of `Width` and `width`, each keeps its own name."""
+    pairs = ((name, spelt(name, wanted, name)) for name in names)
+    return tuple(name if theirs in names else theirs for name, theirs in pairs)
+
+
+def as_side(name: str, value: Any) -> int | None:
+    if type(value) is int and value >= 0:
+        return value
     text = str(value).strip()
     match = _WHOLE.fullmatch(str(float(text)) if _EXPONENT.fullmatch(text) else text)
     if match is not None:

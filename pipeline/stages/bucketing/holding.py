@@ -11,7 +11,7 @@ from pipeline.core.context import Context, Runner
 from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.guards import FailureRun, StarvationGuard
 from pipeline.core.nesting import restore_members
-from pipeline.core.sample import ADDRESS, BUCKET, FPS, Sample, Size, as_sample
+from pipeline.core.sample import ADDRESS, BUCKET, FPS, Sample, Size, as_sample, has_table_payload
 from pipeline.core.threads import lazy
 from pipeline.formats.sizes import size_of_image
 from pipeline.formats.video.clip import Clip
@@ -93,7 +93,9 @@ class Holding(Runner):
         """
         placements, placed, buffer, slots = self._placements, self.placed, self.buffer, self._slots
         most, max_bytes = self.options.buffer, self.options.max_bytes
-        usual_size = size_of_image if self.context.flow.has_payload else _STATED_SIZE
+        flow = self.context.flow
+        without_payload = _size_of_record if flow.may_have_payload else _STATED_SIZE
+        usual_size = size_of_image if flow.has_payload else without_payload
         is_usual = self._is_usual
         slot, follows_refusal, is_bare = None, False, buffer.holds_bare_addresses
         for sample in samples:
@@ -215,6 +217,10 @@ class Holding(Runner):
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         return restore_members(addresses, self.upstream.restore_samples)
+
+
+def _size_of_record(sample: Sample) -> Any:
+    return (has_table_payload(sample) and size_of_image(sample)) or _STATED_SIZE(sample)
 
 
 def _identity(sample: Sample, slot: int) -> Hashable:

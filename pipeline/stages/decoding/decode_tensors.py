@@ -5,7 +5,7 @@ from typing import Any
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import DeclaredStage
 from pipeline.core.errors import ArgumentError
-from pipeline.core.sample import Sample, label
+from pipeline.core.sample import Sample, has_table_payload, label
 from pipeline.formats.arrays.fields import is_array, tensors_in
 from pipeline.stages.converting import Converter
 
@@ -34,7 +34,7 @@ class decode_tensors(DeclaredStage):
 class _TensorDecoder(Converter):
     def convert(self, sample: Sample) -> Sample:
         arrays = {n: v for n, v in sample.items() if is_array(n) and not isinstance(v, str | None)}
-        if not (arrays or self.context.flow.has_payload):
+        if not (arrays or self.context.flow.has_payload or has_table_payload(sample)):
             raise ArgumentError(
                 f"decode_tensors() needs encoded bytes, and {label(sample)} has none. Put fetch() "
                 "before it."

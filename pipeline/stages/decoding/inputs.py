@@ -8,7 +8,7 @@ import torch
 from PIL.Image import Image
 
 from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.sample import Sample, field_names, label
+from pipeline.core.sample import Sample, field_names, has_table_payload, label
 from pipeline.formats.kinds import (
     ARRAY_EXTENSIONS,
     IMAGE_EXTENSIONS,
@@ -59,6 +59,7 @@ class Inputs:
             raise DataError(f"{label(sample)} has several {self.output}s, {found}. {fix}.")
         if found and isinstance(sample[found[0]], bytes):
             return found[0]
+        has_payload = has_payload or has_table_payload(sample)
         if not has_payload or (found and isinstance(sample[found[0]], str)):
             raise ArgumentError(
                 f"{self.stage} needs encoded bytes, and {label(sample)} has none. Put fetch() "

@@ -137,7 +137,7 @@ def _samples(shard: Shard, part: ShardSlice) -> Iterator[Sample]:
     if part.by_bytes and (cuts := shard.byte_range(phase, stride)):
         start, stop = max(cuts[0], offset), cuts[1]
         shard.demand.stop, phase, stride = stop + 4 * BLOCK, 0, 1  # with the header after it
-        samples = _in_range(shard.samples(shard_pass, start, 0), start, stop, shard.file.name)
+        samples = _in_range(shard.samples(shard_pass, start, 0), start, stop, shard)
     else:
         samples = shard.samples(shard_pass, offset, first)
     if offsets_hold and stride == 1:
@@ -148,16 +148,17 @@ def _samples(shard: Shard, part: ShardSlice) -> Iterator[Sample]:
     )
 
 
-def _in_range(samples: Iterator[Sample], end: int, stop: int, url: str) -> Iterator[Sample]:
+def _in_range(samples: Iterator[Sample], end: int, stop: int, shard: Shard) -> Iterator[Sample]:
     """Those up to the cut, each with the number of its first block for an index."""
     while end < stop and (taken := [*islice(samples, 1)]):
         shard_pass, offset, length, _ = taken[0][ADDRESS]
-        taken[0][ADDRESS], end = (shard_pass, offset, length, offset // BLOCK), offset + length
+        taken[0][ADDRESS] = shard_pass, offset, length, offset // shard.block
+        end = offset + length
         if end <= stop:
             yield taken.pop()
     # No DataError, which a handler may skip: the next reader is yielding samples that are none.
     if end > stop:
         raise ArgumentError(
-            f"{url} cannot be cut into byte ranges: a member near byte {stop} holds a tar, which "
-            "was taken for the shard's own samples. Use split() without byte_ranges=."
+            f"{shard.file.name} cannot be cut into byte ranges: a member near byte {stop} holds a "
+            "tar, which was taken for the shard's own samples. Use split() without byte_ranges=."
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pipeline.core.sample import Address, Sample, ShardPass
 from pipeline.core.threads import lazy
+from pipeline.formats.tar_header import BLOCK
 from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.storage.access import open_file
 from pipeline.storage.file import Demand
@@ -15,6 +16,7 @@ class Shard(ABC):
     """Building one starts its first requests and returns at once."""
 
     burst_bytes = 256 << 10  # of samples that are parsed in one go
+    block = BLOCK  # in a byte range, a sample's index is its offset in these
     has_payload = True  # False if its samples come without their bytes
     # What is still to be done to a sample of `samples`, which may run on another thread.
     finish: Callable[[Sample], Sample] | None = None

@@ -29,7 +29,8 @@ class split(DeclaredStage):
             every pass, so that the node's cache stays warm. "local_rank" keeps shard i on local
             rank i modulo the ranks per node.
         byte_ranges: With fewer shards than readers, whether each reads only its own bytes of a
-            plain tar. Otherwise each reads the whole shard, and keeps every n-th sample.
+            plain tar or a Parquet file. Otherwise each reads the whole shard, and keeps every n-th
+            sample.
 
     Example:
         >>> data = wds.DataPipeline(wp.shards("data/", passes=1), wp.split(), wp.read_tars())

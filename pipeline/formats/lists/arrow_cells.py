@@ -1,0 +1,58 @@
+"""From the columns that pyarrow reads to Python's values."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from pipeline.formats.lists.records import SIDES, RecordError, as_side
+
+Convert = Callable[[Any], Any]
+_BAD_VALUE = (ValueError, OverflowError, LookupError)  # such as text that is not UTF-8
+
+
+def values_of(field: str, column: Any, first: int) -> Sequence[Any]:
+    """`first` is the number of the column's first row."""
+    import pyarrow as pa
+
+    kind = column.type
+    if pa.types.is_timestamp(kind) and kind.unit == "ns":  # as pandas writes; datetime has none
+        column = column.cast(pa.timestamp("us", kind.tz), safe=False)
+    convert = (lambda value: as_side(field, value)) if field in SIDES else _unwrapper(kind)
+    cells = _Cells(field, column, first, convert)
+    return cells if pa.types.is_nested(kind) else list(cells)
+
+
+class _Cells(Sequence[Any]):
+    """Each look makes a new value. As a list of floats, an embedding takes eight times the room."""
+
+    def __init__(self, field: str, column: Any, first: int, convert: Convert | None) -> None:
+        self._field, self._column, self._first, self._convert = field, column, first, convert
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def __getitem__(self, row: Any) -> Any:
+        cell = self._column[row]
+        try:
+            return self._convert(cell.as_py()) if self._convert else cell.as_py()
+        except _BAD_VALUE as error:
+            problem = error if self._field in SIDES else f"cannot read its {self._field}: {error}"
+            raise RecordError(self._first + row, problem) from None
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            values = self._column.to_pylist()
+            return iter(list(map(self._convert, values)) if self._convert else values)
+        except _BAD_VALUE:  # one by one, to find the row
+            return map(self.__getitem__, range(len(self)))
+
+
+def _unwrapper(kind: Any) -> Convert | None:
+    """Hugging Face stores an image, a clip or a sound as {"bytes": ..., "path": ...}."""
+    import pyarrow as pa
+
+    if pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}:
+        return lambda cell: cell and (cell["path"] if cell["bytes"] is None else cell["bytes"])
+    is_list = pa.types.is_nested(kind) and hasattr(kind, "value_type")
+    if is_list and (unwrap := _unwrapper(kind.value_type)):
+        return lambda cell: cell and list(map(unwrap, cell))
+    return None

@@ -1,0 +1,122 @@
+"""An open record list, of text or Parquet. It needs no torch, so that `pack` starts at once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate, count, islice, repeat, takewhile
+
+from pipeline.core.errors import DataError
+from pipeline.core.limits import TABLE_BYTES
+from pipeline.core.threads import lazy
+from pipeline.formats.kinds import other_kind
+from pipeline.formats.lists.head import HEAD_LINES, Given, Head
+from pipeline.formats.lists.layout import find_layout
+from pipeline.formats.lists.parquet import Parquet, is_parquet
+from pipeline.formats.lists.records import Layout, Record, RecordError
+from pipeline.formats.lists.rows import Doubt
+from pipeline.formats.tar_header import has_magic
+from pipeline.formats.text import as_utf8, split_lines, wide_encoding
+from pipeline.stages.reading.continued import ContinuedContent
+from pipeline.storage.access import in_memory
+from pipeline.storage.content import Span
+from pipeline.storage.file import File
+from pipeline.storage.planned import planned_reads
+
+
+def open_list(file: File, given: Given) -> "OpenList":
+    content = ContinuedContent(file)
+    head = next(content.chunks(), b"")
+    if is_parquet(head):
+        is_ready = content.is_seekable and file.info.size >= 0
+        return ParquetList(file if is_ready else in_memory(file, TABLE_BYTES), given.fields)
+    if has_magic(head):
+        raise DataError(f"{file.name} is a tar, not a list. Read it with read_tars().")
+    if what := other_kind(head, file.name):
+        raise DataError(f"{file.name} is not a list of records: it is {what}.")
+    if wide_encoding(head):
+        content = ContinuedContent(file, partial(as_utf8, url=file.name))
+    return TextList(content, given)
+
+
+class OpenList(ABC):
+    has_bytes = False  # in its cells
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+
+    @abstractmethod
+    def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
+        """(offset, length, record) from `offset` on. `doubt` is told what had to be guessed."""
+
+    @abstractmethod
+    def records_at(self, spans: Sequence[Span]) -> Iterator[Record]:
+        """The records at these sorted, distinct places."""
+
+    @abstractmethod
+    def place(self, offset: int) -> str:
+        """The line or the row, as people count it."""
+
+    @contextmanager
+    def naming_the_place(self) -> Iterator[None]:
+        try:
+            yield
+        except RecordError as error:
+            where = f"{self.file.name}, {self.place(error.offset)}"
+            raise DataError(f"{where}: {error}{self.file.location.trail}") from None
+
+
+class TextList(OpenList):
+    def __init__(self, content: ContinuedContent, given: Given) -> None:
+        super().__init__(content.file)
+        self.content, self._given, self._has_doubted = content, given, False
+
+    def lines(self, offset: int = 0) -> Iterator[bytes]:
+        return split_lines(self.content.chunks(offset), self.file.name)
+
+    @lazy
+    def layout(self) -> Layout:
+        return find_layout(Head(list(islice(self.lines(), HEAD_LINES)), self._given))
+
+    def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
+        def doubt_once(guess: str) -> None:
+            if not self._has_doubted:
+                self._has_doubted = True
+                doubt(guess)
+
+        for guess in () if offset else self.layout.doubts:
+            doubt(guess)
+        start = max(offset, self.layout.start)
+        return self.layout.records(self.lines(start), start, doubt_once)
+
+    def records_at(self, spans: Sequence[Span]) -> Iterator[Record]:
+        layout = self.layout
+        for (offset, _), data in zip(spans, self.content.read_spans(spans), strict=True):
+            lines = data.splitlines(keepends=True)
+            found = list(layout.records(lines, offset, lambda _: None, are_one_record=True))
+            if len(found) != 1:
+                raise RecordError(offset, "the record that was there has moved")
+            yield found[0][2]
+
+    def place(self, offset: int) -> str:
+        # Counted only now, because a reader that resumed knows offsets but not lines.
+        ends = accumulate(map(len, self.lines()))
+        return f"line {1 + sum(1 for _ in takewhile(offset.__ge__, ends))}"
+
+
+class ParquetList(OpenList):
+    """A row's offset is its number, and its length is 1."""
+
+    def __init__(self, file: File, fields: Sequence[str] | None) -> None:
+        super().__init__(file)
+        self.parquet = Parquet(file.name, file.info.size, partial(planned_reads, file), fields)
+        self.has_bytes = self.parquet.has_bytes
+
+    def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
+        return zip(count(offset), repeat(1), self.parquet.records(offset))
+
+    def records_at(self, spans: Sequence[Span]) -> Iterator[Record]:
+        return self.parquet.records_at([row for row, _ in spans])
+
+    def place(self, offset: int) -> str:
+        return f"row {offset + 1}"

@@ -1,0 +1,68 @@
+"""Reading spans of a remote file that are known beforehand, at several places at once."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from pipeline.storage.content import GAP_JOINED, Span
+from pipeline.storage.file import File
+
+_PIECE_BYTES = 1 << 20
+_MOST_AHEAD, _MOST_AHEAD_BYTES = 16, 4 << 20  # of the pieces after one that is being read
+
+
+def planned_reads(file: File, spans: Sequence[Span]) -> Callable[[int, int], bytes]:
+    """Like `file.read`. It is quick if each byte of these sorted spans is asked for once."""
+    return file.read if file.is_local else _Plan(file, spans).read
+
+
+@dataclass
+class _Piece:
+    start: int
+    stop: int
+    unread: int  # of its bytes that are in a span. Once there are none, it is let go.
+    data: Future[bytes] | None = None
+
+
+class _Plan:
+    def __init__(self, file: File, spans: Sequence[Span]) -> None:
+        self._file, self._pieces = file, list[_Piece]()
+        for offset, length in spans:
+            end = min(offset + length, file.info.size)
+            for start in range(max(0, offset), end, _PIECE_BYTES):
+                self._add(start, min(start + _PIECE_BYTES, end))
+        self._starts = [piece.start for piece in self._pieces]
+        self._finished = 0  # pieces. Reading ahead starts slowly, since a survey wants few rows.
+
+    def _add(self, start: int, stop: int) -> None:
+        last = self._pieces[-1] if self._pieces else None
+        if last and 0 <= start - last.stop <= GAP_JOINED and stop - last.start <= _PIECE_BYTES:
+            last.stop, last.unread = stop, last.unread + stop - start
+        else:
+            self._pieces.append(_Piece(start, stop, stop - start))
+
+    def read(self, offset: int, length: int) -> bytes:
+        parts, end = [], offset + length
+        while offset < end and (number := bisect_right(self._starts, offset) - 1) >= 0:
+            piece = self._pieces[number]
+            if offset >= piece.stop or piece.unread <= 0:
+                break
+            self._request_from(number)
+            assert piece.data is not None
+            stop = min(end, piece.stop)
+            parts.append(piece.data.result()[offset - piece.start : stop - piece.start])
+            piece.unread, offset = piece.unread - (stop - offset), stop
+            if piece.unread <= 0:
+                piece.data, self._finished = None, self._finished + 1
+        if offset < end:
+            parts.append(self._file.read(offset, end - offset))
+        return b"".join(parts)
+
+    def _request_from(self, number: int) -> None:
+        room = _MOST_AHEAD_BYTES
+        for piece in self._pieces[number : number + 1 + min(self._finished, _MOST_AHEAD)]:
+            if piece.data is None and piece.unread > 0:
+                piece.data = self._file.submit(piece.start, piece.stop - piece.start)
+            if (room := room - (piece.stop - piece.start)) < 0:
+                break

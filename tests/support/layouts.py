@@ -1,0 +1,77 @@
+"""Small datasets, laid out as Hugging Face, img2dataset and kohya write theirs."""
+
+import json
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import webdataset as wds
+
+from tests.support.data import SHAPES, image_bytes
+
+IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return folder
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def parquet(table, **options):
+    """From a dict of columns, a list of rows, or a table."""
+    table = pa.Table.from_pylist(table) if isinstance(table, list) else pa.table(table)
+    pq.write_table(table, output := pa.BufferOutputStream(), **options)
+    return output.getvalue().to_pybytes()
+
+
+def jpeg(number):
+    return image_bytes(*SHAPES[number % len(SHAPES)])
+
+
+def write_hub_parquet(folder, counts, row_group_size=4):
+    """As `push_to_hub` writes a set with an Image column. Returns the keys."""
+    keys = []
+    for part, count in enumerate(counts):
+        name, numbers = f"train-{part:05}-of-{len(counts):05}.parquet", range(count)
+        columns = {
+            "image": pa.array([{"bytes": jpeg(n), "path": f"{n}.jpg"} for n in numbers], IMAGE),
+            "text": pa.array([f"row {n} of part {part}" for n in numbers], pa.string()),
+            "label": pa.array(numbers, pa.int64()),
+        }
+        write_files(folder, {f"data/{name}": parquet(columns, row_group_size=row_group_size)})
+        keys += [f"{name}:{number}" for number in numbers]
+    write_files(folder, {"README.md": "---\nconfigs: []\n---\n", ".gitattributes": ""})
+    return keys
+
+
+def write_img2dataset(folder, counts):
+    """Every fifth download has failed, and the rest came in any order. Returns their keys."""
+    folder.mkdir(parents=True, exist_ok=True)
+    keys = []
+    for shard, count in enumerate(counts):
+        rows, successes = [], 0
+        with wds.TarWriter(str(folder / f"{shard:05}.tar")) as writer:
+            for number in random.Random(shard).sample(range(count), count):
+                key, has_failed = f"{shard:05}{number:04}", number % 5 == 4
+                height, width = (None, None) if has_failed else SHAPES[number % len(SHAPES)]
+                row = {"caption": f"alt text {key}", "url": f"http://127.0.0.1:9/{key}", "key": key}
+                row |= {"status": "failed_to_download" if has_failed else "success"}
+                row |= {"error_message": "HTTP Error 404" if has_failed else None}
+                row |= {"width": width, "height": height, "exif": None if has_failed else "{}"}
+                rows.append(row)
+                if not has_failed:
+                    members = {"jpg": jpeg(number), "txt": row["caption"], "json": row}
+                    writer.write({"__key__": key, **members})
+                    keys.append(key)
+                    successes += 1
+        stats = {"count": count, "successes": successes, "failed_to_download": count - successes}
+        table = parquet(rows, row_group_size=100)
+        stats = json.dumps(stats, indent=4)
+        write_files(folder, {f"{shard:05}.parquet": table, f"{shard:05}_stats.json": stats})
+    return keys
