@@ -1,20 +1,20 @@
 """`pack` loses no caption and no companion file without an error."""
 
+import datetime
 import json
+import sys
 
+import pyarrow as pa
 import pytest
 import webdataset as wds
 
 import pipeline as wp
 from tests.support.clips import clip_bytes
 from tests.support.data import image_bytes, in_order, members
+from tests.support.layouts import IMAGE, jsonl, parquet, write_files
 from tests.support.servers import Files
 
 JPG, PNG, MASK = image_bytes(24, 48), image_bytes(24, 48, "PNG"), image_bytes(6, 12, "PNG")
-
-
-def jsonl(*records):
-    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 @pytest.fixture
@@ -22,9 +22,7 @@ def pack(tmp_path, command):
     """Writes the files and packs them. Gives the samples by key and the notes, or the error."""
 
     def pack(files, *options, source="", status=0):
-        for name, data in files.items():
-            (path := tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data.encode() if isinstance(data, str) else data)
+        write_files(tmp_path / "in", files)
         options = *options, "--overwrite", "--jobs", 1
         said = command("pack", tmp_path / "in" / source, tmp_path / "out", *options, status=status)
         if status:
@@ -100,13 +98,15 @@ def test_what_was_guessed_about_a_list_is_said_with_the_flag_that_settles_it(pac
     assert "with --fields" in pack({"l.tsv": "a.jpg\tx\n"}, source="l.tsv", status=1)
 
 
-@pytest.mark.parametrize("name", ["metadata.jsonl", "metadata.csv"])
+@pytest.mark.parametrize("name", ["metadata.jsonl", "metadata.csv", "metadata.parquet"])
 def test_a_hugging_face_folder(pack, name):
     rows = [("a.jpg", "one", "edges/a.png"), ("a.jpg", "two", ""), ("./b.v2.jpg", "three", "")]
     columns = ("file_name", "text", "conditioning_image")
     listed = jsonl(*(dict(zip(columns, row, strict=True)) for row in rows))
     if name.endswith("csv"):
         listed = "".join(",".join(row) + "\n" for row in [columns, *rows])
+    if name.endswith("parquet"):
+        listed = parquet(dict(zip(columns, zip(*rows, strict=True), strict=True)))
     files = {"a.jpg": JPG, "b.jpg": JPG, "b.txt": "own", "b.v2.jpg": JPG, "edges/a.png": MASK}
     samples, said = pack({f"train/{n}": data for n, data in (files | {name: listed}).items()})
     assert list(samples) == ["train/a", "train/a_", "train/b", "train/b_v2"]
@@ -155,7 +155,7 @@ def test_files_that_begin_with_an_images_name_go_with_it(pack, names, expected):
     [
         ({"images/a.jpg": JPG, "captions/a.txt": "x"}, "captions/a.txt"),
         ({"a.jpg": JPG, "captions.csv": "path,text\na.jpg,x\n"}, "captions.csv"),
-        ({"a.jpg": JPG, "metadata.parquet": "PAR1"}, "metadata.parquet"),
+        ({"a.jpg": JPG, "captions.parquet": "PAR1"}, "captions.parquet"),
         (
             {"a.jpg": JPG, "metadata.jsonl": jsonl({"file_name": "A.jpg", "text": "x"})},
             "the row of",
@@ -206,3 +206,25 @@ def test_a_list_of_clips(pack, tmp_path, column):
     assert captions(samples) == ["one"] and samples["000000000"]["mp4"] == clip_bytes(12)
     (address,) = wds.DataPipeline(wp.shards(tmp_path / "out", passes=1), wp.read_addresses())
     assert wp.size_of(address) == (12, 32, 64)
+
+
+def test_a_parquet_list_of_paths(pack):
+    row = {"path": "a.jpg", "text": "x", "score": float("nan"), "day": datetime.date(2020, 1, 2)}
+    (sample,) = pack({"a.jpg": JPG, "l.parquet": parquet([row])}, source="l.parquet")[0].values()
+    assert json.loads(sample.pop("json")) == row | {"score": None, "day": "2020-01-02"}
+    assert sample == {"jpg": JPG, "txt": b"x"}
+
+
+def test_a_parquet_list_with_embedded_images(pack):
+    image, mask = (pa.array([{"bytes": data, "path": "gone.jpg"}], IMAGE) for data in (JPG, MASK))
+    table = {"file_name": ["gone.jpg"], "mask": mask, "image": image, "text": ["x"], "raw": [b"1"]}
+    (sample,) = pack({"l.parquet": parquet(table)}, source="l.parquet")[0].values()
+    assert json.loads(sample.pop("json")) == {"file_name": "gone.jpg", "text": "x"}
+    assert sample == {"jpg": JPG, "mask.png": MASK, "raw.bin": b"1", "txt": b"x"}
+
+
+def test_without_pyarrow_the_captions_in_parquet_are_not_lost_silently(pack, monkeypatch):
+    files = {"a.jpg": JPG, "metadata.parquet": parquet([{"file_name": "a.jpg", "text": "x"}])}
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert "metadata.parquet" in pack(files, status=1)
+    assert captions(pack(files, "--skip-unmatched")[0]) == [""]

@@ -1,6 +1,5 @@
 """What a file is, by its name or its first bytes, so that a message can say so."""
 
-import posixpath
 import re
 from collections.abc import Collection
 
@@ -57,7 +56,9 @@ _YAML_START = re.compile(rb"(#[^\n]*\n\s*)*(---\s|- \S+\.tar\b|[\w-]+: *\r?\n(- 
 
 
 def extension_of(path: str) -> str:
-    return posixpath.splitext(path)[1][1:].lower()
+    """As `splitext` finds it, but quick enough for a folder of a million files."""
+    stem, _, extension = path.rpartition("/")[2].lstrip(".").rpartition(".")
+    return extension.lower() if stem else ""
 
 
 def field_extension(field: str) -> str:

@@ -5,17 +5,18 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from fsspec.utils import glob_translate
 
-from pipeline.core.errors import ArgumentError, NotFound
+from pipeline.core.errors import ArgumentError, NotFound, log
 from pipeline.core.limits import PATTERN_URLS
 from pipeline.formats.braces import expanded
 from pipeline.formats.index import looks_like_tar
 from pipeline.formats.kinds import MEDIA_EXTENSIONS, extension_of
+from pipeline.storage.local import named_errors
 from pipeline.storage.location import Location, Storage, is_web, local_path, redacted, scheme_of
 from pipeline.storage.retry import RetryPolicy
 from pipeline.storage.transport import Denied, wait_for
@@ -177,11 +178,55 @@ def _candidates(folder: str, pattern: str, storage: Storage) -> list[str]:
 
 def files_under(folder: str, storage: Storage) -> list[str]:
     """Every file in a folder and below it, hidden ones aside, sorted."""
-    path = local_path(folder)
-    if path is None:
-        return _list_remote(folder.rstrip("/") + "/", storage)
-    found = glob.glob(os.path.join(glob.escape(path), "**"), recursive=True)
-    return sorted(filter(os.path.isfile, found))
+    start = with_slash(folder)
+    return [start + name for name in names_under(folder, storage)]
+
+
+def names_under(folder: str, storage: Storage) -> list[str]:
+    """The same, relative to the folder."""
+    start = with_slash(folder)
+    if local_path(folder) is None:
+        return [url[len(start) :] for url in _list_remote(start, storage)]
+    return sorted(_local_names(start, "", ())) if os.path.isdir(start) else []
+
+
+def with_slash(folder: str) -> str:
+    """What the URLs of its files begin with."""
+    return (local_path(folder) or folder).rstrip("/") + "/"
+
+
+def is_folder(url: str, storage: Storage) -> bool:
+    if (path := local_path(url)) is not None:
+        return os.path.isdir(path)
+    return not is_web(url) and bool(_list_remote(with_slash(url), storage, deep=False))
+
+
+def _local_names(root: str, within: str, above: tuple[str, ...]) -> Iterator[str]:
+    """It follows links, except to a folder that it is already in."""
+    if (real := os.path.realpath(root + within)) in above:
+        return
+    folders = []
+    with named_errors(Location(root + within)):
+        try:
+            entries = os.scandir(root + within)
+        except PermissionError:
+            if not within:
+                raise
+            log.warning("Left out %s, which may not be read", root + within)  # as lost+found
+            return
+        with entries:
+            for entry in entries:
+                if entry.name.startswith("."):
+                    continue
+                # Only a link needs a request to the file system, and it may lead nowhere.
+                if os.path.isfile(entry) if entry.is_symlink() else entry.is_file():
+                    yield within + entry.name
+                elif os.path.isdir(entry):
+                    folders.append(f"{within}{entry.name}/")
+                elif entry.is_symlink():
+                    log.warning("Left out %s, a link that leads nowhere", entry.path)
+    for folder in folders:
+        yield from _local_names(root, folder, (*above, real))
 
 
 def _list_remote(prefix: str, storage: Storage, deep: bool = True) -> list[str]:

@@ -9,22 +9,20 @@ import tarfile
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from zlib import crc32
 
 from pipeline.cli.index.writing import IndexWriter, Summary, index_shard
-from pipeline.cli.pack.folder import from_folder
-from pipeline.cli.pack.item import UNKNOWN_EXTENSION, Item
-from pipeline.cli.pack.record_list import from_records
+from pipeline.cli.pack.items import Item, items_in
 from pipeline.cli.parallel import in_parallel
 from pipeline.core.errors import ArgumentError, NotFound
-from pipeline.core.limits import MEMBER_BYTES
 from pipeline.core.seeds import derive, digest
 from pipeline.formats.index import looks_like_tar
-from pipeline.formats.kinds import field_extension, media_extension
 from pipeline.formats.sidecar import SUFFIX
-from pipeline.formats.text import whole_text
-from pipeline.storage.access import delete_file, load_object, read_document, write_file
+from pipeline.stages.sources.loose.members import UNKNOWN_EXTENSION, load_members
+from pipeline.storage.access import delete_file, read_document, write_file
 from pipeline.storage.listing import files_under
-from pipeline.storage.location import Location, Storage, is_web, local_path
+from pipeline.storage.location import Location, Storage, local_path
 from pipeline.storage.transport import wait_for
 
 _RECEIPT = "pack.json"  # names the input, so that a rerun can tell its own shards from others
@@ -36,16 +34,13 @@ _AT_ONCE = 32
 def run(arguments: Namespace) -> None:
     source = Location.of_file(arguments.source, arguments.storage)
     storage = source.storage
-    files = [] if is_web(source.url) else files_under(source.url, storage)
-    if files or os.path.isdir(local_path(source.url) or ""):
-        items, notes = from_folder(local_path(source.url) or source.url, files, storage, arguments)
-    else:
-        items, notes = from_records(source, arguments)
+    items, notes = items_in(source, arguments)
     items.sort(key=lambda item: derive(arguments.seed, item.key))
     size = arguments.shard_samples or _samples_per_shard(items, storage)
 
     writer = IndexWriter(arguments.dest, storage)
-    receipt = json.dumps({"input": digest(size, [(item, _changed_at(item)) for item in items])})
+    inputs = [(_in_short(item), _changed_at(item)) for item in items]
+    receipt = json.dumps({"input": digest(size, inputs)})
     done = _claim(arguments.dest, writer, receipt.encode(), arguments.overwrite)
     names = [f"{number:05}.tar" for number in range(-(-len(items) // size))]
     tasks = [
@@ -58,6 +53,16 @@ def run(arguments: Namespace) -> None:
     if done.intersection(names) and any(local_path(url) is None for url in urls):
         notes.append("Kept an earlier run's shards. If remote files have changed, pass --overwrite")
     print(writer.write(), *notes, sep="\n")
+
+
+def _in_short(item: Item) -> Item:
+    """With a checksum in place of each embedded file."""
+    embedded = {
+        field: b"%d" % crc32(data)
+        for field, data in item.members.items()
+        if isinstance(data, bytes) and field.endswith(UNKNOWN_EXTENSION)
+    }
+    return item._replace(members=item.members | embedded)
 
 
 def _changed_at(item: Item) -> list[int]:
@@ -95,28 +100,11 @@ def _samples_per_shard(items: Sequence[Item], storage: Storage) -> int:
 
 
 def _loaded(items: Sequence[Item], storage: Storage) -> list[dict[str, bytes]]:
-    async def member(field: str, given: str | bytes) -> bytes:
-        if isinstance(given, bytes):
-            return given
-        location = Location(given, storage)
-        data = await load_object(location, MEMBER_BYTES)
-        is_text = field_extension(field) in ("txt", "json")
-        return whole_text(data, location.name).encode() if is_text else data
-
-    async def sample(item: Item) -> dict[str, bytes]:
-        loaded = {field: await member(field, given) for field, given in item.members.items()}
-        return {_with_extension(field, data): data for field, data in loaded.items()}
-
     async def samples() -> list[dict[str, bytes]]:
-        return await asyncio.gather(*map(sample, items))
+        locate = partial(Location, storage=storage)
+        return await asyncio.gather(*(load_members(item.members, locate) for item in items))
 
     return wait_for(samples())
-
-
-def _with_extension(field: str, data: bytes) -> str:
-    if field_extension(field) != UNKNOWN_EXTENSION:
-        return field
-    return field.removesuffix(UNKNOWN_EXTENSION) + (media_extension(data) or "bin")
 
 
 def _pack_shard(task: tuple[Location, list[Item]]) -> Summary:

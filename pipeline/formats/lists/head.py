@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
+from pipeline.core.errors import ArgumentError
 from pipeline.formats.lists.records import RecordError
 from pipeline.formats.lists.rows import Dialect, Lines, Rows, csv_cells
 
@@ -21,6 +23,23 @@ class Given:
     delimiter: str | None = None
     quoting: bool | None = None
     header: bool | None = None
+
+    @staticmethod
+    def of(fields: Any, delimiter: Any, quoting: Any, header: Any) -> "Given":
+        """From a user's arguments."""
+        if fields is not None and not _are_names(fields):
+            raise ArgumentError(f"fields must be a list of distinct names, not {fields!r}")
+        if delimiter is not None and (not isinstance(delimiter, str) or delimiter in ("", "\n")):
+            raise ArgumentError(f"delimiter must be text within a line, not {delimiter!r}")
+        for name, value in (("quoting", quoting), ("header", header)):
+            if not isinstance(value, bool | None):
+                raise ArgumentError(f"{name} must be True, False or None, not {value!r}")
+        return Given(tuple(fields) if fields else None, delimiter, quoting, header)
+
+
+def _are_names(fields: Any) -> bool:
+    is_list = isinstance(fields, (list, tuple)) and all(isinstance(f, str) and f for f in fields)
+    return is_list and 0 < len(fields) == len(set(fields))
 
 
 class Head:

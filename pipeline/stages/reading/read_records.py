@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.core.declared import State
-from pipeline.core.errors import ArgumentError
 from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.core.threads import lazy
 from pipeline.formats.lists.head import Given
@@ -61,14 +60,7 @@ class read_records(Reader):
         storage: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(interleave, handler, storage)
-        if fields is not None and not _are_names(fields):
-            raise ArgumentError(f"fields must be a list of distinct names, not {fields!r}")
-        if delimiter is not None and (not isinstance(delimiter, str) or delimiter in ("", "\n")):
-            raise ArgumentError(f"delimiter must be text within a line, not {delimiter!r}")
-        for name, value in (("quoting", quoting), ("header", header)):
-            if not isinstance(value, bool | None):
-                raise ArgumentError(f"{name} must be True, False or None, not {value!r}")
-        self._given = Given(tuple(fields) if fields else None, delimiter, quoting, header)
+        self._given = Given.of(fields, delimiter, quoting, header)
 
     def config(self) -> State:
         given = self._given
@@ -81,11 +73,6 @@ class read_records(Reader):
 
     def open_shard(self, location: Location, head_bytes: int = HEAD_BYTES) -> Shard:
         return _RecordList(location, self._given)
-
-
-def _are_names(fields: Any) -> bool:
-    is_list = isinstance(fields, (list, tuple)) and all(isinstance(f, str) and f for f in fields)
-    return is_list and 0 < len(fields) == len(set(fields))
 
 
 class _RecordList(Shard):

@@ -1,11 +1,11 @@
 """Which columns of a list hold its files, and which its captions."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pipeline.core.errors import ArgumentError
-from pipeline.formats.kinds import extension_of
+from pipeline.formats.kinds import extension_of, media_extension
 from pipeline.formats.lists.cells import kind_of, names_text, plain_name
 from pipeline.formats.lists.records import Record
 
@@ -24,19 +24,33 @@ def texts_in(value: Any) -> list[str]:
     return [text for text in entries if isinstance(text, str) and text not in ("", "nan", "NaN")]
 
 
+def bytes_in(value: Any) -> list[bytes]:
+    """The files that are embedded in a cell of Parquet."""
+    entries = value if isinstance(value, list) else [value]
+    return [entry for entry in entries if isinstance(entry, bytes)]
+
+
 def _kind_of(text: str) -> str:
     is_text_file = " " not in text and extension_of(text) in ("txt", "json")
     return "file" if is_text_file else kind_of(text)
 
 
 class Columns:
-    def __init__(self, records: Sequence[Record], list_name: str) -> None:
+    def __init__(self, records: Iterable[Record], list_name: str) -> None:
         self._list_name = list_name
         self.texts: dict[str, list[str]] = defaultdict(list)  # the first of each column
+        self.with_lists: set[str] = set()
+        embedded: dict[str, bytes] = {}  # likewise
         for record in records:
             for name, value in record.items():
                 if len(self.texts[name]) < _JUDGED_BY:
                     self.texts[name] += texts_in(value)
+                if type(value) is list:
+                    self.with_lists.add(name)
+                if type(value) in (bytes, list) and (files := bytes_in(value)):
+                    embedded.setdefault(name, files[0])
+        self.of_bytes = list(embedded)
+        self._of_pictures = [name for name, data in embedded.items() if media_extension(data)]
         self.of_files = self._mostly("file")
         self._of_text = self._mostly("")
 
@@ -59,7 +73,10 @@ class Columns:
         """A record's own file is in the first of these that it has. Empty if we cannot tell."""
         if given is not None:
             return self._given(given)
-        return self._named(*_PATH_FIELDS) or self.of_files * (len(self.of_files) == 1)
+        named = self._named(*_PATH_FIELDS)
+        if pictures := self._of_pictures:  # a path beside them only says where they came from
+            return [name for name in named if name in pictures] or pictures * (len(pictures) == 1)
+        return named or self.of_files * (len(self.of_files) == 1)
 
     def for_captions(self, given: str | None, paths: Sequence[str]) -> tuple[list[str], list[str]]:
         """Likewise for captions. If we cannot tell, the second list has the columns of text."""

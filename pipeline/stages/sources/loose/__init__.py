@@ -1,0 +1,1 @@
+"""Samples from loose files, as `files` and `pack` both find them. It needs no torch."""

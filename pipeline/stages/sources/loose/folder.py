@@ -1,0 +1,106 @@
+"""The samples of a folder: each image or clip with its companions, and its row of metadata."""
+
+import os
+from array import array
+from hashlib import blake2b
+
+import numpy as np
+
+from pipeline.core.errors import NotFound
+from pipeline.core.seeds import derive
+from pipeline.formats.tar_names import is_metadata
+from pipeline.stages.sources.loose.grouping import Group, grouped, independent_runs
+from pipeline.stages.sources.loose.leftovers import Leftovers
+from pipeline.stages.sources.loose.members import Members
+from pipeline.stages.sources.loose.metadata import NO_ROW, Metadata
+from pipeline.stages.sources.loose.packed import Packed, is_among
+from pipeline.stages.sources.loose.record_list import ListOptions
+from pipeline.storage.listing import names_under, with_slash
+from pipeline.storage.location import Location, local_path
+
+
+class Folder:
+    """Its samples are numbered in the order of their files' names. It reads only the metadata."""
+
+    def __init__(self, location: Location, options: ListOptions) -> None:
+        self.location = Location(with_slash(location.url), location.storage)
+        self.hashes = array("Q")  # of the keys
+        self._samples = Packed()  # each one's key, and then its fields and their files in turns
+        self._row_numbers = array("i")
+        names = [n for n in names_under(location.url, location.storage) if "__MACOSX/" not in n]
+        if not names and (path := local_path(location.url)) and not os.path.isdir(path):
+            what = "is a file, not a folder" if os.path.exists(path) else "does not exist"
+            raise NotFound(f"{location.name} {what}")
+        metadata = Metadata(self.location, names, options)
+        self._rows, self.leftovers = metadata.rows, Leftovers(self.location, metadata)
+        self._add_all(names, metadata)
+        self.leftovers.check_some_are_left(len(self))
+        self._underscores = array("I", [0]) * len(self)  # after its key, to make that distinct
+        self._make_keys_distinct()
+
+    def _add_all(self, names: list[str], metadata: Metadata) -> None:
+        for run in independent_runs(names):
+            rows = {names[n]: own for n in run if (own := metadata.rows_of(n))}
+            files = [
+                names[n]
+                for n in run
+                if names[n] in rows or not (metadata.is_further[n] or n in metadata.own_files)
+            ]
+            used: set[str] = set()
+            for group in grouped(files, rows):
+                used.update(group.files.values())
+                for row in rows.get(group.image or "", (NO_ROW,)):
+                    self._add(group, row, metadata)
+            self.leftovers.files += [file for file in files if file not in used]
+            names[run.start : run.stop] = [""] * len(run)  # which makes room for what we keep
+
+    def _add(self, group: Group, row: int, metadata: Metadata) -> None:
+        # A key ends at the first dot, and one like __x__ is taken for metadata.
+        key = group.stem.replace(".", "_")
+        key = f"x{key}" if ("__" in key or "Pax" in key) and is_metadata(key) else key
+        if "txt" not in group.files and "caption" not in group.files:
+            if row != NO_ROW:
+                self._rows.list_of(row).check_captions_can_be_told()
+            if row == NO_ROW or not metadata.has_caption[row]:
+                self.leftovers.note_no_caption(key)
+        self.hashes.append(derive(key))
+        self._row_numbers.append(row)
+        self._samples.append("\0".join((key, *map("\0".join, group.files.items()))))
+
+    def _make_keys_distinct(self) -> None:
+        """Afterwards, since a set of all keys would take more memory than the samples do."""
+        firsts, numbers = np.unique(np.array(self.hashes), return_index=True)
+        taken: set[int] = set()
+        for number in np.delete(np.arange(len(self)), numbers).tolist():
+            hashed = self.hashes[number]
+            while hashed in taken or is_among(firsts, hashed):
+                self._underscores[number] += 1
+                hashed = derive(self.key(number))
+            taken.add(hashed)
+            self.hashes[number] = hashed
+
+    def __len__(self) -> int:
+        return len(self.hashes)
+
+    def key(self, number: int) -> str:
+        return self._samples[number].partition("\0")[0] + "_" * self._underscores[number]
+
+    def subfolder(self, number: int) -> str:
+        """The one that holds the sample, relative to the folder."""
+        return self._samples[number].split("\0")[2].rpartition("/")[0]
+
+    def members(self, number: int) -> Members:
+        _, *parts = self._samples[number].split("\0")
+        urls = (self.location.url + name for name in parts[1::2])
+        files: Members = dict(zip(parts[::2], urls, strict=True))
+        if "txt" not in files and "caption" in files:
+            files["txt"] = files.pop("caption")
+        if (row := self._row_numbers[number]) != NO_ROW:
+            return self._rows.add_to(files, row)
+        return {**files, "txt": files.get("txt", b"")}
+
+    def digest(self) -> str:
+        """Of the files' names and the metadata, so it is the same after a move."""
+        summed = blake2b(self._samples.data, digest_size=4)
+        summed.update(self._rows.texts.data)
+        return summed.hexdigest()

@@ -1,0 +1,71 @@
+"""What in a folder did not fit: files and rows of no image, and images without a caption."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+
+from pipeline.core.errors import DataError
+from pipeline.formats import kinds
+from pipeline.formats.kinds import extension_of
+from pipeline.stages.sources.loose.grouping import CAPTION_EXTENSIONS, stem_of
+from pipeline.stages.sources.loose.metadata import Metadata
+from pipeline.storage.location import Location
+
+_MAY_HOLD_CAPTIONS = (*CAPTION_EXTENSIONS, "csv", "tsv", "json", "jsonl", "parquet")
+_HOLD_NO_CAPTIONS = ("readme", "license", "licence", "classes")
+
+
+def note_on_missing_captions(count: int) -> list[str]:
+    return [f"{count} image(s) have no caption, and got an empty one"] * bool(count)
+
+
+class Leftovers:
+    def __init__(self, folder: Location, metadata: Metadata) -> None:
+        self.files: list[str] = []
+        self.without_caption, self._first_without = 0, ""
+        self._folder, self._notes = folder.name, metadata.notes
+        self._rows, self._first_row = metadata.unmatched, metadata.first_unmatched
+
+    def note_no_caption(self, key: str) -> None:
+        self.without_caption += 1
+        self._first_without = self._first_without or key
+
+    def check_some_are_left(self, samples: int) -> None:
+        if not samples:
+            raise DataError(f"{self._folder} holds no images or clips{_kind_of_media(self.files)}")
+
+    def notes(self) -> Iterator[str]:
+        yield from self._notes
+        if files := self.files:
+            yield f"Left out {len(files)} file(s) of no image, such as {self._folder}{min(files)}"
+        if self._rows:
+            yield f"Left out {self._rows} row(s) of no image, such as {self._first_row}"
+
+    def lost_captions(self) -> str | None:
+        """Why some captions seem to be lost, if they do."""
+        captions = [
+            file
+            for file in self.files
+            if extension_of(file) in _MAY_HOLD_CAPTIONS
+            and posixpath.basename(stem_of(file)).lower() not in _HOLD_NO_CAPTIONS
+        ]
+        stems = set(map(stem_of, captions))
+        if why := _kind_of_media([file for file in self.files if stems & {file, stem_of(file)}]):
+            return f"A caption would be left out with its file{why}"
+        # A caption whose image was deleted is no loss, unless it is meant for one that has none.
+        if not (self.without_caption and (captions or self._rows)):
+            return None
+        example = self._folder + captions[0] if captions else self._first_row
+        return (
+            f"{self.without_caption} image(s) have no caption, such as {self._first_without}, and "
+            f"{len(captions) + self._rows} file(s) or row(s) have no image, such as {example}. Put "
+            "each caption beside its image under the same name, or list both in a metadata.jsonl"
+        )
+
+
+def _kind_of_media(files: Sequence[str]) -> str:
+    for file in files:
+        if (extension := extension_of(file)) in kinds.UNDECODABLE_IMAGES:
+            return f": {posixpath.basename(file)} is {kinds.cannot_decode(extension)}"
+        if extension in kinds.MEDIA_EXTENSIONS:
+            return f": {posixpath.basename(file)} is no image or clip. Name it in a list"
+    return ""

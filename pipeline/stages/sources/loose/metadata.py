@@ -1,0 +1,122 @@
+"""The metadata files of a Hugging Face image folder, whose rows describe its images."""
+
+import json
+import posixpath
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+
+from pipeline.core.errors import DataError
+from pipeline.formats.kinds import PICTURE_EXTENSIONS, extension_of
+from pipeline.formats.lists.records import Record
+from pipeline.stages.sources.loose.members import Members
+from pipeline.stages.sources.loose.packed import Packed
+from pipeline.stages.sources.loose.record_list import ListOptions, RecordList, as_json, records_in
+from pipeline.storage.location import Location, beside
+
+NO_ROW = -1
+_parse = json.JSONDecoder().raw_decode  # twice as fast as `loads` on short rows
+
+
+def _metadata_among(names: Sequence[str]) -> Iterator[int]:
+    # Without pyarrow the Parquet one is left out, like any other table that may hold captions.
+    kinds = ("jsonl", "csv", "parquet") if find_spec("pyarrow") else ("jsonl", "csv")
+    ours = tuple(f"metadata.{kind}" for kind in kinds)
+    for number, name in enumerate(names):
+        if name.endswith(ours) and posixpath.basename(name) in ours:
+            yield number
+
+
+class Rows:
+    """The rows of all metadata files, numbered through, and kept as JSON."""
+
+    def __init__(self) -> None:
+        self.texts = Packed()
+        self.lists: list[RecordList] = []
+        self._firsts: list[int] = []  # each list's first row
+
+    def read(self, source: Location, options: ListOptions, doubts: list[str]) -> RecordList:
+        def kept() -> Iterator[Record]:
+            for record in records_in(source, options.given, doubts):
+                self.texts.append(as_json(record))
+                yield record
+
+        self._firsts.append(len(self.texts))
+        self.lists.append(listed := RecordList(source, kept(), options))
+        if embedded := listed.columns.of_bytes:
+            raise DataError(f"{source.name} has bytes in {embedded}. Read it with read_records().")
+        return listed
+
+    def record(self, row: int) -> Record:
+        record: Record = _parse(self.texts[row])[0]
+        return record
+
+    def list_of(self, row: int) -> RecordList:
+        return self.lists[bisect_right(self._firsts, row) - 1]
+
+    def add_to(self, files: Members, row: int) -> Members:
+        """A caption file wins over the row's caption, which is in the row's JSON too."""
+        listed, record = self.list_of(row), self.record(row)
+        added = listed.further_files(record, listed.file_of(record, row))
+        added |= listed.text_members(record)
+        own = {f"metadata.{n}" if n in files else n: v for n, v in added.items() if n != "txt"}
+        return {**files, **own, "txt": files.get("txt", added.get("txt", b""))}
+
+
+class Metadata:
+    """Which rows describe which files. A file is known by its place among the sorted `names`."""
+
+    def __init__(self, folder: Location, names: Sequence[str], options: ListOptions) -> None:
+        self.rows, self.notes = Rows(), list[str]()
+        self.own_files: set[int] = set()  # the lists themselves
+        self.is_further = bytearray(len(names))  # a row names it beside its image
+        self.has_caption = bytearray()  # by row
+        self.unmatched, self.first_unmatched = 0, ""
+        self._names, self._start = names, beside(folder.url, "x")[:-1]
+        self._last_row, self._row_before = array("i", [NO_ROW]) * len(names), array("i")
+        for number in _metadata_among(names):
+            first, doubts = len(self.rows.texts), list[str]()
+            source = Location(folder.url + names[number], folder.storage)
+            listed = self.rows.read(source, options, doubts)
+            count = len(self.rows.texts) - first
+            self.has_caption += bytes(count)
+            self._row_before += array("i", [NO_ROW]) * count
+            if listed.paths:
+                self.own_files.add(number)
+                self.notes += (*doubts, *listed.notes())
+                self._match(listed, names[number].rpartition("metadata.")[0], first)
+
+    def _match(self, listed: RecordList, within: str, first: int) -> None:
+        for row in range(first, len(self.rows.texts)):
+            record = self.rows.record(row)
+            path = str(listed.file_of(record, row - first))
+            image = self._number_of(within + path)  # the usual, and quick
+            if image is None:
+                image = self._number_at(listed.source.resolve(path).url)
+            if image is None or extension_of(self._names[image]) not in PICTURE_EXTENSIONS:
+                self.unmatched += 1
+                where = f"the row of {listed.source.name} for {listed.source.resolve(path).name}"
+                self.first_unmatched = self.first_unmatched or where
+                continue
+            self._row_before[row], self._last_row[image] = self._last_row[image], row
+            self.has_caption[row] = bool(listed.caption_of(record))
+            for further in listed.further_files(record, path).values():
+                if (number := self._number_at(str(further))) is not None:
+                    self.is_further[number] = True
+
+    def _number_of(self, name: str) -> int | None:
+        number = bisect_left(self._names, name)
+        return number if number < len(self._names) and self._names[number] == name else None
+
+    def _number_at(self, url: str) -> int | None:
+        spellings = (url, url.replace("\\", "/"))
+        names = (own[len(self._start) :] for own in spellings if own.startswith(self._start))
+        return next((number for number in map(self._number_of, names) if number is not None), None)
+
+    def rows_of(self, number: int) -> list[int]:
+        rows, row = [], self._last_row[number]
+        while row != NO_ROW:
+            rows.append(row)
+            row = self._row_before[row]
+        return rows[::-1]

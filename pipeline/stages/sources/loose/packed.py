@@ -1,0 +1,28 @@
+"""Millions of short texts, or of hashes, in one block of memory."""
+
+from array import array
+from typing import Any
+
+from numpy.typing import NDArray
+
+
+def is_among(in_order: NDArray[Any], value: int) -> bool:
+    place = in_order.searchsorted(in_order.dtype.type(value))
+    return bool(place < len(in_order) and int(in_order[place]) == value)
+
+
+class Packed:
+    """A list of `str` would take 60 bytes more for each, and forked workers would each copy it."""
+
+    def __init__(self) -> None:
+        self.data, self._ends = bytearray(), array("Q", [0])
+
+    def append(self, text: str) -> None:
+        self.data += text.encode(errors="surrogatepass")
+        self._ends.append(len(self.data))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, number: int) -> str:
+        return self.data[self._ends[number] : self._ends[number + 1]].decode(errors="surrogatepass")
