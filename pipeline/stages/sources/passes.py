@@ -1,0 +1,165 @@
+"""What first stages share: passes over a list, each in a new order, and a place that survives."""
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from pipeline.core.arguments import check_int, check_optional_int
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import Change, DeclaredStage, State
+from pipeline.core.errors import StateError
+from pipeline.core.sample import Sample
+from pipeline.core.seeds import derive
+from pipeline.core.threads import lazy
+from pipeline.stages.sources.order import Keys, sort_keys
+from pipeline.storage.location import Location
+
+_LENIENT = "?"  # before a saved list's digest: the list may have changed
+
+
+class Entries(Protocol):
+    hashes: Keys  # one for each entry, from its name
+    digest: str
+    place: str  # unlike the digest, this changes when the data moves
+
+    @property
+    def location(self) -> Location | None: ...
+
+
+E = TypeVar("E", bound=Entries)
+
+
+class Source(DeclaredStage, Generic[E]):
+    def __init__(self, shuffle: bool, passes: int | None, seed: int) -> None:
+        super().__init__()
+        self.shuffle = bool(shuffle)
+        self.passes = check_optional_int("passes", passes)
+        self.seed = check_int("seed", seed, minimum=None)
+
+    def read_root(self) -> E:
+        raise NotImplementedError
+
+    @lazy
+    def root(self) -> E:
+        """Read on first use, and then handed to the workers."""
+        return self.read_root()
+
+    def config(self) -> State:
+        entries = f"{len(self.root.hashes)} with digest {self.root.digest}"
+        return {
+            "entries": entries,
+            "location": self.root.place,
+            "shuffle": self.shuffle,
+            "passes": self.passes,
+            "seed": self.seed,
+        }
+
+    def on_change(self, then: State, now: State) -> Change:
+        return Change.REDEAL if then and then.get("entries") != now["entries"] else Change.KEEP
+
+    def relaxed(self, state: State) -> State:
+        marks = state["marks"]
+        marks = [[at, key, _LENIENT + seen.removeprefix(_LENIENT)] for at, key, seen in marks]
+        return state | {"marks": marks}
+
+    def for_survey(self, shards: int, is_in_mix: bool) -> "Source[E]":
+        sampler = copy(self)
+        sampler.shuffle, sampler.passes = True, self.passes if is_in_mix else 1
+        vars(sampler)["read_root"] = lambda: self.root  # so that it is listed only once
+        return sampler
+
+
+@dataclass
+class Level(Generic[E]):
+    listing: E
+    names: tuple[str, ...]  # of the lists above
+    order: Any  # entry numbers, as this pass takes them
+    keys: Keys  # in that order
+    at: int = -1  # the last entry begun
+
+    def mark(self) -> list[Any]:
+        return [self.at, int(self.keys[self.at]) if self.at >= 0 else 0, self.listing.digest]
+
+
+class Passes(Runner, Generic[E]):
+    """Depth first, so that only the lists on the way to the current leaf are needed."""
+
+    def __init__(self, stage: Source[E], context: Context) -> None:
+        super().__init__(context)
+        self.stage, self.source = stage, context.link.source
+        self.pass_number: int = context.state.get("pass", 0)
+        self.levels: list[Level[E]] = []
+        self._passes = None if context.link.is_restarted else stage.passes
+        # None when `levels` has moved on from them.
+        self._marks: list[list[Any]] | None = context.state.get("marks", [])
+
+    def descend(self, level: Level[E]) -> bool:
+        """Enter the level's current entry, if it is a list."""
+        return False
+
+    def leaf(self, level: Level[E]) -> Sample:
+        raise NotImplementedError
+
+    def end_pass(self) -> None:
+        self.pass_number += 1
+
+    def __iter__(self) -> Iterator[Sample]:
+        self._seek(self._marks or [])
+        levels = self.levels
+        while self._passes is None or self.pass_number < self._passes:
+            if not levels:
+                self.enter(self.stage.root, ())
+            level, self._marks = levels[-1], None
+            level.at += 1
+            if level.at >= len(level.order):
+                levels.pop()
+                if not levels:
+                    self.end_pass()
+            elif not self.descend(level):
+                yield self.leaf(level)
+
+    def enter(self, listing: E, names: tuple[str, ...]) -> None:
+        keys, order = listing.hashes, np.arange(len(listing.hashes))
+        if self.stage.shuffle:
+            seed = derive(self.stage.seed, self.source, self.context.epoch, self.pass_number, names)
+            keys = sort_keys(keys, seed)
+            order = keys.argsort(kind="stable")
+        self.levels.append(Level(listing, names, order, keys[order]))
+
+    def _seek(self, marks: list[list[Any]]) -> None:
+        if marks:
+            self.enter(self.stage.root, ())
+        for at, key, digest in marks:
+            level = self.levels[-1]
+            level.at = at
+            has_changed = level.listing.digest != digest.removeprefix(_LENIENT)
+            if has_changed and not self.find_place(level, key, digest.startswith(_LENIENT)):
+                return
+            if not 0 <= level.at < len(level.order) or not self.descend(level):
+                return
+
+    def find_place(self, level: Level[E], key: int, lenient: bool) -> bool:
+        """In a list that has changed, go to the same entry or to just before its successor."""
+        if not lenient:
+            holder = level.listing.location
+            raise StateError(
+                f"{holder.name if holder else 'The shard list'} has changed since the state was "
+                "saved. To go on with the new one, load the state with strict=False."
+            )
+        before, matches = level.at, np.flatnonzero(level.keys == np.uint64(key))
+        if len(matches):
+            level.at = int(matches[0])
+        else:
+            level.at = (
+                int(level.keys.searchsorted(np.uint64(key))) if self.stage.shuffle else before
+            ) - 1
+        self.shift = level.at - before
+        return bool(len(matches))
+
+    def state_dict(self) -> State:
+        if self._marks is None:
+            self._marks = [level.mark() for level in self.levels]
+        return {"pass": self.pass_number, "marks": self._marks}
