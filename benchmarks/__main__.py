@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import jobs, local, peers, quality, remote, resume, schedules, video
+from benchmarks import jobs, local, peers, quality, remote, resume, schedules, tables, video
 from benchmarks.scale import descriptors, elastic, readers, scanning, sources, surveys
 
 SCALE = (
@@ -17,7 +17,8 @@ GROUPS = {
         *(local.read, local.bucket, local.job, local.mix, local.late, remote.s3, remote.fetch),
         *(resume.tracking, resume.timing, resume.resume),
         *(quality.psnr, quality.borrowing, schedules.schedules, video.video, video.probing),
-        *(jobs.crops, jobs.packing, peers.peers, *SCALE),
+        *(jobs.crops, jobs.packing, tables.join, tables.listing, tables.count),
+        *(peers.peers, *SCALE),
     )
 }
 

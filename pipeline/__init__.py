@@ -1,8 +1,8 @@
 """WebDataset stages for bucketing, mixing, splitting and exact resume.
 
 The public names load on first use, so that `--help` needs no torch. Their examples assume
-`import pipeline as wp`, `import webdataset as wds` and `from pathlib import Path`, and indexed
-shards in `data/`.
+`import pipeline as wp`, `import webdataset as wds` and `from pathlib import Path`, indexed
+shards in `data/`, img2dataset's output in `web/`, and a folder for kohya in `kohya/img`.
 """
 
 from importlib import import_module

@@ -12,9 +12,11 @@ from pipeline.stages.bucketing.size_of import size_of as size_of
 from pipeline.stages.bucketing.survey import Survey as Survey
 from pipeline.stages.bucketing.surveying import survey as survey
 from pipeline.stages.collate import collate as collate
+from pipeline.stages.counting.count import count as count
 from pipeline.stages.decoding.decode_images import decode_images as decode_images
 from pipeline.stages.decoding.decode_tensors import decode_tensors as decode_tensors
 from pipeline.stages.decoding.decode_videos import decode_videos as decode_videos
+from pipeline.stages.joining.join import join as join
 from pipeline.stages.map_samples import map_samples as map_samples
 from pipeline.stages.mixing.mix import mix as mix
 from pipeline.stages.mixing.scepter_mix import scepter_mix as scepter_mix
@@ -24,6 +26,7 @@ from pipeline.stages.reading.read_addresses import read_addresses as read_addres
 from pipeline.stages.reading.read_records import read_records as read_records
 from pipeline.stages.reading.read_tars import read_tars as read_tars
 from pipeline.stages.shuffle import shuffle as shuffle
+from pipeline.stages.sources.files import files as files
 from pipeline.stages.sources.shards import shards as shards
 from pipeline.stages.sources.walk_index import walk_index as walk_index
 from pipeline.stages.splitting.split import split as split

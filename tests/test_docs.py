@@ -12,6 +12,14 @@ from examples import common
 from pipeline.core import limits
 from tests.support.data import write_index
 from tests.support.jobs import latent, pair, write_loose_pairs, write_samples
+from tests.support.layouts import (
+    parquet,
+    write_files,
+    write_hub_parquet,
+    write_image_folder,
+    write_img2dataset,
+    write_kohya,
+)
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -23,7 +31,7 @@ def code_in(page):
 
 @pytest.fixture(scope="module")
 def demo_data(scratch_folder, tmp_path_factory, s3):
-    """The demo shards with their index, a copy in s3://bucket/train/, pairs and latents."""
+    """The demo shards with their index, a copy in s3://bucket/train/, and what the recipes read."""
     folder = shutil.copytree(common.demo_shards(), tmp_path_factory.mktemp("docs") / "data")
     write_index(folder, "--fields", "figure")
     s3.client.create_bucket(Bucket="bucket")
@@ -32,6 +40,14 @@ def demo_data(scratch_folder, tmp_path_factory, s3):
     write_samples(folder.parent / "pairs", [12] * 4, pair)
     write_loose_pairs(folder.parent / "pairs", 24)
     write_samples(folder.parent / "latents", [40] * 4, latent)
+    write_kohya(folder.parent / "kohya")
+    write_image_folder(folder.parent / "imagefolder", 12)
+    write_hub_parquet(folder.parent / "hub", [12, 12])
+    every = write_img2dataset(folder.parent / "web", [20, 20])
+    for shard in ("00000", "00001"):  # with the keys as pandas reads them from CSV
+        own = [int(key) for key in sorted(every) if key.startswith(shard)]
+        rows = [{"key": key, "caption": f"new {key}", "aesthetic": key % 10 + 0.5} for key in own]
+        write_files(folder.parent, {f"recaptioned/{shard}.parquet": parquet(rows)})
     return folder
 
 

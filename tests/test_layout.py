@@ -40,8 +40,9 @@ def test_imports_point_upward_only():
 @pytest.mark.parametrize("layer", ["checkpoint", "loader"])
 def test_loader_and_checkpoints_know_no_stage(layer):
     stages = {name for name in wp.__all__ if hasattr(getattr(wp, name), "traits")}
-    # These are plain words as well: a method of str, what a source lists, what a loader yields.
-    names, called = stages - {"split", "shards", "batch"}, re.compile(rf"\b({'|'.join(stages)})\(")
+    # These are plain words as well: methods of str, what a source lists, what a loader yields.
+    names = stages - {"split", "join", "shards", "batch"}
+    called = re.compile(rf"\b({'|'.join(stages)})\(")
     private_keys = {"dealer", "clock", "reservoir", "marks", "entries", "survey"}
     paths = list(ROOT.glob(f"pipeline/{layer}/*.py"))
     assert len(stages) >= 14 and len(paths) > 3

@@ -2,15 +2,19 @@
 
 import csv
 import io
+import json
 import re
 import warnings
 
 import pytest
 import webdataset as wds
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline as wp
+from pipeline.formats.lists.head import Given, Head
+from pipeline.formats.lists.layout import find_layout
+from pipeline.formats.lists.tidy import as_columns, tidy_columns
 from tests.support.data import TABLE, assert_balanced, plain, take
 
 PATH_FIRST, CAPTION_FIRST = ["path", "text"], ["text", "path"]
@@ -199,3 +203,25 @@ def test_what_a_spreadsheet_adds_is_warned_of(path, text, fields, rows, message)
 
 def test_a_column_that_we_replace_is_warned_of(path):
     assert "column __key__ is replaced" in read(path, '{"__key__": "mine", "text": "x"}')[1]
+
+
+CELLS = st.sampled_from(["a", "b c", "", " d ", "key", "e,f", 'g "h"', '"i"', "j\nk", "1.5", "猫"])
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), max_size=6), st.sampled_from([",", "\t", ";", "json"]))
+@settings(max_examples=300)
+def test_a_tidy_list_read_at_once_gives_what_its_records_do(rows, kind):
+    rows = [("key", "text"), ("first", "a, b; c\td"), *rows]
+    if kind == "json":
+        text = "".join(json.dumps(dict(zip(rows[0], row, strict=True))) + "\n" for row in rows)
+    else:
+        csv.writer(output := io.StringIO(), delimiter=kind).writerows(rows)
+        text = output.getvalue()
+    lines = text.encode().splitlines(keepends=True)
+    layout = find_layout(Head(lines, Given(header=True)))
+    below, doubts = lines[kind != "json" :], []
+    records = [record for _, _, record in layout.records(below, 0, doubts.append)]
+    if (columns := tidy_columns(below, layout.dialect)) is not None:
+        assert columns == as_columns(records) and not doubts
+    else:
+        assert any(row[0] in ("", "key") or "j\nk" in row for row in rows[2:])

@@ -94,6 +94,9 @@ def test_a_group_shares_a_survey_and_gets_what_one_process_gets(tmp_path):
         assert alone.startswith("error") == name.startswith("error"), (name, alone)
         assert shared == alone or "Local: as planned" in shared, name
 
+    # Each rank's own survey reads the four tables, and the shared one reads them once in all.
+    assert len([r for r in server.gets(".parquet") if "scores" in r.path]) == 4 * (3 + 1)
+
     read = Counter()
     for request in server.gets():
         first, last = request.headers["range"].removeprefix("bytes=").split("-")

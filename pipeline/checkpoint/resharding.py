@@ -14,7 +14,7 @@ from pipeline.checkpoint.tracking import RankState, ReaderState
 from pipeline.core.buffer import BACKLOG, RESERVOIR
 from pipeline.core.chain import Link, all_links, routes
 from pipeline.core.context import NO_STATE, Counts, StageState
-from pipeline.core.declared import SHARDS, Change, State
+from pipeline.core.declared import Change, State
 from pipeline.core.errors import StateError, log
 from pipeline.core.nesting import members_of, samples_at, unmarked
 from pipeline.core.position import Position
@@ -163,7 +163,7 @@ class Resharder:
     def _find_home(self, holder: str, source: str, is_shard: bool) -> Link | None:
         """The stage at which a source's shard or sample can enter the chain again."""
         route = self._routes.get(source, [])
-        reader = next((link for link in route if link.traits.takes == SHARDS), None)
+        reader = next((link for link in route if link.traits.reads), None)
         split = next((link for link in route if link.traits.splits), None)
         if is_shard:
             if split is None or reader is None or holder == split.name:

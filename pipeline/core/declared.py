@@ -44,6 +44,11 @@ class Traits:
     restore_obstacle: str = ""  # why no buffer after it can be saved, and the fix
 
     @property
+    def reads(self) -> bool:
+        """Whether samples enter the chain here."""
+        return self.yields == SAMPLES and self.takes in (SHARDS, NOTHING)
+
+    @property
     def splits_late(self) -> bool:
         return bool(self.splits) and self.takes == BATCHES
 

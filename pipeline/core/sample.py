@@ -1,5 +1,6 @@
 """Samples, and the addresses by which they can be read again."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -25,7 +26,8 @@ class ShardPass:
 
     __slots__ = (
         *("source", "name", "pass_number", "size", "tag"),
-        *("location", "number", "indexed", "has_payload", "uid"),
+        *("location", "number", "indexed", "folder", "has_payload", "joined"),
+        *("tables", "uid"),  # which a copy does not take along
     )
 
     def __init__(
@@ -38,7 +40,9 @@ class ShardPass:
         location: Any = None,
         number: int = 0,
         indexed: Any = None,
+        folder: Any = None,
         has_payload: bool = False,
+        joined: Mapping[str, bool] | None = None,
     ) -> None:
         self.source, self.pass_number = source, pass_number
         self.name = name  # one entry per index level, so it survives a move of the data
@@ -47,7 +51,10 @@ class ShardPass:
         self.location = location
         self.number = number  # the same in every pass
         self.indexed = indexed  # what its sidecar says
+        self.folder = folder  # if it stands for a folder of loose files, what loads them
         self.has_payload = has_payload  # a table has given its samples bytes, with no fetch
+        self.joined = joined or {}  # the fields from tables, and whether each may replace a member
+        self.tables: dict[Any, Any] = {}  # by stage. They are let go with the last sample.
         self.uid = derive(source, name)
 
     def stored(self) -> tuple[str, tuple[str, ...], int, int, str]:
@@ -55,7 +62,7 @@ class ShardPass:
         return self.source, self.name, self.pass_number, self.size, self.tag
 
     def replace(self, **changes: Any) -> "ShardPass":
-        fields = {name: getattr(self, name) for name in self.__slots__ if name != "uid"}
+        fields = {name: getattr(self, name) for name in self.__slots__[:-2]}
         return ShardPass(**fields | changes)
 
     def __eq__(self, other: object) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 
 from pipeline.core.chain import Link
 from pipeline.core.context import Context, Environment, Report, Runner, StageState
-from pipeline.core.declared import SHARDS
 from pipeline.core.sample import count_samples
 
 
@@ -52,7 +51,7 @@ class Stream:
             reports = context.upstream.reports() if context.upstream else []
         else:
             reports, context.due = context.due, []
-        if context.link.traits.takes == SHARDS:
+        if context.link.traits.reads:
             context.counts["read"] += self.yielded
         seconds = context.environment.seconds
         seconds[context.name] = seconds.get(context.name, 0) + self._seconds

@@ -31,6 +31,7 @@ class Entry(NamedTuple):
     path: str
     depth: int  # lists between here and the leaves; 0 for a leaf
     sidecar: str | None = None
+    samples: int | None = None  # of a shard, if the index notes it
 
 
 @dataclass
@@ -59,6 +60,11 @@ class Index:
 
 def looks_like_tar(path: str) -> bool:
     return bool(_TAR_NAME.search(path))
+
+
+def looks_like_index(name: str) -> bool:
+    """YAML is none, but reading it as one tells the user what to do."""
+    return bool(re.search(r"\.(json|txt|lst|list|ya?ml)(\.gz)?$", name))
 
 
 def parse_index(data: bytes, url: str, depth: int = BY_NAME) -> Index:
@@ -162,7 +168,10 @@ def _wids_entries(document: Mapping[str, Any], base: str) -> list[Entry]:
         is_absolute = path.startswith(("/", "pipe:")) or "://" in path
         return path if is_absolute or not base else f"{base.rstrip('/')}/{path}"
 
-    entries = [Entry(based(shard["url"]), 0) for shard in document.get("shardlist") or ()]
+    entries = [
+        Entry(based(shard["url"]), 0, None, _length(shard.get("nsamples")))
+        for shard in document.get("shardlist") or ()
+    ]
     for dataset in document.get("datasets") or ():
         if "source_url" in dataset:
             entries.append(Entry(based(dataset["source_url"]), BY_NAME))
@@ -174,13 +183,20 @@ def _wids_entries(document: Mapping[str, Any], base: str) -> list[Entry]:
 def _ours(document: Mapping[str, Any], url: str) -> Index:
     check_version(document, _MARKER, _VERSION, url)
     entries = [Entry(part["url"], BY_NAME) for part in document.get("parts", ())]
-    entries += [Entry(shard["url"], 0, shard["sidecar"]) for shard in document.get("shards", ())]
+    entries += [
+        Entry(shard["url"], 0, shard["sidecar"], _length(shard.get("samples")))
+        for shard in document.get("shards", ())
+    ]
     index = _checked(entries, url)
     if sizes := document.get("sizes"):
         flat = _counts_in(sizes)
         full = _counts_in(document["with_frames"]) if "with_frames" in document else flat
         index.totals = Totals(flat, full, bool(document.get("can_crop", True)))
     return index
+
+
+def _length(noted: Any) -> int | None:
+    return noted if type(noted) is int and noted >= 0 else None
 
 
 def _counts_in(rows: Any) -> Counter[Any]:

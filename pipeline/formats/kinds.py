@@ -101,7 +101,7 @@ def other_kind(head: bytes, url: str) -> str | None:
     """What the file is and what to do with it, if it is clearly neither a tar nor a list."""
     if extension := media_extension(head):
         what = "a video" if extension in VIDEO_EXTENSIONS else "an image"
-        return f"{what}. Make shards of loose files with `wds-pipeline pack`"
+        return f"{what}. Read its folder with files(), or make shards with `wds-pipeline pack`"
     text = head[:512].removeprefix(b"\xef\xbb\xbf").lstrip()
     if _YAML_START.match(text) or (_YAML_NAME.search(url) and not text.startswith((b"{", b"["))):
         return "YAML. Load it yourself and give its URLs to shards(), or list them one to a line"

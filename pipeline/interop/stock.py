@@ -31,7 +31,7 @@ def _opaque(fix: str, **traits: Any) -> Traits:
 
 _SOURCE = replace(
     _opaque("", takes=NOTHING),
-    obstacle="cannot say where it stands. Start with shards() or walk_index() instead.",
+    obstacle="cannot say where it stands. Start with shards(), walk_index() or files() instead.",
 )
 _ANY_OTHER = _opaque("wds.map, wds.select, map_samples() or a wp.Stage")
 _MAPS = (

@@ -41,7 +41,7 @@ class Converter(Runner):
     A packed batch does shrink, since a mate might take it over its budget.
     """
 
-    reason = "broken"
+    reason, filter_reason = "broken", "filtered"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -97,7 +97,7 @@ class Converter(Runner):
                 "shrink. Filter before bucket() or batch()."
             )
         else:
-            self.context.drop("filtered")
+            self.context.drop(self.filter_reason)
             self._starvation.miss(sample)
         return converted
 

@@ -74,7 +74,8 @@ def in_memory(file: File, limit: Limit) -> File:
 
 def _whole(file: File, limit: Limit) -> bytes:
     limit.check(file.info.size, f"The bytes of {file.name}")
-    return whole_content(file.chunks(), file.info.head, file.name, limit)
+    chunks = iter([file.read(0, file.info.size)]) if file.is_local else file.chunks()
+    return whole_content(chunks, file.info.head, file.name, limit)
 
 
 def write_file(location: Location, data: bytes) -> None:

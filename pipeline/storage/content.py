@@ -16,6 +16,7 @@ Span = tuple[int, int]  # offset, length
 GAP_JOINED = 64 << 10
 _LARGEST_JOIN = 8 << 20
 _IN_FLIGHT = 8
+_AFTER_A_SKIP = 8 << 10  # enough for a caption and a JSON, with their headers
 
 
 class Content:
@@ -80,6 +81,13 @@ class Content:
         finally:
             for _, future in flying:
                 future.cancel()
+
+
+def outlines_of(file: File) -> Iterator[Sample]:
+    """A tar's samples for their names and addresses alone. It skips what bytes it can."""
+    content = Content(file, demand=Demand(_AFTER_A_SKIP, may_skip=True))
+    skip = (lambda *_: b"") if content.is_seekable else None
+    return scan(content.window(0), file.name, ShardPass("", (), 0), lambda *_: b"", skim=skip)
 
 
 def _joined(spans: Sequence[Span]) -> list[list[Span]]:

@@ -15,7 +15,7 @@ from pipeline.core.errors import ArgumentError, NotFound, log
 from pipeline.core.limits import PATTERN_URLS
 from pipeline.formats.braces import expanded
 from pipeline.formats.index import looks_like_tar
-from pipeline.formats.kinds import MEDIA_EXTENSIONS, extension_of
+from pipeline.formats.kinds import MEDIA_EXTENSIONS, PICTURE_EXTENSIONS, extension_of
 from pipeline.storage.local import named_errors
 from pipeline.storage.location import Location, Storage, is_web, local_path, redacted, scheme_of
 from pipeline.storage.retry import RetryPolicy
@@ -128,8 +128,8 @@ def _shards_in(folder: str, files: list[str]) -> list[str]:
     problem = f"The folder {redacted(folder)} holds no tar shards or record lists"
     if media:
         raise NotFound(
-            f"{problem}, only loose files such as {os.path.basename(media[0])}. Make shards of "
-            "them with `wds-pipeline pack`."
+            f"{problem}, only loose files such as {os.path.basename(media[0])}. Read them with "
+            "files(), or make shards of them with `wds-pipeline pack`."
         )
     kinds = [f".{kind}" for kind, _ in Counter(map(extension_of, files)).most_common(3) if kind]
     raise NotFound(problem + f", only {' and '.join(kinds)} files" * bool(kinds))
@@ -199,6 +199,19 @@ def is_folder(url: str, storage: Storage) -> bool:
     if (path := local_path(url)) is not None:
         return os.path.isdir(path)
     return not is_web(url) and bool(_list_remote(with_slash(url), storage, deep=False))
+
+
+def loose_files_in(url: str, storage: Storage) -> list[str]:
+    """The names in it, if it is a folder that has images or clips and no tars."""
+    is_pattern = re.search(r"[*?\[{]|::", url) and not os.path.exists(url)
+    if is_pattern or is_web(url) or looks_like_tar(url) or scheme_of(url) == "pipe":
+        return []
+    try:
+        names = names_under(url, storage)
+    except Denied:  # it may be a file, which a role may read though it may not list
+        return []
+    has_pictures = any(extension_of(name) in PICTURE_EXTENSIONS for name in names)
+    return names if has_pictures and not any(map(looks_like_tar, names)) else []
 
 
 def _local_names(root: str, within: str, above: tuple[str, ...]) -> Iterator[str]:

@@ -16,6 +16,7 @@ _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][\w+.-]+)(?:://|::)")
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
 _OBJECT_SIGNATURE = re.compile(r"x-(amz|goog|oss)-signature|\w+access(key)?id|key-pair-id")
+_EXTENSION = re.compile(r"(?<=.)\.[^.]*(\.(gz|bz2|xz))?$", re.I)
 SECRET_OPTION = re.compile("key|secret|token|pass|auth", re.I)
 
 
@@ -169,6 +170,15 @@ def beside(url: str, path: str) -> str:
         return path
     prefix, mark, rest = url.rpartition("://")
     return prefix + mark + posixpath.normpath(posixpath.join(posixpath.dirname(rest), path))
+
+
+def file_name(url: str) -> str:
+    return (unquote(url) if is_web(url) else url).rpartition("/")[2]
+
+
+def shard_name(url: str) -> str:
+    """Without its folder and its extension, such as `.tar` or `.tar.gz`."""
+    return _EXTENSION.sub("", file_name(url))
 
 
 def local_path(url: str) -> str | None:

@@ -51,6 +51,9 @@ def cases(url):
     lists = wds.DataPipeline(
         wp.walk_index(f"{url}/lists/root.json"), wp.read_records(RECORD_FIELDS)
     )
+    parts = wp.shards(f"{url}/hub/data/train-{{00000..00002}}-of-00003.parquet")
+    embedded = wds.DataPipeline(parts, wp.read_records())
+    scores = wp.join(f"{url}/scores/{{shard}}.parquet", missing="drop")
     shards = mixed(*(wp.shards(urls[name]) for name in "ab"), wp.split(), wp.read_tars())
     ramp = wp.mix({"a": tars("a"), "b": tars("b", third)}, {"a": 1, "b": [(50, 0), (60, 1)]})
     broken = wp.shards(f"{url}/broken/{{0..1}}.tar")
@@ -69,6 +72,9 @@ def cases(url):
         "scan": (with_reader(wp.read_addresses(scan=True), wp.map_samples(roll)), {"by": "roll"}),
         "sidecars": (with_reader(wp.read_addresses(), third, wp.fetch()), {"n": 20}),
         "lists": (lists, {"n": 15}),
+        "parquet": (embedded, {"n": 9}),
+        "joined": (tars("a", scores, wds.select(lambda s: s["score"] == 4)), {"n": 20}),
+        "loose files": (wds.DataPipeline(wp.files(f"{sys.argv[1]}/loose"), wp.fetch()), {"n": 9}),
         "gzip": (samples_of(f"{url}/gz/{{000..001}}.tgz", third), {"n": 9}),
         "skipped damage": (wds.DataPipeline(broken, wp.read_tars(handler=lambda e: True)), {}),
         "an error that is not reached": (tars("a", fails_at("a1-13")), {"n": 8}),

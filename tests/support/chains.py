@@ -12,10 +12,12 @@ from tests.support.data import (
     RECORD_FIELDS,
     TABLE,
     samples_of,
+    tar_bytes,
     write_index,
     write_records,
     write_shards,
 )
+from tests.support.layouts import parquet, write_files, write_hub_parquet, write_image_folder
 
 
 def write_everything(root):
@@ -37,7 +39,21 @@ def write_everything(root):
     (root / "lists/root.json").write_text(
         json.dumps({"index_level": 3, "list": ["one.txt", "two.txt"]})
     )
+    write_image_folder(root / "loose", 13)
+    write_hub_parquet(root / "hub", [11, 0, 6])
+    write_tables(root / "scores", every)
     return every
+
+
+def write_tables(folder, keys):
+    """For the shards of both `a` and `b`. The Parquet ones lack the keys that end in 5."""
+    files = {"all.csv": "key,new\n" + "".join(f"{key},new {key}\n" for key in keys[::2])}
+    for shard in {key[1] for key in keys}:
+        own = [key for key in reversed(keys) if key[1] == shard]
+        rows = [{"key": key, "score": len(key), "tags": [key]} for key in own if key[-1] != "5"]
+        files[f"00{shard}.parquet"] = parquet(rows)
+        files[f"00{shard}.tar"] = tar_bytes((f"{key}.bin", key.encode()) for key in own)
+    write_files(folder, files)
 
 
 def roll(sample, rng):

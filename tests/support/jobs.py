@@ -19,6 +19,7 @@ from tests.support.data import (
     tar_bytes,
     write_index,
 )
+from tests.support.layouts import write_kohya
 
 PAIR = {"image": "bicubic", "mask": "nearest"}
 
@@ -90,6 +91,7 @@ def write_jobs(root):
     write_samples(root / "pairs", [9, 14, 7], pair)
     write_index(root / "pairs", "--size", "jpg")
     write_loose_pairs(root / "pairs", 11)
+    write_kohya(root / "kohya")
 
 
 def tokens(sample):
@@ -105,6 +107,8 @@ def job_chains(root, passes=None):
         return wds.DataPipeline(wp.shards(root / name, passes=passes), wp.read_addresses(), *stages)
 
     pairs = wp.decode_images("random", fields=PAIR, flip=0.5)
+    kohya = wp.files(root / "kohya/img", passes=passes, kohya_repeats=True)
+    scores = wp.join(root / "scores/{shard}.parquet", missing="drop")
     pack = wp.batch(40, tokens, buffer=5)
     exact, size, tensors = wp.Buckets.exact(), {"size": "latent.npy"}, wp.decode_tensors()
     survey = wp.survey(samples("latents"), 60, **size)
@@ -140,6 +144,26 @@ def job_chains(root, passes=None):
             *("a", wp.shuffle(4), wp.batch(15, tokens, buffer=4), wp.decode_images(size=TABLE)),
             *(wp.collate(stack=False), wp.shuffle(2)),
         ),
+        "files": wds.DataPipeline(
+            *(kohya, wp.split(), wp.shuffle(3), wp.fetch(concurrency=2), wp.bucket(TABLE, 2)),
+            *(wp.decode_images("random"), wp.collate(["image", "txt"]), wp.shuffle(2)),
+        ),
+        "late files": wds.DataPipeline(
+            *(kohya, wp.batch(4, drop_last=True), wp.split_batches(), wp.fetch(concurrency=2))
+        ),
+        "parquet": wds.DataPipeline(
+            *(wp.shards(root / "hub", passes=passes), wp.split(), wp.read_records()),
+            *(wp.shuffle(9, max_bytes=5000), wp.bucket(TABLE, 2), wp.decode_images("random")),
+        ),
+        "joined samples": samples(
+            *("a", wp.shuffle(4), scores, wp.join(root / "scores/{shard}.tar"), wp.shuffle(4)),
+            *(wp.batch(2), wp.join(root / "scores/all.csv", fields={"new": "txt"}, missing="keep")),
+            wp.shuffle(2),
+        ),
+        "late join": addresses(
+            *("a", scores, wp.shuffle(5), wp.bucket(TABLE, global_batch_size=4, drop_last=True)),
+            *(wp.split_batches(), wp.join(root / "scores/{shard}.tar"), wp.fetch(concurrency=4)),
+        ),
         "packed addresses": addresses("a", wp.split(), pack, wp.fetch(concurrency=4)),
         "split packed batches": addresses("a", pack, wp.split(), wp.fetch(concurrency=4)),
         "mix of packed batches": wds.DataPipeline(
@@ -152,4 +176,5 @@ JOB_CHAINS = (
     *("pairs", "late pairs", "random resized crops", "late batches", "packed", "packed addresses"),
     *("split packed batches", "mix of packed batches"),
     *("loose pairs", "latents", "latents in buffers", "late latents"),
+    *("files", "late files", "parquet", "joined samples", "late join"),
 )

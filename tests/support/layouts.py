@@ -75,3 +75,20 @@ def write_img2dataset(folder, counts):
         stats = json.dumps(stats, indent=4)
         write_files(folder, {f"{shard:05}.parquet": table, f"{shard:05}_stats.json": stats})
     return keys
+
+
+def write_kohya(folder):
+    """Two concepts, of which one has no captions and one has some cached latents."""
+    files = {f"img/3_sks dog/dog ({n}).jpg": jpeg(n) for n in range(4)}
+    files |= {f"img/3_sks dog/dog ({n}).txt": f"sks dog, pose {n}" for n in range(4)}
+    files |= {f"img/1_dog/{n:04}.jpg": jpeg(n) for n in range(5)}
+    files |= {"img/1_dog/0001.npz": b"PK", "model/sample/step_100.png": jpeg(0), "log/events": ""}
+    return write_files(folder, files) / "img"
+
+
+def write_image_folder(folder, count):
+    """As `load_dataset("imagefolder")` reads it. Returns the keys."""
+    rows = [{"file_name": f"{n:04}.jpg", "text": f"row {n}", "rating": n % 5} for n in range(count)]
+    files = {f"train/{n:04}.jpg": jpeg(n) for n in range(count)}
+    write_files(folder, files | {"train/metadata.jsonl": jsonl(*rows)})
+    return [f"train/{n:04}" for n in range(count)]

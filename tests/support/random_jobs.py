@@ -48,6 +48,11 @@ def record_keys():
     return [f"{name}:{number}" for name, count in LIST_RECORDS.items() for number in range(count)]
 
 
+def parquet_keys():
+    parts = {"train-00000-of-00003.parquet": 11, "train-00002-of-00003.parquet": 6}
+    return [f"{name}:{number}" for name, count in parts.items() for number in range(count)]
+
+
 def a_shuffle(rng):
     return wp.shuffle(rng.choice([1, 3, 8, 60]), rng.randrange(9), rng.choice([6000, 1 << 30]))
 
@@ -117,6 +122,18 @@ class Builder:
         name = self.rng.choice(names)
         return self.source(wp.shards, name, shard_keys("b" if name == "gz" else name))
 
+    def loose_files(self):
+        job = self.source(wp.files, "loose", [f"train/{number:04}" for number in range(13)])
+        return replace(job, has_bytes=False)
+
+    def joined(self, job):
+        """One time in two it is left as it is. It must give the samples of `a` or `b`."""
+        rng, tables = self.rng, self.root / "scores"
+        if rng.random() < 0.5:
+            return job
+        job = job.then(a_shuffle(rng)) if rng.random() < 0.5 else job
+        return job.then(wp.join(tables / "{shard}.parquet", missing="keep"))
+
     def mixed(self, make, in_step_only=False):
         rng, jobs = self.rng, {name: make() for name in "xy"}
         strategies = ["weighted", "random", "turn"] + ["staggered"] * (not in_step_only)
@@ -143,10 +160,14 @@ class Builder:
         addresses = wp.read_addresses(scan=rng.random() < 0.6, interleave=rng.choice([1, 4]))
         ways = [
             lambda: self.shards().then(split, tars),
-            lambda: self.shards().then(split, tars),
+            lambda: self.joined(self.shards().then(split, tars)),
+            lambda: with_sample_stages(self.loose_files(), rng).then(
+                wp.split(), wp.fetch(), has_bytes=True
+            ),
+            lambda: self.source(wp.shards, "hub", parquet_keys()).then(split, wp.read_records()),
             lambda: self.shards().then(a_shuffle(rng), split, a_shuffle(rng), tars),
             lambda: with_sample_stages(self.shards().then(tars), rng).then(wp.split()),
-            lambda: self.shards("ab").then(split, addresses, wp.fetch()),
+            lambda: self.joined(self.shards("ab").then(split, addresses)).then(wp.fetch()),
             lambda: self.shards("ab").then(split, addresses, a_shuffle(rng), wp.fetch()),
             lambda: self.source(wp.walk_index, "lists/root.json", record_keys()).then(
                 split, wp.read_records(RECORD_FIELDS), wp.fetch("img_path", concurrency=2)
@@ -184,7 +205,7 @@ class Builder:
 
         def addresses():
             return with_sample_stages(
-                self.shards("ab").then(wp.read_addresses(), has_bytes=False), rng
+                self.joined(self.shards("ab").then(wp.read_addresses(), has_bytes=False)), rng
             )
 
         def bucketed(job):

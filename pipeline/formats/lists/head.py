@@ -4,7 +4,7 @@ import csv
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 from pipeline.core.errors import ArgumentError
@@ -62,12 +62,14 @@ class Head:
                 return csv_cells(self.lines[at:], delimiter)
         return [cell.strip() for cell in self.lines[at].split(delimiter)]
 
-    def rows(self, start: int, dialect: Dialect) -> tuple[Rows, list[list[str]]]:
+    def rows(
+        self, start: int, dialect: Dialect, most: int | None = None
+    ) -> tuple[Rows, list[list[str]]]:
         """The rows from this line on, as far as they can be read."""
         lines = Lines((line.encode() for line in self.lines[start:]), 0)
         rows, found = Rows(dialect, lines, lambda _: None), list[list[str]]()
         with suppress(ValueError):  # which reading the records will raise again, in its place
-            found.extend(filter(any, rows))
+            found.extend(islice(filter(any, rows), most))
         return rows, found
 
 

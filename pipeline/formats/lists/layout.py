@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from pipeline.formats.lists.cells import is_usual_name, kind_of, plain_names
 from pipeline.formats.lists.delimiters import find_delimiter
@@ -80,6 +80,8 @@ def _without_header(head: Head, columns: tuple[str, ...]) -> Layout:
 
 def _file_column(head: Head, start: int, dialect: Dialect) -> str | None:
     """The first column that is asked for and names a file in all rows but one or two."""
+    if "file" not in map(kind_of, chain(*head.rows(start, dialect, most=3)[1])):
+        return None
     _, rows = head.rows(start, dialect)
     for at, name in enumerate(dialect.columns):
         files = sum(kind_of(row[at]) == "file" for row in rows if at < len(row))

@@ -11,11 +11,13 @@ from typing import Any
 from pipeline.core.errors import DataError, PipelineError
 from pipeline.core.limits import ROW_GROUP_BYTES, TABLE_BYTES
 from pipeline.formats.lists.arrow_cells import values_of
-from pipeline.formats.lists.records import Record, RecordError, spellings
+from pipeline.formats.lists.records import Record, RecordError
 
 Read = Callable[[int, int], bytes]
 # Told the (offset, length) of all that is about to be read, it gives a function to read with.
 Plan = Callable[[Sequence[tuple[int, int]]], Read]
+# Told the names of the columns, it gives the column behind each field.
+Choose = Callable[[list[str]], dict[str, str]]
 
 _BUFFER_BYTES = 1 << 20  # for each column, so that a large row group is never in memory at once
 _BATCH_BYTES, _BATCH_ROWS = 2 << 20, 1024
@@ -60,9 +62,9 @@ class _Source(io.RawIOBase):
 
 
 class Parquet:
-    """It reads only the columns that are `wanted`, and one iterator of its rows at a time."""
+    """It reads only the chosen columns, and one iterator of its rows at a time."""
 
-    def __init__(self, name: str, size: int, plan: Plan, wanted: Sequence[str] | None) -> None:
+    def __init__(self, name: str, size: int, plan: Plan, choose: Choose) -> None:
         self._name, self._plan, self._source = name, plan, _Source(name, size, plan(()))
         with _blaming(lambda why: DataError(f"{name} is cut short or damaged: {why}")):
             # No threads of pyarrow's: they would call into Python, and outlive the read.
@@ -75,7 +77,7 @@ class Parquet:
             self._metadata, schema = self._file.metadata, self._file.schema
             groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
             self._starts = [0, *accumulate(group.num_rows for group in groups)]
-            self._fields = _chosen(name, self._file.schema_arrow.names, wanted)
+            self._fields = choose(self._file.schema_arrow.names)
             paths = enumerate(self._file.reader.column_paths)
             self._leaves = [number for number, path in paths if path[0] in self._fields.values()]
             self.has_bytes = any(_is_binary(schema.column(number)) for number in self._leaves)
@@ -141,7 +143,7 @@ class Parquet:
 
     def _batches(self, groups: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """A few rows at a time, each time with the number of the first."""
-        row, names = 0, list(self._fields.values())
+        row, names = 0, list(dict.fromkeys(self._fields.values()))
         with _blaming(lambda why: RecordError(row, f"the file is damaged from here on: {why}")):
             spans = [_span(chunk) for group in groups for chunk in self._chunks(group)]
             self._source.read_at = self._plan(sorted(spans))
@@ -174,17 +176,6 @@ def _blaming(error_for: Callable[[str], Exception]) -> Iterator[None]:
         if isinstance(error, PipelineError):
             raise
         raise error_for(" ".join(str(error).split())[:200]) from None
-
-
-def _chosen(name: str, columns: list[str], wanted: Sequence[str] | None) -> dict[str, str]:
-    """The column behind each field."""
-    fields = spellings(tuple(columns), wanted and tuple(wanted))
-    for field in fields if wanted is None else wanted:
-        if field not in fields:
-            raise DataError(f"{name} has no column {field!r} among {columns}")
-        if fields.count(field) > 1:
-            raise DataError(f"{name} names the column {field!r} twice")
-    return {field: columns[fields.index(field)] for field in wanted or fields}
 
 
 def _is_binary(column: Any) -> bool:

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from pipeline.core.errors import DataError
 from pipeline.formats.lists.cells import plain_name, plain_names
 from pipeline.formats.lists.rows import Dialect, Doubt, Lines, Rows
 
@@ -63,7 +64,8 @@ class Layout:
 
     def _from_cells(self, cells: list[str], dialect: Dialect) -> Record | None:
         columns = dialect.columns
-        if not any(cells) or (dialect.has_header and plain_names(cells) == plain_names(columns)):
+        may_be_header = dialect.has_header and plain_name(cells[0]) == plain_name(columns[0])
+        if not any(cells) or (may_be_header and plain_names(cells) == plain_names(columns)):
             return None  # blank, or the header again where files were joined
         if len(cells) < len(columns) or any(cells[len(columns) :]):
             way_out = ". To keep the rest in the last field, pass quoting=False"
@@ -108,6 +110,20 @@ def spellings(names: tuple[str, ...], wanted: tuple[str, ...] | None) -> tuple[s
     """Of `Width` and `width`, each keeps its own name."""
     pairs = ((name, spelt(name, wanted, name)) for name in names)
     return tuple(name if theirs in names else theirs for name, theirs in pairs)
+
+
+def columns_for(table: str, present: Sequence[str], wanted: Mapping[str, str]) -> dict[str, str]:
+    """The column behind each field. `wanted` is {column: field}, in any case of letters."""
+    columns = {}
+    for name, field in wanted.items():
+        found = [own for own in present if own == name]
+        found = found or [own for own in present if plain_name(own) == plain_name(name)]
+        if not found:
+            raise DataError(f"{table} has no column {name!r} among {list(present)[:50]}")
+        if len(found) > 1:
+            raise DataError(f"{table} names the column {name!r} twice")
+        columns[field] = found[0]
+    return columns
 
 
 def as_side(name: str, value: Any) -> int | None:

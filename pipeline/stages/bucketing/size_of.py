@@ -163,6 +163,8 @@ def unsized(sample: Sample) -> DataError:
 
 def _why_unsized(sample: Sample) -> str:
     start = f"Found no size for {label(sample)}"
+    if (address := address_of(sample)) and address[0].folder and "txt" not in sample:
+        return f"{start}: a loose file's size is known once it is loaded. Put fetch() before."
     if why := undecodable_image(sample):
         return f"{start}: {why}."
     if clip_fields(sample) and (why := why_no_pyav()):

@@ -13,10 +13,11 @@ from pipeline.core.declared import DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError, NotFound
 from pipeline.core.limits import MEMBER_BYTES, SAMPLE_BYTES
 from pipeline.core.nesting import for_each_sample
-from pipeline.core.sample import Sample, address_of, as_sample, field_names, label
+from pipeline.core.sample import Sample, address_of, as_sample, field_names, label, payload_bytes
 from pipeline.formats.kinds import extension_of
 from pipeline.formats.tar import sample_at
 from pipeline.stages.converting import Converter
+from pipeline.stages.joining.join import overwritten_by_join
 from pipeline.storage.access import load_object, open_file
 from pipeline.storage.content import Content
 from pipeline.storage.location import Location, Storage, scheme_of
@@ -27,7 +28,8 @@ class fetch(DeclaredStage):
     """Loads the bytes of samples or batches, concurrently, and keeps their order.
 
     After `read_addresses` it loads each sample's members, and checks them against any sidecar.
-    After `read_records` it loads the file that `field` names, under that file's extension.
+    After `files` it loads each sample's files. After `read_records` it loads the file that `field`
+    names, under that file's extension.
 
     Args:
         field: The column that holds a record's path. Or a list of such columns, whose files go
@@ -82,13 +84,13 @@ def _checked(field: Any) -> str | list[str] | None:
     return list(dict.fromkeys(columns))
 
 
-_Loads = dict[tuple[int, str | None], Future[bytes]]  # by the id of the sample, and the column
+_Loads = dict[tuple[int, str | None], Future[Any]]  # by the id of the sample, and the column
 
 
 class _Pending(NamedTuple):
     item: Any
     loads: _Loads
-    known_bytes: int
+    lengths: list[int]  # of the loads, with 0 for one that is not known
     reports: list[Report]
 
 
@@ -137,11 +139,9 @@ class _Fetcher(Converter):
     def _has_room(self, window: deque[_Pending]) -> bool:
         if not window:
             return True
-        stage, loads = self._stage, sum(len(pending.loads) for pending in window)
-        if stage.field is None:
-            expected = sum(pending.known_bytes for pending in window)
-        else:
-            expected = loads * (self._largest or stage.max_bytes)
+        stage, lengths = self._stage, [length for pending in window for length in pending.lengths]
+        loads, expected = len(lengths), sum(lengths)
+        expected += lengths.count(0) * (self._largest or stage.max_bytes)
         # Twice the requests, so that they go on while the oldest item is waited for and used.
         return loads < 2 * stage.concurrency and expected * (1 + 1 / len(window)) <= stage.max_bytes
 
@@ -149,22 +149,26 @@ class _Fetcher(Converter):
         samples = [as_sample(s, "fetch()") for s in (item if isinstance(item, list) else [item])]
         columns: Sequence[str | None] = self._stage.columns or (None,)
         loads = {(id(s), c): in_background(self._load(s, c)) for s in samples for c in columns}
-        known = sum(address[2] for address in map(address_of, samples) if address)
-        return _Pending(item, loads, known, reports)
+        lengths = [0] * len(loads)
+        if self._stage.field is None:
+            lengths = [address[2] if address else 0 for address in map(address_of, samples)]
+        return _Pending(item, loads, lengths, reports)
 
-    async def _load(self, sample: Sample, column: str | None) -> bytes:
+    async def _load(self, sample: Sample, column: str | None) -> Any:
         async with self._requests:
             if column is not None:
                 return await load_object(self._object_of(sample, column), MEMBER_BYTES)
             address = address_of(sample)
+            if address and address[0].folder:
+                return await address[0].folder.load(address)
             if not address or address[0].indexed is None:
                 raise ArgumentError(
                     f"fetch() cannot tell where the bytes of {label(sample)} are. It follows "
-                    f"read_addresses(), or takes the path's column as field=: {field_names(sample)}"
+                    "read_addresses() or files(), or takes the path's column as field=: "
+                    f"{field_names(sample)}"
                 )
             SAMPLE_BYTES.check(address[2], f"The bytes of {label(sample)}")
-            data: bytes = await address[0].indexed.load(address)
-            return data
+            return await address[0].indexed.load(address)
 
     def _object_of(self, sample: Sample, column: str) -> Location:
         stage, address = self._stage, address_of(sample)
@@ -182,7 +186,11 @@ class _Fetcher(Converter):
     def convert(self, sample: Sample) -> Sample:
         stage, files = self._stage, {}
         if stage.field is None:
-            return _with_members(sample, self._loaded(sample, None))
+            loaded = self._loaded(sample, None)
+            if not address_of(sample)[0].folder:
+                return _with_members(sample, _members_in(loaded, sample))
+            self._largest = max(self._largest, payload_bytes(loaded))
+            return _with_members(sample, loaded)
         for column in stage.columns:
             data = self._loaded(sample, column)
             self._largest = max(self._largest, len(data))
@@ -197,7 +205,7 @@ class _Fetcher(Converter):
             files[name] = data
         return sample | files
 
-    def _loaded(self, sample: Sample, column: str | None) -> bytes:
+    def _loaded(self, sample: Sample, column: str | None) -> Any:
         try:
             return self._loads[id(sample), column].result()
         except NotFound as error:
@@ -208,8 +216,8 @@ class _Fetcher(Converter):
             ) from None
 
 
-def _with_members(sample: Sample, data: bytes) -> Sample:
-    """A field that the user has set wins over the member, as it would after `read_tars`."""
+def _members_in(data: bytes, sample: Sample) -> Sample:
+    """The key and the members in the sample's bytes of a tar."""
     shard, offset, _, _ = address = address_of(sample)
     url = shard.location.name
 
@@ -221,8 +229,20 @@ def _with_members(sample: Sample, data: bytes) -> Sample:
     except DataError as error:
         raise shard.indexed.mismatch(str(error).rstrip(".")) from None
     shard.indexed.check(offset, found)
-    return sample | {
-        name: found[name]
-        for name in ("__key__", *field_names(found))
-        if name not in sample or shard.indexed.gave(offset, name, sample[name])
-    }
+    return {name: found[name] for name in ("__key__", *field_names(found))}
+
+
+def _with_members(sample: Sample, members: Sample) -> Sample:
+    """A field that the user has set wins over the member, as it would after `read_tars`."""
+    shard, offset, _, _ = address_of(sample)
+
+    def is_free(name: str) -> bool:
+        if name not in sample:
+            return True
+        if name not in shard.joined:
+            return bool(shard.indexed and shard.indexed.gave(offset, name, sample[name]))
+        if not shard.joined[name]:
+            raise overwritten_by_join(name, sample)
+        return sample[name] is None
+
+    return sample | {name: value for name, value in members.items() if is_free(name)}

@@ -1,5 +1,6 @@
 """An open record list, of text or Parquet. It needs no torch, so that `pack` starts at once."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,8 +13,8 @@ from pipeline.core.threads import lazy
 from pipeline.formats.kinds import other_kind
 from pipeline.formats.lists.head import HEAD_LINES, Given, Head
 from pipeline.formats.lists.layout import find_layout
-from pipeline.formats.lists.parquet import Parquet, is_parquet
-from pipeline.formats.lists.records import Layout, Record, RecordError
+from pipeline.formats.lists.parquet import Choose, Parquet, is_parquet
+from pipeline.formats.lists.records import Layout, Record, RecordError, columns_for, spellings
 from pipeline.formats.lists.rows import Doubt
 from pipeline.formats.tar_header import has_magic
 from pipeline.formats.text import as_utf8, split_lines, wide_encoding
@@ -23,13 +24,22 @@ from pipeline.storage.content import Span
 from pipeline.storage.file import File
 from pipeline.storage.planned import planned_reads
 
+_NAMES_AN_ARGUMENT = re.compile(r"\. [^.]*\b(quoting|header|fields|delimiter|path_field)=[^.]*\.?$")
 
-def open_list(file: File, given: Given) -> "OpenList":
+
+def without_arguments(message: str) -> str:
+    """A message about a list, for a caller that lacks the argument which it names as a way out."""
+    return _NAMES_AN_ARGUMENT.sub("", message)
+
+
+def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenList":
+    """`choose` takes the place of the given fields, in Parquet."""
     content = ContinuedContent(file)
     head = next(content.chunks(), b"")
     if is_parquet(head):
         is_ready = content.is_seekable and file.info.size >= 0
-        return ParquetList(file if is_ready else in_memory(file, TABLE_BYTES), given.fields)
+        file = file if is_ready else in_memory(file, TABLE_BYTES)
+        return ParquetList(file, choose or partial(_columns, file.name, given.fields))
     if has_magic(head):
         raise DataError(f"{file.name} is a tar, not a list. Read it with read_tars().")
     if what := other_kind(head, file.name):
@@ -37,6 +47,11 @@ def open_list(file: File, given: Given) -> "OpenList":
     if wide_encoding(head):
         content = ContinuedContent(file, partial(as_utf8, url=file.name))
     return TextList(content, given)
+
+
+def _columns(name: str, fields: Sequence[str] | None, present: list[str]) -> dict[str, str]:
+    wanted = zip(fields or present, fields or spellings(tuple(present), None), strict=True)
+    return columns_for(name, present, dict(wanted))
 
 
 class OpenList(ABC):
@@ -107,9 +122,9 @@ class TextList(OpenList):
 class ParquetList(OpenList):
     """A row's offset is its number, and its length is 1."""
 
-    def __init__(self, file: File, fields: Sequence[str] | None) -> None:
+    def __init__(self, file: File, choose: Choose) -> None:
         super().__init__(file)
-        self.parquet = Parquet(file.name, file.info.size, partial(planned_reads, file), fields)
+        self.parquet = Parquet(file.name, file.info.size, partial(planned_reads, file), choose)
         self.has_bytes = self.parquet.has_bytes
 
     def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:

@@ -22,7 +22,8 @@ from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
 class split(DeclaredStage):
     """Yields this reader's share. Over all ranks and workers, everything comes exactly once.
 
-    It goes right after `shards`. With fewer shards than readers, it shares out their samples.
+    It goes right after `shards` or `files`. With fewer shards than readers, it shares out their
+    samples.
 
     Args:
         by: With "rank", any shard may go to any reader. "node" keeps each shard on one node in
@@ -138,7 +139,8 @@ class _Split(Runner):
             address = slice_of(item, "") if is_shard(item) else address_of(item)
             if not address:
                 raise ArgumentError(f"split(by={self._by!r}) goes right after shards()")
-            if address[0].number % self._slot.owners == self._slot.owner:
+            number = address[3] if address[0].folder else address[0].number
+            if number % self._slot.owners == self._slot.owner:
                 guard.misses = 0
                 yield item
             else:
@@ -191,10 +193,14 @@ class _Split(Runner):
 
     def _follow_shift(self) -> None:
         """Readers that resume at different places in a changed list must still count alike."""
-        if self._is_fresh and (shift := self._streams_before()[-1].runner.shift) is not None:
+        source = self._streams_before()[-1] if self._is_fresh else None
+        if source and (shift := source.runner.shift) is not None:
             if self._slot.owners > 1:
                 raise StateError(f"split(by={self._by!r}) cannot resume with another shard list")
-            self._assigner.place += shift
+            if source.context.link.traits.reads:
+                self._assigner.seen += shift
+            else:
+                self._assigner.place += shift
         self._is_fresh = False
 
     def state_dict(self) -> State:

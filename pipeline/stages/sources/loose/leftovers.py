@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.core.errors import DataError
 from pipeline.formats import kinds
+from pipeline.formats.index import looks_like_tar
 from pipeline.formats.kinds import extension_of
 from pipeline.stages.sources.loose.grouping import CAPTION_EXTENSIONS, stem_of
 from pipeline.stages.sources.loose.metadata import Metadata
@@ -31,7 +32,10 @@ class Leftovers:
 
     def check_some_are_left(self, samples: int) -> None:
         if not samples:
-            raise DataError(f"{self._folder} holds no images or clips{_kind_of_media(self.files)}")
+            shard = next(filter(looks_like_tar, self.files), None)
+            why = f": {shard} is a shard. Read it with shards()" if shard else ""
+            why = why or _kind_of_media(self.files)
+            raise DataError(f"{self._folder} holds no images or clips{why}")
 
     def notes(self) -> Iterator[str]:
         yield from self._notes

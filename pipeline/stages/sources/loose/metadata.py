@@ -24,7 +24,7 @@ def _metadata_among(names: Sequence[str]) -> Iterator[int]:
     kinds = ("jsonl", "csv", "parquet") if find_spec("pyarrow") else ("jsonl", "csv")
     ours = tuple(f"metadata.{kind}" for kind in kinds)
     for number, name in enumerate(names):
-        if name.endswith(ours) and posixpath.basename(name) in ours:
+        if name.lower().endswith(ours) and posixpath.basename(name).lower() in ours:
             yield number
 
 
@@ -85,7 +85,7 @@ class Metadata:
             if listed.paths:
                 self.own_files.add(number)
                 self.notes += (*doubts, *listed.notes())
-                self._match(listed, names[number].rpartition("metadata.")[0], first)
+                self._match(listed, names[number][: names[number].rfind("/") + 1], first)
 
     def _match(self, listed: RecordList, within: str, first: int) -> None:
         for row in range(first, len(self.rows.texts)):

@@ -1,0 +1,52 @@
+"""A whole list at once, several times as fast as record by record, if it is as tools write it.
+
+Whatever is unusual or wrong is left to `Layout.records`, which would give the same values here.
+"""
+
+import csv
+import json
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from pipeline.formats.lists.cells import plain_name
+from pipeline.formats.lists.records import Record
+from pipeline.formats.lists.rows import Dialect
+
+Columns = dict[str, Sequence[Any]]
+
+
+def as_columns(records: Sequence[Record]) -> Columns:
+    """Some writers leave out what is null, so a record need not have every column."""
+    names = dict.fromkeys(chain.from_iterable(records))
+    return {name: [record.get(name) for record in records] for name in names}
+
+
+def tidy_columns(lines: Sequence[bytes], dialect: Dialect | None) -> Columns | None:
+    """From the lines below any header. Sizes stay as they are written."""
+    try:
+        return _of_json(lines) if dialect is None else _of_csv(lines, dialect)
+    except (ValueError, RecursionError, csv.Error):
+        return None
+
+
+def _of_json(lines: Sequence[bytes]) -> Columns | None:
+    records = json.loads(f"[{b','.join(lines).decode()}]")
+    is_tidy = len(records) == len(lines) and set(map(type, records)) == {dict}
+    return as_columns(records) if is_tidy else None
+
+
+def _of_csv(lines: Sequence[bytes], dialect: Dialect) -> Columns | None:
+    texts, names = list(map(bytes.decode, lines)), dialect.columns
+    whole = "".join(texts)
+    has_odd_quotes = '"' in whole and not dialect.seems_quoted
+    if len(dialect.delimiter) > 1 or "\ufeff" in whole or has_odd_quotes:
+        return None
+    rows = list(csv.reader(texts, delimiter=dialect.delimiter, skipinitialspace=True, strict=True))
+    if len(rows) != len(lines) or set(map(len, rows)) != {len(names)}:
+        return None
+    columns = [list(map(str.strip, column)) for column in zip(*rows, strict=True)]
+    firsts = plain_name("\n".join(columns[0])).split("\n")
+    if not all(columns[0]) or plain_name(names[0]) in firsts:
+        return None  # there may be a blank row, or the header again
+    return {name: column for name, column in zip(names, columns, strict=True) if name}

@@ -1,0 +1,1 @@
+"""Adding the columns of a table to samples, by their keys."""

@@ -1,0 +1,246 @@
+"""The `join` stage."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from pipeline.core.arguments import one_of
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import DeclaredStage, State, Traits
+from pipeline.core.errors import ArgumentError, BrokenSample, DataError
+from pipeline.core.nesting import for_each_sample
+from pipeline.core.sample import ADDRESS, Sample, ShardPass, address_of, is_reserved, label
+from pipeline.core.seeds import digest
+from pipeline.stages.converting import Converter
+from pipeline.stages.joining import versions
+from pipeline.stages.joining.opening import Wanted, open_table
+from pipeline.stages.joining.table import HeldTable, Table
+from pipeline.stages.joining.template import SHARD, shared_name, table_for
+from pipeline.storage.access import open_file
+from pipeline.storage.location import Location, local_path, shard_name
+from pipeline.storage.recent import Recent
+
+# The tables that stay after their shards are done. A stock reader does not say when that is.
+_KEPT, _KEPT_FOR_STOCK = 4, 16
+
+
+class join(DeclaredStage):
+    """Adds a table's columns to the samples, from the row whose column `on` equals `__key__`.
+
+    It goes anywhere after the reader, and works inside batches too. Before `fetch`, a filter on a
+    joined column saves loading the samples that it drops. Rows may come in any order.
+
+    Args:
+        url: A table in Parquet, JSON Lines or CSV, or a tar of further members. `{shard}` stands
+            for the name of the sample's shard without its extension. Without it, one table serves
+            all samples.
+        on: The column of keys. They are compared as text. A tar has its own keys.
+        fields: The columns to add, by default all. A dict of {column: field} renames them, and is
+            the only way to replace a field that the samples have.
+        missing: For a sample without a row: "error", "drop", or "keep", which sets its new fields
+            to None.
+        storage: Options for the table's store, such as `endpoint_url`.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("web/"), wp.split(), wp.read_tars())
+        >>> data = samples.compose(wp.join("web/{shard}.parquet", fields=["status"]))
+        >>> next(iter(data))["status"]
+        'success'
+    """
+
+    kind = "join"
+    traits = Traits(may_add_payload=True)
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        on: str = "key",
+        fields: Sequence[str] | Mapping[str, str] | None = None,
+        missing: str = "error",
+        *,
+        storage: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(on, str) or not on:
+            raise ArgumentError(f"on must be the name of a column, not {on!r}")
+        self.location, self.wanted = Location.of_file(url, storage), Wanted(on, _checked(fields))
+        self.is_by_shard, self.may_replace = SHARD in self.location.url, isinstance(fields, Mapping)
+        self.missing = one_of("missing", missing, ("error", "drop", "keep"))
+        self._only: tuple[Any, Table] | None = None
+
+    def only_table(self) -> Table:
+        """Kept for as long as its file stays the same, so that epochs and workers share it."""
+        with closing(open_file(self.location, head_bytes=0)) as file:
+            size, tag, _ = file.info
+        path = local_path(self.location.url)
+        stamp = size, tag, path and os.stat(path).st_mtime_ns
+        if self._only and tag and self._only[0] == stamp:
+            return self._only[1]
+        table = open_table(self.location, self.wanted)
+        # A tar that is still being read cannot go to another process.
+        self._only = (stamp, table) if isinstance(table, HeldTable) else None
+        return table
+
+    def config(self) -> State:
+        on, fields = self.wanted
+        return {
+            "location": digest(self.location.name)[:8],
+            "version": None if self.is_by_shard else self.only_table().version,
+            "on": on,
+            "fields": fields and [*map(list, fields.items())],
+            "missing": self.missing,
+        }
+
+    def relaxed(self, state: State) -> State:
+        return state | {"tables": ""}
+
+    def merge_states(self, states: list[State]) -> State:
+        return {"tables": versions.merged(state.get("tables", "") for state in states)}
+
+    def run(self, items: Any, context: Context) -> Runner:
+        return _Joiner(self, context)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_only": None}  # reading it anew is as quick
+
+    def __repr__(self) -> str:
+        return f"join({self.location.name!r})"
+
+
+def _checked(fields: Any) -> dict[str, str] | None:
+    if fields is None:
+        return None
+    pairs = [(name, name) for name in fields] if isinstance(fields, list | tuple) else None
+    pairs = list(fields.items()) if isinstance(fields, Mapping) else pairs
+    if pairs is None or not all(isinstance(name, str) and name for pair in pairs for name in pair):
+        raise ArgumentError(f"fields must be a list, or {{column: field}}, not {fields!r}")
+    names = [field for _, field in pairs]
+    if len(set(names)) < len(names) or any(map(is_reserved, names)):
+        raise ArgumentError(f"The new fields must be distinct, and none like __x__, not {names}")
+    return dict(pairs)
+
+
+def overwritten_by_join(name: str, sample: Sample) -> ArgumentError:
+    return ArgumentError(
+        f"join() would overwrite the {name} of {label(sample)}. Choose other columns with fields=, "
+        f"or if it should, say so with a dict: fields={{{name!r}: {name!r}}}."
+    )
+
+
+class _Joined(NamedTuple):
+    table: Table
+    # Takes the shard's place in the addresses, so that later buffers do not keep the table alive.
+    twin: ShardPass
+
+
+class _Joiner(Converter):
+    """A table hangs on its `ShardPass`, so it lives while a stage before us uses that shard."""
+
+    reason = filter_reason = "no row"
+
+    def __init__(self, stage: join, context: Context) -> None:
+        super().__init__(context)
+        self._stage, self._versions = stage, versions.Versions(context.state.get("tables", ""))
+        self._recent = Recent[Table](_KEPT if context.flow.has_passes else _KEPT_FOR_STOCK)
+        self._only: Table | None = None
+        self._urls: dict[str, str] = {}  # of the shards so far, by name
+
+    def __iter__(self) -> Iterator[Any]:
+        """`Converter` would take as long as the join itself, so the usual case goes round it."""
+        convert, guard = self.convert, self._starvation
+        has_yielded = bool(self.context.environment.saved)
+        for item in self.upstream:
+            if type(item) is dict and "__key__" in item and (joined := convert(item)):
+                guard.misses = 0
+            elif not (joined := self.convert_item(item, convert)):
+                continue
+            has_yielded = True
+            yield joined
+        if not has_yielded:
+            guard.at_the_end()
+
+    def convert(self, sample: Sample) -> Sample | None:
+        stage, address, joined = self._stage, sample.get(ADDRESS), sample.copy()
+        # One without a location has come from another process, which may keep it for long.
+        if address and (shard := address[0]).location:
+            table, twin = shard.tables.get(stage) or self._attach(sample, shard)
+            joined[ADDRESS] = twin, address[1], address[2], address[3]
+        else:
+            table = self._table_of(sample, 0)
+        if not table.fill(joined, sample.get("__key__")):
+            if stage.missing != "keep":
+                return self._without_row(sample, table)
+            joined.update(dict.fromkeys(table.fields))
+        for name in table.fields:
+            if name in sample:
+                if not stage.may_replace:
+                    raise overwritten_by_join(name, sample)
+                if joined[name] is None:
+                    joined[name] = sample[name]
+        return joined
+
+    def _without_row(self, sample: Sample, table: Table) -> Sample | None:
+        if self._stage.missing == "drop":
+            return None
+        other = table.some_key()
+        hint = "It is empty" if other is None else f"Its keys are like {other!r}"
+        raise DataError(
+            f"{table.name} has no row for {label(sample)}. {hint}. If some samples have no row, "
+            "pass missing='drop' or missing='keep'."
+        )
+
+    def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
+        return super().convert_item(item, self._in_a_batch if type(item) is list else convert)
+
+    def _in_a_batch(self, sample: Sample) -> Sample:
+        if (joined := self.convert(sample)) is None:
+            raise BrokenSample(f"{self._stage.location.name} has no row for it")
+        return joined
+
+    def _attach(self, sample: Sample, shard: ShardPass) -> _Joined:
+        stage = self._stage
+        # A source adds the folder to a name that is taken, so every reader sees this at once.
+        if stage.is_by_shard and "/" in "".join(shard.name[-1:]):
+            raise shared_name(stage.location, str(sample.get("__url__")))
+        table = self._table_of(sample, shard.pass_number)
+        joined = {**shard.joined, **dict.fromkeys(table.fields, stage.may_replace)}
+        twin = shard.replace(has_payload=shard.has_payload or table.has_bytes, joined=joined)
+        shard.tables[stage] = attached = _Joined(table, twin)
+        return attached
+
+    def _table_of(self, sample: Sample, pass_number: int) -> Table:
+        stage = self._stage
+        if not stage.is_by_shard:
+            table = self._only or self._recent.get(pass_number, stage.only_table)
+            self._only = table if isinstance(table, HeldTable) else None
+            return table
+        if not isinstance(url := sample.get("__url__"), str):
+            raise ArgumentError(f"{SHARD} needs a __url__, and {label(sample)} has none")
+        name = shard_name(url)
+        if self._urls.setdefault(name, url) != url:
+            raise shared_name(stage.location, url)
+
+        def opened() -> Table:
+            table = open_table(table_for(stage.location, name), stage.wanted)
+            self._versions.note(name, table)
+            return table
+
+        return self._recent.get((name, pass_number), opened)
+
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        """Shard by shard, since a large buffer's tables would not fit in memory together."""
+        items = self.upstream.restore_samples(addresses)
+        by_shard: dict[tuple[ShardPass, ...], list[Sample]] = defaultdict(list)
+        for item in items:
+            for_each_sample(item, lambda sample: by_shard[address_of(sample)[:1]].append(sample))
+        joined: dict[int, Sample | None] = {}
+        for shards, samples in by_shard.items():
+            joined |= {id(sample): self.convert_again(sample) for sample in samples}
+            if shards and len(by_shard) > 1:
+                shards[0].tables.pop(self._stage, None)
+        return [for_each_sample(item, lambda sample: joined[id(sample)]) for item in items]
+
+    def state_dict(self) -> State:
+        return {"tables": self._versions.text}

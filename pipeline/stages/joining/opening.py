@@ -1,0 +1,161 @@
+"""Opening a table of whatever kind."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+from zlib import crc32
+
+from pipeline.core.errors import DataError
+from pipeline.core.limits import TABLE_BYTES, TABLE_ROWS
+from pipeline.core.sample import ShardPass, is_reserved
+from pipeline.core.seeds import digest
+from pipeline.formats.lists.head import HEAD_LINES, Given, Head
+from pipeline.formats.lists.layout import find_layout
+from pipeline.formats.lists.parquet import is_parquet
+from pipeline.formats.lists.records import SIDES, RecordError, as_side, columns_for, spellings
+from pipeline.formats.lists.tidy import Columns, as_columns, tidy_columns
+from pipeline.formats.tar_header import has_magic
+from pipeline.stages.joining.large_tar import LargeTar
+from pipeline.stages.joining.table import KEY, HeldTable, Table, sample_place
+from pipeline.stages.reading.lists import ParquetList, TextList, open_list, without_arguments
+from pipeline.storage.access import in_memory, open_file
+from pipeline.storage.content import Content
+from pipeline.storage.file import File
+from pipeline.storage.location import Location
+
+T = TypeVar("T")
+_SMALL_BYTES = 8 << 20  # a table up to this size is read whole, whatever its kind
+_FIRST_BYTES = 2 << 20  # so that a usual one takes a single request
+
+
+class Wanted(NamedTuple):
+    on: str
+    fields: Mapping[str, str] | None  # the field for each column. None takes them all.
+
+    def columns(self, table: str, present: Sequence[str]) -> dict[str, str]:
+        """The column behind each field, and behind KEY."""
+        on = columns_for(table, present, {self.on: KEY})
+        fields = self.fields
+        if fields is None:
+            names = zip(present, spellings(tuple(present), None), strict=True)
+            fields = {own: name for own, name in names if own != on[KEY] and not is_reserved(own)}
+        return on | columns_for(table, present, fields)
+
+
+def open_table(location: Location, wanted: Wanted) -> Table:
+    file = open_file(location, _FIRST_BYTES)
+    size, tag, head = file.info
+    table: Table
+    if size > _SMALL_BYTES and file.has_ranges and (has_magic(head) or is_parquet(head)):
+        table = LargeTar(file, wanted.fields) if has_magic(head) else _held(file, wanted)
+        table.version = digest(size, tag, crc32(head))[:8]
+        return table
+    with closing(file):
+        whole = in_memory(file, TABLE_BYTES)
+    table = _held(whole, wanted)
+    table.version = whole.info.tag
+    return table
+
+
+def _held(file: File, wanted: Wanted) -> HeldTable:
+    if not any(file.info.head):  # an empty tar is all zeros
+        return _from_columns(file.name, {}, wanted, str)
+    if has_magic(file.info.head):
+        return _from_tar(file, wanted)
+    try:
+        listed = open_list(file, Given(), partial(wanted.columns, file.name))
+        with listed.naming_the_place():
+            if isinstance(listed, TextList):
+                return _from_text(listed, wanted)
+            assert isinstance(listed, ParquetList)
+            TABLE_ROWS.check(listed.parquet.num_rows, f"The rows of {file.name}")
+            return HeldTable(file.name, listed.parquet.columns(), listed.place, listed.has_bytes)
+    except DataError as error:
+        raise DataError(without_arguments(str(error))) from None
+
+
+def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
+    def warn(doubt: str) -> None:
+        advice = "If that is wrong, save it as JSON Lines"
+        warnings.warn(f"{name}: {without_arguments(doubt)}. {advice}", stacklevel=1)
+
+    name = listed.file.name
+    lines = _within_limit(name, listed.lines())
+    texts = (line.decode(errors="replace").strip("\ufeff \t\r\n") for line in lines)
+    if not (first := next(filter(None, texts), "")):
+        return _from_columns(name, {}, wanted, str)
+    # The header is the line that names the keys. Once it is found, all its columns are wanted.
+    head = Head(lines[:HEAD_LINES], Given((wanted.on,)))
+    listed.layout = layout = replace(find_layout(head), wanted=None, file_column=None)
+    if layout.dialect and not layout.dialect.has_header:
+        raise DataError(f"{name} has no column {wanted.on!r}. It begins with {first[:200]!r}")
+
+    def offset_of(row: int) -> int:
+        return next(islice(listed.records(0, lambda _: None), row, None))[0]
+
+    below = lines[head.offsets.index(layout.start) :]
+    if layout.doubts or (columns := tidy_columns(below, layout.dialect)) is None:
+        columns = as_columns([record for _, _, record in listed.records(0, warn)])
+    for column, cells in columns.items():
+        if layout.dialect and not all(cells):  # CSV has no other way to say null
+            columns[column] = [None if cell == "" else cell for cell in cells]
+    try:
+        return _from_columns(name, columns, wanted, lambda row: listed.place(offset_of(row)))
+    except RecordError as error:
+        raise RecordError(offset_of(error.offset), error) from None
+
+
+def _from_tar(file: File, wanted: Wanted) -> HeldTable:
+    samples = _within_limit(file.name, Content(file).samples(ShardPass("", (), 0)))
+    try:
+        columns = as_columns(samples)
+        return _from_columns(file.name, columns, wanted._replace(on=KEY), sample_place, True)
+    except RecordError as error:
+        raise DataError(f"{file.name}, {sample_place(error.offset)}: {error}") from None
+
+
+def _within_limit(name: str, rows: Iterator[T]) -> list[T]:
+    found = list(islice(rows, TABLE_ROWS.value + 1))
+    TABLE_ROWS.check(len(found), f"The rows of {name}")
+    return found
+
+
+def _from_columns(
+    name: str,
+    columns: Columns,
+    wanted: Wanted,
+    place: Callable[[int], str],
+    has_bytes: bool = False,
+) -> HeldTable:
+    columns = columns or dict.fromkeys((wanted.on, *(wanted.fields or ())), ())
+    chosen: Columns = {}
+    for field, column in wanted.columns(name, list(columns)).items():
+        cells = columns[column]
+        if field in SIDES:
+            cells = [_side(field, cell, row) for row, cell in enumerate(cells)]
+        chosen[field] = cells if {list, dict}.isdisjoint(map(type, cells)) else _Copies(cells)
+    return HeldTable(name, chosen, place, has_bytes)
+
+
+def _side(field: str, cell: Any, row: int) -> int | None:
+    try:
+        return as_side(field, cell)
+    except ValueError as error:
+        raise RecordError(row, error) from None
+
+
+class _Copies(list[Any]):
+    """A function may shuffle a sample's list of tags in place, and must not change the table."""
+
+    def __getitem__(self, row: Any) -> Any:
+        return _copy(super().__getitem__(row))
+
+
+def _copy(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_copy, value))
+    return {k: _copy(v) for k, v in value.items()} if type(value) is dict else value

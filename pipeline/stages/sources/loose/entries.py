@@ -1,0 +1,73 @@
+"""What one pass over a folder holds: each sample as often as it is repeated."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from pipeline.core.errors import log
+from pipeline.core.limits import FOLDER_SAMPLES
+from pipeline.core.sample import Address
+from pipeline.core.seeds import digest
+from pipeline.core.threads import lazy
+from pipeline.stages.reading.lists import without_arguments
+from pipeline.stages.sources.loose.folder import Folder
+from pipeline.stages.sources.loose.kohya import concepts_in
+from pipeline.stages.sources.loose.leftovers import note_on_missing_captions
+from pipeline.stages.sources.loose.members import load_members
+from pipeline.storage.location import Location, scheme_of
+
+
+class FolderEntries:
+    """An address has a sample's id for an offset, which stays when other files come or go."""
+
+    def __init__(self, folder: Folder, kohya_repeats: bool) -> None:
+        self.folder, self.location = folder, folder.location
+        self.name = self.location.name.rstrip("/") or "/"
+        self._concepts = concepts_in(folder) if kohya_repeats else {}
+        repeats = [1] * len(folder)
+        if self._concepts:
+            repeats = [self._concepts[folder.subfolder(n)].repeats for n in range(len(folder))]
+        FOLDER_SAMPLES.check(sum(repeats), f"The samples in a pass over {self.location.name}")
+        self.samples = np.arange(len(folder), dtype=np.int32).repeat(repeats)  # by entry
+        copies = np.arange(len(self.samples)) - self.samples.searchsorted(self.samples)
+        self.hashes = np.array(folder.hashes)[self.samples] + copies.astype(np.uint64)
+        self.digest = digest(folder.digest(), len(self.samples))[:8]
+        self.place = digest(self.location.name)[:8]
+
+    def tell_what_did_not_fit(self) -> None:
+        leftovers = self.folder.leftovers
+        if why := leftovers.lost_captions():
+            warnings.warn(why, stacklevel=1)
+        without = 0 if self._concepts else leftovers.without_caption
+        for note in (*note_on_missing_captions(without), *leftovers.notes()):
+            log.warning("In %s: %s", self.location.name, without_arguments(note))
+
+    def id_of(self, number: int) -> int:
+        return self.folder.hashes[number] >> 1  # a state's columns are signed
+
+    @lazy
+    def _by_id(self) -> tuple[np.ndarray, np.ndarray]:
+        ids = (np.array(self.folder.hashes) >> np.uint64(1)).astype(np.int64)
+        return np.sort(ids), ids.argsort().astype(np.int32)
+
+    def find(self, address: Address) -> int | None:
+        """The sample's number, if it is still there."""
+        ids, numbers = self._by_id
+        number = int(numbers.take(ids.searchsorted(address[1]), mode="clip"))
+        return number if self.id_of(number) == address[1] else None
+
+    async def load(self, address: Address) -> dict[str, bytes]:
+        number = self.find(address)
+        assert number is not None
+        members = self.folder.members(number)
+        if self._concepts and members["txt"] == b"":
+            caption = self._concepts[self.folder.subfolder(number)].caption
+            members["txt"] = caption.encode(errors="replace")
+        # Text that is not UTF-8 is bad data, which `collate` drops and counts, as from a tar.
+        return await load_members(members, self._locate, keep_bad_text=True)
+
+    def _locate(self, url: str) -> Location:
+        """A row may name a file on another store, which must not get our credentials."""
+        is_elsewhere = scheme_of(url) and not url.startswith(self.location.url)
+        return self.location.resolve(url) if is_elsewhere else replace(self.location, url=url)
