@@ -22,6 +22,7 @@ from tests.support.data import (
     write_records,
     write_shards,
 )
+from tests.support.layouts import write_files, write_image_folder
 from tests.support.processes import python, start
 from tests.support.servers import Files
 
@@ -334,3 +335,23 @@ def test_the_report_is_self_contained_and_captions_stay_text(command, tmp_path):
         "data:image"
     ] * 2
     assert any(attributes.get("class") == "bar" for _, attributes in page.tags)
+
+
+def test_inspect_takes_a_folder_of_loose_files(command, tmp_path, monkeypatch):
+    folder = tmp_path / "photos"
+    write_image_folder(folder, 30)
+    write_files(folder, {"bare.jpg": image_bytes(32, 32), "lost.txt": "x", "train/0007.jpg": "x"})
+    summary = json.loads(command("inspect", folder, "--ranks", 64, "--json"))
+    assert (summary["shards"], summary["samples"], summary["fields"]["json"]) == (0, 31, 30)
+    assert sum(bucket["samples"] for bucket in summary["buckets"]) == 30
+    problems = "\n".join(summary["problems"])
+    assert "'train/0007'" in problems and "lost.txt" in problems
+    assert "Too few shards" not in str(summary["advice"])
+
+    monkeypatch.setattr("pipeline.cli.inspect.reading._MOST_LOOSE", 20)
+    printed = command("inspect", folder, "--report", tmp_path / "report.html")
+    assert re.match(r"Loose files, 31 samples .* \(from the 20 read\)", printed)
+    assert re.search(r"<figcaption>row \d+<", (tmp_path / "report.html").read_text())
+
+    write_files(folder, {"train/metadata.jsonl": '{"file_name": "0001.jpg", "a": "x", "b": "y"}'})
+    assert "Cannot tell which column" in command("inspect", folder)

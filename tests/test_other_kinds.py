@@ -47,9 +47,9 @@ def test_a_folder_of_loose_images_or_of_tables(tmp_path, capsys):
         list(in_order(tmp_path))
     for name in ("cat.jpg", "cat.txt", "dog.PNG", "dog.PNG.txt"):
         (tmp_path / name).write_bytes(b"a pet")
-    with pytest.raises(wp.PipelineError, match=r"loose files such as cat\.jpg.*pack"):
+    with pytest.raises(wp.PipelineError, match=r"loose files such as cat\.jpg.*files\(\).*pack"):
         list(in_order(tmp_path))
-    assert main(["inspect", str(tmp_path)]) == 1 and "loose files" in capsys.readouterr().err
+    assert main(["inspect", str(tmp_path)]) == 0 and "Loose files, 2" in capsys.readouterr().out
     (tmp_path / "list.txt").write_text("path,text\ncat.jpg,a cat\n")
     assert len(list(wds.DataPipeline(*READERS["records"](tmp_path)))) == 1
 

@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     demo("--keep", metavar="DIR", help="generate the dataset in this folder, and leave it there")
 
     inspect = command("inspect", "Describe a dataset, find problems, and advise on a job.")
-    inspect("url", metavar="URL", help="shards, or an index of them")
+    inspect("url", metavar="URL", help="shards, an index of them, or a folder of loose files")
     inspect("--ranks", type=_positive, default=1, help="data-parallel ranks (default: 1)")
     inspect("--ranks-per-node", type=_positive, default=8, metavar="N", help="(default: 8)")
     inspect("--all", action="store_true", help="read every shard, not about 2 GB of them")

@@ -28,10 +28,16 @@ def batches_to_show(
     findings: Findings, table: wp.Buckets, arguments: Namespace
 ) -> list[list[Sample]]:
     def first(shards: list[Location], *stages: Any) -> Iterator[list[Sample]]:
-        if shards:
+        if findings.folder is not None:
+            # Only those that were read before, since the folder may have none of this kind.
+            start = [findings.folder, wds.slice(findings.samples), wp.fetch()]
+        elif shards:
             source = wp.shards([shard.url for shard in shards], passes=1, storage=arguments.storage)
-            data = wds.DataPipeline(source, wp.read_tars(), *stages)
-            yield from islice(wp.Loader(data, rank=0, world_size=1), _BATCHES)
+            start = [source, wp.read_tars()]
+        else:
+            return
+        data = wds.DataPipeline(*start, *stages)
+        yield from islice(wp.Loader(data, rank=0, world_size=1), _BATCHES)
 
     images = first(
         findings.with_images,

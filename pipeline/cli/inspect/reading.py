@@ -1,15 +1,18 @@
-"""Reading some shards whole, and noting all that there is to see."""
+"""Reading some shards whole, or some loose files, and noting all that there is to see."""
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
+import webdataset as wds
 from tqdm import tqdm
 
+import pipeline as wp
 from pipeline.cli.inspect.problems import Problems, complaints_about
-from pipeline.core.errors import DataError, NotFound
+from pipeline.core.errors import ArgumentError, DataError, NotFound
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import Sample, ShardPass, Size, field_names, label, payload_bytes
 from pipeline.core.seeds import derive
@@ -27,11 +30,12 @@ from pipeline.storage.location import Location
 
 _BUDGET_BYTES, _LEAST_SHARDS, _MOST_SHARDS = 2 << 30, 4, 500
 _DECODED_PER_SHARD = 16  # of the others only the header is read
+_MOST_LOOSE, _LOOSE_DECODED = 20_000, 256
 
 
 @dataclass
 class Findings:
-    shards: int
+    shards: int  # 0 for loose files
     shards_read: int = 0
     samples: int = 0
     sample_bytes: int = 0
@@ -43,6 +47,14 @@ class Findings:
     with_images: list[Location] = field(default_factory=list)
     with_clips: list[Location] = field(default_factory=list)
     problems: Problems = field(default_factory=Problems)
+    folder: wp.files | None = None  # in place of shards
+
+    @property
+    def all_samples(self) -> int:
+        """From shards it is an estimate, unless all were read."""
+        if self.folder is not None:
+            return wp.count(self.folder)
+        return round(self.samples * self.shards / self.shards_read)
 
 
 def read_shards(shards: Sequence[Location], everything: bool) -> Findings:
@@ -62,11 +74,39 @@ def read_shards(shards: Sequence[Location], everything: bool) -> Findings:
     return findings
 
 
+def read_folder(url: str, storage: Mapping[str, Any] | None, everything: bool) -> Findings:
+    findings, sizes = Findings(0), list[Size | Clip]()
+    with _warnings_as(findings.problems):
+        try:
+            wp.count(source := wp.files(url, passes=1, storage=storage))
+        except ArgumentError as error:
+            findings.problems.add(str(error))
+            wp.count(source := wp.files(url, passes=1, caption_field="", storage=storage))
+    findings.folder = source
+    samples = wp.Loader(wds.DataPipeline(source, wp.fetch()), rank=0, world_size=1)
+    for sample in tqdm(iter(samples), total=findings.all_samples, leave=False, disable=None):
+        sizes += _note(sample, findings, everything or findings.samples < _LOOSE_DECODED)
+        has_enough = findings.sample_bytes > _BUDGET_BYTES or findings.samples >= _MOST_LOOSE
+        if has_enough and not everything:
+            break
+    findings.sizes += [sizes] * bool(sizes)
+    return findings
+
+
+@contextmanager
+def _warnings_as(problems: Problems) -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for warning in caught:
+        if warning.category is UserWarning:
+            problems.add(str(warning.message))
+
+
 def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
     sizes: list[Size | Clip] = []
     samples_before, has_images, has_clips = findings.samples, False, False
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
+    with _warnings_as(findings.problems):
         try:
             with closing(open_file(shard)) as file:
                 content = Content(file)
@@ -84,9 +124,6 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
             findings.with_clips += [shard] * has_clips
         except (DataError, NotFound) as error:
             findings.problems.add(str(error))
-    for warning in caught:
-        if warning.category is UserWarning:
-            findings.problems.add(str(warning.message))
     findings.shards_read += 1
     findings.sizes += [sizes] * bool(sizes)
 

@@ -35,13 +35,12 @@ _PROBLEMS_LISTED = 50
 
 def summarize(findings: Findings, table: wp.Buckets, arguments: Namespace) -> Summary:
     sizes: Sizes = Counter(chain(*findings.sizes))
-    scale = findings.shards / findings.shards_read
     overall = _overall_problems(findings)
     problems = overall + findings.problems.lines()
     summary: Summary = {
         "shards": findings.shards,
         "shards_read": findings.shards_read,
-        "samples": round(findings.samples * scale),
+        "samples": findings.all_samples,
         "samples_read": findings.samples,
         "mean_sample_bytes": findings.sample_bytes // findings.samples,
         "fields": dict(findings.fields.most_common()),
@@ -154,7 +153,7 @@ def _advice(summary: Summary, findings: Findings, arguments: Namespace) -> Itera
         arguments.ranks * max(1, arguments.workers),
         arguments.ranks * arguments.batch_size,
     )
-    if findings.shards < readers:
+    if 0 < findings.shards < readers:
         yield (
             f"Too few shards: {findings.shards} for {readers} readers, so each is read "
             f"{-(-readers // findings.shards)} times a pass. Pack more, or split late."
@@ -174,14 +173,14 @@ def _advice(summary: Summary, findings: Findings, arguments: Namespace) -> Itera
         )
     if (borrowing := summary["expected_borrowing"]) is not None:
         fix = " That is much: shuffle the shards' content with pack, or split late." * (
-            borrowing > 0.1
+            borrowing > 0.1 and findings.folder is None
         )
         yield f"With sync=, expect borrowing of about {borrowing:.1%} of samples.{fix}"
     if too_short := summary["too_short"]:
         yield f"{too_short:,} of the samples read are too short for every length of --frames."
     if summary["lengths"]:
         fitting = wp.bucket(wp.Buckets.exact(), 1).options.max_bytes // summary["mean_sample_bytes"]
-        if fitting < _SHUFFLE:
+        if fitting < _SHUFFLE and findings.folder is None:
             yield (
                 f"A buffer's default cap holds only about {fitting:,} of these samples. Hold "
                 "addresses instead: read_addresses(), and fetch() after bucket()."

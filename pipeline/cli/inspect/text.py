@@ -6,11 +6,16 @@ from pipeline.cli.inspect.summary import Summary
 
 
 def headline(summary: Summary) -> str:
+    mean = f"of {summary['mean_sample_bytes'] / 1000:,.0f} KB on average"
+    if not summary["shards"]:
+        basis = f" (from the {summary['samples_read']:,} read)"
+        basis *= summary["samples_read"] < summary["samples"]
+        return f"Loose files, {summary['samples']:,} samples {mean}{basis}"
     is_estimate = summary["shards_read"] < summary["shards"]
     basis = f" (from the {summary['shards_read']:,} shards read)" if is_estimate else ""
     return (
         f"{summary['shards']:,} shards, {'about ' * is_estimate}{summary['samples']:,} samples "
-        f"of {summary['mean_sample_bytes'] / 1000:,.0f} KB on average{basis}"
+        f"{mean}{basis}"
     )
 
 
