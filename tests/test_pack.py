@@ -228,3 +228,9 @@ def test_without_pyarrow_the_captions_in_parquet_are_not_lost_silently(pack, mon
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "metadata.parquet" in pack(files, status=1)
     assert captions(pack(files, "--skip-unmatched")[0]) == [""]
+
+
+def test_a_column_with_a_name_like_ours_is_left_out_with_a_note(pack):
+    files = {"a.jpg": JPG, "l.jsonl": jsonl({"__key__": "k", "path": "a.jpg"})}
+    samples, said = pack(files, source="l.jsonl")
+    assert "left out ['__key__']" in said and samples["000000000"]["json"] == b'{"path": "a.jpg"}'

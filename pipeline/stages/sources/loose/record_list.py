@@ -32,13 +32,16 @@ class ListOptions(NamedTuple):
 def records_in(source: Location, given: Given, doubts: list[str]) -> Iterator[Record]:
     """What has to be guessed in reading them is added to `doubts`."""
     with closing(open_file(source)) as file, (listed := open_list(file, given)).naming_the_place():
-        record = None
+        record, left_out = None, set[str]()
         for _, _, record in listed.records(0, lambda why: doubts.append(f"{file.name}: {why}")):
             if "__" in "".join(record):
+                left_out.update(filter(is_reserved, record))
                 record = {name: value for name, value in record.items() if not is_reserved(name)}
             yield record
         if record is None:
             raise RecordError(0, "the list has no records")
+        if left_out:
+            doubts.append(f"{file.name}: left out {sorted(left_out)}. Rename them to keep them")
 
 
 class RecordList:
