@@ -234,3 +234,9 @@ def test_a_column_with_a_name_like_ours_is_left_out_with_a_note(pack):
     files = {"a.jpg": JPG, "l.jsonl": jsonl({"__key__": "k", "path": "a.jpg"})}
     samples, said = pack(files, source="l.jsonl")
     assert "left out ['__key__']" in said and samples["000000000"]["json"] == b'{"path": "a.jpg"}'
+
+
+def test_an_embedded_file_that_equals_the_image_is_kept(pack):
+    files = {"l.parquet": parquet({"image": [JPG], "edited": [JPG]})}
+    (sample,) = pack(files, source="l.parquet")[0].values()
+    assert sample == {"jpg": JPG, "edited.jpg": JPG, "json": b"{}"}

@@ -95,7 +95,8 @@ class RecordList:
             name, value = re.sub(r"[^\w-]", "_", column.lower()), record.get(column)
             files = bytes_in(value) or (texts_in(value) if column in self._further else [])
             for at, (extension, file) in enumerate(map(self.member, files)):
-                if file != self.member(own)[1]:
+                # Another cell may hold the same bytes, as an edit that changes nothing does.
+                if file is not own and (isinstance(file, bytes) or file != self.member(own)[1]):
                     numbered = f"{name}_{at}" if isinstance(value, list) else name
                     found[f"{numbered}.{extension}"] = file
         return found
