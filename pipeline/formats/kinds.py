@@ -26,6 +26,7 @@ MEDIA_EXTENSIONS = frozenset(
 # `fetch` puts a file whose path has no extension under "bin".
 _MAY_HAVE_A_SIZE = PICTURE_EXTENSIONS | ARRAY_EXTENSIONS | {*UNDECODABLE_IMAGES, "bin"}
 
+PARQUET_START = rb"PAR1[\x00-\x1f]"
 _MEDIA_STARTS = {
     "jpg": rb"\xff\xd8\xff",
     "png": rb"\x89PNG\r\n",
@@ -47,7 +48,7 @@ _OTHER_STARTS = {
     rb"<\?xml": "an XML document, perhaps a store's error message saved in its place",
     rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bz2 or xz",
     rb"PK\x03\x04": "a zip archive, or a spreadsheet. Unpack it, or save it as CSV",
-    rb"PAR1[\x00-\x1f]": "a Parquet file. Read it with shards() and read_records()",
+    PARQUET_START: "a Parquet file. Read it with shards() and read_records()",
     rb"ARROW1\0|\xff{4}": "an Arrow file. Save it as Parquet, for read_records()",
 }
 _YAML_NAME = re.compile(r"\.ya?ml(\.gz)?$", re.I)

@@ -13,7 +13,7 @@ from pipeline.core.errors import ArgumentError
 from pipeline.core.sample import ADDRESS
 from pipeline.formats.index import looks_like_index
 from pipeline.storage.access import write_file
-from pipeline.storage.listing import loose_files_in
+from pipeline.storage.folders import loose_files_in
 from pipeline.storage.location import Location, Storage, redacted
 
 

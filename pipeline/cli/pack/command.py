@@ -21,7 +21,7 @@ from pipeline.formats.index import looks_like_tar
 from pipeline.formats.sidecar import SUFFIX
 from pipeline.stages.sources.loose.members import UNKNOWN_EXTENSION, load_members
 from pipeline.storage.access import delete_file, read_document, write_file
-from pipeline.storage.listing import files_under
+from pipeline.storage.folders import files_under
 from pipeline.storage.location import Location, Storage, local_path
 from pipeline.storage.transport import wait_for
 

@@ -10,7 +10,7 @@ from pipeline.stages.sources.loose.folder import Folder
 from pipeline.stages.sources.loose.leftovers import note_on_missing_captions
 from pipeline.stages.sources.loose.members import Members
 from pipeline.stages.sources.loose.record_list import ListOptions, RecordList, records_in
-from pipeline.storage.listing import is_folder
+from pipeline.storage.folders import is_folder
 from pipeline.storage.location import Location
 
 

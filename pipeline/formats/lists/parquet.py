@@ -10,6 +10,7 @@ from typing import Any
 
 from pipeline.core.errors import DataError, PipelineError
 from pipeline.core.limits import ROW_GROUP_BYTES, TABLE_BYTES
+from pipeline.formats.kinds import PARQUET_START
 from pipeline.formats.lists.arrow_cells import values_of
 from pipeline.formats.lists.records import Record, RecordError
 
@@ -37,7 +38,7 @@ def pyarrow() -> Any:
 
 
 def is_parquet(head: bytes) -> bool:
-    return bool(re.match(rb"PAR1[\x00-\x1f]", head))
+    return bool(re.match(PARQUET_START, head))
 
 
 class _Source(io.RawIOBase):

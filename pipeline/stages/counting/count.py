@@ -26,7 +26,8 @@ from pipeline.stages.sources.walk import WalkStage
 from pipeline.stages.sources.walk_index import walk_index
 from pipeline.storage.access import open_file
 from pipeline.storage.content import Content, outlines_of
-from pipeline.storage.listing import Urls, loose_files_in
+from pipeline.storage.folders import loose_files_in
+from pipeline.storage.listing import Urls
 from pipeline.storage.location import Location, Storage, redacted, scheme_of
 
 _AT_ONCE = 32

@@ -15,7 +15,7 @@ from pipeline.stages.sources.loose.members import Members
 from pipeline.stages.sources.loose.metadata import NO_ROW, Metadata
 from pipeline.stages.sources.loose.packed import Packed, is_among
 from pipeline.stages.sources.loose.record_list import ListOptions
-from pipeline.storage.listing import names_under, with_slash
+from pipeline.storage.folders import names_under, with_slash
 from pipeline.storage.location import Location, local_path
 
 
