@@ -6,6 +6,8 @@ import torch
 
 from benchmarks import jobs, local, peers, quality, remote, resume, schedules, tables, video
 from benchmarks.scale import descriptors, elastic, readers, scanning, sources, surveys
+from benchmarks.timing import print_table
+from benchmarks.workers import comparison, shares
 
 SCALE = (
     *(sources.sources, readers.start, readers.byte_ranges, surveys.survey, elastic.elastic),
@@ -14,7 +16,8 @@ SCALE = (
 GROUPS = {
     group.__name__: group
     for group in (
-        *(local.read, local.bucket, local.job, local.mix, local.late, remote.s3, remote.fetch),
+        *(local.read, local.bucket, local.mix, local.late, remote.s3, remote.fetch),
+        *(comparison.job, shares.profile),
         *(resume.tracking, resume.timing, resume.resume),
         *(quality.psnr, quality.borrowing, schedules.schedules, video.video, video.probing),
         *(jobs.crops, jobs.packing, tables.join, tables.listing, tables.count),
@@ -28,7 +31,4 @@ if __name__ == "__main__":
     if unknown := set(names) - set(GROUPS):
         sys.exit(f"There is no benchmark {min(unknown)!r}. Choose among: scale {' '.join(GROUPS)}")
     torch.set_num_threads(1)  # as in a DataLoader worker
-    print("| Work | Result | Measured |\n|---|---|---|")
-    for name in names or GROUPS:
-        for row in GROUPS[name]():
-            print(f"| {' | '.join(row)} |", flush=True)
+    print_table(row for name in names or GROUPS for row in GROUPS[name]())

@@ -1,12 +1,6 @@
 """The pipelines that are compared."""
 
-import io
-from collections import defaultdict
-
-import numpy as np
-import torch
 import webdataset as wds
-from PIL import Image
 
 import pipeline as wp
 
@@ -40,31 +34,3 @@ def late_split(urls, buffer, global_batch_size=256, table=TABLE):
         wp.bucket(table, global_batch_size=global_batch_size),
         wp.split_batches(),
     )
-
-
-def pillow_to_bucket(image):
-    """What a careful user writes: one bicubic resize of the centre box that covers the bucket."""
-    height, width = TABLE.nearest(height=image.height, width=image.width)
-    scale = min(image.height / height, image.width / width)
-    left, top = (image.width - width * scale) / 2, (image.height - height * scale) / 2
-    box = (max(0, left), max(0, top), image.width - max(0, left), image.height - max(0, top))
-    image = image if image.mode == "RGB" else image.convert("RGB")
-    return torch.from_numpy(np.array(image.resize((width, height), Image.BICUBIC, box))).permute(
-        2, 0, 1
-    )
-
-
-def pillow_batches(samples):
-    """Batches of one shape from samples whose `jpg` is bytes."""
-    waiting = defaultdict(list)
-    for sample in samples:
-        image = pillow_to_bucket(Image.open(io.BytesIO(sample["jpg"])))
-        waiting[image.shape].append((sample["__key__"], image))
-        if len(waiting[image.shape]) == BATCH:
-            yield _stacked(waiting.pop(image.shape))
-    yield from map(_stacked, waiting.values())
-
-
-def _stacked(pairs):
-    keys, images = zip(*pairs, strict=True)
-    return {"__key__": keys, "image": torch.stack(images)}

@@ -29,7 +29,7 @@ def _photo(name):
     return np.asarray(Image.open(Path(skimage.data.data_dir) / name).convert("RGB"))
 
 
-def jpeg(name, pixels, aspect, quality=92):
+def _filled(name, pixels, aspect):
     """The photo at its own sharpness, mirrored until it fills the size: enlarging would blur it."""
     height, width = round((pixels * aspect) ** 0.5), round((pixels / aspect) ** 0.5)
     photo = _photo(name)
@@ -38,25 +38,41 @@ def jpeg(name, pixels, aspect, quality=92):
     ]
     tiled = np.pad(photo, [*spare, (0, 0)], mode="symmetric")
     top, left = (tiled.shape[0] - height) // 2, (tiled.shape[1] - width) // 2
-    image = Image.fromarray(tiled[top : top + height, left : left + width])
-    image.save(encoded := io.BytesIO(), "JPEG", quality=quality)
-    return encoded.getvalue(), height, width
+    return Image.fromarray(tiled[top : top + height, left : left + width])
 
 
-def _dataset(name, shards, samples, pixels, content=PHOTOS):
+def _encoded(image, kind, **options):
+    image.save(encoded := io.BytesIO(), kind, **options)
+    return encoded.getvalue(), image.height, image.width
+
+
+def jpeg(name, pixels, aspect, quality=92):
+    return _encoded(_filled(name, pixels, aspect), "JPEG", quality=quality)
+
+
+_ENCODERS = {
+    "jpg": jpeg,
+    "png": lambda *picture: _encoded(_filled(*picture), "PNG"),
+    "webp": lambda *picture: _encoded(_filled(*picture), "WEBP", quality=90),
+}
+
+
+def _dataset(name, shards, samples, pixels, content=PHOTOS, field="jpg", **writer_options):
     folder = FOLDER / name
     if not (folder / "index.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        images = [jpeg(photo, pixels, aspect) for photo in content for aspect in ASPECTS]
+        images = [
+            _ENCODERS[field](photo, pixels, aspect) for photo in content for aspect in ASPECTS
+        ]
         rng = random.Random(0)
         for shard in range(shards):
-            with wds.TarWriter(str(folder / f"{shard:05}.tar")) as writer:
+            with wds.TarWriter(str(folder / f"{shard:05}.tar"), **writer_options) as writer:
                 for number in range(samples):
                     data, height, width = rng.choice(images)
                     caption = f"photo {number} of shard {shard}, with a caption of usual length"
                     facts = {"height": height, "width": width, "aesthetic": rng.random() * 10}
                     key = f"{shard:05}{number:04}"
-                    writer.write({"__key__": key, "jpg": data, "txt": caption, "json": facts})
+                    writer.write({"__key__": key, field: data, "txt": caption, "json": facts})
         main(["index", str(folder)])
     return sorted(map(str, folder.glob("*.tar")))
 
@@ -64,6 +80,11 @@ def _dataset(name, shards, samples, pixels, content=PHOTOS):
 def small():
     """20,000 samples of about 20 KB."""
     return _dataset("small", 20, 1000, 58_000)
+
+
+def small_without_pax():
+    """The same samples. The writer's pax headers only hold the fraction of a second in `mtime`."""
+    return _dataset("small-without-pax", 20, 1000, 58_000, mtime=1)
 
 
 def photos():
@@ -74,6 +95,16 @@ def photos():
 def scans():
     """The same size of image, with so much fine detail that scaled decoding would blur it."""
     return _dataset("scans", 1, 200, 1_600_000, SCANS)
+
+
+def pngs():
+    """200 PNGs of 1 megapixel."""
+    return _dataset("pngs", 1, 200, 1_000_000, field="png")
+
+
+def webps():
+    """400 lossy WebPs of 1.6 megapixels."""
+    return _dataset("webps", 2, 200, 1_600_000, field="webp")
 
 
 def large_shard():

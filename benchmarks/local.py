@@ -1,12 +1,13 @@
-"""Reading, bucketing, decoding and mixing from local shards, on one core."""
+"""Reading, bucketing and mixing from local shards, on one core."""
 
 from itertools import islice
+from statistics import median
 
 import webdataset as wds
 
 import pipeline as wp
 from benchmarks import chains, data
-from benchmarks.timing import batch_size, overhead, rate, versus
+from benchmarks.timing import Row, overhead, rate, versus
 
 
 def _stock(urls):
@@ -14,9 +15,15 @@ def _stock(urls):
 
 
 def read():
-    small, photos = data.small(), data.photos()
-    yield versus("Read 20 KB samples", lambda: rate(chains.reading(small)), _stock(small[:2]))
-    yield versus("Read 450 KB samples", lambda: rate(chains.reading(photos)), _stock(photos))
+    # Python's tarfile parses a pax header slowly, so stock gains more than we do without them.
+    for work, urls, stock_shards in (
+        ("Read 20 KB samples, with a pax header on each member", data.small(), 2),
+        ("Read 20 KB samples, without pax headers", data.small_without_pax(), 2),
+        ("Read 450 KB samples", data.photos(), 8),
+    ):
+        yield versus(
+            work, lambda urls=urls: rate(chains.reading(urls)), _stock(urls[:stock_shards])
+        )
 
 
 def bucket():
@@ -25,19 +32,6 @@ def bucket():
         chain = chains.bucketing(urls, passes=1, sync=sync)
         work = f"Read, shuffle and bucket 20 KB samples{', with sync=' * sync}"
         yield versus(work, lambda chain=chain: rate(chain, len), _stock(urls[:2]))
-
-
-def job():
-    def row(work, urls, sync=False):
-        ours = chains.whole_job(urls, sync=sync)
-        stock = chains.stock_reading(urls).compose(chains.pillow_batches)
-        return versus(
-            work, lambda: rate(wp.Loader(ours), batch_size), lambda: rate(stock, batch_size)
-        )
-
-    yield row("Whole job, 1.6-megapixel photos to 512-pixel buckets", data.photos()[:1])
-    yield row("The same with sync=", data.photos()[:1], sync=True)
-    yield row("The same on scans of text and fine texture", data.scans())
 
 
 def mix():
@@ -55,12 +49,12 @@ def mix():
 
 
 def late():
-    urls = data.small()
-    chain = chains.late_split(urls, 10_000)
+    chain = chains.late_split(data.small(), 10_000)
 
     def ours():
         # As one of 64 ranks: a worker's own slices are a small part of its work.
         batches = islice(wp.Loader(chain, rank=0, world_size=64), 400)
         return rate(batches, lambda batch: 64 * len(batch), skip=1)
 
-    yield versus("The late split's address stream, 10,000 buffered", ours, _stock(urls[:2]))
+    figure = f"{median(ours() for _ in range(7)):,.0f} addresses/s"
+    yield Row("The late split's address stream, 10,000 buffered", figure, "as one of 64 ranks")

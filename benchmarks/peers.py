@@ -1,7 +1,6 @@
-"""Other loaders on the same samples, each as its documentation advises, in one process.
+"""Other loaders reading the same samples, each as its documentation advises, in one process.
 
-Each gives encoded bytes, so that all do the same work. For the whole job they go on through the
-Pillow code that stock webdataset gets.
+Each gives encoded bytes, so that all do the same work.
 """
 
 import os
@@ -13,9 +12,8 @@ from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 
-import pipeline as wp
 from benchmarks import chains, data
-from benchmarks.timing import Row, batch_size, rate, versus
+from benchmarks.timing import Row, rate, versus
 
 os.environ.update(HF_HUB_OFFLINE="1")
 
@@ -101,13 +99,6 @@ def _rows(name, peer):
         ("Read 450 KB samples", photos, 1600),
     ):
         yield _reading(f"{work}, against {name}", chains.reading(urls), peer(urls), count)
-    ours, theirs = chains.whole_job(photos[:1]), peer(photos)
-    yield versus(
-        f"Whole job on photos, against {name}",
-        lambda: rate(wp.Loader(ours), batch_size),
-        lambda: rate(chains.pillow_batches(islice(theirs(), 200)), batch_size),
-        rounds=3,
-    )
 
 
 def _reading(work, ours, theirs, count):

@@ -15,11 +15,11 @@ from benchmarks import chains, data
 from benchmarks.timing import Row
 
 
-def _psnr(sample):
-    height, width = sample["__bucket__"]
-    source = Image.open(io.BytesIO(sample["source"]))
-    reference = source.resize((width, height), Image.BICUBIC, sample["crop_box"])
-    error = np.mean((np.asarray(reference, float) - sample["image"].permute(1, 2, 0).numpy()) ** 2)
+def psnr_of(image, encoded, box):
+    """Against Pillow's full decode and bicubic resize of the box."""
+    source = Image.open(io.BytesIO(encoded)).convert("RGB")
+    reference = source.resize((image.shape[2], image.shape[1]), Image.BICUBIC, box)
+    error = np.mean((np.asarray(reference, float) - image.permute(1, 2, 0).numpy()) ** 2)
     return 10 * math.log10(255**2 / max(error, 1e-3))
 
 
@@ -34,7 +34,7 @@ def psnr():
             {"__key__": str(n), "jpg": image, "source": image} for n, image in enumerate(images)
         ]
         chain = wds.DataPipeline(samples.__iter__, wp.bucket(chains.TABLE, 1), wp.decode_images())
-        values = [_psnr(batch[0]) for batch in chain]
+        values = [psnr_of(one["image"], one["source"], one["crop_box"]) for (one,) in chain]
         work = f"Lowest PSNR against Pillow's bicubic, {pixels / 1e6:g} megapixels"
         yield Row(
             work, f"{min(values):.1f} dB", f"median {np.median(values):.1f} dB of {len(values)}"

@@ -11,6 +11,12 @@ class Row(NamedTuple):
     detail: str
 
 
+def print_table(rows):
+    print("| Work | Result | Measured |\n|---|---|---|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
 def rate(items, weigh=lambda item: 1, skip=0):
     """Samples per second, after the first `skip` items."""
     items = iter(items)

@@ -1,0 +1,24 @@
+"""Our sides. The release runs this file too, so it uses only what the release has."""
+
+from importlib import import_module
+
+import pipeline as wp
+from benchmarks import chains
+
+
+def batches(work, sync=False):
+    chain = chains.reading(work.urls(), passes=None)
+    survey = wp.survey(chain) if sync else None
+    if work.shuffle:
+        chain = chain.compose(wp.shuffle(work.shuffle))
+    bucket = wp.bucket(work.table(), work.batch_size, sync=survey, buffer=500)
+    return wp.Loader(chain.compose(bucket, wp.decode_images(), wp.collate()), num_workers=1)
+
+
+def synchronised(work):
+    return batches(work, sync=True)
+
+
+def without_kernel(work):
+    import_module("pipeline.formats.resize").kernel = None  # the worker is forked later
+    return batches(work)

@@ -1,0 +1,74 @@
+"""Driving a side's process, and counting its CPU time from outside. It needs Linux."""
+
+import json
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.release import process_options
+from benchmarks.workers.sides import SIDES
+
+
+class Cost(NamedTuple):
+    images: int
+    trainer: float  # seconds of CPU time
+    worker: float
+
+    @property
+    def ms_per_image(self):
+        return 1000 * (self.trainer + self.worker) / self.images
+
+
+def _cpu_seconds(pid):
+    """Of all its threads, from the clock that clock_getcpuclockid names. psutil's has 10 ms steps."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+class Trainer:
+    def __init__(self, side, row):
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.workers.trainer", side, row],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            **process_options(SIDES[side].is_released),
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._process.communicate()  # it stops at the end of its input
+
+    def ask(self, command):
+        print(command, file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            raise RuntimeError(f"{' '.join(self._process.args)} failed at {command!r}")
+        return json.loads(answer)
+
+    def warm_up(self):
+        for _ in range(2):
+            self.ask("round")
+        self._when_idle()
+
+    def round(self):
+        """Both ends find the prefetch queue full, so as many batches are made as are taken."""
+        before = self._when_idle()
+        images = self.ask("round")
+        after = self._when_idle()
+        return Cost(images, after[0] - before[0], after[1] - before[1])
+
+    def _when_idle(self):
+        """The CPU seconds of the trainer and of its children, once they have stopped growing."""
+        pid = self._process.pid
+        children = [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        earlier = 0
+        while True:
+            now = _cpu_seconds(pid), sum(map(_cpu_seconds, children))
+            if sum(now) - earlier < 0.0005:
+                return now
+            earlier = sum(now)
+            time.sleep(0.05)
