@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml constraints.txt pipeline/formats/_resize.c
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable '.[dev]'
 	touch $@

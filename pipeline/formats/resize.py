@@ -1,0 +1,76 @@
+"""Crop, bicubic resize and planar output: by our C kernel where there is one, else by torch."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch.nn.functional import interpolate
+
+from pipeline.formats.crop import Region
+
+Pixels = NDArray[np.uint8]
+Allocate = Callable[[tuple[int, ...]], Pixels]  # gives room for pixels of this shape
+
+_BICUBIC = Image.Resampling.BICUBIC
+
+kernel: Callable[[Pixels, Region, Pixels, bool, bool], None] | None
+try:
+    from pipeline.formats._resize import resize as kernel
+except ModuleNotFoundError:
+    kernel, _why_not = None, "the C kernel was not built. Install again with a C compiler at hand"
+except ImportError as error:
+    kernel, _why_not = None, str(error)
+
+
+def new_pixels(shape: tuple[int, ...]) -> Pixels:
+    # Not torch.empty: numpy asks for huge pages, which are much quicker to fill.
+    return np.empty(shape, np.uint8)
+
+
+def in_use() -> str:
+    return "the C kernel (AVX2)" if kernel else f"torch, since {_why_not}"
+
+
+def resize_into(
+    planes: Pixels, pixels: Pixels, region: Region, left_right: bool, top_bottom: bool
+) -> None:
+    """Fill [3, height, width] from a region of [height, width, 3 or 1], mirrored as asked."""
+    if not any(edge % 1 for edge in region):
+        # torch takes whole pixels and sees nothing around them, so neither may the kernel.
+        pixels = inside(pixels, region)
+        region = 0, 0, pixels.shape[1], pixels.shape[0]
+    (kernel or _with_torch)(pixels, region, planes, left_right, top_bottom)
+
+
+def inside(pixels: Pixels, region: Region) -> Pixels:
+    left, top, right, bottom = map(int, region)
+    return pixels[top:bottom, left:right]
+
+
+def _with_torch(
+    pixels: Pixels, region: Region, planes: Pixels, left_right: bool, top_bottom: bool
+) -> None:
+    _, height, width = planes.shape
+    if any(edge % 1 for edge in region):
+        pixels = _with_pillow(pixels, region, height, width)
+    # torch's vectorised code wants uint8 that is contiguous with channels last.
+    image = torch.from_numpy(np.require(pixels, requirements=["C", "W"])[None]).permute(0, 3, 1, 2)
+    if pixels.shape[:2] != (height, width):
+        image = interpolate(image, (height, width), mode="bicubic", antialias=True)
+    if axes := [axis for axis, mirrors in ((3, left_right), (2, top_bottom)) if mirrors]:
+        image = image.flip(axes)
+    torch.from_numpy(planes).copy_(image[0])
+
+
+def _with_pillow(pixels: Pixels, region: Region, height: int, width: int) -> Pixels:
+    """Across and then down, as torch does. Pillow's own order varies, and shows at hard edges."""
+    left, top, right, bottom = region
+    reach = 2 * max(1, (bottom - top) / height) + 1
+    first = max(0, int(top - reach))
+    rows = pixels[first : int(bottom + reach)]
+    image = Image.fromarray(rows[..., 0] if rows.shape[2] == 1 else rows)
+    image = image.resize((width, len(rows)), _BICUBIC, (left, 0, right, len(rows)))
+    image = image.resize((width, height), _BICUBIC, (0, top - first, width, bottom - first))
+    return np.atleast_3d(np.asarray(image))
