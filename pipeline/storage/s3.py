@@ -15,6 +15,7 @@ from botocore.exceptions import ClientError, NoCredentialsError
 from pipeline.core.errors import StorageError
 from pipeline.storage.pauses import Pauses
 from pipeline.storage.s3_client import connect
+from pipeline.storage.s3_direct import DirectBucket
 from pipeline.storage.transport import (
     Page,
     Reply,
@@ -45,6 +46,7 @@ class S3(Transport):
         self._pauses = Pauses()
         self._connecting: asyncio.Task[Any] | None = None  # all requests wait for the same one
         self._connected_at, self._has_expired = -math.inf, False
+        self._direct: dict[tuple[Any, str], DirectBucket] = {}  # by client and bucket
 
     def s3fs_options(self) -> dict[str, Any]:
         return dict(self.options)
@@ -59,6 +61,7 @@ class S3(Transport):
     def _discard(self, connecting: asyncio.Task[Any]) -> None:
         if self._connecting is connecting:  # else another request has done so
             self._connecting = None
+            self._direct.clear()
 
     async def _call(self, method: str, url: str, key: str = "Key", **arguments: Any) -> Any:
         bucket, _, path = url.partition("://")[2].partition("/")
@@ -72,6 +75,8 @@ class S3(Transport):
         try:
             client = await files.get_s3(bucket)
             arguments |= _extra_arguments(files, client, method)
+            if method == "get_object" and path:
+                return await self._get_object(client, bucket, path, arguments)
             return await getattr(client, method)(Bucket=bucket, **{key: path}, **arguments)
         except NoCredentialsError:
             self._discard(connecting)
@@ -94,6 +99,19 @@ class S3(Transport):
         self._discard(connecting)
         raise Setback(refusal)
 
+    async def _get_object(self, client: Any, bucket: str, key: str, arguments: Any) -> Any:
+        if direct := self._direct.get((client, bucket)):
+            response = await direct.get_object(key, arguments["Range"], arguments.get("IfMatch"))
+            if response is not None:
+                return response
+            self._direct.pop((client, bucket), None)
+        response = await client.get_object(Bucket=bucket, Key=key, **arguments)
+        # The user's own session may have hooks, which must see every request.
+        is_plain = arguments.keys() <= {"Range", "IfMatch"} and not self.options.get("session")
+        if is_plain and (direct := DirectBucket.following(client, key, _raw(response["Body"]))):
+            self._direct[client, bucket] = direct
+        return response
+
     async def head(self, url: str) -> Reply:
         response = await self._call("head_object", url)
         return Reply(200, {**response["ResponseMetadata"]["HTTPHeaders"], "accept-ranges": "bytes"})
@@ -102,7 +120,7 @@ class S3(Transport):
         pin = {"IfMatch": tag} if tag else {}
         response = await self._call("get_object", url, Range=range_header(start, stop), **pin)
         metadata, body = response["ResponseMetadata"], response["Body"]
-        read = to_the_last_byte(body.read, getattr(body, "raw_stream", body))
+        read = to_the_last_byte(body.read, _raw(body))
         return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], read, body.close)
 
     async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
@@ -121,6 +139,11 @@ class S3(Transport):
 
     async def delete(self, url: str) -> None:
         await self._call("delete_object", url)
+
+
+def _raw(body: Any) -> Any:
+    """aiohttp's response. In older versions of aiobotocore the body is a proxy for it."""
+    return getattr(body, "raw_stream", body)
 
 
 def _extra_arguments(files: Any, client: Any, method: str) -> dict[str, Any]:

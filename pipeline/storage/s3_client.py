@@ -7,6 +7,7 @@ from typing import Any
 from aiobotocore.awsrequest import AioAWSResponse
 from aiobotocore.httpsession import AIOHTTPSession
 from aiobotocore.session import AioSession
+from aiohttp import ClientResponse
 from botocore.httpsession import ProxyConfiguration, create_urllib3_context, get_cert_path
 from s3fs import S3FileSystem
 from yarl import URL
@@ -23,7 +24,7 @@ async def connect(options: dict[str, Any]) -> Any:
     config = {"max_pool_connections": 64, **(options.get("config_kwargs") or {})}
     config["retries"] = {"total_max_attempts": 1}
     if not config.keys() & _OWN_CONNECTIONS:
-        config["http_session_cls"] = _SharedConnections
+        config["http_session_cls"] = SharedConnections
     files = S3FileSystem(**options | {"config_kwargs": config}, skip_instance_cache=True)
     if files.session is None:
         files.session = AioSession(**files.kwargs)
@@ -43,7 +44,7 @@ def _loader() -> Any:
     return AioSession().get_component("data_loader")
 
 
-class _SharedConnections(AIOHTTPSession):  # type: ignore[misc]
+class SharedConnections(AIOHTTPSession):  # type: ignore[misc]
     """Sends all but uploads, whose encodings are aiobotocore's business, on the process's pool."""
 
     def __init__(self, *, verify: bool | str, proxies: dict[str, str], **options: Any) -> None:
@@ -53,23 +54,25 @@ class _SharedConnections(AIOHTTPSession):  # type: ignore[misc]
     async def send(self, request: Any) -> Any:
         if request.method == "PUT":
             return await super().send(request)
-        response = await shared_session().request(
-            request.method,
-            URL(request.url, encoded=True),
-            headers={
-                **{
-                    n: v.decode() if isinstance(v, bytes) else v for n, v in request.headers.items()
-                },
-                "Accept-Encoding": "identity",
-            },
-            proxy=self.proxies.proxy_url_for(request.url),
-            ssl=_trusting(self.verify) if self.verify else False,
-        )
+        headers = {n: v.decode() if isinstance(v, bytes) else v for n, v in request.headers.items()}
+        proxy = self.proxies.proxy_url_for(request.url)
+        response = await self.request(request.method, request.url, headers, proxy)
         headers = {name.lower(): value for name, value in response.headers.items()}
         reply = AioAWSResponse(request.url, response.status, headers, response)
         if not request.stream_output:
             await reply.content
         return reply
+
+    async def request(
+        self, method: str, url: str, headers: dict[str, str], proxy: str | None = None
+    ) -> ClientResponse:
+        return await shared_session().request(
+            method,
+            URL(url, encoded=True),
+            headers=headers | {"Accept-Encoding": "identity"},
+            proxy=proxy,
+            ssl=_trusting(self.verify) if self.verify else False,
+        )
 
 
 @cache  # clients can share a connection only if they share its context
