@@ -45,12 +45,13 @@ def open_file(location: Location, head_bytes: int = HEAD_BYTES) -> File:
 
 async def load_object(location: Location, limit: Limit) -> bytes:
     """A whole file in one request."""
-    location = _settled(location)
+    location, most = _settled(location), limit.value
     if local_path(location.url) is None:
-        data = await read_object(location, limit.value + 1)
+        data = await read_object(location, most + 1)
     else:
-        data = await asyncio.to_thread(LocalFile(location).read, 0, limit.value + 1)
-    limit.check(len(data), f"The bytes of {location.name}")
+        data = await asyncio.to_thread(LocalFile(location).read, 0, most + 1)
+    if len(data) > most:  # so that the message is not built for every file
+        limit.check(len(data), f"The bytes of {location.name}")
     return data
 
 

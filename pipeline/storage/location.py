@@ -12,6 +12,7 @@ from pipeline.core.arguments import check_int, number
 from pipeline.core.errors import ArgumentError, DataError, NotFound
 
 _HUB = "https://huggingface.co"
+_WEB = ("http", "https")
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][\w+.-]+)(?:://|::)")
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
@@ -26,7 +27,7 @@ def scheme_of(url: str) -> str:
 
 
 def is_web(url: str) -> bool:
-    return scheme_of(url) in ("http", "https")
+    return scheme_of(url) in _WEB
 
 
 def hub_endpoint() -> str:
@@ -43,7 +44,8 @@ def redacted(text: str) -> str:
         words = [w.strip("'\"") for w in redacted(text[5:]).split() if not re.match(r"\w+=", w)]
         shards = [word for word in words[1:] if re.search(r"\.(tar|tgz)\b", word)]
         return "pipe:" + " ".join(words[:1] + shards[-1:])
-    return _QUERY.sub(r"\1", _USER.sub("", text)) if "://" in text else text
+    may_hold_secret = "://" in text and ("@" in text or "?" in text)  # far quicker than a pattern
+    return _QUERY.sub(r"\1", _USER.sub("", text)) if may_hold_secret else text
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ class Location:
 
 def _store(url: str) -> tuple[str, str]:
     scheme = scheme_of(url).replace("file", "")
-    return scheme, url.split("/")[2].rpartition("@")[2] if is_web(url) else ""
+    return scheme, url.split("/")[2].rpartition("@")[2] if scheme in _WEB else ""
 
 
 def _shared_signature(url: str) -> str:

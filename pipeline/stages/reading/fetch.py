@@ -124,8 +124,10 @@ class _Fetcher(Converter):
         window: deque[_Pending] = deque()
         try:
             while True:
-                while self._has_room(window) and (coming := next(items, None)):
-                    window.append(self._begin(*coming))
+                # Single samples start in groups, which takes less CPU time than one by one.
+                if len(window) <= 3 * self._stage.concurrency // 2:
+                    while self._has_room(window) and (coming := next(items, None)):
+                        window.append(self._begin(*coming))
                 if not window:
                     return
                 self._loads = window[0].loads
@@ -157,7 +159,8 @@ class _Fetcher(Converter):
     async def _load(self, sample: Sample, column: str | None) -> Any:
         async with self._requests:
             if column is not None:
-                return await load_object(self._object_of(sample, column), MEMBER_BYTES)
+                location = self._object_of(sample, column)
+                return location, await load_object(location, MEMBER_BYTES)
             address = address_of(sample)
             if address and address[0].folder:
                 return await address[0].folder.load(address)
@@ -192,9 +195,9 @@ class _Fetcher(Converter):
             self._largest = max(self._largest, payload_bytes(loaded))
             return _with_members(sample, loaded)
         for column in stage.columns:
-            data = self._loaded(sample, column)
+            location, data = self._loaded(sample, column)
             self._largest = max(self._largest, len(data))
-            extension = extension_of(self._object_of(sample, column).name) or "bin"
+            extension = extension_of(location.name) or "bin"
             name = f"{column}.{extension}" if isinstance(stage.field, list) else extension
             if name in sample and name != column:
                 raise ArgumentError(
