@@ -19,7 +19,8 @@ def psnr_of(image, encoded, box):
     """Against Pillow's full decode and bicubic resize of the box."""
     source = Image.open(io.BytesIO(encoded)).convert("RGB")
     reference = source.resize((image.shape[2], image.shape[1]), Image.BICUBIC, box)
-    error = np.mean((np.asarray(reference, float) - image.permute(1, 2, 0).numpy()) ** 2)
+    difference = np.asarray(reference, np.int32) - image.permute(1, 2, 0).numpy()
+    error = np.mean(difference * difference)
     return 10 * math.log10(255**2 / max(error, 1e-3))
 
 

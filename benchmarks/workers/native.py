@@ -6,6 +6,7 @@ They get the easier job: loose files that are already sorted into batches, and n
 import json
 import os
 import tempfile
+import warnings
 from collections import defaultdict
 from contextlib import contextmanager
 from itertools import cycle, islice
@@ -19,8 +20,8 @@ from benchmarks.workers.stock import centre_box, encoded_batches, size_of
 
 
 @contextmanager
-def _loose_files(work, count=80):
-    """A folder with a folder for each batch, and for each its (paths, size, crop boxes)."""
+def _loose_files(work, count=64):
+    """A folder with a folder for each batch, and for each its (size, {path: original size})."""
     with tempfile.TemporaryDirectory(dir=FOLDER) as root:
         written, batches = {}, []
         for number, (size, samples) in enumerate(islice(encoded_batches(work), count)):
@@ -31,12 +32,12 @@ def _loose_files(work, count=80):
                     path.write_bytes(sample[work.field])
                 else:
                     os.link(first, path)
-            batches.append((paths, size, [centre_box(size_of(s), size)[0] for s in samples]))
+            batches.append((size, dict(zip(paths, map(size_of, samples), strict=True))))
         yield root, batches
 
 
 def _key(path):
-    return Path(path).stem.partition("-")[2]
+    return str(path).rpartition("-")[2].partition(".")[0]
 
 
 def datago(work):
@@ -44,10 +45,11 @@ def datago(work):
     from datago import DatagoClient
 
     os.environ["DATAGO_MAX_TASKS"] = "1"
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     widest = 1.0 if work.is_square else 2.0
     resizing = {"crop_and_resize": True, "default_image_size": work.side, "downsampling_ratio": 32}
     shapes = {"min_aspect_ratio": 1 / widest, "max_aspect_ratio": widest}
-    with _loose_files(work) as (root, _):
+    with _loose_files(work) as (root, batches):
         config = {
             "source_type": "file",
             "source_config": {"root_path": root},
@@ -55,31 +57,31 @@ def datago(work):
             "limit": 10**6,
             "samples_buffer_size": work.batch_size,
         }
-        client, waiting = DatagoClient(json.dumps(config)), defaultdict(list)
-        try:
-            while True:
-                client.start()
-                while sample := client.get_sample():
-                    image = sample.image.get_payload()
-                    waiting[size := (image.height, image.width)].append((_key(sample.id), image))
-                    if len(waiting[size]) == work.batch_size:
-                        yield _datago_batch(*zip(*waiting.pop(size), strict=True))
-        finally:
-            client.stop()
+        originals = {_key(path): own for _, files in batches for path, own in files.items()}
+        waiting = defaultdict(list)
+        for sample in _passes(DatagoClient(json.dumps(config))):
+            pixels = torch.from_numpy(sample.image.to_numpy_array()).permute(2, 0, 1)
+            waiting[size := pixels.shape[1:]].append((_key(sample.id), pixels))
+            if len(waiting[size]) == work.batch_size:
+                keys, images = zip(*waiting.pop(size), strict=True)
+                boxes = [_datago_box(originals[key], size) for key in keys]
+                yield {"__key__": keys, "image": torch.stack(images), "crop_box": boxes}
 
 
-def _datago_batch(keys, images):
-    pixels = [np.frombuffer(i.data, np.uint8).reshape(i.height, i.width, 3) for i in images]
-    stacked = torch.stack([torch.from_numpy(own).permute(2, 0, 1) for own in pixels])
-    return {"__key__": keys, "image": stacked, "crop_box": list(map(_datago_box, images))}
+def _passes(client):
+    try:
+        while True:
+            client.start()
+            yield from iter(client.get_sample, None)
+    finally:
+        client.stop()
 
 
-def _datago_box(image):
+def _datago_box(original, size):
     """It scales the whole image to whole pixels, and then cuts out the middle."""
-    height, width = image.original_height, image.original_width
-    scale = max(image.height / height, image.width / width)
-    left = width * (1 - image.width / round(width * scale)) / 2
-    top = height * (1 - image.height / round(height * scale)) / 2
+    (height, width), scale = original, max(size[0] / original[0], size[1] / original[1])
+    left = width * (1 - size[1] / round(width * scale)) / 2
+    top = height * (1 - size[0] / round(height * scale)) / 2
     return left, top, width - left, height - top
 
 
@@ -89,12 +91,13 @@ def dali(work):
     @pipeline_def(batch_size=work.batch_size, num_threads=1, device_id=None)
     def graph(batches):
         def geometry():
-            for _, size, boxes in cycle(batches):
-                corners = np.float32(boxes)
-                yield np.float32([size] * len(boxes)), corners[:, [1, 0]], corners[:, [3, 2]]
+            for size, files in cycle(batches):
+                boxes = _centre_boxes(size, files)
+                starts = [(top, left) for left, top, _, _ in boxes]
+                ends = [(bottom, right) for _, _, right, bottom in boxes]
+                yield np.float32([size] * len(boxes)), np.float32(starts), np.float32(ends)
 
-        files = [str(path) for paths, _, _ in batches for path in paths]
-        encoded, _ = fn.readers.file(files=files)
+        encoded, _ = fn.readers.file(files=[str(path) for _, files in batches for path in files])
         size, start, end = fn.external_source(geometry, num_outputs=3)
         images = fn.decoders.image(encoded, device="cpu")
         cubic = types.INTERP_CUBIC
@@ -103,7 +106,14 @@ def dali(work):
 
     with _loose_files(work) as (_, batches):
         pipeline = graph(batches)
-        for paths, _, boxes in cycle(batches):
+        for size, files in cycle(batches):
             (images,) = pipeline.run()
-            stacked = torch.from_dlpack(images.as_tensor())
-            yield {"__key__": list(map(_key, paths)), "image": stacked, "crop_box": boxes}
+            yield {
+                "__key__": list(map(_key, files)),
+                "image": torch.from_dlpack(images.as_tensor()),
+                "crop_box": _centre_boxes(size, files),
+            }
+
+
+def _centre_boxes(size, files):
+    return [centre_box(original, size)[0] for original in files.values()]

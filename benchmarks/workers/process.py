@@ -23,7 +23,7 @@ class Cost(NamedTuple):
 
 
 def _cpu_seconds(pid):
-    """Of all its threads, from the clock that clock_getcpuclockid names. psutil's has 10 ms steps."""
+    """Of all its threads, by the clock that clock_getcpuclockid gives. psutil counts in 10 ms."""
     return time.clock_gettime(~pid << 3 | 2)
 
 
@@ -50,8 +50,7 @@ class Trainer:
         return json.loads(answer)
 
     def warm_up(self):
-        for _ in range(2):
-            self.ask("round")
+        self.ask("round")
         self._when_idle()
 
     def round(self):

@@ -14,8 +14,8 @@ TIMED = {
         "PIL.ImageFile:ImageFile.load",
         "PIL.WebPImagePlugin:WebPImageFile.load",
     ),
-    "resize": ("pipeline.formats.image:_bicubic",),
-    "reading the tar": (),
+    "resize": ("pipeline.formats.resize:resize_into",),
+    "reading the tar": ("pipeline.stages.reading.open_shard:_bursts",),
 }
 
 _seconds = RawArray("d", len(TIMED))

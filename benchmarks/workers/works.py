@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pipeline as wp
 from benchmarks import data
 
-ROUNDS = 7
+ROUNDS = 5
 
 
 class Work(NamedTuple):
