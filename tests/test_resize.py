@@ -78,7 +78,7 @@ def test_the_kernel_is_within_two_levels_of_torch_for_any_size_and_box(monkeypat
 @needs_kernel
 @pytest.mark.parametrize(
     ("stored", "size"),
-    [((3001, 2999), (3, 2)), ((1, 9001), (1, 7)), ((9001, 2), (5, 2)), ((2, 3), (1025, 1023))],
+    [((1024, 1023), (32, 32)), ((1025, 999), (32, 2)), ((1, 9001), (1, 283)), ((2, 3), (1025, 1023))],
 )
 def test_so_it_is_at_extreme_scales(monkeypatch, stored, size):
     pixels = np.random.default_rng(0).integers(256, size=(*stored, 3), dtype=np.uint8)
@@ -120,6 +120,7 @@ def test_it_refuses_what_would_take_it_out_of_bounds():
         *((pixels, wrong, planes) for wrong in boxes),
         *((wrong, box, planes) for wrong in (*sources, pixels[:, ::-1])),
         *((pixels, box, wrong) for wrong in outputs),
+        (np.zeros((8, 161, 3), np.uint8), (0, 0, 161, 8), planes),
     ):
         with pytest.raises(ValueError, match=r"must|read-only"):
             resize.kernel(*case, False, False)

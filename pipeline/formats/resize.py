@@ -14,6 +14,7 @@ Pixels = NDArray[np.uint8]
 Allocate = Callable[[tuple[int, ...]], Pixels]  # gives room for pixels of this shape
 
 _BICUBIC = Image.Resampling.BICUBIC
+_MOST_REDUCTION = 32  # for the kernel, which adds up in 16 bits
 
 kernel: Callable[[Pixels, Region, Pixels, bool, bool], None] | None
 try:
@@ -41,7 +42,10 @@ def resize_into(
         # torch takes whole pixels and sees nothing around them, so neither may the kernel.
         pixels = inside(pixels, region)
         region = 0, 0, pixels.shape[1], pixels.shape[0]
-    (kernel or _with_torch)(pixels, region, planes, left_right, top_bottom)
+    (left, top, right, bottom), (_, height, width) = region, planes.shape
+    is_in_reach = max((bottom - top) / height, (right - left) / width) <= _MOST_REDUCTION
+    method = kernel if kernel and is_in_reach else _with_torch
+    method(pixels, region, planes, left_right, top_bottom)
 
 
 def inside(pixels: Pixels, region: Region) -> Pixels:
