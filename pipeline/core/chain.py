@@ -69,6 +69,12 @@ class Link:
     def may_be_held_later(self) -> bool:
         return any(traits.holds or traits.may_regroup for traits in self.later)
 
+    @property
+    def is_stacked_later(self) -> bool:
+        """Whether each batch is stacked as it is, before the next is made."""
+        deciding = (t for t in self.later if t.stacks or t.holds or t.may_regroup or t.splits)
+        return next(deciding, Traits()).stacks
+
 
 def all_links(links: list[Link]) -> Iterator[Link]:
     for link in links:

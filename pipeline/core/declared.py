@@ -28,6 +28,7 @@ class Traits:
     fetches: tuple[str, ...] = ()  # the fields with the paths that it loads, or "" for the address
     batch_size: str = ""  # "per rank" or "global", if it makes batches
     packs: bool = False  # it makes batches up to a budget, whose number of samples varies
+    stacks: bool = False  # it makes one tensor of each field of a batch
     splits: tuple[str, ...] = ()  # among "ranks", "workers" or both
     keeps_in_step: str = ""  # if it gives all ranks one shape, what errors call it
     reorders: bool = False  # it may leave items out, or change their order

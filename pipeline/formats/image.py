@@ -5,20 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from PIL import Image
-from torch.nn.functional import interpolate
 
 from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import Size
-from pipeline.formats import crop, mask
+from pipeline.formats import crop, mask, resize
 from pipeline.formats.crop import Crop, Framing, Region
 from pipeline.formats.deep_grey import as_8_bits, is_deep_grey
 from pipeline.formats.image_header import Header, opened, read_header
 from pipeline.formats.jpeg import decode_scaled, reduced
+from pipeline.formats.resize import Allocate, Pixels, inside, new_pixels
 
-Pixels = NDArray[np.uint8]
 Colour = tuple[int, int, int]
 
 _TOLERATED_ERROR = 255**2 / 10**3.55  # 35.5 dB PSNR
@@ -36,13 +33,19 @@ class Decoded(NamedTuple):
     orientation: int
 
 
-def decode(data: bytes, size: Size | None, framing: Framing, method: Method) -> Decoded:
+def decode(
+    data: bytes,
+    size: Size | None,
+    framing: Framing,
+    method: Method,
+    allocate: Allocate = new_pixels,
+) -> Decoded:
     header = read_header(data)
     wanted = crop.crop_of(crop.turned(*header), size, framing)
-    return _cut_out(data, header, wanted, method, may_move=True)
+    return _cut_out(data, header, wanted, method, allocate, may_move=True)
 
 
-def decode_like(first: Decoded, data: bytes, method: Method) -> torch.Tensor:
+def decode_like(first: Decoded, data: bytes, method: Method, allocate: Allocate) -> torch.Tensor:
     """The very part of this image that `first` shows of its own, at the same size."""
     stored, orientation = read_header(data)
     # A tool that ignores EXIF draws the mask on the photo as it is stored, lying on its side.
@@ -50,10 +53,14 @@ def decode_like(first: Decoded, data: bytes, method: Method) -> torch.Tensor:
     lying = crop.turned(upright, first.orientation)
     if orientation == 1 and crop.cropped_share(stored, lying) < crop.cropped_share(stored, upright):
         orientation = first.orientation
-    return _cut_out(data, Header(stored, orientation), first.crop, method, may_move=False).image
+    return _cut_out(
+        data, Header(stored, orientation), first.crop, method, allocate, may_move=False
+    ).image
 
 
-def _cut_out(data: bytes, header: Header, wanted: Crop, method: Method, may_move: bool) -> Decoded:
+def _cut_out(
+    data: bytes, header: Header, wanted: Crop, method: Method, allocate: Allocate, may_move: bool
+) -> Decoded:
     """With `may_move`, the box goes to the nearest whole pixels of a scaled decode."""
     stored, orientation = header
     PIXELS.check(stored[0] * stored[1], "Its pixels", BrokenSample)
@@ -61,15 +68,19 @@ def _cut_out(data: bytes, header: Header, wanted: Crop, method: Method, may_move
     frame, size = (crop.turned(s, orientation) for s in (wanted.original_size, wanted.size))
     box = crop.stored_box(wanted.box, frame, orientation)
     region = crop.in_proportion(box, frame, stored)
+    turns = crop.turns(orientation, wanted.is_flipped)
     if method.filter == "nearest":
-        image = mask.nearest(_checked(mask.values_in(data), stored, 1), region, size)
+        image = _turned(
+            mask.nearest(_checked(mask.values_in(data), stored, 1), region, size), turns
+        )
     else:
         pixels, factor = _pixels(data, stored, region, size, method)
         if may_move:
             region = box = crop.aligned(box, stored, factor)
             wanted = wanted._replace(box=crop.upright_box(box, stored, orientation))
-        image = _bicubic(_checked(pixels, stored, factor), _reduced(region, factor), size)
-    return Decoded(_turned(image, orientation, wanted.is_flipped), wanted, orientation)
+        _checked(pixels, stored, factor)
+        image = _bicubic(pixels, _reduced(region, factor), turns, allocate((3, *wanted.size)))
+    return Decoded(image, wanted, orientation)
 
 
 def _checked(pixels: Pixels, stored: Size, factor: int) -> Pixels:
@@ -98,7 +109,7 @@ def _pixels(
             continue
         if (pixels := decode_scaled(data, stored, factor)) is None:
             break
-        seen = _inside(pixels, _reduced(region, factor)) if is_close_up else pixels
+        seen = inside(pixels, _reduced(region, factor)) if is_close_up else pixels
         if factor == 1 or (error := _error_of_scaling(seen, factor, reduction)) <= _TOLERATED_ERROR:
             return pixels, factor
     return _any_format(data, method.background), 1
@@ -136,27 +147,19 @@ def _any_format(data: bytes, background: Colour) -> Pixels:
         return np.array(canvas)
 
 
-def _inside(pixels: Pixels, region: Region) -> Pixels:
-    left, top, right, bottom = map(int, region)
-    return pixels[top:bottom, left:right]
+def _bicubic(
+    pixels: Pixels, region: Region, turns: tuple[bool, bool, bool], planes: Pixels
+) -> torch.Tensor:
+    left_right, top_bottom, transpose = turns
+    as_stored = new_pixels(planes.swapaxes(1, 2).shape) if transpose else planes
+    resize.resize_into(as_stored, pixels, region, left_right, top_bottom)
+    if transpose:
+        planes[...] = as_stored.swapaxes(1, 2)
+    return torch.from_numpy(planes)
 
 
-def _bicubic(pixels: Pixels, region: Region, size: Size) -> torch.Tensor:
-    if any(edge % 1 for edge in region):  # torch is faster, but takes only whole pixels
-        part = np.array(
-            Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BICUBIC, region)
-        )
-    else:
-        part = _inside(pixels, region)
-    # torch's vectorised kernel wants uint8 that is contiguous with channels last.
-    image = torch.from_numpy(np.ascontiguousarray(part)[None]).permute(0, 3, 1, 2)
-    if part.shape[:2] != size:
-        image = interpolate(image, size, mode="bicubic", antialias=True)
-    return image[0]
-
-
-def _turned(image: torch.Tensor, orientation: int, is_flipped: bool) -> torch.Tensor:
-    left_right, top_bottom, transpose = crop.turns(orientation, is_flipped)
+def _turned(image: torch.Tensor, turns: tuple[bool, bool, bool]) -> torch.Tensor:
+    left_right, top_bottom, transpose = turns
     if axes := [axis for axis, flip in ((2, left_right), (1, top_bottom)) if flip]:
         image = image.flip(axes)
     return image.transpose(1, 2) if transpose else image

@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate, get_worker_info
 
 from pipeline.core.checks import wrong_items
 from pipeline.core.context import Context, Runner
@@ -29,6 +28,7 @@ from pipeline.core.sample import (
 from pipeline.formats.arrays.fields import Tensors
 from pipeline.formats.members import why_no_tensor, with_decoded_members
 from pipeline.stages.converting import Converter
+from pipeline.stages.stacking import in_one_block, stacked
 
 
 class collate(DeclaredStage):
@@ -58,6 +58,7 @@ class collate(DeclaredStage):
             raise ArgumentError(f"fields must be a list of names, such as [{fields!r}]")
         self.fields = None if fields is None else list(fields)
         self.stack = bool(stack)
+        self.traits = replace(self.traits, stacks=self.stack)
 
     def run(self, items: Any, context: Context) -> Runner:
         return _Collator(self, context)
@@ -139,29 +140,11 @@ def _column(name: str, values: list[Any], samples: list[Sample], stacks: bool) -
         return values
     tensors = [_as_tensor(name, *own) for own in zip(values, samples, strict=True)]
     if not stacks:
-        return _in_one_block(tensors)
+        return in_one_block(tensors)
     shapes = [tuple(tensor.shape) for tensor in tensors]
     fix = "Group by it with bucket(by=), keep lists with collate(stack=False)"
     _check_alike(f"{name} has the shape", shapes, samples, fix)
-    # Stacking into shared memory would cast all to the first one's type, and lose values.
-    dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
-    tensors = [tensor.to(dtype) for tensor in tensors]
-    return default_collate(tensors)  # in a worker, this stacks straight into shared memory
-
-
-def _in_one_block(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Each block of memory that a worker sends takes a millisecond, and an open file."""
-    dtype = tensors[0].dtype
-    are_plain = all(
-        (t.dtype, t.layout, t.is_cpu, t.requires_grad) == (dtype, torch.strided, True, False)
-        for t in tensors
-    )
-    if get_worker_info() is None or not are_plain:
-        return tensors
-    lengths = [tensor.numel() for tensor in tensors]
-    block: Any = torch.empty(sum(lengths), dtype=dtype)
-    parts = block.share_memory_().split(lengths)
-    return [part.view(t.shape).copy_(t) for part, t in zip(parts, tensors, strict=True)]
+    return stacked(tensors)
 
 
 def _check_alike(what: str, found: list[tuple[Any, ...]], samples: list[Sample], fix: str) -> None:

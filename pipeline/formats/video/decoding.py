@@ -13,6 +13,7 @@ from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import CLIP_PIXELS
 from pipeline.core.sample import Size
 from pipeline.formats.crop import Crop, Framing
+from pipeline.formats.resize import Allocate, new_pixels
 from pipeline.formats.video.scaling import Scaler
 from pipeline.formats.video.track import Track, opened
 
@@ -31,12 +32,22 @@ class DecodedClip(NamedTuple):
     start_seconds: float
 
 
-def decode(data: bytes, window: Window, size: Size | None, framing: Framing) -> DecodedClip:
-    return decode_chosen(data, lambda track: _frames_in(window, track), size, framing)
+def decode(
+    data: bytes,
+    window: Window,
+    size: Size | None,
+    framing: Framing,
+    allocate: Allocate = new_pixels,
+) -> DecodedClip:
+    return decode_chosen(data, lambda track: _frames_in(window, track), size, framing, allocate)
 
 
 def decode_chosen(
-    data: bytes, choose: Callable[[Track], NDArray[np.intp]], size: Size | None, framing: Framing
+    data: bytes,
+    choose: Callable[[Track], NDArray[np.intp]],
+    size: Size | None,
+    framing: Framing,
+    allocate: Allocate = new_pixels,
 ) -> DecodedClip:
     """`choose` gives the numbers of the frames. They never fall, but may repeat."""
     with opened(data) as track:
@@ -46,8 +57,7 @@ def decode_chosen(
         geometry = track.geometry(frame := next(frames))
         size = size or geometry.size
         CLIP_PIXELS.check(len(chosen) * size[0] * size[1], "Its frames' pixels", BrokenSample)
-        # Not torch.empty: numpy asks for huge pages, which are much quicker to fill.
-        video = np.empty((3, len(chosen), *size), np.uint8)
+        video = allocate((3, len(chosen), *size))
         with closing(Scaler(geometry, size, framing)) as scaler:
             for start, stop in pairwise([*firsts, len(chosen)]):
                 scaler.write(next(frames) if start else frame, video[:, start:stop])

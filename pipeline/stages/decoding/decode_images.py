@@ -104,13 +104,13 @@ class _ImageDecoder(Decoder):
     ) -> tuple[Sample, Crop]:
         images, first = {}, None
         for name, method in self._stage.methods.items():
-            data = sample[found[name]]
+            data, allocate = sample[found[name]], self.allocator(name)
             try:
                 if first is None:
-                    first = decode(data, self._size_for(sample, data), framing, method)
+                    first = decode(data, self._size_for(sample, data), framing, method, allocate)
                     images[name] = first.image
                 else:
-                    images[name] = decode_like(first, data, method)
+                    images[name] = decode_like(first, data, method, allocate)
             except BrokenSample as error:
                 where = f"in its {found[name]}: " * (len(found) > 1)
                 raise BrokenSample(f"{where}{error}") from None
@@ -141,7 +141,7 @@ class _ImageDecoder(Decoder):
         method = self._stage.methods[name]
         if method.filter == "bicubic":
             colour = torch.tensor(method.background, dtype=torch.uint8)
-            return colour.repeat(*size, 1).permute(2, 0, 1)
+            return colour[:, None, None].repeat(1, *size)
         for field in self.inputs.candidates(sample, name):
             with suppress(BrokenSample):  # only a sound mask tells its type and its channels
                 return torch.zeros_like(decode(sample[field], size, Framing(), method).image)

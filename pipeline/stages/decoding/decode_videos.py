@@ -71,16 +71,19 @@ class _VideoDecoder(Decoder):
         self, sample: Sample, found: dict[str, str], framing: Framing
     ) -> tuple[Sample, Crop]:
         data, size, frames = sample[found["video"]], size_to_fill(sample), _frames_to_fill(sample)
+        allocate = self.allocator("video")
         if is_clip(found["video"], data):
             start = (
                 self.chance(sample, "start") if self._start == "random" else _PLACES[self._start]
             )
-            clip = decode(data, Window(frames, sample.get(FPS), start), size, framing)
+            clip = decode(data, Window(frames, sample.get(FPS), start), size, framing, allocate)
             return {"video": clip.video, "start_seconds": clip.start_seconds}, clip.crop
         if frames not in (None, 1):
             raise BrokenSample(f"it is an image, and its bucket needs {frames} frames")
-        still = image.decode(data, size, framing, image.Method())
-        return {"video": still.image[:, None].contiguous(), "start_seconds": 0.0}, still.crop
+        still = image.decode(
+            data, size, framing, image.Method(), lambda shape: allocate((3, 1, *shape[1:]))[:, 0]
+        )
+        return {"video": still.image[:, None], "start_seconds": 0.0}, still.crop
 
     def wrong_size(self, sample: Sample, size: Size) -> str | None:
         address = address_of(sample)

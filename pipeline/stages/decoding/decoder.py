@@ -1,6 +1,7 @@
 """What `decode_images` and `decode_videos` share: the framing, the notes on it, and the counts."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
@@ -12,10 +13,12 @@ from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import BUCKET, Sample, Size, as_sample, label
 from pipeline.formats.crop import Crop, Framing, crop_of
+from pipeline.formats.resize import Allocate, new_pixels
 from pipeline.formats.sizes import size_in
 from pipeline.stages.converting import Converter, SeededStage
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 from pipeline.stages.decoding.missing_images import MissingImages
+from pipeline.stages.stacking import Rows
 
 BLANK_SIZE = (64, 64)  # of a stand-in, where nothing else tells it
 
@@ -52,7 +55,8 @@ class Decoder(Converter):
         super().__init__(context)
         self._base, self.inputs, self._missing = stage, inputs, MissingImages(inputs)
         self.notes += ("flipped",) * (stage.flip is not None)
-        self._has_warned = False
+        self._has_warned, self._is_stacked = False, context.link.is_stacked_later
+        self._rows: dict[str, Rows] | None = None  # by output, while a batch is being decoded
 
     def decode(
         self, sample: Sample, found: dict[str, str], framing: Framing
@@ -63,6 +67,10 @@ class Decoder(Converter):
     def blank_outputs(self, sample: Sample) -> tuple[Sample, Size]:
         raise NotImplementedError
 
+    def allocator(self, output: str) -> Allocate:
+        """Where an output's pixels go: if possible, straight to their place in the batch."""
+        return new_pixels if self._rows is None else self._rows[output]
+
     def is_cropped(self, sample: Sample) -> bool:
         return size_to_fill(sample) is not None
 
@@ -71,7 +79,12 @@ class Decoder(Converter):
         samples = [as_sample(s, self.inputs.stage) for s in (item if is_batch else [item])]
         found = [bool(self.inputs.find(sample, has_payload)) for sample in samples]
         self._missing.check(samples, found, is_batch)
-        return super().convert_item(item, self._convert_and_count)
+        if is_batch and self._is_stacked and all(map(self.is_cropped, samples)):
+            self._rows = defaultdict(lambda: Rows(len(samples)))
+        try:
+            return super().convert_item(item, self._convert_and_count)
+        finally:
+            self._rows = None
 
     def _convert_and_count(self, sample: Sample) -> Sample:
         """Only now is the true size known: `bucket` may have gone by a stated one, or by none."""

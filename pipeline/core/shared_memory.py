@@ -1,0 +1,114 @@
+"""Memory that a worker writes and the trainer receives.
+
+The first write to each page of new shared memory is a fault, which at 1024 pixels costs as much as
+decoding. So a worker keeps its blocks mapped, and writes into one again once nobody else has it.
+
+Linux tells us when that is. Each loan of a block opens it anew and takes a lock, which lasts while
+any process has that opening or a mapping of it. torch passes the opening to the trainer, and closes
+it with the last view of the batch. No message is needed, and a killed process leaks nothing.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from contextlib import suppress
+from functools import cache
+from threading import Lock
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.multiprocessing import get_sharing_strategy
+from torch.utils.data import get_worker_info
+
+if sys.platform == "linux":
+    import fcntl
+
+_Storage: Any = torch.UntypedStorage  # its private methods are how torch itself sends a tensor
+_SMALLEST_BLOCK = 1 << 18  # bytes; less is not worth keeping
+_MOST_BLOCKS = 32  # an older one is left to whoever holds it
+_MOST_SPARE_BLOCKS = 4
+
+
+class Memory(NamedTuple):
+    """The same bytes twice. They are ours for as long as `to_send`, or a view of it, exists."""
+
+    to_write: NDArray[np.uint8]
+    to_send: torch.Tensor
+
+
+def allocate(length: int) -> Memory:
+    """Its content is arbitrary. Outside a worker, it is ordinary memory."""
+    if get_worker_info() is None:
+        array = np.empty(length, np.uint8)  # unlike torch, numpy asks for huge pages
+        return Memory(array, torch.from_numpy(array))
+    # Under torch's other strategy a tensor travels by a file's name, which carries no lock.
+    strategy = get_sharing_strategy()  # type: ignore[no-untyped-call]
+    if length >= _SMALLEST_BLOCK and strategy == "file_descriptor":
+        with suppress(OSError):
+            return _pool_of(os.getpid()).lend(length)
+    tensor = _as_tensor(_Storage._new_shared(length))
+    return Memory(tensor.numpy(), tensor)
+
+
+def _as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8).set_(storage)
+
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        self.size, self._file = size, _nameless_file()
+        weakref.finalize(self, os.close, self._file)
+        os.ftruncate(self._file, size)
+        self._bytes = np.frombuffer(mmap.mmap(self._file, size), np.uint8)
+
+    def is_free(self) -> bool:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        return True
+
+    def lend(self, length: int) -> Memory:
+        with open(f"/proc/self/fd/{self._file}", "r+b", buffering=0) as opening:
+            fcntl.flock(opening, fcntl.LOCK_SH)
+            storage = _Storage._new_shared_fd_cpu(opening.fileno(), length)
+        if self.is_free():
+            raise OSError("locks do not work here as they do on Linux")
+        return Memory(self._bytes[:length], _as_tensor(storage))
+
+
+def _nameless_file() -> int:
+    # Python lacks os.memfd_create where it was built against an old C library, as conda's is.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+    if create is None or (file := int(create(b"wds-pipeline", 1))) < 0:  # 1: close on exec
+        raise OSError("there is no memfd_create here")
+    return file
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._blocks: list[_Block] = []  # the one that was lent last comes first
+        self._lock = Lock()
+
+    def lend(self, length: int) -> Memory:
+        # Buckets differ a little in size and should share blocks. An unwritten page costs nothing.
+        size = 1 << (length - 1).bit_length()
+        with self._lock:
+            free = [block for block in self._blocks if block.is_free()]
+            chosen = next((block for block in free if block.size == size), None) or _Block(size)
+            memory = chosen.lend(length)
+            surplus = [block for block in free if block is not chosen][_MOST_SPARE_BLOCKS:]
+            others = (block for block in self._blocks if block not in (chosen, *surplus))
+            self._blocks = [chosen, *others][:_MOST_BLOCKS]
+        return memory
+
+
+@cache
+def _pool_of(process: int) -> _Pool:
+    """A forked process must not lend its parent's blocks."""
+    return _Pool()

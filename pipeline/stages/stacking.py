@@ -1,0 +1,102 @@
+"""A batch's tensors in one block of memory, where a decoder may have put them to begin with."""
+
+import math
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import default_collate, get_worker_info
+
+from pipeline.core.shared_memory import allocate
+
+Shape = tuple[int, ...]
+
+
+class _Stack:
+    """uint8 rows that are still to be stacked. NumPy keeps it alive for any array that views it."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape, self.memory = shape, allocate(math.prod(shape))
+        self.__array_interface__ = self.memory.to_write.reshape(shape).__array_interface__
+        _unclaimed[self.memory.to_write.ctypes.data] = self
+
+
+_unclaimed: WeakValueDictionary[int, _Stack] = WeakValueDictionary()  # by address
+
+
+class Rows:
+    """Gives out room for one field of a batch, such that `stacked` has nothing left to copy."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._given = count, 0
+        self._rows: NDArray[np.uint8] | None = None
+
+    def __call__(self, shape: Shape) -> NDArray[np.uint8]:
+        if self._rows is None:
+            self._rows = np.asarray(_Stack((self._count, *shape)))
+        if self._rows.shape[1:] != shape:
+            return np.empty(shape, np.uint8)
+        self._given += 1
+        row: NDArray[np.uint8] = self._rows[self._given - 1]
+        return row
+
+
+def stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """For tensors of one shape."""
+    if not _are_plain(tensors):
+        # Stacking into shared memory would cast all to the first one's type, and lose values.
+        dtype = tensors[0].dtype
+        for tensor in tensors:
+            dtype = torch.promote_types(dtype, tensor.dtype)
+        whole: torch.Tensor = default_collate([tensor.to(dtype) for tensor in tensors])
+        return whole
+    if (stack := _claim(tensors)) is not None:
+        return stack.memory.to_send.view(stack.shape)
+    if get_worker_info() is None:
+        return torch.stack(tensors)
+    shape = (len(tensors), *tensors[0].shape)
+    to_write, to_send = _block_for(tensors)
+    torch.stack(tensors, out=to_write.view(shape))
+    return to_send.view(shape)
+
+
+def in_one_block(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each block of memory that a worker sends takes a millisecond, and an open file."""
+    if get_worker_info() is None or not _are_plain(tensors):
+        return tensors
+    to_write, to_send = _block_for(tensors)
+    start, parts = 0, []
+    for tensor in tensors:
+        stop = start + tensor.numel()
+        to_write[start:stop].view(tensor.shape).copy_(tensor)
+        parts.append(to_send[start:stop].view(tensor.shape))
+        start = stop
+    return parts
+
+
+def _are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    plain = (torch.Tensor, tensors[0].dtype, torch.strided, True, False, False)
+    return any(t.numel() for t in tensors) and all(
+        (type(t), t.dtype, t.layout, t.is_cpu, t.requires_grad, t.is_quantized) == plain
+        for t in tensors
+    )
+
+
+def _block_for(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    to_write, to_send = allocate(sum(tensor.nbytes for tensor in tensors))
+    return torch.from_numpy(to_write).view(tensors[0].dtype), to_send.view(tensors[0].dtype)
+
+
+def _claim(tensors: Sequence[torch.Tensor]) -> _Stack | None:
+    """The stack whose rows these are, all and in order. Only once, so no two fields share it."""
+    start, length = tensors[0].data_ptr(), tensors[0].numel()
+    stack = _unclaimed.get(start)
+    if stack is None or stack.shape != (len(tensors), *tensors[0].shape):
+        return None
+    are_its_rows = tensors[0].dtype == torch.uint8 and all(
+        tensor.data_ptr() == start + row * length and tensor.is_contiguous()
+        for row, tensor in enumerate(tensors)
+    )
+    return _unclaimed.pop(start) if are_its_rows else None
