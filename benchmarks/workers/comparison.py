@@ -32,7 +32,7 @@ def _compared(row, sides, rounds, with_psnr):
         psnrs = dict(zip(sides, pool.map(prepare, sides), strict=True))
         turns = [{s: trainers[s].round().ms_per_image for s in sides} for _ in range(rounds)]
     for side in sides:
-        detail = f"{median(turn[side] for turn in turns):#.3g} ms an image"
+        detail = f"{median(turn[side] for turn in turns):.2f} ms an image"
         if values := psnrs[side]:
             detail += f"; PSNR lowest {min(values):.1f} dB, median {median(values):.1f} dB"
         if side == sides[0]:

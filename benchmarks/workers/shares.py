@@ -19,4 +19,4 @@ def profile(rows=WORKS, rounds=ROUNDS):
         parts |= {"rest of the worker": cost.worker - sum(parts.values()), "trainer": cost.trainer}
         total = cost.worker + cost.trainer
         shares = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in parts.items())
-        yield Row(f"Our time, {WORKS[row].title}", f"{cost.ms_per_image:#.3g} ms an image", shares)
+        yield Row(f"Our time, {WORKS[row].title}", f"{cost.ms_per_image:.2f} ms an image", shares)
