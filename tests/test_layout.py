@@ -1,15 +1,13 @@
-"""The shape of the package: its layers, its public names, and its wheel."""
+"""The shape of the package: its layers and its public names."""
 
 import ast
 import inspect
 import re
-import shutil
-import zipfile
 
 import pytest
 
 import pipeline as wp
-from tests.support.processes import ROOT, python
+from tests.support.processes import ROOT
 
 LAYERS = ["core", "formats", "storage", "interop", "stages", "checkpoint", "loader", "cli"]
 
@@ -72,23 +70,3 @@ def test_the_reference_has_every_public_name_and_argument():
     for name in set(wp.__all__) - {"BrokenSample", "PipelineError", "Survey"}:
         for argument in inspect.signature(getattr(wp, name)).parameters:
             assert re.search(rf"\b{argument}\b", sections[name]), f"{name}: {argument}"
-
-
-def test_a_wheel_runs_the_demo_from_outside_the_checkout(tmp_path):
-    shutil.copytree(ROOT / "pipeline", tmp_path / "source/pipeline")
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, tmp_path / "source")
-    python(
-        "-c",
-        f"from setuptools.build_meta import *; build_wheel({str(tmp_path)!r})",
-        cwd=tmp_path / "source",
-    )
-    (wheel,) = tmp_path.glob("*.whl")
-    assert "pipeline/py.typed" in zipfile.ZipFile(wheel).namelist()
-    target = tmp_path / "installed"
-    python("-m", "pip", "install", "--no-deps", "--no-index", "--target", target, wheel)
-    outside = {"cwd": tmp_path, "PYTHONPATH": str(target)}
-    assert python("-c", "import pipeline; print(pipeline.__file__)", **outside).startswith(
-        str(target)
-    )
-    assert "32 images at" in python(target / "bin/wds-pipeline", "demo", "--steps", 2, **outside)

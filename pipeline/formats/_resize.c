@@ -48,7 +48,7 @@ typedef struct {
     double left, top, right, bottom;
     int mirrors_x, mirrors_y;
     Axis x, y;
-    Index channels, pixel_bytes;
+    Index channels;
     Index row_bytes;  /* that are read of each source row */
     Index pitch;      /* the output's width, in whole vectors */
     uint8_t *columns; /* [row_bytes][STRIP]: the strip, transposed */
@@ -59,8 +59,8 @@ typedef struct {
 
 /* Zeros, aligned for vectors, which last as long as the job. */
 static void *allocate(Job *job, Index count, Index bytes) {
-    char *memory = job->owned[job->allocations++] = PyMem_RawCalloc(count * bytes + STRIP - 1, 1);
-    return memory ? memory + (-(uintptr_t)memory & (STRIP - 1)) : NULL;
+    void *memory = job->owned[job->allocations++] = _mm_malloc(count * bytes, STRIP);
+    return memory ? memset(memory, 0, count * bytes) : NULL;
 }
 
 static Index round_up(Index n, Index step) { return (n + step - 1) / step * step; }
@@ -143,7 +143,7 @@ INLINE_AVX2 void transpose(__m256i tile[TILE]) {
 
 /* The last row stands in for those beyond it. */
 static void find_rows(const Job *job, Index top, const uint8_t *rows[STRIP]) {
-    const uint8_t *column = (const uint8_t *)job->source.buf + job->x.start * job->pixel_bytes;
+    const uint8_t *column = (const uint8_t *)job->source.buf + job->x.start * job->channels;
     for (int r = 0; r < STRIP; r++) {
         Index row = job->y.start + Py_MIN(top + r, job->y.length - 1);
         rows[r] = column + row * job->source.strides[0];
@@ -243,8 +243,7 @@ static bool prepare(Job *job) {
         !plan(job, y, from[0], job->top, job->bottom, to[1]))
         return false;
     job->channels = from[2];
-    job->pixel_bytes = from[1] > 1 ? job->source.strides[1] : 0;
-    job->row_bytes = (x->length - 1) * job->pixel_bytes + job->channels;
+    job->row_bytes = x->length * job->channels;
     job->pitch = round_up(x->size, STRIP);
     Index depth = y->taps + STRIP, ring_row = job->channels * job->pitch;
     uint8_t *ring = allocate(job, depth, ring_row);
@@ -254,7 +253,7 @@ static bool prepare(Job *job) {
         return false;
     /* Lines beyond the last have no weight, but are still loaded. */
     for (Index i = 0; i < x->length + x->taps; i++)
-        x->lines[i] = job->columns + Py_MIN(i, x->length - 1) * job->pixel_bytes * STRIP;
+        x->lines[i] = job->columns + Py_MIN(i, x->length - 1) * job->channels * STRIP;
     for (Index i = 0; i < y->length + y->taps; i++)
         y->lines[i] = ring + i % depth * ring_row;
     return true;
@@ -287,11 +286,11 @@ static bool is_span(double low, double high, Index side, Index size) {
 static const char *complaint_about(const Job *job) {
     if (!is_image(&job->source) || !is_image(&job->out))
         return "both images must be uint8 with three axes, not empty, and dense along the last";
-    const Index *from = job->source.shape, *to = job->out.shape, step = job->source.strides[1];
+    const Index *from = job->source.shape, *to = job->out.shape;
     if ((from[2] != 1 && from[2] != 3) || to[0] != 3)
         return "there must be one or three channels, and three planes";
-    if (from[1] > 1 && (step < from[2] || step > 4))
-        return "a source pixel must take one to four bytes";
+    if (from[1] > 1 && job->source.strides[1] != from[2])
+        return "the pixels of a source row must follow each other";
     if (!is_span(job->left, job->right, from[1], to[2]) ||
         !is_span(job->top, job->bottom, from[0], to[1]))
         return "the box must lie inside the source, and be neither empty nor reduced too far";
@@ -317,7 +316,7 @@ static PyObject *resize(PyObject *Py_UNUSED(module), PyObject *arguments) {
         }
     }
     while (job.allocations)
-        PyMem_RawFree(job.owned[--job.allocations]);
+        _mm_free(job.owned[--job.allocations]);
     PyBuffer_Release(&job.source);
     PyBuffer_Release(&job.out);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);

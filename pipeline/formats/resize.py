@@ -38,7 +38,7 @@ def resize_into(
     planes: Pixels, pixels: Pixels, region: Region, left_right: bool, top_bottom: bool
 ) -> None:
     """Fill [3, height, width] from a region of [height, width, 3 or 1], mirrored as asked."""
-    if not any(edge % 1 for edge in region):
+    if _is_whole(region):
         # torch takes whole pixels and sees nothing around them, so neither may the kernel.
         pixels = inside(pixels, region)
         region = 0, 0, pixels.shape[1], pixels.shape[0]
@@ -46,6 +46,11 @@ def resize_into(
     is_in_reach = max((bottom - top) / height, (right - left) / width) <= _MOST_REDUCTION
     method = kernel if kernel and is_in_reach else _with_torch
     method(pixels, region, planes, left_right, top_bottom)
+
+
+def _is_whole(region: Region) -> bool:
+    left, top, right, bottom = region
+    return not (left % 1 or top % 1 or right % 1 or bottom % 1)
 
 
 def inside(pixels: Pixels, region: Region) -> Pixels:
@@ -57,7 +62,7 @@ def _with_torch(
     pixels: Pixels, region: Region, planes: Pixels, left_right: bool, top_bottom: bool
 ) -> None:
     _, height, width = planes.shape
-    if any(edge % 1 for edge in region):
+    if not _is_whole(region):
         pixels = _with_pillow(pixels, region, height, width)
     # torch's vectorised code wants uint8 that is contiguous with channels last.
     image = torch.from_numpy(np.require(pixels, requirements=["C", "W"])[None]).permute(0, 3, 1, 2)

@@ -12,6 +12,7 @@ from tqdm import tqdm
 import pipeline as wp
 from pipeline.cli.demo.data import write_demo_data
 from pipeline.core.errors import ArgumentError
+from pipeline.formats import resize
 
 
 def run(arguments: Namespace) -> None:
@@ -50,3 +51,4 @@ def _stream(url: str, buckets: wp.Buckets, arguments: Namespace) -> None:
         f"{stats['delivered']:,} images at {stats['delivered'] / seconds:,.0f} images/s with "
         f"{arguments.workers} workers; mean crop {stats['mean_crop']:.1%}"
     )
+    print(f"Resized by {resize.in_use()}")

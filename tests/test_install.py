@@ -1,0 +1,65 @@
+"""Installing from a wheel and from git, with a C compiler and without."""
+
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+
+from pipeline.formats import resize
+from tests.support.processes import ROOT, python
+
+PIP = "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target"
+
+
+@pytest.fixture
+def source(tmp_path):
+    built = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(ROOT / "pipeline", tmp_path / "source/pipeline", ignore=built)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    return tmp_path / "source"
+
+
+def build(what, source, **variables):
+    program = f"from setuptools.build_meta import *; build_{what}({str(source.parent)!r})"
+    python("-c", program, cwd=source, **variables)
+
+
+def demo_of(requirement, folder, **variables):
+    """What the demo prints once that is installed, far from the checkout."""
+    target = folder / "installed"
+    python(*PIP, target, requirement, cwd=folder, **variables)
+    # The checkout may be installed too, as an editable package, and would then lend its kernel.
+    program = f"""
+import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
+sys.argv[1:] = "demo", "--steps", "2", "--buckets", "pixart-256"
+import pipeline, runpy
+assert pipeline.__file__.startswith({str(target)!r})
+runpy.run_path({str(target / "bin/wds-pipeline")!r}, run_name="__main__")
+"""
+    printed = python("-c", program, cwd=folder, PYTHONPATH=str(target))
+    assert "32 images at" in printed
+    return printed
+
+
+def test_a_wheel_runs_the_demo_from_outside_the_checkout(source, tmp_path):
+    build("wheel", source)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert "pipeline/py.typed" in zipfile.ZipFile(wheel).namelist()
+    assert f"Resized by {resize.in_use()}" in demo_of(wheel, tmp_path)
+
+
+def test_an_install_from_git_builds_the_kernel(source, tmp_path):
+    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for command in (["init"], ["add", "."], [*author, "commit", "--message", "all"]):
+        subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
+    assert f"Resized by {resize.in_use()}" in demo_of(f"git+{source.as_uri()}", tmp_path)
+    assert list(tmp_path.glob("installed/pipeline/formats/_resize.*.so"))
+
+
+def test_without_a_compiler_the_install_succeeds_and_the_demo_says_so(source, tmp_path):
+    printed = demo_of(source, tmp_path, CC="/no/such/compiler")
+    assert "Resized by torch, since the C kernel was not built" in printed
+    build("editable", source, CC="/no/such/compiler")
