@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -89,10 +90,9 @@ class _Collator(Converter):
         samples = _with_optional_fields(samples)
         first = samples[0]
         fields = self._fields or field_names(first)
-        _check_fields(samples, self._fields)
-        marks = {"__key__": None} | {
-            n: None for sample in samples for n in sample if is_reserved(n)
-        }
+        names = Counter(chain.from_iterable(samples))
+        _check_fields(samples, names, self._fields)
+        marks = dict.fromkeys(("__key__", *filter(is_reserved, names)))
         batch = {n: [s.get(n) for s in samples] for n in marks if n not in (ADDRESS, REPEAT)}
         # An orientation says nothing of size, so there arrays stay a list, whatever their shapes.
         stacks = self._stacks and not isinstance(first.get(BUCKET), str)
@@ -114,9 +114,11 @@ def _with_optional_fields(samples: list[Sample]) -> list[Sample]:
     return [found | sample for sample in samples] if found else samples
 
 
-def _check_fields(samples: list[Sample], wanted: list[str] | None) -> None:
+def _check_fields(samples: list[Sample], names: Counter[str], wanted: list[str] | None) -> None:
     """Name the odd one out, which need not be the one that differs from the first."""
-    counts = Counter(name for sample in samples for name in field_names(sample))
+    counts = {name: count for name, count in names.items() if not is_reserved(name)}
+    if all(names[name] == len(samples) for name in wanted or counts):
+        return
     usual = wanted or [name for name, count in counts.items() if 2 * count >= len(samples)]
     for sample in samples:
         lacking = [name for name in usual if name not in sample]

@@ -72,14 +72,15 @@ class Decoder(Converter):
         return new_pixels if self._rows is None else self._rows[output]
 
     def is_cropped(self, sample: Sample) -> bool:
-        return size_to_fill(sample) is not None
+        return not isinstance(sample.get(BUCKET), str | None)
 
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
         is_batch, has_payload = isinstance(item, list), self.context.flow.has_payload
         samples = [as_sample(s, self.inputs.stage) for s in (item if is_batch else [item])]
         found = [bool(self.inputs.find(sample, has_payload)) for sample in samples]
         self._missing.check(samples, found, is_batch)
-        if is_batch and self._is_stacked and all(map(self.is_cropped, samples)):
+        # Without a size to fill, the first sample says nothing of the room that the others take.
+        if self._is_stacked and is_batch and samples and self.is_cropped(samples[0]):
             self._rows = defaultdict(lambda: Rows(len(samples)))
         try:
             return super().convert_item(item, self._convert_and_count)
