@@ -6,12 +6,14 @@ from zlib import compress, crc32
 
 import numpy as np
 import pytest
+import simplejpeg
 import torch
 import webdataset as wds
 from PIL import Image, ImageDraw, ImageOps
 
 import pipeline as wp
 from benchmarks import data as photos
+from pipeline.formats import resize, scaled_decoding, webp
 from tests.support.data import TABLE, assert_balanced, encoded, image_bytes, keys, take
 from tests.support.jpegs import BASELINE, EXTENDED, LOSSLESS, PROGRESSIVE, flat_jpeg, segment
 
@@ -189,6 +191,74 @@ def test_scaled_decoding_keeps_photos_and_text_at_35_db():
         assert fast >= 35 and full >= 45
         scaled += fast != full
     assert scaled >= len(photos.PHOTOS) - 1
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("name", photos.SCANS)
+def test_a_grey_scan_is_decoded_once(monkeypatch, name, mode):
+    scan = Image.open(io.BytesIO(photos.jpeg(name, 400_000, 1)[0]))
+    image, heights, decode = encoded(scan.convert(mode), quality=92), [], simplejpeg.decode_jpeg
+
+    def noting_the_height(*arguments, **options):
+        heights.append(len(pixels := decode(*arguments, **options)))
+        return pixels
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", noting_the_height)
+    assert psnr(decoded(image, wp.Buckets([(272, 272)])), image) > 45
+    assert [height for height in heights if height > 2] == [632]  # not the look at its first rows
+
+
+@pytest.mark.parametrize("name", photos.PHOTOS + photos.SCANS)
+def test_a_guess_at_the_scale_never_moves_the_crop(monkeypatch, name):
+    """So a state of the first release, which did not guess, goes on with the same crops."""
+    image = photos.jpeg(name, 300_000, 0.7)[0]
+
+    def boxes(guess):
+        monkeypatch.setattr(scaled_decoding, "_is_likely_to_blur", lambda *_: guess)
+        samples = [
+            decoded(image, wp.Buckets([(side, side)]), crop="random", seed=side, scale=scale)
+            for side in range(40, 230, 27)
+            for scale in (None, (0.4, 1))
+        ]
+        if guess:  # its pixels are finer than the grid that its box lies on
+            assert min(psnr(sample, image) for sample in samples) >= 35
+        return [sample["crop_box"] for sample in samples]
+
+    assert boxes(True) == boxes(False)
+
+
+@pytest.mark.parametrize("options", [{}, {"lossless": True}, {"exif": b"Exif\0\0"}])
+def test_a_webp_has_pillows_pixels_by_either_way(monkeypatch, options):
+    image = encoded(gradient(37, 53), "WEBP", **options)
+    expected = np.asarray(Image.open(io.BytesIO(image)))
+    assert np.array_equal(webp.decode(image, (37, 53)), expected)
+    assert webp.decode(image, (36, 53)) is None and webp.decode(image[:-30], (37, 53)) is None
+    assert np.array_equal(pixels(decoded(image)), expected)
+    monkeypatch.setattr(webp, "_decoder", lambda: None)
+    assert np.array_equal(pixels(decoded(image)), expected)
+
+
+def test_an_animated_webp_gives_its_first_frame():
+    first, second = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
+    image = encoded(first, "WEBP", save_all=True, append_images=[second], lossless=True)
+    assert (pixels(decoded(image)) == (255, 0, 0)).all()
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_without_the_kernel_images_are_within_two_levels(monkeypatch, format, mode):
+    noise = Image.open(io.BytesIO(image_bytes(61, 83, "PNG"))).convert(mode)
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        image, options = encoded(noise, format, exif=exif), {"crop": "random", "flip": 1}
+        ours = decoded(image, TABLE, **options)
+        with monkeypatch.context() as patch:
+            patch.setattr(resize, "kernel", None)
+            torchs = decoded(image, TABLE, **options)
+        assert ours["image"].is_contiguous() and torchs["image"].is_contiguous()
+        assert ours["crop_box"] == torchs["crop_box"]
+        assert (ours["image"].int() - torchs["image"]).abs().max() <= 2
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from multiprocessing import RawArray
 TIMED = {
     "codec": (
         "simplejpeg:decode_jpeg",
+        "pipeline.formats.webp:decode",
         "PIL.ImageFile:ImageFile.load",
         "PIL.WebPImagePlugin:WebPImageFile.load",
     ),

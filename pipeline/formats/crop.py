@@ -86,6 +86,11 @@ def aligned(box: Box, size: Size, factor: int) -> Box:
     return left, top, right, bottom
 
 
+def reduced_region(region: Region, factor: int) -> Region:
+    left, top, right, bottom = region
+    return left / factor, top / factor, right / factor, bottom / factor
+
+
 def in_proportion(box: Box, size: Size, other: Size) -> Region:
     """The same part of a picture that has another size."""
     left, right = (edge * other[1] / size[1] for edge in box[::2])

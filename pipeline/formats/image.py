@@ -1,24 +1,23 @@
 """Encoded image to upright pixels, cropped and scaled."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import Size
-from pipeline.formats import crop, mask, resize
+from pipeline.formats import crop, mask, resize, scaled_decoding, webp
 from pipeline.formats.crop import Crop, Framing, Region
 from pipeline.formats.deep_grey import as_8_bits, is_deep_grey
 from pipeline.formats.image_header import Header, opened, read_header
-from pipeline.formats.jpeg import decode_scaled, reduced
-from pipeline.formats.resize import Allocate, Pixels, inside, new_pixels
+from pipeline.formats.jpeg import reduced
+from pipeline.formats.resize import Allocate, Pixels, new_pixels
+from pipeline.formats.scaled_decoding import Scaled
 
 Colour = tuple[int, int, int]
-
-_TOLERATED_ERROR = 255**2 / 10**3.55  # 35.5 dB PSNR
 
 
 class Method(NamedTuple):
@@ -74,12 +73,13 @@ def _cut_out(
             mask.nearest(_checked(mask.values_in(data), stored, 1), region, size), turns
         )
     else:
-        pixels, factor = _pixels(data, stored, region, size, method)
+        pixels, factor, grid = _pixels(data, stored, region, size, method)
         if may_move:
-            region = box = crop.aligned(box, stored, factor)
+            region = box = crop.aligned(box, stored, grid)
             wanted = wanted._replace(box=crop.upright_box(box, stored, orientation))
         _checked(pixels, stored, factor)
-        image = _bicubic(pixels, _reduced(region, factor), turns, allocate((3, *wanted.size)))
+        region = crop.reduced_region(region, factor)
+        image = _bicubic(pixels, region, turns, allocate((3, *wanted.size)))
     return Decoded(image, wanted, orientation)
 
 
@@ -89,62 +89,31 @@ def _checked(pixels: Pixels, stored: Size, factor: int) -> Pixels:
     return pixels
 
 
-def _reduced(region: Region, factor: int) -> Region:
+def _pixels(data: bytes, stored: Size, region: Region, size: Size, method: Method) -> Scaled:
     left, top, right, bottom = region
-    return left / factor, top / factor, right / factor, bottom / factor
-
-
-def _pixels(
-    data: bytes, stored: Size, region: Region, size: Size, method: Method
-) -> tuple[Pixels, int]:
-    """The whole image, and the factor by which the decoder has already reduced it."""
-    rows, columns = region[3] - region[1], region[2] - region[0]
-    reduction = min(rows / size[0], columns / size[1]) if method.scaled_decode else 1
-    # A small part may have far more detail than the image has on average.
-    is_close_up = max(rows / stored[0], columns / stored[1]) < 0.9
-    error = 0.0
-    for factor in (8, 4, 2, 1):
-        # One step less has about a tenth of the error, so there may be no point in trying it.
-        if factor > 1 and (factor > reduction or (error := error / 10) > _TOLERATED_ERROR):
-            continue
-        if (pixels := decode_scaled(data, stored, factor)) is None:
-            break
-        seen = inside(pixels, _reduced(region, factor)) if is_close_up else pixels
-        if factor == 1 or (error := _error_of_scaling(seen, factor, reduction)) <= _TOLERATED_ERROR:
-            return pixels, factor
-    return _any_format(data, method.background), 1
-
-
-def _error_of_scaling(pixels: Pixels, factor: int, reduction: float) -> float:
-    """A high estimate of the mean squared error that scaled decoding will leave in the result.
-
-    It blurs fine detail, which shows as curvature between neighbouring pixels. The constants are
-    fitted on photos, textures and rendered text; docs/performance.md has the check.
-    """
-    if min(pixels.shape[:2]) < 3:
-        return math.inf
-    green = pixels[..., 1]
-    twice = 2 * green[1:-1:7, 1:-1:5].astype(np.float32)
-    down = twice - green[:-2:7, 1:-1:5] - green[2::7, 1:-1:5]
-    across = twice - green[1:-1:7, :-2:5] - green[1:-1:7, 2::5]
-    curvature = float((down * down + across * across).mean())
-    return curvature * factor / 150 / (reduction / factor) ** 4
+    reduction = min((bottom - top) / size[0], (right - left) / size[1])
+    jpeg = scaled_decoding.decode(data, stored, region, reduction if method.scaled_decode else 1)
+    return jpeg or Scaled(_any_format(data, method.background))
 
 
 def _any_format(data: bytes, background: Colour) -> Pixels:
+    """RGB, or one channel of grey."""
     with opened(data) as image:
         if is_deep_grey(image):
             pixels = np.repeat(as_8_bits(image)[..., None], 3, axis=2)
             if "transparency" in image.info:
                 pixels[np.asarray(image) == image.info["transparency"]] = background
             return pixels
-        if not image.has_transparency_data:
-            return np.array(image.convert("RGB"))
-        layer = image.convert("RGBA")
-        canvas = layer.convert("RGB")
-        canvas.paste(background, (0, 0, *canvas.size))
-        canvas.paste(layer, mask=layer)
-        return np.array(canvas)
+        if image.has_transparency_data:
+            layer = image.convert("RGBA")
+            canvas = Image.new("RGB", layer.size, background)
+            canvas.paste(layer, mask=layer)
+            return np.asarray(canvas)
+        if image.format == "WEBP" and (still := webp.decode(data, image.size[::-1])) is not None:
+            return still
+        return np.atleast_3d(
+            np.asarray(image if image.mode in ("RGB", "L") else image.convert("RGB"))
+        )
 
 
 def _bicubic(

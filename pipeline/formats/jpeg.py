@@ -5,6 +5,7 @@ overruns the buffer, which kills the process. So we list what is safe, and Pillo
 """
 
 import struct
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -14,8 +15,9 @@ from pipeline.core.sample import Size
 
 # Baseline, extended and progressive: the DCT frames with Huffman coding.
 _SCALABLE_FRAMES = (0xC0, 0xC1, 0xC2)
+_QUANTISATION = 0xDB
 # Tables, application data and comments. Every decoder steps over these by their stated length.
-_BEFORE_THE_FRAME = frozenset((0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE))
+_BEFORE_THE_FRAME = frozenset((0xC4, _QUANTISATION, 0xDD, *range(0xE0, 0xF0), 0xFE))
 # Each component's sampling factors, a hex digit across and one down.
 _SAMPLINGS = {
     bytes.fromhex(factors)
@@ -27,42 +29,69 @@ _SAMPLINGS = {
 }
 
 
+class Frame(NamedTuple):
+    start: int  # of its header in the file
+    size: Size
+    is_grey: bool
+    bits_per_pixel: float
+    quantisation_step: float  # the mean of the first table, which is that of the brightness
+
+
 def reduced(size: Size, factor: int) -> Size:
     return -(-size[0] // factor), -(-size[1] // factor)
 
 
-def is_scalable(data: bytes, size: Size) -> bool:
-    """Whether the frame that the decoder will find is of a safe kind, and of this size."""
+def scalable_frame(data: bytes, size: Size) -> Frame | None:
+    """The frame that the decoder will find, if it is of a safe kind and of this size."""
     if not data.startswith(b"\xff\xd8"):
-        return False
-    at = 2
+        return None
+    at, table = 2, b""
     try:
         while True:
             lead, marker, length = struct.unpack_from(">BBH", data, at)
             if lead != 0xFF or length < 2:
-                return False
+                return None
             if marker not in _BEFORE_THE_FRAME:
                 break
+            if marker == _QUANTISATION:
+                table = table or data[at + 5 : at + 69]
             at += 2 + length
         bits, height, width, components = struct.unpack_from(">BHHB", data, at + 4)
     except struct.error:
-        return False
+        return None
     sampling = data[at + 11 : at + 10 + 3 * components : 3]
-    return (
+    if not (
         marker in _SCALABLE_FRAMES
         and (bits, length, (height, width)) == (8, 8 + 3 * components, size)
         and len(sampling) == components
         and sampling in _SAMPLINGS
-    )
-
-
-def decode_scaled(data: bytes, size: Size, factor: int) -> NDArray[np.uint8] | None:
-    """RGB pixels, reduced by 1, 2, 4 or 8. None for another kind, or for any sign of damage."""
-    if not is_scalable(data, size):
+    ):
         return None
-    height, width = reduced(size, factor)
+    bits_per_pixel = 8 * (len(data) - at) / (height * width)
+    return Frame(at, size, components == 1, bits_per_pixel, sum(table) / 64)
+
+
+def starts_grey(data: bytes, frame: Frame) -> bool:
+    """Whether its first rows have no colour. Scans are often saved with three channels."""
+    if frame.is_grey:
+        return True
+    height_at = frame.start + 5
+    rest = data[height_at + 2 : height_at + 1024 + 16 * frame.size[1]]  # at 8 bits a pixel
     try:
-        pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
+        top = simplejpeg.decode_jpeg(
+            data[:height_at] + struct.pack(">H", 16) + rest, min_height=1, min_width=1, strict=False
+        )
     except ValueError:
-        return None
-    return pixels if pixels.shape[:2] == (height, width) else None
+        return False
+    return bool((top == top[..., :1]).all())
+
+
+def decode_scaled(data: bytes, frame: Frame, factor: int) -> NDArray[np.uint8]:
+    """RGB or grey pixels, reduced by 1, 2, 4 or 8. Any sign of damage is a ValueError."""
+    height, width = reduced(frame.size, factor)
+    pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(
+        data, "GRAY" if frame.is_grey else "RGB", min_height=height, min_width=width
+    )
+    if pixels.shape[:2] != (height, width):
+        raise ValueError("the decoder chose another scale")
+    return pixels
