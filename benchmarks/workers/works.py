@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pipeline as wp
 from benchmarks import data
 
-ROUNDS = 5
+ROUNDS = 15  # many short ones, since a shared machine's speed changes within seconds
 
 
 class Work(NamedTuple):
@@ -16,7 +16,7 @@ class Work(NamedTuple):
     side: int
     is_square: bool = False
     batch_size: int = 16
-    batches_per_round: int = 4
+    batches_per_round: int = 2
     shuffle: int = 100  # small, since all sides hold their samples at once
 
     def table(self):
@@ -27,7 +27,7 @@ class Work(NamedTuple):
 
 WORKS = {
     "512": Work("1.6 MP JPEG to 512 px", data.photos, "jpg", 512),
-    "1024": Work("1.6 MP JPEG to 1024 px", data.photos, "jpg", 1024, batches_per_round=3),
+    "1024": Work("1.6 MP JPEG to 1024 px", data.photos, "jpg", 1024),
     "224": Work(
         "20 KB JPEG to 224 px, batch 256",
         data.small,
@@ -35,9 +35,9 @@ WORKS = {
         224,
         is_square=True,
         batch_size=256,
-        batches_per_round=2,
+        batches_per_round=1,
     ),
-    "scans": Work("Grey scans to 512 px", data.scans, "jpg", 512, batches_per_round=2),
-    "png": Work("1 MP PNG to 1024 px", data.pngs, "png", 1024, batches_per_round=2),
-    "webp": Work("1.6 MP WebP to 512 px", data.webps, "webp", 512, batches_per_round=2),
+    "scans": Work("Grey scans to 512 px", data.scans, "jpg", 512),
+    "png": Work("1 MP PNG to 1024 px", data.pngs, "png", 1024, batches_per_round=1),
+    "webp": Work("1.6 MP WebP to 512 px", data.webps, "webp", 512, batches_per_round=1),
 }
