@@ -52,9 +52,8 @@ def decode_like(first: Decoded, data: bytes, method: Method, allocate: Allocate)
     lying = crop.turned(upright, first.orientation)
     if orientation == 1 and crop.cropped_share(stored, lying) < crop.cropped_share(stored, upright):
         orientation = first.orientation
-    return _cut_out(
-        data, Header(stored, orientation), first.crop, method, allocate, may_move=False
-    ).image
+    header = Header(stored, orientation)
+    return _cut_out(data, header, first.crop, method, allocate, may_move=False).image
 
 
 def _cut_out(
@@ -69,9 +68,8 @@ def _cut_out(
     region = crop.in_proportion(box, frame, stored)
     turns = crop.turns(orientation, wanted.is_flipped)
     if method.filter == "nearest":
-        image = _turned(
-            mask.nearest(_checked(mask.values_in(data), stored, 1), region, size), turns
-        )
+        values = _checked(mask.values_in(data), stored, 1)
+        image = _turned(mask.nearest(values, region, size), turns)
     else:
         pixels, factor, grid = _pixels(data, stored, region, size, method)
         if may_move:
@@ -111,9 +109,9 @@ def _any_format(data: bytes, background: Colour) -> Pixels:
             return np.asarray(canvas)
         if image.format == "WEBP" and (still := webp.decode(data, image.size[::-1])) is not None:
             return still
-        return np.atleast_3d(
-            np.asarray(image if image.mode in ("RGB", "L") else image.convert("RGB"))
-        )
+        image.load()  # only then is the mode certain
+        plain = image if image.mode in ("RGB", "L") else image.convert("RGB")
+        return np.atleast_3d(np.asarray(plain))
 
 
 def _bicubic(
