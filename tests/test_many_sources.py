@@ -71,7 +71,8 @@ def test_a_few_sources_make_their_first_requests_together_too(tmp_path, is_resum
         if is_resumed:
             take(before := wp.Loader(data), 60)
             loader.load_state_dict(before.state_dict())
-        server.latency, server.fault = 0.05, lambda request: crowds.append(server.in_flight)
+        # A slow machine takes over 50 ms to send a burst, which would then count as several.
+        server.latency, server.fault = 0.25, lambda request: crowds.append(server.in_flight)
         take(loader, 28)  # one from each open shard
     assert crowds.count(1) < 7
 
