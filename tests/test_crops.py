@@ -5,7 +5,6 @@ from itertools import islice
 
 import numpy as np
 import pytest
-import simplejpeg
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +15,7 @@ from benchmarks import data as photos
 from pipeline.formats.crop import Framing, crop_of
 from tests.support.data import TABLE, encoded, image_bytes, plain, samples_of
 from tests.support.jobs import source
+from tests.support.jpegs import decoded_heights
 
 SIZES, SHARES = st.tuples(st.integers(1, 3000), st.integers(1, 3000)), st.floats(0, 1)
 
@@ -68,17 +68,7 @@ def test_scale_keeps_a_random_share_of_the_area_at_a_random_place():
 
 
 def test_a_random_resized_crop_is_decoded_scaled_and_looks_as_pillows(monkeypatch):
-    data, heights, decode = (
-        photos.jpeg("coffee.png", 1200 * 1600, 0.75)[0],
-        [],
-        simplejpeg.decode_jpeg,
-    )
-
-    def noting_the_height(*arguments, **options):
-        heights.append(len(pixels := decode(*arguments, **options)))
-        return pixels
-
-    monkeypatch.setattr(simplejpeg, "decode_jpeg", noting_the_height)
+    data, heights = photos.jpeg("coffee.png", 1200 * 1600, 0.75)[0], decoded_heights(monkeypatch)
     whole = Image.open(io.BytesIO(data))
     for sample in decoded(data, 10, crop="random", size=112, scale=(0.08, 1)):
         reference = np.asarray(whole.resize((112, 112), Image.BICUBIC, sample["crop_box"]), float)

@@ -6,7 +6,6 @@ from zlib import compress, crc32
 
 import numpy as np
 import pytest
-import simplejpeg
 import torch
 import webdataset as wds
 from PIL import Image, ImageDraw, ImageOps
@@ -15,7 +14,15 @@ import pipeline as wp
 from benchmarks import data as photos
 from pipeline.formats import resize, scaled_decoding, webp
 from tests.support.data import TABLE, assert_balanced, encoded, image_bytes, keys, take
-from tests.support.jpegs import BASELINE, EXTENDED, LOSSLESS, PROGRESSIVE, flat_jpeg, segment
+from tests.support.jpegs import (
+    BASELINE,
+    EXTENDED,
+    LOSSLESS,
+    PROGRESSIVE,
+    decoded_heights,
+    flat_jpeg,
+    segment,
+)
 
 
 def source(*images, field="jpg"):
@@ -197,13 +204,7 @@ def test_scaled_decoding_keeps_photos_and_text_at_35_db():
 @pytest.mark.parametrize("name", photos.SCANS)
 def test_a_grey_scan_is_decoded_once(monkeypatch, name, mode):
     scan = Image.open(io.BytesIO(photos.jpeg(name, 400_000, 1)[0]))
-    image, heights, decode = encoded(scan.convert(mode), quality=92), [], simplejpeg.decode_jpeg
-
-    def noting_the_height(*arguments, **options):
-        heights.append(len(pixels := decode(*arguments, **options)))
-        return pixels
-
-    monkeypatch.setattr(simplejpeg, "decode_jpeg", noting_the_height)
+    image, heights = encoded(scan.convert(mode), quality=92), decoded_heights(monkeypatch)
     assert psnr(decoded(image, wp.Buckets([(272, 272)])), image) > 45
     assert [height for height in heights if height > 2] == [632]  # not the look at its first rows
 

@@ -127,6 +127,5 @@ def _bicubic(
 
 def _turned(image: torch.Tensor, turns: tuple[bool, bool, bool]) -> torch.Tensor:
     left_right, top_bottom, transpose = turns
-    if axes := [axis for axis, flip in ((2, left_right), (1, top_bottom)) if flip]:
-        image = image.flip(axes)
+    image = resize.mirrored(image, left_right, top_bottom)
     return image.transpose(1, 2) if transpose else image

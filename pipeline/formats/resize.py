@@ -58,6 +58,11 @@ def inside(pixels: Pixels, region: Region) -> Pixels:
     return pixels[top:bottom, left:right]
 
 
+def mirrored(image: torch.Tensor, left_right: bool, top_bottom: bool) -> torch.Tensor:
+    axes = [axis for axis, mirrors in ((-1, left_right), (-2, top_bottom)) if mirrors]
+    return image.flip(axes) if axes else image
+
+
 def _with_torch(
     pixels: Pixels, region: Region, planes: Pixels, left_right: bool, top_bottom: bool
 ) -> None:
@@ -68,9 +73,7 @@ def _with_torch(
     image = torch.from_numpy(np.require(pixels, requirements=["C", "W"])[None]).permute(0, 3, 1, 2)
     if pixels.shape[:2] != (height, width):
         image = interpolate(image, (height, width), mode="bicubic", antialias=True)
-    if axes := [axis for axis, mirrors in ((3, left_right), (2, top_bottom)) if mirrors]:
-        image = image.flip(axes)
-    torch.from_numpy(planes).copy_(image[0])
+    torch.from_numpy(planes).copy_(mirrored(image, left_right, top_bottom)[0])
 
 
 def _with_pillow(pixels: Pixels, region: Region, height: int, width: int) -> Pixels:

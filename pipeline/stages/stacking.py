@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate, get_worker_info
 
 from pipeline.core.shared_memory import allocate
+from pipeline.formats.resize import new_pixels
 
 Shape = tuple[int, ...]
 
@@ -37,7 +38,7 @@ class Rows:
         if self._rows is None:
             self._rows = np.asarray(_Stack((self._count, *shape)))
         if self._rows.shape[1:] != shape:
-            return np.empty(shape, np.uint8)
+            return new_pixels(shape)
         self._given += 1
         row: NDArray[np.uint8] = self._rows[self._given - 1]
         return row

@@ -2,6 +2,8 @@
 
 import struct
 
+import simplejpeg
+
 FRAMES = [marker for marker in range(0xC0, 0xD0) if marker not in (0xC4, 0xC8, 0xCC)]
 BASELINE, EXTENDED, PROGRESSIVE, LOSSLESS = FRAMES[:4]
 SAMPLINGS = [
@@ -44,3 +46,15 @@ def flat_jpeg(frame, sampling="111111", size=(512, 512), bits=8):
             b"\xff\xd9",
         ]
     )
+
+
+def decoded_heights(monkeypatch):
+    """A list that gets the height of each JPEG that is decoded from now on."""
+    heights, decode = [], simplejpeg.decode_jpeg
+
+    def noting_the_height(*arguments, **options):
+        heights.append(len(pixels := decode(*arguments, **options)))
+        return pixels
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", noting_the_height)
+    return heights
