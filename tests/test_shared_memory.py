@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import pipeline as wp
 from pipeline.stages import stacking
+from tests.support.clips import clip_bytes, numbers_in
 from tests.support.data import encoded, members_of, samples_of, take, tar_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux reuses memory")
@@ -212,6 +213,18 @@ def test_decoded_pixels_are_not_copied_again(shards, monkeypatch, workers, decod
     for batch in take(wp.Loader(data, num_workers=workers), 3):
         images = batch["image"] if "image" in batch else batch["video"][:, :, 0]
         assert images.is_contiguous() and is_true_to(batch["__key__"], images)
+
+
+def test_nor_are_the_frames_of_clips(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "stack", None)
+    clips = [(f"{length}.mp4", clip_bytes(length, (32, 64), 25)) for length in range(8, 32, 2)]
+    (tmp_path / "0.tar").write_bytes(tar_bytes(clips))
+    bucket = wp.bucket(wp.Buckets([(64, 128)]).with_frames([4]), BATCH)
+    data = samples_of(tmp_path, bucket, wp.decode_videos(start="middle"), wp.collate())
+    for batch in take(wp.Loader(data, num_workers=1), 8):
+        for key, video in zip(batch["__key__"], batch["video"], strict=True):
+            first = int(key) // 2 - 2
+            assert numbers_in(video) == list(range(first, first + 4))
 
 
 def test_two_fields_with_one_image_do_not_share_memory(shards):
