@@ -1,4 +1,4 @@
-"""Limits, and mutated inputs: the outcome is a right result or a PipelineError."""
+"""Oversized and mutated inputs, which must give a correct result or a PipelineError."""
 
 import gzip
 import io
@@ -40,7 +40,7 @@ many = settings(max_examples=150)
 
 
 def mutations(data, reach=None):
-    """`data` with a few bytes changed, cut out or put in."""
+    """A strategy for `data` with a few bytes changed, removed or inserted."""
 
     def apply(edits):
         mutated = bytearray(data)
@@ -139,7 +139,7 @@ def test_a_mutated_index_never_gives_wrong_bytes(indexed, choose, name, keep_it_
     if keep_it_json:
         mutated = json.dumps(with_one_value_replaced(choose, json.loads(original))).encode()
     else:
-        # The sidecar holds a time, so the edits are drawn apart from the bytes.
+        # The sidecar holds a timestamp, so the draws must not depend on its bytes.
         at, byte = choose.draw(st.integers(0, 400)), choose.draw(st.binary(max_size=1))
         mutated = original[:at] + byte + original[at + 1 :]
     (folder / name).write_bytes(mutated)

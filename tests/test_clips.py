@@ -1,4 +1,4 @@
-"""One clip at a time: its length, its size and its frames, and what is wrong with it."""
+"""Single clips: their lengths, sizes and frames, and broken files."""
 
 import csv
 import io
@@ -110,9 +110,8 @@ def with_edit(data, start, milliseconds):
 
 @given(st.integers(1024, 15_000), st.integers(100, 2000))
 def test_the_boxes_and_ffmpeg_agree_on_an_edit_list(start, milliseconds):
-    data = with_edit(
-        of_kind("mp4"), start, milliseconds
-    )  # a frame is 512, and the first is at 1024
+    data = with_edit(of_kind("mp4"), start, milliseconds)
+    # A frame lasts 512 ticks, and the first is at tick 1024.
     shown = [n for n in range(40) if 0 <= 1024 + 512 * n - start < round(milliseconds * 12.8)]
     assert mp4.probe(data).frames == len(shown) and numbers_in(decoded(data)["video"]) == shown
 
@@ -169,7 +168,7 @@ TURNS = {
 
 @pytest.mark.parametrize("aspect", [1, 2])
 @pytest.mark.parametrize("matrix", TURNS)
-def test_a_clip_is_turned_upright_in_square_pixels_and_its_crop_is_told(matrix, aspect):
+def test_a_clip_is_turned_upright_in_square_pixels_and_its_crop_is_reported(matrix, aspect):
     tags = {"matrix": matrix, "sample_aspect_ratio": Fraction(aspect)}
     data = encode([scene(96, 128)] * 2, options={"crf": "4"}, **tags)
     upright = Image.fromarray(TURNS[matrix](scene(96, 128 * aspect)))
@@ -254,7 +253,7 @@ def assert_broken(data, cause, caplog):
     assert decoded(data) is None and "Left out sample 'a'" in caplog.text
 
 
-def test_what_is_no_clip_is_a_broken_sample(caplog):
+def test_a_file_that_is_not_a_clip_is_a_broken_sample(caplog):
     assert_broken(sound_only(), "no video stream", caplog)
     assert_broken(b"", "not an mp4", caplog)
     assert_broken(b"<html>Not found</html>", "it begins with b'<html>", caplog)
@@ -307,7 +306,7 @@ def test_a_clip_can_make_us_open_nothing_else(tmp_path, monkeypatch):
                 assert decoded(text.encode()) is None
         assert not server.requests
     with av.open(io.BytesIO(b"ffconcat version 1.0\nfile other.ts\n"), format="concat") as plain:
-        assert len(list(plain.decode(video=0))) == 40  # as FFmpeg would, left to itself
+        assert len(list(plain.decode(video=0))) == 40  # plain FFmpeg does follow the script
 
 
 @pytest.mark.parametrize("kind", ["mp4", "VP9", "GIF"])
@@ -333,16 +332,16 @@ def test_memory_is_flat_over_a_thousand_clips(tmp_path, context):
     clips = [(f"{n}.mp4", clip_bytes(6, (96, 192), **kinds[n % 2])) for n in range(100)]
     (tmp_path / "0.tar").write_bytes(tar_bytes(clips))
     early, late = map(float, python("tests/programs/many_clips.py", tmp_path, context).split())
-    assert late - early < 8  # one frame kept of each clip would be 28 MB
+    assert late - early < 8  # leaking one frame of each clip would add 28 MB
 
 
-# What a player does to these public files, from their own projects' descriptions.
+# How a player rotates these public files, according to the projects that they come from.
 PUBLIC_TURNS = {"270": TURNS[0, 1, -1, 0], "0": TURNS[1, 0, 0, 1]}
 MIRRORED = {"sample_rotate_and_reflect.mp4": TURNS[0, 1, 1, 0]}
 
 
 def plainly_decoded(path, numbers):
-    """Every frame in turn at full size, by swscale's accurate conversion."""
+    """Yields these frames at full size, decoded in order with swscale's accurate conversion."""
     with av.open(path) as file:
         graph = av.filter.Graph()
         steps = ("scale", "flags=bicubic+accurate_rnd+full_chroma_int"), ("format", "rgb24")
@@ -377,6 +376,6 @@ def test_every_public_clip_gives_its_length_size_and_picture(shared):
         for ours, picture in zip(sample["video"].unbind(1), pictures, strict=True):
             upright = Image.fromarray(turn(picture)).resize(size[::-1], Image.BICUBIC)
             expected = upright.resize((width, height), Image.BICUBIC, sample["crop_box"])
-            # With odd sides it is the plain conversion whose colours drift, by up to a pixel.
+            # With odd sides, the reference's own colours are shifted by up to a pixel.
             least = 28 if "odd_height" in path.name else 37
             assert psnr(ours.permute(1, 2, 0), expected) > least, path

@@ -33,7 +33,7 @@ def test_a_box_lies_in_its_image_and_has_the_outputs_shape(original, size, frami
 
 
 def test_after_a_flip_crop_top_left_is_what_sdxls_trainers_report():
-    """They scale the image, mirror it, crop it, and give the offset of that crop."""
+    """SDXL's trainers scale, mirror and crop an image, and report the offset of that crop."""
     columns = np.tile(np.arange(200, dtype=np.uint8), (64, 1))
     image = Image.fromarray(columns.repeat(2, 0).repeat(2, 1))
     samples = decoded(encoded(image, "PNG"), 40, crop="random", size=64, flip=0.5)
@@ -108,7 +108,7 @@ def test_a_validation_loader_keeps_its_crops(folder, options):
     [
         ({"flip": True}, "which is a chance"),
         ({"flip": 2}, "from 0 to 1"),
-        ({"scale": 0.5}, r"scale is \(low, high\)"),
+        ({"scale": 0.5}, r"scale must be \(low, high\)"),
         ({"scale": (0.9, 0.1)}, "0 < low <= high"),
         ({"size": 0}, "at least 1"),
         ({"size": 100_000}, "MAX_PIXELS"),

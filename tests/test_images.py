@@ -77,7 +77,7 @@ def exif_saying(orientation):
 
 
 def png_with(kind, body, before):
-    """With the chunk put before the IDAT or the IEND."""
+    """A PNG with an extra chunk, inserted before its IDAT or its IEND."""
     image, chunk = encoded(gradient(101, 263), "PNG"), kind + body
     at = image.index(before) - 4
     return (
@@ -119,7 +119,7 @@ ELSEWHERE = {
 
 
 @pytest.mark.parametrize("place", ELSEWHERE)
-def test_an_orientation_counts_wherever_pillow_finds_it(place):
+def test_an_orientation_is_read_wherever_pillow_reads_it(place):
     for orientation in (3, 6):
         sample = decoded(ELSEWHERE[place](orientation), TABLE)
         assert sample["__bucket__"] == ((24, 12) if orientation > 4 else (12, 24))
@@ -128,7 +128,7 @@ def test_an_orientation_counts_wherever_pillow_finds_it(place):
 
 
 def grey_tiff(bits, data, sample_format=1):
-    """Two pixels, of depths that Pillow reads but cannot write."""
+    """A TIFF of two pixels, for bit depths that Pillow reads but cannot write."""
     tags = {
         256: 2,
         257: 1,
@@ -206,12 +206,12 @@ def test_a_grey_scan_is_decoded_once(monkeypatch, name, mode):
     scan = Image.open(io.BytesIO(photos.jpeg(name, 400_000, 1)[0]))
     image, heights = encoded(scan.convert(mode), quality=92), decoded_heights(monkeypatch)
     assert psnr(decoded(image, wp.Buckets([(272, 272)])), image) > 45
-    assert [height for height in heights if height > 2] == [632]  # not the look at its first rows
+    assert [height for height in heights if height > 2] == [632]  # ignoring `starts_grey`
 
 
 @pytest.mark.parametrize("name", photos.PHOTOS + photos.SCANS)
 def test_a_guess_at_the_scale_never_moves_the_crop(monkeypatch, name):
-    """So a state of the first release, which did not guess, goes on with the same crops."""
+    """Release 0.1 did not guess, and its states must resume with the same crops."""
     image = photos.jpeg(name, 300_000, 0.7)[0]
 
     def boxes(guess):
@@ -221,7 +221,7 @@ def test_a_guess_at_the_scale_never_moves_the_crop(monkeypatch, name):
             for side in range(40, 230, 27)
             for scale in (None, (0.4, 1))
         ]
-        if guess:  # its pixels are finer than the grid that its box lies on
+        if guess:  # the pixels were decoded at a finer scale than the box is aligned to
             assert min(psnr(sample, image) for sample in samples) >= 35
         return [sample["crop_box"] for sample in samples]
 
@@ -229,7 +229,7 @@ def test_a_guess_at_the_scale_never_moves_the_crop(monkeypatch, name):
 
 
 @pytest.mark.parametrize("options", [{}, {"lossless": True}, {"exif": b"Exif\0\0"}])
-def test_a_webp_has_pillows_pixels_by_either_way(monkeypatch, options):
+def test_a_webp_has_pillows_pixels_with_and_without_the_direct_call(monkeypatch, options):
     image = encoded(gradient(37, 53), "WEBP", **options)
     expected = np.asarray(Image.open(io.BytesIO(image)))
     assert np.array_equal(webp.decode(image, (37, 53)), expected)

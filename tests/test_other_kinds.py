@@ -1,4 +1,4 @@
-"""A message names what a file really is, and what to use for it."""
+"""A file of the wrong kind gives an error that says what the file is and how to read it."""
 
 import pytest
 import webdataset as wds
@@ -9,7 +9,7 @@ from tests.support.data import TABLE, image_bytes, in_order, tar_bytes
 
 HEIC, JXL = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", b"\xff\x0a\xfa\x1f"
 PARQUET, YAML = b"PAR1\x15\x04\x15\xb8" * 99, b"# data\ndatasets:\n  - url: a.tar\n"
-READERS = {
+CHAINS = {
     "tars": lambda path: [wp.shards(path, passes=1), wp.read_tars()],
     "records": lambda path: [wp.shards(path, passes=1), wp.read_records()],
     "index": lambda path: [wp.walk_index(path, passes=1), wp.read_tars()],
@@ -17,7 +17,7 @@ READERS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "data", "readers", "message"),
+    ("name", "data", "chains", "message"),
     [
         ("list.txt", b"000.tar\n001.tar\n", ["tars", "records"], "shards. Read it with walk_index"),
         ("list.txt", b"000.tar\n" * 999, ["tars"], "a list of shards"),
@@ -25,20 +25,20 @@ READERS = {
         ("list.csv", b"path,text\na.jpg,x\n", ["tars"], "it is text.*read_records"),
         ("list.txt", b"a.jpg,a cat\n", ["index"], "holds records.*shards"),
         ("cat.txt", b"a cat", ["tars"], "it is text.*pack"),
-        ("cat.jpg", image_bytes(8, 8), READERS, "it is an image.*pack"),
+        ("cat.jpg", image_bytes(8, 8), CHAINS, "it is an image.*pack"),
         ("list.parquet", PARQUET, ["tars", "index"], "it is a Parquet file.*read_records"),
-        ("list.arrow", b"ARROW1\0\0", READERS, "it is an Arrow file.*Parquet"),
-        ("list.yaml", b"name: x\n", READERS, "it is YAML"),
-        ("list.txt", YAML, READERS, "it is YAML"),
-        ("list.xlsx", b"PK\x03\x04\x14\0", READERS, "spreadsheet"),
+        ("list.arrow", b"ARROW1\0\0", CHAINS, "it is an Arrow file.*Parquet"),
+        ("list.yaml", b"name: x\n", CHAINS, "it is YAML"),
+        ("list.txt", YAML, CHAINS, "it is YAML"),
+        ("list.xlsx", b"PK\x03\x04\x14\0", CHAINS, "spreadsheet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_file_of_another_kind(tmp_path, name, data, readers, message):
+def test_a_file_of_another_kind(tmp_path, name, data, chains, message):
     (tmp_path / name).write_bytes(data)
-    for reader in readers:
+    for chain in chains:
         with pytest.raises(wp.PipelineError, match=f"{name}.*{message}"):
-            list(wds.DataPipeline(*READERS[reader](tmp_path / name)))
+            list(wds.DataPipeline(*CHAINS[chain](tmp_path / name)))
 
 
 def test_a_folder_of_loose_images_or_of_tables(tmp_path, capsys):
@@ -51,7 +51,7 @@ def test_a_folder_of_loose_images_or_of_tables(tmp_path, capsys):
         list(in_order(tmp_path))
     assert main(["inspect", str(tmp_path)]) == 0 and "Loose files, 2" in capsys.readouterr().out
     (tmp_path / "list.txt").write_text("path,text\ncat.jpg,a cat\n")
-    assert len(list(wds.DataPipeline(*READERS["records"](tmp_path)))) == 1
+    assert len(list(wds.DataPipeline(*CHAINS["records"](tmp_path)))) == 1
 
 
 @pytest.mark.parametrize("name", ["list.txt", "shards.lst"])

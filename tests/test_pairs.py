@@ -1,4 +1,4 @@
-"""Several images to a sample, with one crop and one flip."""
+"""Samples with several images, which share one crop and one flip."""
 
 import struct
 from zlib import compress, crc32
@@ -159,7 +159,7 @@ def test_a_mask_follows_a_photo_that_exif_turns(is_saved_upright):
 
 @pytest.mark.parametrize("field", ["jpg", "mask.png"])
 @pytest.mark.parametrize("is_missing", [False, True])
-def test_if_one_image_is_broken_the_sample_is(field, is_missing, caplog):
+def test_one_broken_image_breaks_the_sample(field, is_missing, caplog):
     sound, broken = pair(0, (32, 32)), pair(1, (32, 32))
     broken[field] = broken[field][:-200]
     if is_missing:
@@ -234,9 +234,12 @@ def test_a_misspelt_field_is_an_error_and_not_a_stream_of_blanks():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: wp.decode_images(fields=["jpg", "mask"]), "fields is a dict such as"),
+        (lambda: wp.decode_images(fields=["jpg", "mask"]), "fields must be a dict such as"),
         (lambda: wp.decode_images(fields={"jpg": "linear"}), "'bicubic', 'nearest'"),
-        (lambda: wp.decode_images(fields={"crop_box": "nearest"}), "meaning of its own"),
+        (
+            lambda: wp.decode_images(fields={"crop_box": "nearest"}),
+            "'crop_box', which is a reserved name",
+        ),
         (lambda: wp.decode_images(field="jpg", fields=PAIR), "not both"),
         (lambda: wp.fetch([]), "a list of them"),
     ],

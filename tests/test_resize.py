@@ -17,7 +17,7 @@ needs_kernel = pytest.mark.skipif(not resize.kernel, reason=resize.in_use())
 
 
 def test_the_kernel_is_in_use_wherever_it_can_be():
-    """Its build is optional, so a broken one would otherwise only make these tests skip."""
+    """The kernel is optional, so without this test a broken build would only cause skips."""
     if platform.system() != "Linux":
         pytest.skip("reads /proc/cpuinfo")
     assert bool(resize.kernel) == ("avx2" in Path("/proc/cpuinfo").read_text().split())
@@ -69,7 +69,7 @@ def test_the_kernel_is_within_two_levels_of_torch_for_any_size_and_box(monkeypat
         found = difference(monkeypatch, *case)
         assert np.abs(found).max() <= 2, (seed, pixels.shape, *case[1:])
         means.append(found.mean())
-    assert abs(np.mean(means)) < 0.02  # neither is darker
+    assert abs(np.mean(means)) < 0.02  # no bias towards darker or lighter
 
 
 @needs_kernel
@@ -82,7 +82,7 @@ def test_the_kernel_is_within_two_levels_of_torch_for_any_size_and_box(monkeypat
         ((2, 3), (1025, 1023)),
     ],
 )
-def test_so_it_is_at_extreme_scales(monkeypatch, stored, size):
+def test_the_kernel_is_within_two_levels_at_extreme_scales(monkeypatch, stored, size):
     pixels = np.random.default_rng(0).integers(256, size=(*stored, 3), dtype=np.uint8)
     pixels[: stored[0] // 2, : stored[1] // 3] = 255
     assert np.abs(difference(monkeypatch, pixels, (0, 0, *stored[::-1]), size)).max() <= 2
@@ -101,7 +101,7 @@ def test_a_flat_colour_and_an_unscaled_crop_are_exact():
 
 
 @needs_kernel
-def test_it_writes_nothing_around_its_output():
+def test_the_kernel_writes_nothing_around_its_output():
     for seed in range(40):
         pixels = picture(rng := random.Random(seed))
         box, (height, width) = box_in(pixels, rng), (side(rng), side(rng))
@@ -112,7 +112,7 @@ def test_it_writes_nothing_around_its_output():
 
 
 @needs_kernel
-def test_it_refuses_what_would_take_it_out_of_bounds():
+def test_the_kernel_refuses_arguments_that_are_out_of_bounds():
     pixels, planes, box = np.zeros((8, 9, 3), np.uint8), np.zeros((3, 4, 5), np.uint8), (0, 0, 9, 8)
     read_only = np.frombuffer(bytes(60), np.uint8).reshape(3, 4, 5)
     boxes = (0, 0, 9.1, 8), (0, 0, 9, 9), (-1, 0, 9, 8), (3, 0, 3, 8), (0, np.nan, 9, 8)

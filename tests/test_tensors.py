@@ -131,7 +131,7 @@ def test_nothing_else_is_ever_unpickled(tmp_path, caplog, monkeypatch):
     for field, data, why in (
         ("npy", npy(objects), "never unpickled"),
         ("npz", saved(np.savez, objects), "never unpickled"),
-        ("npy", pickle.dumps(trap), "does not begin as an npy"),
+        ("npy", pickle.dumps(trap), "does not begin with an npy header"),
         ("pt", pt(trap), "io.open, and only tensors"),
         ("pt", pt(trap, pickle_protocol=4), "Weights only"),
         ("pth", pt(trap, _use_new_zipfile_serialization=False), "not in the zip format"),
@@ -182,7 +182,7 @@ class Allocation:
 
 
 def hollow_pt():
-    """Its pickle describes a gigabyte, and its record holds 400 KB."""
+    """A pt file whose pickle describes a gigabyte, but whose data is only 400 KB."""
     whole, claim = zipfile.ZipFile(io.BytesIO(pt(torch.ones(100_000)))), struct.Struct("<i").pack
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for name in whole.namelist():
@@ -217,9 +217,9 @@ def doubled(times):
 def test_a_huge_claim_is_refused_before_memory_is_taken(field, make, why, caplog, monkeypatch):
     data = make()
     monkeypatch.setenv("WDS_PIPELINE_MAX_MEMBER_BYTES", str(4 << 20))
-    why_broken(field, data, caplog)  # what is imported on the first call does not count
+    why_broken(field, data, caplog)  # a warm-up, so that imports are not measured
     with torch.profiler.profile(profile_memory=True) as profile:
-        tracemalloc.start()  # it sees NumPy's memory too, and the profiler sees torch's
+        tracemalloc.start()  # for Python's and NumPy's memory; the profiler is for torch's
         try:
             assert why in why_broken(field, data, caplog)
             with pytest.raises(wp.BrokenSample):
@@ -289,7 +289,7 @@ def test_the_size_of_an_array(shapes, size):
     if size:
         assert wp.size_of(sample) == size
     else:
-        with pytest.raises(wp.PipelineError, match=r"shapes are .*give size= a function"):
+        with pytest.raises(wp.PipelineError, match=r"shapes are .*pass a function as size="):
             list(source([sample], wp.bucket(EXACT, 1, size="safetensors")))
 
 
@@ -326,7 +326,7 @@ def test_bucket_survey_and_index_agree_on_the_sizes(tmp_path, kind):
 
 
 def test_ranks_agree_on_shapes_and_no_latent_leaves_its_bucket(tmp_path):
-    """The photo beside it could be cropped, but the latent cannot."""
+    """The sample's photo could be cropped to another bucket, but its latent cannot."""
     write_samples(tmp_path, [15] * 4, beside_a_photo("npy"))
     table, samples = wp.Buckets([(4, 4), (3, 6), (6, 3)]), samples_of(tmp_path)
     survey = wp.survey(samples, 60, size="latent.npy")
@@ -361,7 +361,7 @@ def test_a_survey_and_a_scan_read_only_the_headers_of_large_arrays(tmp_path, kin
         assert server.bytes_sent < 12 * len(data) / 2
 
 
-def test_a_size_that_is_not_at_hand_is_an_error_with_its_fix(tmp_path, command):
+def test_an_unavailable_size_is_an_error_that_names_the_fix(tmp_path, command):
     write_samples(tmp_path, [3], lambda *found: latent(*found) | {"pt": pt(torch.ones(2, 2))})
     write_index(tmp_path)
     for chain, fix in (

@@ -190,7 +190,7 @@ def test_a_caption_is_never_taken_for_a_clip(caption):
     assert wp.size_of({"npy": b"", "txt": caption, "height": 4, "width": 6}) == (4, 6)
 
 
-def test_a_table_without_frames_goes_by_a_stated_size_first_and_gives_whole_clips():
+def test_a_table_without_frames_prefers_a_stated_size_and_gives_whole_clips():
     data = of({"mp4": clip_bytes(3)}, {"mp4": clip_bytes(4), "height": 9, "width": 9})
     loader = wp.Loader(data.compose(wp.bucket(TABLE, 1), wp.decode_videos()))
     with pytest.warns(UserWarning, match="given as .9, 9."):
@@ -269,7 +269,7 @@ def test_a_list_of_clips_states_their_lengths(tmp_path, fps):
         list(data)
 
 
-def test_a_sidecar_of_the_first_release_is_told_apart(tmp_path):
+def test_a_sidecar_of_the_first_release_causes_a_warning(tmp_path):
     write_clips(tmp_path, [8], with_sizes=True)
     write_index(tmp_path)
     sidecar = json.loads((path := tmp_path / "000.tar.index.json").read_text())

@@ -1,1 +1,1 @@
-"""Bytes in, values out: tars, images, record lists and index files."""
+"""Parsers from bytes to values: tars, images, clips, arrays, record lists and index files."""

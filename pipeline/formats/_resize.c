@@ -1,11 +1,12 @@
 /* Antialiased bicubic resize of interleaved 8-bit pixels into planes, with AVX2.
  *
- * It gets decoded pixels and a box, and parses nothing. resize.py is its only caller.
+ * It takes decoded pixels and a box, and parses no file. resize.py is its only caller.
  *
- * The filter is torch's, and so is the order: across, rounded to 8 bits, then down. Vectors are
- * only good at blending whole lines, so a strip of 32 rows is transposed, blended as columns, and
- * transposed back, which also parts the channels. Its rows join a ring that is just deep enough to
- * blend down from. So all work stays in the cache, and each output byte is written once.
+ * It uses torch's filter in torch's order: resize horizontally, round to 8 bits, resize vertically.
+ * Vector instructions are only efficient at blending whole lines. So for the horizontal step, a
+ * strip of 32 rows is transposed, blended as columns, and transposed back, which also separates the
+ * channels. The resulting rows go into a ring buffer that is just deep enough for the vertical
+ * step. All work thus stays in the CPU cache, and each output byte is written once.
  */
 
 #define PY_SSIZE_T_CLEAN
@@ -22,24 +23,24 @@
 #define INLINE_AVX2 static inline __attribute__((target("avx2"), always_inline))
 
 enum {
-    STRIP = 32,  /* bytes in a vector, and so the rows that are worked on at once */
+    STRIP = 32,  /* bytes in a vector, and so the number of rows in a strip */
     TILE = 16,   /* bytes in half a vector, which is how far its shuffles reach */
     AT_ONCE = 4, /* vectors whose sums fit into the registers */
     CACHE_LINE = 64,
-    ONE = 1 << 14,       /* as a weight */
+    ONE = 1 << 14,       /* the weight 1.0, in fixed point */
     MOST_REDUCTION = 32, /* each tap adds a rounding error, and beyond this their sum could show */
     MOST_TAPS = 4 * MOST_REDUCTION,
 };
 
 typedef Py_ssize_t Index;
 
-/* What each output pixel along one axis is blended from. */
+/* The source pixels and the weights of each output pixel, along one axis. */
 typedef struct {
-    Index start, length; /* the source pixels that count at all */
+    Index start, length; /* the range of source pixels that is used */
     Index size;          /* of the output */
     Index taps;          /* source pixels for each output pixel; the last may have no weight */
-    Index *first;        /* [size], counted from `start` */
-    uint32_t *weights;   /* [size][taps] of int16, each twice: four bytes broadcast the fastest */
+    Index *first;        /* [size]: the first tap of each, counted from `start` */
+    uint32_t *weights;   /* [size][taps] of int16, doubled since 32 bits broadcast fastest */
     uint8_t **lines;     /* [length + taps]: where each source column or row is kept */
 } Axis;
 
@@ -49,15 +50,15 @@ typedef struct {
     int mirrors_x, mirrors_y;
     Axis x, y;
     Index channels;
-    Index row_bytes;  /* that are read of each source row */
-    Index pitch;      /* the output's width, in whole vectors */
+    Index row_bytes;  /* bytes read from each source row */
+    Index pitch;      /* the output's width, rounded up to whole vectors */
     uint8_t *columns; /* [row_bytes][STRIP]: the strip, transposed */
-    uint8_t *blended; /* [channels][pitch][STRIP]: its output columns */
+    uint8_t *blended; /* [channels][pitch][STRIP]: the strip's output columns */
     void *owned[9];
     int allocations;
 } Job;
 
-/* Zeros, aligned for vectors, which last as long as the job. */
+/* Returns zeroed memory that is aligned for vectors. It is freed when the job ends. */
 static void *allocate(Job *job, Index count, Index bytes) {
     void *memory = job->owned[job->allocations++] = _mm_malloc(count * bytes, STRIP);
     return memory ? memset(memory, 0, count * bytes) : NULL;
@@ -70,7 +71,8 @@ static double bicubic(double distance) {
     return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? ((2.5 - 0.5 * x) * x - 4) * x + 2 : 0;
 }
 
-/* For `size` pixels from the span between `low` and `high`, of a side that has `side` pixels. */
+/* Fills `axis` for resizing the span from `low` to `high` to `size` pixels. The source has `side`
+ * pixels along this axis. Returns false if memory runs out. */
 static bool plan(Job *job, Axis *axis, Index side, double low, double high, Index size) {
     double step = (high - low) / size, stretch = step > 1 ? step : 1;
     Index taps = axis->taps = Py_MIN((Index)ceil(4 * stretch), side);
@@ -86,7 +88,7 @@ static bool plan(Job *job, Axis *axis, Index side, double low, double high, Inde
         Index count = Py_MIN(taps, side - first);
         for (Index k = 0; k < count; k++)
             sums[k] = sum += bicubic((first + k + 0.5 - centre) * (1 / stretch));
-        /* Rounding the running sum makes the weights add up to one, so a flat colour stays. */
+        /* Rounding the running sum makes the weights add up to one, so flat colours are exact. */
         for (Index k = 0, given = 0; k < count; k++) {
             Index due = _mm_cvtsd_si32(_mm_set_sd(sums[k] * (ONE / sum)));
             axis->weights[i * taps + k] = (uint16_t)(due - given) * 0x10001u;
@@ -105,10 +107,10 @@ INLINE_AVX2 __m128i load_half(const uint8_t *at) { return _mm_loadu_si128((const
 INLINE_AVX2 void store(uint8_t *at, __m256i bytes) { _mm256_storeu_si256((__m256i *)at, bytes); }
 INLINE_AVX2 void store_half(uint8_t *at, __m128i bytes) { _mm_storeu_si128((__m128i *)at, bytes); }
 
-/* From 0 to 255 to the -128 to 127 that we blend, or back. */
+/* Converts between unsigned bytes and the signed bytes that `blend` works on. */
 INLINE_AVX2 __m256i recentred(__m256i bytes) { return bytes ^ _mm256_set1_epi8(-128); }
 
-/* `count` vectors of the output's line `i`, from `offset` in each line that it is made of.
+/* Computes `count` vectors of output line `i`, starting at `offset` in each of its source lines.
  * A byte becomes the high half of a word, so its product with a weight has 7 bits of fraction. */
 INLINE_AVX2 void blend(const Axis *axis, Index i, Index offset, int count, __m256i *out) {
     uint8_t *const *lines = axis->lines + axis->first[i];
@@ -141,7 +143,7 @@ INLINE_AVX2 void transpose(__m256i tile[TILE]) {
     }
 }
 
-/* The last row stands in for those beyond it. */
+/* Finds the source rows of the strip at `top`. Past the end, the last row is repeated. */
 static void find_rows(const Job *job, Index top, const uint8_t *rows[STRIP]) {
     const uint8_t *column = (const uint8_t *)job->source.buf + job->x.start * job->channels;
     for (int r = 0; r < STRIP; r++) {
@@ -150,7 +152,7 @@ static void find_rows(const Job *job, Index top, const uint8_t *rows[STRIP]) {
     }
 }
 
-/* From the source's rows into `columns`. */
+/* Transposes a strip of source rows into `columns`. */
 AVX2 static void read_strip(const Job *job, Index top) {
     const uint8_t *rows[STRIP];
     uint8_t ends[STRIP][TILE] = {{0}};
@@ -173,9 +175,9 @@ AVX2 static void read_strip(const Job *job, Index top) {
     }
 }
 
-/* From `columns` into `blended`. Memory is idle meanwhile, so the next strip is fetched. */
+/* Resizes `columns` into `blended`. Memory is idle meanwhile, so the next strip is prefetched. */
 INLINE_AVX2 void blend_across(const Job *job, Index top, int channels) {
-    const Axis x = job->x; /* a copy, which the compiler knows that no store can change */
+    const Axis x = job->x; /* a copy, so the compiler knows that no store changes it */
     const uint8_t *next[STRIP];
     find_rows(job, top + STRIP, next);
     size_t fetched = 0, to_fetch = job->row_bytes / CACHE_LINE * STRIP;
@@ -191,7 +193,7 @@ INLINE_AVX2 void blend_across(const Job *job, Index top, int channels) {
     }
 }
 
-/* From `blended` into the ring. */
+/* Transposes `blended` back into rows of the ring buffer. */
 AVX2 static void keep_strip(const Job *job, Index top) {
     uint8_t *rows[STRIP];
     for (int r = 0; r < STRIP; r++)
@@ -208,7 +210,7 @@ AVX2 static void keep_strip(const Job *job, Index top) {
     }
 }
 
-/* From the ring into row `i` of each plane. One channel, which is grey, fills all three. */
+/* Blends rows of the ring buffer into row `i` of each plane. A grey source fills all three. */
 AVX2 static void blend_down(const Job *job, Index i) {
     const Axis y = job->y;
     const Index *strides = job->out.strides, width = job->x.size;
@@ -235,7 +237,7 @@ AVX2 static void blend_down(const Job *job, Index i) {
         memmove(red + plane * strides[0], red, width);
 }
 
-/* False if memory runs out. */
+/* Plans both axes and allocates the buffers. Returns false if memory runs out. */
 static bool prepare(Job *job) {
     Axis *x = &job->x, *y = &job->y;
     const Index *from = job->source.shape, *to = job->out.shape;
@@ -282,7 +284,7 @@ static bool is_span(double low, double high, Index side, Index size) {
     return 0 <= low && low < high && high <= side && (high - low) / size <= MOST_REDUCTION;
 }
 
-/* Every address that `run` computes follows from what is checked here. */
+/* Returns why the arguments are invalid, or NULL. These checks keep `run` within bounds. */
 static const char *complaint_about(const Job *job) {
     if (!is_image(&job->source) || !is_image(&job->out))
         return "both images must be uint8 with three axes, not empty, and dense along the last";

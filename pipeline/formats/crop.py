@@ -1,4 +1,4 @@
-"""The geometry of a crop, for images and clips alike, under any EXIF orientation."""
+"""Crop geometry for images and clips, under any EXIF orientation."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from pipeline.core.sample import Size
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 Region = tuple[float, float, float, float]  # a box whose edges may cut through pixels
 
-# EXIF orientation to the steps that make the stored image upright, in order:
+# For each EXIF orientation, the steps that make the stored image upright, in order:
 # (mirror left-right, mirror top-bottom, transpose).
 TURNS = {
     1: (False, False, False),
@@ -24,16 +24,16 @@ TURNS = {
 
 
 class Framing(NamedTuple):
-    """What has been chosen, or drawn, for one sample. By default: the middle, as large as fits."""
+    """The crop and flip choices for one sample. The default is the largest centred box."""
 
-    down: float = 0.5  # 0 to 1, along the rows that are spare
-    across: float = 0.5
-    area: float = 1.0  # as a share of the largest box of the wanted shape
+    down: float = 0.5  # the box's position: 0 at the top, 1 at the bottom
+    across: float = 0.5  # 0 at the left, 1 at the right
+    area: float = 1.0  # as a share of the largest box that has the output's aspect ratio
     is_flipped: bool = False
 
 
 class Crop(NamedTuple):
-    """`box` is cut from the upright picture, scaled to `size`, and then perhaps mirrored."""
+    """A crop: `box` is cut from the upright picture, scaled to `size`, and flipped if asked."""
 
     original_size: Size
     box: Box
@@ -43,14 +43,14 @@ class Crop(NamedTuple):
 
     @property
     def top_left(self) -> Size:
-        """Where the crop lies in the scaled and mirrored picture. SDXL is conditioned on this."""
+        """The crop's offset in the scaled and flipped picture, as SDXL's conditioning takes it."""
         (height, width), (left, top, right, bottom) = self.size, self.box
         margin = self.original_size[1] - right if self.is_flipped else left
         return round(top * height / (bottom - top)), round(margin * width / (right - left))
 
 
 def crop_of(original_size: Size, size: Size | None, framing: Framing) -> Crop:
-    """How a picture comes to fill `size`. With no size, it keeps its own."""
+    """Returns the crop that fills `size`. With no size, the output has the original size."""
     (height, width), size = original_size, size or original_size
     scale = min(height / size[0], width / size[1]) * math.sqrt(framing.area)
     rows, columns = (max(1, round(side * scale)) for side in size)
@@ -63,18 +63,18 @@ def crop_of(original_size: Size, size: Size | None, framing: Framing) -> Crop:
 
 
 def cropped_share(size: Sequence[int], bucket: Sequence[int]) -> float:
-    """The share of an image's area that is lost when it is scaled to cover the bucket."""
+    """The share of an image's area that is cut off after it is scaled to cover the bucket."""
     ratio = size[-2] * bucket[-1] / (size[-1] * bucket[-2])
     return 1 - (ratio if ratio < 1 else 1 / ratio)
 
 
 def enlargement(size: Sequence[int], bucket: Sequence[int]) -> float:
-    """The factor by which an image is scaled to cover the bucket. Frames make no difference."""
+    """The factor by which an image is scaled to cover the bucket. A frame count is ignored."""
     return max(bucket[-2] / size[-2], bucket[-1] / size[-1])
 
 
 def aligned(box: Box, size: Size, factor: int) -> Box:
-    """The nearest box whose edges fall between the pixels of an image reduced by `factor`."""
+    """Returns the nearest box inside the image whose edges are multiples of `factor`."""
 
     def span(start: int, stop: int, side: int) -> tuple[int, int]:
         length = min(round((stop - start) / factor), side // factor)
@@ -92,7 +92,7 @@ def reduced_region(region: Region, factor: int) -> Region:
 
 
 def in_proportion(box: Box, size: Size, other: Size) -> Region:
-    """The same part of a picture that has another size."""
+    """Maps a box in a picture of `size` to the same part of a picture of size `other`."""
     left, right = (edge * other[1] / size[1] for edge in box[::2])
     top, bottom = (edge * other[0] / size[0] for edge in box[1::2])
     return left, top, right, bottom
@@ -107,7 +107,7 @@ def turns(orientation: int, is_flipped: bool) -> tuple[bool, bool, bool]:
 
 
 def turned(size: Size, orientation: int) -> Size:
-    """A stored size as it is upright, or the reverse."""
+    """Converts a stored size to the upright size, or back."""
     return (size[1], size[0]) if orientation > 4 else size
 
 

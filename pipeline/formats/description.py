@@ -1,4 +1,4 @@
-"""What a sidecar or a scan notes of one sample, so that it can go on without its bytes."""
+"""The sizes and metadata that a sidecar or a scan records, for use without a sample's bytes."""
 
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
@@ -24,24 +24,29 @@ from pipeline.formats.video.track import NeedsPyAV, probe
 
 BROKEN = (0, 0)
 BROKEN_CLIP = Clip(0, None, 0, 0)
-UNPROBED_CLIP = Clip(-1, None, 0, 0)  # PyAV was missing, or the sample has several that differ
+UNPROBED_CLIP = Clip(-1, None, 0, 0)  # PyAV was missing, or the sample's clips differ
 
 
 class Description(NamedTuple):
-    size: tuple[int | None, int | None]  # as in a sidecar's columns
-    differing_sizes: dict[str, Size]  # by field, if its images differ in size
+    size: tuple[int | None, int | None]  # Nones if unknown, BROKEN if unreadable
+    differing_sizes: dict[str, Size]  # by field, if the sample's images differ in size
     metadata: dict[str, Any]
     clip: Clip | None
-    field_sizes: dict[str, Size | Clip]  # of arrays, and of pictures if an array's size counts
+    field_sizes: dict[str, Size | Clip]  # of arrays, and of pictures too if `main` is an array
     is_croppable: bool
 
 
 def describe(sample: Sample, main: str | None, with_json: bool) -> Description:
+    """Measures a sample and, if `with_json` is set, collects its JSON entries.
+
+    `main` names the field that gives the sample its size: an array, or one of several images or
+    clips that differ in size.
+    """
     main = main and next(iter(fields_named(main, sample)), main)
     arrays = [n for n in sample if starts_with_its_size(n) or (n == main and is_array(n))]
     by_field = _sizes_of(arrays, sample, main)
     if main is None or not is_array(main):
-        return _by_pictures(sample, main, with_json, by_field)
+        return _describe_pictures(sample, main, with_json, by_field)
     by_field |= _sizes_of([*image_fields(sample), *clip_fields(sample)], sample, main)
     try:
         size, metadata = by_field.get(main), _metadata(sample) if with_json else {}
@@ -70,7 +75,7 @@ def size_of_field(name: str, data: bytes) -> Size | Clip:
     return probe(data) if is_clip(name, data) else upright_size(data)
 
 
-def _by_pictures(
+def _describe_pictures(
     sample: Sample, main: str | None, with_json: bool, by_field: dict[str, Size | Clip]
 ) -> Description:
     differing: dict[str, Size] = {}
@@ -78,7 +83,7 @@ def _by_pictures(
     try:
         sizes = sizes_of_images(sample)
         if len(set(sizes.values())) > 1:
-            plain = _main_among(sizes, main)
+            plain = _main_fields(sizes, main)
             size, differing = sizes[plain[0]] if len(plain) == 1 else None, sizes
         elif sizes:
             size = next(iter(sizes.values()))
@@ -91,8 +96,8 @@ def _by_pictures(
     return Description(size or (None, None), differing, metadata, clip, by_field, is_croppable)
 
 
-def _main_among(fields: Collection[str], main: str | None) -> list[str]:
-    """Of `jpg` and `mask.png`, the one without a name of its own is the picture."""
+def _main_fields(fields: Collection[str], main: str | None) -> list[str]:
+    """Returns `main` if it is among the fields, else the bare extensions: `jpg`, not `mask.png`."""
     return [main] if main is not None and main in fields else [f for f in fields if "." not in f]
 
 
@@ -100,7 +105,7 @@ def _clip_in(sample: Sample, main: str | None) -> Clip | None:
     fields = clip_fields(sample)
     if not fields and image_fields(sample):
         return None
-    if len(fields) > 1 and (plain := _main_among(fields, main)):
+    if len(fields) > 1 and (plain := _main_fields(fields, main)):
         sample = {name: sample[name] for name in plain}
     try:
         size = full_size(sample)
@@ -112,7 +117,7 @@ def _clip_in(sample: Sample, main: str | None) -> Clip | None:
 
 
 def _metadata(sample: Sample) -> dict[str, Any]:
-    """The entries of all the sample's JSON members. The first that has a name wins."""
+    """Merges the entries of the sample's JSON members. If a key repeats, the first member wins."""
     entries: dict[str, Any] = {}
     for name in json_fields(sample):
         try:
@@ -120,6 +125,6 @@ def _metadata(sample: Sample) -> dict[str, Any]:
         except BrokenSample:
             if name == "json":
                 raise
-            continue  # it may have nothing to do with what is asked for
+            continue  # a secondary JSON member may be unrelated to the wanted fields
         entries = document | entries if isinstance(document, dict) else entries
     return entries

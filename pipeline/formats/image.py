@@ -1,4 +1,4 @@
-"""Encoded image to upright pixels, cropped and scaled."""
+"""Decodes an image to upright pixels, cropped and scaled."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ Colour = tuple[int, int, int]
 
 
 class Method(NamedTuple):
-    filter: str = "bicubic"  # which gives RGB; "nearest" gives the stored values
+    filter: str = "bicubic"  # "bicubic" returns RGB, and "nearest" the stored values
     background: Colour = (255, 255, 255)
     scaled_decode: bool = True
 
@@ -45,9 +45,10 @@ def decode(
 
 
 def decode_like(first: Decoded, data: bytes, method: Method, allocate: Allocate) -> torch.Tensor:
-    """The very part of this image that `first` shows of its own, at the same size."""
+    """Decodes another image of a sample with the same crop, flip and output size as `first`."""
     stored, orientation = read_header(data)
-    # A tool that ignores EXIF draws the mask on the photo as it is stored, lying on its side.
+    # A labelling tool that ignores EXIF draws the mask on the photo as stored. So a mask that has
+    # no orientation, and is closer to the photo's stored shape, takes the photo's orientation.
     upright = first.crop.original_size
     lying = crop.turned(upright, first.orientation)
     if orientation == 1 and crop.cropped_share(stored, lying) < crop.cropped_share(stored, upright):
@@ -59,10 +60,14 @@ def decode_like(first: Decoded, data: bytes, method: Method, allocate: Allocate)
 def _cut_out(
     data: bytes, header: Header, wanted: Crop, method: Method, allocate: Allocate, may_move: bool
 ) -> Decoded:
-    """With `may_move`, the box goes to the nearest whole pixels of a scaled decode."""
+    """Decodes the `wanted` crop of an image.
+
+    With `may_move`, the box moves to the nearest whole pixels of a scaled JPEG decode. The result
+    holds the box that was used.
+    """
     stored, orientation = header
     PIXELS.check(stored[0] * stored[1], "Its pixels", BrokenSample)
-    # Work as stored, and turn last: by then there are far fewer pixels.
+    # Crop and resize in the stored orientation. Rotate last, when there are far fewer pixels.
     frame, size = (crop.turned(s, orientation) for s in (wanted.original_size, wanted.size))
     box = crop.stored_box(wanted.box, frame, orientation)
     region = crop.in_proportion(box, frame, stored)
@@ -95,7 +100,7 @@ def _pixels(data: bytes, stored: Size, region: Region, size: Size, method: Metho
 
 
 def _any_format(data: bytes, background: Colour) -> Pixels:
-    """RGB, or one channel of grey."""
+    """Decodes a whole image of any supported format to RGB, or to one channel of grey."""
     with opened(data) as image:
         if is_deep_grey(image):
             pixels = np.repeat(as_8_bits(image)[..., None], 3, axis=2)
@@ -109,7 +114,7 @@ def _any_format(data: bytes, background: Colour) -> Pixels:
             return np.asarray(canvas)
         if image.format == "WEBP" and (still := webp.decode(data, image.size[::-1])) is not None:
             return still
-        image.load()  # only then is the mode certain
+        image.load()  # the mode is not final until the image is loaded
         plain = image if image.mode in ("RGB", "L") else image.convert("RGB")
         return np.atleast_3d(np.asarray(plain))
 

@@ -1,4 +1,4 @@
-"""An image's size and orientation, without decoding it."""
+"""Reads an image's size and orientation without decoding its pixels."""
 
 import io
 import struct
@@ -37,7 +37,11 @@ class Header(NamedTuple):
 
 
 def image_fields(sample: Sample) -> list[str]:
-    """The fields that hold an encoded image: by their extension, else by their first bytes."""
+    """Returns the fields that hold an encoded image.
+
+    Fields are recognised by their extension. If none has an image's extension, they are recognised
+    by their first bytes.
+    """
     found = [
         name
         for name, value in sample.items()
@@ -71,8 +75,8 @@ def _read(data: bytes) -> tuple[int, int, int]:
     if found and found[0] and found[1]:
         return found
     with opened(data) as image:
-        # Pillow turns a TIFF upright by itself, by XMP too in later versions. Its size follows
-        # only the TIFF's own tag.
+        # Pillow rotates a TIFF as it decodes, so report orientation 1. Later versions also obey
+        # XMP, but `image.size` allows only for the TIFF's own tag.
         if image.format == "TIFF" and (turn := image.getexif().get(ORIENTATION_TAG)):
             has_tag = ORIENTATION_TAG in getattr(image, "tag_v2", ())
             is_swapped = turn in (5, 6, 7, 8) and not has_tag
@@ -100,15 +104,16 @@ def _jpeg(data: bytes) -> tuple[int, int, int] | None:
         elif size is None and marker in _FRAME_MARKERS:
             size = _two_shorts(data, at + 5)
         at = stop
-        if at + 4 > len(data):  # cut short, which is for the decoder to say
+        if at + 4 > len(data):  # truncated, which the decoder will report
             break
     return None if size is None else (size[0], size[1], exif or xmp or 1)
 
 
 def jpeg_scan_start(data: bytes) -> int | None:
-    """Where the header ends, or at least goes on to if `data` is too short to tell.
+    """Returns the offset of a JPEG's first scan, which is where its header ends.
 
-    None for a header that we leave to Pillow.
+    If `data` ends within the header, returns the offset of the next segment to read. Returns None
+    if `_jpeg` finds no size in the header, so that Pillow must parse the file.
     """
     at = 2
     while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
@@ -136,7 +141,7 @@ def _png(data: bytes) -> tuple[int, int, int] | None:
 
 @cache
 def _formats() -> list[str]:
-    """Not all of Pillow's: some, such as EPS, hand the data to another program."""
+    """The formats that Pillow may open. Some of the others, such as EPS, run another program."""
     Image.init()
     wanted = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
     return [name for name in wanted if name in Image.OPEN]
@@ -144,10 +149,10 @@ def _formats() -> list[str]:
 
 @contextmanager
 def opened(data: bytes) -> Iterator[Image.Image]:
-    """Pillow's view of an image. Whatever goes wrong with it is a BrokenSample."""
+    """Opens an image with Pillow. Any error inside the `with` block becomes a BrokenSample."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # PIXELS is our limit
             with Image.open(io.BytesIO(data), formats=_formats()) as image:
                 yield image
     except UnidentifiedImageError:

@@ -1,7 +1,8 @@
-"""The fast way to decode a JPEG, for the kinds that TurboJPEG is known to handle.
+"""Fast JPEG decoding with TurboJPEG, for the kinds of JPEG that it is known to handle.
 
 simplejpeg sizes its buffer for the scale that we ask for. A lossless JPEG ignores that scale and
-overruns the buffer, which kills the process. So we list what is safe, and Pillow gets the rest.
+overruns the buffer, which kills the process. So only the kinds listed here as safe go to
+simplejpeg, and Pillow decodes the rest.
 """
 
 import struct
@@ -16,9 +17,9 @@ from pipeline.core.sample import Size
 # Baseline, extended and progressive: the DCT frames with Huffman coding.
 _SCALABLE_FRAMES = (0xC0, 0xC1, 0xC2)
 _QUANTISATION = 0xDB
-# Tables, application data and comments. Every decoder steps over these by their stated length.
+# Tables, application data and comments. Every decoder skips these by their stated length.
 _BEFORE_THE_FRAME = frozenset((0xC4, _QUANTISATION, 0xDD, *range(0xE0, 0xF0), 0xFE))
-# Each component's sampling factors, a hex digit across and one down.
+# The sampling factors, as two hex digits for each component: horizontal, then vertical.
 _SAMPLINGS = {
     bytes.fromhex(factors)
     for factors in (
@@ -30,11 +31,11 @@ _SAMPLINGS = {
 
 
 class Frame(NamedTuple):
-    start: int  # of its header in the file
+    start: int  # the offset of the frame header in the file
     size: Size
     is_grey: bool
     bits_per_pixel: float
-    quantisation_step: float  # the mean of the first table, which is that of the brightness
+    quantisation_step: float  # the mean of the first quantisation table, which is for luma
 
 
 def reduced(size: Size, factor: int) -> Size:
@@ -42,7 +43,7 @@ def reduced(size: Size, factor: int) -> Size:
 
 
 def scalable_frame(data: bytes, size: Size) -> Frame | None:
-    """The frame that the decoder will find, if it is of a safe kind and of this size."""
+    """Returns the JPEG's frame header if it is of a safe kind and states `size`, else None."""
     if not data.startswith(b"\xff\xd8"):
         return None
     at, table = 2, b""
@@ -72,11 +73,12 @@ def scalable_frame(data: bytes, size: Size) -> Frame | None:
 
 
 def starts_grey(data: bytes, frame: Frame) -> bool:
-    """Whether its first rows have no colour. Scans are often saved with three channels."""
+    """Whether the first rows have no colour. Grey scans are often saved with three channels."""
     if frame.is_grey:
         return True
+    # Decode a copy whose header claims 16 rows, with enough data for them at 8 bits a pixel.
     height_at = frame.start + 5
-    rest = data[height_at + 2 : height_at + 1024 + 16 * frame.size[1]]  # at 8 bits a pixel
+    rest = data[height_at + 2 : height_at + 1024 + 16 * frame.size[1]]
     try:
         top = simplejpeg.decode_jpeg(
             data[:height_at] + struct.pack(">H", 16) + rest, min_height=1, min_width=1, strict=False
@@ -87,7 +89,7 @@ def starts_grey(data: bytes, frame: Frame) -> bool:
 
 
 def decode_scaled(data: bytes, frame: Frame, factor: int) -> NDArray[np.uint8]:
-    """RGB or grey pixels, reduced by 1, 2, 4 or 8. Any sign of damage is a ValueError."""
+    """Returns RGB or grey pixels, reduced by 1, 2, 4 or 8. Raises ValueError on any damage."""
     height, width = reduced(frame.size, factor)
     pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(
         data, "GRAY" if frame.is_grey else "RGB", min_height=height, min_width=width

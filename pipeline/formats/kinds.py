@@ -1,4 +1,4 @@
-"""What a file is, by its name or its first bytes, so that a message can say so."""
+"""Recognises file types by their names or their first bytes."""
 
 import re
 from collections.abc import Collection
@@ -10,7 +10,7 @@ IMAGE_EXTENSIONS = frozenset(
 ) | {"avif", "jp2", "ppm", "pgm", "pbm"}
 VIDEO_EXTENSIONS = frozenset(("mp4", "m4v", "webm", "mkv", "mov", "avi"))
 PICTURE_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
-SOUND_EXTENSIONS = frozenset(("m4a", "mka", "weba"))  # in the containers of video
+SOUND_EXTENSIONS = frozenset(("m4a", "mka", "weba"))  # audio in the same containers as video
 ARRAY_EXTENSIONS = frozenset(("npy", "npz", "pt", "pth", "safetensors"))
 UNDECODABLE_IMAGES = {
     **dict.fromkeys(("heic", "heif", "hif"), "a HEIC image"),
@@ -52,12 +52,12 @@ _OTHER_STARTS = {
     rb"ARROW1\0|\xff{4}": "an Arrow file. Save it as Parquet, for read_records()",
 }
 _YAML_NAME = re.compile(r"\.ya?ml(\.gz)?$", re.I)
-# A key alone on its line with more below it, or a list, or the start of a document.
+# After any comments: a document marker, a list of tars, or a key with a nested block below it.
 _YAML_START = re.compile(rb"(#[^\n]*\n\s*)*(---\s|- \S+\.tar\b|[\w-]+: *\r?\n(- | +\S))")
 
 
 def extension_of(path: str) -> str:
-    """As `splitext` finds it, but quick enough for a folder of a million files."""
+    """The lower-case extension, without its dot. `splitext` is too slow for a million files."""
     stem, _, extension = path.rpartition("/")[2].lstrip(".").rpartition(".")
     return extension.lower() if stem else ""
 
@@ -67,7 +67,11 @@ def field_extension(field: str) -> str:
 
 
 def fields_named(name: str, fields: Collection[str]) -> list[str]:
-    """A name may leave out the extension, and "image" also stands for a plain `jpg` or `png`."""
+    """Returns the fields that a user's `name` refers to.
+
+    The name may leave out the extension, so "mask" finds `mask.png`. If nothing else matches,
+    "image" finds a field that is a bare image extension, such as `jpg`.
+    """
     if name in fields:
         return [name]
     split = ((field, *field.rpartition(".")) for field in fields)
@@ -76,7 +80,7 @@ def fields_named(name: str, fields: Collection[str]) -> list[str]:
 
 
 def media_extension(data: bytes) -> str | None:
-    """The usual extension for an image or a video that begins like this."""
+    """Returns the usual extension of the image or video format that `data` begins with."""
     return next(
         (name for name, start in _MEDIA_STARTS.items() if re.match(start, data, re.S)), None
     )
@@ -91,7 +95,7 @@ def cannot_decode(extension: str) -> str:
 
 
 def undecodable_image(sample: Sample) -> str | None:
-    """A sentence on the sample's image, if it is of a kind that we cannot decode."""
+    """If the sample has an image in a format that we cannot decode, returns a message about it."""
     for name, value in sample.items():
         if field_extension(name) in UNDECODABLE_IMAGES and isinstance(value, bytes):
             return f"its {name} is {cannot_decode(field_extension(name))}"
@@ -99,11 +103,14 @@ def undecodable_image(sample: Sample) -> str | None:
 
 
 def other_kind(head: bytes, url: str) -> str | None:
-    """What the file is and what to do with it, if it is clearly neither a tar nor a list."""
+    """Says what a file is and how to use it, if it is clearly neither a tar nor a text list.
+
+    The text is written to follow "it is" in an error message.
+    """
     if extension := media_extension(head):
         what = "a video" if extension in VIDEO_EXTENSIONS else "an image"
         return f"{what}. Read its folder with files(), or make shards with `wds-pipeline pack`"
     text = head[:512].removeprefix(b"\xef\xbb\xbf").lstrip()
     if _YAML_START.match(text) or (_YAML_NAME.search(url) and not text.startswith((b"{", b"["))):
-        return "YAML. Load it yourself and give its URLs to shards(), or list them one to a line"
+        return "YAML. Load it yourself and pass its URLs to shards(), or list one URL on each line"
     return next((what for start, what in _OTHER_STARTS.items() if re.match(start, text)), None)

@@ -1,4 +1,4 @@
-"""Images whose pixels are labels or measurements, and must keep their values."""
+"""Decodes masks and depth maps, whose pixel values must not change."""
 
 from typing import Any
 
@@ -14,10 +14,10 @@ from pipeline.formats.image_header import opened
 
 
 def values_in(data: bytes) -> NDArray[Any]:
-    """[height, width, channels], as stored. A palette gives its indices."""
+    """Returns the stored values, as [height, width, channels]. For a palette, the indices."""
     with opened(data) as image:
         complaint = _why_values_would_change(image)
-        # As 0 and 255, since that is the mask which an optimiser has stored in one bit.
+        # One bit becomes 0 and 255, because PNG optimisers store a mask of 0 and 255 in one bit.
         values = np.asarray(image.convert("L") if image.mode == "1" else image)
     if complaint:
         raise BrokenSample(f"{complaint}, so its values cannot be kept. Save it as a grey PNG")
@@ -26,9 +26,9 @@ def values_in(data: bytes) -> NDArray[Any]:
 
 def _why_values_would_change(image: Image.Image) -> str | None:
     for codec, _, _, arguments in getattr(image, "tile", ()):
-        layout, *more = arguments if isinstance(arguments, tuple) else (arguments,)
+        raw_mode, *more = arguments if isinstance(arguments, tuple) else (arguments,)
         has_channels = len(image.getbands()) > 1
-        if has_channels and ";16" in str(layout):
+        if has_channels and ";16" in str(raw_mode):
             return "it has several channels of 16 bits"
         if codec.startswith("ppm") and more and more[-1] not in (255, 65535 * (not has_channels)):
             return f"Pillow rescales a PGM or PPM whose largest value is {more[-1]}"
@@ -36,7 +36,7 @@ def _why_values_would_change(image: Image.Image) -> str | None:
 
 
 def nearest(values: NDArray[Any], region: Region, size: Size) -> torch.Tensor:
-    """[channels, height, width]. Each pixel takes the value that lies under its centre."""
+    """Resizes to [channels, height, width]. Each pixel takes the value under its centre."""
 
     def centres(start: float, stop: float, count: int) -> NDArray[np.intp]:
         return (start + (np.arange(count) + 0.5) * ((stop - start) / count)).astype(np.intp)

@@ -1,6 +1,6 @@
-"""An image's orientation, from wherever Pillow's `exif_transpose` would find it.
+"""Reads an image's orientation from the same places as Pillow's `exif_transpose`.
 
-EXIF counts before XMP. Each function gives 1 to 8, or None when its block does not say.
+EXIF takes priority over XMP. An orientation is 1 to 8, or None if a block does not state one.
 """
 
 import re
@@ -19,7 +19,7 @@ def _valid(value: int) -> int:
 
 
 def in_exif(block: bytes) -> int | None:
-    """A damaged block is common, and leaves the image as it is."""
+    """Returns None for a damaged block too. Those are common, and the image is still usable."""
     tiff = block.removeprefix(b"Exif\0\0")
     order = "<" if tiff.startswith(b"II") else ">"
     try:
@@ -41,7 +41,7 @@ def in_xmp(packet: bytes) -> int | None:
 
 
 def in_png_text(kind: bytes, chunk: bytes) -> tuple[int | None, int | None]:
-    """What a tEXt, zTXt or iTXt chunk says as EXIF, and what it says as XMP."""
+    """Returns the EXIF orientation and the XMP orientation in a tEXt, zTXt or iTXt chunk."""
     keyword, _, text = chunk.partition(b"\0")
     if keyword not in (_XMP_KEYWORD, _RAW_EXIF_KEYWORD, b"exif"):
         return None, None
@@ -51,7 +51,7 @@ def in_png_text(kind: bytes, chunk: bytes) -> tuple[int | None, int | None]:
             text = text[1:] if kind == b"zTXt" else text[2:].split(b"\0", 2)[2]
         if is_compressed:
             text = zlib.decompressobj().decompress(text, HEADER_BYTES.value)
-        if keyword == _RAW_EXIF_KEYWORD:  # ImageMagick's: three lines, and then hex digits
+        if keyword == _RAW_EXIF_KEYWORD:  # ImageMagick writes three header lines, then hex digits
             text = bytes.fromhex(text.split(b"\n", 3)[3].decode())
     except (IndexError, ValueError, zlib.error):
         return None, None

@@ -1,4 +1,4 @@
-"""Crop, bicubic resize and planar output: by our C kernel where there is one, else by torch."""
+"""Crops and resizes pixels into planes, with the C kernel if it is available, else with torch."""
 
 from collections.abc import Callable
 
@@ -11,16 +11,16 @@ from torch.nn.functional import interpolate
 from pipeline.formats.crop import Region
 
 Pixels = NDArray[np.uint8]
-Allocate = Callable[[tuple[int, ...]], Pixels]  # gives room for pixels of this shape
+Allocate = Callable[[tuple[int, ...]], Pixels]  # returns an array of this shape to write into
 
 _BICUBIC = Image.Resampling.BICUBIC
-_MOST_REDUCTION = 32  # for the kernel, which adds up in 16 bits
+_MOST_REDUCTION = 32  # the kernel's limit, because its sums have 16 bits
 
 kernel: Callable[[Pixels, Region, Pixels, bool, bool], None] | None
 try:
     from pipeline.formats._resize import resize as kernel
 except ModuleNotFoundError:
-    kernel, _why_not = None, "the C kernel was not built. Install again with a C compiler at hand"
+    kernel, _why_not = None, "the C kernel was not built. Install a C compiler, then reinstall"
 except ImportError as error:
     kernel, _why_not = None, str(error)
 
@@ -37,14 +37,14 @@ def in_use() -> str:
 def resize_into(
     planes: Pixels, pixels: Pixels, region: Region, left_right: bool, top_bottom: bool
 ) -> None:
-    """Fill [3, height, width] from a region of [height, width, 3 or 1], mirrored as asked."""
+    """Fills [3, height, width] from a region of [height, width, 3 or 1], mirrored as asked."""
     if _is_whole(region):
-        # torch takes whole pixels and sees nothing around them, so neither may the kernel.
+        # torch's filter sees no pixels outside the crop. Cut them off, so that the kernel matches.
         pixels = inside(pixels, region)
         region = 0, 0, pixels.shape[1], pixels.shape[0]
     (left, top, right, bottom), (_, height, width) = region, planes.shape
-    is_in_reach = max((bottom - top) / height, (right - left) / width) <= _MOST_REDUCTION
-    method = kernel if kernel and is_in_reach else _with_torch
+    suits_kernel = max((bottom - top) / height, (right - left) / width) <= _MOST_REDUCTION
+    method = kernel if kernel and suits_kernel else _with_torch
     method(pixels, region, planes, left_right, top_bottom)
 
 
@@ -77,7 +77,11 @@ def _with_torch(
 
 
 def _with_pillow(pixels: Pixels, region: Region, height: int, width: int) -> Pixels:
-    """Across and then down, as torch does. Pillow's own order varies, and shows at hard edges."""
+    """Resizes a region whose edges cut through pixels, which torch cannot do.
+
+    It resizes horizontally and then vertically, as torch does. In a single call Pillow may use
+    either order, and the difference shows at hard edges.
+    """
     left, top, right, bottom = region
     reach = 2 * max(1, (bottom - top) / height) + 1
     first = max(0, int(top - reach))

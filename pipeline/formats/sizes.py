@@ -1,4 +1,4 @@
-"""Where a sample's size comes from."""
+"""Finds a sample's size: from its image or clip, or as stated in its fields or its JSON."""
 
 import json
 import math
@@ -18,13 +18,13 @@ from pipeline.formats.video.track import NeedsPyAV, probe
 
 T = TypeVar("T")
 
-# Raised whenever the same sample may be given another size than before, so that what was stored
-# under the old rules can be told: sidecars, and the survey in a state.
+# Increase this whenever a change may give a sample a different size. Sidecars and states record
+# it, so that sizes found under older rules are detected.
 SIZE_RULES = 3
 
 
 class AmbiguousSize(DataError):
-    """Nothing is broken, but the size cannot be told, as among several images or clips."""
+    """The sample is not broken, but has no single size. For example, its images differ in size."""
 
 
 def flat(size: Size | Clip) -> Size:
@@ -32,9 +32,10 @@ def flat(size: Size | Clip) -> Size:
 
 
 def flat_size(sample: Sample, clip: Size | Clip | None = None) -> Size | None:
-    """For a table without frames. `clip` is the full size, if that has been found already.
+    """Returns the (height, width) that a bucket table without frames uses.
 
-    A clip comes last here, because released chains go by a size that is stated beside it.
+    A stated size takes priority over a clip's own size, so that chains of release 0.1 keep their
+    buckets. Pass the clip's size as `clip` if it is known, to avoid probing the clip again.
     """
     if size := size_of_image(sample) or size_of_decoded(sample) or stated_size(sample):
         return size
@@ -46,7 +47,10 @@ def flat_size(sample: Sample, clip: Size | Clip | None = None) -> Size | None:
 
 
 def full_size(sample: Sample) -> Size | Clip | None:
-    """For a table with frames. An image beside a clip is its thumbnail."""
+    """Returns the size that a bucket table with frames uses.
+
+    A clip takes priority over an image in the same sample, which is assumed to be its thumbnail.
+    """
     found = _size_of_clip(sample) or size_of_image(sample) or size_of_decoded(sample)
     return found or _stated(sample, _full_size_in)
 
@@ -94,7 +98,10 @@ def size_of_decoded(sample: Sample) -> Size | None:
 
 
 def stated_size(sample: Sample) -> Size | None:
-    """The size in the sample's own fields or its JSON, or in their first entry of `images`."""
+    """Returns the `height` and `width` stated in the sample's fields, or else in its JSON.
+
+    In either place, they may also be in the first entry of a list named `images`.
+    """
     return _stated(sample, size_in)
 
 
@@ -104,7 +111,7 @@ def _stated(sample: Sample, find: Callable[[Any], T | None]) -> T | None:
 
 
 def json_fields(sample: Sample) -> Iterator[str]:
-    """`json` first, and then such as `mp4.json` and `json.gz`."""
+    """Yields the names of the JSON fields: `json` first, then others such as `mp4.json`."""
     if "json" in sample:
         yield "json"
     yield from (name for name in sample if name.endswith((".json", "json.gz")))
@@ -139,7 +146,11 @@ def _full_size_in(fields: Any) -> Size | Clip | None:
 
 
 def stated_length(frames: Any, *, fps: Any, size: Size) -> Size | Clip:
-    """Lists of images and clips give an image one frame, and any rate or none."""
+    """Returns the size for a stated frame count and rate. Raises BrokenSample if they are invalid.
+
+    One frame means an image. Its rate is ignored, because lists that mix images and clips put
+    anything there.
+    """
     with suppress(TypeError, ValueError, ArithmeticError):
         if (count := float(frames)) == 1:
             return size
@@ -150,13 +161,13 @@ def stated_length(frames: Any, *, fps: Any, size: Size) -> Size | Clip:
 
 
 def _rate(fps: Any) -> float:
-    """Also as ffprobe writes it, 30000/1001, and with a decimal comma."""
+    """Parses a frame rate, including ffprobe's 30000/1001 and a decimal comma."""
     frames, _, seconds = str(fps).replace(",", ".").partition("/")
     return float(frames) / float(seconds or 1)
 
 
 def size_from_row(row: Sequence[Any]) -> Size | Clip:
-    """As our own files store it. Raises ValueError or TypeError if it is none."""
+    """Parses a size as indexes and surveys store it. Raises ValueError or TypeError if invalid."""
     if len(row) == 2:
         height, width = row
         if type(height) is type(width) is int and min(height, width) > 0:

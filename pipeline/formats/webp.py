@@ -1,7 +1,7 @@
-"""The fast way to decode a still, opaque WebP: the libwebp that Pillow has loaded, called directly.
+"""Fast decoding of a still, opaque WebP, by calling the libwebp that Pillow has loaded.
 
-Pillow decodes every WebP as an animation, and copies the pixels several times on their way to us.
-The result is the same, and Pillow takes over wherever this way is closed.
+Pillow decodes every WebP as an animation, and copies the pixels several times. The direct call
+gives the same pixels. Where it is unavailable or fails, the caller falls back to Pillow.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ from pipeline.formats.resize import Pixels
 @cache
 def _decoder() -> Callable[[bytes, int, int, int, int], int | None] | None:
     try:
-        # A symbol is also sought in what a library is linked to, though not on Windows.
+        # Except on Windows, the lookup also searches the libraries that _webp is linked to.
         decode = ctypes.CDLL(import_module("PIL._webp").__file__).WebPDecodeRGBInto
     except (ImportError, OSError, AttributeError):
         return None
@@ -29,7 +29,10 @@ def _decoder() -> Callable[[bytes, int, int, int, int], int | None] | None:
 
 
 def decode(data: bytes, size: Size) -> Pixels | None:
-    """RGB pixels, or None for an animation or damage. libwebp keeps to the room it is given."""
+    """Returns RGB pixels, or None for an animation, a damaged file or a missing libwebp.
+
+    A wrong `size` is safe, because libwebp never writes past the buffer length that it is passed.
+    """
     if (decode_into := _decoder()) is None:
         return None
     pixels = np.empty((*size, 3), np.uint8)

@@ -33,15 +33,20 @@ from pipeline.stages.stacking import in_one_block, stacked
 
 
 class collate(DeclaredStage):
-    """Turns each batch into one dict, without changing its size.
+    """Turns each batch, a list of samples, into one dict.
 
-    Tensors and `npy` are stacked, `txt`, `json` and `cls` are decoded, and the rest become lists.
-    A dict from `decode_tensors` is collated entry by entry. `__bucket__` is the batch's bucket, and
-    `__filler__` a bool tensor that marks stand-ins.
+    - Tensors, numeric NumPy arrays and `npy` members are stacked into tensors.
+    - A dict from `decode_tensors` is collated entry by entry.
+    - `txt`, `json` and `cls` members are decoded, and become lists. So does any other field,
+      without being decoded.
+    - `__bucket__` and `__fps__` hold one value for the whole batch.
+    - `__filler__` is a bool tensor that marks the stand-ins for broken samples.
 
     Args:
-        fields: The fields to keep. Without it, samples whose fields differ are an error.
-        stack: With False, tensors stay in lists, and so may differ in shape.
+        fields: The fields to keep. By default all are kept, and all samples of a batch must have
+            the same fields.
+        stack: If False, tensors stay in lists, so they may differ in shape. They also stay in
+            lists under `Buckets.orientation()`.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -77,7 +82,7 @@ class _Collator(Converter):
                 raise wrong_items("collate", BATCHES, f"a {type(batch).__name__}")
             if batch := self.convert_item(batch, self.convert):
                 yield self._collated(batch)
-            del batch  # its pixels should be gone before the next are made
+            del batch  # free its pixels before the next batch is decoded
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         batches = super().restore_samples(list(map(as_batch, addresses)))
@@ -94,7 +99,7 @@ class _Collator(Converter):
         _check_fields(samples, names, self._fields)
         marks = dict.fromkeys(("__key__", *filter(is_reserved, names)))
         batch = {n: [s.get(n) for s in samples] for n in marks if n not in (ADDRESS, REPEAT)}
-        # An orientation says nothing of size, so there arrays stay a list, whatever their shapes.
+        # An orientation bucket does not fix the size, so its tensors always stay in lists.
         stacks = self._stacks and not isinstance(first.get(BUCKET), str)
         columns = {
             name: _column(name, [s[name] for s in samples], samples, stacks) for name in fields
@@ -107,7 +112,7 @@ class _Collator(Converter):
 
 
 def _with_optional_fields(samples: list[Sample]) -> list[Sample]:
-    """A scan gives each sample the entries of its own JSON. One that only others have is None."""
+    """Sets a scanned JSON field to None in the samples that lack it, if another sample has it."""
     scans = {address[0].indexed for address in map(address_of, samples) if address} - {None}
     optional = {name for scan in scans for name in scan.optional_fields}
     found = {name: None for sample in samples for name in sample if name in optional}
@@ -115,7 +120,7 @@ def _with_optional_fields(samples: list[Sample]) -> list[Sample]:
 
 
 def _check_fields(samples: list[Sample], names: Counter[str], wanted: list[str] | None) -> None:
-    """Name the odd one out, which need not be the one that differs from the first."""
+    """Raises if the samples' fields differ, naming a sample that differs from the majority."""
     counts = {name: count for name, count in names.items() if not is_reserved(name)}
     if all(names[name] == len(samples) for name in wanted or counts):
         return
@@ -126,7 +131,7 @@ def _check_fields(samples: list[Sample], names: Counter[str], wanted: list[str] 
         if lacking or extra:
             raise DataError(
                 f"{label(sample)} has the fields {sorted(field_names(sample))}, where its batch "
-                f"needs {sorted(usual)}. Pick those that all samples share with collate(fields=)."
+                f"needs {sorted(usual)}. Pass the fields that all samples have as collate(fields=)."
             )
 
 

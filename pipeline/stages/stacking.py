@@ -1,4 +1,8 @@
-"""A batch's tensors in one block of memory, where a decoder may have put them to begin with."""
+"""Puts a batch's tensors in one block of memory.
+
+A decoding stage can write its pixels straight into such a block, through `Rows`. `stacked` then
+recognises the block and returns it without a copy.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +20,7 @@ Shape = tuple[int, ...]
 
 
 class _Stack:
-    """uint8 rows that are still to be stacked. NumPy keeps it alive for any array that views it."""
+    """A uint8 block with a row for each sample. It lives as long as any NumPy view of it."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape, self.memory = shape, allocate(math.prod(shape))
@@ -24,11 +28,11 @@ class _Stack:
         _unclaimed[self.memory.to_write.ctypes.data] = self
 
 
-_unclaimed: WeakValueDictionary[int, _Stack] = WeakValueDictionary()  # by address
+_unclaimed: WeakValueDictionary[int, _Stack] = WeakValueDictionary()  # by memory address
 
 
 class Rows:
-    """Gives out room for one field of a batch, such that `stacked` has nothing left to copy."""
+    """Allocates one field of a batch row by row in one block, so that `stacked` need not copy."""
 
     def __init__(self, count: int) -> None:
         self._count, self._given = count, 0
@@ -45,9 +49,9 @@ class Rows:
 
 
 def stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """For tensors of one shape."""
+    """Stacks tensors of one shape. In a worker, the result is in shared memory."""
     if not _are_plain(tensors):
-        # Stacking into shared memory would cast all to the first one's type, and lose values.
+        # Promote first. In a worker, default_collate would cast all tensors to the first's dtype.
         dtype = tensors[0].dtype
         for tensor in tensors:
             dtype = torch.promote_types(dtype, tensor.dtype)
@@ -64,7 +68,10 @@ def stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def in_one_block(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Each block of memory that a worker sends takes a millisecond, and an open file."""
+    """In a worker, copies tensors of any shapes into one block of shared memory.
+
+    Each block that a worker sends costs a millisecond and a file descriptor.
+    """
     if get_worker_info() is None or not _are_plain(tensors):
         return tensors
     to_write, to_send = _block_for(tensors)
@@ -91,7 +98,10 @@ def _block_for(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Ten
 
 
 def _claim(tensors: Sequence[torch.Tensor]) -> _Stack | None:
-    """The stack whose rows these are, all and in order. Only once, so no two fields share it."""
+    """Returns the block whose rows are exactly these tensors, in order, or None.
+
+    A block can be claimed only once, so that two fields never share their memory.
+    """
     start, length = tensors[0].data_ptr(), tensors[0].numel()
     stack = _unclaimed.get(start)
     if stack is None or stack.shape != (len(tensors), *tensors[0].shape):

@@ -10,7 +10,7 @@ import pipeline as wp
 
 
 def measured(sample, rng):
-    gc.disable()  # so that a cycle counts as a leak: it would keep pixels alive for long
+    gc.disable()  # so that a reference cycle, which keeps pixels alive, shows as a leak
     return {"megabytes": psutil.Process().memory_info().rss / 1e6}
 
 

@@ -1,7 +1,7 @@
-"""Decodes images of every kind, whole and mutated. Argument: the mutations of each.
+"""Decodes images of every kind, intact and mutated. The argument is the mutations per image.
 
-It is a process of its own because a failure is a signal. It prints how many gave an image and how
-many were broken.
+It runs as a separate process, because a failing decoder crashes with a signal. It prints how many
+inputs gave an image and how many were broken.
 """
 
 import faulthandler
@@ -29,7 +29,7 @@ def originals():
         yield flat_jpeg(frame, sampling, SIZE)
     for frame, bits in product(FRAMES, (2, 12, 16)):
         yield flat_jpeg(frame, size=SIZE, bits=bits)
-    # A safe frame that hides in what only looks like a segment, and one that comes second.
+    # A lossless frame hidden in a fake segment before a safe frame, and one after a safe frame.
     safe, lossless = flat_jpeg(BASELINE, size=SIZE)[2:], flat_jpeg(LOSSLESS, size=SIZE)[2:]
     for marker in (0x00, 0x01, 0xD0, 0xD8, 0xD9, 0xFF):
         yield b"\xff\xd8" + segment(marker, lossless) + safe

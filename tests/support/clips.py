@@ -19,13 +19,13 @@ LEVELS = wp.Buckets.levels([TABLE, [(32, 32), (24, 48), (48, 24)]], keep=[1, 0.6
 
 
 def numbered(number, size):
-    """Upright bars, one for each bit."""
+    """A frame that shows `number` in binary, as one vertical bar for each bit."""
     bits = number >> np.arange(size[1]) * BITS // size[1] & 1
     return np.broadcast_to((255 * bits).astype(np.uint8)[None, :, None], (*size, 3))
 
 
 def numbers_in(video):
-    """Of a [3, frames, height, width] tensor that has not been cropped at its sides."""
+    """Reads the frame numbers in a [3, frames, height, width] tensor with uncropped sides."""
     middles = (2 * np.arange(BITS) + 1) * video.shape[3] // (2 * BITS)
     bits = video[1, :, video.shape[2] // 2].numpy()[:, middles] > 127
     return (bits @ (1 << np.arange(BITS))).tolist()
@@ -75,7 +75,7 @@ def clip_bytes(frames, size=(32, 64), *arguments, **options):
 
 
 def decoded(data, bucket=None, fps=None, field="mp4", **options):
-    """What `decode_videos` makes of one clip, or None if it is broken."""
+    """Returns the sample that `decode_videos` yields for one clip, or None if it is broken."""
     marks = {"__bucket__": bucket, "__fps__": fps}
     stage = wp.decode_videos(**{"start": "first"} | options)
     return next(stage(iter([{"__key__": "a", field: data, **marks}])), None)
@@ -86,7 +86,7 @@ def size_of(data, field="mp4"):
 
 
 def write_clips(folder, counts, name="v", with_sizes=False):
-    """Shards of images, and of clips at 20 fps in mp4 and mkv. Returns each key's size."""
+    """Writes shards of images and of 20 fps clips in mp4 and mkv. Returns each key's size."""
     folder.mkdir(parents=True, exist_ok=True)
     rng, sizes = random.Random(0), {}
     for shard, samples in enumerate(counts):
@@ -106,7 +106,7 @@ def write_clips(folder, counts, name="v", with_sizes=False):
 
 
 def clip_chains(root, passes=None):
-    """As `chains`, for tables with frames and levels. They also read `write_clips` in `clips`."""
+    """Like `chains`, but with frames and levels. `root / "clips"` must come from `write_clips`."""
 
     def samples(name, *stages):
         return samples_of(root / name, *stages, passes=passes)

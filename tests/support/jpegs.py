@@ -17,9 +17,10 @@ def segment(marker, body):
 
 
 def flat_jpeg(frame, sampling="111111", size=(512, 512), bits=8):
-    """With Huffman coding it is mid grey: each table has one code, a zero bit for "no change".
+    """Builds a JPEG of the given frame type and sampling.
 
-    An arithmetic decoder accepts any bytes, so there the same scan gives some other picture.
+    With Huffman coding the image is mid grey: each table has one code, a zero bit for "no change".
+    An arithmetic decoder accepts any bytes, so it decodes the same scan to some other picture.
     """
     factors, is_lossless, is_progressive = bytes.fromhex(sampling), frame & 3 == 3, frame & 3 == 2
     names = b"RGB" if is_lossless and len(factors) == 3 else bytes(range(1, len(factors) + 1))
@@ -49,7 +50,7 @@ def flat_jpeg(frame, sampling="111111", size=(512, 512), bits=8):
 
 
 def decoded_heights(monkeypatch):
-    """A list that gets the height of each JPEG that is decoded from now on."""
+    """Returns a list that collects the height of each JPEG that simplejpeg decodes."""
     heights, decode = [], simplejpeg.decode_jpeg
 
     def noting_the_height(*arguments, **options):

@@ -1,1 +1,4 @@
-"""Files of arrays, such as cached latents. None of them can run code or claim memory."""
+"""Parsers for array files, such as cached latents.
+
+A file cannot run code, and cannot make a parser allocate unbounded memory.
+"""

@@ -1,4 +1,4 @@
-"""`npz` and `pt`, which are both zip archives."""
+"""Loads `npz` and `pt` files, which are both zip archives."""
 
 import io
 import pickletools
@@ -13,19 +13,20 @@ from pipeline.core.errors import BrokenSample, PipelineError
 from pipeline.core.limits import MEMBER_BYTES
 from pipeline.formats.arrays import npy
 
-# The weights-only loader allows more, such as bytearray(n), which takes as much memory as it likes.
+# The globals that a pickle may name. torch's weights-only loader allows more, such as bytearray(n),
+# which can allocate any amount of memory.
 _FOR_TENSORS = re.compile(
     r"collections OrderedDict|_codecs encode|torch\._utils _rebuild_(tensor_v[23]|parameter)"
     r"|torch (Size|device|\w+Storage|bool|(b?float|u?int|complex)\d\w*)"
     r"|torch\.storage UntypedStorage"
 )
-_BYTES_OF_A_VALUE = 256  # about what a tensor or a dict takes apart from its contents
+_BYTES_OF_A_VALUE = 256  # the rough overhead of a tensor or a dict, without its contents
 
 
 def _opened(data: bytes) -> ZipFile:
     archive = ZipFile(io.BytesIO(data))
     members = archive.infolist()
-    # Of other methods, Python unpacks whatever a block holds before it looks at the stated size.
+    # With other compression methods, zipfile unpacks a whole block before it checks the size.
     if any(member.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for member in members):
         raise ValueError("it is compressed in a way that neither NumPy nor torch writes")
     claimed = sum(member.file_size for member in members)
@@ -35,7 +36,7 @@ def _opened(data: bytes) -> ZipFile:
 
 def _read(archive: ZipFile, member: ZipInfo) -> bytes:
     with archive.open(member) as file:
-        return file.read(member.file_size)  # with no size, it would unpack more than is stated
+        return file.read(member.file_size)  # without a size, read() may unpack more than that
 
 
 def npz_members(data: bytes) -> Iterator[tuple[str, bytes]]:
@@ -74,10 +75,10 @@ def _check_pickle(pickle: bytes) -> None:
 
 
 class _PlainCopy:
-    """Tensors that own their memory, in dicts, lists and tuples.
+    """Copies a loaded value into plain dicts, lists, tuples and tensors that own their memory.
 
-    A pickle may name one value many times, and a view may repeat one number without end, so what
-    it would all take is counted on the way.
+    A small file can expand enormously: a pickle may refer to one value many times, and a view may
+    repeat one number. So the copy counts its bytes as it goes, and stops at `MEMBER_BYTES`.
     """
 
     def __init__(self) -> None:
@@ -89,7 +90,7 @@ class _PlainCopy:
         if self._bytes > self._most:
             MEMBER_BYTES.check(self._bytes, "the bytes that its values claim", BrokenSample)
         if is_tensor:
-            # A slice of a batch is saved with the whole batch, which it should not keep alive.
+            # torch.save stores a slice with its whole batch. Clone it, so that the batch is freed.
             is_view = value.untyped_storage().nbytes() != value.nbytes
             return value.detach().clone() if is_view else value.detach()
         if isinstance(value, dict):

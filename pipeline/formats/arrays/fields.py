@@ -1,4 +1,4 @@
-"""The tensors in a sample's field, and their height and width."""
+"""Loads the tensors in a sample's field, and finds their height and width."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -25,16 +25,17 @@ _HEADER_LENGTHS = {"npy": npy.header_length, "safetensors": safetensors.header_l
 
 
 class Tensors(dict[str, Any]):
-    """A dict that `collate` stacks entry by entry. Users' own dicts have always stayed in lists."""
+    """A dict from `decode_tensors`. `collate` stacks it entry by entry, unlike a user's dict."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)  # a user may store it, and this class is private
+        # Pickle as a plain dict, so that a user's files never refer to this private class.
+        return dict, (dict(self),)
 
 
 class Head(bytes):
-    """A file's header, which stands for the file where only its size is wanted."""
+    """An array file's header, used in place of the file where only the array's size is needed."""
 
-    file_bytes: int
+    file_bytes: int  # the length of the whole file
 
 
 def is_array(field: Any) -> bool:
@@ -42,10 +43,12 @@ def is_array(field: Any) -> bool:
 
 
 def starts_with_its_size(field: Any) -> bool:
+    """Whether the field is an array file that states its shapes in a header at its start."""
     return is_array(field) and field_extension(field) in _HEADER_LENGTHS
 
 
 def head_of(field: str, first_bytes: Callable[[int], bytes], start: bytes, size: int) -> Head:
+    """Returns the header of a file of `size` bytes. Reads more if `start` is too short."""
     length = _HEADER_LENGTHS[field_extension(field)](start)
     head = Head(first_bytes(length) if len(start) < length <= HEADER_BYTES.value else start)
     head.file_bytes = size
@@ -73,19 +76,19 @@ def _marked(value: Any) -> Any:
 
 
 def size_of_array(field: str, value: Any) -> Size | Clip:
-    """Of a file, or of what has been loaded from it. Channels come first, as torch has them."""
+    """Returns the size of an array file or of its loaded tensors, assuming channels first."""
     with _reading(field):
         shapes = _shapes_in(field, value)
     shapes = {name: _without_batch(shape) for name, shape in shapes.items()}
-    # Text embeddings and notes beside a latent have fewer dimensions.
+    # Keep the arrays with the most dimensions. Text embeddings and metadata have fewer.
     most = max(map(len, shapes.values()), default=0)
     largest = {name: shape for name, shape in shapes.items() if len(shape) == most}
     named = [shape for name, shape in largest.items() if "latent" in name.lower()]
     sizes = {shape[1:] if most > 2 else shape for shape in named or largest.values()}
     if len(sizes) != 1 or not 2 <= most <= 4:
         raise AmbiguousSize(
-            f"No one height and width can be told from {field}, whose shapes are {shapes}. Put "
-            "decode_tensors() first, and give size= a function."
+            f"Cannot find a single height and width in {field}, whose shapes are {shapes}. Put "
+            "decode_tensors() first, and pass a function as size=."
         )
     *frames, height, width = size = sizes.pop()
     if not all(size):

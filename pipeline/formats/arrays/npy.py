@@ -1,4 +1,4 @@
-"""NumPy's `npy`."""
+"""Loads NumPy's `npy` files."""
 
 import io
 import math
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 MAGIC = b"\x93NUMPY"
-_BFLOAT16 = np.dtype("V2")  # NumPy has no such type, and this is how JAX and ml_dtypes save theirs
+_BFLOAT16 = np.dtype("V2")  # NumPy has no bfloat16, so JAX and ml_dtypes save it as this type
 
 
 class Header(NamedTuple):
@@ -25,9 +25,9 @@ def header_length(start: bytes) -> int:
 
 
 def header_of(start: bytes, file_bytes: int) -> Header:
-    """Raises ValueError unless the file holds all that its header claims."""
+    """Parses the header in `start`. Raises ValueError if it claims more data than the file has."""
     if not start.startswith(MAGIC):
-        raise ValueError("it does not begin as an npy file does")
+        raise ValueError("it does not begin with an npy header")
     header = _parsed(start[: min(header_length(start), 1 << 16)])
     if header.dtype.hasobject:
         raise ValueError("it holds Python objects, and those are never unpickled")
@@ -39,7 +39,7 @@ def header_of(start: bytes, file_bytes: int) -> Header:
     return header
 
 
-@lru_cache(maxsize=256)  # NumPy parses it as Python source, which takes longer than all the rest
+@lru_cache(maxsize=256)  # NumPy parses a header as Python source, the slowest part of a load
 def _parsed(header: bytes) -> Header:
     file, npy = io.BytesIO(header), np.lib.format
     read = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
@@ -47,7 +47,7 @@ def _parsed(header: bytes) -> Header:
 
 
 def load(data: bytes) -> Any:
-    """A tensor. An array of text gives a string, or lists of them."""
+    """Returns a tensor. For an array of text, returns a string or nested lists of strings."""
     shape, is_fortran, dtype, offset = header_of(data, len(data))
     stored = np.dtype("<i2") if dtype == _BFLOAT16 else dtype
     array = np.ndarray(shape, stored, data, offset, order="F" if is_fortran else "C")

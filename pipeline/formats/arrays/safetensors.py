@@ -1,6 +1,7 @@
-"""safetensors: a length, a header in JSON, and the tensors' bytes.
+"""Loads safetensors files: a header length, a JSON header, and then the tensors' bytes.
 
-The library wants the whole file, and a size must come from the header alone.
+The safetensors library is not used, because it needs the whole file. We must be able to find a size
+from the header alone.
 """
 
 import json
@@ -37,19 +38,19 @@ def header_length(start: bytes) -> int:
 
 
 def header_of(start: bytes, file_bytes: int) -> dict[str, Entry]:
-    """Raises unless the file holds all that its header claims."""
+    """Parses the header in `start`. Raises if it is invalid or claims more than the file has."""
     length = header_length(start)
     if start[8:9] != b"{":
-        raise ValueError("it does not begin as a safetensors file does")
+        raise ValueError("it does not begin with a safetensors header")
     if length > file_bytes:
         raise ValueError(f"it claims a header of {length:,} bytes, and has {file_bytes:,} in all")
     HEADER_BYTES.check(length, "the bytes of its header", BrokenSample)
     described = json.loads(start[8:length])
     described.pop("__metadata__", None)
-    entries = {name: _entry(name, said, length) for name, said in described.items()}
+    entries = {name: _entry(name, stated, length) for name, stated in described.items()}
     end = length
     for entry in sorted(entries.values(), key=lambda entry: (entry.start, entry.stop)):
-        if entry.start < end:  # many tensors could then claim the same bytes
+        if entry.start < end:  # with overlaps, a small file could claim unbounded memory
             raise ValueError("its tensors overlap")
         end = entry.stop
     if end > file_bytes:
@@ -57,10 +58,11 @@ def header_of(start: bytes, file_bytes: int) -> dict[str, Entry]:
     return entries
 
 
-def _entry(name: str, said: Any, data_start: int) -> Entry:
-    if said["dtype"] not in _DTYPES:
-        raise ValueError(f"{name} has the unknown type {said['dtype']}")
-    shape, dtype, (start, stop) = tuple(said["shape"]), _DTYPES[said["dtype"]], said["data_offsets"]
+def _entry(name: str, stated: Any, data_start: int) -> Entry:
+    if stated["dtype"] not in _DTYPES:
+        raise ValueError(f"{name} has the unknown type {stated['dtype']}")
+    shape, dtype = tuple(stated["shape"]), _DTYPES[stated["dtype"]]
+    start, stop = stated["data_offsets"]
     are_counts = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
     if not are_counts or math.prod(shape) * dtype.itemsize != stop - start:
         raise ValueError(f"its header claims the shape {shape} for {stop - start:,} bytes")

@@ -1,1 +1,1 @@
-"""Clips: their length and size, and their frames."""
+"""Measures clips and decodes their frames."""

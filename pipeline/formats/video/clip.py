@@ -11,14 +11,16 @@ _ORIENTATIONS = {steps: orientation for orientation, steps in TURNS.items()}
 
 class Clip(NamedTuple):
     frames: int
-    fps: float | None  # the mean rate. None if `frames` is to be taken as it is at every rate.
+    fps: float | None  # the mean rate, or None if the clip counts as `frames` long at any rate
     height: int
     width: int
 
     @staticmethod
     def of(frames: int, span: float, size: Size) -> "Clip":
-        """`span` is the seconds from the first frame to the last. How long the last one lasts is
-        left out, because containers disagree on it."""
+        """Builds a Clip from `span`, the seconds from the first frame to the last.
+
+        The span leaves out the last frame's duration, because containers disagree on it.
+        """
         return Clip(frames, float(f"{(frames - 1) / span:.7g}") if span > 0 else None, *size)
 
     @property
@@ -27,22 +29,22 @@ class Clip(NamedTuple):
 
     @property
     def is_sound(self) -> bool:
-        """For one that has been read from a file."""
+        """Whether the values are valid. Use it on a Clip loaded from a sidecar or an index."""
         has_rate = self.fps is None or (type(self.fps) in (int, float) and 0 < self.fps < math.inf)
         return has_rate and all(type(n) is int and n > 0 for n in (self.frames, *self.size))
 
     def frames_at(self, fps: float | None) -> int:
-        """How many frames it gives at that rate."""
+        """Returns how many frames the clip yields when it is sampled at `fps`."""
         if fps is None or self.fps is None:
             return self.frames
         ratio = fps / self.fps
-        # A moment up to half a frame after the last one is still nearest to it. And a slow clip
-        # fills as many frames as it lasts.
+        # The first count allows sampling until half a frame after the last frame. The second is
+        # the clip's duration times `fps`, which can be larger if the clip's own rate is lower.
         return max(int((self.frames - 0.5) * ratio) + 1, int(round(self.frames * ratio, 1)))
 
 
 def as_clip(size: Size | Clip) -> Clip:
-    """An image is one frame."""
+    """Returns the size as a Clip. An image becomes a clip of one frame."""
     return size if isinstance(size, Clip) else Clip(1, None, *size)
 
 
@@ -52,5 +54,5 @@ def orientation_of(a: float, b: float, c: float, d: float) -> int:
 
 
 def shown_size(stored: Size, pixel_aspect: float, orientation: int) -> Size:
-    """Pixels that are not square change the width, as they do in players."""
+    """The size that a player shows: upright, with the width adjusted for non-square pixels."""
     return turned((stored[0], max(1, round(stored[1] * pixel_aspect))), orientation)

@@ -1,6 +1,7 @@
-"""The containers that we open: only those that hold their own bytes, and only if they are whole.
+"""Recognises the video containers that we open, and detects truncated files.
 
-FFmpeg would also open playlists and scripts, which name other files and URLs.
+Only self-contained formats are accepted. FFmpeg would also open playlists and scripts, which refer
+to other files and URLs.
 """
 
 import re
@@ -8,8 +9,8 @@ import re
 from pipeline.core.errors import BrokenSample
 from pipeline.formats.video import mp4
 
-# By FFmpeg's name for them. Old QuickTime files have no ftyp box. None may match text,
-# since a caption may well begin with "the wide".
+# Each container's first bytes, by FFmpeg's name for it. Old QuickTime files begin with a box other
+# than ftyp, such as "wide". No pattern may match text, such as a caption that begins "the wide".
 _STARTS = {
     "mov": rb"\0...(ftyp(?!avi[fs]|hei[cxms]|mif1)|moov|wide|free|skip)|[\0-\x1f]...mdat",
     "matroska": rb"\x1aE\xdf\xa3",
@@ -29,7 +30,10 @@ def container_of(data: bytes) -> str | None:
 
 
 def whole_container(data: bytes) -> str:
-    """FFmpeg takes most files that are cut short for shorter clips, without a word."""
+    """Returns the container's name. Raises BrokenSample if it is unknown or the file is truncated.
+
+    FFmpeg would silently read most truncated files as shorter clips.
+    """
     container = container_of(data)
     if container is None:
         raise BrokenSample(
@@ -38,7 +42,7 @@ def whole_container(data: bytes) -> str:
     if container == "mov":
         boxes = mp4.top_boxes(lambda at, length: data[at : at + length], len(data), _MOST_BOXES)
         if not any(kind == b"moov" for kind, _, _ in boxes):
-            raise BrokenSample("the clip has no moov box, as when it is cut short")
+            raise BrokenSample("the clip has no moov box, so it may be cut short")
     elif _LEAST_BYTES[container](data) > len(data):
         raise BrokenSample(f"the clip is cut short, at {len(data):,} bytes")
     return container
@@ -49,7 +53,7 @@ def _matroska(data: bytes) -> int:
     if not len(_SEGMENT) < at < len(data):
         return len(data) + 1
     digits = 9 - data[at].bit_length()
-    unknown = (1 << 7 * digits) - 1  # as in a browser's recording
+    unknown = (1 << 7 * digits) - 1  # means an unknown length, as in a browser's recording
     length = int.from_bytes(data[at : at + digits], "big") & unknown
     return 0 if length == unknown else at + digits + length
 
@@ -79,4 +83,6 @@ def _mpegts(data: bytes) -> int:
     return -(-len(data) // _TS_PACKET) * _TS_PACKET
 
 
+# For each container, a function that returns the least length of the complete file, or 0 if the
+# file does not state it.
 _LEAST_BYTES = {"matroska": _matroska, "avi": _avi, "gif": _gif, "mpegts": _mpegts}

@@ -1,4 +1,4 @@
-"""Which frames to take of an encoded clip, and those as one tensor."""
+"""Chooses frames of an encoded clip, and decodes them into one tensor."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -23,7 +23,7 @@ class Window(NamedTuple):
 
     frames: int | None  # None for all of them
     fps: float | None  # None for consecutive ones
-    place: float  # 0 to 1, among the frames that it could start at
+    place: float  # where to start: 0 is the earliest possible frame, and 1 the latest
 
 
 class DecodedClip(NamedTuple):
@@ -49,7 +49,7 @@ def decode_chosen(
     framing: Framing,
     allocate: Allocate = new_pixels,
 ) -> DecodedClip:
-    """`choose` gives the numbers of the frames. They never fall, but may repeat."""
+    """Decodes the frames whose numbers `choose` returns, in ascending order. They may repeat."""
     with opened(data) as track:
         chosen = choose(track)
         numbers, firsts = np.unique(chosen, return_index=True)
@@ -66,7 +66,7 @@ def decode_chosen(
 
 
 def _frames_in(window: Window, track: Track) -> NDArray[np.intp]:
-    """The numbers of the frames nearest to start + i / fps, where the start is a frame's time."""
+    """Returns the numbers of the frames nearest to start + i / fps. The start is a frame's time."""
     seconds, clip, fps = track.seconds, track.clip((0, 0)), window.fps
     count = window.frames or clip.frames_at(fps)
     if count > (has := clip.frames_at(fps)):
@@ -77,7 +77,7 @@ def _frames_in(window: Window, track: Track) -> NDArray[np.intp]:
     moments = np.arange(count) / fps
     starts = int(seconds.searchsorted(seconds[-1] + 0.5 / clip.fps - moments[-1]))
     moments += seconds[_start(max(1, starts), window.place)]
-    # Of two frames that are equally near, the earlier one, whichever way the rounding goes.
+    # If two frames are equally near, take the earlier. The 1e-9 guards against rounding errors.
     return np.asarray(((seconds[:-1] + seconds[1:]) / 2).searchsorted(moments - 1e-9))
 
 

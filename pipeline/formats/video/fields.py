@@ -1,4 +1,4 @@
-"""Which of a sample's fields hold a clip."""
+"""Finds the fields of a sample that hold a clip."""
 
 from contextlib import suppress
 
@@ -10,12 +10,16 @@ from pipeline.formats.video.containers import container_of
 
 
 def clip_fields(sample: Sample) -> list[str]:
-    """By their extension, else by their first bytes. An animated GIF is an image and a clip."""
+    """Returns the fields that hold a clip, recognised by extension or else by their first bytes.
+
+    An animated GIF counts both as an image and as a clip.
+    """
     encoded = {name: value for name, value in sample.items() if type(value) is bytes}
     named = [name for name in encoded if field_extension(name) in VIDEO_EXTENSIONS]
     if found := [name for name in named if is_clip(name, encoded[name])]:
         return found
-    # Beside an image, an unknown field in such a container is more likely to be sound.
+    # If the sample has images, check only those. Beside an image, a video container under an
+    # unknown extension most likely holds audio.
     return [name for name in image_fields(encoded) or encoded if is_clip(name, encoded[name])]
 
 

@@ -1,6 +1,7 @@
-"""A plain mp4's or mov's length and size from its boxes, far quicker than FFmpeg.
+"""Reads the length and size of a plain mp4 or mov from its boxes, far faster than FFmpeg.
 
-It answers only where it is sure to agree with FFmpeg, and leaves all other files to that.
+The parser handles only files on which it is sure to agree with FFmpeg. For any other file it
+returns None, and the caller uses FFmpeg.
 """
 
 import struct
@@ -13,22 +14,22 @@ from pipeline.core.limits import FRAMES
 from pipeline.formats.video.clip import Clip, orientation_of, shown_size
 
 Read = Callable[[int, int], bytes]  # offset, length
-Boxes = dict[bytes | int, memoryview]  # their contents, by type
+Boxes = dict[bytes | int, memoryview]  # the contents of boxes, by type
 
 _HEADER = struct.Struct(">I4s")
-_MATRIX = struct.Struct(">2i4x2i")  # the four entries that turn and mirror
-_ONE = 1 << 16
-_NEEDED = (b"moov", b"moof", b"mdat")  # any other box may be rubbish at the file's end
+_MATRIX = struct.Struct(">2i4x2i")  # the four entries that rotate and mirror
+_ONE = 1 << 16  # 1.0 in fixed point
+_NEEDED = (b"moov", b"moof", b"mdat")  # any other incomplete box is taken for trailing rubbish
 _CODECS = (b"avc1", b"avc3", b"hvc1", b"hev1", b"vp09", b"av01", b"mp4v")
 _MOST_BOXES = 64
 
 
 class _NotPlain(Exception):
-    pass
+    """The file uses a feature that this parser leaves to FFmpeg."""
 
 
 def top_boxes(read: Read, size: int, most: int) -> list[tuple[bytes, int, int]]:
-    """The type of each of the first boxes in a file, and where its contents start and stop."""
+    """Returns up to `most` top-level boxes, each as its type and its contents' start and stop."""
     found: list[tuple[bytes, int, int]] = []
     at = 0
     while at + 8 <= size and len(found) < most:
@@ -46,7 +47,10 @@ def top_boxes(read: Read, size: int, most: int) -> list[tuple[bytes, int, int]]:
 
 
 def without_frames(read: Read, size: int) -> bytes | None:
-    """A small file of which `probe` says what it says of the whole one, if it says anything."""
+    """Returns a small mp4 without frame data, for which `probe` returns the same Clip.
+
+    Returns None if `probe` cannot measure the file.
+    """
     try:
         movie = _movie(read, size)
         small = _box(b"ftyp", b"isom") + _box(b"moov", movie) + _box(b"mdat", b"")
@@ -80,7 +84,7 @@ def _require(condition: object) -> None:
 
 
 def _children(contents: memoryview) -> Boxes:
-    """Tracks, of which there are several, go by their places."""
+    """Returns the child boxes by type. Tracks are keyed by offset, as there may be several."""
     found: Boxes = {}
     at, end = 0, len(contents)
     for _ in range(_MOST_BOXES):
@@ -118,12 +122,12 @@ def _time_scale(header: memoryview) -> int:
 
 
 def _times(tables: Boxes) -> np.ndarray:
-    """When the frames are shown, in rising order."""
+    """Returns the frames' presentation times, in ascending order."""
     (frames,) = struct.unpack_from(">I", tables[b"stsz"], 8)
     FRAMES.check(frames, "Its frames", BrokenSample)
     rows, count, step = struct.unpack_from(">IIi", tables[b"stts"], 4)
     times: np.ndarray
-    if (rows, count) == (1, frames) and step > 0:  # the usual, a little quicker
+    if (rows, count) == (1, frames) and step > 0:  # a fast path for a constant rate
         times = np.arange(0, frames * step, step)
     else:
         steps = _for_each_frame(tables[b"stts"], frames)
@@ -133,22 +137,22 @@ def _times(tables: Boxes) -> np.ndarray:
         times += _for_each_frame(tables[b"ctts"], frames)
     first = times.item(0)
     times.sort()
-    # Only a decoder can tell whether frames before the first keyframe are whole.
+    # Only a decoder can find out whether frames before the first keyframe are decodable.
     starts_with_key = b"stss" not in tables or bytes(tables[b"stss"][8:12]) == b"\0\0\0\1"
     _require(starts_with_key and times.item(0) == first)
     return times
 
 
 def _for_each_frame(table: memoryview, frames: int) -> np.ndarray:
-    """The values in a table of (count, value) runs."""
+    """Expands a table of (count, value) runs to one value for each frame."""
     (rows,) = struct.unpack_from(">I", table, 4)
     runs = np.frombuffer(table, ">i4", 2 * rows, 8).astype(np.int64)
     _require(np.add.reduce(counts := runs[::2]) == frames)
-    return runs[1::2].repeat(counts)  # which refuses a negative count
+    return runs[1::2].repeat(counts)  # repeat() raises ValueError for a negative count
 
 
 def _shown_span(edits: memoryview, rate: int, movie_rate: int) -> tuple[int, int]:
-    """Of an edit list that shows one stretch, perhaps after a pause."""
+    """Returns the start and stop time of an edit list with one edit, perhaps after a pause."""
     (count,) = struct.unpack_from(">I", edits, 4)
     row = struct.Struct(">Qqi" if edits[0] else ">Iii")
     _require(count == 1 or (count == 2 and row.unpack_from(edits, 8)[1] == -1))
@@ -168,6 +172,6 @@ def _size(track_header: memoryview, descriptions: memoryview) -> tuple[int, int]
     if b"pasp" in (extras := _children(descriptions[94 : 8 + length])):
         across, down = struct.unpack_from(">II", extras[b"pasp"])
         _require(across)
-    else:  # another size here would tell of pixels that are not square
+    else:  # a different size in the track header would mean non-square pixels
         _require(struct.unpack_from(">II", track_header, at + 36) == (width << 16, height << 16))
     return shown_size((height, width), across / down, orientation_of(*matrix))

@@ -1,4 +1,4 @@
-"""Decoded frames to upright RGB at a bucket's size."""
+"""Converts decoded frames to upright RGB at the output size."""
 
 import gc
 from typing import Any
@@ -11,12 +11,12 @@ from pipeline.formats import crop
 from pipeline.formats.crop import Box, Framing
 from pipeline.formats.video.track import Geometry, pyav
 
-_CHANNELS = (1, 2, 0)  # where the planes of FFmpeg's planar RGB go: green, blue, red
-_LEAST_ALIGNED_SIDE = 32  # below this, a pixel more or less would change the shape
+_CHANNELS = (1, 2, 0)  # the output channel for each of FFmpeg's planes: green, blue, red
+_LEAST_ALIGNED_SIDE = 32  # aligning a smaller box would visibly change its aspect ratio
 
 
 class Scaler:
-    """Crops, scales, converts and turns in one pass of FFmpeg's filters."""
+    """Crops, scales, converts and rotates frames with one graph of FFmpeg filters."""
 
     def __init__(self, geometry: Geometry, size: Size, framing: Framing) -> None:
         self._geometry, self._size = geometry, size
@@ -25,8 +25,8 @@ class Scaler:
         wanted = crop.crop_of(geometry.size, size, framing)
         square_box = crop.stored_box(wanted.box, self._square, turn)
         box = left, top, right, bottom = _scaled(square_box, self._square, geometry.stored)
-        # Colour is mostly stored for squares of four pixels, and would shift if the crop cut them.
-        # But a picture that needs no scaling is better left so.
+        # Most clips store chroma for blocks of 2 x 2 pixels, so a crop at odd offsets shifts the
+        # colours. Align the box, unless it has the output's size: aligning might force a rescale.
         is_scaled = (bottom - top, right - left) != crop.turned(size, turn)
         can_align = is_scaled and min(bottom - top, right - left) >= _LEAST_ALIGNED_SIDE
         self._stored_box = crop.aligned(box, geometry.stored, 2) if can_align else box
@@ -37,7 +37,7 @@ class Scaler:
 
     def write(self, frame: Any, output: NDArray[np.uint8]) -> None:
         kind = frame.height, frame.width, frame.format.name, frame.colorspace, frame.color_range
-        if kind != self._kind:  # a screen recording or a call may change size as it goes
+        if kind != self._kind:  # a screen recording or a call may change size midway
             self.close()
             self._kind = kind
             self._build_graph(frame)
@@ -47,8 +47,11 @@ class Scaler:
             output[channel] = rows[:, : plane.width]
 
     def close(self) -> None:
-        """PyAV's graph and its filters refer to each other. Until the garbage collector came by,
-        they would keep megabytes of frames for each clip."""
+        """Frees the filter graph at once.
+
+        PyAV's graph and its filters form a reference cycle. Left to the garbage collector, they
+        would keep megabytes of frames alive for each clip.
+        """
         for filters in gc.get_referents(self._graph):
             if isinstance(filters, (dict, list)):
                 filters.clear()
@@ -69,7 +72,7 @@ class Scaler:
             ("scale", f"{width}:{height}:flags=bicubic:param0=0:param1=0.5"),  # as for images
             ("format", "gbrp"),
             *[("hflip", None)] * left_right,
-            # The filter that only mirrors top and bottom would give rows that run backwards.
+            # Mirror vertically with two transposes, because vflip returns a negative row stride.
             *[("transpose", "clock" if top_bottom else "cclock_flip")] * (top_bottom or transpose),
             *[("transpose", "cclock_flip")] * (top_bottom and not transpose),
             ("buffersink", None),
@@ -80,7 +83,7 @@ class Scaler:
 
 
 def _scaled(box: Box, size: Size, other: Size) -> Box:
-    """The nearest box of whole pixels in a picture that has another size. It is never empty."""
+    """Maps a box to the nearest whole pixels in a picture of size `other`. It is never empty."""
     left, top, right, bottom = map(round, crop.in_proportion(box, size, other))
     left, top = min(left, other[1] - 1), min(top, other[0] - 1)
     return left, top, max(left + 1, right), max(top + 1, bottom)

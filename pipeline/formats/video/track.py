@@ -1,4 +1,4 @@
-"""A clip's video stream through PyAV: when each frame is shown, and how to get at some of them."""
+"""A clip's video stream, read through PyAV: the times of its frames, and access to any frame."""
 
 import io
 import struct
@@ -37,7 +37,11 @@ def why_no_pyav() -> str | None:
 
 
 def probe(data: bytes) -> Clip:
-    """From a plain mp4's tables. Other headers are often wrong, so there it counts the packets."""
+    """Returns a clip's length, rate and upright size.
+
+    A plain mp4 is measured from its tables. In other containers the headers are often wrong, so the
+    packets are counted.
+    """
     if container_of(data) == "mov" and (clip := mp4.probe(data)):
         return clip
     with opened(data) as track:
@@ -52,7 +56,7 @@ class Geometry(NamedTuple):
 
 @contextmanager
 def opened(data: bytes) -> Iterator["Track"]:
-    """Whatever goes wrong with the clip is a BrokenSample."""
+    """Opens a clip. Any decoding error inside the `with` block becomes a BrokenSample."""
     av, container = pyav(), whole_container(data)
     options = {
         "format_whitelist": container,
@@ -68,19 +72,19 @@ def opened(data: bytes) -> Iterator["Track"]:
             yield Track(file, has_times=container != "avi")
     except av.FFmpegError as error:
         raise BrokenSample(f"a broken clip ({error.strerror})") from None
-    except (ValueError, OverflowError) as error:  # as from a seek to before the file's start
+    except (ValueError, OverflowError) as error:  # such as a seek to a negative offset
         if isinstance(error, PipelineError):
             raise
         raise BrokenSample(f"a broken clip ({error})") from None
 
 
 def _most_pixels() -> str:
-    """Decoders count their padding too, so the exact check is ours."""
+    """A loose limit for FFmpeg, whose decoders count padding too. `Track` checks the exact one."""
     return str(min(2 * PIXELS.value + (1 << 20), 2**31 - 1))
 
 
 class Track:
-    """It holds all the packets, so it needs no seeking, which many containers get wrong."""
+    """A video stream. It holds all its packets, to avoid seeking, which is often unreliable."""
 
     def __init__(self, file: Any, has_times: bool) -> None:
         self._stream = stream = _video_stream(file)
@@ -88,12 +92,12 @@ class Track:
         PIXELS.check(decoder.height * decoder.width, "Its pixels", BrokenSample)
         decoder.thread_count = 1  # threads hang in forked workers, which are parallel already
         decoder.options = {"max_pixels": _most_pixels()}
-        if decoder.name == "hevc":  # the others raise of themselves, or mark what they patch up
+        if decoder.name == "hevc":  # other decoders raise, or mark a damaged frame, by default
             decoder.options["err_detect"] = "explode"
         self._packets = packets = _packets(file, stream)
         shown = [at for at, packet in enumerate(packets) if _is_shown(packet, decoder.name)]
         stamps = [packets[at].pts for at in shown]
-        # Without times of their own, frames are told by the order in which they are decoded.
+        # Without usable timestamps, frames are identified by the order that the decoder yields.
         self._has_times = has_times and None not in stamps and len(set(stamps)) == len(stamps)
         if self._has_times:
             shown.sort(key=lambda at: packets[at].pts)
@@ -104,12 +108,15 @@ class Track:
             stamps = sorted(packets[at].dts or 0 for at in shown)
         if not shown:
             raise BrokenSample("the clip has no frames")
-        self._places = shown  # of each frame's packet
+        self._places = shown  # for each frame, the index of its packet
         tick = stream.time_base
         self.seconds = (np.array(stamps, float) - stamps[0]) * tick.numerator / tick.denominator
 
     def _first_stamp(self, earliest: int) -> int | None:
-        """Frames shown before the first keyframe may refer to some that have been cut off."""
+        """Returns the timestamp of the first frame that can be decoded.
+
+        Frames that are shown before the first keyframe may refer to frames that were cut off.
+        """
         if (self._packets[0].pts or 0) <= earliest:
             return earliest
         frame = next(self._decoded(range(len(self._packets)), None), None)
@@ -129,7 +136,7 @@ class Track:
         return Geometry(stored, turn, shown_size(stored, float(aspect), turn))
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
-        """The frames of these numbers, which rise."""
+        """Yields the frames with these numbers, which must be in ascending order."""
         done, errors = 0, (pyav().FFmpegError, BrokenSample)
         if self._has_times:
             try:
@@ -137,7 +144,8 @@ class Track:
                     yield frame
                     done += 1
                 return
-            except errors:  # a keyframe may not be one; if the clip is broken, this fails again
+            except errors:
+                # A packet may be wrongly marked as a keyframe, so try again from the start.
                 self._decoder.flush_buffers()
         yield from self._from_the_start(numbers[done:])
 
@@ -146,7 +154,7 @@ class Track:
         start, first = places[0], packets[places[0]].pts
         while start and not (packets[start].is_keyframe and (packets[start].pts or 0) <= first):
             start -= 1
-        # Only in H.264 does a frame say for certain that no other refers to it.
+        # Skip unwanted frames that no other frame refers to. Only H.264 marks those reliably.
         wanted = set(places) if self._decoder.name == "h264" else None
         return self._picked(numbers, range(start, max(places) + 1), wanted)
 
@@ -193,7 +201,7 @@ def _video_stream(file: Any) -> Any:
 
 
 def _packets(file: Any, stream: Any) -> list[Any]:
-    """From the first keyframe on."""
+    """Returns the stream's packets, from the first keyframe on."""
     packets, most = list[Any](), FRAMES.value
     for packet in file.demux(stream):
         if packet.is_corrupt:
@@ -206,5 +214,5 @@ def _packets(file: Any, stream: Any) -> list[Any]:
 
 
 def _is_shown(packet: Any, codec: str) -> bool:
-    """Not if an edit list leaves it out, or if it is one of VP8's hidden reference frames."""
+    """False for a packet that an edit list leaves out, or a hidden reference frame of VP8."""
     return not packet.is_discard and (codec != "vp8" or bool(memoryview(packet)[0] & 0x10))

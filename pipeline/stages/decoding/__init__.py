@@ -1,1 +1,1 @@
-"""Encoded members as tensors."""
+"""The stages that decode images, clips and arrays to tensors."""

@@ -23,27 +23,33 @@ from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 
 
 class decode_images(DecodingStage):
-    """Replaces each sample's encoded image by `image`: uint8 CHW, upright RGB, bucket-sized.
+    """Decodes each sample's image to upright RGB, and resizes and crops it.
 
-    It goes after `bucket`, or takes a `size`. The image is scaled to cover that and then cropped.
-    It adds `original_size`, `crop_top_left` and `crop_box`. For a broken image a batch-mate stands
-    in, with `__filler__` set.
+    The encoded field is replaced by `image`, a uint8 tensor of `[3, height, width]`. The stage also
+    adds `original_size`, `crop_top_left` and `crop_box`. It raises rather than overwrite a field of
+    your own, except for a path in `image`.
+
+    The output has the size of the sample's bucket, or else `size`. The image is scaled to cover
+    that size, and the excess is cropped. With neither, the image keeps its own size.
+
+    A broken sample is dropped. Inside a batch, a stand-in replaces it and has `__filler__` set.
+    See docs/decoding.md.
 
     Args:
-        crop: "center", or "random" for a crop that is seeded by the sample's address and pass.
-        field: The encoded image, where a sample has several.
-        fields: Several images, as `{name: "bicubic" or "nearest"}`. All get the first one's crop
-            and flip, and each comes out under its name. A name may leave out the extension.
-            "nearest" keeps the values and channels of a mask or a depth map.
-        size: For samples without a bucket: a side, a (height, width), or a `Buckets` of which each
-            image takes its nearest.
-        flip: The chance that a sample is mirrored left to right. It adds `flipped`.
-        scale: (low, high). The crop keeps a random share in this range of the area that it would
-            keep otherwise.
-        seed: Part of the seed of random crops, flips and scales.
-        background: The (red, green, blue) that transparency is laid over.
-        scaled_decode: Whether a large JPEG may be decoded at a reduced size, where that will not
-            show.
+        crop: "center" or "random". A random crop is seeded by the sample's address, pass and epoch.
+        field: The field to decode, if a sample has several images.
+        fields: Several images to decode, as `{name: "bicubic" or "nearest"}`. All get the first
+            image's crop and flip, and each is stored under the name that you give. A name may leave
+            out the extension. "nearest" keeps the values and channels of a mask or a depth map.
+        size: The output size for samples without a bucket: the side of a square, a
+            `(height, width)`, or a `Buckets`, from which each image takes its nearest size.
+        flip: The probability of mirroring a sample left to right. It adds the field `flipped`.
+        scale: `(low, high)`, to zoom in at random. The crop's area is multiplied by a factor drawn
+            from this range.
+        seed: Seeds the random crops, flips and scales.
+        background: The `(red, green, blue)` colour behind transparent pixels.
+        scaled_decode: Whether a large JPEG may be decoded at a reduced size, if the loss would not
+            be visible.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -69,7 +75,7 @@ class decode_images(DecodingStage):
     ) -> None:
         super().__init__(crop, field, seed)
         if field is not None and fields is not None:
-            raise ArgumentError("Give field= for one image or fields= for several, not both")
+            raise ArgumentError("Pass field= for one image or fields= for several, not both")
         self.fields = None if fields is None else _checked_fields(fields)
         self.table = None if size is None else _as_table(size)
         self.flip = None if flip is None else number("flip, which is a chance,", flip, 0, 1)
@@ -82,7 +88,7 @@ class decode_images(DecodingStage):
 
     def config(self) -> State:
         return super().config() | {
-            "fields": self.fields and list(self.fields.items()),  # their order counts
+            "fields": self.fields and list(self.fields.items()),  # a list, since order matters
             "size": self.table and repr(self.table),
             "flip": self.flip,
             "scale": self.scale,
@@ -143,7 +149,7 @@ class _ImageDecoder(Decoder):
             colour = torch.tensor(method.background, dtype=torch.uint8)
             return colour[:, None, None].repeat(1, *size)
         for field in self.inputs.candidates(sample, name):
-            with suppress(BrokenSample):  # only a sound mask tells its type and its channels
+            with suppress(BrokenSample):  # a readable mask shows which dtype and channels to use
                 return torch.zeros_like(decode(sample[field], size, Framing(), method).image)
         return torch.zeros((1, *size), dtype=torch.uint8)
 
@@ -151,10 +157,10 @@ class _ImageDecoder(Decoder):
 def _checked_fields(fields: Any) -> dict[str, str]:
     if not (isinstance(fields, Mapping) and fields and all(isinstance(n, str) for n in fields)):
         raise ArgumentError(
-            f'fields is a dict such as {{"jpg": "bicubic", "mask": "nearest"}}, not {fields!r}'
+            f'fields must be a dict such as {{"jpg": "bicubic", "mask": "nearest"}}, not {fields!r}'
         )
     if taken := [name for name in fields if name in (*GEOMETRY, "flipped") or is_reserved(name)]:
-        raise ArgumentError(f"fields cannot have {taken[0]!r}, which has a meaning of its own")
+        raise ArgumentError(f"fields cannot include {taken[0]!r}, which is a reserved name")
     return {n: one_of(f"fields[{n!r}]", f, ("bicubic", "nearest")) for n, f in fields.items()}
 
 
@@ -164,8 +170,8 @@ def _as_table(size: Any) -> Buckets:
     levels = table._layers.levels
     if isinstance(table, Orientation) or table._has_frames or any(lv.keep < 1 for lv in levels):
         raise ArgumentError(
-            f"size= needs a table that gives each image one (height, width), unlike {table!r}. "
-            "Orientations, frames and keep= are for bucket()."
+            f"size= needs a bucket table that maps each image to one (height, width), but got "
+            f"{table!r}. Orientations, frames and keep= are for bucket()."
         )
     for height, width in table.sizes:
         PIXELS.check(height * width, f"The pixels of size={height, width}")
@@ -177,11 +183,11 @@ def _checked_scale(scale: Any) -> tuple[float, float]:
         low, high = (number("scale", share, 0, 1) for share in scale)
         if 0 < low <= high:
             return low, high
-    raise ArgumentError(f"scale is (low, high), with 0 < low <= high <= 1, not {scale!r}")
+    raise ArgumentError(f"scale must be (low, high), with 0 < low <= high <= 1, not {scale!r}")
 
 
 def _checked_colour(background: Any) -> Colour:
     is_triple = isinstance(background, (tuple, list)) and len(background) == 3
     if not is_triple or any(check_int("background", level, 0) > 255 for level in background):
-        raise ArgumentError(f"background is (red, green, blue), 0 to 255, not {background!r}")
+        raise ArgumentError(f"background must be (red, green, blue), 0 to 255, not {background!r}")
     return background[0], background[1], background[2]

@@ -11,11 +11,13 @@ from pipeline.stages.converting import Converter
 
 
 class decode_tensors(DeclaredStage):
-    """Replaces each `npy`, `npz`, `safetensors`, `pt` and `pth` member by its tensors.
+    """Loads each `npy`, `npz`, `safetensors`, `pt` and `pth` member as tensors.
 
-    The field keeps its name. It holds a tensor, or a dict of them if the file names its tensors.
-    A `pt` file may hold only tensors and plain values, and needs torch 2.6 or later. For a broken
-    file a batch-mate stands in, with `__filler__` set.
+    The field keeps its name. It then holds a tensor, or a dict of tensors if the file names them.
+    A `pt` or `pth` file may hold only tensors and plain values, and needs torch 2.6 or later.
+
+    A broken sample is dropped. Inside a batch, a stand-in replaces it and has `__filler__` set.
+    See docs/decoding.md#tensors.
 
     Example:
         >>> latents = wds.DataPipeline(wp.shards("latents/"), wp.split(), wp.read_tars())

@@ -23,18 +23,25 @@ _PLACES = {"first": 0.0, "middle": 0.5}
 
 
 class decode_videos(DecodingStage):
-    """Replaces each sample's clip or image by `video`: uint8 [3, frames, height, width], upright.
+    """Decodes each sample's clip to upright RGB frames, and resizes and crops them.
 
-    It goes after `bucket`, and takes the frames nearest to start + i / fps, at the table's rate. An
-    image is one frame. It adds what `decode_images` adds, and `start_seconds`. For a broken clip a
-    batch-mate stands in, with `__filler__` set. It needs the extra `video`.
+    The encoded field is replaced by `video`, a uint8 tensor of `[3, frames, height, width]`. An
+    image becomes a clip of one frame. The stage also adds `start_seconds`, `original_size`,
+    `crop_top_left` and `crop_box`. It needs PyAV, from the `video` extra.
+
+    Put it after `bucket`. The sample's bucket sets the number of frames and their size, and the
+    bucket table's `fps` sets the rate at which they are sampled. If the bucket gives no length or
+    no size, the clip keeps its own.
+
+    A broken sample is dropped. Inside a batch, a stand-in replaces it and has `__filler__` set.
+    See docs/video.md#decoding.
 
     Args:
-        start: "first", "middle", or "random" for a start that is seeded by the sample's address
-            and pass.
-        crop: "center", or "random" for a crop that is seeded likewise. All frames get the same.
-        field: The encoded clip, where a sample has several.
-        seed: Part of the seed of random starts and crops.
+        start: Which part of the clip to take: "first", "middle" or "random". A random start is
+            seeded by the sample's address, pass and epoch.
+        crop: "center" or "random". All frames of a clip get the same crop.
+        field: The field to decode, if a sample has several clips.
+        seed: Seeds the random starts and crops.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -95,7 +102,7 @@ class _VideoDecoder(Decoder):
             and _frames_to_fill(sample) == 1
         ):
             return (
-                f"The sidecar of {label(sample)} does not tell its length, so the clip was taken "
+                f"The sidecar of {label(sample)} does not record its length, so the clip was taken "
                 "for an image. Run `wds-pipeline index` again."
             )
         return super().wrong_size(sample, size)

@@ -1,4 +1,4 @@
-"""What `decode_images` and `decode_videos` share: the framing, the notes on it, and the counts."""
+"""The base classes of `decode_images` and `decode_videos`: crop choices, crop fields and stats."""
 
 import warnings
 from collections import defaultdict
@@ -20,7 +20,7 @@ from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 from pipeline.stages.decoding.missing_images import MissingImages
 from pipeline.stages.stacking import Rows
 
-BLANK_SIZE = (64, 64)  # of a stand-in, where nothing else tells it
+BLANK_SIZE = (64, 64)  # the size of a blank image, if there is no bucket or size= to fill
 
 
 class DecodingStage(SeededStage):
@@ -37,19 +37,22 @@ class DecodingStage(SeededStage):
         return {"crop": self.crop, "field": self.field, "seed": self.seed}
 
     def framing(self, chance: Callable[[str], float]) -> Framing:
-        """`chance` gives a sample's own number from 0 to 1 for each purpose."""
+        """Chooses a sample's crop and flip.
+
+        `chance(purpose)` returns a random number from 0 to 1, seeded by the sample and the purpose.
+        """
         down = across = chance("crop") if self.crop == "random" else 0.5
         area = 1.0
         if self.scale:
             low, high = self.scale
             area = low + (high - low) * chance("scale")
-            # Only a smaller box has room to move both ways.
+            # A full-sized box can move along one axis only. A smaller box needs a second number.
             across = chance("across") if self.crop == "random" else 0.5
         return Framing(down, across, area, bool(self.flip and chance("flip") < self.flip))
 
 
 class Decoder(Converter):
-    notes: tuple[str, ...] = GEOMETRY  # the fields that it adds beside its outputs
+    notes: tuple[str, ...] = GEOMETRY  # the fields that the stage adds to describe its outputs
 
     def __init__(self, stage: DecodingStage, inputs: Inputs, context: Context) -> None:
         super().__init__(context)
@@ -61,14 +64,15 @@ class Decoder(Converter):
     def decode(
         self, sample: Sample, found: dict[str, str], framing: Framing
     ) -> tuple[Sample, Crop]:
-        """The outputs, from the encoded field that was found for each."""
+        """Returns the outputs and their crop. `found` maps each output to its encoded field."""
         raise NotImplementedError
 
     def blank_outputs(self, sample: Sample) -> tuple[Sample, Size]:
+        """Returns blank outputs and their size, for a batch in which every sample is broken."""
         raise NotImplementedError
 
     def allocator(self, output: str) -> Allocate:
-        """Where an output's pixels go: if possible, straight to their place in the batch."""
+        """Returns the allocator for an output. If possible, it returns rows of the final batch."""
         return new_pixels if self._rows is None else self._rows[output]
 
     def is_cropped(self, sample: Sample) -> bool:
@@ -79,7 +83,7 @@ class Decoder(Converter):
         samples = [as_sample(s, self.inputs.stage) for s in (item if is_batch else [item])]
         found = [bool(self.inputs.find(sample, has_payload)) for sample in samples]
         self._missing.check(samples, found, is_batch)
-        # Without a size to fill, the first sample says nothing of the room that the others take.
+        # Without a size to fill, the outputs may differ in shape, so they cannot share a block.
         if self._is_stacked and is_batch and samples and self.is_cropped(samples[0]):
             self._rows = defaultdict(lambda: Rows(len(samples)))
         try:
@@ -88,7 +92,10 @@ class Decoder(Converter):
             self._rows = None
 
     def _convert_and_count(self, sample: Sample) -> Sample:
-        """Only now is the true size known: `bucket` may have gone by a stated one, or by none."""
+        """Decodes a sample, and counts its crop in the stats.
+
+        Only decoding reveals the true size. `bucket` may have used a stated size, or none.
+        """
         decoded, crop = self._decoded(sample)
         if not self.is_cropped(sample):
             return decoded
@@ -105,12 +112,14 @@ class Decoder(Converter):
         return decoded
 
     def wrong_size(self, sample: Sample, size: Size) -> str | None:
+        """Returns a warning if the sample's stated size differs from `size`, its true size."""
         with suppress(BrokenSample):
             if (stated := size_in(sample)) and stated != size:
                 return (
                     f"The height and width of {label(sample)} are given as {stated}, but its "
-                    f"{self.inputs.output} is {size}. A bucket that is chosen by a wrong size "
-                    "crops more. Check the order of fields=, or index the data again."
+                    f"{self.inputs.output} is {size}. A wrong size can select a bucket that "
+                    "crops more. Check the order of the columns in read_records(fields=), or index "
+                    "the data again."
                 )
         return None
 
@@ -119,7 +128,7 @@ class Decoder(Converter):
 
     def _decoded(self, sample: Sample) -> tuple[Sample, Crop]:
         if (found := self.inputs.find(sample, self.context.flow.has_payload)) is None:
-            raise BrokenSample(self.inputs.lack_in(sample))
+            raise BrokenSample(self.inputs.why_missing(sample))
         self.inputs.check_names_are_free(sample, found.values(), self.notes)
         framing = self._base.framing(lambda purpose: self.chance(sample, purpose))
         outputs, crop = self.decode(sample, found, framing)

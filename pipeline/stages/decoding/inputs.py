@@ -1,4 +1,4 @@
-"""Which of a sample's fields a decoding stage reads, and whether it may write its own."""
+"""Finds the fields that a decoding stage reads, and checks that it overwrites no others."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -22,12 +22,12 @@ GEOMETRY = ("original_size", "crop_top_left", "crop_box")
 
 @dataclass(frozen=True)
 class Inputs:
-    stage: str
-    output: str  # the field that it fills, unless `names` are given
-    takes: str  # what messages call its input
-    recognise: Callable[[Sample], list[str]]  # finds the input, where no argument names it
+    stage: str  # the stage's name in messages
+    output: str  # the field that the stage writes, unless `names` are given
+    takes: str  # what messages call the stage's input
+    recognise: Callable[[Sample], list[str]]  # finds the input if no argument names it
     field: str | None = None
-    names: Sequence[str] = ()  # of `fields=`
+    names: Sequence[str] = ()  # the keys of `fields=`
 
     @property
     def outputs(self) -> Sequence[str]:
@@ -35,7 +35,7 @@ class Inputs:
 
     def candidates(self, sample: Sample, output: str) -> list[str]:
         if self.names:
-            # Text is the path that fetch() has followed. It counts only if nothing else does.
+            # A string is a path for fetch(). It is a candidate only if no loaded field matches.
             loaded = [name for name, value in sample.items() if not isinstance(value, str | None)]
             return fields_named(output, loaded) or [output] * (sample.get(output) is not None)
         if self.field is None:
@@ -43,7 +43,7 @@ class Inputs:
         return [self.field] * (self.field in sample)
 
     def find(self, sample: Sample, has_payload: bool) -> dict[str, str] | None:
-        """The encoded field behind each output. None if the sample lacks one."""
+        """Maps each output to its encoded field. Returns None if the sample lacks one of them."""
         found = {}
         for output in self.outputs:
             if (field := self._find(sample, output, has_payload)) is None:
@@ -55,7 +55,7 @@ class Inputs:
         found = self.candidates(sample, output)
         if len(found) > 1:
             fix = "Choose one with field=" + ", or all with fields=" * (self.output == "image")
-            fix = f"Give {output!r} its extension in fields=" if self.names else fix
+            fix = f"Add the extension to {output!r} in fields=" if self.names else fix
             raise DataError(f"{label(sample)} has several {self.output}s, {found}. {fix}.")
         if found and isinstance(sample[found[0]], bytes):
             return found[0]
@@ -63,7 +63,7 @@ class Inputs:
         if not has_payload or (found and isinstance(sample[found[0]], str)):
             raise ArgumentError(
                 f"{self.stage} needs encoded bytes, and {label(sample)} has none. Put fetch() "
-                "before it, and name the field that fetch() fills, or none."
+                "before it. If you name a field, name the one that holds the bytes, not the path."
             )
         if early := found or ([] if self.field or self.names else self._decoded_fields(sample)):
             raise ArgumentError(
@@ -84,7 +84,7 @@ class Inputs:
             )
         ]
 
-    def lack_in(self, sample: Sample) -> str:
+    def why_missing(self, sample: Sample) -> str:
         if not (self.field or self.names) and (why := undecodable_image(sample)):
             return why
         lacking = (name for name in self.names if not self.candidates(sample, name))
@@ -94,8 +94,12 @@ class Inputs:
     def check_names_are_free(
         self, sample: Sample, read: Collection[str], notes: Sequence[str]
     ) -> None:
-        """`notes` are the fields that the stage adds to describe its output."""
-        # Text there is the path that fetch() has followed, and the picture takes its place.
+        """Raises if the stage would overwrite a field.
+
+        `read` are the encoded fields that the stage replaces. `notes` are the fields that it adds
+        to describe its output, such as `crop_box`.
+        """
+        # A string under an output's name is the path that fetch() loaded, and may be replaced.
         taken = [
             name
             for name in self.outputs
@@ -111,7 +115,7 @@ class Inputs:
 
 
 def _was_decoded(sample: Sample) -> bool:
-    """Then its notes describe an earlier output, and may go on to describe the next."""
+    """Whether an earlier stage decoded an image. If so, the notes on it may be overwritten."""
     return all(name in sample for name in GEOMETRY) or any(
         torch.is_tensor(value) and field_extension(name) not in ARRAY_EXTENSIONS
         for name, value in sample.items()

@@ -1,4 +1,4 @@
-"""Telling a few samples that lack their image from a chain that brings none."""
+"""Distinguishes a few samples that lack their image from a chain that supplies no images."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,11 +9,21 @@ from pipeline.core.sample import SOURCE, Sample, label
 from pipeline.formats.kinds import has_video
 from pipeline.stages.decoding.inputs import Inputs
 
-_ENOUGH_TO_TELL = 16  # samples from a source that has never given an image
+_SAMPLES_TO_GIVE_UP = 16  # from a source that has never supplied an image
 
 
 class MissingImages:
-    """One sign is never enough: in weeks of training, bad data shows each of them by chance."""
+    """Raises if so many samples lack an image that the chain must be wrong.
+
+    It raises when the first 16 samples from a source have no image. It also raises when a whole
+    batch has no image, and at least two of these signs are present:
+
+    - The source has never supplied an image.
+    - The batch has more than one sample.
+    - All samples of the batch have a video.
+
+    One sign is not enough, because in weeks of training bad data produces each of them by chance.
+    """
 
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
@@ -21,7 +31,7 @@ class MissingImages:
         self._lacking: Counter[Any] = Counter()
 
     def check(self, samples: Sequence[Sample], found: Sequence[bool], is_batch: bool) -> None:
-        """Raise if the chain is to blame. `found` says which of the samples have their image."""
+        """Checks one sample or batch. `found` says which of the samples have their image."""
         lacking = []
         for sample, has_image in zip(samples, found, strict=True):
             if has_image:
@@ -35,7 +45,7 @@ class MissingImages:
             signs = is_unproven + (len(samples) > 1) + all(map(has_video, lacking))
             is_all_of_a_batch = is_batch and len(lacking) == len(samples)
             if (is_all_of_a_batch and signs > 1) or (
-                is_unproven and self._lacking[source] >= _ENOUGH_TO_TELL
+                is_unproven and self._lacking[source] >= _SAMPLES_TO_GIVE_UP
             ):
                 raise self._error(sample)
 
@@ -43,11 +53,11 @@ class MissingImages:
         inputs = self._inputs
         where = f" from source {sample[SOURCE]!r}" if SOURCE in sample else ""
         has_clip = inputs.takes == "image" and has_video(sample)
+        for_clips = " For clips, use decode_videos()." if has_clip else ""
+        argument = "fields=" if inputs.names else "field="
         return ArgumentError(
             f"{inputs.stage} gets samples without an {inputs.takes}{where}, such as "
-            f"{label(sample)}: {inputs.lack_in(sample)}. Check field{'s' * bool(inputs.names)}=. "
-            "If only some of the data is images, decode those in a source of their own before "
-            "mix(), or filter the rest out before bucket()."
-            + " For clips, use decode_videos()."
-            * has_clip
+            f"{label(sample)}: {inputs.why_missing(sample)}. Check {argument}. "
+            "If only some samples have images, decode those in a separate source before mix(), "
+            f"or filter out the others before bucket().{for_clips}"
         )
