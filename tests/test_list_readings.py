@@ -1,4 +1,4 @@
-"""Reading a list never guesses in silence."""
+"""If a list can be read in two ways, the user gets a warning or an error."""
 
 import csv
 import io
@@ -18,7 +18,9 @@ from pipeline.formats.lists.tidy import as_columns, tidy_columns
 from tests.support.data import TABLE, assert_balanced, plain, take
 
 PATH_FIRST, CAPTION_FIRST = ["path", "text"], ["text", "path"]
-FILLER = "".join(f"{number}.jpg\tplain\n" for number in range(100))  # more than we judge a list by
+FILLER = "".join(
+    f"{number}.jpg\tplain\n" for number in range(100)
+)  # more lines than detection reads
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +34,7 @@ def listed(path, text, fields=None, **options):
 
 
 def read(path, text, fields=None, **options):
-    """The rows, and what was said about them."""
+    """Returns the rows, and the text of all warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         records = list(listed(path, text, fields, **options))
@@ -40,8 +42,8 @@ def read(path, text, fields=None, **options):
     return rows, " ".join(str(warning.message) for warning in caught)
 
 
-# Each is the list, its fields, and its last rows.
-PLAIN_TO_SEE = [
+# (the list's text, its fields, its expected last rows)
+UNAMBIGUOUS = [
     ("1girl, solo\ta.jpg\na dog, wet\tb.jpg\n", CAPTION_FIRST, [["a dog, wet", "b.jpg"]]),
     ("1girl,solo\ta.jpg\n", CAPTION_FIRST, [["1girl,solo", "a.jpg"]]),
     ("1girl, solo|a.jpg\n", CAPTION_FIRST, [["1girl, solo", "a.jpg"]]),
@@ -79,10 +81,10 @@ PLAIN_TO_SEE = [
 ]
 
 
-@pytest.mark.parametrize(("text", "fields", "last"), PLAIN_TO_SEE)
-def test_where_one_reading_fits_it_is_taken_without_a_word(path, text, fields, last):
-    rows, said = read(path, text, fields)
-    assert rows[-len(last) :] == last and not said
+@pytest.mark.parametrize(("text", "fields", "last"), UNAMBIGUOUS)
+def test_where_one_reading_fits_it_is_used_without_a_warning(path, text, fields, last):
+    rows, warned = read(path, text, fields)
+    assert rows[-len(last) :] == last and not warned
 
 
 STRAY = 'a.jpg\tx\nb.jpg\t"Cut off title\nc.jpg\ty\nd.jpg\ta pizza, 12"\ne.jpg\tz\n'
@@ -92,12 +94,12 @@ STRAY = 'a.jpg\tx\nb.jpg\t"Cut off title\nc.jpg\ty\nd.jpg\ta pizza, 12"\ne.jpg\t
 @pytest.mark.parametrize("delimiter", "\t,")
 def test_records_between_two_stray_quotes_are_not_swallowed(path, before, delimiter):
     text = f"path\ttext\n{before}{STRAY}".replace("\t", delimiter)
-    rows, said = read(path, text)
+    rows, warned = read(path, text)
     assert [row[1] for row in rows[-5:]] == ["x", '"Cut off title', "y", 'a pizza, 12"', "z"]
-    assert "Cut off title" in said and "quoting=" in said
+    assert "Cut off title" in warned and "quoting=" in warned
     assert read(path, text, quoting=False) == (rows, "")
-    merged, said = read(path, text, quoting=True)
-    assert len(merged) == len(rows) - 2 and not said
+    merged, warned = read(path, text, quoting=True)
+    assert len(merged) == len(rows) - 2 and not warned
 
 
 @pytest.mark.parametrize(
@@ -110,11 +112,13 @@ def test_records_between_two_stray_quotes_are_not_swallowed(path, before, delimi
         ("odd one\tcat\na.jpg\tdog\n", PATH_FIRST, "dog", {"header": False}, "dog"),
     ],
 )
-def test_where_two_fit_a_warning_names_the_argument(path, text, fields, taken, settled, then):
-    rows, said = read(path, text, fields)
-    assert rows[-1][1] == taken and f"{next(iter(settled))}=" in said
-    rows, said = read(path, text, fields, **settled)
-    assert rows[-1][1] == then and not said
+def test_where_two_readings_fit_a_warning_names_the_argument(
+    path, text, fields, taken, settled, then
+):
+    rows, warned = read(path, text, fields)
+    assert rows[-1][1] == taken and f"{next(iter(settled))}=" in warned
+    rows, warned = read(path, text, fields, **settled)
+    assert rows[-1][1] == then and not warned
 
 
 @pytest.mark.parametrize(
@@ -135,7 +139,7 @@ def test_where_two_fit_a_warning_names_the_argument(path, text, fields, taken, s
         ('path\ttext\na.jpg\t"Cut off\n', None, {"quoting": False}, ["a.jpg", '"Cut off']),
     ],
 )
-def test_or_an_error_does(path, text, fields, settled, first):
+def test_where_no_guess_is_safe_an_error_names_the_argument(path, text, fields, settled, first):
     with pytest.raises(wp.PipelineError, match=rf"line \d: .*{next(iter(settled))}="):
         read(path, text, fields)
     assert read(path, text, **{"fields": fields} | settled)[0][0] == first
@@ -145,7 +149,7 @@ CAPTIONS = st.lists(st.text('ab ,;|"\t\n', max_size=8).map(str.strip), min_size=
 
 
 @given(CAPTIONS, st.sampled_from(",\t;"), st.booleans(), st.sampled_from([0, 1]))
-def test_what_the_csv_module_writes_is_read_rightly(path, captions, delimiter, header, quote_all):
+def test_what_the_csv_module_writes_is_read_correctly(path, captions, delimiter, header, quote_all):
     rows = [[f"{number}.jpg", caption] for number, caption in enumerate(captions)]
     writer = csv.writer(output := io.StringIO(), delimiter=delimiter, quoting=quote_all)
     writer.writerows([PATH_FIRST] * header + rows)
@@ -153,16 +157,16 @@ def test_what_the_csv_module_writes_is_read_rightly(path, captions, delimiter, h
 
 
 @given(CAPTIONS, st.booleans())
-def test_plain_lines_are_read_as_written_or_something_is_said(path, captions, header):
+def test_plain_lines_are_read_as_written_or_the_user_is_told(path, captions, header):
     rows = [[f"{number}.jpg", " ".join(text.split())] for number, text in enumerate(captions)]
     text = "".join("\t".join(row) + "\n" for row in [PATH_FIRST] * header + rows)
     assert read(path, text, PATH_FIRST, quoting=False) == (rows, "")
     try:
-        found, said = read(path, text, PATH_FIRST)
+        found, warned = read(path, text, PATH_FIRST)
     except wp.PipelineError as error:
-        found, said = None, str(error)
+        found, warned = None, str(error)
     looks_like_csv = '""' in text or sum(row[1][:1] == row[1][-1:] == '"' for row in rows) > 1
-    assert found == rows or "quoting=" in said or looks_like_csv
+    assert found == rows or "quoting=" in warned or looks_like_csv
 
 
 @pytest.mark.filterwarnings("ignore:.*took the quotes")
@@ -177,7 +181,7 @@ def test_held_records_come_back_as_they_were_read(path, text):
 
 
 @pytest.mark.parametrize("unknown", ["", "NaN", "nan", "-1", "-1.0", "NULL", "#N/A"])
-def test_a_size_that_is_not_known_is_an_empty_one(path, unknown):
+def test_an_unknown_size_becomes_none(path, unknown):
     texts = [f"path,width,height\na.jpg,{unknown},8\nb.jpg,8,8\n"]
     if unknown in ("NaN", "-1"):
         texts.append(f'{{"width": {unknown}, "height": 8}}\n{{"width": 8, "height": 8}}')
@@ -196,13 +200,13 @@ def test_a_size_that_is_not_known_is_an_empty_one(path, unknown):
         ("sep=,\na.jpg,a cat\n", PATH_FIRST, 1, "title: 'sep=,'"),
     ],
 )
-def test_what_a_spreadsheet_adds_is_warned_of(path, text, fields, rows, message):
-    found, said = read(path, text, fields)
-    assert len(found) == rows and re.search(message, said)
+def test_what_a_spreadsheet_adds_causes_a_warning(path, text, fields, rows, message):
+    found, warned = read(path, text, fields)
+    assert len(found) == rows and re.search(message, warned)
 
 
-def test_a_column_that_we_replace_is_warned_of(path):
-    assert "column __key__ is replaced" in read(path, '{"__key__": "mine", "text": "x"}')[1]
+def test_a_replaced_column_causes_a_warning(path):
+    assert "column __key__ is overwritten" in read(path, '{"__key__": "mine", "text": "x"}')[1]
 
 
 CELLS = st.sampled_from(["a", "b c", "", " d ", "key", "e,f", 'g "h"', '"i"', "j\nk", "1.5", "猫"])
@@ -210,7 +214,7 @@ CELLS = st.sampled_from(["a", "b c", "", " d ", "key", "e,f", 'g "h"', '"i"', "j
 
 @given(st.lists(st.tuples(CELLS, CELLS), max_size=6), st.sampled_from([",", "\t", ";", "json"]))
 @settings(max_examples=300)
-def test_a_tidy_list_read_at_once_gives_what_its_records_do(rows, kind):
+def test_the_fast_path_returns_the_same_values_as_record_by_record(rows, kind):
     rows = [("key", "text"), ("first", "a, b; c\td"), *rows]
     if kind == "json":
         text = "".join(json.dumps(dict(zip(rows[0], row, strict=True))) + "\n" for row in rows)

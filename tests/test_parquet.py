@@ -52,14 +52,14 @@ def test_values_keep_their_types(read):
     assert read(as_pandas_writes) == [{"at": when, "kind": "cat"}]
 
 
-def test_columns_and_sizes_are_told_as_in_other_lists(read):
+def test_columns_and_sizes_are_matched_as_in_other_lists(read):
     laion = {"URL": ["a", "b"], "TEXT": ["x", "y"], "WIDTH": [640.0, float("nan")]}
     assert read(laion, fields=["width", "text"]) == [
         {"width": 640, "text": "x"},
         {"width": None, "text": "y"},
     ]
     assert list(read(laion)[0]) == ["URL", "TEXT", "width"]
-    with pytest.warns(UserWarning, match="its column __key__ is replaced"):
+    with pytest.warns(UserWarning, match="its column __key__ is overwritten"):
         read({"__key__": ["a"], "n": [1]})
 
 
@@ -98,7 +98,7 @@ def test_a_row_without_its_image_is_bad_data_and_not_a_wrong_chain(tmp_path):
 
 
 def test_an_embedded_image_is_bucketed_by_its_own_size(tmp_path):
-    """LAION's columns give the size before the download was resized."""
+    """LAION's columns hold an image's original size, not that of the resized download."""
     table = {"jpg": [jpeg(0), jpeg(1)], "height": [32, 32], "width": [32, 32]}
     write_files(tmp_path, {"a.parquet": parquet(table)})
     batches = records(tmp_path, wp.bucket(TABLE, 1))
@@ -167,7 +167,7 @@ def test_a_file_that_cannot_seek(tmp_path, read):
         assert len(list(records(f"{server.url}/train-00000-of-00001.parquet"))) == 5
 
 
-def test_a_folder_with_lists_of_text_too_gives_those_as_it_always_did(tmp_path):
+def test_a_folder_with_text_lists_and_parquet_yields_only_the_text_lists(tmp_path):
     write_files(tmp_path, {"a.parquet": parquet({"n": [1]}), "b.jsonl": '{"n": 2}'})
     assert [sample["n"] for sample in records(tmp_path)] == [2]
 
@@ -194,7 +194,7 @@ def damaged_in_its_third_group():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_table_is_named_with_the_row_and_the_cause(read, data, fields, message):
+def test_the_error_for_a_bad_file_names_the_row_and_the_cause(read, data, fields, message):
     with pytest.raises(wp.PipelineError, match=rf"list\.parquet{message}"):
         read(data, fields=fields)
 

@@ -60,7 +60,7 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.filterwarnings("ignore:.*for a title")
+@pytest.mark.filterwarnings("ignore:.*as a title")
 @pytest.mark.parametrize("way", WAYS_TO_SAVE)
 @pytest.mark.parametrize("kind", LISTS)
 def test_lists_as_people_save_them(read, kind, way):
@@ -91,7 +91,7 @@ def test_the_last_field_keeps_its_delimiters_and_quotes_keep_line_breaks(read):
         (b"\n", RECORD_FIELDS, "line 1: the list is empty"),
     ],
 )
-def test_what_is_ambiguous_is_an_error_with_file_and_line(read, data, fields, message):
+def test_a_bad_list_is_an_error_with_file_and_line(read, data, fields, message):
     with pytest.raises(wp.PipelineError, match=rf"list\.txt, {message}"):
         read(data, fields)
 

@@ -40,7 +40,7 @@ def special(name, kind, target=""):
     return header, b""
 
 
-def test_public_tars_give_what_stock_gives(shared):
+def test_public_tars_yield_the_same_samples_as_stock(shared):
     tars = [p for p in (shared / "public").rglob("*") if re.search(r"\.(tar|tgz|tar\.gz)$", p.name)]
     assert len(tars) == 5
     for path in tars:
@@ -79,12 +79,12 @@ def test_the_parser_agrees_with_tarfile_however_the_bytes_arrive(samples, format
     for key, sample in samples.items():
         for field, value in sample.items():
             listed.append((header := tarfile.TarInfo(f"{key}.{field}"), value))
-            header.mtime = 1.5 + len(value) if timed else 0  # a fraction brings a pax header
-    data, visit = tar_bytes(listed, format), ShardPass("", (), 0)
+            header.mtime = 1.5 + len(value) if timed else 0  # a fraction forces a pax header
+    data, shard_pass = tar_bytes(listed, format), ShardPass("", (), 0)
 
     def scanned(offset=0, first=0):
         chunks = (data[at : at + chunk] for at in range(offset, len(data), chunk))
-        return list(scan(StreamWindow(chunks, offset), "url", visit, None, offset, first))
+        return list(scan(StreamWindow(chunks, offset), "url", shard_pass, None, offset, first))
 
     found = scanned()
     assert [members(s) for s in found] == [{"__key__": key, **s} for key, s in samples.items()]
@@ -110,7 +110,7 @@ def test_shards_from_webdatasets_writer_and_from_tar(tmp_path):
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
-def test_compression_is_told_by_the_bytes(read, compress):
+def test_compression_is_detected_from_the_bytes(read, compress):
     data = tar_bytes([("a.txt", b"1"), ("b.txt", b"2" * 200_000)])
     assert read(compress(data)) == read(data) != []
     with pytest.raises(wp.PipelineError, match=r"a\.tar is cut short"):
@@ -131,7 +131,7 @@ def test_a_tar_cut_anywhere_is_an_error_after_whole_samples_only(tmp_path):
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
-def test_one_end_block_will_do_and_none_is_explained(read, compress):
+def test_one_end_block_is_enough_and_a_missing_one_is_explained(read, compress):
     data = tar_bytes([("a.txt", b"1"), ("b.txt", b"2")])
     assert keys(read(compress(data[:2560]))) == ["a", "b"]
     with pytest.raises(wp.PipelineError, match=r"cut short, or.*append 1,024 zero bytes"):
@@ -200,13 +200,13 @@ def test_concatenated_archives_are_read_whole(read):
         (["v1.0.jpg", "v1.1.jpg", "v2.0.jpg", "v2.1.jpg"], "became one sample.*rename"),
     ],
 )
-def test_surprising_names_are_warned_of_once(read, names, remedy):
+def test_surprising_names_cause_one_warning(read, names, remedy):
     with pytest.warns(UserWarning, match=remedy) as caught:
         read(tar_bytes((name, b"x") for name in names))
     assert len(caught) == 1 and "a.tar" in str(caught[0].message)
 
 
-def test_usual_double_extensions_earn_no_warning(read):
+def test_usual_double_extensions_cause_no_warning(read):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert len(read(tar_bytes([("a.left.jpg", b"1"), ("a.right.jpg", b"2")]))) == 1
@@ -222,7 +222,7 @@ def test_usual_double_extensions_earn_no_warning(read):
     ],
     ids=["duplicate", "html", "lfs", "no bytes"],
 )
-def test_what_is_wrong_is_named(read, data, message):
+def test_the_error_for_a_bad_tar_names_the_cause(read, data, message):
     with pytest.raises(wp.PipelineError, match=message):
         read(data)
 

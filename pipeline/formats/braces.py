@@ -1,4 +1,4 @@
-"""Brace patterns, such as `{000..999}.tar`, expanded only once we know that they fit in memory."""
+"""Expands brace patterns, such as `{000..999}.tar`, if the result fits in memory."""
 
 import re
 
@@ -11,7 +11,10 @@ _LETTERS = re.compile(r"([A-Za-z])\.\.([A-Za-z])(?:\.\.-?\d+)?")
 
 
 def expanded(pattern: str, what: str) -> list[str]:
-    """Raises ValueError for unbalanced braces. `what` begins the message of a limit."""
+    """Returns the pattern's expansions. Raises ValueError if its braces are unbalanced.
+
+    `what` starts the error message if a limit is exceeded.
+    """
     count = _count(pattern)
     PATTERN_URLS.check(count, what)
     DOCUMENT_BYTES.check(count * _longest(pattern), f"{what}, in bytes")
@@ -22,12 +25,13 @@ def expanded(pattern: str, what: str) -> list[str]:
 
 
 def _longest(pattern: str) -> int:
-    """About the length of one result, for which a choice of many counts as its longest."""
+    """Estimates the length of one expansion, taking the longest choice in each pair of braces."""
     return len(re.sub(r"\{([^{}]*)\}", lambda group: max(group[1].split(","), key=len), pattern))
 
 
 def _count(pattern: str) -> int:
-    # For each open brace: the results of its finished choices, and of the one being read.
+    """Counts the expansions without making them."""
+    # For each open brace, the number of expansions of its finished choices and of its current one.
     finished, current = [0], [1]
     for part in re.findall(r"\{[^{},]*\}|[{},]", pattern):
         if part == "{":

@@ -1,4 +1,4 @@
-"""gzip, bz2 and xz, told by their first bytes."""
+"""Decompresses gzip, bz2 and xz. The format is detected from a file's first bytes."""
 
 import bz2
 import gzip
@@ -29,7 +29,7 @@ def is_compressed(head: bytes) -> bool:
 
 
 class ChunkFile(io.RawIOBase):
-    """Chunks as a file, for the standard library's readers."""
+    """Presents an iterator of chunks as a file object, for the standard library's parsers."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
@@ -46,11 +46,14 @@ class ChunkFile(io.RawIOBase):
 
 
 def check_padding(zeros: int, url: str) -> None:
-    PADDING_BYTES.check(zeros, f"The zeros in a row in {url}, which may never have been filled in")
+    PADDING_BYTES.check(zeros, f"The zeros in a row in {url}, which may be an unfinished download")
 
 
 def _within_padding(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
-    """Zeros are held back until we know how many there are, since gzip skips them one by one."""
+    """Yields the same bytes, but raises if a run of zeros is over the limit.
+
+    gzip skips zeros one at a time, which is slow. So a run is held back until its length is known.
+    """
     zeros = 0
     for chunk in chunks:
         if chunk[:1] == b"\0" and chunk == bytes(len(chunk)):
@@ -63,14 +66,14 @@ def _within_padding(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
 
 
 def decompressed(chunks: Iterator[bytes], head: bytes, url: str) -> Iterator[bytes]:
-    """The content of `chunks`, which start with `head`, whether or not it is compressed."""
+    """Yields the content of `chunks`, decompressed if necessary. `head` is their first bytes."""
     opener = _opener(head)
     if opener is None:
         yield from chunks
         return
     total = 0
     try:
-        # Buffered, so that damage shows at the same byte however the chunks happened to arrive.
+        # The buffer makes an error appear at the same byte, whatever the sizes of the chunks.
         with opener(io.BufferedReader(ChunkFile(_within_padding(chunks, url)))) as file:
             while chunk := file.read(_CHUNK):
                 total += len(chunk)
@@ -85,7 +88,7 @@ def decompressed(chunks: Iterator[bytes], head: bytes, url: str) -> Iterator[byt
 def whole_content(
     chunks: Iterator[bytes], head: bytes, url: str, limit: Limit = DOCUMENT_BYTES
 ) -> bytes:
-    """For a document, which is parsed all at once."""
+    """Returns all the decompressed content, for a file that is parsed in one piece."""
     parts, total = [], 0
     for part in decompressed(chunks, head, url):
         parts.append(part)

@@ -1,11 +1,14 @@
-"""The lengths of shards, as other tools note them. Each raises ValueError for what it is not."""
+"""Parses the sample counts that other tools store beside their shards.
+
+Each function raises ValueError if its input does not have the expected form.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
 
 def as_count(value: Any) -> int:
-    """open_clip also takes text, and `sizes.json` is often made by a shell script."""
+    """Accepts a number as text too. open_clip does, and a shell script often writes the file."""
     text = str(value).strip().removesuffix(".0")
     if not (text.isascii() and text.isdecimal()):
         raise ValueError(f"{str(value)[:40]!r} is not a number of samples")
@@ -13,16 +16,17 @@ def as_count(value: Any) -> int:
 
 
 def in_img2dataset_stats(document: Any) -> int:
-    """Its `count` includes the downloads that failed."""
+    """Returns `successes`, because the file's `count` includes failed downloads."""
     return as_count(_entry(document, "successes"))
 
 
 def in_open_clip_sizes(document: Any) -> dict[str, int]:
-    """By the shards' file names."""
+    """Returns the counts in a `sizes.json`, by shard file name."""
     return _by_name(_object(document).items())
 
 
 def in_timm_info(document: Any) -> dict[str, int]:
+    """Returns the counts of all splits, by shard file name."""
     counts: dict[str, int] = {}
     for split in _object(_entry(document, "splits")).values():
         names, lengths = _entry(split, "filenames"), _entry(split, "shard_lengths")

@@ -1,4 +1,4 @@
-"""Index files: plain lists, scepter's roots, wids JSON and our own."""
+"""Parses index files (plain lists, scepter roots, wids JSON and our own), and writes our own."""
 
 import json
 import re
@@ -24,23 +24,25 @@ _LINE = re.compile(r"\S[^\r\n]*")
 _RECORD = re.compile(r"#;#|\.(jpe?g|png|webp|mp4)[,;\t|]", re.I)
 _TAR_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))(\?.*)?$", re.I)
 
-BY_NAME = -1  # as a depth: the file's own content says what lies below it
+# The depth of a list whose level is not stated. Its content and the names of its entries then
+# decide which entries are further lists.
+BY_NAME = -1
 
 
 class Entry(NamedTuple):
     path: str
-    depth: int  # lists between here and the leaves; 0 for a leaf
+    depth: int  # 0 for a shard, 1 for a list of shards, and so on; or BY_NAME
     sidecar: str | None = None
-    samples: int | None = None  # of a shard, if the index notes it
+    samples: int | None = None  # the shard's number of samples, if the index stores it
 
 
 @dataclass
 class Totals:
-    """The sizes of all the samples."""
+    """How many of a dataset's samples have each size."""
 
     sizes: Counter[Any] = field(default_factory=Counter)
-    full_sizes: Counter[Any] = field(default_factory=Counter)  # as a table with frames sees them
-    can_crop: bool = True  # False if there are latents or the like
+    full_sizes: Counter[Any] = field(default_factory=Counter)  # with clips' lengths, for bucketing
+    can_crop: bool = True  # False if some samples have a size but no picture, such as latents
 
     def add(self, other: "Totals") -> None:
         self.can_crop &= other.can_crop
@@ -54,7 +56,7 @@ class Totals:
 @dataclass
 class Index:
     entries: list[Entry]
-    records: list[str] | None = None  # given inline, in place of entries
+    records: list[str] | None = None  # a scepter root of level 1 holds records instead of entries
     totals: Totals | None = None
 
 
@@ -63,7 +65,7 @@ def looks_like_tar(path: str) -> bool:
 
 
 def looks_like_index(name: str) -> bool:
-    """YAML is none, but reading it as one tells the user what to do."""
+    """YAML is not supported. It is included so that the user gets an error that says what to do."""
     return bool(re.search(r"\.(json|txt|lst|list|ya?ml)(\.gz)?$", name))
 
 
@@ -76,7 +78,7 @@ def parse_index(data: bytes, url: str, depth: int = BY_NAME) -> Index:
     is_json = url.lower().endswith((".json", ".json.gz")) or _JSON_START.match(text)
     if depth == BY_NAME and is_json:
         return _from_json(parse_json(text, url), url)
-    # Counted first: as entries, short lines take a hundred times their size.
+    # Count the lines first, because a short line takes a hundred times its size as an Entry.
     if len(text) > INDEX_ENTRIES.value:
         lines = sum(1 for _ in islice(_LINE.finditer(text), INDEX_ENTRIES.value + 1))
         INDEX_ENTRIES.check(lines, f"The lines of {url}")
@@ -86,7 +88,7 @@ def parse_index(data: bytes, url: str, depth: int = BY_NAME) -> Index:
     if record := next(filter(_RECORD.search, paths), None):
         raise DataError(
             f"{url} holds records, such as {record[:80]!r}, where paths were expected. "
-            "The index level is wrong; a single list of records is read with shards()."
+            "Check the index level. To read a single record list, pass it to shards()."
         )
     return _listing(paths, depth, url)
 
@@ -105,7 +107,7 @@ def _with_patterns_expanded(paths: Sequence[str], url: str) -> list[str]:
         is_pattern = isinstance(path, str) and "{" in path and not path.startswith("pipe:")
         try:
             found += expanded(path, f"The URLs in a line of {url}") if is_pattern else [path]
-        except ValueError:  # a name that merely has a brace
+        except ValueError:  # not a pattern, just a name with a brace in it
             found.append(path)
         if is_pattern:
             INDEX_ENTRIES.check(len(found), f"The paths in {url}")
@@ -121,7 +123,7 @@ def _checked(entries: list[Entry], url: str) -> Index:
         if "*" in entry.path.partition("?")[0] and not entry.path.startswith("pipe:"):
             raise DataError(
                 f"{url} lists the glob {entry.path.partition('?')[0].rpartition('/')[2]!r}. An "
-                "index names files, or brace patterns; give a glob to shards()."
+                "index may hold only paths and brace patterns. Pass a glob to shards() instead."
             )
         if entry.depth and looks_like_tar(entry.path):
             raise DataError(f"{url} lists a tar where a list belongs. The index level is wrong.")
@@ -130,12 +132,12 @@ def _checked(entries: list[Entry], url: str) -> Index:
 
 def _from_json(document: Any, url: str) -> Index:
     if not isinstance(document, (dict, list)):
-        raise DataError(f"{url} is no index: it holds just {str(document)[:80]!r}")
+        raise DataError(f"{url} is not an index: it holds only {str(document)[:80]!r}")
     try:
         if isinstance(document, list):
             return _listing(document, BY_NAME, url)
         if _MARKER in document:
-            return _ours(document, url)
+            return _own_index(document, url)
         if "index_level" in document:
             return scepter_index(document, url)
         if "shardlist" in document or "datasets" in document:
@@ -144,7 +146,7 @@ def _from_json(document: Any, url: str) -> Index:
         raise DataError(f"{url} is not a well-formed index: {error!r}") from None
     if any(isinstance(entry, dict) and "data_name" in entry for entry in document.values()):
         raise DataError(f"{url} is a multi-source root. Read it with scepter_mix().")
-    raise DataError(f"{url} is no index that we know. Its keys are {list(document)[:10]}.")
+    raise DataError(f"{url} is not an index of a known kind. Its keys are {list(document)[:10]}.")
 
 
 def scepter_index(document: Mapping[str, Any], url: str) -> Index:
@@ -180,7 +182,8 @@ def _wids_entries(document: Mapping[str, Any], base: str) -> list[Entry]:
     return entries
 
 
-def _ours(document: Mapping[str, Any], url: str) -> Index:
+def _own_index(document: Mapping[str, Any], url: str) -> Index:
+    """Parses a file that `dump_index` wrote."""
     check_version(document, _MARKER, _VERSION, url)
     entries = [Entry(part["url"], BY_NAME) for part in document.get("parts", ())]
     entries += [
@@ -204,7 +207,7 @@ def _counts_in(rows: Any) -> Counter[Any]:
 
 
 def dump_index(key: str, entries: list[dict[str, Any]], totals: Totals | None) -> bytes:
-    """One of our index files. `key` is "shards" or "parts"; only a root has `totals`."""
+    """Serialises one index file. `key` is "shards" or "parts". Only the root has `totals`."""
     samples = sum(entry["samples"] for entry in entries)
     document = {_MARKER: _VERSION, "samples": samples, key: entries}
     if totals and totals.sizes:
@@ -222,7 +225,10 @@ def _rows(sizes: Counter[Any]) -> list[list[Any]]:
 
 
 def _thinned(sizes: Counter[Any]) -> Counter[Any]:
-    """A bounded stand-in: runs of neighbouring shapes merged into their last member."""
+    """Reduces `sizes` to at most `_SIZES_KEPT` entries, and keeps the total count.
+
+    The sizes are sorted by shape, and each run of neighbours is counted under its last size.
+    """
     if len(sizes) <= _SIZES_KEPT:
         return sizes
     ordered = sorted(sizes, key=lambda s: (len(s), s[-2] / s[-1], s[-2:], s[0], repr(s)))

@@ -1,4 +1,4 @@
-"""Captions, JSON, class numbers and arrays, from a sample's bytes."""
+"""Decodes a sample's captions, JSON, class numbers and arrays from their bytes."""
 
 import io
 import json
@@ -31,13 +31,14 @@ def _class_number(data: bytes) -> int:
         return int(text)
     except ValueError:
         raise ValueError(
-            f"{text.strip()[:40]!r} is not a class number. To keep a name, rename the field to "
-            "one that ends in .txt"
+            f"{text.strip()[:40]!r} is not a class number. To keep it as text, rename the field "
+            "so that it ends in .txt"
         ) from None
 
 
 def _array(data: bytes) -> Any:
-    npy.header_of(data, len(data))  # NumPy takes the memory first, and looks for the bytes then
+    # Check the header first, because NumPy allocates the stated size before it reads the data.
+    npy.header_of(data, len(data))
     return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
@@ -50,6 +51,7 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
 
 
 def with_decoded_members(sample: Sample, fields: Iterable[str]) -> Sample:
+    """Returns a copy of the sample with `fields` decoded. Raises BrokenSample if one fails."""
     decoded = dict(sample)
     for name in fields:
         decoder = _DECODERS.get(field_extension(name))
@@ -62,7 +64,7 @@ def with_decoded_members(sample: Sample, fields: Iterable[str]) -> Sample:
 
 
 def why_no_tensor(field: str, array: Any) -> str | None:
-    """For a sound array of numbers that torch cannot take."""
+    """Returns why torch cannot hold this numeric array, or None if it can."""
     if not array.dtype.isnative:
         return (
             f"its {field} is a big-endian array ({array.dtype.str}), which torch cannot hold. "

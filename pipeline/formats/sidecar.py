@@ -1,4 +1,4 @@
-"""A sidecar: the offsets, sizes and chosen fields of one shard's samples."""
+"""The sidecar format: the offsets, sizes and chosen fields of one shard's samples."""
 
 import json
 from array import array
@@ -27,7 +27,10 @@ _NOT_IN_RELEASE_0_1: dict[str, Any] = {
 
 @dataclass
 class Sidecar:
-    """Parallel columns. A size is null where none is known, and 0 where the image is broken."""
+    """Parallel columns with one entry for each sample, as docs/formats.md describes.
+
+    A height or a width is None if it is unknown, and 0 if the image is broken.
+    """
 
     shard_bytes: int
     shard_tag: str
@@ -41,12 +44,16 @@ class Sidecar:
     # [sample number, field, height, width] for each image of a sample whose images differ in size
     differing_sizes: list[list[Any]] = field(default_factory=list)
     clips: list[list[Any]] = field(default_factory=list)  # [sample number, *Clip] for each clip
-    # The numbers of the samples with nothing to crop, such as latents. Release 0.1 did not say.
+    # The numbers of the samples with nothing to crop, such as latents. None from release 0.1.
     no_picture: list[int] | None = None
     field_sizes: list[list[Any]] | None = None  # [sample number, field, *size], as in `describe`
 
     def add(self, samples: Iterable[Sample], fields: Sequence[str], main: str | None) -> None:
-        """`main` is the array whose size counts, or the image where a sample's images differ."""
+        """Fills the columns from a shard's samples, and copies `fields` from their JSON.
+
+        `main` is `--size`. It names the array that gives a sample its size, or the image that does
+        so if the sample's images differ in size.
+        """
         self.fields, self.no_picture, self.field_sizes = {name: [] for name in fields}, [], []
         for sample in samples:
             _, offset, length, _ = sample[ADDRESS]
@@ -68,7 +75,7 @@ class Sidecar:
                 column.append(metadata.get(name))
 
     def _is_sound(self) -> bool:
-        # These raise for all but whole numbers in their range, and are quick about it.
+        # array() is a fast check: it raises unless every value is an integer in range.
         array("Q", self.offsets), array("Q", self.lengths), array("I", self.checksums)
         columns: list[Any] = [self.keys, self.offsets, self.lengths, self.checksums]
         columns += [self.heights, self.widths, *self.fields.values()]
@@ -116,7 +123,7 @@ def _is_clip(clip: Clip) -> bool:
 
 
 def checksum(sample: Sample) -> int:
-    """CRC-32 of the key and the members, in the shard's order."""
+    """Returns the CRC-32 of the key and then the members, in the shard's order."""
     value = with_key(sample["__key__"], 0)
     for name in field_names(sample):
         value = crc32(sample[name], value)
@@ -124,8 +131,8 @@ def checksum(sample: Sample) -> int:
 
 
 def with_key(key: str, value: int) -> int:
-    """A CRC-32 that goes on over a key."""
+    """Continues the CRC-32 `value` over `key`."""
     try:
         return crc32(key.encode("utf-8", "surrogateescape"), value)
-    except UnicodeEncodeError:  # JSON can spell surrogates that no member's name gives
+    except UnicodeEncodeError:  # a key from JSON can hold surrogates that no tar name decodes to
         return crc32(key.encode("utf-8", "surrogatepass"), value)

@@ -1,4 +1,4 @@
-"""Reading of a large member only what tells the size of an image, a clip or an array."""
+"""Reads only the parts of a large tar member that give the size of its image, clip or array."""
 
 import struct
 from collections.abc import Callable
@@ -14,18 +14,18 @@ from pipeline.formats.video.containers import container_of
 
 LARGE_BYTES = 64 << 10
 _START_BYTES = 4 << 10
-_CHUNK = struct.Struct(">I4s")  # how a PNG's begins; a checksum of 4 bytes ends it
+_CHUNK = struct.Struct(">I4s")  # a PNG chunk's length and type. Data and a 4-byte CRC follow.
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
-_WEBP_HAS_MORE = 0b1110  # EXIF, XMP or an animation
+_WEBP_HAS_MORE = 0b1110  # the VP8X flags for EXIF, XMP and animation
 
 Read = Callable[[int, int], bytes]
 
 
 def skim(window: Window, shard_bytes: int, field: str, offset: int, size: int) -> bytes | None:
-    """A few bytes from which the member gets the size that it would get from all of them.
+    """Returns a few bytes from which the same size is found as from the whole member.
 
-    None if it takes all: for JSON, for images whose orientation may be told anywhere, and for clips
-    whose packets must be counted.
+    Returns None if the whole member must be read. That is the case for small members, for JSON, for
+    images whose orientation may be stored anywhere, and for clips whose packets must be counted.
     """
     if size < LARGE_BYTES or offset + size > shard_bytes or any(json_fields({field: b""})):
         return None
@@ -53,7 +53,7 @@ def skim(window: Window, shard_bytes: int, field: str, offset: int, size: int) -
 
 
 def _jpeg(first_bytes: Callable[[int], bytes], start: bytes, size: int) -> bytes | None:
-    """All that counts stands before the first scan."""
+    """Returns the start of the file, through to its first scan. It holds size and orientation."""
     while (at := jpeg_scan_start(start)) is not None:
         if at + 4 <= len(start):
             return start
@@ -64,8 +64,11 @@ def _jpeg(first_bytes: Callable[[int], bytes], start: bytes, size: int) -> bytes
 
 
 def _png(read: Read, size: int) -> bytes | None:
-    """Metadata may follow the pixels. Writers give all chunks of pixels but the last one length,
-    so we can tell where that last one is, and see that only the end follows it."""
+    """Returns the chunks before the pixels, or None if metadata may follow the pixels.
+
+    Writers give every IDAT chunk but the last the same length. So we can compute where the last one
+    starts, and check that only IEND follows it.
+    """
     at = len(PNG)
     while (chunk := _CHUNK.unpack(read(at, 8)))[1] != b"IDAT":
         at += chunk[0] + 12
@@ -76,7 +79,7 @@ def _png(read: Read, size: int) -> bytes | None:
 
 
 def _webp(start: bytes, size: int) -> bytes | None:
-    """Pillow opens no part of a WebP, so a PNG's header of the same size stands for it."""
+    """Returns a PNG header with the WebP's size, because Pillow cannot open part of a WebP."""
     kind, (length,) = start[12:16], struct.unpack_from("<I", start, 4)
     if not start.startswith(b"RIFF") or length + 8 != size:
         return None

@@ -1,7 +1,7 @@
-"""Samples from a tar.
+"""Parses a tar into samples.
 
-`scan` is the hottest code in the package, hence one flat loop: a call per header would cost a
-fifth of its speed. Whatever is rare lives in `tar_header` and `tar_names`.
+`scan` is the hottest code in the package, so it is one flat loop. A function call for each header
+would cost a fifth of its speed. The rare cases are in `tar_header` and `tar_names`.
 """
 
 import struct
@@ -21,7 +21,7 @@ from pipeline.formats.tar_names import NameChecks, decoded, is_metadata
 Window = Callable[[int, int], tuple[bytes, int]]
 # (a hard link's target, the link's offset) -> the target's bytes.
 LinkReader = Callable[[str, int], bytes]
-# (a member's field, offset, size) -> what stands for its bytes, or None to have them all read.
+# (a member's field, offset, size) -> a substitute for its bytes, or None to read them all.
 Skim = Callable[[str, int, int], bytes | None]
 
 # name, size, checksum, type, first byte of the ustar prefix
@@ -31,7 +31,8 @@ _EXTENDED = (b"x", b"g", b"X", b"L", b"K")
 _WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
 _ZEROS = bytes(BLOCK)
 _NO_STEM = b"\0."
-_checksums: dict[bytes, int] = {}  # sound checksum fields seen so far; there are only so many
+# A cache of `_expected_adler`. It stays small, because a header has few possible checksums.
+_checksums: dict[bytes, int] = {}
 
 
 def scan(
@@ -44,9 +45,10 @@ def scan(
     stop: int | None = None,
     skim: Skim | None = None,
 ) -> Iterator[Sample]:
-    """The samples from `offset`, where sample number `index` starts, to `stop` or the end.
+    """Yields the samples from byte `offset` up to byte `stop` or the end.
 
-    A sample goes out only once the header after it has been seen, so none is ever partial.
+    The sample at `offset` has the number `index`. A sample is yielded only after the next header
+    has been read, so it never lacks a member.
     """
     unpack, checks = _FIELDS.unpack_from, NameChecks(url)
     member_limit, sample_limit = MEMBER_BYTES.value, SAMPLE_BYTES.value
@@ -54,11 +56,12 @@ def scan(
     fields: dict[bytes, str] = {}
     buffer, base, at = b"", offset, 0  # `at` counts from the start of the buffer
     sample: Sample | None = None
-    done: list[Sample] = []  # so that no name keeps a sample in memory while this is suspended
+    done: list[Sample] = []  # yielding from here leaves no local that keeps the sample in memory
     start = end = offset  # of the sample being gathered
-    stem, bare_key = _NO_STEM, ""  # its key with the dot, as stored, and without any "./"
+    stem = _NO_STEM  # that sample's key as stored, with the dot after it
+    bare_key = ""  # its key without a leading "./"
     overrides: Overrides | None = None
-    dull_headers: tuple[bytes, ...] = ()  # recent pax headers that gave only a time
+    mtime_headers: tuple[bytes, ...] = ()  # recent pax headers that held only an mtime
 
     def finished(sample: Sample) -> Sample:
         if checks.has_numbered_fields:
@@ -67,8 +70,8 @@ def scan(
         return sample
 
     while True:
-        # webdataset's writer puts one of a few such headers before every member.
-        if buffer.startswith(dull_headers, at) and buffer.startswith(b" mtime=", at + 514):
+        # webdataset's writer puts such a header before every member, so skip it without parsing.
+        if buffer.startswith(mtime_headers, at) and buffer.startswith(b" mtime=", at + 514):
             at += 2 * BLOCK
         block = buffer[at : at + BLOCK]
         if len(block) < BLOCK:
@@ -82,7 +85,7 @@ def scan(
                 raise header.not_a_header(url, here, block)
         name, size_field, checksum, kind, has_prefix = unpack(block)
 
-        # Adler-32 holds the sum of the bytes, and is far quicker than sum().
+        # Adler-32 contains the sum of the bytes, and is much faster than sum().
         if adler32(block) & 0xFFFF != checksums.get(checksum):
             here = base + at
             if block == _ZEROS:
@@ -99,7 +102,7 @@ def scan(
                 continue
             if adler32(block) & 0xFFFF == (expected := _expected_adler(checksum)):
                 checksums[checksum] = expected
-            elif not header.checks_out(block):
+            elif not header.has_valid_checksum(block):
                 raise header.not_a_header(url, here, block)
         try:
             size = int(size_field[:11], 8) if size_field[11] <= 32 else -1
@@ -119,7 +122,7 @@ def scan(
                         buffer, base, at = _covering(window, url, here, size, "inside a header")
                     data = buffer[at : at + size]
                     if size < 32 and data[2:9] == b" mtime=" and data.count(b"\n") == 1:
-                        dull_headers = (*dull_headers, block)[-4:]
+                        mtime_headers = (*mtime_headers, block)[-4:]
                     elif kind != b"g":
                         overrides = overrides or Overrides()
                         overrides.add(kind, data)
@@ -127,7 +130,7 @@ def scan(
                     continue
             except ValueError as error:
                 raise header.damaged(url, here - BLOCK, error) from None
-            name, size, link = _in_full(block, size, overrides or Overrides())
+            name, size, link = _name_size_and_link(block, size, overrides or Overrides())
             overrides = None
             MEMBER_BYTES.check(size, f"The bytes of {decoded(name)} in {url}")
             if kind == b"S":
@@ -142,7 +145,7 @@ def scan(
         if field is None:
             name_start = name.rfind(b"/") + 1
             dot = name.find(b".", name_start)
-            if 0 in name[:dot]:  # stale bytes behind the name's end
+            if 0 in name[:dot]:  # some writers leave stale bytes after the name's NUL
                 name = until_nul(name)
                 name_start = name.rfind(b"/") + 1
                 dot = name.find(b".", name_start)
@@ -176,8 +179,8 @@ def scan(
             sample[field] = read_link(link, base + at)
         elif at + size <= len(buffer):
             sample[field] = buffer[at : at + size]
-        elif skim and (stand_in := skim(field, base + at, size)) is not None:
-            sample[field] = stand_in
+        elif skim and (skimmed := skim(field, base + at, size)) is not None:
+            sample[field] = skimmed
         else:
             where = f"inside {sample['__key__']}.{field}"
             buffer, base, at = _covering(window, url, base + at, size, where)
@@ -190,7 +193,7 @@ def scan(
 
 
 def sample_at(data: bytes, url: str, address: Address, read_link: LinkReader) -> Sample:
-    """The one sample that `data`, the bytes at `address`, must hold."""
+    """Parses `data`, the bytes at `address`. Raises unless they hold exactly that one sample."""
     shard_pass, offset, length, index = address
     found = list(
         scan(lambda *_: (data, offset), url, shard_pass, read_link, offset, index, offset + length)
@@ -201,10 +204,13 @@ def sample_at(data: bytes, url: str, address: Address, read_link: LinkReader) ->
 
 
 def after_member(window: Window, offset: int) -> int:
-    """Where the member ends that has a header, or one of several, at `offset`."""
+    """Returns the offset after the member whose header is at `offset`.
+
+    That header may be an extended one. Raises ValueError if there is no valid header.
+    """
     while True:
         block = bytes_at(window, offset, BLOCK)
-        if len(block) < BLOCK or not header.checks_out(block):
+        if len(block) < BLOCK or not header.has_valid_checksum(block):
             raise ValueError("not a header")
         kind = block[156:157]
         size = 0 if kind in _WITHOUT_DATA else header.number(block[124:136])
@@ -219,17 +225,23 @@ def bytes_at(window: Window, offset: int, length: int) -> bytes:
 
 
 def _expected_adler(checksum: bytes) -> int:
-    """The low half of a block's Adler-32, if its checksum field is right."""
+    """Returns the low half of the Adler-32 of any valid header with this checksum field.
+
+    That half is 1 plus the sum of the bytes. Tar's checksum is the same sum, but with the checksum
+    field counted as eight spaces.
+    """
     try:
         return (header.number(checksum) - 8 * ord(" ") + sum(checksum) + 1) % 65521
     except ValueError:
         return -1
 
 
-def _in_full(block: bytes, size: int, overrides: Overrides) -> tuple[bytes, int, str | None]:
-    """A member's whole name, the size of its data and, for a hard link, its target."""
+def _name_size_and_link(
+    block: bytes, size: int, overrides: Overrides
+) -> tuple[bytes, int, str | None]:
+    """Returns a member's full name, the size of its data, and its target if it is a hard link."""
     name, prefix, kind = until_nul(block[:100]), until_nul(block[345:500]), block[156:157]
-    if prefix and block[257:263] == b"ustar\0":  # GNU keeps times where ustar has the prefix
+    if prefix and block[257:263] == b"ustar\0":  # GNU stores times in ustar's prefix field
         name = prefix + b"/" + name
     link = decoded(overrides.link or until_nul(block[157:257])) if kind == b"1" else None
     if overrides.size is not None:
@@ -240,6 +252,7 @@ def _in_full(block: bytes, size: int, overrides: Overrides) -> tuple[bytes, int,
 def _covering(
     window: Window, url: str, offset: int, size: int, where: str
 ) -> tuple[bytes, int, int]:
+    """Returns (buffer, base, at) for a buffer that holds these bytes. Raises if the tar is cut."""
     buffer, base = window(offset, size)
     if base + len(buffer) < offset + size:
         raise header.cut_short(url, base + len(buffer), where)
@@ -247,7 +260,7 @@ def _covering(
 
 
 def _after_end_marker(window: Window, url: str, marker: int) -> int | None:
-    """Where the next of several joined archives starts, or None at the end of the data."""
+    """Returns where the next concatenated archive starts, or None at the end of the data."""
     offset = marker
     while True:
         buffer, base = window(offset, 1)
@@ -257,7 +270,7 @@ def _after_end_marker(window: Window, url: str, marker: int) -> int | None:
         check_padding(offset - marker, url)
         if not rest or zeros < len(rest):
             break
-    # The marker is two blocks, but at the very end one will do, as it does for GNU tar.
+    # The marker is two blocks. Like GNU tar, we accept one block at the very end of the data.
     whole_marker = offset - marker >= (2 if rest else 1) * BLOCK and offset % BLOCK == 0
     if whole_marker:
         return offset if rest else None

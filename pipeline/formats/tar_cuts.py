@@ -1,8 +1,10 @@
-"""Cutting a plain tar between samples, without reading it from the start.
+"""Cuts a plain tar into byte ranges between samples, without reading it from the start.
 
-A cut depends only on the bytes and on the offset at which it is looked for, so neighbours find the
-same one. The search can be fooled by a member that is itself a tar. The earlier neighbour then
-meets no sample's end at the cut, and must raise.
+A cut depends only on the tar's bytes and on the offset at which the search starts. So the readers
+of two neighbouring ranges find the same cut.
+
+A member that is itself a tar can fool the search. The reader of the earlier range then finds that
+no sample ends at the cut, and must raise.
 """
 
 from collections.abc import Iterator
@@ -15,13 +17,13 @@ from pipeline.formats.tar_header import BLOCK, has_magic
 
 
 class Cutter:
-    """Damage never raises here. It is left to the reader whose range holds it."""
+    """Finds the cuts in one tar. It ignores damage, which the reader of that range will report."""
 
     def __init__(self, window: Window, url: str, size: int) -> None:
         self._window, self._url, self._size = window, url, size
 
     def byte_range(self, number: int, ranges: int) -> tuple[int, int]:
-        """The start and the stop of one of so many ranges of about equal length."""
+        """Returns (start, stop) of range `number`, out of `ranges` of about equal length."""
         if ranges == 1:
             return 0, self._size
         low, high = self._size * number // ranges, self._size * (number + 1) // ranges
@@ -30,7 +32,10 @@ class Cutter:
         return (start := self._walk(0, low)), self._walk(start, high)
 
     def _can_be_searched(self) -> bool:
-        """Judged by the first sample: its header has the magic, and no member of it does."""
+        """Whether headers can be found by their ustar magic, judging by the first sample.
+
+        Its header must have the magic, and none of its members may be a tar.
+        """
 
         def start_of(field: str, offset: int, size: int) -> bytes:
             return bytes_at(self._window, offset, min(size, BLOCK))
@@ -42,9 +47,10 @@ class Cutter:
         return False
 
     def _search(self, offset: int) -> int:
-        """The first member found may have a long name before `offset`, so its key is unknown.
+        """Returns the cut for `offset`, by searching for the next header.
 
-        The cut is the end of the sample that the next member is in.
+        The first member found is skipped, because its long name may lie before `offset`. The cut is
+        the end of the sample that holds the member after it.
         """
         if offset == 0:
             return 0
@@ -54,7 +60,7 @@ class Cutter:
         return self._size
 
     def _walk(self, start: int, offset: int) -> int:
-        """The first end of a sample from `offset` on, found from header to header."""
+        """Returns the first sample boundary from `offset` on, by following headers from `start`."""
         if start >= offset:
             return start
         with suppress(DataError):

@@ -1,4 +1,4 @@
-"""The parts of ustar, GNU and pax headers that the reading loop meets rarely."""
+"""The rarely needed parts of ustar, GNU and pax headers, and the errors for a bad tar."""
 
 import re
 import struct
@@ -47,7 +47,7 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
 
 
 def has_magic(data: bytes, at: int = 0) -> bool:
-    """Whether the block at `at` is marked as a header, as all but the oldest tars' are."""
+    """Whether the block at `at` has the ustar magic. Headers of all but the oldest tars do."""
     return data.startswith(b"ustar", at + 257)
 
 
@@ -67,8 +67,8 @@ def _not_negative(value: int) -> int:
     return value
 
 
-def checks_out(header: bytes) -> bool:
-    """Whether the checksum is right. Some old writers summed signed bytes."""
+def has_valid_checksum(header: bytes) -> bool:
+    """Accepts a sum of signed bytes too, which some old writers used."""
     try:
         stated = number(header[148:156])
     except ValueError:
@@ -77,16 +77,17 @@ def checks_out(header: bytes) -> bool:
 
 
 def not_a_header(url: str, offset: int, data: bytes) -> DataError:
+    """Returns the error that best explains why `data`, read at `offset`, is not a header."""
     if offset == 0 and (what := other_kind(data, url) or _kind_of_text(data, url)):
         return DataError(f"{url} is not a tar: it is {what}.")
     if offset and not data:
         return DataError(
             f"{url} is cut short, or its writer left out the end-of-archive marker: it ends at "
-            f"byte {offset}, right after a member. Copy it again. If you know that it is whole, "
+            f"byte {offset}, right after a member. Copy it again. If you know that it is complete, "
             "append 1,024 zero bytes to the uncompressed tar, as `truncate -s +1024 FILE` does."
         )
     if len(data) < BLOCK:
-        return cut_short(url, offset + len(data), "inside a header" if data else "and so is empty")
+        return cut_short(url, offset + len(data), "inside a header" if data else "so it is empty")
     if offset == 0:
         return DataError(f"{url} is not a tar: it begins with {data[:16]!r}.")
     return damaged(url, offset, "a header with the wrong checksum")
@@ -96,7 +97,8 @@ def _kind_of_text(data: bytes, url: str) -> str | None:
     text = data.decode(wide_encoding(data) or "utf-8", "replace").lstrip("\ufeff \r\n")
     if text.startswith(("{", "[")) and not re.match(r"\{\d", text):
         return "JSON. An index is read by walk_index(), and a list by read_records()"
-    # A header that is cut within its name has no zero byte either, but it has no line break.
+    # A tar that is cut inside its first name has no zero byte either. Unlike text, it has no
+    # line break.
     is_text = "\0" not in text and ("\n" in text or not re.search(r"\.t(ar|gz)\b", url))
     if not text or not is_text or text.count("\ufffd") > len(text) // 8:
         return None

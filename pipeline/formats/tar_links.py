@@ -1,4 +1,4 @@
-"""The data behind hard links, which tar stores once, under the first name."""
+"""Finds the data of hard links. Tar stores it only once, under the first name."""
 
 import io
 import tarfile
@@ -11,9 +11,10 @@ _KEPT_BYTES = 128 << 20
 
 
 class HardLinks:
-    """Trails the reader through the shard, but only once a link has turned up.
+    """Looks up link targets in a second read of the shard, which starts at the first link.
 
-    So ordinary shards pay nothing, and a reader that resumed past a target still finds it.
+    A shard without links therefore costs nothing extra. The second read begins at byte 0, so it
+    also finds a target that lies before the point where a reader resumed.
     """
 
     def __init__(
@@ -24,11 +25,12 @@ class HardLinks:
         keep_data: bool,
     ) -> None:
         self._url, self._content, self._read = url, content, read
-        self._room = _KEPT_BYTES if keep_data else 0  # compressed data is slow to go back to
+        self._room = _KEPT_BYTES if keep_data else 0  # seeking back in compressed data is slow
         self._archive: tarfile.TarFile | None = None
         self._targets: dict[str, list[tuple[int, int, bytes | None]]] = {}
 
     def __call__(self, target: str, before: int) -> bytes:
+        """Returns the data of the last member named `target` before byte `before`."""
         try:
             self._advance(before)
         except (tarfile.TarError, ValueError) as error:

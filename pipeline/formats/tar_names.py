@@ -1,4 +1,4 @@
-"""How members' names make samples, and warnings about names that will surprise their maker."""
+"""Checks members' names, and warns where they will not form the samples that the user expects."""
 
 import re
 import warnings
@@ -18,11 +18,12 @@ def is_metadata(key: str) -> bool:
 
 
 def _is_numbered(field: str) -> bool:
+    """Whether the field looks like the rest of a dotted name, such as `0.jpg` from `v1.0.jpg`."""
     return field[:1].isdigit() and "." in field
 
 
 class NameChecks:
-    """Warns about one shard, once for each kind of trouble."""
+    """Checks the names in one shard, and warns once for each kind of problem."""
 
     def __init__(self, url: str) -> None:
         self._url = url

@@ -1,4 +1,4 @@
-"""Text as people save it: any byte-order mark, UTF-16, and any line ending."""
+"""Decodes text files: UTF-8, UTF-16 or UTF-32, with any byte-order mark and any line ending."""
 
 import codecs
 import json
@@ -10,7 +10,7 @@ from pipeline.core.limits import LINE_BYTES
 
 
 def wide_encoding(head: bytes) -> str | None:
-    """The codec of a UTF-16 or UTF-32 file, None for UTF-8."""
+    """Returns the codec if `head` starts a UTF-16 or UTF-32 file, and otherwise None."""
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -36,17 +36,19 @@ def as_utf8(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
             yield decoder.decode(chunk).encode()
         decoder.decode(b"", final=True)
     except UnicodeError as error:
-        raise DataError(f"{url} begins as {encoding} but is not: {error}") from None
+        raise DataError(
+            f"{url} starts like {encoding}, but is not valid {encoding}: {error}"
+        ) from None
 
 
 def split_lines(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
-    """Lines with their endings, so that their lengths add up to offsets."""
+    """Yields lines with their endings, so that their lengths add up to byte offsets."""
     rest, limit = b"", LINE_BYTES.value
     for chunk in chunks:
         lines = (rest + chunk).splitlines(keepends=True)
         if (longest := max(map(len, lines), default=0)) > limit:
             LINE_BYTES.check(longest, f"The bytes in a line of {url}")
-        # A closing \r may be the first half of \r\n.
+        # A \r at the end of the chunk may be the first half of \r\n.
         rest = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
         yield from lines
     if rest:
@@ -54,7 +56,10 @@ def split_lines(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
 
 
 def decoded_line(line: bytes) -> str:
-    """Joined files have a byte-order mark on later lines too. Raises ValueError."""
+    """Decodes a line, and raises ValueError if it is not UTF-8.
+
+    A byte-order mark is stripped from any line, because concatenated files have several.
+    """
     try:
         return line.decode().lstrip("\ufeff")
     except UnicodeDecodeError as error:
@@ -81,7 +86,10 @@ def parse_json(text: str, url: str) -> Any:
 
 
 def check_version(document: Any, marker: str, supported: int, url: str) -> None:
-    """Our own files say what they are, and in which version, under one key."""
+    """Raises unless this release can read the document.
+
+    Each file that we write stores its version under the key `marker`, which names its kind.
+    """
     version = document.get(marker) if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise DataError(f"{url} is not a {marker.replace('wds_pipeline_', 'wds-pipeline ')} file")

@@ -1,1 +1,1 @@
-"""Record lists: delimited lines, CSV or TSV, JSON Lines and Parquet."""
+"""Parsers for record lists: delimited lines, CSV, TSV, JSON Lines and Parquet."""

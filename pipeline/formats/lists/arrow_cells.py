@@ -1,4 +1,4 @@
-"""From the columns that pyarrow reads to Python's values."""
+"""Converts the columns that pyarrow reads to Python values."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,11 +10,12 @@ _BAD_VALUE = (ValueError, OverflowError, LookupError)  # such as text that is no
 
 
 def values_of(field: str, column: Any, first: int) -> Sequence[Any]:
-    """`first` is the number of the column's first row."""
+    """Returns a column's values. `first` is the number of its first row, for error messages."""
     import pyarrow as pa
 
     kind = column.type
-    if pa.types.is_timestamp(kind) and kind.unit == "ns":  # as pandas writes; datetime has none
+    # pandas writes nanoseconds, which datetime cannot hold.
+    if pa.types.is_timestamp(kind) and kind.unit == "ns":
         column = column.cast(pa.timestamp("us", kind.tz), safe=False)
     convert = (lambda value: as_side(field, value)) if field in SIDES else _unwrapper(kind)
     cells = _Cells(field, column, first, convert)
@@ -22,7 +23,11 @@ def values_of(field: str, column: Any, first: int) -> Sequence[Any]:
 
 
 class _Cells(Sequence[Any]):
-    """Each look makes a new value. As a list of floats, an embedding takes eight times the room."""
+    """A column that converts a cell each time it is accessed.
+
+    Nested values stay in Arrow's form, because an embedding takes eight times the memory as a list
+    of floats.
+    """
 
     def __init__(self, field: str, column: Any, first: int, convert: Convert | None) -> None:
         self._field, self._column, self._first, self._convert = field, column, first, convert
@@ -42,12 +47,16 @@ class _Cells(Sequence[Any]):
         try:
             values = self._column.to_pylist()
             return iter(list(map(self._convert, values)) if self._convert else values)
-        except _BAD_VALUE:  # one by one, to find the row
+        except _BAD_VALUE:  # convert cell by cell, so that the error names the row
             return map(self.__getitem__, range(len(self)))
 
 
 def _unwrapper(kind: Any) -> Convert | None:
-    """Hugging Face stores an image, a clip or a sound as {"bytes": ..., "path": ...}."""
+    """Returns a function that replaces each embedded file by its bytes, or else by its path.
+
+    Hugging Face stores an image, a clip or a sound as {"bytes": ..., "path": ...}. Returns None if
+    a column of this type holds no such cells.
+    """
     import pyarrow as pa
 
     if pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}:

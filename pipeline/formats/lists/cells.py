@@ -1,4 +1,4 @@
-"""What a cell looks like, which is our evidence for delimiters, headers and quotes."""
+"""Classifies cells by how they look, to help detect a list's delimiter, header and quoting."""
 
 import re
 from collections.abc import Iterable
@@ -14,18 +14,19 @@ _USUAL_NAME = re.compile(
 
 
 def kind_of(cell: str) -> str:
-    """A URL or a media file is a "file", a number is a "number", and other text has no kind."""
+    """Returns "file" for a URL, a media file or a tar, "number" for a number, and else ""."""
     if _URL.fullmatch(cell) or extension_of(cell) in MEDIA_EXTENSIONS or cell.endswith(".tar"):
         return "file"
     return "number" if _NUMBER.fullmatch(cell) else ""
 
 
-def is_code(cell: str) -> bool:
-    """Such as a path or an id, which a header's name may resemble, though seldom."""
+def is_identifier(cell: str) -> bool:
+    """Whether the cell looks like a path or an id. Column names seldom do."""
     return " " not in cell and bool(re.search(r"/|\.\w{1,4}$|(\d.*){4}", cell[:200]))
 
 
 def plain_name(name: str) -> str:
+    """Normalises a column name, so that `Image Path` matches `image_path`."""
     return name.strip().lower().replace(" ", "_").replace("-", "_")
 
 
@@ -39,5 +40,6 @@ def names_text(name: str) -> bool:
 
 
 def is_usual_name(cell: str) -> bool:
-    is_a_word = len(cell.split()) == 1 and not is_code(cell)
+    """Whether the cell is a common column name, such as `image_path` or `caption`."""
+    is_a_word = len(cell.split()) == 1 and not is_identifier(cell)
     return is_a_word and (names_text(cell) or bool(_USUAL_NAME.search(plain_name(cell))))

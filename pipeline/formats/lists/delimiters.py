@@ -1,4 +1,4 @@
-"""The delimiter of a list without a header, from all of its first lines."""
+"""Detects the delimiter of a list that has no header."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,51 +6,54 @@ from typing import NamedTuple
 from pipeline.formats.lists.cells import kind_of
 
 DELIMITERS = ("#;#", "\t", ",", ";", "|")
-NOT_IN_PROSE = ("#;#", "\t")
+NOT_IN_PROSE = ("#;#", "\t")  # captions rarely contain these
 
 
 class _Evidence(NamedTuple):
-    """For one delimiter, the weightiest first."""
+    """The evidence for one delimiter. It is compared as a tuple, so earlier entries count more."""
 
     clean_files: int  # cells that name a file and hold no rival delimiter
     is_not_in_prose: bool
     files: int
-    lines: int  # that it splits into enough cells
-    tight_lines: int  # where no space follows it, as one would in prose
+    lines: int  # lines that split into enough cells
+    tight_lines: int  # lines with no space after the delimiter, which prose would have
     numbers: int
     urls: int
 
 
 def find_delimiter(lines: Sequence[str], columns: int) -> str:
-    """Raises ValueError if two fit equally well."""
-    has_scepters = any("#;#" in line for line in lines)
+    """Returns the delimiter that best splits `lines` into `columns` cells.
+
+    Raises ValueError if two delimiters fit equally well.
+    """
+    has_scepter_delimiter = any("#;#" in line for line in lines)
     rows = {
         delimiter: [
             cells for line in lines if len(cells := line.split(delimiter, columns - 1)) == columns
         ]
         for delimiter in DELIMITERS
-        if not (delimiter == ";" and has_scepters)
+        if not (delimiter == ";" and has_scepter_delimiter)
     }
     most = max(map(len, rows.values()))
-    if not most:  # then the first line's error says what is missing
+    if not most:  # nothing fits, so parsing the first line will raise and say what is missing
         return max(rows, key=lambda delimiter: sum(line.count(delimiter) for line in lines))
     rivals = [delimiter for delimiter in rows if 2 * len(rows[delimiter]) >= most]
 
     evidence = {delimiter: _evidence(delimiter, rows[delimiter], rivals) for delimiter in rivals}
-    # A tab in every line is no accident, unless another delimiter finds files where it finds none.
+    # A tab or "#;#" that fits the most lines wins, unless a rival isolates more file names.
     files = max(own.files for own in evidence.values())
     for delimiter in NOT_IN_PROSE:
         if len(rows[delimiter]) == most and evidence[delimiter].files == files:
             return delimiter
     best, *rest = sorted(rivals, key=evidence.__getitem__, reverse=True)
     for other in rest:
-        ours, theirs = evidence[best], evidence[other]
-        # A URL may hold any delimiter, so finding one proves little.
-        cuts_urls_too = theirs.urls == ours.urls > 0 and theirs.tight_lines >= ours.tight_lines
-        is_as_likely = theirs.lines == most and (theirs.is_not_in_prose or cuts_urls_too)
-        if theirs == ours or (is_as_likely and not ours.is_not_in_prose):
+        top, rival = evidence[best], evidence[other]
+        # A URL may contain any delimiter, so a cell that looks like a URL is weak evidence.
+        cuts_urls_too = rival.urls == top.urls > 0 and rival.tight_lines >= top.tight_lines
+        is_as_likely = rival.lines == most and (rival.is_not_in_prose or cuts_urls_too)
+        if rival == top or (is_as_likely and not top.is_not_in_prose):
             raise ValueError(
-                f"the lines can be split at {best!r} or at {other!r}. Say which with delimiter="
+                f"the lines can be split at {best!r} or at {other!r}. Choose one with delimiter="
             )
     return best
 

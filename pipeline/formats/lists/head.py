@@ -1,4 +1,4 @@
-"""The first lines of a list, by which it is judged, and what the user has said of it."""
+"""The first lines of a list and the user's options, from which its format is detected."""
 
 import csv
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ from pipeline.formats.lists.records import RecordError
 from pipeline.formats.lists.rows import Dialect, Lines, Rows, csv_cells
 
 HEAD_LINES = 64
-TITLE_LINES = 8  # the header, or the first record, is among these
+TITLE_LINES = 8  # the header or the first record must be within this many non-blank lines
 
 
 @dataclass(frozen=True)
 class Given:
-    """What the user has said of a list. None is for us to find out."""
+    """The user's options for a list. An option that is None is detected from the first lines."""
 
     fields: tuple[str, ...] | None = None
     delimiter: str | None = None
@@ -26,11 +26,13 @@ class Given:
 
     @staticmethod
     def of(fields: Any, delimiter: Any, quoting: Any, header: Any) -> "Given":
-        """From a user's arguments."""
+        """Validates the user's arguments. Raises ArgumentError for a bad one."""
         if fields is not None and not _are_names(fields):
             raise ArgumentError(f"fields must be a list of distinct names, not {fields!r}")
         if delimiter is not None and (not isinstance(delimiter, str) or delimiter in ("", "\n")):
-            raise ArgumentError(f"delimiter must be text within a line, not {delimiter!r}")
+            raise ArgumentError(
+                f"delimiter must be text other than a line break, not {delimiter!r}"
+            )
         for name, value in (("quoting", quoting), ("header", header)):
             if not isinstance(value, bool | None):
                 raise ArgumentError(f"{name} must be True, False or None, not {value!r}")
@@ -43,20 +45,24 @@ def _are_names(fields: Any) -> bool:
 
 
 class Head:
+    """The first lines of a list. `at` and `start` are line numbers, counted from 0."""
+
     def __init__(self, head: list[bytes], given: Given) -> None:
         self.given = given
         self.lines = [line.decode(errors="replace").lstrip("\ufeff") for line in head]
         self.offsets = [0, *accumulate(map(len, head))]
-        self.filled = [at for at, line in enumerate(self.lines) if line.strip()]
+        self.non_blank = [at for at, line in enumerate(self.lines) if line.strip()]
 
     def error(self, at: int, problem: object) -> RecordError:
         return RecordError(self.offsets[at], problem)
 
-    def title(self, start: int) -> tuple[str, ...]:
+    def title_warning(self, start: int) -> tuple[str, ...]:
+        """Returns a warning that the lines before `start` are skipped, unless they are blank."""
         title = " ".join(line.strip() for line in self.lines[:start]).strip()
-        return (f"took its beginning for a title: {title[:80]!r}",) * bool(title)
+        return (f"skipped the start of the list as a title: {title[:80]!r}",) * bool(title)
 
     def cells(self, at: int, delimiter: str) -> list[str]:
+        """Splits one line by CSV's rules if those apply, and otherwise at every delimiter."""
         if len(delimiter) == 1 and self.given.quoting is not False:
             with suppress(csv.Error):
                 return csv_cells(self.lines[at:], delimiter)
@@ -65,14 +71,14 @@ class Head:
     def rows(
         self, start: int, dialect: Dialect, most: int | None = None
     ) -> tuple[Rows, list[list[str]]]:
-        """The rows from this line on, as far as they can be read."""
+        """Returns the parser and the non-blank rows from line `start` to the first bad row."""
         lines = Lines((line.encode() for line in self.lines[start:]), 0)
         rows, found = Rows(dialect, lines, lambda _: None), list[list[str]]()
-        with suppress(ValueError):  # which reading the records will raise again, in its place
+        with suppress(ValueError):  # it is raised again when that record is read
             found.extend(islice(filter(any, rows), most))
         return rows, found
 
 
-def used(cells: Sequence[str]) -> int:
-    """The number of cells, less the empty ones at the end."""
+def used_width(cells: Sequence[str]) -> int:
+    """Returns the number of cells, not counting empty cells at the end."""
     return max((at + 1 for at, cell in enumerate(cells) if cell), default=0)

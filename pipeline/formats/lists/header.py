@@ -1,28 +1,28 @@
-"""Which of a list's first lines is its header, if any is."""
+"""Detects which of a list's first lines, if any, is its header."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pipeline.formats.lists.cells import is_code, is_usual_name, kind_of
+from pipeline.formats.lists.cells import is_identifier, is_usual_name, kind_of
 from pipeline.formats.lists.delimiters import DELIMITERS, NOT_IN_PROSE
-from pipeline.formats.lists.head import TITLE_LINES, Head, used
+from pipeline.formats.lists.head import TITLE_LINES, Head, used_width
 from pipeline.formats.lists.records import spelt
 from pipeline.formats.lists.rows import Dialect
 
 
 class Header(NamedTuple):
-    """A line that may be the header. Of two, the greater is the likelier."""
+    """A line that may be the header. Candidates are compared as tuples, and the greatest wins."""
 
-    fits: bool  # the rows below it
+    fits: bool  # the rows below have the same number of cells
     has_usual_names: bool
-    stands_out: bool  # from a column of files or numbers
-    is_set_apart: bool  # by a delimiter that prose does not have
+    stands_out: bool  # a column below holds files, numbers or ids
+    has_rare_delimiter: bool  # it is split by a delimiter that captions rarely contain
     width: int
-    earliness: int
+    earliness: int  # the negated line number
     dialect: Dialect
 
     @property
-    def is_plain_to_see(self) -> bool:
+    def is_obvious(self) -> bool:
         return self.has_usual_names or (self.stands_out and _are_short(self.dialect.columns))
 
 
@@ -33,11 +33,11 @@ def find_header(head: Head) -> Header | None:
 
 
 def _headers(head: Head) -> Iterator[Header]:
-    """For each delimiter, the line that is most likely the header, if any may be."""
+    """Yields the most likely header for each delimiter that has a candidate."""
     given = head.given
     for delimiter in DELIMITERS if given.delimiter is None else (given.delimiter,):
         found = []
-        for at in head.filled[: 1 if given.header else TITLE_LINES]:
+        for at in head.non_blank[: 1 if given.header else TITLE_LINES]:
             cells = head.cells(at, delimiter)
             columns = tuple(spelt(cell, given.fields, cell.lower()) for cell in cells)
             dialect = Dialect(delimiter, columns, True, given.quoting)
@@ -48,7 +48,7 @@ def _headers(head: Head) -> Iterator[Header]:
                 found.append(header)
             elif "file" in map(kind_of, cells) and len(cells) > 1:
                 break  # the records have begun
-        # Of equals the first, since a later one would turn records into a title.
+        # The first line wins a tie, because the lines above a header are skipped as a title.
         if found and found[0].fits and found[0].has_usual_names:
             yield found[0]
         elif found:
@@ -56,13 +56,14 @@ def _headers(head: Head) -> Iterator[Header]:
 
 
 def _as_header(head: Head, at: int, cells: list[str], dialect: Dialect) -> Header | None:
+    """Scores line `at` as a header. Returns None if it looks like a record or a title."""
     _, rows = head.rows(at + 1, dialect)
-    fitting = [row for row in rows if used(row) <= used(cells) <= len(row)]
+    fitting = [row for row in rows if used_width(row) <= used_width(cells) <= len(row)]
     header = Header(
         fits=rows[:1] == fitting[:1] or 2 * len(fitting) > len(rows),
         has_usual_names=any(map(is_usual_name, cells)),
         stands_out=any(map(_is_column_of_data, zip(*fitting, strict=False))),
-        is_set_apart=dialect.delimiter in NOT_IN_PROSE and len(cells) > 1,
+        has_rare_delimiter=dialect.delimiter in NOT_IN_PROSE and len(cells) > 1,
         width=len(cells),
         earliness=-at,
         dialect=dialect,
@@ -73,8 +74,8 @@ def _as_header(head: Head, at: int, cells: list[str], dialect: Dialect) -> Heade
     is_data = any(map(kind_of, named)) or (
         not header.has_usual_names
         and any(
-            is_code(cell) and all(is_code(row[column]) for row in fitting)
-            for column, cell in enumerate(cells[: used(cells)])
+            is_identifier(cell) and all(is_identifier(row[column]) for row in fitting)
+            for column, cell in enumerate(cells[: used_width(cells)])
         )
     )
     is_split = not any(strong in cell for cell in named for strong in NOT_IN_PROSE)
@@ -86,7 +87,7 @@ def _as_header(head: Head, at: int, cells: list[str], dialect: Dialect) -> Heade
 
 
 def _is_column_of_data(cells: Sequence[str]) -> bool:
-    are_data = [bool(kind_of(cell)) or is_code(cell) for cell in cells]
+    are_data = [bool(kind_of(cell)) or is_identifier(cell) for cell in cells]
     return are_data[0] and 2 * sum(are_data) > len(cells)
 
 

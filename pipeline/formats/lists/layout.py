@@ -1,4 +1,4 @@
-"""How to read a list: its kind, header, delimiter and quoting, judged by its first lines."""
+"""Detects a text list's format from its first lines: JSON or not, header, delimiter and quoting."""
 
 import re
 from dataclasses import replace
@@ -6,31 +6,34 @@ from itertools import chain, islice
 
 from pipeline.formats.lists.cells import is_usual_name, kind_of, plain_names
 from pipeline.formats.lists.delimiters import find_delimiter
-from pipeline.formats.lists.head import TITLE_LINES, Head, used
+from pipeline.formats.lists.head import TITLE_LINES, Head, used_width
 from pipeline.formats.lists.header import Header, find_header
 from pipeline.formats.lists.records import Layout, RecordError
 from pipeline.formats.lists.rows import Dialect
 
-_NAME_THEM = "Name the columns with fields=, or pass header=True if the first line does"
+_NAME_THEM = "Name the columns with fields=, or pass header=True if the first line names them"
 
 
 def find_layout(head: Head) -> Layout:
-    given, lines, filled = head.given, head.lines, head.filled
-    if not filled:
+    """Returns the list's format. Raises RecordError if it cannot be detected."""
+    given, lines, non_blank = head.given, head.lines, head.non_blank
+    if not non_blank:
         raise RecordError(0, "the list is empty")
-    if re.match(r"\s*\[\s*(\{|$)", lines[filled[0]]):
-        raise head.error(filled[0], "this is a JSON array. Save it as JSON Lines")
-    if _is_json_object(lines[filled[0]]):
+    if re.match(r"\s*\[\s*(\{|$)", lines[non_blank[0]]):
+        raise head.error(non_blank[0], "this is a JSON array. Save it as JSON Lines")
+    if _is_json_object(lines[non_blank[0]]):
         return Layout(wanted=given.fields)
-    if filled[1:] and _is_json_object(lines[filled[1]]) and '"' not in lines[filled[0]]:
-        return Layout(head.offsets[filled[1]], None, given.fields, head.title(filled[1]))
+    if non_blank[1:] and _is_json_object(lines[non_blank[1]]) and '"' not in lines[non_blank[0]]:
+        return Layout(
+            head.offsets[non_blank[1]], None, given.fields, head.title_warning(non_blank[1])
+        )
     if header := find_header(head):
         return _with_header(head, header)
     if given.fields is not None:
         return _without_header(head, given.fields)
-    if all(re.search(r"\.(tar|tgz|tar\.\w+)\s*$", lines[at]) for at in filled[-2:]):
-        raise head.error(filled[0], "this lists shards. Read it with walk_index()")
-    raise head.error(filled[0], f"found no header that fits the rows below it. {_NAME_THEM}")
+    if all(re.search(r"\.(tar|tgz|tar\.\w+)\s*$", lines[at]) for at in non_blank[-2:]):
+        raise head.error(non_blank[0], "this lists shards. Read it with walk_index()")
+    raise head.error(non_blank[0], f"found no header that fits the rows below it. {_NAME_THEM}")
 
 
 def _with_header(head: Head, header: Header) -> Layout:
@@ -39,47 +42,51 @@ def _with_header(head: Head, header: Header) -> Layout:
     if len(set(named)) < len(named):
         raise head.error(at, f"the header names a column twice: {named}")
     if len(dialect.columns) == 1 and head.given.delimiter is None:
-        dialect = replace(dialect, delimiter=",")  # it splits nothing, but allows CSV's quotes
+        # A single column is never split, but CSV quoting needs a delimiter of one character.
+        dialect = replace(dialect, delimiter=",")
     doubts: tuple[str, ...] = ()
-    above = (head.cells(line, dialect.delimiter) for line in head.filled if line < at)
-    if any(used(cells) >= len(named) or "file" in map(kind_of, cells) for cells in above):
-        doubts = head.title(at)
-    if not header.is_plain_to_see and not head.given.header:
-        doubts += (f"took {named} for its header. Pass header=True if it is one, and else fields=",)
+    above = (head.cells(line, dialect.delimiter) for line in head.non_blank if line < at)
+    if any(used_width(cells) >= len(named) or "file" in map(kind_of, cells) for cells in above):
+        doubts = head.title_warning(at)
+    if not header.is_obvious and not head.given.header:
+        doubts += (
+            f"assumed that {named} is the header. If it is, pass header=True, and otherwise name "
+            "the columns with fields=",
+        )
     dialect = _with_quoting(head, at + 1, dialect, is_quoted='"' in head.lines[at])
     file_column = _file_column(head, at + 1, dialect)
     return Layout(head.offsets[at + 1], dialect, head.given.fields, doubts, file_column)
 
 
 def _without_header(head: Head, columns: tuple[str, ...]) -> Layout:
-    given, filled = head.given, head.filled
+    given, non_blank = head.given, head.non_blank
     if len(columns) == 1 and not given.header:
         delimiter = given.delimiter or ("," if given.quoting else "#;#")
         return Layout(0, Dialect(delimiter, columns, False, bool(given.quoting)))
     try:
-        lines = [head.lines[at] for at in filled]
+        lines = [head.lines[at] for at in non_blank]
         delimiter = given.delimiter or find_delimiter(lines, max(2, len(columns)))
     except ValueError as error:
-        raise head.error(filled[0], error) from None
-    may_begin = (at for at in filled[:TITLE_LINES] if not head.lines[at].startswith("sep="))
-    first = next((at for at in may_begin if delimiter in head.lines[at]), filled[0])
+        raise head.error(non_blank[0], error) from None
+    may_begin = (at for at in non_blank[:TITLE_LINES] if not head.lines[at].startswith("sep="))
+    first = next((at for at in may_begin if delimiter in head.lines[at]), non_blank[0])
     dialect = _with_quoting(head, first, Dialect(delimiter, columns, False, given.quoting))
-    doubts = head.title(first)
+    doubts = head.title_warning(first)
     start = head.offsets[first] if doubts else 0
     if given.header is not False:
         doubts += _check_first_record(head, first, dialect)
-    ends = [head.lines[at].rstrip(" \r\n") for at in filled if at >= first]
+    ends = [head.lines[at].rstrip(" \r\n") for at in non_blank if at >= first]
     is_padded = all(e.endswith(delimiter) and e.count(delimiter) >= len(columns) for e in ends)
     if is_padded and ends[1:] and delimiter != "\t":
         doubts += (
-            f"took the {delimiter!r} that ends every line for part of {columns[-1]}. If it is "
-            "an empty column, give that a name in fields=",
+            f"kept the {delimiter!r} that ends every line as part of {columns[-1]}. If the last "
+            "column is empty, add a name for it to fields=",
         )
     return Layout(start, dialect, None, doubts, _file_column(head, first, dialect))
 
 
 def _file_column(head: Head, start: int, dialect: Dialect) -> str | None:
-    """The first column that is asked for and names a file in all rows but one or two."""
+    """Returns the first wanted column that names a file in all but at most two of the rows."""
     if "file" not in map(kind_of, chain(*head.rows(start, dialect, most=3)[1])):
         return None
     _, rows = head.rows(start, dialect)
@@ -92,7 +99,10 @@ def _file_column(head: Head, start: int, dialect: Dialect) -> str | None:
 
 
 def _check_first_record(head: Head, at: int, dialect: Dialect) -> tuple[str, ...]:
-    """It may be a header with other names than the user's."""
+    """Checks that the first record is not a header whose names differ from `fields`.
+
+    Raises if the line is probably a header, and returns a warning if it may be one.
+    """
     cells, columns = head.cells(at, dialect.delimiter), dialect.columns
     if any(map(kind_of, cells)) and not head.given.header:
         return ()
@@ -105,24 +115,30 @@ def _check_first_record(head: Head, at: int, dialect: Dialect) -> tuple[str, ...
     if head.given.header or len(missing) < len(columns) or is_named:
         raise head.error(
             at,
-            f"the header lacks {missing}. It has {names}. If it is a record, pass header=False",
+            f"the header lacks {missing}. It has {names}. If this line is a record, pass "
+            "header=False",
         )
-    return (f"took {cells} for a record. Pass header=False if it is one",) * stands_out
+    doubt = f"assumed that {cells} is a record, not a header. To confirm that, pass header=False"
+    return (doubt,) * stands_out
 
 
 def _with_quoting(head: Head, start: int, dialect: Dialect, is_quoted: bool = False) -> Dialect:
+    """Sets `seems_quoted` by a vote among the first rows, if any of them has quotes.
+
+    `is_quoted` says that the header has quotes, which counts as one vote for each row.
+    """
     if dialect.quoting and len(dialect.delimiter) > 1:
         raise head.error(
             0, f"quoting=True needs a delimiter of one character, not {dialect.delimiter!r}"
         )
     rows, found = head.rows(start, dialect)
-    signs = rows.signs
-    # Quotes that are not needed are a writer's habit if most lines have them.
-    habitual = signs["either"] if 2 * signs["either"] > len(found) > 1 else 0
-    quoted = signs["quoted"] + habitual + is_quoted * len(found)
-    if not quoted and not signs["plain"]:
+    votes = rows.votes
+    # If most lines have quotes that CSV does not need, the writer probably quotes every cell.
+    habitual = votes["either"] if 2 * votes["either"] > len(found) > 1 else 0
+    quoted = votes["quoted"] + habitual + is_quoted * len(found)
+    if not quoted and not votes["plain"]:
         return dialect
-    return replace(dialect, seems_quoted=quoted >= signs["plain"])
+    return replace(dialect, seems_quoted=quoted >= votes["plain"])
 
 
 def _is_json_object(line: str) -> bool:

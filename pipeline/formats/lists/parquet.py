@@ -1,4 +1,4 @@
-"""The rows of a Parquet file, through pyarrow. A `RecordError`'s offset is the number of a row."""
+"""Parses Parquet files with pyarrow. Here a `RecordError`'s offset is a row number."""
 
 import io
 import re
@@ -15,14 +15,14 @@ from pipeline.formats.lists.arrow_cells import values_of
 from pipeline.formats.lists.records import Record, RecordError
 
 Read = Callable[[int, int], bytes]
-# Told the (offset, length) of all that is about to be read, it gives a function to read with.
+# Takes the (offset, length) of all upcoming reads, and returns the function that does them.
 Plan = Callable[[Sequence[tuple[int, int]]], Read]
-# Told the names of the columns, it gives the column behind each field.
+# Takes the file's column names, and returns {field: column} for the columns to read.
 Choose = Callable[[list[str]], dict[str, str]]
 
 _BUFFER_BYTES = 1 << 20  # for each column, so that a large row group is never in memory at once
 _BATCH_BYTES, _BATCH_ROWS = 2 << 20, 1024
-_VALUE_BYTES = 8  # once a value is unpacked. In the file, a run of equal ones takes next to none.
+_VALUE_BYTES = 8  # of a decoded value. In the file, a run of equal values takes almost no space.
 
 
 class NeedsPyArrow(PipelineError):
@@ -42,7 +42,7 @@ def is_parquet(head: bytes) -> bool:
 
 
 class _Source(io.RawIOBase):
-    """The file as pyarrow wants it."""
+    """Presents a read function as the file object that pyarrow needs."""
 
     def __init__(self, name: str, size: int, read: Read) -> None:
         self._name, self._size, self.read_at, self._at = name, size, read, 0
@@ -63,12 +63,12 @@ class _Source(io.RawIOBase):
 
 
 class Parquet:
-    """It reads only the chosen columns, and one iterator of its rows at a time."""
+    """Reads the chosen columns of one file. Only one iterator over its rows may be in use."""
 
     def __init__(self, name: str, size: int, plan: Plan, choose: Choose) -> None:
         self._name, self._plan, self._source = name, plan, _Source(name, size, plan(()))
-        with _blaming(lambda why: DataError(f"{name} is cut short or damaged: {why}")):
-            # No threads of pyarrow's: they would call into Python, and outlive the read.
+        with _translating_errors(lambda why: DataError(f"{name} is cut short or damaged: {why}")):
+            # Pre-buffering is off, because its threads would call into Python and outlive the read.
             self._file = pyarrow().parquet.ParquetFile(
                 self._source,
                 buffer_size=_BUFFER_BYTES,
@@ -87,9 +87,14 @@ class Parquet:
 
     def _check_footer(self) -> None:
         if self.num_rows != self._metadata.num_rows:
-            raise ValueError(f"it has {self.num_rows} of its {self._metadata.num_rows} rows")
-        # At a look at a column whose size statistics are damaged, pyarrow ends the process. A read
-        # raises instead. These are from an empty file, so they cost nothing and fail in any case.
+            raise ValueError(
+                f"its row groups hold {self.num_rows} rows, but its footer states "
+                f"{self._metadata.num_rows}"
+            )
+        # If a column's size statistics are damaged, pyarrow aborts the process when we access that
+        # column's metadata, whereas reading the column only raises. So try to read each one first.
+        # The reads go to an empty file and cost nothing. All of them fail, and only the message
+        # shows whether the statistics were the cause.
         pa = pyarrow()
         empty = pa.parquet.ParquetFile(
             pa.BufferReader(b""), metadata=self._metadata, pre_buffer=False
@@ -107,7 +112,7 @@ class Parquet:
                 yield from self._records(batch.slice(skipped), first + skipped)
 
     def records_at(self, rows: Sequence[int]) -> Iterator[Record]:
-        """`rows` are sorted and distinct."""
+        """Yields the records with these row numbers, which must be sorted and distinct."""
         if rows and not 0 <= rows[0] <= rows[-1] < self.num_rows:
             raise RecordError(rows[-1], "there is no such row")
         for group, own in groupby(rows, self._group_of):
@@ -119,7 +124,7 @@ class Parquet:
                 yield from self._records(batch.slice(row - first, 1), row)
 
     def columns(self) -> dict[str, Sequence[Any]]:
-        """All of each column."""
+        """Reads the chosen columns whole."""
         batches, total, limit = [], 0, TABLE_BYTES.value
         for _, batch in self._batches(range(len(self._starts) - 1)):
             batches.append(batch)
@@ -143,9 +148,11 @@ class Parquet:
         return list(map(self._metadata.row_group(group).column, self._leaves))
 
     def _batches(self, groups: Sequence[int]) -> Iterator[tuple[int, Any]]:
-        """A few rows at a time, each time with the number of the first."""
+        """Yields (number of the first row, Arrow batch) for a few rows at a time."""
         row, names = 0, list(dict.fromkeys(self._fields.values()))
-        with _blaming(lambda why: RecordError(row, f"the file is damaged from here on: {why}")):
+        with _translating_errors(
+            lambda why: RecordError(row, f"the file is damaged from here on: {why}")
+        ):
             spans = [_span(chunk) for group in groups for chunk in self._chunks(group)]
             self._source.read_at = self._plan(sorted(spans))
             for group in groups:
@@ -160,17 +167,21 @@ class Parquet:
                     raise ValueError(f"its row group should end after row {end}")
 
     def _batch_rows(self, chunks: list[Any], rows: int) -> int:
+        """Returns how many rows of a row group to decode at once, so that memory stays bounded."""
         unpacked = sum(c.total_uncompressed_size + _VALUE_BYTES * c.num_values for c in chunks)
         ROW_GROUP_BYTES.check(unpacked, f"The bytes in a row group of {self._name}")
-        # Every row may repeat one value that fills the whole dictionary.
+        # In the worst case, every row repeats one value that is as large as the dictionary.
         largest = sum(map(_dictionary_bytes, chunks))
         most = min(_BATCH_BYTES * rows // (unpacked or 1), TABLE_BYTES.value // (largest or 1))
         return max(1, min(most, _BATCH_ROWS))
 
 
 @contextmanager
-def _blaming(error_for: Callable[[str], Exception]) -> Iterator[None]:
-    """Ours pass as they are, since a storage failure must not look like damage."""
+def _translating_errors(error_for: Callable[[str], Exception]) -> Iterator[None]:
+    """Replaces pyarrow's errors by `error_for(message)`.
+
+    A `PipelineError` is raised unchanged, because a storage failure must not look like damage.
+    """
     try:
         yield
     except (pyarrow().ArrowException, OSError, ValueError, LookupError) as error:
@@ -189,6 +200,6 @@ def _span(chunk: Any) -> tuple[int, int]:
 
 
 def _dictionary_bytes(chunk: Any) -> int:
-    """About how large it is once decompressed."""
+    """Estimates the decompressed size of a column chunk's dictionary page."""
     start, stored = _span(chunk)
     return int((chunk.data_page_offset - start) * chunk.total_uncompressed_size // (stored or 1))

@@ -1,4 +1,4 @@
-"""The records of a list whose layout is known."""
+"""Parses the records of a text list whose format is known."""
 
 import json
 import re
@@ -13,16 +13,20 @@ from pipeline.formats.lists.rows import Dialect, Doubt, Lines, Rows
 
 Record = dict[str, Any]
 
-_NO_FILE = "took a row with {!r} as its {} for a record. If it holds totals or units, remove it"
+_NO_FILE = (
+    "kept a row with {!r} as its {}, which is not a file name. If the row holds totals or units, "
+    "remove it"
+)
 SIDES = ("width", "height")
 _EXPONENT = re.compile(r"\d\.\d+e\+?\d+", re.I)  # as spreadsheets and numpy write numbers
+# Not "1.000" or "1,000", where the separator may mark thousands.
 _WHOLE = re.compile(r"\+?(\d+)(?:[.,]0{0,2}|\.0{4,})?|(\d{4,})\.000")
-# How pandas, R, spreadsheets, databases and crawlers write that they do not know.
+# How pandas, R, spreadsheets, databases and crawlers write a missing value.
 _UNKNOWN = re.compile(r"|-?nan|<?na>?|#?n/a|none|null|\\n|-|-1(\.0*)?", re.I)
 
 
 class RecordError(ValueError):
-    """What is wrong with the line at `offset`. The caller knows the file."""
+    """A problem with the record at `offset`. The caller adds the file's name and the line."""
 
     def __init__(self, offset: int, problem: object) -> None:
         super().__init__(str(problem))
@@ -31,16 +35,21 @@ class RecordError(ValueError):
 
 @dataclass(frozen=True)
 class Layout:
+    """The detected format of a text list."""
+
     start: int = 0  # the offset of the first record
-    dialect: Dialect | None = None  # none for JSON Lines
-    wanted: tuple[str, ...] | None = None
-    doubts: tuple[str, ...] = ()  # what was guessed in finding it
-    file_column: str | None = None  # one that has a file in nearly all the first rows
+    dialect: Dialect | None = None  # None for JSON Lines
+    wanted: tuple[str, ...] | None = None  # the columns to keep; None keeps all
+    doubts: tuple[str, ...] = ()  # a warning for each guess made during detection
+    file_column: str | None = None  # a column that names a file in nearly all the first rows
 
     def records(
         self, lines: Iterable[bytes], offset: int, doubt: Doubt, are_one_record: bool = False
     ) -> Iterator[tuple[int, int, Record]]:
-        """(offset, length, record) for the lines from `offset` on."""
+        """Yields (offset, length, record) for `lines`, which start at byte `offset`.
+
+        `doubt` is called with a warning for each guess. `are_one_record` is as in `Rows`.
+        """
         source, dialect, path = Lines(lines, offset), self.dialect, self.file_column
         records = (
             map(self._from_json, source)
@@ -66,13 +75,13 @@ class Layout:
         columns = dialect.columns
         may_be_header = dialect.has_header and plain_name(cells[0]) == plain_name(columns[0])
         if not any(cells) or (may_be_header and plain_names(cells) == plain_names(columns)):
-            return None  # blank, or the header again where files were joined
+            return None  # a blank row, or a header that repeats in concatenated files
         if len(cells) < len(columns) or any(cells[len(columns) :]):
-            way_out = ". To keep the rest in the last field, pass quoting=False"
+            remedy = ". To keep the extra cells in the last column, pass quoting=False"
             raise ValueError(
                 f"expected {', '.join(filter(None, columns))} separated by {dialect.delimiter!r}, "
-                f"but found {len(cells)} field(s): {str(cells)[:200]}"
-                + way_out
+                f"but found {len(cells)} cell(s): {str(cells)[:200]}"
+                + remedy
                 * (len(cells) > len(columns))
             )
         return self._chosen(
@@ -98,7 +107,7 @@ class Layout:
 
 
 def spelt(name: str, wanted: Sequence[str] | None, otherwise: str) -> str:
-    """A column's name as the user spells it."""
+    """Returns the wanted field or the side that matches this column name, or else `otherwise`."""
     plain = plain_name(name)
     return next(
         (field for field in (*(wanted or ()), *SIDES) if plain_name(field) == plain), otherwise
@@ -107,13 +116,19 @@ def spelt(name: str, wanted: Sequence[str] | None, otherwise: str) -> str:
 
 @lru_cache(maxsize=64)
 def spellings(names: tuple[str, ...], wanted: tuple[str, ...] | None) -> tuple[str, ...]:
-    """Of `Width` and `width`, each keeps its own name."""
+    """Respells column names to match `wanted`, `width` and `height`.
+
+    A column keeps its name if the new one is taken, as when a list has both `Width` and `width`.
+    """
     pairs = ((name, spelt(name, wanted, name)) for name in names)
-    return tuple(name if theirs in names else theirs for name, theirs in pairs)
+    return tuple(name if respelt in names else respelt for name, respelt in pairs)
 
 
 def columns_for(table: str, present: Sequence[str], wanted: Mapping[str, str]) -> dict[str, str]:
-    """The column behind each field. `wanted` is {column: field}, in any case of letters."""
+    """Returns {field: column} for `wanted`, which is {column: field}.
+
+    A name that has no exact match in `present` is matched by its `plain_name`.
+    """
     columns = {}
     for name, field in wanted.items():
         found = [own for own in present if own == name]
@@ -127,6 +142,7 @@ def columns_for(table: str, present: Sequence[str], wanted: Mapping[str, str]) -
 
 
 def as_side(name: str, value: Any) -> int | None:
+    """Parses a width or a height. Returns None if the cell marks it as unknown."""
     if type(value) is int and value >= 0:
         return value
     text = str(value).strip()

@@ -1,7 +1,8 @@
-"""Lines to cells, in lists whose quotes may be CSV's or just part of a caption.
+"""Splits lines into cells, in lists where a quote may be CSV quoting or just part of a caption.
 
-Unless the user has said which, each line with a quote is read both ways. If only one reading fits,
-that is it. If both do, the first lines of the list decide, and where they cannot, we say so.
+Unless the user passes `quoting=`, each line with a quote is parsed both as CSV and as plain text.
+If only one reading fits, it is used. If both fit, the list's first lines decide. If they cannot
+decide either, the parser guesses and warns.
 """
 
 import csv
@@ -14,9 +15,9 @@ from itertools import count
 from pipeline.formats.lists.cells import kind_of, names_text
 from pipeline.formats.text import decoded_line
 
-Doubt = Callable[[str], None]  # told of a guess; it gets a sentence that names the way out
+Doubt = Callable[[str], None]  # receives a warning that describes a guess and how to override it
 
-_SAY_WHICH = "Say whether quotes are CSV's with quoting=True or quoting=False"
+_REMEDY = "Say whether the list uses CSV quoting, with quoting=True or quoting=False"
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,12 @@ class Dialect:
     delimiter: str
     columns: tuple[str, ...]
     has_header: bool
-    quoting: bool | None = None  # as the user gave it
-    seems_quoted: bool | None = None  # from the first lines; None if they do not show it
+    quoting: bool | None = None  # the user's argument
+    seems_quoted: bool | None = None  # detected from the first lines; None if they are no evidence
 
 
 class Lines:
-    """Decoded lines, with a look ahead, and the offset after the last one taken."""
+    """Iterates over decoded lines. `offset` is the byte after the last line consumed."""
 
     def __init__(self, lines: Iterable[bytes], offset: int) -> None:
         self._lines, self._ahead, self.offset = iter(lines), deque[bytes](), offset
@@ -43,6 +44,7 @@ class Lines:
         return decoded_line(line)
 
     def coming(self) -> Iterator[str]:
+        """Yields the following lines without consuming them."""
         for at in count():
             if at == len(self._ahead):
                 if (line := next(self._lines, None)) is None:
@@ -52,15 +54,19 @@ class Lines:
 
 
 def csv_cells(lines: Iterable[str], delimiter: str) -> list[str]:
-    """The first row of these lines, by CSV's rules. It takes no more lines than it needs."""
-    # Spaces behind a closing quote are harmless, but strict reading would refuse them.
+    """Parses one CSV row, and consumes only the lines that the row spans."""
+    # Spaces after a line's closing quote are harmless, but the strict parser rejects them.
     tidy = (re.sub(r'" +(?=\r?\n?$)', '"', line) if '" ' in line else line for line in lines)
     rows = csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True)
     return [cell.strip() for cell in next(rows)]
 
 
 class Rows:
-    """`are_one_record` says that the lines are known to make up just one."""
+    """Iterates over the cells of each row.
+
+    `are_one_record` says that the lines are known to form a single record, as when a record is
+    reread by its address.
+    """
 
     def __init__(
         self, dialect: Dialect, lines: Lines, doubt: Doubt, are_one_record: bool = False
@@ -69,7 +75,7 @@ class Rows:
         self._are_one_record = are_one_record
         self._width = len(dialect.columns)
         self._may_be_quoted = len(dialect.delimiter) == 1 and dialect.quoting is not False
-        self.signs: Counter[str] = Counter()  # the lines that look "quoted", "plain" or "either"
+        self.votes: Counter[str] = Counter()  # how many lines look "quoted", "plain" or "either"
 
     def __iter__(self) -> Iterator[list[str]]:
         for line in self._lines:
@@ -84,7 +90,12 @@ class Rows:
         return [cell.strip() for cell in line.split(self._dialect.delimiter, most)]
 
     def _as_written(self, line: str) -> list[str]:
-        """Below a header or in CSV, surplus cells are more likely damage than a caption."""
+        """Splits a line as plain text, so that the last cell keeps any extra delimiters.
+
+        Below a header or with `quoting=True`, extra delimiters usually mean damage. There, unless
+        they are clearly part of a caption, all cells are returned so that the caller rejects the
+        row.
+        """
         dialect, cells = self._dialect, self._split(line, self._width - 1)
         is_counted = self._may_be_quoted and (dialect.has_header or dialect.quoting)
         if not is_counted or dialect.delimiter not in cells[-1] or self._width == 1:
@@ -96,14 +107,19 @@ class Rows:
         return cells if is_caption else every
 
     def _ends_in_prose(self, cells: list[str]) -> bool:
-        """Whether the delimiters that are left over can only be part of the last cell."""
+        """Whether the extra delimiters can only be part of a caption in the last cell.
+
+        The last column must be named like a caption, the other cells must be files, numbers or
+        empty, and a space must follow each extra delimiter. Below scepter's `Target:FILE` header
+        the space is not needed.
+        """
         dialect = self._dialect
-        is_scepters = any(name.lower().endswith(":file") for name in dialect.columns)
+        has_scepter_header = any(name.lower().endswith(":file") for name in dialect.columns)
         reads_as_prose = all(part[:1] in " " for part in cells[-1].split(dialect.delimiter)[1:])
         return (
             names_text(dialect.columns[-1])
             and all(kind_of(cell) or not cell for cell in cells[:-1])
-            and (is_scepters or reads_as_prose)
+            and (has_scepter_header or reads_as_prose)
         )
 
     def _as_csv(self, line: str) -> list[str]:
@@ -111,13 +127,13 @@ class Rows:
             cells, further = self._parsed(line)
         except csv.Error as error:
             raise ValueError(
-                f"the quotes in {line.strip()[:80]!r} are not CSV's ({error}). If they are part "
-                "of the text, pass quoting=False"
+                f"the quotes in {line.strip()[:80]!r} are not valid CSV ({error}). If they are "
+                "part of the text, pass quoting=False"
             ) from None
-        return self._taking(cells, further)
+        return self._consuming(cells, further)
 
     def _parsed(self, line: str) -> tuple[list[str], list[str]]:
-        """The cells by CSV's rules, and the further lines that those run over."""
+        """Returns the row's CSV cells and the further lines that it spans. It consumes none."""
         further: list[str] = []
 
         def lines() -> Iterator[str]:
@@ -128,18 +144,20 @@ class Rows:
 
         return csv_cells(lines(), self._dialect.delimiter), further
 
-    def _taking(self, cells: list[str], further: list[str]) -> list[str]:
+    def _consuming(self, cells: list[str], further: list[str]) -> list[str]:
         for _ in further:
             next(self._lines)
         return cells
 
     def _better_reading(self, line: str) -> list[str]:
+        """Reads a line that has quotes as CSV or as plain text, whichever fits better."""
         if self._dialect.seems_quoted and (cells := self._one_line_of_csv(line)):
-            return cells  # most lines of most lists, so it is worth a short cut
+            return cells  # a short cut for the most common case
         written = self._split(line, self._width - 1)
         if not any(cell.startswith('"') for cell in written):
-            # A CSV writer would have quoted this cell, but below a header people add rows by hand.
-            self.signs["plain"] += not self._dialect.has_header
+            # A CSV writer would have quoted a cell that contains a quote, so this suggests plain
+            # text. It does not count below a header, because people add rows to CSV files by hand.
+            self.votes["plain"] += not self._dialect.has_header
             return self._as_written(line)
         try:
             cells, further = self._parsed(line)
@@ -154,8 +172,8 @@ class Rows:
         else:
             is_quoted, is_sure = self._judge_line(line, written, cells)
         if not is_sure:
-            self._tell(line, "CSV's" if is_quoted else "part of the text")
-        return self._taking(cells, further) if is_quoted else self._as_written(line)
+            self._warn(line, "CSV's" if is_quoted else "part of the text")
+        return self._consuming(cells, further) if is_quoted else self._as_written(line)
 
     def _one_line_of_csv(self, line: str) -> list[str] | None:
         try:
@@ -165,7 +183,7 @@ class Rows:
         return cells if len(cells) == self._width else None
 
     def _is_damaged_csv(self, error: csv.Error) -> bool:
-        """A list that is cut inside its last cell, or a cell too long for the csv module."""
+        """Whether the file ends inside a quoted cell, or a cell exceeds the csv module's limit."""
         dialect = self._dialect
         if dialect.seems_quoted is False or self._are_one_record or not dialect.has_header:
             return False
@@ -175,31 +193,35 @@ class Rows:
         )
 
     def _not_csv(self, line: str, written: list[str]) -> list[str]:
-        self.signs["plain"] += 1
+        self.votes["plain"] += 1
         is_cut = any(cell.startswith('"') and cell.count('"') == 1 for cell in written[:-1])
         is_escaped = '\\"' in line
         if self._dialect.seems_quoted or is_escaped or (is_cut and self._dialect.delimiter != "\t"):
-            self._tell(line, "part of the text")
+            self._warn(line, "part of the text")
         return self._as_written(line)
 
     def _judge_line(self, line: str, written: list[str], cells: list[str]) -> tuple[bool, bool]:
-        """Whether a line that is sound CSV is meant as that, and whether we are sure."""
+        """For a line that is valid CSV, returns (it is meant as CSV, we are sure of that)."""
         seems_quoted = self._dialect.seems_quoted
-        # Nobody puts quotes round a path by hand, and a writer needs them for these characters.
-        needs_them = (
+        # A CSV writer must quote a cell that contains a quote or the delimiter. A quoted path is
+        # evidence too, because nobody writes one by hand.
+        needs_quotes = (
             '""' in line
             or any(self._dialect.delimiter in cell for cell in cells)
             or any(w != c and kind_of(c) == "file" for w, c in zip(written, cells, strict=False))
         )
-        self.signs["quoted" if needs_them else "either"] += 1
-        if needs_them:
+        self.votes["quoted" if needs_quotes else "either"] += 1
+        if needs_quotes:
             return seems_quoted is not False, seems_quoted is not False
         if seems_quoted is None:
             return self._dialect.has_header, False
         return seems_quoted, True
 
     def _judge_lines(self, lines: list[str], cells: list[str]) -> tuple[bool, bool]:
-        """The same for a cell over several lines, which may be records between two stray quotes."""
+        """Like `_judge_line`, for a quoted cell that spans several lines.
+
+        Those lines may instead be separate records that lie between two stray quotes.
+        """
         dialect, kinds = self._dialect, [*map(kind_of, cells[: self._width])]
         rows = [self._split(line, self._width - 1) for line in lines if line.strip()]
         may_be_records = all(
@@ -208,14 +230,14 @@ class Rows:
             for row in rows
         )
         if self._are_one_record or not may_be_records:
-            self.signs["quoted"] += 1
+            self.votes["quoted"] += 1
             return True, True
         look_like_records = any(kinds) or dialect.delimiter == "\t"
-        self.signs["plain"] += look_like_records
+        self.votes["plain"] += look_like_records
         if dialect.seems_quoted:
             return True, not look_like_records
         is_quoted = dialect.has_header and dialect.seems_quoted is None and not look_like_records
         return is_quoted, False
 
-    def _tell(self, line: str, taken_for: str) -> None:
-        self._doubt(f"took the quotes in {line.strip()[:80]!r} to be {taken_for}. {_SAY_WHICH}")
+    def _warn(self, line: str, taken_for: str) -> None:
+        self._doubt(f"took the quotes in {line.strip()[:80]!r} to be {taken_for}. {_REMEDY}")

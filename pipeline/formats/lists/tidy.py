@@ -1,6 +1,7 @@
-"""A whole list at once, several times as fast as record by record, if it is as tools write it.
+"""A fast path that parses a whole, regular list at once.
 
-Whatever is unusual or wrong is left to `Layout.records`, which would give the same values here.
+It is several times as fast as `Layout.records` and returns the same values. If anything in the list
+is unusual or wrong, the caller falls back to `Layout.records`.
 """
 
 import csv
@@ -17,13 +18,17 @@ Columns = dict[str, Sequence[Any]]
 
 
 def as_columns(records: Sequence[Record]) -> Columns:
-    """Some writers leave out what is null, so a record need not have every column."""
+    """Turns records into columns. A missing key becomes None, since some writers omit nulls."""
     names = dict.fromkeys(chain.from_iterable(records))
     return {name: [record.get(name) for record in records] for name in names}
 
 
 def tidy_columns(lines: Sequence[bytes], dialect: Dialect | None) -> Columns | None:
-    """From the lines below any header. Sizes stay as they are written."""
+    """Returns the columns in `lines`, or None if the list is not regular.
+
+    `lines` must not include the header. Unlike `Layout.records`, this does not convert `width` and
+    `height` to numbers.
+    """
     try:
         return _of_json(lines) if dialect is None else _of_csv(lines, dialect)
     except (ValueError, RecursionError, csv.Error):
@@ -48,5 +53,5 @@ def _of_csv(lines: Sequence[bytes], dialect: Dialect) -> Columns | None:
     columns = [list(map(str.strip, column)) for column in zip(*rows, strict=True)]
     firsts = plain_name("\n".join(columns[0])).split("\n")
     if not all(columns[0]) or plain_name(names[0]) in firsts:
-        return None  # there may be a blank row, or the header again
+        return None  # there may be a blank row or a repeated header
     return {name: column for name, column in zip(names, columns, strict=True) if name}
