@@ -1,1 +1,4 @@
-"""Speed beside stock webdataset and other peers, as ratios measured in one run."""
+"""Benchmarks against stock webdataset and other loaders, as ratios measured in one run.
+
+A "side" is one of the implementations that a row compares. docs/performance.md has the results.
+"""

@@ -1,4 +1,4 @@
-"""The pipelines that are compared."""
+"""The chains that the benchmarks run."""
 
 import webdataset as wds
 
@@ -16,10 +16,10 @@ def reading(urls, passes=1, **options):
     return wds.DataPipeline(wp.shards(urls, passes=passes, **options), wp.split(), wp.read_tars())
 
 
-def bucketing(urls, passes=1, sync=False, table=TABLE, buffer=2000):
+def bucketing(urls, passes=1, sync=False, table=TABLE):
     samples = reading(urls, passes)
     survey = wp.survey(samples) if sync else None
-    return samples.compose(wp.shuffle(buffer), wp.bucket(table, BATCH, sync=survey, buffer=buffer))
+    return samples.compose(wp.shuffle(2000), wp.bucket(table, BATCH, sync=survey, buffer=2000))
 
 
 def whole_job(urls, **options):

@@ -1,4 +1,4 @@
-"""Shards of real photo content, written by webdataset's own writer and kept between runs."""
+"""Shards of real photos. webdataset's own writer makes them, and they are kept between runs."""
 
 import io
 import random
@@ -30,7 +30,7 @@ def _photo(name):
 
 
 def _filled(name, pixels, aspect):
-    """The photo at its own sharpness, mirrored until it fills the size: enlarging would blur it."""
+    """Mirrors the photo until it fills the size, because enlarging would blur it."""
     height, width = round((pixels * aspect) ** 0.5), round((pixels / aspect) ** 0.5)
     photo = _photo(name)
     spare = [
@@ -46,8 +46,8 @@ def _encoded(image, kind, **options):
     return encoded.getvalue(), image.height, image.width
 
 
-def jpeg(name, pixels, aspect, quality=92):
-    return _encoded(_filled(name, pixels, aspect), "JPEG", quality=quality)
+def jpeg(name, pixels, aspect):
+    return _encoded(_filled(name, pixels, aspect), "JPEG", quality=92)
 
 
 _ENCODERS = {
@@ -83,7 +83,7 @@ def small():
 
 
 def small_without_pax():
-    """The same samples. The writer's pax headers only hold the fraction of a second in `mtime`."""
+    """The samples of `small`. With a whole number as `mtime`, the writer adds no pax headers."""
     return _dataset("small-without-pax", 20, 1000, 58_000, mtime=1)
 
 
@@ -93,7 +93,7 @@ def photos():
 
 
 def scans():
-    """The same size of image, with so much fine detail that scaled decoding would blur it."""
+    """200 JPEGs of 1.6 megapixels, with so much fine detail that a scaled decode blurs them."""
     return _dataset("scans", 1, 200, 1_600_000, SCANS)
 
 

@@ -1,7 +1,8 @@
 """python -m benchmarks.fetch_cost LIST PORT: the CPU time that `fetch` spends on an object.
 
-For each line of input, it fetches that many objects through one DataLoader worker, and prints the
-seconds for each, of worker and trainer together. It uses only names that the first release has.
+Each line of input is a count. The script fetches that many objects through one DataLoader worker,
+and prints the CPU seconds for each object, for worker and trainer together. Release 0.1 runs this
+file too, so it may use only names which that release has.
 """
 
 import sys

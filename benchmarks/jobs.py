@@ -20,7 +20,7 @@ _SAMPLES = 64
 
 
 def _pillow(sample, filters, side, scale, rng, drafts):
-    """One resize of the box for each image. With `drafts`, a JPEG is decoded scaled."""
+    """Crops and resizes each image in one call. With `drafts`, a JPEG is decoded scaled down."""
     area, down, across, is_flipped = rng.uniform(*scale), rng.random(), rng.random(), rng.random()
     tensors = {}
     for field, resample in filters.items():
@@ -36,7 +36,7 @@ def _pillow(sample, filters, side, scale, rng, drafts):
 
 
 def _with_mask(sample):
-    """A PNG of half the size, with eight labels."""
+    """Adds a mask with eight labels, as a PNG of half the photo's size."""
     half = Image.open(io.BytesIO(sample["jpg"])).convert("L").reduce(2)
     half.point(lambda level: level // 32).save(mask := io.BytesIO(), "PNG")
     return sample | {"mask.png": mask.getvalue()}

@@ -15,7 +15,7 @@ def _stock(urls):
 
 
 def read():
-    # Python's tarfile parses a pax header slowly, so stock gains more than we do without them.
+    # Python's tarfile parses a pax header slowly, so stock gains more than we do from omitting it.
     for work, urls, stock_shards in (
         ("Read 20 KB samples, with a pax header on each member", data.small(), 2),
         ("Read 20 KB samples, without pax headers", data.small_without_pax(), 2),
@@ -52,7 +52,7 @@ def late():
     chain = chains.late_split(data.small(), 10_000)
 
     def ours():
-        # As one of 64 ranks: a worker's own slices are a small part of its work.
+        # Run as one of 64 ranks, so that most of the work is the global address stream.
         batches = islice(wp.Loader(chain, rank=0, world_size=64), 400)
         return rate(batches, lambda batch: 64 * len(batch), skip=1)
 

@@ -1,6 +1,6 @@
-"""Other loaders reading the same samples, each as its documentation advises, in one process.
+"""Other loaders reading the same samples in one process, each set up as its manual advises.
 
-Each gives encoded bytes, so that all do the same work.
+All of them yield encoded bytes, so they do the same work.
 """
 
 import os
@@ -19,7 +19,7 @@ os.environ.update(HF_HUB_OFFLINE="1")
 
 
 def _converted(urls, peer, convert):
-    """The folder of a peer's own copy, made once."""
+    """Returns the folder with the data in the peer's own format, and converts it on first use."""
     folder = Path(f"{Path(urls[0]).parent}-{peer}")
     if not (done := folder / "converted").exists():
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""What speed and synchronised shapes cost in pixels."""
+"""How much scaled decoding and `sync=` cost in image quality."""
 
 import io
 import math
@@ -16,7 +16,7 @@ from benchmarks.timing import Row
 
 
 def psnr_of(image, encoded, box):
-    """Against Pillow's full decode and bicubic resize of the box."""
+    """Returns the PSNR against Pillow's full decode and bicubic resize of the box."""
     source = Image.open(io.BytesIO(encoded)).convert("RGB")
     reference = source.resize((image.shape[2], image.shape[1]), Image.BICUBIC, box)
     difference = np.asarray(reference, np.int32) - image.permute(1, 2, 0).numpy()
@@ -43,7 +43,7 @@ def psnr():
 
 
 def web_sizes(seed):
-    """Camera and screen shapes, and a fifth of free crops."""
+    """Yields samples with the shapes of cameras and screens. One in five has a random shape."""
     rng = random.Random(seed)
     aspects = (1, 3 / 4, 2 / 3, 9 / 16, 4 / 3, 3 / 2, 16 / 9, 5 / 4)
     for key in count():
@@ -52,16 +52,16 @@ def web_sizes(seed):
         yield {"__key__": str(key), "jpg": b"", "size": (round(1200 * aspect), 1200)}
 
 
-def _size(sample):
+def stated_size(sample):
     return sample["size"]
 
 
 def second_half_of_a_run(samples, sync):
-    """(share in the nearest bucket, mean crop) with the sdxl table, batch 16 and buffer 2,000."""
+    """Returns (share in the nearest bucket, mean crop) for sdxl, batch 16 and buffer 2,000."""
     table, source = wp.Buckets.preset("sdxl"), wds.DataPipeline(partial(web_sizes, 0))
     other_data = wds.DataPipeline(partial(web_sizes, 1))
-    survey = wp.survey(other_data, size=_size) if sync else None
-    chain = source.compose(wp.bucket(table, 16, survey, buffer=2000, size=_size))
+    survey = wp.survey(other_data, size=stated_size) if sync else None
+    chain = source.compose(wp.bucket(table, 16, survey, buffer=2000, size=stated_size))
     nearest, crops = [], []
     for sample in islice((s for batch in chain for s in batch), samples // 2, samples):
         (height, width), (rows, columns) = sample["size"], sample["__bucket__"]

@@ -1,4 +1,4 @@
-"""The first release, taken from git, so that it can run beside today's code."""
+"""Extracts release 0.1 from git, so that it can run beside the current code."""
 
 import io
 import os
@@ -24,7 +24,7 @@ def _folder():
 
 
 def process_options(released):
-    """For `Popen` of `python -m benchmarks.…`: `import pipeline` finds the release, or ours."""
+    """Returns `Popen` options under which `import pipeline` finds the release or this checkout."""
     paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     return {"cwd": _folder() if released else ROOT, "env": environment}

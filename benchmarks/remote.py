@@ -32,7 +32,7 @@ def _serve(target_port, channel):
 
 @contextmanager
 def distant(urls):
-    """The shards' URLs on S3 and the options to reach them. The proxy has a process of its own."""
+    """Yields the shards' S3 URLs and their storage options. The proxy runs in its own process."""
     with tempfile.TemporaryDirectory() as folder, running_s3(folder) as s3:
         bucket = s3.new_bucket(Path(urls[0]).parent)
         ours, theirs = multiprocessing.Pipe()
@@ -58,7 +58,7 @@ def s3():
 
 @contextmanager
 def _cost_of_fetch(url, port, released):
-    """A function that measures the CPU seconds for an object, in a process that stays."""
+    """Yields a function that measures the CPU seconds for each object, in one lasting process."""
     command = [sys.executable, "-m", "benchmarks.fetch_cost", url, str(port)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes, **process_options(released)) as process:

@@ -1,4 +1,4 @@
-"""What tracking the state costs, and what resuming does."""
+"""What it costs to track the state, and to resume from it."""
 
 import time
 from functools import partial
@@ -21,7 +21,7 @@ def _same(batch):
 
 
 def _tracking_cost(work, chain, batches):
-    """Loader against a plain DataLoader, which tracks nothing. Each has one worker."""
+    """Compares Loader with a plain DataLoader, which tracks nothing. Each has one worker."""
     plain = DataLoader(chain, batch_size=None, num_workers=1, collate_fn=_same)
     streams = [iter(wp.Loader(chain, num_workers=1)), iter(plain)]
     for stream in streams:
@@ -56,7 +56,7 @@ def timing():
 
 
 def resume():
-    # Batches of two, so that a million steps take minutes. The buffers are of the usual size.
+    # Batches of two, so that a million steps take minutes. The buffers keep their usual size.
     samples = chains.reading(data.small(), passes=None)
     chain = samples.compose(wp.shuffle(2000), wp.bucket(chains.TABLE, 2))
     loader = wp.Loader(chain)

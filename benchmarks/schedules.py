@@ -9,7 +9,7 @@ from typing import NamedTuple
 import webdataset as wds
 
 import pipeline as wp
-from benchmarks.quality import web_sizes
+from benchmarks.quality import stated_size, web_sizes
 from benchmarks.timing import Row
 
 SDXL = wp.Buckets.preset("sdxl")
@@ -29,7 +29,7 @@ def latents(seed):
 
 
 def images_of_all_sizes(seed):
-    """From 0.12 to 5 megapixels, evenly on a logarithmic scale."""
+    """Yields images of 0.12 to 5 megapixels, spread evenly on a logarithmic scale."""
     rng = random.Random(seed)
     for sample in web_sizes(seed):
         height, width = sample["size"]
@@ -38,7 +38,7 @@ def images_of_all_sizes(seed):
 
 
 def clips(seed):
-    """Mostly 16:9, of 17 frames or more, and 70 in the median."""
+    """Yields clips that are mostly 16:9, with at least 17 frames and a median of 70."""
     rng = random.Random(seed)
     shapes = ((720, 1280), (1080, 1920), (1280, 720), (960, 1280), (1080, 1080), (800, 1920))
     for sample in web_sizes(seed):
@@ -57,8 +57,8 @@ class Case(NamedTuple):
     table: wp.Buckets
     batch_size: object
     options: dict
-    part: str = ""
-    part_of: object = len
+    part: str = ""  # what the table groups buckets by, if anything: "level" or "length"
+    part_of: object = len  # maps a bucket to that group
 
 
 CASES = {
@@ -83,19 +83,15 @@ CASES = {
 }
 
 
-def _size(sample):
-    return sample["size"]
-
-
 def chain(case, seed=0):
-    """The survey is of other samples than the run."""
-    survey = wp.survey(wds.DataPipeline(partial(case.source, -1 - seed)), size=_size)
-    stage = wp.bucket(case.table, case.batch_size, survey, size=_size, **case.options)
+    """Surveys different samples from those that the run buckets."""
+    survey = wp.survey(wds.DataPipeline(partial(case.source, -1 - seed)), size=stated_size)
+    stage = wp.bucket(case.table, case.batch_size, survey, size=stated_size, **case.options)
     return wds.DataPipeline(partial(case.source, seed), stage)
 
 
 def shares(case, samples, seed=0):
-    """Over the second half of a run. A repeat does not count as being in its own bucket."""
+    """Counts over the second half of a run. A repeat does not count as being in its own bucket."""
     counts, run = Counter(), (sample for batch in chain(case, seed) for sample in batch)
     for sample in islice(run, samples // 2, samples):
         *frames, height, width = sample["size"]

@@ -13,7 +13,7 @@ import webdataset as wds
 
 import pipeline as wp
 from benchmarks import chains, data
-from benchmarks.scale.process import apart, megabytes
+from benchmarks.scale.process import in_fresh_process, megabytes
 from benchmarks.timing import Row, overhead, rate, versus
 
 FILES = 1_000_000
@@ -21,7 +21,7 @@ TABLES = ("{shard}.parquet", "{shard}.jsonl", "{shard}.csv", "{shard}.tar", "all
 
 
 def _write_tables(urls, folder):
-    """A new caption and a score for each sample, in any order."""
+    """Writes a new caption and a score for each sample, in random order and in each format."""
     rng, every = random.Random(0), []
     for url in urls:
         rows = [
@@ -56,7 +56,7 @@ def join():
 
 
 def _loose_files(kind):
-    """Empty ones, since listing opens none but the metadata."""
+    """Makes a folder of empty files. That is enough, because listing opens only the metadata."""
     folder = data.FOLDER / f"loose-{kind}"
     if not (folder / ".done").exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -84,7 +84,7 @@ def _list(folder):
 
 def listing():
     for kind in ("captions", "metadata"):
-        seconds, names, memory = apart(_list, _loose_files(kind))
+        seconds, names, memory = in_fresh_process(_list, _loose_files(kind))
         yield Row(
             f"`files` on a million files, with {kind}",
             f"{seconds:.0f} s and {memory:.0f} MB",
@@ -98,7 +98,7 @@ def count():
         return wp.count(urls) / (time.perf_counter() - started)
 
     for work, urls in (("20 KB", data.small()), ("450 KB", data.photos())):
-        with tempfile.TemporaryDirectory() as folder:  # away from their index
+        with tempfile.TemporaryDirectory() as folder:  # so that count finds no index
             for url in urls:
                 Path(folder, Path(url).name).symlink_to(url)
             yield versus(

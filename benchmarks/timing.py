@@ -1,4 +1,4 @@
-"""Rates, taken in turns so that a busy moment hits every side alike."""
+"""Measures rates. The sides alternate, so that load on the machine affects all of them alike."""
 
 import time
 from statistics import median
@@ -18,7 +18,7 @@ def print_table(rows):
 
 
 def rate(items, weigh=lambda item: 1, skip=0):
-    """Samples per second, after the first `skip` items."""
+    """Returns samples per second after `skip` items. `weigh` counts the samples in an item."""
     items = iter(items)
     for _ in range(skip):
         next(items)
@@ -28,7 +28,7 @@ def rate(items, weigh=lambda item: 1, skip=0):
 
 
 def paired(one, other, rounds):
-    """The median ratio of two measuring functions, and the median of each."""
+    """Calls two measuring functions in turn. Returns their median ratio and both medians."""
     pairs = [(one(), other()) for _ in range(rounds)]
     return median(a / b for a, b in pairs), *map(median, zip(*pairs, strict=True))
 

@@ -1,4 +1,4 @@
-"""Clips to frames: against decord with torch's resize, and against decoding alone."""
+"""Decoding clips, compared with decord plus torch's resize, and with bare decoding."""
 
 import io
 import math
@@ -74,7 +74,10 @@ def with_decord(encoded, numbers, box, size):
 
 
 def bare(encoded, numbers):
-    """From the keyframe on, less the unwanted frames that no other refers to. No pixel is read."""
+    """Decodes from the keyframe on, and reads no pixel.
+
+    It skips the unwanted frames that no other frame refers to.
+    """
     with av.open(io.BytesIO(encoded), options={"skip_frame": "all"}) as file:
         (stream,) = file.streams.video
         stream.codec_context.thread_count = 1
@@ -87,7 +90,7 @@ def bare(encoded, numbers):
 
 
 def _psnr(sample, encoded, numbers):
-    """Against every frame decoded and converted at full size, and then torch's bicubic."""
+    """Returns the PSNR against frames converted at full size and resized by torch's bicubic."""
     with av.open(io.BytesIO(encoded)) as file:
         every = enumerate(file.decode(video=0))
         frames = np.stack([f.to_ndarray(format="rgb24") for at, f in every if at in numbers])
@@ -96,7 +99,7 @@ def _psnr(sample, encoded, numbers):
 
 
 def _seconds(sides, rounds=5):
-    """The processor time of each, taken in turns."""
+    """Runs the sides in turn, and returns the median CPU time of each."""
     times = {name: [] for name in sides}
     for _, (name, side) in product(range(rounds), sides.items()):
         started = time.process_time()
@@ -106,7 +109,7 @@ def _seconds(sides, rounds=5):
 
 
 def _cell(encoded, size, fps):
-    """Seconds by side, added up over three starts, and the lowest PSNR."""
+    """Returns each side's seconds, summed over three starts, and the lowest PSNR."""
     totals, scores = {}, []
     for seed in range(3):
         sample = ours(encoded, size, fps, seed)

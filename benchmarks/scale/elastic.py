@@ -15,7 +15,7 @@ import webdataset as wds
 
 import pipeline as wp
 from benchmarks.data import FOLDER
-from benchmarks.scale.process import apart, megabytes
+from benchmarks.scale.process import in_fresh_process, megabytes
 from benchmarks.timing import Row
 from pipeline.checkpoint.stored import decode, encode
 from pipeline.core.context import StageState
@@ -31,11 +31,11 @@ JOBS = {
     "256 shards": [_FEW],
     "a mix of 100,000, 2,000 and 256 shards": [_MANY, _SOME, _FEW],
 }
-_OPEN = 4  # shards that a reader has open, and as many that it has lined up
+_OPEN = 4  # shards that a reader has open. The same number wait to be opened.
 
 
 def _shards(count):
-    """Nothing is read from them, so they are empty."""
+    """Returns a source of empty files. The benchmark never reads them."""
     folder = FOLDER / "empty"
     if not (folder / f"{count - 1:06}.tar").exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ def _chain(job):
 
 
 class _Source:
-    """One source's part of the readers' states, in the middle of its first pass."""
+    """Makes up one source's part of the readers' states, in the middle of the first pass."""
 
     def __init__(self, name, shards, samples, blocks):
         self._name, self._shards, self._samples, self._blocks = name, shards, samples, blocks
@@ -64,7 +64,7 @@ class _Source:
         self._places = {rounds: self._place(rounds) for rounds in (1, 2, 3)}
 
     def _place(self, rounds):
-        """The states of the real `shards` and `split`, so that readers differ in pace."""
+        """Returns real states of `shards` and `split`. `rounds` varies how far a reader has got."""
         data = wds.DataPipeline(_shards(self._shards), wp.split())
         loader = wp.Loader(data, rank=0, world_size=RANKS * WORKERS)
         list(islice(loader, self._slices + rounds))
@@ -79,10 +79,10 @@ class _Source:
         return ShardSlice(shard, phase=phase, stride=self._stride)
 
     def reader(self, reader, count, rng):
-        """Its stages' states, and `count` held samples, of which fewer are left the older."""
+        """Returns one reader's stage states and `count` held addresses, mostly recent ones."""
         stages, lined_up = dict(self._places[rng.integers(1, 4)]), self._slices + _OPEN
-        dealt = len(stages["split"].buffers["backlog"])
-        slices = [self._slice(reader, turn) for turn in range(lined_up + dealt)]
+        backlog = len(stages["split"].buffers["backlog"])
+        slices = [self._slice(reader, turn) for turn in range(lined_up + backlog)]
         stages["split"] = stages["split"]._replace(buffers={"backlog": slices[lined_up:]})
         width, length = min(_OPEN, self._slices), self._samples // self._stride
         read = self._slices * length - int(rng.integers(width * length // 4))
@@ -104,7 +104,7 @@ class _Source:
 
 
 def _states(job):
-    """What the ranks would have saved. Running 8,192 readers would take hours."""
+    """Yields made-up states for all ranks, because running 8,192 readers would take hours."""
     rng, is_mix = np.random.default_rng(0), len(JOBS[job]) > 1
     sources = [_Source(f"s{n}" * is_mix, *size) for n, size in enumerate(JOBS[job])]
     (fresh,) = decode(wp.Loader(_chain(job), WORKERS, rank=0, world_size=RANKS).state_dict())
@@ -129,9 +129,9 @@ def _states(job):
 
 
 def _load(job, path, world_size):
-    """In a fresh process. The list of states counts towards the peak."""
+    """Times `load_state_dict`. Run it in a fresh process. The peak includes the list of states."""
     loader = wp.Loader(_chain(job), WORKERS, rank=7, world_size=world_size)
-    loader.stats()  # which lists the shards
+    loader.stats()  # lists the shards, which is not part of the measurement
     before = megabytes("VmRSS")
     with open(path) as lines:
         states = list(map(json.loads, lines))
@@ -142,7 +142,7 @@ def _load(job, path, world_size):
 
 
 def _saved_states(job):
-    """A file with a state on each line, which is kept between runs."""
+    """Returns a file with one state on each line. It is kept between runs."""
     path = FOLDER / f"states-{digest(JOBS[job], RANKS, WORKERS, HELD)}.jsonl"
     if not path.exists():
         text = "".join(f"{json.dumps(state)}\n" for state in _states(job))
@@ -152,10 +152,10 @@ def _saved_states(job):
 
 def elastic():
     for job, ranks in (*((job, 1000) for job in JOBS), (next(iter(JOBS)), RANKS)):
-        gc.disable()  # it would look at millions of addresses, and find no cycle
+        gc.disable()  # it would scan millions of addresses and find no cycle
         path = _saved_states(job)
         gc.enable()
-        seconds, cpu, peak, listed = apart(_load, job, path, ranks)
+        seconds, cpu, peak, listed = in_fresh_process(_load, job, path, ranks)
         yield Row(
             f"Resuming {RANKS:,} x {WORKERS} readers on {ranks:,} ranks, {job}",
             f"{seconds:.1f} s, {peak:.0f} MB",
@@ -173,14 +173,14 @@ def _write_gzip_shard(path, samples):
 
 
 def _times_read(server, size, new_ranks):
-    """For the rest of the pass: each new reader's bytes, over those of the shards it touches."""
+    """Yields for each new reader the bytes served to it, divided by the size of its shards."""
     source = wp.shards(f"{server.url}/{{a,b,c,d}}.tgz", passes=1)
     data = wds.DataPipeline(source, wp.split(), wp.read_tars(), wp.shuffle(5000))
     old = [wp.Loader(data, rank=rank, world_size=4) for rank in range(4)]
     for loader in old:
         list(islice(loader, 100))
     states = [loader.state_dict() for loader in old]
-    time.sleep(0.5)  # for the requests that they left under way
+    time.sleep(0.5)  # lets the old loaders' requests finish
     for rank in range(new_ranks):
         loader = wp.Loader(data, rank=rank, world_size=new_ranks)
         loader.load_state_dict(states)

@@ -31,7 +31,7 @@ def start():
 
 
 def _read_per_delivered(store, shards, readers, **options):
-    """And the samples in a reader's part."""
+    """Returns the bytes read for each byte delivered, and the mean samples of a reader."""
     source = wp.shards(store.shards(shards), passes=1)
     chain, delivered, samples = wds.DataPipeline(source, wp.split(**options), wp.read_tars()), 0, 0
     store.counts()
@@ -43,14 +43,14 @@ def _read_per_delivered(store, shards, readers, **options):
 
 
 def byte_ranges():
-    """Only members' own bytes count as delivered, and not their headers."""
+    """Only the members' data counts as delivered. Their headers do not."""
     cases = {
         "20 KB": (data.long_shard(), (1000, 100, 20)),
         "500 KB": (data.large_shard(), (1000, 100)),
     }
     for size, (path, counts) in cases.items():
         with serving(path) as store, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they point to byte_ranges=
+            warnings.simplefilter("ignore")  # the warnings that recommend byte_ranges=
             for shards in counts:
                 cut, samples = _read_per_delivered(store, shards, 40, byte_ranges=True)
                 whole, _ = _read_per_delivered(store, shards, 3)

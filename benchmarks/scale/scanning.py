@@ -11,7 +11,7 @@ import webdataset as wds
 
 import pipeline as wp
 from benchmarks import data
-from benchmarks.scale.process import apart, megabytes
+from benchmarks.scale.process import in_fresh_process, megabytes
 from benchmarks.scale.store import serving
 from benchmarks.timing import Row
 from tests.support.data import keys, write_shards
@@ -20,9 +20,9 @@ SDXL = wp.Buckets.preset("sdxl")
 
 
 def _batches(urls, scan, table, batch_size, interleave=4):
-    """The README's chain as far as its batches have their bytes, or the same on addresses."""
-    reader = wp.read_addresses(scan=True, interleave=interleave) if scan else wp.read_tars()
-    samples = wds.DataPipeline(wp.shards(urls), wp.split(), reader)
+    """Returns the README's chain up to decoding. With `scan`, it shuffles addresses."""
+    reading = wp.read_addresses(scan=True, interleave=interleave) if scan else wp.read_tars()
+    samples = wds.DataPipeline(wp.shards(urls), wp.split(), reading)
     batches = samples.compose(
         wp.shuffle(32_000 if scan else 2000), wp.bucket(table, batch_size, sync=wp.survey(samples))
     )
@@ -30,7 +30,7 @@ def _batches(urls, scan, table, batch_size, interleave=4):
 
 
 def _added_megabytes(chain):
-    """It runs here as it would in a worker, but with the trainer's copy of the state too."""
+    """Runs the chain without workers, so the figure includes the trainer's copy of the state."""
     torch.set_num_threads(1)
     before, started = megabytes("VmRSS"), time.perf_counter()
     batches = iter(wp.Loader(chain))
@@ -49,7 +49,9 @@ def memory():
             )
             for scan in (True, False)
         ]
-        (ours, seconds), (other, _) = (apart(_added_megabytes, chain) for chain in chains)
+        (ours, seconds), (other, _) = (
+            in_fresh_process(_added_megabytes, chain) for chain in chains
+        )
     yield Row(
         "Memory added to a worker by the README's chain, scanning, with a buffer of 32,000",
         f"{ours:,.0f} MB",
@@ -58,7 +60,7 @@ def memory():
 
 
 def _mixedness(folder, scan):
-    """Over one pass: the classes in a global batch, and how far a shard keeps its order."""
+    """Returns the mean classes in a global batch, and how far shards keep their order."""
     chain = _batches(folder, scan, wp.Buckets([(32, 32)]), 32)
     loaders = [wp.Loader(chain, steps=1000, rank=rank, world_size=4) for rank in range(4)]
     steps = [keys(batches) for batches in zip(*loaders, strict=True)]

@@ -9,21 +9,21 @@ import webdataset as wds
 import pipeline as wp
 from benchmarks import chains, data
 from benchmarks.remote import distant
-from benchmarks.scale.process import apart, megabytes
+from benchmarks.scale.process import in_fresh_process, megabytes
 from benchmarks.scale.store import serving
 from benchmarks.timing import Row, paired, rate
 
 
 def _mix(sources, *stages, storage=None):
-    pipelines = {
+    named = {
         f"source {n}": chains.reading(urls, None, seed=n, storage=storage).compose(*stages)
         for n, urls in enumerate(sources)
     }
-    return wds.DataPipeline(wp.mix(pipelines))
+    return wds.DataPipeline(wp.mix(named))
 
 
 def _rate_and_memory(sources, storage):
-    """From the first sample on. By the end each of 2,000 open shards has had three turns."""
+    """Times 6,000 samples after the first, which is three from each of 2,000 open shards."""
     return rate(islice(_mix(sources, storage=storage), 1 + 6000), skip=1), megabytes()
 
 
@@ -31,11 +31,13 @@ def _against_one(store, sources, storage=None):
     peaks = []
 
     def many():
-        found, peak = apart(_rate_and_memory, sources, storage)
+        found, peak = in_fresh_process(_rate_and_memory, sources, storage)
         peaks.append(peak)
         return found
 
-    ratio, ours, one = paired(many, lambda: apart(_rate_and_memory, sources[:1], storage)[0], 5)
+    ratio, ours, one = paired(
+        many, lambda: in_fresh_process(_rate_and_memory, sources[:1], storage)[0], 5
+    )
     return Row(
         f"500 sources against one, 500 KB samples, {store} at 30 ms",
         f"{ratio:.2f}x, in {max(peaks):,.0f} MB",
@@ -51,7 +53,7 @@ def sources():
 
 
 def _seconds(chain, state=None):
-    """To the first sample, and to the thousandth."""
+    """Returns the seconds to the first sample and to the thousandth."""
     started, loader = time.perf_counter(), wp.Loader(chain)
     if state is not None:
         loader.load_state_dict(state)

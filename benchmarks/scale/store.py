@@ -1,4 +1,4 @@
-"""A web server in a process of its own, quick enough to stand for an object store."""
+"""A web server in its own process, fast enough to imitate an object store."""
 
 import asyncio
 import json
@@ -50,7 +50,11 @@ def _serve(path, latency, listener):
 
 
 class Store:
-    """Every URL on it is a shard, and is one indexed tar from one of its first samples on."""
+    """Serves a shard at every URL.
+
+    All shards come from one indexed tar. The URL decides at which of its first samples a shard
+    starts.
+    """
 
     def __init__(self, port):
         self.url = f"http://127.0.0.1:{port}"
@@ -59,7 +63,7 @@ class Store:
         return [f"{self.url}/{folder}/{number:05}.tar" for number in range(count)]
 
     def counts(self):
-        """The requests and the bytes since the last call."""
+        """Returns the requests and the bytes served since the last call."""
         with urlopen(f"{self.url}/counts") as reply:
             return json.load(reply)
 
@@ -71,7 +75,7 @@ def serving(path, latency=0.0):
         server = spawn.Process(target=_serve, args=(str(path), latency, listener))
         server.start()
         try:
-            (store := Store(listener.getsockname()[1])).counts()  # it waits for the server
+            (store := Store(listener.getsockname()[1])).counts()  # waits until the server is up
             yield store
         finally:
             server.kill()

@@ -8,7 +8,7 @@ import webdataset as wds
 
 import pipeline as wp
 from benchmarks import chains, data
-from benchmarks.scale.process import apart
+from benchmarks.scale.process import in_fresh_process
 from benchmarks.scale.store import serving
 from benchmarks.timing import Row
 
@@ -39,10 +39,12 @@ def _cost(store):
 def survey():
     with serving(data.large_shard(), latency=0.03) as store, ThreadPoolExecutor(RANKS) as pool:
         for has_function in (True, False):
-            alone, cost = apart(_survey, store, has_function), _cost(store)
+            alone, cost = in_fresh_process(_survey, store, has_function), _cost(store)
             with tempfile.TemporaryDirectory() as folder:
                 ranks = [
-                    pool.submit(apart, _survey, store, has_function, rank, f"{folder}/meeting")
+                    pool.submit(
+                        in_fresh_process, _survey, store, has_function, rank, f"{folder}/meeting"
+                    )
                     for rank in range(RANKS)
                 ]
                 assert all(rank.result() == alone for rank in ranks)

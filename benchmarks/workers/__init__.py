@@ -1,1 +1,1 @@
-"""The whole job, from tars to stacked uint8 batches, as the CPU time of worker and trainer."""
+"""Measures the whole job, from tars to stacked uint8 batches, in CPU time of worker and trainer."""

@@ -14,7 +14,7 @@ parser.add_argument(
     "--sides", nargs="+", choices=SIDES, default=SIDES, help="the first is compared with the rest"
 )
 parser.add_argument("--rounds", type=int, default=ROUNDS)
-parser.add_argument("--no-psnr", action="store_true", help="save the seconds that it takes")
+parser.add_argument("--no-psnr", action="store_true", help="skip measuring the PSNR")
 parser.add_argument("--profile", action="store_true", help="show where our own time goes")
 given = parser.parse_args()
 if given.profile:

@@ -1,4 +1,4 @@
-"""The group `job`: sides take turns at short rounds, so that a busy moment hits all alike."""
+"""The group `job`. The sides alternate in short rounds, so that load affects all of them alike."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -26,7 +26,7 @@ def _compared(row, sides, rounds, with_psnr):
         trainers[side].warm_up()
         return psnrs
 
-    WORKS[row].urls()  # made once, before several processes ask for them
+    WORKS[row].urls()  # writes the shards now, before several processes need them
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         trainers = {side: stack.enter_context(Trainer(side, row)) for side in sides}
         psnrs = dict(zip(sides, pool.map(prepare, sides), strict=True))

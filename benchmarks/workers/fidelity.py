@@ -11,7 +11,7 @@ from benchmarks.quality import psnr_of
 
 
 def psnrs(side, work):
-    """One figure for each distinct image in the row's first shard."""
+    """Returns the PSNR of each distinct image in the row's first shard."""
     distinct = {sample[work.field]: sample for sample in chains.stock_reading(work.urls()[:1])}
     unseen = {sample["__key__"]: data for data, sample in distinct.items()}
     with tempfile.TemporaryDirectory(dir=FOLDER) as folder:

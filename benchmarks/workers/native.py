@@ -21,7 +21,10 @@ from benchmarks.workers.stock import centre_box, encoded_batches, size_of
 
 @contextmanager
 def _loose_files(work, count=64):
-    """A folder with a folder for each batch, and for each its (size, {path: original size})."""
+    """Writes each batch as a folder of files.
+
+    Yields the parent folder and, for each batch, (target size, {path: original size}).
+    """
     with tempfile.TemporaryDirectory(dir=FOLDER) as root:
         written, batches = {}, []
         for number, (size, samples) in enumerate(islice(encoded_batches(work), count)):
@@ -41,7 +44,7 @@ def _key(path):
 
 
 def datago(work):
-    """It has a bucket table of its own, with about as many pixels, and a Lanczos filter."""
+    """datago uses a Lanczos filter and its own bucket table, with about as many pixels as ours."""
     from datago import DatagoClient
 
     os.environ["DATAGO_MAX_TASKS"] = "1"
@@ -78,7 +81,7 @@ def _passes(client):
 
 
 def _datago_box(original, size):
-    """It scales the whole image to whole pixels, and then cuts out the middle."""
+    """datago scales the image to whole pixels, and then crops the middle."""
     (height, width), scale = original, max(size[0] / original[0], size[1] / original[1])
     left = width * (1 - size[1] / round(width * scale)) / 2
     top = height * (1 - size[0] / round(height * scale)) / 2

@@ -1,4 +1,4 @@
-"""Our sides. The release runs this file too, so it uses only what the release has."""
+"""Our sides. Release 0.1 runs this file too, so it may use only what that release has."""
 
 from importlib import import_module
 

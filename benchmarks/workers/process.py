@@ -1,4 +1,4 @@
-"""Driving a side's process, and counting its CPU time from outside. It needs Linux."""
+"""Drives a side's process, and measures its CPU time from outside. It needs Linux."""
 
 import json
 import subprocess
@@ -23,7 +23,7 @@ class Cost(NamedTuple):
 
 
 def _cpu_seconds(pid):
-    """Of all its threads, by the clock that clock_getcpuclockid gives. psutil counts in 10 ms."""
+    """Reads the clock_getcpuclockid clock, which covers all threads. psutil counts in 10 ms."""
     return time.clock_gettime(~pid << 3 | 2)
 
 
@@ -54,14 +54,18 @@ class Trainer:
         self._when_idle()
 
     def round(self):
-        """Both ends find the prefetch queue full, so as many batches are made as are taken."""
+        """Measures one round.
+
+        The prefetch queue is full before and after it, so the worker makes exactly as many batches
+        as the trainer takes.
+        """
         before = self._when_idle()
         images = self.ask("round")
         after = self._when_idle()
         return Cost(images, after[0] - before[0], after[1] - before[1])
 
     def _when_idle(self):
-        """The CPU seconds of the trainer and of its children, once they have stopped growing."""
+        """Waits until the trainer and its children are idle, and returns their CPU seconds."""
         pid = self._process.pid
         children = [child.pid for child in psutil.Process(pid).children(recursive=True)]
         earlier = 0

@@ -1,4 +1,4 @@
-"""The sides that are compared. Each gives endless batches of `__key__`, `image` and `crop_box`."""
+"""The sides of the whole job. Each yields endless batches of `__key__`, `image` and `crop_box`."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -23,7 +23,7 @@ class Side(NamedTuple):
     def is_installed(self):
         try:
             return find_spec(self.needs) is not None
-        except ModuleNotFoundError:  # its parent package
+        except ModuleNotFoundError:  # the parent package is missing
             return False
 
     def does(self, row):
@@ -31,7 +31,7 @@ class Side(NamedTuple):
 
 
 def _entropy_decoding(work):
-    """The least that libjpeg-turbo can do with a file: grey, at an eighth of the size."""
+    """Decodes to grey at an eighth of the size, which is the least that libjpeg-turbo can do."""
     samples = cycle(islice(chains.stock_reading(work.urls()), 400))
     while batch := list(islice(samples, work.batch_size)):
         for sample in batch:

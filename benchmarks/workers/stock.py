@@ -20,14 +20,17 @@ def size_of(sample):
 
 
 def centre_box(original, size):
-    """The largest box in the middle that has the shape of `size`, and the factor between them."""
+    """Returns the largest central box with the shape of `size`, and its scale against `size`."""
     (height, width), scale = original, min(original[0] / size[0], original[1] / size[1])
     left, top = max(0, width - size[1] * scale) / 2, max(0, height - size[0] * scale) / 2
     return (left, top, width - left, height - top), scale
 
 
 def encoded_batches(work):
-    """Endless (size, samples). They are grouped before decoding, so no round works for the next."""
+    """Yields (size, samples) without end.
+
+    Samples are grouped before they are decoded, so that no round decodes images for the next.
+    """
     table, waiting = work.table(), defaultdict(list)
     samples = chains.stock_reading(work.urls()).repeat()
     for sample in wds.shuffle(work.shuffle)(iter(samples)) if work.shuffle else samples:
@@ -88,7 +91,7 @@ def opencv(work):
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags[factor])
         left, top = (round(edge / factor) for edge in box[:2])
         right, bottom = (int(edge / factor) for edge in box[2:])
-        # The cubic filter is much the faster, but does not antialias.
+        # The cubic filter is much faster, but does not antialias.
         method = cv2.INTER_CUBIC if scale / factor < 2 else cv2.INTER_AREA
         pixels = cv2.resize(pixels[top:bottom, left:right], size[::-1], interpolation=method)
         box = tuple(edge * factor for edge in (left, top, right, bottom))

@@ -14,7 +14,7 @@ from benchmarks.workers.works import WORKS
 
 
 def _use(batch):
-    """A trainer pays for mapping each page of a batch, and for giving it back."""
+    """Touches every page, because a real trainer pays to map a batch and to unmap it."""
     images = batch["image"]
     assert images.dtype == torch.uint8 and images.shape[1] == 3
     images.view(-1)[:: mmap.PAGESIZE].sum()
@@ -27,7 +27,7 @@ def _endless(side, work):
 
 def serve(side, work):
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # so that nothing that a library prints is taken for an answer
+    os.dup2(2, 1)  # so that a library's output is not mistaken for an answer
     torch.set_num_threads(1)
     sizes = _endless(side, work)
     commands = {

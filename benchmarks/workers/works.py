@@ -1,4 +1,4 @@
-"""The rows: which images go to which sizes."""
+"""The rows of the whole job. Each names a set of images and a target size."""
 
 from collections.abc import Callable
 from typing import NamedTuple
