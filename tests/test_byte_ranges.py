@@ -1,4 +1,4 @@
-"""`split(byte_ranges=True)`: the cuts against a whole read, and what each reader has to read."""
+"""`split(byte_ranges=True)`: the ranges add up to the shard, and readers read little else."""
 
 import gzip
 import random
@@ -28,7 +28,7 @@ from tests.support.readers import readers
 from tests.support.servers import Files
 
 FORMATS = (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT)
-READERS = {
+READING_STAGES = {
     "read_tars": lambda: [wp.read_tars()],
     "scan": lambda: [wp.read_addresses(scan=True), wp.fetch()],
     "sidecars": lambda: [wp.read_addresses(), wp.fetch()],
@@ -41,7 +41,7 @@ def cut(urls, *stages, passes=1):
 
 
 def in_parts(data, count):
-    """What the readers of a single shard give, in the order of their ranges."""
+    """Returns the samples from `count` readers of one shard, in the order of their ranges."""
     return [sample for reader in readers(data, count, 1, 1) for sample in reader]
 
 
@@ -56,11 +56,11 @@ def entry(name, kind=tarfile.REGTYPE, target="", mtime=0):
 
 
 def random_archive(rng, name, inner_tars=0.0):
-    """Long names, empty and large members, folders, files that are no samples', and hard links."""
+    """Returns a tar with long names, empty and large members, folders, stray files and links."""
     format, found, files = rng.choice(FORMATS), [], []
     for number in range(rng.randint(0, 14)):
         key = f"{name}{number}"
-        if rng.random() < 0.4:  # long names that agree in all that fits a header
+        if rng.random() < 0.4:  # long names that differ only beyond the header's name field
             key = f"{'d' * 120}/{key}" if format == tarfile.USTAR_FORMAT else "k" * 700 + key
         if rng.random() < 0.2:
             found.append((entry(f"folder{number}", tarfile.DIRTYPE), b""))
@@ -70,7 +70,7 @@ def random_archive(rng, name, inner_tars=0.0):
                 found.append((entry(f"{key}.{field}", tarfile.LNKTYPE, rng.choice(targets)), b""))
                 continue
             data = rng.randbytes(rng.choice([0, 0, 1, 511, 512, 513, 3000, 70_000]))
-            if rng.random() < 0.1:  # it looks like a header, but for its checksum
+            if rng.random() < 0.1:  # looks like a header, but has a wrong checksum
                 data = (bytes(257) + b"ustar\0").ljust(1024, b"x")
             if rng.random() < inner_tars:
                 data = random_archive(rng, "inner")
@@ -95,14 +95,16 @@ def test_the_ranges_add_up_to_the_whole_read(tmp_path_factory, seed, count):
 
 
 @settings(max_examples=10)
-@given(st.integers(0, 1 << 30), st.integers(2, 9), st.sampled_from(sorted(READERS)))
-def test_so_they_do_on_a_server_and_for_every_reader(tmp_path_factory, seed, count, reader):
+@given(st.integers(0, 1 << 30), st.integers(2, 9), st.sampled_from(sorted(READING_STAGES)))
+def test_the_ranges_add_up_on_a_server_for_every_reading_stage(
+    tmp_path_factory, seed, count, reader
+):
     path = random_shard(folder := tmp_path_factory.mktemp("data"), random.Random(seed))
     if not (whole := placed(in_order(path))):
         return
     write_index(folder)
     with Files(folder) as server:
-        found = in_parts(cut(f"{server.url}/a.tar", *READERS[reader]()), count)
+        found = in_parts(cut(f"{server.url}/a.tar", *READING_STAGES[reader]()), count)
     for sample in found:
         sample.pop("height", None), sample.pop("width", None)
     assert placed(found) == whole
@@ -113,7 +115,8 @@ def test_tars_inside_tars_are_read_right_or_refused(tmp_path):
     for seed in range(60):
         rng = random.Random(seed)
         path = random_shard(tmp_path, rng, inner_tars=rng.choice([0.05, 0.5]))
-        data = cut(path, wp.read_tars(handler=wds.ignore_and_continue))  # which must not hide it
+        # The handler must not hide the error.
+        data = cut(path, wp.read_tars(handler=wds.ignore_and_continue))
         try:
             found = in_parts(data, rng.randint(2, 20))
         except wp.PipelineError as error:
@@ -126,7 +129,7 @@ def test_tars_inside_tars_are_read_right_or_refused(tmp_path):
 
 
 def without_magic(data):
-    """As the oldest writers made it."""
+    """Removes the ustar magic from each header, which gives the oldest tar format."""
     data = bytearray(data)
     for at in range(0, len(data), 512):
         if data[at + 257 : at + 262] == b"ustar":
@@ -179,11 +182,11 @@ def test_a_reader_with_ten_samples_reads_little_more_than_those(tmp_path, paddin
     assert server.bytes_sent < 1.5 * sum(sample["__address__"][2] for sample in found)
 
 
-@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("reader", READING_STAGES)
 def test_a_resume_is_exact_and_another_layout_gives_each_sample_once(tmp_path, reader):
     every = write_shards(tmp_path, [40, 33], padding=3000)
     write_index(tmp_path)
-    first, *later = READERS[reader]()
+    first, *later = READING_STAGES[reader]()
     data = cut(tmp_path, first, wp.shuffle(4), *later, wp.map_samples(roll), passes=2)
     wp.check_resume(data, steps=20, rank=3, world_size=5)
     found, states = [], None
@@ -203,7 +206,7 @@ def test_a_resume_is_exact_and_another_layout_gives_each_sample_once(tmp_path, r
     assert len({sample["roll"] for sample in found}) > len(every)
 
 
-def test_ranges_and_turns_do_not_meet_in_one_run(tmp_path):
+def test_a_resume_cannot_switch_byte_ranges_on_or_off(tmp_path):
     write_shards(tmp_path, [20])
     both = [cut(tmp_path), samples_of(tmp_path, passes=1)]
     for saved, loaded in (both, both[::-1]):
@@ -214,7 +217,7 @@ def test_ranges_and_turns_do_not_meet_in_one_run(tmp_path):
 
 
 def test_a_signed_url_resumes(tmp_path):
-    """Its version takes in the first bytes, which the reader of a range has not loaded."""
+    """Its version includes the file's first bytes, which lie outside this reader's range."""
     write_shards(tmp_path, [30], padding=5000)
     with Files(tmp_path) as server:
         data = cut(f"{server.url}/000.tar?sig=1", wp.read_tars(), wp.shuffle(3))
@@ -224,7 +227,7 @@ def test_a_signed_url_resumes(tmp_path):
 def test_wrong_places_are_refused(tmp_path):
     write_shards(tmp_path, [4])
     late = wds.DataPipeline(wp.shards(tmp_path), wp.read_tars(), wp.split(byte_ranges=True))
-    with pytest.raises(wp.PipelineError, match=r"cuts shards\. Put it before the reader"):
+    with pytest.raises(wp.PipelineError, match=r"cuts shards\. Put it before the reading stage"):
         take(late, 1)
     stock = cut(tmp_path, wds.tarfile_to_samples())
     with pytest.raises(wp.PipelineError, match="the stock tar reader would give every reader"):
@@ -232,7 +235,7 @@ def test_wrong_places_are_refused(tmp_path):
     assert plain(list(stock)) == plain(list(in_order(tmp_path)))
 
 
-def test_readers_that_throw_most_of_a_remote_shard_away_are_told_of_byte_ranges(tmp_path):
+def test_readers_that_discard_most_of_a_remote_shard_get_a_warning(tmp_path):
     write_shards(tmp_path, [20])
     write_index(tmp_path)
 

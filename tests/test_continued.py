@@ -1,4 +1,4 @@
-"""Content that cannot seek goes on from where the last spans ended."""
+"""Content that cannot seek continues from where the last read ended."""
 
 import gzip
 import random

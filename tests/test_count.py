@@ -1,4 +1,4 @@
-"""`count`: from what is noted beside the shards, or else from their headers."""
+"""`count`: from the lengths recorded beside the shards, or else from their headers."""
 
 import gzip
 import json
@@ -34,7 +34,7 @@ def timm_split(name, shards):
     }
 
 
-NOTES = {
+LENGTH_FILES = {
     "wids": {
         "index.json": {
             "wids_version": 1,
@@ -56,19 +56,21 @@ NOTES = {
 }
 
 
-def write_notes(folder, kind):
-    if kind in NOTES:
-        write_files(folder, {name: json.dumps(note) for name, note in NOTES[kind].items()})
+def write_lengths(folder, kind):
+    if kind in LENGTH_FILES:
+        write_files(
+            folder, {name: json.dumps(content) for name, content in LENGTH_FILES[kind].items()}
+        )
         return
     write_index(folder)
     for path in folder.glob("index*.json" if kind == "sidecars" else "*.tar.index.json"):
         path.unlink()
 
 
-@pytest.mark.parametrize("kind", ["index", "sidecars", *NOTES])
-def test_noted_lengths_spare_reading_the_shards(folder, kind, s3, monkeypatch):
-    monkeypatch.setattr(writing, "_SHARDS_PER_FILE", 4)  # so that our index has two levels
-    write_notes(folder, kind)
+@pytest.mark.parametrize("kind", ["index", "sidecars", *LENGTH_FILES])
+def test_shards_with_recorded_lengths_are_not_read(folder, kind, s3, monkeypatch):
+    monkeypatch.setattr(writing, "_SHARDS_PER_FILE", 4)  # so that the index has two levels
+    write_lengths(folder, kind)
     url = s3.new_bucket(folder)
     with Proxy(s3.port) as proxy:
         storage = storage_at(proxy.port)
@@ -84,7 +86,7 @@ def test_noted_lengths_spare_reading_the_shards(folder, kind, s3, monkeypatch):
 
 
 def test_an_index_or_a_stage_may_be_given(folder, tmp_path):
-    write_notes(folder, "wids")
+    write_lengths(folder, "wids")
     write_index(folder / "00[01].tar", "--output", tmp_path / "elsewhere")
     (tmp_path / "list.txt").write_text("data/index.json\ndata/003.tar\n")
     assert wp.count(tmp_path / "elsewhere/index.json") == 23
@@ -97,7 +99,7 @@ def test_a_set_as_img2dataset_writes_it(tmp_path):
     assert wp.count(tmp_path) == len(every) == 14
 
 
-def test_shards_that_a_note_lacks_are_read(folder):
+def test_shards_without_a_recorded_length_are_read(folder):
     write_files(folder, {"sizes.json": '{"000.tar": 100, "other.tar": 5}', "index.json": "{}"})
     assert wp.count(folder) == 100 + 48 - 9
 
@@ -112,14 +114,14 @@ def test_shards_that_a_note_lacks_are_read(folder):
         ("001.tar.index.json", "{}", "is not a wds-pipeline sidecar"),
     ],
 )
-def test_a_damaged_note_is_named_and_done_without(folder, name, data, cause):
+def test_a_damaged_file_of_lengths_is_named_and_ignored(folder, name, data, cause):
     write_files(folder, {name: data})
     with pytest.warns(UserWarning, match=f"{name}.*{cause}"):
         assert wp.count(folder) == 48
 
 
 def test_a_stale_sidecar_is_not_believed(folder):
-    write_notes(folder, "sidecars")
+    write_lengths(folder, "sidecars")
     write_shards(folder, [2])
     with pytest.warns(UserWarning, match=r"000\.tar no longer matches its sidecar"):
         assert wp.count(folder) == 48 - 9 + 2

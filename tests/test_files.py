@@ -105,7 +105,7 @@ def test_names_that_only_begin_alike_do_not_make_one_long_run():
     assert len(grouping.independent_runs([f"frame.{n:04}.png" for n in range(3000)])) == 3
 
 
-def test_each_pass_is_another_full_permutation(photos):
+def test_each_pass_is_a_different_full_permutation(photos):
     every = keys(loose(photos, shuffle=False))
     assert every == [f"{n:02}" for n in range(40)]
     loader = wp.Loader(loose(photos, passes=2))
@@ -158,7 +158,8 @@ def test_a_changed_folder_is_refused_and_then_followed(photos):
         seen.update(keys(loader))
     assert sum(assert_balanced(loader)["dropped"].get("gone on resume", 0) for loader in new)
     assert {n for key, n in seen.items() if "new" not in key} == {3} and not seen.keys() & gone
-    assert {seen[f"new{n}"] for n in range(9)} == {2, 3}  # those ahead still come in this pass
+    # A new file comes in the current pass only if it sorts after the saved position.
+    assert {seen[f"new{n}"] for n in range(9)} == {2, 3}
 
 
 def test_ranks_that_load_only_their_own_state_split_a_changed_folder_alike(photos):
@@ -263,14 +264,14 @@ def test_bad_files_are_counted_or_named(tmp_path):
     assert assert_balanced(loader)["dropped"] == {"missing": 1, "broken": 2}
 
 
-def test_what_does_not_fit_is_said(tmp_path, caplog):
+def test_leftover_files_are_reported(tmp_path, caplog):
     write_files(tmp_path, {"images/a.jpg": JPG, "captions/a.txt": "x", "b.heic": "x"})
     with pytest.warns(UserWarning, match=r"1 image\(s\) have no caption.*captions/a\.txt"):
         assert keys(loose(tmp_path)) == ["images/a"]
-    assert "Left out 2 file(s) of no image" in caplog.text and "b.heic" in caplog.text
+    assert "Left out 2 file(s) that belong to no image" in caplog.text and "b.heic" in caplog.text
 
 
-def test_a_caption_column_that_cannot_be_told(tmp_path):
+def test_an_ambiguous_caption_column(tmp_path):
     row = {"file_name": "a.jpg", "short": "one", "long": "two"}
     write_files(tmp_path, {"a.jpg": JPG, "metadata.jsonl": jsonl(row)})
     with pytest.raises(wp.PipelineError, match=r"\['short', 'long'\] with caption_field="):

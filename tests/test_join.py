@@ -58,13 +58,13 @@ def caption(key):
 
 @pytest.fixture
 def every(tmp_path, monkeypatch):
-    """The keys of four shards in `web`, in the current folder."""
+    """Writes four shards to `web` in the current folder, and returns their keys."""
     monkeypatch.chdir(tmp_path)
     return write_img2dataset(Path("web"), [10, 15, 10, 5])
 
 
 def write_tables(every, kind="parquet", row_of=lambda key: {"key": key, "new": caption(key)}):
-    """One for each shard, and one for all, with their rows in any order."""
+    """Writes one table for each shard and one for all samples, with the rows shuffled."""
     shuffled = random.Random(0).sample(every, len(every))
     for name in {"all", *(key[:5] for key in every)}:
         rows = [row_of(key) for key in shuffled if name in ("all", key[:5])]
@@ -172,10 +172,10 @@ def test_a_filter_on_a_joined_score_skips_the_fetch(every, tmp_path):
         )
         found = list(data)
         assert sorted(keys(found)) == sorted(key for key in every if key[-1] >= "7")
-        assert len(server.gets(".tar")) == 4 + len(found) == 10  # each shard's head, too
+        assert len(server.gets(".tar")) == 4 + len(found) == 10  # plus each shard's head
 
 
-def test_after_files_records_and_a_stock_reader(every):
+def test_after_files_records_and_stock_stages(every):
     loose = write_image_folder(Path("loose"), 3)
     write_files(Path(), {"loose.csv": as_csv([{"key": key, "new": key} for key in loose])})
     stages = wp.files("loose", passes=1), wp.join("{shard}.csv", fields={"new": "txt"}), wp.fetch()
@@ -204,7 +204,7 @@ def test_changing_a_sample_does_not_change_the_table(every, kind):
 
 @pytest.fixture
 def opened(monkeypatch):
-    """Each table that is opened: its name, itself while it lives, and how many then lived."""
+    """Records each table that is opened, as (name, weak reference, other tables alive then)."""
     found, open_table = [], joining.open_table
 
     def noting(location, wanted):
@@ -213,13 +213,13 @@ def opened(monkeypatch):
         return table
 
     monkeypatch.setattr(joining, "open_table", noting)
-    gc.disable()  # a table must not wait for the collector
+    gc.disable()  # tables must be freed without the garbage collector
     yield found
     gc.enable()
 
 
 @pytest.mark.parametrize("shuffled", ["before", "after"])
-def test_a_table_is_read_once_a_pass_and_let_go(tmp_path, opened, shuffled):
+def test_a_table_is_read_once_a_pass_and_then_freed(tmp_path, opened, shuffled):
     write_img2dataset(tmp_path, [5] * 60)
     stage = wp.join(tmp_path / "{shard}.parquet", fields=["caption"])
     stages = (wp.shuffle(16), stage) if shuffled == "before" else (stage, wp.shuffle(200))
@@ -256,7 +256,7 @@ def test_a_strict_resume_notices_a_changed_table(every, name, world_size):
         return [sample for loader in loaders for sample in loader]
 
     def row_of(key):
-        # Only the middle changes, which the version of a local shard would not show.
+        # Only the middle of the file changes. The version of a local shard would miss that.
         return {"a": "x" * 70_000, "key": key, "new": word, "z": "x" * 70_000}
 
     word = "old"
@@ -377,23 +377,23 @@ def test_a_small_parquet_table_cannot_unpack_to_all_memory(every, monkeypatch):
         list(in_order("web").compose(wp.join("t.parquet")))
 
 
-def test_a_guess_about_a_table_is_said(every):
+def test_a_guess_about_a_table_gives_a_warning(every):
     Path("t.tsv").write_text(f'key\tnew\n{every[0]}\t"Night"\n')
     with pytest.warns(UserWarning, match=r"t\.tsv: took the quotes.*CSV's\. If that is wrong"):
         assert len(list(in_order("web").compose(wp.join("t.tsv", missing="drop")))) == 1
 
 
 def test_shards_of_one_name_in_two_folders_are_refused(every):
-    """img2dataset numbers every download from zero, so the wrong table would fit."""
+    """img2dataset numbers each download from zero, so the wrong table's keys would match."""
     write_img2dataset(Path("more"), [10])
     stage, folders = wp.join("web/{shard}.parquet", fields=["caption"]), ["web", "more"]
-    with pytest.raises(ValueError, match=r"more/00000\.tar and another shard have one name"):
+    with pytest.raises(ValueError, match=r"more/00000\.tar and another shard have the same name"):
         take(wp.Loader(samples_of(folders, stage, shuffle=False), rank=4, world_size=5), 1)
-    with pytest.raises(ValueError, match="have one name"):
+    with pytest.raises(ValueError, match="have the same name"):
         list(wds.DataPipeline(wp.mix({name: in_order(name) for name in folders}), stage))
 
 
-def test_a_shards_name_stays_a_name(every):
+def test_a_shard_name_cannot_become_a_command(every):
     Path("pipe:touch made.tar").write_bytes(tar_bytes([("a.txt", b"")]))
     with pytest.raises(wp.PipelineError, match=r"pipe:touch made\.csv does not exist"):
         list(in_order("./pipe:touch made.tar").compose(wp.join("{shard}.csv")))

@@ -74,7 +74,7 @@ def test_a_reader_fetches_just_its_own_slice(indexed):
         data = late(f"{server.url}/{{000..004}}.tar", wp.fetch(), passes=1)
         samples = [s for batch in wp.Loader(data, rank=1, world_size=4) for s in batch]
     assert all(expected[s["__key__"]].items() <= s.items() for s in samples)
-    assert len(server.gets(".tar")) == 5 + len(samples) == 25  # and each shard's head
+    assert len(server.gets(".tar")) == 5 + len(samples) == 25  # plus one for each shard's head
 
 
 def test_indexed_fields_filter_and_group_before_fetching(indexed):
@@ -163,7 +163,9 @@ def test_a_shard_that_has_changed_is_refused(indexed, change, message):
 def test_a_sample_never_gets_a_damaged_key_from_its_sidecar(indexed, damaged):
     sidecar = indexed / "001.tar.index.json"
     sidecar.write_text(sidecar.read_text().replace('"s1-1"', f'"{damaged}"'))
-    with pytest.raises(wp.PipelineError, match=r"001\.tar no longer matches.*'s1-1'.*another key"):
+    with pytest.raises(
+        wp.PipelineError, match=r"001\.tar no longer matches.*'s1-1'.*different key"
+    ):
         list(late(indexed, wp.fetch(), passes=1))
 
 

@@ -1,4 +1,4 @@
-"""A resume on another layout goes through a shard that cannot seek only once."""
+"""A resume on a different layout reads each shard only once, even if it cannot seek."""
 
 import gzip
 import random
@@ -12,12 +12,12 @@ from pipeline.storage.read_ahead import budget
 from tests.support.data import keys, plain, ranks, samples_of, take, tar_bytes
 from tests.support.servers import Files
 
-SAMPLES, HELD = 300, 150  # in each of two shards, and by each of two ranks
+SAMPLES, HELD = 300, 150  # samples in each of two shards; samples held by each of two ranks
 
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    """In proportion to these shards."""
+    """Scales the limits down to suit these small shards."""
     monkeypatch.setattr("pipeline.core.context._RESTORED_AT_ONCE", 8)
     monkeypatch.setenv("WDS_PIPELINE_MAX_READ_AHEAD_BYTES", str(128 << 10))
 
@@ -44,9 +44,9 @@ def mixed(source, reader):
 
 
 def resumed(data):
-    """From two ranks on one, which so gets each shard's held samples and its rest."""
+    """Resumes two ranks on one, which gets each shard's held samples and its unread part."""
     old, loader = ranks(data, 2), wp.Loader(data)
-    with pytest.MonkeyPatch.context() as patch:  # so that they leave no request under way
+    with pytest.MonkeyPatch.context() as patch:  # no read-ahead, so no request is left running
         patch.setenv("WDS_PIPELINE_MAX_READ_AHEAD_BYTES", "1")
         seen = [key for each in old for key in keys(take(each, 50))]
     loader.load_state_dict([each.state_dict() for each in old])
@@ -68,12 +68,12 @@ def test_held_samples_and_the_rest_come_in_one_read(root, build, end, has_ranges
         requests, sent = len(server.gets()), server.bytes_sent
         samples = list(loader)
         if has_ranges:
-            # A list's first lines, which are long here, are read once more to find its layout.
+            # A list's first lines, which are long here, are read again to detect its format.
             assert server.bytes_sent - sent < (1.1 if "tar" in end else 1.4) * size_of(root, end)
-        else:  # for each shard, one finds out that there are no ranges
+        else:  # each shard needs one extra request, to discover that ranges do not work
             assert len(server.gets()) - requests == 2 * 2
     assert len({*seen, *keys(samples)}) == len(seen) + len(samples) == 2 * SAMPLES
-    # The same again, in the same order, from files that can seek.
+    # Files that can seek must give the same samples in the same order.
     seekable = root / f"seekable-{end}"
     seekable.mkdir(exist_ok=True)
     for shard in range(2):

@@ -38,7 +38,7 @@ def scanned(urls, *stages, passes=1, **options):
 
 
 def write_photos(folder, shards, samples, data=None, field="jpg"):
-    """Samples of about 500 KB, in two shapes."""
+    """Writes samples of about 500 KB, in two shapes. Returns the total size of the shards."""
     photos = [data] if data else [image_bytes(800, 1000), image_bytes(1100, 750)]
     for shard in range(shards):
         with wds.TarWriter(str(folder / f"{shard}.tar")) as writer:
@@ -65,7 +65,7 @@ def png_chunk(kind, data):
 
 
 def large_images():
-    """Each is 300 x 400 as stored. Those named "turned" are 400 x 300 upright."""
+    """Each image is stored as 300 x 400. Those named "turned" are 400 x 300 when upright."""
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8))
     (exif := Image.Exif())[0x0112] = 6
     turn, xmp = exif.tobytes(), b'<x tiff:Orientation="6"/>'
@@ -110,7 +110,7 @@ def test_skimmed_images_get_the_sizes_of_whole_ones(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_so_do_damaged_ones(tmp_path):
+def test_skimmed_damaged_images_get_the_same_sizes_as_in_a_sidecar(tmp_path):
     rng, named = random.Random(0), []
     for name, data in list(large_images().items()) * 12:
         data = bytearray(data[: rng.choice([None, None, 70_000, -1, -13])])
@@ -253,7 +253,7 @@ def test_what_cannot_be_scanned_is_refused(tmp_path):
                 take(run(unsplit.compose(*later)), 1)
     for options, why in [
         ({"scan": True, "sidecars": "x"}, "reads no sidecars"),
-        ({"fields": ["a"]}, "goes with scan=True"),
+        ({"fields": ["a"]}, "fields= needs scan=True"),
         ({"scan": True, "fields": "a"}, "must be a list of names"),
     ]:
         with pytest.raises(ValueError, match=why):
@@ -268,7 +268,7 @@ def test_a_buffer_of_addresses_mixes_shards_of_one_class(tmp_path):
     assert abs(np.corrcoef(places, range(640))[0, 1]) < 0.1
 
 
-def as_it_is(sample):
+def identity(sample):
     return sample
 
 
@@ -280,7 +280,7 @@ def test_a_survey_reads_only_headers_unless_a_function_may_need_more(tmp_path):
         for chain, options in [
             (samples, {}),
             (mixed, {"size": "jpg", "by": "__source__"}),
-            (samples.compose(wds.map(as_it_is)), {}),
+            (samples.compose(wds.map(identity)), {}),
             (mixed.compose(wds.select(lambda sample: len(sample["jpg"]) > 400_000)), {}),
             (samples, {"by": lambda sample: len(sample["jpg"]) > 400_000}),
         ]:

@@ -39,7 +39,7 @@ def test_every_way_to_name_shards(tmp_path, s3, where):
         ("none/", "none"),
     ],
 )
-def test_what_is_not_there_is_named(folder, s3, where, pattern, message):
+def test_a_missing_shard_is_named(folder, s3, where, pattern, message):
     root = folder if where == "disk" else s3.new_bucket(folder)
     with pytest.raises(wp.PipelineError, match=message):
         list(wp.Loader(samples_of(f"{root}/{pattern}", passes=1, storage=s3.storage)))
@@ -83,13 +83,13 @@ def test_brackets_may_be_part_of_a_name(tmp_path, s3, where):
         assert keys(in_order(f"{root}/{pattern}", s3.storage)) == [key]
 
 
-def test_folds_and_epochs_are_all_different_permutations(tmp_path):
+def test_passes_and_epochs_are_all_different_permutations(tmp_path):
     write_shards(tmp_path, [0] * 12)
     source = wp.shards(tmp_path, passes=3)
     two_epochs = names(source) + names(source)
-    folds = [tuple(two_epochs[at : at + 12]) for at in range(0, 72, 12)]
-    assert len(two_epochs) == 72 and len(set(folds)) == 6
-    assert all(len(set(fold)) == 12 for fold in folds)
+    passes = [tuple(two_epochs[at : at + 12]) for at in range(0, 72, 12)]
+    assert len(two_epochs) == 72 and len(set(passes)) == 6
+    assert all(len(set(order)) == 12 for order in passes)
     assert (
         names(wp.shards(tmp_path, passes=3))
         == two_epochs[:36]
@@ -97,7 +97,7 @@ def test_folds_and_epochs_are_all_different_permutations(tmp_path):
     )
 
 
-def test_stages_pickle_and_give_the_same(folder):
+def test_pickled_stages_yield_the_same_batches(folder):
     samples = samples_of(folder)
     data = wds.DataPipeline(
         wp.mix({"a": samples, "b": samples}),

@@ -41,8 +41,8 @@ def test_with_fewer_shards_than_readers_all_get_a_part(tmp_path):
     }
 
 
-def dealt_in_turn(shards, readers, reader):
-    """The rule as the first release had it, with no short cuts."""
+def assigned_in_turn(shards, readers, reader):
+    """A reference implementation of the assignment in release 0.1, without optimisations."""
     ahead = take(shards, 2 * readers)
     slices, place, in_pass = -(-readers // len({s["url"] for s in ahead})), 0, 0
     for shard in chain(ahead, shards):
@@ -59,16 +59,16 @@ def numbered(count, name="s"):
 
 
 @given(st.integers(1, 40), st.integers(2, 150), st.sampled_from(["plain", "shuffled", "mixed"]))
-def test_shards_are_dealt_as_if_twice_the_readers_had_been_counted(shards, ranks, kind):
+def test_shards_are_assigned_as_in_release_0_1(shards, ranks, kind):
     before = {
         "plain": [numbered(shards)],
         "shuffled": [numbered(shards), wp.shuffle(1 + shards * 3 // 4)],
         "mixed": [wp.mix({"a": numbered(1, "a"), "b": numbered(shards)}, {"a": 30, "b": 1})],
     }[kind]
     for rank in (0, ranks // 2):
-        ours = reader_at(wds.DataPipeline(*before, wp.split()), Position(rank, ranks))
-        expected = dealt_in_turn(reader_at(wds.DataPipeline(*before), Position()), ranks, rank)
-        assert [(s["url"], *s["__address__"][3:5]) for s in take(ours, 6)] == take(expected, 6)
+        actual = reader_at(wds.DataPipeline(*before, wp.split()), Position(rank, ranks))
+        expected = assigned_in_turn(reader_at(wds.DataPipeline(*before), Position()), ranks, rank)
+        assert [(s["url"], *s["__address__"][3:5]) for s in take(actual, 6)] == take(expected, 6)
 
 
 def test_one_of_8192_readers_starts_after_a_few_passes_over_20_shards():
@@ -122,7 +122,7 @@ SLURM_STEP = "SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=4"
     ],
 )
 def test_the_position_comes_from_the_launcher_unless_it_is_given(monkeypatch, variables, expected):
-    monkeypatch.setattr(os, "isatty", lambda descriptor: False)  # however the tests are run
+    monkeypatch.setattr(os, "isatty", lambda descriptor: False)  # even if pytest runs in a terminal
     for assignment in variables.split():
         monkeypatch.setenv(*assignment.split("="))
     position = find_position()

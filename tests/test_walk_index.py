@@ -30,7 +30,7 @@ def prompts(samples):
 
 @pytest.fixture
 def tree(tmp_path):
-    """Three levels, whose lists of records are of very different sizes."""
+    """An index of three levels, whose record lists differ greatly in size."""
     counts = {"a": 2, "b": 30, "c": 5}
     every = [
         p

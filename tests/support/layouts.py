@@ -1,4 +1,4 @@
-"""Small datasets, laid out as Hugging Face, img2dataset and kohya write theirs."""
+"""Writes small datasets in the formats of Hugging Face, img2dataset and kohya."""
 
 import json
 import random
@@ -24,7 +24,7 @@ def jsonl(*records):
 
 
 def parquet(table, **options):
-    """From a dict of columns, a list of rows, or a table."""
+    """Returns the bytes of a Parquet file, from a dict of columns, a list of rows or a table."""
     table = pa.Table.from_pylist(table) if isinstance(table, list) else pa.table(table)
     pq.write_table(table, output := pa.BufferOutputStream(), **options)
     return output.getvalue().to_pybytes()
@@ -35,7 +35,7 @@ def jpeg(number):
 
 
 def write_hub_parquet(folder, counts, row_group_size=4):
-    """As `push_to_hub` writes a set with an Image column. Returns the keys."""
+    """Writes a dataset with an Image column, as `push_to_hub` does. Returns the keys."""
     keys = []
     for part, count in enumerate(counts):
         name, numbers = f"train-{part:05}-of-{len(counts):05}.parquet", range(count)
@@ -51,7 +51,10 @@ def write_hub_parquet(folder, counts, row_group_size=4):
 
 
 def write_img2dataset(folder, counts):
-    """Every fifth download has failed, and the rest came in any order. Returns their keys."""
+    """Writes img2dataset's output, in random order and with every fifth download failed.
+
+    Returns the keys of the successful downloads.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     keys = []
     for shard, count in enumerate(counts):
@@ -78,7 +81,7 @@ def write_img2dataset(folder, counts):
 
 
 def write_kohya(folder):
-    """Two concepts, of which one has no captions and one has some cached latents."""
+    """Writes two concept folders. One has captions. The other has none, and one cached latent."""
     files = {f"img/3_sks dog/dog ({n}).jpg": jpeg(n) for n in range(4)}
     files |= {f"img/3_sks dog/dog ({n}).txt": f"sks dog, pose {n}" for n in range(4)}
     files |= {f"img/1_dog/{n:04}.jpg": jpeg(n) for n in range(5)}
@@ -87,7 +90,7 @@ def write_kohya(folder):
 
 
 def write_image_folder(folder, count):
-    """As `load_dataset("imagefolder")` reads it. Returns the keys."""
+    """Writes a folder for `load_dataset("imagefolder")`. Returns the keys."""
     rows = [{"file_name": f"{n:04}.jpg", "text": f"row {n}", "rating": n % 5} for n in range(count)]
     files = {f"train/{n:04}.jpg": jpeg(n) for n in range(count)}
     write_files(folder, files | {"train/metadata.jsonl": jsonl(*rows)})

@@ -1,4 +1,4 @@
-"""Every reader of a cluster in one process, for layouts too many to start as processes."""
+"""Runs a cluster's readers in one process, because starting a process for each is too slow."""
 
 from pipeline.core.context import Environment
 from pipeline.core.position import Position
@@ -11,7 +11,7 @@ def reader_at(data, position):
 
 
 def readers(data, nodes, ranks_per_node, workers):
-    """Each reader's stream, rank by rank."""
+    """Returns each reader's stream, ordered by rank and then by worker."""
     world_size = nodes * ranks_per_node
     return [
         reader_at(data, Position(rank, world_size, ranks_per_node, worker, workers))

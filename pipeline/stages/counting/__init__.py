@@ -1,1 +1,1 @@
-"""The number of samples in a dataset, from what is noted of it or else by reading."""
+"""Counts a dataset's samples, from recorded lengths if possible and otherwise by reading."""

@@ -1,4 +1,4 @@
-"""`count`: the number of samples."""
+"""The `count` function."""
 
 import os
 import posixpath
@@ -17,7 +17,7 @@ from pipeline.core.threads import concurrently
 from pipeline.formats.index import looks_like_index, looks_like_tar
 from pipeline.formats.lists.head import Given
 from pipeline.formats.tar_header import has_magic
-from pipeline.stages.counting.noted import leaves, noted_for_folder, noted_for_shard
+from pipeline.stages.counting.recorded import leaves, recorded_for_folder, recorded_for_shard
 from pipeline.stages.reading.lists import ParquetList, open_list, without_arguments
 from pipeline.stages.sources.files import files
 from pipeline.stages.sources.shards import shards
@@ -36,16 +36,19 @@ _AT_ONCE = 32
 def count(
     urls: Urls | shards | walk_index | files, *, storage: Mapping[str, Any] | None = None
 ) -> int:
-    """The number of samples in one pass, before any filter.
+    """Returns the number of samples in one pass, before any filter.
 
-    It takes the lengths from our index or sidecars, a wids index, img2dataset's `_stats.json`,
-    open_clip's `sizes.json` or timm's `_info.json`, where one lies beside the shards. Of the other
-    tars it reads the headers, many at once and with a progress bar.
+    It first looks beside the shards for recorded lengths: an index or sidecars from `wds-pipeline`,
+    a wids index, img2dataset's `_stats.json`, open_clip's `sizes.json` or timm's `_info.json`. For
+    the remaining tars it reads the headers, concurrently and with a progress bar. See
+    docs/tables.md#counting-samples.
 
     Args:
-        urls: What `shards` takes, an index, or a folder of loose files. It may also be a `shards`,
-            `walk_index` or `files` stage, as is needed to count kohya's repeats.
-        storage: Options for the store, such as `endpoint_url`. A stage has its own.
+        urls: Anything that `shards` accepts, an index, or a folder of loose files. It may also be a
+            `shards`, `walk_index` or `files` stage. To count kohya's repeats, pass the `files`
+            stage.
+        storage: Options for the store, such as `endpoint_url`. If `urls` is a stage, the stage's
+            own options are used instead.
 
     Example:
         >>> wp.count("data/"), wp.count("data/{00000..00001}.tar")
@@ -76,11 +79,11 @@ def _source_for(urls: Urls, storage: Mapping[str, Any] | None) -> WalkStage | fi
 
 def _sum_of(unknown: Sequence[Location]) -> int:
     by_folder: dict[str, list[Location]] = defaultdict(list)
-    for shard in filter(_may_be_noted, unknown):
+    for shard in filter(_may_be_recorded, unknown):
         by_folder[posixpath.dirname(shard.name)].append(shard)
-    total, rest = 0, [shard for shard in unknown if not _may_be_noted(shard)]
-    noted = concurrently(noted_for_folder, by_folder.values())
-    for shard, length in zip(chain(*by_folder.values()), chain(*noted), strict=True):
+    total, rest = 0, [shard for shard in unknown if not _may_be_recorded(shard)]
+    recorded = concurrently(recorded_for_folder, by_folder.values())
+    for shard, length in zip(chain(*by_folder.values()), chain(*recorded), strict=True):
         total += length or 0
         rest += [shard] * (length is None)
     if not rest:
@@ -88,7 +91,7 @@ def _sum_of(unknown: Sequence[Location]) -> int:
     with tqdm(total=len(rest), desc="Counting samples", unit="shard", leave=False) as progress:
 
         def length_of(shard: Location) -> int:
-            length = noted_for_shard(shard) if _may_be_noted(shard) else None
+            length = recorded_for_shard(shard) if _may_be_recorded(shard) else None
             length = _read(shard) if length is None else length
             with progress.get_lock():
                 progress.update()
@@ -97,7 +100,7 @@ def _sum_of(unknown: Sequence[Location]) -> int:
         return total + sum(concurrently(length_of, rest, at_once=_AT_ONCE))
 
 
-def _may_be_noted(shard: Location) -> bool:
+def _may_be_recorded(shard: Location) -> bool:
     return looks_like_tar(shard.url) and scheme_of(shard.url) != "pipe"
 
 

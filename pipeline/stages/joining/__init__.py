@@ -1,1 +1,1 @@
-"""Adding the columns of a table to samples, by their keys."""
+"""The `join` stage, which adds a table's columns to samples, and the tables that it reads."""

@@ -22,25 +22,27 @@ from pipeline.storage.access import open_file
 from pipeline.storage.location import Location, local_path, shard_name
 from pipeline.storage.recent import Recent
 
-# The tables that stay after their shards are done. A stock reader does not say when that is.
+# How many recently used tables stay cached. A stock stage does not signal the end of a shard, so
+# more are cached after one.
 _KEPT, _KEPT_FOR_STOCK = 4, 16
 
 
 class join(DeclaredStage):
-    """Adds a table's columns to the samples, from the row whose column `on` equals `__key__`.
+    """Adds a table's columns to each sample, from the row whose column `on` equals its `__key__`.
 
-    It goes anywhere after the reader, and works inside batches too. Before `fetch`, a filter on a
-    joined column saves loading the samples that it drops. Rows may come in any order.
+    Put it anywhere after the reading stage or `files`. It also works inside batches. If you filter
+    on a joined column, join and filter before `fetch`, so that dropped samples are never loaded.
+    The rows may be in any order. See docs/tables.md#joining-tables.
 
     Args:
-        url: A table in Parquet, JSON Lines or CSV, or a tar of further members. `{shard}` stands
-            for the name of the sample's shard without its extension. Without it, one table serves
-            all samples.
-        on: The column of keys. They are compared as text. A tar has its own keys.
-        fields: The columns to add, by default all. A dict of {column: field} renames them, and is
-            the only way to replace a field that the samples have.
-        missing: For a sample without a row: "error", "drop", or "keep", which sets its new fields
-            to None.
+        url: A table in Parquet, JSON Lines or CSV, or a tar whose members become fields. `{shard}`
+            is replaced by the name of the sample's shard, without its extension. Without `{shard}`,
+            all samples use the same table.
+        on: The column that holds the keys, which are compared as text. It is ignored for a tar.
+        fields: The columns to add. The default is all of them. Pass a dict of `{column: field}` to
+            rename them. Only a dict may replace a field that the sample already has.
+        missing: What to do if a sample has no row. "error" raises, "drop" drops the sample, and
+            "keep" sets its new fields to None.
         storage: Options for the table's store, such as `endpoint_url`.
 
     Example:
@@ -71,7 +73,10 @@ class join(DeclaredStage):
         self._only: tuple[Any, Table] | None = None
 
     def only_table(self) -> Table:
-        """Kept for as long as its file stays the same, so that epochs and workers share it."""
+        """Returns the table for a URL without `{shard}`.
+
+        It is cached until its file changes, so that epochs and forked workers share it.
+        """
         with closing(open_file(self.location, head_bytes=0)) as file:
             size, tag, _ = file.info
         path = local_path(self.location.url)
@@ -79,7 +84,7 @@ class join(DeclaredStage):
         if self._only and tag and self._only[0] == stamp:
             return self._only[1]
         table = open_table(self.location, self.wanted)
-        # A tar that is still being read cannot go to another process.
+        # A large tar is not cached, because its open stream cannot be shared with a worker.
         self._only = (stamp, table) if isinstance(table, HeldTable) else None
         return table
 
@@ -103,7 +108,7 @@ class join(DeclaredStage):
         return _Joiner(self, context)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_only": None}  # reading it anew is as quick
+        return {**super().__getstate__(), "_only": None}  # rereading is as fast as unpickling
 
     def __repr__(self) -> str:
         return f"join({self.location.name!r})"
@@ -118,25 +123,31 @@ def _checked(fields: Any) -> dict[str, str] | None:
         raise ArgumentError(f"fields must be a list, or {{column: field}}, not {fields!r}")
     names = [field for _, field in pairs]
     if len(set(names)) < len(names) or any(map(is_reserved, names)):
-        raise ArgumentError(f"The new fields must be distinct, and none like __x__, not {names}")
+        raise ArgumentError(
+            f"The new fields must be distinct, and names like __x__ are reserved. Got {names}"
+        )
     return dict(pairs)
 
 
 def overwritten_by_join(name: str, sample: Sample) -> ArgumentError:
     return ArgumentError(
-        f"join() would overwrite the {name} of {label(sample)}. Choose other columns with fields=, "
-        f"or if it should, say so with a dict: fields={{{name!r}: {name!r}}}."
+        f"join() would overwrite the {name} of {label(sample)}. Choose other columns with fields=. "
+        f"To overwrite it on purpose, pass a dict: fields={{{name!r}: {name!r}}}."
     )
 
 
 class _Joined(NamedTuple):
     table: Table
-    # Takes the shard's place in the addresses, so that later buffers do not keep the table alive.
+    # A copy of the ShardPass without the table. Output addresses use this copy, so that later
+    # buffers do not keep the table in memory.
     twin: ShardPass
 
 
 class _Joiner(Converter):
-    """A table hangs on its `ShardPass`, so it lives while a stage before us uses that shard."""
+    """Attaches each table to its `ShardPass`.
+
+    The table therefore stays in memory for as long as an earlier stage holds that shard.
+    """
 
     reason = filter_reason = "no row"
 
@@ -145,10 +156,10 @@ class _Joiner(Converter):
         self._stage, self._versions = stage, versions.Versions(context.state.get("tables", ""))
         self._recent = Recent[Table](_KEPT if context.flow.has_passes else _KEPT_FOR_STOCK)
         self._only: Table | None = None
-        self._urls: dict[str, str] = {}  # of the shards so far, by name
+        self._urls: dict[str, str] = {}  # the URL of each shard seen so far, by name
 
     def __iter__(self) -> Iterator[Any]:
-        """`Converter` would take as long as the join itself, so the usual case goes round it."""
+        """Bypasses `convert_item` for plain samples, because it costs as much as the join."""
         convert, guard = self.convert, self._starvation
         has_yielded = bool(self.context.environment.saved)
         for item in self.upstream:
@@ -163,7 +174,8 @@ class _Joiner(Converter):
 
     def convert(self, sample: Sample) -> Sample | None:
         stage, address, joined = self._stage, sample.get(ADDRESS), sample.copy()
-        # One without a location has come from another process, which may keep it for long.
+        # A ShardPass without a location was unpickled from another process. Such objects are cached
+        # for a long time, so do not attach a table to them.
         if address and (shard := address[0]).location:
             table, twin = shard.tables.get(stage) or self._attach(sample, shard)
             joined[ADDRESS] = twin, address[1], address[2], address[3]
@@ -185,7 +197,7 @@ class _Joiner(Converter):
         if self._stage.missing == "drop":
             return None
         other = table.some_key()
-        hint = "It is empty" if other is None else f"Its keys are like {other!r}"
+        hint = "The table is empty" if other is None else f"Its keys look like {other!r}"
         raise DataError(
             f"{table.name} has no row for {label(sample)}. {hint}. If some samples have no row, "
             "pass missing='drop' or missing='keep'."
@@ -201,7 +213,8 @@ class _Joiner(Converter):
 
     def _attach(self, sample: Sample, shard: ShardPass) -> _Joined:
         stage = self._stage
-        # A source adds the folder to a name that is taken, so every reader sees this at once.
+        # A source adds the folder to a duplicate shard name. The slash reveals the clash even to a
+        # reader that gets only that one shard.
         if stage.is_by_shard and "/" in "".join(shard.name[-1:]):
             raise shared_name(stage.location, str(sample.get("__url__")))
         table = self._table_of(sample, shard.pass_number)
@@ -230,7 +243,7 @@ class _Joiner(Converter):
         return self._recent.get((name, pass_number), opened)
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
-        """Shard by shard, since a large buffer's tables would not fit in memory together."""
+        """Joins one shard at a time, because a large buffer's tables may not all fit in memory."""
         items = self.upstream.restore_samples(addresses)
         by_shard: dict[tuple[ShardPass, ...], list[Sample]] = defaultdict(list)
         for item in items:

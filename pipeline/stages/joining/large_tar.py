@@ -1,4 +1,4 @@
-"""A tar of further members that is too large to hold, such as one of cached latents."""
+"""A tar used as a joined table, such as cached latents, that is too large to hold in memory."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,16 +13,18 @@ from pipeline.stages.joining.table import Table, sample_place
 from pipeline.storage.content import Content, outlines_of
 from pipeline.storage.file import File
 
-_STRETCH_BYTES = 4 << 20  # that are read in one go
-_streaming: WeakSet["LargeTar"] = WeakSet()  # these share one budget for the rows that wait
+_STRETCH_BYTES = 4 << 20  # how much to read from a store at a time
+_streaming: WeakSet["LargeTar"] = WeakSet()  # these share one budget for buffered rows
 
 
 class LargeTar(Table):
-    """On disk, it notes where the rows are from their headers, and reads each when it is needed.
+    """Reads rows on demand. A row is one sample of the tar.
 
-    On a store that would take two requests a row, so there it streams, and keeps the rows that it
-    passes. That is quick for rows in about the shard's order. A row for which there was no room is
-    read again.
+    On disk, it finds all rows from their headers, and reads each row when it is needed.
+
+    On a store that would cost two requests a row. It streams the tar instead, and buffers the rows
+    that are not needed yet. This is fast if the rows are roughly in the shard's order. A row that
+    was evicted from the buffer is read again.
     """
 
     has_bytes = True
@@ -33,19 +35,19 @@ class LargeTar(Table):
         self._addresses: dict[str, Address] = {}
         self._waiting: dict[str, Sample] = {}  # the oldest first
         self._waiting_bytes = 0
-        self._members: dict[str, str] = {}  # the names seen so far, each under itself
+        self._members: dict[str, str] = {}  # maps each member name seen so far to itself
         if file.is_local:
             self._rest = outlines_of(file)
         else:
             self._rest = self._content.samples(ShardPass("", (), 0))
             _streaming.add(self)
-        self._read_on()
+        self._read_more()
         self.fields = self._columns = (
             self._members if fields is None else columns_for(self.name, [*self._members], fields)
         )
 
-    def _read_on(self) -> bool:
-        """False if nothing was left."""
+    def _read_more(self) -> bool:
+        """Reads the next part of the tar. Returns False if nothing was left."""
         read = 0
         for sample in self._rest:
             key, address = sample["__key__"].removeprefix("./"), sample[ADDRESS]
@@ -76,14 +78,14 @@ class LargeTar(Table):
     def fill(self, sample: Sample, key: Any) -> bool:
         key = str(key).removeprefix("./")
         while key not in self._addresses:
-            if not self._read_on():
+            if not self._read_more():
                 return False
         address = self._addresses[key]
         row = self._take(key) or sample_at(
             self._content.read(*address[1:3]), self.name, address, self._links
         )
         if not self._waiting:
-            self._read_on()  # so that a key which comes again at the very end is noticed too
+            self._read_more()  # detects a duplicate key at the very end of the tar
         sample.update({field: row.get(member) for field, member in self._columns.items()})
         return True
 

@@ -1,4 +1,4 @@
-"""Opening a table of whatever kind."""
+"""Detects the format of a joined table, and opens it."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,16 +28,18 @@ from pipeline.storage.file import File
 from pipeline.storage.location import Location
 
 T = TypeVar("T")
-_SMALL_BYTES = 8 << 20  # a table up to this size is read whole, whatever its kind
-_FIRST_BYTES = 2 << 20  # so that a usual one takes a single request
+_SMALL_BYTES = 8 << 20  # a table up to this size is read whole, in any format
+_FIRST_BYTES = 2 << 20  # a typical table then needs only one request
 
 
 class Wanted(NamedTuple):
+    """The key column and the other columns that the user asked for."""
+
     on: str
-    fields: Mapping[str, str] | None  # the field for each column. None takes them all.
+    fields: Mapping[str, str] | None  # {column: field}, or None for all columns
 
     def columns(self, table: str, present: Sequence[str]) -> dict[str, str]:
-        """The column behind each field, and behind KEY."""
+        """Returns {field: column} for the wanted fields, and for KEY."""
         on = columns_for(table, present, {self.on: KEY})
         fields = self.fields
         if fields is None:
@@ -88,7 +90,7 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
     texts = (line.decode(errors="replace").strip("\ufeff \t\r\n") for line in lines)
     if not (first := next(filter(None, texts), "")):
         return _from_columns(name, {}, wanted, str)
-    # The header is the line that names the keys. Once it is found, all its columns are wanted.
+    # Find the header by looking for the key column, and then parse all columns.
     head = Head(lines[:HEAD_LINES], Given((wanted.on,)))
     listed.layout = layout = replace(find_layout(head), wanted=None, file_column=None)
     if layout.dialect and not layout.dialect.has_header:
@@ -101,7 +103,7 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
     if layout.doubts or (columns := tidy_columns(below, layout.dialect)) is None:
         columns = as_columns([record for _, _, record in listed.records(0, warn)])
     for column, cells in columns.items():
-        if layout.dialect and not all(cells):  # CSV has no other way to say null
+        if layout.dialect and not all(cells):  # an empty cell is the only way to write null in CSV
             columns[column] = [None if cell == "" else cell for cell in cells]
     try:
         return _from_columns(name, columns, wanted, lambda row: listed.place(offset_of(row)))
@@ -149,7 +151,10 @@ def _side(field: str, cell: Any, row: int) -> int | None:
 
 
 class _Copies(list[Any]):
-    """A function may shuffle a sample's list of tags in place, and must not change the table."""
+    """A column that returns a copy of each list or dict.
+
+    A user's function may change a sample's value in place, and that must not change the table.
+    """
 
     def __getitem__(self, row: Any) -> Any:
         return _copy(super().__getitem__(row))

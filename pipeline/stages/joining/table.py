@@ -1,4 +1,4 @@
-"""A table whose rows are found by their keys, and the usual kind: one that is held in memory."""
+"""The interface of a joined table, and the usual implementation, which is held in memory."""
 
 import re
 from abc import ABC, abstractmethod
@@ -11,27 +11,34 @@ from pipeline.core.sample import Sample
 from pipeline.formats.lists.records import RecordError
 
 KEY = "__key__"
-_INTEGER = re.compile(r"(0|[1-9][0-9]*)(\.0)?")  # with .0 as pandas writes a column with gaps
+_INTEGER = re.compile(r"(0|[1-9][0-9]*)(\.0)?")  # pandas adds .0 in a column with missing values
 _EXACT_FLOATS = 1 << 53
 
 
 class Table(ABC):
     name: str
     version: str  # changes when the content does
-    fields: Collection[str]  # that its rows give
+    fields: Collection[str]  # the fields that it adds to samples
     has_bytes: bool
 
     @abstractmethod
     def fill(self, sample: Sample, key: Any) -> bool:
-        """Set all `fields` from the key's row, if it has one. A list or a dict is a new one."""
+        """Sets all `fields` of the sample from the key's row. Returns False if there is no row.
+
+        Lists and dicts are copied.
+        """
 
     @abstractmethod
     def some_key(self) -> str | None:
-        """To show what its keys are like."""
+        """Returns an example key for an error message, or None if the table is empty."""
 
 
 class HeldTable(Table):
-    """`place` names a row by its number. Raises RecordError with that number."""
+    """A table in memory.
+
+    `place` turns a row number into text for a message. For an invalid or duplicate key, the
+    constructor raises RecordError with the row number.
+    """
 
     def __init__(
         self,
@@ -62,7 +69,7 @@ class HeldTable(Table):
         try:
             for field, column in self._columns:
                 sample[field] = column[number]
-        except RecordError as error:  # a nested cell of Parquet, which is unpacked only now
+        except RecordError as error:  # nested Parquet cells are converted on first access
             raise DataError(f"{self.name}, row {error.offset + 1}: {error}") from None
         return True
 

@@ -1,4 +1,4 @@
-"""Where the table of a shard is."""
+"""Expands `{shard}` in the URL of a joined table."""
 
 from dataclasses import replace
 from urllib.parse import quote
@@ -11,7 +11,8 @@ SHARD = "{shard}"
 
 def table_for(template: Location, name: str) -> Location:
     url = template.url.replace(SHARD, quote(name) if is_web(template.url) else name)
-    # An index may give a shard any name, but that must not make a command or a host of the path.
+    # An index can give a shard any name, such as "pipe:rm". The name must not turn a local path
+    # into a command or a URL.
     is_path = not scheme_of(template.url)
     return replace(template, url=f"./{url}" if is_path and scheme_of(url) else url)
 
@@ -19,6 +20,6 @@ def table_for(template: Location, name: str) -> Location:
 def shared_name(template: Location, url: str) -> ArgumentError:
     table = table_for(template, shard_name(url))
     return ArgumentError(
-        f"{url} and another shard have one name, so both would be joined with {table.name}. Make "
-        "each folder a source of mix(), with its own join()."
+        f"{url} and another shard have the same name, so both would be joined with {table.name}. "
+        "Make each folder a source of mix(), with its own join()."
     )

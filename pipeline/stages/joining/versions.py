@@ -1,4 +1,4 @@
-"""The versions of the tables that a reader has used last, by which a resume notices a change."""
+"""Records the versions of recently used tables, so that a resume can detect a change."""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -6,7 +6,8 @@ from itertools import chain
 from pipeline.core.errors import StateError
 from pipeline.stages.joining.table import Table
 
-_REMEMBERED = 256  # tables. That covers the open shards, and those of all but very large buffers.
+# This many tables cover the open shards, and the shards of all but very large buffers.
+_REMEMBERED = 256
 
 
 def merged(texts: Iterable[str]) -> str:
@@ -14,7 +15,7 @@ def merged(texts: Iterable[str]) -> str:
 
 
 class Versions:
-    """The state is one text, because it goes along with every batch."""
+    """Keeps the versions in one string, which is cheap to send along with every batch."""
 
     def __init__(self, saved: str) -> None:
         self.text, self._latest, self._saved = saved, _parsed(saved), _parsed(saved)
@@ -22,8 +23,8 @@ class Versions:
     def note(self, shard_name: str, table: Table) -> None:
         if self._saved.pop(shard_name, table.version) != table.version:
             raise StateError(
-                f"{table.name} has changed since the state was saved. To go on with the new one, "
-                "load the state with strict=False."
+                f"{table.name} has changed since the state was saved. To continue with the new "
+                "table, load the state with strict=False."
             )
         self._latest.pop(shard_name, None)
         self._latest = dict([*self._latest.items(), (shard_name, table.version)][-_REMEMBERED:])

@@ -1,1 +1,1 @@
-"""Samples from shards, and the bytes of samples from their addresses."""
+"""The reading stages, which turn shards into samples, and `fetch`, which loads their bytes."""

@@ -1,4 +1,8 @@
-"""Reading on from where the last restored sample ended, in content that cannot seek."""
+"""Content that cannot seek, such as a gzip file, read without restarting for every request.
+
+A resume first restores held samples from a shard, and then reads the rest of that shard. Both steps
+share one stream, so that the shard is read only once.
+"""
 
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -12,7 +16,7 @@ from pipeline.storage.read_ahead import budget
 
 
 class _Pausable(File):
-    """A file whose one stream of chunks can give up what it has read ahead, and go on later."""
+    """A file with one stream of chunks, which can discard its read-ahead and continue later."""
 
     def __init__(self, file: File) -> None:
         super().__init__(file.location)
@@ -35,7 +39,10 @@ class _Pausable(File):
             yield chunk
 
     def pause(self) -> None:
-        """Those that wait may keep half the budget. Without ranges it would have to start again."""
+        """Discards the read-ahead if at least half of the shared budget is in use.
+
+        A file without ranges keeps it, because the download would have to start again.
+        """
         claimed = sum(budget.claims.copy().values())
         if self._file.has_ranges and claimed >= READ_AHEAD_BYTES.value // 2:
             self._ahead = None
@@ -44,17 +51,17 @@ class _Pausable(File):
 class _Stream(NamedTuple):
     window: Window
     file: _Pausable
-    offset: int  # in the content, of the first byte that it has not given
+    offset: int  # of the first byte of content that has not been returned yet
 
 
 class ContinuedContent(Content):
-    """The stream that `read_spans` leaves behind serves the next read that starts further on."""
+    """Keeps the stream open after `read_spans`, and reuses it for a read at a later offset."""
 
-    _left: _Stream | None = None
+    _stream: _Stream | None = None
 
     @property
     def is_midway(self) -> bool:
-        return self._left is not None
+        return self._stream is not None
 
     def read_spans(self, spans: Sequence[Span]) -> Iterator[bytes]:
         if self.is_seekable:
@@ -63,7 +70,7 @@ class ContinuedContent(Content):
         for offset, length in spans:
             stream = self._take_stream(offset) or self._new_stream(offset)
             data = bytes_at(stream.window, offset, length)
-            self._left = stream._replace(offset=offset + length)
+            self._stream = stream._replace(offset=offset + length)
             yield data
 
     def chunks(self, offset: int = 0) -> Iterator[bytes]:
@@ -78,18 +85,20 @@ class ContinuedContent(Content):
             yield chunk
 
     def pause(self) -> None:
-        """Before a long wait, since the budget for reading ahead is shared."""
-        if self._left is not None:
-            self._left.file.pause()
+        """Call this before a long wait, so that other files can use the read-ahead budget."""
+        if self._stream is not None:
+            self._stream.file.pause()
 
     def _take_stream(self, offset: int) -> _Stream | None:
-        if self._left is None or offset < self._left.offset:
+        if self._stream is None or offset < self._stream.offset:
             return None
-        stream, self._left = self._left, None
+        stream, self._stream = self._stream, None
         return stream
 
     def _new_stream(self, offset: int) -> _Stream:
-        self._left = None
-        twin = copy(self)  # a stream that referred to us would wait for the garbage collector
+        self._stream = None
+        # The stream uses a copy, because a reference to `self` would form a cycle that only the
+        # garbage collector could free.
+        twin = copy(self)
         twin.file = file = _Pausable(self.file)
         return _Stream(twin.window(offset), file, offset)

@@ -25,21 +25,29 @@ from pipeline.storage.transport import in_background
 
 
 class fetch(DeclaredStage):
-    """Loads the bytes of samples or batches, concurrently, and keeps their order.
+    """Loads the bytes of samples or batches concurrently, and keeps their order.
 
-    After `read_addresses` it loads each sample's members, and checks them against any sidecar.
-    After `files` it loads each sample's files. After `read_records` it loads the file that `field`
-    names, under that file's extension.
+    What it loads depends on where the samples come from:
+
+    - After `read_addresses`, it loads the sample's members. If the shard has a sidecar, it verifies
+      them against the checksum there.
+    - After `files`, it loads the sample's files.
+    - After `read_records`, it loads the files whose paths are in the columns that `field` names.
+
+    In the first two cases, a field that you have already set is kept, and the member or file of
+    that name is ignored. In the third case, it is an error if the sample already has the new field.
 
     Args:
-        field: The column that holds a record's path. Or a list of such columns, whose files go
-            under `FIELD.EXT`.
-        prefix: Where relative paths start. By default, in the list's folder.
-        missing: With "replace", a sample whose file does not exist is dropped, or in a batch stood
-            in for. With "error", that is an error.
-        concurrency: The most requests in flight.
-        max_bytes: The most bytes loaded ahead. One batch is always loaded whole.
-        storage: Options for the store, such as `endpoint_url`. By default, the source's.
+        field: The column that holds a record's path. The bytes go into a field named after the
+            file's extension, such as `png`. With a list of columns, each file goes into
+            `COLUMN.EXT`, such as `mask.png`.
+        prefix: The folder that relative paths start from. The default is the record list's folder.
+        missing: What to do if a file does not exist. "error" raises. "replace" drops the sample, or
+            in a batch replaces it with a stand-in.
+        concurrency: The maximum number of requests in flight.
+        max_bytes: The maximum number of bytes loaded ahead. One batch is always loaded whole. A
+            file of unknown size is assumed to be as large as the largest so far.
+        storage: Options for the store, such as `endpoint_url`. The default is the source's options.
 
     Example:
         >>> addresses = wds.DataPipeline(wp.shards("data/"), wp.read_addresses())
@@ -84,18 +92,22 @@ def _checked(field: Any) -> str | list[str] | None:
     return list(dict.fromkeys(columns))
 
 
-_Loads = dict[tuple[int, str | None], Future[Any]]  # by the id of the sample, and the column
+_Loads = dict[tuple[int, str | None], Future[Any]]  # keyed by (id(sample), column)
 
 
 class _Pending(NamedTuple):
     item: Any
     loads: _Loads
-    lengths: list[int]  # of the loads, with 0 for one that is not known
+    lengths: list[int]  # the bytes of each load, or 0 if unknown
     reports: list[Report]
 
 
 class _Fetcher(Converter):
-    """Each item carries the reports of its moment, so that the state does not read ahead too."""
+    """Loads items ahead of the one that it yields.
+
+    The upstream reports for an item are held back until that item is yielded. Otherwise a saved
+    state would skip the items that were only loaded ahead.
+    """
 
     reason = "missing"
 
@@ -104,7 +116,7 @@ class _Fetcher(Converter):
         context.due = []
         self._stage = stage
         self._requests = asyncio.Semaphore(stage.concurrency)
-        self._largest = 0  # object so far, which stands for those whose size is not known
+        self._largest = 0  # bytes of the largest file so far: the estimate for an unknown size
         self._loads: _Loads = {}
 
     def __iter__(self) -> Iterator[Any]:
@@ -120,11 +132,11 @@ class _Fetcher(Converter):
         return [item and for_each_sample(next(loaded).item, self.convert_again) for item in items]
 
     def _in_order(self, items: Iterator[tuple[Any, list[Report]]]) -> Iterator[_Pending]:
-        """Each item with its loads under way, and as many after it as the caps allow."""
+        """Yields each item once its loads have started. Loads ahead as far as the caps allow."""
         window: deque[_Pending] = deque()
         try:
             while True:
-                # Single samples start in groups, which takes less CPU time than one by one.
+                # Refill in groups, which takes less CPU time than starting samples one by one.
                 if len(window) <= 3 * self._stage.concurrency // 2:
                     while self._has_room(window) and (coming := next(items, None)):
                         window.append(self._begin(*coming))
@@ -144,7 +156,8 @@ class _Fetcher(Converter):
         stage, lengths = self._stage, [length for pending in window for length in pending.lengths]
         loads, expected = len(lengths), sum(lengths)
         expected += lengths.count(0) * (self._largest or stage.max_bytes)
-        # Twice the requests, so that they go on while the oldest item is waited for and used.
+        # Queue twice `concurrency` loads, so that requests continue while the consumer waits for
+        # the oldest item and processes it.
         return loads < 2 * stage.concurrency and expected * (1 + 1 / len(window)) <= stage.max_bytes
 
     def _begin(self, item: Any, reports: list[Report]) -> _Pending:
@@ -159,26 +172,26 @@ class _Fetcher(Converter):
     async def _load(self, sample: Sample, column: str | None) -> Any:
         async with self._requests:
             if column is not None:
-                location = self._object_of(sample, column)
+                location = self._location_of(sample, column)
                 return location, await load_object(location, MEMBER_BYTES)
             address = address_of(sample)
             if address and address[0].folder:
                 return await address[0].folder.load(address)
             if not address or address[0].indexed is None:
                 raise ArgumentError(
-                    f"fetch() cannot tell where the bytes of {label(sample)} are. It follows "
-                    "read_addresses() or files(), or takes the path's column as field=: "
+                    f"fetch() does not know where the bytes of {label(sample)} are. Put it after "
+                    "read_addresses() or files(), or name the column of paths with field=, one of "
                     f"{field_names(sample)}"
                 )
             SAMPLE_BYTES.check(address[2], f"The bytes of {label(sample)}")
             return await address[0].indexed.load(address)
 
-    def _object_of(self, sample: Sample, column: str) -> Location:
+    def _location_of(self, sample: Sample, column: str) -> Location:
         stage, address = self._stage, address_of(sample)
         path = sample.get(column)
         if not isinstance(path, str) or not path:
             raise DataError(
-                f"{label(sample)} has no path in {column!r}, only {field_names(sample)}"
+                f"{label(sample)} has no path in {column!r}. Its fields are {field_names(sample)}"
             )
         holder = (address and address[0].location) or Location("list")
         location: Location = holder.resolve(path)
@@ -202,8 +215,8 @@ class _Fetcher(Converter):
             if name in sample and name != column:
                 raise ArgumentError(
                     f"fetch({stage.field!r}) would overwrite the {name} of {label(sample)}. "
-                    "Rename that field before it, with wds.rename(), or with map_samples() inside "
-                    "batches."
+                    "First rename that field with wds.rename(), or inside batches with "
+                    "map_samples()."
                 )
             files[name] = data
         return sample | files
@@ -215,12 +228,12 @@ class _Fetcher(Converter):
             if self._stage.missing == "replace":
                 raise BrokenSample(str(error)) from None
             raise NotFound(
-                f"{error}. To go on without it, pass fetch(missing='replace')."
+                f"{error}. To continue without it, pass fetch(missing='replace')."
             ) from None
 
 
 def _members_in(data: bytes, sample: Sample) -> Sample:
-    """The key and the members in the sample's bytes of a tar."""
+    """Parses the sample's byte range of a tar, and returns its key and its members."""
     shard, offset, _, _ = address = address_of(sample)
     url = shard.location.name
 
@@ -236,16 +249,22 @@ def _members_in(data: bytes, sample: Sample) -> Sample:
 
 
 def _with_members(sample: Sample, members: Sample) -> Sample:
-    """A field that the user has set wins over the member, as it would after `read_tars`."""
+    """Returns the sample with its members added.
+
+    A field that the user has set takes precedence, as it would after `read_tars`. A member does
+    replace an unchanged entry from the sample's JSON, and a null from a joined table.
+    """
     shard, offset, _, _ = address_of(sample)
 
-    def is_free(name: str) -> bool:
+    def takes_member(name: str) -> bool:
         if name not in sample:
             return True
         if name not in shard.joined:
-            return bool(shard.indexed and shard.indexed.gave(offset, name, sample[name]))
+            return bool(
+                shard.indexed and shard.indexed.is_unchanged_entry(offset, name, sample[name])
+            )
         if not shard.joined[name]:
             raise overwritten_by_join(name, sample)
         return sample[name] is None
 
-    return sample | {name: value for name, value in members.items() if is_free(name)}
+    return sample | {name: value for name, value in members.items() if takes_member(name)}

@@ -1,6 +1,6 @@
-"""What `fetch`, `bucket` and `collate` need to know of a shard whose samples go without bytes.
+"""What `fetch`, `bucket` and `collate` need to know about samples that have no bytes yet.
 
-It is kept once for each shard, so that the samples stay small.
+This is stored once for each shard, so that the samples stay small.
 """
 
 import asyncio
@@ -24,20 +24,22 @@ from pipeline.storage.transport import wait_for
 
 
 class Indexed:
-    """What a scan has learnt so far. Samples are known by their offsets."""
+    """The facts that a scan has collected about one shard, keyed by each sample's offset."""
 
-    knows_clips = knows_arrays = True  # a sidecar of release 0.1 does not
+    knows_clips = knows_arrays = True  # False for a sidecar written by release 0.1
 
     def __init__(self, file: File) -> None:
         self._name, self._tag = file.name, file.info.tag
-        self._local = file if file.is_local else None  # it notices if the file is replaced
-        self.differing_sizes: dict[int, dict[str, Size]] = defaultdict(dict)  # by field
+        self._local = file if file.is_local else None  # reading through it detects a replaced file
+        self.differing_sizes: dict[int, dict[str, Size]] = defaultdict(dict)  # by offset and field
         self.clips: dict[int, Clip] = {}
         self.field_sizes: dict[str, dict[int, Size | Clip]] = {}
-        self._distinct_sizes: dict[Size | Clip, Size | Clip] = {}  # so that samples share them
+        # Lets equal sizes share an object.
+        self._distinct_sizes: dict[Size | Clip, Size | Clip] = {}
         self.no_picture: set[int] = set()
-        self.optional_fields: set[str] = set()  # a sample has those that its own JSON has
-        # Of the values that have the name of a member. The values would take far more memory.
+        self.optional_fields: set[str] = set()  # JSON entries, which some samples may lack
+        # Hashes of the JSON entries that have the same name as a member. Keeping the values
+        # themselves would take far more memory.
         self._hashes: dict[tuple[int, str], int] = {}
 
     def clip_at(self, offset: int) -> Clip | None:
@@ -70,11 +72,11 @@ class Indexed:
     def has_picture(self, address: Address) -> bool:
         return address[1] not in self.no_picture
 
-    def note(self, offset: int, name: str, value: Any) -> None:
+    def note_entry(self, offset: int, name: str, value: Any) -> None:
         self._hashes[offset, name] = hash(repr(value))
 
-    def gave(self, offset: int, name: str, value: Any) -> bool:
-        """Whether this is still the value that the sample got from its JSON."""
+    def is_unchanged_entry(self, offset: int, name: str, value: Any) -> bool:
+        """Whether the field still has the value that came from the sample's JSON."""
         return self._hashes.get((offset, name)) == hash(repr(value))
 
     async def load(self, address: Address) -> bytes:
@@ -84,18 +86,20 @@ class Indexed:
         return await load_range(shard.location, shard.size, self._tag, offset, length)
 
     def check(self, offset: int, found: Sample) -> None:
-        """Raises if the sample that was fetched is not the one that was indexed."""
+        """Raises if the fetched sample differs from the indexed one. A scan has no checksums."""
 
     def mismatch(self, why: str) -> DataError:
         return DataError(f"{self._name} has changed since it was scanned: {why}.")
 
 
 class FromSidecar(Indexed):
+    """The same facts, loaded from the shard's sidecar."""
+
     def __init__(self, file: File, sidecar: Sidecar) -> None:
         super().__init__(file)
-        self._local = None  # the checksums tell more
+        self._local = None  # the checksums already detect a replaced file
         self._offsets = array("Q", sidecar.offsets)
-        # A sample keeps the key that the sidecar gave it, so that one is checked too.
+        # `fetch` keeps the key that came from the sidecar, so the checksum covers the key too.
         self._checksums = array("I", map(with_key, sidecar.keys, sidecar.checksums))
         self._columns = {n: array("q", map(hash, map(repr, c))) for n, c in sidecar.fields.items()}
         for row, name, height, width in sidecar.differing_sizes:
@@ -108,7 +112,8 @@ class FromSidecar(Indexed):
         for row, name, *size in sidecar.field_sizes or ():
             if row in rows:
                 self.note_size(offsets[row], name, field_size(size))
-        # An old sidecar does not say which samples have a picture, so the first speaks for all.
+        # A sidecar from release 0.1 does not say which samples have a picture. `has_picture` then
+        # loads the first sample, and assumes that the others are alike.
         self.knows_clips = sidecar.no_picture is not None
         self._first = (offsets[0], sidecar.lengths[0]) if rows and not self.knows_clips else None
         self._has_pictures = True
@@ -123,13 +128,13 @@ class FromSidecar(Indexed):
     def row_at(self, offset: int) -> int:
         return bisect_left(self._offsets, offset)
 
-    def gave(self, offset: int, name: str, value: Any) -> bool:
+    def is_unchanged_entry(self, offset: int, name: str, value: Any) -> bool:
         column = self._columns.get(name)
         return column is not None and column[self.row_at(offset)] == hash(repr(value))
 
     def check(self, offset: int, found: Sample) -> None:
         if with_key(found["__key__"], checksum(found)) != self._checksums[self.row_at(offset)]:
-            raise self.mismatch(f"{found['__key__']!r} has other bytes, or another key")
+            raise self.mismatch(f"{found['__key__']!r} has different bytes or a different key")
 
     def mismatch(self, why: str) -> DataError:
         return stale_sidecar(self._name, why)

@@ -1,4 +1,4 @@
-"""Samples from a few open shards in turn."""
+"""The base of the reading stages, which take a sample from each of a few open shards in turn."""
 
 import warnings
 from collections import deque
@@ -29,17 +29,19 @@ from pipeline.storage.location import Location, Storage
 
 Handler = Callable[[Exception], Any]
 _OPEN, _WAITING = "open", "waiting"
-_MOST_READ_PER_KEPT = 4
+_WARN_ABOVE_SHARERS = 4
 _WASTEFUL = (
-    "{0} readers share each remote shard, and each goes through all of it to keep one sample in "
+    "{0} readers share each remote shard. Each goes through all of it and keeps one sample in "
     "{0}. With split(byte_ranges=True) before {1}(), each reads only its own bytes of a plain tar."
 )
 
 
 class Reader(DeclaredStage):
+    """A reading stage. A subclass defines `open_shard`."""
+
     traits = Traits(takes=SHARDS, yields=SAMPLES, has_payload=False, holds=True, keeps_sizes=True)
     reads_ahead = True
-    reads_tars = False  # rather than a sidecar or a list
+    reads_tars = False  # whether it reads the tars themselves, not sidecars or record lists
 
     def __init__(
         self, interleave: int, handler: Handler | None, storage: Mapping[str, Any] | None
@@ -54,7 +56,8 @@ class Reader(DeclaredStage):
         raise NotImplementedError
 
     def start(self, shard: OpenShard) -> None:
-        # A byte range may be far from the head, which then has only to tell the kind of file.
+        # A byte range may start far into the file, so load only enough of the head to detect the
+        # file's format.
         is_cut = shard.part.by_bytes and shard.part.stride > 1
         shard.start(self.open_shard(shard.location, BLOCK if is_cut else HEAD_BYTES))
 
@@ -85,10 +88,10 @@ class _Interleave(Expecting):
     def __init__(self, stage: Reader, context: Context) -> None:
         super().__init__(context)
         self._stage, self._width = stage, stage.interleave
-        self._open: deque[OpenShard] = deque()  # the first has the turn
+        self._open: deque[OpenShard] = deque()  # the next sample comes from the first
         self._waiting: deque[OpenShard] = deque()
         self._is_warm = False
-        self._passes: dict[str, int] = context.state.get("passes", {})  # those finished, by source
+        self._passes: dict[str, int] = context.state.get("passes", {})  # finished passes, by source
         self._stopped: bool = context.state.get("stopped", False)
         saved = [context.buffers[n].unrestored for n in (_OPEN, _WAITING) if n in context.buffers]
         self._kept = KeptShards(
@@ -102,7 +105,9 @@ class _Interleave(Expecting):
     def __iter__(self) -> Iterator[Sample]:
         shards, rotate = self._open, self._open.rotate
         guard = StarvationGuard("the shards hold no sample for this reader")
-        latest: list[Any] = []  # a variable would keep a sample alive until the next draw
+        # Holds the sample being yielded. A plain variable would keep it alive until the next one is
+        # drawn.
+        latest: list[Any] = []
         try:
             yield from self.context.drain_backlog(self.restore_samples)
             self.warm_up()
@@ -111,7 +116,7 @@ class _Interleave(Expecting):
                 try:
                     latest.append(next(shard.samples, None))
                 except DataError as error:
-                    self._give_up_on(shard, error)
+                    self._skip_rest_of(shard, error)
                     latest.append(None)
                 if latest[0] is None:
                     latest.clear()
@@ -132,15 +137,16 @@ class _Interleave(Expecting):
             self._open.extend(map(self._opening, self.context.buffer(_OPEN).refill()))
             self._waiting.extend(map(self._opening, self.context.buffer(_WAITING).refill()))
             self._is_warm = True
-        # A backlog comes first, and may leave shards open just where their rest begins.
+        # Restore the backlog before opening shards. Restoring may leave a shard open at the very
+        # place where reading continues.
         if not self.context.start_backlog(self.restore_samples):
-            self._kept.put_aside()
+            self._kept.release()
             self._fill()
 
     def _fill(self) -> None:
-        while not self._stopped and len(self._open) < self._width and self._line_up(1):
+        while not self._stopped and len(self._open) < self._width and self._queue_up(1):
             coming = self._waiting[0].part
-            if any(_clash(coming, shard.part) for shard in self._open):
+            if any(_must_wait_for(coming, shard.part) for shard in self._open):
                 break
             self._open.append(self._waiting.popleft())
             self._count_passes(coming.shard_pass.source, coming.shard_pass.pass_number)
@@ -152,10 +158,11 @@ class _Interleave(Expecting):
             self._passes = {**self._passes, source: finished}
             self.context.counts["passes", source] += more
 
-    def _line_up(self, count: int) -> bool:
+    def _queue_up(self, count: int) -> bool:
+        """Takes shards from upstream until `count` are waiting. Returns False if too few remain."""
         while len(self._waiting) < count and (shard := next(self._shards, None)) is not None:
             if not is_shard(shard):
-                what = f"a {type(shard).__name__} that is not one"
+                what = f"a {type(shard).__name__} that is not a shard"
                 raise wrong_items(self._stage.kind, SHARDS, what)
             self._waiting.append(self._opening(shard))
         return len(self._waiting) >= count
@@ -167,7 +174,7 @@ class _Interleave(Expecting):
     def _start(self, shard: OpenShard) -> None:
         if shard.is_started:
             return
-        if kept := self._kept.take_for_rest(shard.part):
+        if kept := self._kept.take_to_continue(shard.part):
             shard.start(kept)
         else:
             self._stage.start(shard)
@@ -175,7 +182,7 @@ class _Interleave(Expecting):
         sharers = 1 if shard.part.by_bytes else shard.part.stride
         if any(traits.splits for traits in later):
             sharers = position.world_size * position.workers
-        is_wasteful = sharers > _MOST_READ_PER_KEPT and self._stage.reads_tars and shard.is_remote
+        is_wasteful = sharers > _WARN_ABOVE_SHARERS and self._stage.reads_tars and shard.is_remote
         if is_wasteful and position.worker == 0:
             warnings.warn(_WASTEFUL.format(sharers, self._stage.kind), stacklevel=1)
 
@@ -193,6 +200,7 @@ class _Interleave(Expecting):
         return items * each
 
     def _retire(self, guard: StarvationGuard) -> None:
+        """Closes the shard that has just ended, and opens the next."""
         shard = self._open.popleft()
         shard.close()
         done = shard.part.shard_pass
@@ -206,12 +214,13 @@ class _Interleave(Expecting):
         if not self._open and not self._stopped:
             self._count_passes(done.source, done.pass_number + 1)
         if self._stage.reads_ahead:
-            # Only from now on, so that a source that is hardly drawn from costs little.
-            self._line_up(self._width)
+            # Open shards in advance only once the first has ended, so that a rarely drawn source
+            # costs little.
+            self._queue_up(self._width)
             for _, coming in zip(range(self._width), self._waiting, strict=False):
                 self._start(coming)
 
-    def _give_up_on(self, shard: OpenShard, error: DataError) -> None:
+    def _skip_rest_of(self, shard: OpenShard, error: DataError) -> None:
         if self._stage.handler is None:
             raise error
         self._stopped = not self._stage.handler(error)
@@ -223,15 +232,18 @@ class _Interleave(Expecting):
         return restore_members(addresses, lambda own: read_again(own, restore_shards, self._kept))
 
     def state_dict(self) -> State:
-        # What is left of each open shard changes with every sample, so it is noted only now.
+        # The unread part of an open shard changes with every sample, so record it only here.
         for name, shards in ((_OPEN, self._open), (_WAITING, self._waiting)):
             if self._is_warm:
                 self.context.buffers[name].note_only([shard.rest() for shard in shards])
         return {"passes": self._passes, "stopped": self._stopped}
 
 
-def _clash(coming: ShardSlice, current: ShardSlice) -> bool:
-    """One pass ends before the next begins, so that no sample meets itself."""
-    ours, theirs = coming.shard_pass, current.shard_pass
-    is_same = ours.uid == theirs.uid and coming.phase == current.phase
-    return is_same or (ours.source == theirs.source and ours.pass_number != theirs.pass_number)
+def _must_wait_for(coming: ShardSlice, current: ShardSlice) -> bool:
+    """Whether `coming` may not be opened while `current` is open.
+
+    One pass must end before the next begins, so that two copies of a sample are not interleaved.
+    """
+    new, old = coming.shard_pass, current.shard_pass
+    is_same = new.uid == old.uid and coming.phase == current.phase
+    return is_same or (new.source == old.source and new.pass_number != old.pass_number)

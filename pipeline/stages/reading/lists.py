@@ -1,4 +1,7 @@
-"""An open record list, of text or Parquet. It needs no torch, so that `pack` starts at once."""
+"""Opens a record list, in a text format or Parquet.
+
+This module must not import torch, so that `pack` starts quickly.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -28,12 +31,18 @@ _NAMES_AN_ARGUMENT = re.compile(r"\. [^.]*\b(quoting|header|fields|delimiter|pat
 
 
 def without_arguments(message: str) -> str:
-    """A message about a list, for a caller that lacks the argument which it names as a way out."""
+    """Removes a message's last sentence if it recommends an argument such as `header=`.
+
+    This is for callers, such as `join`, that do not have those arguments.
+    """
     return _NAMES_AN_ARGUMENT.sub("", message)
 
 
 def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenList":
-    """`choose` takes the place of the given fields, in Parquet."""
+    """Detects the list's format and opens it.
+
+    For Parquet, `choose` selects the columns in place of `given.fields`.
+    """
     content = ContinuedContent(file)
     head = next(content.chunks(), b"")
     if is_parquet(head):
@@ -55,25 +64,26 @@ def _columns(name: str, fields: Sequence[str] | None, present: list[str]) -> dic
 
 
 class OpenList(ABC):
-    has_bytes = False  # in its cells
+    has_bytes = False  # whether its cells can hold embedded files
 
     def __init__(self, file: File) -> None:
         self.file = file
 
     @abstractmethod
     def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
-        """(offset, length, record) from `offset` on. `doubt` is told what had to be guessed."""
+        """Yields (offset, length, record) from `offset` on. Calls `doubt` for each guess."""
 
     @abstractmethod
     def records_at(self, spans: Sequence[Span]) -> Iterator[Record]:
-        """The records at these sorted, distinct places."""
+        """Yields the records at these spans, which are sorted and distinct."""
 
     @abstractmethod
     def place(self, offset: int) -> str:
-        """The line or the row, as people count it."""
+        """Returns the position for a message, such as "line 3". It counts from 1."""
 
     @contextmanager
     def naming_the_place(self) -> Iterator[None]:
+        """Turns a RecordError into a DataError that names the file and the line or row."""
         try:
             yield
         except RecordError as error:
@@ -110,17 +120,17 @@ class TextList(OpenList):
             lines = data.splitlines(keepends=True)
             found = list(layout.records(lines, offset, lambda _: None, are_one_record=True))
             if len(found) != 1:
-                raise RecordError(offset, "the record that was there has moved")
+                raise RecordError(offset, "the saved record is no longer at this position")
             yield found[0][2]
 
     def place(self, offset: int) -> str:
-        # Counted only now, because a reader that resumed knows offsets but not lines.
+        # Lines are counted on demand, because a resumed reader knows only its byte offset.
         ends = accumulate(map(len, self.lines()))
         return f"line {1 + sum(1 for _ in takewhile(offset.__ge__, ends))}"
 
 
 class ParquetList(OpenList):
-    """A row's offset is its number, and its length is 1."""
+    """A Parquet file. The offset of a row is its row number, and its length is 1."""
 
     def __init__(self, file: File, choose: Choose) -> None:
         super().__init__(file)

@@ -20,21 +20,21 @@ _SKIMMED_AHEAD = 16
 
 @dataclass(slots=True)
 class _Progress:
-    """Of the parser, which may be ahead of what has gone out."""
+    """The parser's position, which may be ahead of the last sample yielded."""
 
-    end: int = 0  # of the last sample
+    end: int = 0  # the offset at which the last parsed sample ends
     spacing: int = 0  # the bytes from one sample to the next
 
 
 class OpenShard:
     __slots__ = ("_parsed", "_progress", "last", "location", "part", "samples", "shard", "source")
-    _usual_spacing = 0  # of any shard, to stand for that of one that is yet to be read
+    _usual_spacing = 0  # from any shard; the estimate for a shard that has not been read yet
 
     def __init__(self, part: ShardSlice, location: Location, source: str | None) -> None:
         self.part, self.location = part, location
-        self.source = source  # if a mix of shards has named one
+        self.source = source  # set only if the shard came from a mix of shards
         self.shard: Shard | None = None
-        self.last: Address | None = None  # of the last sample that went out
+        self.last: Address | None = None  # the address of the last sample yielded
 
     @property
     def is_started(self) -> bool:
@@ -48,7 +48,8 @@ class OpenShard:
         self.shard, self._progress = shard, _Progress()
         self._parsed = Prefetcher(_bursts(shard, self.part, self._progress))
         self.samples = iter(self._parsed)
-        # Skimming and finding cuts take one request after another, so shards should not take turns.
+        # Skimming, and finding the ends of a byte range, each need a series of dependent requests.
+        # Start them in the background, so that the open shards wait concurrently.
         if shard.demand.may_skip and self.is_remote:
             self._parsed.expect(1)
             self.samples = map(_stay_ahead, self.samples, repeat(self._parsed), count())
@@ -61,14 +62,17 @@ class OpenShard:
 
     @property
     def sample_bytes(self) -> int:
-        """About how much is read for one sample, if the shard is remote."""
+        """The estimated bytes to download for one sample, or 0 if none are downloaded."""
         if not (self.shard and self.is_remote and self.shard.has_payload):
             return 0
         OpenShard._usual_spacing = self._progress.spacing or OpenShard._usual_spacing
         return OpenShard._usual_spacing or self.shard.burst_bytes
 
     def expect(self, samples: int) -> int:
-        """Read so many in the background. Returns how many it lacks, if it ends before."""
+        """Reads this many samples in the background.
+
+        Returns the shortfall if the shard is known to end sooner, and otherwise 0.
+        """
         if not (self.shard and self.sample_bytes):
             return 0
         lacking = max(0, samples - len(self._parsed.ready))
@@ -80,6 +84,7 @@ class OpenShard:
         return 0
 
     def rest(self) -> ShardSlice:
+        """Returns the part of the slice that has not been yielded."""
         if self.last is None:
             return self.part
         shard_pass, offset, length, index = self.last
@@ -92,13 +97,16 @@ class OpenShard:
 
 
 def _stay_ahead(sample: Sample, parsed: Prefetcher[Sample], taken: int) -> Sample:
-    """Further with time, since a survey wants only a few samples of each shard."""
+    """Skims further ahead as more samples are taken. A survey takes only a few from each shard."""
     parsed.expect(min(1 + taken // _SKIMMED_AHEAD, _SKIMMED_AHEAD))
     return sample
 
 
 def _announce(demand: Demand, progress: _Progress, samples: int) -> None:
-    """Let the next samples come in one request. The last one's header will tell its length."""
+    """Marks the next samples' bytes as needed, so that they arrive in one request.
+
+    The last sample is left out of the estimate, because its header will give its exact length.
+    """
     if not demand.may_skip:
         end = min(progress.end + (samples - 1) * progress.spacing, demand.stop)
         demand.needed = max(demand.needed, end)
@@ -107,18 +115,18 @@ def _announce(demand: Demand, progress: _Progress, samples: int) -> None:
 def _bursts(
     shard: Shard, part: ShardSlice, progress: _Progress
 ) -> Generator[list[Sample], None, None]:
-    """A few samples at a time, parsed while their bytes are still in the processor's cache.
+    """Yields a few samples at a time, parsed while their bytes are still in the CPU's cache.
 
-    With hundreds of shards open, one at a time is half as fast.
+    With hundreds of shards open, parsing one sample at a time is half as fast.
     """
     samples, size = _samples(shard, part), 1
-    yield []  # the shard is open, and its cuts are found
+    yield []  # lets the prefetcher stop once the shard is open and its byte range is found
     while True:
         burst: list[Sample] = []
         try:
             burst.extend(islice(samples, size))
         except PipelineError:
-            yield burst  # what came before the damage is whole
+            yield burst  # the samples before the damage are intact
             raise
         if not burst:
             return
@@ -131,16 +139,16 @@ def _bursts(
 
 
 def _samples(shard: Shard, part: ShardSlice) -> Iterator[Sample]:
-    shard_pass, offsets_hold = stamped(part.shard_pass, shard.file)
-    offset, first = (part.offset, part.first) if offsets_hold else (0, 0)
+    shard_pass, offsets_are_valid = stamped(part.shard_pass, shard.file)
+    offset, first = (part.offset, part.first) if offsets_are_valid else (0, 0)
     phase, stride = part.phase, part.stride
     if part.by_bytes and (cuts := shard.byte_range(phase, stride)):
         start, stop = max(cuts[0], offset), cuts[1]
-        shard.demand.stop, phase, stride = stop + 4 * BLOCK, 0, 1  # with the header after it
+        shard.demand.stop, phase, stride = stop + 4 * BLOCK, 0, 1  # includes the next header
         samples = _in_range(shard.samples(shard_pass, start, 0), start, stop, shard)
     else:
         samples = shard.samples(shard_pass, offset, first)
-    if offsets_hold and stride == 1:
+    if offsets_are_valid and stride == 1:
         return samples
     return filter(
         lambda sample: (index := sample[ADDRESS][3]) >= part.first and index % stride == phase,
@@ -149,16 +157,21 @@ def _samples(shard: Shard, part: ShardSlice) -> Iterator[Sample]:
 
 
 def _in_range(samples: Iterator[Sample], end: int, stop: int, shard: Shard) -> Iterator[Sample]:
-    """Those up to the cut, each with the number of its first block for an index."""
+    """Yields the samples up to `stop`.
+
+    The samples before a byte range cannot be counted, so each sample is numbered by its first
+    block.
+    """
     while end < stop and (taken := [*islice(samples, 1)]):
         shard_pass, offset, length, _ = taken[0][ADDRESS]
         taken[0][ADDRESS] = shard_pass, offset, length, offset // shard.block
         end = offset + length
         if end <= stop:
             yield taken.pop()
-    # No DataError, which a handler may skip: the next reader is yielding samples that are none.
+    # This is not a DataError, because a handler could skip that. The reader of the next range is
+    # yielding the inner tar's members as samples, so the run must stop.
     if end > stop:
         raise ArgumentError(
             f"{shard.file.name} cannot be cut into byte ranges: a member near byte {stop} holds a "
-            "tar, which was taken for the shard's own samples. Use split() without byte_ranges=."
+            "tar, whose members were mistaken for samples. Use split() without byte_ranges=."
         )

@@ -1,4 +1,4 @@
-"""Making an iterator's next items on another thread, when someone says that they will be needed."""
+"""Produces an iterator's next items on a background thread, on request."""
 
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 class Prefetcher(Generic[T]):
-    """The items of `bursts`, and its error after them, no matter which thread has made them."""
+    """Yields the items of `bursts` in order, whichever thread produced them.
+
+    If `bursts` raises, the error is raised after all earlier items have been yielded.
+    """
 
     def __init__(self, bursts: Generator[list[T], None, None]) -> None:
         self.ready: deque[T] = deque()
@@ -36,13 +39,13 @@ class Prefetcher(Generic[T]):
                 return
 
     def expect(self, count: int) -> None:
-        """Have the next `count` items made."""
+        """Starts producing in the background, until the next `count` items are ready."""
         if (lacking := count - len(self.ready)) > 0:
             self._goal = self._made + lacking
             self.start()
 
     def start(self) -> None:
-        """Have one more burst made, at least."""
+        """Starts producing at least one more burst in the background."""
         with self._changed:
             if not (self._is_running or self.has_ended):
                 self._is_running = True
@@ -68,10 +71,13 @@ class Prefetcher(Generic[T]):
         else:
             self._made += len(burst)
             self.ready += burst
-            burst.clear()  # the generator may still have a name for it
+            burst.clear()  # the generator may still refer to the list, and keep its items alive
 
     def close(self) -> None:
-        """A burst under way is finished, or fails, and the generator is closed as it is freed."""
+        """Stops producing.
+
+        A burst in progress runs to its end. The generator is then closed when it is freed.
+        """
         with self._changed:
             self.has_ended = True
             if not self._is_running:

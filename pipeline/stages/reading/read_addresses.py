@@ -22,25 +22,29 @@ from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location, redacted
 from pipeline.storage.transport import in_background
 
-_NUMBERS = list(range(10_000))  # of samples in a shard, as objects that all shards share
+_NUMBERS = list(range(10_000))  # sample numbers; all shards share these objects to save memory
 
 
 class read_addresses(Reader):
-    """Yields samples without their bytes, from the sidecars of `wds-pipeline index` or from a scan.
+    """Yields the samples of tar shards without their bytes.
 
-    It takes the place of `read_tars`. Each sample has `height`, `width` and fields from its JSON,
-    so it can be filtered, shuffled and bucketed before `fetch` loads it.
+    Use it in place of `read_tars`. Each sample has `height`, `width` and fields from its JSON, so
+    you can filter, shuffle and bucket samples before `fetch` loads them. This information comes
+    from the sidecars that `wds-pipeline index` writes, or from scanning the tars. See
+    docs/scale.md#scanning.
 
     Args:
-        scan: Whether to learn all that from the tars as it goes, which needs no sidecars. It must
-            then follow the split.
-        fields: With `scan`, the entries of a sample's JSON to keep. By default all of them.
-        sidecars: The sidecars' folder, if they are not beside the shards.
-        interleave: How many shards are open at once. They give a sample each in turn.
-        handler: Called with a damaged shard's error, as in webdataset. True skips the rest of that
-            shard, and False ends the stream. Without it, the error is raised.
-        storage: Options for the store, such as `endpoint_url`. They are needed only after a stock
-            source.
+        scan: Whether to scan the tars instead of reading sidecars. If so, this stage must come
+            after `split`.
+        fields: With `scan=True`, the entries of each sample's JSON to keep. The default is all of
+            them.
+        sidecars: The folder of the sidecars, if they are not beside the shards.
+        interleave: How many shards are open at once. The stage takes one sample from each in turn.
+        handler: Called with the error from a damaged shard, as in webdataset. It returns True to
+            skip the rest of that shard, or False to end the stream. Without a handler, the error is
+            raised.
+        storage: Options for the store, such as `endpoint_url`. You need them here only after a
+            stock source. See docs/storage.md.
 
     Example:
         >>> addresses = wds.DataPipeline(wp.shards("data/"), wp.read_addresses())
@@ -65,14 +69,17 @@ class read_addresses(Reader):
         self._folder = None if sidecars is None else os.fspath(sidecars).rstrip("/")
         self.scan = self.reads_tars = bool(scan)
         if scan and sidecars is not None:
-            raise ArgumentError("scan=True reads no sidecars. Give one of scan= and sidecars=.")
+            raise ArgumentError("scan=True reads no sidecars. Pass either scan= or sidecars=.")
         if fields is not None and not scan:
             raise ArgumentError(
-                "fields= goes with scan=True. Sidecars have those of `wds-pipeline index --fields`."
+                "fields= needs scan=True. To choose the fields in sidecars, use "
+                "`wds-pipeline index --fields`."
             )
         are_names = isinstance(fields, list | tuple) and all(isinstance(f, str) for f in fields)
         if fields is not None and (not are_names or any(map(is_reserved, fields))):
-            raise ArgumentError(f"fields must be a list of names, none like __x__, not {fields!r}")
+            raise ArgumentError(
+                f"fields must be a list of names, not {fields!r}. Names like __x__ are reserved."
+            )
         self._fields = None if fields is None else list(fields)
 
     def config(self) -> State:
@@ -81,8 +88,8 @@ class read_addresses(Reader):
     def run(self, items: Any, context: Context) -> Runner:
         if self.scan and any(traits.splits for traits in context.link.later):
             raise ArgumentError(
-                "Before the split, read_addresses(scan=True) would have every reader scan every "
-                "shard. Put split() before it, or write sidecars with `wds-pipeline index`."
+                "read_addresses(scan=True) comes before the split, so every reader would scan "
+                "every shard. Put split() before it, or write sidecars with `wds-pipeline index`."
             )
         return super().run(items, context)
 
@@ -99,6 +106,8 @@ class read_addresses(Reader):
 
 
 class _IndexedTar(Tar):
+    """A tar whose samples are listed from its sidecar."""
+
     burst_bytes, has_payload = 1 << 40, False
 
     def __init__(self, location: Location, head_bytes: int, sidecar: Location) -> None:
@@ -112,8 +121,8 @@ class _IndexedTar(Tar):
             sidecar = Sidecar.loads(self._loading.result(), self._sidecar_name)
         except NotFound as error:
             raise NotFound(
-                f"{error}. Write the sidecars with `wds-pipeline index`. After split(), "
-                "read_addresses(scan=True) needs none."
+                f"{error}. Write the sidecars with `wds-pipeline index`, or use "
+                "read_addresses(scan=True) after split()."
             ) from None
         check_shard_size(sidecar, self.file.name, shard_pass.size)
         shard_pass.indexed = FromSidecar(self.file, sidecar)
@@ -133,7 +142,7 @@ class _IndexedTar(Tar):
 
     def _rows(self, sidecar: Sidecar, shard_pass: ShardPass) -> Iterator[Sample]:
         numbers = chain(_NUMBERS, count(len(_NUMBERS)))
-        # A million of these may be buffered, so equal numbers share one object.
+        # A buffer may hold a million samples, so equal numbers share one object.
         shared: dict[Any, Any] = {}
         lengths, heights, widths = (
             map(shared.setdefault, column, column)

@@ -18,24 +18,28 @@ from pipeline.storage.location import Location
 
 
 class read_records(Reader):
-    """Yields a sample for each record of a list: Parquet, JSON Lines, CSV, TSV or the like.
+    """Yields one sample for each row of a record list, such as Parquet, JSON Lines, CSV or TSV.
 
-    It takes the place of `read_tars`, and `fetch(field)` loads the files that records name. `width`
-    and `height` become numbers. Other cells keep their type, which in CSV is text. An image that is
-    embedded in Parquet comes as bytes. Where two readings of a list fit, a warning or an error says
-    so.
+    Use it in place of `read_tars`. If the records hold paths, `fetch(field)` then loads those
+    files. An image that is embedded in Parquet arrives as bytes. `width` and `height` are converted
+    to numbers. Other cells keep their type, which in CSV is always text.
+
+    If a list could be parsed in more than one way, the stage warns or raises. See
+    docs/indexes.md#record-lists.
 
     Args:
-        fields: Without a header, the names of the columns; the last keeps its delimiters. With a
-            header, or in JSON Lines or Parquet, the columns to keep.
-        delimiter: What separates the cells. By default it is found from the first lines.
-        quoting: Whether quotes are CSV's. By default that is found too.
-        header: Whether the first line names the columns. By default that is found too.
-        interleave: How many shards are open at once. They give a sample each in turn.
-        handler: Called with a damaged shard's error, as in webdataset. True skips the rest of that
-            shard, and False ends the stream. Without it, the error is raised.
-        storage: Options for the store, such as `endpoint_url`. They are needed only after a stock
-            source.
+        fields: For a list with a header, and for JSON Lines and Parquet, the columns to keep. For a
+            list without a header, the names of all its columns. The last column then takes the rest
+            of the line, including any delimiters.
+        delimiter: The text between cells. By default it is detected from the first lines.
+        quoting: Whether cells are quoted as in CSV. By default this is detected.
+        header: Whether the first line names the columns. By default this is detected.
+        interleave: How many shards are open at once. The stage takes one sample from each in turn.
+        handler: Called with the error from a damaged shard, as in webdataset. It returns True to
+            skip the rest of that shard, or False to end the stream. Without a handler, the error is
+            raised.
+        storage: Options for the store, such as `endpoint_url`. You need them here only after a
+            stock source. See docs/storage.md.
 
     Example:
         >>> _ = Path("list.txt").write_text("cat.jpg#;#64#;#48#;#a cat")
@@ -76,10 +80,10 @@ class read_records(Reader):
 
 
 class _RecordList(Shard):
-    block = 1  # a Parquet file is cut between any two rows
+    block = 1  # a Parquet file can be cut between any two rows
 
     def __init__(self, location: Location, given: Given) -> None:
-        super().__init__(location, HEAD_BYTES)  # its layout is found from its first lines
+        super().__init__(location, HEAD_BYTES)  # the first lines are needed to detect the format
         self._given = given
 
     @lazy
@@ -88,7 +92,7 @@ class _RecordList(Shard):
         if isinstance(opened, TextList):
             self.content = opened.content
         else:
-            self.has_payload = False  # it plans its own reads, and a mix need not
+            self.has_payload = False  # Parquet plans its own reads, so a mix need not prefetch
         return opened
 
     def _warn(self, doubt: str) -> None:
@@ -97,16 +101,18 @@ class _RecordList(Shard):
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
         prefix, url, listed = "/".join(shard_pass.name), self.file.name, self._list
         shard_pass.has_payload = listed.has_bytes
-        first = offset if isinstance(listed, ParquetList) else first  # also in a byte range
+        # A Parquet offset is a row number, so it gives the sample number even in a byte range.
+        first = offset if isinstance(listed, ParquetList) else first
         index = first - 1
         with listed.naming_the_place():
             for index, (at, length, record) in enumerate(listed.records(offset, self._warn), first):
                 if not index and (taken := [n for n in ("__key__", "__url__") if n in record]):
-                    self._warn(f"its column {taken[0]} is replaced by ours. Rename it to keep it")
+                    self._warn(f"its column {taken[0]} is overwritten. Rename it to keep it")
                 record.update({"__key__": f"{prefix}:{index}", "__url__": url})
                 record[ADDRESS] = (shard_pass, at, length, index)
                 yield record
-            # Writers of Parquet leave empty parts, whose footer shows that nothing was lost.
+            # An empty Parquet file is fine. Writers often produce them, and the footer proves that
+            # no rows were lost.
             if index < 0 and isinstance(listed, TextList):
                 raise RecordError(0, "the list has no records")
 

@@ -13,17 +13,18 @@ from pipeline.storage.location import Location
 
 
 class read_tars(Reader):
-    """Yields the samples of tar shards. A sample is never partial.
+    """Yields the samples of tar shards. It never yields a partial sample.
 
-    It goes after `shards` and `split`. A damaged shard is an error, unless `handler` says
-    otherwise. A storage failure is always an error.
+    Put it after `shards` and `split`. A damaged shard raises an error, unless `handler` skips it. A
+    storage failure always raises. See docs/formats.md#tar-shards.
 
     Args:
-        interleave: How many shards are open at once. They give a sample each in turn.
-        handler: Called with a damaged shard's error, as in webdataset. True skips the rest of that
-            shard, and False ends the stream. Without it, the error is raised.
-        storage: Options for the store, such as `endpoint_url`. They are needed only after a stock
-            source.
+        interleave: How many shards are open at once. The stage takes one sample from each in turn.
+        handler: Called with the error from a damaged shard, as in webdataset. It returns True to
+            skip the rest of that shard, or False to end the stream. Without a handler, the error is
+            raised.
+        storage: Options for the store, such as `endpoint_url`. You need them here only after a
+            stock source. See docs/storage.md.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())

@@ -1,4 +1,4 @@
-"""Reading samples again by their addresses, from shards that must still be the same."""
+"""Rereads samples by their addresses, and checks that their shards have not changed."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,25 +16,31 @@ _NO_VERSION = digest("")[:8]
 
 
 def stamped(shard: ShardPass, file: File) -> tuple[ShardPass, bool]:
-    """The shard with its file's version, and whether offsets noted before still hold."""
+    """Returns the shard with its file's current version, and whether saved offsets are valid.
+
+    Raises StateError if the shard has a saved tag and the file has changed.
+    """
     size, tag = file.info.size, _tag_of(file)
     if shard.tag and (size != shard.size or not _may_be_the_same(shard.tag, tag)):
-        what = "another content" if size == shard.size else f"{size} bytes, not {shard.size}"
+        what = "different content" if size == shard.size else f"{size} bytes, not {shard.size}"
         raise StateError(
             f"{file.name} was replaced since the state was saved: it has {what}. "
-            "To go on with it, load the state with strict=False."
+            "To continue with the new file, load the state with strict=False."
         )
-    # A copy on another store has another tag, so there only the size can tell.
-    offsets_hold = shard.size in (-1, size)
-    if not offsets_hold:
+    # With strict=False only the size is compared, because an identical copy on a different store
+    # has a different tag.
+    offsets_are_valid = shard.size in (-1, size)
+    if not offsets_are_valid:
         log.warning("%s was replaced since the state was saved", file.name)
-    return shard.replace(size=size, tag=tag, location=file.location), offsets_hold
+    return shard.replace(size=size, tag=tag, location=file.location), offsets_are_valid
 
 
 def _tag_of(file: File) -> str:
-    """Eight digits for the store's version, and eight for the first bytes if that proves little.
+    """Returns eight hex digits for the store's version of the file, and sometimes eight more.
 
-    Shards that differ only in their query have one name, and may have one ETag too.
+    The extra digits are a checksum of the first bytes. They are added if the store gives no
+    version, or if the URL has a query. Shards that differ only in their query have the same name,
+    and may have the same ETag too.
     """
     version = digest(file.info.tag)[:8]
     if file.info.tag and "?" not in file.location.url:
@@ -48,13 +54,15 @@ def _tag_of(file: File) -> str:
 def _may_be_the_same(saved: str, current: str) -> bool:
     if len(saved) == len(current) > 8:
         return saved == current
-    # Release 0.1 saved the version alone, and found it under other names on some stores.
+    # Release 0.1 saved no checksum. It also looked for the version under different names on some
+    # stores, so either side may lack a version.
     return saved[:8] == current[:8] or _NO_VERSION in (saved, current[:8])
 
 
 def read_again(
     addresses: Sequence[Address], restore_shards: Restore, kept: KeptShards
 ) -> list[Sample | None]:
+    """Returns the sample at each address, or None if it is gone. Shards are read concurrently."""
     places: dict[ShardPass, list[int]] = defaultdict(list)
     for place, address in enumerate(addresses):
         places[address[0]].append(place)
@@ -65,8 +73,8 @@ def read_again(
             return
         with kept.lend(shard_item, is_last=wanted[-1] == len(addresses) - 1) as shard:
             saved = shard_item[ADDRESS].shard_pass
-            shard_pass, offsets_hold = stamped(saved, shard.file)
-            if not offsets_hold:
+            shard_pass, offsets_are_valid = stamped(saved, shard.file)
+            if not offsets_are_valid:
                 return
             spans = sorted({addresses[place][1:] for place in wanted})
             try:
@@ -82,5 +90,5 @@ def read_again(
             restored[place] = found[addresses[place][1:]] | source
 
     concurrently(read, restore_shards(list(map(ShardSlice, places))), places.values())
-    kept.put_aside(but=addresses[-1][0] if addresses else None)
+    kept.release(except_for=addresses[-1][0] if addresses else None)
     return restored

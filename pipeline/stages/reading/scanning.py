@@ -1,4 +1,4 @@
-"""Addresses, sizes and JSON fields, learnt from a tar that has no sidecar."""
+"""Scans a tar that has no sidecar for addresses, sizes and JSON fields."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,7 @@ class ScannedTar(SkimmedTar):
         for address in addresses:
             sample = next(self._skim(window, links, shard_pass, address[1], address[3]), None)
             if sample is None or sample[ADDRESS] != address:
-                raise damaged(self.file.name, address[1], "the sample that was there has moved")
+                raise damaged(self.file.name, address[1], "the saved sample is no longer there")
             yield sample
 
     def _without_bytes(self, sample: Sample) -> Sample:
@@ -53,12 +53,12 @@ class ScannedTar(SkimmedTar):
         if differing:
             indexed.differing_sizes[offset] = differing
         if self._fields is None:
-            # Interned, since every document would bring its own copies of the names.
+            # Intern the names, or each sample would keep its own copies of them.
             fields = {sys.intern(n): value for n, value in metadata.items() if not is_reserved(n)}
             indexed.optional_fields.update(fields)
         else:
             fields = {name: metadata.get(name) for name in self._fields}
         for name in fields.keys() & sample.keys():
-            indexed.note(offset, name, fields[name])
+            indexed.note_entry(offset, name, fields[name])
         own = {name: sample[name] for name in ("__key__", "__url__", ADDRESS)}
         return fields | own | {"height": height, "width": width}

@@ -1,4 +1,4 @@
-"""What a reader needs of one kind of shard."""
+"""The interface between the reading stages and each kind of shard."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +13,13 @@ from pipeline.storage.location import Location
 
 
 class Shard(ABC):
-    """Building one starts its first requests and returns at once."""
+    """An open shard file. The constructor starts the first requests, and does not wait for them."""
 
-    burst_bytes = 256 << 10  # of samples that are parsed in one go
-    block = BLOCK  # in a byte range, a sample's index is its offset in these
+    burst_bytes = 256 << 10  # roughly the most bytes of samples to parse at a time
+    block = BLOCK  # in a byte range, the sample number is the offset divided by this
     has_payload = True  # False if its samples come without their bytes
-    # What is still to be done to a sample of `samples`, which may run on another thread.
+    # A last step for each sample from `samples`. It runs on the consumer's thread, whereas
+    # `samples` may run in the background.
     finish: Callable[[Sample], Sample] | None = None
 
     def __init__(self, location: Location, head_bytes: int) -> None:
@@ -30,19 +31,22 @@ class Shard(ABC):
 
     @property
     def is_midway(self) -> bool:
-        """Whether `samples_at` has left a stream that a later read may go on with."""
+        """Whether `samples_at` has left a stream open that a later read can continue."""
         return "content" in vars(self) and self.content.is_midway
 
     @abstractmethod
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
-        """The samples from `offset` on, where sample number `first` starts."""
+        """Yields the samples from `offset` on. The one at `offset` has sample number `first`."""
 
     @abstractmethod
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
-        """The samples at these sorted, distinct addresses."""
+        """Yields the samples at these addresses, which are sorted and distinct."""
 
     def byte_range(self, number: int, ranges: int) -> tuple[int, int] | None:
-        """The start and the stop of one of so many ranges of whole samples, if it can be cut."""
+        """Returns (start, stop) of range `number`, when the shard is cut into `ranges` parts.
+
+        Each range holds whole samples. Returns None if the shard cannot be cut.
+        """
         return None
 
     def close(self) -> None:

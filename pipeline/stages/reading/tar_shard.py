@@ -1,4 +1,4 @@
-"""A tar, read whole or skimmed."""
+"""Tar shards, either read in full or skimmed for sizes."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -30,8 +30,9 @@ class Tar(Shard):
         size = self.file.info.size
         if not self.content.is_seekable or size < 0:
             return None
-        # Larger requests would find the cuts sooner, but must stay small beside the range. A short
-        # range has nothing to spare, since the headers around its cuts are already a tenth of it.
+        # Larger requests find the ends of the range sooner but waste more bytes, so their size
+        # grows with the range. A short range gets the smallest, because the headers around its ends
+        # already add a tenth to what it reads.
         least = min(max((size // ranges - _SHORT_RANGE) // 64, 1 << 10), 1 << 20)
         self.demand.least = min(self.demand.least, 2 * least)
         window = Content(self.file, demand=Demand(least, reads_ahead=False)).window(0)
@@ -47,7 +48,7 @@ class Tar(Shard):
 
 
 class SkimmedTar(Tar):
-    """Of a large member, a sample has only what tells an image's size."""
+    """A tar in which large members are skipped, except for the bytes that give an image's size."""
 
     def __init__(self, location: Location, head_bytes: int) -> None:
         super().__init__(location, min(head_bytes, Demand.least))

@@ -1,1 +1,1 @@
-"""First stages: a tree of lists, and passes over its leaves."""
+"""The sources `shards`, `walk_index` and `files`, and the passes that they make over their data."""

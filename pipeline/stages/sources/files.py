@@ -19,22 +19,27 @@ from pipeline.storage.location import Location
 
 
 class files(Source[FolderEntries]):
-    """Yields a folder's samples without their bytes, each once per pass, in a full permutation.
+    """Yields the samples in a folder of loose files, once per pass and without their bytes.
 
-    It is the first stage of a pipeline, and `split` and `fetch` follow it. Each image or clip takes
-    the files that begin with its name, and its row of a Hugging Face `metadata.jsonl` or
-    `metadata.csv`. After `fetch`, a sample is what `wds-pipeline pack` would have made of it.
+    It is the first stage of a chain. Put `split` and `fetch` after it. Each pass is a full
+    permutation of the folder.
+
+    A sample is an image or a clip, together with the files that begin with its name and its row in
+    a Hugging Face `metadata.jsonl` or `metadata.csv`. After `fetch`, it equals the sample that
+    `wds-pipeline pack` would write. See docs/tables.md#loose-files.
 
     Args:
-        url: A folder, on disk or on a store that can list it.
-        shuffle: Whether every pass of every epoch has its own order.
-        passes: The passes in an epoch. None is endless.
-        seed: The seed of the order.
-        kohya_repeats: Whether an image in a folder such as `10_cat` comes 10 times in a pass, with
-            "cat" for a caption if it has none. Folders without a number are then left out.
-        caption_field: The metadata's column of captions, or "" for none. By default it is found by
-            its name.
-        storage: Options for the store, such as `endpoint_url`.
+        url: A folder on disk, or on a store that supports listing.
+        shuffle: Whether to shuffle. Every pass of every epoch then has a different order.
+        passes: The number of passes in an epoch. With None, the epoch never ends.
+        seed: The seed for shuffling.
+        kohya_repeats: Whether to follow kohya's folder names. An image in `10_cat` is then yielded
+            10 times in each pass, and gets the caption "cat" if it has none. Folders without a
+            number are left out.
+        caption_field: The metadata column that holds the captions, or "" if there is none. By
+            default it is detected from the column names.
+        storage: Options for the store, such as `endpoint_url`. The later stages use them too. See
+            docs/storage.md.
 
     Example:
         >>> loose = wds.DataPipeline(wp.files("kohya/img"), wp.split(), wp.fetch())
@@ -57,7 +62,7 @@ class files(Source[FolderEntries]):
     ) -> None:
         super().__init__(shuffle, passes, seed)
         if not isinstance(url, str | os.PathLike) or not os.fspath(url):
-            raise ArgumentError(f"url must be one folder, not {url!r}. Join several with mix().")
+            raise ArgumentError(f"url must be one folder, not {url!r}. To read several, use mix().")
         if not isinstance(caption_field, str | None):
             raise ArgumentError(f"caption_field must be a column's name, not {caption_field!r}")
         self._location = Location.of_file(url, storage)
@@ -70,7 +75,7 @@ class files(Source[FolderEntries]):
         except (DataError, ArgumentError) as error:
             raise type(error)(without_arguments(str(error))) from None
         entries = FolderEntries(folder, self.kohya_repeats)
-        entries.tell_what_did_not_fit()
+        entries.report_leftovers()
         return entries
 
     def config(self) -> State:
@@ -88,7 +93,7 @@ class files(Source[FolderEntries]):
 
 
 class _Files(Passes[FolderEntries]):
-    """All of a pass is one `ShardPass`. A sample's index in it is the number of its entry."""
+    """Treats the whole folder as one shard. The sample number is the number of the entry."""
 
     _current: ShardPass | None = None
 
@@ -133,12 +138,14 @@ class _Files(Passes[FolderEntries]):
 
     def find_place(self, level: Level[FolderEntries], key: int, lenient: bool) -> bool:
         is_found = super().find_place(level, key, lenient)
-        # A split of samples counts on through the passes, and the earlier ones had the old length.
+        # `split` keeps one count of samples across passes. Adjust it as if the earlier passes had
+        # also had the new length, so that readers in different passes agree.
         growth = len(level.order) - self.context.state["length"]
         self.shift = (self.shift or 0) + self.pass_number * growth
         return is_found
 
     def state_dict(self) -> State:
-        # Until it has gone on, its marks are those of the folder that it was saved with.
+        # Until iteration resumes, the marks refer to the folder as it was saved, so keep the saved
+        # length too.
         length = len(self.levels[0].order) if self.levels else self.context.state.get("length", 0)
         return super().state_dict() | {"length": length}

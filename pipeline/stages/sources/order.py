@@ -1,4 +1,4 @@
-"""The order of shards in a pass, and the names that it is made from."""
+"""The order of shards in a pass, which is computed from their names."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,10 @@ Keys = NDArray[np.uint64]
 
 
 def short_names(urls: Iterable[str]) -> list[str]:
-    """Distinct names that survive a move: the file's own, with its folder if that is taken."""
+    """Returns a distinct name for each URL, which stays the same if the dataset is moved.
+
+    This is the file name. If that is already taken, the folder is added, and then a number.
+    """
     names: list[str] = []
     uses: Counter[str] = Counter()
     for url in urls:
@@ -28,9 +31,10 @@ def name_hashes(names: Sequence[str]) -> Keys:
 
 
 def sort_keys(hashes: Keys, seed: int) -> Keys:
-    """Keys whose sorted order is a shuffle that a shard more or less does not disturb.
+    """Returns a random key for each hash. Sorting by these keys shuffles the shards.
 
-    The mixing steps are SplitMix64's finaliser (Steele, Lea and Flood 2014).
+    Adding or removing a shard does not change the relative order of the others. The mixing steps
+    are SplitMix64's finaliser (Steele, Lea and Flood 2014).
     """
     keys = hashes ^ np.uint64(seed)
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

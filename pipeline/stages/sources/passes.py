@@ -1,4 +1,4 @@
-"""What first stages share: passes over a list, each in a new order, and a place that survives."""
+"""The base of all sources: resumable passes over a list, each in a different order."""
 
 from collections.abc import Iterator
 from copy import copy
@@ -17,13 +17,15 @@ from pipeline.core.threads import lazy
 from pipeline.stages.sources.order import Keys, sort_keys
 from pipeline.storage.location import Location
 
-_LENIENT = "?"  # before a saved list's digest: the list may have changed
+_LENIENT = "?"  # prefixed to a saved digest by strict=False, to allow a changed list
 
 
 class Entries(Protocol):
+    """A list that a source iterates over: shards, further lists, or a folder's samples."""
+
     hashes: Keys  # one for each entry, from its name
     digest: str
-    place: str  # unlike the digest, this changes when the data moves
+    place: str  # a hash of the paths, which changes when the data moves; `digest` does not
 
     @property
     def location(self) -> Location | None: ...
@@ -44,7 +46,7 @@ class Source(DeclaredStage, Generic[E]):
 
     @lazy
     def root(self) -> E:
-        """Read on first use, and then handed to the workers."""
+        """The top-level list. It is read on first use, and workers then get it with the stage."""
         return self.read_root()
 
     def config(self) -> State:
@@ -68,24 +70,27 @@ class Source(DeclaredStage, Generic[E]):
     def for_survey(self, shards: int, is_in_mix: bool) -> "Source[E]":
         sampler = copy(self)
         sampler.shuffle, sampler.passes = True, self.passes if is_in_mix else 1
-        vars(sampler)["read_root"] = lambda: self.root  # so that it is listed only once
+        vars(sampler)["read_root"] = lambda: self.root  # share the listing, to read it only once
         return sampler
 
 
 @dataclass
 class Level(Generic[E]):
+    """The position in one list of the tree."""
+
     listing: E
-    names: tuple[str, ...]  # of the lists above
-    order: Any  # entry numbers, as this pass takes them
-    keys: Keys  # in that order
-    at: int = -1  # the last entry begun
+    names: tuple[str, ...]  # the path from the root to this list
+    order: Any  # the entry numbers, in this pass's order
+    keys: Keys  # the entries' sort keys, in the same order
+    at: int = -1  # the position in `order` of the last entry that was started
 
     def mark(self) -> list[Any]:
+        """Returns the saved form: the position, that entry's key, and the list's digest."""
         return [self.at, int(self.keys[self.at]) if self.at >= 0 else 0, self.listing.digest]
 
 
 class Passes(Runner, Generic[E]):
-    """Depth first, so that only the lists on the way to the current leaf are needed."""
+    """Walks the tree depth first, so it needs only the lists above the current leaf."""
 
     def __init__(self, stage: Source[E], context: Context) -> None:
         super().__init__(context)
@@ -93,11 +98,11 @@ class Passes(Runner, Generic[E]):
         self.pass_number: int = context.state.get("pass", 0)
         self.levels: list[Level[E]] = []
         self._passes = None if context.link.is_restarted else stage.passes
-        # None when `levels` has moved on from them.
+        # The saved form of `levels`, or None if it must be recomputed.
         self._marks: list[list[Any]] | None = context.state.get("marks", [])
 
     def descend(self, level: Level[E]) -> bool:
-        """Enter the level's current entry, if it is a list."""
+        """Enters the level's current entry if that is a list. Returns whether it did."""
         return False
 
     def leaf(self, level: Level[E]) -> Sample:
@@ -142,12 +147,15 @@ class Passes(Runner, Generic[E]):
                 return
 
     def find_place(self, level: Level[E], key: int, lenient: bool) -> bool:
-        """In a list that has changed, go to the same entry or to just before its successor."""
+        """Finds the saved entry in a list that has changed, and returns whether it is still there.
+
+        If the entry is gone, the position is set just before the entry that would have followed it.
+        """
         if not lenient:
             holder = level.listing.location
             raise StateError(
                 f"{holder.name if holder else 'The shard list'} has changed since the state was "
-                "saved. To go on with the new one, load the state with strict=False."
+                "saved. To continue with the new list, load the state with strict=False."
             )
         before, matches = level.at, np.flatnonzero(level.keys == np.uint64(key))
         if len(matches):

@@ -14,15 +14,20 @@ from pipeline.storage.location import Storage, redacted
 class shards(WalkStage):
     """Yields each shard once per pass, in the same order on every reader.
 
-    It is the first stage of a pipeline, and `split` usually follows it.
+    It is the first stage of a chain, and `split` usually follows it. Each shard is a dict with a
+    `url`.
+
+    For a folder, it yields the tars. If there are none, it yields the record lists in text formats,
+    or failing that the Parquet files. Caption files beside loose images do not count as record
+    lists.
 
     Args:
-        urls: A path, URL, brace pattern, glob, folder, `a::b`, or a list of them.
-        shuffle: Whether every pass of every epoch has its own order.
-        passes: The passes in an epoch. None is endless.
-        seed: The seed of the order.
-        storage: Options for the store, such as `endpoint_url`. They reach the stages that read
-            these shards.
+        urls: A path, URL, brace pattern, glob or folder. For several, pass a list or write `a::b`.
+        shuffle: Whether to shuffle. Every pass of every epoch then has a different order.
+        passes: The number of passes in an epoch. With None, the epoch never ends.
+        seed: The seed for shuffling.
+        storage: Options for the store, such as `endpoint_url`. The later stages use them too. See
+            docs/storage.md.
 
     Example:
         >>> first_two = wp.shards("data/{00000..00001}.tar", shuffle=False, passes=1)
@@ -45,7 +50,7 @@ class shards(WalkStage):
         self._patterns = patterns_in(urls)
         self._storage = Storage.parse(storage)
         if any(pattern.startswith("pipe:") for pattern in self._patterns):
-            obstacle = "has a pipe: URL, which cannot be read from the middle. Give the URL itself."
+            obstacle = "has a pipe: URL, which cannot seek. Pass the file's own URL instead."
             self.traits = replace(self.traits, obstacle=obstacle)
 
     def read_root(self) -> Listing:

@@ -1,4 +1,4 @@
-"""Lists of shards, and lists of such lists, read as they are needed."""
+"""A tree of lists with shards at its leaves. Each list is read when it is needed."""
 
 import posixpath
 from collections import OrderedDict
@@ -17,7 +17,7 @@ _ENTRIES_CACHED = 100_000
 
 
 class Listing:
-    """One list. `location` is its file, or None when the user gave the entries directly."""
+    """One list of the tree. `location` is its file, or None if the user passed the entries."""
 
     def __init__(self, index: Index, location: Location | None, storage: Storage) -> None:
         self.location, self.storage, self.totals = location, storage, index.totals
@@ -27,7 +27,7 @@ class Listing:
         self.names = short_names(shown)
         self.hashes: Keys = name_hashes(self.names)
         self.digest = digest(self.names, self.inline)[:8]
-        self.place = digest(shown)[:8]  # unlike the digest, this changes when the data moves
+        self.place = digest(shown)[:8]
 
     @staticmethod
     def read(location: Location, depth: int = BY_NAME) -> "Listing":
@@ -46,13 +46,15 @@ class Listing:
 
 
 class Tree:
+    """Finds lists and leaves by name, and caches the lists that were used last."""
+
     def __init__(self, root: Listing) -> None:
         self.root = root
         self._cached: OrderedDict[tuple[str, ...], Listing] = OrderedDict()
         self._entries = 0
 
     def below(self, parent: Listing, number: int, names: tuple[str, ...]) -> Listing:
-        """The list that is entry `number` of `parent`, and is known by `names`."""
+        """Returns the list that is entry `number` of `parent`. `names` is its path in the tree."""
         listing = self._cached.get(names)
         if listing is None:
             listing = Listing.read(self.locate(parent, number), parent.entries[number].depth)
@@ -64,7 +66,7 @@ class Tree:
         return listing
 
     def find(self, names: tuple[str, ...]) -> Location | None:
-        """The leaf of this name, if there still is one."""
+        """Returns the location of the leaf with this path, or None if it is no longer listed."""
         listing = self.root
         for level, name in enumerate(names, 1):
             number = listing.numbers.get(name)
@@ -86,7 +88,11 @@ class Tree:
         return replace(location, fallbacks=self._elsewhere(entry.path, location), sidecar=sidecar)
 
     def _elsewhere(self, path: str, location: Location) -> tuple[Location, ...]:
-        """Where scepter looks: in the root's storage bucket, and beside a root that has moved."""
+        """Returns the fallback locations that scepter also tries.
+
+        The path may be relative to the root's S3 or OSS bucket. Or the whole tree may have moved,
+        so that the file is now near the root.
+        """
         root = self.root.location
         assert root is not None
         urls = []

@@ -1,4 +1,4 @@
-"""Passes over the shards at the leaves of a tree."""
+"""The base of `shards` and `walk_index`: passes over the shards at the leaves of a tree."""
 
 from collections.abc import Sequence
 

@@ -10,19 +10,20 @@ from pipeline.storage.location import Location
 
 
 class walk_index(WalkStage):
-    """Yields each leaf of an index once per pass, in the same order on every reader.
+    """Yields each shard of an index once per pass, in the same order on every reader.
 
-    It stands first, in place of `shards`. The leaves are tar shards or record lists, at any depth.
-    A list is read only when the walk reaches it.
+    Use it in place of `shards`, as the first stage of a chain. The index is a tree of lists of any
+    depth, whose leaves are tars or record lists. Each list is read only when the walk reaches it.
+    See docs/indexes.md#walking-an-index.
 
     Args:
-        url: The root: one of scepter's, a plain list, wids JSON, or what `wds-pipeline index`
-            writes.
-        shuffle: Whether every pass of every epoch has its own order.
-        passes: The passes in an epoch. None is endless.
-        seed: The seed of the order.
-        storage: Options for the store, such as `endpoint_url`. They reach the stages that read
-            these shards.
+        url: The root of the index. It may be the output of `wds-pipeline index`, a text file of
+            paths, a wids JSON file or a scepter root.
+        shuffle: Whether to shuffle. Every pass of every epoch then has a different order.
+        passes: The number of passes in an epoch. With None, the epoch never ends.
+        seed: The seed for shuffling.
+        storage: Options for the store, such as `endpoint_url`. The later stages use them too. See
+            docs/storage.md.
 
     Example:
         >>> len(list(wds.DataPipeline(wp.walk_index("data/index.json", passes=1))))

@@ -1,1 +1,1 @@
-"""Giving each reader its share, early or late."""
+"""The early split and the late split, which give each reader its share of the data."""

@@ -1,4 +1,4 @@
-"""Dealing shards, or slices of shards, to readers."""
+"""Assigns shards, or slices of shards, to readers."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,11 @@ from pipeline.core.sample import Sample, ShardSlice, is_shard, slice_of
 
 
 class WorkerSlot(NamedTuple):
-    """A reader's place: which group of owners it is in, and its turn within the group."""
+    """A reader's place in the split.
+
+    Shards are first divided among owners: the nodes, the local ranks, or with `by="rank"` a single
+    owner. `reader` and `readers` count only the readers of this owner.
+    """
 
     owner: int
     owners: int
@@ -34,46 +38,47 @@ def slot_of(position: Position, by: str) -> WorkerSlot:
 
 
 class ShardAssigner:
-    """Hands out slices of shards in turn. Every reader runs one, and they all agree."""
+    """Assigns slices of shards to readers in turn. Every reader computes the same assignment."""
 
     def __init__(self, readers: int, saved: State, by_bytes: bool) -> None:
         self.readers, self._by_bytes = readers, int(by_bytes)
         self.slices = saved.get("pieces", 0)  # per shard; 0 until the shards have been counted
         self.seen = saved.get("seen", 0)
         self.pass_number = saved.get("pass_number", 0)
-        self.place = saved.get("place", 0)  # shards dealt in this pass
+        self.place = saved.get("place", 0)  # shards assigned in this pass
 
     def state_dict(self) -> State:
         place = {"seen": self.seen, "pass_number": self.pass_number, "place": self.place}
         return {"readers": self.readers, "pieces": self.slices, **place}
 
     def count_slices(
-        self, first: Any, rest: Iterator[Any], patience: float = math.inf
+        self, first: Any, rest: Iterator[Any], max_idle_passes: float = math.inf
     ) -> list[Any]:
-        """Cut shards so that every reader gets a slice in every pass. Returns the items read.
+        """Sets the slices per shard, so that every reader gets a slice in every pass.
 
-        All shards count as seen once `patience` passes have begun since the last new one.
+        It reads ahead to count the distinct shards, and returns the items that it has read. It
+        stops early once `max_idle_passes` passes have begun since the last new shard.
         """
         self.slices = 1
         if not is_shard(first):
             return [first]
         ahead, distinct, last_new = [], set[int](), 0
-        # Twice the readers hold a whole pass, if a pass is too short for them.
+        # If there are fewer shards than readers, any 2 * readers items include a whole pass.
         for item in chain([first], islice(rest, 2 * self.readers - 1)):
             ahead.append(item)
             shard = slice_of(item, "").shard_pass
             if shard.uid not in distinct:
                 distinct.add(shard.uid)
                 last_new = shard.pass_number
-            if len(distinct) == self.readers or shard.pass_number >= last_new + patience:
+            if len(distinct) == self.readers or shard.pass_number >= last_new + max_idle_passes:
                 break
         self.slices = -(-self.readers // len(distinct))
         return ahead
 
-    def deal(self, item: Any) -> range:
-        """The turns at which its slices go out. Turn t is that of reader t modulo the readers.
+    def assign(self, item: Any) -> range:
+        """Returns one turn for each slice of the item. Turn t belongs to reader t % readers.
 
-        An item that is not a shard goes whole.
+        An item that is not a shard is not sliced, and takes one turn.
         """
         self.seen += 1
         if not is_shard(item):
@@ -81,7 +86,8 @@ class ShardAssigner:
         pass_number = slice_of(item, "").shard_pass.pass_number
         if pass_number > self.pass_number:
             self.pass_number, self.place = pass_number, 0
-        # Each pass starts one reader further on, so that the remainder moves round.
+        # Each pass starts one reader later, so that the same readers do not always get the extra
+        # slices.
         first = self.place * self.slices + self.pass_number
         self.place += 1
         return range(first, first + self.slices)

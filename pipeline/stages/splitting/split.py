@@ -20,18 +20,19 @@ from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
 
 
 class split(DeclaredStage):
-    """Yields this reader's share. Over all ranks and workers, everything comes exactly once.
+    """Yields this reader's share of the shards or samples. This is the early split.
 
-    It goes right after `shards` or `files`. With fewer shards than readers, it shares out their
-    samples.
+    Put it straight after the source. In each pass, every sample goes to exactly one reader. With
+    fewer shards than readers, several readers share a shard and divide its samples. See
+    docs/distributed.md.
 
     Args:
-        by: With "rank", any shard may go to any reader. "node" keeps each shard on one node in
-            every pass, so that the node's cache stays warm. "local_rank" keeps shard i on local
-            rank i modulo the ranks per node.
-        byte_ranges: With fewer shards than readers, whether each reads only its own bytes of a
-            plain tar or a Parquet file. Otherwise each reads the whole shard, and keeps every n-th
-            sample.
+        by: Which readers may get a shard. With "rank", any reader may. "node" keeps each shard on
+            the same node in every pass, so that the node's cache stays warm. "local_rank" keeps
+            shard i on local rank i modulo the number of ranks per node.
+        byte_ranges: How readers share a shard. If True, each reads only its own bytes of a plain
+            tar or a Parquet file. If False, each reads the whole shard and keeps every n-th sample.
+            See docs/scale.md#byte-ranges.
 
     Example:
         >>> data = wds.DataPipeline(wp.shards("data/", passes=1), wp.split(), wp.read_tars())
@@ -54,7 +55,8 @@ class split(DeclaredStage):
         )
 
     def config(self) -> State:
-        # Under one key, since a state that lacks a key is taken to fit any value of it.
+        # Both options share one key. Older states would lack a separate key for byte_ranges, and a
+        # missing key is accepted as matching any value.
         return {"by": self.by + ", in byte ranges" * self.byte_ranges}
 
     def on_change(self, then: State, now: State) -> Change:
@@ -82,7 +84,7 @@ class split(DeclaredStage):
         if not assigner.slices and (first := next(items, None)) is not None:
             items = chain(assigner.count_slices(first, items), items)
         for item in items:
-            readers = [turn % assigner.readers for turn in assigner.deal(item)]
+            readers = [turn % assigner.readers for turn in assigner.assign(item)]
             if is_shard(item):
                 yield [
                     (reader, assigner.slice(item, phase)) for phase, reader in enumerate(readers)
@@ -92,7 +94,11 @@ class split(DeclaredStage):
 
 
 class _SharedShard(dict[str, Any]):
-    """Part of a shard. The stock tar reader's first act is `update`, so it can be stopped there."""
+    """A shard that several readers share, which a stock stage must not read in full.
+
+    `wds.tarfile_to_samples` begins by calling `update(stream=...)` on the shard, so that call
+    raises.
+    """
 
     def update(self, *others: Any, **fields: Any) -> None:
         if "stream" in fields:
@@ -116,8 +122,9 @@ class _Split(Runner):
         if self._slot.readers == 1 and not self._byte_ranges:
             yield from items
             return
-        # In whole rounds, so that readers of equal pace stand at the same place in the list.
-        while self._deal_round(items):
+        # Assign a whole round at a time, so that readers of equal speed have the same position in
+        # the shard list.
+        while self._assign_round(items):
             yield from self._backlog()
 
     def _backlog(self) -> Iterator[Any]:
@@ -126,7 +133,7 @@ class _Split(Runner):
             yield item
 
     def _note_kind(self, item: Any) -> Any:
-        """What comes back here on another layout must have the form of what we deal."""
+        """Records the form of the items, so that `readmit` can rebuild it on a new layout."""
         if isinstance(item, list) or (isinstance(item, dict) and BATCH_ADDRESS in item):
             self.context.state["batches"] = "lists" if isinstance(item, list) else "collated"
         elif self.context.flow.batch_size:
@@ -134,11 +141,12 @@ class _Split(Runner):
         return item
 
     def _owned(self) -> Iterator[Any]:
+        """Yields the items that belong to this reader's node or local rank."""
         guard = StarvationGuard(f"with split(by={self._by!r}), this {self._by} owns no shard")
         for item in self.upstream:
             address = slice_of(item, "") if is_shard(item) else address_of(item)
             if not address:
-                raise ArgumentError(f"split(by={self._by!r}) goes right after shards()")
+                raise ArgumentError(f"split(by={self._by!r}) must come straight after shards()")
             number = address[3] if address[0].folder else address[0].number
             if number % self._slot.owners == self._slot.owner:
                 guard.misses = 0
@@ -147,18 +155,23 @@ class _Split(Runner):
                 self.context.counts["read"] -= count_samples(item)
                 guard.miss(item)
 
-    def _deal_round(self, items: Iterator[Any]) -> bool:
+    def _assign_round(self, items: Iterator[Any]) -> bool:
+        """Assigns about one slice to every reader, and puts this reader's in the backlog.
+
+        Returns False if no items were left.
+        """
         assigner, backlog = self._assigner, self.context.buffer(BACKLOG)
         ahead = list(islice(items, 1))
         if not ahead:
             return False
         self._follow_shift()
         if not assigner.slices:
-            ahead = assigner.count_slices(ahead[0], items, self._patience())
+            ahead = assigner.count_slices(ahead[0], items, self._max_idle_passes())
         rest = max(0, assigner.readers // assigner.slices - len(ahead))
         for item in chain(ahead, islice(items, rest)):
-            self.context.counts["read"] -= count_samples(item)  # ours count when they leave
-            turns = assigner.deal(item)
+            # `_backlog` adds back this reader's items when it yields them.
+            self.context.counts["read"] -= count_samples(item)
+            turns = assigner.assign(item)
             if (phase := (self._slot.reader - turns.start) % assigner.readers) < len(turns):
                 backlog.append(self._part_of(item, phase))
         return True
@@ -167,36 +180,40 @@ class _Split(Runner):
         if not is_shard(item):
             if self._byte_ranges:
                 raise ArgumentError(
-                    "split(byte_ranges=True) cuts shards. Put it before the reader."
+                    "split(byte_ranges=True) cuts shards. Put it before the reading stage."
                 )
             return item
         part = self._assigner.slice(item, phase)
         if part.stride > 1:
             return _SharedShard(item, **{ADDRESS: part})
-        # Uncut shards too, so that a sample has the same index, and seeds, on any layout.
+        # Mark uncut shards as byte ranges too, so that a sample has the same number, and so the
+        # same seeds, on any layout.
         return item | {ADDRESS: part} if part.by_bytes and ADDRESS in item else item
 
     def _streams_before(self) -> list[Stream]:
-        """The source's is the last."""
+        """Returns the streams of all earlier stages, from the nearest back to the source."""
         streams = [self.upstream]
         while earlier := streams[-1].context.upstream:
             streams.append(earlier)
         return streams
 
-    def _patience(self) -> float:
-        """After how many passes without a new shard none is to be expected."""
+    def _max_idle_passes(self) -> float:
+        """Returns how many passes without a new shard show that all shards have been seen."""
         links = [stream.context.link for stream in self._streams_before()]
         if links[-1].branches:
-            return math.inf  # a source of little weight may not have had a turn
-        # A shuffle may keep a shard back for a pass, but hardly each of its next seven copies too.
+            return math.inf  # a mix may not have drawn from a rare source yet
+        # A shuffle may delay a shard beyond its pass, but is unlikely to do so 8 times in a row.
         return 8 if any(link.traits.holds or link.traits.may_regroup for link in links) else 2
 
     def _follow_shift(self) -> None:
-        """Readers that resume at different places in a changed list must still count alike."""
+        """After a resume with a changed list, moves the count as far as the source has moved.
+
+        Readers resume at different positions, and must still agree on the assignment.
+        """
         source = self._streams_before()[-1] if self._is_fresh else None
         if source and (shift := source.runner.shift) is not None:
             if self._slot.owners > 1:
-                raise StateError(f"split(by={self._by!r}) cannot resume with another shard list")
+                raise StateError(f"split(by={self._by!r}) cannot resume with a changed shard list")
             if source.context.link.traits.reads:
                 self._assigner.seen += shift
             else:

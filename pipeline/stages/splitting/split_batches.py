@@ -15,11 +15,13 @@ from pipeline.core.stream import Stream
 
 
 class split_batches(DeclaredStage):
-    """Yields this rank's equal slice of each global batch, so all ranks have one shape.
+    """Yields this rank's equal slice of each global batch. This is the late split.
 
-    It goes after `bucket(global_batch_size=)` or `batch` and any `mix`, and before `fetch`. A
-    rank's workers take turns. Every worker runs all that stands before it, so the global batches
-    are the same on any number of ranks.
+    Put it after `bucket(global_batch_size=)` or `batch`, and after any `mix`. Put `fetch` after it.
+
+    Every reader runs all the earlier stages and builds the same global batches. So all ranks get
+    the same shape, and the global batches do not depend on the number of ranks. A rank's workers
+    take turns to yield its slices. See docs/distributed.md#the-late-split.
 
     Example:
         >>> addresses = wds.DataPipeline(wp.shards("data/"), wp.read_addresses())
@@ -54,32 +56,39 @@ class split_batches(DeclaredStage):
 
 
 def _with_shared_state(batches: Stream, context: Context) -> Iterator[list[Sample]]:
-    """Each batch reports only its own changes. Loader adds them up, in turn, to one state."""
+    """Yields this reader's slices, when all workers share one state.
+
+    Each batch reports only the changes that it caused. `Loader` applies them in order.
+    """
     position, turn = context.position, 0
     for batch in batches:
-        ours, reports = _slice(batch, position.rank, position.world_size), batches.reports()
+        own, reports = _slice(batch, position.rank, position.world_size), batches.reports()
         if turn == position.worker:
             context.pass_on(reports)
-            context.counts["read"] -= len(batch) - len(ours)
-            yield ours
+            context.counts["read"] -= len(batch) - len(own)
+            yield own
         turn = (turn + 1) % position.workers
-    if turn == position.worker:  # else another worker reports how the stream ended
+    if turn == position.worker:  # only the worker whose turn is next reports the end
         context.pass_on(batches.reports())
 
 
 def _with_own_state(batches: Stream, context: Context) -> Iterator[list[Sample]]:
-    """A later stage may take several batches for one of its own, so workers do not keep pace."""
+    """Yields this reader's slices, when each worker needs its own state.
+
+    That is the case if a later stage may combine batches, because workers then advance at different
+    rates.
+    """
     position, state = context.position, context.state
     for batch in context.drain_backlog(batches.restore_samples):
         context.counts["read"] += len(batch)
         yield batch
     for batch in batches:
-        ours, seen = _slice(batch, position.rank, position.world_size), state.get("seen", 0)
+        own, seen = _slice(batch, position.rank, position.world_size), state.get("seen", 0)
         state["seen"] = seen + 1
         context.counts["read"] -= len(batch)
         if seen % position.workers == position.worker:
-            context.counts["read"] += len(ours)
-            yield ours
+            context.counts["read"] += len(own)
+            yield own
 
 
 def _slice(batch: Any, rank: int, ranks: int) -> list[Sample]:
@@ -89,6 +98,6 @@ def _slice(batch: Any, rank: int, ranks: int) -> list[Sample]:
     if rest:
         raise ArgumentError(
             f"A global batch of {len(batch)} does not divide among {ranks} ranks. If it is the "
-            "last that batch() makes, pass drop_last=True."
+            "last batch from batch(), pass drop_last=True."
         )
     return batch[rank * size : (rank + 1) * size]

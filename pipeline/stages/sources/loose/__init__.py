@@ -1,1 +1,1 @@
-"""Samples from loose files, as `files` and `pack` both find them. It needs no torch."""
+"""Groups loose files into samples, for both `files` and `pack`. It must not import torch."""

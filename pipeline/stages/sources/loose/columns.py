@@ -1,4 +1,4 @@
-"""Which columns of a list hold its files, and which its captions."""
+"""Detects which columns of a record list hold its files, and which hold its captions."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,18 +14,18 @@ _PATH_FIELDS = (
     *("video_path", "video"),
 )
 _CAPTION_FIELDS = ("prompt", "caption", "text", "txt")
-_JUDGED_BY = 200  # values of each column
+_VALUES_INSPECTED = 200  # in each column
 
 
 def texts_in(value: Any) -> list[str]:
-    """A cell's text, or that of each entry of a list."""
+    """Returns the non-empty strings in a cell, which holds either one value or a list."""
     entries = value if isinstance(value, list) else [value]
-    # pandas writes a missing value as nan once a column has been made text.
+    # pandas writes a missing value as "nan" if the column was converted to text.
     return [text for text in entries if isinstance(text, str) and text not in ("", "nan", "NaN")]
 
 
 def bytes_in(value: Any) -> list[bytes]:
-    """The files that are embedded in a cell of Parquet."""
+    """Returns the files that are embedded in a Parquet cell."""
     entries = value if isinstance(value, list) else [value]
     return [entry for entry in entries if isinstance(entry, bytes)]
 
@@ -38,12 +38,12 @@ def _kind_of(text: str) -> str:
 class Columns:
     def __init__(self, records: Iterable[Record], list_name: str) -> None:
         self._list_name = list_name
-        self.texts: dict[str, list[str]] = defaultdict(list)  # the first of each column
+        self.texts: dict[str, list[str]] = defaultdict(list)  # the first strings in each column
         self.with_lists: set[str] = set()
-        embedded: dict[str, bytes] = {}  # likewise
+        embedded: dict[str, bytes] = {}  # the first embedded file in each column
         for record in records:
             for name, value in record.items():
-                if len(self.texts[name]) < _JUDGED_BY:
+                if len(self.texts[name]) < _VALUES_INSPECTED:
                     self.texts[name] += texts_in(value)
                 if type(value) is list:
                     self.with_lists.add(name)
@@ -67,19 +67,27 @@ class Columns:
     def _given(self, name: str) -> list[str]:
         if found := [name] * (name in self.texts) or self._named(name):
             return found[:1]
-        raise ArgumentError(f"{self._list_name} has no column {name!r}, only {list(self.texts)}")
+        raise ArgumentError(f"{self._list_name} has no column {name!r} among {list(self.texts)}")
 
     def for_paths(self, given: str | None) -> list[str]:
-        """A record's own file is in the first of these that it has. Empty if we cannot tell."""
+        """Returns the columns that may hold a record's main file, or [] if that is unclear.
+
+        Each record uses the first of these columns that it has.
+        """
         if given is not None:
             return self._given(given)
         named = self._named(*_PATH_FIELDS)
-        if pictures := self._of_pictures:  # a path beside them only says where they came from
+        # Prefer embedded pictures. A path beside them only says where they came from.
+        if pictures := self._of_pictures:
             return [name for name in named if name in pictures] or pictures * (len(pictures) == 1)
         return named or self.of_files * (len(self.of_files) == 1)
 
     def for_captions(self, given: str | None, paths: Sequence[str]) -> tuple[list[str], list[str]]:
-        """Likewise for captions. If we cannot tell, the second list has the columns of text."""
+        """Returns the caption columns, in order of preference, and a list of candidates.
+
+        If no caption column is detected, the candidates are all text columns. Otherwise there are
+        none.
+        """
         if given is not None:
             return self._given(given) if given else [], []
         texts = [name for name in self._of_text if name not in paths]

@@ -1,4 +1,4 @@
-"""What one pass over a folder holds: each sample as often as it is repeated."""
+"""The entries of one pass over a folder. A sample has one entry for each of its repeats."""
 
 import warnings
 from dataclasses import replace
@@ -19,7 +19,11 @@ from pipeline.storage.location import Location, scheme_of
 
 
 class FolderEntries:
-    """An address has a sample's id for an offset, which stays when other files come or go."""
+    """Finds and loads a folder's samples by address.
+
+    In place of an offset, an address holds the sample's id. The id is a hash of the key, so it
+    stays valid when other files are added or removed.
+    """
 
     def __init__(self, folder: Folder, kohya_repeats: bool) -> None:
         self.folder, self.location = folder, folder.location
@@ -29,13 +33,14 @@ class FolderEntries:
         if self._concepts:
             repeats = [self._concepts[folder.subfolder(n)].repeats for n in range(len(folder))]
         FOLDER_SAMPLES.check(sum(repeats), f"The samples in a pass over {self.location.name}")
-        self.samples = np.arange(len(folder), dtype=np.int32).repeat(repeats)  # by entry
+        # Maps each entry to the number of its sample.
+        self.samples = np.arange(len(folder), dtype=np.int32).repeat(repeats)
         copies = np.arange(len(self.samples)) - self.samples.searchsorted(self.samples)
         self.hashes = np.array(folder.hashes)[self.samples] + copies.astype(np.uint64)
         self.digest = digest(folder.digest(), len(self.samples))[:8]
         self.place = digest(self.location.name)[:8]
 
-    def tell_what_did_not_fit(self) -> None:
+    def report_leftovers(self) -> None:
         leftovers = self.folder.leftovers
         if why := leftovers.lost_captions():
             warnings.warn(why, stacklevel=1)
@@ -44,7 +49,7 @@ class FolderEntries:
             log.warning("In %s: %s", self.location.name, without_arguments(note))
 
     def id_of(self, number: int) -> int:
-        return self.folder.hashes[number] >> 1  # a state's columns are signed
+        return self.folder.hashes[number] >> 1  # a state stores signed 64-bit integers
 
     @lazy
     def _by_id(self) -> tuple[np.ndarray, np.ndarray]:
@@ -52,7 +57,7 @@ class FolderEntries:
         return np.sort(ids), ids.argsort().astype(np.int32)
 
     def find(self, address: Address) -> int | None:
-        """The sample's number, if it is still there."""
+        """Returns the sample's number, or None if it is no longer in the folder."""
         ids, numbers = self._by_id
         number = int(numbers.take(ids.searchsorted(address[1]), mode="clip"))
         return number if self.id_of(number) == address[1] else None
@@ -64,10 +69,10 @@ class FolderEntries:
         if self._concepts and members["txt"] == b"":
             caption = self._concepts[self.folder.subfolder(number)].caption
             members["txt"] = caption.encode(errors="replace")
-        # Text that is not UTF-8 is bad data, which `collate` drops and counts, as from a tar.
+        # Keep text that is not UTF-8. `collate` drops and counts the sample, as it does for a tar.
         return await load_members(members, self._locate, keep_bad_text=True)
 
     def _locate(self, url: str) -> Location:
-        """A row may name a file on another store, which must not get our credentials."""
+        """A metadata row may name a file on another store, which must not get the credentials."""
         is_elsewhere = scheme_of(url) and not url.startswith(self.location.url)
         return self.location.resolve(url) if is_elsewhere else replace(self.location, url=url)

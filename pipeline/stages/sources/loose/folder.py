@@ -1,4 +1,4 @@
-"""The samples of a folder: each image or clip with its companions, and its row of metadata."""
+"""The samples of a folder: each image or clip, with its related files and its metadata row."""
 
 import os
 from array import array
@@ -20,12 +20,16 @@ from pipeline.storage.location import Location, local_path
 
 
 class Folder:
-    """Its samples are numbered in the order of their files' names. It reads only the metadata."""
+    """Lists a folder and numbers its samples, in an order that depends on their file names.
+
+    Only the metadata files are read.
+    """
 
     def __init__(self, location: Location, options: ListOptions) -> None:
         self.location = Location(with_slash(location.url), location.storage)
         self.hashes = array("Q")  # of the keys
-        self._samples = Packed()  # each one's key, and then its fields and their files in turns
+        # For each sample: key, field, file, field, file, ...
+        self._samples = Packed()
         self._row_numbers = array("i")
         names = [n for n in names_under(location.url, location.storage) if "__MACOSX/" not in n]
         if not names and (path := local_path(location.url)) and not os.path.isdir(path):
@@ -34,8 +38,8 @@ class Folder:
         metadata = Metadata(self.location, names, options)
         self._rows, self.leftovers = metadata.rows, Leftovers(self.location, metadata)
         self._add_all(names, metadata)
-        self.leftovers.check_some_are_left(len(self))
-        self._underscores = array("I", [0]) * len(self)  # after its key, to make that distinct
+        self.leftovers.check_not_empty(len(self))
+        self._underscores = array("I", [0]) * len(self)  # appended to a key to make it distinct
         self._make_keys_distinct()
 
     def _add_all(self, names: list[str], metadata: Metadata) -> None:
@@ -52,10 +56,10 @@ class Folder:
                 for row in rows.get(group.image or "", (NO_ROW,)):
                     self._add(group, row, metadata)
             self.leftovers.files += [file for file in files if file not in used]
-            names[run.start : run.stop] = [""] * len(run)  # which makes room for what we keep
+            names[run.start : run.stop] = [""] * len(run)  # frees the names, to limit peak memory
 
     def _add(self, group: Group, row: int, metadata: Metadata) -> None:
-        # A key ends at the first dot, and one like __x__ is taken for metadata.
+        # In a tar, a key ends at the first dot, and a name like __x__ is skipped as metadata.
         key = group.stem.replace(".", "_")
         key = f"x{key}" if ("__" in key or "Pax" in key) and is_metadata(key) else key
         if "txt" not in group.files and "caption" not in group.files:
@@ -68,7 +72,11 @@ class Folder:
         self._samples.append("\0".join((key, *map("\0".join, group.files.items()))))
 
     def _make_keys_distinct(self) -> None:
-        """Afterwards, since a set of all keys would take more memory than the samples do."""
+        """Appends underscores to duplicate keys.
+
+        This is a separate step that works on hashes, because a set of all keys would take more
+        memory than the samples do.
+        """
         firsts, numbers = np.unique(np.array(self.hashes), return_index=True)
         taken: set[int] = set()
         for number in np.delete(np.arange(len(self)), numbers).tolist():
@@ -86,7 +94,7 @@ class Folder:
         return self._samples[number].partition("\0")[0] + "_" * self._underscores[number]
 
     def subfolder(self, number: int) -> str:
-        """The one that holds the sample, relative to the folder."""
+        """Returns the path of the subfolder that holds the sample, relative to this folder."""
         return self._samples[number].split("\0")[2].rpartition("/")[0]
 
     def members(self, number: int) -> Members:
@@ -100,7 +108,7 @@ class Folder:
         return {**files, "txt": files.get("txt", b"")}
 
     def digest(self) -> str:
-        """Of the files' names and the metadata, so it is the same after a move."""
+        """Returns a hash of the relative file names and the metadata. A move does not change it."""
         summed = blake2b(self._samples.data, digest_size=4)
         summed.update(self._rows.texts.data)
         return summed.hexdigest()

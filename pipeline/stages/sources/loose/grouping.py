@@ -1,4 +1,4 @@
-"""Which loose files belong together, by their names alone."""
+"""Decides which loose files belong to the same sample, from their names alone."""
 
 import posixpath
 from collections import defaultdict
@@ -18,8 +18,10 @@ _RUN_FILES = 1000
 
 class Group(NamedTuple):
     stem: str
-    image: str | None  # or the clip. None for `0.txt` with `0.source.png` and `0.target.png`
-    files: dict[str, str]  # by field, the image included
+    # The main image or clip. None if there is no main one, as for `0.txt` with `0.source.png` and
+    # `0.target.png`.
+    image: str | None
+    files: dict[str, str]  # by field, including the main image
 
 
 def stem_of(file: str) -> str:
@@ -28,9 +30,10 @@ def stem_of(file: str) -> str:
 
 
 def independent_runs(files: Sequence[str]) -> list[range]:
-    """Runs of the sorted files that can be grouped one by one, which takes far less memory.
+    """Cuts the sorted files into runs that can be grouped separately, which saves much memory.
 
-    Files that belong together all begin with the stem of one of them, and a dot.
+    No sample spans two runs. This relies on the fact that all files of a sample begin with the stem
+    of one of them, followed by a dot.
     """
     stems = np.sort(np.fromiter(map(hash, map(stem_of, files)), np.int64, len(files)))
 
@@ -50,18 +53,22 @@ def independent_runs(files: Sequence[str]) -> list[range]:
 
 
 def _splits(file: str) -> Iterator[tuple[str, str]]:
-    """(owner, field) at each dot of the file's own name, the longest owner first."""
+    """Yields (owner, field) for each dot in the file's base name, the longest owner first."""
     start, at = file.rfind("/") + 1, len(file)
     while (at := file.rfind(".", start, at)) > start:
         yield file[:at], file[at + 1 :].lower()
 
 
 def grouped(files: Sequence[str], described: Collection[str] = ()) -> list[Group]:
-    """Each image with the files that begin with its name: `0.png`, `0.txt` and `0.mask.png`.
+    """Groups each image with the files that begin with its name: `0.png`, `0.txt`, `0.mask.png`.
 
-    An image is a sample of its own if it has a caption, is among those `described` elsewhere, or
-    differs from the shorter name only by a number, as `v1.2.jpg` does from `v1.jpg`. A clip is
-    treated as an image is, except that `0.mp4` and `0.jpg`, its thumbnail, are one sample.
+    An image whose name extends another's is still a separate sample in three cases:
+
+    - It has its own caption file.
+    - It is in `described`, which holds the files that have a metadata row.
+    - Its name only adds a number, as `v1.2.jpg` does to `v1.jpg`.
+
+    Clips follow the same rules, except that `0.mp4` and its thumbnail `0.jpg` are one sample.
     """
     kinds = {file: extension_of(file) for file in files}
     images = _pictures(kinds, described)
@@ -98,7 +105,11 @@ def _owner_of(image: str, owners: set[str], captioned: set[str]) -> tuple[str, s
 
 
 def _pictures(kinds: dict[str, str], described: Collection[str]) -> list[str]:
-    """Of a clip and an image of one name, the image leads, unless only the clip is described."""
+    """Returns the images and clips that could be the main file of a sample.
+
+    If a clip and an image have the same stem, the image is the main file, unless only the clip has
+    a metadata row.
+    """
     clips = [file for file, kind in kinds.items() if kind in VIDEO_EXTENSIONS]
     led_by_clips = {stem_of(clip) for clip in clips if clip in described}
     images = [
@@ -113,6 +124,6 @@ def _pictures(kinds: dict[str, str], described: Collection[str]) -> list[str]:
 def _group_of(image: str, kind: str, belongings: dict[str, dict[str, str]]) -> Group:
     stem = stem_of(image)
     shared, own = belongings.get(stem, {}), belongings.get(image, {})
-    if own:  # beside `cat.jpg.txt`, `cat.txt` is kept under another name
+    if own:  # if `cat.jpg.txt` exists too, `cat.txt` becomes the field `shared.txt`
         shared = {f"shared.{name}" if name in own else name: file for name, file in shared.items()}
     return Group(stem, image, {kind: image, **shared, **own})

@@ -1,4 +1,4 @@
-"""kohya's folders, named like `10_sks dog`: how often an image comes, and its default caption."""
+"""kohya's folder names, such as `10_sks dog`, which give a repeat count and a default caption."""
 
 import os
 import re
@@ -18,7 +18,10 @@ class Concept(NamedTuple):
 
 
 def concepts_in(folder: Folder) -> dict[str, Concept]:
-    """By subfolder. The outermost such name counts. At the top, the folder's own name does."""
+    """Returns the concept of each subfolder, from the outermost numbered name in its path.
+
+    Images directly in `folder` use the name of `folder` itself.
+    """
     url, name = folder.location.url, folder.location.name
     own = (os.path.abspath(url) if local_path(url) else url).rstrip("/").rpartition("/")[2]
     concepts, unnamed = {}, []
@@ -33,8 +36,8 @@ def concepts_in(folder: Folder) -> dict[str, Concept]:
         )
     if unnamed:
         warnings.warn(
-            f"Left out the images in {len(unnamed)} folder(s) not named like 10_name, as kohya "
-            f"does, such as {unnamed[0]}",
+            f"Left out the images in {len(unnamed)} folder(s), such as {unnamed[0]}. Like kohya, "
+            "kohya_repeats=True uses only folders named like 10_name",
             stacklevel=1,
         )
     return concepts

@@ -1,4 +1,4 @@
-"""What in a folder did not fit: files and rows of no image, and images without a caption."""
+"""Reports files and metadata rows that belong to no image, and images without a caption."""
 
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -30,22 +30,23 @@ class Leftovers:
         self.without_caption += 1
         self._first_without = self._first_without or key
 
-    def check_some_are_left(self, samples: int) -> None:
+    def check_not_empty(self, samples: int) -> None:
         if not samples:
             shard = next(filter(looks_like_tar, self.files), None)
             why = f": {shard} is a shard. Read it with shards()" if shard else ""
-            why = why or _kind_of_media(self.files)
+            why = why or _why_unusable(self.files)
             raise DataError(f"{self._folder} holds no images or clips{why}")
 
     def notes(self) -> Iterator[str]:
         yield from self._notes
         if files := self.files:
-            yield f"Left out {len(files)} file(s) of no image, such as {self._folder}{min(files)}"
+            example = self._folder + min(files)
+            yield f"Left out {len(files)} file(s) that belong to no image, such as {example}"
         if self._rows:
-            yield f"Left out {self._rows} row(s) of no image, such as {self._first_row}"
+            yield f"Left out {self._rows} row(s) that match no image, such as {self._first_row}"
 
     def lost_captions(self) -> str | None:
-        """Why some captions seem to be lost, if they do."""
+        """Returns a message if some captions appear to be lost, and otherwise None."""
         captions = [
             file
             for file in self.files
@@ -53,9 +54,10 @@ class Leftovers:
             and posixpath.basename(stem_of(file)).lower() not in _HOLD_NO_CAPTIONS
         ]
         stems = set(map(stem_of, captions))
-        if why := _kind_of_media([file for file in self.files if stems & {file, stem_of(file)}]):
+        if why := _why_unusable([file for file in self.files if stems & {file, stem_of(file)}]):
             return f"A caption would be left out with its file{why}"
-        # A caption whose image was deleted is no loss, unless it is meant for one that has none.
+        # A caption without an image is harmless, because the image may have been deleted. It is
+        # suspicious only if some image also lacks a caption.
         if not (self.without_caption and (captions or self._rows)):
             return None
         example = self._folder + captions[0] if captions else self._first_row
@@ -66,7 +68,7 @@ class Leftovers:
         )
 
 
-def _kind_of_media(files: Sequence[str]) -> str:
+def _why_unusable(files: Sequence[str]) -> str:
     for file in files:
         if (extension := extension_of(file)) in kinds.UNDECODABLE_IMAGES:
             return f": {posixpath.basename(file)} is {kinds.cannot_decode(extension)}"

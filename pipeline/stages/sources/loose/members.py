@@ -1,4 +1,4 @@
-"""The members of one sample, and loading them."""
+"""Loads the members of one sample from loose files."""
 
 from collections.abc import Callable
 
@@ -11,14 +11,14 @@ from pipeline.storage.location import Location
 
 Members = dict[str, str | bytes]  # by field: a URL to read, or the bytes themselves
 
-# In place of an extension that the path lacks. The file's first bytes will tell it.
+# Used when a path has no extension. The real one is detected from the file's first bytes.
 UNKNOWN_EXTENSION = "?"
 
 
 async def load_members(
     members: Members, locate: Callable[[str], Location], keep_bad_text: bool = False
 ) -> dict[str, bytes]:
-    """One request at a time. Files of text become UTF-8."""
+    """Loads the members, one request at a time, and converts text files to UTF-8."""
     loaded, total = {}, 0
     for field, data in members.items():
         if isinstance(data, str):

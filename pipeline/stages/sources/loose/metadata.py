@@ -20,16 +20,16 @@ _parse = json.JSONDecoder().raw_decode  # twice as fast as `loads` on short rows
 
 
 def _metadata_among(names: Sequence[str]) -> Iterator[int]:
-    # Without pyarrow the Parquet one is left out, like any other table that may hold captions.
+    # Without pyarrow, a metadata.parquet is reported as a leftover file that may hold captions.
     kinds = ("jsonl", "csv", "parquet") if find_spec("pyarrow") else ("jsonl", "csv")
-    ours = tuple(f"metadata.{kind}" for kind in kinds)
+    known = tuple(f"metadata.{kind}" for kind in kinds)
     for number, name in enumerate(names):
-        if name.lower().endswith(ours) and posixpath.basename(name).lower() in ours:
+        if name.lower().endswith(known) and posixpath.basename(name).lower() in known:
             yield number
 
 
 class Rows:
-    """The rows of all metadata files, numbered through, and kept as JSON."""
+    """The rows of all metadata files, numbered consecutively and stored as JSON text."""
 
     def __init__(self) -> None:
         self.texts = Packed()
@@ -56,7 +56,10 @@ class Rows:
         return self.lists[bisect_right(self._firsts, row) - 1]
 
     def add_to(self, files: Members, row: int) -> Members:
-        """A caption file wins over the row's caption, which is in the row's JSON too."""
+        """Returns `files` with the members that the row adds.
+
+        A caption file takes precedence over the row's caption, which stays available in `json`.
+        """
         listed, record = self.list_of(row), self.record(row)
         added = listed.further_files(record, listed.file_of(record, row))
         added |= listed.text_members(record)
@@ -65,15 +68,16 @@ class Rows:
 
 
 class Metadata:
-    """Which rows describe which files. A file is known by its place among the sorted `names`."""
+    """Matches metadata rows to files. A file's number is its position in the sorted `names`."""
 
     def __init__(self, folder: Location, names: Sequence[str], options: ListOptions) -> None:
         self.rows, self.notes = Rows(), list[str]()
-        self.own_files: set[int] = set()  # the lists themselves
-        self.is_further = bytearray(len(names))  # a row names it beside its image
+        self.own_files: set[int] = set()  # the numbers of the metadata files
+        self.is_further = bytearray(len(names))  # by file: a row names it as an extra file
         self.has_caption = bytearray()  # by row
         self.unmatched, self.first_unmatched = 0, ""
         self._names, self._start = names, beside(folder.url, "x")[:-1]
+        # Each file's rows form a linked list, from its last row backwards.
         self._last_row, self._row_before = array("i", [NO_ROW]) * len(names), array("i")
         for number in _metadata_among(names):
             first, doubts = len(self.rows.texts), list[str]()
@@ -91,7 +95,7 @@ class Metadata:
         for row in range(first, len(self.rows.texts)):
             record = self.rows.record(row)
             path = str(listed.file_of(record, row - first))
-            image = self._number_of(within + path)  # the usual, and quick
+            image = self._number_of(within + path)  # the fast path, for a plain name
             if image is None:
                 image = self._number_at(listed.source.resolve(path).url)
             if image is None or extension_of(self._names[image]) not in PICTURE_EXTENSIONS:

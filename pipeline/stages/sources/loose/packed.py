@@ -1,4 +1,4 @@
-"""Millions of short texts, or of hashes, in one block of memory."""
+"""Compact storage and lookup for millions of short strings or hashes."""
 
 from array import array
 from typing import Any
@@ -12,7 +12,10 @@ def is_among(in_order: NDArray[Any], value: int) -> bool:
 
 
 class Packed:
-    """A list of `str` would take 60 bytes more for each, and forked workers would each copy it."""
+    """Strings in one block of memory.
+
+    A list of `str` would take 60 bytes more for each, and every forked worker would copy it.
+    """
 
     def __init__(self) -> None:
         self.data, self._ends = bytearray(), array("Q", [0])

@@ -1,4 +1,4 @@
-"""What a record of a list stands for: its files, its caption, and itself as JSON."""
+"""Turns a record into a sample's members: its files, its caption, and the record as JSON."""
 
 import json
 import re
@@ -17,12 +17,12 @@ from pipeline.stages.sources.loose.members import UNKNOWN_EXTENSION, Members
 from pipeline.storage.access import open_file
 from pipeline.storage.location import Location, is_web, scheme_of
 
-_FILES_LOOKED_FOR = 8  # before a column of names is taken to be just text
+_FILES_LOOKED_FOR = 8  # if none of this many files exists, their column is treated as plain text
 _as_strict_json = json.JSONEncoder(allow_nan=False).encode
 
 
 class ListOptions(NamedTuple):
-    """What the user has said of a list. None is for us to find out."""
+    """The user's options for a record list. None means that the value is detected."""
 
     given: Given = Given()
     path_field: str | None = None
@@ -30,7 +30,7 @@ class ListOptions(NamedTuple):
 
 
 def records_in(source: Location, given: Given, doubts: list[str]) -> Iterator[Record]:
-    """What has to be guessed in reading them is added to `doubts`."""
+    """Yields the list's records. Appends a note to `doubts` for each guess or omitted column."""
     with closing(open_file(source)) as file, (listed := open_list(file, given)).naming_the_place():
         record, left_out = None, set[str]()
         for _, _, record in listed.records(0, lambda why: doubts.append(f"{file.name}: {why}")):
@@ -45,7 +45,7 @@ def records_in(source: Location, given: Given, doubts: list[str]) -> Iterator[Re
 
 
 class RecordList:
-    """It goes through `records` once, to learn what the columns hold."""
+    """A record list's columns and their roles. The constructor consumes `records` to find them."""
 
     def __init__(self, source: Location, records: Iterable[Record], options: ListOptions) -> None:
         self.source = source
@@ -55,7 +55,11 @@ class RecordList:
         self._further = [name for name in columns.of_files if self._holds_further_files(name)]
 
     def _holds_further_files(self, column: str) -> bool:
-        """Not if it says where a file came from: a name that is gone, or a URL on another site."""
+        """Whether the column names extra files to load with each sample.
+
+        A column of missing files, or of URLs on another site, only records where the data came
+        from.
+        """
         if not self.paths or column == self.paths[0]:
             return False
         own = {_site(self.source.resolve(p)) for p in self.columns.texts[self.paths[0]]}
@@ -70,7 +74,7 @@ class RecordList:
             )
 
     def file_of(self, record: Record, number: int) -> str | bytes:
-        """Its path as it is written, or its bytes if it is embedded."""
+        """Returns the record's main file: its path as written, or its bytes if it is embedded."""
         file = _first_of(self.paths, record)
         if isinstance(file, (str, bytes)) and file:
             return file
@@ -80,7 +84,7 @@ class RecordList:
         )
 
     def member(self, file: str | bytes) -> tuple[str, str | bytes]:
-        """The file's extension, and its URL or its bytes."""
+        """Returns the file's extension, and either its URL or its bytes."""
         if isinstance(file, bytes):
             return UNKNOWN_EXTENSION, file
         location = self.source.resolve(file)
@@ -89,26 +93,27 @@ class RecordList:
         return extension if is_one else UNKNOWN_EXTENSION, location.url
 
     def further_files(self, record: Record, own: str | bytes) -> Members:
-        """By field: the column's name and the file's extension. `own` is the record's main file."""
+        """Returns the record's files other than its main file `own`, each as `COLUMN.EXT`."""
         found: Members = {}
         for column in (*self._further, *self.columns.of_bytes):
             name, value = re.sub(r"[^\w-]", "_", column.lower()), record.get(column)
             files = bytes_in(value) or (texts_in(value) if column in self._further else [])
             for at, (extension, file) in enumerate(map(self.member, files)):
-                # Another cell may hold the same bytes, as an edit that changes nothing does.
+                # Compare embedded files by identity. Two cells may hold equal bytes, such as an
+                # image and an edit that changed nothing.
                 if file is not own and (isinstance(file, bytes) or file != self.member(own)[1]):
                     numbered = f"{name}_{at}" if isinstance(value, list) else name
                     found[f"{numbered}.{extension}"] = file
         return found
 
     def caption_of(self, record: Record) -> str:
-        """Of several, the first."""
+        """Returns the record's caption. If the cell holds several, it returns the first."""
         value = _first_of(self._captions, record)
         captions = texts_in(str(value) if type(value) in (int, float) else value)
         return captions[0] if captions else ""
 
     def text_members(self, record: Record) -> Members:
-        """The record, and its caption if the list has captions."""
+        """Returns the record as `json`, and its caption as `txt` if the list has captions."""
         rest = {name: value for name, value in record.items() if not bytes_in(value)}
         members: Members = {"json": as_json(rest).encode()}
         if self._captions:
@@ -117,7 +122,7 @@ class RecordList:
 
     def notes(self) -> Iterator[str]:
         if self.columns.with_lists.intersection(self._captions):
-            yield "Of a list of captions, the first became the txt. All are in the json"
+            yield "Where a row has several captions, the first became the txt. All are in the json"
         if text := [c for c in self.columns.of_files if c not in (*self.paths, *self._further)]:
             yield f"The files in {text} are not at hand, so only their names are in the json"
 
@@ -149,7 +154,7 @@ def _exists(file: Location) -> bool:
 
 
 def _without_nan(value: Any) -> Any:
-    """JSON has no NaN, and other parsers than Python's refuse it."""
+    """Replaces NaN with None, because JSON parsers other than Python's reject NaN."""
     if isinstance(value, dict):
         return {name: _without_nan(entry) for name, entry in value.items()}
     if isinstance(value, list):

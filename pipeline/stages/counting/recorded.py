@@ -1,4 +1,4 @@
-"""The lengths of shards, from the files that lie beside them."""
+"""Finds the number of samples in shards from the files beside them."""
 
 import os
 import posixpath
@@ -20,20 +20,20 @@ from pipeline.storage.transport import Denied
 
 T = TypeVar("T")
 
-_INDEXES = ("index.json", "wids-meta.json", "shardindex.json")  # ours, and the usual ones of wids
+_INDEXES = ("index.json", "wids-meta.json", "shardindex.json")  # wds-pipeline's and wids's
 _OF_A_FOLDER = {
     "sizes.json": counts.in_open_clip_sizes,
     "_info.json": counts.in_timm_info,
     "info.json": counts.in_timm_info,
 }
-# Without the permission to list, a store refuses a name that it lacks.
+# Without permission to list, a store answers 403 for a file that does not exist.
 _ABSENT = (NotFound, Denied)
 
 
 def leaves(
     tree: Tree, listing: Listing, names: tuple[str, ...] = ()
 ) -> Iterator[tuple[Location, int | None]]:
-    """Each shard below a list, with its length if that is noted there."""
+    """Yields each shard below a list, with its length if the list records it."""
     for number, entry in enumerate(listing.entries):
         if entry.depth:
             below = (*names, listing.names[number])
@@ -42,8 +42,8 @@ def leaves(
             yield tree.locate(listing, number), entry.samples
 
 
-def noted_for_folder(shards: Sequence[Location]) -> list[int | None]:
-    """For shards of one folder, from a file that covers them all."""
+def recorded_for_folder(shards: Sequence[Location]) -> list[int | None]:
+    """Returns the lengths of one folder's shards, from files that describe the whole folder."""
     first, known = shards[0], dict[str, int | None]()
     for name in _INDEXES:
         with suppress(*_ABSENT, DataError):  # other tools write an index.json too
@@ -52,16 +52,18 @@ def noted_for_folder(shards: Sequence[Location]) -> list[int | None]:
         if all(known.get(_plain(shard)) is not None for shard in shards):
             break
     found = [known.get(_plain(shard)) for shard in shards]
-    # What was written together with a shard is likelier to be right than a summary of the folder.
-    if None in found and noted_for_shard(shards[found.index(None)]) is None:
+    # Use another tool's summary of the folder only if the first unknown shard has no record of its
+    # own. A file written together with a shard is more likely to be right.
+    if None in found and recorded_for_shard(shards[found.index(None)]) is None:
         for name, parse in _OF_A_FOLDER.items():
             if None in found and (by_name := _parsed(_sibling(first, name), parse)):
-                theirs = (by_name.get(file_name(shard.name)) for shard in shards)
-                found = [b if a is None else a for a, b in zip(found, theirs, strict=True)]
+                listed = (by_name.get(file_name(shard.name)) for shard in shards)
+                found = [b if a is None else a for a, b in zip(found, listed, strict=True)]
     return found
 
 
-def noted_for_shard(shard: Location) -> int | None:
+def recorded_for_shard(shard: Location) -> int | None:
+    """Returns the shard's length from its sidecar or from img2dataset's stats, if it has either."""
     sidecar_at = shard.sidecar or shard.with_suffix(SUFFIX)
     try:
         sidecar = Sidecar.loads(read_document(sidecar_at)[0], sidecar_at.name)
@@ -72,7 +74,7 @@ def noted_for_shard(shard: Location) -> int | None:
         stats = _sibling(shard, f"{shard_name(shard.name)}_stats.json")
         return _parsed(stats, counts.in_img2dataset_stats)
     except DataError as error:
-        warnings.warn(f"count() does without a sidecar: {error}", stacklevel=1)
+        warnings.warn(f"count() ignores a sidecar: {error}", stacklevel=1)
         return None
 
 
@@ -82,7 +84,7 @@ def _parsed(location: Location, parse: Callable[[Any], T]) -> T | None:
     except _ABSENT:
         return None
     except (DataError, ValueError) as error:
-        warnings.warn(f"count() does without {location.name}: {error}", stacklevel=1)
+        warnings.warn(f"count() ignores {location.name}: {error}", stacklevel=1)
         return None
 
 
@@ -91,6 +93,6 @@ def _sibling(shard: Location, name: str) -> Location:
 
 
 def _plain(shard: Location) -> str:
-    """The same however the path was written."""
+    """Returns a normalised path, so that different spellings compare equal."""
     path = local_path(shard.url)
     return os.path.abspath(path) if path else beside(shard.name, posixpath.basename(shard.name))
