@@ -9,7 +9,7 @@ from moto.server import ThreadedMotoServer
 
 
 def serve(folder: Path, bucket: str) -> dict:
-    """Copies the folder into a new bucket, and returns the `storage=` that reaches it."""
+    """Copies the folder into a new S3 bucket, and returns the `storage=` that reaches it."""
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)

@@ -1,9 +1,9 @@
-"""A scepter-style multi-source index on OSS.
+"""Reads a scepter-style multi-source index on OSS.
 
     python examples/scepter_oss.py [oss://bucket/index/root.json]
 
-With a URL, set OSS_ENDPOINT, OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. Without one, it builds
-a small index and serves that itself.
+With a URL, set OSS_ENDPOINT, OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. Without a URL, the
+script builds a small index and serves it from a local server.
 """
 
 import json
@@ -17,7 +17,7 @@ import pipeline as wp
 
 
 def write_index(folder: Path) -> Path:
-    """Loose images, a list of records for each source, and a root that names the lists."""
+    """Writes loose images, a record list for each source, and a root index of the lists."""
     root = {}
     for shard, (name, size) in enumerate({"wide": [48, 64], "tall": [64, 48]}.items()):
         (folder / name).mkdir(parents=True, exist_ok=True)

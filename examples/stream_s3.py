@@ -1,8 +1,9 @@
-"""Streaming from S3, through a disk cache.
+"""Streams from S3, through a disk cache.
 
     python examples/stream_s3.py [s3://bucket/train/]
 
-With a URL, the usual AWS variables and files apply. Without one, it serves the demo data itself.
+With a URL, the credentials come from the usual AWS variables and files. Without a URL, the script
+starts a local S3 server that holds the demo data.
 """
 
 import sys

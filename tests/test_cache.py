@@ -1,3 +1,5 @@
+"""The disk cache, and how an object and its version are identified."""
+
 import errno
 import multiprocessing
 import os
@@ -89,12 +91,12 @@ def test_a_kill_leaves_no_half_file_in_use(tmp_path):
 def test_a_full_disk_only_turns_caching_off(server, tmp_path):
     (cache := tmp_path / "cache").mkdir()
     (cache / "block.partial").symlink_to("/dev/full")
-    with pytest.warns(UserWarning, match=f"is off.*{os.strerror(errno.ENOSPC)}"):
+    with pytest.warns(UserWarning, match=f"Stopped caching in .*{os.strerror(errno.ENOSPC)}"):
         assert plain(list(in_order(server.shards, {"cache_dir": cache}))) == server.expected
 
 
 class Downloads(Files):
-    """Picks the file by the query, and derives its ETag from the size, as some servers do."""
+    """Picks the file by the query. Files of equal size share an ETag, as on some servers."""
 
     def answer(self, request):
         request.headers.pop("if-match", None)
@@ -104,7 +106,7 @@ class Downloads(Files):
 
 
 def write_twins(folder):
-    """Two shards of one size."""
+    """Writes two different shards of the same size."""
     folder.mkdir()
     for name in "12":
         (folder / f"{name}.tar").write_bytes(tar_bytes((f"{name}{n}.txt", b"x") for n in "abc"))
@@ -119,7 +121,7 @@ def write_twins(folder):
         "se={0}&sp=r&sig={0}",
     ],
 )
-def test_the_query_tells_objects_apart_but_a_new_signature_does_not(tmp_path, signing):
+def test_the_query_identifies_an_object_but_a_new_signature_does_not(tmp_path, signing):
     storage = {"cache_dir": tmp_path / "cache"}
     with Downloads(write_twins(tmp_path / "data")) as server:
         for signed_at in ("monday", "tuesday"):
@@ -143,7 +145,7 @@ def test_one_key_on_two_endpoints_is_two_objects(tmp_path):
 
 
 class Terse(LocalFileSystem):
-    """A store that tells a file's size, and a hash of it under the name that it is given."""
+    """A store whose `info` has only a size, and a version under the key in the option `says`."""
 
     protocol = "terse"
 
@@ -171,10 +173,10 @@ def test_a_store_with_an_odd_version_or_none_gives_fresh_bytes(tmp_path, recwarn
     shutil.copy(folder / "2.tar", folder / "1.tar")
     assert keys(in_order(url, storage))[0] == "2a"
     assert bool(list(tmp_path.glob("cache/*.block"))) == is_cached
-    assert any("none is cached" in str(warning.message) for warning in recwarn) != is_cached
+    assert any("are not cached" in str(warning.message) for warning in recwarn) != is_cached
 
 
-def test_a_state_knows_its_shard_where_name_and_version_do_not(tmp_path):
+def test_a_resume_detects_a_changed_shard_with_the_same_name_and_version(tmp_path):
     def resume(then, now, storage=None, between=lambda: None):
         take(loader := wp.Loader(in_order(then, storage)), 1)
         between()
@@ -194,7 +196,7 @@ def test_a_state_knows_its_shard_where_name_and_version_do_not(tmp_path):
 
 
 @pytest.mark.parametrize("says", ["blob_id", "unheard_of"])
-def test_a_state_from_when_we_knew_no_version_of_its_store_loads(tmp_path, says):
+def test_a_state_that_was_saved_without_a_version_loads(tmp_path, says):
     data = in_order(f"terse://{write_twins(tmp_path / 'data')}/1.tar", {"says": says})
     with pytest.MonkeyPatch.context() as as_released:
         as_released.setattr("pipeline.stages.reading.restoring._tag_of", lambda _: digest("")[:8])
@@ -203,7 +205,7 @@ def test_a_state_from_when_we_knew_no_version_of_its_store_loads(tmp_path, says)
     assert keys(resumed) == ["1b", "1c"]
 
 
-def test_index_redoes_a_sidecar_that_no_version_vouches_for(tmp_path):
+def test_index_redoes_the_sidecar_of_a_shard_without_a_version(tmp_path):
     folder = write_twins(tmp_path / "data")
     for _ in range(2):
         options = "--output", tmp_path / "out", "--storage", '{"says": "unheard_of"}'

@@ -17,7 +17,7 @@ import pipeline as wp
 from pipeline.storage.location import Location, Storage
 from pipeline.storage.retry import RetryPolicy
 from pipeline.storage.transfer import find_version
-from pipeline.storage.transport import in_background, to_the_last_byte, wait_for
+from pipeline.storage.transport import in_background, wait_for, with_salvage
 from tests.support.buckets import refusal
 from tests.support.data import in_order, keys, write_index, write_shards
 from tests.support.many_sources import SAMPLES, read_mix
@@ -33,7 +33,7 @@ def quick_look_ups(monkeypatch):
 
 @pytest.fixture
 def provider(monkeypatch):
-    """Stands for AWS's chain of providers. `token()` is what a look-up finds, if anything."""
+    """Replaces AWS's credential providers. A look-up finds `token()`, or nothing if it is None."""
 
     async def load_credentials(resolver):
         provider.look_ups += 1
@@ -46,7 +46,7 @@ def provider(monkeypatch):
 
 
 def fetched(url, storage):
-    """The keys of all samples, read with twelve requests in flight."""
+    """Returns the keys of all samples, read with twelve requests in flight."""
     source = wp.shards(url, shuffle=False, passes=1, storage=storage)
     return sorted(keys(wds.DataPipeline(source, wp.read_addresses(), wp.fetch(concurrency=12))))
 
@@ -108,7 +108,7 @@ def test_a_token_that_is_never_renewed_ends_the_read(folder, provider):
             list(in_order("s3://data/000.tar", storage_at(server.port, token="old", deadline=9)))
 
 
-def test_a_renewed_oss_token_is_taken_up(folder, all_keys, monkeypatch):
+def test_a_renewed_oss_token_is_used(folder, all_keys, monkeypatch):
     def renew(request):
         if oss.expired_at and not renewal.ident:
             renewal.start()
@@ -143,13 +143,13 @@ def test_extra_arguments_go_to_the_calls_that_take_them(folder):
 
 
 def test_bytes_that_came_before_a_break_are_kept():
-    """This rests on a private method of aiohttp, and fails if a new version drops it."""
+    """Fails if a new version of aiohttp drops the private method that `with_salvage` uses."""
 
     async def broken():
         content = StreamReader(Mock(), 1 << 16)
         content.feed_data(b"arrived")
         content.set_exception(ConnectionResetError())
-        read = to_the_last_byte(content.read, Mock(content=content))
+        read = with_salvage(content.read, Mock(content=content))
         assert [await read(4), await read(9)] == [b"arri", b"ved"]
         await read(9)
 
@@ -179,7 +179,7 @@ def test_128_requests_can_be_in_flight(tmp_path, scheme):
         assert all(version.result(10).size for version in opening) and not crowd.broken
 
 
-def test_the_longest_unused_clients_are_let_go():
+def test_the_least_recently_used_clients_are_freed():
     def client(number):
         storage = Storage({"headers": {"number": str(number)}})
         return RetryPolicy(Location("http://127.0.0.1:9/a.tar", storage)).transport

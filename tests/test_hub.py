@@ -1,4 +1,4 @@
-"""`hf://` and the Hub's links, against a mock of its API. Nothing here has met the real Hub."""
+"""`hf://` and the Hub's links, against a mock of its API. No test uses the real Hub."""
 
 import shutil
 
@@ -98,7 +98,7 @@ def test_a_revision_is_read(hub, main, revision, written):
         ("hf://datasets/owner/*/000.tar", "hf://datasets/OWNER/NAME"),
     ],
 )
-def test_what_is_not_there_is_named(hub, url, message):
+def test_a_missing_or_malformed_url_is_named_in_the_error(hub, url, message):
     with pytest.raises(wp.PipelineError, match=message):
         list(in_order(url))
 
@@ -118,7 +118,7 @@ def test_a_token_goes_to_the_hub_and_not_to_its_cdn(hub, every, tmp_path, monkey
     assert "dummy" not in repr(hub.cdn.requests)
 
 
-def test_a_new_token_in_the_file_is_taken_up(hub, every, tmp_path, monkeypatch):
+def test_a_new_token_in_the_file_is_used(hub, every, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "token"))
     for hub.token in ("first", "second"):
         (tmp_path / "token").write_text(hub.token)
@@ -126,11 +126,11 @@ def test_a_new_token_in_the_file_is_taken_up(hub, every, tmp_path, monkeypatch):
         assert keys(in_order(f"{REPO}/train/000.tar")) == every[:3]
 
 
-def test_the_endpoint_may_be_given_and_the_release_s_other_options_do_no_harm(hub, monkeypatch):
+def test_an_endpoint_may_be_given_and_other_fsspec_options_are_ignored(hub, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", "127.0.0.1:9")
     storage = {"endpoint": hub.url, "block_size": 0, "expand_info": False}
     assert keys(in_order(f"{REPO}/train/000.tar", storage))
-    with pytest.raises(wp.PipelineError, match="endpoint starts with https://"):
+    with pytest.raises(wp.PipelineError, match="endpoint must start with https://"):
         list(in_order(f"{REPO}/train/000.tar"))
 
 
@@ -166,9 +166,9 @@ def test_a_shard_replaced_between_two_signatures_is_noticed(hub, main):
         list(in_order(f"{REPO}/train/000.tar"))
 
 
-def test_a_state_of_the_release_loads(hub, every):
+def test_a_state_from_release_0_1_loads(hub, every):
     data = in_order(f"{REPO}/train/*.tar")
-    with pytest.MonkeyPatch.context() as as_released:  # which found no version on the Hub
+    with pytest.MonkeyPatch.context() as as_released:  # 0.1 found no version on the Hub
         as_released.setattr("pipeline.stages.reading.restoring._tag_of", lambda _: digest("")[:8])
         take(loader := wp.Loader(data), 4)
     (resumed := wp.Loader(data)).load_state_dict(loader.state_dict())

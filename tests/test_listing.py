@@ -1,4 +1,4 @@
-"""Finding shards on stores that are large, slow, or will not list at all."""
+"""Finding shards on stores that are large or slow, or that refuse to list."""
 
 import time
 from urllib.parse import urlsplit
@@ -57,7 +57,7 @@ def test_a_role_that_may_not_list_reads_what_is_named(folder, all_keys):
 
 
 class Slow(LocalFileSystem):
-    """A store that gives no sign of life during a call."""
+    """A store that shows no progress during a call."""
 
     protocol, calls = "slow", []
 
@@ -89,7 +89,7 @@ def test_a_slow_call_to_another_store_is_waited_for(folder, all_keys):
 
 
 class Guarded(Files):
-    """Each file must be asked for with exactly the query that `query_for` gives its name."""
+    """Serves a file only if the request's query equals `query_for(path)`."""
 
     def answer(self, request):
         url = urlsplit(request.path)
@@ -122,7 +122,7 @@ def test_an_index_passes_its_signature_to_its_own_host_only(folder, all_keys, qu
         "sr=b&sig=s",
     ],
 )
-def test_a_query_that_is_about_the_index_alone_stays_with_it(folder, all_keys, query):
+def test_a_query_that_covers_only_the_index_is_not_passed_on(folder, all_keys, query):
     (folder / "list.txt").write_text("000.tar")
     with Guarded(folder) as server:
         server.query_for = lambda path: query if path == "/list.txt" else ""
@@ -139,4 +139,4 @@ def test_a_local_folder_follows_links_but_not_in_circles(tmp_path, caplog):
         (tmp_path / "data" / name).symlink_to(target)
     found = [shard["url"] for shard in wds.DataPipeline(wp.shards(tmp_path / "data", False, 1))]
     assert found == [f"{tmp_path}/data/{name}" for name in ("a.tar", "d.tar", "more/c.tar")]
-    assert "gone.tar, a link that leads nowhere" in caplog.text
+    assert "gone.tar, a broken symbolic link" in caplog.text

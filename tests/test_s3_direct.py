@@ -1,4 +1,4 @@
-"""After a bucket's first GET, plain ones go out without botocore's client."""
+"""After the first GET to an S3 bucket, plain GETs bypass botocore's client."""
 
 import socket
 from contextlib import closing
@@ -20,11 +20,11 @@ from tests.support.s3 import KEY, SECRET, storage_at
 from tests.support.servers import Files, self_signed
 
 NAMES = ["a b", "a+b", "100%", "a%20b", "a?b#c&d=e", "ü/猫", "~!*'(),;:@$[]"]
-PATHS = ["a//b", "a/../b", "./a", "../a", "/a", "a/"]  # which MinIO does not take
+PATHS = ["a//b", "a/../b", "./a", "../a", "/a", "a/"]  # MinIO refuses these keys
 
 
 class Echo(Files):
-    """Every object exists, and holds the path that it was asked for by."""
+    """Answers every request with its own path as the object's content."""
 
     def __init__(self, **behaviour):
         super().__init__(".", **behaviour)
@@ -35,7 +35,7 @@ class Echo(Files):
 
 @pytest.fixture(autouse=True)
 def by_client(monkeypatch, request):
-    """The keys that botocore's client has been asked for."""
+    """The keys that were requested through botocore's client."""
     keys, call = [], AioBaseClient._make_api_call
 
     def noting(client, operation, arguments):
@@ -43,7 +43,7 @@ def by_client(monkeypatch, request):
         return call(client, operation, arguments)
 
     monkeypatch.setattr(AioBaseClient, "_make_api_call", noting)
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", request.node.name)  # which brings new clients
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", request.node.name)  # a new key forces new clients
     return keys
 
 
@@ -114,7 +114,7 @@ def test_a_refusal_reads_the_same_either_way_and_takes_one_request(fault, by_cli
     assert by_client == ["bad", "good"] and len(server.requests) == 3
 
 
-def test_each_failure_that_may_pass_costs_one_more_request(by_client):
+def test_each_transient_failure_costs_one_more_request(by_client):
     faults = iter([None, "503 SlowDown", "400 ThrottlingException", "500", None, "cut"])
     with Echo(fault=lambda request: next(faults, None)) as server:
         for key in "abc":
@@ -157,7 +157,8 @@ def test_the_client_finds_a_buckets_region_and_again_when_it_moves(status, code,
 def test_credentials_are_renewed_before_they_expire(monkeypatch, by_client):
     def issue():
         issued.append(name := f"number-{len(issued)}")
-        expiry = (datetime.now(timezone.utc) + timedelta(minutes=5)).isoformat()  # so, due at once
+        # botocore renews credentials that expire this soon before every request.
+        expiry = (datetime.now(timezone.utc) + timedelta(minutes=5)).isoformat()
         return {"access_key": KEY, "secret_key": name, "token": name, "expiry_time": expiry}
 
     async def load_credentials(resolver):

@@ -1,4 +1,4 @@
-"""Stores that fail, lie and expire."""
+"""Reading from stores that fail, send wrong bytes or let credentials expire."""
 
 import json
 import logging
@@ -117,7 +117,7 @@ def test_missing_objects_and_refused_credentials_fail_at_once(folder, s3, name, 
 
 
 class Expiring(Files):
-    """Accepts the first token for three requests, and after that only later ones."""
+    """Accepts the first token for three requests, and after that only newer tokens."""
 
     def answer(self, request):
         if request.headers["x-amz-security-token"] == "1" and len(self.requests) > 3:
@@ -147,7 +147,7 @@ def test_expired_credentials_are_refreshed(large, tmp_path, monkeypatch, announc
 
 
 class Deaf(Files):
-    """Promises ranges, ignores them, and never checks a version."""
+    """Advertises ranges but ignores them, and never checks a version."""
 
     def answer(self, request):
         request.headers.pop("if-match", None)

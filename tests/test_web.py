@@ -1,4 +1,4 @@
-"""Redirects, and whose credentials go where."""
+"""Redirects, and which hosts receive credentials."""
 
 import base64
 
@@ -13,7 +13,7 @@ from tests.support.servers import Files
 
 @pytest.fixture
 def large(tmp_path):
-    """The keys of `tmp_path / "000.tar"`, which takes a dozen requests."""
+    """Writes a shard that takes a dozen requests to `tmp_path`, and returns its keys."""
     return write_shards(tmp_path, [40], padding=100_000)
 
 

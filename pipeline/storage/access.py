@@ -1,4 +1,4 @@
-"""Opening, reading and writing, whatever the store."""
+"""Opens, reads, writes and deletes files on any store."""
 
 import asyncio
 import os
@@ -17,8 +17,8 @@ from pipeline.storage.transfer import Version
 from pipeline.storage.transport import wait_for
 
 
-def _settled(location: Location) -> Location:
-    """Choose among a location's local places, so that any left over are remote."""
+def _choose_place(location: Location) -> Location:
+    """Returns the first local place that exists, or else a location with only the remote places."""
     if not location.fallbacks:
         return location
     remote = []
@@ -29,7 +29,7 @@ def _settled(location: Location) -> Location:
         elif os.path.exists(path):
             return place
     if not remote:
-        raise location.nowhere()
+        raise location.not_found_anywhere()
     return replace(remote[0], fallbacks=tuple(remote[1:]))
 
 
@@ -38,49 +38,49 @@ def open_file(location: Location, head_bytes: int = HEAD_BYTES) -> File:
         return InlineFile(location)
     if location.url.startswith("pipe:"):
         return PipeFile(location)
-    location = _settled(location)
+    location = _choose_place(location)
     is_remote = local_path(location.url) is None
     return RemoteFile(location, head_bytes) if is_remote else LocalFile(location)
 
 
 async def load_object(location: Location, limit: Limit) -> bytes:
-    """A whole file in one request."""
-    location, most = _settled(location), limit.value
+    """Returns a whole file, in one request unless it has fallbacks or is cached."""
+    location, most = _choose_place(location), limit.value
     if local_path(location.url) is None:
         data = await read_object(location, most + 1)
     else:
         data = await asyncio.to_thread(LocalFile(location).read, 0, most + 1)
-    if len(data) > most:  # so that the message is not built for every file
+    if len(data) > most:  # checked here first, to avoid building the message for every file
         limit.check(len(data), f"The bytes of {location.name}")
     return data
 
 
 async def load_range(location: Location, size: int, tag: str, offset: int, length: int) -> bytes:
-    """A range of a file whose version is already known, in one request."""
+    """Returns a range of a file whose version is already known, in one request."""
     if local_path(location.url) is None:
         return await RemoteObject(location, Version(size, tag, True)).read(offset, length)
     return await asyncio.to_thread(LocalFile(location).read, offset, length)
 
 
 def read_document(location: Location) -> tuple[bytes, Location]:
-    """An index or other small file, decompressed, and where it was found."""
+    """Returns a small file, such as an index, decompressed, and the place where it was found."""
     with closing(open_file(location)) as file:
-        return _whole(file, DOCUMENT_BYTES), file.location
+        return _read_whole(file, DOCUMENT_BYTES), file.location
 
 
 def in_memory(file: File, limit: Limit) -> File:
-    """The file read whole, and decompressed."""
-    return InlineFile(replace(file.location, content=_whole(file, limit)))
+    """Returns a copy of the file in memory, decompressed."""
+    return InlineFile(replace(file.location, content=_read_whole(file, limit)))
 
 
-def _whole(file: File, limit: Limit) -> bytes:
+def _read_whole(file: File, limit: Limit) -> bytes:
     limit.check(file.info.size, f"The bytes of {file.name}")
     chunks = iter([file.read(0, file.info.size)]) if file.is_local else file.chunks()
     return whole_content(chunks, file.info.head, file.name, limit)
 
 
 def write_file(location: Location, data: bytes) -> None:
-    """Write all of `data` or nothing."""
+    """Writes the file atomically: either all of `data` appears, or none of it."""
     path = local_path(location.url)
     if path is not None:
         write_local(location, path, data)

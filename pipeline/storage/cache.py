@@ -16,7 +16,11 @@ _BLOCK_NAME = re.compile(r"[0-9a-f]{32}\.block")
 
 
 class DiskCache:
-    """Blocks appear by rename and end in a checksum, so half of one is never used."""
+    """Stores blocks of bytes by key, and evicts the least recently used.
+
+    A block is written under a temporary name and then renamed, and it ends in a checksum. So a
+    partly written block is never used.
+    """
 
     def __init__(self, folder: str, limit: int) -> None:
         self._folder, self._limit = Path(folder), limit
@@ -31,29 +35,30 @@ class DiskCache:
             stored = path.read_bytes()
         except OSError:
             return None
-        if len(stored) <= 4 or _trailer(data := stored[:-4]) != stored[-4:]:
+        if len(stored) <= 4 or _checksum(data := stored[:-4]) != stored[-4:]:
             return None
         with suppress(OSError):
-            os.utime(path)  # the longest unused goes first
+            os.utime(path)  # eviction goes by the modification time
         return data
 
     def put(self, key: object, data: bytes) -> None:
         if self._writable and len(data) + 4 <= self._limit:
             try:
-                self._store(self._path(key), data + _trailer(data))
+                self._store(self._path(key), data + _checksum(data))
             except OSError as error:
                 self._writable = False
-                warnings.warn(f"Caching in {self._folder} is off: {error}", stacklevel=1)
+                warnings.warn(f"Stopped caching in {self._folder}: {error}", stacklevel=1)
 
     def _store(self, path: Path, stored: bytes) -> None:
         partial = self._folder / "block.partial"
-        with self._ledger() as ledger:
-            used = int.from_bytes(os.pread(ledger, 8, 0), "little") + len(stored)
+        with self._locked_counter() as counter:
+            used = int.from_bytes(os.pread(counter, 8, 0), "little") + len(stored)
             if used > self._limit:
-                # A tenth more than needed, so that the folder is seldom scanned.
+                # Free an extra tenth of the limit, so that the folder is seldom scanned.
                 used = self._evict_to(self._limit * 9 // 10 - len(stored)) + len(stored)
-            # Counted first: after a kill the ledger errs high, and the next scan corrects it.
-            os.pwrite(ledger, used.to_bytes(8, "little"), 0)
+            # Count the block before writing it. If the process is killed in between, the count is
+            # too high, which is safe, and the next eviction corrects it.
+            os.pwrite(counter, used.to_bytes(8, "little"), 0)
             try:
                 partial.write_bytes(stored)
                 partial.replace(path)
@@ -61,8 +66,8 @@ class DiskCache:
                 partial.unlink(missing_ok=True)
 
     @contextmanager
-    def _ledger(self) -> Iterator[int]:
-        """The file that holds the bytes in use, locked."""
+    def _locked_counter(self) -> Iterator[int]:
+        """Locks the file that counts the bytes in use, and yields its descriptor."""
         self._folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self._folder / "ledger", os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -73,6 +78,7 @@ class DiskCache:
             os.close(descriptor)
 
     def _evict_to(self, target: int) -> int:
+        """Deletes blocks until at most `target` bytes are in use. Returns the bytes in use."""
         with os.scandir(self._folder) as entries:
             blocks = [(e.stat(), e.path) for e in entries if _BLOCK_NAME.fullmatch(e.name)]
         used = sum(status.st_size for status, _ in blocks)
@@ -84,7 +90,7 @@ class DiskCache:
         return used
 
 
-def _trailer(data: bytes) -> bytes:
+def _checksum(data: bytes) -> bytes:
     return crc32(data).to_bytes(4, "little")
 
 

@@ -1,4 +1,4 @@
-"""Which transport serves a location. Locations with equal options share one."""
+"""Chooses the transport for a location. Locations with equal options share a transport."""
 
 import os
 from collections import defaultdict
@@ -7,19 +7,21 @@ from pipeline.storage.location import Location, is_hub_link, is_web, scheme_of
 from pipeline.storage.recent import Recent
 from pipeline.storage.transport import Transport
 
-# By process: a client must not be used after a fork, nor freed, which would close the parent's.
+# Keyed by process id. A forked child must not use its parent's clients. It must not free them
+# either, because that would close the parent's connections.
 _transports: dict[int, Recent[Transport]] = defaultdict(lambda: Recent(1024))
 
 
 def transport_for(location: Location) -> Transport:
     scheme, options = scheme_of(location.url), location.storage.options
-    # Imported here, because these libraries take most of a second to load.
+    # The imports are local, because the libraries behind them take most of a second to load.
     kind: type[Transport]
     if scheme in ("s3", "s3a"):
         from pipeline.storage.s3 import S3 as kind
     elif scheme == "oss":
         from pipeline.storage.oss import Oss as kind
-    elif scheme == "hf" and not location.url.startswith("hf://buckets/"):  # which have another API
+    # The Hub's buckets have a different API from its repositories, so fsspec reads them.
+    elif scheme == "hf" and not location.url.startswith("hf://buckets/"):
         from pipeline.storage.hub import Hub as kind
     elif is_hub_link(location.url):
         from pipeline.storage.hub import HubLinks as kind

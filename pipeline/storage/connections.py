@@ -1,4 +1,4 @@
-"""One pool of connections for the process, however many sources and hosts it reads."""
+"""The connection pool that all sources and hosts of a process share."""
 
 import atexit
 import os
@@ -16,12 +16,12 @@ from pipeline.storage.transport import in_background
 
 
 class _Pool(TCPConnector):
-    """aiohttp's own limit counts only the connections in use. This closes idle ones too."""
+    """A pool that also caps idle connections. aiohttp's own limit counts only those in use."""
 
     def __init__(self) -> None:
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         allowed = 2048 if allowed == resource.RLIM_INFINITY else min(allowed, 2048)
-        # S3 hangs up after about 20 idle seconds.
+        # S3 closes a connection after about 20 idle seconds, so keep one for less than that.
         super().__init__(limit=allowed * 3 // 8, keepalive_timeout=12)
         self._most_kept = allowed // 4
         self._last_uses: WeakKeyDictionary[Any, Connection] = WeakKeyDictionary()  # oldest first
@@ -39,16 +39,21 @@ class _Pool(TCPConnector):
 
 
 def shared_session() -> ClientSession:
-    """To be called on the I/O thread. Other sessions may borrow its connector."""
+    """Returns the process's session, whose connector other sessions may use too.
+
+    Call it only on the I/O thread.
+    """
     return _session_of(os.getpid())
 
 
-@cache  # which also keeps a forked child from freeing the parent's, and so closing it
+# The cache also keeps the parent's session alive in a forked child. Freeing it there would close
+# the parent's connections.
+@cache
 def _session_of(process: int) -> ClientSession:
     session = ClientSession(
         connector=_Pool(),
         cookie_jar=DummyCookieJar(),
-        timeout=ClientTimeout(),  # none: the transfer keeps the time
+        timeout=ClientTimeout(),  # no timeout, because RetryPolicy times each request
         auto_decompress=False,
     )
 

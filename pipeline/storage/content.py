@@ -1,4 +1,4 @@
-"""A file's content, decompressed if need be, in the shapes that the parsers want."""
+"""Reads a file's content, decompressed if necessary, as chunks, windows, spans or samples."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -13,14 +13,18 @@ from pipeline.storage.windows import LocalWindow, RangeWindow, StreamWindow
 
 Span = tuple[int, int]  # offset, length
 
-GAP_JOINED = 64 << 10
+GAP_JOINED = 64 << 10  # spans at most this far apart share a request
 _LARGEST_JOIN = 8 << 20
 _IN_FLIGHT = 8
-_AFTER_A_SKIP = 8 << 10  # enough for a caption and a JSON, with their headers
+_BYTES_AFTER_SKIP = 8 << 10  # enough for a caption and a JSON, with their headers
 
 
 class Content:
-    """Offsets count in the content. Where that is not the file itself, seeking means rereading."""
+    """The bytes of a file after decompression and after `recode`, if those apply.
+
+    All offsets are positions in the content. If the content differs from the stored bytes, seeking
+    means reading again from the start.
+    """
 
     def __init__(
         self,
@@ -44,7 +48,7 @@ class Content:
             offset = max(0, offset - len(chunk))
 
     def window(self, offset: int) -> Window:
-        """On seekable content, it may be asked for any offset."""
+        """Returns a window that starts at `offset`. It can go backwards only if `is_seekable`."""
         if not self.is_seekable:
             return StreamWindow(self.chunks(offset), offset)
         return (LocalWindow if self.file.is_local else RangeWindow)(self.file, self._demand)
@@ -53,7 +57,7 @@ class Content:
         return HardLinks(self.file.name, self.chunks, self.read, keep_data=not self.is_seekable)
 
     def samples(self, shard_pass: ShardPass, offset: int = 0, first: int = 0) -> Iterator[Sample]:
-        """The content as a tar, from `offset`, where sample number `first` starts."""
+        """Parses the content as a tar, starting at `offset` with sample number `first`."""
         return scan(
             self.window(offset), self.file.name, shard_pass, self.hard_links(), offset, first
         )
@@ -62,35 +66,39 @@ class Content:
         return next(self.read_spans([(offset, length)]))
 
     def read_spans(self, spans: Sequence[Span]) -> Iterator[bytes]:
-        """The bytes of sorted, distinct spans. Neighbours share a request; requests overlap."""
+        """Yields the bytes of each span. The spans must be sorted and distinct.
+
+        Spans that are close together share a request, and several requests run at once.
+        """
         if not self.is_seekable:
             window = self.window(0)
             for offset, length in spans:
                 yield bytes_at(window, offset, length)
             return
         waiting = deque(_joined(spans))
-        flying: deque[tuple[list[Span], Future[bytes]]] = deque()
+        in_flight: deque[tuple[list[Span], Future[bytes]]] = deque()
         try:
-            while waiting or flying:
-                while waiting and len(flying) < _IN_FLIGHT:
+            while waiting or in_flight:
+                while waiting and len(in_flight) < _IN_FLIGHT:
                     run = waiting.popleft()
-                    flying.append((run, self.file.submit(run[0][0], sum(run[-1]) - run[0][0])))
-                run, data = flying[0][0], flying[0][1].result()
-                flying.popleft()
+                    in_flight.append((run, self.file.submit(run[0][0], sum(run[-1]) - run[0][0])))
+                run, data = in_flight[0][0], in_flight[0][1].result()
+                in_flight.popleft()
                 yield from (data[at - run[0][0] : at - run[0][0] + length] for at, length in run)
         finally:
-            for _, future in flying:
+            for _, future in in_flight:
                 future.cancel()
 
 
 def outlines_of(file: File) -> Iterator[Sample]:
-    """A tar's samples for their names and addresses alone. It skips what bytes it can."""
-    content = Content(file, demand=Demand(_AFTER_A_SKIP, may_skip=True))
+    """Yields a tar's samples for their names and addresses only, skipping bytes where it can."""
+    content = Content(file, demand=Demand(_BYTES_AFTER_SKIP, may_skip=True))
     skip = (lambda *_: b"") if content.is_seekable else None
     return scan(content.window(0), file.name, ShardPass("", (), 0), lambda *_: b"", skim=skip)
 
 
 def _joined(spans: Sequence[Span]) -> list[list[Span]]:
+    """Groups the spans into runs, each of which is read in one request."""
     runs: list[list[Span]] = []
     for span in spans:
         is_near = runs and span[0] - sum(runs[-1][-1]) <= GAP_JOINED

@@ -1,4 +1,4 @@
-"""What every kind of storage gives: a file that reads exact ranges of one version."""
+"""The interface of every store: a file that reads exact ranges of one version."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -16,28 +16,28 @@ HEAD_BYTES = 64 << 10
 
 
 class Info(NamedTuple):
-    size: int  # -1 for a stream whose end is not known
+    size: int  # -1 for a stream of unknown length
     tag: str  # changes when the content does
-    head: bytes  # its first bytes: HEAD_BYTES, unless it was opened with fewer
+    head: bytes  # the first HEAD_BYTES, or fewer if `open_file` was asked for fewer
 
 
 @dataclass
 class Demand:
-    """What a parser wants of a file. It may change this while it reads."""
+    """Tells a file how much to read, and how far ahead. A parser may change it while reading."""
 
-    least: int = 16 << 10  # the bytes that come along with any that are needed
+    least: int = 16 << 10  # the extra bytes to request after any bytes that are needed
     stop: int = sys.maxsize  # reading ahead ends here
     reads_ahead: bool = True
-    may_skip: bool = False  # so reading ahead must start slowly
+    may_skip: bool = False  # whether the parser skips bytes; if so, read-ahead grows slowly
     needed: int = 0  # the offset up to which bytes are sure to be used
-    asked: int = 0  # the offset up to which they have been requested
+    asked: int = 0  # the offset up to which bytes have been requested
 
 
 class File(ABC):
-    """Opening starts the work and returns at once; `info` waits for it."""
+    """An open file. Opening never blocks: the first use of `info` waits for it to finish."""
 
     is_local = False
-    has_ranges = True  # if not, only reading from start to end is cheap
+    has_ranges = True  # without ranges, only reading from start to end is cheap
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -52,22 +52,22 @@ class File(ABC):
 
     @abstractmethod
     def read(self, offset: int, length: int) -> bytes:
-        """Exactly these bytes of the version in `info`; fewer only where the file ends."""
+        """Returns these bytes of the version in `info`, or fewer only at the end of the file."""
 
     def submit(self, offset: int, length: int) -> Future[bytes]:
-        """`read`, in the background where that helps."""
+        """Like `read`, but returns a future. Remote files read in the background."""
         future: Future[bytes] = Future()
         future.set_result(self.read(offset, length))
         return future
 
     def chunks(self, offset: int = 0, demand: Demand | None = None) -> Iterator[bytes]:
-        """Everything from `offset` on."""
+        """Yields the file in chunks, from `offset` to the end."""
         while chunk := self.read(offset, 4 * HEAD_BYTES):
             yield chunk
             offset += len(chunk)
 
     def close(self) -> None:  # noqa: B027 - most files hold nothing between reads
-        """Stop whatever runs in the background."""
+        """Stops any work that runs in the background."""
 
 
 def replaced(location: Location) -> StorageError:
@@ -78,6 +78,8 @@ def replaced(location: Location) -> StorageError:
 
 
 class InlineFile(File):
+    """A file whose bytes are in memory, in `location.content`."""
+
     is_local = True
 
     @lazy

@@ -1,4 +1,4 @@
-"""The files in a folder, on disk or on a store."""
+"""Lists the files in a folder, on disk or on a remote store."""
 
 import os
 import re
@@ -15,13 +15,13 @@ from pipeline.storage.transport import Denied, wait_for
 
 
 def files_under(folder: str, storage: Storage) -> list[str]:
-    """Every file in a folder and below it, hidden ones aside, sorted."""
+    """Returns the sorted URLs of all files in a folder and its subfolders, except hidden files."""
     start = with_slash(folder)
     return [start + name for name in names_under(folder, storage)]
 
 
 def names_under(folder: str, storage: Storage) -> list[str]:
-    """The same, relative to the folder."""
+    """Like `files_under`, but returns paths relative to the folder."""
     start = with_slash(folder)
     if local_path(folder) is None:
         return [url[len(start) :] for url in list_remote(start, storage)]
@@ -29,7 +29,7 @@ def names_under(folder: str, storage: Storage) -> list[str]:
 
 
 def with_slash(folder: str) -> str:
-    """What the URLs of its files begin with."""
+    """Returns the prefix that the URLs of the folder's files start with."""
     return (local_path(folder) or folder).rstrip("/") + "/"
 
 
@@ -40,20 +40,24 @@ def is_folder(url: str, storage: Storage) -> bool:
 
 
 def loose_files_in(url: str, storage: Storage) -> list[str]:
-    """The names in it, if it is a folder that has images or clips and no tars."""
+    """Returns the names under `url` if it is a folder with images or clips and no tars, else []."""
     is_pattern = re.search(r"[*?\[{]|::", url) and not os.path.exists(url)
     if is_pattern or is_web(url) or looks_like_tar(url) or scheme_of(url) == "pipe":
         return []
     try:
         names = names_under(url, storage)
-    except Denied:  # it may be a file, which a role may read though it may not list
+    except Denied:  # the URL may name a file, and a role may be allowed to read but not to list
         return []
     has_pictures = any(extension_of(name) in PICTURE_EXTENSIONS for name in names)
     return names if has_pictures and not any(map(looks_like_tar, names)) else []
 
 
 def _local_names(root: str, within: str, above: tuple[str, ...]) -> Iterator[str]:
-    """It follows links, except to a folder that it is already in."""
+    """Yields the files under `root + within`, relative to `root`.
+
+    Symbolic links are followed. `above` holds the real paths of the enclosing folders, so that a
+    link back to one of them is skipped.
+    """
     if (real := os.path.realpath(root + within)) in above:
         return
     folders = []
@@ -63,27 +67,34 @@ def _local_names(root: str, within: str, above: tuple[str, ...]) -> Iterator[str
         except PermissionError:
             if not within:
                 raise
-            log.warning("Left out %s, which may not be read", root + within)  # as lost+found
+            # Folders such as lost+found are unreadable, and should not stop a run.
+            log.warning("Left out the folder %s: no permission to read it", root + within)
             return
         with entries:
             for entry in entries:
                 if entry.name.startswith("."):
                     continue
-                # Only a link needs a request to the file system, and it may lead nowhere.
+                # Only a link costs a call to the file system, and its target may be missing.
                 if os.path.isfile(entry) if entry.is_symlink() else entry.is_file():
                     yield within + entry.name
                 elif os.path.isdir(entry):
                     folders.append(f"{within}{entry.name}/")
                 elif entry.is_symlink():
-                    log.warning("Left out %s, a link that leads nowhere", entry.path)
+                    log.warning("Left out %s, a broken symbolic link", entry.path)
     for folder in folders:
         yield from _local_names(root, folder, (*above, real))
 
 
 def list_remote(prefix: str, storage: Storage, deep: bool = True) -> list[str]:
+    """Returns the sorted URLs that start with `prefix`, except hidden ones.
+
+    With `deep=False` it lists one level only, and the URL of a folder ends in a slash.
+    """
+
     async def pages() -> list[str]:
         retries, urls, token = RetryPolicy(Location(prefix, storage)), list[str](), None
-        # A listing that comes in one piece may take minutes, and would only start over.
+        # A store without pages may take minutes for its one reply. A retry would only start the
+        # listing again, so the first try gets the whole deadline.
         seconds = None if retries.transport.shows_progress else storage.deadline
         while True:
             ask = partial(retries.transport.list_page, prefix, deep, token)

@@ -1,4 +1,4 @@
-"""Any other fsspec store, made to answer like an HTTP server."""
+"""The transport for all other fsspec stores. It makes them answer like an HTTP server."""
 
 import asyncio
 import io
@@ -11,7 +11,8 @@ from pipeline.core.errors import StorageError
 from pipeline.storage.transport import Page, Refusal, Reply, Transport
 
 T = TypeVar("T")
-# Saved states hold a digest of the first that is found, so new names go at the end.
+# The entries of fsspec's `info` that can serve as a version. States hold a digest of the first one
+# that a file has, so add new names at the end.
 _VERSION_KEYS = (
     *("ETag", "etag", "generation", "md5Hash", "mtime", "last_modified"),
     *("blob_id", "xet_hash", "lfs", "LastModified"),
@@ -21,7 +22,7 @@ _VERSION_KEYS = (
 class Generic(Transport):
     shows_progress = False
 
-    async def _on(self, url: str, work: Callable[[Any, str], T]) -> T:
+    async def _in_thread(self, url: str, work: Callable[[Any, str], T]) -> T:
         def run() -> T:
             try:
                 files, path = url_to_fs(url, **self.options)
@@ -37,11 +38,11 @@ class Generic(Transport):
             raise Refusal(403) from None
 
     async def head(self, url: str) -> Reply:
-        return Reply(200, await self._on(url, _headers))
+        return Reply(200, await self._in_thread(url, _headers))
 
     async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
-        # The version is read after the bytes, so a replacement in between cannot pass.
-        data, headers = await self._on(
+        # Read the version after the bytes, so that a replacement during the read is detected.
+        data, headers = await self._in_thread(
             url, lambda fs, path: (fs.cat_file(path, start=start, end=stop), _headers(fs, path))
         )
         body, size = io.BytesIO(data), headers["content-length"]
@@ -63,13 +64,13 @@ class Generic(Transport):
                 if (below := name[len(path) :].strip("/"))
             ]
 
-        return await self._on(folder, find), None
+        return await self._in_thread(folder, find), None
 
     async def put(self, url: str, data: bytes) -> None:
-        await self._on(url, lambda files, path: files.pipe_file(path, data))
+        await self._in_thread(url, lambda files, path: files.pipe_file(path, data))
 
     async def delete(self, url: str) -> None:
-        await self._on(url, lambda files, path: files.rm_file(path))
+        await self._in_thread(url, lambda files, path: files.rm_file(path))
 
 
 def _headers(files: Any, path: str) -> dict[str, str]:
@@ -77,7 +78,8 @@ def _headers(files: Any, path: str) -> dict[str, str]:
     info = files.info(path)
     if info["type"] == "directory":
         raise FileNotFoundError(path)
-    # Elsewhere a file that is overwritten may keep the time of its creation.
+    # The creation time is a version only in memory://. Other stores may keep it when a file is
+    # overwritten.
     keys = ("created",) if files.protocol == "memory" else _VERSION_KEYS
     tag = next((str(info[key]) for key in keys if info.get(key)), "")
     return {"content-length": str(info["size"]), "etag": tag, "accept-ranges": "bytes"}

@@ -1,7 +1,8 @@
-"""The Hugging Face Hub: `hf://` URLs, and its links.
+"""The transport for the Hugging Face Hub: `hf://` URLs, and the Hub's download links.
 
-A file is read through its link, whose quota is several times that of the Hub's API. Only listings
-use the API. Only writing needs `huggingface_hub`, whose reads spend quota on every range.
+Files are read through their download links, whose quota is several times that of the Hub's API.
+Only listings use the API. `huggingface_hub` is used only for writing, because its reads spend quota
+on every range.
 """
 
 import json
@@ -29,11 +30,11 @@ _NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="next"')
 
 
 class HubLinks(Web):
-    """Links as any others, but with the user's token."""
+    """Reads the Hub's download links like any other HTTP URL, but sends the user's token."""
 
     advice = (
-        "A private or gated repository needs a token that may read it, in HF_TOKEN or "
-        "storage={'token': ...}. One that does not exist is refused like this too"
+        "A private or gated repository needs a token with read access, in HF_TOKEN or "
+        "storage={'token': ...}. The Hub gives the same answer if the repository does not exist"
     )
 
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -42,52 +43,53 @@ class HubLinks(Web):
 
     def default_credentials(self) -> dict[str, str]:
         token = self._token
-        is_off = os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper() in (
-            "1",
-            "ON",
-            "YES",
-            "TRUE",
-        )
+        switch = os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "")
+        is_off = switch.upper() in ("1", "ON", "YES", "TRUE")
         if token is True or (token is None and not is_off):
             token = _saved_token()
         return {"Authorization": f"Bearer {token.strip()}"} if token else {}
 
 
-class _Place(NamedTuple):
+class _HubPath(NamedTuple):
     root: str  # the URL, up to the path
     kind: str
     repo: str
-    revision: str  # quoted
+    revision: str  # percent-encoded
     path: str
 
 
 class Hub(HubLinks):
+    """Reads `hf://` URLs by turning them into download links."""
+
     variables = ("HF_ENDPOINT",)
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        # HfFileSystem's other options are about its own caches.
+        # HfFileSystem's other options only configure its own caches, so they are ignored.
         known = "token", "headers", "client_kwargs", "proxy", "ssl"
         super().__init__({name: options[name] for name in known if name in options})
         self._endpoint = (options.get("endpoint") or hub_endpoint()).rstrip("/")
         self._writer = Generic(options)
 
-    def _place(self, url: str) -> _Place:
+    def _parse(self, url: str) -> _HubPath:
         if not is_web(self._endpoint):
-            raise ArgumentError("The Hub's endpoint starts with https:// or http://.")
+            raise ArgumentError("The Hub's endpoint must start with https:// or http://.")
         if not (match := _URL.fullmatch(url)):
-            raise ArgumentError("Expected hf://datasets/OWNER/NAME/PATH, or NAME@REVISION in it.")
+            raise ArgumentError(
+                "Expected hf://datasets/OWNER/NAME/PATH or hf://datasets/OWNER/NAME@REVISION/PATH."
+            )
         revision = quote(unquote(match["revision"] or "main"), safe="")
         kind, path = match["kind"] or "model", match["path"] or ""
-        return _Place(match["root"], kind, match["repo"], revision, path)
+        return _HubPath(match["root"], kind, match["repo"], revision, path)
 
     def _link(self, url: str) -> str:
-        _, kind, repo, revision, path = self._place(url)
+        _, kind, repo, revision, path = self._parse(url)
         section = "" if kind == "model" else f"/{kind}s"
         return f"{self._endpoint}{section}/{repo}/resolve/{revision}/{quote(path)}"
 
     async def _read(self, method: str, url: str, headers: dict[str, str], tag: str = "") -> Reply:
         reply, target = await self.request(method, self._link(url), headers, bool(tag))
-        # The Hub's hash of the content, unlike a CDN's ETag, is the same wherever it is stored.
+        # Use the Hub's hash of the content as the version. A CDN's ETag may differ between copies
+        # of one file.
         if target.tag:
             found = {name.lower(): value for name, value in reply.headers.items()}
             reply.headers = found | {"etag": target.tag}
@@ -100,12 +102,12 @@ class Hub(HubLinks):
         return await self._read("GET", url, {"Range": range_header(start, stop)}, tag)
 
     async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
-        root, kind, repo, revision, path = self._place(prefix[: prefix.rindex("/")])
+        root, kind, repo, revision, path = self._parse(prefix[: prefix.rindex("/")])
         tree = f"{self._endpoint}/api/{kind}s/{repo}/tree/{revision}/{quote(path, safe='')}"
         first = f"{tree.rstrip('/')}?recursive={str(deep).lower()}"
         page = token or first
         try:
-            # A renamed repository redirects. The token goes along only on the Hub's own site.
+            # A renamed repository redirects. The token is sent only to the Hub's own site.
             response, _ = await Route(page).request("GET", partial(self.send, first), {})
         except Refusal as refusal:
             if refusal.code == "EntryNotFound":
@@ -131,7 +133,10 @@ class Hub(HubLinks):
 
 
 def _saved_token() -> str:
-    """Where `huggingface_hub` looks. It is read each time, since it may change in a long job."""
+    """Returns the token from the places where `huggingface_hub` looks for it.
+
+    The result is not cached, because the token may change during a long job.
+    """
     variable = os.environ.get
     if token := variable("HF_TOKEN") or variable("HUGGING_FACE_HUB_TOKEN"):
         return token

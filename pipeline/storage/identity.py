@@ -1,4 +1,4 @@
-"""Which object a remote location stands for, however it was signed and whoever asks."""
+"""Identifies a remote object, regardless of how its URL is signed and whose keys read it."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pipeline.storage.location import SECRET_OPTION, Location, is_web
 
 _SIGNATURE = re.compile(r"(x-(amz|goog|oss)-)?signature|sig")
-# What S3, Cloud Storage, OSS, CloudFront and Azure put in a query beside the signature.
+# The query parameters that S3, Cloud Storage, OSS, CloudFront and Azure use for signing.
 _SIGNING = re.compile(
     r"(x-(amz|goog|oss)-)?"
     r"(signature(-version)?|algorithm|credential|date|expires|signedheaders|security-token)"
@@ -20,10 +20,11 @@ _STORE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "O
 
 
 def identity(location: Location) -> tuple[Any, ...]:
-    """Equal for two locations only if they name one object. It may hold secrets, so hash it.
+    """Returns a value that is equal for two locations only if they name the same object.
 
-    Whatever we do not know to be a credential counts: that costs a download at worst, whereas
-    leaving out too much serves one object's bytes for another's.
+    The value may hold secrets, so hash it before storing it. It includes everything that is not
+    known to be a credential. Including too much costs an extra download at worst, whereas including
+    too little would serve the bytes of a different object.
     """
     options = _without_credentials(location.storage.options)
     if not is_web(location.url):
@@ -32,12 +33,15 @@ def identity(location: Location) -> tuple[Any, ...]:
     query = [(part.partition("=")[0].lower(), part) for part in url.query.split("&") if part]
     is_signed = any(_SIGNATURE.fullmatch(name) for name, _ in query)
     kept = [part for name, part in query if not (is_signed and _SIGNING.fullmatch(name))]
-    kept.append(repr(location.storage.options.get("params")))  # which aiohttp adds to the query
+    kept.append(repr(location.storage.options.get("params")))  # aiohttp adds these to the query
     return url.scheme, url.username, url.netloc.rpartition("@")[2], url.path, kept, options
 
 
 def _without_credentials(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """The plain options, such as an endpoint or a revision. Objects differ in every process."""
+    """Returns the options that are plain values, such as an endpoint or a revision.
+
+    Objects, such as sessions, are left out because they differ in every process.
+    """
     return sorted(
         (str(name), _without_credentials(value) if isinstance(value, Mapping) else value)
         for name, value in options.items()

@@ -1,4 +1,4 @@
-"""From what the user wrote to the URLs that it stands for."""
+"""Expands the user's paths, patterns and folders into the URLs of files."""
 
 import fnmatch
 import glob
@@ -21,7 +21,8 @@ from pipeline.storage.transport import Denied
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_FOLDERS_ONE_BY_ONE = 100  # past this, one listing of everything is likely to take fewer requests
+# With more matching folders than this, one recursive listing is likely to take fewer requests.
+_FOLDERS_ONE_BY_ONE = 100
 _WILDCARD = re.compile(r"[*?\[]")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _WRAPPING_PROTOCOL = re.compile(r"(simple|file|block)cache|cached|(zip|tar|libarchive)(://.*)?")
@@ -29,7 +30,7 @@ _RECORD_LIST = re.compile(r"\.(csv|tsv|jsonl|txt)(\.gz)?$", re.I)
 
 
 def patterns_in(urls: Urls) -> list[str]:
-    """The argument, checked, as a list with any `a::b` taken apart."""
+    """Checks the `urls` argument, and returns its patterns. `a::b` counts as two patterns."""
     patterns: Any = [urls] if isinstance(urls, (str, os.PathLike)) else urls
     if not isinstance(patterns, Iterable) or isinstance(patterns, bytes):
         raise ArgumentError(f"urls must be a path, a URL or a list of them, not {urls!r}")
@@ -37,12 +38,13 @@ def patterns_in(urls: Urls) -> list[str]:
     for pattern in patterns:
         if not isinstance(pattern, (str, os.PathLike)) or not os.fspath(pattern):
             raise ArgumentError(f"Every URL must be a path or a string, not {pattern!r}")
-        parts = re.split(r"::(?![0-9a-f:]*\])", _with_variables(os.fspath(pattern)))  # not in IPv6
+        # The lookahead skips the :: in an IPv6 address.
+        parts = re.split(r"::(?![0-9a-f:]*\])", _with_variables(os.fspath(pattern)))
         if parts[1:] and _WRAPPING_PROTOCOL.fullmatch(parts[0]) and not os.path.exists(parts[0]):
             raise ArgumentError(
-                f"{redacted(os.fspath(pattern))} is one of fsspec's chains of protocols, but here "
-                ":: joins shards, as in webdataset. Give the URL alone. To cache it, pass "
-                "storage={'cache_dir': ...}."
+                f"{redacted(os.fspath(pattern))} uses fsspec's chains of protocols, which are not "
+                "supported: here :: separates shards, as in webdataset. Pass the plain URL. To "
+                "cache it, pass storage={'cache_dir': ...}."
             )
         found += parts
     if not found:
@@ -51,13 +53,13 @@ def patterns_in(urls: Urls) -> list[str]:
 
 
 def _with_variables(pattern: str) -> str:
-    """`${NAME}` is the variable WDS_NAME, as in webdataset, or else NAME."""
+    """Replaces `${NAME}` by the variable WDS_NAME, as webdataset does, or else by NAME."""
 
     def value(match: re.Match[str]) -> str:
         if (found := os.environ.get(f"WDS_{match[1]}")) is not None:
             return found
         if pattern.startswith("pipe:"):
-            return match[0]  # for the shell
+            return match[0]  # the shell will expand it
         if match[1] not in os.environ:
             raise ArgumentError(
                 f"{redacted(pattern)} needs the variable WDS_{match[1]} or {match[1]}, and "
@@ -70,7 +72,7 @@ def _with_variables(pattern: str) -> str:
 
 
 def expand(patterns: Iterable[str], storage: Storage) -> list[str]:
-    """The files behind paths, URLs, brace patterns, globs and folders, in order."""
+    """Returns the files that the paths, URLs, brace patterns, globs and folders name, in order."""
     found: list[str] = []
     for pattern in patterns:
         for url in _expand_braces(pattern):
@@ -105,7 +107,8 @@ def _matches(url: str, storage: Storage) -> list[str]:
             if inside or url.endswith("/"):
                 return _shards_in(url, inside)
     except Denied:
-        # A role may be allowed to read a file, though not to learn whether its name is a folder's.
+        # A role that may not list can still read a file. So treat the URL as a file's, unless it is
+        # clearly a glob or a folder.
         if re.search(r"[*?]|/$", url):
             raise
     if path is not None:
@@ -114,7 +117,7 @@ def _matches(url: str, storage: Storage) -> list[str]:
 
 
 def _shards_in(folder: str, files: list[str]) -> list[str]:
-    """A folder's tars, or else its lists of text, or else its Parquet files."""
+    """Returns the folder's tars, or else its record lists in text, or else its Parquet files."""
     if tars := list(filter(looks_like_tar, files)):
         return tars
     media = [file for file in files if extension_of(file) in MEDIA_EXTENSIONS]
@@ -137,29 +140,29 @@ def _glob(pattern: str, storage: Storage) -> list[str]:
     path = local_path(pattern)
     if path is None:
         listed = _candidates("", pattern.rstrip("/"), storage)
-        # As on disk, a file or a folder of this very name comes first.
+        # As on disk, a file or folder with exactly this name wins over the glob.
         if pattern in listed:
             return [pattern]
         if any(url.startswith(pattern.rstrip("/") + "/") for url in listed):
             return _shards_in(pattern, files_under(pattern, storage))
         listed = [url for url in listed if not url.endswith("/")]
-    for reading in _readings(path or pattern):
+    for variant in _interpretations(path or pattern):
         if path is None:
-            found = list(filter(re.compile(glob_translate(reading)).match, listed))
+            found = list(filter(re.compile(glob_translate(variant)).match, listed))
         else:
-            found = sorted(filter(os.path.isfile, glob.glob(reading, recursive=True)))
+            found = sorted(filter(os.path.isfile, glob.glob(variant, recursive=True)))
         if found:
             return found
     raise NotFound(f"The pattern {redacted(pattern)} matches no file")
 
 
-def _readings(pattern: str) -> Iterable[str]:
-    """Brackets that match nothing may be part of a name, as in `set[1]/*.tar`."""
+def _interpretations(pattern: str) -> Iterable[str]:
+    """Returns the pattern as a glob, and then with literal brackets, as in `set[1]/*.tar`."""
     return dict.fromkeys((pattern, pattern.replace("[", "[[]")))
 
 
 def _candidates(folder: str, pattern: str, storage: Storage) -> list[str]:
-    """What `pattern` may match in a remote folder. It enters no folder that cannot match."""
+    """Returns the remote URLs that `pattern` may match, without listing folders that cannot."""
     fixed = _WILDCARD.split(pattern)[0]
     start = fixed.rfind("/") + 1
     name, _, below = pattern[start:].partition("/")
@@ -167,7 +170,7 @@ def _candidates(folder: str, pattern: str, storage: Storage) -> list[str]:
         listed = list_remote(folder + fixed, storage, deep=False)
         if not below:
             return listed
-        matches = re.compile("|".join(map(fnmatch.translate, _readings(name)))).match
+        matches = re.compile("|".join(map(fnmatch.translate, _interpretations(name)))).match
         inner = [url for url in listed if url.endswith("/") and matches(url.split("/")[-2])]
         if len(inner) <= _FOLDERS_ONE_BY_ONE:
             return sorted(url for each in inner for url in _candidates(each, below, storage))

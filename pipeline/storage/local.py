@@ -13,6 +13,7 @@ from pipeline.storage.location import Location, local_path
 
 @contextmanager
 def named_errors(location: Location) -> Iterator[None]:
+    """Turns an error of the file system into a `StorageError` that names the location."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
@@ -22,7 +23,7 @@ def named_errors(location: Location) -> Iterator[None]:
 
 
 class LocalFile(File):
-    """Opened for each read: hundreds of sources would otherwise run out of descriptors."""
+    """Reopens the file for each read, so that hundreds of sources do not use up the descriptors."""
 
     is_local = True
 
@@ -39,7 +40,8 @@ class LocalFile(File):
     @lazy
     def info(self) -> Info:
         size, head = self._version[0], self.read(0, HEAD_BYTES)
-        # From the content, so that a fresh copy on another node is the same version.
+        # The tag is a checksum of the file's two ends, not its time, so that a fresh copy on
+        # another node has the same version.
         tag = crc32(self.read(max(len(head), size - HEAD_BYTES), HEAD_BYTES), crc32(head))
         return Info(size, f"{tag:08x}", head)
 
@@ -57,7 +59,7 @@ class LocalFile(File):
             finally:
                 os.close(descriptor)
         except OSError:
-            with named_errors(self.location):  # entered late, to keep it off the hot path
+            with named_errors(self.location):  # entered only here, to keep the normal path fast
                 raise
         if (status.st_size, status.st_mtime_ns) != self._version or len(data) < length:
             raise replaced(self.location)
@@ -65,7 +67,7 @@ class LocalFile(File):
 
 
 def write_local(location: Location, path: str, data: bytes) -> None:
-    """All or nothing: a kill leaves at most a hidden file, which the next try overwrites."""
+    """Writes atomically. A kill leaves at most a hidden file, which the next try overwrites."""
     folder, name = os.path.split(path)
     partial = os.path.join(folder, f".{name}.partial")
     with named_errors(location):

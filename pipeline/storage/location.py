@@ -1,4 +1,4 @@
-"""A URL with the means to reach it, and a name for it that holds no secret."""
+"""A URL together with its storage options, and the functions that take URLs apart."""
 
 import os
 import posixpath
@@ -30,6 +30,11 @@ def is_web(url: str) -> bool:
     return scheme_of(url) in _WEB
 
 
+def host_of(url: str) -> str:
+    """Returns the host and port of an HTTP URL, without any user name or password."""
+    return url.split("/")[2].rpartition("@")[2]
+
+
 def hub_endpoint() -> str:
     return (os.environ.get("HF_ENDPOINT") or _HUB).rstrip("/")
 
@@ -39,18 +44,22 @@ def is_hub_link(url: str) -> bool:
 
 
 def redacted(text: str) -> str:
-    """Without passwords and signed queries; of a command, only its program and its shard."""
+    """Returns the text without the passwords and queries of its URLs, so that it is safe to show.
+
+    A `pipe:` command is reduced to its program and its shard.
+    """
     if text.startswith("pipe:"):
         words = [w.strip("'\"") for w in redacted(text[5:]).split() if not re.match(r"\w+=", w)]
         shards = [word for word in words[1:] if re.search(r"\.(tar|tgz)\b", word)]
         return "pipe:" + " ".join(words[:1] + shards[-1:])
-    may_hold_secret = "://" in text and ("@" in text or "?" in text)  # far quicker than a pattern
+    # A quick test first, because the regular expressions are far slower.
+    may_hold_secret = "://" in text and ("@" in text or "?" in text)
     return _QUERY.sub(r"\1", _USER.sub("", text)) if may_hold_secret else text
 
 
 @dataclass(frozen=True)
 class Storage:
-    """The `storage=` argument: fsspec's options, and three keys of our own."""
+    """The parsed `storage=` argument: fsspec's options, the deadline and the cache settings."""
 
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     deadline: float = 300.0
@@ -68,7 +77,7 @@ class Storage:
         return Storage(options, deadline, os.path.expanduser(folder) if folder else None, size)
 
     def scrubbed(self, text: str) -> str:
-        """A library's message, fit to show."""
+        """Returns a library's message with the secrets removed."""
         for secret in _secrets(self.options):
             text = text.replace(secret, "***")
         return redacted(text)
@@ -86,16 +95,18 @@ def _secrets(options: Mapping[str, Any]) -> list[str]:
 
 @dataclass(frozen=True, repr=False)
 class Location:
+    """A URL with the options needed to reach it. `name` is the URL without its secrets."""
+
     url: str
     storage: Storage = Storage()
     listed_in: tuple[str, ...] = ()  # the index files that led here
     fallbacks: tuple["Location", ...] = ()  # where else to look when there is nothing at `url`
     sidecar: "Location | None" = None
-    content: bytes | None = None  # records that an index gives inline
+    content: bytes | None = None  # the bytes, if they are in memory, as for inline records
 
     @staticmethod
     def of_file(url: Any, storage: Mapping[str, Any] | None) -> "Location":
-        """From a user's arguments, for a file that may be read more than once."""
+        """Checks a user's arguments. `pipe:` is refused, because the file may be read again."""
         if not isinstance(url, (str, os.PathLike)) or os.fspath(url).startswith("pipe:"):
             shown = redacted(url) if isinstance(url, str) else type(url).__name__
             raise ArgumentError(f"Expected the path or URL of one file, not {shown}")
@@ -107,17 +118,17 @@ class Location:
 
     @property
     def trail(self) -> str:
-        """For the end of a message: how an index led here."""
+        """The end of an error message, naming the index files that led to this location."""
         return f" (reached by {' -> '.join(self.listed_in)})" if self.listed_in else ""
 
     def places(self) -> list["Location"]:
-        """Where to look, in order."""
+        """Returns this location and then its fallbacks, in the order in which to try them."""
         return [
             replace(self, url=place.url, storage=place.storage, fallbacks=())
             for place in (self, *self.fallbacks)
         ]
 
-    def nowhere(self) -> NotFound:
+    def not_found_anywhere(self) -> NotFound:
         others = " or ".join(place.name for place in self.fallbacks)
         return NotFound(f"{self.name} does not exist, nor does {others}{self.trail}")
 
@@ -126,7 +137,7 @@ class Location:
         return Location(path + suffix + mark + query, self.storage, self.listed_in)
 
     def resolve(self, path: str) -> "Location":
-        """Where a path written in this file points."""
+        """Returns the location of a path that is written in this file."""
         if path.startswith("pipe:") or "::" in path.partition("/")[0] or "\0" in path:
             raise DataError(
                 f"{self.name} lists {redacted(path)!r}. A list may name files only, never a "
@@ -134,7 +145,7 @@ class Location:
             )
         url = path if scheme_of(path) else beside(self.url, path)
         storage = self.storage
-        # Credentials go only to the store that they were given for.
+        # Send credentials only to the store that they were given for.
         if _store(self.url) not in (_store(url), ("", "")):
             storage = replace(storage, options={})
         elif is_web(self.url) and "?" not in url:
@@ -147,15 +158,16 @@ class Location:
 
 def _store(url: str) -> tuple[str, str]:
     scheme = scheme_of(url).replace("file", "")
-    return scheme, url.split("/")[2].rpartition("@")[2] if scheme in _WEB else ""
+    return scheme, host_of(url) if scheme in _WEB else ""
 
 
 def _shared_signature(url: str) -> str:
-    """The query of `url` if it is a credential that may hold for other files too, or nothing."""
+    """Returns the query of `url` if it is a credential that may cover other files, else ''."""
     query = urlsplit(url).query
     values = dict(parse_qsl(query.lower()))
-    # S3, Cloud Storage, OSS and CloudFront without a policy sign one object, as does Azure's sr=b.
-    # With such a signature even a public file would be refused.
+    # The signatures of S3, Cloud Storage and OSS cover one object only. So do CloudFront's without
+    # a policy, and Azure's with sr=b.
+    # Sent with another file's URL, they would get even a public file refused.
     signs_one = "policy" not in values and any(map(_OBJECT_SIGNATURE.fullmatch, values))
     if signs_one or values.get("sr") in ("b", "bs", "bv", "f"):
         return ""
@@ -165,7 +177,7 @@ def _shared_signature(url: str) -> str:
 
 
 def beside(url: str, path: str) -> str:
-    """`path`, taken from the folder that holds `url`."""
+    """Resolves `path` relative to the folder that holds `url`."""
     if is_web(url):
         return urljoin(url, path)
     if path.startswith("/"):
@@ -179,11 +191,12 @@ def file_name(url: str) -> str:
 
 
 def shard_name(url: str) -> str:
-    """Without its folder and its extension, such as `.tar` or `.tar.gz`."""
+    """Returns the file's name without its extension, such as `.tar` or `.tar.gz`."""
     return _EXTENSION.sub("", file_name(url))
 
 
 def local_path(url: str) -> str | None:
+    """Returns the path of a local file, or None if the URL is not local."""
     if scheme_of(url) == "file":
         return unquote(urlsplit(url).path)
     return None if scheme_of(url) else os.path.expanduser(url)

@@ -1,4 +1,4 @@
-"""Alibaba's OSS, through its S3 interface."""
+"""The transport for Alibaba's OSS, through its S3 interface."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from pipeline.storage.transport import Transport
 
 
 class Oss(S3):
-    """AWS's endpoint and keys are never a fallback."""
+    """Configured by `storage=` and the OSS variables, never by AWS's endpoint or keys."""
 
     advice = Transport.advice
     variables = (
@@ -24,7 +24,7 @@ class Oss(S3):
     def s3fs_options(self) -> dict[str, Any]:
         options, client = dict(self.options), self.options.get("client_kwargs", {})
         endpoint = (
-            options.pop("endpoint", None)  # as ossfs spells it
+            options.pop("endpoint", None)  # the name that ossfs uses
             or options.get("endpoint_url")
             or client.get("endpoint_url")
             or os.environ.get("OSS_ENDPOINT")
@@ -46,7 +46,7 @@ class Oss(S3):
         options["client_kwargs"] = {"region_name": region, **client}
         options["config_kwargs"] = {
             "s3": {"addressing_style": "virtual"},
-            # OSS refuses the chunked uploads that botocore's default checksums bring.
+            # botocore's default checksums cause chunked uploads, which OSS refuses.
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
             **options.get("config_kwargs", {}),

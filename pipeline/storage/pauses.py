@@ -1,4 +1,4 @@
-"""Leaving a host alone for as long as it asks."""
+"""Stops requests to a host for as long as it asks, with `Retry-After` or `RateLimit`."""
 
 import re
 import time
@@ -8,22 +8,23 @@ from email.utils import mktime_tz, parsedate_tz
 
 from pipeline.storage.transport import Refusal
 
-# As the Hugging Face Hub sends it: no requests remain, and the quota is renewed in t seconds.
+# The Hugging Face Hub's RateLimit header: no requests remain, and the quota renews in t seconds.
 _QUOTA_SPENT = re.compile(r";\s*r=0\s*;\s*t=(\d+)")
 
 
 class Pauses:
-    """What one request is told holds for all, since each further one would only spend quota."""
+    """Applies one request's pause to all requests, because more of them would only spend quota."""
 
     def __init__(self) -> None:
         self._refusals: dict[object, Refusal] = {}
 
     def check(self, host: object) -> None:
-        """Refuse in the host's stead while its pause lasts."""
+        """Raises the host's last refusal again if its pause has not ended."""
         if (last := self._refusals.get(host)) and last.wait:
             raise replace(last)
 
     def refusal(self, host: object, status: int, code: str, headers: Mapping[str, str]) -> Refusal:
+        """Returns the `Refusal` for an error status, and records any pause that it asks for."""
         if status not in (429, 503) or (seconds := _seconds_asked(headers)) <= 0:
             return Refusal(status, code)
         self._refusals = {other: last for other, last in self._refusals.items() if last.wait}

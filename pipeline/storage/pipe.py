@@ -1,4 +1,4 @@
-"""The output of a `pipe:` command that the user gave us directly."""
+"""Reads the output of a `pipe:` command. Only the user can name one, never an index."""
 
 import os
 import signal
@@ -55,7 +55,8 @@ class PipeFile(File):
             try:
                 while len(chunk := process.stdout.read(HEAD_BYTES)) == HEAD_BYTES:
                     yield chunk
-                # Before the last bytes go out, so that a failure is not taken for a damaged tar.
+                # Check the status before yielding the last bytes. Otherwise the parser would report
+                # a failed command as a damaged tar.
                 if status := process.wait():
                     raise StorageError(f"{self.name} failed with exit status {status}")
                 if chunk:

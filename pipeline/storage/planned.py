@@ -1,4 +1,4 @@
-"""Reading spans of a remote file that are known beforehand, at several places at once."""
+"""Reads spans of a remote file that are known in advance, with read-ahead at several places."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -9,19 +9,25 @@ from pipeline.storage.content import GAP_JOINED, Span
 from pipeline.storage.file import File
 
 _PIECE_BYTES = 1 << 20
-_MOST_AHEAD, _MOST_AHEAD_BYTES = 16, 4 << 20  # of the pieces after one that is being read
+# How far to read ahead of the piece that is being read, in pieces and in bytes.
+_MOST_AHEAD, _MOST_AHEAD_BYTES = 16, 4 << 20
 
 
 def planned_reads(file: File, spans: Sequence[Span]) -> Callable[[int, int], bytes]:
-    """Like `file.read`. It is quick if each byte of these sorted spans is asked for once."""
+    """Returns a function like `file.read` that reads ahead within the sorted `spans`.
+
+    It can read any range, but it is fast only if each byte of the spans is read once.
+    """
     return file.read if file.is_local else _Plan(file, spans).read
 
 
 @dataclass
 class _Piece:
+    """A range of the file that is fetched in one request."""
+
     start: int
     stop: int
-    unread: int  # of its bytes that are in a span. Once there are none, it is let go.
+    unread: int  # the bytes of spans that are still to be read. At 0, `data` is freed.
     data: Future[bytes] | None = None
 
 
@@ -33,7 +39,9 @@ class _Plan:
             for start in range(max(0, offset), end, _PIECE_BYTES):
                 self._add(start, min(start + _PIECE_BYTES, end))
         self._starts = [piece.start for piece in self._pieces]
-        self._finished = 0  # pieces. Reading ahead starts slowly, since a survey wants few rows.
+        # The number of finished pieces. Read-ahead grows with it, because a survey reads only a few
+        # rows.
+        self._finished = 0
 
     def _add(self, start: int, stop: int) -> None:
         last = self._pieces[-1] if self._pieces else None

@@ -1,4 +1,4 @@
-"""A cache with a cap."""
+"""A least-recently-used cache."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """Keeps the `size` values that were used last."""
+    """Keeps the `size` most recently used values."""
 
     def __init__(self, size: int) -> None:
         self._size = size

@@ -1,4 +1,4 @@
-"""Following a redirect once, and then going straight to its target for as long as that works."""
+"""Follows a redirect once, and then uses its target directly for as long as that works."""
 
 import asyncio
 import time
@@ -10,13 +10,15 @@ from urllib.parse import urljoin
 from aiohttp import ClientResponse
 
 from pipeline.core.errors import StorageError
+from pipeline.storage.location import host_of
 from pipeline.storage.recent import Recent
-from pipeline.storage.transport import Refusal, Setback
+from pipeline.storage.transport import Refusal, RetryAnyway
 
-# One request, by its method, URL and headers. It raises for a status of 400 and up.
+# Sends one request, given its method, URL and headers. Raises for a status of 400 or more.
 Send = Callable[[str, str, dict[str, str]], Awaitable[ClientResponse]]
 
-_FRESH_SECONDS = 300  # for this long, a target may stand for whatever the URL now leads to
+# For this long, a remembered target is trusted to be what the URL currently redirects to.
+_FRESH_SECONDS = 300
 _MOST_FAILURES = 3
 _MOST_HOPS = 10
 _BAD_SIGNATURE = (400, 401, 403)
@@ -31,16 +33,24 @@ class Target:
 
 
 class Route:
-    """Where a URL leads. Redirectors have quotas, so one request asks on behalf of all."""
+    """Remembers the target of one URL.
+
+    Servers that redirect often have quotas. So only one request at a time follows the redirect, and
+    the other requests use the target that it finds.
+    """
 
     def __init__(self, url: str) -> None:
         self._url = url
         self._target: Target | None = None
-        self._asking = asyncio.Lock()
+        self._resolving = asyncio.Lock()
 
     async def request(
         self, method: str, send: Send, headers: dict[str, str], knows_version: bool = False
     ) -> tuple[ClientResponse, Target]:
+        """Sends a request to the remembered target, or to the URL if the target is unusable.
+
+        With `knows_version`, the caller checks the version itself, so an old target is acceptable.
+        """
         follow = partial(self._follow, method, send, headers)
         known = self._target
         if known and known.url == self._url:
@@ -49,19 +59,20 @@ class Route:
             try:
                 return await follow(known)
             except Refusal as refusal:
-                # A target that is signed for GET refuses a HEAD, however new it is.
+                # A target that is signed for GET always refuses HEAD, so a new one would not help.
                 if method == "HEAD" or refusal.status not in (*_BAD_SIGNATURE, 404, 410):
                     raise
         try:
-            async with self._asking:
+            async with self._resolving:
                 if self._target is known or self._target is None:
                     return await follow(Target(self._url), known)
             return await follow(self._target)
         except Refusal as refusal:
             if method == "HEAD" or self._target is known or refusal.status not in _BAD_SIGNATURE:
                 raise
-            # We were let in and given a signature, so the fault may be with one edge of a CDN.
-            raise Setback(refusal, tries=3) from None
+            # The server has just accepted the request and signed this target. So the refusal may
+            # come from one faulty edge of a CDN.
+            raise RetryAnyway(refusal, tries=3) from None
 
     async def _follow(
         self,
@@ -71,18 +82,19 @@ class Route:
         target: Target,
         old: Target | None = None,
     ) -> tuple[ClientResponse, Target]:
-        """From `target` to the end, noting each hop. `old` is where the URL led before."""
+        """Follows redirects from `target`, and remembers each hop. `old` is the previous target."""
         for _ in range(_MOST_HOPS):
-            # The Hub may sign the Range too, and such a target would serve no other request.
-            is_signer = old and _host(target.url) == _host(self._url) != _host(old.url)
+            # Send no headers to the server that signs. The Hub may include the Range in its
+            # signature, and that target would then be useless for other ranges.
+            is_signer = old and host_of(target.url) == host_of(self._url) != host_of(old.url)
             try:
                 response = await send(method, target.url, {} if is_signer else headers)
-            except BaseException as error:  # a stall comes as a cancellation
+            except BaseException as error:  # a stall arrives as a CancelledError
                 target.failures += not isinstance(error, Refusal) or error.status >= 500
                 raise
             target.failures = 0
             if response.status < 300:
-                if target.url == self._url:  # no redirect, so later requests need not take turns
+                if target.url == self._url:  # no redirect, so later requests can skip the lock
                     self._target = target
                 return response, target
             response.close()
@@ -90,19 +102,15 @@ class Route:
                 raise Refusal(response.status, response.reason or "")
             url = urljoin(target.url, response.headers["location"])
             if not url.lower().startswith(("http://", "https://")):
-                raise StorageError("It redirects to a URL that is not HTTP.")
+                raise StorageError("The server redirects to a URL that is not HTTP.")
             tag = response.headers.get("x-linked-etag", target.tag)
             self._target = target = replace(target, url=url, tag=tag)
-        raise StorageError("It redirects too many times.")
+        raise StorageError("The server redirects too many times.")
 
 
 def _is_fresh(target: Target) -> bool:
     return time.monotonic() - target.found_at < _FRESH_SECONDS
 
 
-def _host(url: str) -> str:
-    return url.split("/")[2].rpartition("@")[2]
-
-
-# For all transports together. A signed target takes about 2 KB.
+# Shared by all transports. A signed target takes about 2 KB.
 routes = Recent[Route](16_384)

@@ -1,4 +1,4 @@
-"""A file on a remote store: versioned ranges, through the disk cache if there is one."""
+"""A file on a remote store. It reads ranges of one version, through the disk cache if enabled."""
 
 import asyncio
 import warnings
@@ -16,17 +16,17 @@ from pipeline.storage.identity import identity
 from pipeline.storage.location import Location
 from pipeline.storage.read_ahead import read_ahead
 from pipeline.storage.transfer import Transfer, Version, find_version
-from pipeline.storage.transport import in_background
+from pipeline.storage.transport import in_background, result_of
 
 
 class RemoteObject:
-    """The part that runs on the I/O thread."""
+    """The asynchronous side of a `RemoteFile`. It runs on the I/O thread."""
 
     def __init__(self, location: Location, version: Version) -> None:
         self.location, self.version = location, version
-        self._turn = asyncio.Lock()
+        self._stream_lock = asyncio.Lock()
         self._streaming: Transfer | None = None
-        self._loading: dict[int, asyncio.Lock] = {}
+        self._block_locks: dict[int, asyncio.Lock] = {}
 
     @staticmethod
     async def find(location: Location) -> "RemoteObject":
@@ -36,11 +36,11 @@ class RemoteObject:
             except NotFound:
                 if not location.fallbacks:
                     raise
-        raise location.nowhere()
+        raise location.not_found_anywhere()
 
     async def read(self, offset: int, length: int) -> bytes:
         size, storage = self.version.size, self.location.storage
-        # Clamped: OSS answers a range past the end with the whole object.
+        # Clamp the range, because OSS answers a range past the end with the whole object.
         stop = offset + length if size < 0 else min(offset + length, size)
         if stop <= offset:
             return b""
@@ -52,10 +52,12 @@ class RemoteObject:
         return b"".join(blocks)[offset % BLOCK_BYTES :][: stop - offset]
 
     def _can_be_cached(self) -> bool:
-        """Without a version, nothing would tell us that the object has been replaced."""
+        """Whether the object has a size and a tag. Without a tag, a replacement would be missed."""
         if not self.version.tag:
             store = "/".join(self.location.name.split("/")[:3])
-            message = f"{store} gives no version of its files, such as an ETag, so none is cached"
+            message = (
+                f"Files from {store} are not cached, because they have no ETag or other version"
+            )
             warnings.warn(message, stacklevel=1)
         return bool(self.version.tag) and self.version.size >= 0
 
@@ -65,8 +67,8 @@ class RemoteObject:
 
     async def _block(self, cache: DiskCache, number: int) -> bytes:
         key = self._identity, self.version.size, self.version.tag, number
-        # Locked, so that neighbouring reads download a block that they share only once.
-        async with self._loading.setdefault(number, asyncio.Lock()):
+        # The lock makes reads that share a block download it only once.
+        async with self._block_locks.setdefault(number, asyncio.Lock()):
             data = await asyncio.to_thread(cache.get, key)
             if data is None:
                 start = number * BLOCK_BYTES
@@ -78,8 +80,8 @@ class RemoteObject:
         if self.version.has_ranges:
             with closing(Transfer(self.location, self.version, offset, stop)) as transfer:
                 return await transfer.read(stop - offset)
-        # Without ranges, keep one reply open for as long as reads follow each other.
-        async with self._turn:
+        # The server has no ranges, so keep one reply open while the reads are consecutive.
+        async with self._stream_lock:
             stream, self._streaming = self._streaming, None
             if stream is None or stream.offset != offset:
                 if stream is not None:
@@ -117,11 +119,7 @@ class RemoteFile(File):
         return Info(remote.version.size, remote.version.tag, head)
 
     def read(self, offset: int, length: int) -> bytes:
-        future = self.submit(offset, length)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # on Ctrl-C
+        return result_of(self.submit(offset, length))
 
     def submit(self, offset: int, length: int) -> Future[bytes]:
         future = in_background(self._opening.result()[0].read(offset, length))
@@ -143,7 +141,7 @@ class RemoteFile(File):
 
 
 async def read_object(location: Location, limit: int) -> bytes:
-    """A whole object, or its first `limit` bytes."""
+    """Returns the whole object, or its first `limit` bytes if it is longer."""
     if location.fallbacks or location.storage.cache_dir:
         with closing(await RemoteObject.find(location)) as remote:
             return await remote.read(0, limit)

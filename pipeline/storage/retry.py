@@ -1,4 +1,4 @@
-"""Trying again, under one deadline."""
+"""Decides whether and when to retry a failed request, within one deadline."""
 
 import asyncio
 import errno
@@ -16,9 +16,9 @@ from pipeline.core.errors import NotFound, PipelineError, StorageError, log
 from pipeline.storage.clients import transport_for
 from pipeline.storage.file import replaced
 from pipeline.storage.location import Location
-from pipeline.storage.transport import Denied, Refusal, Setback, Transport
+from pipeline.storage.transport import Denied, Refusal, RetryAnyway, Transport
 
-# Unlike `wait_for`, these start no task, which would cost as much as the read that it times.
+# `asyncio.wait_for` is avoided because it starts a task, which costs as much as the read itself.
 if sys.version_info >= (3, 11):
     from asyncio import timeout
 else:
@@ -26,22 +26,24 @@ else:
 
 T = TypeVar("T")
 
-# S3 passes on the throttling of other services, such as KMS, with status 400.
-_PASSING_CODE = re.compile(
+# Error codes that are worth a retry. The status is not enough, because S3 reports the throttling of
+# other services, such as KMS, with status 400.
+_TRANSIENT_CODE = re.compile(
     "Throttl|SlowDown|TooManyRequests|(Limit|Throughput)Exceeded"
     "|RequestTimeout|InProgress|PriorRequestNotComplete"
 )
-# Errors in the set-up, by name because their libraries are loaded only when needed.
-_MISTAKES = {
+# Errors in the user's set-up. They are matched by name, because their libraries load lazily.
+_SETUP_ERRORS = {
     *("TypeError", "InvalidURL"),
     *("ParamValidationError", "PartialCredentialsError", "ProfileNotFound"),
 }
-_DEADLINES_OF_QUOTA = 4  # how long a read may wait for a quota, on top of its deadline
-_jitter = random.SystemRandom()  # leaves the user's generators alone, and differs after a fork
+_DEADLINES_OF_QUOTA = 4  # a read may wait this many extra deadlines for a quota
+# This generator does not touch the user's random state, and it differs after a fork.
+_jitter = random.SystemRandom()
 
 
 class RetryPolicy:
-    """The clock of one read. It runs out when nothing has gone well for the deadline."""
+    """Times and retries one read. It gives up after `deadline` seconds without progress."""
 
     _warned_at = float("-inf")
 
@@ -52,23 +54,27 @@ class RetryPolicy:
         self.progress()
 
     def progress(self) -> None:
-        self._began, self._failures, self._excused = time.monotonic(), 0, 0.0
-        self._setbacks = 0
-        self._known_cause = ""  # of the last failure that was not a stall
+        """Records that the read has made progress, which restarts the deadline."""
+        self._began, self._failures, self._quota_wait = time.monotonic(), 0, 0.0
+        self._forced_retries = 0
+        self._known_cause = ""  # the cause of the last failure that was not a stall
 
     @property
     def _left(self) -> float:
-        return self._began + self._excused + self.location.storage.deadline - time.monotonic()
+        return self._began + self._quota_wait + self.location.storage.deadline - time.monotonic()
 
     async def within(self, work: Awaitable[T], seconds: float | None = None) -> T:
+        """Awaits `work` once. Raises a timeout after `seconds`, or at the deadline."""
         if seconds is None:
-            # A store that is merely slow gets longer each time: much, if a try is all or nothing.
+            # The store may only be slow, so allow more time after each failure. Allow much more if
+            # it shows no progress, because each try then starts from nothing.
             growth = 1 / 8 if self.transport.shows_progress else 4
             seconds = self.stall * (1 + growth * self._failures)
         async with timeout(max(0.001, min(seconds, self._left))):
             return await work
 
     async def attempt(self, work: Callable[[], Awaitable[T]], seconds: float | None = None) -> T:
+        """Calls `work` until it succeeds, or until `recover` raises."""
         while True:
             try:
                 return await self.within(work(), seconds)
@@ -76,13 +82,13 @@ class RetryPolicy:
                 await self.recover(error, 0)
 
     async def recover(self, error: Exception, offset: int) -> None:
-        """Wait before the next try, or raise if there should be none."""
+        """Waits before the next try. Raises if the error is permanent or the deadline is past."""
         location = self.location
-        may_pass = False
-        if isinstance(error, Setback):
-            self._setbacks += 1
-            may_pass, error = self._setbacks < error.tries, error.cause
-        if isinstance(error, PipelineError) and not may_pass:
+        must_retry = False
+        if isinstance(error, RetryAnyway):
+            self._forced_retries += 1
+            must_retry, error = self._forced_retries < error.tries, error.cause
+        if isinstance(error, PipelineError) and not must_retry:
             text = location.storage.scrubbed(str(error))
             raise type(error)(
                 text if location.name in text else f"{location.name}: {text}"
@@ -90,9 +96,10 @@ class RetryPolicy:
         is_stall = isinstance(error, (asyncio.TimeoutError, TimeoutError))
         kind = "" if isinstance(error, (Refusal, PipelineError)) else f"{type(error).__name__}: "
         cause = "the transfer stalled" if is_stall else location.storage.scrubbed(f"{kind}{error}")
-        if not may_pass and (fatal := _fatal(error, location, cause, self.transport.advice)):
+        if not must_retry and (fatal := _fatal(error, location, cause, self.transport.advice)):
             raise fatal from None
-        # The last try has only what is left of the deadline, so its stall may hide the true cause.
+        # The last try gets only the rest of the deadline, so it often ends in a stall. Report the
+        # earlier cause too.
         if not is_stall:
             self._known_cause = cause
         elif self._known_cause:
@@ -101,10 +108,11 @@ class RetryPolicy:
         pause = _jitter.uniform(0.5, 1) * min(self.stall, 0.025 * 2 ** min(self._failures, 20))
         if isinstance(error, Refusal):
             pause += (wait := error.wait)
-            # A store that enforces a quota is not away. The Hub's window is a whole deadline long.
+            # Waiting for a quota extends the deadline, because the store is not down. The Hub's
+            # quota window alone is as long as the default deadline.
             if error.status == 429:
                 most = _DEADLINES_OF_QUOTA * location.storage.deadline
-                self._excused = min(self._excused + wait, most)
+                self._quota_wait = min(self._quota_wait + wait, most)
         if pause >= self._left:
             raise StorageError(
                 f"Gave up on {location.name} at offset {offset} after {self._failures} tries in "
@@ -117,7 +125,7 @@ class RetryPolicy:
         await asyncio.sleep(pause)
 
     def _level(self, pause: float) -> int:
-        """A long hold-up is worth a warning, once a minute for all reads together."""
+        """Returns the log level of a retry. Long delays warn, at most once a minute per process."""
         now = time.monotonic()
         is_long = now + pause - self._began > 3 * self.stall
         if not is_long or now < RetryPolicy._warned_at + 60:
@@ -127,9 +135,9 @@ class RetryPolicy:
 
 
 def _fatal(error: Exception, location: Location, cause: str, advice: str) -> StorageError | None:
-    """The error to raise when trying again cannot help."""
+    """Returns the error to raise if a retry cannot help, else None."""
     if isinstance(error, Refusal):
-        if error.status >= 500 or error.status in (408, 429) or _PASSING_CODE.search(error.code):
+        if error.status >= 500 or error.status in (408, 429) or _TRANSIENT_CODE.search(error.code):
             return None
         if error.status in (404, 410):
             return NotFound(f"{location.name} does not exist ({cause}){location.trail}")
@@ -138,15 +146,18 @@ def _fatal(error: Exception, location: Location, cause: str, advice: str) -> Sto
         if error.status in (401, 403):
             return Denied(f"{location.name}: refused with {cause}. {advice}{location.trail}")
         cause = f"refused with {cause}. {Transport.advice}"
-    elif lasting := _lasting_cause(error):
-        cause = lasting
-    elif not {kind.__name__ for kind in type(error).__mro__} & _MISTAKES:
+    elif permanent := _permanent_cause(error):
+        cause = permanent
+    elif not {kind.__name__ for kind in type(error).__mro__} & _SETUP_ERRORS:
         return None
     return StorageError(f"{location.name}: {cause}{location.trail}")
 
 
-def _lasting_cause(error: BaseException | None) -> str:
-    """Libraries report these as failures to connect, with the truth further down the chain."""
+def _permanent_cause(error: BaseException | None) -> str:
+    """Returns a description of a permanent cause of `error`, or '' if it has none.
+
+    Libraries report these causes as failures to connect, so the nested exceptions are searched.
+    """
     while error is not None:
         if isinstance(error, ssl.SSLCertVerificationError) and hasattr(error, "verify_message"):
             return f"certificate verify failed: {error.verify_message}"

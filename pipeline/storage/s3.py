@@ -1,7 +1,8 @@
-"""S3 and the stores that speak its protocol.
+"""The transport for S3 and for the stores that speak its protocol.
 
-s3fs builds the client, so its options and the AWS configuration apply. Its own reads are not used:
-they nest retries for half an hour, and accept short or misplaced bodies.
+s3fs builds the client, so its options and the AWS configuration apply. Its read methods are not
+used, because their nested retries can last half an hour, and because they accept bodies that are
+too short or from the wrong offset.
 """
 
 import asyncio
@@ -19,10 +20,10 @@ from pipeline.storage.s3_direct import DirectBucket
 from pipeline.storage.transport import (
     Page,
     Reply,
-    Setback,
+    RetryAnyway,
     Transport,
     range_header,
-    to_the_last_byte,
+    with_salvage,
 )
 
 _EXPIRED_CODES = (
@@ -31,20 +32,20 @@ _EXPIRED_CODES = (
     "TokenRefreshRequired",
     "SecurityTokenExpired",
 )
-_BETWEEN_LOOK_UPS = 1.0  # seconds
+_BETWEEN_LOOK_UPS = 1.0  # the least time between two look-ups of credentials, in seconds
 
 
 class S3(Transport):
     advice = (
         f"{Transport.advice}. Without the permission s3:ListBucket, a glob or a folder cannot be "
-        "listed, and a missing key is refused like this too"
+        "listed, and a key that does not exist gets the same refusal"
     )
     variables: tuple[str, ...] = ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_PROFILE")
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
         self._pauses = Pauses()
-        self._connecting: asyncio.Task[Any] | None = None  # all requests wait for the same one
+        self._connecting: asyncio.Task[Any] | None = None  # shared by all waiting requests
         self._connected_at, self._has_expired = -math.inf, False
         self._direct: dict[tuple[Any, str], DirectBucket] = {}  # by client and bucket
 
@@ -52,14 +53,14 @@ class S3(Transport):
         return dict(self.options)
 
     async def _connect(self) -> Any:
-        """A new client, for which the credentials are looked up anew."""
+        """Builds a new client, which looks up the credentials again."""
         await asyncio.sleep(self._connected_at + _BETWEEN_LOOK_UPS - time.monotonic())
         files = await connect(self.s3fs_options())
         self._connected_at = time.monotonic()
         return files
 
     def _discard(self, connecting: asyncio.Task[Any]) -> None:
-        if self._connecting is connecting:  # else another request has done so
+        if self._connecting is connecting:  # otherwise another request has already discarded it
             self._connecting = None
             self._direct.clear()
 
@@ -80,12 +81,13 @@ class S3(Transport):
             return await getattr(client, method)(Bucket=bucket, **{key: path}, **arguments)
         except NoCredentialsError:
             self._discard(connecting)
-            lack = StorageError(
+            missing = StorageError(
                 "Found no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pass "
                 "storage={'anon': True} for a public bucket."
             )
-            # A throttled metadata service looks the same as none, unless it has answered before.
-            raise Setback(lack, math.inf if self._has_expired else 3) from None
+            # A throttled metadata service looks the same as having no credentials, so try three
+            # times. If credentials were found before and have expired, try until the deadline.
+            raise RetryAnyway(missing, math.inf if self._has_expired else 3) from None
         except ClientError as error:
             metadata = error.response.get("ResponseMetadata", {})
             status, headers = metadata.get("HTTPStatusCode", 500), metadata.get("HTTPHeaders", {})
@@ -97,7 +99,7 @@ class S3(Transport):
             raise StorageError(f"The credentials in storage= have expired ({refusal}).")
         self._has_expired = True
         self._discard(connecting)
-        raise Setback(refusal)
+        raise RetryAnyway(refusal)
 
     async def _get_object(self, client: Any, bucket: str, key: str, arguments: Any) -> Any:
         if direct := self._direct.get((client, bucket)):
@@ -106,9 +108,9 @@ class S3(Transport):
                 return response
             self._direct.pop((client, bucket), None)
         response = await client.get_object(Bucket=bucket, Key=key, **arguments)
-        # The user's own session may have hooks, which must see every request.
+        # A session from the user may have hooks, which must see every request.
         is_plain = arguments.keys() <= {"Range", "IfMatch"} and not self.options.get("session")
-        if is_plain and (direct := DirectBucket.following(client, key, _raw(response["Body"]))):
+        if is_plain and (direct := DirectBucket.from_response(client, key, _raw(response["Body"]))):
             self._direct[client, bucket] = direct
         return response
 
@@ -120,7 +122,7 @@ class S3(Transport):
         pin = {"IfMatch": tag} if tag else {}
         response = await self._call("get_object", url, Range=range_header(start, stop), **pin)
         metadata, body = response["ResponseMetadata"], response["Body"]
-        read = to_the_last_byte(body.read, _raw(body))
+        read = with_salvage(body.read, _raw(body))
         return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], read, body.close)
 
     async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
@@ -142,12 +144,12 @@ class S3(Transport):
 
 
 def _raw(body: Any) -> Any:
-    """aiohttp's response. In older versions of aiobotocore the body is a proxy for it."""
+    """Returns aiohttp's response. In older versions of aiobotocore, the body is a proxy for it."""
     return getattr(body, "raw_stream", body)
 
 
 def _extra_arguments(files: Any, client: Any, method: str) -> dict[str, Any]:
-    """Those of the user's arguments for all calls, such as SSE-C keys, that this call takes."""
+    """Returns the user's extra S3 arguments, such as SSE-C keys, that `method` accepts."""
     extra = {**files.s3_additional_kwargs, **files.req_kw}
     if not extra:
         return extra

@@ -1,4 +1,4 @@
-"""Building S3 clients so light that a process can have hundreds."""
+"""Builds S3 clients that share connections and memory, so that a process can have hundreds."""
 
 import ssl
 from functools import cache
@@ -15,12 +15,12 @@ from yarl import URL
 from pipeline.core.errors import StorageError
 from pipeline.storage.connections import shared_session
 
-# Options that shape the connections themselves, so that a client with one needs its own.
+# These options configure the connections, so a client that sets one cannot use the shared pool.
 _OWN_CONNECTIONS = {"client_cert", "connector_args", "http_session_cls", "proxies_config"}
 
 
 async def connect(options: dict[str, Any]) -> Any:
-    """An `S3FileSystem` with its client built, and its credentials looked up."""
+    """Returns an `S3FileSystem` that has built its client and looked up its credentials."""
     config = {"max_pool_connections": 64, **(options.get("config_kwargs") or {})}
     config["retries"] = {"total_max_attempts": 1}
     if not config.keys() & _OWN_CONNECTIONS:
@@ -34,18 +34,18 @@ async def connect(options: dict[str, Any]) -> Any:
     except ValueError as error:
         if not str(error).startswith("Invalid endpoint"):
             raise
-        raise StorageError(f"{error}. An endpoint starts with https:// or http://.") from None
+        raise StorageError(f"{error}. It must start with https:// or http://.") from None
     return files
 
 
 @cache
 def _loader() -> Any:
-    """It holds the description of S3's interface, which is most of a client's memory."""
+    """Returns the shared loader. Its description of S3's API is most of a client's memory."""
     return AioSession().get_component("data_loader")
 
 
 class SharedConnections(AIOHTTPSession):  # type: ignore[misc]
-    """Sends all but uploads, whose encodings are aiobotocore's business, on the process's pool."""
+    """Sends requests through the process's pool. aiobotocore still encodes and sends uploads."""
 
     def __init__(self, *, verify: bool | str, proxies: dict[str, str], **options: Any) -> None:
         super().__init__(verify=verify, proxies=proxies, **options)
@@ -71,12 +71,12 @@ class SharedConnections(AIOHTTPSession):  # type: ignore[misc]
             URL(url, encoded=True),
             headers=headers | {"Accept-Encoding": "identity"},
             proxy=proxy,
-            ssl=_trusting(self.verify) if self.verify else False,
+            ssl=_ssl_context(self.verify) if self.verify else False,
         )
 
 
-@cache  # clients can share a connection only if they share its context
-def _trusting(authorities: bool | str) -> ssl.SSLContext:
+@cache  # clients can share a connection only if they share its SSL context
+def _ssl_context(authorities: bool | str) -> ssl.SSLContext:
     context: ssl.SSLContext = create_urllib3_context()
     context.check_hostname = True
     try:

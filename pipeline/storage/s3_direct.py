@@ -1,7 +1,12 @@
-"""Plain GETs without botocore's client, which takes several times the CPU time of the request.
+"""Sends plain GETs without botocore's client, which multiplies the CPU time of a request.
 
-The client makes a bucket's first request. That shows the URL, the region and the way of signing
-which the configuration and any redirect have led to, and later requests follow its example.
+The client makes the first request to an S3 bucket. That request shows the URL, the region and the
+kind of signature that result from the configuration and from any redirect. Later requests copy
+them, and use the client's credentials.
+
+The client makes every request if the source has its own connections, a proxy, a `session` or extra
+arguments such as `requester_pays`. It also does so for any signature other than S3's plain Version
+4, such as a directory bucket's.
 """
 
 import re
@@ -18,7 +23,7 @@ from pipeline.storage.s3_client import SharedConnections
 from pipeline.storage.s3_signing import signed
 
 _SIGV4 = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/,]+)/s3/aws4_request,")
-# Any other header, such as a payer or an SSE-C key, asks for something that only the client does.
+# A request with any other header, such as a payer or an SSE-C key, needs botocore's client.
 _PLAIN_HEADERS = {
     *("host", "user-agent", "accept", "accept-encoding", "range", "if-match"),
     *("authorization", "x-amz-date", "x-amz-content-sha256", "x-amz-security-token"),
@@ -32,14 +37,14 @@ class DirectBucket:
     connections: SharedConnections
     origin: str
     host: str
-    path: str  # up to the key
+    path: str  # the part of the URL's path before the key
     user_agent: str
-    credentials: Any  # the client's, which renew themselves; None if it does not sign
+    credentials: Any  # the client's self-renewing credentials, or None if it does not sign
     region: str
 
     @staticmethod
-    def following(client: Any, key: str, response: ClientResponse) -> "DirectBucket | None":
-        """From the client's response to a GET of `key`. None unless that request was plain."""
+    def from_response(client: Any, key: str, response: ClientResponse) -> "DirectBucket | None":
+        """Copies the settings of the client's GET of `key`. Returns None if it was not plain."""
         connections = client._endpoint.http_session
         if not isinstance(connections, SharedConnections) or response.history:
             return None
@@ -65,7 +70,7 @@ class DirectBucket:
         )
 
     async def get_object(self, key: str, wanted: str, tag: str | None) -> dict[str, Any] | None:
-        """Returns and raises as the client's method does. None if the bucket is elsewhere now."""
+        """Acts like the client's `get_object`, but returns None if the S3 bucket has moved."""
         path, headers = self.path + _quoted(key), {"host": self.host, "range": wanted}
         if tag:
             headers["if-match"] = tag

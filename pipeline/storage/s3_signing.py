@@ -13,9 +13,10 @@ _EMPTY_BODY = sha256().hexdigest()
 
 
 def signed(path: str, headers: dict[str, str], credentials: Any, region: str) -> dict[str, str]:
-    """`headers`, whose names are in lower case and include `host`, with the signature's added.
+    """Returns `headers` plus the headers of the signature.
 
-    `path` is percent-encoded, exactly as it is sent.
+    The names in `headers` must be in lower case, and must include `host`. `path` must be
+    percent-encoded exactly as it is sent.
     """
     now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     headers = headers | {"x-amz-content-sha256": _EMPTY_BODY, "x-amz-date": now}
@@ -26,7 +27,7 @@ def signed(path: str, headers: dict[str, str], credentials: Any, region: str) ->
     names, scope = ";".join(ordered), f"{now[:8]}/{region}/s3/aws4_request"
     request = f"GET\n{path}\n\n{lines}\n{names}\n{_EMPTY_BODY}"
     text = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{sha256(request.encode()).hexdigest()}"
-    # Not `hmac.digest`, which gives up the GIL and then has to wait for it.
+    # `hmac.digest` would release the GIL, and then have to wait to get it back.
     signature = hmac.new(_key(credentials.secret_key, scope), text.encode(), sha256).hexdigest()
     headers["authorization"] = (
         f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "

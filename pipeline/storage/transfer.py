@@ -1,4 +1,7 @@
-"""The checked range read, through which every remote byte comes."""
+"""Reads a range of a remote object, checking its position, length and version.
+
+Every byte of a remote file is read through `Transfer`.
+"""
 
 import re
 import time
@@ -10,7 +13,7 @@ from pipeline.storage.location import Location
 from pipeline.storage.retry import RetryPolicy
 from pipeline.storage.transport import Refusal, Reply
 
-# A transfer that brings less than this within the stall time is a trickle, and is started afresh.
+# A transfer that receives less than this within the stall time counts as stalled, and reconnects.
 _HEALTHY_BYTES = 32 << 10
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
 
@@ -22,7 +25,7 @@ class Version(NamedTuple):
 
 
 def _version_in(reply: Reply) -> tuple[int, Version]:
-    """The offset at which the body starts, and the version that it is of."""
+    """Returns the offset at which the reply's body starts, and the version of the object."""
     headers = reply.headers
     tag = headers.get("etag") or headers.get("last-modified") or ""
     if reply.status != 206:
@@ -30,7 +33,7 @@ def _version_in(reply: Reply) -> tuple[int, Version]:
         return 0, Version(int(headers.get("content-length", -1)), tag, has_ranges)
     match = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
     if match is None:
-        raise OSError("a partial reply without a Content-Range")
+        raise OSError("got a partial reply without a Content-Range header")
     return int(match[1]), Version(-1 if match[2] == "*" else int(match[2]), tag, True)
 
 
@@ -38,7 +41,8 @@ async def find_version(location: Location) -> Version:
     retries = RetryPolicy(location)
 
     async def ask() -> Version:
-        # A refused HEAD does not say why, and a signed URL allows only GET.
+        # If HEAD is refused, try GET. A refused HEAD has no body to say why, and a signed URL may
+        # allow only GET.
         with suppress(Refusal):
             reply = await retries.transport.head(location.url)
             reply.close()
@@ -58,9 +62,10 @@ async def find_version(location: Location) -> Version:
 
 
 class Transfer:
-    """Bytes [offset, stop) of one version of an object. A broken reply is continued, not redone.
+    """Reads bytes [offset, stop) of one version of an object.
 
-    With no `version`, the first reply sets it: a small object then takes a single request.
+    If a reply breaks, the next request continues from the byte that was reached. If `version` is
+    None, the first reply sets it, so that a small object takes only one request.
     """
 
     def __init__(
@@ -69,10 +74,10 @@ class Transfer:
         self.version, self.offset = version, offset
         self._location, self._stop = location, stop
         self._reply: Reply | None = None
-        self._unwanted = 0  # bytes before `offset`, from a server that ignored the range
+        self._unwanted = 0  # bytes to discard before `offset`, if the server ignored the range
 
     async def read(self, count: int) -> bytes:
-        """The next `count` bytes; fewer only where the object ends."""
+        """Returns the next `count` bytes, or fewer only at the end of the object."""
         retries, parts, goal = RetryPolicy(self._location), list[bytes](), self.offset + count
         while True:
             try:
@@ -124,8 +129,8 @@ class Transfer:
             raise replaced(self._location)
         if pinned and min(pinned.size, version.size) >= 0 and version.size != pinned.size:
             if pinned.tag and version.tag:
-                raise OSError(f"a reply of {version.size} bytes for an object of {pinned.size}")
+                raise OSError(f"the reply gives the size as {version.size}, not {pinned.size}")
             raise replaced(self._location)
         if start > self.offset:
-            raise OSError(f"a reply from offset {start} to a request for {self.offset}")
+            raise OSError(f"got a reply from offset {start} instead of {self.offset}")
         self.version, self._unwanted = pinned or version, self.offset - start

@@ -1,4 +1,4 @@
-"""One request to a remote store, with no retries and no checks: `transfer` adds those."""
+"""The interface for one request to a remote store. `transfer.py` adds checks and retries."""
 
 import asyncio
 import math
@@ -24,7 +24,7 @@ class Refusal(Exception):
 
     status: int
     code: str = ""
-    until: float = 0  # the end of the pause that it asks for, on the monotonic clock
+    until: float = 0  # when the pause that the store asked for ends, on the monotonic clock
 
     @property
     def wait(self) -> float:
@@ -36,15 +36,15 @@ class Refusal(Exception):
 
 
 @dataclass(eq=False)
-class Setback(Exception):
-    """A failure that would be final, but which the transport has reason to try again."""
+class RetryAnyway(Exception):
+    """Wraps an error that is normally permanent, to have the request tried up to `tries` times."""
 
     cause: Exception
     tries: float = math.inf
 
 
 class Denied(StorageError):
-    """The store does not let these credentials do this."""
+    """The store refused the credentials, or they lack the permission for this request."""
 
 
 @dataclass
@@ -56,9 +56,9 @@ class Reply:
 
 
 class Transport(ABC):
-    advice = "Check the credentials, the endpoint and the region"  # when a request is refused
-    shows_progress = True  # if not, a slow call cannot be told from a stalled one
-    variables: tuple[str, ...] = ()  # when one of these changes, a new transport is made
+    advice = "Check the credentials, the endpoint and the region"  # added to a refusal
+    shows_progress = True  # without progress, a slow call looks the same as a stalled one
+    variables: tuple[str, ...] = ()  # a change in these environment variables makes a new transport
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
@@ -68,14 +68,14 @@ class Transport(ABC):
 
     @abstractmethod
     async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
-        """Ask for bytes [start, stop) of the version `tag`, if one is given."""
+        """Requests bytes [start, stop) of the version `tag`, or of any version if it is empty."""
 
     async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
-        """Some URLs, among which are those that start with `prefix`.
+        """Returns one page of the URLs that start with `prefix`. It may include other URLs too.
 
-        Unless `deep`, they are of one level, where a folder's ends in a slash.
+        With `deep=False` it lists one level only, and the URL of a folder ends in a slash.
         """
-        raise StorageError("This store cannot list its files. Name them, or use a brace pattern.")
+        raise StorageError("This store cannot list files. Pass their URLs, or a brace pattern.")
 
     async def put(self, url: str, data: bytes) -> None:
         raise StorageError("This store cannot be written to.")
@@ -84,10 +84,11 @@ class Transport(ABC):
         raise StorageError("This store cannot be written to.")
 
 
-def to_the_last_byte(read: Reading, response: Any) -> Reading:
-    """When a connection breaks, aiohttp raises at once and keeps back what had arrived.
+def with_salvage(read: Reading, response: Any) -> Reading:
+    """Wraps `read` so that it returns the bytes that arrived before a connection broke.
 
-    It has no public way to get at those bytes. Without the private one they are fetched again.
+    aiohttp raises at once instead, and has no public way to get those bytes. If its private method
+    disappears, the bytes are simply fetched again.
     """
 
     async def salvaging(count: int) -> bytes:
@@ -107,13 +108,17 @@ def range_header(start: int, stop: int | None) -> str:
 
 
 def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
-    """Run on fsspec's I/O thread, which it starts anew in each process."""
+    """Runs `work` on fsspec's I/O thread. Each process has its own, also after a fork."""
     return asyncio.run_coroutine_threadsafe(work, get_loop())
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:
-    future = in_background(work)
+    return result_of(in_background(work))
+
+
+def result_of(future: Future[T]) -> T:
+    """Waits for the result. If the wait is interrupted, as by Ctrl-C, the work is cancelled."""
     try:
         return future.result()
     finally:
-        future.cancel()  # on Ctrl-C
+        future.cancel()

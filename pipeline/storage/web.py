@@ -1,4 +1,4 @@
-"""HTTP and HTTPS, on the session that fsspec builds from the user's options."""
+"""The transport for HTTP and HTTPS. fsspec builds its session from the user's options."""
 
 import string
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from pipeline.core.threads import lazy
 from pipeline.storage.connections import shared_session
 from pipeline.storage.pauses import Pauses
 from pipeline.storage.redirects import Route, Target, routes
-from pipeline.storage.transport import Reply, Transport, range_header, to_the_last_byte
+from pipeline.storage.transport import Reply, Transport, range_header, with_salvage
 from pipeline.storage.web_environment import Settings, settings_for, with_login
 
 _CREDENTIALS = ("Authorization", "Cookie")
@@ -27,13 +27,13 @@ class Web(Transport):
         self._pauses, self._name = Pauses(), object()
         self._trusts_environment = options.get("client_kwargs", {}).get("trust_env", True)
 
-    @lazy  # on the I/O thread, to which the connections belong
+    @lazy  # so that it is built on the I/O thread, which owns the connections
     def _files(self) -> Any:
         client = {"auto_decompress": False, **self.options.get("client_kwargs", {})}
         client["trust_env"] = False
         if "connector" not in client and "get_client" not in self.options:
             client |= {"connector": shared_session().connector, "connector_owner": False}
-        # Encoded, so that a signed URL goes out exactly as it was signed.
+        # `encoded` makes aiohttp send a signed URL exactly as it was signed.
         settings = {"encoded": True, **self.options, "client_kwargs": client}
         return HTTPFileSystem(**settings, skip_instance_cache=True)
 
@@ -57,20 +57,20 @@ class Web(Transport):
         response, target = await route.request(
             method, partial(self.send, url), headers, knows_version
         )
-        read = to_the_last_byte(response.content.read, response)
+        read = with_salvage(response.content.read, response)
         return Reply(response.status, response.headers, read, response.close), target
 
     async def send(
         self, named: str, method: str, url: str, headers: dict[str, str]
     ) -> ClientResponse:
-        """One request, to the URL that the user `named` or to one that it has led to."""
+        """Sends one request to `url`, which is the user's URL `named` or a redirect from it."""
         session: ClientSession = await self._files.set_session()
         self._pauses.check(host := url.split("/")[2])
         try:
             address, options = self._prepare(session, named, url, headers)
             response = await session.request(method, address, **options)
         except OSError:
-            raise  # a bad certificate is a ValueError too
+            raise  # a certificate error is also a ValueError, and must not be caught below
         except ValueError as error:
             raise StorageError(f"The URL or a header is not valid: {error}") from None
         if response.status >= (400 if self.options.get("allow_redirects", True) else 300):
@@ -80,21 +80,22 @@ class Web(Transport):
         return response
 
     def forget(self, url: str) -> None:
+        """Forgets the redirect of `url`, so that the next read sees its new content."""
         routes.discard((self._name, url))
 
     def default_credentials(self) -> dict[str, str]:
-        """Headers for the named host, where the options give none."""
+        """Returns the headers that authenticate to the user's host if the options have none."""
         return {}
 
     def _prepare(
         self, session: ClientSession, named: str, url: str, headers: dict[str, str]
     ) -> tuple[URL, dict[str, Any]]:
-        """aiohttp's arguments. Credentials go only to the site that they were given for."""
+        """Returns aiohttp's arguments. They include credentials only for the site of `named`."""
         for name in _CREDENTIALS:
-            if name in session.headers:  # which would send it to every host
+            if name in session.headers:  # the session would send it to every host
                 self._headers.setdefault(name, session.headers.pop(name))
         headers = {**self._headers, "Accept-Encoding": "identity", **headers}
-        # No timeout: the transfer keeps the time.
+        # No timeout here, because RetryPolicy times each request.
         options = {"timeout": ClientTimeout(), **self._files.kwargs, "allow_redirects": False}
         address = home = self._files.encode_url(_quoted(named))
         if url != named:
@@ -122,7 +123,7 @@ def _quoted(url: str) -> str:
 
 
 def _is_same_site(named: URL, other: URL) -> bool:
-    """The same server, or its HTTPS twin."""
+    """Whether `other` is on the same server as `named`, allowing an upgrade to HTTPS."""
     ends = (named.scheme, named.port), (other.scheme, other.port)
     is_upgrade = ends == (("http", 80), ("https", 443))
     return named.host == other.host and (ends[0] == ends[1] or is_upgrade)

@@ -1,7 +1,7 @@
-"""The proxy variables and `~/.netrc`.
+"""Reads the proxy variables and `~/.netrc`.
 
-aiohttp can read them, but does so on other threads for every request, and fails when netrc names a
-host for which there is an Authorization header.
+aiohttp can do this itself, but it uses other threads for it on every request. It also fails when
+netrc has an entry for a host and the request has an Authorization header.
 """
 
 import netrc
@@ -29,8 +29,9 @@ def with_login(url: URL, login: tuple[str, str] | None) -> URL:
 
 @lru_cache(256)
 def _settings(scheme: str, host: str, port: int, second: int) -> Settings:
+    """`second` is only part of the cache's key, so that a result expires within a second."""
     named = getproxies().get(scheme)
-    # As in aiohttp, a proxy that itself needs TLS is passed over.
+    # As in aiohttp, a proxy that itself needs TLS is ignored.
     if not named or named.startswith("https:") or proxy_bypass(host):
         return Settings(None, _login(host))
     proxy = URL(named if "://" in named else f"http://{named}")
@@ -38,10 +39,9 @@ def _settings(scheme: str, host: str, port: int, second: int) -> Settings:
 
 
 def _login(host: str) -> tuple[str, str] | None:
+    path = os.environ.get("NETRC", os.path.expanduser("~/.netrc"))
     try:
-        entry = netrc.netrc(os.environ.get("NETRC", os.path.expanduser("~/.netrc"))).authenticators(
-            host
-        )
+        entry = netrc.netrc(path).authenticators(host)
     except (OSError, netrc.NetrcParseError):
         return None
     return entry and (entry[0] or entry[1] or "", entry[2] or "")

@@ -1,4 +1,8 @@
-"""Windows on a file. Each takes (offset, need), and gives a buffer and the offset of its start."""
+"""Windows, through which the tar parser reads a file.
+
+A window is called with `(offset, need)`. It returns a buffer that covers `need` bytes from
+`offset`, unless the file ends first, and the offset at which that buffer starts.
+"""
 
 from collections.abc import Iterator
 
@@ -8,12 +12,15 @@ _LOCAL_WINDOW, _LARGE_MEMBER = 256 << 10, 64 << 10
 
 
 class LocalWindow:
-    """The kernel reads ahead. A large member is read alone, so that it is copied only once."""
+    """A window on a local file, for which the kernel does the reading ahead.
+
+    A large member gets a read of its own, so that its bytes are copied only once.
+    """
 
     def __init__(self, file: File, demand: Demand) -> None:
         self._read, self._demand = file.read, demand
         self._size = demand.least if demand.may_skip else _LOCAL_WINDOW
-        self._end = 0  # of the last read
+        self._end = 0  # the offset at which the last read ended
 
     def __call__(self, offset: int, need: int) -> tuple[bytes, int]:
         demand = self._demand
@@ -29,7 +36,10 @@ class LocalWindow:
 
 
 class StreamWindow:
-    """Hands out whole chunks, and joins only what straddles two. Offsets never go backwards."""
+    """A window on a stream of chunks. It cannot go back before `start`.
+
+    It returns whole chunks, and copies bytes only when a request spans several chunks.
+    """
 
     def __init__(self, chunks: Iterator[bytes], offset: int) -> None:
         self._chunks = chunks
@@ -37,7 +47,7 @@ class StreamWindow:
         self._joined, self._joined_base = b"", offset
 
     def __call__(self, offset: int, need: int) -> tuple[bytes, int]:
-        if offset < self._base:  # asked again about what was just joined
+        if offset < self._base:  # the request starts within the bytes that were just joined
             if offset + need <= self._joined_base + len(self._joined):
                 return self._joined, self._joined_base
             before = self._joined[offset - self._joined_base : self._base - self._joined_base]
@@ -52,14 +62,15 @@ class StreamWindow:
         while self._base + len(self._chunk) < offset + need and self._advance():
             parts.append(memoryview(self._chunk)[: offset + need - self._base])
         self._joined, self._joined_base = b"".join(parts), offset
-        # A shard that waits for its next turn should not hold a member that has gone out.
+        # Free the used part of the chunk. Otherwise a shard that waits for its next turn would keep
+        # a member in memory after it was yielded.
         if 2 * (used := len(parts[-1])) > len(self._chunk) > 0:
             self._chunk, self._base = self._chunk[used:], self._base + used
         return self._joined, offset
 
     @property
     def start(self) -> int:
-        """The lowest offset that it can still give."""
+        """The lowest offset that can still be requested."""
         return self._joined_base if self._joined else self._base
 
     def _advance(self) -> bool:
@@ -69,7 +80,10 @@ class StreamWindow:
 
 
 class RangeWindow:
-    """A stream of a remote file that knows what is needed, and starts afresh after a jump."""
+    """A window on a remote file that supports ranges.
+
+    It tells the read-ahead how many bytes are needed, and starts a new stream after a jump.
+    """
 
     def __init__(self, file: File, demand: Demand) -> None:
         self._file, self._demand = file, demand

@@ -10,7 +10,7 @@ from tests.support.servers import Files
 
 
 class Cdn(Files):
-    """Takes a query only as it was signed. As on the Hub, a signature may bind the Range."""
+    """Accepts only the queries that it signed. As on the Hub, a signature may cover the Range."""
 
     def __init__(self, folder, methods=("GET", "HEAD"), **behaviour):
         super().__init__(folder, **behaviour)
@@ -32,7 +32,7 @@ class Cdn(Files):
 
 
 class Redirector(Files):
-    """Sends every request on to `cdn`, which starts and stops with it."""
+    """Redirects every request to `cdn`, which starts and stops with this server."""
 
     def __init__(self, folder, methods=("GET", "HEAD"), **behaviour):
         super().__init__(folder, **behaviour)
@@ -59,9 +59,10 @@ _PAGE = 4
 
 
 class Hub(Redirector):
-    """Serves `folder/OWNER/NAME/REVISION/`. Tars come from the CDN, and other files from itself.
+    """Serves `folder/OWNER/NAME/REVISION/`. It redirects tars to the CDN, and serves the rest.
 
-    With a `token` every repository is private. After `quota` requests it refuses for a second.
+    With a `token`, every repository is private. After `quota` requests, it refuses all requests for
+    a second.
     """
 
     def __init__(self, folder, token=None, quota=None, **behaviour):

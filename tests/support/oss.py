@@ -1,4 +1,4 @@
-"""A stand-in for OSS's S3 interface, with the rules that Alibaba documents."""
+"""A mock of OSS's S3 interface, which enforces the rules that Alibaba documents."""
 
 from urllib.parse import urlsplit
 
@@ -6,7 +6,7 @@ from tests.support.servers import Files
 
 
 class Oss(Files):
-    """Each folder is a bucket. Clients use it as their proxy too, so bucket hosts need no DNS."""
+    """Serves each folder as a bucket. It is also the clients' proxy, so hosts need no DNS."""
 
     def __init__(self, folder, key):
         super().__init__(folder)

@@ -19,7 +19,7 @@ ENVIRONMENT = {
     "AWS_SECRET_ACCESS_KEY": SECRET,
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",  # so that a client without an endpoint stays here
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",  # keeps a client without an endpoint on loopback
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "HF_ENDPOINT": "http://127.0.0.1:9",
@@ -48,7 +48,7 @@ class S3:
         self._numbers = count()
 
     def new_bucket(self, folder=None):
-        """The URL of a new bucket that holds a copy of `folder`."""
+        """Creates an S3 bucket that holds a copy of `folder`, and returns its URL."""
         bucket = f"bucket-{next(self._numbers)}"
         self.client.create_bucket(Bucket=bucket)
         for path in Path(folder).rglob("*") if folder else ():

@@ -26,7 +26,7 @@ class Request(NamedTuple):
 
 
 class Server(ThreadingHTTPServer):
-    """Subclasses say what the right answer is; `fault(request)` names what to do to it."""
+    """A subclass's `answer` returns the correct reply. `fault(request)` may name a fault to add."""
 
     daemon_threads = True
     request_queue_size = 256
@@ -59,7 +59,7 @@ class Server(ThreadingHTTPServer):
 
 
 def self_signed(pem):
-    """A server's `tls=`, with a new certificate for 127.0.0.1, which is written to `pem`."""
+    """Writes a new certificate for 127.0.0.1 to `pem`, and returns a `tls=` that uses it."""
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
     request += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
@@ -150,7 +150,7 @@ class _Handler(BaseHTTPRequestHandler):
             return int(fault[:3]), {}, f"<Error><Code>{fault[4:]}</Code></Error>".encode()
         status, headers, body = self.server.answer(request)
         if fault == "short" and request.method == "GET" and status < 300:
-            body = body[: len(body) // 2]  # and a Content-Length that agrees with it
+            body = body[: len(body) // 2]  # the Content-Length will match the short body
         return status, headers, body
 
     def reply(self, status, headers, body, fault):
