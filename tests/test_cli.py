@@ -116,7 +116,7 @@ def test_index_serves_read_only_data_and_grows_a_tree(
     )
 
 
-def test_index_refuses_damage_unknown_fields_and_others_files(command, folder):
+def test_index_refuses_damage_unknown_fields_and_a_foreign_index(command, folder):
     assert "['aesthetic']" in command(
         "index", folder, "--fields", "number,aesthetic", "--jobs", 1, status=1
     )
@@ -124,7 +124,7 @@ def test_index_refuses_damage_unknown_fields_and_others_files(command, folder):
     assert "003.tar is not a tar" in command("index", folder, "--jobs", 1, status=1)
     assert not (folder / "index.json").exists()
     (folder / "index.json").write_text("{}")
-    assert "is not ours" in command("index", folder, status=1)
+    assert "was not written by wds-pipeline" in command("index", folder, status=1)
 
 
 def test_a_newer_index_asks_for_an_upgrade(folder):
@@ -190,7 +190,9 @@ def test_pack_takes_a_record_list(command, tmp_path):
 
 
 def test_pack_never_touches_another_datasets_shards(command, photos, folder):
-    assert "another dataset's" in command("pack", photos, folder, "--overwrite", status=1)
+    assert "belongs to a different dataset" in command(
+        "pack", photos, folder, "--overwrite", status=1
+    )
 
 
 def test_an_interrupted_pack_is_finished_by_a_rerun(command, tmp_path):
@@ -292,7 +294,7 @@ def test_inspect_says_how_much_would_be_upscaled(command, tmp_path):
         tmp_path, [5, 3, 2], shapes=lambda shard: [[(256, 256), (200, 200), (99, 99)][shard]]
     )
     printed = command("inspect", tmp_path, "--buckets", "pixart-256")
-    assert "50.0% of the samples would be upscaled to their bucket, 20.0% more" in printed
+    assert "50.0% of the samples would be upscaled to their bucket, and 20.0% by more" in printed
 
 
 def test_inspect_expects_much_borrowing_of_sorted_shards_only(command, tmp_path):

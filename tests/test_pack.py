@@ -1,4 +1,4 @@
-"""`pack` loses no caption and no companion file without an error."""
+"""`pack` never loses a caption or a companion file silently."""
 
 import datetime
 import json
@@ -19,7 +19,7 @@ JPG, PNG, MASK = image_bytes(24, 48), image_bytes(24, 48, "PNG"), image_bytes(6,
 
 @pytest.fixture
 def pack(tmp_path, command):
-    """Writes the files and packs them. Gives the samples by key and the notes, or the error."""
+    """Writes the files and packs them. Returns the samples by key and the notes, or the error."""
 
     def pack(files, *options, source="", status=0):
         write_files(tmp_path / "in", files)
@@ -40,13 +40,13 @@ def captions(samples):
 @pytest.mark.parametrize(
     "header", ["path,title", "image,text_zh", "Target:FILE,Prompt", "foo,alt_text"]
 )
-def test_the_columns_are_told_by_their_names_and_values(pack, header):
+def test_the_columns_are_recognised_by_their_names_and_values(pack, header):
     samples, _ = pack({"a.jpg": JPG, "list.csv": f"{header}\na.jpg,猫\n"}, source="list.csv")
     assert captions(samples) == ["猫"] and samples["000000000"]["jpg"] == JPG
 
 
 @pytest.mark.parametrize("columns", ["text_en,text_zh", "label,note"])
-def test_a_caption_column_that_cannot_be_told_is_an_error(pack, columns):
+def test_an_ambiguous_caption_column_is_an_error(pack, columns):
     files = {"a.jpg": JPG, "list.csv": f"path,score,{columns}\na.jpg,0.5,one,two\n"}
     assert f"{columns.split(',')} with --caption-field" in pack(files, source="list.csv", status=1)
     second = columns.partition(",")[2].upper()
@@ -91,7 +91,7 @@ def test_urls_without_an_extension_under_a_header_in_capitals(pack, tmp_path, op
     assert (one["jpg"], other["png"], captions(samples)) == (JPG, PNG, ["a cat", "a dog"])
 
 
-def test_what_was_guessed_about_a_list_is_said_with_the_flag_that_settles_it(pack):
+def test_a_guess_about_a_list_is_reported_with_the_flag_that_overrides_it(pack):
     files = {"a.jpg": JPG, "l.tsv": 'path\ttext\na.jpg\t"Night"\n'}
     assert "--quoting or --no-quoting" in pack(files, source="l.tsv")[1]
     assert captions(pack(files, "--no-quoting", source="l.tsv")[0]) == ['"Night"']
@@ -230,7 +230,7 @@ def test_without_pyarrow_the_captions_in_parquet_are_not_lost_silently(pack, mon
     assert captions(pack(files, "--skip-unmatched")[0]) == [""]
 
 
-def test_a_column_with_a_name_like_ours_is_left_out_with_a_note(pack):
+def test_a_column_with_a_reserved_name_is_left_out_with_a_note(pack):
     files = {"a.jpg": JPG, "l.jsonl": jsonl({"__key__": "k", "path": "a.jpg"})}
     samples, said = pack(files, source="l.jsonl")
     assert "left out ['__key__']" in said and samples["000000000"]["json"] == b'{"path": "a.jpg"}'

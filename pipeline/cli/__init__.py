@@ -1,1 +1,1 @@
-"""The `wds-pipeline` command, one subcommand per file."""
+"""The `wds-pipeline` command, with one package for each subcommand."""

@@ -1,4 +1,4 @@
-"""Work on several processes, under a progress bar."""
+"""Runs tasks in several processes, with a progress bar."""
 
 import multiprocessing
 import signal
@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 def in_parallel(
     work: Callable[[Task], Result], tasks: Sequence[Task], jobs: int
 ) -> Iterator[Result]:
-    """The results in order. Ctrl-C reaches only the parent, which ends the others."""
+    """Yields the results in order. Only the parent handles Ctrl-C, and it stops the children."""
     with ExitStack() as stack:
         results: Iterator[Result] = map(work, tasks)
         if (processes := min(jobs, len(tasks))) > 1:

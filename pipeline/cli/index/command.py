@@ -1,4 +1,4 @@
-"""`wds-pipeline index`."""
+"""`wds-pipeline index`: checks shards, and writes their sidecars and an index."""
 
 import os
 import sys
@@ -23,14 +23,20 @@ from pipeline.storage.location import Location, Storage, local_path, redacted
 def run(arguments: Namespace) -> None:
     storage = Storage.parse(arguments.storage)
     urls = [_absolute(url) for url in expand(patterns_in(arguments.url), storage)]
-    shown = [redacted(url) for url in urls]  # an index is shared, so it holds no signature
-    folder = "/".join(_shared_start([url.split("/")[:-1] for url in shown]))
+    # Other people read the index, so it must not hold passwords or signatures.
+    shown = [redacted(url) for url in urls]
+    folder = "/".join(_common_prefix([url.split("/")[:-1] for url in shown]))
     if not folder and not arguments.output:
-        raise ArgumentError("These shards share no folder. Say where the index goes with --output.")
+        raise ArgumentError(
+            "The shards share no folder. Pass --output with a folder for the index."
+        )
     writer = IndexWriter(arguments.output or folder, storage)
     with suppress(NotFound):
         if not is_our_index(read_document(writer.at(INDEX_NAME))[0]):
-            raise ArgumentError(f"{writer.at(INDEX_NAME).name} is not ours. Use --output.")
+            raise ArgumentError(
+                f"{writer.at(INDEX_NAME).name} exists, and was not written by wds-pipeline. Pass "
+                "--output to write the index somewhere else."
+            )
 
     names = [url[len(folder) :].lstrip("/").replace("://", "/") for url in shown]
     tasks = [
@@ -53,27 +59,29 @@ def run(arguments: Namespace) -> None:
     for error in damaged[1:]:
         print(error, file=sys.stderr)
     if damaged:
-        raise DataError(f"Wrote no index, since {len(damaged)} shard(s) are damaged. {damaged[0]}")
+        raise DataError(
+            f"Wrote no index, because {len(damaged)} shard(s) are damaged. {damaged[0]}"
+        )
     if empty := [name for name in arguments.fields if name not in filled]:
-        raise ArgumentError(f"No sample has {empty} in its json. Check --fields.")
+        raise ArgumentError(f"No sample has {empty} in its JSON. Check --fields.")
     if arguments.size and not fields_named(arguments.size, differing | sized):
         if is_array(arguments.size):
             raise ArgumentError(f"No sample has a {arguments.size}. Check --size.")
         if differing:
-            raise ArgumentError(f"The images are in {sorted(differing)}. Check --size.")
+            raise ArgumentError(f"--size must name one of the image fields: {sorted(differing)}")
     print(writer.write())
     if compressed:
-        print(f"{compressed} shard(s) are compressed, so they cannot split late")
+        print(f"{compressed} shard(s) are compressed, so they cannot be used with the late split")
 
 
-def _shared_start(paths: list[list[str]]) -> list[str]:
+def _common_prefix(paths: list[list[str]]) -> list[str]:
     levels = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
     return [names[0] for names in levels]
 
 
 def _absolute(url: str) -> str:
     if url.startswith("pipe:"):
-        raise ArgumentError("A pipe: command cannot be indexed. Give the shards' own URL.")
+        raise ArgumentError("A pipe: command cannot be indexed. Pass the URL of the shards.")
     path = local_path(url)
     return url if path is None else os.path.abspath(path)
 
@@ -81,10 +89,10 @@ def _absolute(url: str) -> str:
 def _try_shard(
     fields: list[str], main: str | None, task: tuple[Location, Location]
 ) -> Summary | DataError:
-    """A damaged shard does not stop the others, so that one run finds them all."""
+    """Indexes one shard. A `DataError` is returned, so that one run finds all damaged shards."""
     try:
         return index_shard(*task, fields, main)
-    except AmbiguousSize:  # the shard is sound, and --size is to blame
+    except AmbiguousSize:  # the shard is not damaged; --size is wrong or missing
         raise
     except DataError as error:
         return error

@@ -1,4 +1,4 @@
-"""Writing sidecars and index files, for `index` and `pack`."""
+"""Writes sidecars and index files, for `index` and `pack`."""
 
 import os
 from collections import Counter
@@ -20,22 +20,22 @@ from pipeline.storage.content import Content
 from pipeline.storage.location import Location, Storage, local_path
 
 _SHARDS_PER_FILE = 1000
-_SEVERAL_CLIPS = "A sample has several that differ: say which one counts, with --size"
+_SEVERAL_CLIPS = "A sample has several different clips. Choose one with --size"
 INDEX_NAME = "index.json"
 
 
 @dataclass
 class Summary:
-    """What the index needs to know of one shard."""
+    """The facts about one shard that go into the index, or into the command's messages."""
 
     samples: int
     totals: Totals
     broken: int
-    unprobed: int  # clips
-    filled_fields: set[str]
+    unprobed: int  # clips whose length is not known
+    filled_fields: set[str]  # the JSON fields from --fields that at least one sample has
     can_split_late: bool
     differing_images: set[str]  # the image fields of samples whose images differ in size
-    sized_fields: set[str]  # the arrays, and the pictures beside one whose size counts
+    sized_fields: set[str]  # the fields that have a size of their own in the sidecar
 
 
 def index_shard(
@@ -45,21 +45,37 @@ def index_shard(
     main: str | None = None,
     data: bytes | None = None,
 ) -> Summary:
-    """Write the shard's sidecar, unless it is up to date. `data` saves reading the shard back."""
+    """Writes the shard's sidecar, unless it is up to date.
+
+    `main` is the field from --size. A caller that has just written the shard passes its bytes as
+    `data`, so that they are not read back.
+    """
     with closing(open_file(shard)) as file:
         size, version, _ = file.info
         if path := local_path(shard.url):
-            version += f"-{os.stat(path).st_mtime_ns}"  # alone, it covers only a file's two ends
+            # A local file's version covers only its two ends, so add the modification time.
+            version += f"-{os.stat(path).st_mtime_ns}"
         tag = f"{version} {SIZE_RULES} {main or ''}".rstrip()
         sidecar, content = _existing(sidecar_at), Content(file)
-        is_current = version and sidecar and (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
-        is_current = is_current and UNPROBED_CLIP not in _clips_in(sidecar).values()
-        is_current = is_current and sidecar and sidecar.field_sizes is not None
-        if not sidecar or not is_current or list(sidecar.fields) != list(fields):
+        # Without a version, there is no way to know that the shard is unchanged.
+        if not (version and sidecar and _is_current(sidecar, size, tag, fields)):
             source = content if data is None else Content(open_file(replace(shard, content=data)))
             sidecar = Sidecar(size, tag)
             sidecar.add(source.samples(ShardPass("", (), 0)), fields, main)
             write_file(sidecar_at, sidecar.dumps())
+    return _summary_of(sidecar, content.is_seekable)
+
+
+def _is_current(sidecar: Sidecar, size: int, tag: str, fields: Sequence[str]) -> bool:
+    return (
+        (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
+        and list(sidecar.fields) == list(fields)
+        and UNPROBED_CLIP not in _clips_in(sidecar).values()  # PyAV may have been installed since
+        and sidecar.field_sizes is not None  # release 0.1 did not write these
+    )
+
+
+def _summary_of(sidecar: Sidecar, can_split_late: bool) -> Summary:
     sizes = dict(enumerate(zip(sidecar.heights, sidecar.widths, strict=True)))
     full_sizes: list[Any] = [*(sizes | _clips_in(sidecar)).values()]
     totals = Totals(
@@ -69,18 +85,16 @@ def index_shard(
     )
     filled = {name for name, column in sidecar.fields.items() if any(v is not None for v in column)}
     differing = {name for _, name, _, _ in sidecar.differing_sizes}
-    broken, unprobed = (
-        full_sizes.count((0, 0)) + full_sizes.count(BROKEN_CLIP),
-        full_sizes.count(UNPROBED_CLIP),
-    )
+    broken = full_sizes.count((0, 0)) + full_sizes.count(BROKEN_CLIP)
+    unprobed = full_sizes.count(UNPROBED_CLIP)
     sized = {name for _, name, *_ in sidecar.field_sizes or ()}
     return Summary(
-        len(sidecar.keys), totals, broken, unprobed, filled, content.is_seekable, differing, sized
+        len(sidecar.keys), totals, broken, unprobed, filled, can_split_late, differing, sized
     )
 
 
-def _clips_in(sidecar: Sidecar | None) -> dict[int, Clip]:
-    return {row: Clip(*clip) for row, *clip in sidecar.clips} if sidecar else {}
+def _clips_in(sidecar: Sidecar) -> dict[int, Clip]:
+    return {row: Clip(*clip) for row, *clip in sidecar.clips}
 
 
 def _existing(location: Location) -> Sidecar | None:
@@ -90,6 +104,8 @@ def _existing(location: Location) -> Sidecar | None:
 
 
 class IndexWriter:
+    """Collects the summaries of shards, and writes the index for them into `folder`."""
+
     def __init__(self, folder: str, storage: Storage) -> None:
         self._folder, self._storage = folder.rstrip("/"), storage
         self._entries: list[dict[str, Any]] = []
@@ -106,7 +122,10 @@ class IndexWriter:
         self._unprobed += summary.unprobed
 
     def write(self) -> str:
-        """Write the root last, so that it never names a missing file. Returns what to print."""
+        """Writes the index, and returns a message for the user.
+
+        The root is written last, so that it never lists a missing file.
+        """
         key, entries = "shards", self._entries
         if len(entries) > _SHARDS_PER_FILE:
             key, entries = "parts", list(self._parts())
@@ -122,9 +141,7 @@ class IndexWriter:
 
     def _parts(self) -> Iterable[dict[str, Any]]:
         for number, start in enumerate(range(0, len(self._entries), _SHARDS_PER_FILE)):
-            name, shards = (
-                f"index-{number:05}.json",
-                self._entries[start : start + _SHARDS_PER_FILE],
-            )
+            name = f"index-{number:05}.json"
+            shards = self._entries[start : start + _SHARDS_PER_FILE]
             write_file(self.at(name), dump_index("shards", shards, None))
             yield {"url": name, "samples": sum(shard["samples"] for shard in shards)}

@@ -1,4 +1,4 @@
-"""Some batches for the report. A clip becomes an image: a strip of frames from start to end."""
+"""Builds example batches for the report. A clip is shown as a strip of evenly spaced frames."""
 
 import warnings
 from argparse import Namespace
@@ -29,7 +29,8 @@ def batches_to_show(
 ) -> list[list[Sample]]:
     def first(shards: list[Location], *stages: Any) -> Iterator[list[Sample]]:
         if findings.folder is not None:
-            # Only those that were read before, since the folder may have none of this kind.
+            # Stop after the samples that were inspected. Otherwise a search for clips in a folder
+            # of images, or the reverse, would read the whole folder.
             start = [findings.folder, wds.slice(findings.samples), wp.fetch()]
         elif shards:
             source = wp.shards([shard.url for shard in shards], passes=1, storage=arguments.storage)
@@ -50,9 +51,9 @@ def batches_to_show(
         wp.bucket(table, min(arguments.batch_size, _MOST_CLIPS), buffer=50, size="clip.mp4"),
     )
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they are among the problems already
+        warnings.simplefilter("ignore")  # the report already lists these as problems
         shown = list(images)
-        if not why_no_pyav():  # which is among them too
+        if not why_no_pyav():  # it also lists a missing PyAV
             shown += filter(None, ([*filter(None, map(_with_strip, batch))] for batch in clips))
     return shown
 
@@ -67,7 +68,7 @@ def _with_first_clip(sample: Sample) -> Sample | None:
     return sample | {"clip.mp4": sample[clips[0]]} if clips else None
 
 
-def _spread(track: Track) -> Any:
+def _evenly_spaced_frames(track: Track) -> Any:
     frames = len(track.seconds)
     return np.linspace(0, frames - 1, min(frames, _FRAMES)).round().astype(np.intp)
 
@@ -76,7 +77,7 @@ def _with_strip(sample: Sample) -> Sample | None:
     size = sample[BUCKET][-2:]
     height, width = (max(1, side * THUMBNAIL_SIDE // max(size)) for side in size)
     try:
-        clip = decode_chosen(sample["clip.mp4"], _spread, (height, width), Framing())
+        clip = decode_chosen(sample["clip.mp4"], _evenly_spaced_frames, (height, width), Framing())
     except wp.BrokenSample:
         return None
     frames = clip.video.unbind(1)

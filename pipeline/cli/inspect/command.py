@@ -1,4 +1,4 @@
-"""`wds-pipeline inspect`."""
+"""`wds-pipeline inspect`: describes a dataset, finds problems, and advises on a job."""
 
 import json
 from argparse import Namespace
@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> None:
     if arguments.frames:
         table = table.with_frames(arguments.frames, arguments.fps)
     elif arguments.fps is not None:
-        raise ArgumentError("--fps is the rate at which --frames counts, so it needs --frames")
+        raise ArgumentError("--fps needs --frames, because it sets the frame rate of those lengths")
     findings = _read(arguments)
     summary = summarize(findings, table, arguments)
     if arguments.report:

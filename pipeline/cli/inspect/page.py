@@ -1,4 +1,4 @@
-"""A summary as one self-contained HTML page. All that comes from the data is escaped."""
+"""Formats a summary as one self-contained HTML page. All text from the data is escaped."""
 
 import base64
 import io
@@ -93,7 +93,7 @@ def _chart(
     columns: Sequence[str],
     rows: Sequence[tuple[float, str, str] | tuple[float, str, str, str, str]],
 ) -> str:
-    """Each row is the length of its bar, and then its cells."""
+    """Returns a bar chart as a table. Each row holds the length of its bar, and then its cells."""
     longest = max(row[0] for row in rows)
     html = ["<tr>", *(f"<th>{column}</th>" for column in columns), "<th></th></tr>"]
     for length, *cells in rows:

@@ -1,4 +1,4 @@
-"""What in a sample would later stop a run or be left out, and complaints grouped by kind."""
+"""Finds the problems in a sample that would stop a run or drop it, and groups them by kind."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ from pipeline.formats.video import decoding
 from pipeline.formats.video.fields import clip_fields
 from pipeline.formats.video.track import NeedsPyAV
 
-# What differs between two complaints of one kind: quoted values, paths, file names and numbers.
+# The parts that vary within one kind of complaint: quoted values, paths, file names and numbers.
 _PARTICULARS = re.compile(
     r"""b?'(?:[^'\\]|\\.)*'(?!\w)|b?"(?:[^"\\]|\\.)*"|\S*(?:/|\w\.[\w*]|\d)\S*"""
 )
@@ -38,7 +38,7 @@ class Problems:
         return self._counts.total()
 
     def lines(self) -> list[str]:
-        """The first of each kind, with how many there are."""
+        """Returns the first complaint of each kind with its count, most common kind first."""
         return [
             self._first[kind] + f" ({count:,} like this)" * (count > 1)
             for kind, count in self._counts.most_common()
@@ -46,7 +46,7 @@ class Problems:
 
 
 def complaints_about(sample: Sample, decode_pixels: bool) -> Iterator[str]:
-    """By the very code that `collate` and the decoding stages run."""
+    """Yields the sample's problems, using the same code as `collate` and the decoding stages."""
     for field in field_names(sample):
         try:
             value = with_decoded_members(sample, [field])[field]

@@ -1,4 +1,4 @@
-"""Reading some shards whole, or some loose files, and noting all that there is to see."""
+"""Reads a selection of shards or loose files, and records sizes, fields and problems."""
 
 import warnings
 from collections import Counter
@@ -29,7 +29,7 @@ from pipeline.storage.content import Content
 from pipeline.storage.location import Location
 
 _BUDGET_BYTES, _LEAST_SHARDS, _MOST_SHARDS = 2 << 30, 4, 500
-_DECODED_PER_SHARD = 16  # of the others only the header is read
+_DECODED_PER_SHARD = 16  # for the other samples, only the image's header is read
 _MOST_LOOSE, _LOOSE_DECODED = 20_000, 256
 
 
@@ -43,15 +43,15 @@ class Findings:
     pictures: int = 0  # samples with an image or a clip
     unsized: int = 0
     fields: Counter[str] = field(default_factory=Counter)
-    sizes: list[list[Size | Clip]] = field(default_factory=list)  # of each shard that has any
+    sizes: list[list[Size | Clip]] = field(default_factory=list)  # one list for each shard
     with_images: list[Location] = field(default_factory=list)
     with_clips: list[Location] = field(default_factory=list)
     problems: Problems = field(default_factory=Problems)
-    folder: wp.files | None = None  # in place of shards
+    folder: wp.files | None = None  # set for loose files, instead of shards
 
     @property
     def all_samples(self) -> int:
-        """From shards it is an estimate, unless all were read."""
+        """The size of the dataset. For shards it is an estimate, unless all of them were read."""
         if self.folder is not None:
             return wp.count(self.folder)
         return round(self.samples * self.shards / self.shards_read)
@@ -59,7 +59,7 @@ class Findings:
 
 def read_shards(shards: Sequence[Location], everything: bool) -> Findings:
     findings = Findings(len(shards))
-    # In a scattered order, so that those read within the budget stand for all.
+    # Read in a pseudo-random order, so that the shards within the budget are representative.
     scattered = sorted(shards, key=lambda shard: derive(shard.name.rpartition("/")[2]))
     with tqdm(scattered, unit="shard", leave=False, disable=None) as progress:
         for shard in progress:
@@ -85,7 +85,7 @@ def read_folder(url: str, storage: Mapping[str, Any] | None, everything: bool) -
     findings.folder = source
     samples = wp.Loader(wds.DataPipeline(source, wp.fetch()), rank=0, world_size=1)
     for sample in tqdm(iter(samples), total=findings.all_samples, leave=False, disable=None):
-        sizes += _note(sample, findings, everything or findings.samples < _LOOSE_DECODED)
+        sizes += _record_sample(sample, findings, everything or findings.samples < _LOOSE_DECODED)
         has_enough = findings.sample_bytes > _BUDGET_BYTES or findings.samples >= _MOST_LOOSE
         if has_enough and not everything:
             break
@@ -117,7 +117,9 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
                     is_clip = bool(clip_fields(sample))
                     has_clips |= is_clip
                     has_images |= not is_clip and bool(image_fields(sample))
-                    sizes += _note(sample, findings, everything or number < _DECODED_PER_SHARD)
+                    sizes += _record_sample(
+                        sample, findings, everything or number < _DECODED_PER_SHARD
+                    )
             if findings.samples == samples_before:
                 findings.problems.add(f"{shard.name} holds no samples")
             findings.with_images += [shard] * has_images
@@ -146,7 +148,8 @@ def _size_of(sample: Sample) -> Size | Clip | None:
         raise
 
 
-def _note(sample: Sample, findings: Findings, decode_pixels: bool) -> list[Size | Clip]:
+def _record_sample(sample: Sample, findings: Findings, decode_pixels: bool) -> list[Size | Clip]:
+    """Adds the sample to the findings. Returns its size in a list, which is empty if unknown."""
     findings.samples += 1
     findings.sample_bytes += payload_bytes(sample)
     findings.fields.update(field_names(sample))

@@ -1,4 +1,4 @@
-"""How sizes and lengths are spread, as percentiles and as counts in ranges."""
+"""The distributions of sizes and lengths, as percentiles and histograms."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ def sizes_in(sizes: Counter[Size | Clip]) -> dict[str, Any] | None:
         return None
     heights, widths = np.array(list(map(flat, sizes.elements()))).T
     return {
-        **_spreads(height=heights, width=widths, ratio=heights / widths),
-        "shorter_side_from": _counts(np.minimum(heights, widths), _SIDES),
+        **_percentiles(height=heights, width=widths, ratio=heights / widths),
+        "shorter_side_from": _histogram(np.minimum(heights, widths), _SIDES),
     }
 
 
@@ -34,12 +34,12 @@ def lengths_in(sizes: Counter[Size | Clip]) -> dict[str, Any] | None:
     seconds = [clip.frames / clip.fps for clip in clips if clip.fps]
     return {
         "clips": len(clips),
-        **_spreads(frames=frames, fps=fps, seconds=seconds),
-        "frames_from": _counts(frames, _FRAMES),
+        **_percentiles(frames=frames, fps=fps, seconds=seconds),
+        "frames_from": _histogram(frames, _FRAMES),
     }
 
 
-def _spreads(**columns: Any) -> dict[str, dict[str, float]]:
+def _percentiles(**columns: Any) -> dict[str, dict[str, float]]:
     return {
         name: {point: round(float(np.percentile(values, at)), 2) for point, at in _POINTS.items()}
         for name, values in columns.items()
@@ -47,6 +47,6 @@ def _spreads(**columns: Any) -> dict[str, dict[str, float]]:
     }
 
 
-def _counts(values: Any, starts: Sequence[int]) -> dict[str, int]:
+def _histogram(values: Any, starts: Sequence[int]) -> dict[str, int]:
     counts = np.bincount(np.searchsorted(starts, values, "right") - 1, minlength=len(starts))
     return dict(zip(map(str, starts), counts.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""A summary for the terminal."""
+"""Formats a summary for the terminal."""
 
 from collections.abc import Iterator, Sequence
 
@@ -25,7 +25,7 @@ def problems(summary: Summary) -> list[str]:
 
 
 def as_text(summary: Summary) -> str:
-    # Names come from the data, and must not steer the terminal.
+    # Escape control characters, because names from the data could otherwise control the terminal.
     return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in _lines(summary))
 
 

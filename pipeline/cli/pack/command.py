@@ -1,4 +1,4 @@
-"""`wds-pipeline pack`."""
+"""`wds-pipeline pack`: writes loose files or a record list as shuffled, indexed shards."""
 
 import asyncio
 import io
@@ -21,14 +21,15 @@ from pipeline.formats.index import looks_like_tar
 from pipeline.formats.sidecar import SUFFIX
 from pipeline.stages.sources.loose.members import UNKNOWN_EXTENSION, load_members
 from pipeline.storage.access import delete_file, read_document, write_file
-from pipeline.storage.folders import files_under
+from pipeline.storage.folders import names_under
 from pipeline.storage.location import Location, Storage, local_path
 from pipeline.storage.transport import wait_for
 
-_RECEIPT = "pack.json"  # names the input, so that a rerun can tell its own shards from others
-_OUR_NAMES = re.compile(r"\d{5,}\.tar(\.index\.json)?|index(-\d+)?\.json|pack\.json")
+# Holds a digest of the input, so that a rerun can recognise the shards of an interrupted run.
+_RECEIPT = "pack.json"
+_OUTPUT_NAMES = re.compile(r"\d{5,}\.tar(\.index\.json)?|index(-\d+)?\.json|pack\.json")
 _SHARD_BYTES = 256 << 20
-_AT_ONCE = 32
+_ITEMS_AT_ONCE = 32
 
 
 def run(arguments: Namespace) -> None:
@@ -39,9 +40,9 @@ def run(arguments: Namespace) -> None:
     size = arguments.shard_samples or _samples_per_shard(items, storage)
 
     writer = IndexWriter(arguments.dest, storage)
-    inputs = [(_in_short(item), _changed_at(item)) for item in items]
+    inputs = [(_with_checksums(item), _modification_times(item)) for item in items]
     receipt = json.dumps({"input": digest(size, inputs)})
-    done = _claim(arguments.dest, writer, receipt.encode(), arguments.overwrite)
+    done = _prepare_dest(arguments.dest, writer, receipt.encode(), arguments.overwrite)
     names = [f"{number:05}.tar" for number in range(-(-len(items) // size))]
     tasks = [
         (writer.at(name), [] if name in done else items[at * size : (at + 1) * size])
@@ -55,8 +56,8 @@ def run(arguments: Namespace) -> None:
     print(writer.write(), *notes, sep="\n")
 
 
-def _in_short(item: Item) -> Item:
-    """With a checksum in place of each embedded file."""
+def _with_checksums(item: Item) -> Item:
+    """Returns the item with each embedded file replaced by its checksum."""
     embedded = {
         field: b"%d" % crc32(data)
         for field, data in item.members.items()
@@ -65,41 +66,44 @@ def _in_short(item: Item) -> Item:
     return item._replace(members=item.members | embedded)
 
 
-def _changed_at(item: Item) -> list[int]:
+def _modification_times(item: Item) -> list[int]:
     paths = [local_path(url) for url in item.members.values() if isinstance(url, str)]
     return [os.stat(path).st_mtime_ns for path in paths if path and os.path.exists(path)]
 
 
-def _claim(dest: str, writer: IndexWriter, receipt: bytes, overwrite: bool) -> set[str]:
-    """Make DEST this pack's. Returns the files that an earlier run of the same pack finished."""
-    folder = (local_path(dest) or dest).rstrip("/")
-    present = {file[len(folder) + 1 :] for file in files_under(dest, writer.at("").storage)}
+def _prepare_dest(dest: str, writer: IndexWriter, receipt: bytes, overwrite: bool) -> set[str]:
+    """Returns the files that an earlier run with the same input left in DEST.
+
+    If there was no such run, it writes a new receipt. Old output is deleted with `overwrite`, and
+    is an error without it. Other tars are always an error.
+    """
+    present = set(names_under(dest, writer.at("").storage))
     with suppress(NotFound):
         if not overwrite and read_document(writer.at(_RECEIPT))[0] == receipt:
             return present
-    in_the_way = sorted(filter(_OUR_NAMES.fullmatch, present))
+    in_the_way = sorted(filter(_OUTPUT_NAMES.fullmatch, present))
     if foreign := sorted(filter(looks_like_tar, present.difference(in_the_way))):
         raise ArgumentError(
-            f"{writer.at(foreign[0]).name} is another dataset's. Choose a new DEST."
+            f"{writer.at(foreign[0]).name} belongs to a different dataset. Choose a new DEST."
         )
     if in_the_way and not overwrite:
         raise ArgumentError(
             f"{writer.at(in_the_way[0]).name} exists, and was not packed from this input. "
             "Choose a new DEST, or pass --overwrite."
         )
-    for name in reversed(in_the_way):  # the receipt and the index first
+    for name in reversed(in_the_way):  # this order deletes the receipt and the index first
         delete_file(writer.at(name))
     write_file(writer.at(_RECEIPT), receipt)
     return set()
 
 
 def _samples_per_shard(items: Sequence[Item], storage: Storage) -> int:
-    some = _loaded(items[:_AT_ONCE], storage)
-    mean = sum(len(data) for members in some for data in members.values()) // len(some)
+    group = _load(items[:_ITEMS_AT_ONCE], storage)
+    mean = sum(len(data) for members in group for data in members.values()) // len(group)
     return max(1, min(10_000, _SHARD_BYTES // max(mean, 1)))
 
 
-def _loaded(items: Sequence[Item], storage: Storage) -> list[dict[str, bytes]]:
+def _load(items: Sequence[Item], storage: Storage) -> list[dict[str, bytes]]:
     async def samples() -> list[dict[str, bytes]]:
         locate = partial(Location, storage=storage)
         return await asyncio.gather(*(load_members(item.members, locate) for item in items))
@@ -108,7 +112,7 @@ def _loaded(items: Sequence[Item], storage: Storage) -> list[dict[str, bytes]]:
 
 
 def _pack_shard(task: tuple[Location, list[Item]]) -> Summary:
-    """With no items, the shard is there already."""
+    """Writes and indexes one shard. A task without items means that the shard already exists."""
     shard, items = task
     data = _tar_of(items, shard.storage) if items else None
     if data is not None:
@@ -119,9 +123,9 @@ def _pack_shard(task: tuple[Location, list[Item]]) -> Summary:
 def _tar_of(items: Sequence[Item], storage: Storage) -> bytes:
     output = io.BytesIO()
     with tarfile.open(fileobj=output, mode="w", encoding="utf-8") as archive:
-        for start in range(0, len(items), _AT_ONCE):
-            some = items[start : start + _AT_ONCE]
-            for item, members in zip(some, _loaded(some, storage), strict=True):
+        for start in range(0, len(items), _ITEMS_AT_ONCE):
+            group = items[start : start + _ITEMS_AT_ONCE]
+            for item, members in zip(group, _load(group, storage), strict=True):
                 for field, data in members.items():
                     header = tarfile.TarInfo(f"{item.key}.{field}")
                     header.size = len(data)

@@ -1,4 +1,4 @@
-"""The samples that are to be packed, from a folder or from a list, with notes for the user."""
+"""Collects the samples to pack from a folder or a record list, with notes for the user."""
 
 import re
 from argparse import Namespace
@@ -37,7 +37,7 @@ def items_in(source: Location, arguments: Namespace) -> tuple[list[Item], list[s
 
 def _from_folder(folder: Folder, skip_unmatched: bool) -> tuple[list[Item], list[str]]:
     if not skip_unmatched and (why := folder.leftovers.lost_captions()):
-        raise DataError(f"{why}. To pack the rest regardless, pass --skip-unmatched.")
+        raise DataError(f"{why}. To pack the rest anyway, pass --skip-unmatched.")
     items = [Item(folder.key(number), folder.members(number)) for number in range(len(folder))]
     return items, list(folder.leftovers.notes())
 
@@ -56,7 +56,7 @@ def _from_records(source: Location, options: ListOptions) -> tuple[list[Item], l
 
 
 def _with_flags(message: str) -> str:
-    """The message, with Python's arguments as the command line spells them."""
+    """Rewrites the Python arguments in a message as command-line flags."""
     message = re.sub(r"\b(quoting|header)=True", r"--\1", message)
     message = re.sub(r"\b(quoting|header)=False", r"--no-\1", message)
     message = message.replace("caption_field=''", "--caption-field ''")

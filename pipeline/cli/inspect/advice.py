@@ -1,0 +1,55 @@
+"""Turns the figures of a summary into advice on the job."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+import pipeline as wp
+from pipeline.cli.inspect.estimates import SHUFFLE_SIZE
+from pipeline.cli.inspect.reading import Findings
+
+
+def advice_for(summary: dict[str, Any], findings: Findings, arguments: Namespace) -> Iterator[str]:
+    readers = arguments.ranks * max(1, arguments.workers)
+    step = arguments.ranks * arguments.batch_size
+    if 0 < findings.shards < readers:
+        yield (
+            f"Too few shards: {findings.shards} for {readers} readers, so each shard is read "
+            f"{-(-readers // findings.shards)} times per pass. Pack the data into more shards, or "
+            "use the late split."
+        )
+    if summary["buckets"]:
+        share, twofold = summary["upscaled_share"], summary["upscaled_over_2x_share"]
+        fix = " To avoid that, use a smaller table, min_side= or Buckets.no_upscale()."
+        yield (
+            f"{share:.1%} of the samples would be upscaled to their bucket, and {twofold:.1%} by "
+            f"more than a factor of 2.{fix * (share > 0.1)}"
+        )
+    if rare := [b for b in summary["buckets"] if b["share"] * summary["samples"] < step]:
+        yield (
+            f"{len(rare)} rare bucket(s) each have fewer samples than one step needs ({step}). "
+            f"Together they hold {sum(b['share'] for b in rare):.1%} of the data. sync= fills them "
+            "by borrowing. To leave them out, use min_share= or a smaller table."
+        )
+    if (borrowing := summary["expected_borrowing"]) is not None:
+        is_high = borrowing > 0.1 and findings.folder is None
+        fix = " To reduce that, shuffle the data with pack, or use the late split." * is_high
+        yield f"With sync=, expect borrowing of about {borrowing:.1%} of samples.{fix}"
+    if too_short := summary["too_short"]:
+        yield f"{too_short:,} of the samples read are too short for every length of --frames."
+    if summary["lengths"]:
+        fitting = wp.bucket(wp.Buckets.exact(), 1).options.max_bytes // summary["mean_sample_bytes"]
+        if fitting < SHUFFLE_SIZE and findings.folder is None:
+            yield (
+                f"A buffer's default cap holds only about {fitting:,} of these samples. "
+                "Buffer addresses instead: use read_addresses(), and fetch() after bucket()."
+            )
+    if findings.compressed:
+        yield (
+            "Compressed shards cannot be used with the late split. A resume also has to reread "
+            "each open one from its start."
+        )
+    yield (
+        f"With shuffle({SHUFFLE_SIZE}) and the default caps, buffers take up to "
+        f"{summary['memory_per_node_bytes'] / 1e9:.1f} GB of memory per node."
+    )
