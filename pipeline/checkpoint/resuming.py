@@ -1,4 +1,4 @@
-"""From saved checkpoints to the states that this rank's readers start from."""
+"""Checks a saved state against the chain, and works out where this rank continues."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -17,18 +17,21 @@ from pipeline.core.position import Position
 def resume(
     states: Any, links: list[Link], fingerprint: Fingerprint, position: Position, strict: bool
 ) -> Checkpoint:
-    """The checkpoint that this rank would have saved, had it run this chain in this layout."""
+    """Returns this rank's checkpoint, converted to this chain and this layout if necessary."""
     by_name = {link.name: link for link in all_links(links)}
     checkpoints = decode(states, None if strict else partial(_relaxed, by_name))
     ranks, is_shared = checkpoints.ranks, links[-1].shares_state
-    is_list = not isinstance(states, Mapping) or len(ranks) > 1
-    has_own = position.rank in ranks and not is_shared
-    first = checkpoints[ranks.index(position.rank) if has_own else 0]  # it may be all that we need
+    is_list = not isinstance(states, Mapping) or len(ranks) > 1 or checkpoints.is_gathered
+    # Under the late split, all ranks take the first state of a list, so that they stay in step.
+    # The states in a gathered one were taken together, so there each rank can keep its own counts.
+    is_same_job = checkpoints.is_gathered and len(ranks) == position.world_size
+    has_own = position.rank in ranks and (is_same_job or not is_shared)
+    first = checkpoints[ranks.index(position.rank) if has_own else 0]  # often the only one decoded
     checkpoints.check_one_run(first)
     changes = changes_by_stage(links, first.fingerprint, fingerprint)
     upgraded = {name: fingerprint[name] for name in changes if changes[name] is Change.UPGRADE}
     by_the_user = differences(first.fingerprint | upgraded, fingerprint)
-    if by_the_user and (strict or _splits_otherwise(first, links)):
+    if by_the_user and (strict or _splits_differently(first, links)):
         raise StateError(
             f"The state is of another pipeline: {'; '.join(by_the_user)}. "
             + ("To go on regardless, pass strict=False." if strict else "The split cannot change.")
@@ -42,20 +45,21 @@ def resume(
         missing = list(islice(filterfalse(set(ranks).__contains__, range(first.world_size)), 20))
         raise StateError(f"The list lacks the states of ranks {missing} of {first.world_size}")
     is_own = is_shared or _is_of_same_layout(first, position, resharder)
-    # With all states at hand, another shard list is dealt out afresh: that is the exact way.
+    # If the shard list has changed, only resharding from all ranks' states is exact.
     if is_own and not (is_whole and not is_shared and Change.REDEAL in changes.values()):
         return resharder.adapt(first) if found else first
     if not is_whole or (strict and not is_list):
         raise StateError(
             f"The state is of rank {first.rank} of {first.world_size} with {len(first.readers)} "
             f"reader(s), and this is rank {position.rank} of {position.world_size} with "
-            f"{position.workers}. To resume on another layout, pass a list of all ranks' states."
+            f"{position.workers}. To resume on a different layout, pass a list of all ranks' "
+            "states, or save with Loader(gather_state=True)."
         )
     return resharder.reshard(checkpoints, position)
 
 
-def _splits_otherwise(saved: Checkpoint, links: list[Link]) -> bool:
-    """Whether the saved readers stand to each other in another way than this chain's would."""
+def _splits_differently(saved: Checkpoint, links: list[Link]) -> bool:
+    """Whether this chain splits the data differently from the chain that saved the state."""
     for route in routes(links):
         for link in route if route[0].name in saved.fingerprint else ():
             if link.traits.splits and link.name not in saved.fingerprint:

@@ -1,4 +1,4 @@
-"""The stored form of one rank's state. docs/formats.md describes it."""
+"""Converts checkpoints to and from the stored state, which docs/formats.md describes."""
 
 import base64
 import json
@@ -18,21 +18,24 @@ from pipeline.core.errors import StateError
 from pipeline.core.nesting import BatchAddress, Marked, unmarked
 from pipeline.core.sample import BUCKET, ShardPass
 
-_MARKER, _VERSION = "wds_pipeline_state", 1
-# A small state that unpacks to far more than its size would take all memory as it is parsed.
+# A rank's own state keeps the older version, so that earlier releases can still load it.
+_MARKER, _OWN_VERSION, _GATHERED_VERSION = "wds_pipeline_state", 1, 2
+# These limit decompression, so that a small, malicious state cannot use up all memory.
 _ALWAYS_ALLOWED_BYTES, _LARGEST_RATIO = 16 << 20, 64
-# The stored names of a checkpoint's first fields, which are written as they are.
+# The keys of a checkpoint's first fields, which need no conversion.
 _PLAIN_KEYS = ("rank", "world_size", "ranks_per_node", "fingerprint", "epoch", "step", "turn")
 _SIGNS_OF_DAMAGE = (
     *(ValueError, TypeError, LookupError, AttributeError),
     *(OverflowError, StopIteration, zlib.error),
 )
 
-# A stage's state, given its name, as strict=False loads it.
+# Takes a stage's name and its state, and returns the state that strict=False loads.
 Relax = Callable[[str, State], State]
 
 
 class Checkpoint(NamedTuple):
+    """One rank's state, decoded."""
+
     rank: int
     world_size: int
     ranks_per_node: int | None
@@ -45,10 +48,23 @@ class Checkpoint(NamedTuple):
 
 
 def encode(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns one rank's own state."""
+    # Each rank needs its own key, because torch.distributed.checkpoint saves a key only once.
+    return {_MARKER: _OWN_VERSION, f"rank_{checkpoint.rank}": as_text(checkpoint)}
+
+
+def as_gathered_state(texts: Sequence[str]) -> dict[str, Any]:
+    """Joins the texts of all ranks, in rank order."""
+    # One string has the same shape on any world size, however a framework flattens the state.
+    return {_MARKER: _GATHERED_VERSION, "ranks": " ".join(texts)}
+
+
+def as_text(checkpoint: Checkpoint, omit_readers: bool = False) -> str:
+    """With `omit_readers`, decoding takes the readers from rank 0 of the gathered state."""
     table: dict[ShardPass, int] = {}
     readers = [
         {name: _stored_stage(name, own, table) for name, own in reader.items()}
-        for reader in checkpoint.readers
+        for reader in ([] if omit_readers else checkpoint.readers)
     ]
     document = {
         **dict(zip(_PLAIN_KEYS, checkpoint, strict=False)),
@@ -58,10 +74,9 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
     }
     body = _as_json(document)
     if len(body) > _largest_body(packed := zlib.compress(body, 3)):
-        packed = zlib.compress(body, 0)  # so that whatever we hand out also loads
+        packed = zlib.compress(body, 0)  # uncompressed, so that it passes the limit when loaded
     text = base64.b64encode(packed).decode()
-    # A key of its own for each rank: torch.distributed.checkpoint keeps one copy of equal keys.
-    return {_MARKER: _VERSION, f"rank_{checkpoint.rank}": f"{_digest(text)}:{text}"}
+    return f"{_digest(text)}:{text}"
 
 
 def _as_json(value: Any) -> bytes:
@@ -116,10 +131,10 @@ def _digest(text: str) -> str:
 
 
 class Checkpoints(Sequence[Checkpoint]):
-    """By rank. Each look at one decodes it anew, since thousands would not fit in memory."""
+    """In rank order. Each access decodes again, since thousands would not fit in memory."""
 
-    def __init__(self, texts: dict[int, str], relax: Relax | None) -> None:
-        self._texts, self._relax = texts, relax
+    def __init__(self, texts: dict[int, str], relax: Relax | None, is_gathered: bool) -> None:
+        self._texts, self._relax, self.is_gathered = texts, relax, is_gathered
         self.ranks = sorted(texts)
 
     def __len__(self) -> int:
@@ -127,10 +142,18 @@ class Checkpoints(Sequence[Checkpoint]):
 
     def __getitem__(self, at: Any) -> Any:
         rank = self.ranks[at]
-        return _decoded(rank, self._texts[rank], self._relax)
+        checkpoint = _decoded(rank, self._texts[rank], self._relax)
+        if checkpoint.readers:
+            return checkpoint
+        if not (self.is_gathered and rank):
+            raise StateError(f"The state of rank_{rank} is damaged: it has no readers")
+        return checkpoint._replace(readers=self[0].readers)
 
     def check_one_run(self, known: Checkpoint) -> None:
-        """The others are decoded only if their first bytes leave a doubt."""
+        """Raises unless all states have the world size and the fingerprint of `known`.
+
+        The first bytes of a state usually show that, so most states need not be decoded.
+        """
         fingerprint = b',"fingerprint":%b,' % _as_json(known.fingerprint)
         for at, rank in enumerate(self.ranks):
             head = _head(self._texts[rank], len(fingerprint) + 100)
@@ -145,21 +168,25 @@ class Checkpoints(Sequence[Checkpoint]):
 
 
 def decode(states: Any, relax: Relax | None = None) -> Checkpoints:
-    """The checkpoints in a state or a list of states, without copies.
+    """Returns the checkpoints in a state or a list of states, one for each rank.
 
-    With `relax` the shards also lose their versions. Leniency is so written into the state, and
-    lasts just as long as what it was meant for.
+    With `relax`, the versions of the saved shards are blanked, so those shards may have changed.
+    Shards that are opened after the resume are checked as usual.
     """
     texts: dict[str, Any] = {}
+    is_gathered = False
     for state in states if isinstance(states, (list, tuple)) else [states]:
         version = state.get(_MARKER) if isinstance(state, Mapping) else None
         if type(version) is not int or version < 1:
             raise StateError("This is not a Loader's state_dict(), nor a list of them")
-        if version > _VERSION:
+        if version > _GATHERED_VERSION:
             raise StateError(
-                f"The state has format {version}, and this release reads up to {_VERSION}. "
-                "Upgrade wds-pipeline."
+                f"The state has format {version}, and this release reads up to "
+                f"{_GATHERED_VERSION}. Upgrade wds-pipeline."
             )
+        if version == _GATHERED_VERSION:
+            gathered, is_gathered = str(state.get("ranks", "")).split(), True
+            state = {f"rank_{rank}": text for rank, text in enumerate(gathered)}
         for key, text in state.items():
             if str(key).startswith("rank_") and texts.setdefault(key, text) != text:
                 raise StateError(f"The list holds two different states of {key}")
@@ -171,11 +198,12 @@ def decode(states: Any, relax: Relax | None = None) -> Checkpoints:
             raise StateError(f"The state of {key} is damaged: its key names no rank")
         if digest != _digest(text):
             raise StateError(f"The state of {key} is damaged: its checksum is wrong")
-    return Checkpoints({int(key[5:]): str(stored) for key, stored in texts.items()}, relax)
+    by_rank = {int(key.removeprefix("rank_")): str(stored) for key, stored in texts.items()}
+    return Checkpoints(by_rank, relax, is_gathered)
 
 
 def _head(stored: str, size: int) -> bytes:
-    """About that many bytes from the start of a state's JSON. Empty if it is damaged."""
+    """Returns about `size` bytes from the start of a state's JSON, or none if it is damaged."""
     start = stored.find(":") + 1
     try:
         packed = base64.b64decode(stored[start : start + 4 * size])
@@ -216,7 +244,7 @@ def _is_sound(checkpoint: Checkpoint) -> bool:
     return (
         all(type(n) is int and n >= 0 for n in (c.rank, c.world_size, c.epoch, c.step, c.turn))
         and c.rank < c.world_size
-        and c.turn < len(c.readers)
+        and c.turn < max(1, len(c.readers))
         and all(isinstance(arguments, dict) for arguments in c.fingerprint.values())
     )
 

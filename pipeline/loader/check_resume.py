@@ -14,10 +14,10 @@ from pipeline.loader.loader import Loader
 
 
 def check_resume(data: Any, steps: int = 50, **loader_options: Any) -> None:
-    """Resumes a pipeline at every step, and raises at the first step and field that differ.
+    """Resumes a chain at every step, and raises at the first step and field that differ.
 
     Each resume is compared with the unbroken run up to the last step, so the work grows with the
-    square of `steps`. The error is a `PipelineError`, as is that of a chain that cannot be saved.
+    square of `steps`. It raises `PipelineError` for a difference, or if the chain cannot be saved.
 
     Args:
         data: A `wds.DataPipeline`.
@@ -40,7 +40,8 @@ def check_resume(data: Any, steps: int = 50, **loader_options: Any) -> None:
                 for difference in _differences(expected[step], item, "item"):
                     raise StateError(
                         f"After a resume at step {start}, step {step} differs: {difference}. "
-                        "Keep all state in the context, and take random numbers from rng."
+                        "Keep all state in the context, and take random numbers only from the "
+                        "rng of map_samples."
                     )
 
 
@@ -58,7 +59,7 @@ def _differences(expected: Any, found: Any, path: str) -> Iterator[str]:
 
 
 def _comparable(value: Any) -> Any:
-    """Arrays and images by their bytes, so that NaN equals itself."""
+    """Turns arrays and images into bytes, so that NaN equals itself."""
     if isinstance(value, torch.Tensor):
         return (
             value.dtype,
@@ -67,5 +68,5 @@ def _comparable(value: Any) -> Any:
         )
     if hasattr(value, "tobytes"):
         return getattr(value, "shape", None), value.tobytes()
-    # An object without an equality of its own would never equal its twin.
+    # An object without __eq__ would never equal its counterpart in the other run.
     return pickle.dumps(value) if value != copy(value) else value

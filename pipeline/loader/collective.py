@@ -1,4 +1,4 @@
-"""The only places where ranks talk, and only when the user asks for it."""
+"""Communication between ranks, which happens only when the user asks for it."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,12 +11,17 @@ from pipeline.core.position import Position, has_process_group
 from pipeline.core.sample import FILLER
 
 
+def all_gather(value: Any, group: Any) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
 def check_group(group: Any, position: Position, fingerprint: str, shares_state: bool) -> None:
-    """Report, on every rank, a layout that the ranks do not agree on."""
-    ours = {"world_size": position.world_size, "pipeline": fingerprint}
+    """Raises on every rank if the ranks differ in their layout or their chain."""
+    ours = {"world_size": position.world_size, "The chain": fingerprint}
     ours["num_workers"] = 0 if shares_state else position.workers
-    gathered: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(gathered, (position.rank, ours), group)
+    gathered = all_gather((position.rank, ours), group)
     for name in ours:
         values = [theirs[name] for _, theirs in gathered]
         if len(set(values)) > 1:
@@ -33,8 +38,11 @@ def _has_cpu_backend(group: Any) -> bool:
 _SIDE_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def on_the_cpu(group: Any) -> Any:
-    """The group, or a gloo one of the same ranks. Over NCCL every step would wait for the GPU."""
+def on_the_cpu(group: Any, needed_by: str) -> Any:
+    """Returns the group, or a gloo group of the same ranks, since NCCL would wait for the GPU."""
+    if not has_process_group():
+        raise ArgumentError(f"{needed_by} needs a process group. Call init_process_group first.")
+    group = dist.group.WORLD if group is None else group
     if _has_cpu_backend(group) or not dist.is_gloo_available():
         return group
     if group not in _SIDE_GROUPS:
@@ -48,24 +56,20 @@ def on_the_cpu(group: Any) -> Any:
 
 
 class RankSync:
-    """Who still has data at each step of a finite run."""
+    """Finds out, at each step of a finite run, which ranks still have data."""
 
     def __init__(self, uneven: str, group: Any) -> None:
-        if not has_process_group():
-            raise ArgumentError(
-                f"uneven={uneven!r} needs a process group. Start one before iterating."
-            )
-        self._group = on_the_cpu(dist.group.WORLD if group is None else group)
+        self._group = on_the_cpu(group, f"uneven={uneven!r}")
         self._device = "cpu" if _has_cpu_backend(self._group) else "cuda"
 
-    def call(self, has_item: bool) -> list[bool]:
+    def who_has_data(self, has_item: bool) -> list[bool]:
         present = torch.zeros(dist.get_world_size(self._group), device=self._device)
         present[dist.get_rank(self._group)] = has_item
         dist.all_reduce(present, group=self._group)
         return [bool(flag) for flag in present.tolist()]
 
-    def share(self, value: Any, member: int) -> Any:
-        """The value that this member of the group has."""
+    def broadcast(self, value: Any, member: int) -> Any:
+        """Returns the value that `member` of the group passed."""
         box = [value]
         source = dist.get_global_rank(self._group, member)
         dist.broadcast_object_list(box, source, self._group)
@@ -77,7 +81,8 @@ def as_filler(item: Any) -> Any:
         return [as_filler(sample) for sample in item]
     if not isinstance(item, dict):
         raise ArgumentError(
-            f"uneven='pad' flags dicts, or lists of them, not {type(item).__name__}"
+            f"uneven='pad' marks its padding with __filler__, so the chain must yield dicts or "
+            f"lists of dicts, not {type(item).__name__}"
         )
     keys = item.get("__key__")
     return item | {

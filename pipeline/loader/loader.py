@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 
 from pipeline.checkpoint.obstacles import check_resumable
 from pipeline.checkpoint.resuming import resume
-from pipeline.checkpoint.stored import Checkpoint, encode
+from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text, encode
 from pipeline.checkpoint.tracking import RankState
 from pipeline.core.arguments import check_int, check_optional_int, one_of
 from pipeline.core.checks import check_chain
@@ -21,30 +21,35 @@ from pipeline.core.stream import open_chain
 from pipeline.core.threads import lazy
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.loader.collective import RankSync, check_group, on_the_cpu
+from pipeline.loader.gathering import gathered_state
 from pipeline.loader.run import Run
 from pipeline.loader.stats import own_seconds, summarize
 from pipeline.loader.workers import Workers, checked_options
 
 
 class Loader:
-    """Yields exactly what a pipeline's last stage yields, and can resume after any batch.
+    """Yields exactly what a chain's last stage yields, and can resume after any batch.
 
-    It runs the pipeline on torch's DataLoader. Each iteration is a new epoch, unless `steps` is
-    given. Without `rank` or `group`, the default process group or the launcher tells the rank, on
-    first use.
+    It runs the chain on torch's DataLoader. Each iteration is a new epoch, unless you give `steps`.
+    Without `rank` or `group`, it takes the rank from the default process group or from the launcher
+    when it is first used. See docs/distributed.md and docs/resume.md.
 
     Args:
         data: A `wds.DataPipeline`.
-        num_workers: Worker processes on this rank. With 0 it runs in this process.
-        steps: The batches in each iteration. The next iteration continues the stream.
+        num_workers: The worker processes of this rank. With 0, the chain runs in this process.
+        steps: The number of batches in each iteration. The next iteration continues the stream.
         rank: This process's data-parallel rank.
-        world_size: The number of data-parallel ranks. It goes with `rank`.
+        world_size: The number of data-parallel ranks. Give it together with `rank`.
         group: The data-parallel process group.
-        ranks_per_node: Data-parallel ranks on a node, where the launcher does not say.
-        uneven: What happens when ranks run out at different steps: "allow" it, "stop" all with the
-            shortest, or "pad" to the longest.
+        ranks_per_node: The data-parallel ranks on each node, if the launcher does not set that.
+        uneven: What to do if ranks run out of data at different steps. `"allow"` lets each end on
+            its own, `"stop"` ends all with the shortest, and `"pad"` pads all to the longest.
         allow_unsplit: Whether several readers may all get the same data.
-        options: Further keywords, such as `pin_memory`, go to DataLoader.
+        gather_state: Makes `state_dict()` a collective call, which returns the states of all ranks
+            under the same keys on any world size. That state also loads on a different layout.
+        options: Options of DataLoader: `pin_memory`, `pin_memory_device`, `prefetch_factor`,
+            `persistent_workers`, `timeout`, `worker_init_fn`, `multiprocessing_context` and
+            `generator`.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -67,6 +72,7 @@ class Loader:
         ranks_per_node: int | None = None,
         uneven: str = "allow",
         allow_unsplit: bool = False,
+        gather_state: bool = False,
         **options: Any,
     ) -> None:
         if (rank is None) != (world_size is None):
@@ -78,7 +84,7 @@ class Loader:
         self._world_size = check_optional_int("world_size", world_size)
         self._ranks_per_node = check_optional_int("ranks_per_node", ranks_per_node)
         self._uneven = one_of("uneven", uneven, ("allow", "stop", "pad"))
-        self._allow_unsplit = allow_unsplit
+        self._allow_unsplit, self._gather_state = allow_unsplit, gather_state
         self._options = checked_options(options, self._num_workers)
         self._has_stepped = False  # since the last load
         self._chosen_epoch: int | None = None
@@ -116,12 +122,16 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         run = self._run
         if self._group is not None and not self._has_met_group:
-            group = self._group if self._uneven == "allow" else on_the_cpu(self._group)
-            check_group(group, run.position, digest(run.fingerprint), self._links[-1].shares_state)
+            is_even = self._uneven != "allow"
+            self._check_group(on_the_cpu(self._group, "uneven=") if is_even else self._group)
             self._has_met_group = True
         if self._uneven != "allow" and run.position.world_size > 1:
             run.keep_even(self._uneven, RankSync(self._uneven, self._group))
         return self._one_epoch(run) if self._steps is None else self._some_steps(run, self._steps)
+
+    def _check_group(self, group: Any) -> None:
+        run = self._run
+        check_group(group, run.position, digest(run.fingerprint), self._links[-1].shares_state)
 
     def _one_epoch(self, run: Run) -> Generator[Any, None, None]:
         if run.has_begun:
@@ -136,10 +146,13 @@ class Loader:
             yield batch
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the next iteration's epoch. It never rewinds restored state or `steps=`.
+        """Chooses the epoch of the next iteration.
+
+        After a resume, choosing the restored epoch does nothing. With `steps`, it has an effect
+        only on a new Loader, since a stream that has begun or was restored always continues.
 
         Args:
-            epoch: Its number, from 0.
+            epoch: The number of the epoch, from 0.
         """
         run, epoch = self._run, check_int("epoch", epoch, minimum=0)
         if self._steps is not None and (run.has_begun or run.is_restored or run.epoch):
@@ -150,23 +163,42 @@ class Loader:
             run.start_epoch(epoch)
 
     def stats(self) -> dict[str, Any]:
-        """This rank's counts of samples: read + repeated = delivered + dropped + held."""
+        """Returns this rank's counts of samples.
+
+        They always balance: `read + repeated = delivered + dropped + held`.
+
+        - `read`, `delivered`, `held`: the samples that were read, that you have received, and that
+          are in buffers.
+        - `repeated`: the samples that `bucket` repeated, the stand-ins and the padding.
+        - `dropped`: `{reason: count}`.
+        - `borrowed`: the samples that `sync=` moved to a different bucket.
+        - `mean_crop`, `worst_crop`: the mean and the largest share of area that was cropped. If the
+          chain does not decode, these are the crops that `bucket` expects.
+        - `fill`: the mean share of its `size` that a batch from `batch` uses.
+        - `observed`: `{name: mean}` of the values that your own stages have observed.
+        - `wrong_size`: the decoded samples whose stated size was wrong.
+        - `skipped_shards`: the damaged shards that a handler skipped.
+        - `sources`: for each source of a mix, its current `wanted` share, its `delivered` share and
+          its completed `passes`.
+        """
         with self._run.rank_state.up_to_date() as rank_state:
             return summarize(rank_state, self._links)
 
     def timings(self) -> dict[str, Any]:
-        """Seconds since this Loader was built, as `{"waiting": ..., "stages": {name: ...}}`.
+        """Returns where the time went, as `{"waiting": seconds, "stages": {name: seconds}}`.
 
-        "waiting" is how long the trainer has waited for batches. A stage's figure is its own work
-        on the batches received so far, without the stages before it, added up over the workers.
+        `waiting` is how long your loop has waited for batches. A stage's time is its own work on
+        the batches that you have received, summed over the workers. It excludes the stages before
+        it. Both count from when the Loader was built. See docs/troubleshooting.md#my-gpus-wait.
         """
         run = self._run
         return {"waiting": run.waiting, "stages": own_seconds(dict(run.seconds), self._links)}
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data from which `load_state_dict` continues after the last batch received.
+        """Returns the state as of the last batch that you received, as plain data.
 
-        It may be called at any time, also from a signal handler or another thread.
+        By default it is this rank's state, and you may take it at any time, even in a signal
+        handler or on another thread. With `gather_state=True`, all ranks must call it together.
         """
         if get_worker_info() is not None and not self._built_in_worker:
             raise StateError(
@@ -175,6 +207,14 @@ class Loader:
                 "torch.utils.data.get_worker_info() is not None."
             )
         check_resumable(self._links)
+        if not self._gather_state:
+            return encode(self._checkpoint())
+        if self._run.position.world_size == 1:
+            return as_gathered_state([as_text(self._checkpoint())])
+        self._check_group(group := on_the_cpu(self._group, "gather_state=True"))
+        return gathered_state(self._checkpoint, self._links[-1].shares_state, group)
+
+    def _checkpoint(self) -> Checkpoint:
         run = self._run
         with run.rank_state.up_to_date() as rank_state:
             checkpoint = Checkpoint(
@@ -189,7 +229,7 @@ class Loader:
                 readers=rank_state.state_dict(),
             )
         check_resumable(self._links, checkpoint.readers)
-        return encode(checkpoint)
+        return checkpoint
 
     def load_state_dict(
         self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], strict: bool = True
@@ -197,8 +237,9 @@ class Loader:
         """Continues after the last batch that was received when the state was taken.
 
         Args:
-            state: This rank's `state_dict()`. On another layout, a list of those of all ranks.
-            strict: With False, the pipeline may have changed. Each source keeps its place, held
+            state: What `state_dict()` returned. To resume on a different layout, it must be a
+                gathered state, or a list of the states of all ranks.
+            strict: With False, the chain may have changed. Each source keeps its place, held
                 samples go through the new chain, and the differences are logged.
         """
         check_resumable(self._links)
@@ -209,7 +250,7 @@ class Loader:
         self._has_stepped, self._chosen_epoch = False, None
 
     def close(self) -> None:
-        """Stop the workers. Dropping the Loader does that too; iterating again starts new ones."""
+        """Stops the workers, as deleting the Loader does. Iterating again starts new ones."""
         if "_run" in self.__dict__:
             self._run.close()
 

@@ -1,4 +1,4 @@
-"""One rank's stream of batches, epoch after epoch, with its state kept in step."""
+"""Yields one rank's batches, epoch after epoch, and updates its state with each batch."""
 
 from collections import defaultdict
 from collections.abc import Generator
@@ -27,7 +27,7 @@ class Run:
         self.fingerprint = fingerprint_of(links)
         self.rank_state = RankState([{}] * (1 if links[-1].shares_state else position.workers), {})
         self._step = 0  # what the state's step becomes with the next batch
-        self.has_begun = False  # a batch has gone out since the epoch was started or restored
+        self.has_begun = False  # whether a batch was yielded since the epoch began or was restored
         self.is_restored = False
         self.waiting, self.seconds = 0.0, defaultdict[str, float](float)
         self._uneven = "allow"
@@ -52,13 +52,13 @@ class Run:
         self.has_begun, self.is_restored = False, True
 
     def batches(self) -> Generator[Any, None, None]:
-        """The rest of the current epoch."""
+        """Yields the rest of the current epoch."""
         self._stop_batches()
         self._batches = self._rest_of_epoch()
         return self._batches
 
     def next_batch(self, step: int) -> Any:
-        """The next batch, in this epoch or the next. A state taken after it will be at `step`."""
+        """Returns the next batch, starting a new epoch if needed, and records it as `step`."""
         self._step = step
         while True:
             if self._batches is None or getgeneratorstate(self._batches) == GEN_CLOSED:
@@ -71,7 +71,7 @@ class Run:
             if is_whole_epoch:
                 dropped = dropped_in(self.rank_state.counts)
                 raise DataError(
-                    "The pipeline gives this rank nothing, so steps= cannot be met"
+                    "The chain gives this rank nothing, so steps= cannot be met"
                     + f". It has dropped {dropped}." * bool(dropped)
                 )
 
@@ -99,7 +99,7 @@ class Run:
     def _next_delivery(
         self, deliveries: Generator[Delivery, None, None]
     ) -> tuple[Delivery | None, list[tuple[int, list[Report]]]]:
-        """The next that has an item, and its reports after those of workers that have ended."""
+        """Returns the next delivery that holds an item, and all reports that arrived up to it."""
         reports, started = [], perf_counter()
         while delivery := next(deliveries, None):
             reports.append((delivery.worker, delivery.reports))
@@ -111,16 +111,16 @@ class Run:
         return delivery, reports
 
     def _agreed(self, delivery: Delivery | None) -> tuple[Any, Counts]:
-        """What this rank yields at this step, given who else still has data, and how it counts."""
+        """Applies `uneven=`. Returns what this rank yields at this step, and the counts to add."""
         sync = self._sync
-        present = sync.call(delivery is not None) if sync else [delivery is not None]
+        present = sync.who_has_data(delivery is not None) if sync else [delivery is not None]
         if not any(present) or (self._uneven == "stop" and not all(present)):
             return _END, {}
         if sync and not all(present):
-            item, samples = sync.share(
+            item, samples = sync.broadcast(
                 delivery and (delivery.item, delivery.samples), present.index(True)
             )
-            filler = as_filler(item)  # on every rank, so that a refusal reaches them all
+            filler = as_filler(item)  # on every rank, so that all raise if one does
             if delivery is None:
                 return filler, {"repeated": samples, "delivered": samples}
         assert delivery is not None

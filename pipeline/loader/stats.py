@@ -11,7 +11,7 @@ from pipeline.core.context import LARGEST, NO_STATE, OBSERVATIONS, OBSERVED, Cou
 def summarize(rank_state: RankState, links: list[Link]) -> dict[str, Any]:
     counts = dict(rank_state.counts)
     totals = ("read", "repeated", "delivered", "borrowed", "wrong_size", "skipped_shards")
-    # What was really cropped, if we have decoded it, and else what the sizes let us expect.
+    # A decoding stage knows the real crop. Without one, use the crop that bucket expects.
     crop, cropped = ("decoded_crop", "decoded") if "decoded" in counts else ("crop", "bucketed")
     observed = {
         key[1]: total / counts[OBSERVATIONS, key[1]]
@@ -52,7 +52,7 @@ def _sources(rank_state: RankState, links: list[Link]) -> dict[str, dict[str, fl
 
 
 def own_seconds(seconds: Mapping[str, float], links: list[Link]) -> dict[str, float]:
-    """Each stage's time, less the time that it waited for the stages before it."""
+    """Returns each stage's time, minus the time that it waited for the stages before it."""
     own, inputs = dict[str, float](), [branch[-1] for branch in links[0].branches]
     for branch in links[0].branches:
         own |= own_seconds(seconds, branch)

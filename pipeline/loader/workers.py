@@ -27,7 +27,7 @@ _PASSED_ON = (
 
 @dataclass
 class Delivery:
-    """An item with what it changed. A reader's last one has no item."""
+    """An item and the changes of state that came with it. A reader's last delivery is empty."""
 
     worker: int
     reports: list[Report]
@@ -35,21 +35,21 @@ class Delivery:
     item: Any = None
     samples: int = 0
     is_last: bool = False
-    error: PipelineError | None = None  # sent as data, so that its message arrives as it is
+    error: PipelineError | None = None  # sent as data, since DataLoader would rewrite its message
 
     def pin_memory(self) -> "Delivery":
         return replace(self, item=_pinned(self.item))
 
 
 def _pinned(item: Any) -> Any:
-    """As torch pins a batch, except that a tuple stays one in every version of it."""
+    """Pins a batch as torch does, except that some versions of torch turn tuples into lists."""
     if hasattr(item, "pin_memory"):
         return item.pin_memory()
     if isinstance(item, Mapping):
         pinned = {name: _pinned(value) for name, value in item.items()}
         if not isinstance(item, MutableMapping):
             return pinned
-        mapping = copy(item)  # which keeps its type and its attributes
+        mapping = copy(item)  # keeps the mapping's type and attributes
         mapping.update(pinned)
         return mapping
     if isinstance(item, tuple):
@@ -67,10 +67,10 @@ def checked_options(options: Mapping[str, Any], workers: int) -> dict[str, Any]:
     for name, value in options.items():
         if name not in _PASSED_ON and harmless.get(name, ...) is not value:
             raise ArgumentError(
-                f"Loader takes no {name}={value!r}: stages batch, shuffle and collate. Of "
-                f"DataLoader's options it takes {', '.join(_PASSED_ON)}."
+                f"Loader does not accept {name}={value!r}. Batching, shuffling and collating are "
+                f"done by stages. It accepts these options of DataLoader: {', '.join(_PASSED_ON)}."
             )
-    # So that setting num_workers=0 to debug needs no other change.
+    # DataLoader refuses these without workers. We ignore them, so that num_workers=0 just works.
     idle = (
         ()
         if workers
@@ -88,7 +88,7 @@ class _Readers(IterableDataset[Delivery]):
 
     def __iter__(self) -> Iterator[Delivery]:
         position = self.position.in_this_worker()
-        # DataLoader always starts with its worker 0, which so plays the reader whose turn it is.
+        # DataLoader always asks its worker 0 first, so that worker runs the reader that is next.
         position = replace(position, worker=(position.worker + self.turn) % position.workers)
         saved = self.saved[position.worker % len(self.saved)] if self.saved else {}
         self.saved, self.turn = [], 0
@@ -120,7 +120,7 @@ class Workers:
         self, links: list[Link], position: Position, count: int, options: dict[str, Any]
     ) -> None:
         self._readers = _Readers(links, position)
-        # DataLoader would otherwise draw from the trainer's generator, which a resume must not do.
+        # Without its own generator, DataLoader would change the trainer's random numbers.
         self._generator = torch.Generator()
         self._options = {"generator": self._generator, **options, "num_workers": count}
         self._loader: DataLoader[Delivery] | None = None
@@ -130,7 +130,7 @@ class Workers:
     ) -> Generator[Delivery, None, None]:
         readers = self._readers
         if any(saved) or turn:
-            self.stop()  # persistent workers cannot be handed a state
+            self.stop()  # only a new worker can receive a state
         readers.epoch.value, readers.saved, readers.turn = epoch, saved, turn
         self._generator.manual_seed(derive(readers.position.rank, epoch))
         if self._loader is None:
@@ -154,7 +154,7 @@ class Workers:
 
 
 def _shut_down(iterator: Any) -> None:
-    """Now, rather than when the last traceback that mentions the iterator is collected."""
+    """Stops the workers at once. A traceback could otherwise keep the iterator alive."""
     if hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()
     elif hasattr(iterator, "_dataset_fetcher"):
