@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import webdataset as wds
 from torch import nn
 
@@ -49,20 +48,8 @@ def training_data() -> wds.DataPipeline:
     )
 
 
-class GatheringLoader(wp.Loader):
-    """For frameworks that store only rank 0's checkpoint: it holds every rank's state."""
-
-    def state_dict(self) -> dict:
-        states = [super().state_dict()]
-        if dist.is_initialized():
-            states *= dist.get_world_size()
-            dist.all_gather_object(states, states[0])
-        # Each rank's state has a key of its own, and a loader picks its own from them.
-        return {key: value for state in states for key, value in state.items()}
-
-
 class Flow(nn.Module):
-    """Predicts the velocity from noise to image, or with 3 axes to video. It returns the loss."""
+    """A flow-matching model for images, or for video with `axes=3`. Calling it returns the loss."""
 
     def __init__(self, width: int = 32, axes: int = 2) -> None:
         super().__init__()

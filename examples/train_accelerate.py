@@ -1,11 +1,15 @@
-"""The same training under Accelerate. Run it again, and it goes on from Accelerate's checkpoint.
+"""Flow matching under Accelerate.
 
-torchrun --nproc-per-node 2 examples/train_accelerate.py
+    torchrun --nproc-per-node 2 examples/train_accelerate.py
+
+Run it again, and it continues from Accelerate's checkpoint.
 """
 
 import torch
 from accelerate import Accelerator
-from common import SCRATCH, Flow, GatheringLoader, log, training_data
+from common import SCRATCH, Flow, log, training_data
+
+import pipeline as wp
 
 CHECKPOINT, STEPS = SCRATCH / "accelerate", 10
 
@@ -15,8 +19,8 @@ def main() -> None:
     model = Flow()
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), lr=3e-3))
 
-    # The loader is not prepared: it is split already, and must not be split again.
-    loader = GatheringLoader(training_data(), num_workers=2, steps=STEPS)
+    # Do not prepare the loader. It is split already, and Accelerate would split it again.
+    loader = wp.Loader(training_data(), num_workers=2, steps=STEPS, gather_state=True)
     accelerator.register_for_checkpointing(loader)
     if CHECKPOINT.exists():
         accelerator.load_state(CHECKPOINT)

@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 examples/train_ddp.py
 
-Run it again, on any number of processes, and it goes on from its checkpoint.
+Run it again, on any number of processes, and it continues from its checkpoint.
 """
 
 import argparse
@@ -28,14 +28,16 @@ def train(
     alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)
 
-    loader = wp.Loader(data(), num_workers=2, steps=steps, pin_memory=device.type == "cuda")
+    loader = wp.Loader(
+        data(), num_workers=2, steps=steps, gather_state=True, pin_memory=device.type == "cuda"
+    )
     model = DistributedDataParallel(net.to(device))
     optimizer, step = torch.optim.Adam(model.parameters(), lr=3e-3), 0
     if checkpoint.exists():
         saved = torch.load(checkpoint, map_location=device, weights_only=True)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        loader.load_state_dict(saved["loaders"])  # all ranks' states, so any layout can resume
+        loader.load_state_dict(saved["loader"])
         step = saved["step"]
 
     for batch in loader:
@@ -47,11 +49,11 @@ def train(
         optimizer.step()
         log(dist.get_rank(), step, batch, loss)
 
-    loaders = [None] * dist.get_world_size()
-    dist.all_gather_object(loaders, loader.state_dict())
+    loader_state = loader.state_dict()  # a collective call, so all ranks make it
     if dist.get_rank() == 0:
         saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-        torch.save({**saved, "loaders": loaders, "step": step}, checkpoint.with_suffix(".draft"))
+        saved |= {"loader": loader_state, "step": step}
+        torch.save(saved, checkpoint.with_suffix(".draft"))
         checkpoint.with_suffix(".draft").replace(checkpoint)
     loader.close()
     dist.destroy_process_group()

@@ -1,14 +1,16 @@
-"""The same training under Lightning, on two processes that it starts itself.
+"""Flow matching under Lightning, which starts two processes itself.
 
     python examples/train_lightning.py
 
-Run it again, and it goes on from Lightning's checkpoint, in the middle of an epoch.
+Run it again, and it continues from Lightning's checkpoint, in the middle of an epoch.
 """
 
 import lightning
 import torch
-from common import SCRATCH, Flow, GatheringLoader, log, training_data
+from common import SCRATCH, Flow, log, training_data
 from lightning.pytorch.callbacks import ModelCheckpoint
+
+import pipeline as wp
 
 CHECKPOINT, STEPS = SCRATCH / "lightning" / "latest.ckpt", 10
 
@@ -18,10 +20,10 @@ class Training(lightning.LightningModule):
         super().__init__()
         self.flow = Flow()
 
-    def train_dataloader(self) -> GatheringLoader:
+    def train_dataloader(self) -> wp.Loader:
         # `steps` gives the loader a length. Without one, Lightning fetches a batch ahead, and its
         # checkpoints would skip that batch.
-        return GatheringLoader(training_data(), num_workers=2, steps=7)
+        return wp.Loader(training_data(), num_workers=2, steps=7, gather_state=True)
 
     def training_step(self, batch: dict) -> torch.Tensor:
         loss = self.flow(batch["image"])

@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 examples/train_video.py
 
-Run it again, on any number of processes, and it goes on from its checkpoint.
+Run it again, on any number of processes, and it continues from its checkpoint.
 """
 
 import tempfile

@@ -1,6 +1,7 @@
 """The examples and notebooks, run as their docstrings say."""
 
 import re
+import shutil
 import sys
 from importlib import import_module
 from statistics import fmean
@@ -20,21 +21,25 @@ def example(scratch_folder):
     def example(name, *arguments, processes=None):
         program = [f"examples/{name}.py", *arguments]
         launch = torchrun(*program, ranks=processes) if processes else program
-        return python(*launch, TMPDIR=str(scratch_folder), MASTER_PORT=str(free_port()))
+        hub = {"HF_HUB_OFFLINE": "1", "HF_ENDPOINT": "http://127.0.0.1:1", "HF_TOKEN": "dummy"}
+        return python(*launch, TMPDIR=str(scratch_folder), MASTER_PORT=str(free_port()), **hub)
 
     return example
 
 
+LOG_LINE = re.compile(r"rank (\d) step (\d+) size (\S+) first (\S+) loss ([\d.]+)")
+
+
 def logged(printed):
     """{(rank, step): (size, first key, loss)}"""
-    lines = re.findall(r"rank (\d) step (\d+) size (\S+) first (\S+) loss ([\d.]+)", printed)
+    lines = LOG_LINE.findall(printed)
     return {
         (int(rank), int(step)): (size, key, float(loss)) for rank, step, size, key, loss in lines
     }
 
 
 def assert_unbroken(seen, steps, data=common.training_data):
-    """Both ranks saw, at every step, just what a run that never stopped gives them."""
+    """At every step, both ranks saw the batch that a run without a restart gives them."""
     expected = {
         (rank, step): ("x".join(map(str, batch["__bucket__"])), batch["__key__"][0])
         for rank, loader in enumerate(ranks(data(), 2, num_workers=2))
@@ -75,6 +80,22 @@ def test_frameworks_resume_exactly_from_their_own_checkpoints(example, name, pro
     first, second = (logged(example(name, processes=processes)) for _ in range(2))
     assert min(step for _, step in second) == 11
     assert_unbroken(first | second, 20)
+
+
+def test_hugging_faces_trainer_resumes_exactly_with_gradient_accumulation(example):
+    def batches_by_rank():
+        lines = LOG_LINE.findall(example("train_hf_trainer", processes=2))
+        return [[line for line in lines if line[0] == rank] for rank in "01"]
+
+    first = batches_by_rank()
+    shutil.rmtree(common.SCRATCH / "trainer/checkpoint-10")  # as if it had stopped before saving
+    second = batches_by_rank()
+    seen = {}
+    for rank, (before, after) in enumerate(zip(first, second, strict=True)):
+        assert [int(line[1]) for line in after] == sorted([*range(6, 16)] * 2)
+        assert after[:10] == before[10:], "steps 6 to 10 should have the same batches and losses"
+        seen |= {(rank, at): line[2:] for at, line in enumerate(before[:10] + after, 1)}
+    assert_unbroken(seen, 30)
 
 
 def test_evaluation_is_exact_on_any_number_of_ranks(example):
