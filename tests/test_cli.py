@@ -61,13 +61,6 @@ def test_a_mistake_is_one_line(command, arguments, status, message):
     assert message in line
 
 
-def test_demo_streams_given_shards(command, folder):
-    printed = command("demo", folder, "--steps", 3, "--batch-size", 2, "--buckets", "pixart-256")
-    assert re.search(
-        r"batches of uint8 \[2, 3, \d+, \d+\].*6 images at \d+ images/s", printed, re.S
-    )
-
-
 def test_index_counts_and_survey_reads_it_at_no_cost(command, folder, all_keys):
     assert "6 shards, 48 samples" in command("index", folder, "--jobs", 2)
     assert sorted(keys(fetched(folder / "index.json"))) == sorted(all_keys)

@@ -1,4 +1,4 @@
-"""The command line. A command's module is imported only to run it, so `--help` answers at once."""
+"""The command line. A command's module is imported only when it runs, so `--help` is quick."""
 
 import argparse
 import json
@@ -49,26 +49,32 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str) -> Any:
         sub = commands.add_parser(name, help=summary, description=summary)
-        sub.add_argument("--storage", type=_options, metavar="JSON", help="as storage= in Python")
+        sub.add_argument(
+            "--storage",
+            type=_options,
+            metavar="JSON",
+            help="storage options, like storage= in Python",
+        )
         return sub.add_argument
 
-    demo = command("demo", "Stream bucketed batches, and print their shapes and the rate.")
+    demo = command("demo", "Stream bucketed batches, and show where the time goes.")
     demo("url", nargs="?", metavar="URL", help="shards (default: a small generated dataset)")
     demo("--steps", type=_count, default=60, help="batches to stream (default: 60)")
+    demo("--rate", type=_positive, default=1000, help="images/s that a rank needs (default: 1000)")
     demo("--keep", metavar="DIR", help="generate the dataset in this folder, and leave it there")
 
     inspect = command("inspect", "Describe a dataset, find problems, and advise on a job.")
     inspect("url", metavar="URL", help="shards, an index of them, or a folder of loose files")
     inspect("--ranks", type=_positive, default=1, help="data-parallel ranks (default: 1)")
     inspect("--ranks-per-node", type=_positive, default=8, metavar="N", help="(default: 8)")
-    inspect("--all", action="store_true", help="read every shard, not about 2 GB of them")
-    inspect("--frames", type=_counts, metavar="A,B", help="give the table these lengths")
-    inspect("--fps", type=float, help="the rate at which --frames counts (default: each clip's)")
+    inspect("--all", action="store_true", help="read all the data (default: about 2 GB)")
+    inspect("--frames", type=_counts, metavar="A,B", help="the clip lengths of the buckets")
+    inspect("--fps", type=float, help="the frame rate for --frames (default: each clip's own)")
     inspect("--json", action="store_true", help="print JSON")
     inspect("--report", metavar="FILE.html", help="also write a page with charts and batches")
 
     for add, table in ((demo, "pixart-512"), (inspect, "sdxl")):
-        add("--buckets", default=table, metavar="PRESET", help=f"the table (default: {table})")
+        add("--buckets", default=table, metavar="PRESET", help=f"bucket table (default: {table})")
         add("--batch-size", type=_positive, default=16, metavar="N", help="per rank (default: 16)")
         add("--workers", type=_count, default=2, metavar="N", help="per rank (default: 2)")
 
@@ -76,25 +82,30 @@ def _parser() -> argparse.ArgumentParser:
     index("url", metavar="URL", help="shards")
     index("--output", metavar="DIR", help="write here rather than beside the shards")
     index("--fields", type=_names, default=[], metavar="A,B", help="JSON fields to copy")
-    index("--size", metavar="FIELD", help="the image, clip or array whose size counts")
+    index("--size", metavar="FIELD", help="the field that gives each sample's size")
 
     pack = command("pack", "Pack images or clips, with captions, into shuffled, indexed shards.")
-    pack("source", metavar="SOURCE", help="a folder of such files, or a record list")
+    pack("source", metavar="SOURCE", help="a folder of images or clips, or a record list")
     pack("dest", metavar="DEST", help="a folder, on disk or on a store")
     pack("--shard-samples", type=_positive, metavar="N", help="(default: about 256 MB a shard)")
-    pack("--seed", type=int, default=0, help="of the shuffle (default: 0)")
+    pack("--seed", type=int, default=0, help="the seed of the shuffle (default: 0)")
     pack("--overwrite", action="store_true", help="replace the shards and index in DEST")
     pack("--fields", type=_names, metavar="A,B", help="the columns of a list without a header")
-    pack("--delimiter", help="of the list (default: found from its lines)")
+    pack("--delimiter", help="the list's delimiter (default: detected)")
     switch = argparse.BooleanOptionalAction
-    pack("--quoting", action=switch, help="whether the list's quotes are CSV's (default: found)")
-    pack("--header", action=switch, help="whether the list has a header (default: found)")
+    pack("--quoting", action=switch, help="whether the list uses CSV quoting (default: detected)")
+    pack("--header", action=switch, help="whether the list has a header (default: detected)")
     pack("--path-field", metavar="NAME", help="the list's column of paths")
     pack("--caption-field", metavar="NAME", help="the list's column of captions; '' for none")
     pack("--skip-unmatched", action="store_true", help="leave out captions that match no image")
 
     for add in (index, pack):
-        add("--jobs", type=_positive, default=min(16, os.cpu_count() or 1), help="processes")
+        add(
+            "--jobs",
+            type=_positive,
+            default=min(16, os.cpu_count() or 1),
+            help="parallel processes",
+        )
     return parser
 
 

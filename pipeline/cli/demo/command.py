@@ -1,8 +1,10 @@
-"""`wds-pipeline demo`."""
+"""`wds-pipeline demo`: streams some batches, and reports where the time went."""
 
 import time
 from argparse import Namespace
 from collections import Counter
+from contextlib import closing
+from multiprocessing import active_children
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,6 +12,7 @@ import webdataset as wds
 from tqdm import tqdm
 
 import pipeline as wp
+from pipeline.cli.demo.costs import Costs, describe, private_bytes
 from pipeline.cli.demo.data import write_demo_data
 from pipeline.core.errors import ArgumentError
 from pipeline.formats import resize
@@ -18,7 +21,7 @@ from pipeline.formats import resize
 def run(arguments: Namespace) -> None:
     buckets = wp.Buckets.preset(arguments.buckets)
     if arguments.url and arguments.keep:
-        raise ArgumentError("--keep is for the generated dataset, so it takes no URL")
+        raise ArgumentError("--keep is for the generated dataset, so it cannot be used with a URL")
     with TemporaryDirectory() as scratch:
         url = arguments.url or arguments.keep or scratch
         if not arguments.url:
@@ -27,10 +30,11 @@ def run(arguments: Namespace) -> None:
             write_demo_data(Path(url))
             print(f"Wrote a small dataset to {url}")
         if arguments.steps:
-            _stream(url, buckets, arguments)
+            with closing(_loader(url, buckets, arguments)) as loader:
+                _stream(loader, arguments.workers, arguments.rate)
 
 
-def _stream(url: str, buckets: wp.Buckets, arguments: Namespace) -> None:
+def _loader(url: str, buckets: wp.Buckets, arguments: Namespace) -> wp.Loader:
     samples = wds.DataPipeline(
         wp.shards(url, storage=arguments.storage), wp.split(), wp.read_tars()
     )
@@ -40,15 +44,29 @@ def _stream(url: str, buckets: wp.Buckets, arguments: Namespace) -> None:
         wp.decode_images(),
         wp.collate(fields=["image"]),
     )
-    loader = wp.Loader(data, arguments.workers, arguments.steps, rank=0, world_size=1)
-    started = time.perf_counter()
-    shapes = Counter(tuple(batch["image"].shape) for batch in tqdm(loader, unit="batch"))
+    return wp.Loader(data, arguments.workers, arguments.steps, rank=0, world_size=1)
+
+
+def _stream(loader: wp.Loader, workers: int, wanted_rate: int) -> None:
+    # A worker's first batch includes filling its buffers, which says nothing of its later rate.
+    first_batches = max(1, workers)
+    warm_up = first_batches if len(loader) > first_batches else 0
+    shapes, warm, others = Counter[tuple[int, ...]](), Costs.of(loader), set(active_children())
+    started, most_held = time.perf_counter(), 0
+    for step, batch in enumerate(tqdm(loader, unit="batch"), 1):
+        shapes[tuple(batch["image"].shape)] += 1
+        most_held = max(most_held, loader.stats()["held"])
+        if step == warm_up:
+            warm = Costs.of(loader)
     seconds, stats = time.perf_counter() - started, loader.stats()
-    loader.close()
+    memory = [private_bytes(worker.pid) for worker in set(active_children()) - others]
+
     for shape, count in shapes.most_common():
         print(f"{count:5} batches of uint8 {list(shape)}")
     print(
         f"{stats['delivered']:,} images at {stats['delivered'] / seconds:,.0f} images/s with "
-        f"{arguments.workers} workers; mean crop {stats['mean_crop']:.1%}"
+        f"{workers} workers, start-up included; mean crop {stats['mean_crop']:.1%}"
     )
-    print(f"Resized by {resize.in_use()}")
+    print(f"Resized by {resize.in_use()}\n")
+    held = most_held // first_batches
+    print(describe(warm, Costs.of(loader), wanted_rate, max(memory, default=0), held))
