@@ -1,4 +1,4 @@
-"""Draws buckets.svg beside this file."""
+"""Draws buckets.svg, the picture in bucketing.md, beside this file."""
 
 from pathlib import Path
 

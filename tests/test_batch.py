@@ -76,7 +76,7 @@ def test_before_the_late_split_the_size_is_that_of_the_global_batch(tmp_path):
         (4096, lambda rng: rng.randint(8, 48) * rng.randint(8, 48)),
         (2048, lambda rng: min(2048, math.ceil(rng.lognormvariate(6, 0.8)))),
         (8192, lambda rng: rng.choice([256, 576, 1024, 2304, 4096]) + rng.randint(5, 77)),
-        (16384, lambda rng: rng.randint(900, 1100)),  # as from a table of one resolution
+        (16384, lambda rng: rng.randint(900, 1100)),  # like the buckets of one resolution
         (10**7, lambda rng: rng.randint(10**5, 3 * 10**6)),
         (30.0, lambda rng: rng.uniform(0.5, 12)),
         (3000, lambda rng: rng.randint(0, 10)),  # a batch has more samples than the buffer
@@ -137,7 +137,7 @@ def test_on_addresses_only_what_is_packed_is_fetched(tmp_path):
         loader = wp.Loader(addresses.compose(wp.batch(14, tokens), wp.fetch(concurrency=1)))
         batches = take(loader, 5)
         assert loader.stats()["held"] == 200 and loader.stats()["dropped"]["over budget"] > 50
-        assert server.bytes_sent < 20 * 25_000 + 200_000  # the read-ahead, a head and the sidecar
+        assert server.bytes_sent < 20 * 25_000 + 200_000  # read-ahead, shard head and sidecar
     packed = take(in_order(tmp_path).compose(wp.batch(14, tokens)), 5)
     assert keys(batches) == keys(packed) and all("jpg" in s for batch in batches for s in batch)
 
@@ -183,7 +183,7 @@ def test_tensors_of_different_types_keep_their_values_in_a_worker():
 
 
 class copied(wp.Stage):
-    """A user's copy of `batch`, of which the framework knows nothing."""
+    """A user's copy of `batch`, without the declarations that our own stages have."""
 
     run = wp.batch.run
 
@@ -232,7 +232,7 @@ def test_a_survey_leaves_it_out(folder):
     [
         (lambda: [wp.batch(2.5)], "size must be a whole number"),
         (lambda: [wp.batch(0, tokens)], "more than 0"),
-        (lambda: [wp.batch(9, "tokens")], "cost is a function"),
+        (lambda: [wp.batch(9, "tokens")], "cost must be a function"),
         (lambda: [wp.batch(9, wp.size_of)], r"must return a number .* returned \(\d+, \d+\)"),
         (lambda: [wp.batch(9, lambda _: math.nan)], "returned nan"),
         (lambda: [wp.batch(9, lambda _: -1)], "at least 0"),

@@ -1,3 +1,5 @@
+"""`bucket` in its default mode: sizes, groups, filters, caps and leftovers."""
+
 import gzip
 import json
 from collections import Counter

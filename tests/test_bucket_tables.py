@@ -1,3 +1,5 @@
+"""Bucket tables assign images as the trainers that published them do."""
+
 import json
 
 import pytest

@@ -27,7 +27,7 @@ def mixed(weights, sources=None):
 
 
 def own_share(batches):
-    """Of the samples that are in their own bucket, and are no repeats."""
+    """Returns the share of samples that are in their own bucket and are not repeats."""
     samples = [sample for batch in batches for sample in batch]
     is_wide = [(s["__source__"].endswith("wide"), s["__bucket__"] == (12, 24)) for s in samples]
     repeats = sum("__repeat__" in sample for sample in samples)
@@ -66,7 +66,7 @@ def early(root):
     return mixed(SWAP, sources(root, wp.split()))
 
 
-# Each with the samples that a rank of two has delivered when the clock says 650.
+# Each chain, with the number of samples that one of two ranks has delivered at clock 650.
 CHAINS = {
     "split in the sources": (early, 650),
     "split after the mix": (lambda root: mixed(SWAP, sources(root)).compose(wp.split()), 325),

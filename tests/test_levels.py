@@ -1,4 +1,4 @@
-"""Several resolutions at once, and `sync=` where a bucket may not borrow from just any other."""
+"""Tables with several resolutions, and `sync=` where borrowing is restricted."""
 
 import json
 import random
@@ -60,9 +60,9 @@ def test_levels_and_frames_combine_either_way():
         ([TABLES[::-1]], "smallest level comes first"),
         ([[TABLE, wp.Buckets.exact()]], "fixed sizes"),
         ([[LEVELS]], "one table"),
-        ([[TABLE.with_frames([1]), TABLES[1]]], "all have them"),
+        ([[TABLE.with_frames([1]), TABLES[1]]], "or all must, at the same fps"),
         ([TABLES, [1, 1]], "each of 3"),
-        ([TABLES, [0.5, 1, 1]], "starts with 1"),
+        ([TABLES, [0.5, 1, 1]], "keep must start with 1"),
         ([TABLES, [1, 1, 2]], "from 0 to 1"),
         ([TABLES, None, 0.5], "max_upscale"),
     ],
@@ -91,7 +91,7 @@ def test_keep_passes_samples_down_by_address_and_pass_and_the_schedule_expects_i
 
 
 def stream(seed, weights, field="jpg", passes=None):
-    """Samples of all kinds of size. The weights say which are common."""
+    """Yields samples of varied shapes and lengths. `weights` sets how common each shape is."""
     rng = random.Random(seed)
     shapes = [(20, 20), (40, 44), (70, 66), (30, 60), (50, 104), (90, 40)]
     for key in range(passes or 10**9):
@@ -183,7 +183,7 @@ def test_a_finite_stream_that_fits_the_buffer_goes_out_once(way, drop_last):
     [(0, 97.3, 0, 0.9), (1, 97.3, 0, 2.6), (2, 94.5, 97.9, 1.0), (3, 90.8, 96.6, 1.3)],
 )
 def test_well_mixed_data_stays_in_its_own_bucket(case, own_bucket, own_part, repeats):
-    """Within two points of what a counting model of the schedule gave."""
+    """The expected percentages come from a model of the schedule, and may be missed by 2."""
     shares = schedules.shares([*schedules.CASES.values()][case], 30_000 if case == 3 else 80_000)
     assert 100 * shares["bucket"] >= own_bucket - 2 and 100 * shares["part"] >= own_part - 2
     assert 100 * shares["repeats"] <= repeats + 2 and not shares["enlarged"]
@@ -220,7 +220,7 @@ def test_max_crop_holds_on_shards_of_one_shape(tmp_path, max_crop):
 
 
 def write_latents(folder):
-    """Shards of one shape each, and one more latent of a shape that no batch can be filled with."""
+    """Writes two shards of one shape each, plus one latent whose shape cannot fill a batch."""
     for shard, shapes in enumerate([[SQUARE] * 20, [WIDE] * 20 + [TALL]]):
         members, rows = [], ["path,height,width,source"]
         for number, (height, width) in enumerate(shapes):

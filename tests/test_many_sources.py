@@ -18,7 +18,7 @@ SAMPLE_BYTES = 150_000
 
 @pytest.fixture
 def crowded(tmp_path, monkeypatch):
-    """With 8 MiB, a few shards make a crowd."""
+    """Lowers the read-ahead budget to 8 MiB, so that a few open shards exhaust it."""
     monkeypatch.setenv("WDS_PIPELINE_MAX_READ_AHEAD_BYTES", str(8 << 20))
     write_shards(tmp_path, [12] * 4, padding=SAMPLE_BYTES)
     return tmp_path
@@ -59,7 +59,7 @@ def test_the_next_draws_are_read_at_once_in_one_request_each(crowded, shape):
     assert plain(found) == plain(take(wp.Loader(SHAPES[shape](crowded)), 320))
     samples = 240 if shape in ("filtered", "batches") else 120
     assert 80 < len(server.gets()) < 1.3 * samples
-    # A draw that nobody had prepared for makes its request alone.
+    # A request that is alone in flight is for a draw that was not read ahead.
     assert sum(crowd == 1 for crowd in crowds) < 0.15 * len(crowds)
 
 
@@ -80,7 +80,7 @@ def test_a_few_sources_make_their_first_requests_together_too(tmp_path, is_resum
 def test_shards_that_wait_for_their_turn_hold_no_sample(crowded, monkeypatch):
     monkeypatch.setenv("WDS_PIPELINE_MAX_READ_AHEAD_BYTES", str(1 << 20))
     with Files(crowded) as server:
-        take(mix_of(server.url, 1), 1)  # so that all is imported
+        take(mix_of(server.url, 1), 1)  # so that imports do not count as held memory
         tracemalloc.start()
         stream = iter(wp.Loader(mix_of(server.url, 20)))
         for _ in range(170):
@@ -89,7 +89,7 @@ def test_shards_that_wait_for_their_turn_hold_no_sample(crowded, monkeypatch):
         tracemalloc.stop()
     ours = [tracemalloc.Filter(True, f"*/{name}/*") for name in ("aiohttp", "pipeline")]
     held = sum(trace.size for trace in snapshot.filter_traces(ours).traces)
-    # The budget, half as much for the next draws, and 80 open shards' heads and a little more.
+    # Allow the budget, half a budget for the next draws, and a little over a head per open shard.
     assert 80 * 65_536 < held < 1.5 * (1 << 20) + 80 * 105_000
 
 
@@ -128,7 +128,7 @@ def test_closing_ends_the_threads_that_wait_for_a_stalled_store(crowded):
         assert workers()
         stream.close()
         for thread in workers():
-            thread.join(3)  # a stalled request is given 10 s
+            thread.join(3)  # a stalled request would time out only after 10 s
         assert not workers()
 
 
@@ -158,5 +158,5 @@ def test_sources_are_restored_at_once_and_users_functions_one_at_a_time(tmp_path
         server.latency, server.fault = 0.1, lambda request: crowds.append(server.in_flight)
         found = take(resumed, 24)
     assert world_size > 1 or plain(found) == plain(expected)
-    # Source after source, no more than its own few shards would be under way.
+    # If sources were restored one by one, at most 4 requests would be in flight at a time.
     assert sum(crowd <= 4 for crowd in crowds) < 0.2 * len(crowds) and not any(overlaps)

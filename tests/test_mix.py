@@ -1,3 +1,5 @@
+"""`mix`: weights, strategies, nesting, and what happens when a source ends."""
+
 import math
 from collections import Counter
 from itertools import repeat
@@ -213,7 +215,7 @@ def test_200_sources_start_together_and_share_one_read_ahead_budget(tmp_path, mo
         take(stream, 1)
         assert server.most_in_flight > 10
         take(stream, 1600)
-        # Beside the budget, each open shard has the least there is: its head and one request.
+        # On top of the budget, each open shard reads only its head and one minimal request.
         assert server.bytes_sent < (4 << 20) + 200 * 5 * 65536
 
 

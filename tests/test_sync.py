@@ -1,4 +1,4 @@
-"""Surveys, and the two kinds of bucketing that follow one."""
+"""Surveys, and the two modes of `bucket` that schedule from one: `sync=` and `temperature=`."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""An evenly spread sequence of choices, which every rank can work out alone."""
+"""An evenly spread sequence of weighted choices, which every rank can compute on its own."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -14,20 +14,23 @@ _LONGEST_RUN = 128
 
 def normalised(weights: Sequence[float] | Shares) -> Shares:
     values = np.asarray(weights, dtype=np.float64)
-    # cumsum adds in one fixed order, where sum's order depends on the processor.
+    # cumsum adds in a fixed order. The order in sum, and so its rounding, depends on the processor.
     return values / values.cumsum()[-1]  # type: ignore[no-any-return]
 
 
 class Schedule:
-    """Each draw adds every share to its credit, and charges one draw to the largest.
+    """A smooth weighted round robin.
 
-    So no choice is ever more than about one draw from its share. Draws are planned in runs, which
-    is several times quicker. Credits are whole numbers, so where a run ends makes no difference.
-    `in_hands` is quicker still when all shares are small: it takes the largest few at once.
+    Each draw adds every choice's share to its credit. The choice with the largest credit wins, and
+    its credit falls by one draw. So no choice is ever more than about one draw from its share.
+
+    Draws are planned in runs, which is several times quicker. Credits are integers, so the length
+    of a run does not affect the result. With `in_blocks`, the few largest credits win together, as
+    a block. That is quicker still when all shares are small.
     """
 
-    def __init__(self, shares: Shares, head_start: int = 0, in_hands: bool = False) -> None:
-        self._in_hands = in_hands
+    def __init__(self, shares: Shares, head_start: int = 0, in_blocks: bool = False) -> None:
+        self._in_blocks = in_blocks
         self._rates = np.zeros(len(shares), np.int64)
         self.load_state_dict([0] * len(shares))
         self.set_shares(shares)
@@ -36,15 +39,16 @@ class Schedule:
 
     @property
     def credits(self) -> list[int]:
+        """The credits after the last `draw`, without the effect of draws that are only planned."""
         return list((self._credits - self._effect_of(self._planned)).tolist())
 
     @property
-    def hand(self) -> list[int]:
-        """The draws decided already, the next one last. With `credits`, the whole state."""
-        return self._planned[len(self._planned) // self._hand_size * self._hand_size :]
+    def rest_of_block(self) -> list[int]:
+        """The current block's remaining draws, the next one last. Save them with `credits`."""
+        return self._planned[len(self._planned) // self._block_size * self._block_size :]
 
-    def load_state_dict(self, credits: Sequence[int], hand: Sequence[int] = ()) -> None:
-        self._planned = [choice for choice in hand if self._rates[choice]]
+    def load_state_dict(self, credits: Sequence[int], rest_of_block: Sequence[int] = ()) -> None:
+        self._planned = [choice for choice in rest_of_block if self._rates[choice]]
         self._credits = np.array(credits, np.int64) + self._effect_of(self._planned)
         self._run = 1
 
@@ -56,8 +60,8 @@ class Schedule:
     def set_shares(self, shares: Shares) -> None:
         self.load_state_dict(self.credits)
         self._rates = np.ceil(shares * _ONE_DRAW).astype(np.int64)
-        # Within a hand, no credit grows by more than half a draw.
-        self._hand_size = max(1, int(0.5 / shares.max())) if self._in_hands else 1
+        # Within a block, no credit grows by more than half a draw.
+        self._block_size = max(1, int(0.5 / shares.max())) if self._in_blocks else 1
 
     def draw(self) -> int:
         if not self._planned:
@@ -69,7 +73,7 @@ class Schedule:
         return [twin.draw() for _ in range(count)]
 
     def _plan(self) -> None:
-        choices, size = np.flatnonzero(self._rates), self._hand_size
+        choices, size = np.flatnonzero(self._rates), self._block_size
         credits, cost = self._credits[choices], int(self._rates.sum())
         rates, run = self._rates[choices] * size, []
         for _ in range(-(-self._run // size)):

@@ -1,4 +1,7 @@
-"""Arguments: the output folder, and the URL of a server with the data of `write_everything`."""
+"""Surveys many chains under torchrun, each once alone and once with `group=`.
+
+Arguments: the output folder, and the URL of a server with the data of `write_everything`.
+"""
 
 import sys
 
@@ -29,7 +32,7 @@ def fails_at(key):
 
 
 def cases(url):
-    """Pipelines, each with the arguments of its survey."""
+    """Returns chains by name, each with the arguments for its survey."""
     urls = {"a": f"{url}/a/{{000..004}}.tar", "b": f"{url}/b/{{000..001}}.tar"}
 
     def tars(name, *stages, **options):

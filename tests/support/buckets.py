@@ -1,4 +1,4 @@
-"""A stand-in for S3 whose listings, roles and tokens a test controls."""
+"""A mock S3 server whose listings, roles and tokens a test controls."""
 
 from urllib.parse import parse_qsl, urlsplit
 
@@ -17,7 +17,7 @@ def refusal(status, code):
 
 
 class Buckets(Files):
-    """Each folder is a bucket. `listed` holds every name that a listing has given."""
+    """Serves each folder as an S3 bucket. `listed` holds every name that a listing returned."""
 
     def __init__(self, folder, may_list=True, **behaviour):
         super().__init__(folder, **behaviour)
@@ -26,7 +26,7 @@ class Buckets(Files):
     def answer(self, request):
         url = urlsplit(request.path)
         query = dict(parse_qsl(url.query, keep_blank_values=True))
-        if "session" in query:  # a directory bucket signs with keys of its own
+        if "session" in query:  # requests to a directory bucket are signed with session keys
             return 200, {}, _SESSION.encode()
         if "list-type" in query:
             found = self.listing(url.path.strip("/"), query)

@@ -18,7 +18,7 @@ SAMPLES = 4  # in each source
 
 
 def read_mix(folder, sources, descriptors, *schemes):
-    """The figures for each scheme, "s3" or "http"."""
+    """Reads the mix in a subprocess, and returns measurements for each scheme, "s3" or "http"."""
     write_shards(folder / "data", [SAMPLES // 2] * 2, padding=50_000)
     with Files(folder, latency=0.02) as server:
         arguments = server.port, sources, descriptors, *schemes
@@ -28,7 +28,7 @@ def read_mix(folder, sources, descriptors, *schemes):
 
 def _source(scheme, port, number):
     host, proxy = f"http://127.0.0.1:{port}", None
-    if number % 4:  # most have a host of their own too, for which the server is the proxy
+    if number % 4:  # most sources also get their own host name, with the server as the proxy
         host, proxy = f"http://{number}.localhost:{port}", host
     if scheme == "s3":
         root, storage = "s3:/", storage_at(port, key=f"key-{number}", endpoint_url=host)

@@ -1,4 +1,4 @@
-"""The `batch` stage. It runs on the public stage contract, so it can be copied and changed."""
+"""The `batch` stage. It uses only the public stage contract, so users can copy and change it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,23 +11,25 @@ from pipeline.core.declared import BATCHES, SAMPLES, Change, ContractStage, Stat
 from pipeline.core.errors import ArgumentError, BrokenSample
 from pipeline.core.guards import FailureRun
 from pipeline.core.sample import Sample, count_samples, is_shard
-from pipeline.stages.batching.filling import best_fill, room_to_choose
+from pipeline.stages.batching.best_fit import best_fill, room_to_choose
 
-_MOST_SAMPLES = 100_000  # in a batch, which samples that cost nothing would never fill
+# The most samples in a batch. Without a cap, samples that cost nothing would never complete one.
+_MOST_SAMPLES = 100_000
 
 
 class batch(ContractStage):
-    """Lists of `size` samples. With `cost`, lists whose costs add up to nearly `size`.
+    """Yields lists of `size` samples, or with `cost`, lists that are packed up to a budget.
 
-    With `cost`, a batch is never over its budget, and starts with the sample that has waited
-    longest. A sample that costs more than the budget is dropped and counted. `stats()["fill"]` is
-    the mean share of the budget that is used.
+    Without `cost`, the samples keep their order. With `cost`, the costs in a batch add up to nearly
+    `size`, and never to more. Each batch starts with the sample that has waited longest. A sample
+    that costs more than the whole budget is dropped and counted. `stats()["fill"]` is the mean
+    share of the budget that is used. See docs/bucketing.md#token-packing for more.
 
     Args:
         size: The number of samples in a batch, or with `cost` the budget.
-        cost: A function that gives a sample's cost, such as its number of tokens. It must give the
-            same each time.
-        buffer: With `cost`, how many samples there are to choose from.
+        cost: A function that returns a sample's cost, such as its number of tokens. It must always
+            return the same cost for the same sample.
+        buffer: With `cost`, the number of samples that are held to choose from.
         drop_last: Whether to drop the last batch of a finite stream, if it is not full.
 
     Example:
@@ -52,9 +54,9 @@ class batch(ContractStage):
         if cost is None:
             size = check_int("size", size)
         elif not callable(cost):
-            raise ArgumentError(f"cost is a function that takes a sample, not {cost!r}")
-        elif not number("size, which is the budget,", size):
-            raise ArgumentError("size, which is the budget, must be more than 0")
+            raise ArgumentError(f"cost must be a function that takes a sample, not {cost!r}")
+        elif not number("size", size):
+            raise ArgumentError("With cost=, size is the budget and must be more than 0")
         self.size, self.cost = size, cost
         self.buffer, self.drop_last = check_int("buffer", buffer), bool(drop_last)
         packs = cost is not None
@@ -81,10 +83,10 @@ class batch(ContractStage):
             else:
                 context.observe("fill", load / self.size)
                 yield members
-            del members  # they may be pixels, which should be gone before the next are made
+            del members  # free any decoded pixels before the next batch is made
 
 
-# A batch, what it costs, and whether the stream has ended with it.
+# A batch, its total cost, and whether it is the last of the stream.
 _Made = tuple[list[Sample], float, bool]
 
 
@@ -101,7 +103,7 @@ def _counted(samples: Iterator[Sample], size: int) -> Iterator[_Made]:
 
 
 class _Packer:
-    """Each choice depends only on what the buffer holds, which is all that a resume brings back."""
+    """Packs batches. Each choice depends only on the buffer, since a resume restores only that."""
 
     def __init__(
         self,
@@ -118,7 +120,7 @@ class _Packer:
         self._failures = FailureRun()
 
     def __iter__(self) -> Iterator[_Made]:
-        while len(self._costs) < len(self._held):  # what a resume has put back
+        while len(self._costs) < len(self._held):  # samples that a resume has restored
             if not self._admit(self._held[len(self._costs)]):
                 self._held.pop(len(self._costs))
         self._top_up()
@@ -135,12 +137,13 @@ class _Packer:
                 load += costs.pop(at - taken)
             self._top_up()
 
-        # The oldest always goes, so none waits for more batches than the buffer has places.
+        # Always take the oldest sample, so that no sample waits for more than `buffer` batches.
         take([0])
-        # No two samples of over half the budget fit one batch, so they must not pile up.
+        # A batch fits only one sample of over half the budget. Take one if possible, or such
+        # samples would pile up in the buffer.
         large = [cost for cost in costs if self._budget / 2 < cost <= self._budget - load]
         take([costs.index(max(large))] if large else [])
-        # The next oldest go too, until only as much room is left as a good fit needs.
+        # Continue in order of age, but leave as much room as `best_fill` needs for a close fit.
         while costs and load + costs[0] + room_to_choose(costs) <= self._budget:
             if len(members) >= _MOST_SAMPLES:
                 break
@@ -154,7 +157,7 @@ class _Packer:
                 self._held.append(sample)
 
     def _admit(self, sample: Sample) -> bool:
-        """Note its cost, or count it as dropped."""
+        """Records the sample's cost and returns True, or counts the sample as dropped."""
         try:
             cost = _as_cost(self._cost(sample))
         except BrokenSample as error:
@@ -173,4 +176,4 @@ def _as_cost(value: Any) -> float:
     with suppress(TypeError, ValueError):
         if (cost := float(value)) >= 0:
             return cost
-    raise ArgumentError(f"cost must return a number of at least 0, and returned {value!r:.80}")
+    raise ArgumentError(f"cost must return a number of at least 0, but returned {value!r:.80}")

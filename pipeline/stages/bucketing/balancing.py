@@ -1,4 +1,4 @@
-"""`temperature=`: rare buckets come more often than their share, from a reservoir."""
+"""`bucket(temperature=)`: makes rare buckets more frequent by repeating their samples."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,12 +13,17 @@ from pipeline.stages.bucketing.rules import Lane, Rules
 from pipeline.stages.bucketing.scheduled import Scheduled
 from pipeline.stages.schedule import Shares, normalised
 
-_READ_PER_STEP = 4  # batches' worth, before repeats fill the rest
-_SEARCH_FACTOR = 8  # times the reading that should find a first whole batch
+# A step reads at most this many batches' worth of samples. Repeats fill the rest of its batch.
+_READ_PER_STEP = 4
+# A lane's first step may read this many times the samples in which one whole batch is expected.
+_SEARCH_FACTOR = 8
 
 
 class Balancing(Scheduled):
-    """Each lane has an equal part of the buffer, for fresh samples first and then for used ones."""
+    """Gives each lane an equal part of the buffer.
+
+    A lane uses its part for fresh samples first. Delivered samples fill the rest, as its reservoir.
+    """
 
     def __init__(self, rules: Rules, options: Options, context: Context) -> None:
         super().__init__(rules, options, context, rules.surveyed)
@@ -28,18 +33,20 @@ class Balancing(Scheduled):
         if self._room < largest:
             raise ArgumentError(
                 f"Balancing {len(self.lanes)} buckets needs buffer={largest * len(self.lanes)} or "
-                "more, a batch for each. Or leave rare buckets out with min_share=."
+                "more, to hold one batch for each. Or drop rare buckets with min_share=."
             )
         self._fresh_bytes: Counter[Lane] = Counter()
-        # `owed` is the samples read, less those delivered.
+        # These keys are stored. `owed` is the number of samples read minus the number delivered.
+        # `searched` lists the lanes that have had their first step. `due`, used only with a
+        # forecast, is the number of samples that must still be read to keep the pace.
         self._state = context.state
         self._state.update({"steps": 0, "owed": 0, "searched": []} | context.state)
 
-    def share_out(self, rates: Sequence[float]) -> Shares:
-        turns = super().share_out(rates)
+    def update_shares(self, rates: Sequence[float]) -> Shares:
+        turns = super().update_shares(rates)
         wanted = normalised(turns * [queue.batch_size for queue in self.lanes]).tolist()
         need = max(own / share for own, share in zip(wanted, self.shares, strict=True) if share)
-        self._pace = min(need, _READ_PER_STEP)  # samples to read for each one that goes out
+        self._pace = min(need, _READ_PER_STEP)  # samples to read for each sample yielded
         return turns
 
     def queue_for(self, lane: Lane, size: Size | Clip | None, can_crop: bool) -> Queue | str:
@@ -54,7 +61,7 @@ class Balancing(Scheduled):
             queue = self.lanes[number]
             has_ended = not self._read_for(number, arrivals)
             if has_ended and self._state["owed"] < queue.batch_size:
-                break  # a finite stream gives as many samples as it had
+                break  # yield no more samples than a finite stream had
             if queue.waiting or self.reservoir.used[queue.lane]:
                 yield self._emit(queue)
         self._state["owed"] = 0
@@ -62,11 +69,12 @@ class Balancing(Scheduled):
             self.release(queue.take_oldest(), "leftover")
 
     def _read_for(self, number: int, arrivals: Iterator[Queue]) -> bool:
+        """Reads samples for the next batch of lane `number`. Returns False if the stream ends."""
         queue, state = self.lanes[number], self._state
         used, size = self.reservoir.used[queue.lane], queue.batch_size
         budget, search = _READ_PER_STEP * size, 0
         if self.forecast:
-            # A mix's clock goes by what is read, so all ranks must read at one known pace.
+            # A mix's clock counts the samples read, so all ranks must read at one known pace.
             state["due"], budget = state.get("due", 0) + self._pace * size, 0
             while state["due"] >= 1:
                 if not self._admit_next(arrivals):
@@ -85,7 +93,7 @@ class Balancing(Scheduled):
         return True
 
     def _admit_next(self, arrivals: Iterator[Queue]) -> bool:
-        """Reads a sample, and makes room for it or skips it. False at the end of the stream."""
+        """Reads one sample, and makes room for it or skips it. Returns False if the stream ends."""
         if (queue := next(arrivals, None)) is None:
             return False
         self._state["owed"] += 1
@@ -95,14 +103,15 @@ class Balancing(Scheduled):
         nbytes, identity = self.buffer.bytes_in([slot]), queue.waiting[slot]
         self._fresh_bytes[lane] += nbytes
         self.reservoir.discard(lane, identity)
-        while used and self._is_over(queue):
+        while used and self._is_overfull(queue):
             self.reservoir.discard_oldest(lane)
-        if queue.copies or self._is_over(queue):
+        if queue.copies or self._is_overfull(queue):
             self._fresh_bytes[lane] -= nbytes
             self.release(queue.take({slot: identity}), "balance")
         return True
 
-    def _is_over(self, queue: Queue) -> bool:
+    def _is_overfull(self, queue: Queue) -> bool:
+        """Whether the lane exceeds its part of the buffer. It may always hold one batch."""
         count = len(queue.waiting) + len(self.reservoir.used[queue.lane])
         nbytes = self._fresh_bytes[queue.lane] + self.reservoir.nbytes[queue.lane]
         return count > self._room or (nbytes > self._byte_room and count > queue.batch_size)

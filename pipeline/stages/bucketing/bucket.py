@@ -20,44 +20,50 @@ from pipeline.stages.bucketing.rules import BatchSize, Rules
 from pipeline.stages.bucketing.survey import Survey
 
 _STALE_SURVEY = (
-    "{} follows a survey that saw only the start of the weight schedule in {}. Shapes that come in "
-    "later have too few turns or none. Make the survey again, from a mix of samples that keep "
-    "their __source__. Or bucket each source and then mix, or split late without a survey."
+    "{} follows a survey that saw only the start of the weight schedule in {}. Shapes that appear "
+    "later will be scheduled too rarely, or never. Run survey() again on a mix of samples that "
+    "keep their __source__. Or bucket each source and then mix, or split late without a survey."
 )
 
 
 class bucket(DeclaredStage):
-    """Yields batches, as lists of samples that share `__bucket__`.
+    """Groups samples by shape, and yields batches as lists of samples that share `__bucket__`.
 
-    It goes after `shuffle`. By default a bucket goes out when it is full. With `sync` or
-    `temperature`, all ranks give the same shape at each step of an endless stream, without talking.
-    `stats()` counts every sample that is dropped, borrowed or repeated.
+    Put it after `shuffle`. By default it yields a batch as soon as a bucket is full. With `sync` or
+    `temperature`, all ranks yield the same shape at each step of an endless stream, without
+    communicating. `stats()` counts every sample that is dropped, borrowed or repeated. See
+    docs/bucketing.md for a comparison of these modes.
 
     Args:
         buckets: A `Buckets`, or a list of sizes.
-        batch_size: Samples in a batch on one rank: a number, a dict by the `by` key, or a function
-            of the bucket.
-        sync: A `Survey`, from which all ranks work out one schedule of buckets. A bucket that is
-            short at its turn borrows samples of near shapes, or repeats where it may not.
-        buffer: The most samples that it holds. By default 2,000, or 64 batches if that is more; a
-            million for global batches without a survey.
-        max_bytes: The most bytes that it holds.
+        batch_size: The number of samples in a batch on one rank. It may also be a function of the
+            bucket, or a dict. The dict's keys are the values of `by`, or buckets without `by`.
+        sync: A `Survey`, from which every rank computes the same schedule of buckets. If the
+            scheduled bucket has too few samples, it borrows samples of similar shapes. Where
+            borrowing is not allowed, it repeats samples.
+        buffer: The maximum number of samples to hold. The default is 2,000, or 64 batches if that
+            is more. With a survey or a `batch_size` function, it is also at least two batches for
+            each bucket. With `global_batch_size` and no survey, it is a million. `sync` may keep
+            one more batch for each bucket, to repeat from.
+        max_bytes: The maximum number of bytes to hold.
         drop_last: Whether to drop samples rather than yield a short batch.
-        global_batch_size: Takes the place of `batch_size` before `split_batches`, and counts over
-            all ranks.
-        size: Where a sample's size comes from: the name of an image, a clip or an array, or a
-            function that returns (height, width) or (frames, height, width). By default a
-            picture's header, and else `height` and `width` in the sample or its JSON.
-        by: A field or a function. Only samples with the same value share a batch.
-        min_side: Drops samples whose shorter side is less.
-        max_crop: Drops samples that would lose more than this share of their area. No sample is
-            borrowed into a larger crop either.
-        min_share: Drops the buckets that have less than this share of the survey.
-        survey: The `Survey` for `min_share` and `temperature`, if `sync` gives none.
-        temperature: Balances the buckets, by skipping and repeating samples. 1 keeps their shares,
-            and infinity makes them equal.
-        merge_leftovers: With `Buckets.orientation()`, whether the last short batches are joined.
-        skip_unsized: Whether a sample without a size is dropped, rather than an error.
+        global_batch_size: The number of samples in a batch over all ranks. Use it instead of
+            `batch_size` before `split_batches`.
+        size: Where a sample's size comes from: the name of an image, clip or array field, or a
+            function that returns (height, width) or (frames, height, width). The default is the
+            header of the image or clip, or `height` and `width` in the sample or its JSON. See
+            docs/bucketing.md#where-sizes-come-from for the order.
+        by: A field name, or a function of the sample. Only samples with equal values share a batch.
+        min_side: Drops samples whose shorter side has fewer pixels than this.
+        max_crop: Drops samples that would lose more than this share of their area to cropping.
+            The limit also applies when a bucket borrows a sample.
+        min_share: Drops the samples of buckets that have less than this share of the survey.
+        survey: The `Survey` for `min_share` and `temperature`. The default is the one in `sync`.
+        temperature: Balances the buckets by skipping and repeating samples. 1 keeps their natural
+            shares, and infinity makes all buckets equally frequent.
+        merge_leftovers: With `Buckets.orientation()`, whether to merge the short batches at the end
+            of a finite stream. A merged batch has the bucket `"mixed"`.
+        skip_unsized: Whether to drop a sample that has no size, rather than raise an error.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -93,15 +99,15 @@ class bucket(DeclaredStage):
         super().__init__()
         if (batch_size is None) == (global_batch_size is None):
             raise ArgumentError(
-                "bucket() takes batch_size, which is per rank, or else global_batch_size before "
-                "split_batches()"
+                "bucket() needs exactly one of batch_size, which is per rank, and "
+                "global_batch_size, which is for use before split_batches()"
             )
         self._is_synced, is_global = sync is not None, batch_size is None
         table = buckets if isinstance(buckets, Buckets) else Buckets(buckets)
         self.rules = rules = Rules(
             table,
             Measure(size, by, table._has_frames),
-            _checked(global_batch_size if is_global else batch_size),
+            _checked_batch_size(global_batch_size if is_global else batch_size),
             check_optional_int("min_side", min_side),
             None if max_crop is None else number("max_crop", max_crop, 0, 1),
             None if min_share is None else number("min_share", min_share, 0, 1),
@@ -120,7 +126,7 @@ class bucket(DeclaredStage):
             temperature,
         )
         self._check_combination()
-        # Global batches are kept in step by `split_batches` instead.
+        # With global batches, it is `split_batches` that keeps the ranks in step.
         is_in_step = (self._is_synced or temperature is not None) and not is_global
         self.traits = Traits(
             takes=SAMPLES,
@@ -135,14 +141,17 @@ class bucket(DeclaredStage):
     def _check_combination(self) -> None:
         rules, options = self.rules, self.options
         if options.merge_leftovers and not isinstance(rules.buckets, Orientation):
-            raise ArgumentError("merge_leftovers needs Buckets.orientation(): sizes cannot merge")
+            raise ArgumentError(
+                "merge_leftovers needs Buckets.orientation(), because buckets of different sizes "
+                "cannot share a batch"
+            )
         if isinstance(rules.batch_size, int) and options.buffer < rules.batch_size:
             raise ArgumentError(
                 f"buffer={options.buffer} cannot hold a batch of {rules.batch_size}"
             )
         if self._is_synced and options.is_global and options.temperature is None:
             raise ArgumentError(
-                "A global batch has one shape on all ranks already. Leave sync= out."
+                "With global_batch_size, all ranks already get the same shape. Remove sync=."
             )
 
     def config(self) -> State:
@@ -168,13 +177,18 @@ class bucket(DeclaredStage):
         }
 
     def on_change(self, then: State, now: State) -> Change:
-        # The user cannot make a survey again under an older release's rules for sizes.
-        is_ours = then.get("survey") and now["survey"] and then.get("size_rules") != SIZE_RULES
+        # A release with different SIZE_RULES may survey the same data differently. The user cannot
+        # undo that, so it counts as an upgrade and not as a changed configuration.
+        rules_differ = then.get("survey") and now["survey"] and then.get("size_rules") != SIZE_RULES
         rest = (now.get(name) == then[name] for name in then.keys() - {"survey", "size_rules"})
-        return Change.UPGRADE if is_ours and all(rest) else Change.RESET
+        return Change.UPGRADE if rules_differ and all(rest) else Change.RESET
 
     def after_reset(self, state: State, delivered: int) -> State:
-        """How far the weights have come. Only under a schedule have all ranks delivered alike."""
+        """Keeps the position in a mix's weight schedule, so that `Forecast` can continue.
+
+        Without saved clocks, the number of delivered samples serves instead. That number is the
+        same on all ranks only if the old stage followed a schedule, which saves `credits`.
+        """
         if not (self.rules.survey and self.rules.survey._sources):
             return {}
         if "clocks" in state:
@@ -195,7 +209,7 @@ def _named(argument: Any) -> Any:
     return function_name(argument) if callable(argument) else argument
 
 
-def _checked(batch_size: Any) -> BatchSize:
+def _checked_batch_size(batch_size: Any) -> BatchSize:
     if isinstance(batch_size, Mapping):
         return {
             key: check_int(f"The batch size of {key!r}", size) for key, size in batch_size.items()
@@ -207,18 +221,20 @@ def _check_survey(rules: Rules, needed: bool) -> None:
     survey = rules.survey
     if survey is None and not needed:
         return
+    if survey is None:
+        raise ArgumentError("min_share and temperature need survey=wp.survey(samples)")
     if not isinstance(survey, Survey):
-        what = (
-            "min_share and temperature need survey=" if survey is None else "sync and survey take"
-        )
-        raise ArgumentError(f"{what} the result of wp.survey(samples), not {survey!r}")
+        raise ArgumentError(f"sync and survey take the result of wp.survey(), not {survey!r}")
     if survey._is_grouped != (rules.measure.by is not None):
         raise ArgumentError("survey() and bucket() must be given the same by=")
-    _ = rules.surveyed  # raises now if the filters leave nothing
+    _ = rules.surveyed  # fail early if the filters leave no bucket
 
 
 def _default_buffer(rules: Rules, is_global: bool) -> int:
-    """Room for every bucket of a usual table to fill. Addresses are cheap, so they get more."""
+    """Returns a size that lets every bucket of a typical table fill.
+
+    The late split holds only addresses, which are small, so it gets a much larger buffer.
+    """
     given = rules.batch_size
     if rules.survey is not None:
         sizes = [rules.batch_size_of(lane) for lane in rules.surveyed]

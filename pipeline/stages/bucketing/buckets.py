@@ -1,4 +1,4 @@
-"""Bucket tables: the sizes that batches may have, and how an image picks one."""
+"""Bucket tables: the sizes that batches may have, and which of them an image is assigned to."""
 
 import math
 from bisect import bisect_left
@@ -16,7 +16,7 @@ from pipeline.stages.bucketing.layers import Layers, Level, Shape
 
 Bucket = Shape | str
 
-# The scale on which a table measures the distance between two shapes.
+# Each rule maps a size to a number. An image is assigned the bucket whose number is nearest.
 _SCALES: dict[str, Callable[[int, int], float]] = {
     "crop": lambda height, width: math.log(height / width),
     "height/width": lambda height, width: height / width,
@@ -25,19 +25,22 @@ _SCALES: dict[str, Callable[[int, int], float]] = {
 
 
 class Buckets:
-    """A table of (height, width) sizes, which gives each image the same bucket everywhere.
+    """A bucket table: a set of (height, width) sizes, and a rule that assigns each image to one.
+
+    The static methods build other kinds of table. See docs/bucketing.md#tables for a comparison.
 
     Args:
-        sizes: A list of sizes, of which an image takes the one that crops it least. Or a `{ratio:
-            [h, w]}` dict, of which it takes the nearest height / width key, as in PixArt and
-            LongCat.
+        sizes: A list of sizes, or a `{ratio: [h, w]}` dict as in PixArt and LongCat. With a list,
+            an image is assigned the size that crops it least. With a dict, it is assigned the size
+            whose key is nearest to its height / width.
 
     Example:
         >>> wp.Buckets([(512, 768), (640, 640), (768, 512)]).nearest(height=1080, width=1920)
         (512, 768)
     """
 
-    _may_be_cropped_to = True  # else a bucket is a name, or the very size of its samples
+    # False if a bucket is only a name, or is the exact size of its samples.
+    _may_be_cropped_to = True
 
     def __init__(self, sizes: Iterable[Sequence[int]] | Mapping[Any, Sequence[int]]) -> None:
         if isinstance(sizes, Mapping):
@@ -63,7 +66,7 @@ class Buckets:
 
     @staticmethod
     def preset(name: str) -> "Buckets":
-        """A published table, which picks as its origin does.
+        """Returns a published table, which assigns images as the original code does.
 
         Args:
             name: One of "sdxl", "pixart-256/512/1024/2048/2880", "longcat-256/512/1024" and
@@ -76,13 +79,14 @@ class Buckets:
     def generate(
         resolution: int | Size, min_side: int = 256, max_side: int | None = None, step: int = 64
     ) -> "Buckets":
-        """kohya's table for a budget of pixels.
+        """Returns the table that kohya's scripts generate for a pixel budget.
 
         Args:
-            resolution: The budget of pixels, as a side or a (height, width).
-            min_side: The shortest side of any size.
-            max_side: The longest. By default 1024, or the budget's longer side if that is more.
-            step: What the sides are multiples of.
+            resolution: The pixel budget, as the side of a square or as (height, width).
+            min_side: The shortest side that a bucket may have.
+            max_side: The longest side that a bucket may have. The default is 1024, or the longer
+                side of `resolution` if that is more.
+            step: Bucket sides are multiples of this.
         """
         height, width = _resolution(resolution)
         low, step = check_int("min_side", min_side), check_int("step", step)
@@ -102,67 +106,81 @@ class Buckets:
 
     @staticmethod
     def no_upscale(resolution: int | Size, step: int = 64) -> "Buckets":
-        """Each image's own size, shrunk to the budget if it is over it.
+        """Returns a table in which an image keeps its size, or is scaled down to a pixel budget.
 
         Args:
-            resolution: The budget of pixels, as a side or a (height, width).
+            resolution: The pixel budget, as the side of a square or as (height, width).
             step: Sides are rounded down to a multiple of this.
         """
         return _NoUpscale(math.prod(_resolution(resolution)), check_int("step", step))
 
     @staticmethod
     def orientation() -> "Buckets":
-        """Two groups, "portrait" (width < height) and "landscape". Nothing is resized."""
+        """Returns a table of two buckets, "portrait" (width < height) and "landscape".
+
+        Images are only grouped, and are not resized.
+        """
         return Orientation()
 
     @staticmethod
     def exact() -> "Buckets":
-        """A bucket for every size that occurs, for cached latents."""
+        """Returns a table with a bucket for every size that occurs. Use it for cached latents."""
         return _Exact()
 
     @staticmethod
     def levels(
         tables: Sequence["Buckets"], keep: Sequence[float] | None = None, max_upscale: float = 1.0
     ) -> "Buckets":
-        """Several resolutions. A sample takes the largest that it fills, or else the smallest.
+        """Combines tables of several resolutions, called levels, into one table.
+
+        A sample is assigned to the largest level whose bucket it covers without being enlarged. If
+        there is none, it is assigned to the smallest. See docs/bucketing.md#several-resolutions for
+        an example.
 
         Args:
-            tables: One for each resolution, the smallest first. Each may have its own lengths.
-            keep: Each level's chance to keep a sample rather than pass it down, seeded by the
-                sample's address and pass.
-            max_upscale: How much a sample may be enlarged and still count as filling a bucket.
+            tables: One table for each level, the smallest first. Each may have its own lengths.
+            keep: For each level, the probability that it keeps a sample instead of leaving it to
+                the next smaller level. The first must be 1. The draw is seeded by the sample's
+                address and pass.
+            max_upscale: The factor by which a sample may be enlarged to cover a bucket.
         """
         if not isinstance(tables, Sequence) or isinstance(tables, str) or not tables:
             raise ArgumentError(f"levels() takes a list of tables, not {tables!r}")
         tables = [table if isinstance(table, Buckets) else Buckets(table) for table in tables]
         if odd := [table for table in tables if not table.sizes or len(table._layers.levels) > 1]:
-            raise ArgumentError(f"A level is one table of fixed sizes, which {odd[0]!r} is not")
+            raise ArgumentError(f"Each level must be one table of fixed sizes, not {odd[0]!r}")
         layers = Layers.stacked([table._layers for table in tables], keep, max_upscale)
         return _Layered(layers, may_be_cropped_to=True)
 
     def with_frames(self, lengths: Iterable[int], fps: float | None = None) -> "Buckets":
-        """A table of (frames, height, width). A clip takes the longest length that it fills.
+        """Returns this table with lengths added, so that a bucket is (frames, height, width).
+
+        A clip is assigned the longest length for which it has enough frames. See
+        docs/video.md#lengths for the details.
 
         Args:
-            lengths: The numbers of frames. An image is one frame, so list 1 to keep images.
+            lengths: The allowed numbers of frames. An image is one frame, so list 1 to keep images.
             fps: The rate at which frames are taken and counted. None takes consecutive frames.
         """
         if self._has_frames or isinstance(self, Orientation):
-            raise ArgumentError(f"with_frames() needs sizes of (height, width), unlike {self!r}")
+            raise ArgumentError(f"with_frames() needs sizes of (height, width), not {self!r}")
         return _Layered(self._layers.with_frames(lengths, fps), self._may_be_cropped_to)
 
     @property
     def sizes(self) -> list[Any]:
-        """The table's sizes; empty where buckets are derived from the images."""
+        """The table's sizes. The list is empty for `no_upscale`, `exact` and `orientation`."""
         return list(dict.fromkeys(shape for level in self._layers.levels for shape in level.shapes))
 
     def nearest(self, *, height: int, width: int, frames: int = 1) -> Any:
-        """The bucket for an image or a clip, before any level passes it down. None if too short.
+        """Returns the bucket for an image or a clip, or None if it is too short for every length.
+
+        In a table with levels, this is the largest bucket that the sample can be assigned. `keep`
+        may still send the sample to a smaller level.
 
         Args:
-            height: Its upright height.
-            width: Its width.
-            frames: Its length, counted at the table's rate.
+            height: The height, after any rotation to upright.
+            width: The width, likewise.
+            frames: The number of frames, counted at the table's `fps`.
         """
         size = check_int("height", height), check_int("width", width)
         return self._nearest(check_int("frames", frames), size)
@@ -179,8 +197,9 @@ class Buckets:
         return self._layers.has_frames
 
     def _choices(self, size: Size | Clip) -> Sequence[tuple[Bucket, float]]:
-        """The buckets that it may be given, each with its chance."""
-        return [(self.nearest(height=size[-2], width=size[-1]), 1.0)]  # a user may override that
+        """Returns the buckets that a sample of this size may get, each with its probability."""
+        # This calls the public method, because a user's subclass may override it.
+        return [(self.nearest(height=size[-2], width=size[-1]), 1.0)]
 
     def _pick(self, height: int, width: int) -> Bucket:
         keys, value = self._keys, _SCALES[self._rule](height, width)
@@ -190,19 +209,21 @@ class Buckets:
         sizes = self._candidates[at]
         if len(sizes) == 1 or self._rule != "crop":
             return (height, width) if (height, width) in sizes else sizes[0]
-        # Sizes of one shape crop alike, so take the one that needs the least scaling.
+        # Sizes with the same aspect ratio crop equally, so take the one that scales least.
         return min(sizes, key=lambda size: abs(math.log(size[0] / height)))
 
     def __repr__(self) -> str:
         return self._identity()
 
     def _identity(self) -> str:
-        """Stored states hold this text."""
+        """Describes the table. Saved states hold this text, so it must not change."""
         identity = digest(self._keys, self._candidates)[:8]
         return f"Buckets({len(self._sizes)} sizes by {self._rule}, {identity})"
 
 
 class _Derived(Buckets):
+    """A table that has no list of sizes, and computes each bucket from the image's size."""
+
     def __init__(self) -> None:
         self._sizes = []
 
@@ -238,7 +259,7 @@ class _NoUpscale(_Derived):
         return self._snap(height), self._snap(width)
 
     def _shrunk(self, ratio: float) -> Size:
-        """Snap the ideal width or the ideal height, whichever keeps the shape better."""
+        """Rounds the ideal width or height to `step`, whichever better keeps the aspect ratio."""
         ideal_width = math.sqrt(self._budget * ratio)
         width, height = self._snap(ideal_width), self._snap(self._budget / ideal_width)
         width_led_error = abs(width / self._snap(width / ratio) - ratio)
@@ -248,7 +269,7 @@ class _NoUpscale(_Derived):
         return height, int(height * ratio + 0.5)
 
     def _snap(self, side: float) -> int:
-        # A side under one step is enlarged after all: the alternative is an empty image.
+        # A side shorter than one step is enlarged, because rounding down would make it 0.
         return max(self._step, int(side + 0.5) // self._step * self._step)
 
     def _identity(self) -> str:
@@ -256,6 +277,8 @@ class _NoUpscale(_Derived):
 
 
 class _Layered(Buckets):
+    """The result of `levels` and `with_frames`."""
+
     def __init__(self, layers: Layers, may_be_cropped_to: bool) -> None:
         self._layers, self._may_be_cropped_to = layers, may_be_cropped_to
 
@@ -271,6 +294,7 @@ class _Layered(Buckets):
 
 
 def _by_width(sizes: list[Size]) -> Buckets:
+    """Returns a table that assigns by nearest width / height, as kohya and NovelAI do."""
     table = Buckets(sizes)
     table._set(sizes, "width/height")
     return table
@@ -283,9 +307,8 @@ def _size(size: Any) -> Size:
         raise ArgumentError(f"A size is (height, width), not {size!r}") from None
     # PixArt and LongCat write their sides as floats.
     sides = [int(s) if isinstance(s, float) and s.is_integer() else s for s in (height, width)]
-    return check_int(f"The height in {size!r}", sides[0]), check_int(
-        f"The width in {size!r}", sides[1]
-    )
+    height = check_int(f"The height in {size!r}", sides[0])
+    return height, check_int(f"The width in {size!r}", sides[1])
 
 
 def _resolution(resolution: Any) -> Size:
@@ -296,4 +319,4 @@ def _ratio_key(key: Any) -> float:
     try:
         return number("A ratio", float(key))
     except (TypeError, ValueError):
-        raise ArgumentError(f"A table's keys are ratios, height / width, not {key!r}") from None
+        raise ArgumentError(f"A table's keys must be height / width ratios, not {key!r}") from None

@@ -1,4 +1,4 @@
-"""Telling an image or a clip, which can be cropped, from a latent, also before it is fetched."""
+"""Detects whether a sample is an image or a clip, which can be cropped, or a latent."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,15 @@ from pipeline.core.sample import Sample, address_of, field_names
 from pipeline.formats.kinds import ARRAY_EXTENSIONS, PICTURE_EXTENSIONS, extension_of
 from pipeline.formats.sizes import has_picture
 
-_NO_PICTURES = ARRAY_EXTENSIONS | {"bin", "h5", "pkl", "pickle"}
+_LATENT_EXTENSIONS = ARRAY_EXTENSIONS | {"bin", "h5", "pkl", "pickle"}
 
 
 def is_croppable(sample: Sample, fetched: Sequence[str]) -> bool:
-    """`fetched` is what later stages load: the fields that hold paths, and "" for the address."""
+    """Whether the sample has an image or a clip, or will have one after `fetch`.
+
+    `fetched` lists what later stages will load: the names of fields that hold paths, and "" for
+    the bytes at the sample's own address.
+    """
     if has_picture(sample):
         return True
     values = [sample.get(name) for name in fetched or field_names(sample)]
@@ -19,9 +23,9 @@ def is_croppable(sample: Sample, fetched: Sequence[str]) -> bool:
     address = address_of(sample)
     if not any(fetched) and address and address[0].indexed is not None:
         return bool(address[0].indexed.has_picture(address))
-    # A record. The URL of an image need not end in an extension.
+    # This is a record. An image's URL may have no extension, so an unknown file counts as an image.
     kinds = extensions_in(values)
-    return not kinds.isdisjoint(PICTURE_EXTENSIONS) or kinds.isdisjoint(_NO_PICTURES)
+    return not kinds.isdisjoint(PICTURE_EXTENSIONS) or kinds.isdisjoint(_LATENT_EXTENSIONS)
 
 
 def extensions_in(values: Sequence[object]) -> set[str]:

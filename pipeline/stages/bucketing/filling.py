@@ -1,4 +1,4 @@
-"""A bucket goes out when it is full."""
+"""The default mode of `bucket`: it yields a batch as soon as a bucket is full."""
 
 import math
 import warnings
@@ -15,13 +15,15 @@ from pipeline.stages.bucketing.rules import Rules
 
 
 class Filling(Holding):
-    """Between batches no queue is due and no cap is reached, so the held samples are the state."""
+    """Needs no state beyond the held samples, since they determine which batch is next."""
 
     def __init__(self, rules: Rules, options: Options, context: Context) -> None:
         super().__init__(rules, options, context)
         self._waits_until_full = options.drop_last and not options.is_global
-        # When a sample comes round again, its queue goes out short. A global batch cannot, so it
-        # waits a while for others, and then holds repeats rather than never being trained on.
+        # If a sample arrives again while its copy from an earlier pass still waits, the queue is
+        # yielded as a short batch. With drop_last, the queue keeps waiting. A global batch cannot
+        # be short, so its queue waits until it holds two batches' worth. The batch then includes
+        # copies, which is better than never training on that bucket.
         self._patience = 2 if options.is_global else math.inf if options.drop_last else 0
         self._has_warned = False
         self._no_batch = StarvationGuard(
@@ -47,6 +49,7 @@ class Filling(Holding):
         return self.batch(queue.lane.bucket, self.release(slots))
 
     def _all_due(self) -> Iterator[list[Sample]]:
+        """Yields every batch that is due, and then brings the buffer back under its caps."""
         for queue in self.by_age():
             while queue.is_due(self._patience):
                 yield self._emit(queue)
@@ -58,15 +61,16 @@ class Filling(Holding):
             if self.options.is_global and fullest.fullness < 1:
                 raise ArgumentError(
                     f"bucket() holds {len(self.buffer.items)} samples of {self.buffer.nbytes} "
-                    "bytes and no global batch is full, which may never be short. Raise buffer= or "
-                    "max_bytes=."
+                    "bytes, but no bucket fills a global batch, and a global batch cannot be "
+                    "short. Raise buffer= or max_bytes=."
                 )
             yield self._emit(fullest)
 
     def _make_room(self) -> None:
-        """Drop what is least likely to be missed: copies first, then from the emptiest bucket."""
+        """Drops the samples that matter least: copies first, then from the emptiest bucket."""
         queues = self.by_age()
-        # Passes are counted by the newest sample: one that is dropped may have waited for many.
+        # The guard needs the current pass. The dropped sample may be many passes old, so it gets
+        # the newest sample instead.
         self._no_batch.miss(self.buffer.items[max(queue.newest for queue in queues)])
         queue = max(queues, key=attrgetter("copies"))
         if queue.copies:
@@ -79,13 +83,14 @@ class Filling(Holding):
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                "bucket() is full and no batch is, so drop_last=True drops samples that wait; "
-                "stats() counts them as leftover. Raise buffer= and max_bytes=, or use a smaller "
-                "table or batch size.",
+                "bucket() is full, but no bucket holds a whole batch, so drop_last=True drops "
+                "waiting samples. stats() counts them as leftover. Raise buffer= and max_bytes=, "
+                "or use a smaller table or batch size.",
                 stacklevel=1,
             )
 
     def _leftovers(self) -> Iterator[list[Sample]]:
+        """Empties the queues at the end of a finite stream."""
         options = self.options
         while queues := self.by_age():
             size, group = queues[0].batch_size, queues[0].lane.group
@@ -102,8 +107,9 @@ class Filling(Holding):
 
     @staticmethod
     def _of_group(queues: list[Queue], group: Hashable) -> list[Queue]:
-        ours = [queue for queue in queues if queue.lane.group == group]
-        return sorted(ours, key=lambda queue: queue.lane.bucket != "portrait")
+        """Returns the queues of one group, with "portrait" first."""
+        in_group = [queue for queue in queues if queue.lane.group == group]
+        return sorted(in_group, key=lambda queue: queue.lane.bucket != "portrait")
 
     def forget_empty_queues(self) -> None:
         self.queues = {queue.lane: queue for queue in self.by_age()}

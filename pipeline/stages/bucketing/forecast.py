@@ -1,7 +1,8 @@
-"""What a mix whose weights change will bring, worked out alike on every rank.
+"""Predicts the shapes that a mix with changing weights yields, identically on every rank.
 
-A mix's own clock will not do, since each rank has read ahead by another amount. So this keeps a
-clock for each mix, and moves it on by the draws that the delivered samples must have taken.
+The mix's own clock cannot be used, because each rank has read ahead by a different amount. So the
+forecast keeps its own clock for each mix. It advances that clock by the number of draws that the
+delivered samples must have taken.
 """
 
 import math
@@ -23,13 +24,15 @@ _CATCH_UP_STEPS = 1000
 class _Mix(NamedTuple):
     name: str
     stage: mix
-    tick: int  # on its clock, for each item of it that is dealt to this reader
-    # For each source, the samples for each lane that one draw brings. Or, for a mix in its place,
-    # that mix and its draws.
+    tick: int  # how far the mix's clock advances for each of its items that reaches this reader
+    # For each source, the expected samples for each lane from one draw. If the source is a nested
+    # mix, the entry is that mix and its number of draws for each draw of this one.
     sources: list["Shares | tuple[_Mix, float]"]
 
 
 class Forecast:
+    """`rates` holds the expected number of samples for each lane from one draw of the top mix."""
+
     def __init__(self, rules: Rules, lanes: Sequence[Lane], context: Context) -> None:
         assert rules.survey is not None
         self._rules, self._lanes, self._context = rules, lanes, context
@@ -37,10 +40,11 @@ class Forecast:
         self._root = self._mix_in(context.link.earlier, "", 1)
         state, position = context.state, context.position
         if "clocks" in state:
-            self._look_at(state["clocks"])
+            self._set_clocks(state["clocks"])
         elif "delivered" in state and context.flow.is_split and position.world_size > 1:
-            # The stage has been reset on each rank alone, and only this count is the same on all.
-            self._look_at({})
+            # Each rank has reset this stage separately, and `delivered` is the only number that
+            # they all share. So replay the clocks up to it.
+            self._set_clocks({})
             for _ in range(_CATCH_UP_STEPS):
                 self.advance(state["delivered"] / position.workers / _CATCH_UP_STEPS)
         else:  # at the start, and on a new layout, the mixes' own clocks are the same on all ranks
@@ -48,7 +52,7 @@ class Forecast:
             states = {
                 own.name: saved.get(own.name, NO_STATE).state for own in _mixes_in(self._root)
             }
-            self._look_at({name: own.get("clock", 0) for name, own in states.items()})
+            self._set_clocks({name: own.get("clock", 0) for name, own in states.items()})
 
     def _mix_in(self, links: Sequence[Link], prefix: str, readers: int) -> _Mix:
         first, position = links[0], self._context.position
@@ -62,8 +66,8 @@ class Forecast:
                 sources.append(np.zeros(len(self._lanes)))
             elif path not in self._surveys:
                 raise ArgumentError(
-                    f"The survey has not seen the source {path!r}. Make it again, with an n that "
-                    "is large enough for all the sources."
+                    f"The survey has not seen the source {path!r}. Run survey() again on this "
+                    "chain, with an n that is large enough to reach every source."
                 )
             elif isinstance(inner := branch[0].stage, mix):
                 draws = sum(self._draws_of(f"{path}/{below}") for below in inner.branches())
@@ -80,20 +84,23 @@ class Forecast:
         return self._surveys[path].draws if path in self._surveys else 0
 
     def advance(self, samples: float) -> bool:
-        """Moves on by so many delivered samples. Returns whether `rates` has changed."""
+        """Advances the clocks by that many samples. Returns whether `rates` has changed."""
         before, draws = self.rates, samples / (math.fsum(self.rates) or 1)
-        self._look_at({n: self.clocks.get(n, 0) + draws * pace for n, pace in self._paces.items()})
+        self._set_clocks(
+            {n: self.clocks.get(n, 0) + draws * pace for n, pace in self._paces.items()}
+        )
         return not np.array_equal(before, self.rates)
 
-    def _look_at(self, clocks: dict[str, float]) -> None:
+    def _set_clocks(self, clocks: dict[str, float]) -> None:
         self.clocks, self._paces = clocks, dict[str, float]()
-        self.rates = self._rates_of(self._root, 1.0)  # samples for each lane, from one draw
+        self.rates = self._rates_of(self._root, 1.0)
 
     def _rates_of(self, own: _Mix, draws: float) -> Shares:
+        """Returns the samples for each lane from `draws` draws of a mix, and records its pace."""
         self._paces[own.name] = draws * own.tick
         shares = normalised(own.stage.plan.weights(self.clocks.get(own.name, 0))) * draws
         rates = np.zeros(len(self._lanes))
-        # One at a time, since a matrix product rounds differently on different processors.
+        # Add in a loop, because a matrix product rounds differently on different processors.
         for share, source in zip(shares.tolist(), own.sources, strict=True):
             if isinstance(source, tuple):
                 rates += self._rates_of(source[0], share * source[1])

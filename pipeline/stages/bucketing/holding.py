@@ -1,4 +1,4 @@
-"""How `bucket` holds samples: in one buffer, sorted into a queue for each lane."""
+"""The base of `bucket`'s runners. It holds samples in one buffer, with a queue for each lane."""
 
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -19,15 +19,17 @@ from pipeline.stages.bucketing.buckets import Bucket
 from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.queue import Queue, Slots
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
-from pipeline.stages.bucketing.size_of import unsized
+from pipeline.stages.bucketing.size_lookup import unsized
 from pipeline.stages.converting import seed_of
 
-_SIZES_REMEMBERED = 50_000
+_MAX_CACHED_SIZES = 50_000
 _STATED_SIZE: Any = itemgetter("height", "width")
 
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `bucket` that control how batches are formed. `Rules` has the others."""
+
     buffer: int
     max_bytes: int
     drop_last: bool
@@ -37,40 +39,48 @@ class Options:
 
 
 class Placement(NamedTuple):
-    """Where samples of one size and group wait."""
+    """The queue in which samples of one size and group wait, and what they have in common."""
 
     queue: Queue
     size: Size | Clip | None
     crop: float
-    own_lane: Lane  # the queue's, unless that lane has none
+    own_lane: Lane  # differs from `queue.lane` if the sample's own lane is not scheduled
     can_crop: bool
 
 
 class Released(NamedTuple):
+    """Samples that have been removed from the buffer, and the placement of each."""
+
     samples: list[Sample]
     placements: list[Placement]
 
 
 class Holding(Runner):
-    """Subclasses choose the next batch. Only the buffer is saved: the queues follow from it."""
+    """Sorts incoming samples into queues. Subclasses choose the next batch.
 
-    moves_samples = False  # to other buckets than their own
+    A state holds only the buffer. A resume rebuilds the queues by sorting the samples again.
+    """
+
+    moves_samples = False  # whether a sample may end up in a bucket other than its own
 
     def __init__(self, rules: Rules, options: Options, context: Context) -> None:
         super().__init__(context)
         self.rules, self.options = rules, options
         self.buffer = context.buffer("held", restore=False)
         if context.flow.batch_size:
-            context.restore_obstacle = "replaces the bucket that an earlier one gave. Keep one."
+            context.restore_obstacle = (
+                "overwrites the __bucket__ that an earlier bucket() set. Use only one bucket()."
+            )
         self.queues: dict[Lane, Queue] = {}
         self._slots, self._draws = count(), count()
         self.placed: dict[int, Placement] = {}  # by slot
-        self._placements: dict[Any, Placement | str] = {}  # or the filter that refuses them
+        # Two caches, for speed. In both, a string is the reason for dropping such samples.
+        self._placements: dict[Any, Placement | str] = {}
         self._lanes: dict[Any, list[tuple[Lane | str, float]]] = {}
         self._fetched = [field for traits in context.link.later for field in traits.fetches]
         self._fps = rules.buckets._layers.fps
         self._failures = FailureRun()
-        self._starvation = StarvationGuard("bucket() refuses every sample")
+        self._starvation = StarvationGuard("bucket() drops every sample")
 
     @property
     def is_full(self) -> bool:
@@ -78,36 +88,36 @@ class Holding(Runner):
         return len(self.buffer.items) >= options.buffer or self.buffer.nbytes > options.max_bytes
 
     @lazy
-    def _is_usual(self) -> bool:
-        """Whether an image's header, or an address's stated size, tells all that counts."""
+    def _size_decides(self) -> bool:
+        """Whether the size alone, from an image's header or an address, decides the placement."""
         rules = self.rules
         if self.moves_samples and not self.context.flow.has_payload:
-            return False  # an address may be a latent's
+            return False  # an address may point to a latent, which must not be moved
         return rules.measure == Measure() and not (rules.only_bucket or rules.is_random)
 
     def sort(self, samples: Iterable[Any], patience: float | None = None) -> Iterator[Queue]:
-        """Put each sample in its queue, and yield that queue.
+        """Puts each sample in its queue, and yields that queue.
 
-        With `patience`, only arrivals that make their queue due or the buffer full are yielded.
-        The late split's speed depends on this loop, so those two tests are written out in it.
+        With `patience`, it yields only if the queue is due or the buffer is full. The speed of the
+        late split depends on this loop, so `Queue.is_due` and `is_full` are inlined.
         """
         placements, placed, buffer, slots = self._placements, self.placed, self.buffer, self._slots
         most, max_bytes = self.options.buffer, self.options.max_bytes
         flow = self.context.flow
         without_payload = _size_of_record if flow.may_have_payload else _STATED_SIZE
-        usual_size = size_of_image if flow.has_payload else without_payload
-        is_usual = self._is_usual
-        slot, follows_refusal, is_bare = None, False, buffer.holds_bare_addresses
+        quick_size = size_of_image if flow.has_payload else without_payload
+        size_decides = self._size_decides
+        slot, follows_drop, is_bare = None, False, buffer.holds_bare_addresses
         for sample in samples:
             try:
-                placement = placements.get(usual_size(sample)) if is_usual else None
-            except (LookupError, TypeError, AttributeError, DataError):  # _place() says why
+                placement = placements.get(quick_size(sample)) if size_decides else None
+            except (LookupError, TypeError, AttributeError, DataError):  # _place() handles these
                 placement = None
             if type(placement) is not Placement and (placement := self._place(sample)) is None:
-                follows_refusal = True
+                follows_drop = True
                 continue
-            if follows_refusal:
-                self._failures.length, self._starvation.misses, follows_refusal = 0, 0, False
+            if follows_drop:
+                self._failures.length, self._starvation.misses, follows_drop = 0, 0, False
             slot, address = next(slots), sample.get(ADDRESS, ())
             if is_bare:
                 buffer.items[slot], buffer.delta[slot] = sample, address
@@ -129,7 +139,7 @@ class Holding(Runner):
             self._starvation.at_the_end()
 
     def _place(self, sample: Any) -> Placement | None:
-        """Where a sample waits, or None if it has been dropped."""
+        """Returns the sample's placement. Returns None if the sample is dropped, and counts it."""
         measure, sample = self.rules.measure, as_sample(sample, "bucket()")
         try:
             size = None if self.rules.only_bucket else measure.size_of(sample)
@@ -139,7 +149,7 @@ class Holding(Runner):
             self.context.drop("broken")
             return None
         if (group, size) not in self._lanes:
-            if len(self._lanes) >= _SIZES_REMEMBERED:
+            if len(self._lanes) >= _MAX_CACHED_SIZES:
                 self._lanes.clear()
                 self._placements.clear()
                 self.forget_empty_queues()
@@ -148,22 +158,23 @@ class Holding(Runner):
         can_crop = size is None or not self.moves_samples or measure.can_crop(sample, self._fetched)
         if lane == "unsized" and not self.rules.skip_unsized:
             raise unsized(sample)
-        kind = size if self._is_usual and can_crop else (lane, size, can_crop)
-        if kind not in self._placements:
-            self._placements[kind] = self._placement(lane, size, can_crop)
-        if not isinstance(placement := self._placements[kind], str):
+        key = size if self._size_decides and can_crop else (lane, size, can_crop)
+        if key not in self._placements:
+            self._placements[key] = self._placement(lane, size, can_crop)
+        if not isinstance(placement := self._placements[key], str):
             return placement
         self._failures.length = 0
         self.context.drop(placement)
         if not self._starvation.misses:
-            self._starvation.complaint = f"bucket() refuses every sample, first for {placement!r}"
+            self._starvation.complaint = f"bucket() drops every sample, the first as {placement!r}"
         self._starvation.miss(sample)
         return None
 
     def _draw_lane(self, sample: Sample, lanes: list[tuple[Lane | str, float]]) -> Lane | str:
         if len(lanes) == 1:
             return lanes[0][0]
-        # Only a chain that cannot resume lacks addresses or passes, so a count will do there.
+        # The count is not saved. `seed_of` uses it only for samples without an address or a pass,
+        # and such a chain cannot resume anyway.
         seed = seed_of(sample, self.context, next(self._draws), "level")
         bounds = list(accumulate(chance for _, chance in lanes[:-1]))
         return lanes[bisect_right(bounds, seed / 2**64)][0]
@@ -177,7 +188,7 @@ class Holding(Runner):
         return Placement(queue, size, crop_in(queue.lane.bucket, size), lane, can_crop)
 
     def queue_for(self, lane: Lane, size: Size | Clip | None, can_crop: bool) -> Queue | str:
-        """The queue for a lane's samples, or why they are dropped."""
+        """Returns the queue for a lane's samples, or the reason for dropping them."""
         return self.queues.get(lane) or self.new_queue(lane)
 
     def new_queue(self, lane: Lane) -> Queue:
@@ -185,29 +196,30 @@ class Holding(Runner):
         return queue
 
     def by_age(self) -> list[Queue]:
-        """The queues that hold samples, that with the oldest first."""
+        """Returns the non-empty queues, ordered by their oldest sample."""
         filled = [queue for queue in self.queues.values() if queue.waiting]
         return sorted(filled, key=lambda queue: next(iter(queue.waiting)))
 
     def forget_empty_queues(self) -> None:
-        """For subclasses whose lanes have no end."""
+        """A hook to free memory, for subclasses whose number of lanes is unbounded."""
 
     def sort_restored(self) -> None:
         for _ in self.sort(self.context.buffer("held").refill()):
             pass
 
     def release(self, slots: Slots, dropped_as: str | None = None) -> Released:
-        """Let go of samples that have been taken from their queues."""
+        """Removes samples from the buffer. The caller has already taken them from their queues."""
         if dropped_as and slots:
             self.context.drop(dropped_as, samples=len(slots))
         return Released(self.buffer.take(slots), list(map(self.placed.pop, slots)))
 
     def batch(self, bucket: Bucket, released: Released) -> list[Sample]:
+        """Labels the samples with their bucket, and records their crops for `stats()`."""
         for sample in released.samples:
             sample[BUCKET] = bucket
             if self._fps:
                 sample[FPS] = self._fps
-            elif FPS in sample:  # from an earlier table
+            elif FPS in sample:  # set by an earlier bucket()
                 del sample[FPS]
         crops = list(map(attrgetter("crop"), released.placements))
         self.context.counts["bucketed"] += len(crops)
@@ -224,5 +236,6 @@ def _size_of_record(sample: Sample) -> Any:
 
 
 def _identity(sample: Sample, slot: int) -> Hashable:
+    """Identifies a sample that has no address."""
     key = sample.get("__key__")
     return slot if key is None else (sample.get("__url__"), key)

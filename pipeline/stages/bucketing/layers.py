@@ -1,4 +1,4 @@
-"""Several resolutions and several lengths, laid over tables of shapes."""
+"""Adds resolution levels and clip lengths to bucket tables."""
 
 import math
 from bisect import bisect_right
@@ -18,10 +18,12 @@ Shape = tuple[int, ...]  # (height, width) or (frames, height, width)
 
 
 class Level(NamedTuple):
-    pick: Callable[[int, int], Any]  # the size for an image of that height and width
+    """One resolution of a table."""
+
+    pick: Callable[[int, int], Any]  # maps an image's height and width to its bucket's size
     sizes: Sequence[Size]
-    lengths: tuple[int, ...]  # rising, and empty if its buckets have no frames
-    keep: float
+    lengths: tuple[int, ...]  # in increasing order, and empty if the buckets have no frames
+    keep: float  # the probability that a sample stays here instead of moving down a level
     identity: str
 
     @property
@@ -30,7 +32,7 @@ class Level(NamedTuple):
         return [*(with_frames or self.sizes)]
 
     def shape_for(self, frames: int, size: Size) -> Shape | None:
-        """None if it is too short for every length."""
+        """Returns the bucket at this level, or None if the clip is too short for every length."""
         picked: Size = self.pick(*size)
         if not self.lengths:
             return picked
@@ -46,16 +48,18 @@ class Layers:
 
     @staticmethod
     def stacked(tables: Sequence["Layers"], keep: Any, max_upscale: float) -> "Layers":
-        """Each of `tables` has one level."""
+        """Combines tables that have one level each."""
         if len({(table.has_frames, table.fps) for table in tables}) > 1:
-            raise ArgumentError("Either no level has frames, or all have them at the same fps")
+            raise ArgumentError("Either no level may have frames, or all must, at the same fps")
         levels = [
             table.levels[0]._replace(keep=chance)
             for table, chance in zip(tables, _chances(keep, len(tables)), strict=True)
         ]
         areas = [round(fmean(map(math.prod, level.sizes))) for level in levels]
         if any(smaller >= larger for smaller, larger in pairwise(areas)):
-            raise ArgumentError(f"The smallest level comes first, but these have {areas} pixels")
+            raise ArgumentError(
+                f"The smallest level comes first, but the levels have mean areas of {areas} pixels"
+            )
         return Layers(levels, tables[0].fps, number("max_upscale", max_upscale, 1, math.inf))
 
     def with_frames(self, lengths: Iterable[int], fps: float | None) -> "Layers":
@@ -70,7 +74,7 @@ class Layers:
         return bool(self.levels[0].lengths)
 
     def choices(self, clip: Clip) -> list[tuple[Shape, float]]:
-        """The buckets that it may be given, the largest first, each with its chance."""
+        """Returns the buckets that the clip may get, largest first, each with its probability."""
         frames, size = clip.frames_at(self.fps), clip.size
         fitting = [
             (shape, level.keep)
@@ -94,8 +98,8 @@ def _chances(keep: Any, levels: int) -> list[float]:
     if keep is None:
         return [1.0] * levels
     if not isinstance(keep, Sequence) or len(keep) != levels:
-        raise ArgumentError(f"keep must list a chance for each of {levels} tables, not {keep!r}")
-    chances = [number("A chance in keep", chance, 0, 1) for chance in keep]
+        raise ArgumentError(f"keep needs a probability for each of {levels} tables, not {keep!r}")
+    chances = [number("A probability in keep", chance, 0, 1) for chance in keep]
     if chances[0] != 1:
-        raise ArgumentError("The smallest level cannot pass a sample down, so keep starts with 1")
+        raise ArgumentError("keep must start with 1, because the smallest level has none below it")
     return chances

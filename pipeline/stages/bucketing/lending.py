@@ -1,4 +1,4 @@
-"""Which buckets lend, and which of their samples, when the scheduled one is short."""
+"""The rules for borrowing under `sync=`: which buckets may lend, and which of their samples."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,13 +10,13 @@ from pipeline.formats.sizes import flat
 from pipeline.formats.video.clip import Clip
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
 
-# Going down a level or a length counts as much as cropping this share of the area.
+# When lanes are ranked, a lower level or a shorter length costs as much as this share of crop.
 _STEP_DOWN = 0.15
-_SAME_AREA = 1.25  # the sizes of one resolution differ in area by less than this
+_SAME_AREA = 1.25  # the areas of buckets at one resolution differ by less than this factor
 
 
 class Lending:
-    """A sample may go to a bucket of its group that is no longer, and of no higher level."""
+    """A sample may move within its group, but never to a longer length or a higher level."""
 
     def __init__(self, rules: Rules, lanes: Sequence[Lane]) -> None:
         self._rules, self._lanes, layers = rules, lanes, rules.buckets._layers
@@ -25,11 +25,11 @@ class Lending:
         self._max_upscale = layers.max_upscale
 
     def lenders(self, lane: Lane) -> list[int]:
-        """The numbers of the lanes that may lend to it, the nearest first."""
+        """Returns the numbers of the lanes that may lend to `lane`, the nearest first."""
         return self._nearest_first(lane, [self._steps_down(other, lane) for other in self._lanes])
 
     def hosts(self, lane: Lane) -> list[int]:
-        """Likewise, of those that it may lend to."""
+        """Returns the numbers of the lanes that `lane` may lend to, the nearest first."""
         return self._nearest_first(lane, [self._steps_down(lane, other) for other in self._lanes])
 
     def _nearest_first(self, lane: Lane, steps: Sequence[int | None]) -> list[int]:
@@ -41,7 +41,10 @@ class Lending:
         return sorted(costs, key=costs.__getitem__)
 
     def _steps_down(self, own: Lane, other: Lane) -> int | None:
-        """One for a lower level, and one for a shorter length. None if no sample may move so."""
+        """Counts the steps from `own` to `other`: one if the level drops, one if the length does.
+
+        Returns None if samples may not move from `own` to `other`.
+        """
         if own == other:
             return 0
         if own.group != other.group or not self._rules.buckets._may_be_cropped_to:
@@ -52,7 +55,11 @@ class Lending:
         return None if min(falls) < 0 else sum(map(bool, falls))
 
     def fits(self, size: Size | Clip | None, own: Lane, other: Lane) -> bool:
-        """Whether a picture stays within `max_crop` there, and is not newly enlarged."""
+        """Whether a sample of this size may move from `own` to `other`.
+
+        It must stay within `max_crop`. It may be enlarged beyond `max_upscale` only if its own
+        bucket enlarges it that much too, and the other bucket is of no higher resolution.
+        """
         if size is None or not self._rules.is_within_max_crop(other.bucket, size):
             return False
         source, target = _shape(own), _shape(other)
@@ -63,36 +70,39 @@ class Lending:
 
 
 def _shape(lane: Lane) -> Any:
-    """Its bucket, where that is known to be a size."""
+    """Returns the lane's bucket as `Any`, for callers that know that it is a size."""
     return lane.bucket
 
 
 def fair_parts(shares: Sequence[float]) -> list[float]:
-    """Each bucket's part of the buffer. A queue wanders with the root of its rate."""
+    """Returns each bucket's fair part of the buffer, given its share of the samples.
+
+    The parts follow the square roots of the shares, as the fluctuations of queue lengths do.
+    """
     roots = [math.sqrt(share) for share in shares]
     total = math.fsum(roots)
     return [root / total for root in roots]
 
 
 def surpluses(held: Sequence[int], parts: Sequence[float]) -> list[int]:
-    """What each bucket holds over its fair part.
+    """Returns how many samples each bucket holds beyond its fair part.
 
-    Those lend first. Borrowing from plain neighbours would make them short in turn, and the error
-    would spread through the table.
+    Buckets with a surplus lend first. Borrowing from any neighbour would leave that neighbour short
+    in turn, and the error would spread through the table.
     """
     total = sum(held)
     return [count - int(part * total) for count, part in zip(held, parts, strict=True)]
 
 
 def without_tiny(counts: Mapping[Size, float], needed: Mapping[Size, int]) -> dict[Size, float]:
-    """Buckets that the whole dataset cannot fill once, merged into the nearest that it can.
+    """Merges each bucket that has less than one batch in the whole dataset into the nearest other.
 
-    Their samples could not leave as fast as they come round, and would be seen too seldom.
+    Otherwise its samples would arrive again, pass after pass, faster than its batches could take
+    them, and they would be trained on too seldom.
     """
     kept = [bucket for bucket in counts if counts[bucket] >= needed[bucket]]
     merged = dict.fromkeys(kept or [max(counts, key=counts.__getitem__)], 0.0)
     for bucket, count in counts.items():
-        merged[min(merged, key=lambda other: (other != bucket, cropped_share(other, bucket)))] += (
-            count
-        )
+        nearest = min(merged, key=lambda other: (other != bucket, cropped_share(other, bucket)))
+        merged[nearest] += count
     return merged

@@ -1,4 +1,4 @@
-"""A sample's size and group, as `bucket` and `survey` both find them."""
+"""Finds a sample's size and group, in the same way for `bucket` and for `survey`."""
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -14,7 +14,8 @@ from pipeline.formats.sizes import AmbiguousSize, as_size, flat, stated_length
 from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.track import NeedsPyAV
 from pipeline.stages.bucketing.croppable import is_croppable
-from pipeline.stages.bucketing.size_of import ClipSize, field_for, flat_size, full_size, unsized
+from pipeline.stages.bucketing.size_lookup import field_for, flat_size, full_size, unsized
+from pipeline.stages.bucketing.size_of import ClipSize
 
 SizeSource = str | Callable[[Sample], Any] | None
 Grouping = str | Callable[[Sample], Hashable] | None
@@ -25,7 +26,7 @@ class Finding(NamedTuple):
 
     group: Hashable = None
     size: Size | None = None  # for a table without frames
-    full_size: Size | Clip | None = None  # for one with
+    full_size: Size | Clip | None = None  # for a table with frames
     why_unsized: DataError | None = None
     has_address: bool = True
     can_crop: bool = True
@@ -34,6 +35,8 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Measure:
+    """The `size=` and `by=` arguments, and whether the bucket table has frames."""
+
     size: SizeSource = None
     by: Grouping = None
     with_frames: bool = False
@@ -50,14 +53,14 @@ class Measure:
         return (self.size is None or has_header) and not callable(self.by)
 
     def can_crop(self, sample: Sample, fetched: Sequence[str] = ()) -> bool:
-        """An array keeps its size, whatever picture may lie beside it."""
+        """If `size=` names an array, this is False even for a sample that also has an image."""
         is_of_array = isinstance(self.size, str) and is_array(field_for(sample, self.size))
         return not is_of_array and is_croppable(sample, fetched)
 
     def look_at(self, item: Any) -> Finding:
-        """A survey does not know the table, so it takes the size for both kinds."""
+        """Measures a sample for a survey, which must serve tables with frames and without."""
         sample, group, size, full = as_sample(item, "survey()"), None, None, None
-        # What is broken, bucket() will drop, and say so.
+        # The survey ignores broken samples. bucket() reports them when it meets them.
         with suppress(BrokenSample, NeedsPyAV, AmbiguousSize):
             full = self._size_of(sample, with_frames=True)
         with suppress(BrokenSample):
@@ -74,20 +77,22 @@ class Measure:
         return Finding(group, size, full, why, has_address, self.can_crop(sample), source)
 
     def size_of(self, sample: Sample) -> Size | Clip | None:
-        """None when nothing tells it. Raises BrokenSample when what should tell it is broken."""
+        """Returns the size, or None if the sample has none. Raises BrokenSample for bad data."""
         return self._size_of(sample, self.with_frames)
 
     def _size_of(self, sample: Sample, with_frames: bool) -> Size | Clip | None:
         if not callable(self.size):
             return (full_size if with_frames else flat_size)(sample, self.size)
-        found = _as_given(_called(self.size, "size=", sample))
+        found = _checked_size(_called(self.size, "size=", sample))
         return found if with_frames else found and flat(found)
 
     def group_of(self, sample: Sample) -> Hashable:
         if self.by is None:
             return None
         if isinstance(self.by, str) and self.by not in sample:
-            raise DataError(f"{label(sample)} has no {self.by!r} to group by, only {list(sample)}")
+            raise DataError(
+                f"{label(sample)} has no {self.by!r} to group by. Its fields are {list(sample)}."
+            )
         by = self.by
         return as_group(sample[by] if isinstance(by, str) else _called(by, "by=", sample))
 
@@ -100,7 +105,8 @@ def _called(function: Callable[[Sample], Any], argument: str, sample: Sample) ->
         raise
 
 
-def _as_given(found: Any) -> Size | Clip | None:
+def _checked_size(found: Any) -> Size | Clip | None:
+    """Checks and converts the result of a user's `size=` function."""
     if found is None:
         return None
     if isinstance(found, ClipSize) and found.clip:
@@ -116,9 +122,9 @@ def _as_given(found: Any) -> Size | Clip | None:
 
 
 def as_group(value: Any) -> Hashable:
-    """JSON has no tuples, so lists stand for them."""
+    """Converts lists to tuples, so that a group is unchanged by a round trip through JSON."""
     if isinstance(value, (list, tuple)):
         return tuple(map(as_group, value))
     if not isinstance(value, Hashable):
-        raise ArgumentError(f"by= must give a string, a number or a tuple of them, not {value!r}")
+        raise ArgumentError(f"A by= value must be a string, a number or a tuple, not {value!r}")
     return value

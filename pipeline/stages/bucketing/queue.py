@@ -5,8 +5,8 @@ from itertools import islice
 
 from pipeline.stages.bucketing.rules import Lane
 
-# Samples by their slot in the buffer, the oldest first, each with its identity, which is the same
-# in every pass. A record for each sample would keep the garbage collector twice as busy.
+# Maps each sample's slot in the buffer to its identity, the oldest first. A sample has the same
+# identity in every pass. An object for each sample would double the garbage collector's work.
 Slots = dict[int, Hashable]
 
 
@@ -24,15 +24,16 @@ class Queue:
 
     @property
     def copies(self) -> int:
-        """Of samples that came round again while they waited."""
+        """The number of waiting samples that duplicate another, as from a later pass."""
         return len(self.waiting) - len(self.identities)
 
     @property
     def newest(self) -> int:
+        """The slot of the sample that arrived last."""
         return next(reversed(self.waiting))
 
     def is_due(self, patience: float) -> bool:
-        """It fills a batch, or it holds copies and `patience` batches' worth in all."""
+        """Whether it can fill a batch, or has copies and holds at least `patience` batches."""
         distinct, size = len(self.identities), self.batch_size
         return distinct >= size or distinct < len(self.waiting) >= patience * size
 
@@ -45,17 +46,20 @@ class Queue:
     def take_distinct(
         self,
         count: int,
-        beside: Collection[Hashable] = (),
-        may_go: Callable[[int], bool] | None = None,
+        excluding: Collection[Hashable] = (),
+        accepts: Callable[[int], bool] | None = None,
     ) -> Slots:
-        """Up to `count` of the oldest, no two of them the same sample, nor any of `beside`."""
-        if not (beside or self.copies or may_go):
+        """Takes up to `count` distinct samples, the oldest first.
+
+        It skips the identities in `excluding`, and the slots for which `accepts` returns False.
+        """
+        if not (excluding or self.copies or accepts):
             return self.take_oldest(count)
-        slots, taken = dict[int, Hashable](), set(beside)
+        slots, taken = dict[int, Hashable](), set(excluding)
         for slot, identity in self.waiting.items():
             if len(slots) >= count:
                 break
-            if identity not in taken and (may_go is None or may_go(slot)):
+            if identity not in taken and (accepts is None or accepts(slot)):
                 slots[slot] = identity
                 taken.add(identity)
         return self.take(slots)

@@ -18,17 +18,21 @@ class Used(NamedTuple):
 
 
 class Reservoir:
-    """A sample is kept for the lane that it waited in, which a resume can work out again."""
+    """Keeps each sample under the lane that it waited in, even if another lane borrowed it.
+
+    A resume can compute that lane from the sample alone.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context, self._slots = context, dict[tuple[Lane, Hashable], int]()
-        self.used: dict[Lane, dict[Hashable, Used]] = defaultdict(dict)  # longest unused first
+        # By lane and identity, the least recently used first.
+        self.used: dict[Lane, dict[Hashable, Used]] = defaultdict(dict)
         self.nbytes: Counter[Lane] = Counter()
         self.total_bytes = 0
 
     @property
     def _buffer(self) -> Buffer:
-        """Made on first use, so that a chain that never repeats saves none."""
+        """Created on first use, so that a chain that never repeats saves no reservoir."""
         return self._context.buffer(RESERVOIR, restore=False)
 
     def add(self, used: Used) -> None:
@@ -47,5 +51,8 @@ class Reservoir:
             self.total_bytes = buffer.nbytes
 
     def discard_oldest(self, lane: Lane | None = None) -> None:
-        """That of the lane, or of all lanes."""
-        self.discard(*((lane, next(iter(self.used[lane]))) if lane else next(iter(self._slots))))
+        """Discards the least recently used sample of `lane`, or by default of all lanes."""
+        if lane:
+            self.discard(lane, next(iter(self.used[lane])))
+        else:
+            self.discard(*next(iter(self._slots)))

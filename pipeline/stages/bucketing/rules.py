@@ -20,7 +20,7 @@ BatchSize = int | Mapping[Any, int] | Callable[[Any], int]
 
 
 class Lane(NamedTuple):
-    """Samples that may share a batch."""
+    """A `by=` group and a bucket. Only samples of the same lane belong in one batch."""
 
     group: Hashable
     bucket: Bucket
@@ -28,6 +28,8 @@ class Lane(NamedTuple):
 
 @dataclass(frozen=True)
 class Rules:
+    """The arguments of `bucket` that decide a sample's lane and that lane's batch size."""
+
     buckets: Buckets
     measure: Measure
     batch_size: BatchSize
@@ -39,29 +41,33 @@ class Rules:
 
     @lazy
     def only_bucket(self) -> Bucket | None:
-        """Where every sample goes, if its size makes no difference."""
+        """The bucket of every sample if sizes make no difference, and None otherwise."""
         sizes = self.buckets.sizes
         has_filter = self.min_side is not None or self.max_crop is not None
         return None if len(sizes) != 1 or has_filter or self.buckets._has_frames else sizes[0]
 
     @lazy
     def is_random(self) -> bool:
-        """Whether a level may pass a sample down."""
+        """Whether `keep` may send a sample to a smaller level."""
         return any(level.keep < 1 for level in self.buckets._layers.levels)
 
     @lazy
     def borrows_freely(self) -> bool:
-        """Whether any picture may be cropped to any bucket."""
+        """Whether any image may be cropped to any bucket."""
         table = self.buckets
         is_plain = bool(table.sizes) and not table._has_frames and len(table._layers.levels) == 1
         return is_plain and self.max_crop is None and self.measure.by is None
 
     def follows_weights(self, context: Context) -> bool:
+        """Whether the chain starts with a mix, and the survey has counts for each source."""
         earlier = context.link.earlier
         return bool(self.survey and self.survey._sources and earlier and earlier[0].branches)
 
     def lanes_of(self, group: Hashable, size: Size | Clip | None) -> list[tuple[Lane | str, float]]:
-        """Each lane that such a sample may get, or the filter that refuses it, with its chance."""
+        """Returns the lanes that such a sample may be assigned, each with its probability.
+
+        A string in place of a lane is the reason for dropping the sample.
+        """
         return [
             ("min_share" if self._is_too_rare(lane) else lane, chance)
             for lane, chance in self._by_shape(group, size)
@@ -92,7 +98,7 @@ class Rules:
 
     @lazy
     def surveyed(self) -> dict[Lane, float]:
-        """The samples that the survey found for each eligible lane, in a fixed order."""
+        """The number of surveyed samples in each lane that passes the filters, in a fixed order."""
         assert self.survey is not None
         counts = self.counts_in(self.survey)
         least = (self.min_share or 0) * sum(counts.values())
@@ -100,11 +106,12 @@ class Rules:
         if not kept:
             raise ArgumentError(
                 "No bucket in the survey passes min_side, max_crop and min_share"
-                + ", or no sample in it fills the shortest length" * self.buckets._has_frames
+                + ", or no sample reaches the shortest length" * self.buckets._has_frames
             )
         return {lane: counts[lane] for lane in kept}
 
     def counts_in(self, survey: Survey) -> dict[Lane, float]:
+        """Returns the expected number of the survey's samples in each lane, before `min_share`."""
         counts: dict[Lane, float] = defaultdict(float)
         for (group, size), count in survey._counts_for(self.buckets._has_frames).items():
             for lane, chance in self._by_shape(group, size):
@@ -117,7 +124,9 @@ class Rules:
         if isinstance(given, Mapping):
             key = lane.bucket if self.measure.by is None else lane.group
             if key not in given:
-                raise ArgumentError(f"The batch size has no entry for {key!r}, only {list(given)}")
+                raise ArgumentError(
+                    f"The dict of batch sizes has no entry for {key!r}. Its keys are {list(given)}."
+                )
             return given[key]
         return (
             check_int(f"The batch size of {lane.bucket}", given(lane.bucket))
@@ -127,4 +136,5 @@ class Rules:
 
 
 def crop_in(bucket: Bucket, size: Size | Clip | None) -> float:
+    """Returns the share of its area that a sample of this size loses in the bucket."""
     return 0.0 if size is None or isinstance(bucket, str) else cropped_share(size[-2:], bucket)

@@ -1,4 +1,4 @@
-"""Buckets go out in an order that every rank works out alone, from the survey."""
+"""The base of the modes in which every rank computes the same order of buckets from a survey."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -16,13 +16,14 @@ from pipeline.stages.bucketing.rules import Lane, Rules
 from pipeline.stages.mixing.weights import tempered
 from pipeline.stages.schedule import Schedule, Shares, normalised
 
-_LONGEST_SEARCH = 1_000_000  # samples, where no address tells that passes are going by
+# Without addresses, StarvationGuard cannot count passes. A search then ends after so many samples.
+_LONGEST_SEARCH = 1_000_000
 
 
 class Scheduled(Holding):
-    """Subclasses say what fills a batch when the scheduled queue is short.
+    """Draws each batch's lane from a `Schedule`. Subclasses fill the batch if that lane is short.
 
-    Both may repeat samples from the reservoir, and skip others as `balance`.
+    Both subclasses may repeat samples from the reservoir, and drop others as `balance`.
     """
 
     def __init__(
@@ -36,46 +37,52 @@ class Scheduled(Holding):
         if rules.follows_weights(context):
             self.forecast = Forecast(rules, list(counts), context)
             rates = self.forecast.rates.tolist() if self.forecast.rates.any() else rates
-        # Offset by worker and never by rank: workers take turns, and ranks must agree.
+        # A rank's workers take turns, so an offset by worker keeps successive steps from having
+        # the same bucket. There is no offset by rank, because ranks must agree.
         head_start = context.position.worker if context.flow.is_split else 0
-        self.schedule = Schedule(self.share_out(rates), head_start)
-        # A release with other rules may have had other lanes.
+        self.schedule = Schedule(self.update_shares(rates), head_start)
+        # The number of lanes may differ if the state is from a release with different rules.
         if len(context.state.get("credits", ())) == len(self.lanes):
             self.schedule.load_state_dict(context.state["credits"])
 
-    def share_out(self, rates: Sequence[float]) -> Shares:
-        """Notes each lane's share of the samples that come in. Returns its share of the turns."""
+    def update_shares(self, rates: Sequence[float]) -> Shares:
+        """Stores each lane's share of the incoming samples, and returns its share of batches."""
         self.shares: list[float] = normalised(rates).tolist()
         natural = [rate / queue.batch_size for rate, queue in zip(rates, self.lanes, strict=True)]
         return normalised(tempered(natural, self.options.temperature or 1))
 
     def follow_weights(self, samples: float) -> None:
-        """Called for each batch before it goes out, with the samples that are read for it."""
+        """Advances the forecast by the `samples` read for one batch. Call it before each yield."""
         forecast = self.forecast
         if forecast and forecast.advance(samples) and forecast.rates.any():
-            self.schedule.set_shares(self.share_out(forecast.rates.tolist()))
+            self.schedule.set_shares(self.update_shares(forecast.rates.tolist()))
 
     def search(self, queue: Queue, arrivals: Iterator[Queue]) -> Iterator[Queue]:
-        """The arrivals, for as long as a lane has nothing at all to fill its batch with."""
+        """Yields from `arrivals` for a lane that has no sample. Raises if that takes too long."""
         guard = StarvationGuard(f"this reader finds no sample for {queue.lane}. Raise min_share=")
         for count, target in enumerate(arrivals):
             guard.miss(sample := self.buffer.items[target.newest])
             if count > _LONGEST_SEARCH and not address_of(sample):
-                raise DataError(f"Nothing came of {count:,} samples in a row: {guard.complaint}")
+                raise DataError(f"After reading {count:,} samples, {guard.complaint}")
             yield target
 
     def use(self, slots: Slots) -> list[Used]:
+        """Removes samples from the buffer, and returns them as entries for the reservoir."""
         return list(map(Used, slots.values(), *self.release(slots)))
 
     def with_repeats(self, size: int, fresh: list[Used], used: Sequence[Used]) -> Released:
-        """Fills up from `used`. With too few distinct samples, it goes round and round."""
+        """Returns a batch of the `fresh` samples, filled up to `size` with repeats from `used`.
+
+        If `used` has too few samples, it cycles through both lists.
+        """
         pool, state = [*used, *fresh], self.context.state
         repeats = [pool[at % len(pool)] for at in range(size - len(fresh))]
         for entry in (*repeats, *fresh):
             self.reservoir.add(entry)
         state["steps"] = state.get("steps", 0) + 1
         self.context.counts["repeated"] += len(repeats)
-        # Copies, since later stages may change what they get. A repeat has seeds of its own.
+        # Yield copies, because later stages may modify a sample that the reservoir still holds.
+        # Each repeat gets a different number in REPEAT, and so different seeds.
         samples: list[Sample] = [dict(entry.sample) for entry in fresh]
         samples += [u.sample | {REPEAT: n} for n, u in enumerate(repeats, state["steps"] * size)]
         return Released(samples, [entry.placement for entry in fresh + repeats])
@@ -84,7 +91,7 @@ class Scheduled(Holding):
         context = self.context
         fresh = context.buffer("held").refill()
         if RESERVOIR in context.buffers:
-            counts = context.counts.copy()  # these were delivered, so none counts as dropped
+            counts = context.counts.copy()  # already delivered, so do not count them as dropped
             for queue in self.sort(context.buffer(RESERVOIR).refill()):
                 self.reservoir.add(*self.use(queue.take_oldest(1)))
             context.counts = counts

@@ -1,9 +1,12 @@
-"""A survey whose reading a group of ranks shares, with the result that one process would get.
+"""Shares a survey's reading among a group of ranks, with the result that one process would get.
 
-Which samples a survey takes depends on the lengths of the shards and on what the filters say. So
-every rank rehearses the chain on stand-ins, and takes a sample that nobody has read yet to exist
-and to pass. Each shard has an owner, who then reads those samples and tells all ranks what became
-of them. The first rehearsal that meets nothing unknown is the survey.
+Which samples a survey takes depends on the lengths of the shards and on the filters. So every rank
+makes a dry run of the chain, with placeholders instead of samples. The dry run assumes that each
+unread sample exists and passes the filters.
+
+Each shard has one owner rank. The owner reads the samples that the dry run took, and sends their
+fates to all ranks. Then all ranks make another dry run. The first one that meets no unread sample
+is the survey.
 """
 
 import pickle
@@ -37,10 +40,12 @@ _SHARDS_AT_ONCE = 64
 
 
 class _CannotShare(PipelineError):
-    """What becomes of a sample depends on those before it."""
+    """A sample's fate depends on the samples before it, so one rank must read them all."""
 
 
 class _Fate(NamedTuple):
+    """What happened to one real sample in the stages after the reading stage."""
+
     stopped_by: str  # the stage that dropped the sample or raised, or "" if none did
     outcome: Finding | Exception | None
 
@@ -53,16 +58,18 @@ class _Shard:
     real: OpenShard  # only its owner starts it
     owner: int | None = None
     fates: list[_Fate] = field(default_factory=list)
-    end: Exception | None = None  # what follows them, once that is known; StopIteration at best
-    wanted: int = 0  # unknown samples that the last rehearsal took
+    # What follows the last fate: StopIteration at the shard's end, an error, or None if unknown.
+    end: Exception | None = None
+    wanted: int = 0  # the number of unread samples that the last dry run took
 
 
 def shared(survey: Count[T], links: list[Link], measure: Measure, group: Any) -> T:
+    """Runs the survey on the group. If dry runs are impossible, the first rank reads for all."""
     if not isinstance(group, dist.ProcessGroup):
         raise ArgumentError(f"group must be a process group that this rank is in, not {group!r}")
-    if _can_be_rehearsed(links):
+    if _allows_dry_runs(links):
         try:
-            return _Rehearsals(links, measure, group).run(survey)
+            return _DryRuns(links, measure, group).run(survey)
         except _CannotShare:
             pass
     is_first = dist.get_rank(group) == 0
@@ -72,18 +79,18 @@ def shared(survey: Count[T], links: list[Link], measure: Measure, group: Any) ->
     return result
 
 
-def _can_be_rehearsed(links: list[Link]) -> bool:
-    """If our readers give the samples, and the stages after them take one at a time."""
-    has_readers = all(any(isinstance(at.stage, Reader) for at in way) for way in routes(links))
+def _allows_dry_runs(links: list[Link]) -> bool:
+    """Whether each source has one of our reading stages, and no stage combines samples."""
+    all_are_read = all(any(isinstance(at.stage, Reader) for at in way) for way in routes(links))
     traits = [link.traits for link in all_links(links)]
-    return has_readers and not any(own.obstacle or own.may_regroup for own in traits)
+    return all_are_read and not any(own.obstacle or own.may_regroup for own in traits)
 
 
-class _Rehearsals:
+class _DryRuns:
     def __init__(self, links: list[Link], measure: Measure, group: Any) -> None:
         self._measure, self._group = measure, group
         self._routes = {route[0].source: route for route in routes(links)}
-        self._links = self._with_stand_ins(links)
+        self._links = self._with_placeholders(links)
         self._shards: dict[tuple[int, int], _Shard] = {}  # by uid and pass
         self._owners = cycle(range(dist.get_world_size(group)))
 
@@ -99,45 +106,49 @@ class _Rehearsals:
                 shard.real.close()
 
     def _read_unknown(self, outcome: Any) -> bool:
-        """One round of reading and telling. False if the rehearsal has met nothing unknown."""
+        """Reads the unread samples that the dry run took, and exchanges their fates.
+
+        Returns False if the dry run took none.
+        """
         wanted = {key: shard for key, shard in sorted(self._shards.items()) if shard.wanted}
         for shard in wanted.values():
             shard.owner = next(self._owners) if shard.owner is None else shard.owner
         rank = dist.get_rank(self._group)
-        ours = {key: shard for key, shard in wanted.items() if shard.owner == rank}
-        news = concurrently(self._read, ours.values(), at_once=_SHARDS_AT_ONCE)
+        owned = {key: shard for key, shard in wanted.items() if shard.owner == rank}
+        results = concurrently(self._read, owned.values(), at_once=_SHARDS_AT_ONCE)
         plan = [(key, shard.wanted) for key, shard in wanted.items()]
-        view = digest(plan or (None if isinstance(outcome, Exception) else repr(outcome)))
-        told = _gather((view, dict(zip(ours, news, strict=True))), self._group)
-        if any(theirs != view for theirs, _ in told):
+        fingerprint = digest(plan or (None if isinstance(outcome, Exception) else repr(outcome)))
+        gathered = _gather((fingerprint, dict(zip(owned, results, strict=True))), self._group)
+        if any(theirs != fingerprint for theirs, _ in gathered):
             _result(outcome)
             raise ArgumentError(
                 "survey() has failed on another rank of the group, or the ranks differ in their "
-                "pipeline or their arguments"
+                "chain or their arguments"
             )
-        for key, (fates, end) in (entry for _, theirs in told for entry in theirs.items()):
+        for key, (fates, end) in (entry for _, theirs in gathered for entry in theirs.items()):
             wanted[key].fates += fates
             wanted[key].end, wanted[key].wanted = end, 0
         return bool(wanted)
 
-    def _with_stand_ins(self, links: list[Link]) -> list[Link]:
+    def _with_placeholders(self, links: list[Link]) -> list[Link]:
+        """Returns the chain for a dry run, in which no stage reads or computes anything."""
         first = links[0]
-        changed = [replace(first, branches=list(map(self._with_stand_ins, first.branches)))]
+        changed = [replace(first, branches=list(map(self._with_placeholders, first.branches)))]
         for link in links[1:]:
             stage = link.stage
             if isinstance(stage, Reader):
                 stage = copy(stage)
-                vars(stage)["start"] = self._stand_in_for
-            elif self._follows_a_reader(link):
+                vars(stage)["start"] = self._start_placeholders
+            elif self._follows_reading(link):
                 stage = _Gate()
             changed.append(replace(link, stage=stage))
         return changed
 
-    def _follows_a_reader(self, link: Link) -> bool:
+    def _follows_reading(self, link: Link) -> bool:
         route = next(route for route in self._routes.values() if link in route)
         return any(isinstance(other.stage, Reader) for other in route[: route.index(link)])
 
-    def _stand_in_for(self, opened: OpenShard) -> None:
+    def _start_placeholders(self, opened: OpenShard) -> None:
         shard_pass = opened.part.shard_pass
         new = _Shard(OpenShard(opened.part, opened.location, opened.source))
         shard = self._shards.setdefault((shard_pass.uid, shard_pass.pass_number), new)
@@ -155,11 +166,13 @@ class _Rehearsals:
         opened.samples = samples()
 
     def _read(self, shard: _Shard) -> tuple[list[_Fate], Exception | None]:
+        """Reads a shard's next samples. Returns their fates, and the new value of `shard.end`."""
         real, route = shard.real, self._routes[shard.real.part.shard_pass.source]
         at, reader = next(
             (at, s.stage) for at, s in enumerate(route) if isinstance(s.stage, Reader)
         )
-        # Behind a strict filter, half of what is likely to be needed, which saves many rounds.
+        # If a filter drops most samples, read about half as many as are likely to be needed. That
+        # saves many rounds.
         passed = sum(not fate.stopped_by for fate in shard.fates)
         wanted = shard.wanted * max(1, len(shard.fates) // (2 * passed + 2))
         fates: list[_Fate] = []
@@ -188,20 +201,20 @@ class _Rehearsals:
 
 
 def _apply(link: Link, sample: Sample) -> Any:
-    """What the stage makes of one sample, asked as a resume would ask."""
+    """Runs one stage on one sample, through `restore_samples` as a resume would."""
     if isinstance(link.stage, SeededStage) and not address_of(sample):
         raise _CannotShare("its seed would be the count of the samples before it")
     before: Any = SimpleNamespace(restore_samples=lambda _: [sample])
     try:
         return Stream(Context(link, before, Environment())).restore_samples([address_of(sample)])[0]
     except Exception as error:
-        if link.traits.is_stock:  # ours do this themselves
+        if link.traits.is_stock:  # our own stages add this note themselves
             note_sample(error, link.name, sample)
         raise
 
 
 class _Gate(DeclaredStage):
-    """Stands for a stage, and stops the samples that it has stopped."""
+    """Replaces a stage in a dry run. It drops or raises wherever the real stage did."""
 
     def __init__(self) -> None:
         pass
@@ -217,13 +230,13 @@ class _Gate(DeclaredStage):
                 guard.miss_in(sample[ADDRESS][0])
 
 
-def _look_at(stand_in: Sample) -> Finding:
-    finding: Finding = _result(stand_in["fate"].outcome)
+def _look_at(placeholder: Sample) -> Finding:
+    finding: Finding = _result(placeholder["fate"].outcome)
     return finding
 
 
 def _attempt(work: Callable[..., Any], *arguments: Any) -> Any:
-    """An error becomes a value, so that no rank leaves the others waiting."""
+    """Returns an error instead of raising it, so that no rank leaves the others waiting."""
     try:
         return work(*arguments)
     except Exception as error:
@@ -237,7 +250,7 @@ def _result(outcome: Any) -> Any:
 
 
 def _portable(outcome: Any) -> Any:
-    """What cannot be sent to another rank becomes an error that can."""
+    """Returns a copy that can be sent to another rank, or an error if it cannot be pickled."""
     try:
         return pickle.loads(pickle.dumps(outcome))
     except Exception as error:

@@ -1,40 +1,29 @@
-"""`size_of`, and where a size is looked for, in samples with their bytes and without."""
+"""The public `size_of` function."""
 
-from contextlib import suppress
 from typing import Any
 
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.sample import Sample, Size, address_of, as_sample, field_names, label
-from pipeline.formats import sizes
-from pipeline.formats.arrays.fields import is_array, size_of_array
-from pipeline.formats.description import size_of_field
-from pipeline.formats.image_header import image_fields, upright_size
-from pipeline.formats.kinds import (
-    IMAGE_EXTENSIONS,
-    MEDIA_EXTENSIONS,
-    VIDEO_EXTENSIONS,
-    field_extension,
-    fields_named,
-    undecodable_image,
-)
+from pipeline.core.errors import DataError
+from pipeline.core.sample import Sample, as_sample
 from pipeline.formats.video.clip import Clip
-from pipeline.formats.video.fields import clip_fields, is_clip
-from pipeline.formats.video.track import probe, why_no_pyav
-from pipeline.stages.bucketing.croppable import extensions_in
-from pipeline.stages.reading.indexed import Indexed
+from pipeline.stages.bucketing.size_lookup import array_fields, full_size, why_unsized
 
 
 def size_of(sample: Sample, field: str | None = None) -> tuple[int, ...]:
-    """An image's upright (height, width), or a clip's (frames, height, width), without decoding.
+    """Returns an image's upright (height, width), or a clip's (frames, height, width).
 
-    An array's size is its last two dimensions, or the last three of (channels, frames, height,
-    width). A sample without its bytes has the size that its sidecar or its record gives. A broken
-    file raises `BrokenSample`.
+    It reads the header and decodes nothing. A sample without its bytes has the size that its
+    sidecar or its record states. The size of an array is its last two dimensions, or the last three
+    of (channels, frames, height, width). See docs/decoding.md#the-size-of-an-array for the details.
 
     Args:
-        sample: A sample from any of the readers.
-        field: The image, clip or array, where a sample has several. By default a clip counts
-            before an image, and an array only if nothing else tells a size.
+        sample: A sample from any reading stage.
+        field: The image, clip or array to measure, if the sample has several. By default a clip is
+            preferred to an image. If the sample has neither and states no size, its only array is
+            measured.
+
+    Raises:
+        BrokenSample: If the file is broken.
+        PipelineError: If the sample has no size.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -44,15 +33,15 @@ def size_of(sample: Sample, field: str | None = None) -> tuple[int, ...]:
         True
     """
     size = full_size(as_sample(sample, "size_of()"), field)
-    if size is None and field is None and len(arrays := [*filter(is_array, _files(sample))]) == 1:
+    if size is None and field is None and len(arrays := array_fields(sample)) == 1:
         size = full_size(sample, arrays[0])
     if size is None:
-        raise DataError(_why_unsized(sample))
+        raise DataError(why_unsized(sample))
     return ClipSize.of(size) if isinstance(size, Clip) else size
 
 
 class ClipSize(tuple[int, ...]):
-    """It remembers the clip's rate, so that a function for `size=` may return it as it is."""
+    """A clip's size as a tuple. It keeps the frame rate, in case a `size=` function returns it."""
 
     clip: Clip | None = None
 
@@ -63,118 +52,5 @@ class ClipSize(tuple[int, ...]):
         return size
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (tuple(self),)  # a user may store it, and this class is private
-
-
-def full_size(sample: Sample, field: str | None) -> Size | Clip | None:
-    """For a table with frames. None when nothing tells it."""
-    if field is not None:
-        field = field_for(sample, field)
-        if isinstance(sample.get(field), bytes) or _holds_an_array(sample, field):
-            return size_of_field(field, sample[field])
-    indexed, offset = _place_in_index(sample)
-    if indexed and field and ((noted := indexed.size_at(offset, field)) or is_array(field)):
-        return noted
-    may_be_clip = field is None or field_extension(field) in ("gif", *VIDEO_EXTENSIONS)
-    if indexed and may_be_clip and (clip := indexed.clip_at(offset)):
-        return clip
-    is_image = indexed and indexed.knows_clips and offset not in indexed.no_picture
-    if field is not None or is_image:  # whatever its JSON may say of frames
-        return flat_size(sample, field)
-    size = sizes.full_size(sample)
-    is_stated_image = size and not isinstance(size, Clip) and not sizes.has_picture(sample)
-    return None if is_stated_image and _names_a_clip(sample) else size
-
-
-def flat_size(sample: Sample, field: str | None, clip: Size | Clip | None = None) -> Size | None:
-    """For a table without frames. `clip` is the full size, if that has been found already."""
-    if field is None:
-        return sizes.flat_size(sample, clip)
-    field = field_for(sample, field)
-    if _holds_an_array(sample, field):
-        return sizes.flat(size_of_array(field, sample[field]))
-    image = sample.get(field)
-    if image is None:
-        indexed, offset = _place_in_index(sample)
-        if indexed is None:
-            return None
-        if (noted := indexed.size_at(offset, field)) or is_array(field):
-            return noted and sizes.flat(noted)
-        if field_extension(field) in VIDEO_EXTENSIONS and (known := indexed.clip_at(offset)):
-            return known.size
-        differing = indexed.differing_sizes.get(offset)
-        return differing.get(field) if differing else sizes.size_in(sample)
-    if isinstance(image, bytes):
-        is_image = image_fields({field: image}) or not is_clip(field, image)
-        return upright_size(image) if is_image else sizes.flat(clip or probe(image))
-    if size := sizes.size_of_decoded({field: image}):
-        return size
-    raise ArgumentError(
-        f"size={field!r} must name an image, a clip or an array's file, but in {label(sample)} "
-        f"it is a {type(image).__name__}. Give a function that returns (height, width)."
-    )
-
-
-def field_for(sample: Sample, name: str) -> str:
-    """The field that a name in `size=` stands for, since the name may leave out the extension."""
-    if field_extension(name) in MEDIA_EXTENSIONS or isinstance(sample.get(name), bytes):
-        return name
-    found = fields_named(name, _files(sample))
-    return found[0] if len(found) == 1 else name
-
-
-def _holds_an_array(sample: Sample, field: str) -> bool:
-    """As a file, or loaded."""
-    return not isinstance(sample.get(field), str | None) and is_array(field)
-
-
-def _files(sample: Sample) -> set[str]:
-    """The fields that may have a size, fetched or not. Text is at most a file's path."""
-    names = {name for name, value in sample.items() if not isinstance(value, str | None)}
-    indexed, offset = _place_in_index(sample)
-    if indexed:
-        names.update(name for name, sizes in indexed.field_sizes.items() if offset in sizes)
-        names.update(indexed.differing_sizes.get(offset, ()))
-    return names
-
-
-def _place_in_index(sample: Sample) -> tuple[Indexed | None, int]:
-    """For an address whose bytes have not been fetched, what is known of its shard."""
-    address = address_of(sample)
-    if not address or address[0].indexed is None or sizes.has_picture(sample):
-        return None, 0
-    return address[0].indexed, address[1]
-
-
-def _names_a_clip(sample: Sample) -> bool:
-    """Whether it is the record of a clip. An image's record may name the clip that it is from."""
-    if _place_in_index(sample)[0] or any(isinstance(value, bytes) for value in sample.values()):
-        return False
-    kinds = extensions_in([sample[name] for name in field_names(sample)])
-    return not kinds.isdisjoint(VIDEO_EXTENSIONS) and kinds.isdisjoint(IMAGE_EXTENSIONS)
-
-
-def unsized(sample: Sample) -> DataError:
-    indexed, offset = _place_in_index(sample)
-    if differing := indexed and indexed.differing_sizes.get(offset):
-        return sizes.sizes_differ(sample, differing)
-    return DataError(f"{_why_unsized(sample)} Or pass size=, or skip_unsized=True.")
-
-
-def _why_unsized(sample: Sample) -> str:
-    start = f"Found no size for {label(sample)}"
-    if (address := address_of(sample)) and address[0].folder and "txt" not in sample:
-        return f"{start}: a loose file's size is known once it is loaded. Put fetch() before."
-    if why := undecodable_image(sample):
-        return f"{start}: {why}."
-    if clip_fields(sample) and (why := why_no_pyav()):
-        return f"{start}. {why}."
-    with suppress(DataError):
-        if _names_a_clip(sample) and sizes.stated_size(sample):
-            return f"{start}: the record of a clip also needs num_frames, and its fps."
-    why = (
-        f"{start}, whose fields are {field_names(sample)}. It needs an image, a clip, or width and "
-        "height in its json or fields."
-    )
-    arrays = sorted(filter(is_array, _files(sample)))
-    return f"{why} To take the size of an array, name one of {arrays}." if arrays else why
+        # Pickle as a plain tuple, because users may store it and this class is private.
+        return tuple, (tuple(self),)

@@ -1,4 +1,4 @@
-"""`Survey`: the distribution of sizes in a pipeline, and its stored form."""
+"""`Survey`: the distribution of sizes in a chain, and its stored form."""
 
 import json
 import os
@@ -22,14 +22,17 @@ Counts = Mapping[tuple[Hashable, Size | Clip], int]  # by group and size
 
 
 class Source(NamedTuple):
-    draws: int  # by its mix, before any later filter
-    survey: "Survey"  # empty if it is a mix itself
+    """What a survey found in one source of a mix."""
+
+    draws: int  # how often the mix drew this source, before any later filter
+    survey: "Survey"  # empty if the source is itself a mix
 
 
 class Survey:
-    """What `survey` found. A saved one loads as an equal one, in any later release.
+    """The distribution of sizes that `survey` returns. Pass it to `bucket`.
 
-    The constructor is private.
+    Surveys compare with `==`. A saved survey loads as an equal one, in any later release too. The
+    constructor is private.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -48,13 +51,15 @@ class Survey:
         sources: Mapping[str, Source] | None = None,
     ) -> None:
         self._counts: Counts = dict(sorted(counts.items(), key=repr))
-        # As a table with frames sees the samples.
+        # These counts are for tables with frames, and `_counts` is for tables without.
         full_counts = counts if full_counts is None else full_counts
         self._full_counts: Counts = dict(sorted(full_counts.items(), key=repr))
         self._is_grouped = is_grouped
-        self._is_whole = is_whole  # it counts every sample of the dataset once
-        self._can_crop = can_crop or not is_whole  # only then does the schedule depend on it
-        self._sources = dict(sorted((sources or {}).items()))  # under a mix whose weights change
+        self._is_whole = is_whole  # whether it counts every sample of the dataset once
+        # The schedule depends on `can_crop` only if the survey covers the whole dataset.
+        self._can_crop = can_crop or not is_whole
+        # Empty unless the chain has a mix whose weights change.
+        self._sources = dict(sorted((sources or {}).items()))
 
     def _counts_for(self, has_frames: bool) -> Counts:
         return self._full_counts if has_frames else self._counts
@@ -87,7 +92,7 @@ class Survey:
         try:
             text = json.dumps(document)
         except TypeError as error:
-            raise ArgumentError(f"To save a survey, by= must give plain data: {error}") from None
+            raise ArgumentError(f"A saved survey needs JSON values from by=: {error}") from None
         write_file(Location.of_file(url, storage), text.encode())
 
     @staticmethod
@@ -118,7 +123,10 @@ class Survey:
         return hash(repr(self))
 
     def _identity(self, has_frames: bool) -> str:
-        """Stored states hold this text, which covers only what such a table goes by."""
+        """Describes the counts that a table with or without frames uses.
+
+        Saved states hold this text, so it must not change.
+        """
         counts = self._counts_for(has_frames)
         parts = [
             (n, own.draws, own.survey._identity(has_frames)) for n, own in self._sources.items()

@@ -1,4 +1,4 @@
-"""`survey`: finding the distribution of sizes in a pipeline."""
+"""`survey`: measures the distribution of sizes in a chain."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable
@@ -29,16 +29,20 @@ def survey(
 ) -> Survey:
     """Counts the sizes of samples from many shards, with the same result on every rank.
 
-    It reads as if it were the only reader, and uses up no epoch. The pipeline's filters and weights
-    apply. Our own index answers at once if nothing is filtered. Where no function of yours sees the
-    samples, it reads only the headers of large images, plain mp4s, npy and safetensors. Under a
-    mix whose weights change, it looks at all sources equally and keeps their sizes apart.
+    It runs the chain as if it were the only reader, and does not advance the epoch. The chain's
+    filters and mix weights apply. If a mix's weights change over time, it reads equally from all
+    sources instead, and counts each source separately.
+
+    If the chain starts with `walk_index` on an index from `wds-pipeline index` and filters nothing,
+    the counts come straight from the index. If none of your own functions sees the samples, it
+    reads only the headers of large images, plain mp4s, npy and safetensors files. See
+    docs/bucketing.md#surveys for how to use the result.
 
     Args:
-        samples: The pipeline, up to where `bucket` will stand.
-        n: How many samples to look at.
-        size: As given to `bucket`.
-        by: As given to `bucket`.
+        samples: The chain up to, but not including, `bucket`.
+        n: The number of samples to look at.
+        size: The same `size` that you pass to `bucket`.
+        by: The same `by` that you pass to `bucket`.
         group: A process group whose ranks share the reading. All of them must make this call.
 
     Example:
@@ -64,13 +68,18 @@ def survey(
 
 
 def _has_weights_to_follow(links: list[Link]) -> bool:
-    """The clock of a mix of shards or batches does not count samples, so none can follow it."""
+    """Whether the chain has a weight schedule that `bucket` can follow.
+
+    It cannot follow a mix of shards or batches, because the clock of such a mix does not count
+    samples.
+    """
     mixes = [link for link in all_links(links) if link.branches and not link.is_dormant]
     counts_samples = all(link.flow.items not in (SHARDS, BATCHES) for link in mixes)
     return counts_samples and any(link.traits.has_schedule for link in mixes)
 
 
 def _evenly(links: list[Link]) -> list[Link]:
+    """Returns the chain with every mix changed to draw from its sources in turn."""
     first = links[0]
     if not isinstance(first.stage, mix):
         return links
@@ -105,7 +114,7 @@ def _count(
 
 
 def _closable(items: Iterable[Any]) -> Generator[Any, None, None]:
-    """A stock source may give an iterator that has no `close`."""
+    """Adds `close`, which the iterator of a stock source may lack."""
     yield from items
 
 
@@ -127,6 +136,7 @@ def _summed(
 
 
 def _from_index(links: list[Link]) -> Survey | None:
+    """Returns the survey from an index's totals, or None if the samples must be read."""
     source = links[0].stage
     if not isinstance(source, WalkStage) or not all(link.traits.keeps_sizes for link in links[1:]):
         return None

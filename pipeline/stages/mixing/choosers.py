@@ -1,4 +1,4 @@
-"""Which source of a mix comes next. Each rule depends on the count of draws, never on timing."""
+"""Rules that choose a mix's next source. They depend on the draw count, and never on timing."""
 
 from bisect import bisect_right
 from itertools import islice, tee
@@ -10,33 +10,35 @@ from pipeline.stages.schedule import Shares
 
 
 class CoinFlips:
+    """Draws each source at random, with its share as the probability."""
+
     def __init__(self, seed: int, drawn: int) -> None:
         self._numbers = draws(seed, drawn)
 
     def set_shares(self, shares: Shares) -> None:
-        self._open: list[int] = np.flatnonzero(shares).tolist()
-        self._bounds = (shares[self._open].cumsum()[:-1] * 2.0**64).tolist()
+        self._active: list[int] = np.flatnonzero(shares).tolist()
+        self._bounds = (shares[self._active].cumsum()[:-1] * 2.0**64).tolist()
 
     def draw(self) -> int:
-        return self._open[bisect_right(self._bounds, next(self._numbers))]
+        return self._active[bisect_right(self._bounds, next(self._numbers))]
 
     def peek(self, count: int) -> list[int]:
         self._numbers, ahead = tee(self._numbers)
-        return [self._open[bisect_right(self._bounds, number)] for number in islice(ahead, count)]
+        return [self._active[bisect_right(self._bounds, number)] for number in islice(ahead, count)]
 
 
 class Rotation:
-    """The sources that have any share, in turn."""
+    """Takes the sources in turn, and skips those whose share is 0."""
 
     def __init__(self, start: int) -> None:
         self._at = start - 1
 
     def set_shares(self, shares: Shares) -> None:
-        self._open: list[int] = np.flatnonzero(shares).tolist()
+        self._active: list[int] = np.flatnonzero(shares).tolist()
 
     def draw(self) -> int:
         self._at += 1
-        return self._open[self._at % len(self._open)]
+        return self._active[self._at % len(self._active)]
 
     def peek(self, count: int) -> list[int]:
-        return [self._open[(self._at + step) % len(self._open)] for step in range(1, count + 1)]
+        return [self._active[(self._at + step) % len(self._active)] for step in range(1, count + 1)]

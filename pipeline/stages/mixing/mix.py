@@ -17,20 +17,23 @@ from pipeline.stages.schedule import normalised
 
 
 class mix(DeclaredStage):
-    """Draws from named pipelines by weight, and sets `__source__`.
+    """Draws from several named chains by weight, and sets `__source__` to the name.
 
-    It is a first stage. All ranks take the same source at each step, without talking, unless
-    `strategy` or `agree` says otherwise.
+    It must be the first stage of its chain. All ranks draw from the same source at each step,
+    without communicating, unless `strategy` or `agree` says otherwise. See docs/mixing.md for more.
 
     Args:
-        sources: A dict of {name: pipeline}. They may yield shards, samples or batches.
-        weights: A dict of {name: share of what is yielded}. A share is a number, or a list of
-            (clock, weight) points. By default all are equal.
-        strategy: "weighted" spreads the sources evenly, "random" flips coins, and "turn" rotates.
+        sources: A dict of {name: chain}. The chains may yield shards, samples or batches.
+        weights: A dict of {name: weight}, which sets each source's share of the yielded items. A
+            weight is a number, or a schedule as a list of (clock, weight) points. By default all
+            weights are equal.
+        strategy: How the next source is chosen. "weighted" spreads the sources evenly by weight,
+            and "random" draws them at random by weight. "turn" rotates through the sources, and
             "staggered" rotates with an offset by rank. "pinned" gives each local rank one source.
         seed: The seed of the draws.
-        on_end: When a source ends, whether to "continue" without it, "stop", or "restart" it.
-        agree: Limits the agreement to groups of this many ranks.
+        on_end: What to do when a source ends: "continue" without it, "stop" the mix, or "restart"
+            the source.
+        agree: If set, only groups of this many consecutive ranks draw the same source at each step.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -53,18 +56,18 @@ class mix(DeclaredStage):
     ) -> None:
         super().__init__()
         if not isinstance(sources, Mapping) or not sources:
-            raise ArgumentError("mix() takes a dict of one or more {name: pipeline}")
+            raise ArgumentError("mix() takes a dict of one or more {name: chain}")
         for name, source in sources.items():
             if not isinstance(name, str) or not name:
-                raise ArgumentError(f"A source's name must be text, not {name!r}")
+                raise ArgumentError(f"A source's name must be a non-empty string, not {name!r}")
             stages_of(source)
         weights = dict.fromkeys(sources, 1) if weights is None else weights
         if not isinstance(weights, Mapping):
-            raise ArgumentError(f"weights must be a dict of {{name: share}}, not {weights!r}")
+            raise ArgumentError(f"weights must be a dict of {{name: weight}}, not {weights!r}")
         known_names("weights", weights, sources)
         if missing := [name for name in sources if name not in weights]:
             raise ArgumentError(
-                f"weights has no entry for {missing}. Give 0 to leave a source out."
+                f"weights has no entry for {missing}. Use a weight of 0 to leave a source out."
             )
         self._sources = dict(sources)
         self.plan = Plan(
@@ -76,7 +79,7 @@ class mix(DeclaredStage):
         )
         if strategy == "pinned" and not self.plan.curves.constant:
             raise ArgumentError(
-                "strategy='pinned' keeps each rank's source, so it takes no schedule"
+                "strategy='pinned' never changes a rank's source, so its weights must be constant"
             )
         self.traits = Traits(
             takes=NOTHING,
@@ -117,7 +120,7 @@ class mix(DeclaredStage):
         return unpinned
 
     def evenly(self) -> "mix":
-        """Taking in turn the sources that have a weight at any time."""
+        """Returns a copy that rotates through all sources whose weight is ever above 0."""
         weights = {name: int(branch.has_weight) for name, branch in self.branches().items()}
         even = copy(self)
         even.plan = replace(self.plan, curves=WeightCurves(weights), strategy="turn")

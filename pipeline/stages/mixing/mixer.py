@@ -1,4 +1,4 @@
-"""One reader's run of a mix."""
+"""Runs a mix on one reader."""
 
 import math
 from collections import Counter, defaultdict
@@ -40,19 +40,20 @@ class Mixer(Expecting):
             self._allowed = np.eye(len(self._paths))[source]
             self._inner = replace(self._inner, position=position)
         self._streams = [open_chain(links, self._inner) for links in self._branches]
-        # Before a split, every worker runs the very same mix.
+        # After a split, the clock is a worker's draws times the number of workers. Before a split,
+        # every worker makes the same draws, so the clock counts them once.
         self._tick = context.position.workers if context.flow.is_split else 1
         self._worker = context.position.worker if context.flow.is_split else 0
         state = context.state
         self._draws: int = state.get("draws", 0)
         self._clock_at_zero: int = state.get("clock", 0) - self._draws * self._tick
         self._ended = [path for path in state.get("ended", []) if path in self._paths]
-        self._schedule = state.get("schedule")  # by name, so that sources may change
+        self._schedule = state.get("schedule")  # by name, so a resume may change the sources
         self._chooser: Any = None
         self._restarts = 0
-        self._taken = [0] * len(self._paths)  # from each source, in this run
-        self._next_look: float = 0  # after so many items
-        self._touched: set[int] = set()  # the sources that have news to report
+        self._taken = [0] * len(self._paths)  # items from each source, in this run
+        self._next_look_ahead: float = 0  # in items yielded
+        self._touched: set[int] = set()  # the sources that changed since the last report
 
     @property
     def _clock(self) -> int:
@@ -63,29 +64,29 @@ class Mixer(Expecting):
         self.warm_up()
         self._chooser = self._plan.chooser(context, self._worker, self._draws)
         iterators = [iter(stream) for stream in streams]
-        # A source that is itself a mix has already named the sample's origin in full.
+        # A nested mix has already set `__source__` to the full path.
         labels = [None if links[0].branches else links[0].source for links in self._branches]
         draw, taken, touch = self._chooser.draw, self._taken, self._touched.add
         varies, is_tracked = not self._plan.curves.constant, context.environment.is_tracked
-        running = self._share_out()
+        running = self._update_shares()
         if self._schedule is not None and isinstance(self._chooser, Schedule):
             credits, paths = self._schedule["credits"], self._paths
-            hand = [paths.index(path) for path in self._schedule["hand"] if path in paths]
-            self._chooser.load_state_dict([credits.get(path, 0) for path in paths], hand)
+            block = [paths.index(path) for path in self._schedule["hand"] if path in paths]
+            self._chooser.load_state_dict([credits.get(path, 0) for path in paths], block)
         while running:
-            if self.num_yielded >= self._next_look:
+            if self.num_yielded >= self._next_look_ahead:
                 self._look_ahead()
             source = draw()
             self._draws += 1
             item = next(iterators[source], _END)
             if item is _END and (item := self._after_end(source, iterators)) is _END:
-                running = self._share_out()
+                running = self._update_shares()
                 continue
             taken[source] += 1
             touch(source)
             self.num_yielded += 1
             if label := labels[source]:
-                if type(item) is dict and type(item.get("__key__")) is str:  # the usual, inline
+                if type(item) is dict and type(item.get("__key__")) is str:  # inlined for speed
                     item[SOURCE] = label
                 else:
                     _label(item, label)
@@ -93,26 +94,30 @@ class Mixer(Expecting):
                 context.last_size = streams[source].num_samples(item)
             yield item
             if varies:
-                running = self._share_out()
+                running = self._update_shares()
 
     def _look_ahead(self) -> None:
-        """When even shares of the read-ahead budget are small, the next draws get half of it again.
+        """Asks the sources of the next draws to start reading, if they read too little ahead.
 
-        So they do at first, since a shard reads ahead only once it has been read from.
+        That is so when many shards share the read-ahead budget. It is also so at the start, because
+        a shard reads ahead only after its first read. The next draws get half a budget extra.
         """
-        told = _DRAWS_AHEAD
+        announced = _DRAWS_AHEAD
         if budget.is_crowded() or self.num_yielded < _FIRST_DRAWS_EACH * len(self._paths):
-            told, _ = self._tell_sources(told, READ_AHEAD_BYTES.value // 2)
-        self._next_look = self.num_yielded + told // 4
+            announced, _ = self._announce_draws(announced, READ_AHEAD_BYTES.value // 2)
+        self._next_look_ahead = self.num_yielded + announced // 4
 
     def expect(self, items: int, room: int) -> int:
-        self._next_look = math.inf  # the mix above looks ahead for all
+        self._next_look_ahead = math.inf  # the outer mix looks ahead for this one
         if self._chooser is None:
             return 0
-        return self._tell_sources(min(items, _DRAWS_AHEAD), room)[1]
+        return self._announce_draws(min(items, _DRAWS_AHEAD), room)[1]
 
-    def _tell_sources(self, draws: int, room: int) -> tuple[int, int]:
-        """Returns for how many of the next draws there was room, and the bytes that they take."""
+    def _announce_draws(self, draws: int, room: int) -> tuple[int, int]:
+        """Asks the sources to read ahead for the next `draws` draws, within about `room` bytes.
+
+        Returns the number of draws that it announced, and the bytes that they need.
+        """
         coming, claims, used = Counter[int](), Counter[int](), 0
         for source in self._chooser.peek(draws):
             coming[source] += 1
@@ -126,8 +131,8 @@ class Mixer(Expecting):
                 break
         return coming.total(), used
 
-    def _share_out(self) -> bool:
-        """Tell the chooser the shares as of now. False when the mix is over."""
+    def _update_shares(self) -> bool:
+        """Sets the chooser's shares for the current clock. Returns False if the mix has ended."""
         weights = self._plan.weights(self._clock) * self._allowed
         if self._ended:
             weights *= [path not in self._ended for path in self._paths]
@@ -137,17 +142,18 @@ class Mixer(Expecting):
         return True
 
     def _after_end(self, source: int, iterators: list[Iterator[Any]]) -> Any:
+        """Handles the end of a source. Returns its first item if it restarts, and else _END."""
         links, path = self._branches[source], self._paths[source]
         self._touched.add(source)
         if not self._taken[source] and links[0].name not in self._inner.saved:
-            # This reader's share may be empty where the source is not.
+            # Only this reader's share may be empty, so check the whole source before raising.
             alone = open_chain(for_survey(links, 1), Environment(epoch=self.context.epoch))
             if next(iter(alone), _END) is _END:
                 raise DataError(f"The source {path!r} is empty. Give it a weight of 0.")
         if not links[0].is_restarted:
             self._ended = [*self._ended, path]
             return _END
-        # Our own sources are endless here, so this is a stock one.
+        # With on_end="restart" our own sources never end, so this is a stock source.
         self._restarts += 1
         self._report(source)
         again = replace(self._inner, epoch=derive(self.context.epoch, self._restarts), saved={})
@@ -204,7 +210,7 @@ class Mixer(Expecting):
         if isinstance(self._chooser, Schedule):
             self._schedule = {
                 "credits": dict(zip(self._paths, self._chooser.credits, strict=True)),
-                "hand": [self._paths[source] for source in self._chooser.hand],
+                "hand": [self._paths[source] for source in self._chooser.rest_of_block],
             }
         return {
             "clock": self._clock,
@@ -215,6 +221,7 @@ class Mixer(Expecting):
 
 
 def _label(item: Any, source: str) -> None:
+    """Sets `__source__` on a sample, on each sample of a list, or on a collated batch."""
     if isinstance(item, list):
         for sample in item:
             _label(sample, source)

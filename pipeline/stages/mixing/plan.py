@@ -1,4 +1,4 @@
-"""What a mix's strategy means for one reader."""
+"""A mix's arguments, and how one reader chooses its sources under each strategy."""
 
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ from pipeline.stages.mixing.weights import WeightCurves
 from pipeline.stages.schedule import Schedule, Shares, normalised
 
 STRATEGIES = ("weighted", "random", "turn", "staggered", "pinned")
-_PHASES = 1000
+_PHASES = 1000  # the seed picks one of this many starting points in the weighted schedule
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Plan:
         return self.agree is not None or self.strategy in ("staggered", "pinned")
 
     def weights(self, clock: float) -> Shares:
+        """Returns the weights at `clock`. The strategies that ignore weights get only 0 and 1."""
         weights = self.curves.at(clock)
         return weights if self.strategy in ("weighted", "random") else np.sign(weights)
 
@@ -37,18 +38,18 @@ class Plan:
         seed = derive(self.seed, context.name, context.epoch, worker, group)
         if self.strategy == "weighted":
             return Schedule(
-                normalised(self.weights(0)), seed % _PHASES, in_hands=self.curves.constant
+                normalised(self.weights(0)), seed % _PHASES, in_blocks=self.curves.constant
             )
         return CoinFlips(seed, draws) if self.strategy == "random" else Rotation(draws + group)
 
     def pin(self, position: Position) -> tuple[int, Position]:
-        """This rank's source, and its position among the ranks that share that source."""
+        """Returns this rank's source, and its position among the ranks that share that source."""
         sources, size = np.flatnonzero(self.weights(0)).tolist(), self.agree or 1
         per_node = position.nodes("strategy='pinned'")[1]
         if len(sources) * size > per_node:
             raise ArgumentError(
-                f"strategy='pinned' would never read some of {len(sources)} sources, as a node "
-                f"has only {per_node} rank(s). Use 'staggered', which rotates them."
+                f"strategy='pinned' would never read some of the {len(sources)} sources, because "
+                f"a node has only {per_node} rank(s). Use 'staggered', which rotates the sources."
             )
         pins = [rank % per_node // size % len(sources) for rank in range(position.world_size)]
         peers = [rank for rank, pin in enumerate(pins) if pin == pins[position.rank]]

@@ -46,29 +46,31 @@ def scepter_mix(
     seed: int = 0,
     storage: Mapping[str, Any] | None = None,
 ) -> mix:
-    """An endless mix of the entries of scepter's multi-source root, one entry in each batch.
+    """Returns an endless `mix` of the entries in scepter's multi-source root file.
 
-    It is a first stage, and is already split and shuffled. It yields batches of records, for
-    `fetch` to load. An entry's weight is its total times its multiplier.
+    Use it as the first stage. It is already split and shuffled, and yields batches of records for
+    `fetch` to load. All records in a batch come from one entry. Each record gets that entry's key
+    as `__source__`, and its `data_name`. An entry's weight is its `total` times its multiplier. See
+    docs/indexes.md#scepters-multi-source-root for the file's format.
 
     Args:
-        url: The root's JSON file.
-        batch_size: Records in a batch on one rank.
+        url: The path or URL of the root JSON file.
+        batch_size: The number of records in a batch on one rank.
         fields: As in `read_records`.
         delimiter: As in `read_records`.
         quoting: As in `read_records`.
         header: As in `read_records`.
-        select: The `data_name`s to use. By default all.
-        multipliers: Factors for the weights, by `data_name`.
-        image_sizes: Sizes by `image_type`, for entries that have no `image_size`.
+        select: The `data_name`s of the entries to use. The default is all entries.
+        multipliers: A dict of {`data_name`: factor for the weight}. The default factor is 1.
+        image_sizes: A dict of {`image_type`: size}, for entries that have no `image_size`.
         extra: Fields to add to all records.
-        source_extra: Fields to add, by `data_name`.
+        source_extra: A dict of {`data_name`: fields to add to that entry's records}.
         path_prefix: A folder to put before relative paths.
         prompt_prefix: Text to put before prompts.
-        path_field: The column of paths.
-        prompt_field: The column of prompts.
+        path_field: The column that holds the paths.
+        prompt_field: The column that holds the prompts.
         buffer: The size of each source's shuffle buffer.
-        seed: The seed of all orders and draws.
+        seed: The seed of all shuffles and draws.
         storage: Options for the store, such as `endpoint_url`.
 
     Example:
@@ -95,7 +97,7 @@ def scepter_mix(
         raise ArgumentError(f"select is empty. Choose among {sorted(names)}.")
     for prefix, field in ((path_prefix, path_field), (prompt_prefix, prompt_field)):
         if prefix and field not in fields:
-            raise ArgumentError(f"A prefix is for the field {field!r}, which {list(fields)} lacks")
+            raise ArgumentError(f"A prefix is set for {field!r}, which is not in {list(fields)}")
 
     sources, weights = {}, {}
     for key, entry in entries.items():
@@ -128,13 +130,15 @@ def _entries(document: Any, url: str) -> dict[str, dict[str, Any]]:
         isinstance(e, dict) and isinstance(e.get("data_name"), str) for e in entries
     ):
         raise DataError(
-            f"{url} is not a multi-source root, whose entries each have a data_name. "
-            "A single-source root is read by walk_index()."
+            f"{url} is not a multi-source root, in which every entry has a data_name. "
+            "For a single-source root, use walk_index()."
         )
     return dict(document)
 
 
 class _WalkEntry(WalkStage):
+    """Walks one entry of the root, as `walk_index` walks a single-source root."""
+
     kind = "walk_index"
 
     def __init__(self, entry: Mapping[str, Any], root: Location, seed: int) -> None:
@@ -148,6 +152,8 @@ class _WalkEntry(WalkStage):
 
 @dataclass(frozen=True)
 class _Finish:
+    """Adds the extra fields and the prefixes to a record."""
+
     added: Mapping[str, Any]
     path_field: str
     path_prefix: str

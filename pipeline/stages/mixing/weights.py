@@ -1,4 +1,4 @@
-"""Weights of a mix: from source sizes, and over time."""
+"""The weights of a mix: computed from source sizes, or changing over time."""
 
 import math
 from bisect import bisect_right
@@ -20,11 +20,13 @@ def weights_by_size(
     multipliers: Mapping[str, float] | None = None,
     temperature: float = 1.0,
 ) -> dict[str, float]:
-    """Shares for `mix` that add up to 1, as size ** (1 / temperature) times the multiplier.
+    """Returns weights for `mix` from the sizes of the sources.
+
+    Each weight is proportional to `size ** (1 / temperature) * multiplier`. They add up to 1.
 
     Args:
         sizes: A dict of {name: number of samples}.
-        multipliers: A factor for some of the names. The others have 1.
+        multipliers: A dict of {name: factor}. A name that is left out has the factor 1.
         temperature: 1 keeps the natural proportions, and `math.inf` makes the sources equal.
 
     Example:
@@ -45,11 +47,12 @@ def weights_by_size(
 
 
 def tempered(counts: Sequence[float], temperature: float) -> list[float]:
+    """Returns weights that are proportional to `count ** (1 / temperature)`."""
     power = 1 / number("temperature", temperature, 1e-3, math.inf)
     if power == 1:
         return list(counts)
     largest = max(counts, default=0)
-    # Rounded, because the last bit of a power may differ between machines that must agree.
+    # Round the result, because machines may differ in the last bit of a power and ranks must agree.
     return [float(f"{(count / largest) ** power:.10g}") if count else 0.0 for count in counts]
 
 
