@@ -239,7 +239,7 @@ def test_a_survey_leaves_it_out(folder):
         (lambda: [wp.batch(2), wp.batch(2)], "takes samples, and got batches"),
         (lambda: [wp.batch(2), wp.collate(), wp.batch(2)], "takes samples, and got a batch"),
         (lambda: [wp.batch(2), wp.bucket(TABLE, 2)], "takes samples, and got batches"),
-        (lambda: [wp.batch(40, tokens), wp.split_batches()], r"Put split\(\) in its place"),
+        (lambda: [wp.batch(40, tokens), wp.split_batches()], r"Use split\(\) instead"),
     ],
 )
 def test_wrong_uses(folder, stages, message):
