@@ -1,4 +1,4 @@
-"""Resuming on another layout, or with another pipeline."""
+"""Resuming on a different layout, or with a different chain."""
 
 import logging
 import shutil
@@ -30,7 +30,7 @@ def root(tmp_path_factory):
 
 
 def run(data, layout, steps, states=None, strict=True):
-    """Each rank's batches and its state after them. A rank's steps may be a function of it."""
+    """Returns each rank's batches and final state. `steps` may be a function of the rank."""
     loaders = ranks(data, layout[0], num_workers=layout[1])
     batches = []
     for rank, loader in enumerate(loaders):

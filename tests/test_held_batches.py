@@ -105,7 +105,7 @@ def test_samples_keep_their_bucket_outside_their_batch(folder, all_keys):
     ("stages", "message"),
     [
         ([wds.map(list), unbatch()], r"unbatch holds.*wds\.map works on whole batches"),
-        ([unbatch(), wp.bucket(TABLE, 2), wp.shuffle(2)], "bucket#2 replaces the bucket"),
+        ([unbatch(), wp.bucket(TABLE, 2), wp.shuffle(2)], "bucket#2 overwrites the __bucket__"),
     ],
 )
 def test_what_cannot_be_made_again_is_refused(folder, stages, message):

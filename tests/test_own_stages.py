@@ -1,4 +1,4 @@
-"""Stages that users write: they resume exactly, or are refused by name."""
+"""Stages that users write either resume exactly, or cause an error that names them."""
 
 import json
 import pickle
@@ -40,7 +40,7 @@ def tokens(sample):
 
 
 def with_content(sample, rng):
-    """Samples 0 and 1 of each shard have the same content, and all others their own."""
+    """Gives samples 0 and 1 of each shard the same content, and all others unique content."""
     key = sample["__key__"]
     return sample | {"content": (key[:-1] + "0" if number(sample) == 1 else key).encode()}
 
@@ -127,7 +127,7 @@ def test_an_example_loses_and_repeats_nothing_on_another_layout(
         loader.load_state_dict(states)
         seen.update(keys(loader))
         assert assert_balanced(loader)["held"] == 0
-    # What reaches the stage at all, since the late split has leftovers.
+    # Compare with the samples that reach the stage, because the late split drops leftovers.
     arriving = Counter(keys(wp.Loader(placed(root, place, wds.map(same), passes=3))))
     missing = arriving - seen
     assert not seen - arriving
@@ -155,7 +155,7 @@ def test_an_example_gives_the_same_items_under_a_plain_dataloader(root, name, pl
 
 
 class numbered(wp.Stage):
-    """It has a state and changes samples, but says neither how to merge nor how to restore."""
+    """Has a state and changes samples, but defines neither merge_states nor restore_sample."""
 
     def run(self, items, context):
         for item in items:
@@ -209,13 +209,13 @@ def test_a_stage_with_a_state_and_no_merge_is_refused_on_another_layout(root):
 def test_a_stage_that_cannot_restore_is_refused_before_a_buffer(root, holder):
     loader = wp.Loader(samples_of(root / "a", numbered(), wds.map(tagged), holder), steps=3)
     assert len(list(loader)) == 3
-    with pytest.raises(wp.PipelineError, match=r"numbered does not say.*restore_sample"):
+    with pytest.raises(wp.PipelineError, match=r"numbered cannot restore.*restore_sample"):
         loader.state_dict()
 
 
 @dataclass(frozen=True)
 class shout(wp.Stage):
-    """It has names that we use too, and an `__init__` that does not call ours."""
+    """Has attributes named like those of built-in stages, and does not call Stage's `__init__`."""
 
     kind: str = "txt"
     traits: int = 2
@@ -403,7 +403,7 @@ def test_check_resume_passes_equal_values_of_any_type(root):
 
 
 def test_after_close_a_stage_that_cannot_resume_starts_a_new_epoch(root):
-    """Going on from the middle would lose what it holds."""
+    """Continuing in the middle of the epoch would lose the samples that the stage holds."""
     data = samples_of(root / "a", stage_of(own_list))
     loader, later = wp.Loader(data, steps=4), wp.Loader(data, steps=4)
     list(loader)
@@ -414,7 +414,7 @@ def test_after_close_a_stage_that_cannot_resume_starts_a_new_epoch(root):
 
 
 class late_filter(wp.Stage):
-    """It holds shards, and leaves one out when its turn comes."""
+    """Holds shards, and drops 001.tar only as it leaves the buffer."""
 
     def run(self, shards, context):
         held = context.buffer("held")

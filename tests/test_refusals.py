@@ -1,4 +1,4 @@
-"""Which failures are waited out, for how long, and which are reported at once."""
+"""Which storage failures are retried, for how long, and which are raised at once."""
 
 import logging
 import resource
@@ -16,7 +16,7 @@ from tests.support.servers import Files, self_signed
 
 
 class Busy(Files):
-    """From request number `after` on, refuses all for a second, and counts them."""
+    """After `after` requests, refuses every request for one second, and counts the refusals."""
 
     def __init__(self, folder, after, status, headers):
         super().__init__(folder)
@@ -59,7 +59,7 @@ def test_a_store_that_asks_for_a_pause_gets_it(folder, all_keys, scheme, after, 
 
 def test_a_pause_holds_for_all_reads_and_spares_the_deadline(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(RetryPolicy, "_warned_at", float("-inf"))
-    # So short a deadline takes 13 ms for a stall, and a busy machine would send a request twice.
+    # With this short deadline, 13 ms counts as a stall, so a busy machine would repeat a request.
     monkeypatch.setattr(RetryPolicy, "within", lambda self, work, seconds=None: work)
     write_shards(tmp_path / "data", [1])
     with Busy(tmp_path, 0, 429, lambda: {"retry-after": 1}) as server:

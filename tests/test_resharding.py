@@ -1,4 +1,4 @@
-"""A resume from many ranks' states: who gets what, and how little of them it decodes."""
+"""Resuming from many ranks' states: which reader gets what, and how few states are decoded."""
 
 import base64
 import json
@@ -26,7 +26,7 @@ def data(tmp_path_factory):
 
 
 def states_of(data, by_rank):
-    """The states of ranks whose workers have these buffers, by stage, and are otherwise fresh."""
+    """Yields a fresh state for each rank, in which the workers hold the given buffers."""
     loader = wp.Loader(data, len(by_rank[0]), rank=0, world_size=len(by_rank))
     (fresh,) = decode(loader.state_dict())
     for rank, workers in enumerate(by_rank):
@@ -34,7 +34,7 @@ def states_of(data, by_rank):
         yield encode(fresh._replace(rank=rank, readers=readers))
 
 
-def dealt(data, states, rank, world_size, workers):
+def assigned(data, states, rank, world_size, workers):
     loader = wp.Loader(data, workers, rank=rank, world_size=world_size)
     loader.load_state_dict(states)
     return [
@@ -45,7 +45,7 @@ def dealt(data, states, rank, world_size, workers):
 
 def random_buffers(rng, shards, start):
     def shard(source):
-        # Two versions of a shard sort alike, and so show the order of equal addresses.
+        # Two versions of a shard have the same sort key, which tests how ties are broken.
         return ShardPass(source, (f"{rng.randrange(shards)}.tar",), rng.randrange(2), 9, tag)
 
     def sample():
@@ -72,8 +72,8 @@ def random_buffers(rng, shards, start):
     return dict(rng.sample([*stages, ("shuffle", held)], 3))
 
 
-def plainly_dealt(by_rank, rank, world_size, workers):
-    """Gather all addresses, sort them, and cut."""
+def assigned_by_sorting(by_rank, rank, world_size, workers):
+    """The reference: gathers all addresses, sorts them, and cuts the list into shares."""
     work = defaultdict(list)
     for old in (old for worker in zip(*by_rank, strict=True) for old in worker):
         for name, item in (
@@ -97,7 +97,7 @@ def plainly_dealt(by_rank, rank, world_size, workers):
 @pytest.mark.parametrize("seed", range(40))
 def test_each_reader_gets_what_sorting_all_addresses_would_give_it(data, seed):
     rng = random.Random(seed)
-    # From 2**40 on, the offsets that a census keeps no longer tell these samples apart.
+    # From 2**40 on, a census's float32 offsets are equal for all of these samples.
     shards, start, workers = (
         rng.choice([1, 3, 200]),
         rng.choice([0, 1 << 34, 1 << 40]),
@@ -112,12 +112,12 @@ def test_each_reader_gets_what_sorting_all_addresses_would_give_it(data, seed):
     world_size = rng.choice([size for size in (1, 2, 5, 300) if size != len(states)])
     for rank in rng.sample(range(world_size), min(world_size, 3)):
         layout = rank, world_size, rng.randint(1, 3)
-        assert dealt(data, states, *layout) == plainly_dealt(by_rank, *layout)
+        assert assigned(data, states, *layout) == assigned_by_sorting(by_rank, *layout)
 
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The ranks whose states are decoded."""
+    """A list that records the rank of each state that is decoded."""
     seen, real = [], stored._decoded
     monkeypatch.setattr(stored, "_decoded", lambda *given: seen.append(given[0]) or real(*given))
     return seen
@@ -132,7 +132,7 @@ def held_by(shard, numbers):
 def test_a_rank_never_holds_all_addresses(data, shards, decoded):
     by_rank = [held_by(rank % shards, range(rank, 100_000, 50)) for rank in range(50)]
     states, loader = list(states_of(data, by_rank)), wp.Loader(data, rank=20, world_size=49)
-    loader.load_state_dict(states)  # the first time, numpy imports more of itself
+    loader.load_state_dict(states)  # warm up, because numpy imports some modules lazily
     decoded.clear()
     tracemalloc.start()
     loader.load_state_dict(states)
@@ -157,7 +157,7 @@ def test_on_the_same_layout_a_rank_decodes_only_its_own_state(data, decoded, str
 
 
 def rewritten(state, change):
-    """With another JSON, and the checksum of that."""
+    """Returns the state with `change` applied to its JSON, and a matching checksum."""
     (marker, version), (key, text) = state.items()
     body = zlib.decompress(base64.b64decode(text.partition(":")[2])).decode()
     assert change(body) != body
@@ -190,7 +190,7 @@ def test_a_state_may_be_any_json(data):
     states = saved(data, 2)
     spaced = [rewritten(state, lambda body: json.dumps(json.loads(body))) for state in states]
     for layout in ((1, 2, 0), (1, 3, 0)):
-        assert dealt(data, spaced, *layout) == dealt(data, states, *layout)
+        assert assigned(data, spaced, *layout) == assigned(data, states, *layout)
 
 
 @pytest.mark.parametrize("world_size", [1, 2], ids=["same layout", "another"])
@@ -203,7 +203,7 @@ def test_a_state_may_be_any_json(data):
         *("[0,0],[0,9],[9,9]", "[0,0],[0,9],[9,[9]],[0,1]", ",".join(["[0]"] * 20)),
     ],
 )
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # older numpy's word on such numbers
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # older numpy warns about these
 def test_damaged_columns_are_refused(data, columns, buffer, world_size):
     (state,) = states_of(data, [held_by(0, [0])])
     sound = '"held":[[0],[0],[4096],[0]]'

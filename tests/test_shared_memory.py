@@ -1,4 +1,4 @@
-"""Workers write batches into memory that they use again. What the user holds must never change."""
+"""Workers reuse the memory of their batches, but a batch that the user holds must never change."""
 
 import multiprocessing
 import os
@@ -30,7 +30,7 @@ def colour(key):
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
-    """Each image has one colour, which its key tells."""
+    """Each image has a single colour, which follows from its key."""
     folder, members = tmp_path_factory.mktemp("colours"), []
     for key in (f"s-{number}" for number in range(SAMPLES)):
         image = encoded(Image.new("RGB", (8, 8), colour(key)), "PNG")
@@ -45,14 +45,14 @@ def job(shards, *between, **options):
     return samples_of(shards, *decoding, *between, wp.collate(**options))
 
 
-def is_true_to(keys, images):
+def matches_keys(keys, images):
     expected = torch.tensor(list(map(colour, keys)))
     pairs = zip(images, expected, strict=True)
     return all((torch.as_tensor(image) == rgb[:, None, None]).all() for image, rgb in pairs)
 
 
 def is_intact(batch):
-    return is_true_to(batch["__key__"], batch["image"])
+    return matches_keys(batch["__key__"], batch["image"])
 
 
 def block_of(tensor):
@@ -104,8 +104,8 @@ def test_memory_is_used_again_but_never_while_any_view_is_held(shards, chain):
             rows, view = views[step](batch["image"])
             held.append((batch["__key__"][rows], view))
     loader.close()
-    assert len(held) == 5 and all(is_true_to(*pair) for pair in held)
-    assert len(blocks) <= len(held) + 7  # the others are in the queue, or at either end of it
+    assert len(held) == 5 and all(matches_keys(*pair) for pair in held)
+    assert len(blocks) <= len(held) + 7  # the other blocks are queued, being written or being read
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -156,7 +156,7 @@ def test_a_killed_worker_leaves_held_batches_whole_and_nothing_behind(shards):
 def test_a_view_that_only_another_process_holds_does_not_change(shards):
     def check_when_told(keys, images):
         told.wait()
-        sys.exit(not is_true_to(keys, images))
+        sys.exit(not matches_keys(keys, images))
 
     fork = multiprocessing.get_context("fork")
     loader, told = wp.Loader(job(shards), num_workers=1), fork.Event()
@@ -173,7 +173,7 @@ def test_a_view_that_only_another_process_holds_does_not_change(shards):
 
 
 def test_pinned_batches_stay_as_they_are(shards, monkeypatch):
-    """Without an accelerator, torch's pinning thread runs all the same, and makes plain copies."""
+    """Without an accelerator, this patches torch so that its pinning thread makes plain copies."""
     if not torch.cuda.is_available():
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
@@ -212,7 +212,7 @@ def test_decoded_pixels_are_not_copied_again(shards, monkeypatch, workers, decod
     data = samples_of(shards, wp.bucket(wp.Buckets([SIZE]), BATCH), decode, wp.collate())
     for batch in take(wp.Loader(data, num_workers=workers), 3):
         images = batch["image"] if "image" in batch else batch["video"][:, :, 0]
-        assert images.is_contiguous() and is_true_to(batch["__key__"], images)
+        assert images.is_contiguous() and matches_keys(batch["__key__"], images)
 
 
 def test_nor_are_the_frames_of_clips(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""A state loads and is exact whenever it was taken."""
+"""A state resumes exactly, no matter at which moment it was taken."""
 
 import gc
 import json
@@ -25,7 +25,7 @@ def stream_of(loader):
 
 @pytest.fixture
 def uneven(tmp_path):
-    """On two ranks, one has twice the other's share of an epoch."""
+    """A chain and its keys. On two ranks, one rank gets twice as many samples as the other."""
     every = write_shards(tmp_path, [10] * 3)
     return samples_of(tmp_path, wp.shuffle(4), passes=1), every
 
@@ -44,7 +44,7 @@ def test_states_of_ranks_in_different_epochs_resume_exactly(uneven):
 
 
 def seen_around_a_change_of_layout(data, steps, world_size):
-    """The keys up to the end of the latest epoch that a rank had begun, and their epochs."""
+    """Returns the keys seen until the latest begun epoch ends, and the number of epochs."""
     old = ranks(data, 2, steps=steps)
     seen, states = Counter(keys(map(list, old))), [loader.state_dict() for loader in old]
     for loader in ranks(data, world_size):
@@ -68,7 +68,7 @@ def test_what_is_too_far_behind_is_left_out_and_logged(uneven, caplog):
     data, every = uneven
     with caplog.at_level(logging.WARNING, "pipeline"):
         seen, epochs = seen_around_a_change_of_layout(data, 245, 1)
-    assert "from 12 to 24" in caplog.text and "of 3 epoch(s) between those is left" in caplog.text
+    assert "from 12 to 24" in caplog.text and "of 3 other epoch(s) is left out" in caplog.text
     assert not seen - Counter(every * epochs) and seen.total() == 30 * epochs - 3 * 20
 
 
@@ -84,7 +84,7 @@ def test_endless_streams_in_different_epochs_load_on_another_layout(folder):
 
 
 class Job:
-    """A short run over the end of an epoch, and the states that are right at each step."""
+    """A short run that crosses the end of an epoch, with the batches expected at each step."""
 
     STEPS = 12
 
@@ -98,7 +98,7 @@ class Job:
         return wp.Loader(self.data, **self.options)
 
     def step_of(self, state):
-        """The number of batches before this state, which must go on exactly from there."""
+        """Returns the step at which the state was taken, and checks that it resumes exactly."""
         if (text := json.dumps(state)) not in self._steps:
             (resumed := self.loader()).load_state_dict(state)
             delivered = assert_balanced(resumed)["delivered"]
@@ -110,7 +110,7 @@ class Job:
 
 @contextmanager
 def at_every_line(act):
-    """Call `act` wherever the Loader's own code could be interrupted by a signal handler."""
+    """Calls `act` at each line of Loader's own code, as a signal handler could be called."""
 
     def trace(frame, event, argument):
         if re.search("/pipeline/(loader|checkpoint)/", frame.f_code.co_filename):
@@ -161,7 +161,7 @@ def test_a_state_taken_after_a_handler_has_raised_at_any_line(tmp_path):
             assert job.step_of(loader.state_dict()) - received in (0, 1)
 
 
-@pytest.mark.timeout(method="thread")  # the default takes the signal for itself
+@pytest.mark.timeout(method="thread")  # the default method uses SIGALRM, which this test needs
 @pytest.mark.parametrize("workers", [0, 2])
 def test_states_from_a_real_handler_and_from_another_thread(tmp_path, workers):
     job, taken, done = Job(tmp_path, num_workers=workers), [], threading.Event()

@@ -1,4 +1,4 @@
-"""Stock stages among ours: one result under Loader, a plain DataLoader and WebLoader."""
+"""Chains with stock stages yield the same items under Loader, DataLoader and WebLoader."""
 
 import random
 from collections import Counter, defaultdict
@@ -164,7 +164,7 @@ def test_skipping_a_batch_that_all_ranks_count_on_is_an_error(folder, monkeypatc
     data = (wds.DataPipeline(wp.shards(folder), *stages) if is_late else synced).compose(
         SKIPPING[how]
     )
-    with pytest.warns(UserWarning, match="left out a batch"):  # one rank is in step with itself
+    with pytest.warns(UserWarning, match="left out a batch"):  # with one rank, it only warns
         take(wp.Loader(data), 200)
     as_rank(monkeypatch, 0)
     for loader in (wp.Loader(data), plainly(data.compose(wp.collate()))):

@@ -1,4 +1,4 @@
-"""No stage overwrites a field by accident, and a wrong chain is an error, not a stand-in."""
+"""No stage overwrites a field by accident, and a wrong chain raises instead of using stand-ins."""
 
 import json
 

@@ -1,1 +1,1 @@
-"""Tracking the readers' states, storing them, and fitting them to another layout."""
+"""Tracks the readers' states, stores them, and adapts them to a different layout or chain."""

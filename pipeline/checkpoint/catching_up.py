@@ -1,8 +1,8 @@
-"""What slower readers had not been dealt yet, within an epoch and across the ends of epochs.
+"""Finds the items that a split had not yet assigned to the slower readers of the old layout.
 
-`olds` are the states of the old layout's readers in one epoch, with ranks varying fastest. A
-reader that has not begun the epoch has an empty state, and one that has finished it has None.
-Their buffers have been emptied.
+Throughout this module, `olds` lists the old readers' states in one epoch, with ranks varying
+fastest. A reader that has not begun the epoch has an empty state, and a reader that has finished it
+has None. The buffers in these states have been emptied.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,8 +21,8 @@ from pipeline.core.nesting import members_of
 from pipeline.core.position import Position
 from pipeline.core.stream import open_chain
 
-# Ranks with unequal shares drift apart for good. To make up for all of that would train on the
-# slowest rank's shards alone for a long time.
+# The most whole epochs that are made up for. Ranks with unequal shares drift further apart with
+# every epoch. Making up for all of them would train for a long time on the slowest rank's shards.
 _EPOCHS_MADE_UP = 8
 
 
@@ -37,31 +37,31 @@ def readers_in(epoch: int, checkpoints: Sequence[Checkpoint]) -> list[ReaderStat
 
 
 def epochs_to_finish(checkpoints: Sequence[Checkpoint]) -> list[int]:
-    """The epochs before the latest whose rest is still to be delivered. It logs the choice."""
+    """Returns and logs the earlier epochs that slower ranks still have to finish."""
     reached = {c.epoch for c in checkpoints}
     first, last = min(reached), max(reached)
     epochs = sorted({*reached, *range(max(first, last - _EPOCHS_MADE_UP), last)} - {last})
     if epochs:
         skipped = last - first - len(epochs)
         log.warning(
-            "The ranks had reached different epochs, from %d to %d. All go on in epoch %d, after "
-            "what the slower ones had left of epochs %s.%s",
+            "The ranks had reached different epochs, from %d to %d. All resume in epoch %d, and "
+            "first deliver the slower ranks' remaining samples from epochs %s.%s",
             *(first, last, last, epochs),
-            f" Their share of {skipped} epoch(s) between those is left out." * bool(skipped),
+            f" Their share of {skipped} other epoch(s) is left out." * bool(skipped),
         )
     return epochs
 
 
 @dataclass(frozen=True)
 class Split:
-    """A stage that splits, and the chain before it, which every reader runs alike."""
+    """A split stage and the links before it, which run identically on every reader."""
 
     link: Link
     before: list[Link]
-    checkpoints: Sequence[Checkpoint]  # of the old layout, whole
+    checkpoints: Sequence[Checkpoint]  # one for each old rank, with its buffers
 
     def _states(self, olds: list[ReaderState | None]) -> dict[int, State]:
-        """Of the readers that are in the epoch, the slowest first."""
+        """Returns the split's state on each reader that is still in the epoch, slowest first."""
         name, progress = self.link.name, self.link.stage.progress
         states = [
             (n, old.get(name, NO_STATE).state) for n, old in enumerate(olds) if old is not None
@@ -73,17 +73,21 @@ class Split:
         return self._refilled(olds, reader)
 
     def _refilled(self, olds: list[ReaderState | None], reader: int) -> ReaderState:
-        """A reader's state, with what the stages before the split hold."""
+        """Returns a reader's state, with its buffers if a stage before the split has any."""
         old = olds[reader] or {}
         if not any(old.get(link.name, NO_STATE).buffers for link in all_links(self.before)):
             return old
         worker, rank = divmod(reader, len(self.checkpoints))
         return self.checkpoints[rank].readers[worker]
 
-    def not_yet_dealt(
+    def unassigned(
         self, olds: list[ReaderState | None], epoch: int, to_its_end: bool
     ) -> Iterator[Any]:
-        """The addresses due to slower readers: up to the furthest one, or to the epoch's end."""
+        """Yields the addresses that the split would still have assigned to the slower readers.
+
+        It stops at the furthest reader's position. With `to_its_end`, it continues to the end of
+        the epoch, if the epoch has an end.
+        """
         stage, states = self.link.stage, self._states(olds)
         seen = {reader: stage.progress(state) for reader, state in states.items()}
         slowest = next(iter(seen))
@@ -93,8 +97,8 @@ class Split:
         saved, ranks = self._refilled(olds, slowest), len(self.checkpoints)
         layout = Position(world_size=ranks, workers=len(olds) // ranks)
         stream = open_chain(self.before, Environment(epoch=epoch, saved=saved))
-        dealt = stage.replay(islice(stream, behind), list(states.values()), layout)
-        for number, shares in enumerate(dealt, seen[slowest]):
+        assigned = stage.replay(islice(stream, behind), list(states.values()), layout)
+        for number, shares in enumerate(assigned, seen[slowest]):
             for reader, address in shares:
                 if not all(members_of(address)):
                     raise StateError(f"{self.link.name} {NO_ADDRESS_HELD}")

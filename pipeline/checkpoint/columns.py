@@ -1,4 +1,4 @@
-"""A buffer's addresses as a state stores them, parsed only as far as they are used."""
+"""A saved buffer's addresses, which are stored as columns and parsed only when needed."""
 
 import re
 from array import array
@@ -15,13 +15,14 @@ from pipeline.core.errors import StateError
 from pipeline.core.sample import ShardPass, ShardSlice
 from pipeline.core.threads import lazy
 
-_SAMPLE_COLUMNS = 4  # a shard's address has more, and those that release 0.1 lacked have defaults
-# The buffers that grow large. Nothing else in a state has rows of numbers under these names.
+_SAMPLE_COLUMNS = 4  # a shard's address has more; those added after release 0.1 have defaults
+# Matches the buffers that can grow large. Nothing else in a state has lists of numbers under these
+# names.
 _LARGE_BUFFER = re.compile(rb'("(?:held|backlog|reservoir|user:\w*)":)\[\[(\d[^"]*)\]\]')
 
 
 def with_quoted_columns(body: bytes) -> bytes:
-    """A state's JSON with long columns as strings, which numpy parses five times as fast."""
+    """Turns a state's long JSON columns into strings, which numpy parses five times as fast."""
     return _LARGE_BUFFER.sub(lambda m: b'%b["%b"]' % (m[1], m[2].replace(b"],[", b'","')), body)
 
 
@@ -30,7 +31,7 @@ class ShardTable:
 
     def __init__(self, stored: list[list[Any]]) -> None:
         if len({*map(len, stored)}) > 1:
-            raise ValueError("its shards' columns differ in length")
+            raise ValueError("the columns of its shard list differ in length")
         sources, names, passes, sizes, tags = stored or [[]] * 5
         self._columns: Any = sources, list(map(tuple, names)), passes, sizes, tags
         self._made: dict[int, ShardPass] = {}
@@ -40,7 +41,7 @@ class ShardTable:
         self.uids = np.fromiter(map(_uid, *self._columns[:2]), np.uint64)
         self.passes = np.frombuffer(array("Q", passes), np.uint64)
         if max(passes, default=0) >> PASS_BITS:
-            raise ValueError("a pass's number makes no sense")
+            raise ValueError("a pass number is out of range")
 
     def __getitem__(self, number: int) -> ShardPass:
         if number not in self._made:
@@ -48,13 +49,17 @@ class ShardTable:
         return self._made[number]
 
 
-@lru_cache(maxsize=1 << 12)  # few shards come up in many passes, and on many ranks
+@lru_cache(maxsize=1 << 12)  # the same shards recur in many passes and on many ranks
 def _uid(source: str, name: tuple[str, ...]) -> int:
     return ShardPass(source, name, 0).uid
 
 
 class Columns(Sequence[Any]):
-    """Of most buffers, a resume on another layout needs only the shards and the offsets."""
+    """One saved buffer, as a sequence of addresses.
+
+    Only the shard and offset columns are parsed at once. For most buffers, a resume on a different
+    layout needs nothing else.
+    """
 
     def __init__(self, stored: list[list[int] | str], table: ShardTable) -> None:
         if not _SAMPLE_COLUMNS <= len(stored) <= len(ShardSlice._fields):
@@ -86,7 +91,7 @@ class Columns(Sequence[Any]):
         return _as_address(self.table[number], *where)
 
     def examples(self) -> Iterator[tuple[int, Any]]:
-        """For each source, as they first occur: its number, and a made-up address of it."""
+        """Yields each source's number and a dummy address from it, in order of first occurrence."""
         zeros = [0] * (len(self._stored) - 1)
         for source in dict.fromkeys(self.sources.tolist()):
             yield source, _as_address(_any_shard(self.table.sources[source]), *zeros)
@@ -102,7 +107,7 @@ def _as_address(*row: Any) -> Any:
 
 
 def _parsed(columns: list[list[int] | str]) -> NDArray[np.int64]:
-    """It refuses what is not a whole number, and columns of unequal lengths."""
+    """Returns the columns as one array. Raises on non-integers, or if their lengths differ."""
     return np.array(
         [
             np.fromstring(c, np.int64, sep=",") if isinstance(c, str) else array("q", c)

@@ -1,4 +1,4 @@
-"""What a state remembers of its pipeline, and how two pipelines differ."""
+"""The description of a chain that a state stores, and how two such descriptions differ."""
 
 import json
 from typing import Any
@@ -7,15 +7,15 @@ from pipeline.core.chain import Link, all_links
 from pipeline.core.declared import Change
 from pipeline.core.threads import concurrently
 
-# Each stage's name and the arguments that decide the order, sources before what follows them.
+# Maps each stage's name to the arguments that decide the order. A mix's sources precede the mix.
 Fingerprint = dict[str, dict[str, Any]]
 
 
 def fingerprint_of(links: list[Link]) -> Fingerprint:
     live = [link for link in all_links(links) if not link.is_dormant]
-    # Describing a source lists its files, and hundreds of them should not take turns.
+    # A source lists its files in config(). With hundreds of sources, that is too slow one by one.
     descriptions = concurrently(lambda link: link.stage.config(), live)
-    named = {link.name: said for link, said in zip(live, descriptions, strict=True)}
+    named = {link.name: config for link, config in zip(live, descriptions, strict=True)}
     return json.loads(json.dumps(named))  # type: ignore[no-any-return]
 
 
@@ -23,7 +23,7 @@ def differences(saved: Fingerprint, current: Fingerprint) -> list[str]:
     found = [f"{name} is gone" for name in saved if name not in current]
     found += [f"{name} is new" for name in current if name not in saved]
     for name in filter(saved.__contains__, current):
-        # Only the arguments that the state knows, so that a later release may add some.
+        # Compare only the saved arguments, so that a later release can add new ones.
         for argument, then in saved[name].items():
             if (now := current[name].get(argument)) != then:
                 found.append(f"{name}: {argument} was {then!r} and is {now!r}")
@@ -35,7 +35,7 @@ def differences(saved: Fingerprint, current: Fingerprint) -> list[str]:
 def changes_by_stage(
     links: list[Link], saved: Fingerprint, current: Fingerprint
 ) -> dict[str, Change]:
-    """What each stage whose configuration has changed makes of that."""
+    """Asks each new or changed stage what should happen to its saved state."""
     return {
         link.name: link.stage.on_change(then or {}, now)
         for link in all_links(links)

@@ -1,4 +1,4 @@
-"""Why a chain cannot be saved, if it cannot."""
+"""Finds the reason, if there is one, why a chain's state cannot be saved."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from pipeline.core.errors import StateError
 
 
 def obstacle_in(links: list[Link], readers: Sequence[ReaderState] = ()) -> str | None:
-    """From what the stages declare, and what they have reported as they ran."""
+    """Returns the first obstacle that a stage declares, or has reported while running."""
     for route in routes(links):
         unrestorable = ""
         for link in () if route[0].is_dormant else route:
@@ -16,7 +16,7 @@ def obstacle_in(links: list[Link], readers: Sequence[ReaderState] = ()) -> str |
             if obstacle := max([link.traits.obstacle, *(own.obstacle for own in seen)]):
                 return f"{link.name} {obstacle}"
             if unrestorable and (link.traits.holds or any(own.buffers for own in seen)):
-                return f"{link.name} holds items, and before it {unrestorable}"
+                return f"{link.name} holds items, but the earlier stage {unrestorable}"
             if why := max([link.traits.restore_obstacle, *(own.restore_obstacle for own in seen)]):
                 unrestorable = f"{link.name} {why}"
     return None
@@ -24,4 +24,4 @@ def obstacle_in(links: list[Link], readers: Sequence[ReaderState] = ()) -> str |
 
 def check_resumable(links: list[Link], readers: Sequence[ReaderState] = ()) -> None:
     if obstacle := obstacle_in(links, readers):
-        raise StateError(f"This pipeline cannot resume exactly: {obstacle}")
+        raise StateError(f"This chain cannot resume exactly: {obstacle}")

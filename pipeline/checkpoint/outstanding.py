@@ -1,4 +1,4 @@
-"""All that the old layout's readers had not delivered, and a new rank's part of it."""
+"""Collects the items that the old readers had not delivered, and finds a new rank's share."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
@@ -12,51 +12,59 @@ from pipeline.core.nesting import first_leaf
 from pipeline.core.position import Position
 from pipeline.core.sample import ShardSlice
 
-_NOWHERE = 0  # the number of the destination of shards whose source is gone
+_NOWHERE = 0  # the destination number for shards whose source is gone
 
 
 class Destination(NamedTuple):
+    """The buffer through which an item re-enters the chain, and the item's epoch."""
+
     epoch: int
-    stage: str = ""  # none for samples whose source is gone
+    stage: str = ""  # empty for samples whose source is gone
     buffer: str = ""
 
 
-# For a held item, or each part of it: where it enters the chain again, and its addresses there.
+# Maps a held item to destinations, each with the addresses to put there. A batch from several
+# sources may have several destinations.
 Readmit = Callable[[Any], list[tuple[Destination, list[Any]]]]
 
 
 class Held(NamedTuple):
     """One buffer of one old reader."""
 
-    worker: int  # -1 for what a split had not dealt yet
+    worker: int  # -1 for items that a split had not assigned yet
     addresses: Sequence[Any]
     readmit: Readmit
 
 
 class Outstanding:
-    """It holds one old rank's addresses at a time, so it asks for some of them twice."""
+    """The undelivered items of all old ranks.
+
+    To save memory, it holds only one old rank's addresses at a time. So `assign` asks again for
+    some of the buffers that `count` has seen.
+    """
 
     def __init__(self) -> None:
         self._census = Census()
         self._numbers: dict[Destination, int] = {}
         self._of_shards: set[int] = set()
-        self._first_met: dict[int, tuple[int, int, int]] = {}
-        self._meetings = count()
+        self._first_seen: dict[int, tuple[int, int, int]] = {}
+        self._sequence = count()
 
     def count(self, rank: int, buffers: Iterable[Held]) -> None:
-        """Ranks come in order, from 0."""
+        """Adds one old rank's buffers. Call it for each rank in order, starting at 0."""
         self._census.add_rank(self._rows(rank, buffers))
 
     @property
     def orphans(self) -> int:
+        """The number of held samples whose source is gone."""
         return sum(self._census.totals[n] for to, n in self._numbers.items() if not to.stage)
 
-    def deal(
+    def assign(
         self, position: Position, buffers_of: Callable[[int], Iterable[Held]]
     ) -> Iterator[tuple[int, Destination, list[Any]]]:
-        """What each of this rank's workers gets, the latest epoch first."""
+        """Yields (worker, destination, addresses) for this rank, latest epoch first."""
         order = sorted(
-            (-to.epoch, self._first_met[number], number, to)
+            (-to.epoch, self._first_seen[number], number, to)
             for to, number in self._numbers.items()
             if to.stage
         )
@@ -86,18 +94,18 @@ class Outstanding:
         return [rows for rows in every if len(rows.offsets)]
 
     def _readmitted(self, rank: int, held: Held, item: Any) -> Iterator[tuple[int, Any]]:
-        """Its addresses, each with its destination's number."""
+        """Yields (destination number, address) for each address that the item re-enters as."""
         for to, addresses in held.readmit(item):
             number = self._numbers.setdefault(to, _NOWHERE + 1 + len(self._numbers))
-            met = held.worker, rank, next(self._meetings)
-            self._first_met[number] = min(met, self._first_met.get(number, met))
+            seen = held.worker, rank, next(self._sequence)
+            self._first_seen[number] = min(seen, self._first_seen.get(number, seen))
             for address in addresses:
                 if isinstance(address, ShardSlice):
                     self._of_shards.add(number)
                 yield number, address
 
     def _of_columns(self, rank: int, held: Held, columns: Columns) -> Rows:
-        """The plain addresses of one source all fare alike, so one of them speaks for all."""
+        """All plain addresses of a source have one destination, so one example is enough."""
 
         def address(row: int) -> Any:
             ((_, (readmitted,)),) = held.readmit(columns[row])

@@ -1,4 +1,4 @@
-"""Handing out again what was outstanding, when the layout or the chain has changed."""
+"""Reassigns the undelivered items when the layout or the chain has changed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,12 +20,16 @@ from pipeline.core.nesting import members_of, samples_at, unmarked
 from pipeline.core.position import Position
 from pipeline.core.sample import ShardSlice
 
-# For `readmit`: a stage's distinct states, by epoch and name.
-_Consulted = dict[tuple[int, str], list[State]]
+# The `states` argument of `readmit`: each split's distinct states, by epoch and stage name.
+_SplitStates = dict[tuple[int, str], list[State]]
 
 
 class Resharder:
-    """Work that loses its place goes back to a split or a reader, and through the chain again."""
+    """Adapts saved states to a changed chain or layout.
+
+    A held item that cannot stay in its buffer goes back to a split or a reading stage, its "home".
+    From there it goes through the chain again.
+    """
 
     def __init__(self, links: list[Link], old_order: list[str], changes: dict[str, Change]) -> None:
         self._links, self._old_order, self._changes = links, old_order, changes
@@ -37,19 +41,22 @@ class Resharder:
         return next((link for link in self._by_name.values() if link.traits.ties_to_nodes), None)
 
     def adapt(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Each reader keeps its place. Buffers that have changed give back what they held."""
+        """Adapts one rank's state to a changed chain, on the same layout.
+
+        Each reader keeps its position. The items held by a reset or removed stage are sent back.
+        """
         counts, readers = defaultdict(int, checkpoint.counts), []
         for old in checkpoint.readers:
             kept = {name: own for name, own in old.items() if self._carries_over(name)}
             alone = checkpoint._replace(readers=[old])
             work: dict[Destination, list[Any]] = defaultdict(list)
-            for held in self._held(alone, set(kept), self._consulted([alone])):
+            for held in self._held(alone, set(kept), self._split_states([alone])):
                 for to, addresses in (part for a in held.addresses for part in held.readmit(a)):
                     work[to] += addresses
             orphans = len(work.pop(Destination(checkpoint.epoch), ()))
             for to, addresses in work.items():
                 _put_first(sorted(addresses, key=reading_order), kept, to)
-            # What they held is read once more.
+            # Items that are sent back will be counted as read again, so subtract them here.
             counts["read"] += orphans - sum(old[name].held for name in old.keys() - kept)
             counts["dropped", "gone on resume"] += orphans
             delivered = int(counts.get("delivered", 0))
@@ -63,50 +70,58 @@ class Resharder:
     def _carries_over(self, name: str) -> bool:
         change = self._changes.get(name, Change.KEEP)
         if change is Change.REFUSE:
-            raise StateError(f"{name} cannot change its arguments in mid-run")
+            raise StateError(f"{name} cannot resume with different arguments")
         return name in self._by_name and change in (Change.KEEP, Change.REDEAL)
 
     def reshard(self, checkpoints: Sequence[Checkpoint], position: Position) -> Checkpoint:
-        """This rank in the latest epoch, from all ranks of the old layout.
+        """Builds this rank's state from the states of all ranks of the old layout.
 
-        What slower ranks have left of earlier epochs comes first. Each look at one of the
-        checkpoints decodes it, and only its outline is kept.
+        The result is in the latest epoch that any old rank had reached. Items that slower ranks had
+        left from earlier epochs are delivered first.
+
+        Each access to `checkpoints` decodes a state again. To save memory, only outlines are kept.
         """
         if tie := self.tie_to_nodes():
-            raise StateError(f"{tie.name} ties data to nodes, so it resumes only as it was saved")
+            raise StateError(
+                f"{tie.name} ties data to nodes, so it resumes only with the layout and the "
+                "shards that it was saved with"
+            )
         splits, ranks = list(splits_in(self._links, checkpoints)), len(checkpoints)
         shared = {link.name for split in splits for link in all_links(split.before)}
-        consulted, work = self._consulted(checkpoints), Outstanding()
+        split_states, work = self._split_states(checkpoints), Outstanding()
         outlines, distinct = list[Checkpoint](), dict[str, StageState]()
         for rank, checkpoint in enumerate(checkpoints):
-            work.count(rank, self._held(checkpoint, shared, consulted))
+            work.count(rank, self._held(checkpoint, shared, split_states))
             outlines.append(_outline(checkpoint, distinct))
 
-        latest, starts, owed = max(c.epoch for c in outlines), [], []
+        latest, starts, unassigned = max(c.epoch for c in outlines), [], []
         for epoch in (latest, *reversed(epochs_to_finish(outlines))):
             olds = readers_in(epoch, outlines)
-            starts.append(self._merged(olds, shared))  # in every epoch, since a stage may refuse
+            # Only the first is used, but merging any epoch's states may raise.
+            starts.append(self._merged(olds, shared))
             for split in splits:
-                addresses = list(split.not_yet_dealt(olds, epoch, to_its_end=epoch < latest))
+                addresses = list(split.unassigned(olds, epoch, to_its_end=epoch < latest))
                 to = Destination(epoch, split.link.name, BACKLOG)
-                owed.append(Held(-1, addresses, partial(_straight, to)))
-        work.count(ranks, owed)
+                unassigned.append(Held(-1, addresses, partial(_readmit_unchanged, to)))
+        work.count(ranks, unassigned)
         for split in splits:
             starts[0] |= self._furthest_state(split, readers_in(latest, outlines))
         if work.orphans:
-            log.warning("Left out %d held samples, whose sources are gone", work.orphans)
+            log.warning("Left out %d held samples, because their sources are gone", work.orphans)
 
         def buffers_of(rank: int) -> Iterable[Held]:
-            return owed if rank == ranks else self._held(checkpoints[rank], shared, consulted)
+            return (
+                unassigned if rank == ranks else self._held(checkpoints[rank], shared, split_states)
+            )
 
         readers = [dict(starts[0]) for _ in range(position.workers)]
-        for worker, to, addresses in work.deal(position, buffers_of):
+        for worker, to, addresses in work.assign(position, buffers_of):
             _put_first(addresses, readers[worker], to)
         counts: Counts = {"read": RankState(readers, {}).held}
         return outlines[0]._replace(epoch=latest, turn=0, counts=counts, readers=readers)
 
     def _merged(self, olds: Sequence[ReaderState | None], shared: set[str]) -> ReaderState:
-        """The states of the stages that differ from reader to reader."""
+        """Returns the merged states of the stages from the split on, which differ by reader."""
         return {
             name: StageState(state, {})
             for name, link in self._by_name.items()
@@ -114,18 +129,24 @@ class Resharder:
         }
 
     def _furthest_state(self, split: Split, olds: list[ReaderState | None]) -> ReaderState:
-        """Of the stages before a split, which all readers share."""
+        """Returns the furthest reader's states for the stages before a split."""
         furthest = split.furthest(olds)
         shared = {
             n: furthest[n] for link in all_links(split.before) if (n := link.name) in furthest
         }
         for name in shared:
             if any(shared[name]) and not self._carries_over(name):
-                raise StateError(f"{name} stands before the split, and cannot change now")
+                raise StateError(
+                    f"{name} comes before the split, so it cannot change in a resume that "
+                    "reassigns the data"
+                )
         return shared
 
-    def _consulted(self, checkpoints: Iterable[Checkpoint]) -> _Consulted:
-        """Only a split of batches needs them, so other chains are spared a look at every rank."""
+    def _split_states(self, checkpoints: Iterable[Checkpoint]) -> _SplitStates:
+        """Collects the states for `readmit`, of the splits whose items may be batches.
+
+        Chains without such a split skip this, and so avoid decoding every rank once more.
+        """
         links = self._by_name.values()
         names = [link.name for link in links if link.traits.splits and link.flow.may_nest]
         distinct: dict[tuple[int, str], dict[str, State]] = defaultdict(dict)
@@ -135,8 +156,8 @@ class Resharder:
                 distinct[checkpoint.epoch, name] |= {repr(state): state for state in states}
         return {key: list(states.values()) for key, states in distinct.items()}
 
-    def _held(self, checkpoint: Checkpoint, kept: set[str], states: _Consulted) -> Iterator[Held]:
-        """The buffers of the stages that are not `kept`."""
+    def _held(self, checkpoint: Checkpoint, kept: set[str], states: _SplitStates) -> Iterator[Held]:
+        """Yields the buffers of the stages that are not in `kept`, except for reservoirs."""
         for worker, old in enumerate(checkpoint.readers):
             for holder, own in old.items():
                 readmit = partial(self._readmit, checkpoint.epoch, holder, states)
@@ -145,9 +166,9 @@ class Resharder:
                         yield Held(worker, addresses, readmit)
 
     def _readmit(
-        self, epoch: int, holder: str, states: _Consulted, address: Any
+        self, epoch: int, holder: str, states: _SplitStates, address: Any
     ) -> list[tuple[Destination, list[Any]]]:
-        # A batch may be of several sources, which need not come back at one place.
+        # A batch may mix sources, and each source may re-enter the chain at a different stage.
         members, found = list(members_of(address)), []
         leaves = map(unmarked, members)
         homes = [self._home(holder, leaf[0].source, type(leaf) is ShardSlice) for leaf in leaves]
@@ -161,19 +182,19 @@ class Resharder:
         return found
 
     def _find_home(self, holder: str, source: str, is_shard: bool) -> Link | None:
-        """The stage at which a source's shard or sample can enter the chain again."""
+        """Returns the stage at which a shard or sample from `holder` re-enters the chain."""
         route = self._routes.get(source, [])
-        reader = next((link for link in route if link.traits.reads), None)
+        reading = next((link for link in route if link.traits.reads), None)
         split = next((link for link in route if link.traits.splits), None)
         if is_shard:
-            if split is None or reader is None or holder == split.name:
-                return split or reader
-            # A shard may skip our own stages on its way to the reader, but not a user's.
-            passes_users = reader.flow.is_split and reader.flow.may_nest and holder != reader.name
-            return split if passes_users else reader
-        if split and reader and not reader.flow.is_split and self._follows(holder, split.name):
+            if split is None or reading is None or holder == split.name:
+                return split or reading
+            # A shard may skip built-in stages before the reading stage, but not a user's stage.
+            has_user_stage = reading.flow.is_split and reading.flow.may_nest
+            return split if has_user_stage and holder != reading.name else reading
+        if split and reading and not reading.flow.is_split and self._follows(holder, split.name):
             return split
-        return reader
+        return reading
 
     def _follows(self, name: str, other: str) -> bool:
         order = self._old_order
@@ -185,7 +206,7 @@ def _states(olds: Sequence[ReaderState | None], name: str) -> list[State]:
 
 
 def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpoint:
-    """The same with empty buffers. Most readers' states are equal, and become one object."""
+    """Returns the checkpoint with empty buffers. Equal states, as most are, share one object."""
 
     def emptied(own: StageState) -> StageState:
         own = StageState(own.state, dict.fromkeys(own.buffers, ()))
@@ -195,7 +216,7 @@ def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpo
     return checkpoint._replace(fingerprint={}, counts={}, readers=readers)
 
 
-def _straight(to: Destination, address: Any) -> list[tuple[Destination, list[Any]]]:
+def _readmit_unchanged(to: Destination, address: Any) -> list[tuple[Destination, list[Any]]]:
     return [(to, [address])]
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pipeline.core.context import LARGEST, Counts, Report, StageState
 
-# One reader's state: each stage's, by name.
+# One reader's state: the state of each stage, by name.
 ReaderState = dict[str, StageState]
 
 
@@ -43,20 +43,20 @@ def _in_order(slots: dict[int, Any]) -> list[Any]:
 
 
 class _Change(NamedTuple):
-    """What one batch changed, as new values and not increments, so it may be applied twice."""
+    """What one batch changed. It holds new values, not increments, so applying it twice is safe."""
 
-    reports: Sequence[tuple[int, list[Report]]]  # by worker, in the order of their arrival
+    reports: Sequence[tuple[int, list[Report]]]  # (worker, reports), in order of arrival
     counts: Counts
     turn: int
     step: int
 
 
 class RankState:
-    """All readers of one rank, in one epoch. Under the late split they share one state.
+    """The states of one rank's readers in one epoch. Under the late split they share one state.
 
-    A signal handler may ask for the state between any two instructions, and may raise there. So a
-    batch is recorded by a single assignment, and whoever looks next applies it, perhaps again.
-    Read the attributes inside `up_to_date()`.
+    A signal handler may ask for the state, or raise, between any two instructions. So `record`
+    stores a batch's changes with a single assignment. The next access applies them, even if they
+    were partly or fully applied before. Read the attributes only inside `up_to_date()`.
     """
 
     def __init__(
@@ -70,10 +70,10 @@ class RankState:
         self.workers = [WorkerState(saved) for saved in readers]
         self.counts: Counts = dict(counts)
         self.epoch = epoch
-        self.step = step  # within `steps=`
+        self.step = step  # the number of batches so far, out of `steps=`
         self.turn = turn  # the reader whose batch comes next
         self._latest = _Change((), {}, turn, step)
-        self._lock = RLock()  # for other threads; a handler runs in the thread that holds it
+        self._lock = RLock()  # re-entrant, because a signal handler may interrupt its holder
 
     @contextmanager
     def up_to_date(self) -> Iterator["RankState"]:
@@ -92,7 +92,7 @@ class RankState:
     def record(
         self, reports: Sequence[tuple[int, list[Report]]], counts: Counts, step: int
     ) -> None:
-        """Note a batch: what its workers reported, and what the trainer's side has counted."""
+        """Records one batch: the workers' reports, and the counts made in the trainer."""
         with self._lock:
             self._apply(self._latest)
             before = self.counts.get
@@ -115,7 +115,10 @@ class RankState:
     def in_epoch(
         self, epoch: int, reports: Sequence[tuple[int, list[Report]]] = (), uneven: int = 0
     ) -> "RankState":
-        """Fresh readers and the same counts. What the old ones hold after `reports` is dropped."""
+        """Returns the state at the start of `epoch`, with the counts carried over.
+
+        Samples that the readers still hold after `reports` are counted as dropped.
+        """
         with self.up_to_date():
             readers = [
                 {n: s._replace(buffers={}) for n, s in w.stages.items()} for w in self.workers

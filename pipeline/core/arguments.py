@@ -1,4 +1,4 @@
-"""Checks on users' arguments, made when a stage is built rather than deep in a worker."""
+"""Checks on users' arguments, which run when a stage is built rather than later in a worker."""
 
 import math
 from collections.abc import Collection
@@ -21,7 +21,7 @@ def check_optional_int(name: str, value: Any, minimum: int = 1) -> int | None:
 
 
 def number(name: str, value: Any, low: float = 0, high: float | None = None) -> float:
-    """`value` as a float in [low, high]; with no `high`, any finite number from `low`."""
+    """Returns `value` as a float in [low, high]. Without `high`, it only has to be finite."""
     if isinstance(value, Real) and not isinstance(value, bool):
         result = float(value)
         if low <= result and (result < math.inf if high is None else result <= high):
@@ -39,9 +39,9 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
 def known_names(name: str, given: Collection[str], known: Collection[str]) -> None:
     unknown = [entry for entry in given if entry not in known]
     if unknown:
-        raise ArgumentError(f"{name} names {unknown}, but there are only {sorted(known)}")
+        raise ArgumentError(f"{name} names {unknown}, but the only choices are {sorted(known)}")
 
 
 def function_name(function: Any) -> str:
-    """What a fingerprint or a message calls a user's callable."""
+    """Returns the name that fingerprints and messages use for a user's callable."""
     return str(getattr(function, "__name__", type(function).__name__))

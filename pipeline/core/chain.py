@@ -1,4 +1,4 @@
-"""A pipeline as named links, each knowing its place."""
+"""A chain as a list of links. A link is a stage with its name and its place in the chain."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,18 +8,18 @@ from pipeline.core.declared import NOTHING, UNKNOWN, DeclaredStage, Traits
 
 @dataclass(frozen=True)
 class Flow:
-    """What is known of the items at one point of a chain."""
+    """What is known about the items at one point in a chain."""
 
     items: str = UNKNOWN
     has_payload: bool = True
-    may_have_payload: bool = False  # even without `has_payload`. Then each address tells.
-    has_passes: bool = True
+    may_have_payload: bool = False  # a table may have added bytes; see ShardPass.has_payload
+    has_passes: bool = True  # False after a stock source, which does not number its passes
     batch_size: str = ""
     is_packed: bool = False
-    may_nest: bool = False  # they may be batches, or have been in one
-    is_split: bool = False  # they differ from reader to reader
+    may_nest: bool = False  # items may be batches, or samples taken out of batches
+    is_split: bool = False  # each reader has different items
     is_split_late: bool = False
-    kept_in_step_by: str = ""
+    kept_in_step_by: str = ""  # the stage that gave all ranks one shape, as errors name it
     scheduled_by: str = ""  # the name of a mix whose weights change
 
     def after(self, name: str, traits: Traits) -> "Flow":
@@ -39,7 +39,11 @@ class Flow:
 
     @staticmethod
     def mixed(flows: Sequence["Flow"]) -> "Flow":
-        """What holds of one source holds of the mix, except that all must agree on two things."""
+        """Returns the flow out of a mix, given the flows of its sources.
+
+        A flag is set if any source sets it. The exceptions are `items` and `has_passes`, on which
+        all sources must agree.
+        """
         return replace(
             Flow(*map(max, zip(*(vars(flow).values() for flow in flows), strict=True))),
             items=flows[0].items if len({flow.items for flow in flows}) == 1 else UNKNOWN,
@@ -49,17 +53,19 @@ class Flow:
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    name: str  # its key in a state
-    source: str  # the path of mix names down to it
+    name: str  # the stage's key in a saved state
+    source: str  # the name of its source in a mix, such as "a/b" if mixes are nested
     stage: DeclaredStage
     traits: Traits
-    flow: Flow  # what comes in
-    earlier: tuple["Link", ...]  # in its own pipeline
-    later: tuple[Traits, ...]  # of the stages that its items go on to
+    flow: Flow  # the stage's input
+    earlier: tuple["Link", ...]  # the links before this one, within the same source
+    later: tuple[Traits, ...]  # the traits of all later stages, including those after a mix
     branches: list[list["Link"]]  # a mix's sources
-    is_dormant: bool  # in a source whose weight is zero, and which must not be touched
-    is_restarted: bool  # by a mix above it, whenever it ends
-    shares_state: bool  # all readers have one: it follows a late split, and no user's stage does
+    is_dormant: bool  # its source has weight 0, so its data must not be accessed
+    is_restarted: bool  # an enclosing mix restarts its source whenever that ends
+    # All readers have the same state. That holds from the late split on, unless a user's stage
+    # follows the split.
+    shares_state: bool
 
     @property
     def may_be_regrouped_later(self) -> bool:
@@ -71,7 +77,7 @@ class Link:
 
     @property
     def is_stacked_later(self) -> bool:
-        """Whether each batch is stacked as it is, before the next is made."""
+        """Whether a later stage stacks each batch unchanged, before the next batch is made."""
         deciding = (t for t in self.later if t.stacks or t.holds or t.may_regroup or t.splits)
         return next(deciding, Traits()).stacks
 
@@ -84,7 +90,7 @@ def all_links(links: list[Link]) -> Iterator[Link]:
 
 
 def routes(links: list[Link]) -> Iterator[list[Link]]:
-    """For each source, the links that its items go through."""
+    """Yields, for each source, all the links that its items go through."""
     if not links[0].branches:
         yield links
     for branch in links[0].branches:
@@ -93,7 +99,7 @@ def routes(links: list[Link]) -> Iterator[list[Link]]:
 
 
 def for_survey(links: list[Link], shards: int, only_sizes: bool = False) -> list[Link]:
-    """The chain as it runs when a few samples of about that many shards are wanted."""
+    """Returns the chain as a survey runs it, to read a few samples from about `shards` shards."""
     changed = []
     for link in links:
         if link.traits.is_surveyed:

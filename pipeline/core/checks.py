@@ -1,4 +1,4 @@
-"""One pass over a chain's declarations, to refuse what would go wrong without a word."""
+"""Checks a chain's declarations, and refuses chains that would silently go wrong."""
 
 from pipeline.core.chain import Flow, Link, routes
 from pipeline.core.declared import BATCHES, NOTHING, SAMPLES, SHARDS, UNKNOWN
@@ -24,7 +24,11 @@ def check_chain(
     has_own_rank: bool = False,
     allow_unsplit: bool = False,
 ) -> None:
-    """Without Loader the chain is not `is_whole`: the user's own code may follow it."""
+    """Raises ArgumentError if the stages cannot work in this order.
+
+    `is_whole` is False when the chain runs without Loader. The user's own code may then follow it,
+    so a missing split is not an error.
+    """
     for route in routes(links):
         try:
             if not route[0].is_dormant:
@@ -48,31 +52,31 @@ def _check_route(
                 )
             if among in split_by:
                 raise ArgumentError(
-                    f"Two splits, {split_by[among]} and {kind}, would lose data. Keep one."
+                    f"Two splits, {split_by[among]} and {kind}, would lose data. Remove one."
                 )
             if unshared and max(readers.values()) > 1:
                 raise ArgumentError(
                     f"{unshared} differs from reader to reader here, so the split after it would "
-                    "repeat some data and lose other. Split before it."
+                    f"repeat some samples and lose others. Move the split before {unshared}."
                 )
             split_by[among] = kind
         if traits.takes not in (None, NOTHING, flow.items) and flow.items != UNKNOWN:
             raise wrong_items(kind, traits.takes, flow.items)
         if traits.splits_late and flow.batch_size == "per rank":
             raise ArgumentError(
-                f"Before {kind}(), bucket() takes global_batch_size=, not batch_size, "
+                f"Before {kind}(), give bucket() global_batch_size= instead of batch_size, "
                 "which is per rank"
             )
         if traits.splits_late and flow.is_packed:
             raise ArgumentError(
-                f"{kind}() would cut up what batch(cost=) has packed. Put split() in its place, "
-                "which deals out whole batches."
+                f"{kind}() would cut up the batches that batch(cost=) has packed. Use split() "
+                "instead, which assigns whole batches to readers."
             )
-        unsettles = traits.reorders or (link.branches and flow.is_split_late)
-        if flow.kept_in_step_by and unsettles and (is_whole or position.world_size > 1):
+        breaks_step = traits.reorders or (link.branches and flow.is_split_late)
+        if flow.kept_in_step_by and breaks_step and (is_whole or position.world_size > 1):
             raise ArgumentError(
                 f"{kind} after {flow.kept_in_step_by} would put the ranks out of step. "
-                "Move it before."
+                f"Move it before {flow.kept_in_step_by}."
             )
         if traits.differs_by_reader:
             unshared = kind
@@ -81,10 +85,10 @@ def _check_route(
         if is_whole and count > 1 and among not in split_by and not allow_unsplit:
             raise ArgumentError(
                 f"The chain has no split, so all {count} {among} would get the same data. Add "
-                "split() after shards(), or pass Loader(allow_unsplit=True) if that is meant."
+                "split() after shards(), or pass Loader(allow_unsplit=True) if you intend that."
             )
     if is_whole and flow.batch_size == "global" and not flow.is_split_late:
         raise ArgumentError(
-            "global_batch_size= needs split_batches() after it. Without that, bucket() "
-            "takes batch_size, which is per rank."
+            "global_batch_size= needs split_batches() after it. Add that stage, or give "
+            "bucket() a batch_size, which is per rank."
         )

@@ -1,4 +1,4 @@
-"""What the framework keeps for one stage on one reader."""
+"""The state, buffers and counters of one stage on one reader."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,21 +17,21 @@ from pipeline.core.sample import ShardSlice, count_samples
 if TYPE_CHECKING:
     from pipeline.core.stream import Stream
 
-# Counters are named by a string, or by a pair such as ("dropped", reason).
-# They are added up, except that of those whose pair starts with LARGEST, the largest is kept.
+# A counter's name is a string, or a pair such as ("dropped", reason). Counters are summed across
+# reports, except that a pair that starts with LARGEST keeps its maximum.
 LARGEST = "largest"
-OBSERVED, OBSERVATIONS = "observed", "observations"  # the sum and the number behind a mean
+OBSERVED, OBSERVATIONS = "observed", "observations"  # a mean's sum and its count
 Counts = dict[Any, float]
 _RESTORED_AT_ONCE = 256
 
 
 class StageState(NamedTuple):
-    """All that is saved of one stage on one reader."""
+    """The state of one stage on one reader, with its buffers."""
 
     state: State
-    buffers: dict[str, Any]  # lists of addresses; in a report, deltas
+    buffers: dict[str, Any]  # by name: a list of addresses, or a Delta in a Report
     held: int = 0
-    obstacle: str = ""  # these two are as in Traits, but were found as it ran
+    obstacle: str = ""  # like the two fields of Traits, but detected while the stage ran
     restore_obstacle: str = ""
 
 
@@ -39,6 +39,8 @@ NO_STATE = StageState({}, {})
 
 
 class Report(NamedTuple):
+    """What a worker sends to the trainer about one stage, along with each batch."""
+
     name: str
     now: StageState
     counts: Counts  # since the last report
@@ -51,8 +53,8 @@ class Environment:
     position: Position = field(default_factory=Position)
     epoch: int = 0
     saved: Mapping[str, StageState] = field(default_factory=dict)
-    is_tracked: bool = False  # someone collects reports
-    seconds: dict[str, float] = field(default_factory=dict)  # by stage, those before it included
+    is_tracked: bool = False  # a Loader collects the stages' reports
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage, with upstream time
 
 
 class Context:
@@ -61,21 +63,24 @@ class Context:
         self.environment, self.upstream = environment, upstream
         self.position, self.epoch = environment.position, environment.epoch
         saved = environment.saved.get(link.name, NO_STATE)
-        self.state = dict(saved.state)  # reports share its values, so replace and never alter them
+        # Reports share the values of this dict, so replace a value and never mutate it.
+        self.state = dict(saved.state)
         self.buffers = {
             name: Buffer(name, link.flow, environment.is_tracked, held)
             for name, held in saved.buffers.items()
         }
         self.counts: Counts = defaultdict(int)
         self.dropped = 0
-        self.unbuffered = 0  # samples that a foreign stage has taken and not accounted for
-        self.last_size: int | None = None  # the samples in the last item, if it cannot tell
+        self.unbuffered = 0  # samples inside a stock or user's stage, but in no buffer
+        # The number of samples in the last item yielded, if `count_samples` cannot work it out.
+        self.last_size: int | None = None
         self.obstacle = self.restore_obstacle = ""
-        # A stage that reads ahead, or has several inputs, puts their reports here when it is time.
+        # Normally a stage reports together with its upstream. If it reads ahead or has several
+        # inputs, it queues their reports here instead, as it yields the items they belong to.
         self.due: list[Report] | None = None
 
     def buffer(self, name: str, restore: bool = True) -> Buffer:
-        """The buffer of this name, filled as it was saved unless `restore` is False."""
+        """Returns the named buffer, with its saved items restored unless `restore` is False."""
         if name not in self.buffers:
             self.buffers[name] = Buffer(name, self.flow, self.environment.is_tracked)
         elif restore and self.upstream and self.buffers[name].unrestored:
@@ -83,7 +88,11 @@ class Context:
         return self.buffers[name]
 
     def drain_backlog(self, restore: Restore) -> Iterator[Any]:
-        """A resume on fewer readers can hand one many buffers' worth, so a few come at a time."""
+        """Yields the items in the backlog, and restores them a few at a time.
+
+        After a resume on fewer readers, one backlog may have the contents of many buffers, which
+        would not fit in memory at once.
+        """
         backlog = self.buffer(BACKLOG, restore=False)
         while backlog.items or backlog.unrestored:
             self.start_backlog(restore)
@@ -91,7 +100,7 @@ class Context:
                 yield from backlog.take([slot])
 
     def start_backlog(self, restore: Restore) -> bool:
-        """Have its next items at hand. Returns whether others are still to be restored."""
+        """Restores the backlog's next items, if needed. Returns whether more remain."""
         backlog = self.buffers.get(BACKLOG)
         if backlog and backlog.unrestored and not backlog.items:
             self._restore(BACKLOG, restore, _RESTORED_AT_ONCE)
@@ -124,23 +133,32 @@ class Context:
                     self.counts["read"] += lost * (name == BACKLOG)
 
     def _lose(self, address: Any, samples: int) -> None:
-        """Account for held samples, or a shard, that the chain no longer gives."""
+        """Handles held samples, or a held shard, that the chain could not restore.
+
+        That is an error if the shard's version was saved. Loading with strict=False clears the
+        version.
+        """
         name = "/".join(address[0].name)
         if address[0].tag:
             raise StateError(
-                f"{self.name} held data of {name} that the stages before it no longer "
-                "give. If the data or a filter has changed, load the state with strict=False."
+                f"{self.name} held data from {name} that the stages before it no longer "
+                "yield. If the data or a filter has changed, load the state with strict=False."
             )
         if isinstance(address, ShardSlice):
-            log.warning("%s is no longer listed, and is left out", name)
+            log.warning("%s is no longer in the shard list, so it is skipped", name)
         else:
             self.drop("gone on resume", samples=samples)
 
 
 class Runner:
-    """What one of our stages may return from `run` in place of a generator, to do more than one."""
+    """What a built-in stage's `run` may return instead of a generator.
 
-    shift: int | None = None  # how far a changed shard list has moved a restored source's place
+    Besides iterating, a Runner can compute its state on demand, restore samples in bulk, and warm
+    up.
+    """
+
+    # For a resumed source: how far its position moved, if its list has changed.
+    shift: int | None = None
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -154,16 +172,19 @@ class Runner:
         return self.context.upstream
 
     def state_dict(self) -> State:
-        """Its state now, for when keeping `context.state` up to date would cost too much."""
+        """Returns the current state. Override it if updating `context.state` per item is slow."""
         return dict(self.context.state)
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
-        """What it once yielded for these addresses, and None for what is gone. Nothing counts."""
+        """Returns this stage's output for each address, or None if the item is gone.
+
+        Restored items are not counted again.
+        """
         items = self.upstream.restore_samples(addresses)
         return [item and self.context.link.stage.restore_sample(item) for item in items]
 
     def warm_up(self) -> None:
-        """Prepare what the first item will need. A mix does this for many sources at once."""
+        """Prepares what the first item needs. A mix warms up many sources concurrently."""
         if self.context.upstream is not None:
             self.context.start_backlog(self.restore_samples)
             for name in [name for name in self.context.buffers if name != BACKLOG]:

@@ -1,4 +1,4 @@
-"""What a stage inside this package adds to the contract, so that Loader knows none by name."""
+"""What built-in stages declare beyond `Stage`, so that Loader needs to know no stage by name."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,28 +21,30 @@ EVERY_READER = ("ranks", "workers")
 
 @dataclass(frozen=True)
 class Traits:
-    takes: str | None = None  # None for anything, NOTHING for a source
-    yields: str | None = None  # None for what it takes
-    has_payload: bool | None = None  # False for addresses without bytes, None for as it came
-    may_add_payload: bool = False  # from a table, whose binary columns show only as it is read
-    fetches: tuple[str, ...] = ()  # the fields with the paths that it loads, or "" for the address
+    """The facts about a stage that other stages, the chain checks and Loader rely on."""
+
+    takes: str | None = None  # None if it takes anything, NOTHING if it is a source
+    yields: str | None = None  # None if it yields the kind that it takes
+    has_payload: bool | None = None  # whether its samples have their bytes; None if unchanged
+    may_add_payload: bool = False  # it reads columns, which may turn out to hold bytes
+    fetches: tuple[str, ...] = ()  # the path fields that it loads; "" stands for the address
     batch_size: str = ""  # "per rank" or "global", if it makes batches
-    packs: bool = False  # it makes batches up to a budget, whose number of samples varies
+    packs: bool = False  # it fills batches up to a budget, so their lengths vary
     stacks: bool = False  # it makes one tensor of each field of a batch
     splits: tuple[str, ...] = ()  # among "ranks", "workers" or both
-    keeps_in_step: str = ""  # if it gives all ranks one shape, what errors call it
-    reorders: bool = False  # it may leave items out, or change their order
+    keeps_in_step: str = ""  # its name in errors, if it gives all ranks the same batch shape
+    reorders: bool = False  # it may drop or reorder items
     holds: bool = False  # it has a buffer, so the stages before it must be able to restore
-    may_regroup: bool = False  # a user's stage: it may hold, join, part or drop items
+    may_regroup: bool = False  # it is a user's stage, which may hold, merge, divide or drop items
     is_surveyed: bool = True  # False if a survey leaves it out
-    keeps_sizes: bool = False  # a survey finds the same with it and without
-    differs_by_reader: bool = False
-    ties_to_nodes: bool = False
-    is_stock: bool = False  # it knows neither passes nor Loader's rank
+    keeps_sizes: bool = False  # a survey finds the same sizes with or without it
+    differs_by_reader: bool = False  # readers get different output, so no split may follow
+    ties_to_nodes: bool = False  # it assigns data to nodes, so it cannot resume on another layout
+    is_stock: bool = False  # it is unaware of passes, and of the rank given to Loader
     is_endless: bool = False
     has_schedule: bool = False  # the shares of its sources change over time
-    obstacle: str = ""  # why a chain with it cannot resume, and the fix
-    restore_obstacle: str = ""  # why no buffer after it can be saved, and the fix
+    obstacle: str = ""  # why a chain with this stage cannot resume, and the remedy
+    restore_obstacle: str = ""  # why a buffer after this stage cannot be saved, and the remedy
 
     @property
     def reads(self) -> bool:
@@ -55,22 +57,25 @@ class Traits:
 
 
 class Change(Enum):
-    """What becomes of a stage's state when it is loaded under another configuration."""
+    """What happens to a stage's saved state when the stage's configuration has changed."""
 
     KEEP = auto()
-    REDEAL = auto()  # it is kept, but all ranks' work is best dealt out again
-    RESET = auto()  # what it held goes through the chain again
-    UPGRADE = auto()  # as RESET, but a new release is the cause, so strict=True allows it
+    REDEAL = auto()  # keep it, but reassign the outstanding work if all ranks' states are given
+    RESET = auto()  # discard it, and send the held items through the chain again
+    UPGRADE = auto()  # like RESET, but caused by a new release, so strict=True allows it
     REFUSE = auto()
 
 
 class Branch(NamedTuple):
     pipeline: Any
-    has_weight: bool  # at any time
+    has_weight: bool  # its weight is above 0 at some point in the run
 
 
 class DeclaredStage(Stage):
-    """It holds arguments only, so that it can be shared and pickled."""
+    """The base of the built-in stages.
+
+    An instance holds only its arguments, so it can be pickled and used in several chains.
+    """
 
     kind: str  # stored states and seeds depend on it
     traits = Traits()
@@ -81,27 +86,30 @@ class DeclaredStage(Stage):
         self.epochs = EpochCounter()
 
     def config(self) -> State:
-        """The arguments that decide the order, without secrets. The keys are stored."""
+        """Returns the arguments that decide the order. States store them, so omit secrets."""
         return {}
 
     def on_change(self, then: State, now: State) -> Change:
-        """`then` is empty if the state was saved without this stage's configuration."""
+        """Decides what happens to the saved state, given the saved and the current `config()`.
+
+        `then` is empty if the state has no configuration for this stage.
+        """
         return Change.KEEP
 
     def after_reset(self, state: State, delivered: int) -> State:
-        """What it starts from when a change has reset it. The rank has `delivered` samples."""
+        """Returns the state to start from after a reset. `delivered` is the rank's sample count."""
         return {}
 
     def relaxed(self, state: State) -> State:
-        """The state as strict=False loads it."""
+        """Returns the saved state, modified for loading with strict=False."""
         return state
 
     def for_survey(self, shards: int, is_in_mix: bool) -> "DeclaredStage":
-        """This stage as it runs in a survey of about that many shards."""
+        """Returns the stage to run in its place, in a survey of about `shards` shards."""
         return self
 
     def for_sizes(self) -> "DeclaredStage":
-        """This stage as it runs when nothing after it wants more of an image than its size."""
+        """Returns the stage to run in its place, if later stages need only the images' sizes."""
         return self
 
     def restore_sample(self, sample: Sample) -> Sample | None:
@@ -111,39 +119,46 @@ class DeclaredStage(Stage):
         return {}
 
     def branches(self) -> dict[str, Branch]:
-        """The pipelines that it draws from."""
+        """For a mix: returns its sources by name."""
         return {}
 
     def branch_shares(self, states: list[State]) -> Sequence[float]:
-        """The share that it wants of each, in the workers' current states."""
+        """For a mix: returns each source's wanted share, given the workers' current states."""
         return []
 
     def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
-        """For a reader or a split: the buffer through which a held item enters the chain again,
-        and its addresses there.
+        """For a reading stage or a split: takes back an item that was held in a saved state.
 
-        A plain address must give one, with the same shard and offset, and all those of a source
-        must go to one buffer. Only a split whose items may nest gets `states`, without copies.
+        Returns the name of the buffer through which the item re-enters the chain, and the addresses
+        to put there.
+
+        A plain address must map to exactly one address, with the same shard and offset. All plain
+        addresses of one source must go to the same buffer. `states` holds this stage's distinct
+        saved states if it is a split whose items may nest, and is otherwise empty.
         """
         raise NotImplementedError
 
     def progress(self, state: State) -> int:
-        """For a split: the number of items that it has dealt."""
+        """For a split: returns how many input items it has assigned to readers."""
         raise NotImplementedError
 
     def replay(
         self, items: Iterator[Any], states: list[State], layout: Position
     ) -> Iterator[list[tuple[int, Any]]]:
-        """For a split: each item's (reader, address) pairs, from the first of `states` on."""
+        """For a split: repeats how it assigned `items` under the old `layout`.
+
+        It starts from `states[0]`, the slowest reader's state, and yields a list of (reader,
+        address) pairs for each item.
+        """
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is None:
             return self.__dict__
-        # A spawned worker has no process group, so it takes its rank along.
+        # A spawned worker has no process group, so pickle the parent's position with the stage.
         try:
             return {**self.__dict__, "parents_position": find_position()}
-        except ArgumentError:  # Loader(rank=) may know better; if not, the worker raises it
+        except ArgumentError:  # Loader may have been given a rank; if not, the worker raises
             return self.__dict__
 
     def __repr__(self) -> str:
@@ -152,4 +167,4 @@ class DeclaredStage(Stage):
 
 
 class ContractStage(DeclaredStage):
-    """One of ours whose `run` gets what a user's gets, and is checked as a user's is."""
+    """A built-in stage whose `run` gets the public context, and is checked like a user's stage."""

@@ -1,4 +1,4 @@
-"""Counting epochs under a plain DataLoader, which tells its dataset nothing."""
+"""Counts epochs under a plain DataLoader, which does not pass the epoch to its dataset."""
 
 import ctypes
 from multiprocessing import RawArray
@@ -17,8 +17,9 @@ class EpochCounter:
     """Gives all workers of one iteration the same number, and the next iteration a higher one.
 
     Each worker writes (iterations begun, token) to its own slot of shared memory, so no lock is
-    needed. The token names the DataLoader iterator: it lets a worker that was shut down before it
-    began an earlier iteration catch up, where a bare count would leave it behind for good.
+    needed. The token identifies the DataLoader iterator. A worker can be shut down before it begins
+    an iteration. With only a count it would stay one behind for ever, but the token lets it catch
+    up.
     """
 
     def __init__(self, values: list[int] | None = None) -> None:
@@ -35,6 +36,6 @@ class EpochCounter:
         return int(begun) - 1
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if get_spawning_popen() is None:  # a copy rather than a worker: it counts on its own
+        if get_spawning_popen() is None:  # a copy, not a spawned worker, so it counts separately
             return EpochCounter, (self._slots[:],)
         return super().__reduce_ex__(protocol)

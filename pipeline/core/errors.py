@@ -1,4 +1,4 @@
-"""Every error that the package raises, and the log that it writes to."""
+"""The package's exceptions and its logger."""
 
 import logging
 
@@ -6,9 +6,9 @@ log = logging.getLogger("pipeline")
 
 
 class PipelineError(Exception):
-    """The base of every error about data, storage, state or arguments.
+    """The base class of all errors about data, storage, states or arguments.
 
-    Its message names the cause. One about an argument is also a `ValueError`.
+    An error about an argument is also a `ValueError`.
 
     Example:
         >>> try:
@@ -24,14 +24,15 @@ class ArgumentError(PipelineError, ValueError):
 
 
 class DataError(PipelineError):
-    """Bytes that arrived whole but are not what they should be."""
+    """The data was read completely, but its content is invalid."""
 
 
 class BrokenSample(DataError):
-    """Says that one sample is unusable, and that its neighbours are fine.
+    """Marks one sample as unusable, so that the run continues without it.
 
-    Raise it in the function of `map_samples`. The sample is logged, counted and dropped. In a
-    batch, which may not shrink, a batch-mate stands in for it.
+    Raise it in the function that you pass to `map_samples`. The sample is logged, counted and
+    dropped. A batch must keep its size, so there a copy of a batch-mate stands in for the sample.
+    If every sample of the batch is broken, `map_samples` raises an error.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -46,12 +47,12 @@ class BrokenSample(DataError):
 
 
 class StorageError(PipelineError):
-    """Bytes that could not be had. Never a reason to skip data."""
+    """The data could not be read. This is never a reason to skip it."""
 
 
 class NotFound(StorageError):
-    """The store answered, and has no such object."""
+    """The store replied that the object does not exist."""
 
 
 class StateError(PipelineError):
-    """A loader state that cannot be saved or does not fit."""
+    """A state cannot be saved, or cannot be loaded into this Loader."""

@@ -1,4 +1,4 @@
-"""Turn a stream that would go on failing for ever into an error."""
+"""Guards that raise an error when a stream would otherwise keep failing for ever."""
 
 import sys
 import warnings
@@ -10,16 +10,16 @@ from pipeline.core.sample import Sample, ShardPass, address_of, field_names, lab
 
 
 class StarvationGuard:
-    """Notices pass after pass going by while a stage lets nothing through.
+    """Raises when a stage yields nothing for many passes in a row.
 
-    One dry pass proves nothing, because a reader gets other shards in the next.
+    One empty pass proves nothing, because a reader gets different shards in the next pass.
     """
 
     def __init__(self, complaint: str) -> None:
         self.complaint = complaint
         self._since: ShardPass | None = None
-        self.misses = 0  # the owner zeroes this whenever something gets through
-        self._fields: list[str] = []  # of the first sample that was refused
+        self.misses = 0  # the stage resets this to 0 whenever it yields
+        self._fields: list[str] = []  # the fields of the first sample that was dropped
 
     def miss(self, item: Any) -> None:
         if not self.misses and isinstance(item, dict):
@@ -37,7 +37,7 @@ class StarvationGuard:
             raise DataError(f"Nothing came of {passes} passes{where} in a row: {self._why()}")
 
     def at_the_end(self) -> None:
-        """For a finite stream of which nothing got through. Other readers may have had better."""
+        """Warns that a finite stream yielded nothing. Other readers may still have had data."""
         if self.misses:
             message = f"Nothing came of this reader's {self.misses} item(s): {self._why()}"
             warnings.warn(message, stacklevel=1)
@@ -47,10 +47,10 @@ class StarvationGuard:
 
 
 class FailureRun:
-    """Logs broken samples by name, and gives up when they are all that comes."""
+    """Logs each broken sample, and raises after too many in a row."""
 
     def __init__(self) -> None:
-        self.length = 0  # the owner zeroes this after a good sample
+        self.length = 0  # the stage resets this to 0 after a good sample
         self.last = ""
 
     def add(self, sample: Sample, error: PipelineError) -> None:
@@ -63,7 +63,7 @@ class FailureRun:
 
 
 def note_sample(error: Exception, function: str, item: Any) -> None:
-    """Add to an exception from a user's function what it was working on. Its type stays."""
+    """Adds the current sample or batch to an exception from a user's function, as a note."""
     if isinstance(item, list) and item and isinstance(item[0], dict):
         what = f"the batch that begins with {label(item[0])}"
     elif isinstance(item, dict) and item.get("__key__") is not None:

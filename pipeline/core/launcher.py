@@ -1,4 +1,4 @@
-"""What torchrun, Lightning, MPI and Slurm tell a process about its rank."""
+"""Reads the rank and world size from the variables of torchrun, Lightning, MPI and Slurm."""
 
 import multiprocessing
 import os
@@ -6,7 +6,7 @@ import os
 from pipeline.core.arguments import check_int
 from pipeline.core.errors import ArgumentError
 
-# The rank and the number of ranks, from Open MPI, MVAPICH, and the PMI of MPICH and Intel MPI.
+# The variables for the rank and the world size in Open MPI, MVAPICH, and MPICH or Intel MPI.
 _MPI = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
@@ -24,7 +24,7 @@ def _variable(*names: str) -> int | None:
 
 
 def launched_as() -> tuple[int, int]:
-    """This process's rank, and the world size."""
+    """Returns this process's rank and the world size."""
     world_size = _variable("WORLD_SIZE")
     if world_size is not None and (rank := _variable("RANK")) is not None:
         return rank, world_size
@@ -47,10 +47,13 @@ def launched_as() -> tuple[int, int]:
 
 
 def _mpi_task() -> tuple[int, int] | None:
-    """It counts before Slurm's, since mpirun starts just one Slurm task on each node."""
+    """Returns MPI's rank and world size, if they are set.
+
+    They take precedence over Slurm's, because mpirun starts only one Slurm task on each node.
+    """
     for rank_name, size_name in _MPI:
         rank, size = _variable(rank_name), _variable(size_name)
-        # srun sets PMI's variables too, and then they are right only when its own are.
+        # srun sets the PMI variables too. In that case `_slurm_task` decides whether they apply.
         if rank is not None and size and not (rank_name == "PMI_RANK" and _is_set_by_srun()):
             return rank, size
     return None
@@ -71,14 +74,17 @@ def _slurm_task() -> tuple[int, int]:
 
 
 def _is_in_an_interactive_shell() -> bool:
-    """Whether `srun --pty bash` is our task, whose fellow tasks do not run what is typed there."""
+    """Whether this process was started from a shell such as `srun --pty bash`.
+
+    The step's other tasks do not run what is typed in that shell, so this process is alone.
+    """
     if "SLURM_PTY_PORT" not in os.environ:
         return False
     task = _variable("SLURM_TASK_PID")
     trainer = multiprocessing.parent_process() or multiprocessing.current_process()
     if task == trainer.pid:  # as in `srun --pty python train.py`
         return False
-    # An srun that is typed in such a shell passes the variable on, but gives its tasks no terminal.
+    # An srun started from such a shell inherits SLURM_PTY_PORT, but its tasks have no terminal.
     try:
         return task is None or os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
     except OSError:  # a container hides the task
@@ -86,7 +92,10 @@ def _is_in_an_interactive_shell() -> bool:
 
 
 def ranks_per_node(world_size: int) -> int | None:
-    """Data-parallel ranks per node, which are fewer than processes under model parallelism."""
+    """Returns the number of data-parallel ranks per node, or None if it is unknown.
+
+    Under model parallelism, that is less than the number of processes per node.
+    """
     if world_size == 1:
         return 1
     processes, per_node = _variable("WORLD_SIZE", "SLURM_NTASKS"), _variable("LOCAL_WORLD_SIZE")

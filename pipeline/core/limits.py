@@ -1,6 +1,6 @@
-"""Ceilings on what input may ask for.
+"""Limits on how much memory and work the input data can cause.
 
-They are environment variables, so one setting reaches spawned workers and the command line alike.
+They are environment variables, so that one setting reaches spawned workers and the command line.
 """
 
 import os
@@ -31,7 +31,7 @@ class Limit:
         if amount > self.value:
             raise error(
                 f"{what}: {amount:,} is over the limit of {self.value:,}. "
-                f"If that is as it should be, raise {self.variable}."
+                f"If that is expected, raise {self.variable}."
             )
 
 

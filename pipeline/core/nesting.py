@@ -1,18 +1,18 @@
-"""The addresses of batches, which are made of the addresses of their samples."""
+"""Batch addresses. A batch's address is made of the addresses of its samples."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pipeline.core.sample import BUCKET, FILLER, FPS, REPEAT, Address, ShardSlice, address_of
 
-# Where a collated batch keeps its address, if a buffer further on needs it.
+# The field in which a collated batch keeps its address, if a later buffer needs it.
 BATCH_ADDRESS = "__batch__"
 
 Restore = Callable[[Sequence[Any]], list[Any]]
 
 
 class Marked(NamedTuple):
-    """A sample with the fields that it got from being in a batch."""
+    """A sample's address, with the fields that batching added to it, such as `__bucket__`."""
 
     address: Address
     marks: dict[str, Any]
@@ -57,7 +57,7 @@ def samples_at(address: Any) -> int:
 
 
 def real_samples(address: Any) -> list[Any]:
-    """Its samples, less repeats and stand-ins."""
+    """Returns the addresses of a batch's samples, without repeats and stand-ins."""
     members = members_of(address)
     return [m for m in members if type(m) is not Marked or {*m.marks} <= {BUCKET, FPS}]
 
@@ -69,9 +69,9 @@ def as_batch(address: Any, is_collated: bool = False) -> BatchAddress:
 
 
 def restore_members(addresses: Sequence[Any], restore: Restore, mark: bool = True) -> list[Any]:
-    """Restore batches through a function that knows only their members, all in one call.
+    """Restores samples and batches with one call to `restore`, which cannot restore lists.
 
-    With `mark`, the members' marks are set here, and `restore` does not see them.
+    If `mark` is True, `restore` gets plain addresses, and the marks are set on its results here.
     """
     if not any(type(address) in (BatchAddress, Marked) for address in addresses):
         return restore(addresses)
@@ -88,7 +88,11 @@ def restore_members(addresses: Sequence[Any], restore: Restore, mark: bool = Tru
 
 
 def for_each_sample(item: Any, change: Callable[[Any], Any]) -> Any:
-    """`change` on a restored sample, or on those of a batch. None stands for what is gone."""
+    """Applies `change` to a sample, or to each sample of a batch.
+
+    None means that an item is gone. Such samples are removed from a batch, and a batch that becomes
+    empty is None too.
+    """
     if not isinstance(item, list):
         return None if item is None else change(item)
     changed = (for_each_sample(member, change) for member in item)

@@ -14,21 +14,21 @@ from pipeline.core.errors import ArgumentError
 class Position:
     rank: int = 0
     world_size: int = 1
-    ranks_per_node: int | None = 1  # None when the launcher does not say
+    ranks_per_node: int | None = 1  # None if the launcher does not provide it
     worker: int = 0
     workers: int = 1
 
     def nodes(self, needed_by: str) -> tuple[int, int]:
-        """(nodes, ranks per node), for layouts that depend on them."""
+        """Returns (nodes, ranks per node). `needed_by` names the caller in errors."""
         if self.ranks_per_node is None:
             raise ArgumentError(
-                f"{needed_by} needs the number of ranks per node, and the launcher does not say. "
+                f"{needed_by} needs the number of ranks per node, which the launcher does not set. "
                 "Pass Loader(ranks_per_node=), or set LOCAL_WORLD_SIZE."
             )
         if self.world_size % self.ranks_per_node:
             raise ArgumentError(
-                f"{needed_by} needs equal nodes, but {self.world_size} ranks do not divide into "
-                f"nodes of {self.ranks_per_node}"
+                f"{needed_by} needs the same number of ranks on every node, but {self.world_size} "
+                f"ranks do not divide into nodes of {self.ranks_per_node}"
             )
         return self.world_size // self.ranks_per_node, self.ranks_per_node
 
@@ -47,12 +47,15 @@ def find_position(
     group: Any = None,
     ranks_per_node: int | None = None,
 ) -> Position:
-    """This process's position, from the arguments, else a process group, else the launcher."""
+    """Returns this process's position from the arguments, the process group or the launcher.
+
+    The first of those that is available wins.
+    """
     if rank is None or world_size is None:
         if has_process_group():
             rank, world_size = dist.get_rank(group), dist.get_world_size(group)
         else:
             rank, world_size = launcher.launched_as()
     if not 0 <= rank < world_size:
-        raise ArgumentError(f"rank {rank} is not in a world of size {world_size}")
+        raise ArgumentError(f"rank {rank} is out of range for a world size of {world_size}")
     return Position(rank, world_size, ranks_per_node or launcher.ranks_per_node(world_size))

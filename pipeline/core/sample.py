@@ -19,15 +19,15 @@ SOURCE = "__source__"
 
 
 class ShardPass:
-    """One shard in one pass. All its samples share this object, which is never changed.
+    """One shard in one pass. All its samples share this object, so treat it as immutable.
 
-    It is no dataclass, because Lightning takes those apart to look for tensors.
+    It is not a dataclass, because Lightning takes dataclasses apart to look for tensors.
     """
 
     __slots__ = (
         *("source", "name", "pass_number", "size", "tag"),
         *("location", "number", "indexed", "folder", "has_payload", "joined"),
-        *("tables", "uid"),  # which a copy does not take along
+        *("tables", "uid"),  # `replace` does not copy these two
     )
 
     def __init__(
@@ -45,20 +45,20 @@ class ShardPass:
         joined: Mapping[str, bool] | None = None,
     ) -> None:
         self.source, self.pass_number = source, pass_number
-        self.name = name  # one entry per index level, so it survives a move of the data
-        self.size = size  # with `tag`, the version of the shard; known once it has been opened
-        self.tag = tag  # a state loaded with strict=False loses its tags, and with them its checks
+        self.name = name  # one part for each index level; it stays the same if the data moves
+        self.size = size  # `size` and `tag` identify the shard's version, once it is opened
+        self.tag = tag  # strict=False clears saved tags, which turns the version check off
         self.location = location
-        self.number = number  # the same in every pass
-        self.indexed = indexed  # what its sidecar says
-        self.folder = folder  # if it stands for a folder of loose files, what loads them
-        self.has_payload = has_payload  # a table has given its samples bytes, with no fetch
-        self.joined = joined or {}  # the fields from tables, and whether each may replace a member
-        self.tables: dict[Any, Any] = {}  # by stage. They are let go with the last sample.
+        self.number = number  # the shard's number, which is the same in every pass
+        self.indexed = indexed  # what the sidecar, or a scan, has recorded about its samples
+        self.folder = folder  # for a folder of loose files, the object that loads them
+        self.has_payload = has_payload  # its samples have bytes from a column, without a fetch
+        self.joined = joined or {}  # joined fields, and whether each may replace a member
+        self.tables: dict[Any, Any] = {}  # joined tables by stage, freed with the last sample
         self.uid = derive(source, name)
 
     def stored(self) -> tuple[str, tuple[str, ...], int, int, str]:
-        """All that may leave the process. The location may hold credentials, so it does not."""
+        """Returns the fields to pickle or save. The location is omitted: it may hold secrets."""
         return self.source, self.name, self.pass_number, self.size, self.tag
 
     def replace(self, **changes: Any) -> "ShardPass":
@@ -86,23 +86,26 @@ def _received(*fields: Any) -> ShardPass:
     return ShardPass(*fields)
 
 
-# (shard pass, byte offset, byte length, index in the shard). A plain tuple, because one is made and
-# pickled for every sample and a named one costs five times as much.
+# (shard pass, byte offset, byte length, sample number). It is a plain tuple because one is made and
+# pickled for every sample, and a named tuple costs five times as much.
 Address = tuple[ShardPass, int, int, int]
 
 NO_ADDRESS: tuple[Any, ...] = ()
 
 
 class ShardSlice(NamedTuple):
-    """A shard's address: the samples from `offset` on whose index is `phase` modulo `stride`.
+    """The address of a shard, or of one reader's part of it.
 
-    With `by_bytes`, a plain tar is cut into `stride` byte ranges instead, and this is number
-    `phase`. Its reader cannot count the samples before it, so their index is their first block's.
+    It covers the samples from byte `offset` on whose sample number is `phase` modulo `stride`.
+
+    With `by_bytes`, a plain tar is cut into `stride` byte ranges instead, and this slice is range
+    number `phase`. Its reader cannot count the samples in earlier ranges, so it uses the number of
+    a sample's first tar block as the sample number.
     """
 
     shard_pass: ShardPass
     offset: int = 0
-    first: int = 0  # the index of the sample at `offset`
+    first: int = 0  # the number of the sample at `offset`
     phase: int = 0
     stride: int = 1
     by_bytes: int = 0
@@ -121,7 +124,7 @@ def address_of(item: Any) -> tuple[Any, ...]:
 
 
 def slice_of(shard: Sample, source: str) -> ShardSlice:
-    """A shard's slice. Shards from stock sources come without, and stand for all of themselves."""
+    """Returns a shard's slice. A shard from a stock source has none, and gets a whole one."""
     shard_slice: ShardSlice | None = shard.get(ADDRESS)
     if shard_slice is None:
         number = derive(str(shard["url"]))
@@ -138,7 +141,7 @@ def as_sample(item: Any, stage: str) -> Sample:
 
 
 def count_samples(item: Any) -> int:
-    """How many samples an item stands for: a shard none, a batch several."""
+    """Returns the number of samples in an item: 0 for a shard, and the length of a batch."""
     if isinstance(item, dict):
         key = item.get("__key__")
         return len(key) if isinstance(key, list) else int(not is_shard(item))
@@ -148,7 +151,7 @@ def count_samples(item: Any) -> int:
 
 
 def payload_bytes(item: Any) -> int:
-    """The memory that an item's encoded members, arrays and decoded images take."""
+    """Returns the memory used by an item's encoded members, arrays and decoded images."""
     if isinstance(item, dict):
         values = item.values()
     elif isinstance(item, (list, tuple)):
@@ -174,7 +177,7 @@ def has_table_payload(sample: Any) -> bool:
 
 
 def table_payload_bytes(item: Any) -> int:
-    """`payload_bytes`, but only of the samples that a table has given bytes."""
+    """Like `payload_bytes`, but counts only samples that got their bytes from a column."""
     if isinstance(item, list):
         return sum(map(table_payload_bytes, item))
     return payload_bytes(item) if has_table_payload(item) else 0

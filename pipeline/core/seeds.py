@@ -8,21 +8,22 @@ import numpy as np
 
 
 def derive(*parts: object) -> int:
-    """A 64-bit seed from strings, numbers and tuples of them.
+    """Returns a 64-bit seed made from strings, numbers and tuples of them.
 
-    Hashing keeps (seed 5, rank 1) apart from (seed 6, rank 0), which adding would not.
+    The parts are hashed, because adding them would give (seed 5, rank 1) and (seed 6, rank 0) the
+    same seed.
     """
     return int.from_bytes(blake2b(ascii(parts).encode(), digest_size=8).digest(), "little")
 
 
 def digest(*parts: object) -> str:
-    """A short stand-in for a large value in a fingerprint."""
+    """Returns a short hash that represents a large value in a fingerprint."""
     return f"{derive(*parts):016x}"
 
 
 def draws(seed: int, skip: int = 0) -> Iterator[int]:
-    """Endless 64-bit numbers. The count of those used is the whole state."""
-    # numpy freezes the output of its bit generators, but not of Generator's methods.
+    """Yields endless random 64-bit numbers. To resume, pass the number already used as `skip`."""
+    # numpy keeps its bit generators' output stable across versions, but not that of Generator.
     bits = np.random.PCG64(seed)
     bits.advance(skip)
     return chain.from_iterable(bits.random_raw(size).tolist() for size in repeat(512))

@@ -1,11 +1,13 @@
-"""Memory that a worker writes and the trainer receives.
+"""Shared memory in which a worker sends batches to the trainer.
 
-The first write to each page of new shared memory is a fault, which at 1024 pixels costs as much as
-decoding. So a worker keeps its blocks mapped, and writes into one again once nobody else has it.
+The first write to each page of new shared memory causes a page fault. For 1024-pixel images, those
+faults cost as much as decoding. So a worker keeps its blocks mapped, and reuses a block once no
+other process holds it.
 
-Linux tells us when that is. Each loan of a block opens it anew and takes a lock, which lasts while
-any process has that opening or a mapping of it. torch passes the opening to the trainer, and closes
-it with the last view of the batch. No message is needed, and a killed process leaks nothing.
+A Linux file lock shows when that is. Each time a block is lent, its file is opened again and
+locked. The lock lasts while any process has that open file or a mapping of it. torch passes the
+open file to the trainer, and closes it when the last view of the batch is freed. So the trainer
+sends no message back, and a killed process leaks nothing.
 """
 
 import ctypes
@@ -27,25 +29,25 @@ from torch.utils.data import get_worker_info
 if sys.platform == "linux":
     import fcntl
 
-_Storage: Any = torch.UntypedStorage  # its private methods are how torch itself sends a tensor
-_SMALLEST_BLOCK = 1 << 18  # bytes; less is not worth keeping
-_MOST_BLOCKS = 32  # an older one is left to whoever holds it
+_Storage: Any = torch.UntypedStorage  # torch itself sends tensors through these private methods
+_SMALLEST_BLOCK = 1 << 18  # bytes; a smaller block is not worth reusing
+_MOST_BLOCKS = 32  # the pool forgets older blocks, which last as long as their batches
 _MOST_SPARE_BLOCKS = 4
 
 
 class Memory(NamedTuple):
-    """The same bytes twice. They are ours for as long as `to_send`, or a view of it, exists."""
+    """Two views of the same bytes, which are reserved while `to_send` or a view of it exists."""
 
     to_write: NDArray[np.uint8]
     to_send: torch.Tensor
 
 
 def allocate(length: int) -> Memory:
-    """Its content is arbitrary. Outside a worker, it is ordinary memory."""
+    """Returns `length` uninitialised bytes: shared memory in a worker, else ordinary memory."""
     if get_worker_info() is None:
         array = np.empty(length, np.uint8)  # unlike torch, numpy asks for huge pages
         return Memory(array, torch.from_numpy(array))
-    # Under torch's other strategy a tensor travels by a file's name, which carries no lock.
+    # Under torch's "file_system" strategy a tensor is sent as a file name, which carries no lock.
     strategy = get_sharing_strategy()  # type: ignore[no-untyped-call]
     if length >= _SMALLEST_BLOCK and strategy == "file_descriptor":
         with suppress(OSError):
@@ -78,7 +80,7 @@ class _Block:
             fcntl.flock(opening, fcntl.LOCK_SH)
             storage = _Storage._new_shared_fd_cpu(opening.fileno(), length)
         if self.is_free():
-            raise OSError("locks do not work here as they do on Linux")
+            raise OSError("file locks on this system do not behave as they do on Linux")
         return Memory(self._bytes[:length], _as_tensor(storage))
 
 
@@ -86,17 +88,17 @@ def _nameless_file() -> int:
     # Python lacks os.memfd_create where it was built against an old C library, as conda's is.
     create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
     if create is None or (file := int(create(b"wds-pipeline", 1))) < 0:  # 1: close on exec
-        raise OSError("there is no memfd_create here")
+        raise OSError("memfd_create is not available")
     return file
 
 
 class _Pool:
     def __init__(self) -> None:
-        self._blocks: list[_Block] = []  # the one that was lent last comes first
+        self._blocks: list[_Block] = []  # most recently lent first
         self._lock = Lock()
 
     def lend(self, length: int) -> Memory:
-        # Buckets differ a little in size and should share blocks. An unwritten page costs nothing.
+        # Round up, so that buckets of similar sizes share blocks. Unwritten pages cost nothing.
         size = 1 << (length - 1).bit_length()
         with self._lock:
             free = [block for block in self._blocks if block.is_free()]
@@ -110,5 +112,5 @@ class _Pool:
 
 @cache
 def _pool_of(process: int) -> _Pool:
-    """A forked process must not lend its parent's blocks."""
+    """Returns this process's own pool, because a fork must not lend its parent's blocks."""
     return _Pool()

@@ -1,14 +1,16 @@
-"""`Stage`: the contract that users' stages and ours stand on."""
+"""`Stage`, the base class of users' stages and of the built-in ones."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 
 class Stage:
-    """The base of a stage that resumes exactly, or is refused by name.
+    """The base class for your own stages, which resume exactly like the built-in ones.
 
-    A subclass defines `run`, and keeps all that changes in its `context`. It may have any
-    `__init__`, and need not call ours. It can stand anywhere but first.
+    A subclass defines `run`, and keeps everything that changes in `context`. If a stage is seen to
+    break that rule, `state_dict()` raises an error that names it. A subclass may have any
+    `__init__`, and need not call `super().__init__()`. It can go anywhere in a chain except first.
+    See docs/stages.md.
 
     Example:
         >>> class every_other(wp.Stage):
@@ -24,33 +26,35 @@ class Stage:
     """
 
     def run(self, items: Any, context: Any) -> Iterable[Any]:
-        """Yields this stage's output. Whenever it yields, `context` holds all its state.
+        """Yields this stage's output. At every yield, `context` must hold all of its state.
 
-        It is called anew in each epoch, and on a resume with the state and buffers filled.
+        `run` is called at the start of each epoch. It is also called after a resume, with the
+        state and the buffers restored.
 
         Args:
-            items: An iterator over the output of the stage before.
-            context: `context.state` is a small dict of JSON data, one for each worker.
+            items: An iterator over the previous stage's output.
+            context: The stage's state on this worker. `context.state` is a small dict of JSON data.
                 `context.buffer(name)` holds samples or batches, with `append`, `pop`, `len`,
-                indexing and iteration. `context.drop(reason, samples=1)` counts what is left out.
+                indexing and iteration. `context.drop(reason, samples=1)` counts dropped samples.
                 `context.observe(name, value)` adds to a mean that `stats()` reports.
         """
         raise NotImplementedError(f"{type(self).__name__} must define run(self, items, context)")
 
     def restore_sample(self, sample: dict[str, Any]) -> dict[str, Any] | None:
-        """Remakes this stage's output from its input, for a buffer further on.
+        """Returns this stage's output for one input sample, to refill a later stage's buffer.
 
-        A filter returns the sample. Without this method, such a chain cannot be saved.
+        Define it if a later stage holds items, or else `state_dict()` raises. A stage that does
+        not change samples, such as a filter, just returns `sample`.
 
         Args:
-            sample: The sample as it came in. Of a batch, each sample comes on its own.
+            sample: The sample as this stage received it. A batch is restored sample by sample.
         """
         raise NotImplementedError
 
     def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        """Returns the state that each worker starts with on another layout.
+        """Returns the state that each worker starts with after a resume on a different layout.
 
-        Without this method, a stage that has a state refuses such a resume.
+        Define it if the stage uses `context.state`, or else such a resume raises.
 
         Args:
             states: The `context.state` of every old worker on every rank.
@@ -58,7 +62,7 @@ class Stage:
         raise NotImplementedError
 
     def __call__(self, items: Iterator[Any] | None = None) -> Iterator[Any]:
-        """How webdataset runs a stage. `Loader` opens the chain itself instead."""
-        from pipeline.interop.standalone import run_alone  # which builds on this module
+        """Runs the stage when webdataset calls it. `Loader` does not use this method."""
+        from pipeline.interop.standalone import run_alone  # a circular import at the top
 
         return run_alone(self, items)

@@ -1,4 +1,4 @@
-"""Running a chain on one reader. One wrapper counts, times and reports for every stage."""
+"""Runs a chain on one reader. `Stream` wraps each stage to count, time and report on it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -22,12 +22,13 @@ class Stream:
         self.yielded, self._seconds = 0, 0.0  # since the last report
 
     def __iter__(self) -> Iterator[Any]:
-        # It is handed over, so that the stage closes its files as soon as its consumer ends.
+        # Drop this reference, so that the stage closes its files as soon as its consumer ends.
         output, self._output = self._output, ()
         return self._metered(output) if self.context.environment.is_tracked else iter(output)
 
     def _metered(self, output: Iterable[Any]) -> Iterator[Any]:
-        # Not in a variable: each of a mix's hundreds of sources would keep its last item alive.
+        # The item is popped from a dict, because a loop variable would keep it alive. A mix can
+        # have hundreds of sources, and each would hold on to its last item.
         started, latest = perf_counter(), dict[str, Any]()
         for latest["item"] in output:
             self._seconds += perf_counter() - started
@@ -37,12 +38,12 @@ class Stream:
         self._seconds += perf_counter() - started
 
     def num_samples(self, item: Any) -> int:
-        """In the item that was just yielded."""
+        """Returns the number of samples in `item`, which must be the last item yielded."""
         size = self.context.last_size
         return count_samples(item) if size is None else size
 
     def reports(self) -> list[Report]:
-        """What has changed here and upstream since the last call."""
+        """Returns what has changed in this stage and the earlier ones since the last call."""
         context = self.context
         if not context.environment.is_tracked:
             return []
@@ -66,7 +67,7 @@ class Stream:
 
 
 def open_chain(links: list[Link], environment: Environment) -> Stream:
-    """The last stage's stream. Nothing is read yet, but stages check their arguments."""
+    """Returns the last stage's stream. The stages check their arguments, but read nothing yet."""
     stream = None
     for link in links:
         stream = Stream(Context(link, stream, environment))

@@ -1,4 +1,4 @@
-"""Waiting for several slow things at once."""
+"""Thread helpers, for waiting on several slow operations at once."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -10,15 +10,16 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 _IDLE_SECONDS = 0.25
-# The sources of a mix are restored at once. Users' functions need not be written for that.
+# Held while a user's function restores samples. A mix restores its sources concurrently, and users'
+# functions need not be thread-safe.
 ONE_AT_A_TIME = RLock()
 
 
 class _Helpers:
-    """Threads for short work that must not wait in a queue. One that stays idle ends."""
+    """Threads for short jobs that must start at once. A thread ends when it has been idle."""
 
     def __init__(self) -> None:
-        self._idle: list[SimpleQueue[Callable[[], None]]] = []  # their mailboxes
+        self._idle: list[SimpleQueue[Callable[[], None]]] = []  # the idle threads' mailboxes
         os.register_at_fork(after_in_child=self._idle.clear)
 
     def run(self, work: Callable[[], None]) -> None:
@@ -33,7 +34,7 @@ class _Helpers:
             try:
                 work = mailbox.get(timeout=_IDLE_SECONDS)
             except Empty:
-                with suppress(ValueError):  # then someone has just taken it, and work is coming
+                with suppress(ValueError):  # `run` has just taken this mailbox, so work is coming
                     return self._idle.remove(mailbox)
             else:
                 work()
@@ -45,7 +46,7 @@ on_a_thread = _Helpers().run
 
 
 def concurrently(work: Callable[..., T], *arguments: Iterable[Any], at_once: int = 16) -> list[T]:
-    """Like `map`. No thread outlives the call, so it is safe to fork afterwards."""
+    """Like `map`, but on threads. All threads end with the call, so a later fork is safe."""
     pool = ThreadPoolExecutor(at_once)
     try:
         return list(pool.map(work, *arguments))
@@ -54,7 +55,7 @@ def concurrently(work: Callable[..., T], *arguments: Iterable[Any], at_once: int
 
 
 class lazy(Generic[T]):
-    """`cached_property`, whose lock before Python 3.12 makes all instances wait for each other."""
+    """Like `cached_property`, but without the lock that all instances share before Python 3.12."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute = compute

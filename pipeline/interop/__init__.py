@@ -1,1 +1,1 @@
-"""Stages that are not ours in a chain, and our stages without Loader."""
+"""Runs stock stages and users' stages in a chain, and built-in stages without Loader."""

@@ -1,4 +1,4 @@
-"""Taking a `wds.DataPipeline` apart into links."""
+"""Turns a `wds.DataPipeline` into a list of links."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -15,18 +15,18 @@ from pipeline.interop.user import OwnStage, UserStage
 
 
 def stages_of(pipeline: Any, may_repeat: bool = False) -> list[Any]:
-    """The stages in order, with a pipeline that stands first in another spliced in."""
+    """Returns the stages in order. If the first is itself a DataPipeline, it is flattened."""
     if not isinstance(pipeline, wds.DataPipeline):
         if not (callable(pipeline) or hasattr(pipeline, "__iter__")) or isinstance(pipeline, str):
             raise ArgumentError(f"Expected a wds.DataPipeline, not {type(pipeline).__name__}")
         return [pipeline]
     if not may_repeat and (pipeline.repetitions != 1 or pipeline.nsamples > 0):
         raise ArgumentError(
-            "with_epoch() and repeat() count per worker and restart from the top. "
+            "with_epoch() and repeat() count per worker and restart from the beginning. "
             "Use an endless shards() and Loader(steps=) instead."
         )
     if not pipeline.pipeline:
-        raise ArgumentError("The pipeline has no stages")
+        raise ArgumentError("The chain has no stages")
     return [*stages_of(pipeline.pipeline[0], may_repeat), *pipeline.pipeline[1:]]
 
 
@@ -54,7 +54,7 @@ def link_up(
         ]
         if ends := [b[-1] for b in branches if is_dormant or not b[-1].is_dormant]:
             flow = Flow.mixed([end.flow.after(end.name, end.traits) for end in ends])
-        if traits.takes not in (None, NOTHING):  # it checks each item as it arrives
+        if traits.takes not in (None, NOTHING):  # the stage checks the kind of each item itself
             flow = replace(flow, items=traits.takes)
         name = _unique(prefix + stage.kind, [link.name for link in links])
         shares_state |= traits.splits_late and not any(other.may_regroup for other in after)
@@ -73,7 +73,7 @@ def _declared(stage: Any, is_first: bool) -> DeclaredStage:
     if is_first and declared.traits.takes != NOTHING:
         raise ArgumentError(f"{declared.kind} needs a stage before it, such as shards()")
     if not is_first and declared.traits.takes == NOTHING:
-        raise ArgumentError(f"{declared.kind} must be the first stage of its pipeline")
+        raise ArgumentError(f"{declared.kind} must be the first stage of its chain")
     return declared
 
 

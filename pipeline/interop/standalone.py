@@ -1,7 +1,7 @@
-"""Our stages under a plain DataLoader, where webdataset calls them one by one.
+"""Runs built-in and users' stages without Loader, where webdataset calls them one by one.
 
-It hands each stage a bare iterator. To get the names, seeds and checks that it has under Loader, a
-stage looks at the pipeline that is calling it.
+webdataset passes each stage only an iterator. To get the same names, seeds and checks as under
+Loader, a stage inspects the `DataPipeline` that is calling it.
 """
 
 import sys
@@ -23,21 +23,21 @@ from pipeline.core.stream import open_chain
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.interop.stock import StockStage
 
-# So that DataLoader(batch_size=) can collate samples with their addresses, as torch documents it.
+# Lets DataLoader(batch_size=) collate samples with addresses. torch documents this hook.
 default_collate_fn_map[ShardPass] = lambda shards, **_: list(shards)
 
 
 class _Call(NamedTuple):
-    """The last of our stages that this thread has opened. It keeps no stream alive."""
+    """The last `Stage` that this thread opened. Its references are weak, so streams can end."""
 
     pipeline: Callable[[], Any]
-    stages: list[Any]  # up to this one
+    stages: list[Any]  # the chain up to and including that stage
     output: Callable[[], Any]
     epoch: int | None
 
 
 _NO_CALL = _Call(lambda: None, [], lambda: None, None)
-_UNSEEN: Any = []  # stands for a source that we know nothing of
+_UNSEEN: Any = []  # a placeholder for a stage that is unknown, or must not be kept alive
 _thread = threading.local()
 
 
@@ -47,15 +47,15 @@ def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
     pipeline = caller.f_locals["self"] if caller.f_code is wds.DataPipeline.invoke.__code__ else ()
     if isinstance(pipeline, wds.DataPipeline) and any(s is stage for s in pipeline.pipeline):
         stages = stages_of(pipeline, may_repeat=True)
-        first = len(stages) - len(pipeline.pipeline)  # those before are of an inner pipeline
+        first = len(stages) - len(pipeline.pipeline)  # earlier stages are in an inner chain
         places = [at for at, other in enumerate(stages) if other is stage and at >= first]
         if last.pipeline() is not pipeline or places[-1] < len(last.stages):
             inner = pipeline.pipeline[0]
             last = _NO_CALL
-            if type(inner) is wds.DataPipeline:  # it is lazy, so asking for it again costs nothing
+            if type(inner) is wds.DataPipeline:  # it is lazy, so iterating it again is free
                 last = last._replace(stages=stages[: first + 1], output=inner.__iter__)
         at = next(at for at in places if at >= len(last.stages))
-    else:  # it is called by hand
+    else:  # the user has called the stage directly
         if items is None or items is not last.output():
             last = _NO_CALL._replace(stages=[] if items is None else [_UNSEEN])
         pipeline, stages, at = stage, [*last.stages, stage], len(last.stages)
@@ -67,14 +67,15 @@ def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
     epochs = links[at].stage.epochs
     epoch = epochs.begin() if last.epoch is None and epochs else last.epoch
 
-    # Stock stages that only look at each item are run again here, where we see what they do.
+    # Stock per-item stages since the last `Stage` are opened again inside this chain, so that their
+    # drops are checked as they are under Loader.
     start, earlier = len(last.stages), last.output()
     if earlier is None or any(link.traits.obstacle for link in links[start:at]):
         start, earlier = at, items
     source = StockStage(lambda: earlier, is_first=True)
     before = [replace(links[start - 1], stage=source)] if start else []
     output = iter(open_chain(before + links[start : at + 1], Environment(position, epoch or 0)))
-    # Other stages may be DataLoaders, whose workers this must not keep alive.
+    # A stock stage may be a DataLoader, and a reference to it would keep its workers alive.
     ours = [other if isinstance(other, Stage) else _UNSEEN for other in stages[: at + 1]]
     _thread.last_call = _Call(ref(pipeline), ours, ref(output), epoch)
     return output

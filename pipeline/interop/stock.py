@@ -1,4 +1,4 @@
-"""Stock webdataset stages, and users' plain generators, inside a chain that we run."""
+"""Runs stock webdataset stages, and users' plain generators, as links of a chain."""
 
 import warnings
 from collections.abc import Iterator
@@ -18,29 +18,29 @@ from pipeline.core.stream import Stream
 from pipeline.core.threads import ONE_AT_A_TIME
 
 SHARED_SHARDS = (
-    "There are fewer shards than readers, so split() shares out the samples of each. Only "
-    "read_tars() follows that: the stock tar reader would give every reader the whole shard. "
+    "There are fewer shards than readers, so split() divides each shard's samples among them. "
+    "The stock tar reader ignores that, and would give every reader the whole shard. "
     "Use read_tars(), or more shards."
 )
 
 
 def _opaque(fix: str, **traits: Any) -> Traits:
-    obstacle = f"may hold samples or state that we cannot see. Use {fix} instead."
+    obstacle = f"may hold samples or state that cannot be saved. Use {fix} instead."
     return Traits(yields=UNKNOWN, has_payload=True, is_stock=True, obstacle=obstacle, **traits)
 
 
 _SOURCE = replace(
     _opaque("", takes=NOTHING),
-    obstacle="cannot say where it stands. Start with shards(), walk_index() or files() instead.",
+    obstacle="cannot save its position. Start with shards(), walk_index() or files() instead.",
 )
 _ANY_OTHER = _opaque("wds.map, wds.select, map_samples() or a wp.Stage")
 _MAPS = (
     "associate decode extract_keys map map_dict map_tuple rename rename_keys to_tuple xdecode info "
     "log_keys"
 )
-# Stock stages declare nothing, so this does it for them. Those without an obstacle look at one item
-# at a time and keep nothing, so they can simply be applied again. A survey leaves out
-# those that would make it differ from rank to rank.
+# Stock stages declare no traits, so this table does it for them. A stage without an obstacle
+# handles one item at a time and keeps nothing, so a resume can simply apply it again. A survey
+# skips the stages that would make its result differ between ranks.
 _STOCK = {
     **dict.fromkeys(_MAPS.split(), Traits(yields=UNKNOWN, is_stock=True)),
     "select": Traits(reorders=True, is_stock=True),
@@ -86,32 +86,32 @@ class StockStage(DeclaredStage):
     def _run_per_item(self, items: Stream, context: Context) -> Iterator[Any]:
         guard = StarvationGuard(f"{self.kind} drops everything")
         has_yielded, is_restored = bool(context.environment.saved), context.link.may_be_held_later
-        unanswered: list[Any] = []  # what the user's function is working on
+        pending: list[Any] = []  # the item that went in and has produced no output yet
         shard, batch = None, None
 
         def feed() -> Iterator[Any]:
             nonlocal shard, batch
             for item in items:
-                context.last_size = items.num_samples(item)  # it may come out as a tuple
+                context.last_size = items.num_samples(item)  # the output may be a tuple
                 shard = _origin_of(item)
                 batch = nested_address_of(item) if is_restored and type(item) is list else None
-                unanswered.append(item)
+                pending.append(item)
                 yield item
-                if unanswered:
-                    self._drop(unanswered.pop(), context, guard)
+                if pending:
+                    self._drop(pending.pop(), context, guard)
 
         try:
             for item in self._invoke(feed()):
-                unanswered.clear()
+                pending.clear()
                 guard.misses, has_yielded = 0, True
                 if batch:
                     _check_batch(batch, item, context)
                 yield _with_origin(item, shard)
         except Exception as error:
-            note_sample(error, context.name, unanswered and unanswered[0])
+            note_sample(error, context.name, pending and pending[0])
             raise
-        if unanswered:  # a handler has ended the stream
-            self._drop(unanswered.pop(), context, guard)
+        if pending:  # a handler has ended the stream
+            self._drop(pending.pop(), context, guard)
         if not has_yielded:
             guard.at_the_end()
 
@@ -119,7 +119,7 @@ class StockStage(DeclaredStage):
         if cause := context.flow.kept_in_step_by:
             message = (
                 f"{context.name} left out a batch after {cause}, which puts ranks out of step. "
-                "Filter before it, or raise wp.BrokenSample in map_samples()."
+                f"Filter before {cause}, or raise wp.BrokenSample in map_samples()."
             )
             position = context.position
             if position.world_size > 1 or (context.flow.is_split_late and position.workers > 1):
@@ -130,7 +130,10 @@ class StockStage(DeclaredStage):
         guard.miss(item)
 
     def _run_opaque(self, items: Stream | None, context: Context) -> Iterator[Any]:
-        """What goes in and has not come out counts as held; what comes from nowhere, as read."""
+        """Runs a stage whose contents cannot be seen, and keeps `stats()` balanced.
+
+        Samples that went in and have not come out count as held. Any extra output counts as read.
+        """
 
         def feed(items: Stream) -> Iterator[Any]:
             opens_tars = self._stock_name in ("tarfile_samples", "url_opener")
@@ -155,15 +158,15 @@ def _origin_of(item: Any) -> Sample | None:
 
 
 def _with_origin(item: Any, origin: Sample | None) -> Any:
-    """A map that rewrites a shard's URL must not undo the split or the mix."""
+    """Puts back a shard's address and source, so that a map cannot undo the split or the mix."""
     if origin and is_shard(item):
         item.update(origin | item)
     return item
 
 
 def _check_batch(address: Any, output: Any, context: Context) -> None:
-    """To restore its output, the function must get the very batch again."""
+    """Records an obstacle if a resume could not give the function the same batch again."""
     if context.link.may_be_regrouped_later or nested_address_of(output) != address:
         context.restore_obstacle = (
-            "works on whole batches, which we cannot give it again. Use map_samples() instead."
+            "works on whole batches, which a resume cannot rebuild. Use map_samples() instead."
         )

@@ -1,4 +1,4 @@
-"""A user's `Stage` inside a chain: what it is given, and what is checked on its behalf."""
+"""Runs a user's `Stage` in a chain: provides its context, and checks that it can resume."""
 
 import json
 import sys
@@ -17,23 +17,23 @@ from pipeline.core.stage import Stage
 from pipeline.core.threads import ONE_AT_A_TIME
 
 _NO_RESTORE = (
-    "does not say how to remake its output. Define restore_sample(self, sample), which in a filter "
-    "returns the sample."
+    "cannot restore its output. Define restore_sample(self, sample). In a filter, it just returns "
+    "the sample."
 )
 _UNACCOUNTED = (
     "has taken {} sample(s) that it has not yielded, put in a buffer or counted with "
-    "context.drop(). A sample that is made of several must not keep the __address__ of one."
+    "context.drop(). If the stage merges samples into one, remove __address__ from the result."
 )
 _CHANGED = (
-    "changes samples before it puts them in a buffer, which gives them back as they came in. "
-    "Change them when they leave it."
+    "changes samples before it puts them in a buffer, and a resume would lose those changes. "
+    "Change the samples when they leave the buffer."
 )
 _IN_LOCALS = (
-    "keeps a sample in a variable of its own while it yields. Put it in a buffer before the yield."
+    "keeps a sample in a variable while it yields. Put the sample in a buffer before the yield."
 )
 _NOT_JSON = (
-    "has a state that JSON would change or refuse. Keep to dicts with text keys, lists, text, "
-    "numbers, booleans and None."
+    "has a state that JSON would change or refuse. Use only dicts with string keys, lists, "
+    "strings, numbers, booleans and None."
 )
 
 
@@ -47,21 +47,21 @@ class UserStage(DeclaredStage):
         return _UserRunner(self.stage, context)
 
     def merge_states(self, states: list[State]) -> State:
-        theirs = [json.loads(state.get("json", "{}")) for state in states]
-        if not any(theirs):
+        user_states = [json.loads(state.get("json", "{}")) for state in states]
+        if not any(user_states):
             return {}
         if not _defines(self.stage, "merge_states"):
             raise StateError(
-                f"{self.kind} has a state, and does not say how to carry it to another layout. "
+                f"{self.kind} has a state, but cannot carry it over to a different layout. "
                 "Define merge_states(self, states)."
             )
-        if (text := _as_json(self.stage.merge_states(theirs))) is None:
+        if (text := _as_json(self.stage.merge_states(user_states))) is None:
             raise StateError(f"After merge_states(), {self.kind} {_NOT_JSON}")
         return {"json": text}
 
 
 class OwnStage(UserStage):
-    """It runs as a user's stage does, but we know what it takes and how it was configured."""
+    """Runs a `ContractStage` like a user's stage, but with its own traits and configuration."""
 
     stage: ContractStage
 
@@ -80,7 +80,7 @@ def _defines(stage: Stage, method: str) -> bool:
 
 
 def _as_json(state: Any) -> str | None:
-    """None unless it comes back equal, which tuples and keys that are numbers do not."""
+    """Returns the state as JSON, or None if JSON would change it, as with tuples or int keys."""
     try:
         text = json.dumps(state)
     except (TypeError, ValueError):
@@ -89,18 +89,18 @@ def _as_json(state: Any) -> str | None:
 
 
 class StageContext:
-    """The `context` of a user's `run`."""
+    """The `context` that a user's `run` receives."""
 
     def __init__(self, context: Context) -> None:
         self.state: State = json.loads(context.state.get("json", "{}"))
         self._context, self._buffers = context, dict[str, HeldItems]()
-        self._arrived: dict[int, list[Sample]] = {}  # copies of the last item's samples
-        self._is_idle = False  # nothing has come in or left a buffer since the last yield
+        self._arrived: dict[int, list[Sample]] = {}  # copies of the last input's samples
+        self._is_idle = False  # no input was taken and no buffer popped since the last yield
         self._may_drop = context.flow.is_split_late or not context.flow.kept_in_step_by
 
     def buffer(self, name: str) -> "HeldItems":
         if name not in self._buffers:
-            # The prefix keeps it apart from the names that mean something to us.
+            # The prefix avoids a clash with BACKLOG and RESERVOIR, which are treated specially.
             self._buffers[name] = HeldItems(self._context.buffer(f"user:{name}"), self)
         return self._buffers[name]
 
@@ -108,7 +108,7 @@ class StageContext:
         if samples and not self._may_drop:
             raise DataError(
                 f"{self._context.name} drops samples after {self._context.flow.kept_in_step_by}, "
-                "which puts ranks out of step. Move it before."
+                "which puts ranks out of step. Move it before that stage."
             )
         self._context.drop(str(reason), samples=samples)
 
@@ -122,9 +122,10 @@ class StageContext:
             self._arrived.setdefault(origin, []).append(dict(sample))
 
     def _check(self, sample: Any) -> None:
+        """Records an obstacle if a sample that enters a buffer could not be restored as it is."""
         if self._is_idle:
             self._context.obstacle = _IN_LOCALS
-        # Repeats share an address, so any of the samples that arrived with it will do.
+        # Repeats share an address, so the sample may match any input with that address.
         twins = self._arrived.get(_origin_of(sample), ())
         if twins and not any(
             len(twin) == len(sample) and all(sample.get(name) is twin[name] for name in twin)
@@ -139,7 +140,7 @@ def _origin_of(item: Any) -> int:
 
 
 class HeldItems(Sequence[Any]):
-    """A buffer, as a list that can only grow at its end."""
+    """A user's view of a buffer: a sequence with `append` and `pop`."""
 
     def __init__(self, buffer: Buffer, owner: StageContext) -> None:
         self._buffer, self._slots, self._owner = buffer, list(buffer.items), owner
@@ -164,19 +165,19 @@ class HeldItems(Sequence[Any]):
 
 
 class _UserRunner(Runner):
-    """It counts samples in and out, so it can tell when some are in none of the places we save."""
+    """Counts the samples that go in and out, to detect any that a saved state would miss."""
 
     def __init__(self, stage: Stage, context: Context) -> None:
         super().__init__(context)
-        self._stage, self._theirs = stage, StageContext(context)
-        self._inside = context.held  # taken and not yielded; those dropped stay in this count
+        self._stage, self._user_context = stage, StageContext(context)
+        self._inside = context.held  # samples taken and not yielded, including dropped ones
         self._item: Any = None
         self._guard = StarvationGuard(f"{context.name} drops everything")
 
     def __iter__(self) -> Iterator[Any]:
         context = self.context
         try:
-            for item in self._stage.run(self._feed(), self._theirs):
+            for item in self._stage.run(self._feed(), self._user_context):
                 self._guard.misses = 0
                 if context.environment.is_tracked:
                     self._count_out(item)
@@ -189,28 +190,28 @@ class _UserRunner(Runner):
             context.drop(context.link.stage.kind, samples=unaccounted)
 
     def _feed(self) -> Iterator[Any]:
-        theirs = self._theirs
+        user_context = self._user_context
         for item in self.upstream:
             self._inside += self.upstream.num_samples(item)
             dropped = self.context.dropped
-            theirs._arrived.clear()
-            for_each_sample(item, theirs._remember)
-            self._item, theirs._is_idle = item, False
+            user_context._arrived.clear()
+            for_each_sample(item, user_context._remember)
+            self._item, user_context._is_idle = item, False
             yield item
             if self.context.dropped > dropped:
                 self._guard.miss(item)
             self._item = None
         # At the end of the data, ranks are out of step anyway.
-        theirs._may_drop, theirs._is_idle = True, False
+        user_context._may_drop, user_context._is_idle = True, False
 
     def _unaccounted(self) -> int:
         return self._inside - self.context.dropped - self.context.held
 
     def _count_out(self, item: Any) -> None:
-        context, theirs, unaccounted = self.context, self._theirs, self._unaccounted()
-        if theirs._is_idle and not (theirs.state or context.held):
-            context.obstacle = _IN_LOCALS  # a resume would have had nothing to make this from
-        theirs._is_idle = True
+        context, user_context, unaccounted = self.context, self._user_context, self._unaccounted()
+        if user_context._is_idle and not (user_context.state or context.held):
+            context.obstacle = _IN_LOCALS  # this output can only have come from a variable
+        user_context._is_idle = True
         size = count_samples(item) if _is_countable(item) else max(0, unaccounted)
         context.last_size, repeated = size, max(0, size - unaccounted)
         context.counts["repeated"] += repeated
@@ -218,8 +219,8 @@ class _UserRunner(Runner):
         self._inside += repeated - size
 
     def state_dict(self) -> State:
-        context, text = self.context, _as_json(self._theirs.state)
-        if context.obstacle not in (_CHANGED, _IN_LOCALS):  # those two will come again
+        context, text = self.context, _as_json(self._user_context.state)
+        if context.obstacle not in (_CHANGED, _IN_LOCALS):  # these two faults are permanent
             unaccounted = _UNACCOUNTED.format(context.unbuffered) if context.unbuffered else ""
             context.obstacle = _NOT_JSON if text is None else unaccounted
         return {"json": text}
@@ -233,7 +234,10 @@ class _UserRunner(Runner):
 
 
 def _is_countable(item: Any) -> bool:
-    """Anything else, such as a tensor, stands for all the samples that have gone into it."""
+    """Whether the item shows how many samples it holds.
+
+    Any other item, such as a tensor, counts as all the samples that went into it.
+    """
     if isinstance(item, list):
         return all(map(_is_countable, item))
     return isinstance(item, dict) and (ADDRESS in item or isinstance(item.get("__key__"), list))

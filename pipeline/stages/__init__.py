@@ -1,1 +1,1 @@
-"""One public stage per file. The folders hold what several stages share."""
+"""The public stages, one to a file, with their algorithms beside them."""

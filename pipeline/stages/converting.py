@@ -1,4 +1,4 @@
-"""Stages that change samples one by one, also inside batches."""
+"""The shared base of the stages that change samples one by one, including inside batches."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
@@ -15,9 +15,10 @@ from pipeline.core.threads import ONE_AT_A_TIME
 
 
 def seed_of(sample: Sample, context: Context, count: int | None, *parts: object) -> int:
-    """A seed that belongs to this sample in this pass, whichever reader happens to hold it.
+    """Returns a seed for this sample in this pass. It is the same on every reader.
 
-    Where nothing tells the pass, the `count` of items makes the seed a new one each time.
+    If the sample's pass is unknown, `count`, the number of items so far, is used instead. That
+    still gives the sample a different seed in each pass.
     """
     address = sample.get(ADDRESS)
     if not address or not context.flow.has_passes:
@@ -36,9 +37,10 @@ class SeededStage(DeclaredStage):
 
 
 class Converter(Runner):
-    """A broken sample on its own is dropped. In a batch, which may not shrink, a mate stands in.
+    """Applies `convert` to each sample, and handles broken samples.
 
-    A packed batch does shrink, since a mate might take it over its budget.
+    A broken sample outside a batch is dropped. A batch must keep its size, so there a batch-mate
+    stands in. A packed batch shrinks instead, because a stand-in could exceed its budget.
     """
 
     reason, filter_reason = "broken", "filtered"
@@ -49,7 +51,7 @@ class Converter(Runner):
         self._starvation = StarvationGuard(f"{context.name} drops everything")
 
     def convert(self, sample: Sample) -> Sample | None:
-        """The new sample, or None to filter it out. May raise BrokenSample."""
+        """Returns the new sample, or None to filter it out. May raise BrokenSample."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
@@ -63,7 +65,7 @@ class Converter(Runner):
             if (converted := self.convert_item(item, self.convert)) is not None:
                 has_yielded = True
                 yield converted
-            del converted  # a batch of pixels, which should be gone before the next is made
+            del converted  # free this batch's pixels before the next batch is made
         if not has_yielded:
             self._starvation.at_the_end()
 
@@ -113,7 +115,7 @@ class Converter(Runner):
         ]
 
     def blank(self, sample: Sample) -> Sample:
-        """What stands in when the whole batch is broken."""
+        """Returns the stand-in for a batch whose samples are all broken. By default it raises."""
         raise DataError(f"{self._failures.last}. No sample of its batch can stand in for it.")
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:

@@ -21,15 +21,17 @@ from pipeline.stages.converting import Converter, SeededStage
 class map_samples(SeededStage):
     """Applies a function to each sample, with random numbers that resume exactly.
 
-    It works inside batches too, and keeps the `__x__` fields.
+    It also works on the samples inside batches. Fields named like `__key__` are kept, even if the
+    function's result leaves them out.
 
     Args:
-        fn: A function of `(sample, rng)` that returns the new sample. `rng` is a numpy Generator,
-            seeded by the sample's address and pass. Outside a batch, returning None drops the
-            sample. For bad data, raise `BrokenSample`.
-        seed: Part of the seed of `rng`.
-        seed_globals: Whether to seed the global generators of `random`, numpy and torch for each
-            call too. torchvision's transforms need that.
+        fn: A function of `(sample, rng)` that returns the new sample. Outside a batch, it may
+            return None to drop the sample. For bad data, it should raise `BrokenSample`.
+        seed: Seeds `rng`, a numpy Generator, together with the sample's address, its pass and the
+            epoch. If the pass is unknown, as after a stock source, the number of items so far is
+            used instead.
+        seed_globals: Whether to also seed the global generators of `random`, numpy and torch (CPU)
+            for each call, and restore them afterwards. torchvision's transforms need this.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -75,15 +77,17 @@ class _Mapper(Converter):
             note_sample(error, self.context.name, sample)
             raise
         if not isinstance(result, dict | None):
-            raise ArgumentError(f"map_samples() needs a dict back, not {type(result).__name__}")
+            raise ArgumentError(
+                f"The function in map_samples() must return a dict, not {type(result).__name__}"
+            )
         return None if result is None else kept | result
 
 
 @contextmanager
 def _seeded_globals(seed: int) -> Iterator[None]:
-    """They are put back afterwards, since without workers they are the trainer's own."""
+    """Seeds the global generators, then restores them. Without workers, they are the trainer's."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    # All three are Mersenne Twisters, and would give related numbers from one seed.
+    # All three are Mersenne Twisters, so the same seed would give them related numbers.
     random.seed(derive(seed, "python"))
     np.random.seed(derive(seed, "numpy") % 2**32)
     torch.default_generator.manual_seed(derive(seed, "torch"))

@@ -12,15 +12,15 @@ from pipeline.core.stream import Stream
 
 
 class shuffle(DeclaredStage):
-    """Yields every item once, in a random order that a state can restore.
+    """Shuffles shards, samples or batches through a buffer, and resumes exactly.
 
-    It holds shards, samples or batches. A pass that fits in the buffer goes out whole before the
-    next one comes in, so a small dataset is seen evenly.
+    Every item is yielded once. If a whole pass fits in the buffer, all of it is yielded before any
+    item of the next pass, so the samples of a small dataset are seen equally often.
 
     Args:
-        size: The most items that it holds.
-        seed: The seed of the order, which also depends on the epoch and the reader.
-        max_bytes: The most bytes that it holds.
+        size: The maximum number of items in the buffer.
+        seed: Seeds the order, together with the epoch and, after a split, the reader.
+        max_bytes: The maximum number of bytes in the buffer.
 
     Example:
         >>> data = wds.DataPipeline(wp.shards("data/", passes=1), wp.read_tars(), wp.shuffle(100))
@@ -43,15 +43,16 @@ class shuffle(DeclaredStage):
         return Change.RESET
 
     def run(self, items: Stream, context: Context) -> Iterator[Any]:
-        # `only_pass` is [source, pass] while the buffer has never filled. When the next pass
-        # begins, the buffer is `draining`: all but that pass's first item go out.
+        # Until the buffer first fills, `only_pass` is the [source, pass] of the items in it. When
+        # the next pass begins, its first item goes into slot 0. The buffer is then `draining`, and
+        # yields all the other items.
         state = context.state
         state.update({"drawn": 0, "only_pass": [], "draining": False} | state)
         reader = (context.position.rank, context.position.worker) if context.flow.is_split else ()
         numbers = draws(derive(self.seed, context.name, context.epoch, reader), state["drawn"])
         buffer, size, max_bytes = context.buffer("held"), self.size, self.max_bytes
         held, is_bare = buffer.items, buffer.holds_bare_addresses
-        buffer.refill(list(held.values()))  # so that no slot is empty, even if an item is gone
+        buffer.refill(list(held.values()))  # close gaps left by items that were not restored
 
         def take(lowest: int) -> Any:
             state["drawn"] += 1
@@ -89,7 +90,7 @@ class shuffle(DeclaredStage):
 
 
 def _begins_a_pass(item: Any, state: State) -> bool:
-    """Whether the item ends the only pass that the buffer holds. It updates `only_pass`."""
+    """Updates `only_pass`, and returns whether the item follows a pass that fit in the buffer."""
     before, address = state["only_pass"], address_of(item)
     if before is None or not address or (before and before[0] != address[0].source):
         state["only_pass"] = None  # the passes of several sources do not end together
