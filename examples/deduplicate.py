@@ -4,13 +4,13 @@ import pipeline as wp
 
 
 class deduplicate(wp.Stage):
-    """Drops a sample if a recent one with another key had the same bytes in `field`."""
+    """Drops a sample if its `field` has the same bytes as a recent sample with a different key."""
 
     def __init__(self, field, remember=1000):
         self.field, self.remember = field, remember
 
     def run(self, items, context):
-        first = context.state  # the key that each digest was first seen with, oldest first
+        first = context.state  # maps each digest to the first key seen with it, oldest first
         for item in items:
             samples = item if isinstance(item, list) else [item]
             keyed = ((s, sha1(s[self.field]).hexdigest(), s["__key__"]) for s in samples)

@@ -4,14 +4,14 @@ import pipeline as wp
 
 
 class pack_tokens(wp.Stage):
-    """Batches whose `tokens(sample)` add up to at most `budget`, from samples or from batches."""
+    """Packs samples or batches into batches whose `tokens(sample)` add up to at most `budget`."""
 
     def __init__(self, budget, tokens):
         self.budget, self.tokens = budget, tokens
 
     def run(self, items, context):
         held = context.buffer("held")
-        for item in chain([[]], items):  # first, the whole batches that a resume has put back
+        for item in chain([[]], items):  # the empty item first drains what a resume put in `held`
             for sample in item if isinstance(item, list) else [item]:
                 if self.tokens(sample) <= self.budget:
                     held.append(sample)

@@ -4,14 +4,14 @@ import pipeline as wp
 
 
 class pair_up(wp.Stage):
-    """Batches of two samples with the same `label(sample)`, from samples or from batches."""
+    """Yields pairs of samples with the same `label(sample)`. It takes samples or batches."""
 
     def __init__(self, label):
         self.label = label
 
     def run(self, items, context):
         new, single = context.buffer("new"), context.buffer("single")
-        for item in chain([[]], items):  # first, what a resume has put back in `new`
+        for item in chain([[]], items):  # the empty item first drains what a resume put in `new`
             for sample in item if isinstance(item, list) else [item]:
                 new.append(sample)
             while new:
