@@ -1,3 +1,5 @@
+"""The manual and the docstrings: their code runs, their links work and they omit nothing."""
+
 import doctest
 import inspect
 import re
@@ -11,43 +13,24 @@ import pipeline as wp
 from examples import common
 from pipeline.core import limits
 from tests.support.data import write_index
-from tests.support.jobs import latent, pair, write_loose_pairs, write_samples
-from tests.support.layouts import (
-    parquet,
-    write_files,
-    write_hub_parquet,
-    write_image_folder,
-    write_img2dataset,
-    write_kohya,
-)
+from tests.support.pages import code_in, write_datasets
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def code_in(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+# test_recipes.py and test_migrating.py run each program of these pages by itself.
+TESTED_ELSEWHERE = ("recipes.md", "migrating.md")
+WITH_CODE = [p for p in PAGES if code_in(p.read_text()) and p.name not in TESTED_ELSEWHERE]
 
 
 @pytest.fixture(scope="module")
 def demo_data(scratch_folder, tmp_path_factory, s3):
-    """The demo shards with their index, a copy in s3://bucket/train/, and what the recipes read."""
+    """The indexed demo shards, with the other datasets beside them and a copy in S3."""
     folder = shutil.copytree(common.demo_shards(), tmp_path_factory.mktemp("docs") / "data")
     write_index(folder, "--fields", "figure")
     s3.client.create_bucket(Bucket="bucket")
     for path in folder.iterdir():
         s3.put(f"s3://bucket/train/{path.name}", path.read_bytes())
-    write_samples(folder.parent / "pairs", [12] * 4, pair)
-    write_loose_pairs(folder.parent / "pairs", 24)
-    write_samples(folder.parent / "latents", [40] * 4, latent)
-    write_kohya(folder.parent / "kohya")
-    write_image_folder(folder.parent / "imagefolder", 12)
-    write_hub_parquet(folder.parent / "hub", [12, 12])
-    every = write_img2dataset(folder.parent / "web", [20, 20])
-    for shard in ("00000", "00001"):  # with the keys as pandas reads them from CSV
-        own = [int(key) for key in sorted(every) if key.startswith(shard)]
-        rows = [{"key": key, "caption": f"new {key}", "aesthetic": key % 10 + 0.5} for key in own]
-        write_files(folder.parent, {f"recaptioned/{shard}.parquet": parquet(rows)})
+    write_datasets(folder.parent)
     return folder
 
 
@@ -58,16 +41,14 @@ def beside_the_data(demo_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_a_pages_code_runs(page, beside_the_data, s3, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3.storage["endpoint_url"])
     names = {"__name__": "page"}
     try:
-        exec(compile("\n".join(code_in(page)), page.name, "exec"), names)
+        exec(compile("\n".join(code_in(page.read_text())), page.name, "exec"), names)
     finally:
-        names.clear()  # which stops its loaders' workers
+        names.clear()  # drops the page's loaders, which stops their workers
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
