@@ -1,4 +1,4 @@
-"""What a release stored, yielded and offered, which every later one must load, yield and offer."""
+"""Release 0.1's files must still load, its orders must repeat, and its calls must still work."""
 
 import json
 from collections import Counter
@@ -16,8 +16,8 @@ from tests.support.processes import ROOT, python
 GOLDEN = ROOT / "tests/golden/1"
 
 
-def stored(name):
-    return json.loads((GOLDEN / name).read_text())
+def stored(name, folder=GOLDEN):
+    return json.loads((folder / name).read_text())
 
 
 @pytest.fixture(scope="module")
@@ -95,15 +95,16 @@ def test_a_state_from_before_sync_kept_to_max_crop_and_followed_weights(name):
 
 
 def test_stored_states_of_ranks_in_different_epochs():
-    """The release wrote these, and refused them."""
+    """Release 0.1 wrote these states, but could not load them on a different layout."""
     run = stored("fixed_later.json")["uneven epochs"]
     rest = keys(map(list, resumed(golden.uneven_epochs_job(), run["states"], 3)))
     assert Counter(run["seen"]) + Counter(rest) == Counter(keys(in_order("a")) * 2)
 
 
-def test_released_signatures_still_take_every_call():
+@pytest.mark.parametrize("folder", sorted(GOLDEN.parent.iterdir()), ids=lambda folder: folder.name)
+def test_released_signatures_still_take_every_call(folder):
     current = golden.public_signatures()
-    for name, released in stored("interface.json")["signatures"].items():
+    for name, released in stored("interface.json", folder)["signatures"].items():
         assert name in current
         if released is None:
             continue
@@ -114,9 +115,10 @@ def test_released_signatures_still_take_every_call():
         assert all(len(p) == 3 for p in now if p not in released), f"{name} needs a new argument"
 
 
-def test_released_commands_still_take_every_flag():
+@pytest.mark.parametrize("folder", sorted(GOLDEN.parent.iterdir()), ids=lambda folder: folder.name)
+def test_released_commands_still_take_every_flag(folder):
     current = golden.command_flags()
-    for command, released in stored("interface.json")["flags"].items():
+    for command, released in stored("interface.json", folder)["flags"].items():
         assert {flag: current[command].get(flag) for flag in released} == released, command
 
 

@@ -1,4 +1,4 @@
-"""The jobs whose states and orders tests/golden holds, and the code that wrote those files.
+"""The jobs whose states and orders tests/golden/1 holds, and the code that wrote those files.
 
 `python -m tests.support.golden FOLDER` writes the files that the folder lacks. Run it on the
 release that is to be pinned. It never rewrites a file.
@@ -34,7 +34,7 @@ from tests.support.data import (
 
 HERE = Path()  # the data's paths are relative, because a state remembers them
 SAVED_AT, STEPS = 5, 14
-# What these two deliver depends on the layout: one skips and repeats, the other stops early.
+# Which samples these two deliver depends on the layout. One skips and repeats; one stops early.
 OWE_NO_FIXED_KEYS = ("balanced", "nested mix")
 
 
@@ -60,7 +60,7 @@ def endless_run(data, trace=trace):
 
 
 def finite_run(data, stops=(1, 3)):
-    """Each rank's state after its number of steps, and the keys that the ranks gave after that."""
+    """Returns each rank's state after `stops` steps, and the keys that all ranks gave later."""
     states, owed = [], []
     for loader, stop in zip(ranks(data, 2, num_workers=2), stops, strict=True):
         take(batches := iter(loader), stop)
@@ -118,7 +118,7 @@ def turned_job():
 
 
 def turned_shard():
-    """Wide images, a third of which only their XMP turns upright."""
+    """Wide images. A third of them have an orientation, but only in their XMP."""
     turn = {"xmp": b'<x tiff:Orientation="6"/>'}
     return tar_bytes(
         (f"t{n}.jpg", encoded(Image.new("RGB", (16, 8)), **({} if n % 3 else turn)))
@@ -159,7 +159,7 @@ def parameters(function):
 
 
 def public_signatures():
-    """Of every public name and method. The attributes of stages are private."""
+    """Returns the signature of every public name and method."""
     found = {}
     for name in wp.__all__:
         value = getattr(wp, name)
@@ -188,23 +188,25 @@ def command_flags():
     return found
 
 
+def interface():
+    return {"signatures": public_signatures(), "flags": command_flags()}
+
+
 def anonymous(member):
     member.uname = member.gname = ""
     return member
 
 
-def write_data(path):
-    with TemporaryDirectory() as scratch, tarfile.open(path, "w:xz") as archive:
-        os.chdir(scratch)
-        write_everything(HERE)
-        wp.survey(in_order("a")).save("survey.json")
-        archive.add(".", filter=anonymous)
+def write_data():
+    write_everything(HERE)
+    wp.survey(in_order("a")).save("survey.json")
 
 
 def unpack(folder, target):
     with tarfile.open(folder / "data.tar.xz") as archive:
         archive.extractall(target, filter="data")
-    (target / "turned.tar").write_bytes((folder / "turned.tar").read_bytes())
+    for shard in folder.glob("*.tar"):
+        (target / shard.name).write_bytes(shard.read_bytes())
 
 
 DOCUMENTS = {
@@ -213,23 +215,27 @@ DOCUMENTS = {
     "scepter_mix.json": lambda: endless_run(scepter_job(), scepter_trace),
     "fixed_later.json": fixed_later,
     "synced.json": lambda: {name: finite_run(job, (3, 3)) for name, job in synced_jobs().items()},
-    "interface.json": lambda: {"signatures": public_signatures(), "flags": command_flags()},
+    "interface.json": interface,
 }
 
 
-def write(folder):
+def write(folder, write_data, documents):
     folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / "data.tar.xz").exists():
-        write_data(folder / "data.tar.xz")
-    if not (folder / "turned.tar").exists():
-        (folder / "turned.tar").write_bytes(turned_shard())
+    if not (path := folder / "data.tar.xz").exists():
+        with TemporaryDirectory() as scratch, tarfile.open(path, "w:xz") as archive:
+            os.chdir(scratch)
+            write_data()
+            archive.add(".", filter=anonymous)
     with TemporaryDirectory() as scratch:
         unpack(folder, Path(scratch))
         os.chdir(scratch)
-        for name, make in DOCUMENTS.items():
+        for name, make in documents.items():
             if not (folder / name).exists():
                 (folder / name).write_text(json.dumps(make(), indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]).resolve())
+    (folder := Path(sys.argv[1]).resolve()).mkdir(parents=True, exist_ok=True)
+    if not (folder / "turned.tar").exists():
+        (folder / "turned.tar").write_bytes(turned_shard())
+    write(folder, write_data, DOCUMENTS)

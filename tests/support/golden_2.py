@@ -1,0 +1,120 @@
+"""The jobs in tests/golden/2, which pins what release 0.2 added.
+
+`python -m tests.support.golden_2 tests/golden/2` writes the files that the folder lacks.
+"""
+
+import json
+import sys
+from operator import itemgetter
+from pathlib import Path
+
+import webdataset as wds
+
+import pipeline as wp
+from examples.deduplicate import deduplicate
+from examples.pair_up import pair_up
+from tests.support import golden
+from tests.support.chains import chains as image_chains
+from tests.support.chains import write_everything
+from tests.support.clips import clip_chains, write_clips
+from tests.support.data import in_order, samples_of, write_index, write_shards
+from tests.support.golden import HERE
+from tests.support.jobs import job_chains, write_jobs
+from tests.support.processes import ROOT, python, torchrun
+
+TRACED = ("__key__", "__bucket__", "__fps__", "crop_box", "flipped", "start_seconds", "score")
+# These chains skip, repeat or drop samples depending on which reader gets them.
+OWE_NO_FIXED_KEYS = (
+    *("clips", "scanned clips", "levels", "changing weights", "balanced changing weights"),
+    *("latents", "stage with buffers"),
+)
+
+
+def trace(item):
+    if isinstance(item, list):
+        return " ".join(map(trace, item))
+    return "|".join(json.dumps(item[name]) for name in TRACED if name in item)
+
+
+def chains(passes=None):
+    """The chains of the resume tests that tests/golden/1 lacks, and two with users' stages."""
+    pinned = json.loads((ROOT / "tests/golden/1/runs.json").read_text())
+    every = image_chains(HERE, passes) | clip_chains(HERE, passes) | job_chains(HERE, passes)
+    pairs = pair_up(itemgetter("jpg"))
+    return {name: data for name, data in every.items() if name not in pinned} | {
+        "stage with buffers": samples_of(HERE / "a", pairs, wp.shuffle(2), passes=passes),
+        "stage with a state": samples_of(HERE / "a", deduplicate("txt", 9), passes=passes),
+    }
+
+
+def surveys():
+    """One for each optional part of the survey's format."""
+    sources = {name: samples_of(HERE / name) for name in ("a", "clips")}
+    ramp = wp.mix(sources, {"a": [(0, 1), (40, 0)], "clips": 1})
+    return {
+        "with_frames": wp.survey(in_order("clips")),
+        "can_crop": wp.survey(addresses("latents"), size="latent.npy"),
+        "sources": wp.survey(wds.DataPipeline(ramp), n=60),
+    }
+
+
+def addresses(name):
+    return wds.DataPipeline(
+        wp.walk_index(HERE / name / "index.json", passes=1), wp.read_addresses()
+    )
+
+
+def indexed():
+    """What the stored indexes and sidecars say, without reading a shard."""
+    fields = {"clips": None, "latents": "latent.npy", "pairs": "mask.png"}
+    return {
+        name: {
+            "count": wp.count(HERE / name / "index.json"),
+            "sizes": {s["__key__"]: [*wp.size_of(s, field)] for s in addresses(name)},
+        }
+        for name, field in fields.items()
+    }
+
+
+def gathered_runs():
+    """Gathering needs real ranks."""
+    python(*torchrun("-m", "tests.programs.gathered_states", HERE, "save"), cwd=HERE)
+    ranks = [json.loads((HERE / f"{rank}.json").read_text()) for rank in (0, 1)]
+    return {
+        name: {
+            "state": ranks[0][name]["state"],
+            "rest": [rank[name]["unbroken"]["rest"] for rank in ranks],
+        }
+        for name in ("early", "late")
+    }
+
+
+def finite_runs():
+    return {
+        name: golden.finite_run(data, (1, 1) if name.startswith("late") else (1, 2))
+        for name, data in chains(passes=2).items()
+        if name not in OWE_NO_FIXED_KEYS
+    }
+
+
+def write_data():
+    write_everything(HERE)
+    write_jobs(HERE)
+    write_clips(HERE / "clips", [9, 14, 7])
+    write_shards(HERE / "data", [9, 14, 0, 5, 12, 8])
+    for name in ("clips", "data"):
+        write_index(HERE / name)
+    for name, survey in surveys().items():
+        survey.save(f"{name}.survey.json")
+
+
+DOCUMENTS = {
+    "runs.json": lambda: {name: golden.endless_run(data, trace) for name, data in chains().items()},
+    "finite.json": finite_runs,
+    "gathered.json": gathered_runs,
+    "indexed.json": indexed,
+    "interface.json": golden.interface,
+}
+
+if __name__ == "__main__":
+    golden.write(Path(sys.argv[1]).resolve(), write_data, DOCUMENTS)
