@@ -128,7 +128,7 @@ def test_filters_count_what_they_drop():
 def test_a_filter_that_refuses_everything_does_not_spin(tmp_path):
     write_shards(tmp_path, [2])
     for stage in (wp.bucket(TABLE, 2, min_side=999), wds.select(lambda sample: False)):
-        with pytest.raises(wp.PipelineError, match="Nothing came"):
+        with pytest.raises(wp.PipelineError, match="in a row yielded no sample"):
             take(wp.Loader(samples_of(tmp_path, stage)), 1)
 
 

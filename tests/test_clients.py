@@ -18,11 +18,11 @@ from pipeline.storage.location import Location, Storage
 from pipeline.storage.retry import RetryPolicy
 from pipeline.storage.transfer import find_version
 from pipeline.storage.transport import in_background, wait_for, with_salvage
-from tests.support.buckets import refusal
 from tests.support.data import in_order, keys, write_index, write_shards
 from tests.support.many_sources import SAMPLES, read_mix
 from tests.support.oss import Oss
 from tests.support.s3 import storage_at
+from tests.support.s3_mock import refusal
 from tests.support.servers import Files
 
 

@@ -25,7 +25,7 @@ from tests.support.data import encoded, tar_bytes
 from tests.support.processes import python
 from tests.support.servers import Files
 
-pytestmark = pytest.mark.filterwarnings("ignore:Nothing came of")
+pytestmark = pytest.mark.filterwarnings("ignore:This reader's .* yielded no sample")
 
 X264 = (("x264-params", "keyint=12:min-keyint=12:scenecut=0:bframes=3:b-adapt=0"),)
 KINDS = {

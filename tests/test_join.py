@@ -379,7 +379,9 @@ def test_a_small_parquet_table_cannot_unpack_to_all_memory(every, monkeypatch):
 
 def test_a_guess_about_a_table_gives_a_warning(every):
     Path("t.tsv").write_text(f'key\tnew\n{every[0]}\t"Night"\n')
-    with pytest.warns(UserWarning, match=r"t\.tsv: took the quotes.*CSV's\. If that is wrong"):
+    with pytest.warns(
+        UserWarning, match=r"t\.tsv: took the quotes.*CSV quoting\. If that is wrong"
+    ):
         assert len(list(in_order("web").compose(wp.join("t.tsv", missing="drop")))) == 1
 
 

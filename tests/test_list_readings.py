@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline as wp
+from pipeline.formats.lists.detection import detect_format
 from pipeline.formats.lists.head import Given, Head
-from pipeline.formats.lists.layout import find_layout
 from pipeline.formats.lists.tidy import as_columns, tidy_columns
 from tests.support.data import TABLE, assert_balanced, plain, take
 
@@ -222,10 +222,10 @@ def test_the_fast_path_returns_the_same_values_as_record_by_record(rows, kind):
         csv.writer(output := io.StringIO(), delimiter=kind).writerows(rows)
         text = output.getvalue()
     lines = text.encode().splitlines(keepends=True)
-    layout = find_layout(Head(lines, Given(header=True)))
+    list_format = detect_format(Head(lines, Given(header=True)))
     below, doubts = lines[kind != "json" :], []
-    records = [record for _, _, record in layout.records(below, 0, doubts.append)]
-    if (columns := tidy_columns(below, layout.dialect)) is not None:
+    records = [record for _, _, record in list_format.records(below, 0, doubts.append)]
+    if (columns := tidy_columns(below, list_format.dialect)) is not None:
         assert columns == as_columns(records) and not doubts
     else:
         assert any(row[0] in ("", "key") or "j\nk" in row for row in rows[2:])

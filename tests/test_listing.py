@@ -9,8 +9,8 @@ import webdataset as wds
 from fsspec.implementations.local import LocalFileSystem
 
 import pipeline as wp
-from tests.support.buckets import Buckets
 from tests.support.data import in_order, keys, write_index
+from tests.support.s3_mock import Buckets
 from tests.support.servers import Files
 
 

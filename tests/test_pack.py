@@ -72,7 +72,7 @@ def test_further_path_columns_become_members_if_their_files_are_there(pack):
         {"a.jpg": JPG, "edges/a.png": MASK, "l.jsonl": jsonl(record)}, source="l.jsonl"
     )
     (sample,) = samples.values()
-    assert sample.pop("json") and "['was', 'url'] are not at hand" in said
+    assert sample.pop("json") and "['was', 'url'] were not found" in said
     assert sample == {"jpg": JPG, "conditioning_image.png": MASK, "views_1.png": MASK, "txt": b"x"}
 
 
@@ -161,7 +161,7 @@ def test_files_that_begin_with_an_images_name_go_with_it(pack, names, expected):
             "the row of",
         ),
         ({"a.jpg": JPG, "a.txt": "x", "b.heic": "x", "b.txt": "x"}, "b.heic is a HEIC image"),
-        ({"a.jpg": JPG, "a.txt": "x", "b.wav": "x", "b.txt": "x"}, "b.wav is no image"),
+        ({"a.jpg": JPG, "a.txt": "x", "b.wav": "x", "b.txt": "x"}, "b.wav is not an image"),
     ],
 )
 def test_a_caption_that_would_be_lost_is_an_error(pack, files, cause):

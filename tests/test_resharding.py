@@ -170,8 +170,11 @@ def test_a_list_that_is_not_whole_or_not_of_one_run_is_refused(data, world_size)
     zero, one, two = saved(data, 3)
     for last, message in (
         (one, r"lacks the states of ranks \[2\]"),
-        (saved(data, 4)[2], "not of one run: their world_size differs"),
-        (saved(data.compose(wp.shuffle(2)), 3)[2], "not of one run: their fingerprint differs"),
+        (saved(data, 4)[2], "from different runs: their world_size differs"),
+        (
+            saved(data.compose(wp.shuffle(2)), 3)[2],
+            "from different runs: their fingerprint differs",
+        ),
         (two | {"rank_2": two["rank_2"][:-9]}, "rank_2 is damaged: its checksum"),
         (two | {"rank_2": one["rank_1"]}, "rank_2 is damaged"),
         (two | {"rank_two": two["rank_2"]}, "rank_two is damaged"),
@@ -182,7 +185,7 @@ def test_a_list_that_is_not_whole_or_not_of_one_run_is_refused(data, world_size)
 
 def test_ranks_with_unequal_numbers_of_workers_are_refused_on_another_layout(data):
     states = [wp.Loader(data, 1 + rank, rank=rank, world_size=2).state_dict() for rank in (0, 1)]
-    with pytest.raises(wp.PipelineError, match="not of one run: their num_workers differs"):
+    with pytest.raises(wp.PipelineError, match="from different runs: their num_workers differs"):
         wp.Loader(data).load_state_dict(states)
 
 

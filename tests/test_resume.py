@@ -241,7 +241,7 @@ def test_a_state_that_does_not_fit_is_refused_with_what_differs(folder):
         (job(folder, seed=1), 0, state, "shuffle: seed was 0 and is 1"),
         (job(folder, table=wp.Buckets([(8, 8)])), 0, state, "bucket: buckets was"),
         (job(folder).compose(wp.collate()), 0, state, "collate is new"),
-        (job(folder), 1, state, "of rank 0 of 2.*this is rank 1"),
+        (job(folder), 1, state, "from rank 0 of 2.*this is rank 1"),
         (job(folder), 0, state | {"rank_0": text[:99] + text[100:]}, "damaged"),
         (job(folder), 0, state | {"wds_pipeline_state": 3}, "format 3.*Upgrade"),
         (job(folder), 0, {"model": 1}, "not a Loader's"),

@@ -28,7 +28,9 @@ _EPOCHS_MADE_UP = 8
 
 def readers_in(epoch: int, checkpoints: Sequence[Checkpoint]) -> list[ReaderState | None]:
     if len({len(c.readers) for c in checkpoints}) > 1:
-        raise StateError("The states in the list are not of one run: their num_workers differs")
+        raise StateError(
+            "The states in the list come from different runs: their num_workers differs"
+        )
     by_rank: list[Sequence[ReaderState | None]] = [
         c.readers if c.epoch == epoch else [{} if c.epoch < epoch else None] * len(c.readers)
         for c in checkpoints

@@ -71,7 +71,7 @@ class Resharder:
         change = self._changes.get(name, Change.KEEP)
         if change is Change.REFUSE:
             raise StateError(f"{name} cannot resume with different arguments")
-        return name in self._by_name and change in (Change.KEEP, Change.REDEAL)
+        return name in self._by_name and change in (Change.KEEP, Change.REASSIGN)
 
     def reshard(self, checkpoints: Sequence[Checkpoint], position: Position) -> Checkpoint:
         """Builds this rank's state from the states of all ranks of the old layout.

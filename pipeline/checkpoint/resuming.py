@@ -33,11 +33,11 @@ def resume(
     by_the_user = differences(first.fingerprint | upgraded, fingerprint)
     if by_the_user and (strict or _splits_differently(first, links)):
         raise StateError(
-            f"The state is of another pipeline: {'; '.join(by_the_user)}. "
-            + ("To go on regardless, pass strict=False." if strict else "The split cannot change.")
+            f"The state was saved by a different chain: {'; '.join(by_the_user)}. "
+            + ("To continue anyway, pass strict=False." if strict else "The split cannot change.")
         )
     if found := differences(first.fingerprint, fingerprint):
-        log.warning("Resuming with another pipeline: %s", "; ".join(found))
+        log.warning("Resuming with a different chain: %s", "; ".join(found))
 
     resharder = Resharder(links, list(first.fingerprint), changes)
     is_whole = len(ranks) == ranks[-1] + 1 == first.world_size
@@ -46,12 +46,13 @@ def resume(
         raise StateError(f"The list lacks the states of ranks {missing} of {first.world_size}")
     is_own = is_shared or _is_of_same_layout(first, position, resharder)
     # If the shard list has changed, only resharding from all ranks' states is exact.
-    if is_own and not (is_whole and not is_shared and Change.REDEAL in changes.values()):
+    if is_own and not (is_whole and not is_shared and Change.REASSIGN in changes.values()):
         return resharder.adapt(first) if found else first
     if not is_whole or (strict and not is_list):
         raise StateError(
-            f"The state is of rank {first.rank} of {first.world_size} with {len(first.readers)} "
-            f"reader(s), and this is rank {position.rank} of {position.world_size} with "
+            f"The state comes from rank {first.rank} of {first.world_size} with "
+            f"{len(first.readers)} reader(s), but this is rank {position.rank} of "
+            f"{position.world_size} with "
             f"{position.workers}. To resume on a different layout, pass a list of all ranks' "
             "states, or save with Loader(gather_state=True)."
         )

@@ -163,7 +163,7 @@ class Checkpoints(Sequence[Checkpoint]):
                 for name in ("world_size", "fingerprint"):
                     if getattr(other, name) != getattr(known, name):
                         raise StateError(
-                            f"The states in the list are not of one run: their {name} differs"
+                            f"The states in the list come from different runs: their {name} differs"
                         )
 
 
@@ -178,7 +178,7 @@ def decode(states: Any, relax: Relax | None = None) -> Checkpoints:
     for state in states if isinstance(states, (list, tuple)) else [states]:
         version = state.get(_MARKER) if isinstance(state, Mapping) else None
         if type(version) is not int or version < 1:
-            raise StateError("This is not a Loader's state_dict(), nor a list of them")
+            raise StateError("This is not a Loader's state_dict(), or a list of such states")
         if version > _GATHERED_VERSION:
             raise StateError(
                 f"The state has format {version}, and this release reads up to "

@@ -60,7 +60,7 @@ class Change(Enum):
     """What happens to a stage's saved state when the stage's configuration has changed."""
 
     KEEP = auto()
-    REDEAL = auto()  # keep it, but reassign the outstanding work if all ranks' states are given
+    REASSIGN = auto()  # keep it, but reassign the outstanding work if all ranks' states are given
     RESET = auto()  # discard it, and send the held items through the chain again
     UPGRADE = auto()  # like RESET, but caused by a new release, so strict=True allows it
     REFUSE = auto()

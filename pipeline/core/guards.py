@@ -34,12 +34,12 @@ class StarvationGuard:
         passes = shard.pass_number - self._since.pass_number
         if shard.source == self._since.source and passes >= (2 if self.misses > 50_000 else 200):
             where = f" of source {shard.source!r}" if shard.source else ""
-            raise DataError(f"Nothing came of {passes} passes{where} in a row: {self._why()}")
+            raise DataError(f"{passes} passes{where} in a row yielded no sample: {self._why()}")
 
     def at_the_end(self) -> None:
         """Warns that a finite stream yielded nothing. Other readers may still have had data."""
         if self.misses:
-            message = f"Nothing came of this reader's {self.misses} item(s): {self._why()}"
+            message = f"This reader's {self.misses} item(s) yielded no sample: {self._why()}"
             warnings.warn(message, stacklevel=1)
 
     def _why(self) -> str:

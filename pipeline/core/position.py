@@ -8,6 +8,7 @@ from torch.utils.data import get_worker_info
 
 from pipeline.core import launcher
 from pipeline.core.errors import ArgumentError
+from pipeline.core.process_group import has_process_group
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,6 @@ class Position:
     def in_this_worker(self) -> "Position":
         info = get_worker_info()
         return self if info is None else replace(self, worker=info.id, workers=info.num_workers)
-
-
-def has_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 def find_position(

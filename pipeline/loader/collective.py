@@ -7,14 +7,9 @@ import torch
 import torch.distributed as dist
 
 from pipeline.core.errors import ArgumentError
-from pipeline.core.position import Position, has_process_group
+from pipeline.core.position import Position
+from pipeline.core.process_group import all_gather, has_process_group
 from pipeline.core.sample import FILLER
-
-
-def all_gather(value: Any, group: Any) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
 
 
 def check_group(group: Any, position: Position, fingerprint: str, shares_state: bool) -> None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text
 from pipeline.core.errors import StateError
-from pipeline.loader.collective import all_gather
+from pipeline.core.process_group import all_gather
 
 
 def gathered_state(

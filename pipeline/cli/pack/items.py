@@ -51,7 +51,7 @@ def _from_records(source: Location, options: ListOptions) -> tuple[list[Item], l
         field, member = listed.member(file)
         own = {f"file.{field}" if field in texts else field: member}
         items.append(Item(f"{number:09}", {**own, **listed.further_files(record, file), **texts}))
-    listed.check_captions_can_be_told()
+    listed.check_caption_column_is_known()
     return items, [*doubts, *listed.notes()]
 
 

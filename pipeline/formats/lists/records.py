@@ -34,7 +34,7 @@ class RecordError(ValueError):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ListFormat:
     """The detected format of a text list."""
 
     start: int = 0  # the offset of the first record

@@ -172,7 +172,7 @@ class Rows:
         else:
             is_quoted, is_sure = self._judge_line(line, written, cells)
         if not is_sure:
-            self._warn(line, "CSV's" if is_quoted else "part of the text")
+            self._warn(line, "CSV quoting" if is_quoted else "part of the text")
         return self._consuming(cells, further) if is_quoted else self._as_written(line)
 
     def _one_line_of_csv(self, line: str) -> list[str] | None:

@@ -1,7 +1,7 @@
 """A fast path that parses a whole, regular list at once.
 
-It is several times as fast as `Layout.records` and returns the same values. If anything in the list
-is unusual or wrong, the caller falls back to `Layout.records`.
+It is several times as fast as `ListFormat.records` and returns the same values. If anything in the
+list is unusual or wrong, the caller falls back to `ListFormat.records`.
 """
 
 import csv
@@ -26,8 +26,8 @@ def as_columns(records: Sequence[Record]) -> Columns:
 def tidy_columns(lines: Sequence[bytes], dialect: Dialect | None) -> Columns | None:
     """Returns the columns in `lines`, or None if the list is not regular.
 
-    `lines` must not include the header. Unlike `Layout.records`, this does not convert `width` and
-    `height` to numbers.
+    `lines` must not include the header. Unlike `ListFormat.records`, this does not convert `width`
+    and `height` to numbers.
     """
     try:
         return _of_json(lines) if dialect is None else _of_csv(lines, dialect)

@@ -24,13 +24,14 @@ from pipeline.core.context import Context, Environment
 from pipeline.core.declared import DeclaredStage
 from pipeline.core.errors import ArgumentError, PipelineError
 from pipeline.core.guards import StarvationGuard, note_sample
+from pipeline.core.process_group import all_gather
 from pipeline.core.sample import ADDRESS, SOURCE, Sample, address_of
 from pipeline.core.seeds import digest
 from pipeline.core.stream import Stream
 from pipeline.core.threads import ONE_AT_A_TIME, concurrently
 from pipeline.stages.bucketing.measure import Finding, Measure
 from pipeline.stages.converting import SeededStage
-from pipeline.stages.reading.interleave import Reader
+from pipeline.stages.reading.interleave import ReadingStage
 from pipeline.stages.reading.open_shard import OpenShard
 
 T = TypeVar("T")
@@ -74,14 +75,16 @@ def shared(survey: Count[T], links: list[Link], measure: Measure, group: Any) ->
             pass
     is_first = dist.get_rank(group) == 0
     outcome = _attempt(survey, links, measure.look_at) if is_first else None
-    first = _gather(_portable(outcome), group)[0]
+    first = all_gather(_portable(outcome), group)[0]
     result: T = _result(outcome if is_first else first)
     return result
 
 
 def _allows_dry_runs(links: list[Link]) -> bool:
     """Whether each source has one of our reading stages, and no stage combines samples."""
-    all_are_read = all(any(isinstance(at.stage, Reader) for at in way) for way in routes(links))
+    all_are_read = all(
+        any(isinstance(at.stage, ReadingStage) for at in way) for way in routes(links)
+    )
     traits = [link.traits for link in all_links(links)]
     return all_are_read and not any(own.obstacle or own.may_regroup for own in traits)
 
@@ -118,7 +121,7 @@ class _DryRuns:
         results = concurrently(self._read, owned.values(), at_once=_SHARDS_AT_ONCE)
         plan = [(key, shard.wanted) for key, shard in wanted.items()]
         fingerprint = digest(plan or (None if isinstance(outcome, Exception) else repr(outcome)))
-        gathered = _gather((fingerprint, dict(zip(owned, results, strict=True))), self._group)
+        gathered = all_gather((fingerprint, dict(zip(owned, results, strict=True))), self._group)
         if any(theirs != fingerprint for theirs, _ in gathered):
             _result(outcome)
             raise ArgumentError(
@@ -136,7 +139,7 @@ class _DryRuns:
         changed = [replace(first, branches=list(map(self._with_placeholders, first.branches)))]
         for link in links[1:]:
             stage = link.stage
-            if isinstance(stage, Reader):
+            if isinstance(stage, ReadingStage):
                 stage = copy(stage)
                 vars(stage)["start"] = self._start_placeholders
             elif self._follows_reading(link):
@@ -146,7 +149,7 @@ class _DryRuns:
 
     def _follows_reading(self, link: Link) -> bool:
         route = next(route for route in self._routes.values() if link in route)
-        return any(isinstance(other.stage, Reader) for other in route[: route.index(link)])
+        return any(isinstance(other.stage, ReadingStage) for other in route[: route.index(link)])
 
     def _start_placeholders(self, opened: OpenShard) -> None:
         shard_pass = opened.part.shard_pass
@@ -169,7 +172,7 @@ class _DryRuns:
         """Reads a shard's next samples. Returns their fates, and the new value of `shard.end`."""
         real, route = shard.real, self._routes[shard.real.part.shard_pass.source]
         at, reader = next(
-            (at, s.stage) for at, s in enumerate(route) if isinstance(s.stage, Reader)
+            (at, s.stage) for at, s in enumerate(route) if isinstance(s.stage, ReadingStage)
         )
         # If a filter drops most samples, read about half as many as are likely to be needed. That
         # saves many rounds.
@@ -256,9 +259,3 @@ def _portable(outcome: Any) -> Any:
     except Exception as error:
         cause = outcome if isinstance(outcome, Exception) else error
         return PipelineError(f"survey() failed with {type(cause).__name__}: {cause}")
-
-
-def _gather(value: Any, group: Any) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values

@@ -13,8 +13,8 @@ from pipeline.core.errors import DataError
 from pipeline.core.limits import TABLE_BYTES, TABLE_ROWS
 from pipeline.core.sample import ShardPass, is_reserved
 from pipeline.core.seeds import digest
+from pipeline.formats.lists.detection import detect_format
 from pipeline.formats.lists.head import HEAD_LINES, Given, Head
-from pipeline.formats.lists.layout import find_layout
 from pipeline.formats.lists.parquet import is_parquet
 from pipeline.formats.lists.records import SIDES, RecordError, as_side, columns_for, spellings
 from pipeline.formats.lists.tidy import Columns, as_columns, tidy_columns
@@ -92,18 +92,20 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
         return _from_columns(name, {}, wanted, str)
     # Find the header by looking for the key column, and then parse all columns.
     head = Head(lines[:HEAD_LINES], Given((wanted.on,)))
-    listed.layout = layout = replace(find_layout(head), wanted=None, file_column=None)
-    if layout.dialect and not layout.dialect.has_header:
+    listed.list_format = list_format = replace(detect_format(head), wanted=None, file_column=None)
+    if list_format.dialect and not list_format.dialect.has_header:
         raise DataError(f"{name} has no column {wanted.on!r}. It begins with {first[:200]!r}")
 
     def offset_of(row: int) -> int:
         return next(islice(listed.records(0, lambda _: None), row, None))[0]
 
-    below = lines[head.offsets.index(layout.start) :]
-    if layout.doubts or (columns := tidy_columns(below, layout.dialect)) is None:
+    below = lines[head.offsets.index(list_format.start) :]
+    if list_format.doubts or (columns := tidy_columns(below, list_format.dialect)) is None:
         columns = as_columns([record for _, _, record in listed.records(0, warn)])
     for column, cells in columns.items():
-        if layout.dialect and not all(cells):  # an empty cell is the only way to write null in CSV
+        if list_format.dialect and not all(
+            cells
+        ):  # an empty cell is the only way to write null in CSV
             columns[column] = [None if cell == "" else cell for cell in cells]
     try:
         return _from_columns(name, columns, wanted, lambda row: listed.place(offset_of(row)))

@@ -36,7 +36,7 @@ _WASTEFUL = (
 )
 
 
-class Reader(DeclaredStage):
+class ReadingStage(DeclaredStage):
     """A reading stage. A subclass defines `open_shard`."""
 
     traits = Traits(takes=SHARDS, yields=SAMPLES, has_payload=False, holds=True, keeps_sizes=True)
@@ -71,7 +71,7 @@ class Reader(DeclaredStage):
     def config(self) -> State:
         return {"interleave": self.interleave}
 
-    def for_survey(self, shards: int, is_in_mix: bool) -> "Reader":
+    def for_survey(self, shards: int, is_in_mix: bool) -> "ReadingStage":
         sampler = copy(self)
         sampler.interleave, sampler.reads_ahead = shards, False
         return sampler
@@ -85,7 +85,7 @@ class Reader(DeclaredStage):
 
 
 class _Interleave(Expecting):
-    def __init__(self, stage: Reader, context: Context) -> None:
+    def __init__(self, stage: ReadingStage, context: Context) -> None:
         super().__init__(context)
         self._stage, self._width = stage, stage.interleave
         self._open: deque[OpenShard] = deque()  # the next sample comes from the first

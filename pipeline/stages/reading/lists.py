@@ -14,10 +14,10 @@ from pipeline.core.errors import DataError
 from pipeline.core.limits import TABLE_BYTES
 from pipeline.core.threads import lazy
 from pipeline.formats.kinds import other_kind
+from pipeline.formats.lists.detection import detect_format
 from pipeline.formats.lists.head import HEAD_LINES, Given, Head
-from pipeline.formats.lists.layout import find_layout
 from pipeline.formats.lists.parquet import Choose, Parquet, is_parquet
-from pipeline.formats.lists.records import Layout, Record, RecordError, columns_for, spellings
+from pipeline.formats.lists.records import ListFormat, Record, RecordError, columns_for, spellings
 from pipeline.formats.lists.rows import Doubt
 from pipeline.formats.tar_header import has_magic
 from pipeline.formats.text import as_utf8, split_lines, wide_encoding
@@ -100,8 +100,8 @@ class TextList(OpenList):
         return split_lines(self.content.chunks(offset), self.file.name)
 
     @lazy
-    def layout(self) -> Layout:
-        return find_layout(Head(list(islice(self.lines(), HEAD_LINES)), self._given))
+    def list_format(self) -> ListFormat:
+        return detect_format(Head(list(islice(self.lines(), HEAD_LINES)), self._given))
 
     def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
         def doubt_once(guess: str) -> None:
@@ -109,16 +109,16 @@ class TextList(OpenList):
                 self._has_doubted = True
                 doubt(guess)
 
-        for guess in () if offset else self.layout.doubts:
+        for guess in () if offset else self.list_format.doubts:
             doubt(guess)
-        start = max(offset, self.layout.start)
-        return self.layout.records(self.lines(start), start, doubt_once)
+        start = max(offset, self.list_format.start)
+        return self.list_format.records(self.lines(start), start, doubt_once)
 
     def records_at(self, spans: Sequence[Span]) -> Iterator[Record]:
-        layout = self.layout
+        list_format = self.list_format
         for (offset, _), data in zip(spans, self.content.read_spans(spans), strict=True):
             lines = data.splitlines(keepends=True)
-            found = list(layout.records(lines, offset, lambda _: None, are_one_record=True))
+            found = list(list_format.records(lines, offset, lambda _: None, are_one_record=True))
             if len(found) != 1:
                 raise RecordError(offset, "the saved record is no longer at this position")
             yield found[0][2]

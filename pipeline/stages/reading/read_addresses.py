@@ -13,7 +13,7 @@ from pipeline.core.limits import DOCUMENT_BYTES
 from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, is_reserved
 from pipeline.formats.sidecar import SUFFIX, Sidecar
 from pipeline.stages.reading.indexed import FromSidecar, check_shard_size, stale_sidecar
-from pipeline.stages.reading.interleave import Handler, Reader
+from pipeline.stages.reading.interleave import Handler, ReadingStage
 from pipeline.stages.reading.scanning import ScannedTar
 from pipeline.stages.reading.shard import Shard
 from pipeline.stages.reading.tar_shard import Tar
@@ -25,7 +25,7 @@ from pipeline.storage.transport import in_background
 _NUMBERS = list(range(10_000))  # sample numbers; all shards share these objects to save memory
 
 
-class read_addresses(Reader):
+class read_addresses(ReadingStage):
     """Yields the samples of tar shards without their bytes.
 
     Use it in place of `read_tars`. Each sample has `height`, `width` and fields from its JSON, so

@@ -10,14 +10,14 @@ from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.core.threads import lazy
 from pipeline.formats.lists.head import Given
 from pipeline.formats.lists.records import RecordError
-from pipeline.stages.reading.interleave import Handler, Reader
+from pipeline.stages.reading.interleave import Handler, ReadingStage
 from pipeline.stages.reading.lists import OpenList, ParquetList, TextList, open_list
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location
 
 
-class read_records(Reader):
+class read_records(ReadingStage):
     """Yields one sample for each row of a record list, such as Parquet, JSON Lines, CSV or TSV.
 
     Use it in place of `read_tars`. If the records hold paths, `fetch(field)` then loads those
@@ -50,7 +50,7 @@ class read_records(Reader):
     """
 
     kind = "read_records"
-    traits = replace(Reader.traits, keeps_sizes=False, may_add_payload=True)
+    traits = replace(ReadingStage.traits, keeps_sizes=False, may_add_payload=True)
 
     def __init__(
         self,

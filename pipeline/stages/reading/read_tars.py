@@ -5,14 +5,14 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from pipeline.stages.reading.interleave import Handler, Reader
+from pipeline.stages.reading.interleave import Handler, ReadingStage
 from pipeline.stages.reading.shard import Shard
 from pipeline.stages.reading.tar_shard import SkimmedTar, Tar
 from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location
 
 
-class read_tars(Reader):
+class read_tars(ReadingStage):
     """Yields the samples of tar shards. It never yields a partial sample.
 
     Put it after `shards` and `split`. A damaged shard raises an error, unless `handler` skips it. A
@@ -33,7 +33,7 @@ class read_tars(Reader):
     """
 
     kind = "read_tars"
-    traits = replace(Reader.traits, has_payload=True)
+    traits = replace(ReadingStage.traits, has_payload=True)
     reads_tars = True
     _kind_of_shard = Tar
 

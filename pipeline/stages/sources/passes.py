@@ -60,7 +60,7 @@ class Source(DeclaredStage, Generic[E]):
         }
 
     def on_change(self, then: State, now: State) -> Change:
-        return Change.REDEAL if then and then.get("entries") != now["entries"] else Change.KEEP
+        return Change.REASSIGN if then and then.get("entries") != now["entries"] else Change.KEEP
 
     def relaxed(self, state: State) -> State:
         marks = state["marks"]

@@ -64,7 +64,7 @@ class Folder:
         key = f"x{key}" if ("__" in key or "Pax" in key) and is_metadata(key) else key
         if "txt" not in group.files and "caption" not in group.files:
             if row != NO_ROW:
-                self._rows.list_of(row).check_captions_can_be_told()
+                self._rows.list_of(row).check_caption_column_is_known()
             if row == NO_ROW or not metadata.has_caption[row]:
                 self.leftovers.note_no_caption(key)
         self.hashes.append(derive(key))

@@ -73,5 +73,5 @@ def _why_unusable(files: Sequence[str]) -> str:
         if (extension := extension_of(file)) in kinds.UNDECODABLE_IMAGES:
             return f": {posixpath.basename(file)} is {kinds.cannot_decode(extension)}"
         if extension in kinds.MEDIA_EXTENSIONS:
-            return f": {posixpath.basename(file)} is no image or clip. Name it in a list"
+            return f": {posixpath.basename(file)} is not an image or clip. Put it in a list"
     return ""

@@ -66,7 +66,7 @@ class RecordList:
         files = map(self.source.resolve, self.columns.texts[column][:_FILES_LOOKED_FOR])
         return any(_site(file) in (*own, "") and _exists(file) for file in files)
 
-    def check_captions_can_be_told(self) -> None:
+    def check_caption_column_is_known(self) -> None:
         if self._unsure:
             raise ArgumentError(
                 f"Cannot tell which column of {self.source.name} holds the captions. Name one of "
@@ -124,7 +124,7 @@ class RecordList:
         if self.columns.with_lists.intersection(self._captions):
             yield "Where a row has several captions, the first became the txt. All are in the json"
         if text := [c for c in self.columns.of_files if c not in (*self.paths, *self._further)]:
-            yield f"The files in {text} are not at hand, so only their names are in the json"
+            yield f"The files in {text} were not found, so only their names are in the json"
 
 
 def as_json(record: Record) -> str:

@@ -8,13 +8,13 @@ from pipeline.formats.lists.cells import is_usual_name, kind_of, plain_names
 from pipeline.formats.lists.delimiters import find_delimiter
 from pipeline.formats.lists.head import TITLE_LINES, Head, used_width
 from pipeline.formats.lists.header import Header, find_header
-from pipeline.formats.lists.records import Layout, RecordError
+from pipeline.formats.lists.records import ListFormat, RecordError
 from pipeline.formats.lists.rows import Dialect
 
 _NAME_THEM = "Name the columns with fields=, or pass header=True if the first line names them"
 
 
-def find_layout(head: Head) -> Layout:
+def detect_format(head: Head) -> ListFormat:
     """Returns the list's format. Raises RecordError if it cannot be detected."""
     given, lines, non_blank = head.given, head.lines, head.non_blank
     if not non_blank:
@@ -22,9 +22,9 @@ def find_layout(head: Head) -> Layout:
     if re.match(r"\s*\[\s*(\{|$)", lines[non_blank[0]]):
         raise head.error(non_blank[0], "this is a JSON array. Save it as JSON Lines")
     if _is_json_object(lines[non_blank[0]]):
-        return Layout(wanted=given.fields)
+        return ListFormat(wanted=given.fields)
     if non_blank[1:] and _is_json_object(lines[non_blank[1]]) and '"' not in lines[non_blank[0]]:
-        return Layout(
+        return ListFormat(
             head.offsets[non_blank[1]], None, given.fields, head.title_warning(non_blank[1])
         )
     if header := find_header(head):
@@ -36,7 +36,7 @@ def find_layout(head: Head) -> Layout:
     raise head.error(non_blank[0], f"found no header that fits the rows below it. {_NAME_THEM}")
 
 
-def _with_header(head: Head, header: Header) -> Layout:
+def _with_header(head: Head, header: Header) -> ListFormat:
     at, dialect = -header.earliness, header.dialect
     named = [name for name in dialect.columns if name]
     if len(set(named)) < len(named):
@@ -55,14 +55,14 @@ def _with_header(head: Head, header: Header) -> Layout:
         )
     dialect = _with_quoting(head, at + 1, dialect, is_quoted='"' in head.lines[at])
     file_column = _file_column(head, at + 1, dialect)
-    return Layout(head.offsets[at + 1], dialect, head.given.fields, doubts, file_column)
+    return ListFormat(head.offsets[at + 1], dialect, head.given.fields, doubts, file_column)
 
 
-def _without_header(head: Head, columns: tuple[str, ...]) -> Layout:
+def _without_header(head: Head, columns: tuple[str, ...]) -> ListFormat:
     given, non_blank = head.given, head.non_blank
     if len(columns) == 1 and not given.header:
         delimiter = given.delimiter or ("," if given.quoting else "#;#")
-        return Layout(0, Dialect(delimiter, columns, False, bool(given.quoting)))
+        return ListFormat(0, Dialect(delimiter, columns, False, bool(given.quoting)))
     try:
         lines = [head.lines[at] for at in non_blank]
         delimiter = given.delimiter or find_delimiter(lines, max(2, len(columns)))
@@ -82,7 +82,7 @@ def _without_header(head: Head, columns: tuple[str, ...]) -> Layout:
             f"kept the {delimiter!r} that ends every line as part of {columns[-1]}. If the last "
             "column is empty, add a name for it to fields=",
         )
-    return Layout(start, dialect, None, doubts, _file_column(head, first, dialect))
+    return ListFormat(start, dialect, None, doubts, _file_column(head, first, dialect))
 
 
 def _file_column(head: Head, start: int, dialect: Dialect) -> str | None:
