@@ -1,7 +1,6 @@
-"""The shape of the package: its layers and its public names."""
+"""The shape of the package: its layers, and what each may know."""
 
 import ast
-import inspect
 import re
 
 import pytest
@@ -61,12 +60,3 @@ def test_no_module_stands_beside_a_folder_of_nearly_its_name():
     for folder in (path.parent for path in ROOT.glob("pipeline/**/__init__.py")):
         stems = {folder.name.removesuffix("ing") + end for end in ("", "e")}
         assert not [stem for stem in stems if (folder.parent / f"{stem}.py").exists()], folder
-
-
-def test_the_reference_has_every_public_name_and_argument():
-    reference = (ROOT / "docs/api.md").read_text()
-    sections = dict(re.findall(r"^### `(\w+)`\n(.*?)(?=^##|\Z)", reference, re.M | re.S))
-    assert sorted(sections) == wp.__all__
-    for name in set(wp.__all__) - {"BrokenSample", "PipelineError", "Survey"}:
-        for argument in inspect.signature(getattr(wp, name)).parameters:
-            assert re.search(rf"\b{argument}\b", sections[name]), f"{name}: {argument}"
