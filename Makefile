@@ -1,23 +1,29 @@
 PYTHON ?= python3
+LOWEST_PYTHON ?= python3.10
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test test-asan test-long lint bench
+.PHONY: setup demo test test-asan test-long test-lowest lint bench
 
-setup: .venv/.installed
-
-.venv/.installed: pyproject.toml constraints.txt pipeline/formats/_resize.c
+# Each stamp file records one install into .venv: the package alone, and then all of its extras.
+.venv/.package: pyproject.toml constraints.txt pipeline/formats/_resize.c
 	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.extras: .venv/.package
 	$(INSTALL) --editable '.[dev]'
 	touch $@
 
-demo: setup
+setup: .venv/.extras
+
+demo: .venv/.package
 	$(BIN)/wds-pipeline demo
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-# A copy of the package gets an instrumented kernel. Python itself leaks, so leaks are not sought.
+# Builds an instrumented kernel in a copy of the package. Leak checks are off, as Python leaks.
 test-asan: setup
 	rm -rf build/asan && mkdir -p build/asan && cp -r pipeline tests/test_resize.py build/asan
 	rm -f build/asan/pipeline/formats/*.so
@@ -30,6 +36,17 @@ test-asan: setup
 test-long: setup
 	DIFFERENTIAL_SEEDS=1000 IMAGE_MUTATIONS=400 $(BIN)/pytest --numprocesses auto --dist worksteal \
 		tests/test_differential.py tests/test_bad_input.py
+
+# The build is not isolated, so that it uses the lowest setuptools too.
+.venv-lowest/.package: pyproject.toml requirements-lowest.txt pipeline/formats/_resize.c
+	$(LOWEST_PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install --quiet --requirement requirements-lowest.txt
+	.venv-lowest/bin/pip install --quiet --no-build-isolation --editable '.[parquet,video]'
+	touch $@
+
+# The examples are left out, because they need the training frameworks and Jupyter.
+test-lowest: .venv-lowest/.package
+	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal --ignore tests/test_examples.py
 
 lint: setup
 	$(BIN)/ruff check .

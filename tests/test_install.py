@@ -1,13 +1,22 @@
-"""Installing from a wheel and from git, with a C compiler and without."""
+"""Installing from a wheel, from git and with make, and the lowest versions that are allowed."""
 
+import re
 import shutil
 import subprocess
+import sys
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from pipeline.formats import resize
 from tests.support.processes import ROOT, python
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # pytest depends on it
 
 PIP = "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target"
 
@@ -27,10 +36,10 @@ def build(what, source, **variables):
 
 
 def demo_of(requirement, folder, **variables):
-    """What the demo prints once that is installed, far from the checkout."""
+    """Installs `requirement` outside the checkout, runs the demo, and returns its output."""
     target = folder / "installed"
     python(*PIP, target, requirement, cwd=folder, **variables)
-    # The checkout may be installed too, as an editable package, and would then lend its kernel.
+    # Hide any editable install of the checkout, or Python would import the C kernel from there.
     program = f"""
 import sys
 sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
@@ -63,3 +72,34 @@ def test_without_a_compiler_the_install_succeeds_and_the_demo_says_so(source, tm
     printed = demo_of(source, tmp_path, CC="/no/such/compiler")
     assert "Resized by torch, since the C kernel was not built" in printed
     build("editable", source, CC="/no/such/compiler")
+
+
+def installed_by(target):
+    """Returns what `make target` asks pip to install in a fresh checkout."""
+    command = ["make", "--dry-run", "--always-make", target]
+    done = subprocess.run(command, cwd=ROOT, check=True, text=True, capture_output=True)
+    return re.findall(r"pip install (?:--quiet |--constraint \S+ )*(.+)", done.stdout)
+
+
+def test_make_demo_installs_no_extra_and_the_other_targets_add_them():
+    assert installed_by("demo") == ["--editable ."]
+    for target in ("setup", "test", "lint"):
+        assert installed_by(target) == ["--editable .", "--editable '.[dev]'"]
+
+
+def versions(requirements, operator):
+    """Maps each requirement's name to the versions that follow `operator` in it."""
+    return {
+        found.name: [Version(part.version) for part in found.specifier if part.operator == operator]
+        for found in map(Requirement, requirements)
+    }
+
+
+def test_the_lowest_pins_equal_the_lower_bounds():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project, extras = settings["project"], settings["project"]["optional-dependencies"]
+    required = settings["build-system"]["requires"] + project["dependencies"]
+    pins = re.findall(r"^\S+==\S+", (ROOT / "requirements-lowest.txt").read_text(), re.M)
+    assert versions(pins, "==") == versions(required + extras["parquet"] + extras["video"], ">=")
+    python_version = project["requires-python"].removeprefix(">=")
+    assert f"LOWEST_PYTHON ?= python{python_version}\n" in (ROOT / "Makefile").read_text()
