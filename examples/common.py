@@ -1,4 +1,4 @@
-"""What the examples share: demo data, a pipeline over it, and a small flow-matching model."""
+"""What the examples share: demo data, a chain over it, and a small flow-matching model."""
 
 import subprocess
 import sysconfig
@@ -21,7 +21,7 @@ def wds_pipeline(*arguments: str) -> None:
 
 
 def demo_shards() -> Path:
-    """A folder of eight shards, generated on first use."""
+    """Returns a folder of eight shards, which is generated on first use."""
     folder = SCRATCH / "shards"
     if not folder.exists():
         SCRATCH.mkdir(exist_ok=True)
@@ -70,8 +70,5 @@ class Flow(nn.Module):
 
 def log(rank: int, step: int, batch: dict, loss: torch.Tensor) -> None:
     size, first = "x".join(map(str, batch["__bucket__"])), batch["__key__"][0]
-    print(
-        f"rank {rank} step {step} size {size} first {first} loss {loss.item():.3f}\n",
-        end="",
-        flush=True,
-    )
+    line = f"rank {rank} step {step} size {size} first {first} loss {loss.item():.3f}\n"
+    print(line, end="", flush=True)  # a single write, so that the ranks' lines do not mix

@@ -25,7 +25,7 @@ def main() -> None:
         wp.collate(),
     )
     total = torch.zeros(2, dtype=torch.float64)
-    # With "pad" all ranks take equally many steps, so a collective in each step cannot hang.
+    # With "pad", all ranks take the same number of steps, so the all_reduce cannot hang.
     for batch in wp.Loader(data, uneven="pad"):
         brightness = batch["image"].double().mean(dim=(1, 2, 3))[~batch["__filler__"]]
         step = torch.stack([brightness.sum(), torch.tensor(len(brightness))])

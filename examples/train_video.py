@@ -21,7 +21,7 @@ import pipeline as wp
 
 
 def write_clip(path: Path, frames: int, height: int, width: int) -> None:
-    """A bright bar that moves across a dark ground."""
+    """Writes a clip of a bright bar that moves across a dark background."""
     with av.open(path, "w") as file:
         stream = file.add_stream("libx264", 24, height=height, width=width)
         for number in range(frames):
@@ -32,7 +32,7 @@ def write_clip(path: Path, frames: int, height: int, width: int) -> None:
 
 
 def demo_clips() -> Path:
-    """Loose clips with captions, packed into shards on first use."""
+    """Returns a folder of shards of captioned clips, which is generated on first use."""
     folder = SCRATCH / "clips"
     if not folder.exists():
         SCRATCH.mkdir(exist_ok=True)
@@ -48,13 +48,13 @@ def demo_clips() -> Path:
 
 
 def batch_size(bucket: tuple[int, int, int]) -> int:
-    """About as many pixels in every batch."""
+    """Gives every batch about the same number of pixels."""
     frames, height, width = bucket
     return max(1, min(8, 20_000 // (frames * height * width)))
 
 
 def training_data() -> wds.DataPipeline:
-    """The buffers hold addresses, since 2 GiB would hold only some 800 real clips."""
+    """Buffers addresses instead of bytes, because only about 800 real clips fit in 2 GiB."""
 
     def addresses(shards: Path) -> wds.DataPipeline:
         return wds.DataPipeline(wp.shards(shards), wp.split(), wp.read_addresses(scan=True))

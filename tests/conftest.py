@@ -39,7 +39,7 @@ def shared():
 
 @pytest.fixture
 def all_keys(tmp_path):
-    """Uneven shards, one of them empty, in `tmp_path / "data"`."""
+    """Writes uneven shards, one of them empty, to `tmp_path / "data"`. Returns their keys."""
     return write_shards(tmp_path / "data", [9, 14, 0, 5, 12, 8])
 
 
@@ -50,7 +50,7 @@ def folder(tmp_path, all_keys):
 
 @pytest.fixture
 def command(capsys):
-    """Runs `wds-pipeline`, and gives what it printed, or its error if a `status` is expected."""
+    """Runs `wds-pipeline`. Returns its stdout, or its stderr if the expected `status` is not 0."""
 
     def command(*arguments, status=0):
         try:

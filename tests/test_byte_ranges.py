@@ -183,7 +183,7 @@ def test_a_reader_with_ten_samples_reads_little_more_than_those(tmp_path, paddin
 
 
 @pytest.mark.parametrize("reader", READING_STAGES)
-def test_a_resume_is_exact_and_another_layout_gives_each_sample_once(tmp_path, reader):
+def test_a_resume_is_exact_and_a_new_layout_gives_each_sample_once(tmp_path, reader):
     every = write_shards(tmp_path, [40, 33], padding=3000)
     write_index(tmp_path)
     first, *later = READING_STAGES[reader]()
@@ -217,7 +217,7 @@ def test_a_resume_cannot_switch_byte_ranges_on_or_off(tmp_path):
 
 
 def test_a_signed_url_resumes(tmp_path):
-    """Its version includes the file's first bytes, which lie outside this reader's range."""
+    """The shard's version includes its first bytes, which lie outside this reader's range."""
     write_shards(tmp_path, [30], padding=5000)
     with Files(tmp_path) as server:
         data = cut(f"{server.url}/000.tar?sig=1", wp.read_tars(), wp.shuffle(3))

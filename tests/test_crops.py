@@ -106,7 +106,7 @@ def test_a_validation_loader_keeps_its_crops(folder, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"flip": True}, "which is a chance"),
+        ({"flip": True}, "flip, a probability"),
         ({"flip": 2}, "from 0 to 1"),
         ({"scale": 0.5}, r"scale must be \(low, high\)"),
         ({"scale": (0.9, 0.1)}, "0 < low <= high"),

@@ -1,6 +1,6 @@
-"""Random chains, layouts and stop points, against the unbroken run and against plain counting.
+"""Resumes random chains at random steps, and checks the order and the number of samples.
 
-Each seed is a test of its own. `make test-long` runs many more of them.
+Each seed is a separate test. `make test-long` runs many more of them.
 """
 
 import json
@@ -54,7 +54,7 @@ END, STARVED = "the end of an iteration", "the error for an empty epoch"
 
 
 def events(loader):
-    """What a training loop sees: the batches, and the end of each iteration."""
+    """Yields what a training loop sees: the batches, and END after each iteration."""
     while True:
         for batch in loader:
             assert_balanced(loader)
@@ -64,7 +64,10 @@ def events(loader):
 
 
 def steps_in(stream):
-    """A random job may leave a rank an empty epoch. A resume must then fail at the same step."""
+    """Yields the batches, and STARVED if an epoch is empty for this rank.
+
+    A random job may have such an epoch. A resume must then fail at the same step.
+    """
     try:
         yield from (event for event in stream if event is not END)
     except wp.PipelineError as error:
@@ -93,7 +96,7 @@ def test_a_resume_equals_the_unbroken_run(root, seed):
     unbroken = [layout.loader(job, rank, steps=steps) for rank in range(layout.ranks)]
     streams, states = [events(loader) for loader in unbroken], None
     for stop in stops:
-        # All ranks' states or only its own, and always those of the resume before.
+        # Each rank resumes from the previous resume's states: either all of them, or only its own.
         relays = [
             layout.loader(job, rank, states and rng.choice([states, states[rank]]), steps=steps)
             for rank in range(layout.ranks)
@@ -153,7 +156,8 @@ def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
         assert assert_balanced(loader)["held"] == 0
     expected = Counter({key: count * epochs for key, count in job.epoch.items()})
     assert not seen - expected
-    if job.is_late and job.has_own_states:  # each worker counts the leftovers when it gets there
+    # Workers with their own states count the leftovers at different times, so `lost` is unreliable.
+    if job.is_late and job.has_own_states:
         unbroken = wp.Loader(job.data)
         assert seen == Counter(key for _ in range(epochs) for key in keys(unbroken))
     else:
@@ -185,7 +189,7 @@ def as_it_is(item):
 
 
 def outcome(loader):
-    """The first items, and whether the chain then starved, as drop_last on little data may."""
+    """Returns the first items, then "starved" if drop_last left too little data for a batch."""
     items = []
     try:
         items.extend(islice(loader, 40))

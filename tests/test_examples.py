@@ -31,7 +31,7 @@ LOG_LINE = re.compile(r"rank (\d) step (\d+) size (\S+) first (\S+) loss ([\d.]+
 
 
 def logged(printed):
-    """{(rank, step): (size, first key, loss)}"""
+    """Parses an example's log into {(rank, step): (size, first key, loss)}."""
     lines = LOG_LINE.findall(printed)
     return {
         (int(rank), int(step)): (size, key, float(loss)) for rank, step, size, key, loss in lines
@@ -39,7 +39,7 @@ def logged(printed):
 
 
 def assert_unbroken(seen, steps, data=common.training_data):
-    """At every step, both ranks saw the batch that a run without a restart gives them."""
+    """Asserts that both ranks got the same batches as in a run without a restart."""
     expected = {
         (rank, step): ("x".join(map(str, batch["__bucket__"])), batch["__key__"][0])
         for rank, loader in enumerate(ranks(data(), 2, num_workers=2))
@@ -49,7 +49,7 @@ def assert_unbroken(seen, steps, data=common.training_data):
     assert all(seen[0, step][0] == seen[1, step][0] for step in range(1, steps + 1))
 
 
-def test_ddp_learns_and_resumes_on_another_layout(example):
+def test_ddp_learns_and_resumes_on_a_new_layout(example):
     first = logged(example("train_ddp", processes=2))
     assert_unbroken(first, 40)
     later = logged(example("train_ddp"))

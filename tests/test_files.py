@@ -127,7 +127,7 @@ def test_a_pass_is_split_exactly(photos, by):
 
 
 @pytest.mark.parametrize("layout", [(1, 0), (3, 0), (2, 2)])
-def test_another_layout_loses_and_repeats_nothing(photos, layout):
+def test_a_new_layout_loses_and_repeats_nothing(photos, layout):
     data = loose(photos, wp.shuffle(3), wp.fetch(), wp.bucket(TABLE, 2), passes=2)
     old = ranks(data, 4)
     seen = keys(take(loader, 1 + 2 * rank) for rank, loader in enumerate(old))

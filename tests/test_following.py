@@ -109,7 +109,7 @@ def test_balanced_buckets_follow_too(root):
 
 
 @pytest.mark.parametrize("change", ["layout", "batch size", "weights"])
-def test_the_clock_goes_on_after_a_change(root, change):
+def test_the_clock_continues_after_a_change(root, change):
     samples = early(root)
     first = job(mixed({"tall": 1, "wide": 0.01}, sources(root, wp.split())))
     before = ranks(first if change == "weights" else job(samples), 2, num_workers=2)

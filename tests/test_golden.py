@@ -57,7 +57,7 @@ def test_a_stored_scepter_mix():
 
 
 @pytest.mark.parametrize("name", stored("finite.json"))
-def test_a_stored_state_gives_just_what_it_is_owed_on_any_layout(name):
+def test_a_stored_state_yields_exactly_the_remaining_samples_on_any_layout(name):
     run, data = stored("finite.json")[name], chains(HERE, passes=2)[name]
     for world_size, workers in ((1, 2), (3, 0)):
         loaders = resumed(data, run["states"], world_size, num_workers=workers)
@@ -66,7 +66,7 @@ def test_a_stored_state_gives_just_what_it_is_owed_on_any_layout(name):
 
 
 def test_a_state_from_before_drop_last_waited_for_whole_batches():
-    """An exception: the release gave short batches here, so the order has had to change."""
+    """Release 0.1 yielded short batches here, so the order is allowed to differ."""
     run = stored("fixed_later.json")["drop_last"]
     loaders = resumed(golden.drop_last_job(), run["states"], 2)
     batches = [batch for loader in loaders for batch in loader]
@@ -77,7 +77,7 @@ def test_a_state_from_before_drop_last_waited_for_whole_batches():
 
 
 def test_a_state_from_before_xmp_turned_images_upright(caplog):
-    """An exception: the survey and the buckets of those images were wrong, so the order changes."""
+    """Release 0.1 found the wrong size for these images, so the order is allowed to differ."""
     run = stored("fixed_later.json")["turned"]
     loaders = resumed(golden.turned_job(), run["states"], 2, num_workers=2)
     batches = [batch for loader in loaders for batch in loader]
@@ -87,7 +87,7 @@ def test_a_state_from_before_xmp_turned_images_upright(caplog):
 
 @pytest.mark.parametrize("name", stored("synced.json"))
 def test_a_state_from_before_sync_kept_to_max_crop_and_followed_weights(name):
-    """An exception: the release put samples into wrong buckets here, so the order changes."""
+    """Release 0.1 put samples into the wrong buckets here, so the order is allowed to differ."""
     run = stored("synced.json")[name]
     loaders = resumed(golden.synced_jobs()[name], run["states"], 2, num_workers=2)
     assert sorted(keys(map(list, loaders))) == run["owed"].split()

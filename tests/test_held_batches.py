@@ -27,7 +27,7 @@ def breaks_some(sample, rng):
     return sample
 
 
-def test_stand_ins_come_back_and_are_not_dealt_out_again(tmp_path):
+def test_stand_ins_are_restored_but_not_reassigned(tmp_path):
     every = write_shards(tmp_path, [12] * 4)
     stages = wp.bucket(wp.Buckets([(8, 8)]), 6), wp.map_samples(breaks_some), wp.shuffle(3)
     reader = wp.read_tars(interleave=1)
@@ -46,8 +46,8 @@ def test_a_batch_of_blanks_comes_back(tmp_path):
     assert_resumes(samples_of(tmp_path, *stages, passes=1), 4)
 
 
-def test_borrowed_and_repeated_samples_come_back_as_they_went_out(folder):
-    """A user's stage may hold them after a synchronised bucket."""
+def test_borrowed_and_repeated_samples_are_restored_unchanged(folder):
+    """A user's stage after a synchronised bucket may hold such samples."""
     samples, pairs = samples_of(folder), pair_up(lambda sample: sample["__key__"][-1])
     for options in ({"buffer": 5}, {"buffer": 15, "temperature": 9}):
         synced = wp.bucket(TABLE, 3, wp.survey(samples), **options)

@@ -7,6 +7,7 @@ import webdataset as wds
 import pipeline as wp
 from pipeline.cli.main import main
 from tests.support.data import (
+    RECORD_FIELDS,
     SHAPES,
     TABLE,
     assert_balanced,
@@ -18,6 +19,7 @@ from tests.support.data import (
     take,
     tar_bytes,
     write_index,
+    write_records,
     write_shards,
 )
 from tests.support.processes import python
@@ -75,6 +77,19 @@ def test_a_reader_fetches_just_its_own_slice(indexed):
         samples = [s for batch in wp.Loader(data, rank=1, world_size=4) for s in batch]
     assert all(expected[s["__key__"]].items() <= s.items() for s in samples)
     assert len(server.gets(".tar")) == 5 + len(samples) == 25  # plus one for each shard's head
+
+
+def test_fetch_takes_its_own_storage_options_for_the_files_of_records(tmp_path):
+    write_records(tmp_path / "list.txt", 3)
+    with Files(tmp_path) as server:
+        data = wds.DataPipeline(
+            wp.shards(f"{server.url}/list.txt", passes=1, storage={"headers": {"x-for": "list"}}),
+            wp.read_records(RECORD_FIELDS),
+            wp.fetch("img_path", storage={"headers": {"x-for": "files"}}),
+        )
+        assert len(list(data)) == 3
+    assert {request.headers["x-for"] for request in server.gets(".txt")} == {"list"}
+    assert {request.headers["x-for"] for request in server.gets(".jpg")} == {"files"}
 
 
 def test_indexed_fields_filter_and_group_before_fetching(indexed):

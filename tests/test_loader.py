@@ -195,7 +195,8 @@ def test_abandoning_a_loader_leaves_nothing_behind(tmp_path, s3):
 
     children, threads, descriptors = after_abandoning(11)
     now = after_abandoning(100)
-    assert now[0] == children and now[1] <= threads and now[2] <= descriptors + 8  # pooled ones
+    assert now[0] == children and now[1] <= threads
+    assert now[2] <= descriptors + 8  # pooled connections stay open
 
 
 def test_ctrl_c_ends_a_run_that_waits_for_the_store(folder, s3):
@@ -209,8 +210,8 @@ def test_ctrl_c_ends_a_run_that_waits_for_the_store(folder, s3):
             while len(proxy.requests) < 4 and process.poll() is None:
                 time.sleep(0.05)
             family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
-            for member in family:  # as a terminal does
+            for member in family:  # a terminal sends Ctrl-C to the workers too
                 member.send_signal(signal.SIGINT)
-            _, errors = process.communicate(timeout=30)  # the store's deadline is 300 s
+            _, errors = process.communicate(timeout=30)  # far less than the store's 300 s deadline
     assert "KeyboardInterrupt" in errors and len(family) == 3
     assert not any(member.is_running() for member in family)

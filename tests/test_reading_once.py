@@ -93,7 +93,7 @@ def test_what_was_read_ahead_is_kept_while_there_is_room(root, monkeypatch):
         assert server.bytes_sent - sent == size_of(root, "tar.gz")
 
 
-def test_the_backlog_of_a_split_after_the_reader_comes_in_one_read(root):
+def test_the_backlog_of_a_split_after_reading_comes_in_one_read(root):
     with Files(root) as server:
         source = wp.shards(f"{server.url}/0.tar.gz", passes=1)
         data = wds.DataPipeline(source, wp.read_tars(), wp.split(), wp.shuffle(50))

@@ -139,7 +139,7 @@ def test_a_rank_never_holds_all_addresses(data, shards, decoded):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 30 * 100_000  # a tuple of four takes 72 bytes without its numbers
-    assert shards == 1 or len(decoded) <= 1 + 50 + 2  # its part lies in two shards
+    assert shards == 1 or len(decoded) <= 1 + 50 + 2  # this rank's share lies in two shards
 
 
 def saved(data, world_size):
@@ -183,7 +183,7 @@ def test_a_list_that_is_not_whole_or_not_of_one_run_is_refused(data, world_size)
             wp.Loader(data, rank=0, world_size=world_size).load_state_dict([zero, one, last])
 
 
-def test_ranks_with_unequal_numbers_of_workers_are_refused_on_another_layout(data):
+def test_ranks_with_unequal_numbers_of_workers_are_refused_on_a_new_layout(data):
     states = [wp.Loader(data, 1 + rank, rank=rank, world_size=2).state_dict() for rank in (0, 1)]
     with pytest.raises(wp.PipelineError, match="from different runs: their num_workers differs"):
         wp.Loader(data).load_state_dict(states)

@@ -53,7 +53,10 @@ def epochs(loader):
 
 
 def assert_resumes(data, until, every=1, ahead=5, **options):
-    """Most resumes start from the state of the resume before; some from the unbroken run's."""
+    """Resumes every `every` steps, and compares the next `ahead` items with the unbroken run.
+
+    Most resumes load the previous resume's state. Every third step loads the unbroken run's.
+    """
     unbroken, states, expected, counts = wp.Loader(data, **options), [], [], []
     stream = epochs(unbroken)
     for _ in range(until + ahead):
@@ -250,7 +253,7 @@ def test_a_state_that_does_not_fit_is_refused_with_what_differs(folder):
             wp.Loader(data, rank=rank, world_size=2).load_state_dict(given_state)
 
 
-def test_another_survey_is_another_pipeline(folder):
+def test_a_different_survey_is_a_different_chain(folder):
     def synced(n):
         return wp.Loader(samples_of(folder, wp.bucket(TABLE, 2, wp.survey(samples_of(folder), n))))
 

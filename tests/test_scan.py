@@ -154,7 +154,7 @@ def test_open_shards_are_scanned_at_once(tmp_path):
         assert len(list(stream)) == 16 and server.most_in_flight >= 3
 
 
-def test_large_samples_resume_without_their_bytes_and_on_another_layout(tmp_path):
+def test_large_samples_resume_without_their_bytes_and_on_a_new_layout(tmp_path):
     size = write_photos(tmp_path, 3, 8)
     with Files(tmp_path) as server:
         addresses = scanned(f"{server.url}/{{0..2}}.tar", wp.shuffle(12), wp.bucket(TABLE, 2))

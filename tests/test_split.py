@@ -198,7 +198,7 @@ def test_a_chain_that_would_duplicate_or_lose_data_is_refused(folder, stages, me
         take(wp.Loader(data, rank=0, world_size=8), 4)
 
 
-def test_the_stock_tar_reader_is_stopped_under_a_plain_dataloader_too(folder, monkeypatch):
+def test_tarfile_to_samples_is_stopped_under_a_plain_dataloader_too(folder, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     data = wds.DataPipeline(wp.shards(folder / "000.tar"), wp.split(), wds.tarfile_to_samples())

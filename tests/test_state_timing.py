@@ -44,7 +44,7 @@ def test_states_of_ranks_in_different_epochs_resume_exactly(uneven):
 
 
 def seen_around_a_change_of_layout(data, steps, world_size):
-    """Returns the keys seen until the latest begun epoch ends, and the number of epochs."""
+    """Returns the keys seen until the last started epoch ends, and the number of epochs."""
     old = ranks(data, 2, steps=steps)
     seen, states = Counter(keys(map(list, old))), [loader.state_dict() for loader in old]
     for loader in ranks(data, world_size):
@@ -56,7 +56,7 @@ def seen_around_a_change_of_layout(data, steps, world_size):
 
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.parametrize("steps", [11, 20, 21, 37, 130])
-def test_on_another_layout_the_slower_ranks_are_made_up_for(uneven, caplog, steps, world_size):
+def test_on_a_new_layout_the_slower_ranks_are_made_up_for(uneven, caplog, steps, world_size):
     data, every = uneven
     with caplog.at_level(logging.WARNING, "pipeline"):
         seen, epochs = seen_around_a_change_of_layout(data, steps, world_size)
@@ -72,7 +72,7 @@ def test_what_is_too_far_behind_is_left_out_and_logged(uneven, caplog):
     assert not seen - Counter(every * epochs) and seen.total() == 30 * epochs - 3 * 20
 
 
-def test_endless_streams_in_different_epochs_load_on_another_layout(folder):
+def test_endless_streams_in_different_epochs_load_on_a_new_layout(folder):
     loaders = ranks(samples_of(folder, wp.shuffle(4)), 2)
     for loader, epochs in zip(loaders, (1, 2), strict=True):
         for _ in range(epochs):

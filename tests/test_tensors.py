@@ -99,7 +99,7 @@ def test_arrays_as_people_save_them():
     newest = saved(np.lib.format.write_array, values, (3, 0))
     for data in (npy(values.astype(">f4")), npy(np.asfortranarray(values)), newest):
         assert_same(found := decoded("npy", data), torch.from_numpy(values))
-        found += 1  # it owns its memory
+        found += 1  # the tensor must be writable
     found = decoded("npz", saved(np.savez, caption="a cat", tags=["a", "b"], step=3))
     assert found == {"caption": "a cat", "tags": ["a", "b"], "step": torch.tensor(3)}
 

@@ -1,4 +1,4 @@
-"""`Loader.timings`. A sleep is a lower bound on a time, so these hold on a busy machine too."""
+"""`Loader.timings`. The tests use sleeps as lower bounds, so they pass on a busy machine too."""
 
 import time
 
@@ -29,7 +29,7 @@ def test_time_goes_to_the_stage_that_took_it(folder, workers):
     ]
     assert stages["slow/wds.map"] >= 10 * NAP and stages["quick/read_tars"] > 0
     assert loader.timings()["waiting"] >= 5 * NAP
-    if not workers:  # then no second is counted twice
+    if not workers:  # in one process, the stages work only while the trainer waits
         assert sum(stages.values()) - stages["mix"] <= loader.timings()["waiting"]
 
 

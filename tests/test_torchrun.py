@@ -1,4 +1,4 @@
-"""Real ranks over gloo. Starting them is slow, so each launch answers several questions."""
+"""Real ranks over gloo. Starting them is slow, so each launch checks several things."""
 
 import json
 import subprocess
@@ -94,7 +94,7 @@ def test_a_group_shares_a_survey_and_gets_what_one_process_gets(tmp_path):
         assert alone.startswith("error") == name.startswith("error"), (name, alone)
         assert shared == alone or "Local: as planned" in shared, name
 
-    # Each rank's own survey reads the four tables, and the shared one reads them once in all.
+    # Each rank's own survey reads the four tables, and the shared survey reads them once more.
     assert len([r for r in server.gets(".parquet") if "scores" in r.path]) == 4 * (3 + 1)
 
     read = Counter()

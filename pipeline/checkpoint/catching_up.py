@@ -21,8 +21,9 @@ from pipeline.core.nesting import members_of
 from pipeline.core.position import Position
 from pipeline.core.stream import open_chain
 
-# The most whole epochs that are made up for. Ranks with unequal shares drift further apart with
-# every epoch. Making up for all of them would train for a long time on the slowest rank's shards.
+# The most whole epochs of a slower rank's share that a resume delivers. Ranks with unequal shares
+# drift further apart with every epoch. Without a limit, the job would train for a long time on only
+# the slowest rank's shards.
 _EPOCHS_MADE_UP = 8
 
 

@@ -57,7 +57,7 @@ def _uid(source: str, name: tuple[str, ...]) -> int:
 class Columns(Sequence[Any]):
     """One saved buffer, as a sequence of addresses.
 
-    Only the shard and offset columns are parsed at once. For most buffers, a resume on a different
+    Only the shard and offset columns are parsed up front. For most buffers, a resume on a different
     layout needs nothing else.
     """
 

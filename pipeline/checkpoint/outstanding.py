@@ -105,7 +105,10 @@ class Outstanding:
                 yield number, address
 
     def _of_columns(self, rank: int, held: Held, columns: Columns) -> Rows:
-        """All plain addresses of a source have one destination, so one example is enough."""
+        """Returns the rows of a buffer of plain addresses, without parsing each address.
+
+        All plain addresses of a source have the same destination, so one example finds it.
+        """
 
         def address(row: int) -> Any:
             ((_, (readmitted,)),) = held.readmit(columns[row])

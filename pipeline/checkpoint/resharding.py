@@ -79,7 +79,8 @@ class Resharder:
         The result is in the latest epoch that any old rank had reached. Items that slower ranks had
         left from earlier epochs are delivered first.
 
-        Each access to `checkpoints` decodes a state again. To save memory, only outlines are kept.
+        Each access to `checkpoints` decodes a state again. To save memory, only the `_outline` of
+        each state is kept.
         """
         if tie := self.tie_to_nodes():
             raise StateError(
@@ -97,7 +98,7 @@ class Resharder:
         latest, starts, unassigned = max(c.epoch for c in outlines), [], []
         for epoch in (latest, *reversed(epochs_to_finish(outlines))):
             olds = readers_in(epoch, outlines)
-            # Only the first is used, but merging any epoch's states may raise.
+            # Only `starts[0]` is used. The other epochs are merged because a stage may refuse them.
             starts.append(self._merged(olds, shared))
             for split in splits:
                 addresses = list(split.unassigned(olds, epoch, to_its_end=epoch < latest))
@@ -206,7 +207,7 @@ def _states(olds: Sequence[ReaderState | None], name: str) -> list[State]:
 
 
 def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpoint:
-    """Returns the checkpoint with empty buffers. Equal states, as most are, share one object."""
+    """Returns a rank's state with empty buffers. Equal states, as most are, share one object."""
 
     def emptied(own: StageState) -> StageState:
         own = StageState(own.state, dict.fromkeys(own.buffers, ()))

@@ -17,13 +17,13 @@ from pipeline.core.position import Position
 def resume(
     states: Any, links: list[Link], fingerprint: Fingerprint, position: Position, strict: bool
 ) -> Checkpoint:
-    """Returns this rank's checkpoint, converted to this chain and this layout if necessary."""
+    """Returns this rank's state, converted to this chain and this layout if necessary."""
     by_name = {link.name: link for link in all_links(links)}
     checkpoints = decode(states, None if strict else partial(_relaxed, by_name))
     ranks, is_shared = checkpoints.ranks, links[-1].shares_state
     is_list = not isinstance(states, Mapping) or len(ranks) > 1 or checkpoints.is_gathered
     # Under the late split, all ranks take the first state of a list, so that they stay in step.
-    # The states in a gathered one were taken together, so there each rank can keep its own counts.
+    # A gathered state is the exception. Its ranks saved at the same step, so each keeps its counts.
     is_same_job = checkpoints.is_gathered and len(ranks) == position.world_size
     has_own = position.rank in ranks and (is_same_job or not is_shared)
     first = checkpoints[ranks.index(position.rank) if has_own else 0]  # often the only one decoded
@@ -44,7 +44,7 @@ def resume(
     if is_list and not is_shared and not is_whole:
         missing = list(islice(filterfalse(set(ranks).__contains__, range(first.world_size)), 20))
         raise StateError(f"The list lacks the states of ranks {missing} of {first.world_size}")
-    is_own = is_shared or _is_of_same_layout(first, position, resharder)
+    is_own = is_shared or _has_same_layout(first, position, resharder)
     # If the shard list has changed, only resharding from all ranks' states is exact.
     if is_own and not (is_whole and not is_shared and Change.REASSIGN in changes.values()):
         return resharder.adapt(first) if found else first
@@ -70,7 +70,7 @@ def _splits_differently(saved: Checkpoint, links: list[Link]) -> bool:
     return False
 
 
-def _is_of_same_layout(saved: Checkpoint, position: Position, resharder: Resharder) -> bool:
+def _has_same_layout(saved: Checkpoint, position: Position, resharder: Resharder) -> bool:
     layout = (saved.rank, saved.world_size, len(saved.readers))
     same_nodes = saved.ranks_per_node == position.ranks_per_node or not resharder.tie_to_nodes()
     return same_nodes and layout == (position.rank, position.world_size, position.workers)

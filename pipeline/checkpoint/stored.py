@@ -1,4 +1,4 @@
-"""Converts checkpoints to and from the stored state, which docs/formats.md describes."""
+"""Converts a `Checkpoint` to and from the stored state, which docs/formats.md describes."""
 
 import base64
 import json
@@ -22,7 +22,7 @@ from pipeline.core.sample import BUCKET, ShardPass
 _MARKER, _OWN_VERSION, _GATHERED_VERSION = "wds_pipeline_state", 1, 2
 # These limit decompression, so that a small, malicious state cannot use up all memory.
 _ALWAYS_ALLOWED_BYTES, _LARGEST_RATIO = 16 << 20, 64
-# The keys of a checkpoint's first fields, which need no conversion.
+# The keys of a `Checkpoint`'s first fields, which need no conversion.
 _PLAIN_KEYS = ("rank", "world_size", "ranks_per_node", "fingerprint", "epoch", "step", "turn")
 _SIGNS_OF_DAMAGE = (
     *(ValueError, TypeError, LookupError, AttributeError),
@@ -60,7 +60,11 @@ def as_gathered_state(texts: Sequence[str]) -> dict[str, Any]:
 
 
 def as_text(checkpoint: Checkpoint, omit_readers: bool = False) -> str:
-    """With `omit_readers`, decoding takes the readers from rank 0 of the gathered state."""
+    """Returns one rank's state as a checksum and compressed JSON, in one string.
+
+    `omit_readers` leaves out the readers' states. Use it only in a gathered state, where decoding
+    takes them from rank 0.
+    """
     table: dict[ShardPass, int] = {}
     readers = [
         {name: _stored_stage(name, own, table) for name, own in reader.items()}
@@ -131,7 +135,10 @@ def _digest(text: str) -> str:
 
 
 class Checkpoints(Sequence[Checkpoint]):
-    """In rank order. Each access decodes again, since thousands would not fit in memory."""
+    """The saved ranks' states, in rank order.
+
+    Each access decodes a state again, because thousands of decoded states would not fit in memory.
+    """
 
     def __init__(self, texts: dict[int, str], relax: Relax | None, is_gathered: bool) -> None:
         self._texts, self._relax, self.is_gathered = texts, relax, is_gathered
@@ -157,8 +164,8 @@ class Checkpoints(Sequence[Checkpoint]):
         fingerprint = b',"fingerprint":%b,' % _as_json(known.fingerprint)
         for at, rank in enumerate(self.ranks):
             head = _head(self._texts[rank], len(fingerprint) + 100)
-            layout = b'{"rank":%d,"world_size":%d,' % (rank, known.world_size)
-            if not (head.startswith(layout) and fingerprint in head):
+            start = b'{"rank":%d,"world_size":%d,' % (rank, known.world_size)
+            if not (head.startswith(start) and fingerprint in head):
                 other = self[at]
                 for name in ("world_size", "fingerprint"):
                     if getattr(other, name) != getattr(known, name):
@@ -168,7 +175,7 @@ class Checkpoints(Sequence[Checkpoint]):
 
 
 def decode(states: Any, relax: Relax | None = None) -> Checkpoints:
-    """Returns the checkpoints in a state or a list of states, one for each rank.
+    """Returns a `Checkpoint` for each rank in a state, or in a list of states.
 
     With `relax`, the versions of the saved shards are blanked, so those shards may have changed.
     Shards that are opened after the resume are checked as usual.
@@ -219,8 +226,8 @@ def _decoded(rank: int, stored: str, relax: Relax | None) -> Checkpoint:
         if unpacker.unconsumed_tail:
             raise ValueError("it unpacks to far more than a state of its size can hold")
         document = json.loads(with_quoted_columns(body))
-        if relax and (visits := document["visits"]):
-            visits[-1] = [""] * len(visits[-1])
+        if relax and (shard_columns := document["visits"]):
+            shard_columns[-1] = [""] * len(shard_columns[-1])  # the tags
         table = ShardTable(document["visits"])
         counts = {tuple(k) if isinstance(k, list) else k: n for k, n in document["counts"]}
         readers = [
@@ -229,7 +236,7 @@ def _decoded(rank: int, stored: str, relax: Relax | None) -> Checkpoint:
         ]
         checkpoint = Checkpoint._make([*map(document.__getitem__, _PLAIN_KEYS), counts, readers])
         if checkpoint.rank != rank or not _is_sound(checkpoint):
-            raise ValueError("its layout or its place makes no sense")
+            raise ValueError("it has an invalid rank, counter or fingerprint")
     except _SIGNS_OF_DAMAGE as error:
         raise StateError(f"The state of rank_{rank} is damaged: {error}") from None
     except (RecursionError, MemoryError):

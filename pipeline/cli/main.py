@@ -66,7 +66,13 @@ def _parser() -> argparse.ArgumentParser:
     inspect = command("inspect", "Describe a dataset, find problems, and advise on a job.")
     inspect("url", metavar="URL", help="shards, an index of them, or a folder of loose files")
     inspect("--ranks", type=_positive, default=1, help="data-parallel ranks (default: 1)")
-    inspect("--ranks-per-node", type=_positive, default=8, metavar="N", help="(default: 8)")
+    inspect(
+        "--ranks-per-node",
+        type=_positive,
+        default=8,
+        metavar="N",
+        help="for the memory estimate (default: 8)",
+    )
     inspect("--all", action="store_true", help="read all the data (default: about 2 GB)")
     inspect("--frames", type=_counts, metavar="A,B", help="the clip lengths of the buckets")
     inspect("--fps", type=float, help="the frame rate for --frames (default: each clip's own)")
@@ -87,7 +93,12 @@ def _parser() -> argparse.ArgumentParser:
     pack = command("pack", "Pack images or clips, with captions, into shuffled, indexed shards.")
     pack("source", metavar="SOURCE", help="a folder of images or clips, or a record list")
     pack("dest", metavar="DEST", help="a folder, on disk or on a store")
-    pack("--shard-samples", type=_positive, metavar="N", help="(default: about 256 MB a shard)")
+    pack(
+        "--shard-samples",
+        type=_positive,
+        metavar="N",
+        help="samples in each shard (default: about 256 MB of them)",
+    )
     pack("--seed", type=int, default=0, help="the seed of the shuffle (default: 0)")
     pack("--overwrite", action="store_true", help="replace the shards and index in DEST")
     pack("--fields", type=_names, metavar="A,B", help="the columns of a list without a header")
@@ -104,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
             "--jobs",
             type=_positive,
             default=min(16, os.cpu_count() or 1),
-            help="parallel processes",
+            help="parallel processes (default: one for each core, up to 16)",
         )
     return parser
 

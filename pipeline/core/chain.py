@@ -12,14 +12,14 @@ class Flow:
 
     items: str = UNKNOWN
     has_payload: bool = True
-    may_have_payload: bool = False  # a table may have added bytes; see ShardPass.has_payload
+    may_have_payload: bool = False  # a column may have added bytes; see ShardPass.has_payload
     has_passes: bool = True  # False after a stock source, which does not number its passes
     batch_size: str = ""
     is_packed: bool = False
     may_nest: bool = False  # items may be batches, or samples taken out of batches
     is_split: bool = False  # each reader has different items
     is_split_late: bool = False
-    kept_in_step_by: str = ""  # the stage that gave all ranks one shape, as errors name it
+    kept_in_step_by: str = ""  # names the stage that gave all ranks one shape, for errors
     scheduled_by: str = ""  # the name of a mix whose weights change
 
     def after(self, name: str, traits: Traits) -> "Flow":

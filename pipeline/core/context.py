@@ -107,6 +107,7 @@ class Context:
         return bool(backlog and backlog.unrestored)
 
     def pass_on(self, reports: list[Report]) -> None:
+        """Queues upstream reports in `due`, to be sent with this stage's next report."""
         assert self.due is not None
         self.due += reports
 
@@ -135,8 +136,8 @@ class Context:
     def _lose(self, address: Any, samples: int) -> None:
         """Handles held samples, or a held shard, that the chain could not restore.
 
-        That is an error if the shard's version was saved. Loading with strict=False clears the
-        version.
+        It raises if the state holds the shard's version. Otherwise it skips the data, as happens
+        after loading with strict=False, which clears the versions.
         """
         name = "/".join(address[0].name)
         if address[0].tag:
@@ -157,7 +158,7 @@ class Runner:
     up.
     """
 
-    # For a resumed source: how far its position moved, if its list has changed.
+    # For a resumed source whose shard list has changed: how far that moved its position.
     shift: int | None = None
 
     def __init__(self, context: Context) -> None:

@@ -1,4 +1,4 @@
-"""What built-in stages declare beyond `Stage`, so that Loader needs to know no stage by name."""
+"""What built-in stages declare beyond `Stage`, so that Loader need not know them by name."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Traits:
     is_surveyed: bool = True  # False if a survey leaves it out
     keeps_sizes: bool = False  # a survey finds the same sizes with or without it
     differs_by_reader: bool = False  # readers get different output, so no split may follow
-    ties_to_nodes: bool = False  # it assigns data to nodes, so it cannot resume on another layout
+    ties_to_nodes: bool = False  # it assigns data to nodes, so a resume needs the same layout
     is_stock: bool = False  # it is unaware of passes, and of the rank given to Loader
     is_endless: bool = False
     has_schedule: bool = False  # the shares of its sources change over time
@@ -72,7 +72,7 @@ class Branch(NamedTuple):
 
 
 class DeclaredStage(Stage):
-    """The base of the built-in stages.
+    """The base class of the built-in stages.
 
     An instance holds only its arguments, so it can be pickled and used in several chains.
     """
@@ -145,7 +145,7 @@ class DeclaredStage(Stage):
     def replay(
         self, items: Iterator[Any], states: list[State], layout: Position
     ) -> Iterator[list[tuple[int, Any]]]:
-        """For a split: repeats how it assigned `items` under the old `layout`.
+        """For a split: works out how the old `layout` would have assigned `items`.
 
         It starts from `states[0]`, the slowest reader's state, and yields a list of (reader,
         address) pairs for each item.

@@ -11,7 +11,7 @@ class Expecting(Runner):
     """A runner that can read ahead in the background. Reading ahead never changes its output."""
 
     num_yielded = 0
-    # (draws, items yielded) at the first call after a draw.
+    # (draws, items yielded), as of the first `expect_draws` after the mix's first draw.
     _baseline: tuple[int, int] | None = None
 
     @abstractmethod

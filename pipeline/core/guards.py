@@ -1,4 +1,4 @@
-"""Guards that raise an error when a stream would otherwise keep failing for ever."""
+"""Errors for streams that would keep failing for ever, and notes on users' exceptions."""
 
 import sys
 import warnings

@@ -69,7 +69,10 @@ def as_batch(address: Any, is_collated: bool = False) -> BatchAddress:
 
 
 def restore_members(addresses: Sequence[Any], restore: Restore, mark: bool = True) -> list[Any]:
-    """Restores samples and batches with one call to `restore`, which cannot restore lists.
+    """Restores samples and batches, with a single call to `restore`.
+
+    `restore` cannot rebuild a batch that is a list. So it gets the addresses of that batch's
+    members, and the list is rebuilt here.
 
     If `mark` is True, `restore` gets plain addresses, and the marks are set on its results here.
     """

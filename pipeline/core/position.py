@@ -44,10 +44,7 @@ def find_position(
     group: Any = None,
     ranks_per_node: int | None = None,
 ) -> Position:
-    """Returns this process's position from the arguments, the process group or the launcher.
-
-    The first of those that is available wins.
-    """
+    """Returns the position from the arguments, else the process group, else the launcher."""
     if rank is None or world_size is None:
         if has_process_group():
             rank, world_size = dist.get_rank(group), dist.get_world_size(group)

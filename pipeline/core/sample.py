@@ -53,7 +53,7 @@ class ShardPass:
         self.indexed = indexed  # what the sidecar, or a scan, has recorded about its samples
         self.folder = folder  # for a folder of loose files, the object that loads them
         self.has_payload = has_payload  # its samples have bytes from a column, without a fetch
-        self.joined = joined or {}  # joined fields, and whether each may replace a member
+        self.joined = joined or {}  # for each joined field, whether it may replace a member
         self.tables: dict[Any, Any] = {}  # joined tables by stage, freed with the last sample
         self.uid = derive(source, name)
 
@@ -91,12 +91,13 @@ def _received(*fields: Any) -> ShardPass:
 Address = tuple[ShardPass, int, int, int]
 
 NO_ADDRESS: tuple[Any, ...] = ()
+NO_PASS = ShardPass("", (), 0)  # for parsing a tar whose samples do not enter a chain
 
 
 class ShardSlice(NamedTuple):
     """The address of a shard, or of one reader's part of it.
 
-    It covers the samples from byte `offset` on whose sample number is `phase` modulo `stride`.
+    The slice starts at byte `offset`. It holds the samples whose number is `phase` modulo `stride`.
 
     With `by_bytes`, a plain tar is cut into `stride` byte ranges instead, and this slice is range
     number `phase`. Its reader cannot count the samples in earlier ranges, so it uses the number of
@@ -124,7 +125,7 @@ def address_of(item: Any) -> tuple[Any, ...]:
 
 
 def slice_of(shard: Sample, source: str) -> ShardSlice:
-    """Returns a shard's slice. A shard from a stock source has none, and gets a whole one."""
+    """Returns a shard's slice. For a shard from a stock source, the slice covers all of it."""
     shard_slice: ShardSlice | None = shard.get(ADDRESS)
     if shard_slice is None:
         number = derive(str(shard["url"]))

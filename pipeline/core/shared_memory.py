@@ -4,10 +4,10 @@ The first write to each page of new shared memory causes a page fault. For 1024-
 faults cost as much as decoding. So a worker keeps its blocks mapped, and reuses a block once no
 other process holds it.
 
-A Linux file lock shows when that is. Each time a block is lent, its file is opened again and
-locked. The lock lasts while any process has that open file or a mapping of it. torch passes the
-open file to the trainer, and closes it when the last view of the batch is freed. So the trainer
-sends no message back, and a killed process leaks nothing.
+A Linux file lock shows whether a block is still held. Each time a block is lent, its file is opened
+again and locked. The lock lasts while any process has that open file or a mapping of it. torch
+passes the open file to the trainer, and closes it when the last view of the batch is freed. So the
+trainer sends no message back, and a killed process leaks nothing.
 """
 
 import ctypes

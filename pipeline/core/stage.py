@@ -63,6 +63,6 @@ class Stage:
 
     def __call__(self, items: Iterator[Any] | None = None) -> Iterator[Any]:
         """Runs the stage when webdataset calls it. `Loader` does not use this method."""
-        from pipeline.interop.standalone import run_alone  # a circular import at the top
+        from pipeline.interop.standalone import run_alone  # here, to avoid an import cycle
 
         return run_alone(self, items)

@@ -1,4 +1,4 @@
-"""Thread helpers, for waiting on several slow operations at once."""
+"""Helpers for code that uses threads to wait on several slow operations at once."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ ONE_AT_A_TIME = RLock()
 
 
 class _Helpers:
-    """Threads for short jobs that must start at once. A thread ends when it has been idle."""
+    """Threads for short jobs that must start at once. A thread ends after a short idle time."""
 
     def __init__(self) -> None:
         self._idle: list[SimpleQueue[Callable[[], None]]] = []  # the idle threads' mailboxes

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def as_count(value: Any) -> int:
-    """Accepts a number as text too. open_clip does, and a shell script often writes the file."""
+    """Parses a count. Like open_clip it accepts text, because shell scripts write these files."""
     text = str(value).strip().removesuffix(".0")
     if not (text.isascii() and text.isdecimal()):
         raise ValueError(f"{str(value)[:40]!r} is not a number of samples")

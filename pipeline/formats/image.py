@@ -50,8 +50,8 @@ def decode_like(first: Decoded, data: bytes, method: Method, allocate: Allocate)
     # A labelling tool that ignores EXIF draws the mask on the photo as stored. So a mask that has
     # no orientation, and is closer to the photo's stored shape, takes the photo's orientation.
     upright = first.crop.original_size
-    lying = crop.turned(upright, first.orientation)
-    if orientation == 1 and crop.cropped_share(stored, lying) < crop.cropped_share(stored, upright):
+    raw = crop.turned(upright, first.orientation)  # the photo's size as stored
+    if orientation == 1 and crop.cropped_share(stored, raw) < crop.cropped_share(stored, upright):
         orientation = first.orientation
     header = Header(stored, orientation)
     return _cut_out(data, header, first.crop, method, allocate, may_move=False).image

@@ -95,5 +95,5 @@ def decode_scaled(data: bytes, frame: Frame, factor: int) -> NDArray[np.uint8]:
         data, "GRAY" if frame.is_grey else "RGB", min_height=height, min_width=width
     )
     if pixels.shape[:2] != (height, width):
-        raise ValueError("the decoder chose another scale")
+        raise ValueError("the decoder chose a different scale")
     return pixels

@@ -72,8 +72,8 @@ def decode(data: bytes, stored: Size, region: Region, reduction: float) -> Scale
 def _is_likely_to_blur(data: bytes, frame: Frame, factor: int, reduction: float) -> bool:
     """Guesses, before decoding, whether `factor` will fail the error estimate.
 
-    The constants are fitted on the same images as the estimate's. A wrong guess never costs detail,
-    because the estimate still runs.
+    The constants are fitted on the same images as those in `error_at`. A wrong guess never costs
+    detail, because the estimate still runs.
     """
     detail = frame.bits_per_pixel * math.sqrt(frame.quantisation_step)  # similar at any quality
     error: float = (detail / 8) ** 2 * (factor / 2) ** 1.2 / (reduction / factor) ** 4

@@ -44,7 +44,7 @@ class Sidecar:
     # [sample number, field, height, width] for each image of a sample whose images differ in size
     differing_sizes: list[list[Any]] = field(default_factory=list)
     clips: list[list[Any]] = field(default_factory=list)  # [sample number, *Clip] for each clip
-    # The numbers of the samples with nothing to crop, such as latents. None from release 0.1.
+    # The numbers of the samples with nothing to crop, such as latents. None in release 0.1's files.
     no_picture: list[int] | None = None
     field_sizes: list[list[Any]] | None = None  # [sample number, field, *size], as in `describe`
 

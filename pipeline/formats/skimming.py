@@ -18,8 +18,6 @@ _CHUNK = struct.Struct(">I4s")  # a PNG chunk's length and type. Data and a 4-by
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _WEBP_HAS_MORE = 0b1110  # the VP8X flags for EXIF, XMP and animation
 
-Read = Callable[[int, int], bytes]
-
 
 def skim(window: Window, shard_bytes: int, field: str, offset: int, size: int) -> bytes | None:
     """Returns a few bytes from which the same size is found as from the whole member.
@@ -53,7 +51,7 @@ def skim(window: Window, shard_bytes: int, field: str, offset: int, size: int) -
 
 
 def _jpeg(first_bytes: Callable[[int], bytes], start: bytes, size: int) -> bytes | None:
-    """Returns the start of the file, through to its first scan. It holds size and orientation."""
+    """Returns the file up to its first scan. That part holds the size and the orientation."""
     while (at := jpeg_scan_start(start)) is not None:
         if at + 4 <= len(start):
             return start
@@ -63,7 +61,7 @@ def _jpeg(first_bytes: Callable[[int], bytes], start: bytes, size: int) -> bytes
     return None
 
 
-def _png(read: Read, size: int) -> bytes | None:
+def _png(read: mp4.Read, size: int) -> bytes | None:
     """Returns the chunks before the pixels, or None if metadata may follow the pixels.
 
     Writers give every IDAT chunk but the last the same length. So we can compute where the last one

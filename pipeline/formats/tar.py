@@ -41,13 +41,13 @@ def scan(
     shard_pass: ShardPass,
     read_link: LinkReader,
     offset: int = 0,
-    index: int = 0,
+    number: int = 0,
     stop: int | None = None,
     skim: Skim | None = None,
 ) -> Iterator[Sample]:
     """Yields the samples from byte `offset` up to byte `stop` or the end.
 
-    The sample at `offset` has the number `index`. A sample is yielded only after the next header
+    `number` is the number of the sample at `offset`. A sample is yielded only after the next header
     has been read, so it never lacks a member.
     """
     unpack, checks = _FIELDS.unpack_from, NameChecks(url)
@@ -66,7 +66,7 @@ def scan(
     def finished(sample: Sample) -> Sample:
         if checks.has_numbered_fields:
             checks.check_fields(sample)
-        sample[ADDRESS] = (shard_pass, start, end - start, index)
+        sample[ADDRESS] = (shard_pass, start, end - start, number)
         return sample
 
     while True:
@@ -94,7 +94,7 @@ def scan(
                 following = _after_end_marker(window, url, here)
                 if sample is not None:
                     yield finished(sample)
-                    sample, index = None, index + 1
+                    sample, number = None, number + 1
                 if following is None:
                     return
                 buffer, base, at, stem = b"", following, 0, _NO_STEM
@@ -165,7 +165,7 @@ def scan(
                     done.append(finished(sample))
                     sample = None
                     yield done.pop()
-                    start, index = end, index + 1
+                    start, number = end, number + 1
                 sample = {"__key__": key, "__url__": url}
                 bare_key = key.removeprefix("./")
                 checks.check_key(bare_key)
@@ -194,9 +194,9 @@ def scan(
 
 def sample_at(data: bytes, url: str, address: Address, read_link: LinkReader) -> Sample:
     """Parses `data`, the bytes at `address`. Raises unless they hold exactly that one sample."""
-    shard_pass, offset, length, index = address
+    shard_pass, offset, length, number = address
     found = list(
-        scan(lambda *_: (data, offset), url, shard_pass, read_link, offset, index, offset + length)
+        scan(lambda *_: (data, offset), url, shard_pass, read_link, offset, number, offset + length)
     )
     if len(found) != 1 or found[0][ADDRESS] != address:
         raise header.damaged(url, offset, "the sample that was there has moved")

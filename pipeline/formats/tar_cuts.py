@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from pipeline.core.errors import DataError
-from pipeline.core.sample import ADDRESS, Sample, ShardPass, field_names
+from pipeline.core.sample import ADDRESS, NO_PASS, Sample, field_names
 from pipeline.formats.tar import Skim, Window, after_member, bytes_at, scan
 from pipeline.formats.tar_header import BLOCK, has_magic
 
@@ -80,7 +80,7 @@ class Cutter:
         return (sum(sample[ADDRESS][1:3]) for sample in self._samples(offset, _nothing))
 
     def _samples(self, offset: int, skim: Skim) -> Iterator[Sample]:
-        return scan(self._window, self._url, ShardPass("", (), 0), _nothing, offset, skim=skim)
+        return scan(self._window, self._url, NO_PASS, _nothing, offset, skim=skim)
 
 
 def _nothing(*_: object) -> bytes:

@@ -24,7 +24,7 @@ class Overrides:
             self.name = until_nul(data)
         elif kind == b"K":
             self.link = until_nul(data)
-        elif kind != b"g":
+        else:
             records = _pax_records(data)
             if any(key.startswith(b"GNU.sparse") for key in records):
                 raise ValueError("a sparse member. Pack the shard again without --sparse")

@@ -42,15 +42,15 @@ class HardLinks:
 
     def _advance(self, offset: int) -> None:
         if self._archive is None:
-            file = io.BufferedReader(ChunkFile(self._content()))
+            stream = io.BufferedReader(ChunkFile(self._content()))
             self._archive = tarfile.open(  # noqa: SIM115 - it lives as long as this object
-                fileobj=file, mode="r|", ignore_zeros=True, encoding="utf-8"
+                fileobj=stream, mode="r|", ignore_zeros=True, encoding="utf-8"
             )
         archive = self._archive
         while archive.offset < offset and (member := archive.next()):
             if member.isreg():
                 data = None
-                if 0 < member.size <= self._room and (reader := archive.extractfile(member)):
-                    data, self._room = reader.read(), self._room - member.size
+                if 0 < member.size <= self._room and (file := archive.extractfile(member)):
+                    data, self._room = file.read(), self._room - member.size
                 places = self._targets.setdefault(member.name.removeprefix("./"), [])
                 places.append((member.offset_data, member.size, data))

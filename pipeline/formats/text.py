@@ -88,7 +88,7 @@ def parse_json(text: str, url: str) -> Any:
 def check_version(document: Any, marker: str, supported: int, url: str) -> None:
     """Raises unless this release can read the document.
 
-    Each file that we write stores its version under the key `marker`, which names its kind.
+    Each kind of file that we write stores its version under its own key, `marker`.
     """
     version = document.get(marker) if isinstance(document, dict) else None
     if type(version) is not int or version < 1:

@@ -11,7 +11,7 @@ from pipeline.core.declared import NOTHING, ContractStage, DeclaredStage, Traits
 from pipeline.core.errors import ArgumentError
 from pipeline.core.stage import Stage
 from pipeline.interop.stock import StockStage
-from pipeline.interop.user import OwnStage, UserStage
+from pipeline.interop.user import ContractAdapter, UserStage
 
 
 def stages_of(pipeline: Any, may_repeat: bool = False) -> list[Any]:
@@ -69,7 +69,7 @@ def _declared(stage: Any, is_first: bool) -> DeclaredStage:
         return StockStage(stage, is_first)
     declared = stage if isinstance(stage, DeclaredStage) else UserStage(stage)
     if isinstance(stage, ContractStage):
-        declared = OwnStage(stage)
+        declared = ContractAdapter(stage)
     if is_first and declared.traits.takes != NOTHING:
         raise ArgumentError(f"{declared.kind} needs a stage before it, such as shards()")
     if not is_first and declared.traits.takes == NOTHING:

@@ -19,7 +19,7 @@ from pipeline.core.threads import ONE_AT_A_TIME
 
 SHARED_SHARDS = (
     "There are fewer shards than readers, so split() divides each shard's samples among them. "
-    "The stock tar reader ignores that, and would give every reader the whole shard. "
+    "But the stock tar reader would give every reader the whole shard. "
     "Use read_tars(), or more shards."
 )
 
@@ -38,7 +38,7 @@ _MAPS = (
     "associate decode extract_keys map map_dict map_tuple rename rename_keys to_tuple xdecode info "
     "log_keys"
 )
-# Stock stages declare no traits, so this table does it for them. A stage without an obstacle
+# Stock stages declare no traits, so they are listed here instead. A stage without an obstacle
 # handles one item at a time and keeps nothing, so a resume can simply apply it again. A survey
 # skips the stages that would make its result differ between ranks.
 _STOCK = {

@@ -60,7 +60,7 @@ class UserStage(DeclaredStage):
         return {"json": text}
 
 
-class OwnStage(UserStage):
+class ContractAdapter(UserStage):
     """Runs a `ContractStage` like a user's stage, but with its own traits and configuration."""
 
     stage: ContractStage

@@ -37,14 +37,15 @@ class collate(DeclaredStage):
 
     - Tensors, numeric NumPy arrays and `npy` members are stacked into tensors.
     - A dict from `decode_tensors` is collated entry by entry.
-    - `txt`, `json` and `cls` members are decoded, and become lists. So does any other field,
-      without being decoded.
+    - `txt`, `json` and `cls` members are decoded, and become lists.
     - `__bucket__` and `__fps__` hold one value for the whole batch.
     - `__filler__` is a bool tensor that marks the stand-ins for broken samples.
 
+    Any other field becomes a list of the samples' values, unchanged.
+
     Args:
         fields: The fields to keep. By default all are kept, and all samples of a batch must have
-            the same fields.
+            the same fields. Reserved fields, such as `__key__`, need not be listed.
         stack: If False, tensors stay in lists, so they may differ in shape. They also stay in
             lists under `Buckets.orientation()`.
 

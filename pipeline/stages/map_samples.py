@@ -21,8 +21,8 @@ from pipeline.stages.converting import Converter, SeededStage
 class map_samples(SeededStage):
     """Applies a function to each sample, with random numbers that resume exactly.
 
-    It also works on the samples inside batches. Fields named like `__key__` are kept, even if the
-    function's result leaves them out.
+    It also works on the samples inside batches. Reserved fields, such as `__key__`, are kept even
+    if the function's result leaves them out.
 
     Args:
         fn: A function of `(sample, rng)` that returns the new sample. Outside a batch, it may

@@ -38,7 +38,7 @@ class DiskCache:
         if len(stored) <= 4 or _checksum(data := stored[:-4]) != stored[-4:]:
             return None
         with suppress(OSError):
-            os.utime(path)  # eviction goes by the modification time
+            os.utime(path)  # eviction removes the oldest modification times first
         return data
 
     def put(self, key: object, data: bytes) -> None:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
-from pipeline.core.sample import Sample, ShardPass
+from pipeline.core.sample import NO_PASS, Sample, ShardPass
 from pipeline.formats.compression import decompressed, is_compressed
 from pipeline.formats.tar import Window, bytes_at, scan
 from pipeline.formats.tar_links import HardLinks
@@ -56,7 +56,9 @@ class Content:
     def hard_links(self) -> HardLinks:
         return HardLinks(self.file.name, self.chunks, self.read, keep_data=not self.is_seekable)
 
-    def samples(self, shard_pass: ShardPass, offset: int = 0, first: int = 0) -> Iterator[Sample]:
+    def samples(
+        self, shard_pass: ShardPass = NO_PASS, offset: int = 0, first: int = 0
+    ) -> Iterator[Sample]:
         """Parses the content as a tar, starting at `offset` with sample number `first`."""
         return scan(
             self.window(offset), self.file.name, shard_pass, self.hard_links(), offset, first
@@ -94,7 +96,7 @@ def outlines_of(file: File) -> Iterator[Sample]:
     """Yields a tar's samples for their names and addresses only, skipping bytes where it can."""
     content = Content(file, demand=Demand(_BYTES_AFTER_SKIP, may_skip=True))
     skip = (lambda *_: b"") if content.is_seekable else None
-    return scan(content.window(0), file.name, ShardPass("", (), 0), lambda *_: b"", skim=skip)
+    return scan(content.window(0), file.name, NO_PASS, lambda *_: b"", skim=skip)
 
 
 def _joined(spans: Sequence[Span]) -> list[list[Span]]:

@@ -23,9 +23,9 @@ class Info(NamedTuple):
 
 @dataclass
 class Demand:
-    """Tells a file how much to read, and how far ahead. A parser may change it while reading."""
+    """Sets how much a file reads, and how far ahead. A parser may change it while reading."""
 
-    least: int = 16 << 10  # the extra bytes to request after any bytes that are needed
+    least: int = 16 << 10  # a request for needed bytes also asks for this many more
     stop: int = sys.maxsize  # reading ahead ends here
     reads_ahead: bool = True
     may_skip: bool = False  # whether the parser skips bytes; if so, read-ahead grows slowly

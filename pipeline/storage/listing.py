@@ -107,8 +107,8 @@ def _matches(url: str, storage: Storage) -> list[str]:
             if inside or url.endswith("/"):
                 return _shards_in(url, inside)
     except Denied:
-        # A role that may not list can still read a file. So treat the URL as a file's, unless it is
-        # clearly a glob or a folder.
+        # A role that may not list can still read a file. So assume that the URL names a file,
+        # unless it is clearly a glob or a folder.
         if re.search(r"[*?]|/$", url):
             raise
     if path is not None:
@@ -117,7 +117,7 @@ def _matches(url: str, storage: Storage) -> list[str]:
 
 
 def _shards_in(folder: str, files: list[str]) -> list[str]:
-    """Returns the folder's tars, or else its record lists in text, or else its Parquet files."""
+    """Returns the folder's tars, or else its text record lists, or else its Parquet files."""
     if tars := list(filter(looks_like_tar, files)):
         return tars
     media = [file for file in files if extension_of(file) in MEDIA_EXTENSIONS]

@@ -166,8 +166,8 @@ def _shared_signature(url: str) -> str:
     query = urlsplit(url).query
     values = dict(parse_qsl(query.lower()))
     # The signatures of S3, Cloud Storage and OSS cover one object only. So do CloudFront's without
-    # a policy, and Azure's with sr=b.
-    # Sent with another file's URL, they would get even a public file refused.
+    # a policy, and Azure's with sr=b. A store refuses even a public file if its URL has the
+    # signature of a different file.
     signs_one = "policy" not in values and any(map(_OBJECT_SIGNATURE.fullmatch, values))
     if signs_one or values.get("sr") in ("b", "bs", "bv", "f"):
         return ""

@@ -17,7 +17,7 @@ from pipeline.storage.transport import Refusal, RetryAnyway
 # Sends one request, given its method, URL and headers. Raises for a status of 400 or more.
 Send = Callable[[str, str, dict[str, str]], Awaitable[ClientResponse]]
 
-# For this long, a remembered target is trusted to be what the URL currently redirects to.
+# For this long, we assume that the URL still redirects to its remembered target.
 _FRESH_SECONDS = 300
 _MOST_FAILURES = 3
 _MOST_HOPS = 10
@@ -84,8 +84,8 @@ class Route:
     ) -> tuple[ClientResponse, Target]:
         """Follows redirects from `target`, and remembers each hop. `old` is the previous target."""
         for _ in range(_MOST_HOPS):
-            # Send no headers to the server that signs. The Hub may include the Range in its
-            # signature, and that target would then be useless for other ranges.
+            # Do not send Range or If-Match to the server that signs. The Hub may include the Range
+            # in its signature, and that target would then be useless for other ranges.
             is_signer = old and host_of(target.url) == host_of(self._url) != host_of(old.url)
             try:
                 response = await send(method, target.url, {} if is_signer else headers)

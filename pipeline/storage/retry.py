@@ -37,7 +37,7 @@ _SETUP_ERRORS = {
     *("TypeError", "InvalidURL"),
     *("ParamValidationError", "PartialCredentialsError", "ProfileNotFound"),
 }
-_DEADLINES_OF_QUOTA = 4  # a read may wait this many extra deadlines for a quota
+_DEADLINES_OF_QUOTA = 4  # waiting for a quota extends the deadline by at most this many deadlines
 # This generator does not touch the user's random state, and it differs after a fork.
 _jitter = random.SystemRandom()
 

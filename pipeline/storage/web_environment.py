@@ -29,7 +29,7 @@ def with_login(url: URL, login: tuple[str, str] | None) -> URL:
 
 @lru_cache(256)
 def _settings(scheme: str, host: str, port: int, second: int) -> Settings:
-    """`second` is only part of the cache's key, so that a result expires within a second."""
+    """`port` and `second` are only cache keys, so a result serves one server for one second."""
     named = getproxies().get(scheme)
     # As in aiohttp, a proxy that itself needs TLS is ignored.
     if not named or named.startswith("https:") or proxy_bypass(host):

@@ -82,7 +82,7 @@ class StreamWindow:
 class RangeWindow:
     """A window on a remote file that supports ranges.
 
-    It tells the read-ahead how many bytes are needed, and starts a new stream after a jump.
+    It keeps `demand.needed` up to date for the read-ahead, and starts a new stream after a jump.
     """
 
     def __init__(self, file: File, demand: Demand) -> None:

@@ -1,4 +1,4 @@
-"""Programs that the tests start under torchrun. Each rank writes what it saw as JSON."""
+"""Programs that the tests start as processes. Under torchrun, each rank writes a JSON result."""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""Arguments: the output folder, shards of 10, 10 and 3 samples, and a backend. For three ranks."""
+"""Runs `uneven=` on three ranks, with a given backend.
+
+Arguments: the output folder, shards of 10, 10 and 3 samples, and the backend.
+"""
 
 import sys
 

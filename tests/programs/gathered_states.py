@@ -1,6 +1,7 @@
-"""Arguments: the output folder, and "save" for two ranks or "load" for three.
+"""Saves gathered states on two ranks, or loads them on three.
 
-The folder holds indexed shards in `data`, and gets the checkpoints.
+Arguments: the output folder, and "save" or "load". The folder must hold indexed shards in `data`.
+The checkpoints are written there too.
 """
 
 import sys
@@ -18,7 +19,7 @@ STEPS = 3  # before the checkpoint
 
 
 def break_some(sample, rng):
-    """Makes the counts of the ranks differ under the late split."""
+    """Breaks one sample, so that the ranks' counts differ under the late split."""
     if sample["__key__"] == "s3-1":
         raise wp.BrokenSample("it is the broken one")
     return sample
@@ -64,7 +65,7 @@ def save(folder):
         }
 
     samples = samples_of(folder / "data")
-    if dist.get_rank() == 0:  # it must not wait for rank 1
+    if dist.get_rank() == 0:  # with world_size=1, gathering must not wait for rank 1
         results["alone"] = wp.Loader(samples, rank=0, world_size=1, gather_state=True).state_dict()
     unsavable = samples.compose(wds.map(without_address_on_rank_1), wp.shuffle(4))
     take(loader := wp.Loader(unsavable, gather_state=True), 1)

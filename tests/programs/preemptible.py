@@ -1,4 +1,7 @@
-"""Arguments: the output folder, shards, and the step at which to hang until killed."""
+"""A training loop that saves checkpoints, and resumes from the last one after it is killed.
+
+Arguments: the output folder, the shards, and the step at which to hang until killed.
+"""
 
 import json
 import sys

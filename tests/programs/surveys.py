@@ -20,7 +20,7 @@ def is_lucky(sample):
 
 
 def fails_at(key):
-    class Local(Exception):  # it cannot be pickled
+    class Local(Exception):  # a local class cannot be pickled
         pass
 
     def check(sample):
@@ -100,7 +100,7 @@ def outcome(data, **options):
         return f"error: {error}"
 
 
-def main(output, url):
+def main(url):
     dist.init_process_group("gloo")
     world, rank, results = dist.group.WORLD, dist.get_rank(), {}
     for name, (data, options) in cases(url).items():
@@ -119,4 +119,4 @@ def main(output, url):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[2])

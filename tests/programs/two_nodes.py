@@ -1,4 +1,7 @@
-"""Arguments: the output folder, and shards."""
+"""Runs the splits and mixes that depend on nodes, on two nodes of two ranks.
+
+Arguments: the output folder, and the shards.
+"""
 
 import sys
 

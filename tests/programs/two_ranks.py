@@ -1,4 +1,7 @@
-"""Arguments: the output folder, shards on S3, and local shards of 10, 10 and 3 samples."""
+"""Runs several jobs on two ranks: forked and spawned workers, `sync=`, `uneven=` and DCP.
+
+Arguments: the output folder, shards on S3, and local shards of 10, 10 and 3 samples.
+"""
 
 import sys
 

@@ -21,7 +21,7 @@ from tests.support.layouts import parquet, write_files, write_hub_parquet, write
 
 
 def write_everything(root):
-    """The folders that the chains read. Returns the keys in `a` and `b`."""
+    """Writes the folders that the chains read. Returns the keys in `a` and `b`."""
     every = write_shards(root / "a", [9, 14, 0, 5, 12], name="a") + write_shards(
         root / "b", [7, 6], name="b"
     )
@@ -46,7 +46,7 @@ def write_everything(root):
 
 
 def write_tables(folder, keys):
-    """For the shards of both `a` and `b`. The Parquet ones lack the keys that end in 5."""
+    """Writes the tables to join with `a` and `b`. The Parquet tables lack keys that end in 5."""
     files = {"all.csv": "key,new\n" + "".join(f"{key},new {key}\n" for key in keys[::2])}
     for shard in {key[1] for key in keys}:
         own = [key for key in reversed(keys) if key[1] == shard]

@@ -85,13 +85,13 @@ def size_of(data, field="mp4"):
     return wp.size_of({"__key__": "a", field: data})
 
 
-def write_clips(folder, counts, name="v", with_sizes=False):
+def write_clips(folder, counts, with_sizes=False):
     """Writes shards of images and of 20 fps clips in mp4 and mkv. Returns each key's size."""
     folder.mkdir(parents=True, exist_ok=True)
     rng, sizes = random.Random(0), {}
     for shard, samples in enumerate(counts):
         members = []
-        for key in (f"{name}{shard}-{number}" for number in range(samples)):
+        for key in (f"v{shard}-{number}" for number in range(samples)):
             frames, size = rng.choice([1, 12, 24, 24]), rng.choice(SHAPES)
             field, container = rng.choice([("mp4", "mp4"), ("mp4", "mp4"), ("mkv", "matroska")])
             if frames == 1:

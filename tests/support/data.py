@@ -1,4 +1,4 @@
-"""Small datasets whose every sample can be told from the others."""
+"""Small datasets in which every sample is distinct, and helpers to read and compare samples."""
 
 import io
 import json
@@ -31,7 +31,7 @@ def image_bytes(height, width, format="JPEG"):
 
 
 def tar_bytes(members, format=tarfile.PAX_FORMAT):
-    """From (name or TarInfo, data) pairs."""
+    """Builds a tar from (name or TarInfo, data) pairs."""
     output = io.BytesIO()
     with tarfile.open(fileobj=output, mode="w", format=format, encoding="utf-8") as archive:
         for name, data in members:
@@ -51,7 +51,10 @@ def members_of(key, size, padding=0):
 
 
 def write_shards(folder, counts, shapes=SHAPES, name="s", padding=0):
-    """Writes a shard for each count, and returns all keys. `shapes` may depend on the shard."""
+    """Writes a shard for each count, and returns all keys.
+
+    `shapes` may be a function of the shard's number.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     rng, keys = random.Random(0), []
     for shard, samples in enumerate(counts):
@@ -68,7 +71,7 @@ def write_index(url, *options):
 
 
 def write_records(path, count, name="r", shapes=SHAPES):
-    """A scepter-style list, with its images beside it. Returns the prompts."""
+    """Writes a scepter-style list, with its images beside it. Returns the prompts."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lines = []
     for number in range(count):
@@ -94,7 +97,7 @@ def in_order(urls, storage=None, **options):
 
 
 def sized(sizes, name="s", **fields):
-    """A stock source of samples that each have an image, and state its size."""
+    """Returns a stock source whose samples each have an image, a `height` and a `width`."""
 
     def source():
         for number, (height, width) in zip(count(), sizes() if callable(sizes) else sizes):
@@ -110,7 +113,7 @@ def sized(sizes, name="s", **fields):
 
 
 def keys(items):
-    """The keys in samples, batches or collated batches, as one flat list."""
+    """Returns the keys in samples, batches or collated batches, as one flat list."""
     found = []
     for item in items:
         own = keys(item) if isinstance(item, list) else item["__key__"]
@@ -131,7 +134,7 @@ def members(sample):
 
 
 def plain(item):
-    """An item as comparable data, pixels included."""
+    """Converts an item, including its tensors, to data that `==` can compare."""
     if isinstance(item, dict):
         return {name: plain(value) for name, value in members(item).items()}
     if isinstance(item, (list, tuple)):

@@ -1,4 +1,4 @@
-"""The jobs whose states and orders tests/golden/1 holds, and the code that wrote those files.
+"""The jobs that tests/golden/1 pins, and the code that wrote their states and orders there.
 
 `python -m tests.support.golden FOLDER` writes the files that the folder lacks. Run it on the
 release that is to be pinned. It never rewrites a file.
@@ -32,10 +32,11 @@ from tests.support.data import (
     tar_bytes,
 )
 
-HERE = Path()  # the data's paths are relative, because a state remembers them
+HERE = Path()  # the data's paths are relative, because a state holds a hash of them
 SAVED_AT, STEPS = 5, 14
-# Which samples these two deliver depends on the layout. One skips and repeats; one stops early.
-OWE_NO_FIXED_KEYS = ("balanced", "nested mix")
+# These chains deliver different samples on different layouts. The first skips and repeats samples,
+# and the second stops when one source ends.
+DEPEND_ON_LAYOUT = ("balanced", "nested mix")
 
 
 def trace(item):
@@ -60,7 +61,7 @@ def endless_run(data, trace=trace):
 
 
 def finite_run(data, stops=(1, 3)):
-    """Returns each rank's state after `stops` steps, and the keys that all ranks gave later."""
+    """Returns each rank's state after `stops` steps, and the keys that all ranks yield later."""
     states, owed = [], []
     for loader, stop in zip(ranks(data, 2, num_workers=2), stops, strict=True):
         take(batches := iter(loader), stop)
@@ -74,7 +75,7 @@ def finite_runs():
     return {
         name: finite_run(data, (3, 3)) if name.startswith("late") else finite_run(data)
         for name, data in chains(HERE, passes=2).items()
-        if name not in OWE_NO_FIXED_KEYS
+        if name not in DEPEND_ON_LAYOUT
     }
 
 
@@ -118,7 +119,7 @@ def turned_job():
 
 
 def turned_shard():
-    """Wide images. A third of them have an orientation, but only in their XMP."""
+    """Returns a tar of wide images. A third of them have an orientation, but only in their XMP."""
     turn = {"xmp": b'<x tiff:Orientation="6"/>'}
     return tar_bytes(
         (f"t{n}.jpg", encoded(Image.new("RGB", (16, 8)), **({} if n % 3 else turn)))
@@ -127,7 +128,7 @@ def turned_shard():
 
 
 def fixed_later():
-    """States of the chains whose order, or whose resume, a later fix had to change."""
+    """Returns states of the chains whose order or resume was changed by a later fix."""
     runs = {"turned": finite_run(turned_job(), (1, 2))}
     for name, data, steps in (
         ("drop_last", drop_last_job(), 4),
@@ -140,7 +141,7 @@ def fixed_later():
 
 
 def synced_jobs():
-    """Chains whose `sync=` cropped more than it should have."""
+    """Returns the chains in which release 0.1's `sync=` cropped more than it should have."""
     sources = {name: samples_of(HERE / name, passes=3) for name in "ab"}
     ramp = wds.DataPipeline(wp.mix(sources, {"a": 1, "b": [(0, 0), (9, 0), (20, 1)]}))
     return {
@@ -174,7 +175,7 @@ def public_signatures():
 
 
 def command_flags():
-    """For each command, how many values each argument takes, and its default."""
+    """Returns, for each command, the number of values and the default of each argument."""
     (commands,) = (a for a in _parser()._actions if isinstance(a, argparse._SubParsersAction))
     found = {}
     for name, command in commands.choices.items():

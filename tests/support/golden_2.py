@@ -24,7 +24,7 @@ from tests.support.processes import ROOT, python, torchrun
 
 TRACED = ("__key__", "__bucket__", "__fps__", "crop_box", "flipped", "start_seconds", "score")
 # These chains skip, repeat or drop samples depending on which reader gets them.
-OWE_NO_FIXED_KEYS = (
+DEPEND_ON_LAYOUT = (
     *("clips", "scanned clips", "levels", "changing weights", "balanced changing weights"),
     *("latents", "stage with buffers"),
 )
@@ -48,7 +48,7 @@ def chains(passes=None):
 
 
 def surveys():
-    """One for each optional part of the survey's format."""
+    """Returns a survey for each optional part of the survey's format."""
     sources = {name: samples_of(HERE / name) for name in ("a", "clips")}
     ramp = wp.mix(sources, {"a": [(0, 1), (40, 0)], "clips": 1})
     return {
@@ -65,7 +65,7 @@ def addresses(name):
 
 
 def indexed():
-    """What the stored indexes and sidecars say, without reading a shard."""
+    """Returns the counts and sizes from the stored indexes and sidecars. It reads no shard."""
     fields = {"clips": None, "latents": "latent.npy", "pairs": "mask.png"}
     return {
         name: {
@@ -77,7 +77,7 @@ def indexed():
 
 
 def gathered_runs():
-    """Gathering needs real ranks."""
+    """Runs under torchrun, because gathering a state needs real ranks."""
     python(*torchrun("-m", "tests.programs.gathered_states", HERE, "save"), cwd=HERE)
     ranks = [json.loads((HERE / f"{rank}.json").read_text()) for rank in (0, 1)]
     return {
@@ -93,7 +93,7 @@ def finite_runs():
     return {
         name: golden.finite_run(data, (1, 1) if name.startswith("late") else (1, 2))
         for name, data in chains(passes=2).items()
-        if name not in OWE_NO_FIXED_KEYS
+        if name not in DEPEND_ON_LAYOUT
     }
 
 

@@ -61,13 +61,13 @@ _PAGE = 4
 class Hub(Redirector):
     """Serves `folder/OWNER/NAME/REVISION/`. It redirects tars to the CDN, and serves the rest.
 
-    With a `token`, every repository is private. After `quota` requests, it refuses all requests for
-    a second.
+    Set `token` to make every repository private. Set `quota` to refuse all requests for a second
+    after that many.
     """
 
-    def __init__(self, folder, token=None, quota=None, **behaviour):
+    def __init__(self, folder, **behaviour):
         super().__init__(folder, **behaviour)
-        self.token, self.quota = token, quota
+        self.token = self.quota = None
         self.closed_until, self.used, self.refused = 0, 0, 0
 
     def visits(self, kind):

@@ -25,7 +25,7 @@ PAIR = {"image": "bicubic", "mask": "nearest"}
 
 
 def source(samples, *stages):
-    """A stock source of these samples, keyed by their number."""
+    """Returns a stock source of these samples, each with its position as its key."""
     keyed = [{"__key__": str(number), **sample} for number, sample in enumerate(samples)]
     return wds.DataPipeline(lambda: map(dict, keyed), *stages)
 
@@ -35,7 +35,7 @@ def png(values):
 
 
 def write_samples(folder, counts, members_of):
-    """`members_of(number, size)` gives a sample's fields. Returns the keys."""
+    """Writes shards, and returns the keys. `members_of(number, size)` makes a sample's members."""
     folder.mkdir(parents=True, exist_ok=True)
     rng, keys = random.Random(0), []
     for shard, count in enumerate(counts):
@@ -49,13 +49,13 @@ def write_samples(folder, counts, members_of):
 
 
 def pair(number, size):
-    """Its mask has half the size."""
+    """Returns an image, and a mask of half its height and width."""
     mask = np.random.default_rng(number).integers(0, 60000, (size[0] // 2, size[1] // 2), np.uint16)
     return {"jpg": image_bytes(*size), "mask.png": png(mask)}
 
 
 def write_loose_pairs(folder, count):
-    """Returns a pipeline that gives their list."""
+    """Writes loose images and masks, and a record list. Returns a chain that yields the list."""
     lines = ["image,mask,height,width"]
     for number in range(count):
         for name, data in pair(number, (24, 48)).items():
@@ -79,7 +79,7 @@ def pt(value, **options):
 
 
 def latent(number, size):
-    """A latent of an eighth of the size, and a text embedding."""
+    """Returns a latent whose sides are an eighth of `size`, and a text embedding."""
     values = np.full((4, size[0] // 8, size[1] // 8), number, np.float16)
     text = {"embedding": torch.full((7, 8), number, dtype=torch.bfloat16)}
     return {"latent.npy": npy(values), "text.safetensors": safetensors.torch.save(text)}

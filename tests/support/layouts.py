@@ -34,7 +34,7 @@ def jpeg(number):
     return image_bytes(*SHAPES[number % len(SHAPES)])
 
 
-def write_hub_parquet(folder, counts, row_group_size=4):
+def write_hub_parquet(folder, counts):
     """Writes a dataset with an Image column, as `push_to_hub` does. Returns the keys."""
     keys = []
     for part, count in enumerate(counts):
@@ -44,7 +44,7 @@ def write_hub_parquet(folder, counts, row_group_size=4):
             "text": pa.array([f"row {n} of part {part}" for n in numbers], pa.string()),
             "label": pa.array(numbers, pa.int64()),
         }
-        write_files(folder, {f"data/{name}": parquet(columns, row_group_size=row_group_size)})
+        write_files(folder, {f"data/{name}": parquet(columns, row_group_size=4)})
         keys += [f"{name}:{number}" for number in numbers]
     write_files(folder, {"README.md": "---\nconfigs: []\n---\n", ".gitattributes": ""})
     return keys

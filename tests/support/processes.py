@@ -1,4 +1,4 @@
-"""Real processes: scripts, the command, and torchrun ranks."""
+"""Starts Python programs as subprocesses, alone or under torchrun."""
 
 import os
 import subprocess
@@ -19,7 +19,7 @@ def environment(**variables):
 
 
 def python(*arguments, cwd=ROOT, **variables):
-    """What the program printed. It must succeed."""
+    """Runs Python with these arguments, asserts that it succeeds, and returns its stdout."""
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
         command, cwd=cwd, env=environment(**variables), text=True, capture_output=True
@@ -29,7 +29,7 @@ def python(*arguments, cwd=ROOT, **variables):
 
 
 def torchrun(*program, ranks=2, nodes=1, node=0, port=None):
-    """The arguments that make `python` start these ranks on loopback."""
+    """Returns the arguments for `python` that run a program under torchrun, on loopback."""
     return [
         *("-m", "torch.distributed.run", "--nproc-per-node", ranks, "--nnodes", nodes),
         *("--node-rank", node, "--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"),

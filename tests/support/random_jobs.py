@@ -1,6 +1,6 @@
 """Random chains over the dataset of `write_everything`, each with what it must deliver.
 
-A new stage joins the differential test by an entry in one of the tables or builders here.
+To add a stage to test_differential.py, add it to `PER_SAMPLE` or to a method of `Builder`.
 """
 
 import math
@@ -17,25 +17,25 @@ from tests.support.data import RECORD_FIELDS, TABLE
 
 SHARD_SAMPLES = {"a": [9, 14, 0, 5, 12], "b": [7, 6]}
 LIST_RECORDS = {"one.txt/x.txt": 7, "one.txt/y.txt": 3, "two.txt/z.txt": 11}
-GLOBAL_BATCH = 6  # it divides among 1, 2 and 3 ranks
+GLOBAL_BATCH = 6  # divides evenly among 1, 2 and 3 ranks
 
 
 @dataclass(frozen=True)
 class Job:
     data: wds.DataPipeline
-    epoch: Counter | None  # the keys of one epoch, worked out without the pipeline; None if unknown
-    story: str  # for the report of a failure
+    epoch: Counter | None  # the keys of one epoch, computed without running the chain, if known
+    story: str  # describes the chain when a test fails
     in_step: bool = False  # on an endless stream, all ranks have one shape at each step
     has_bytes: bool = True
     is_late: bool = False
     is_synced: bool = False  # some source has a synchronised bucket
-    has_buckets: bool = True  # its batches do, so their images come out in one size
-    has_own_states: bool = False  # under the late split, since a user's stage follows it
+    has_buckets: bool = True  # the batches come from bucket(), so each has one image size
+    has_own_states: bool = False  # a user's stage follows the late split, so workers share no state
 
     def then(self, *stages, **changes):
-        told = ", ".join(getattr(stage, "kind", type(stage).__name__) for stage in stages)
+        added = ", ".join(getattr(stage, "kind", type(stage).__name__) for stage in stages)
         return replace(
-            self, data=self.data.compose(*stages), story=f"{self.story}, {told}", **changes
+            self, data=self.data.compose(*stages), story=f"{self.story}, {added}", **changes
         )
 
 
@@ -58,7 +58,7 @@ def a_shuffle(rng):
 
 
 class delay(wp.Stage):
-    """A user's stage with a buffer, a state and a change, which loses nothing."""
+    """A user's stage that has a buffer and a state, and adds a field. It drops nothing."""
 
     def __init__(self, items):
         self.items = items
@@ -127,7 +127,7 @@ class Builder:
         return replace(job, has_bytes=False)
 
     def joined(self, job):
-        """One time in two it is left as it is. It must give the samples of `a` or `b`."""
+        """Adds a join half of the time. The job must yield the samples of `a` or `b`."""
         rng, tables = self.rng, self.root / "scores"
         if rng.random() < 0.5:
             return job
@@ -154,7 +154,7 @@ class Builder:
         )
 
     def samples(self, depth=1):
-        """Split early, with their bytes."""
+        """Returns a job that splits early, and yields samples with their bytes."""
         rng, tars = self.rng, wp.read_tars(interleave=self.rng.choice([1, 2, 4]))
         split = wp.split(byte_ranges=rng.random() < 0.5)
         addresses = wp.read_addresses(scan=rng.random() < 0.6, interleave=rng.choice([1, 4]))
@@ -193,12 +193,13 @@ class Builder:
         survey = wp.survey(job.data, n=40)
         if way == "sync":
             return job.then(wp.bucket(TABLE, size, survey, buffer), in_step=True, is_synced=True)
-        if way == "levels":  # where it may not borrow, it skips and repeats
+        if way == "levels":  # a bucket that may not borrow skips and repeats samples
             table = rng.choice([LEVELS, LEVELS.with_frames([1, 9], 8)])
             stage = wp.bucket(table, size, survey, buffer, max_crop=rng.choice([None, 0.6]))
             return job.then(stage, in_step=True, is_synced=True, epoch=None)
         stage = wp.bucket(TABLE, size, survey, buffer, temperature=math.inf)
-        return job.then(stage, in_step=True, is_synced=True, epoch=None)  # it skips and repeats
+        # Balancing skips and repeats samples, so the epoch's keys are unknown.
+        return job.then(stage, in_step=True, is_synced=True, epoch=None)
 
     def late(self):
         rng = self.rng

@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> None:
         url = arguments.url or arguments.keep or scratch
         if not arguments.url:
             if any(Path(url).glob("*.tar")):
-                raise ArgumentError(f"{url} holds shards already. Give it as the URL instead.")
+                raise ArgumentError(f"{url} already holds shards. Pass it as the URL instead.")
             write_demo_data(Path(url))
             print(f"Wrote a small dataset to {url}")
         if arguments.steps:

@@ -45,14 +45,14 @@ def run(arguments: Namespace) -> None:
     results = in_parallel(
         partial(_try_shard, arguments.fields, arguments.size), tasks, arguments.jobs
     )
-    damaged, compressed, filled = [], 0, set[str]()
+    damaged, unseekable, filled = [], 0, set[str]()
     differing, sized = set[str](), set[str]()
     for result, url, name in zip(results, shown, names, strict=True):
         if isinstance(result, DataError):
             damaged.append(result)
             continue
         writer.add(url if arguments.output else name, name + SUFFIX, result)
-        compressed += not result.can_split_late
+        unseekable += not result.can_split_late
         filled |= result.filled_fields
         differing |= result.differing_images
         sized |= result.sized_fields
@@ -70,8 +70,11 @@ def run(arguments: Namespace) -> None:
         if differing:
             raise ArgumentError(f"--size must name one of the image fields: {sorted(differing)}")
     print(writer.write())
-    if compressed:
-        print(f"{compressed} shard(s) are compressed, so they cannot be used with the late split")
+    if unseekable:
+        print(
+            f"{unseekable} shard(s) cannot be used with the late split, because they are "
+            "compressed or their server does not support ranges"
+        )
 
 
 def _common_prefix(paths: list[list[str]]) -> list[str]:

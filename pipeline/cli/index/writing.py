@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.core.errors import DataError, NotFound
-from pipeline.core.sample import ShardPass
 from pipeline.formats.description import BROKEN_CLIP, UNPROBED_CLIP
 from pipeline.formats.index import Totals, dump_index
 from pipeline.formats.sidecar import Sidecar
@@ -61,7 +60,7 @@ def index_shard(
         if not (version and sidecar and _is_current(sidecar, size, tag, fields)):
             source = content if data is None else Content(open_file(replace(shard, content=data)))
             sidecar = Sidecar(size, tag)
-            sidecar.add(source.samples(ShardPass("", (), 0)), fields, main)
+            sidecar.add(source.samples(), fields, main)
             write_file(sidecar_at, sidecar.dumps())
     return _summary_of(sidecar, content.is_seekable)
 

@@ -15,8 +15,8 @@ def advice_for(summary: dict[str, Any], findings: Findings, arguments: Namespace
     if 0 < findings.shards < readers:
         yield (
             f"Too few shards: {findings.shards} for {readers} readers, so each shard is read "
-            f"{-(-readers // findings.shards)} times per pass. Pack the data into more shards, or "
-            "use the late split."
+            f"{-(-readers // findings.shards)} times per pass. Use split(byte_ranges=True) or "
+            "the late split, or pack the data into more shards."
         )
     if summary["buckets"]:
         share, twofold = summary["upscaled_share"], summary["upscaled_over_2x_share"]

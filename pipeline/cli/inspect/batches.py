@@ -53,7 +53,7 @@ def batches_to_show(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the report already lists these as problems
         shown = list(images)
-        if not why_no_pyav():  # it also lists a missing PyAV
+        if not why_no_pyav():  # the report lists a missing PyAV too
             shown += filter(None, ([*filter(None, map(_with_strip, batch))] for batch in clips))
     return shown
 

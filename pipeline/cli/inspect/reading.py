@@ -14,7 +14,7 @@ import pipeline as wp
 from pipeline.cli.inspect.problems import Problems, complaints_about
 from pipeline.core.errors import ArgumentError, DataError, NotFound
 from pipeline.core.limits import PIXELS
-from pipeline.core.sample import Sample, ShardPass, Size, field_names, label, payload_bytes
+from pipeline.core.sample import Sample, Size, field_names, label, payload_bytes
 from pipeline.core.seeds import derive
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.kinds import undecodable_image
@@ -113,7 +113,7 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
                 findings.compressed += not content.is_verbatim
                 if shard.sidecar is not None:
                     _check_sidecar(shard, file.info.size, findings)
-                for number, sample in enumerate(content.samples(ShardPass("", (), 0))):
+                for number, sample in enumerate(content.samples()):
                     is_clip = bool(clip_fields(sample))
                     has_clips |= is_clip
                     has_images |= not is_clip and bool(image_fields(sample))

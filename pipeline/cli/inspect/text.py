@@ -21,7 +21,8 @@ def headline(summary: Summary) -> str:
 
 def problems(summary: Summary) -> list[str]:
     more = summary["problems_not_listed"]
-    return [*summary["problems"], *[f"and {more:,} more kinds"] * bool(more)] or ["None found"]
+    rest = [f"and {more:,} more kinds of problem"] if more else []
+    return [*summary["problems"], *rest] or ["None found"]
 
 
 def as_text(summary: Summary) -> str:

@@ -107,7 +107,7 @@ class ListFormat:
 
 
 def spelt(name: str, wanted: Sequence[str] | None, otherwise: str) -> str:
-    """Returns the wanted field or the side that matches this column name, or else `otherwise`."""
+    """Returns the wanted field, `width` or `height` that matches `name`, else `otherwise`."""
     plain = plain_name(name)
     return next(
         (field for field in (*(wanted or ()), *SIDES) if plain_name(field) == plain), otherwise

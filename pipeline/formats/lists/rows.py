@@ -1,7 +1,7 @@
 """Splits lines into cells, in lists where a quote may be CSV quoting or just part of a caption.
 
 Unless the user passes `quoting=`, each line with a quote is parsed both as CSV and as plain text.
-If only one reading fits, it is used. If both fit, the list's first lines decide. If they cannot
+If only one result fits, it is used. If both fit, the list's first lines decide. If they cannot
 decide either, the parser guesses and warns.
 """
 

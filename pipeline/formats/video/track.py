@@ -97,7 +97,7 @@ class Track:
         self._packets = packets = _packets(file, stream)
         shown = [at for at, packet in enumerate(packets) if _is_shown(packet, decoder.name)]
         stamps = [packets[at].pts for at in shown]
-        # Without usable timestamps, frames are identified by the order that the decoder yields.
+        # Without usable timestamps, a frame is identified by its place in the decoder's output.
         self._has_times = has_times and None not in stamps and len(set(stamps)) == len(stamps)
         if self._has_times:
             shown.sort(key=lambda at: packets[at].pts)

@@ -1,4 +1,4 @@
-"""The `batch` stage. It uses only the public stage contract, so users can copy and change it."""
+"""The `batch` stage. Its `run` uses only the public stage contract, so users can copy it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -23,7 +23,7 @@ class batch(ContractStage):
     Without `cost`, the samples keep their order. With `cost`, the costs in a batch add up to nearly
     `size`, and never to more. Each batch starts with the sample that has waited longest. A sample
     that costs more than the whole budget is dropped and counted. `stats()["fill"]` is the mean
-    share of the budget that is used. See docs/bucketing.md#token-packing for more.
+    share of the budget that is used. See docs/bucketing.md#token-packing.
 
     Args:
         size: The number of samples in a batch, or with `cost` the budget.

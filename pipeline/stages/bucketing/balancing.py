@@ -15,7 +15,8 @@ from pipeline.stages.schedule import Shares, normalised
 
 # A step reads at most this many batches' worth of samples. Repeats fill the rest of its batch.
 _READ_PER_STEP = 4
-# A lane's first step may read this many times the samples in which one whole batch is expected.
+# A lane's first step searches the stream for a whole batch. It gives up after this many times the
+# number of samples that the lane's share predicts.
 _SEARCH_FACTOR = 8
 
 

@@ -37,7 +37,8 @@ class bucket(DeclaredStage):
     Args:
         buckets: A `Buckets`, or a list of sizes.
         batch_size: The number of samples in a batch on one rank. It may also be a function of the
-            bucket, or a dict. The dict's keys are the values of `by`, or buckets without `by`.
+            bucket, or a dict of `{bucket: batch size}`. With `by`, the dict's keys are the values
+            of `by` instead.
         sync: A `Survey`, from which every rank computes the same schedule of buckets. If the
             scheduled bucket has too few samples, it borrows samples of similar shapes. Where
             borrowing is not allowed, it repeats samples.

@@ -171,7 +171,7 @@ class _DryRuns:
     def _read(self, shard: _Shard) -> tuple[list[_Fate], Exception | None]:
         """Reads a shard's next samples. Returns their fates, and the new value of `shard.end`."""
         real, route = shard.real, self._routes[shard.real.part.shard_pass.source]
-        at, reader = next(
+        at, stage = next(
             (at, s.stage) for at, s in enumerate(route) if isinstance(s.stage, ReadingStage)
         )
         # If a filter drops most samples, read about half as many as are likely to be needed. That
@@ -181,7 +181,7 @@ class _DryRuns:
         fates: list[_Fate] = []
         try:
             if not real.is_started:
-                reader.start(real)
+                stage.start(real)
                 assert real.shard is not None
                 real.shard.demand.reads_ahead = real.shard.demand.may_skip
             fates.extend(self._fate_of(s, route[at + 1 :]) for s in islice(real.samples, wanted))
@@ -206,7 +206,7 @@ class _DryRuns:
 def _apply(link: Link, sample: Sample) -> Any:
     """Runs one stage on one sample, through `restore_samples` as a resume would."""
     if isinstance(link.stage, SeededStage) and not address_of(sample):
-        raise _CannotShare("its seed would be the count of the samples before it")
+        raise _CannotShare("the seed would depend on the number of earlier samples")
     before: Any = SimpleNamespace(restore_samples=lambda _: [sample])
     try:
         return Stream(Context(link, before, Environment())).restore_samples([address_of(sample)])[0]

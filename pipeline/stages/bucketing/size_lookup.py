@@ -93,7 +93,7 @@ def _holds_an_array(sample: Sample, field: str) -> bool:
 
 
 def _files(sample: Sample) -> set[str]:
-    """Returns the fields that may have a size, fetched or not. A string is at most a path."""
+    """Returns the fields that may have a size, fetched or not. Paths and other text have none."""
     names = {name for name, value in sample.items() if not isinstance(value, str | None)}
     indexed, offset = _place_in_index(sample)
     if indexed:
@@ -111,7 +111,7 @@ def _place_in_index(sample: Sample) -> tuple[Indexed | None, int]:
 
 
 def _names_a_clip(sample: Sample) -> bool:
-    """Whether this record is for a clip. One that also names an image is for that image."""
+    """Whether the sample is a record that has the path of a clip, and none of an image."""
     if _place_in_index(sample)[0] or any(isinstance(value, bytes) for value in sample.values()):
         return False
     kinds = extensions_in([sample[name] for name in field_names(sample)])

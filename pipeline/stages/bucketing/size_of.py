@@ -13,17 +13,15 @@ def size_of(sample: Sample, field: str | None = None) -> tuple[int, ...]:
 
     It reads the header and decodes nothing. A sample without its bytes has the size that its
     sidecar or its record states. The size of an array is its last two dimensions, or the last three
-    of (channels, frames, height, width). See docs/decoding.md#the-size-of-an-array for the details.
+    of (channels, frames, height, width). See docs/decoding.md#the-size-of-an-array.
+
+    It raises `BrokenSample` if the file is broken, and `PipelineError` if the sample has no size.
 
     Args:
         sample: A sample from any reading stage.
         field: The image, clip or array to measure, if the sample has several. By default a clip is
             preferred to an image. If the sample has neither and states no size, its only array is
             measured.
-
-    Raises:
-        BrokenSample: If the file is broken.
-        PipelineError: If the sample has no size.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())

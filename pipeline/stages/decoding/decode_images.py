@@ -78,7 +78,7 @@ class decode_images(DecodingStage):
             raise ArgumentError("Pass field= for one image or fields= for several, not both")
         self.fields = None if fields is None else _checked_fields(fields)
         self.table = None if size is None else _as_table(size)
-        self.flip = None if flip is None else number("flip, which is a chance,", flip, 0, 1)
+        self.flip = None if flip is None else number("flip, a probability,", flip, 0, 1)
         self.scale = None if scale is None else _checked_scale(scale)
         colour = _checked_colour(background)
         self.methods = {

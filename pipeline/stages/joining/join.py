@@ -22,8 +22,8 @@ from pipeline.storage.access import open_file
 from pipeline.storage.location import Location, local_path, shard_name
 from pipeline.storage.recent import Recent
 
-# How many recently used tables stay cached. A stock stage does not signal the end of a shard, so
-# more are cached after one.
+# How many recently used tables stay cached. More are cached if a stock stage reads the shards,
+# because it does not signal the end of a shard.
 _KEPT, _KEPT_FOR_STOCK = 4, 16
 
 
@@ -41,8 +41,8 @@ class join(DeclaredStage):
         on: The column that holds the keys, which are compared as text. It is ignored for a tar.
         fields: The columns to add. The default is all of them. Pass a dict of `{column: field}` to
             rename them. Only a dict may replace a field that the sample already has.
-        missing: What to do if a sample has no row. "error" raises, "drop" drops the sample, and
-            "keep" sets its new fields to None.
+        missing: What to do if a sample has no row. "error" raises. "drop" drops the sample, or in a
+            batch replaces it with a stand-in. "keep" sets its new fields to None.
         storage: Options for the table's store, such as `endpoint_url`.
 
     Example:

@@ -6,7 +6,7 @@ from weakref import WeakSet
 
 from pipeline.core.errors import DataError
 from pipeline.core.limits import READ_AHEAD_BYTES, TABLE_ROWS
-from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, field_names
+from pipeline.core.sample import ADDRESS, Address, Sample, field_names
 from pipeline.formats.lists.records import columns_for
 from pipeline.formats.tar import sample_at
 from pipeline.stages.joining.table import Table, sample_place
@@ -22,9 +22,9 @@ class LargeTar(Table):
 
     On disk, it finds all rows from their headers, and reads each row when it is needed.
 
-    On a store that would cost two requests a row. It streams the tar instead, and buffers the rows
-    that are not needed yet. This is fast if the rows are roughly in the shard's order. A row that
-    was evicted from the buffer is read again.
+    On a remote store, that would cost two requests for each row. So it streams a remote tar, and
+    buffers the rows that are not needed yet. This is fast if the rows are roughly in the shard's
+    order. A row that was evicted from the buffer is read again.
     """
 
     has_bytes = True
@@ -39,7 +39,7 @@ class LargeTar(Table):
         if file.is_local:
             self._rest = outlines_of(file)
         else:
-            self._rest = self._content.samples(ShardPass("", (), 0))
+            self._rest = self._content.samples()
             _streaming.add(self)
         self._read_more()
         self.fields = self._columns = (

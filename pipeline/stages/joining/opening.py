@@ -11,7 +11,7 @@ from zlib import crc32
 
 from pipeline.core.errors import DataError
 from pipeline.core.limits import TABLE_BYTES, TABLE_ROWS
-from pipeline.core.sample import ShardPass, is_reserved
+from pipeline.core.sample import is_reserved
 from pipeline.core.seeds import digest
 from pipeline.formats.lists.detection import detect_format
 from pipeline.formats.lists.head import HEAD_LINES, Given, Head
@@ -103,9 +103,8 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
     if list_format.doubts or (columns := tidy_columns(below, list_format.dialect)) is None:
         columns = as_columns([record for _, _, record in listed.records(0, warn)])
     for column, cells in columns.items():
-        if list_format.dialect and not all(
-            cells
-        ):  # an empty cell is the only way to write null in CSV
+        # An empty cell is the only way to write null in CSV.
+        if list_format.dialect and not all(cells):
             columns[column] = [None if cell == "" else cell for cell in cells]
     try:
         return _from_columns(name, columns, wanted, lambda row: listed.place(offset_of(row)))
@@ -114,7 +113,7 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
 
 
 def _from_tar(file: File, wanted: Wanted) -> HeldTable:
-    samples = _within_limit(file.name, Content(file).samples(ShardPass("", (), 0)))
+    samples = _within_limit(file.name, Content(file).samples())
     try:
         columns = as_columns(samples)
         return _from_columns(file.name, columns, wanted._replace(on=KEY), sample_place, True)

@@ -20,17 +20,17 @@ class mix(DeclaredStage):
     """Draws from several named chains by weight, and sets `__source__` to the name.
 
     It must be the first stage of its chain. All ranks draw from the same source at each step,
-    without communicating, unless `strategy` or `agree` says otherwise. See docs/mixing.md for more.
+    without communicating, unless `strategy` or `agree` says otherwise. See docs/mixing.md.
 
     Args:
-        sources: A dict of {name: chain}. The chains may yield shards, samples or batches.
-        weights: A dict of {name: weight}, which sets each source's share of the yielded items. A
-            weight is a number, or a schedule as a list of (clock, weight) points. By default all
-            weights are equal.
+        sources: A dict of `{name: chain}`. The chains may yield shards, samples or batches.
+        weights: A dict of `{name: weight}`, which sets each source's share of the yielded items.
+            By default all weights are equal. A weight that changes is a list of `(clock, weight)`
+            points. The clock counts the items that the mix has yielded on this rank in this epoch.
         strategy: How the next source is chosen. "weighted" spreads the sources evenly by weight,
             and "random" draws them at random by weight. "turn" rotates through the sources, and
             "staggered" rotates with an offset by rank. "pinned" gives each local rank one source.
-        seed: The seed of the draws.
+        seed: Seeds the draws.
         on_end: What to do when a source ends: "continue" without it, "stop" the mix, or "restart"
             the source.
         agree: If set, only groups of this many consecutive ranks draw the same source at each step.

@@ -97,10 +97,10 @@ class Mixer(Expecting):
                 running = self._update_shares()
 
     def _look_ahead(self) -> None:
-        """Asks the sources of the next draws to start reading, if they read too little ahead.
+        """Asks the sources of the next draws to start reading, with half a read-ahead budget extra.
 
-        That is so when many shards share the read-ahead budget. It is also so at the start, because
-        a shard reads ahead only after its first read. The next draws get half a budget extra.
+        This is needed only if many shards share the budget, and at the start, because a shard reads
+        ahead only after its first read.
         """
         announced = _DRAWS_AHEAD
         if budget.is_crowded() or self.num_yielded < _FIRST_DRAWS_EACH * len(self._paths):
@@ -121,9 +121,9 @@ class Mixer(Expecting):
         coming, claims, used = Counter[int](), Counter[int](), 0
         for source in self._chooser.peek(draws):
             coming[source] += 1
-            if reader := last_expecting(self._streams[source]):
+            if runner := last_expecting(self._streams[source]):
                 used -= claims[source]
-                claims[source] = reader.expect_draws(
+                claims[source] = runner.expect_draws(
                     coming[source], self._taken[source], room - used
                 )
                 used += claims[source]

@@ -61,16 +61,16 @@ def scepter_mix(
         quoting: As in `read_records`.
         header: As in `read_records`.
         select: The `data_name`s of the entries to use. The default is all entries.
-        multipliers: A dict of {`data_name`: factor for the weight}. The default factor is 1.
-        image_sizes: A dict of {`image_type`: size}, for entries that have no `image_size`.
+        multipliers: A dict of `{data_name: factor for the weight}`. The default factor is 1.
+        image_sizes: A dict of `{image_type: size}`, for entries that have no `image_size`.
         extra: Fields to add to all records.
-        source_extra: A dict of {`data_name`: fields to add to that entry's records}.
+        source_extra: A dict of `{data_name: fields to add to that entry's records}`.
         path_prefix: A folder to put before relative paths.
         prompt_prefix: Text to put before prompts.
         path_field: The column that holds the paths.
         prompt_field: The column that holds the prompts.
         buffer: The size of each source's shuffle buffer.
-        seed: The seed of all shuffles and draws.
+        seed: Seeds all shuffles and draws.
         storage: Options for the store, such as `endpoint_url`.
 
     Example:

@@ -25,8 +25,8 @@ def weights_by_size(
     Each weight is proportional to `size ** (1 / temperature) * multiplier`. They add up to 1.
 
     Args:
-        sizes: A dict of {name: number of samples}.
-        multipliers: A dict of {name: factor}. A name that is left out has the factor 1.
+        sizes: A dict of `{name: number of samples}`.
+        multipliers: A dict of `{name: factor}`. A name that is left out has the factor 1.
         temperature: 1 keeps the natural proportions, and `math.inf` makes the sources equal.
 
     Example:

@@ -29,8 +29,8 @@ class fetch(DeclaredStage):
 
     What it loads depends on where the samples come from:
 
-    - After `read_addresses`, it loads the sample's members. If the shard has a sidecar, it verifies
-      them against the checksum there.
+    - After `read_addresses`, it loads the sample's members. It verifies them against the
+      sidecar's checksum, unless the shard was scanned.
     - After `files`, it loads the sample's files.
     - After `read_records`, it loads the files whose paths are in the columns that `field` names.
 
@@ -41,13 +41,15 @@ class fetch(DeclaredStage):
         field: The column that holds a record's path. The bytes go into a field named after the
             file's extension, such as `png`. With a list of columns, each file goes into
             `COLUMN.EXT`, such as `mask.png`.
-        prefix: The folder that relative paths start from. The default is the record list's folder.
+        prefix: With `field`, the folder that relative paths start from. The default is the record
+            list's folder.
         missing: What to do if a file does not exist. "error" raises. "replace" drops the sample, or
             in a batch replaces it with a stand-in.
         concurrency: The maximum number of requests in flight.
         max_bytes: The maximum number of bytes loaded ahead. One batch is always loaded whole. A
             file of unknown size is assumed to be as large as the largest so far.
-        storage: Options for the store, such as `endpoint_url`. The default is the source's options.
+        storage: With `field`, options for the store that holds the files, such as `endpoint_url`.
+            The default is the source's options.
 
     Example:
         >>> addresses = wds.DataPipeline(wp.shards("data/"), wp.read_addresses())

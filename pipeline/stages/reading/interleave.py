@@ -31,7 +31,7 @@ Handler = Callable[[Exception], Any]
 _OPEN, _WAITING = "open", "waiting"
 _WARN_ABOVE_SHARERS = 4
 _WASTEFUL = (
-    "{0} readers share each remote shard. Each goes through all of it and keeps one sample in "
+    "{0} readers share each remote shard. Each reads all of it and keeps one sample in "
     "{0}. With split(byte_ranges=True) before {1}(), each reads only its own bytes of a plain tar."
 )
 

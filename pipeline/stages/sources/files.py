@@ -24,15 +24,16 @@ class files(Source[FolderEntries]):
     It is the first stage of a chain. Put `split` and `fetch` after it. Each pass is a full
     permutation of the folder.
 
-    A sample is an image or a clip, together with the files that begin with its name and its row in
-    a Hugging Face `metadata.jsonl` or `metadata.csv`. After `fetch`, it equals the sample that
-    `wds-pipeline pack` would write. See docs/tables.md#loose-files.
+    A sample is an image or a clip, plus the files that begin with its name, such as `cat.txt` for
+    `cat.jpg`. It also gets its row from a Hugging Face `metadata.jsonl` or `metadata.csv`. After
+    `fetch`, it equals the sample that `wds-pipeline pack` would write. See
+    docs/tables.md#loose-files.
 
     Args:
         url: A folder on disk, or on a store that supports listing.
         shuffle: Whether to shuffle. Every pass of every epoch then has a different order.
         passes: The number of passes in an epoch. With None, the epoch never ends.
-        seed: The seed for shuffling.
+        seed: Seeds the shuffling.
         kohya_repeats: Whether to follow kohya's folder names. An image in `10_cat` is then yielded
             10 times in each pass, and gets the caption "cat" if it has none. Folders without a
             number are left out.

@@ -21,7 +21,7 @@ class walk_index(WalkStage):
             paths, a wids JSON file or a scepter root.
         shuffle: Whether to shuffle. Every pass of every epoch then has a different order.
         passes: The number of passes in an epoch. With None, the epoch never ends.
-        seed: The seed for shuffling.
+        seed: Seeds the shuffling.
         storage: Options for the store, such as `endpoint_url`. The later stages use them too. See
             docs/storage.md.
 

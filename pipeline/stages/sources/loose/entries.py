@@ -33,7 +33,7 @@ class FolderEntries:
         if self._concepts:
             repeats = [self._concepts[folder.subfolder(n)].repeats for n in range(len(folder))]
         FOLDER_SAMPLES.check(sum(repeats), f"The samples in a pass over {self.location.name}")
-        # Maps each entry to the number of its sample.
+        # Maps each entry to its sample's position in `folder`.
         self.samples = np.arange(len(folder), dtype=np.int32).repeat(repeats)
         copies = np.arange(len(self.samples)) - self.samples.searchsorted(self.samples)
         self.hashes = np.array(folder.hashes)[self.samples] + copies.astype(np.uint64)
@@ -57,7 +57,7 @@ class FolderEntries:
         return np.sort(ids), ids.argsort().astype(np.int32)
 
     def find(self, address: Address) -> int | None:
-        """Returns the sample's number, or None if it is no longer in the folder."""
+        """Returns the sample's position in `folder`, or None if the sample is gone."""
         ids, numbers = self._by_id
         number = int(numbers.take(ids.searchsorted(address[1]), mode="clip"))
         return number if self.id_of(number) == address[1] else None

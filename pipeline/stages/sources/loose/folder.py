@@ -108,7 +108,7 @@ class Folder:
         return {**files, "txt": files.get("txt", b"")}
 
     def digest(self) -> str:
-        """Returns a hash of the relative file names and the metadata. A move does not change it."""
+        """Hashes the relative file names and the metadata, so moving the folder has no effect."""
         summed = blake2b(self._samples.data, digest_size=4)
         summed.update(self._rows.texts.data)
         return summed.hexdigest()

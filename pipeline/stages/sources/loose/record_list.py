@@ -89,8 +89,8 @@ class RecordList:
             return UNKNOWN_EXTENSION, file
         location = self.source.resolve(file)
         extension = extension_of(location.name)
-        is_one = extension.isalnum() and not extension.isdigit()
-        return extension if is_one else UNKNOWN_EXTENSION, location.url
+        is_valid = extension.isalnum() and not extension.isdigit()
+        return extension if is_valid else UNKNOWN_EXTENSION, location.url
 
     def further_files(self, record: Record, own: str | bytes) -> Members:
         """Returns the record's files other than its main file `own`, each as `COLUMN.EXT`."""

@@ -1,4 +1,4 @@
-"""The shape of the package: its layers, and what each may know."""
+"""The package's layers, and what each of them may import or name."""
 
 import ast
 import re
@@ -12,14 +12,14 @@ LAYERS = ["core", "formats", "storage", "interop", "stages", "checkpoint", "load
 
 
 def imports_of(path):
-    """The layers that a file imports from."""
+    """Yields the layers that a file imports from."""
     for node in ast.walk(ast.parse(path.read_text())):
         modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
             modules = [node.module]
         for package, *inside in (module.split(".") for module in modules):
-            if package == "pipeline":  # its top level reaches every layer
+            if package == "pipeline":  # importing the top level counts as importing every layer
                 yield inside[0] if inside else "cli"
 
 
@@ -37,7 +37,7 @@ def test_imports_point_upward_only():
 @pytest.mark.parametrize("layer", ["checkpoint", "loader"])
 def test_loader_and_checkpoints_know_no_stage(layer):
     stages = {name for name in wp.__all__ if hasattr(getattr(wp, name), "traits")}
-    # These are plain words as well: methods of str, what a source lists, what a loader yields.
+    # These names have other uses: `split` and `join` are methods of str, and the rest are nouns.
     names = stages - {"split", "join", "shards", "batch"}
     called = re.compile(rf"\b({'|'.join(stages)})\(")
     private_keys = {"dealer", "clock", "reservoir", "marks", "entries", "survey"}
