@@ -3,7 +3,7 @@ LOWEST_PYTHON ?= python3.10
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test test-asan test-long test-lowest lint bench
+.PHONY: setup demo test test-asan test-long test-lowest lint docs bench
 
 # Each stamp file records one install into .venv: the package alone, and then all of its extras.
 .venv/.package: pyproject.toml constraints.txt pipeline/formats/_resize.c
@@ -52,6 +52,9 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.package
+	$(BIN)/python docs/generate_api.py
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ROWS)
