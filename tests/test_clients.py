@@ -14,7 +14,8 @@ from aiobotocore.credentials import AioCredentialResolver, AioCredentials
 from aiohttp import StreamReader
 
 import pipeline as wp
-from pipeline.storage.location import Location, Storage
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
 from pipeline.storage.retry import RetryPolicy
 from pipeline.storage.transfer import find_version
 from pipeline.storage.transport import in_background, wait_for, with_salvage

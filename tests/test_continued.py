@@ -7,7 +7,8 @@ import pytest
 
 from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.storage.local import LocalFile
-from pipeline.storage.location import Location, Storage
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
 
 CONTENT = random.Random(0).randbytes(1 << 20)
 

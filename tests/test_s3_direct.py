@@ -13,7 +13,8 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 import pipeline as wp
-from pipeline.storage.location import Location, Storage
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
 from pipeline.storage.transfer import Transfer, Version
 from pipeline.storage.transport import wait_for
 from tests.support.s3 import KEY, SECRET, storage_at

@@ -9,12 +9,13 @@ from pipeline.core.limits import DOCUMENT_BYTES, Limit
 from pipeline.formats.compression import whole_content
 from pipeline.storage.file import HEAD_BYTES, File, InlineFile
 from pipeline.storage.local import LocalFile, named_errors, write_local
-from pipeline.storage.location import Location, local_path
+from pipeline.storage.location import Location
 from pipeline.storage.pipe import PipeFile
 from pipeline.storage.remote import RemoteFile, RemoteObject, read_object
 from pipeline.storage.retry import RetryPolicy
 from pipeline.storage.transfer import Version
 from pipeline.storage.transport import wait_for
+from pipeline.storage.urls import local_path
 
 
 def _choose_place(location: Location) -> Location:

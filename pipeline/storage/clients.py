@@ -3,9 +3,10 @@
 import os
 from collections import defaultdict
 
-from pipeline.storage.location import Location, is_hub_link, is_web, scheme_of
+from pipeline.storage.location import Location
 from pipeline.storage.recent import Recent
 from pipeline.storage.transport import Transport
+from pipeline.storage.urls import is_hub_link, is_web, scheme_of
 
 # Keyed by process id. A forked child must not use its parent's clients. It must not free them
 # either, because that would close the parent's connections.

@@ -9,9 +9,11 @@ from pipeline.core.errors import log
 from pipeline.formats.index import looks_like_tar
 from pipeline.formats.kinds import PICTURE_EXTENSIONS, extension_of
 from pipeline.storage.local import named_errors
-from pipeline.storage.location import Location, Storage, is_web, local_path, scheme_of
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
 from pipeline.storage.retry import RetryPolicy
 from pipeline.storage.transport import Denied, wait_for
+from pipeline.storage.urls import is_web, local_path, scheme_of
 
 
 def files_under(folder: str, storage: Storage) -> list[str]:

@@ -17,9 +17,9 @@ from urllib.parse import quote, unquote, urljoin
 
 from pipeline.core.errors import ArgumentError
 from pipeline.storage.generic import Generic
-from pipeline.storage.location import hub_endpoint, is_web
 from pipeline.storage.redirects import Route
 from pipeline.storage.transport import Page, Refusal, Reply, range_header
+from pipeline.storage.urls import hub_endpoint, is_web
 from pipeline.storage.web import Web
 
 _URL = re.compile(

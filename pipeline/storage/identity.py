@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from pipeline.storage.location import SECRET_OPTION, Location, is_web
+from pipeline.storage.location import Location
+from pipeline.storage.urls import SECRET_OPTION, is_web
 
 _SIGNATURE = re.compile(r"(x-(amz|goog|oss)-)?signature|sig")
 # The query parameters that S3, Cloud Storage, OSS, CloudFront and Azure use for signing.

@@ -16,8 +16,9 @@ from pipeline.formats.braces import expanded
 from pipeline.formats.index import looks_like_tar
 from pipeline.formats.kinds import MEDIA_EXTENSIONS, extension_of
 from pipeline.storage.folders import files_under, list_remote
-from pipeline.storage.location import Storage, is_web, local_path, redacted, scheme_of
+from pipeline.storage.options import Storage
 from pipeline.storage.transport import Denied
+from pipeline.storage.urls import is_web, local_path, redacted, scheme_of
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

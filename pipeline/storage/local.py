@@ -8,7 +8,8 @@ from zlib import crc32
 from pipeline.core.errors import NotFound, StorageError
 from pipeline.core.threads import lazy
 from pipeline.storage.file import HEAD_BYTES, File, Info, replaced
-from pipeline.storage.location import Location, local_path
+from pipeline.storage.location import Location
+from pipeline.storage.urls import local_path
 
 
 @contextmanager

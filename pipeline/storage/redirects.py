@@ -10,9 +10,9 @@ from urllib.parse import urljoin
 from aiohttp import ClientResponse
 
 from pipeline.core.errors import StorageError
-from pipeline.storage.location import host_of
 from pipeline.storage.recent import Recent
 from pipeline.storage.transport import Refusal, RetryAnyway
+from pipeline.storage.urls import host_of
 
 # Sends one request, given its method, URL and headers. Raises for a status of 400 or more.
 Send = Callable[[str, str, dict[str, str]], Awaitable[ClientResponse]]

@@ -17,7 +17,9 @@ from pipeline.formats.sidecar import SUFFIX
 from pipeline.formats.sizes import AmbiguousSize
 from pipeline.storage.access import read_document
 from pipeline.storage.listing import expand, patterns_in
-from pipeline.storage.location import Location, Storage, local_path, redacted
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
+from pipeline.storage.urls import local_path, redacted
 
 
 def run(arguments: Namespace) -> None:

@@ -16,7 +16,9 @@ from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.track import why_no_pyav
 from pipeline.storage.access import open_file, read_document, write_file
 from pipeline.storage.content import Content
-from pipeline.storage.location import Location, Storage, local_path
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
+from pipeline.storage.urls import local_path
 
 _SHARDS_PER_FILE = 1000
 _SEVERAL_CLIPS = "A sample has several different clips. Choose one with --size"

@@ -14,7 +14,9 @@ from pipeline.core.sample import ADDRESS
 from pipeline.formats.index import looks_like_index
 from pipeline.storage.access import write_file
 from pipeline.storage.folders import loose_files_in
-from pipeline.storage.location import Location, Storage, redacted
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
+from pipeline.storage.urls import redacted
 
 
 def run(arguments: Namespace) -> None:

@@ -22,8 +22,10 @@ from pipeline.formats.sidecar import SUFFIX
 from pipeline.stages.sources.loose.members import UNKNOWN_EXTENSION, load_members
 from pipeline.storage.access import delete_file, read_document, write_file
 from pipeline.storage.folders import names_under
-from pipeline.storage.location import Location, Storage, local_path
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
 from pipeline.storage.transport import wait_for
+from pipeline.storage.urls import local_path
 
 # Holds a digest of the input, so that a rerun can recognise the shards of an interrupted run.
 _RECEIPT = "pack.json"

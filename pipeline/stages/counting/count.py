@@ -28,7 +28,9 @@ from pipeline.storage.access import open_file
 from pipeline.storage.content import Content, outlines_of
 from pipeline.storage.folders import loose_files_in
 from pipeline.storage.listing import Urls
-from pipeline.storage.location import Location, Storage, redacted, scheme_of
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
+from pipeline.storage.urls import redacted, scheme_of
 
 _AT_ONCE = 32
 

@@ -15,8 +15,9 @@ from pipeline.formats.text import parse_json, whole_text
 from pipeline.stages.reading.indexed import check_shard_size
 from pipeline.stages.sources.tree import Listing, Tree
 from pipeline.storage.access import open_file, read_document
-from pipeline.storage.location import Location, beside, file_name, local_path, shard_name
+from pipeline.storage.location import Location
 from pipeline.storage.transport import Denied
+from pipeline.storage.urls import beside, file_name, local_path, shard_name
 
 T = TypeVar("T")
 

@@ -19,8 +19,9 @@ from pipeline.stages.joining.opening import Wanted, open_table
 from pipeline.stages.joining.table import HeldTable, Table
 from pipeline.stages.joining.template import SHARD, shared_name, table_for
 from pipeline.storage.access import open_file
-from pipeline.storage.location import Location, local_path, shard_name
+from pipeline.storage.location import Location
 from pipeline.storage.recent import Recent
+from pipeline.storage.urls import local_path, shard_name
 
 # How many recently used tables stay cached. More are cached if a stock stage reads the shards,
 # because it does not signal the end of a shard.

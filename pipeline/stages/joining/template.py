@@ -4,7 +4,8 @@ from dataclasses import replace
 from urllib.parse import quote
 
 from pipeline.core.errors import ArgumentError
-from pipeline.storage.location import Location, is_web, scheme_of, shard_name
+from pipeline.storage.location import Location
+from pipeline.storage.urls import is_web, scheme_of, shard_name
 
 SHARD = "{shard}"
 

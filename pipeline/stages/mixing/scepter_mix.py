@@ -22,7 +22,8 @@ from pipeline.stages.sources.tree import Listing
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.stages.splitting.split import split
 from pipeline.storage.access import read_document
-from pipeline.storage.location import Location, scheme_of
+from pipeline.storage.location import Location
+from pipeline.storage.urls import scheme_of
 
 
 def scepter_mix(

@@ -20,8 +20,10 @@ from pipeline.stages.converting import Converter
 from pipeline.stages.joining.join import overwritten_by_join
 from pipeline.storage.access import load_object, open_file
 from pipeline.storage.content import Content
-from pipeline.storage.location import Location, Storage, scheme_of
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
 from pipeline.storage.transport import in_background
+from pipeline.storage.urls import scheme_of
 
 
 class fetch(DeclaredStage):

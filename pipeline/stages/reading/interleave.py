@@ -25,7 +25,8 @@ from pipeline.stages.reading.open_shard import OpenShard
 from pipeline.stages.reading.restoring import read_again
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.file import HEAD_BYTES
-from pipeline.storage.location import Location, Storage
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
 
 Handler = Callable[[Exception], Any]
 _OPEN, _WAITING = "open", "waiting"

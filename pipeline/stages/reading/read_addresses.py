@@ -19,8 +19,9 @@ from pipeline.stages.reading.shard import Shard
 from pipeline.stages.reading.tar_shard import Tar
 from pipeline.storage.access import load_object
 from pipeline.storage.file import HEAD_BYTES
-from pipeline.storage.location import Location, redacted
+from pipeline.storage.location import Location
 from pipeline.storage.transport import in_background
+from pipeline.storage.urls import redacted
 
 _NUMBERS = list(range(10_000))  # sample numbers; all shards share these objects to save memory
 

@@ -8,7 +8,8 @@ from pipeline.formats.index import Entry, Index
 from pipeline.stages.sources.tree import Listing
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.listing import Urls, expand, patterns_in
-from pipeline.storage.location import Storage, redacted
+from pipeline.storage.options import Storage
+from pipeline.storage.urls import redacted
 
 
 class shards(WalkStage):

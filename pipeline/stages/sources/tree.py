@@ -11,7 +11,9 @@ from pipeline.core.threads import lazy
 from pipeline.formats.index import BY_NAME, Entry, Index, parse_index
 from pipeline.stages.sources.order import Keys, name_hashes, short_names
 from pipeline.storage.access import read_document
-from pipeline.storage.location import Location, Storage, beside, is_web, redacted, scheme_of
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
+from pipeline.storage.urls import beside, is_web, redacted, scheme_of
 
 _ENTRIES_CACHED = 100_000
 

@@ -15,7 +15,8 @@ from pipeline.stages.sources.loose.folder import Folder
 from pipeline.stages.sources.loose.kohya import concepts_in
 from pipeline.stages.sources.loose.leftovers import note_on_missing_captions
 from pipeline.stages.sources.loose.members import load_members
-from pipeline.storage.location import Location, scheme_of
+from pipeline.storage.location import Location
+from pipeline.storage.urls import scheme_of
 
 
 class FolderEntries:

@@ -16,7 +16,8 @@ from pipeline.stages.sources.loose.metadata import NO_ROW, Metadata
 from pipeline.stages.sources.loose.packed import Packed, is_among
 from pipeline.stages.sources.loose.record_list import ListOptions
 from pipeline.storage.folders import names_under, with_slash
-from pipeline.storage.location import Location, local_path
+from pipeline.storage.location import Location
+from pipeline.storage.urls import local_path
 
 
 class Folder:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pipeline.core.errors import DataError
 from pipeline.stages.sources.loose.folder import Folder
-from pipeline.storage.location import local_path
+from pipeline.storage.urls import local_path
 
 _NAME = re.compile(r"(\d+)(?:_(.*))?", re.S)
 

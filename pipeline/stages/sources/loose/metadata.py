@@ -13,7 +13,8 @@ from pipeline.formats.lists.records import Record
 from pipeline.stages.sources.loose.members import Members
 from pipeline.stages.sources.loose.packed import Packed
 from pipeline.stages.sources.loose.record_list import ListOptions, RecordList, as_json, records_in
-from pipeline.storage.location import Location, beside
+from pipeline.storage.location import Location
+from pipeline.storage.urls import beside
 
 NO_ROW = -1
 _parse = json.JSONDecoder().raw_decode  # twice as fast as `loads` on short rows

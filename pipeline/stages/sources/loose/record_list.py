@@ -15,7 +15,8 @@ from pipeline.stages.reading.lists import open_list
 from pipeline.stages.sources.loose.columns import Columns, bytes_in, texts_in
 from pipeline.stages.sources.loose.members import UNKNOWN_EXTENSION, Members
 from pipeline.storage.access import open_file
-from pipeline.storage.location import Location, is_web, scheme_of
+from pipeline.storage.location import Location
+from pipeline.storage.urls import is_web, scheme_of
 
 _FILES_LOOKED_FOR = 8  # if none of this many files exists, their column is treated as plain text
 _as_strict_json = json.JSONEncoder(allow_nan=False).encode
