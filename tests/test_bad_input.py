@@ -260,7 +260,7 @@ for parts in (
 
 def test_a_crafted_state_with_a_right_digest_is_refused_within_2_gb(folder):
     said = python("-c", CRAFTED_STATES, folder).splitlines()
-    causes = ("far more than", "too deep", "lacks the states of ranks [1, 2,", "no sense")
+    causes = ("far more than", "too deep", "lacks the states of ranks [1, 2,", "invalid rank")
     assert all(cause in line for cause, line in zip(causes, said, strict=True))
 
 

@@ -212,7 +212,7 @@ def test_a_resume_cannot_switch_byte_ranges_on_or_off(tmp_path):
     for saved, loaded in (both, both[::-1]):
         take(loader := wp.Loader(saved, rank=0, world_size=2), 3)
         for strict in (True, False):
-            with pytest.raises(wp.PipelineError, match=r"in byte ranges|split cannot change"):
+            with pytest.raises(wp.PipelineError, match=r"in byte ranges|split cannot resume"):
                 wp.Loader(loaded, rank=0, world_size=2).load_state_dict(loader.state_dict(), strict)
 
 
