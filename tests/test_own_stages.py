@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import traceback
 from collections import Counter
 from dataclasses import dataclass
 
@@ -350,6 +351,16 @@ def test_an_error_in_a_stage_names_the_sample(root):
         take(wp.Loader(samples_of(root / "a", deduplicate("png"))), 1)
     told = [*caught.value.args, *getattr(caught.value, "__notes__", ())]
     assert "in deduplicate, on sample 'a" in str(told)
+
+
+def test_an_errors_own_message_is_printed_first_and_the_sample_below_it(root):
+    def fail(sample):
+        raise ValueError("as planned")
+
+    with pytest.raises(ValueError) as caught:
+        take(wp.Loader(samples_of(root / "a", wds.map(fail))), 1)
+    printed = "".join(traceback.format_exception_only(caught.value))
+    assert printed.startswith("ValueError: as planned\nRaised in wds.map, on sample 'a")
 
 
 def test_states_of_their_own_cannot_become_one_shared_state(root):

@@ -108,9 +108,12 @@ def _as_address(*row: Any) -> Any:
 
 def _parsed(columns: list[list[int] | str]) -> NDArray[np.int64]:
     """Returns the columns as one array. Raises on non-integers, or if their lengths differ."""
-    return np.array(
-        [
-            np.fromstring(c, np.int64, sep=",") if isinstance(c, str) else array("q", c)
-            for c in columns
-        ]
-    )
+    return np.array([_from_text(c) if isinstance(c, str) else array("q", c) for c in columns])
+
+
+def _from_text(column: str) -> NDArray[np.int64]:
+    # Older versions of numpy stop at a non-integer without raising, and so miss the added -1.
+    numbers = np.fromstring(f"{column},-1", np.int64, sep=",")
+    if len(numbers) < 2 or numbers[-1] != -1:
+        raise ValueError("a buffer has a value that is not an integer")
+    return numbers[:-1]

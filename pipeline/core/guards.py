@@ -73,5 +73,7 @@ def note_sample(error: Exception, function: str, item: Any) -> None:
     note = f"Raised in {function}, on {what}"
     if sys.version_info >= (3, 11):
         error.add_note(note)
+    elif len(error.args) == 1 and error.args[0] == str(error):
+        error.args = (f"{error}\n{note}",)  # a second argument would print as a tuple
     else:
         error.args = (*error.args, note)
