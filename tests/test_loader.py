@@ -18,6 +18,7 @@ from tests.support.data import TABLE, assert_balanced, keys, samples_of, take, w
 from tests.support.processes import start
 from tests.support.s3 import storage_at
 from tests.support.servers import Proxy
+from tests.support.versions import pretend_to_pin
 
 
 def job(folder, **options):
@@ -130,9 +131,7 @@ WRAPPERS = {
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_pinning_reaches_the_tensors_in_a_batch(folder, monkeypatch, kind):
     """Pinned memory needs an accelerator, so here pinning a tensor turns it to floats instead."""
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.float)
+    pretend_to_pin(monkeypatch, torch.Tensor.float)
     wrap, image_of = WRAPPERS[kind]
     data = job(folder).compose(wds.map(wrap))
     (pinned,), (unpinned,) = (take(wp.Loader(data, pin_memory=pin), 1) for pin in (True, False))
@@ -153,10 +152,9 @@ def test_a_plain_dataloader_collates_samples_with_their_addresses(folder, all_ke
 
 
 def test_lightning_moves_uncollated_batches(folder):
-    from lightning.fabric.utilities import move_data_to_device
-
+    utilities = pytest.importorskip("lightning.fabric.utilities")
     (batch,) = take(wp.Loader(samples_of(folder, wp.bucket(TABLE, 2), wp.decode_images())), 1)
-    moved = move_data_to_device(batch, torch.device("meta"))
+    moved = utilities.move_data_to_device(batch, torch.device("meta"))
     assert moved[0]["image"].is_meta and moved[0]["__address__"] == batch[0]["__address__"]
 
 

@@ -33,6 +33,7 @@ from tests.support.data import (
 from tests.support.layouts import IMAGE, jpeg, parquet, write_files
 from tests.support.pages import programs_in, run_program, write_datasets
 from tests.support.processes import ROOT
+from tests.support.versions import needs
 
 PAGE = ROOT / "docs/migrating.md"
 PROGRAMS = programs_in(PAGE)
@@ -214,9 +215,9 @@ def test_the_webdataset_chain_gives_what_the_stock_chain_gives(datasets, beside_
 def test_unshuffled_batches_are_the_stock_batches(folder, partial):
     source = wp.shards(folder, shuffle=False, passes=1)
     stages = wp.split(), wp.read_tars(interleave=1), wp.batch(5, drop_last=not partial)
-    expected = stock(folder).batched(5, partial=partial)
+    expected = stock(folder).to_tuple("__key__", "jpg").batched(5, partial=partial)
     found = wds.DataPipeline(source, *stages, wp.collate())
-    assert [(b["__key__"], b["jpg"]) for b in found] == [(b["__key__"], b["jpg"]) for b in expected]
+    assert [(b["__key__"], b["jpg"]) for b in found] == [*map(tuple, expected)]
 
 
 def test_steps_continue_the_stream_where_with_epoch_starts_again(folder, all_keys):
@@ -224,6 +225,7 @@ def test_steps_continue_the_stream_where_with_epoch_starts_again(folder, all_key
     assert keys(theirs) == keys(theirs) and len(set(keys(ours) + keys(ours))) > 24
 
 
+@needs("webdataset", "0.2.111", "WebDataset takes no empty_check")
 def test_split_leaves_no_rank_without_data(tmp_path, monkeypatch):
     write_shards(tmp_path, [4, 4])
     assert [len(list(loader)) for loader in ranks(samples_of(tmp_path, passes=1), 4)] == [2] * 4

@@ -16,6 +16,7 @@ import pipeline as wp
 from pipeline.stages import stacking
 from tests.support.clips import clip_bytes, numbers_in
 from tests.support.data import encoded, members_of, samples_of, take, tar_bytes
+from tests.support.versions import pretend_to_pin
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux reuses memory")
 
@@ -175,11 +176,7 @@ def test_a_view_that_only_another_process_holds_does_not_change(shards):
 def test_pinned_batches_stay_as_they_are(shards, monkeypatch):
     """Without an accelerator, this patches torch so that its pinning thread makes plain copies."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-        monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
-        monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+        pretend_to_pin(monkeypatch, torch.Tensor.clone)
     data = job(shards, wp.map_samples(with_pid))
     loader = wp.Loader(data, num_workers=1, pin_memory=True)
     held = list(islice(batches := iter(loader), 40))

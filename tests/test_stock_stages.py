@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import pipeline as wp
 from tests.support.chains import roll
 from tests.support.data import TABLE, keys, plain, ranks, samples_of, take, write_shards
+from tests.support.versions import needs, needs_nesting
 
 
 def same(item):
@@ -42,10 +43,14 @@ BETWEEN = {
     "not a generator": [iter],
     "seeded shuffle": [wds.shuffle(3, initial=3, seed=1)],
 }
+needs_seed = needs("webdataset", "0.2.111", "wds.shuffle takes no seed")
+FLAT_AND_NESTED = [False, pytest.param(True, marks=needs_nesting)]
 
 
-@pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("between", BETWEEN)
+@pytest.mark.parametrize("nested", FLAT_AND_NESTED)
+@pytest.mark.parametrize(
+    "between", [pytest.param(name, marks=[needs_seed] * ("seed" in name)) for name in BETWEEN]
+)
 def test_stages_after_a_stock_one_know_their_place(folder, monkeypatch, between, nested):
     as_rank(monkeypatch, 1)
 
@@ -86,7 +91,7 @@ def test_a_double_split_is_refused_across_a_stock_stage(folder):
             take(plainly(samples_of(folder, wds.map(same), *second)), 1)
 
 
-@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("nested", FLAT_AND_NESTED)
 def test_a_map_that_rebuilds_shards_keeps_the_split(tmp_path, monkeypatch, nested):
     every, found = write_shards(tmp_path, [10]), []
     first = wds.DataPipeline(wp.shards(tmp_path, passes=1), wp.split())

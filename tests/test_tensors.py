@@ -28,6 +28,7 @@ from tests.support.data import (
 )
 from tests.support.jobs import latent, npy, pt, saved, source, write_samples
 from tests.support.servers import Files
+from tests.support.versions import needs_pt
 
 EXACT = wp.Buckets.exact()
 WRITERS = {
@@ -37,6 +38,10 @@ WRITERS = {
     "pt": pt,
     "pth": lambda tensor: pt({"latents": tensor, "caption": "a cat"}),
 }
+
+
+def formats(*kinds):
+    return [pytest.param(kind, marks=[needs_pt] * kind.startswith("pt")) for kind in kinds]
 
 
 def decoded(field, data):
@@ -57,7 +62,7 @@ def assert_same(found, expected):
     assert found.tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("kind", formats(*WRITERS))
 def test_each_format_gives_its_tensor_and_its_size(kind):
     tensor = torch.randn(4, 6, 9).half()
     field, data = f"latent.{kind}", WRITERS[kind](tensor)
@@ -79,6 +84,7 @@ def test_safetensors_come_out_as_the_library_loads_them():
         assert_same(found[name], expected)
 
 
+@needs_pt
 def test_bfloat16_goes_through_workers_from_every_format(tmp_path):
     tensor = torch.randn(4, 3, 5).bfloat16()
     as_jax_saves_it = npy(tensor.view(torch.int16).numpy().view("V2"))
@@ -104,6 +110,7 @@ def test_arrays_as_people_save_them():
     assert found == {"caption": "a cat", "tags": ["a", "b"], "step": torch.tensor(3)}
 
 
+@needs_pt
 def test_a_pt_file_gives_plain_tensors_that_own_their_memory():
     whole = torch.randn(50, 4, 3, 3, requires_grad=True)
     value = {"one": whole[7], "more": [torch.nn.Parameter(torch.ones(2))], "shape": whole.shape}
@@ -124,6 +131,7 @@ class Touch:
         return open, (str(self.path), "w")
 
 
+@needs_pt
 def test_nothing_else_is_ever_unpickled(tmp_path, caplog, monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     trap = Touch(tmp_path / "touched")
@@ -208,10 +216,15 @@ def doubled(times):
         ("safetensors", lambda: described(a=([1 << 30], [0, 64])), "claims the shape"),
         ("safetensors", lambda: described(a=([64], [0, 64]), b=([64], [0, 64])), "overlap"),
         ("safetensors", lambda: struct.pack("<Q", 1 << 40) + b"{}", "claims a header"),
-        ("pt", lambda: pt(torch.zeros(1).expand(20000, 20000)), "MAX_MEMBER_BYTES"),
-        ("pt", hollow_pt, "cannot be decoded"),
-        ("pt", lambda: pt(Allocation()), "bytearray, and only tensors"),
-        ("pt", lambda: pt(doubled(60)), "MAX_MEMBER_BYTES"),
+        pytest.param(
+            "pt",
+            lambda: pt(torch.zeros(1).expand(20000, 20000)),
+            "MAX_MEMBER_BYTES",
+            marks=needs_pt,
+        ),
+        pytest.param("pt", hollow_pt, "cannot be decoded", marks=needs_pt),
+        pytest.param("pt", lambda: pt(Allocation()), "bytearray, and only tensors", marks=needs_pt),
+        pytest.param("pt", lambda: pt(doubled(60)), "MAX_MEMBER_BYTES", marks=needs_pt),
     ],
 )
 def test_a_huge_claim_is_refused_before_memory_is_taken(field, make, why, caplog, monkeypatch):
@@ -237,7 +250,7 @@ def test_collate_refuses_a_huge_claim_too(caplog):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["npy", "npz", "safetensors", "pt"])
+@pytest.mark.parametrize("kind", formats("npy", "npz", "safetensors", "pt"))
 def test_a_damaged_file_is_decoded_or_counted_as_broken(kind):
     rng, data, samples = random.Random(kind), WRITERS[kind](torch.ones(2, 3, 3)), []
     for _ in range(80):
@@ -249,12 +262,14 @@ def test_a_damaged_file_is_decoded_or_counted_as_broken(kind):
     assert assert_balanced(loader)["dropped"]["broken"] > 30
 
 
+@needs_pt
 def test_a_batch_mate_stands_in_for_a_broken_file():
     samples = [{"pt": b"cut"}, {"pt": pt(torch.ones(3))}]
     (batch,) = source(samples, wp.batch(2), wp.decode_tensors(), wp.decode_tensors(), wp.collate())
     assert batch["__filler__"].tolist() == [True, False] and batch["pt"].shape == (2, 3)
 
 
+@needs_pt
 def test_collate_stacks_our_dicts_and_leaves_the_users_alone():
     def collated(*values, **options):
         samples = [{"pt": pt(value), "own": {"a": torch.ones(1)}} for value in values]
@@ -305,7 +320,7 @@ def addresses(folder, *stages, **options):
     return wds.DataPipeline(wp.shards(folder, passes=1), wp.read_addresses(**options), *stages)
 
 
-@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("kind", formats(*WRITERS))
 def test_bucket_survey_and_index_agree_on_the_sizes(tmp_path, kind):
     every, field = write_samples(tmp_path, [11, 9], beside_a_photo(kind)), f"latent.{kind}"
     write_index(tmp_path, "--size", field)

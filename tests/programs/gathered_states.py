@@ -94,4 +94,5 @@ def load(folder):
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     write_results({"save": save, "load": load}[sys.argv[2]](Path(sys.argv[1])))
+    dist.barrier()  # torch 2.4 can deadlock if a group is destroyed straight after its last call
     dist.destroy_process_group()

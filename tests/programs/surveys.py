@@ -115,6 +115,7 @@ def main(url):
                 large = samples_of(f"{url}/large/{{000..005}}.tar", *stages, storage=storage)
                 wp.survey(large, 192, group=group)
     write_results(results)
+    dist.barrier()  # torch 2.4 can deadlock if a group is destroyed straight after its last call
     dist.destroy_process_group()
 
 
