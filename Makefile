@@ -44,7 +44,8 @@ test-long: setup
 	.venv-lowest/bin/pip install --quiet --no-build-isolation --editable '.[parquet,video]'
 	touch $@
 
-# The examples are left out, because they need the training frameworks and Jupyter.
+# The examples are left out, because they need the training frameworks and Jupyter. Use Python
+# 3.10.15 or later, since earlier ones can deadlock in a fork (see docs/troubleshooting.md).
 test-lowest: .venv-lowest/.package
 	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal --ignore tests/test_examples.py
 
