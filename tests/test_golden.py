@@ -65,6 +65,15 @@ def test_a_stored_state_yields_exactly_the_remaining_samples_on_any_layout(name)
         assert all(assert_balanced(loader)["held"] == 0 for loader in loaders)
 
 
+def test_a_checkpoint_from_the_first_examples_loads_with_gather_state():
+    """Their own subclass of Loader merged the states of all ranks into one dict."""
+    name, run = next(iter(stored("finite.json").items()))
+    merged = run["states"][0] | run["states"][1]
+    for world_size in (2, 3):
+        loaders = resumed(chains(HERE, passes=2)[name], merged, world_size, gather_state=True)
+        assert sorted(keys(map(list, loaders))) == run["owed"].split()
+
+
 def test_a_state_from_before_drop_last_waited_for_whole_batches():
     """Release 0.1 yielded short batches here, so the order is allowed to differ."""
     run = stored("fixed_later.json")["drop_last"]
