@@ -65,7 +65,7 @@ def _stream(loader: wp.Loader, workers: int, wanted_rate: int) -> None:
         print(f"{count:5} batches of uint8 {list(shape)}")
     print(
         f"{stats['delivered']:,} images at {stats['delivered'] / seconds:,.0f} images/s with "
-        f"{workers} workers, start-up included; mean crop {stats['mean_crop']:.1%}"
+        f"{workers} worker(s), start-up included; mean crop {stats['mean_crop']:.1%}"
     )
     print(f"Resized by {resize.in_use()}\n")
     held = most_held // first_batches
