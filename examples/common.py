@@ -1,5 +1,6 @@
 """What the examples share: demo data, a chain over it, and a small flow-matching model."""
 
+import gc
 import subprocess
 import sysconfig
 import tempfile
@@ -7,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import webdataset as wds
 from torch import nn
 
@@ -72,3 +74,13 @@ def log(rank: int, step: int, batch: dict, loss: torch.Tensor) -> None:
     size, first = "x".join(map(str, batch["__bucket__"])), batch["__key__"][0]
     line = f"rank {rank} step {step} size {size} first {first} loss {loss.item():.3f}\n"
     print(line, end="", flush=True)  # a single write, so that the ranks' lines do not mix
+
+
+def end_process_group() -> None:
+    """Call this once the model is out of scope.
+
+    torch can deadlock at the end of a run if a DDP model outlives its gloo group.
+    """
+    gc.collect()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -7,7 +7,7 @@ Run it again, and it continues from Accelerate's checkpoint.
 
 import torch
 from accelerate import Accelerator
-from common import SCRATCH, Flow, log, training_data
+from common import SCRATCH, Flow, end_process_group, log, training_data
 
 import pipeline as wp
 
@@ -35,8 +35,8 @@ def main() -> None:
 
     accelerator.save_state(CHECKPOINT)
     loader.close()
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    end_process_group()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from common import SCRATCH, Flow, log, training_data
+from common import SCRATCH, Flow, end_process_group, log, training_data
 from torch.nn.parallel import DistributedDataParallel
 
 import pipeline as wp
@@ -56,7 +56,8 @@ def train(
         torch.save(saved, checkpoint.with_suffix(".draft"))
         checkpoint.with_suffix(".draft").replace(checkpoint)
     loader.close()
-    dist.destroy_process_group()
+    del model
+    end_process_group()
 
 
 def options(description: str, checkpoint: Path, steps: int) -> dict[str, Any]:

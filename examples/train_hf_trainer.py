@@ -6,7 +6,7 @@ Run it again, and it continues from Trainer's last checkpoint with exactly the n
 """
 
 import torch
-from common import SCRATCH, log, training_data
+from common import SCRATCH, end_process_group, log, training_data
 from transformers import (
     ConvNextConfig,
     ConvNextForImageClassification,
@@ -77,8 +77,8 @@ def main() -> None:
         callbacks=[LoaderCheckpoint()],
     )
     trainer.train(resume_from_checkpoint=checkpoint)
-    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    end_process_group()
