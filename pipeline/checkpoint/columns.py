@@ -112,8 +112,8 @@ def _parsed(columns: list[list[int] | str]) -> NDArray[np.int64]:
 
 
 def _from_text(column: str) -> NDArray[np.int64]:
-    # Older versions of numpy stop at a non-integer without raising, and so miss the added -1.
-    numbers = np.fromstring(f"{column},-1", np.int64, sep=",")
-    if len(numbers) < 2 or numbers[-1] != -1:
+    # Older versions of numpy stop at a non-integer without raising, and so miss the added 0.
+    numbers = np.fromstring(f"{column},0", np.int64, sep=",")
+    if len(numbers) != column.count(",") + 2:
         raise ValueError("a buffer has a value that is not an integer")
     return numbers[:-1]
