@@ -8,7 +8,7 @@ import sys
 import torch.distributed as dist
 
 import pipeline as wp
-from tests.programs import write_results
+from tests.programs import finish
 from tests.support.data import samples_of
 
 
@@ -25,5 +25,4 @@ if __name__ == "__main__":
     if dist.get_rank() != 1:
         loader = wp.Loader(samples_of(url, passes=1, shuffle=False), uneven="pad", group=pair)
         results["pair"] = len(list(loader))
-    write_results(results)
-    dist.destroy_process_group()
+    finish(results)

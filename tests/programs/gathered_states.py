@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 import webdataset as wds
 
 import pipeline as wp
-from tests.programs import write_results
+from tests.programs import finish
 from tests.support.data import TABLE, keys, samples_of, take
 
 STEPS = 3  # before the checkpoint
@@ -93,6 +93,4 @@ def load(folder):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    write_results({"save": save, "load": load}[sys.argv[2]](Path(sys.argv[1])))
-    dist.barrier()  # torch 2.4 can deadlock if a group is destroyed straight after its last call
-    dist.destroy_process_group()
+    finish({"save": save, "load": load}[sys.argv[2]](Path(sys.argv[1])))

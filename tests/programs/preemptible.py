@@ -12,7 +12,7 @@ from zlib import crc32
 import torch.distributed as dist
 
 import pipeline as wp
-from tests.programs import write_results
+from tests.programs import finish
 from tests.support.data import samples_of
 
 STEPS = 24
@@ -44,8 +44,7 @@ def main(output, url, hang_at):
         if len(seen) == int(hang_at):
             print("hanging", flush=True)
             time.sleep(600)
-    write_results({"resumed_at": resumed_at, "seen": seen})
-    dist.destroy_process_group()
+    finish({"resumed_at": resumed_at, "seen": seen})
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import webdataset as wds
 
 import pipeline as wp
-from tests.programs import write_results
+from tests.programs import finish
 from tests.support.chains import is_not_third, roll
 from tests.support.data import RECORD_FIELDS, samples_of
 from tests.support.random_jobs import delay
@@ -114,9 +114,7 @@ def main(url):
                 storage = {"headers": {"x-reader": f"{name} {rank if group else 'alone'}"}}
                 large = samples_of(f"{url}/large/{{000..005}}.tar", *stages, storage=storage)
                 wp.survey(large, 192, group=group)
-    write_results(results)
-    dist.barrier()  # torch 2.4 can deadlock if a group is destroyed straight after its last call
-    dist.destroy_process_group()
+    finish(results)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import webdataset as wds
 
 import pipeline as wp
-from tests.programs import write_results
+from tests.programs import finish
 from tests.support.data import keys, samples_of
 
 if __name__ == "__main__":
@@ -27,5 +27,4 @@ if __name__ == "__main__":
     results["model parallel"] = keys(
         wp.Loader(samples_of(url, wp.shuffle(5), passes=1), group=across_nodes)
     )
-    write_results(results)
-    dist.destroy_process_group()
+    finish(results)

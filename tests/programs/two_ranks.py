@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.utils.data import DataLoader
 
 import pipeline as wp
-from tests.programs import write_results
+from tests.programs import finish
 from tests.support.data import TABLE, assert_balanced, keys, samples_of, take
 
 
@@ -80,8 +80,7 @@ def main(output, url, uneven_url):
     results["shapes"] = gathered_shapes(data := synchronised(url))
     results |= {uneven: evened(uneven_url, uneven) for uneven in ("stop", "pad")}
     results |= {"mismatch": mismatch(data), "dcp": through_dcp(data, f"{output}/dcp")}
-    write_results(results)
-    dist.destroy_process_group()
+    finish(results)
 
 
 if __name__ == "__main__":
