@@ -93,6 +93,7 @@ def test_collate_stacks_and_decodes():
         sample | {"txt": "é".encode("utf-8-sig")}, sample | {"txt": "é".encode("utf-16")}
     )
     assert batch.pop("npy").shape == (2, 2, 3) and not batch.pop("__filler__").any()
+    assert batch.pop("__repeat__").tolist() == [False, False]
     assert batch == {
         "__key__": ["0", "1"],
         "txt": ["é", "é"],
@@ -106,7 +107,7 @@ def test_collate_refuses_differing_fields_unless_told_which():
     samples = {"txt": b"a", "cls": b"1"}, {"txt": b"b"}
     with pytest.raises(wp.PipelineError, match=r"sample '1'.*fields="):
         collated(*samples)
-    assert set(collated(*samples, fields=["txt"])) == {"__key__", "txt", "__filler__"}
+    assert set(collated(*samples, fields=["txt"])) == {"__key__", "txt", "__filler__", "__repeat__"}
     with pytest.raises(wp.PipelineError, match=r"shape \(3,\) in sample '1'"):
         collated({"npy": npy(np.ones(2))}, {"npy": npy(np.ones(3))})
 

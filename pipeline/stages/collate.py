@@ -40,6 +40,7 @@ class collate(DeclaredStage):
     - `txt`, `json` and `cls` members are decoded, and become lists.
     - `__bucket__` and `__fps__` hold one value for the whole batch.
     - `__filler__` is a bool tensor that marks the stand-ins for broken samples.
+    - `__repeat__` is a bool tensor that marks the samples that `bucket` has repeated.
 
     Any other field becomes a list of the samples' values, unchanged.
 
@@ -99,7 +100,7 @@ class _Collator(Converter):
         names = Counter(chain.from_iterable(samples))
         _check_fields(samples, names, self._fields)
         marks = dict.fromkeys(("__key__", *filter(is_reserved, names)))
-        batch = {n: [s.get(n) for s in samples] for n in marks if n not in (ADDRESS, REPEAT)}
+        batch = {n: [s.get(n) for s in samples] for n in marks if n != ADDRESS}
         # An orientation bucket does not fix the size, so its tensors always stay in lists.
         stacks = self._stacks and not isinstance(first.get(BUCKET), str)
         columns = {
@@ -109,7 +110,8 @@ class _Collator(Converter):
         if self._keeps_address:
             shared[BATCH_ADDRESS] = as_batch(nested_address_of(samples), is_collated=True)
         filler = torch.tensor([bool(sample.get(FILLER)) for sample in samples])
-        return {**batch, **columns, **shared, FILLER: filler}
+        repeat = torch.tensor([REPEAT in sample for sample in samples])
+        return {**batch, **columns, **shared, FILLER: filler, REPEAT: repeat}
 
 
 def _with_optional_fields(samples: list[Sample]) -> list[Sample]:
