@@ -41,10 +41,10 @@ def training_data() -> wds.DataPipeline:
         return wds.DataPipeline(wp.shards(demo_shards() / shards), wp.split(), wp.read_tars())
 
     sources = {"large": source("{00000..00005}.tar"), "small": source("{00006..00007}.tar")}
-    samples = wds.DataPipeline(wp.mix(sources, {"large": 3, "small": 1}))
-    return samples.compose(
+    return wds.DataPipeline(
+        wp.mix(sources, {"large": 3, "small": 1}),
         wp.shuffle(100),
-        wp.bucket(TINY, 8, sync=wp.survey(samples, n=512), buffer=100),
+        wp.bucket(TINY, 8, sync=True, buffer=100),
         wp.decode_images(crop="random"),
         wp.collate(),
     )

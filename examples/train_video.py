@@ -62,10 +62,10 @@ def training_data() -> wds.DataPipeline:
     larger = wp.Buckets([(48, 80), (64, 64), (80, 48)])
     table = wp.Buckets.levels([TINY, larger], keep=[1, 0.5]).with_frames([1, 5, 9], fps=8)
     sources = {"images": addresses(demo_shards()), "clips": addresses(demo_clips())}
-    samples = wds.DataPipeline(wp.mix(sources, {"images": 2, "clips": 1}))
-    return samples.compose(
+    return wds.DataPipeline(
+        wp.mix(sources, {"images": 2, "clips": 1}),
         wp.shuffle(200),
-        wp.bucket(table, batch_size, sync=wp.survey(samples, n=512), buffer=200, max_crop=0.4),
+        wp.bucket(table, batch_size, sync=True, buffer=200, max_crop=0.4),
         wp.fetch(),
         wp.decode_videos(crop="random"),
         wp.collate(["video", "txt"]),

@@ -148,13 +148,15 @@ def test_leftovers_merge_within_their_group():
         assert sorted("".join(keys(batch)) for batch in data) == expected
 
 
-@pytest.mark.parametrize("sync", [False, True])
-def test_a_small_dataset_is_seen_evenly_and_never_twice_in_a_batch(tmp_path, sync):
+@pytest.mark.parametrize(("sync", "max_crop"), [(False, None), (True, 1), (True, None)])
+def test_a_small_dataset_is_seen_evenly_and_never_twice_in_a_batch(tmp_path, sync, max_crop):
     every = write_shards(tmp_path, [100] * 3, shapes=[SQUARE] * 30 + [WIDE] * 9 + [TALL])
     samples = samples_of(tmp_path)
-    stage = wp.bucket(TABLE, 16, sync=wp.survey(samples) if sync else None)
+    stage = wp.bucket(TABLE, 16, sync=sync, max_crop=max_crop)
     batches = take(wp.Loader(samples.compose(wp.shuffle(2000), stage), num_workers=4), 700)
-    assert all(len(set(keys(batch))) == len(batch) for batch in batches)
+    with_copies = {b[0]["__bucket__"] for b in batches if len(set(keys(b))) < len(b)}
+    # There are too few tall images for a batch, and by default they may not move to the squares.
+    assert with_copies == ({(24, 12)} if sync and max_crop is None else set())
     assert set(lengths(batches)) == {16} if sync else min(lengths(batches)) < 16
     counts = Counter(keys(batches))
     mean = sum(counts.values()) / 300

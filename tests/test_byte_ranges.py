@@ -3,7 +3,6 @@
 import gzip
 import random
 import tarfile
-import warnings
 
 import pytest
 import webdataset as wds
@@ -120,7 +119,7 @@ def test_tars_inside_tars_are_read_right_or_refused(tmp_path):
         try:
             found = in_parts(data, rng.randint(2, 20))
         except wp.PipelineError as error:
-            assert "holds a tar" in str(error) and "without byte_ranges=" in str(error)
+            assert "holds a tar" in str(error) and "Remove or compress" in str(error)
             outcomes.add("refused")
         else:
             assert placed(found) == placed(in_order(path)), seed
@@ -235,21 +234,23 @@ def test_wrong_places_are_refused(tmp_path):
     assert plain(list(stock)) == plain(list(in_order(tmp_path)))
 
 
-def test_readers_that_discard_most_of_a_remote_shard_get_a_warning(tmp_path):
-    write_shards(tmp_path, [20])
-    write_index(tmp_path)
-
-    def is_warned(url, world_size, *stages):
-        data = wds.DataPipeline(wp.shards(url), *stages)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            take(wp.Loader(data, rank=0, world_size=world_size), 1)
-        return any("byte_ranges=True" in str(warning.message) for warning in caught)
-
+@pytest.mark.parametrize("reader", [wp.read_tars(), wp.read_addresses(scan=True)], ids=repr)
+def test_more_than_four_readers_of_a_shard_read_only_their_ranges(tmp_path, reader):
+    every = write_shards(tmp_path, [300], padding=20_000)
+    times_read = {}
     with Files(tmp_path) as server:
-        url, split, tars = f"{server.url}/000.tar", wp.split(), wp.read_tars()
-        assert is_warned(url, 5, split, tars) and is_warned(url, 5, tars, split)
-        assert is_warned(url, 5, split, wp.read_addresses(scan=True))
-        assert not is_warned(url, 4, split, tars) and not is_warned(tmp_path, 5, split, tars)
-        assert not is_warned(url, 5, wp.split(byte_ranges=True), tars)
-        assert not is_warned(url, 5, split, wp.read_addresses())
+        data = wds.DataPipeline(wp.shards(f"{server.url}/000.tar", passes=1), wp.split(), reader)
+        for count in (4, 5):
+            server.bytes_sent = 0
+            assert sorted(keys(in_parts(data, count))) == sorted(every)
+            times_read[count] = server.bytes_sent / (tmp_path / "000.tar").stat().st_size
+    assert times_read[4] > 3.9 and times_read[5] < 1.2
+
+
+def test_readers_of_a_sidecar_do_not_search_the_tar(tmp_path):
+    every = write_shards(tmp_path, [300], padding=20_000)
+    write_index(tmp_path)
+    with Files(tmp_path) as server:
+        source = wp.shards(f"{server.url}/000.tar", passes=1)
+        found = in_parts(wds.DataPipeline(source, wp.split(), wp.read_addresses()), 8)
+    assert sorted(keys(found)) == sorted(every) and len(server.gets(".tar")) == 8

@@ -290,14 +290,10 @@ def test_inspect_says_how_much_would_be_upscaled(command, tmp_path):
     assert "50.0% of the samples would be upscaled to their bucket, and 20.0% by more" in printed
 
 
-def test_inspect_expects_much_borrowing_of_sorted_shards_only(command, tmp_path):
-    def borrowing(name, shapes):
-        write_shards(tmp_path / name, [3000] * 2, shapes)
-        return json.loads(command("inspect", tmp_path / name, "--json"))["expected_borrowing"]
-
-    assert (
-        borrowing("mixed", SHAPES[:2]) < 0.01 < borrowing("sorted", lambda shard: [SHAPES[shard]])
-    )
+def test_inspect_expects_little_borrowing_of_sorted_shards_too(command, tmp_path):
+    shapes = [(32, 32), (28, 36)]  # near enough to borrow from each other
+    write_shards(tmp_path, [3000] * 2, lambda shard: [shapes[shard]])
+    assert 0 <= json.loads(command("inspect", tmp_path, "--json"))["expected_borrowing"] < 0.01
 
 
 class Page(HTMLParser):

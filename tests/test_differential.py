@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 import pipeline as wp
 from pipeline.checkpoint.stored import decode
 from tests.support.chains import write_everything
-from tests.support.data import assert_balanced, keys, plain, take
-from tests.support.random_jobs import random_job
+from tests.support.data import assert_balanced, fresh_keys, plain, take
+from tests.support.random_jobs import random_job, write_sorted
 
 SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", 30)))
 pytestmark = [
@@ -29,6 +29,7 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     write_everything(folder := tmp_path_factory.mktemp("everything"))
+    write_sorted(folder)
     return folder
 
 
@@ -50,6 +51,7 @@ class Layout(NamedTuple):
         return [self.loader(job, rank, states) for rank in range(self.ranks)]
 
 
+TO_STAY_IN_STEP = "balance", "not in the survey"
 END, STARVED = "the end of an iteration", "the error for an empty epoch"
 
 
@@ -113,6 +115,12 @@ def test_a_resume_equals_the_unbroken_run(root, seed):
         states = [relay.state_dict() for relay in relays]
 
 
+def by_bucket(loader):
+    """Returns how many samples `bucket` or `batch` has dropped."""
+    dropped = loader.stats()["dropped"]
+    return sum(dropped.get(reason, 0) for reason in ("leftover", *TO_STAY_IN_STEP))
+
+
 def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
     rng = random.Random(f"elastic {seed}")
     while (job := random_job(root, rng, is_endless=False)).epoch is None:
@@ -122,12 +130,11 @@ def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
 
     def run(loader, events_of):
         nonlocal lost
-        before = loader.stats()["dropped"].get("leftover", 0)
-        seen.update(keys(batches_among(events_of(loader))))
-        dropped = loader.stats()["dropped"]
-        assert set(dropped) <= {"leftover", "wds.select"}
-        # Under the late split every rank counts the leftovers of the global batches.
-        lost += (dropped.get("leftover", 0) - before) / (layout.ranks if job.is_late else 1)
+        before = by_bucket(loader)
+        seen.update(fresh_keys(batches_among(events_of(loader))))
+        allowed = {"wds.select", "leftover", *(TO_STAY_IN_STEP if job.is_synced else ())}
+        assert set(loader.stats()["dropped"]) <= allowed
+        lost += by_bucket(loader) - before
 
     def some(count):
         def events_of(loader):
@@ -156,12 +163,7 @@ def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
         assert assert_balanced(loader)["held"] == 0
     expected = Counter({key: count * epochs for key, count in job.epoch.items()})
     assert not seen - expected
-    # Workers with their own states count the leftovers at different times, so `lost` is unreliable.
-    if job.is_late and job.has_own_states:
-        unbroken = wp.Loader(job.data)
-        assert seen == Counter(key for _ in range(epochs) for key in keys(unbroken))
-    else:
-        assert (expected - seen).total() == pytest.approx(lost)
+    assert (expected - seen).total() == lost
 
 
 def shape(batch):

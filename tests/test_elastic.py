@@ -14,6 +14,7 @@ from tests.support.chains import chains, is_not_third, write_everything
 from tests.support.data import (
     TABLE,
     assert_balanced,
+    fresh_keys,
     keys,
     plain,
     ranks,
@@ -44,7 +45,7 @@ def run(data, layout, steps, states=None, strict=True):
 @pytest.mark.parametrize(
     "name",
     [
-        *("read_tars", "gzip", "split after reading", "shuffled shards", "bucket", "sync"),
+        *("read_tars", "gzip", "split after reading", "shuffled shards", "bucket"),
         *("stock stages", "mix of samples", "mix of batches", "mix of shards", "index walk"),
         *("fetch before buffers", "shuffled batches", "shuffled mix of batches"),
         "split batches early",
@@ -56,6 +57,20 @@ def test_2x2_to_3x1_to_1x3_loses_and_repeats_nothing(root, name):
     second, states = run(data, (3, 1), lambda rank: 2 * rank, states)
     third, _ = run(data, (1, 3), None, states)
     assert Counter(keys(first + second + third)) == Counter(keys(wp.Loader(data)))
+
+
+def test_under_sync_a_change_of_layout_loses_only_what_is_counted(root):
+    data, states = chains(root, passes=3)["sync"], None
+    seen, dropped = Counter(), 0
+    for world_size, workers, steps in ((2, 2, 5), (3, 1, 2), (1, 3, None)):
+        loaders = ranks(data, world_size, num_workers=workers)
+        for loader in loaders:
+            if states:
+                loader.load_state_dict(states)
+            seen.update(fresh_keys(take(loader, steps)))
+            dropped += sum(assert_balanced(loader)["dropped"].values())
+        states = [loader.state_dict() for loader in loaders]
+    assert max(seen.values()) == 3 and seen.total() + dropped == 3 * 40
 
 
 def test_readers_that_have_drifted_far_apart(tmp_path):

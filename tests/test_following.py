@@ -151,6 +151,6 @@ def test_weights_that_cannot_be_followed_are_warned_of(root, why):
     survey = wp.survey(sized([TALL]) if why == "an old survey" else samples, 100)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        batches = take(samples.compose(wp.bucket(TABLE, 8, survey, 20)), 400)
+        batches = take(samples.compose(wp.bucket(TABLE, 8, survey, 20, max_crop=1)), 400)
     assert Counter(batch[0]["__bucket__"] for batch in batches) == {(24, 12): 400}
     assert ["saw only the start of the weight schedule" in str(w.message) for w in caught] == [True]

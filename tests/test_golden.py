@@ -9,7 +9,7 @@ import webdataset as wds
 import pipeline as wp
 from tests.support import golden
 from tests.support.chains import chains
-from tests.support.data import assert_balanced, in_order, keys, ranks
+from tests.support.data import TABLE, assert_balanced, fresh_keys, in_order, keys, ranks, samples_of
 from tests.support.golden import HERE, SAVED_AT, layout, trace
 from tests.support.processes import ROOT, python
 
@@ -47,9 +47,56 @@ def assert_reproduced(data, run, trace):
     assert len(list(elastic)) == 3
 
 
+def assert_continued(data, run):
+    """For a corrected order: the states load with all that they hold, and the ranks agree."""
+    loaders = layout(data)
+    for loader, state in zip(loaders, run["states"], strict=True):
+        loader.load_state_dict(state)
+    one, other = ([batch[0]["__bucket__"] for batch in loader] for loader in loaders)
+    assert one == other and len(one) == len(run["orders"][0]) - SAVED_AT
+    for loader in loaders:
+        assert set(assert_balanced(loader)["dropped"]) <= {"balance", "too short"}
+    (elastic,) = resumed(data, run["states"], 1, steps=3)
+    assert len(list(elastic)) == 3
+
+
+def assert_delivers(loaders, owed, passes=2):
+    """Checks that the resumed loaders yield the keys that the old release went on to yield.
+
+    Two corrections may show, and both are counted or marked. `sync=` drops a sample rather than
+    crop another by over 30%. The late split delivers the leftovers that it used to drop.
+    """
+    before = sum(loader.stats()["dropped"].get("balance", 0) for loader in loaders)
+    # The stored keys are joined by spaces, and some have spaces of their own.
+    owed, found = Counter(owed.split()), Counter(" ".join(fresh_keys(map(list, loaders))).split())
+    stats = [assert_balanced(loader) for loader in loaders]
+    assert all(own["held"] == 0 for own in stats)
+    assert (owed - found).total() == sum(s["dropped"].get("balance", 0) for s in stats) - before
+    is_late = loaders[0]._links[-1].flow.is_split_late
+    if is_late and any(own["repeated"] for own in stats):
+        assert max(found.values()) <= passes and not any("leftover" in s["dropped"] for s in stats)
+    else:
+        assert not found - owed
+
+
+# Its order is corrected: releases 0.1 and 0.2 moved images to buckets that cropped half of them.
+CROPPED_TOO_MUCH = "sync"
+
+
 @pytest.mark.parametrize("name", stored("runs.json"))
 def test_stored_orders_and_states(name):
-    assert_reproduced(chains(HERE)[name], stored("runs.json")[name], trace)
+    data, run = chains(HERE)[name], stored("runs.json")[name]
+    if name == CROPPED_TOO_MUCH:
+        assert_continued(data, run)
+    else:
+        assert_reproduced(data, run, trace)
+
+
+def test_max_crop_of_1_gives_the_order_from_before_moves_were_limited():
+    samples = samples_of(HERE / "a")
+    data = samples.compose(wp.shuffle(6), wp.bucket(TABLE, 3, wp.survey(samples), 8, max_crop=1))
+    orders = [[*map(trace, loader)] for loader in layout(data)]
+    assert orders == stored("runs.json")[CROPPED_TOO_MUCH]["orders"]
 
 
 def test_a_stored_scepter_mix():
@@ -60,9 +107,7 @@ def test_a_stored_scepter_mix():
 def test_a_stored_state_yields_exactly_the_remaining_samples_on_any_layout(name):
     run, data = stored("finite.json")[name], chains(HERE, passes=2)[name]
     for world_size, workers in ((1, 2), (3, 0)):
-        loaders = resumed(data, run["states"], world_size, num_workers=workers)
-        assert sorted(keys(map(list, loaders))) == run["owed"].split()
-        assert all(assert_balanced(loader)["held"] == 0 for loader in loaders)
+        assert_delivers(resumed(data, run["states"], world_size, num_workers=workers), run["owed"])
 
 
 def test_a_checkpoint_from_the_first_examples_loads_with_gather_state():
@@ -89,9 +134,10 @@ def test_a_state_from_before_xmp_turned_images_upright(caplog):
     """Release 0.1 found the wrong size for these images, so the order is allowed to differ."""
     run = stored("fixed_later.json")["turned"]
     loaders = resumed(golden.turned_job(), run["states"], 2, num_workers=2)
-    batches = [batch for loader in loaders for batch in loader]
-    assert sorted(keys(batches)) == run["owed"].split() and "survey was" in caplog.text
-    assert (24, 12) in {batch[0]["__bucket__"] for batch in batches}
+    assert_delivers(loaders, run["owed"])
+    assert "survey was" in caplog.text
+    again = resumed(golden.turned_job(), run["states"], 2, num_workers=2)
+    assert (24, 12) in {batch[0]["__bucket__"] for loader in again for batch in loader}
 
 
 @pytest.mark.parametrize("name", stored("synced.json"))
@@ -99,8 +145,8 @@ def test_a_state_from_before_sync_kept_to_max_crop_and_followed_weights(name):
     """Release 0.1 put samples into the wrong buckets here, so the order is allowed to differ."""
     run = stored("synced.json")[name]
     loaders = resumed(golden.synced_jobs()[name], run["states"], 2, num_workers=2)
-    assert sorted(keys(map(list, loaders))) == run["owed"].split()
-    assert not any(assert_balanced(loader)["dropped"] for loader in loaders)
+    assert_delivers(loaders, run["owed"])
+    assert all(set(loader.stats()["dropped"]) <= {"balance"} for loader in loaders)
 
 
 def test_stored_states_of_ranks_in_different_epochs():
@@ -156,6 +202,8 @@ def test_new_processes_agree_whatever_their_hash_seeds(unpacked):
         orders, share = json.loads(
             python("-c", ONE_RANK, rank, cwd=unpacked, PYTHONHASHSEED=str(rank + 1))
         )
-        assert orders == {name: run["orders"][rank] for name, run in stored("runs.json").items()}
+        expected = {name: run["orders"][rank] for name, run in stored("runs.json").items()}
+        expected[CROPPED_TOO_MUCH] = [*map(trace, layout(chains(HERE)[CROPPED_TOO_MUCH])[rank])]
+        assert orders == expected
         shares += share
     assert sorted(shares) == sorted(keys(in_order([unpacked / "a", unpacked / "b"])))

@@ -7,9 +7,9 @@ import pytest
 import pipeline as wp
 from tests.programs.gathered_states import jobs
 from tests.support import golden, golden_2
-from tests.support.data import assert_balanced, keys
+from tests.support.data import keys
 from tests.support.processes import ROOT
-from tests.test_golden import assert_reproduced, resumed, stored
+from tests.test_golden import assert_continued, assert_delivers, assert_reproduced, resumed, stored
 
 GOLDEN = ROOT / "tests/golden/2"
 
@@ -27,17 +27,23 @@ def chains(in_the_data_folder):
     return {passes: golden_2.chains(passes) for passes in (None, 2)}
 
 
+# Their orders are corrected: release 0.2 moved samples to buckets that cropped half of them.
+CROPPED_TOO_MUCH = ("clips", "scanned clips", "changing weights")
+
+
 @pytest.mark.parametrize("name", stored("runs.json", GOLDEN))
 def test_stored_orders_and_states(name, chains):
-    assert_reproduced(chains[None][name], stored("runs.json", GOLDEN)[name], golden_2.trace)
+    data, run = chains[None][name], stored("runs.json", GOLDEN)[name]
+    if name in CROPPED_TOO_MUCH:
+        assert_continued(data, run)
+    else:
+        assert_reproduced(data, run, golden_2.trace)
 
 
 @pytest.mark.parametrize("name", stored("finite.json", GOLDEN))
 def test_a_stored_state_gives_the_remaining_samples_on_a_different_layout(name, chains):
     run = stored("finite.json", GOLDEN)[name]
-    loaders = resumed(chains[2][name], run["states"], 1)
-    assert " ".join(sorted(keys(map(list, loaders)))) == run["owed"]
-    assert all(assert_balanced(loader)["held"] == 0 for loader in loaders)
+    assert_delivers(resumed(chains[2][name], run["states"], 1), run["owed"])
 
 
 @pytest.mark.parametrize(
@@ -51,6 +57,24 @@ def test_a_stored_gathered_state(name, run):
     if name == "early":
         remaining = sorted(key for rank in run["rest"] for batch in rank for key in batch)
         assert sorted(keys(map(list, resumed(data, run["state"], 3)))) == remaining
+
+
+def test_a_state_from_before_shared_shards_were_cut_goes_on_by_turns():
+    run = stored("later_defaults.json", GOLDEN)["shared"]
+    same = resumed(golden_2.shared_shard(), run["states"], 2, num_workers=3)
+    assert list(map(keys, same)) == run["rest"]
+    for world_size in (1, 7):
+        loaders = resumed(golden_2.shared_shard(), run["states"], world_size)
+        assert_delivers(loaders, " ".join(run["rest"][0] + run["rest"][1]))
+
+
+@pytest.mark.parametrize(("world_size", "workers"), [(2, 3), (3, 0)])
+def test_a_state_from_before_surveys_read_from_all_over(caplog, world_size, workers):
+    """Its order is corrected, because the same call now counts different samples."""
+    run = stored("later_defaults.json", GOLDEN)["surveyed"]
+    loaders = resumed(golden_2.partly_surveyed(), run["states"], world_size, num_workers=workers)
+    assert_delivers(loaders, " ".join(run["rest"][0] + run["rest"][1]))
+    assert "survey was" in caplog.text
 
 
 def test_stored_indexes_of_clips_latents_and_pairs():

@@ -7,11 +7,13 @@ import webdataset as wds
 
 import pipeline as wp
 from pipeline.cli.main import main
+from pipeline.formats.crop import cropped_share
 from tests.support.data import (
     RECORD_FIELDS,
     SHAPES,
     TABLE,
     assert_balanced,
+    fresh_keys,
     image_bytes,
     in_order,
     keys,
@@ -25,14 +27,15 @@ from tests.support.data import (
 )
 from tests.support.processes import python
 from tests.support.servers import Files
+from tests.support.sorted_data import SDXL, photo_sizes, write_list
 
 
-def late(url, *stages, size=8, passes=None):
+def late(url, *stages, size=8, passes=None, drop_last=False):
     return wds.DataPipeline(
         wp.shards(url, passes=passes),
         wp.read_addresses(),
         wp.shuffle(30),
-        wp.bucket(TABLE, global_batch_size=size),
+        wp.bucket(TABLE, global_batch_size=size, drop_last=drop_last),
         wp.split_batches(),
         *stages,
     )
@@ -64,17 +67,38 @@ def test_global_batches_are_the_same_on_any_layout(indexed):
 
 
 @pytest.mark.parametrize("workers", [0, 3])
-def test_leftovers_are_dropped_and_counted(indexed, workers):
-    for loader in ranks(late(indexed, wp.fetch(), passes=1), 2, num_workers=workers):
+def test_with_drop_last_leftovers_are_dropped_and_counted(indexed, workers):
+    data = late(indexed, wp.fetch(), passes=1, drop_last=True)
+    for loader in ranks(data, 2, num_workers=workers):
         assert [len(batch) for batch in loader] == [4] * 10
         stats = assert_balanced(loader)
         assert (stats["dropped"], stats["held"]) == ({"leftover": 8}, 0)
 
 
+def test_every_image_of_a_finite_stream_comes(tmp_path):
+    sizes = take(photo_sizes(0), 10_000)
+    write_list(tmp_path / "list.csv", sizes)
+    data = wds.DataPipeline(
+        *(wp.shards(tmp_path / "list.csv", passes=1), wp.read_records(), wp.shuffle(10_000)),
+        *(wp.bucket(SDXL, global_batch_size=256), wp.split_batches(), wp.collate()),
+    )
+    loaders = ranks(data, 2)
+    one, other = map(list, loaders)
+    assert sorted(fresh_keys(one + other)) == sorted(f"list.csv:{n}" for n in range(10_000))
+    assert [b["__bucket__"] for b in one] == [b["__bucket__"] for b in other]
+    assert {len(batch["__key__"]) for batch in one + other} == {128}
+    stats = assert_balanced(loaders[0])
+    assert not stats["dropped"] and stats["borrowed"] > 0 and stats["repeated"] < 2000
+    for batch in one + other:
+        for size in zip(batch["height"], batch["width"], strict=True):
+            own = SDXL.nearest(height=size[0], width=size[1])
+            assert cropped_share(size, batch["__bucket__"]) <= max(0.3, cropped_share(size, own))
+
+
 def test_a_reader_fetches_just_its_own_slice(indexed):
     expected = {sample["__key__"]: members(sample) for sample in in_order(indexed)}
     with Files(indexed) as server:
-        data = late(f"{server.url}/{{000..004}}.tar", wp.fetch(), passes=1)
+        data = late(f"{server.url}/{{000..004}}.tar", wp.fetch(), passes=1, drop_last=True)
         samples = [s for batch in wp.Loader(data, rank=1, world_size=4) for s in batch]
     assert all(expected[s["__key__"]].items() <= s.items() for s in samples)
     assert len(server.gets(".tar")) == 5 + len(samples) == 25  # plus one for each shard's head

@@ -30,8 +30,6 @@ from tests.support.data import (
     write_shards,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:sync= had to")
-
 SQUARE, WIDE, TALL = SHAPES
 TABLES = [[(16, 16), (12, 24)], [(32, 32), (24, 48)], [(64, 64), (48, 96)]]
 LEVELS = wp.Buckets.levels(TABLES)
@@ -206,7 +204,7 @@ def test_max_crop_holds_on_well_mixed_data():
     assert loader.stats()["borrowed"] > 100 and 0.19 < loader.stats()["worst_crop"] <= 0.2
 
 
-@pytest.mark.parametrize("max_crop", [None, 0.2])
+@pytest.mark.parametrize("max_crop", [None, 0.2, 1])
 def test_max_crop_holds_on_shards_of_one_shape(tmp_path, max_crop):
     write_shards(tmp_path, [30] * 6, shapes=lambda shard: [SHAPES[shard % 3]])
     samples = wds.DataPipeline(wp.shards(tmp_path), wp.split(), wp.read_tars(interleave=1))
@@ -215,8 +213,8 @@ def test_max_crop_holds_on_shards_of_one_shape(tmp_path, max_crop):
         loaders = ranks(data, 2, steps=60, num_workers=2)
         assert len({tuple(batch[0]["__bucket__"] for batch in own) for own in loaders}) == 1
         stats = assert_balanced(loaders[0])
-        assert stats["worst_crop"] == (0 if max_crop else 0.75)
-        assert bool(stats["repeated"]) == bool(stats["dropped"]) == bool(max_crop)
+        assert stats["worst_crop"] == (0.75 if max_crop == 1 else 0)
+        assert bool(stats["repeated"]) == bool(stats["dropped"]) == (max_crop != 1)
 
 
 def write_latents(folder):
@@ -250,7 +248,7 @@ def test_latents_are_never_borrowed_wherever_fetch_stands(tmp_path, way):
         samples.compose(wp.bucket(TABLE, 4, wp.survey(samples), 8), *later), steps=80
     )
     shapes = {(s["__key__"][0], s["__bucket__"]) for batch in loader for s in batch if s["npy"]}
-    assert shapes >= {("0", (16, 16)), ("1", (12, 24))} and len(shapes) == 2 + (way != "records")
+    assert shapes == {("0", (16, 16)), ("1", (12, 24)), ("1", (24, 12))}
     stats = assert_balanced(loader)
     assert stats["repeated"] > 0 == stats["borrowed"] == stats["worst_crop"]
 
@@ -258,7 +256,7 @@ def test_latents_are_never_borrowed_wherever_fetch_stands(tmp_path, way):
 def test_an_image_among_latents_may_still_be_borrowed():
     latent = {"__key__": "z", "npy": b"", "remov": b"", "height": 24, "width": 48}
     samples = [*sized([SQUARE]), latent, *sized([WIDE], "w")]
-    stage = wp.bucket(TABLE, 2, sync=wp.survey(sized([SQUARE] * 9 + [WIDE] * 2)))
+    stage = wp.bucket(TABLE, 2, sync=wp.survey(sized([SQUARE] * 9 + [WIDE] * 2)), max_crop=1)
     batches = wds.DataPipeline(samples.__iter__, stage)
     assert [(keys(b), b[0]["__bucket__"]) for b in batches] == [
         (["s0", "w0"], (16, 16)),

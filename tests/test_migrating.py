@@ -280,7 +280,7 @@ def test_MultiResolutionDistributedSampler(folder):
         (176, 352),
         (352, 176),
     }
-    assert len(set(keys(one + other))) == 4 * len(one) > 48 - 3 * 4
+    assert len(set(keys(one + other))) == 48 > 4 * len(one) - 3 * 4
 
 
 def test_AspectRatioBatchSampler():

@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter
 from functools import partial
+from itertools import cycle
 
 import pytest
 import webdataset as wds
@@ -87,9 +88,9 @@ def test_eight_ranks_agree_though_some_have_no_portrait(tmp_path, workers):
         tmp_path, [60] * 24, shapes=lambda shard: SHAPES if shard % 8 > 1 else [SQUARE, WIDE]
     )
     samples = samples_of(tmp_path, shuffle=False)
-    budget = wp.bucket(
-        TABLE, lambda size: 3 + (size == (16, 16)), sync=wp.survey(samples), buffer=20
-    )
+    # A survey of other data does not know of the order on disk, so the shards are read whole.
+    survey = wp.survey(sized([SQUARE, WIDE] * 5 + [TALL] * 3))
+    budget = wp.bucket(TABLE, lambda size: 3 + (size == (16, 16)), survey, 20, max_crop=1)
     loaders = ranks(samples.compose(wp.shuffle(5), budget), 8, num_workers=workers)
     runs = [take(loader, 24) for loader in loaders]
     assert len({tuple(map(shape, run)) for run in runs}) == 1
@@ -104,13 +105,12 @@ def test_eight_ranks_agree_though_some_have_no_portrait(tmp_path, workers):
 weights = st.lists(st.integers(0, 9), min_size=3, max_size=3).filter(any)
 
 
-@pytest.mark.filterwarnings("ignore:sync=")
 @given(weights, weights, st.integers(1, 5), st.integers(5, 40))
-def test_sync_loses_nothing_holds_nothing_for_ever_and_reads_within_the_cap(
+def test_sync_that_may_crop_freely_loses_nothing_holds_nothing_for_ever_and_reads_within_the_cap(
     surveyed, real, size, buffer
 ):
     survey = wp.survey(sized(partial(drawn, 0, surveyed)), n=40)
-    stage = wp.bucket(TABLE, size, sync=survey, buffer=buffer)
+    stage = wp.bucket(TABLE, size, sync=survey, buffer=buffer, max_crop=1)
     loader = wp.Loader(sized(partial(drawn, 1, real)).compose(stage), steps=300)
     seen = []
     for batch in loader:
@@ -120,10 +120,11 @@ def test_sync_loses_nothing_holds_nothing_for_ever_and_reads_within_the_cap(
     assert len(set(seen)) == len(seen) and {f"s{number}" for number in range(20)} <= set(seen)
 
 
-def test_sync_on_a_finite_stream_delivers_everything(folder, all_keys):
-    samples = samples_of(folder, passes=1)
-    batches = list(samples.compose(wp.bucket(TABLE, 5, sync=wp.survey(samples))))
-    assert sorted(keys(batches)) == sorted(all_keys) and {len(b) for b in batches[:-1]} == {5}
+@pytest.mark.parametrize(("max_crop", "short"), [(1, 1), (None, len(TABLE.sizes))])
+def test_sync_on_a_finite_stream_delivers_everything(folder, all_keys, max_crop, short):
+    batches = list(samples_of(folder, wp.bucket(TABLE, 5, sync=True, max_crop=max_crop), passes=1))
+    assert sorted(keys(batches)) == sorted(all_keys)
+    assert sum(len(batch) < 5 for batch in batches) <= short
 
 
 def test_well_mixed_data_lands_in_its_nearest_bucket():
@@ -133,10 +134,24 @@ def test_well_mixed_data_lands_in_its_nearest_bucket():
     assert nearest >= 0.96 and crop - free_crop < 0.01
 
 
-def test_skewed_data_earns_a_warning():
-    stage = wp.bucket(TABLE, 8, sync=wp.survey(sized(SHAPES)), buffer=50)
-    with pytest.warns(UserWarning, match="borrow 6.%.*split late"):
-        take(sized([SQUARE] * 3000).compose(stage), 300)
+@pytest.mark.parametrize("real", [(8, 1, 1), (0, 0, 1)], ids=["skewed", "not surveyed"])
+def test_a_run_that_keeps_dropping_raises_unless_it_has_a_temperature(real):
+    survey, samples = wp.survey(sized([SQUARE, WIDE])), sized(partial(drawn, 0, real))
+    with pytest.raises(wp.PipelineError, match=r"has dropped [\d,]+ of the last .* sync=True"):
+        take(samples.compose(wp.bucket(TABLE, 8, survey, 50)), 2000)
+    if real[0]:
+        assert (
+            len(take(samples.compose(wp.bucket(TABLE, 8, survey, 50, temperature=1)), 2000)) == 2000
+        )
+
+
+def test_drops_of_under_a_tenth_and_drops_by_a_filter_do_not_raise():
+    survey = wp.survey(sized([SQUARE, WIDE]))
+    stage = wp.bucket(TABLE, 8, survey, 50, min_side=20)
+    tiny = [(8, 8)] * 9
+    sizes = partial(cycle, [SQUARE] * 11 + [WIDE] * 9 + tiny)
+    loader = wp.Loader(sized(sizes).compose(stage), steps=5000)
+    assert len(list(loader)) == 5000 and loader.stats()["dropped"]["balance"] > 1500
 
 
 @pytest.mark.parametrize(
@@ -181,7 +196,7 @@ def test_balancing_a_finite_stream_ends_and_leaves_rare_buckets_out():
 
 
 def test_samples_of_a_bucket_that_the_survey_missed_count_as_borrowed():
-    stage = wp.bucket(TABLE, 2, sync=wp.survey(sized([SQUARE])))
+    stage = wp.bucket(TABLE, 2, sync=wp.survey(sized([SQUARE])), max_crop=0.5)
     loader = wp.Loader(sized([SQUARE, WIDE, SQUARE, SQUARE]).compose(stage))
     assert [shape(batch) for batch in loader] == [(2, (16, 16))] * 2
     assert loader.stats()["borrowed"] == 1 and loader.stats()["mean_crop"] == 0.5 / 4
@@ -190,5 +205,5 @@ def test_samples_of_a_bucket_that_the_survey_missed_count_as_borrowed():
 @pytest.mark.parametrize("field", ["mp4", "left.mov", "jpg"])
 def test_sync_borrows_clips_and_images(field):
     samples = [{"__key__": "a", field: image_bytes(*WIDE), "height": 24, "width": 48}]
-    stage = wp.bucket(TABLE, 1, sync=wp.survey(sized([TALL])))
+    stage = wp.bucket(TABLE, 1, sync=wp.survey(sized([TALL])), max_crop=1)
     assert [shape(batch) for batch in wds.DataPipeline(samples.__iter__, stage)] == [(1, (24, 12))]

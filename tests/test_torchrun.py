@@ -9,7 +9,7 @@ import pytest
 
 from tests.programs import preemptible
 from tests.support.chains import write_everything
-from tests.support.data import ranks, write_shards
+from tests.support.data import SHAPES, ranks, write_shards
 from tests.support.processes import python, start, torchrun
 from tests.support.s3 import free_port
 from tests.support.servers import Files
@@ -77,7 +77,23 @@ def test_a_job_on_s3_is_killed_and_restarted(tmp_path, folder, s3, monkeypatch):
         assert found == {"resumed_at": 14, "seen": [preemptible.trace(batch) for batch in loader]}
 
 
-def test_a_group_shares_a_survey_and_gets_what_one_process_gets(tmp_path):
+def test_the_readmes_chain_on_tars_that_are_sorted_by_shape(tmp_path):
+    shapes = [SHAPES[0]] * 3 + [SHAPES[1]] * 2 + [SHAPES[2]]
+    write_shards(tmp_path / "data", [1500] * 6, lambda shard: [shapes[shard]])
+    python(*torchrun("-m", "tests.programs.sorted_shards", tmp_path, tmp_path / "data"))
+    zero, one = results(tmp_path, 2)
+
+    orders = [[tuple(step[0]) for step in rank["first"] + rank["second"]] for rank in (zero, one)]
+    shares = {shape[2:]: count / 300 for shape, count in Counter(orders[0]).items()}
+    assert orders[0] == orders[1]
+    assert shares == pytest.approx({(16, 16): 3 / 6, (12, 24): 2 / 6, (24, 12): 1 / 6}, abs=0.02)
+    for rank in (zero, one):
+        stats = rank["stats"]
+        assert rank["resumed"] == rank["second"] and stats["worst_crop"] == 0
+        assert max(stats["repeated"], sum(stats["dropped"].values())) <= 0.05 * stats["delivered"]
+
+
+def test_the_first_rank_surveys_for_a_group_which_gets_what_one_process_gets(tmp_path):
     write_everything(tmp_path)
     write_shards(tmp_path / "large", [50] * 6, padding=100_000)
     (tmp_path / "broken").mkdir()
@@ -87,23 +103,17 @@ def test_a_group_shares_a_survey_and_gets_what_one_process_gets(tmp_path):
         python(*torchrun("-m", "tests.programs.surveys", tmp_path, server.url, ranks=3))
     seen = results(tmp_path, 3)
 
-    assert all("the ranks differ" in rank.pop("other arguments") for rank in seen)
+    assert seen[0].pop("shapes") == seen[1].pop("shapes") == seen[2].pop("shapes")
     first, outsider, third = (rank.pop("pair") for rank in seen)
     assert first == third == seen[0]["a part"][0] and "that this rank is in" in outsider
     for name, (alone, shared) in (case for rank in seen for case in rank.items()):
         assert alone.startswith("error") == name.startswith("error"), (name, alone)
         assert shared == alone or "Local: as planned" in shared, name
 
-    # Each rank's own survey reads the four tables, and the shared survey reads them once more.
-    assert len([r for r in server.gets(".parquet") if "scores" in r.path]) == 4 * (3 + 1)
-
-    read = Counter()
-    for request in server.gets():
-        first, last = request.headers["range"].removeprefix("bytes=").split("-")
-        read[request.headers.get("x-reader")] += int(last or first) - int(first) + 1
-    for name, margin in (("bytes", 1), ("headers", 1.05)):  # headers are read a little ahead
-        shares = [read[f"{name} {rank}"] for rank in range(3)]
-        assert sum(shares) <= margin * read[f"{name} alone"] and max(shares) < 0.4 * sum(shares)
+    readers = Counter(request.headers.get("x-reader") for request in server.requests)
+    del readers[None]
+    assert set(readers) == {"survey 0", "loader 0", "loader 1", "loader 2"}
+    assert readers["loader 1"] + readers["loader 2"] < readers["loader 0"] / 3
 
 
 @pytest.mark.parametrize("backend", ["", "cuda:gloo"], ids=["no backend", "none for the CPU"])

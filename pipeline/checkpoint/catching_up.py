@@ -15,7 +15,7 @@ from pipeline.checkpoint.tracking import ReaderState
 from pipeline.core.buffer import NO_ADDRESS_HELD
 from pipeline.core.chain import Link, all_links
 from pipeline.core.context import NO_STATE, Environment
-from pipeline.core.declared import State
+from pipeline.core.declared import Decisions, State
 from pipeline.core.errors import StateError, log
 from pipeline.core.nesting import members_of
 from pipeline.core.position import Position
@@ -62,6 +62,7 @@ class Split:
     link: Link
     before: list[Link]
     checkpoints: Sequence[Checkpoint]  # one for each old rank, with its buffers
+    decisions: Decisions
 
     def _states(self, olds: list[ReaderState | None]) -> dict[int, State]:
         """Returns the split's state on each reader that is still in the epoch, slowest first."""
@@ -99,8 +100,10 @@ class Split:
             return
         saved, ranks = self._refilled(olds, slowest), len(self.checkpoints)
         layout = Position(world_size=ranks, workers=len(olds) // ranks)
-        stream = open_chain(self.before, Environment(epoch=epoch, saved=saved))
-        assigned = stage.replay(islice(stream, behind), list(states.values()), layout)
+        environment = Environment(epoch=epoch, saved=saved, decisions=self.decisions)
+        items = islice(open_chain(self.before, environment), behind)
+        decided = self.decisions.get(self.link.name, {})
+        assigned = stage.replay(items, list(states.values()), layout, decided)
         for number, shares in enumerate(assigned, seen[slowest]):
             for reader, address in shares:
                 if not all(members_of(address)):
@@ -113,12 +116,14 @@ class Split:
         return bool(live) and not any(link.is_restarted or link.traits.is_endless for link in live)
 
 
-def splits_in(links: list[Link], checkpoints: Sequence[Checkpoint]) -> Iterator[Split]:
+def splits_in(
+    links: list[Link], checkpoints: Sequence[Checkpoint], decisions: Decisions
+) -> Iterator[Split]:
     at = next((at for at, link in enumerate(links) if link.traits.splits), None)
     if at is not None:
-        yield Split(links[at], links[:at], checkpoints)
+        yield Split(links[at], links[:at], checkpoints, decisions)
     elif not links[0].branches:
         raise StateError("A chain without a split resumes only on the layout that saved it")
     else:
         for branch in links[0].branches:
-            yield from splits_in(branch, checkpoints)
+            yield from splits_in(branch, checkpoints, decisions)

@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from itertools import starmap
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pipeline.checkpoint.census import PASS_BITS
 from pipeline.core.errors import StateError
-from pipeline.core.sample import ShardPass, ShardSlice
+from pipeline.core.sample import ShardPass, ShardSlice, uid_of
 from pipeline.core.threads import lazy
 
 _SAMPLE_COLUMNS = 4  # a shard's address has more; those added after release 0.1 have defaults
@@ -38,7 +38,7 @@ class ShardTable:
         self.sources = list(dict.fromkeys(sources))
         numbers = {source: number for number, source in enumerate(self.sources)}
         self.source_numbers = np.fromiter(map(numbers.__getitem__, sources), np.intp)
-        self.uids = np.fromiter(map(_uid, *self._columns[:2]), np.uint64)
+        self.uids = np.fromiter(map(uid_of, *self._columns[:2]), np.uint64)
         self.passes = np.frombuffer(array("Q", passes), np.uint64)
         if max(passes, default=0) >> PASS_BITS:
             raise ValueError("a pass number is out of range")
@@ -47,11 +47,6 @@ class ShardTable:
         if number not in self._made:
             self._made[number] = ShardPass(*(column[number] for column in self._columns))
         return self._made[number]
-
-
-@lru_cache(maxsize=1 << 12)  # the same shards recur in many passes and on many ranks
-def _uid(source: str, name: tuple[str, ...]) -> int:
-    return ShardPass(source, name, 0).uid
 
 
 class Columns(Sequence[Any]):

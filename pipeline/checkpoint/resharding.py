@@ -14,7 +14,7 @@ from pipeline.checkpoint.tracking import RankState, ReaderState
 from pipeline.core.buffer import BACKLOG, RESERVOIR
 from pipeline.core.chain import Link, all_links, routes
 from pipeline.core.context import NO_STATE, Counts, StageState
-from pipeline.core.declared import Change, State
+from pipeline.core.declared import Change, Decisions, State
 from pipeline.core.errors import StateError, log
 from pipeline.core.nesting import members_of, samples_at, unmarked
 from pipeline.core.position import Position
@@ -31,8 +31,15 @@ class Resharder:
     From there it goes through the chain again.
     """
 
-    def __init__(self, links: list[Link], old_order: list[str], changes: dict[str, Change]) -> None:
+    def __init__(
+        self,
+        links: list[Link],
+        old_order: list[str],
+        changes: dict[str, Change],
+        decisions: Decisions,
+    ) -> None:
         self._links, self._old_order, self._changes = links, old_order, changes
+        self._decisions = decisions
         self._by_name = {link.name: link for link in all_links(links)}
         self._routes = {route[0].source: route for route in routes(links)}
         self._home = cache(self._find_home)
@@ -87,7 +94,7 @@ class Resharder:
                 f"{tie.name} ties data to nodes, so it resumes only with the layout and the "
                 "shards that it was saved with"
             )
-        splits, ranks = list(splits_in(self._links, checkpoints)), len(checkpoints)
+        splits, ranks = list(splits_in(self._links, checkpoints, self._decisions)), len(checkpoints)
         shared = {link.name for split in splits for link in all_links(split.before)}
         split_states, work = self._split_states(checkpoints), Outstanding()
         outlines, distinct = list[Checkpoint](), dict[str, StageState]()
@@ -119,7 +126,9 @@ class Resharder:
         for worker, to, addresses in work.assign(position, buffers_of):
             _put_first(addresses, readers[worker], to)
         counts: Counts = {"read": RankState(readers, {}).held}
-        return outlines[0]._replace(epoch=latest, turn=0, counts=counts, readers=readers)
+        return outlines[0]._replace(
+            epoch=latest, turn=0, counts=counts, readers=readers, decisions=self._decisions
+        )
 
     def _merged(self, olds: Sequence[ReaderState | None], shared: set[str]) -> ReaderState:
         """Returns the merged states of the stages from the split on, which differ by reader."""
@@ -214,7 +223,7 @@ def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpo
         return distinct.setdefault(repr(own[:2]), own)
 
     readers = [{name: emptied(own) for name, own in old.items()} for old in checkpoint.readers]
-    return checkpoint._replace(fingerprint={}, counts={}, readers=readers)
+    return checkpoint._replace(fingerprint={}, counts={}, readers=readers, decisions=None)
 
 
 def _readmit_unchanged(to: Destination, address: Any) -> list[tuple[Destination, list[Any]]]:

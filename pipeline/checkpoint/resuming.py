@@ -8,8 +8,8 @@ from typing import Any
 from pipeline.checkpoint.fingerprint import Fingerprint, changes_by_stage, differences
 from pipeline.checkpoint.resharding import Resharder
 from pipeline.checkpoint.stored import Checkpoint, decode
-from pipeline.core.chain import Link, all_links, routes
-from pipeline.core.declared import Change, State
+from pipeline.core.chain import Link, all_links, decide, routes
+from pipeline.core.declared import NOTHING, Change, Decisions, State
 from pipeline.core.errors import StateError, log
 from pipeline.core.position import Position
 
@@ -39,7 +39,9 @@ def resume(
     if found := differences(first.fingerprint, fingerprint):
         log.warning("Resuming with a different chain: %s", "; ".join(found))
 
-    resharder = Resharder(links, list(first.fingerprint), changes)
+    decisions = _decisions_for(links, first, has_changed=bool(by_the_user))
+    first = first._replace(decisions=decisions)
+    resharder = Resharder(links, list(first.fingerprint), changes, decisions)
     is_whole = len(ranks) == ranks[-1] + 1 == first.world_size
     if is_list and not is_shared and not is_whole:
         missing = list(islice(filterfalse(set(ranks).__contains__, range(first.world_size)), 20))
@@ -57,6 +59,23 @@ def resume(
             "states, or save with Loader(gather_state=True)."
         )
     return resharder.reshard(checkpoints, position)
+
+
+def _decisions_for(links: list[Link], saved: Checkpoint, has_changed: bool) -> Decisions:
+    """Returns the saved decisions, or for a changed chain as many of them as must be kept."""
+    if saved.decisions is None:
+        return decide(links)
+    if not has_changed:
+        return saved.decisions
+    # The readers are partway through their shards, so these must be cut and dealt as before.
+    kept = {}
+    for link in all_links(links):
+        deals_shards = link.traits.takes == NOTHING or link.traits.reads or link.traits.splits
+        # A source with a weight of 0 is not in the fingerprint, but may have a position.
+        has_begun = any(link.name in known for known in (saved.fingerprint, *saved.readers))
+        if deals_shards and (has_begun or link.name in saved.decisions):
+            kept[link.name] = saved.decisions.get(link.name, {})
+    return decide(links, kept)
 
 
 def _splits_differently(saved: Checkpoint, links: list[Link]) -> bool:

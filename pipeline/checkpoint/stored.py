@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import zlib
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.core.buffer import NO_ADDRESS_HELD
 from pipeline.core.context import Counts, StageState
-from pipeline.core.declared import State
+from pipeline.core.declared import Decisions, State
 from pipeline.core.errors import StateError
 from pipeline.core.nesting import BatchAddress, Marked, unmarked
 from pipeline.core.sample import BUCKET, ShardPass
@@ -45,6 +46,7 @@ class Checkpoint(NamedTuple):
     turn: int
     counts: Counts
     readers: list[ReaderState]  # one per worker, or a single one under the late split
+    decisions: Decisions | None  # None if the Loader had not begun
 
 
 def encode(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -74,6 +76,7 @@ def as_text(checkpoint: Checkpoint, omit_readers: bool = False) -> str:
         **dict(zip(_PLAIN_KEYS, checkpoint, strict=False)),
         "counts": list(checkpoint.counts.items()),
         "readers": readers,
+        "decisions": checkpoint.decisions,
         "visits": list(zip(*(shard.stored() for shard in table), strict=True)),
     }
     body = _as_json(document)
@@ -84,7 +87,14 @@ def as_text(checkpoint: Checkpoint, omit_readers: bool = False) -> str:
 
 
 def _as_json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    # A stage may keep a long list of numbers as an `array`, which is quicker to report.
+    return json.dumps(value, separators=(",", ":"), default=_as_list).encode()
+
+
+def _as_list(value: Any) -> list[int]:
+    if not isinstance(value, array):
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return value.tolist()
 
 
 def _stored_stage(name: str, own: StageState, table: dict[ShardPass, int]) -> list[Any]:
@@ -234,7 +244,8 @@ def _decoded(rank: int, stored: str, relax: Relax | None) -> Checkpoint:
             {name: _stage(name, own, table, relax) for name, own in reader.items()}
             for reader in document["readers"]
         ]
-        checkpoint = Checkpoint._make([*map(document.__getitem__, _PLAIN_KEYS), counts, readers])
+        plain = [document[key] for key in _PLAIN_KEYS]
+        checkpoint = Checkpoint._make([*plain, counts, readers, document.get("decisions", {})])
         if checkpoint.rank != rank or not _is_sound(checkpoint):
             raise ValueError("it has an invalid rank, counter or fingerprint")
     except _SIGNS_OF_DAMAGE as error:
@@ -253,6 +264,7 @@ def _is_sound(checkpoint: Checkpoint) -> bool:
         and c.rank < c.world_size
         and c.turn < max(1, len(c.readers))
         and all(isinstance(arguments, dict) for arguments in c.fingerprint.values())
+        and all(isinstance(decided, dict) for decided in (c.decisions or {}).values())
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pipeline.core.declared import NOTHING, UNKNOWN, DeclaredStage, Traits
+from pipeline.core.declared import NOTHING, UNKNOWN, Decisions, DeclaredStage, Probing, Traits
 
 
 @dataclass(frozen=True)
@@ -98,17 +98,32 @@ def routes(links: list[Link]) -> Iterator[list[Link]]:
             yield route + links
 
 
-def for_survey(links: list[Link], shards: int, only_sizes: bool = False) -> list[Link]:
-    """Returns the chain as a survey runs it, to read a few samples from about `shards` shards."""
+def decide(links: list[Link], kept: Decisions | None = None) -> Decisions:
+    """Lets each stage make its decisions. Those in `kept` stay as they are."""
+    decisions = dict(kept or {})
+    for link in all_links(links):
+        if not link.is_dormant:
+            link.stage.decide(link, decisions)
+    return decisions
+
+
+def for_survey(links: list[Link], probing: Probing, only_sizes: bool = False) -> list[Link]:
+    """Returns the chain as a survey runs it."""
     changed = []
     for link in links:
-        if link.traits.is_surveyed:
-            stage = link.stage.for_survey(shards, bool(link.source))
-            if only_sizes and all(
-                later.keeps_sizes or not later.is_surveyed for later in link.later
-            ):
-                stage = stage.for_sizes()
-            each = max(4, shards // (len(link.branches) or 1))
-            branches = [for_survey(branch, each, only_sizes) for branch in link.branches]
-            changed.append(replace(link, stage=stage, branches=branches))
+        if not link.traits.is_surveyed:
+            continue
+        stage = link.stage.for_survey(probing)
+        if only_sizes and all(later.keeps_sizes or not later.is_surveyed for later in link.later):
+            stage = stage.for_sizes()
+        branches = []
+        for branch in link.branches:
+            branches.append(for_survey(branch, _share_of(probing, len(link.branches)), only_sizes))
+        changed.append(replace(link, stage=stage, branches=branches))
     return changed
+
+
+def _share_of(probing: Probing, sources: int) -> Probing:
+    samples = max(1, probing.samples // sources)
+    run = min(probing.run, max(1, samples // 4))
+    return Probing(samples, run, max(4, probing.shards // sources), is_in_mix=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipeline.core.buffer import BACKLOG, RESERVOIR, Buffer
 from pipeline.core.chain import Link
-from pipeline.core.declared import State
+from pipeline.core.declared import Decisions, State
 from pipeline.core.errors import StateError, log
 from pipeline.core.nesting import BatchAddress, Restore, first_leaf, samples_at
 from pipeline.core.position import Position
@@ -55,6 +55,7 @@ class Environment:
     saved: Mapping[str, StageState] = field(default_factory=dict)
     is_tracked: bool = False  # a Loader collects the stages' reports
     seconds: dict[str, float] = field(default_factory=dict)  # by stage, with upstream time
+    decisions: Decisions | None = None  # if None, `open_chain` makes them
 
 
 class Context:
@@ -62,6 +63,7 @@ class Context:
         self.link, self.name, self.flow = link, link.name, link.flow
         self.environment, self.upstream = environment, upstream
         self.position, self.epoch = environment.position, environment.epoch
+        self.decided = (environment.decisions or {}).get(link.name, {})
         saved = environment.saved.get(link.name, NO_STATE)
         # Reports share the values of this dict, so replace a value and never mutate it.
         self.state = dict(saved.state)

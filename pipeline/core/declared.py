@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipeline.core.epochs import EpochCounter
 from pipeline.core.errors import ArgumentError
@@ -12,7 +12,13 @@ from pipeline.core.position import Position, find_position
 from pipeline.core.sample import Sample
 from pipeline.core.stage import Stage
 
+if TYPE_CHECKING:
+    from pipeline.core.chain import Link
+
 State = dict[str, Any]
+# What the stages have decided at the start of a run, as JSON by stage name. All readers share it,
+# and a saved state keeps it. A state from release 0.2 or earlier has no decisions.
+Decisions = dict[str, State]
 
 # The kinds of item. After a user's function the kind is unknown, and is checked as items arrive.
 SHARDS, SAMPLES, BATCHES, UNKNOWN, NOTHING = "shards", "samples", "batches", "unknown", "nothing"
@@ -31,6 +37,9 @@ class Traits:
     batch_size: str = ""  # "per rank" or "global", if it makes batches
     packs: bool = False  # it fills batches up to a budget, so their lengths vary
     stacks: bool = False  # it makes one tensor of each field of a batch
+    reads_whole_shards: bool = False  # it reads all of a shard, even to keep every n-th sample
+    needs_keys: bool = False  # it looks samples up by their `__key__`
+    slice_samples: int = 0  # the size of the slices that the user has asked for
     splits: tuple[str, ...] = ()  # among "ranks", "workers" or both
     keeps_in_step: str = ""  # its name in errors, if it gives all ranks the same batch shape
     reorders: bool = False  # it may drop or reorder items
@@ -52,6 +61,11 @@ class Traits:
         return self.yields == SAMPLES and self.takes in (SHARDS, NOTHING)
 
     @property
+    def follows_schedule(self) -> bool:
+        """Whether it keeps ranks in step by a schedule, which starts again with every epoch."""
+        return bool(self.keeps_in_step) and not self.splits
+
+    @property
     def splits_late(self) -> bool:
         return bool(self.splits) and self.takes == BATCHES
 
@@ -64,6 +78,20 @@ class Change(Enum):
     RESET = auto()  # discard it, and send the held items through the chain again
     UPGRADE = auto()  # like RESET, but caused by a new release, so strict=True allows it
     REFUSE = auto()
+
+
+class Probing(NamedTuple):
+    """How a survey reads one source: in short runs, from all over its shards."""
+
+    samples: int  # about how many the survey will take
+    run: int  # the consecutive samples to read at each place
+    shards: int  # how many shards to spread the runs over
+    is_in_mix: bool = False
+
+    @property
+    def first_look(self) -> int:
+        """The survey may stop after this many samples, to start again with shorter runs."""
+        return self.samples // 8
 
 
 class Branch(NamedTuple):
@@ -89,6 +117,13 @@ class DeclaredStage(Stage):
         """Returns the arguments that decide the order. States store them, so omit secrets."""
         return {}
 
+    def decide(self, link: "Link", decisions: Decisions) -> None:
+        """Adds to `decisions`, for this stage or earlier ones. It may read some of the data.
+
+        It runs once, before the first sample, and must give the same result on every rank. It
+        must not replace an entry that is already there.
+        """
+
     def on_change(self, then: State, now: State) -> Change:
         """Decides what happens to the saved state, given the saved and the current `config()`.
 
@@ -104,8 +139,8 @@ class DeclaredStage(Stage):
         """Returns the saved state, modified for loading with strict=False."""
         return state
 
-    def for_survey(self, shards: int, is_in_mix: bool) -> "DeclaredStage":
-        """Returns the stage to run in its place, in a survey of about `shards` shards."""
+    def for_survey(self, probing: Probing) -> "DeclaredStage":
+        """Returns the stage to run in its place in a survey."""
         return self
 
     def for_sizes(self) -> "DeclaredStage":
@@ -143,12 +178,12 @@ class DeclaredStage(Stage):
         raise NotImplementedError
 
     def replay(
-        self, items: Iterator[Any], states: list[State], layout: Position
+        self, items: Iterator[Any], states: list[State], layout: Position, decided: State
     ) -> Iterator[list[tuple[int, Any]]]:
         """For a split: works out how the old `layout` would have assigned `items`.
 
         It starts from `states[0]`, the slowest reader's state, and yields a list of (reader,
-        address) pairs for each item.
+        address) pairs for each item. `decided` is the stage's entry in the decisions.
         """
         raise NotImplementedError
 

@@ -8,6 +8,8 @@ from pipeline.core.errors import DataError, PipelineError, log
 from pipeline.core.limits import FAILURES_IN_A_ROW
 from pipeline.core.sample import Sample, ShardPass, address_of, field_names, label
 
+_PATIENCE = 200
+
 
 class StarvationGuard:
     """Raises when a stage yields nothing for many passes in a row.
@@ -15,8 +17,8 @@ class StarvationGuard:
     One empty pass proves nothing, because a reader gets different shards in the next pass.
     """
 
-    def __init__(self, complaint: str) -> None:
-        self.complaint = complaint
+    def __init__(self, complaint: str, passes: int = _PATIENCE) -> None:
+        self.complaint, self._passes = complaint, max(passes, _PATIENCE)
         self._since: ShardPass | None = None
         self.misses = 0  # the stage resets this to 0 whenever it yields
         self._fields: list[str] = []  # the fields of the first sample that was dropped
@@ -32,7 +34,10 @@ class StarvationGuard:
             self._since = shard
         self.misses += 1
         passes = shard.pass_number - self._since.pass_number
-        if shard.source == self._since.source and passes >= (2 if self.misses > 50_000 else 200):
+        # With more readers than samples, many passes go by between two items.
+        is_starved = passes >= self._passes and self.misses >= _PATIENCE
+        is_starved |= passes >= 2 and self.misses > 50_000
+        if shard.source == self._since.source and is_starved:
             where = f" of source {shard.source!r}" if shard.source else ""
             raise DataError(f"{passes} passes{where} in a row yielded no sample: {self._why()}")
 

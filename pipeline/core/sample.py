@@ -26,7 +26,7 @@ class ShardPass:
 
     __slots__ = (
         *("source", "name", "pass_number", "size", "tag"),
-        *("location", "number", "indexed", "folder", "has_payload", "joined"),
+        *("location", "number", "indexed", "folder", "has_payload", "joined", "samples"),
         *("tables", "uid"),  # `replace` does not copy these two
     )
 
@@ -43,6 +43,7 @@ class ShardPass:
         folder: Any = None,
         has_payload: bool = False,
         joined: Mapping[str, bool] | None = None,
+        samples: int = 0,
     ) -> None:
         self.source, self.pass_number = source, pass_number
         self.name = name  # one part for each index level; it stays the same if the data moves
@@ -54,8 +55,9 @@ class ShardPass:
         self.folder = folder  # for a folder of loose files, the object that loads them
         self.has_payload = has_payload  # its samples have bytes from a column, without a fetch
         self.joined = joined or {}  # for each joined field, whether it may replace a member
+        self.samples = samples  # in a survey, about how many samples the shard has
         self.tables: dict[Any, Any] = {}  # joined tables by stage, freed with the last sample
-        self.uid = derive(source, name)
+        self.uid = uid_of(source, name)
 
     def stored(self) -> tuple[str, tuple[str, ...], int, int, str]:
         """Returns the fields to pickle or save. The location is omitted: it may hold secrets."""
@@ -81,6 +83,11 @@ class ShardPass:
         return self
 
 
+@lru_cache(maxsize=1 << 12)  # the same shards recur in many slices, passes and ranks
+def uid_of(source: str, name: tuple[str, ...]) -> int:
+    return derive(source, name)
+
+
 @lru_cache(maxsize=1 << 14)
 def _received(*fields: Any) -> ShardPass:
     return ShardPass(*fields)
@@ -94,22 +101,26 @@ NO_ADDRESS: tuple[Any, ...] = ()
 NO_PASS = ShardPass("", (), 0)  # for parsing a tar whose samples do not enter a chain
 
 
+# The ways to cut a shard into slices. Saved states contain these numbers.
+BY_TURNS = 0  # a slice is every n-th sample; also the fallback for a shard that cannot seek
+IN_RANGES = 1  # a few long ranges of a plain tar or a Parquet file
+IN_SLICES = 2  # many short ranges, also of a text list
+IN_COUNTED_SLICES = 3  # the same, but a text list is first read whole, to number its rows
+
+
 class ShardSlice(NamedTuple):
-    """The address of a shard, or of one reader's part of it.
+    """The address of slice number `phase` of a shard that is cut into `stride` slices.
 
-    The slice starts at byte `offset`. It holds the samples whose number is `phase` modulo `stride`.
-
-    With `by_bytes`, a plain tar is cut into `stride` byte ranges instead, and this slice is range
-    number `phase`. Its reader cannot count the samples in earlier ranges, so it uses the number of
-    a sample's first tar block as the sample number.
+    A whole shard is its only slice. The reader of a range cannot count the samples before it, so it
+    numbers each sample by its place in the file.
     """
 
     shard_pass: ShardPass
-    offset: int = 0
+    offset: int = 0  # the bytes before this have been read
     first: int = 0  # the number of the sample at `offset`
     phase: int = 0
     stride: int = 1
-    by_bytes: int = 0
+    cut: int = BY_TURNS
 
 
 def is_shard(item: Any) -> bool:

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from pipeline.core.chain import Link
+from pipeline.core.chain import Link, decide
 from pipeline.core.context import Context, Environment, Report, Runner, StageState
 from pipeline.core.sample import count_samples
 
@@ -67,7 +68,9 @@ class Stream:
 
 
 def open_chain(links: list[Link], environment: Environment) -> Stream:
-    """Returns the last stage's stream. The stages check their arguments, but read nothing yet."""
+    """Returns the last stage's stream. The stages check their arguments, but yield nothing yet."""
+    if environment.decisions is None:
+        environment = replace(environment, decisions=decide(links))
     stream = None
     for link in links:
         stream = Stream(Context(link, stream, environment))

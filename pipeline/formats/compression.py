@@ -17,6 +17,7 @@ _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
 }
+_ANY_MAGIC = re.compile(b"|".join(_OPENERS))
 _CHUNK = 64 << 10
 
 
@@ -25,7 +26,7 @@ def _opener(head: bytes) -> Callable[[Any], Any] | None:
 
 
 def is_compressed(head: bytes) -> bool:
-    return _opener(head) is not None
+    return _ANY_MAGIC.match(head) is not None
 
 
 class ChunkFile(io.RawIOBase):

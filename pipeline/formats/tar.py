@@ -5,6 +5,7 @@ would cost a fifth of its speed. The rare cases are in `tar_header` and `tar_nam
 """
 
 import struct
+from collections import deque
 from collections.abc import Callable, Iterator
 from zlib import adler32
 
@@ -33,6 +34,8 @@ _ZEROS = bytes(BLOCK)
 _NO_STEM = b"\0."
 # A cache of `_expected_adler`. It stays small, because a header has few possible checksums.
 _checksums: dict[bytes, int] = {}
+# Recent pax headers that held only an mtime. All scans share them, because a slice's scan is short.
+_mtime_headers: deque[bytes] = deque(maxlen=4)
 
 
 def scan(
@@ -61,7 +64,7 @@ def scan(
     stem = _NO_STEM  # that sample's key as stored, with the dot after it
     bare_key = ""  # its key without a leading "./"
     overrides: Overrides | None = None
-    mtime_headers: tuple[bytes, ...] = ()  # recent pax headers that held only an mtime
+    mtime_headers = tuple(_mtime_headers.copy())
 
     def finished(sample: Sample) -> Sample:
         if checks.has_numbered_fields:
@@ -122,6 +125,7 @@ def scan(
                         buffer, base, at = _covering(window, url, here, size, "inside a header")
                     data = buffer[at : at + size]
                     if size < 32 and data[2:9] == b" mtime=" and data.count(b"\n") == 1:
+                        _mtime_headers.append(block)
                         mtime_headers = (*mtime_headers, block)[-4:]
                     elif kind != b"g":
                         overrides = overrides or Overrides()
@@ -210,7 +214,8 @@ def after_member(window: Window, offset: int) -> int:
     """
     while True:
         block = bytes_at(window, offset, BLOCK)
-        if len(block) < BLOCK or not header.has_valid_checksum(block):
+        is_known = adler32(block) & 0xFFFF == _checksums.get(block[148:156])
+        if len(block) < BLOCK or not (is_known or header.has_valid_checksum(block)):
             raise ValueError("not a header")
         kind = block[156:157]
         size = 0 if kind in _WITHOUT_DATA else header.number(block[124:136])

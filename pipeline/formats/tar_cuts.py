@@ -13,25 +13,35 @@ from contextlib import suppress
 from pipeline.core.errors import DataError
 from pipeline.core.sample import ADDRESS, NO_PASS, Sample, field_names
 from pipeline.formats.tar import Skim, Window, after_member, bytes_at, scan
-from pipeline.formats.tar_header import BLOCK, has_magic
+from pipeline.formats.tar_header import BLOCK, MAGIC_AT, has_magic
 
 
 class Cutter:
     """Finds the cuts in one tar. It ignores damage, which the reader of that range will report."""
 
-    def __init__(self, window: Window, url: str, size: int) -> None:
-        self._window, self._url, self._size = window, url, size
+    def __init__(self, window: Window, url: str, size: int, step: int = BLOCK) -> None:
+        """`step` is how many bytes a search for a header asks for at a time."""
+        self._window, self._url, self._size, self._step = window, url, size, step
 
-    def byte_range(self, number: int, ranges: int) -> tuple[int, int]:
-        """Returns (start, stop) of range `number`, out of `ranges` of about equal length."""
-        if ranges == 1:
-            return 0, self._size
-        low, high = self._size * number // ranges, self._size * (number + 1) // ranges
-        if self._can_be_searched():
-            return self._search(low), self._search(high)
-        return (start := self._walk(0, low)), self._walk(start, high)
+    def cuts(self, low: int, high: int) -> tuple[int, int]:
+        """Returns the cuts for two offsets, in any tar."""
+        if self.can_be_searched():
+            return self.searched_cuts(low, high, {})
+        start = self._walk(0, low)
+        return start, self._walk(start, high)
 
-    def _can_be_searched(self) -> bool:
+    def searched_cuts(self, low: int, high: int, found: dict[int, int]) -> tuple[int, int]:
+        """`found` has the cuts that are known already, by offset, and gains these two."""
+        header = next(self._blocks_with_magic(low, high), None) if low else 0
+        if header is None:  # both offsets lie in one member, so they have the same cut
+            return low, low
+        if low not in found:
+            found[low] = self.search(header)
+        if high not in found:
+            found[high] = self.search(high)
+        return found[low], found[high]
+
+    def can_be_searched(self) -> bool:
         """Whether headers can be found by their ustar magic, judging by the first sample.
 
         Its header must have the magic, and none of its members may be a tar.
@@ -46,7 +56,7 @@ class Cutter:
                 return not any(has_magic(first[name]) for name in field_names(first))
         return False
 
-    def _search(self, offset: int) -> int:
+    def search(self, offset: int) -> int:
         """Returns the cut for `offset`, by searching for the next header.
 
         The first member found is skipped, because its long name may lie before `offset`. The cut is
@@ -54,9 +64,9 @@ class Cutter:
         """
         if offset == 0:
             return 0
-        for candidate in self._blocks_with_magic(offset + -offset % BLOCK):
+        for candidate in self._blocks_with_magic(offset, self._size):
             with suppress(DataError, ValueError):
-                return next(self._ends(after_member(self._window, candidate)), self._size)
+                return next(self.ends(after_member(self._window, candidate)), self._size)
         return self._size
 
     def _walk(self, start: int, offset: int) -> int:
@@ -65,18 +75,25 @@ class Cutter:
             return start
         with suppress(DataError):
             if offset < self._size:
-                return next((end for end in self._ends(start) if end >= offset), self._size)
+                return next((end for end in self.ends(start) if end >= offset), self._size)
         return self._size
 
-    def _blocks_with_magic(self, offset: int) -> Iterator[int]:
-        while offset + BLOCK <= self._size:
-            buffer, base = self._window(offset, BLOCK)
-            while offset + BLOCK <= base + len(buffer):
-                if has_magic(buffer, offset - base):
-                    yield offset
-                offset += BLOCK
+    def _blocks_with_magic(self, offset: int, limit: int) -> Iterator[int]:
+        offset, limit = offset + -offset % BLOCK, min(limit, self._size - BLOCK + 1)
+        while offset < limit:
+            buffer, base = self._window(offset, min(self._step, self._size - offset))
+            stop = min(limit, base + len(buffer) - BLOCK + 1)
+            # Take the magic's first byte from every block, and look closer only where it matches.
+            first_bytes = buffer[offset - base + MAGIC_AT : stop - base + MAGIC_AT : BLOCK]
+            block = first_bytes.find(b"u")
+            while block >= 0:
+                if has_magic(buffer, offset - base + block * BLOCK):
+                    yield offset + block * BLOCK
+                block = first_bytes.find(b"u", block + 1)
+            offset += len(first_bytes) * BLOCK
 
-    def _ends(self, offset: int) -> Iterator[int]:
+    def ends(self, offset: int) -> Iterator[int]:
+        """Yields the offset at which each sample ends, from the sample at `offset` on."""
         return (sum(sample[ADDRESS][1:3]) for sample in self._samples(offset, _nothing))
 
     def _samples(self, offset: int, skim: Skim) -> Iterator[Sample]:

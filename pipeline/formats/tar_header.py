@@ -9,6 +9,7 @@ from pipeline.formats.kinds import other_kind
 from pipeline.formats.text import wide_encoding
 
 BLOCK = 512
+MAGIC_AT = 257
 
 
 @dataclass
@@ -48,7 +49,7 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
 
 def has_magic(data: bytes, at: int = 0) -> bool:
     """Whether the block at `at` has the ustar magic. Headers of all but the oldest tars do."""
-    return data.startswith(b"ustar", at + 257)
+    return data.startswith(b"ustar", at + MAGIC_AT)
 
 
 def until_nul(field: bytes) -> bytes:

@@ -7,15 +7,20 @@ Loader, a stage inspects the `DataPipeline` that is calling it.
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import replace
+from functools import partial
+from operator import is_
 from typing import Any, NamedTuple
 from weakref import ref
 
 import webdataset as wds
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from pipeline.core.chain import Link, decide
 from pipeline.core.checks import check_chain
 from pipeline.core.context import Environment
+from pipeline.core.declared import Decisions
 from pipeline.core.position import find_position
 from pipeline.core.sample import ShardPass
 from pipeline.core.stage import Stage
@@ -38,6 +43,9 @@ class _Call(NamedTuple):
 
 _NO_CALL = _Call(lambda: None, [], lambda: None, None)
 _UNSEEN: Any = []  # a placeholder for a stage that is unknown, or must not be kept alive
+_DECIDED = (
+    "_wds_pipeline_decisions"  # an attribute of a DataPipeline: (its stages, their decisions)
+)
 _thread = threading.local()
 
 
@@ -50,10 +58,9 @@ def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
         first = len(stages) - len(pipeline.pipeline)  # earlier stages are in an inner chain
         places = [at for at, other in enumerate(stages) if other is stage and at >= first]
         if last.pipeline() is not pipeline or places[-1] < len(last.stages):
-            inner = pipeline.pipeline[0]
             last = _NO_CALL
-            if type(inner) is wds.DataPipeline:  # it is lazy, so iterating it again is free
-                last = last._replace(stages=stages[: first + 1], output=inner.__iter__)
+            if type(pipeline.pipeline[0]) is wds.DataPipeline:  # lazy, so iterating again is free
+                last = last._replace(stages=stages[: first + 1], output=partial(_inner, pipeline))
         at = next(at for at in places if at >= len(last.stages))
     else:  # the user has called the stage directly
         if items is None or items is not last.output():
@@ -64,6 +71,8 @@ def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
     known = (link.stage.parents_position for link in links)
     position = (next(filter(None, known), None) or find_position()).in_this_worker()
     check_chain(links[: at + 1], position, is_whole=False)
+    # A stage that is called directly cannot tell the stages before it what it has decided.
+    decisions = {} if pipeline is stage else _decisions_of(pipeline, links)
     epochs = links[at].stage.epochs
     epoch = epochs.begin() if last.epoch is None and epochs else last.epoch
 
@@ -74,8 +83,29 @@ def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
         start, earlier = at, items
     source = StockStage(lambda: earlier, is_first=True)
     before = [replace(links[start - 1], stage=source)] if start else []
-    output = iter(open_chain(before + links[start : at + 1], Environment(position, epoch or 0)))
+    environment = Environment(position, epoch or 0, decisions=decisions)
+    output = iter(open_chain(before + links[start : at + 1], environment))
     # A stock stage may be a DataLoader, and a reference to it would keep its workers alive.
     ours = [other if isinstance(other, Stage) else _UNSEEN for other in stages[: at + 1]]
     _thread.last_call = _Call(ref(pipeline), ours, ref(output), epoch)
     return output
+
+
+def _decisions_of(pipeline: wds.DataPipeline, links: list[Link]) -> Decisions:
+    """Decides once for all the stages and epochs of a pipeline in this process."""
+    stages = stages_of(pipeline, may_repeat=True)
+    decided_for, decisions = getattr(pipeline, _DECIDED, ([], {}))
+    # `compose` copies the attribute to a pipeline with more stages.
+    if len(decided_for) != len(stages) or not all(map(is_, decided_for, stages)):
+        decisions = decide(links)
+        setattr(pipeline, _DECIDED, (stages, decisions))
+    return dict(decisions)
+
+
+def _inner(pipeline: wds.DataPipeline) -> Iterator[Any]:
+    """Iterates over the chain that a pipeline starts with, under the whole pipeline's decisions."""
+    inner = copy(pipeline.pipeline[0])
+    _, decisions = getattr(pipeline, _DECIDED)
+    setattr(inner, _DECIDED, (stages_of(inner, may_repeat=True), decisions))
+    items: Iterator[Any] = iter(inner)
+    return items

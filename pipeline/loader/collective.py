@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from pipeline.core.errors import ArgumentError
 from pipeline.core.position import Position
-from pipeline.core.process_group import all_gather, has_process_group
+from pipeline.core.process_group import all_gather, broadcast, has_process_group
 from pipeline.core.sample import FILLER
 
 
@@ -64,11 +64,7 @@ class RankSync:
         return [bool(flag) for flag in present.tolist()]
 
     def broadcast(self, value: Any, member: int) -> Any:
-        """Returns the value that `member` of the group passed."""
-        box = [value]
-        source = dist.get_global_rank(self._group, member)
-        dist.broadcast_object_list(box, source, self._group)
-        return box[0]
+        return broadcast(value, member, self._group)
 
 
 def as_filler(item: Any) -> Any:

@@ -12,10 +12,13 @@ from pipeline.checkpoint.resuming import resume
 from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text, encode
 from pipeline.checkpoint.tracking import RankState
 from pipeline.core.arguments import check_int, check_optional_int, one_of
+from pipeline.core.chain import Link, decide
 from pipeline.core.checks import check_chain
 from pipeline.core.context import Environment
+from pipeline.core.declared import Decisions
 from pipeline.core.errors import ArgumentError, StateError
 from pipeline.core.position import Position, find_position
+from pipeline.core.process_group import from_first_member
 from pipeline.core.seeds import digest
 from pipeline.core.stream import open_chain
 from pipeline.core.threads import lazy
@@ -40,7 +43,8 @@ class Loader:
         steps: The number of batches in each iteration. The next iteration continues the stream.
         rank: This process's data-parallel rank.
         world_size: The number of data-parallel ranks. Give it together with `rank`.
-        group: The data-parallel process group.
+        group: The data-parallel process group. If the chain surveys its data, only the group's
+            first rank then does so.
         ranks_per_node: The data-parallel ranks on each node, if the launcher does not set that.
         uneven: What to do if ranks run out of data at different steps. `"allow"` lets each end on
             its own, `"stop"` ends all with the shortest, and `"pad"` pads all to the longest.
@@ -102,12 +106,14 @@ class Loader:
         check_chain(
             self._links, position, has_own_rank=is_explicit, allow_unsplit=self._allow_unsplit
         )
-        open_chain(self._links, Environment(position))
+        open_chain(self._links, Environment(position, decisions={}))
 
     @lazy
     def _run(self) -> Run:
         """Made on first use, since the process group may start after the Loader is built."""
         self._check(position := self._find_position())
+        if self._steps is not None and position.world_size > 1:
+            self._links = _in_one_epoch(self._links)
         workers = Workers(self._links, position, self._num_workers, self._options)
         return Run(self._links, position, workers)
 
@@ -123,11 +129,21 @@ class Loader:
         run = self._run
         if self._group is not None and not self._has_met_group:
             is_even = self._uneven != "allow"
-            self._check_group(on_the_cpu(self._group, "uneven=") if is_even else self._group)
+            group = on_the_cpu(self._group, "uneven=") if is_even else self._group
+            self._check_group(group)
+            decisions = from_first_member(self._decisions, group)
             self._has_met_group = True
+        else:
+            decisions = self._decisions()
+        if run.decisions is None:
+            run.follow(decisions)
         if self._uneven != "allow" and run.position.world_size > 1:
             run.keep_even(self._uneven, RankSync(self._uneven, self._group))
         return self._one_epoch(run) if self._steps is None else self._some_steps(run, self._steps)
+
+    def _decisions(self) -> Decisions:
+        made = self._run.decisions
+        return decide(self._links) if made is None else made
 
     def _check_group(self, group: Any) -> None:
         run = self._run
@@ -227,6 +243,7 @@ class Loader:
                 turn=rank_state.turn,
                 counts=dict(rank_state.counts),
                 readers=rank_state.state_dict(),
+                decisions=run.decisions,
             )
         check_resumable(self._links, checkpoint.readers)
         return checkpoint
@@ -246,6 +263,7 @@ class Loader:
         run = self._run
         ours = resume(state, self._links, run.fingerprint, run.position, strict)
         step = ours.step if ours.step < (self._steps or 0) else 0
+        run.follow(ours.decisions or {})
         run.restore(RankState(ours.readers, ours.counts, ours.epoch, step, ours.turn))
         self._has_stepped, self._chosen_epoch = False, None
 
@@ -257,3 +275,13 @@ class Loader:
     def __del__(self) -> None:
         with suppress(Exception):  # at exit, torch may already be half gone
             self.close()
+
+
+def _in_one_epoch(links: list[Link]) -> list[Link]:
+    """Makes the source endless if the ranks follow a schedule, for a run that counts steps.
+
+    Otherwise each rank would start the next epoch, and so the schedule, when its own data ends.
+    """
+    if links[0].branches or not any(link.traits.follows_schedule for link in links):
+        return links
+    return [replace(links[0], is_restarted=True), *links[1:]]

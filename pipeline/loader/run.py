@@ -10,10 +10,12 @@ from typing import Any
 from pipeline.checkpoint.fingerprint import fingerprint_of
 from pipeline.checkpoint.obstacles import obstacle_in
 from pipeline.checkpoint.tracking import RankState
-from pipeline.core.chain import Link
-from pipeline.core.context import Counts, Report
-from pipeline.core.errors import DataError
+from pipeline.core.chain import Link, all_links
+from pipeline.core.context import Counts, Environment, Report
+from pipeline.core.declared import Decisions
+from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.position import Position
+from pipeline.core.stream import open_chain
 from pipeline.loader.collective import RankSync, as_filler
 from pipeline.loader.stats import dropped_in
 from pipeline.loader.workers import Delivery, Workers
@@ -25,6 +27,7 @@ class Run:
     def __init__(self, links: list[Link], position: Position, workers: Workers) -> None:
         self._links, self.position, self._workers = links, position, workers
         self.fingerprint = fingerprint_of(links)
+        self.decisions: Decisions | None = None  # until the first iteration, or a resume
         self.rank_state = RankState([{}] * (1 if links[-1].shares_state else position.workers), {})
         self._step = 0  # what the state's step becomes with the next batch
         self.has_begun = False  # whether a batch was yielded since the epoch began or was restored
@@ -33,6 +36,11 @@ class Run:
         self._uneven = "allow"
         self._sync: RankSync | None = None
         self._batches: Generator[Any, None, None] | None = None
+
+    def follow(self, decisions: Decisions) -> None:
+        # Opening the chain here raises its errors early, and lets workers inherit what it loads.
+        open_chain(self._links, Environment(self.position, decisions=decisions))
+        self.decisions = decisions
 
     def keep_even(self, uneven: str, sync: RankSync) -> None:
         self._uneven, self._sync = uneven, sync
@@ -74,6 +82,19 @@ class Run:
                     "The chain gives this rank nothing, so steps= cannot be met"
                     + f". It has dropped {dropped}." * bool(dropped)
                 )
+            self._check_next_epoch()
+
+    def _check_next_epoch(self) -> None:
+        """Raises if this rank would leave the others' schedule by starting an epoch on its own."""
+        if self.position.world_size == 1:
+            return
+        for link in all_links(self._links):
+            if link.traits.follows_schedule:
+                raise ArgumentError(
+                    "This rank's data has ended, and with steps= it would start the next epoch "
+                    f"before the others. {link.traits.keeps_in_step} cannot keep them in step "
+                    "then. Make the source endless: remove passes=, or mix with on_end='restart'."
+                )
 
     def _can_resume(self) -> bool:
         with self.rank_state.up_to_date() as rank_state:
@@ -81,8 +102,8 @@ class Run:
 
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
         with self.rank_state.up_to_date() as rank_state:
-            saved, turn = rank_state.state_dict(), rank_state.turn
-        with closing(self._workers.run(rank_state.epoch, saved, turn)) as deliveries:
+            epoch, saved, turn = rank_state.epoch, rank_state.state_dict(), rank_state.turn
+        with closing(self._workers.run(epoch, saved, turn, self.decisions)) as deliveries:
             while True:
                 delivery, reports = self._next_delivery(deliveries)
                 batch, counts = self._agreed(delivery)

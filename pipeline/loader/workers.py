@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.core.chain import Link
 from pipeline.core.context import Environment, Report
+from pipeline.core.declared import Decisions
 from pipeline.core.errors import ArgumentError, PipelineError
 from pipeline.core.position import Position
 from pipeline.core.seeds import derive
@@ -85,6 +86,7 @@ class _Readers(IterableDataset[Delivery]):
         self.epoch = RawValue(ctypes.c_int64)  # shared, since persistent workers get no new copy
         self.saved: list[ReaderState] = []
         self.turn = 0
+        self.decisions: Decisions | None = None
 
     def __iter__(self) -> Iterator[Delivery]:
         position = self.position.in_this_worker()
@@ -92,7 +94,9 @@ class _Readers(IterableDataset[Delivery]):
         position = replace(position, worker=(position.worker + self.turn) % position.workers)
         saved = self.saved[position.worker % len(self.saved)] if self.saved else {}
         self.saved, self.turn = [], 0
-        return self._deliveries(Environment(position, self.epoch.value, saved, is_tracked=True))
+        return self._deliveries(
+            Environment(position, self.epoch.value, saved, True, decisions=self.decisions)
+        )
 
     def _deliveries(self, environment: Environment) -> Iterator[Delivery]:
         worker = environment.position.worker
@@ -126,12 +130,13 @@ class Workers:
         self._loader: DataLoader[Delivery] | None = None
 
     def run(
-        self, epoch: int, saved: list[ReaderState], turn: int
+        self, epoch: int, saved: list[ReaderState], turn: int, decisions: Decisions | None
     ) -> Generator[Delivery, None, None]:
         readers = self._readers
         if any(saved) or turn:
             self.stop()  # only a new worker can receive a state
         readers.epoch.value, readers.saved, readers.turn = epoch, saved, turn
+        readers.decisions = decisions
         self._generator.manual_seed(derive(readers.position.rank, epoch))
         if self._loader is None:
             self._loader = DataLoader(

@@ -38,9 +38,9 @@ class Schedule:
             self.draw()
 
     @property
-    def credits(self) -> list[int]:
+    def credits(self) -> NDArray[np.int64]:
         """The credits after the last `draw`, without the effect of draws that are only planned."""
-        return list((self._credits - self._effect_of(self._planned)).tolist())
+        return self._credits - self._effect_of(self._planned)
 
     @property
     def rest_of_block(self) -> list[int]:
@@ -58,7 +58,7 @@ class Schedule:
         return effect
 
     def set_shares(self, shares: Shares) -> None:
-        self.load_state_dict(self.credits)
+        self.load_state_dict(self.credits.tolist())
         self._rates = np.ceil(shares * _ONE_DRAW).astype(np.int64)
         # Within a block, no credit grows by more than half a draw.
         self._block_size = max(1, int(0.5 / shares.max())) if self._in_blocks else 1

@@ -66,6 +66,10 @@ class File(ABC):
             yield chunk
             offset += len(chunk)
 
+    def reopened(self) -> "File":
+        """Returns the same version of a file that has been read, without opening it again."""
+        return self
+
     def close(self) -> None:  # noqa: B027 - most files hold nothing between reads
         """Stops any work that runs in the background."""
 

@@ -13,12 +13,14 @@ _PIECE_BYTES = 1 << 20
 _MOST_AHEAD, _MOST_AHEAD_BYTES = 16, 4 << 20
 
 
-def planned_reads(file: File, spans: Sequence[Span]) -> Callable[[int, int], bytes]:
+def planned_reads(
+    file: File, spans: Sequence[Span], piece_bytes: int = _PIECE_BYTES
+) -> Callable[[int, int], bytes]:
     """Returns a function like `file.read` that reads ahead within the sorted `spans`.
 
     It can read any range, but it is fast only if each byte of the spans is read once.
     """
-    return file.read if file.is_local else _Plan(file, spans).read
+    return file.read if file.is_local else _Plan(file, spans, piece_bytes).read
 
 
 @dataclass
@@ -32,12 +34,12 @@ class _Piece:
 
 
 class _Plan:
-    def __init__(self, file: File, spans: Sequence[Span]) -> None:
-        self._file, self._pieces = file, list[_Piece]()
+    def __init__(self, file: File, spans: Sequence[Span], piece_bytes: int) -> None:
+        self._file, self._pieces, self._piece_bytes = file, list[_Piece](), piece_bytes
         for offset, length in spans:
             end = min(offset + length, file.info.size)
-            for start in range(max(0, offset), end, _PIECE_BYTES):
-                self._add(start, min(start + _PIECE_BYTES, end))
+            for start in range(max(0, offset), end, piece_bytes):
+                self._add(start, min(start + piece_bytes, end))
         self._starts = [piece.start for piece in self._pieces]
         # The number of finished pieces. Read-ahead grows with it, because a survey reads only a few
         # rows.
@@ -45,7 +47,8 @@ class _Plan:
 
     def _add(self, start: int, stop: int) -> None:
         last = self._pieces[-1] if self._pieces else None
-        if last and 0 <= start - last.stop <= GAP_JOINED and stop - last.start <= _PIECE_BYTES:
+        is_near = last and 0 <= start - last.stop <= GAP_JOINED
+        if last and is_near and stop - last.start <= self._piece_bytes:
             last.stop, last.unread = stop, last.unread + stop - start
         else:
             self._pieces.append(_Piece(start, stop, stop - start))

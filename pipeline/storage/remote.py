@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
+from copy import copy
 
 from fsspec.asyn import get_loop
 
@@ -101,6 +102,13 @@ class RemoteObject:
 
 
 async def _open(location: Location, head_bytes: int) -> tuple[RemoteObject, bytes]:
+    # A caller that wants only a short head will read little more, so a request is worth saving.
+    # The reply with the head usually states the version too.
+    if 0 < head_bytes < HEAD_BYTES and not (location.fallbacks or location.storage.cache_dir):
+        with closing(Transfer(location, None, 0, head_bytes)) as transfer:
+            head, version = await transfer.read(head_bytes), transfer.version
+        if version and version.has_ranges and version.tag and version.size > head_bytes:
+            return RemoteObject(location, version), head
     remote = await RemoteObject.find(location)
     return remote, await remote.read(0, head_bytes)
 
@@ -131,6 +139,11 @@ class RemoteFile(File):
 
     def chunks(self, offset: int = 0, demand: Demand | None = None) -> Iterator[bytes]:
         return read_ahead(self, offset, demand or Demand(least=HEAD_BYTES))
+
+    def reopened(self) -> "RemoteFile":
+        twin = copy(self)
+        twin._reads, twin._is_closed = set(), False
+        return twin
 
     def close(self) -> None:
         self._is_closed = True

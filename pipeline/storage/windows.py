@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pipeline.storage.file import Demand, File
 
 _LOCAL_WINDOW, _LARGE_MEMBER = 256 << 10, 64 << 10
+_SMALL_CHUNK = 2 << 10
 
 
 class LocalWindow:
@@ -29,7 +30,8 @@ class LocalWindow:
         elif not demand.reads_ahead or (demand.may_skip and offset > self._end):
             size, self._size = need + demand.least, 2 * demand.least
         else:
-            size = max(need, min(self._size, demand.stop - offset))
+            # Beyond `stop`, the parser may still have to go through a tar's final zeros.
+            size = max(need, min(self._size, max(demand.stop - offset, _SMALL_CHUNK)))
             self._size = min(4 * self._size, _LOCAL_WINDOW)
         self._end = offset + size
         return self._read(offset, size), offset
@@ -77,6 +79,34 @@ class StreamWindow:
         self._base += len(self._chunk)
         self._chunk = next(self._chunks, b"")
         return bool(self._chunk)
+
+
+class HeldWindow:
+    """A window that reads a short range at once, and holds it. It cannot go back before `start`.
+
+    It reads `margin` bytes beyond `stop`, and more only if those turn out to be too few.
+    """
+
+    def __init__(self, file: File, start: int, stop: int, margin: int) -> None:
+        self._file, self._start, self._margin = file, start, margin
+        self._data = file.read(start, stop - start + margin)
+
+    def __call__(self, offset: int, need: int) -> tuple[bytes, int]:
+        end = self._start + len(self._data)
+        if offset + need > end and end < self._file.info.size:
+            self._margin *= 2
+            self._data += self._file.read(end, offset + need - end + self._margin)
+        return self._data, self._start
+
+    def chunks(self, offset: int) -> Iterator[bytes]:
+        """Yields the file from `offset` on, in small chunks, since the caller will soon stop."""
+        while True:
+            data, start = self(offset, 1)
+            chunk = data[offset - start : offset - start + _SMALL_CHUNK]
+            if not chunk:
+                return
+            yield chunk
+            offset += len(chunk)
 
 
 class RangeWindow:

@@ -11,7 +11,7 @@ import webdataset as wds
 import pipeline as wp
 from tests.programs import finish
 from tests.support.chains import is_not_third, roll
-from tests.support.data import RECORD_FIELDS, samples_of
+from tests.support.data import RECORD_FIELDS, TABLE, samples_of
 from tests.support.random_jobs import delay
 
 
@@ -105,15 +105,18 @@ def main(url):
     world, rank, results = dist.group.WORLD, dist.get_rank(), {}
     for name, (data, options) in cases(url).items():
         results[name] = outcome(data, **options), outcome(data, **options, group=world)
-    results["other arguments"] = outcome(cases(url)["a part"][0], n=9 + rank, group=world)
     pair = dist.new_group([0, 2])
     results["pair"] = outcome(cases(url)["a part"][0], n=23, group=pair)
-    for name, stages in {"headers": [], "bytes": [wds.select(is_not_third)]}.items():
-        for group in (None, world):
-            if group or rank == 0:
-                storage = {"headers": {"x-reader": f"{name} {rank if group else 'alone'}"}}
-                large = samples_of(f"{url}/large/{{000..005}}.tar", *stages, storage=storage)
-                wp.survey(large, 192, group=group)
+
+    def large(reader):
+        storage = {"headers": {"x-reader": f"{reader} {rank}"}}
+        return samples_of(f"{url}/large/{{000..005}}.tar", storage=storage)
+
+    wp.survey(large("survey"), group=world)
+    loader = wp.Loader(
+        large("loader").compose(wp.bucket(TABLE, 2, sync=True)), steps=4, group=world
+    )
+    results["shapes"] = [batch[0]["__bucket__"] for batch in loader]
     finish(results)
 
 

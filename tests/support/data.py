@@ -121,6 +121,20 @@ def keys(items):
     return found
 
 
+def fresh_keys(items):
+    """Like `keys`, but leaves out the samples that are marked as repeats."""
+    found = []
+    for item in items:
+        if isinstance(item, list):
+            found += fresh_keys(item)
+        elif isinstance(item["__key__"], list):
+            marked = zip(item["__key__"], item["__repeat__"], strict=True)
+            found += [key for key, is_repeat in marked if not is_repeat]
+        elif "__repeat__" not in item:
+            found.append(item["__key__"])
+    return found
+
+
 def take(items, n):
     return list(islice(items, n))
 

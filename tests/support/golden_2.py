@@ -15,9 +15,18 @@ from examples.deduplicate import deduplicate
 from examples.pair_up import pair_up
 from tests.support import golden
 from tests.support.chains import chains as image_chains
-from tests.support.chains import write_everything
+from tests.support.chains import roll, write_everything
 from tests.support.clips import clip_chains, write_clips
-from tests.support.data import in_order, samples_of, write_index, write_shards
+from tests.support.data import (
+    TABLE,
+    in_order,
+    keys,
+    ranks,
+    samples_of,
+    take,
+    write_index,
+    write_shards,
+)
 from tests.support.golden import HERE
 from tests.support.jobs import job_chains, write_jobs
 from tests.support.processes import ROOT, python, torchrun
@@ -97,6 +106,28 @@ def finite_runs():
     }
 
 
+def shared_shard():
+    """Six readers share one shard. In release 0.2, each kept every sixth sample."""
+    return samples_of(HERE / "a/001.tar", wp.map_samples(roll), passes=3)
+
+
+def partly_surveyed():
+    samples = samples_of(HERE / "a", passes=3)
+    return samples.compose(wp.bucket(TABLE, 2, sync=wp.survey(samples, n=9), buffer=30))
+
+
+def states_for_later_defaults():
+    """After so few steps, some workers have not reported that they have begun."""
+    runs = {}
+    for name, data in (("shared", shared_shard()), ("surveyed", partly_surveyed())):
+        runs[name] = run = {"states": [], "rest": []}
+        for loader, stop in zip(ranks(data, 2, num_workers=3), (1, 5), strict=True):
+            take(batches := iter(loader), stop)
+            run["states"].append(loader.state_dict())
+            run["rest"].append(keys(batches))
+    return runs
+
+
 def write_data():
     write_everything(HERE)
     write_jobs(HERE)
@@ -113,6 +144,7 @@ DOCUMENTS = {
     "finite.json": finite_runs,
     "gathered.json": gathered_runs,
     "indexed.json": indexed,
+    "later_defaults.json": states_for_later_defaults,
     "interface.json": golden.interface,
 }
 

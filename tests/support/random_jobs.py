@@ -13,9 +13,16 @@ import webdataset as wds
 import pipeline as wp
 from tests.support.chains import is_not_third, roll, tagged
 from tests.support.clips import LEVELS
-from tests.support.data import RECORD_FIELDS, TABLE
+from tests.support.data import (
+    RECORD_FIELDS,
+    SHAPES,
+    TABLE,
+    write_index,
+    write_records,
+    write_shards,
+)
 
-SHARD_SAMPLES = {"a": [9, 14, 0, 5, 12], "b": [7, 6]}
+SHARD_SAMPLES = {"a": [9, 14, 0, 5, 12], "b": [7, 6], "sorted": [50, 30, 44]}
 LIST_RECORDS = {"one.txt/x.txt": 7, "one.txt/y.txt": 3, "two.txt/z.txt": 11}
 GLOBAL_BATCH = 6  # divides evenly among 1, 2 and 3 ranks
 
@@ -37,6 +44,13 @@ class Job:
         return replace(
             self, data=self.data.compose(*stages), story=f"{self.story}, {added}", **changes
         )
+
+
+def write_sorted(root):
+    """Adds shards of one shape each, and a list that is sorted by shape."""
+    write_shards(root / "sorted", SHARD_SAMPLES["sorted"], lambda n: [SHAPES[n]], name="sorted")
+    write_index(root / "sorted")
+    write_records(root / "sorted list/rows.txt", 120, shapes=sorted(SHAPES * 40))
 
 
 def shard_keys(name):
@@ -122,6 +136,18 @@ class Builder:
         name = self.rng.choice(names)
         return self.source(wp.shards, name, shard_keys("b" if name == "gz" else name))
 
+    def sorted_samples(self, split):
+        """A synchronised bucket has these read in slices, even if the split does not ask."""
+        rows = [f"rows.txt:{number}" for number in range(120)]
+        records = wp.read_records(RECORD_FIELDS), wp.fetch("img_path", concurrency=2)
+        ways = [
+            lambda: self.shards(["sorted"]).then(split, wp.read_tars()),
+            lambda: self.shards(["sorted"]).then(split, wp.read_addresses(), wp.fetch()),
+            lambda: self.shards(["sorted"]).then(wp.read_tars(), wp.split()),
+            lambda: self.source(wp.shards, "sorted list/rows.txt", rows).then(split, *records),
+        ]
+        return self.rng.choice(ways)()
+
     def loose_files(self):
         job = self.source(wp.files, "loose", [f"train/{number:04}" for number in range(13)])
         return replace(job, has_bytes=False)
@@ -157,6 +183,9 @@ class Builder:
         """Returns a job that splits early, and yields samples with their bytes."""
         rng, tars = self.rng, wp.read_tars(interleave=self.rng.choice([1, 2, 4]))
         split = wp.split(byte_ranges=rng.random() < 0.5)
+        # Compressed shards and UTF-16 lists cannot be sliced, so they keep the split above.
+        slicing = wp.split(byte_ranges=split.byte_ranges, slice_samples=rng.choice([None, 1, 3]))
+        plain = partial(self.shards, "ab")
         addresses = wp.read_addresses(scan=rng.random() < 0.6, interleave=rng.choice([1, 4]))
         ways = [
             lambda: self.shards().then(split, tars),
@@ -164,11 +193,16 @@ class Builder:
             lambda: with_sample_stages(self.loose_files(), rng).then(
                 wp.split(), wp.fetch(), has_bytes=True
             ),
-            lambda: self.source(wp.shards, "hub", parquet_keys()).then(split, wp.read_records()),
+            lambda: self.source(wp.shards, "hub", parquet_keys()).then(slicing, wp.read_records()),
+            lambda: self.sorted_samples(slicing),
+            lambda: self.sorted_samples(slicing),
+            lambda: self.joined(plain().then(slicing, tars)),
+            lambda: plain().then(a_shuffle(rng), slicing, a_shuffle(rng), tars),
+            lambda: self.mixed(plain, in_step_only=True).then(slicing, tars),
             lambda: self.shards().then(a_shuffle(rng), split, a_shuffle(rng), tars),
             lambda: with_sample_stages(self.shards().then(tars), rng).then(wp.split()),
-            lambda: self.joined(self.shards("ab").then(split, addresses)).then(wp.fetch()),
-            lambda: self.shards("ab").then(split, addresses, a_shuffle(rng), wp.fetch()),
+            lambda: self.joined(plain().then(slicing, addresses)).then(wp.fetch()),
+            lambda: plain().then(slicing, addresses, a_shuffle(rng), wp.fetch()),
             lambda: self.source(wp.walk_index, "lists/root.json", record_keys()).then(
                 split, wp.read_records(RECORD_FIELDS), wp.fetch("img_path", concurrency=2)
             ),
@@ -190,13 +224,14 @@ class Builder:
             return job.then(wp.batch(10 * size, last_digit, buffer // 4), has_buckets=False)
         if way in ("full", "drop_last"):
             return job.then(wp.bucket(TABLE, size, buffer=buffer // 3, drop_last=way != "full"))
-        survey = wp.survey(job.data, n=40)
+        survey = wp.survey(job.data, n=40) if rng.random() < 0.5 else True
         if way == "sync":
-            return job.then(wp.bucket(TABLE, size, survey, buffer), in_step=True, is_synced=True)
+            stage = wp.bucket(TABLE, size, survey, buffer, max_crop=rng.choice([None, 1]))
+            return job.then(stage, in_step=True, is_synced=True)
         if way == "levels":  # a bucket that may not borrow skips and repeats samples
             table = rng.choice([LEVELS, LEVELS.with_frames([1, 9], 8)])
             stage = wp.bucket(table, size, survey, buffer, max_crop=rng.choice([None, 0.6]))
-            return job.then(stage, in_step=True, is_synced=True, epoch=None)
+            return job.then(stage, in_step=True, is_synced=True)
         stage = wp.bucket(TABLE, size, survey, buffer, temperature=math.inf)
         # Balancing skips and repeats samples, so the epoch's keys are unknown.
         return job.then(stage, in_step=True, is_synced=True, epoch=None)

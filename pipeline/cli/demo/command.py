@@ -35,12 +35,12 @@ def run(arguments: Namespace) -> None:
 
 
 def _loader(url: str, buckets: wp.Buckets, arguments: Namespace) -> wp.Loader:
-    samples = wds.DataPipeline(
-        wp.shards(url, storage=arguments.storage), wp.split(), wp.read_tars()
-    )
-    data = samples.compose(
+    data = wds.DataPipeline(
+        wp.shards(url, storage=arguments.storage),
+        wp.split(),
+        wp.read_tars(),
         wp.shuffle(500),
-        wp.bucket(buckets, arguments.batch_size, sync=wp.survey(samples, n=1024)),
+        wp.bucket(buckets, arguments.batch_size, sync=True),
         wp.decode_images(),
         wp.collate(fields=["image"]),
     )

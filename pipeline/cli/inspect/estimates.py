@@ -2,7 +2,6 @@
 
 import math
 import random
-import warnings
 from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -23,31 +22,23 @@ SHUFFLE_SIZE = 2000  # as in the README's example
 _SIMULATED_SAMPLES = 20_000
 
 
-def _simulated_samples(shards: list[list[Size | Clip]]) -> Iterator[Sample]:
-    """Yields empty samples with the observed sizes, in the order of four interleaved shards."""
-    rng, open_shards = random.Random(0), deque(iter(list[Size | Clip]()) for _ in range(4))
+def _simulated_samples(sizes: Counter[Size | Clip]) -> Iterator[Sample]:
+    """Yields empty samples with the observed sizes. They are mixed, as slices would make them."""
+    rng, every = random.Random(0), list(sizes.elements())
     for key in count():
-        while (size := next(open_shards[0], None)) is None:
-            open_shards[0] = iter(rng.choice(shards))
-        open_shards.rotate()
-        yield {"__key__": str(key), "jpg": b"", "size": ClipSize.of(as_clip(size))}
+        yield {"__key__": str(key), "jpg": b"", "size": ClipSize.of(as_clip(rng.choice(every)))}
 
 
-def expected_borrowing(
-    findings: Findings, sizes: Counter[Size | Clip], table: wp.Buckets, batch_size: int
-) -> float:
+def expected_borrowing(sizes: Counter[Size | Clip], table: wp.Buckets, batch_size: int) -> float:
     """Returns the share of samples that `bucket(sync=)` borrows in a simulated run."""
     counts = {(None, size): n for size, n in sizes.items()}
     survey = wp.Survey(counts, is_grouped=False, is_whole=False)
     data = wds.DataPipeline(
-        partial(_simulated_samples, findings.sizes),
-        wp.shuffle(SHUFFLE_SIZE),
+        partial(_simulated_samples, sizes),
         wp.bucket(table, batch_size, sync=survey, size=itemgetter("size")),
     )
     loader = wp.Loader(data, steps=_SIMULATED_SAMPLES // batch_size + 1, rank=0, world_size=1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the advice already covers a warning about borrowing
-        deque(loader, maxlen=0)
+    deque(loader, maxlen=0)
     return float(loader.stats()["borrowed"] / loader.stats()["delivered"])
 
 

@@ -43,7 +43,7 @@ class Findings:
     pictures: int = 0  # samples with an image or a clip
     unsized: int = 0
     fields: Counter[str] = field(default_factory=Counter)
-    sizes: list[list[Size | Clip]] = field(default_factory=list)  # one list for each shard
+    sizes: list[Size | Clip] = field(default_factory=list)
     with_images: list[Location] = field(default_factory=list)
     with_clips: list[Location] = field(default_factory=list)
     problems: Problems = field(default_factory=Problems)
@@ -75,7 +75,7 @@ def read_shards(shards: Sequence[Location], everything: bool) -> Findings:
 
 
 def read_folder(url: str, storage: Mapping[str, Any] | None, everything: bool) -> Findings:
-    findings, sizes = Findings(0), list[Size | Clip]()
+    findings = Findings(0)
     with _warnings_as(findings.problems):
         try:
             wp.count(source := wp.files(url, passes=1, storage=storage))
@@ -85,11 +85,11 @@ def read_folder(url: str, storage: Mapping[str, Any] | None, everything: bool) -
     findings.folder = source
     samples = wp.Loader(wds.DataPipeline(source, wp.fetch()), rank=0, world_size=1)
     for sample in tqdm(iter(samples), total=findings.all_samples, leave=False, disable=None):
-        sizes += _record_sample(sample, findings, everything or findings.samples < _LOOSE_DECODED)
+        decodes = everything or findings.samples < _LOOSE_DECODED
+        findings.sizes += _record_sample(sample, findings, decodes)
         has_enough = findings.sample_bytes > _BUDGET_BYTES or findings.samples >= _MOST_LOOSE
         if has_enough and not everything:
             break
-    findings.sizes += [sizes] * bool(sizes)
     return findings
 
 
@@ -104,7 +104,6 @@ def _warnings_as(problems: Problems) -> Iterator[None]:
 
 
 def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
-    sizes: list[Size | Clip] = []
     samples_before, has_images, has_clips = findings.samples, False, False
     with _warnings_as(findings.problems):
         try:
@@ -117,7 +116,7 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
                     is_clip = bool(clip_fields(sample))
                     has_clips |= is_clip
                     has_images |= not is_clip and bool(image_fields(sample))
-                    sizes += _record_sample(
+                    findings.sizes += _record_sample(
                         sample, findings, everything or number < _DECODED_PER_SHARD
                     )
             if findings.samples == samples_before:
@@ -127,7 +126,6 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
         except (DataError, NotFound) as error:
             findings.problems.add(str(error))
     findings.shards_read += 1
-    findings.sizes += [sizes] * bool(sizes)
 
 
 def _check_sidecar(shard: Location, size: int, findings: Findings) -> None:

@@ -3,7 +3,6 @@
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -25,7 +24,7 @@ _PROBLEMS_LISTED = 50
 
 
 def summarize(findings: Findings, table: wp.Buckets, arguments: Namespace) -> Summary:
-    sizes: Sizes = Counter(chain(*findings.sizes))
+    sizes: Sizes = Counter(findings.sizes)
     overall = _overall_problems(findings)
     problems = overall + findings.problems.lines()
     summary: Summary = {
@@ -48,9 +47,7 @@ def summarize(findings: Findings, table: wp.Buckets, arguments: Namespace) -> Su
         "memory_per_node_bytes": memory_per_node(findings, table, arguments),
     }
     if findings.pictures and summary["buckets"]:
-        summary["expected_borrowing"] = expected_borrowing(
-            findings, sizes, table, arguments.batch_size
-        )
+        summary["expected_borrowing"] = expected_borrowing(sizes, table, arguments.batch_size)
     summary["advice"] = list(advice_for(summary, findings, arguments))
     return summary
 

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from itertools import accumulate, groupby, product
 from typing import Any
 
@@ -45,17 +46,17 @@ class _Source(io.RawIOBase):
     """Presents a read function as the file object that pyarrow needs."""
 
     def __init__(self, name: str, size: int, read: Read) -> None:
-        self._name, self._size, self.read_at, self._at = name, size, read, 0
+        self._name, self.size, self.read_at, self._at = name, size, read, 0
 
     def readable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
+        self._at = offset + (0, self._at, self.size)[whence]
         return self._at
 
     def read(self, size: int = -1) -> bytes:
-        size = max(0, min(size, self._size - self._at))
+        size = max(0, min(size, self.size - self._at))
         TABLE_BYTES.check(size, f"The bytes in a page or the footer of {self._name}")
         data = self.read_at(self._at, size)
         self._at += len(data)
@@ -68,13 +69,7 @@ class Parquet:
     def __init__(self, name: str, size: int, plan: Plan, choose: Choose) -> None:
         self._name, self._plan, self._source = name, plan, _Source(name, size, plan(()))
         with _translating_errors(lambda why: DataError(f"{name} is cut short or damaged: {why}")):
-            # Pre-buffering is off, because its threads would call into Python and outlive the read.
-            self._file = pyarrow().parquet.ParquetFile(
-                self._source,
-                buffer_size=_BUFFER_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
+            self._file = self._opened(None)
             self._metadata, schema = self._file.metadata, self._file.schema
             groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
             self._starts = [0, *accumulate(group.num_rows for group in groups)]
@@ -84,6 +79,33 @@ class Parquet:
             self.has_bytes = any(_is_binary(schema.column(number)) for number in self._leaves)
             self.num_rows = self._starts[-1]
             self._check_footer()
+
+    def _opened(self, footer: Any) -> Any:
+        # Pre-buffering is off, because its threads would call into Python and outlive the read.
+        return pyarrow().parquet.ParquetFile(
+            self._source,
+            metadata=footer,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+
+    def reopened(self, plan: Plan) -> "Parquet":
+        """Returns another reader of the same file, which shares the parsed footer."""
+        twin = copy(self)
+        twin._plan, twin._source = plan, _Source(self._name, self._source.size, plan(()))
+        twin._file = twin._opened(self._metadata)
+        return twin
+
+    @property
+    def footer_bytes(self) -> int:
+        return int(self._metadata.serialized_size)
+
+    def row_groups(self) -> Iterator[tuple[int, int]]:
+        """Yields each row group's rows, and the decompressed bytes of its chosen columns."""
+        for group in range(len(self._starts) - 1):
+            nbytes = sum(chunk.total_uncompressed_size for chunk in self._chunks(group))
+            yield self._starts[group + 1] - self._starts[group], nbytes
 
     def _check_footer(self) -> None:
         if self.num_rows != self._metadata.num_rows:
@@ -106,10 +128,16 @@ class Parquet:
                 if re.search("histogram|Unencoded", str(error)):
                     raise
 
-    def records(self, start: int = 0) -> Iterator[Record]:
-        for first, batch in self._batches(range(self._group_of(start), len(self._starts) - 1)):
-            if (skipped := max(0, start - first)) < batch.num_rows:
-                yield from self._records(batch.slice(skipped), first + skipped)
+    def records(self, start: int = 0, stop: int | None = None) -> Iterator[Record]:
+        stop = self.num_rows if stop is None else stop
+        groups = range(self._group_of(start), self._group_of(stop - 1) + 1)
+        for first, batch in self._batches(groups):
+            skipped = max(0, start - first)
+            if skipped < batch.num_rows:
+                wanted = batch.slice(skipped, stop - first - skipped)
+                yield from self._records(wanted, first + skipped)
+            if stop < self.num_rows and first + batch.num_rows >= stop:
+                return
 
     def records_at(self, rows: Sequence[int]) -> Iterator[Record]:
         """Yields the records with these row numbers, which must be sorted and distinct."""

@@ -2,12 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from pipeline.core.arguments import check_int, check_optional_int, function_name, number
+from pipeline.core.chain import Link
 from pipeline.core.context import Context, Runner
-from pipeline.core.declared import BATCHES, SAMPLES, Change, DeclaredStage, State, Traits
+from pipeline.core.declared import BATCHES, SAMPLES, Change, Decisions, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError
 from pipeline.formats.sizes import SIZE_RULES
 from pipeline.stages.bucketing.balancing import Balancing
@@ -16,14 +19,22 @@ from pipeline.stages.bucketing.buckets import Buckets, Orientation
 from pipeline.stages.bucketing.filling import Filling
 from pipeline.stages.bucketing.holding import Options
 from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource
+from pipeline.stages.bucketing.preparing import (
+    as_decision,
+    from_decision,
+    own_survey,
+    slice_if_clumped,
+)
 from pipeline.stages.bucketing.rules import BatchSize, Rules
 from pipeline.stages.bucketing.survey import Survey
+from pipeline.stages.bucketing.surveying import SURVEY_RULES
 
 _STALE_SURVEY = (
     "{} follows a survey that saw only the start of the weight schedule in {}. Shapes that appear "
     "later will be scheduled too rarely, or never. Run survey() again on a mix of samples that "
     "keep their __source__. Or bucket each source and then mix, or split late without a survey."
 )
+_RULES = {"size_rules": SIZE_RULES, "survey_rules": SURVEY_RULES}
 
 
 class bucket(DeclaredStage):
@@ -39,15 +50,16 @@ class bucket(DeclaredStage):
         batch_size: The number of samples in a batch on one rank. It may also be a function of the
             bucket, or a dict of `{bucket: batch size}`. With `by`, the dict's keys are the values
             of `by` instead.
-        sync: A `Survey`, from which every rank computes the same schedule of buckets. If the
-            scheduled bucket has too few samples, it borrows samples of similar shapes. Where
-            borrowing is not allowed, it repeats samples.
+        sync: True surveys the chain before this stage, and every rank then computes the same
+            schedule of buckets. You may also pass a `Survey`. If the scheduled bucket has too few
+            samples, it borrows samples of similar shapes, or else repeats samples.
         buffer: The maximum number of samples to hold. The default is 2,000, or 64 batches if that
             is more. With a survey or a `batch_size` function, it is also at least two batches for
             each bucket. With `global_batch_size` and no survey, it is a million. `sync` may keep
             one more batch for each bucket, to repeat from.
         max_bytes: The maximum number of bytes to hold.
-        drop_last: Whether to drop samples rather than yield a short batch.
+        drop_last: Whether to drop samples rather than yield a short batch. A global batch is never
+            short: without this, the last ones borrow and repeat samples.
         global_batch_size: The number of samples in a batch over all ranks. Use it instead of
             `batch_size` before `split_batches`.
         size: Where a sample's size comes from: the name of an image, clip or array field, or a
@@ -57,9 +69,10 @@ class bucket(DeclaredStage):
         by: A field name, or a function of the sample. Only samples with equal values share a batch.
         min_side: Drops samples whose shorter side has fewer pixels than this.
         max_crop: Drops samples that would lose more than this share of their area to cropping.
-            The limit also applies when a bucket borrows a sample.
+            It is also the most that a borrowed sample may lose, which is otherwise 0.3.
         min_share: Drops the samples of buckets that have less than this share of the survey.
-        survey: The `Survey` for `min_share` and `temperature`. The default is the one in `sync`.
+        survey: The `Survey` for `min_share` and `temperature`. The default is the one in `sync`,
+            or else one that the stage makes by itself.
         temperature: Balances the buckets by skipping and repeating samples. 1 keeps their natural
             shares, and infinity makes all buckets equally frequent.
         merge_leftovers: With `Buckets.orientation()`, whether to merge the short batches at the end
@@ -69,7 +82,7 @@ class bucket(DeclaredStage):
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
         >>> table = wp.Buckets.preset("pixart-256")
-        >>> data = samples.compose(wp.shuffle(100), wp.bucket(table, 4, sync=wp.survey(samples)))
+        >>> data = samples.compose(wp.shuffle(100), wp.bucket(table, 4, sync=True))
         >>> one, other = (wp.Loader(data, steps=5, rank=rank, world_size=2) for rank in (0, 1))
         >>> [batch[0]["__bucket__"] for batch in one] == [batch[0]["__bucket__"] for batch in other]
         True
@@ -81,7 +94,7 @@ class bucket(DeclaredStage):
         self,
         buckets: Buckets,
         batch_size: BatchSize | None = None,
-        sync: Survey | None = None,
+        sync: Survey | bool | None = None,
         buffer: int | None = None,
         max_bytes: int = 2 << 30,
         drop_last: bool = False,
@@ -103,7 +116,9 @@ class bucket(DeclaredStage):
                 "bucket() needs exactly one of batch_size, which is per rank, and "
                 "global_batch_size, which is for use before split_batches()"
             )
-        self._is_synced, is_global = sync is not None, batch_size is None
+        self._is_synced, is_global = sync is not None and sync is not False, batch_size is None
+        if survey is None and not isinstance(sync, bool):
+            survey = sync
         table = buckets if isinstance(buckets, Buckets) else Buckets(buckets)
         self.rules = rules = Rules(
             table,
@@ -112,14 +127,16 @@ class bucket(DeclaredStage):
             check_optional_int("min_side", min_side),
             None if max_crop is None else number("max_crop", max_crop, 0, 1),
             None if min_share is None else number("min_share", min_share, 0, 1),
-            sync if survey is None else survey,
+            survey,
             bool(skip_unsized),
         )
         if temperature is not None:
             temperature = number("temperature", temperature, 1e-3, math.inf)
-        _check_survey(rules, needed=temperature is not None or min_share is not None)
+        _check_survey(rules)
+        self._needs_survey = self._is_synced or temperature is not None or bool(min_share)
+        self._buffer = check_optional_int("buffer", buffer)
         self.options = Options(
-            check_optional_int("buffer", buffer) or _default_buffer(rules, is_global),
+            self._buffer or _default_buffer(rules, is_global),
             check_int("max_bytes", max_bytes),
             bool(drop_last),
             bool(merge_leftovers),
@@ -162,7 +179,7 @@ class bucket(DeclaredStage):
             "batch_size": repr(_named(size)),
             "sync": self._is_synced,
             "survey": rules.survey and rules.survey._identity(rules.buckets._has_frames),
-            **({} if rules.survey is None else {"size_rules": SIZE_RULES}),
+            **({} if rules.survey is None else _RULES),
             "min_side": rules.min_side,
             "max_crop": rules.max_crop,
             "min_share": rules.min_share,
@@ -178,11 +195,13 @@ class bucket(DeclaredStage):
         }
 
     def on_change(self, then: State, now: State) -> Change:
-        # A release with different SIZE_RULES may survey the same data differently. The user cannot
-        # undo that, so it counts as an upgrade and not as a changed configuration.
-        rules_differ = then.get("survey") and now["survey"] and then.get("size_rules") != SIZE_RULES
-        rest = (now.get(name) == then[name] for name in then.keys() - {"survey", "size_rules"})
-        return Change.UPGRADE if rules_differ and all(rest) else Change.RESET
+        # A release with different rules may survey the same data differently, which also changes
+        # the default buffer. The user cannot undo that, so it counts as an upgrade.
+        if not (then.get("survey") and now["survey"]) or _RULES.items() <= then.items():
+            return Change.RESET
+        ignored = {"survey", *_RULES} if self._buffer else {"survey", "buffer", *_RULES}
+        is_same = all(now.get(name) == then[name] for name in then.keys() - ignored)
+        return Change.UPGRADE if is_same else Change.RESET
 
     def after_reset(self, state: State, delivered: int) -> State:
         """Keeps the position in a mix's weight schedule, so that `Forecast` can continue.
@@ -190,20 +209,53 @@ class bucket(DeclaredStage):
         Without saved clocks, the number of delivered samples serves instead. That number is the
         same on all ranks only if the old stage followed a schedule, which saves `credits`.
         """
-        if not (self.rules.survey and self.rules.survey._sources):
+        survey = self.rules.survey
+        if not self._needs_survey or (survey and not survey._sources):
             return {}
         if "clocks" in state:
             return {"clocks": state["clocks"]}
         return {"delivered": delivered if "credits" in state else 0}
 
+    def decide(self, link: Link, decisions: Decisions) -> None:
+        if not self._needs_survey:
+            return
+        survey = self.rules.survey
+        if survey is None:
+            survey = own_survey(link, self.rules)
+            decisions[link.name] = as_decision(survey, self.rules)
+        if self._is_synced or self.options.temperature is not None:
+            buffer = self._with(survey).options.buffer
+            slice_if_clumped(link, survey, self.rules, buffer, decisions)
+
+    def _with(self, survey: Survey) -> "bucket":
+        """Returns the stage as it would be if it had been given the survey."""
+        twin = copy(self)
+        twin.rules = replace(self.rules, survey=survey)
+        buffer = self._buffer or _default_buffer(twin.rules, self.options.is_global)
+        twin.options = replace(self.options, buffer=buffer)
+        return twin
+
     def run(self, items: Any, context: Context) -> Runner:
-        follows_survey = self._is_synced or self.options.temperature or self.rules.min_share
+        if self._needs_survey and self.rules.survey is None:
+            if not context.decided:
+                return _Unsurveyed(context)
+            return self._with(from_decision(context.decided)).run(items, context)
         mix = context.flow.scheduled_by
-        if follows_survey and mix and not self.rules.follows_weights(context):
+        if self._needs_survey and mix and not self.rules.follows_weights(context):
             warnings.warn(_STALE_SURVEY.format(context.name, mix), stacklevel=1)
         if self.options.temperature is not None:
             return Balancing(self.rules, self.options, context)
         return (Borrowing if self._is_synced else Filling)(self.rules, self.options, context)
+
+
+class _Unsurveyed(Runner):
+    """Runs when the chain is only being checked, or when the stage was called by hand."""
+
+    def __iter__(self) -> Iterator[Any]:
+        raise ArgumentError(
+            "bucket() can survey by itself only as a stage of a wds.DataPipeline. Put it in one, "
+            "or pass it the result of wp.survey()."
+        )
 
 
 def _named(argument: Any) -> Any:
@@ -218,14 +270,14 @@ def _checked_batch_size(batch_size: Any) -> BatchSize:
     return batch_size if callable(batch_size) else check_int("batch_size", batch_size)
 
 
-def _check_survey(rules: Rules, needed: bool) -> None:
+def _check_survey(rules: Rules) -> None:
     survey = rules.survey
-    if survey is None and not needed:
-        return
     if survey is None:
-        raise ArgumentError("min_share and temperature need survey=wp.survey(samples)")
+        return
     if not isinstance(survey, Survey):
-        raise ArgumentError(f"sync and survey take the result of wp.survey(), not {survey!r}")
+        raise ArgumentError(
+            f"sync takes True, and sync and survey take the result of wp.survey(), not {survey!r}"
+        )
     if survey._is_grouped != (rules.measure.by is not None):
         raise ArgumentError("survey() and bucket() must be given the same by=")
     _ = rules.surveyed  # fail early if the filters leave no bucket

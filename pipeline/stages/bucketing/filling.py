@@ -8,9 +8,10 @@ from operator import attrgetter
 from pipeline.core.context import Context
 from pipeline.core.errors import ArgumentError
 from pipeline.core.guards import StarvationGuard
-from pipeline.core.sample import Sample
-from pipeline.stages.bucketing.holding import Holding, Options
-from pipeline.stages.bucketing.queue import Queue
+from pipeline.core.sample import REPEAT, Sample
+from pipeline.stages.bucketing.holding import Holding, Options, Released
+from pipeline.stages.bucketing.lending import Lending
+from pipeline.stages.bucketing.queue import Queue, Slots
 from pipeline.stages.bucketing.rules import Rules
 
 
@@ -92,7 +93,11 @@ class Filling(Holding):
     def _leftovers(self) -> Iterator[list[Sample]]:
         """Empties the queues at the end of a finite stream."""
         options = self.options
+        pads = options.is_global and not options.drop_last
         while queues := self.by_age():
+            if pads and not options.merge_leftovers:
+                yield self._last_global_batch(queues)
+                continue
             size, group = queues[0].batch_size, queues[0].lane.group
             joined = self._of_group(queues, group) if options.merge_leftovers else queues[:1]
             take = Queue.take_oldest if options.is_global else Queue.take_distinct
@@ -100,10 +105,41 @@ class Filling(Holding):
             for other in joined[1:]:
                 if more := take(other, size - len(slots)):
                     bucket, slots = "mixed", slots | more
-            is_dropped = len(slots) < size and (options.drop_last or options.is_global)
+            is_dropped = len(slots) < size and options.drop_last
             released = self.release(slots, "leftover" if is_dropped else None)
             if not is_dropped:
-                yield self.batch(bucket, released)
+                yield self.batch(bucket, self._padded(released, size) if pads else released)
+
+    def _last_global_batch(self, queues: list[Queue]) -> list[Sample]:
+        """Completes the fullest queue's batch from the others, since it cannot be short.
+
+        The emptiest lend first, because on their own they would need the most repeats.
+        """
+        host = max(queues, key=attrgetter("fullness"))
+        lending = Lending(self.rules, [queue.lane for queue in queues])
+        lenders = [queues[at] for at in lending.lenders(host.lane) if queues[at] is not host]
+
+        def may_move(slot: int) -> bool:
+            placement = self.placed[slot]
+            fits = lending.fits(placement.size, placement.own_lane, host.lane)
+            return fits and self.can_crop(self.buffer.items[slot])
+
+        slots: Slots = host.take_oldest(host.batch_size)
+        for lender in sorted(lenders, key=attrgetter("fullness")):
+            slots |= lender.take_distinct(host.batch_size - len(slots), accepts=may_move)
+        released = self.release(slots)
+        self.count_moved(host, released)
+        return self.batch(host.lane.bucket, self._padded(released, host.batch_size))
+
+    def _padded(self, released: Released, size: int) -> Released:
+        """Fills the batch with marked repeats. Each has its own number, and so its own seeds."""
+        samples, placements = released
+        fresh = len(samples)
+        for at in range(size - fresh):
+            samples.append(samples[at % fresh] | {REPEAT: at + 1})
+            placements.append(placements[at % fresh])
+            self.context.counts["repeated"] += 1
+        return released
 
     @staticmethod
     def _of_group(queues: list[Queue], group: Hashable) -> list[Queue]:

@@ -135,7 +135,7 @@ class Holding(Runner):
                 or buffer.nbytes > max_bytes
             ):
                 yield queue
-        if slot is None and not self.context.environment.saved:
+        if slot is None and samples is self.context.upstream and not self.context.environment.saved:
             self._starvation.at_the_end()
 
     def _place(self, sample: Any) -> Placement | None:
@@ -155,7 +155,7 @@ class Holding(Runner):
                 self.forget_empty_queues()
             self._lanes[group, size] = self.rules.lanes_of(group, size)
         lane = self._draw_lane(sample, self._lanes[group, size])
-        can_crop = size is None or not self.moves_samples or measure.can_crop(sample, self._fetched)
+        can_crop = size is None or not self.moves_samples or self.can_crop(sample)
         if lane == "unsized" and not self.rules.skip_unsized:
             raise unsized(sample)
         key = size if self._size_decides and can_crop else (lane, size, can_crop)
@@ -164,11 +164,17 @@ class Holding(Runner):
         if not isinstance(placement := self._placements[key], str):
             return placement
         self._failures.length = 0
-        self.context.drop(placement)
+        self.drop(placement, 1)
         if not self._starvation.misses:
             self._starvation.complaint = f"bucket() drops every sample, the first as {placement!r}"
         self._starvation.miss(sample)
         return None
+
+    def drop(self, reason: str, samples: int) -> None:
+        self.context.drop(reason, samples=samples)
+
+    def can_crop(self, sample: Sample) -> bool:
+        return self.rules.measure.can_crop(sample, self._fetched)
 
     def _draw_lane(self, sample: Sample, lanes: list[tuple[Lane | str, float]]) -> Lane | str:
         if len(lanes) == 1:
@@ -210,8 +216,17 @@ class Holding(Runner):
     def release(self, slots: Slots, dropped_as: str | None = None) -> Released:
         """Removes samples from the buffer. The caller has already taken them from their queues."""
         if dropped_as and slots:
-            self.context.drop(dropped_as, samples=len(slots))
+            self.drop(dropped_as, len(slots))
         return Released(self.buffer.take(slots), list(map(self.placed.pop, slots)))
+
+    def count_moved(self, queue: Queue, released: Released) -> None:
+        """Counts the samples from other lanes, and gives them their crops in this one."""
+        for at, placement in enumerate(released.placements):
+            if placement.queue is not queue:
+                crop = crop_in(queue.lane.bucket, placement.size)
+                released.placements[at] = placement._replace(crop=crop)
+            if placement.own_lane != queue.lane:
+                self.context.counts["borrowed"] += 1
 
     def batch(self, bucket: Bucket, released: Released) -> list[Sample]:
         """Labels the samples with their bucket, and records their crops for `stats()`."""

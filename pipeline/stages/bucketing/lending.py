@@ -1,66 +1,88 @@
-"""The rules for borrowing under `sync=`: which buckets may lend, and which of their samples."""
+"""The rules for moving a sample to another bucket: which buckets may lend, and which samples."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from pipeline.core.sample import Size
-from pipeline.formats.crop import cropped_share, enlargement
+from pipeline.formats.crop import enlargement
 from pipeline.formats.sizes import flat
 from pipeline.formats.video.clip import Clip
 from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
 
+MOVE_CROP = 0.3  # the most that a move may crop, unless the user gives max_crop
 # When lanes are ranked, a lower level or a shorter length costs as much as this share of crop.
 _STEP_DOWN = 0.15
 _SAME_AREA = 1.25  # the areas of buckets at one resolution differ by less than this factor
+_NEAREST = 64  # an open-ended table has thousands of lanes, but only the nearest are of use
 
 
 class Lending:
     """A sample may move within its group, but never to a longer length or a higher level."""
 
     def __init__(self, rules: Rules, lanes: Sequence[Lane]) -> None:
-        self._rules, self._lanes, layers = rules, lanes, rules.buckets._layers
+        self._rules, layers = rules, rules.buckets._layers
         levels = reversed(list(enumerate(layers.levels)))
         self._levels = {shape: number for number, level in levels for shape in level.shapes}
-        self._max_upscale = layers.max_upscale
+        self._max_upscale = math.inf if rules.is_plain else layers.max_upscale
+        self._numbers = {lane: number for number, lane in enumerate(lanes)}
+        # For each group, the columns: lane number, level, frames, height and width.
+        rows = defaultdict(list)
+        if rules.buckets._may_be_cropped_to:
+            for number, lane in enumerate(lanes):
+                rows[lane.group].append((number, *self._row(lane)))
+        self._groups = {group: np.array(own, np.int64).T.copy() for group, own in rows.items()}
+
+    def _row(self, lane: Lane) -> tuple[int, int, int, int]:
+        """Returns the lane's level, frames, height and width."""
+        shape = _shape(lane)
+        frames = shape[0] if len(shape) == 3 else 1
+        return self._levels.get(shape, 0), frames, shape[-2], shape[-1]
 
     def lenders(self, lane: Lane) -> list[int]:
         """Returns the numbers of the lanes that may lend to `lane`, the nearest first."""
-        return self._nearest_first(lane, [self._steps_down(other, lane) for other in self._lanes])
+        return self._nearest_first(lane, direction=1)
 
     def hosts(self, lane: Lane) -> list[int]:
         """Returns the numbers of the lanes that `lane` may lend to, the nearest first."""
-        return self._nearest_first(lane, [self._steps_down(lane, other) for other in self._lanes])
+        return self._nearest_first(lane, direction=-1)
 
-    def _nearest_first(self, lane: Lane, steps: Sequence[int | None]) -> list[int]:
-        costs = {
-            at: crop_in(lane.bucket, _shape(other)) + _STEP_DOWN * down if other != lane else 0
-            for at, (other, down) in enumerate(zip(self._lanes, steps, strict=True))
-            if down is not None
-        }
-        return sorted(costs, key=costs.__getitem__)
-
-    def _steps_down(self, own: Lane, other: Lane) -> int | None:
-        """Counts the steps from `own` to `other`: one if the level drops, one if the length does.
-
-        Returns None if samples may not move from `own` to `other`.
-        """
-        if own == other:
-            return 0
-        if own.group != other.group or not self._rules.buckets._may_be_cropped_to:
-            return None
-        source, target = _shape(own), _shape(other)
-        falls = [self._levels.get(source, 0) - self._levels.get(target, 0)]
-        falls += [source[0] - target[0]] * (len(source) == 3)
-        return None if min(falls) < 0 else sum(map(bool, falls))
+    def _nearest_first(self, lane: Lane, direction: int) -> list[int]:
+        itself = [self._numbers[lane]] if lane in self._numbers else []
+        if lane.group not in self._groups:
+            return itself
+        numbers, levels, frames, heights, widths = self._groups[lane.group]
+        level, length, height, width = self._row(lane)
+        level_falls, length_falls = direction * (levels - level), direction * (frames - length)
+        may_move = (level_falls >= 0) & (length_falls >= 0)
+        if not self._rules.buckets.sizes:
+            # Under no_upscale, only the images of the largest buckets are larger than their bucket.
+            covers = (direction * (heights - height) >= 0) & (direction * (widths - width) >= 0)
+            lending_areas = heights * widths if direction > 0 else height * width
+            may_move &= covers | (lending_areas * _SAME_AREA >= (heights * widths).max())
+        ratios = heights * width / (widths * height)
+        crops = 1 - np.where(ratios < 1, ratios, 1 / ratios)
+        costs = crops + _STEP_DOWN * (np.sign(level_falls) + np.sign(length_falls))
+        order = costs[may_move].argsort(kind="stable")[:_NEAREST]
+        nearest: list[int] = numbers[may_move][order].tolist()
+        return nearest + [number for number in itself if number not in nearest]
 
     def fits(self, size: Size | Clip | None, own: Lane, other: Lane) -> bool:
         """Whether a sample of this size may move from `own` to `other`.
 
-        It must stay within `max_crop`. It may be enlarged beyond `max_upscale` only if its own
-        bucket enlarges it that much too, and the other bucket is of no higher resolution.
+        It must stay within `max_crop`. Without that, it may lose `MOVE_CROP`, or as much as in its
+        own bucket. It may be enlarged beyond `max_upscale` only if its own bucket enlarges it that
+        much too, and the other bucket is of no higher resolution.
         """
-        if size is None or not self._rules.is_within_max_crop(other.bucket, size):
+        if size is None:
+            return False
+        most_crop = self._rules.max_crop
+        if most_crop is None:
+            most_crop = max(MOVE_CROP, crop_in(own.bucket, size))
+        if crop_in(other.bucket, size) > most_crop:
             return False
         source, target = _shape(own), _shape(other)
         if enlargement(flat(size), target) <= self._max_upscale:
@@ -74,35 +96,23 @@ def _shape(lane: Lane) -> Any:
     return lane.bucket
 
 
-def fair_parts(shares: Sequence[float]) -> list[float]:
-    """Returns each bucket's fair part of the buffer, given its share of the samples.
+def lanes_to_schedule(rules: Rules) -> Mapping[Lane, float]:
+    """Returns the number of surveyed samples in each lane, after merging the tiny ones.
 
-    The parts follow the square roots of the shares, as the fluctuations of queue lengths do.
+    If a lane has less than one batch in the whole dataset, its samples arrive again, pass after
+    pass, faster than its batches can take them. They are trained on more often in another lane.
     """
-    roots = [math.sqrt(share) for share in shares]
-    total = math.fsum(roots)
-    return [root / total for root in roots]
-
-
-def surpluses(held: Sequence[int], parts: Sequence[float]) -> list[int]:
-    """Returns how many samples each bucket holds beyond its fair part.
-
-    Buckets with a surplus lend first. Borrowing from any neighbour would leave that neighbour short
-    in turn, and the error would spread through the table.
-    """
-    total = sum(held)
-    return [count - int(part * total) for count, part in zip(held, parts, strict=True)]
-
-
-def without_tiny(counts: Mapping[Size, float], needed: Mapping[Size, int]) -> dict[Size, float]:
-    """Merges each bucket that has less than one batch in the whole dataset into the nearest other.
-
-    Otherwise its samples would arrive again, pass after pass, faster than its batches could take
-    them, and they would be trained on too seldom.
-    """
-    kept = [bucket for bucket in counts if counts[bucket] >= needed[bucket]]
-    merged = dict.fromkeys(kept or [max(counts, key=counts.__getitem__)], 0.0)
-    for bucket, count in counts.items():
-        nearest = min(merged, key=lambda other: (other != bucket, cropped_share(other, bucket)))
-        merged[nearest] += count
-    return merged
+    survey, counts = rules.survey, rules.surveyed
+    if not (survey and survey._is_whole and survey._can_crop and rules.is_plain):
+        return counts
+    large = [lane for lane in counts if counts[lane] >= rules.batch_size_of(lane)]
+    large = large or [max(counts, key=counts.__getitem__)]
+    sizes_in = defaultdict(list)
+    for group, size in survey._counts:
+        sizes_in[rules.by_shape(group, size)[0][0]].append(size)
+    lending, merged = Lending(rules, large), dict.fromkeys(counts, 0.0)
+    for lane, count in counts.items():
+        host = lane if lane in large else large[lending.hosts(lane)[0]]
+        all_fit = all(lending.fits(size, lane, host) for size in sizes_in[lane])
+        merged[host if all_fit else lane] += count
+    return {lane: count for lane, count in merged.items() if count}

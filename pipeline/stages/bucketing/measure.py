@@ -28,7 +28,7 @@ class Finding(NamedTuple):
     size: Size | None = None  # for a table without frames
     full_size: Size | Clip | None = None  # for a table with frames
     why_unsized: DataError | None = None
-    has_address: bool = True
+    address: tuple[Any, ...] = ()
     can_crop: bool = True
     source: str | None = None
 
@@ -73,8 +73,8 @@ class Measure:
         except BrokenSample:
             size = full = None
         why = None if size or full else unsized(sample)
-        has_address, source = bool(address_of(sample)), sample.get(SOURCE)
-        return Finding(group, size, full, why, has_address, self.can_crop(sample), source)
+        address, source = address_of(sample), sample.get(SOURCE)
+        return Finding(group, size, full, why, address, self.can_crop(sample), source)
 
     def size_of(self, sample: Sample) -> Size | Clip | None:
         """Returns the size, or None if the sample has none. Raises BrokenSample for bad data."""

@@ -25,6 +25,10 @@ class Lane(NamedTuple):
     group: Hashable
     bucket: Bucket
 
+    def __str__(self) -> str:
+        where = "" if self.group is None else f" in the group {self.group!r}"
+        return f"the bucket {self.bucket!r}{where}"
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -52,11 +56,11 @@ class Rules:
         return any(level.keep < 1 for level in self.buckets._layers.levels)
 
     @lazy
-    def borrows_freely(self) -> bool:
-        """Whether any image may be cropped to any bucket."""
+    def is_plain(self) -> bool:
+        """Whether buckets differ only in aspect ratio, and `max_crop` filters nothing."""
         table = self.buckets
-        is_plain = bool(table.sizes) and not table._has_frames and len(table._layers.levels) == 1
-        return is_plain and self.max_crop is None and self.measure.by is None
+        is_flat = bool(table.sizes) and not table._has_frames and len(table._layers.levels) == 1
+        return is_flat and self.max_crop in (None, 1) and self.measure.by is None
 
     def follows_weights(self, context: Context) -> bool:
         """Whether the chain starts with a mix, and the survey has counts for each source."""
@@ -70,15 +74,14 @@ class Rules:
         """
         return [
             ("min_share" if self._is_too_rare(lane) else lane, chance)
-            for lane, chance in self._by_shape(group, size)
+            for lane, chance in self.by_shape(group, size)
         ]
 
     def _is_too_rare(self, lane: Lane | str) -> bool:
         return bool(self.min_share) and isinstance(lane, Lane) and lane not in self.surveyed
 
-    def _by_shape(
-        self, group: Hashable, size: Size | Clip | None
-    ) -> list[tuple[Lane | str, float]]:
+    def by_shape(self, group: Hashable, size: Size | Clip | None) -> list[tuple[Lane | str, float]]:
+        """Like `lanes_of`, but before `min_share`."""
         if size is None:
             return [("unsized" if self.only_bucket is None else Lane(group, self.only_bucket), 1)]
         if self.min_side and min(size[-2], size[-1]) < self.min_side:
@@ -114,7 +117,7 @@ class Rules:
         """Returns the expected number of the survey's samples in each lane, before `min_share`."""
         counts: dict[Lane, float] = defaultdict(float)
         for (group, size), count in survey._counts_for(self.buckets._has_frames).items():
-            for lane, chance in self._by_shape(group, size):
+            for lane, chance in self.by_shape(group, size):
                 if isinstance(lane, Lane):
                     counts[lane] += count * chance
         return counts

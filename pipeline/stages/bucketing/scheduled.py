@@ -1,5 +1,6 @@
 """The base of the modes in which every rank computes the same order of buckets from a survey."""
 
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 
 from pipeline.core.buffer import RESERVOIR
@@ -70,6 +71,15 @@ class Scheduled(Holding):
         """Removes samples from the buffer, and returns them as entries for the reservoir."""
         return list(map(Used, slots.values(), *self.release(slots)))
 
+    def as_used(self, sample: Sample) -> Used | None:
+        """Returns a sample from outside the stream as an entry for the reservoir."""
+        counts, used = self.context.counts.copy(), None
+        for queue in self.sort([sample]):
+            slot = queue.newest
+            (used,) = self.use(queue.take({slot: queue.waiting[slot]}))
+        self.context.counts = counts  # it was not read, so it does not count as dropped either
+        return used
+
     def with_repeats(self, size: int, fresh: list[Used], used: Sequence[Used]) -> Released:
         """Returns a batch of the `fresh` samples, filled up to `size` with repeats from `used`.
 
@@ -91,13 +101,13 @@ class Scheduled(Holding):
         context = self.context
         fresh = context.buffer("held").refill()
         if RESERVOIR in context.buffers:
-            counts = context.counts.copy()  # already delivered, so do not count them as dropped
-            for queue in self.sort(context.buffer(RESERVOIR).refill()):
-                self.reservoir.add(*self.use(queue.take_oldest(1)))
-            context.counts = counts
+            for sample in context.buffer(RESERVOIR).refill():
+                if used := self.as_used(sample):
+                    self.reservoir.add(used)
         for _ in self.sort(fresh):
             pass
 
     def state_dict(self) -> State:
         clocks = {"clocks": self.forecast.clocks} if self.forecast else {}
-        return self.context.state | {"credits": self.schedule.credits} | clocks
+        credits = array("q", self.schedule.credits.tobytes())
+        return self.context.state | {"credits": credits} | clocks

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from pipeline.core.arguments import check_int
@@ -12,6 +12,7 @@ from pipeline.core.seeds import digest
 from pipeline.formats.sizes import size_from_row
 from pipeline.formats.text import check_version, parse_json, whole_text
 from pipeline.formats.video.clip import Clip
+from pipeline.stages.bucketing.clumping import Neighbours
 from pipeline.stages.bucketing.measure import as_group
 from pipeline.storage.access import read_document, write_file
 from pipeline.storage.location import Location
@@ -19,6 +20,7 @@ from pipeline.storage.location import Location
 _MARKER, _VERSION = "wds_pipeline_survey", 1
 
 Counts = Mapping[tuple[Hashable, Size | Clip], int]  # by group and size
+_Convert = Callable[[Any], Any]  # between a group and its stored form
 
 
 class Source(NamedTuple):
@@ -31,8 +33,8 @@ class Source(NamedTuple):
 class Survey:
     """The distribution of sizes that `survey` returns. Pass it to `bucket`.
 
-    Surveys compare with `==`. A saved survey loads as an equal one, in any later release too. The
-    constructor is private.
+    Surveys with the same counts are equal. A saved survey loads as an equal one, in any later
+    release too. The constructor is private.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -49,6 +51,7 @@ class Survey:
         full_counts: Mapping[Any, int] | None = None,
         can_crop: bool = True,
         sources: Mapping[str, Source] | None = None,
+        neighbours: Mapping[str, Neighbours] | None = None,
     ) -> None:
         self._counts: Counts = dict(sorted(counts.items(), key=repr))
         # These counts are for tables with frames, and `_counts` is for tables without.
@@ -60,14 +63,61 @@ class Survey:
         self._can_crop = can_crop or not is_whole
         # Empty unless the chain has a mix whose weights change.
         self._sources = dict(sorted((sources or {}).items()))
+        # By the source that each reading stage is in. None if the survey has not looked at the
+        # order of the data: it came from an index's totals, or was saved by an earlier release.
+        self._neighbours = neighbours
 
     def _counts_for(self, has_frames: bool) -> Counts:
         return self._full_counts if has_frames else self._counts
 
-    def _stored_counts(self) -> dict[str, Any]:
-        stored = {"counts": _rows(self._counts)}
-        is_same = self._full_counts == self._counts
-        return stored if is_same else stored | {"with_frames": _rows(self._full_counts)}
+    def _stored_counts(self, stored_group: _Convert) -> dict[str, Any]:
+        stored = {"counts": _rows(self._counts, stored_group)}
+        if self._full_counts != self._counts:
+            stored["with_frames"] = _rows(self._full_counts, stored_group)
+        return stored
+
+    def _document(self, stored_group: _Convert = as_group) -> dict[str, Any]:
+        document: dict[str, Any] = {
+            _MARKER: _VERSION,
+            "grouped": self._is_grouped,
+            "whole": self._is_whole,
+            **self._stored_counts(stored_group),
+        }
+        if not self._can_crop:
+            document["can_crop"] = False
+        if self._sources:
+            document["sources"] = {
+                path: {"draws": source.draws, **source.survey._stored_counts(stored_group)}
+                for path, source in self._sources.items()
+            }
+        if self._neighbours is not None:
+            document["neighbours"] = {
+                path: {
+                    "shard_samples": own.shard_samples,
+                    "runs": [[[stored_group(g), *size] for g, size in run] for run in own.runs],
+                }
+                for path, own in self._neighbours.items()
+            }
+        return document
+
+    @staticmethod
+    def _from_document(document: Any, group_in: _Convert = as_group) -> "Survey":
+        is_grouped, sources, neighbours = bool(document["grouped"]), {}, None
+        for path, own in document.get("sources", {}).items():
+            counts, full_counts = _counts_in(own, group_in)
+            survey = Survey(counts, is_grouped, False, full_counts)
+            sources[path] = Source(check_int("draws", own["draws"]), survey)
+        if "neighbours" in document:
+            neighbours = {
+                path: Neighbours(
+                    check_int("shard_samples", own["shard_samples"], minimum=0),
+                    [[(group_in(g), size_from_row(s)) for g, *s in run] for run in own["runs"]],
+                )
+                for path, own in document["neighbours"].items()
+            }
+        counts, full_counts = _counts_in(document, group_in)
+        is_whole, can_crop = bool(document["whole"]), bool(document.get("can_crop", True))
+        return Survey(counts, is_grouped, is_whole, full_counts, can_crop, sources, neighbours)
 
     def save(
         self, url: str | os.PathLike[str], *, storage: Mapping[str, Any] | None = None
@@ -78,19 +128,8 @@ class Survey:
             url: A path or URL.
             storage: Options for the store, such as `endpoint_url`.
         """
-        document: dict[str, Any] = {
-            _MARKER: _VERSION,
-            "grouped": self._is_grouped,
-            "whole": self._is_whole,
-        }
-        document |= self._stored_counts() | ({} if self._can_crop else {"can_crop": False})
-        if self._sources:
-            document["sources"] = {
-                path: {"draws": source.draws, **source.survey._stored_counts()}
-                for path, source in self._sources.items()
-            }
         try:
-            text = json.dumps(document)
+            text = json.dumps(self._document())
         except TypeError as error:
             raise ArgumentError(f"A saved survey needs JSON values from by=: {error}") from None
         write_file(Location.of_file(url, storage), text.encode())
@@ -107,17 +146,13 @@ class Survey:
         document = parse_json(whole_text(data, found.name), found.name)
         check_version(document, _MARKER, _VERSION, found.name)
         try:
-            is_grouped = bool(document["grouped"])
-            sources = {
-                path: Source(check_int("draws", own["draws"]), _loaded(own, is_grouped, False))
-                for path, own in document.get("sources", {}).items()
-            }
-            return _loaded(document, is_grouped, bool(document["whole"]), sources)
+            return Survey._from_document(document)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise DataError(f"{found.name} is a damaged survey: {error!r}") from None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Survey) and vars(self) == vars(other)
+        ignored = {"_neighbours": None}
+        return isinstance(other, Survey) and vars(self) | ignored == vars(other) | ignored
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -138,17 +173,15 @@ class Survey:
         return self._identity(has_frames=not self._counts)
 
 
-def _rows(counts: Counts) -> list[list[Any]]:
-    return [[group, *size, count] for (group, size), count in counts.items()]
+def _rows(counts: Counts, stored_group: _Convert) -> list[list[Any]]:
+    return [[stored_group(group), *size, count] for (group, size), count in counts.items()]
 
 
-def _loaded(
-    stored: Any, is_grouped: bool, is_whole: bool, sources: Mapping[str, Source] | None = None
-) -> Survey:
-    def counts_in(rows: Any) -> Counts:
-        return {(as_group(g), size_from_row(size)): check_int("count", n) for g, *size, n in rows}
+def _counts_in(stored: Any, group_in: _Convert) -> tuple[Counts, Counts | None]:
+    """Returns the stored counts for tables without frames, and any others for tables with."""
 
-    counts = counts_in(stored["counts"])
-    full_counts = counts_in(stored["with_frames"]) if "with_frames" in stored else None
-    can_crop = bool(stored.get("can_crop", True))
-    return Survey(counts, is_grouped, is_whole, full_counts, can_crop, sources)
+    def parsed(rows: Any) -> Counts:
+        return {(group_in(g), size_from_row(size)): check_int("count", n) for g, *size, n in rows}
+
+    full_counts = parsed(stored["with_frames"]) if "with_frames" in stored else None
+    return parsed(stored["counts"]), full_counts

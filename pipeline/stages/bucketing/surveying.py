@@ -1,33 +1,42 @@
-"""`survey`: measures the distribution of sizes in a chain."""
+"""`survey`: measures the distribution of sizes in a chain, and how clumped they are."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
 
 from pipeline.core.arguments import check_int
-from pipeline.core.chain import Link, all_links, for_survey
+from pipeline.core.chain import Link, all_links, for_survey, routes
 from pipeline.core.context import Environment
-from pipeline.core.declared import BATCHES, SHARDS
-from pipeline.core.errors import DataError
-from pipeline.core.stream import open_chain
+from pipeline.core.declared import BATCHES, SHARDS, Probing
+from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.process_group import from_first_member
+from pipeline.core.stream import Stream, open_chain
+from pipeline.formats.skimming import LARGE_BYTES
 from pipeline.interop.linking import link_up, stages_of
+from pipeline.stages.bucketing.clumping import LONGEST_RUN, Neighbours, is_clumped, neighbours_in
 from pipeline.stages.bucketing.measure import Finding, Grouping, Measure, SizeSource
-from pipeline.stages.bucketing.shared_survey import shared
 from pipeline.stages.bucketing.survey import Source, Survey
 from pipeline.stages.mixing.mix import mix
 from pipeline.stages.sources.walk import WalkStage
 
-_SAMPLES_PER_SHARD = 32
+SAMPLES = 4096
+# Saved states hold this. Raise it when a change makes a survey of the same data differ.
+SURVEY_RULES = 2
+_SHORT_RUN = 4
 
 
 def survey(
     samples: Any, n: int = 4096, *, size: SizeSource = None, by: Grouping = None, group: Any = None
 ) -> Survey:
-    """Counts the sizes of samples from many shards, with the same result on every rank.
+    """Counts the sizes of samples from all over the data, with the same result on every rank.
+
+    `bucket(sync=True)` does this by itself. Call it to save the result, or to choose `n`.
 
     It runs the chain as if it were the only reader, and does not advance the epoch. The chain's
     filters and mix weights apply. If a mix's weights change over time, it reads equally from all
@@ -36,14 +45,14 @@ def survey(
     If the chain starts with `walk_index` on an index from `wds-pipeline index` and filters nothing,
     the counts come straight from the index. If none of your own functions sees the samples, it
     reads only the headers of large images, plain mp4s, npy and safetensors files. See
-    docs/bucketing.md#surveys for how to use the result.
+    docs/bucketing.md#surveys.
 
     Args:
         samples: The chain up to, but not including, `bucket`.
-        n: The number of samples to look at.
+        n: The most samples to count.
         size: The same `size` that you pass to `bucket`.
         by: The same `by` that you pass to `bucket`.
-        group: A process group whose ranks share the reading. All of them must make this call.
+        group: A process group whose first rank reads for all. All its ranks must make this call.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -51,20 +60,114 @@ def survey(
         True
     """
     links, measure = link_up(stages_of(samples)), Measure(size, by)
+    run = partial(survey_chain, links, measure, check_int("n", n))
+    if group is None:
+        return run()
+    if not isinstance(group, dist.ProcessGroup):
+        raise ArgumentError(f"group must be a process group that this rank is in, not {group!r}")
+    return from_first_member(run, group)
+
+
+def survey_chain(links: list[Link], measure: Measure, n: int = SAMPLES) -> Survey:
     if measure == Measure() and (found := _from_index(links)):
         return found
-    shards = min(256, max(4, check_int("n", n) // _SAMPLES_PER_SHARD))
-    links = for_survey(links, shards, measure.needs_only_headers)
+    if _has_weights_to_follow(links):
+        found = _survey(evenly(links), measure, n, by_source=True)
+        if found._sources:
+            return found
+    return _survey(links, measure, n, by_source=False)
 
-    def run(links: list[Link], by_source: bool) -> Survey:
-        count = partial(_count, n, by is not None, by_source)
-        if group is None:
-            return count(links, measure.look_at)
-        return shared(count, links, measure, group)
 
-    if _has_weights_to_follow(links) and (found := run(_evenly(links), by_source=True))._sources:
-        return found
-    return run(links, by_source=False)
+def find_neighbours(links: list[Link], measure: Measure) -> Mapping[str, Neighbours]:
+    """Looks only at the order of the data, for a survey that has not."""
+    first = _take(evenly(links), measure, _in_long_runs(SAMPLES), stops_if_clumped=True)
+    return _neighbours(links, first.findings)
+
+
+def probed(links: list[Link], measure: Measure, probing: Probing, tracked: bool = False) -> Stream:
+    surveyed = for_survey(links, probing, measure.needs_only_headers)
+    return open_chain(surveyed, Environment(is_tracked=tracked, decisions={}))
+
+
+def _in_long_runs(n: int) -> Probing:
+    """Long runs take the fewest requests, and on well-mixed data are as good as any."""
+    return Probing(n, run=min(LONGEST_RUN, max(1, n // 4)), shards=min(256, max(4, n // 32)))
+
+
+def in_short_runs(n: int) -> Probing:
+    """On clumped data a run tells little more than its first sample, so more places are better."""
+    return Probing(n, run=_SHORT_RUN, shards=min(1024, max(4, n // _SHORT_RUN)))
+
+
+class _Taken(NamedTuple):
+    findings: list[Finding]
+    is_whole: bool  # they are all the samples that the chain has
+    draws: Counter[str]  # how often a mix drew each source
+
+
+def _survey(links: list[Link], measure: Measure, n: int, by_source: bool) -> Survey:
+    taken = _take(links, measure, _in_long_runs(n), stops_if_clumped=True)
+    looked_at = taken.findings
+    if not taken.is_whole and _has_clumps(links, looked_at):
+        # Finding a place among large samples takes several requests, so look at half as many.
+        lengths = [finding.address[2] for finding in looked_at if finding.address]
+        are_large = sum(lengths) >= LARGE_BYTES * len(lengths)
+        taken = _take(links, measure, in_short_runs(n // 2 if are_large else n))
+        looked_at = looked_at + taken.findings
+
+    findings, is_grouped, sources = taken.findings, measure.by is not None, {}
+    if not findings:
+        raise DataError("survey() found no samples. Check the filters.")
+    if all(finding.why_unsized for finding in findings):
+        raise findings[-1].why_unsized  # type: ignore[misc]
+    # A stage that drops `__source__` leaves no way to tell the sources apart.
+    if by_source and all(finding.source for finding in findings):
+        found = defaultdict(list)
+        for finding in findings:
+            found[finding.source].append(finding)
+        for path, draws in taken.draws.items():
+            sources[path] = Source(draws, _summed(found[path], is_grouped))
+    is_whole = taken.is_whole and not sources
+    return _summed(findings, is_grouped, is_whole, sources, _neighbours(links, looked_at))
+
+
+def _take(
+    links: list[Link], measure: Measure, probing: Probing, stops_if_clumped: bool = False
+) -> _Taken:
+    stream = probed(links, measure, probing, tracked=bool(links[0].branches))
+    draws: Counter[str] = Counter()
+    with closing(closable(stream)) as items:
+        findings = list(map(measure.look_at, islice(items, probing.first_look)))
+        if stops_if_clumped and _has_clumps(links, findings):
+            return _Taken(findings, False, draws)
+        findings += map(measure.look_at, islice(items, probing.samples - len(findings)))
+        for report in stream.reports():
+            for name, count in report.counts.items():
+                if name[0] == "source" and count:
+                    draws[name[1]] += int(count)
+        is_whole = bool(findings and findings[-1].address) and next(items, None) is None
+    return _Taken(findings, is_whole, draws)
+
+
+def _neighbours(links: list[Link], findings: list[Finding]) -> dict[str, Neighbours]:
+    """Returns the runs from each reading stage. One may read several sources of a mix."""
+    reader_of = {}
+    for route in routes(links):
+        for link in route:
+            if link.traits.reads:
+                reader_of[route[0].source] = link.source
+    by_reader = defaultdict(list)
+    for finding in findings:
+        if finding.address:
+            source = finding.address[0].source
+            by_reader[reader_of.get(source, source)].append(finding)
+    return {path: neighbours_in(own) for path, own in by_reader.items()}
+
+
+def _has_clumps(links: list[Link], findings: list[Finding]) -> bool:
+    """Loose files do not count, since a survey takes them one by one anyway."""
+    from_shards = [f for f in findings if f.address and not f.address[0].folder]
+    return any(map(is_clumped, _neighbours(links, from_shards).values()))
 
 
 def _has_weights_to_follow(links: list[Link]) -> bool:
@@ -78,42 +181,16 @@ def _has_weights_to_follow(links: list[Link]) -> bool:
     return counts_samples and any(link.traits.has_schedule for link in mixes)
 
 
-def _evenly(links: list[Link]) -> list[Link]:
+def evenly(links: list[Link]) -> list[Link]:
     """Returns the chain with every mix changed to draw from its sources in turn."""
     first = links[0]
     if not isinstance(first.stage, mix):
         return links
-    branches = list(map(_evenly, first.branches))
+    branches = list(map(evenly, first.branches))
     return [replace(first, stage=first.stage.evenly(), branches=branches), *links[1:]]
 
 
-def _count(
-    n: int, is_grouped: bool, by_source: bool, links: list[Link], look_at: Callable[[Any], Finding]
-) -> Survey:
-    stream = open_chain(links, Environment(is_tracked=by_source))
-    with closing(_closable(stream)) as items:
-        findings = list(map(look_at, islice(items, n)))
-        if not findings:
-            raise DataError("survey() found no samples. Check the filters.")
-        if all(finding.why_unsized for finding in findings):
-            raise findings[-1].why_unsized  # type: ignore[misc]
-        # A stage that drops `__source__` leaves no way to tell the sources apart.
-        if not by_source or not all(finding.source for finding in findings):
-            is_whole = findings[-1].has_address and next(items, None) is None
-            return _summed(findings, is_grouped, is_whole)
-        counts = [pair for report in stream.reports() for pair in report.counts.items()]
-    draws: Counter[str] = Counter()
-    for name, count in counts:
-        if name[0] == "source" and count:
-            draws[name[1]] += int(count)
-    found = defaultdict(list)
-    for finding in findings:
-        found[finding.source].append(finding)
-    sources = {path: Source(n, _summed(found[path], is_grouped)) for path, n in draws.items()}
-    return _summed(findings, is_grouped, sources=sources)
-
-
-def _closable(items: Iterable[Any]) -> Generator[Any, None, None]:
+def closable(items: Iterable[Any]) -> Generator[Any, None, None]:
     """Adds `close`, which the iterator of a stock source may lack."""
     yield from items
 
@@ -123,6 +200,7 @@ def _summed(
     is_grouped: bool,
     is_whole: bool = False,
     sources: dict[str, Source] | None = None,
+    neighbours: dict[str, Neighbours] | None = None,
 ) -> Survey:
     sized = [finding for finding in findings if not finding.why_unsized]
     return Survey(
@@ -132,6 +210,7 @@ def _summed(
         Counter((finding.group, finding.full_size) for finding in sized if finding.full_size),
         can_crop=all(finding.can_crop for finding in sized),
         sources=sources,
+        neighbours=neighbours,
     )
 
 

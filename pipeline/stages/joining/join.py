@@ -54,7 +54,7 @@ class join(DeclaredStage):
     """
 
     kind = "join"
-    traits = Traits(may_add_payload=True)
+    traits = Traits(may_add_payload=True, needs_keys=True)
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.core.arguments import check_int, check_optional_int, known_names, one_of
 from pipeline.core.context import Context, Runner
-from pipeline.core.declared import NOTHING, Branch, DeclaredStage, State, Traits
+from pipeline.core.declared import NOTHING, Branch, DeclaredStage, Probing, State, Traits
 from pipeline.core.errors import ArgumentError
 from pipeline.interop.linking import stages_of
 from pipeline.stages.mixing.mixer import Mixer
@@ -113,7 +113,7 @@ class mix(DeclaredStage):
         """On a new layout a mix keeps its draw count, because weight schedules depend on it."""
         return {"clock": max(state.get("clock", 0) for state in states)}
 
-    def for_survey(self, shards: int, is_in_mix: bool) -> "mix":
+    def for_survey(self, probing: Probing) -> "mix":
         unpinned = copy(self)
         if self.plan.strategy == "pinned":
             unpinned.plan = replace(self.plan, strategy="turn")

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.core.chain import for_survey, routes
 from pipeline.core.context import Context, Environment
-from pipeline.core.declared import State
+from pipeline.core.declared import Probing, State
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.expecting import Expecting, last_expecting
 from pipeline.core.limits import READ_AHEAD_BYTES
@@ -147,7 +147,8 @@ class Mixer(Expecting):
         self._touched.add(source)
         if not self._taken[source] and links[0].name not in self._inner.saved:
             # Only this reader's share may be empty, so check the whole source before raising.
-            alone = open_chain(for_survey(links, 1), Environment(epoch=self.context.epoch))
+            probed = for_survey(links, Probing(samples=1, run=1, shards=4, is_in_mix=True))
+            alone = open_chain(probed, Environment(epoch=self.context.epoch, decisions={}))
             if next(iter(alone), _END) is _END:
                 raise DataError(f"The source {path!r} is empty. Give it a weight of 0.")
         if not links[0].is_restarted:
@@ -209,7 +210,7 @@ class Mixer(Expecting):
         self._touched.clear()
         if isinstance(self._chooser, Schedule):
             self._schedule = {
-                "credits": dict(zip(self._paths, self._chooser.credits, strict=True)),
+                "credits": dict(zip(self._paths, self._chooser.credits.tolist(), strict=True)),
                 "hand": [self._paths[source] for source in self._chooser.rest_of_block],
             }
         return {

@@ -7,6 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from itertools import accumulate, count, islice, repeat, takewhile
 
@@ -24,10 +25,12 @@ from pipeline.formats.text import as_utf8, split_lines, wide_encoding
 from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.storage.access import in_memory
 from pipeline.storage.content import Span
-from pipeline.storage.file import File
+from pipeline.storage.file import File, InlineFile
 from pipeline.storage.planned import planned_reads
+from pipeline.storage.windows import HeldWindow
 
 _NAMES_AN_ARGUMENT = re.compile(r"\. [^.]*\b(quoting|header|fields|delimiter|path_field)=[^.]*\.?$")
+_SLICE_ROWS, _SLICE_BYTES = 128, 16 << 20
 
 
 def without_arguments(message: str) -> str:
@@ -53,9 +56,7 @@ def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenLi
         raise DataError(f"{file.name} is a tar, not a list. Read it with read_tars().")
     if what := other_kind(head, file.name):
         raise DataError(f"{file.name} is not a list of records: it is {what}.")
-    if wide_encoding(head):
-        content = ContinuedContent(file, partial(as_utf8, url=file.name))
-    return TextList(content, given)
+    return TextList(file, given, is_recoded=bool(wide_encoding(head)))
 
 
 def _columns(name: str, fields: Sequence[str] | None, present: list[str]) -> dict[str, str]:
@@ -78,6 +79,10 @@ class OpenList(ABC):
         """Yields the records at these spans, which are sorted and distinct."""
 
     @abstractmethod
+    def reopened(self, file: File) -> "OpenList":
+        """Returns another reader of the list, which shares what this one has parsed so far."""
+
+    @abstractmethod
     def place(self, offset: int) -> str:
         """Returns the position for a message, such as "line 3". It counts from 1."""
 
@@ -92,12 +97,20 @@ class OpenList(ABC):
 
 
 class TextList(OpenList):
-    def __init__(self, content: ContinuedContent, given: Given) -> None:
-        super().__init__(content.file)
-        self.content, self._given, self._has_doubted = content, given, False
+    def __init__(self, file: File, given: Given, is_recoded: bool) -> None:
+        super().__init__(file)
+        self._given, self.is_recoded, self._has_doubted = given, is_recoded, False
+        recode = partial(as_utf8, url=file.name) if is_recoded else None
+        self.content = ContinuedContent(file, recode)
+        self.held: HeldWindow | None = None  # a slice, from which `lines` then reads
+
+    def reopened(self, file: File) -> "TextList":
+        twin = TextList(file, self._given, self.is_recoded)
+        twin.list_format = self.list_format
+        return twin
 
     def lines(self, offset: int = 0) -> Iterator[bytes]:
-        return split_lines(self.content.chunks(offset), self.file.name)
+        return split_lines((self.held or self.content).chunks(offset), self.file.name)
 
     @lazy
     def list_format(self) -> ListFormat:
@@ -109,8 +122,9 @@ class TextList(OpenList):
                 self._has_doubted = True
                 doubt(guess)
 
-        for guess in () if offset else self.list_format.doubts:
-            doubt(guess)
+        if offset <= self.list_format.start:
+            for guess in self.list_format.doubts:
+                doubt(guess)
         start = max(offset, self.list_format.start)
         return self.list_format.records(self.lines(start), start, doubt_once)
 
@@ -125,7 +139,7 @@ class TextList(OpenList):
 
     def place(self, offset: int) -> str:
         # Lines are counted on demand, because a resumed reader knows only its byte offset.
-        ends = accumulate(map(len, self.lines()))
+        ends = accumulate(map(len, split_lines(self.content.chunks(), self.file.name)))
         return f"line {1 + sum(1 for _ in takewhile(offset.__ge__, ends))}"
 
 
@@ -139,6 +153,19 @@ class ParquetList(OpenList):
 
     def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
         return zip(count(offset), repeat(1), self.parquet.records(offset))
+
+    def reopened(self, file: File) -> "ParquetList":
+        twin = copy(self)
+        if not isinstance(self.file, InlineFile):  # a copy in memory stays open
+            twin.file = file
+        twin.parquet = self.parquet.reopened(partial(planned_reads, twin.file))
+        return twin
+
+    def records_in(self, start: int, stop: int) -> Iterator[tuple[int, int, Record]]:
+        parquet = self.parquet
+        if stop - start <= _SLICE_ROWS:  # few rows, so fetch their row group in one request
+            parquet = parquet.reopened(partial(planned_reads, self.file, piece_bytes=_SLICE_BYTES))
+        return zip(count(start), repeat(1), parquet.records(start, stop))
 
     def records_at(self, spans: Sequence[Span]) -> Iterator[Record]:
         return self.parquet.records_at([row for row, _ in spans])

@@ -4,10 +4,12 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from itertools import count, islice, repeat
 from operator import or_
+from typing import Any
 
+from pipeline.core.checks import wrong_items
+from pipeline.core.declared import SHARDS
 from pipeline.core.errors import ArgumentError, PipelineError
-from pipeline.core.sample import ADDRESS, SOURCE, Address, Sample, ShardSlice
-from pipeline.formats.tar_header import BLOCK
+from pipeline.core.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice, is_shard
 from pipeline.stages.reading.prefetcher import Prefetcher
 from pipeline.stages.reading.restoring import stamped
 from pipeline.stages.reading.shard import Shard
@@ -15,7 +17,7 @@ from pipeline.storage.file import Demand
 from pipeline.storage.location import Location
 
 _BURST_SAMPLES = 32
-_SKIMMED_AHEAD = 16
+_SKIMMED_AHEAD, _MOST_SKIMMED = 16, 128
 
 
 @dataclass(slots=True)
@@ -53,7 +55,7 @@ class OpenShard:
         if shard.demand.may_skip and self.is_remote:
             self._parsed.expect(1)
             self.samples = map(_stay_ahead, self.samples, repeat(self._parsed), count())
-        elif self.part.by_bytes and self.is_remote:
+        elif self.part.cut and self.is_remote:
             self._parsed.start()
         if shard.finish is not None:
             self.samples = map(shard.finish, self.samples)
@@ -83,6 +85,11 @@ class OpenShard:
             self._parsed.expect(samples)
         return 0
 
+    def skim_all(self) -> None:
+        """Skims the whole slice in the background. Each sample takes a request, and no memory."""
+        if self.shard and self.shard.demand.may_skip and self.is_remote:
+            self._parsed.expect(_MOST_SKIMMED)
+
     def rest(self) -> ShardSlice:
         """Returns the part of the slice that has not been yielded."""
         if self.last is None:
@@ -96,8 +103,15 @@ class OpenShard:
             self.shard.close()
 
 
+def as_shard(item: Any, stage: str) -> Sample:
+    if not is_shard(item):
+        raise wrong_items(stage, SHARDS, f"a {type(item).__name__} that is not a shard")
+    shard: Sample = item
+    return shard
+
+
 def _stay_ahead(sample: Sample, parsed: Prefetcher[Sample], taken: int) -> Sample:
-    """Skims further ahead as more samples are taken. A survey takes only a few from each shard."""
+    """Skims further ahead as more samples are taken, so that a rarely drawn source costs little."""
     parsed.expect(min(1 + taken // _SKIMMED_AHEAD, _SKIMMED_AHEAD))
     return sample
 
@@ -119,7 +133,8 @@ def _bursts(
 
     With hundreds of shards open, parsing one sample at a time is half as fast.
     """
-    samples, size = _samples(shard, part), 1
+    samples = _samples(shard, part)
+    size = _BURST_SAMPLES if shard.is_in_memory else 1
     yield []  # lets the prefetcher stop once the shard is open and its byte range is found
     while True:
         burst: list[Sample] = []
@@ -133,7 +148,8 @@ def _bursts(
         start = progress.end or burst[0][ADDRESS][1]
         progress.end = sum(burst[-1][ADDRESS][1:3])
         progress.spacing = max(1, (progress.end - start) // len(burst))
-        size = max(1, min(2 * size, shard.burst_bytes // progress.spacing, _BURST_SAMPLES))
+        if not shard.is_in_memory:
+            size = max(1, min(2 * size, shard.burst_bytes // progress.spacing, _BURST_SAMPLES))
         yield burst
         _announce(shard.demand, progress, size)
 
@@ -142,36 +158,39 @@ def _samples(shard: Shard, part: ShardSlice) -> Iterator[Sample]:
     shard_pass, offsets_are_valid = stamped(part.shard_pass, shard.file)
     offset, first = (part.offset, part.first) if offsets_are_valid else (0, 0)
     phase, stride = part.phase, part.stride
-    if part.by_bytes and (cuts := shard.byte_range(phase, stride)):
-        start, stop = max(cuts[0], offset), cuts[1]
-        shard.demand.stop, phase, stride = stop + 4 * BLOCK, 0, 1  # includes the next header
-        samples = _in_range(shard.samples(shard_pass, start, 0), start, stop, shard)
+    shard.remember_file()
+    cuts = shard.range_of(part) if part.cut else None
+    if cuts:
+        start, stop, phase, stride = max(cuts[0], offset), cuts[1], 0, 1
+        samples = _in_range(shard, shard_pass, start, stop)
     else:
         samples = shard.samples(shard_pass, offset, first)
     if offsets_are_valid and stride == 1:
         return samples
-    return filter(
-        lambda sample: (index := sample[ADDRESS][3]) >= part.first and index % stride == phase,
-        samples,
-    )
+
+    def is_ours(sample: Sample) -> bool:
+        number: int = abs(sample[ADDRESS][3])  # in a slice of a text list, it may count down
+        return number >= abs(part.first) and number % stride == phase
+
+    return filter(is_ours, samples)
 
 
-def _in_range(samples: Iterator[Sample], end: int, stop: int, shard: Shard) -> Iterator[Sample]:
-    """Yields the samples up to `stop`.
-
-    The samples before a byte range cannot be counted, so each sample is numbered by its first
-    block.
-    """
-    while end < stop and (taken := [*islice(samples, 1)]):
-        shard_pass, offset, length, _ = taken[0][ADDRESS]
-        taken[0][ADDRESS] = shard_pass, offset, length, offset // shard.block
-        end = offset + length
-        if end <= stop:
-            yield taken.pop()
+def _in_range(shard: Shard, shard_pass: ShardPass, start: int, stop: int) -> Iterator[Sample]:
+    """Yields the samples between two cuts."""
+    end = start
+    if start < stop:
+        for sample in shard.samples_in(shard_pass, start, stop):
+            _, offset, length, _ = sample[ADDRESS]
+            end = offset + length
+            if end <= stop:
+                yield sample
+            if end >= stop:
+                break
     # This is not a DataError, because a handler could skip that. The reader of the next range is
-    # yielding the inner tar's members as samples, so the run must stop.
+    # yielding parts of this sample as samples, so the run must stop.
     if end > stop:
         raise ArgumentError(
-            f"{shard.file.name} cannot be cut into byte ranges: a member near byte {stop} holds a "
-            "tar, whose members were mistaken for samples. Use split() without byte_ranges=."
+            f"{shard.file.name} cannot be cut near byte {stop}: a member there holds a tar, or a "
+            "quoted cell holds whole rows, and these were mistaken for samples. Remove or compress "
+            "that member or cell."
         )

@@ -1,29 +1,39 @@
 """The `read_addresses` stage."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, count, islice, repeat
+from itertools import chain, count, repeat
 from typing import Any
 
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError, NotFound
 from pipeline.core.limits import DOCUMENT_BYTES
-from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, is_reserved
+from pipeline.core.sample import (
+    ADDRESS,
+    IN_RANGES,
+    Address,
+    Sample,
+    ShardPass,
+    ShardSlice,
+    is_reserved,
+)
 from pipeline.formats.sidecar import SUFFIX, Sidecar
+from pipeline.formats.tar_header import BLOCK
 from pipeline.stages.reading.indexed import FromSidecar, check_shard_size, stale_sidecar
-from pipeline.stages.reading.interleave import Handler, ReadingStage
+from pipeline.stages.reading.known import Known
+from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.scanning import ScannedTar
-from pipeline.stages.reading.shard import Shard
+from pipeline.stages.reading.shard import Shard, range_among
 from pipeline.stages.reading.tar_shard import Tar
 from pipeline.storage.access import load_object
-from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location
 from pipeline.storage.transport import in_background
 from pipeline.storage.urls import redacted
 
 _NUMBERS = list(range(10_000))  # sample numbers; all shards share these objects to save memory
+_BYTES_PER_ROW = 300  # of a parsed sidecar in memory
 
 
 class read_addresses(ReadingStage):
@@ -68,7 +78,8 @@ class read_addresses(ReadingStage):
     ) -> None:
         super().__init__(interleave, handler, storage)
         self._folder = None if sidecars is None else os.fspath(sidecars).rstrip("/")
-        self.scan = self.reads_tars = bool(scan)
+        self.scan = bool(scan)
+        self.traits = replace(self.traits, reads_whole_shards=self.scan)
         if scan and sidecars is not None:
             raise ArgumentError("scan=True reads no sidecars. Pass either scan= or sidecars=.")
         if fields is not None and not scan:
@@ -94,16 +105,16 @@ class read_addresses(ReadingStage):
             )
         return super().run(items, context)
 
-    def open_shard(self, location: Location, head_bytes: int = HEAD_BYTES) -> Shard:
+    def open_shard(self, location: Location, head_bytes: int, known: Known) -> Shard:
         if self.scan:
-            return ScannedTar(location, head_bytes, self._fields)
+            return ScannedTar(location, head_bytes, known, self._fields)
         if self._folder is not None:
             name = redacted(location.url).rpartition("/")[2]
             sidecar = Location(f"{self._folder}/{name}{SUFFIX}", location.storage)
-            return _IndexedTar(location, head_bytes, sidecar)
+            return _IndexedTar(location, head_bytes, known, sidecar)
         beside = [place.with_suffix(SUFFIX) for place in location.places()]
         sidecar = location.sidecar or replace(beside[0], fallbacks=(*beside[1:],))
-        return _IndexedTar(location, head_bytes, sidecar)
+        return _IndexedTar(location, head_bytes, known, sidecar)
 
 
 class _IndexedTar(Tar):
@@ -111,12 +122,21 @@ class _IndexedTar(Tar):
 
     burst_bytes, has_payload = 1 << 40, False
 
-    def __init__(self, location: Location, head_bytes: int, sidecar: Location) -> None:
-        super().__init__(location, head_bytes)
+    def __init__(
+        self, location: Location, head_bytes: int, known: Known, sidecar: Location
+    ) -> None:
+        super().__init__(location, head_bytes, known)
         self._sidecar_name = sidecar.name
-        self._loading = in_background(load_object(sidecar, DOCUMENT_BYTES))
+        self._shared_numbers: dict[Any, Any] = {}
+        self._loading = None
+        if not known.has("sidecar"):
+            self._loading = in_background(load_object(sidecar, DOCUMENT_BYTES))
 
-    def _load(self, shard_pass: ShardPass) -> Sidecar:
+    def _load(self) -> tuple[Sidecar, FromSidecar]:
+        return self.known.once("sidecar", self._parse)
+
+    def _parse(self) -> tuple[Sidecar, FromSidecar]:
+        assert self._loading is not None
         self.check_fetchable("split late")
         try:
             sidecar = Sidecar.loads(self._loading.result(), self._sidecar_name)
@@ -125,44 +145,69 @@ class _IndexedTar(Tar):
                 f"{error}. Write the sidecars with `wds-pipeline index`, or use "
                 "read_addresses(scan=True) after split()."
             ) from None
-        check_shard_size(sidecar, self.file.name, shard_pass.size)
-        shard_pass.indexed = FromSidecar(self.file, sidecar)
-        return sidecar
+        check_shard_size(sidecar, self.file.name, self.file.info.size)
+        self.known.nbytes += _BYTES_PER_ROW * len(sidecar.keys)
+        return sidecar, FromSidecar(self.file, sidecar)
 
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
-        rows = self._rows(self._load(shard_pass), shard_pass)
-        return islice(rows, shard_pass.indexed.row_at(offset), None)
+        _, indexed = self._load()
+        row = indexed.row_at(offset)
+        numbers = chain(_NUMBERS[row:], count(max(row, len(_NUMBERS))))
+        return self._rows(shard_pass, slice(row, None), numbers)
+
+    def samples_in(self, shard_pass: ShardPass, start: int, stop: int) -> Iterator[Sample]:
+        sidecar, indexed = self._load()
+        rows = slice(indexed.row_at(start), indexed.row_at(stop))
+        return self._rows(shard_pass, rows, [offset // BLOCK for offset in sidecar.offsets[rows]])
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
-        rows = list(self._rows(self._load(shard_pass), shard_pass))
+        _, indexed = self._load()
         for address in addresses:
-            row = shard_pass.indexed.row_at(address[1])
-            if row >= len(rows) or rows[row][ADDRESS][1:3] != address[1:3]:
+            row = indexed.row_at(address[1])
+            sample = next(self._rows(shard_pass, slice(row, row + 1), [address[3]]), None)
+            if sample is None or sample[ADDRESS] != address:
                 raise stale_sidecar(self.file.name, f"it has no sample at byte {address[1]}")
-            yield rows[row] | {ADDRESS: address}
+            yield sample
 
-    def _rows(self, sidecar: Sidecar, shard_pass: ShardPass) -> Iterator[Sample]:
-        numbers = chain(_NUMBERS, count(len(_NUMBERS)))
+    def range_of(self, part: ShardSlice) -> tuple[int, int] | None:
+        if part.cut == IN_RANGES:
+            return super().range_of(part)
+        sidecar, _ = self._load()
+        return range_among(sidecar.offsets, self.file.info.size, part)
+
+    def why_not_sliceable(self) -> str:
+        return ""
+
+    def estimate_samples(self, places: Sequence[float]) -> float:
+        sidecar, _ = self._load()
+        return len(sidecar.keys)
+
+    def _rows(self, shard_pass: ShardPass, rows: slice, numbers: Iterable[int]) -> Iterator[Sample]:
+        sidecar, shard_pass.indexed = self._load()
         # A buffer may hold a million samples, so equal numbers share one object.
-        shared: dict[Any, Any] = {}
+        share = self._shared_numbers.setdefault
         lengths, heights, widths = (
-            map(shared.setdefault, column, column)
-            for column in (sidecar.lengths, sidecar.heights, sidecar.widths)
+            map(share, column, column)
+            for column in (sidecar.lengths[rows], sidecar.heights[rows], sidecar.widths[rows])
         )
-        url, addresses = self.file.name, zip(repeat(shard_pass), sidecar.offsets, lengths, numbers)
-        rows = (
+        url = self.file.name
+        addresses = zip(repeat(shard_pass), sidecar.offsets[rows], lengths, numbers)
+        samples = (
             {"__key__": key, "__url__": url, "height": height, "width": width, ADDRESS: address}
             for key, height, width, address in zip(
-                sidecar.keys, heights, widths, addresses, strict=True
+                sidecar.keys[rows], heights, widths, addresses, strict=True
             )
         )
         if not sidecar.fields:
-            return rows
-        names, values = list(sidecar.fields), zip(*sidecar.fields.values(), strict=True)
+            return samples
+        names = list(sidecar.fields)
+        values = zip(*(column[rows] for column in sidecar.fields.values()), strict=True)
         return (
-            dict(zip(names, own, strict=True)) | row for row, own in zip(rows, values, strict=True)
+            dict(zip(names, own, strict=True)) | sample
+            for sample, own in zip(samples, values, strict=True)
         )
 
     def close(self) -> None:
-        self._loading.cancel()
+        if self._loading is not None:
+            self._loading.cancel()
         super().close()

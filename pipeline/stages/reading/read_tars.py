@@ -5,10 +5,10 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from pipeline.stages.reading.interleave import Handler, ReadingStage
+from pipeline.stages.reading.known import Known
+from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.shard import Shard
 from pipeline.stages.reading.tar_shard import SkimmedTar, Tar
-from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location
 
 
@@ -34,7 +34,6 @@ class read_tars(ReadingStage):
 
     kind = "read_tars"
     traits = replace(ReadingStage.traits, has_payload=True)
-    reads_tars = True
     _kind_of_shard = Tar
 
     def __init__(
@@ -51,5 +50,5 @@ class read_tars(ReadingStage):
         skimmer._kind_of_shard = SkimmedTar
         return skimmer
 
-    def open_shard(self, location: Location, head_bytes: int = HEAD_BYTES) -> Shard:
-        return self._kind_of_shard(location, head_bytes)
+    def open_shard(self, location: Location, head_bytes: int, known: Known) -> Shard:
+        return self._kind_of_shard(location, head_bytes, known)

@@ -8,13 +8,16 @@ from pipeline.formats.description import describe
 from pipeline.formats.skimming import LARGE_BYTES
 from pipeline.formats.tar_header import damaged
 from pipeline.stages.reading.indexed import Indexed
+from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.tar_shard import SkimmedTar
 from pipeline.storage.location import Location
 
 
 class ScannedTar(SkimmedTar):
-    def __init__(self, location: Location, head_bytes: int, fields: Sequence[str] | None) -> None:
-        super().__init__(location, head_bytes)
+    def __init__(
+        self, location: Location, head_bytes: int, known: Known, fields: Sequence[str] | None
+    ) -> None:
+        super().__init__(location, head_bytes, known)
         self._fields, self.finish = fields, self._without_bytes
 
     def _begin(self, shard_pass: ShardPass) -> None:

@@ -2,28 +2,34 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
-from pipeline.core.sample import Address, Sample, ShardPass
+from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, ShardSlice
 from pipeline.core.threads import lazy
-from pipeline.formats.tar_header import BLOCK
 from pipeline.stages.reading.continued import ContinuedContent
+from pipeline.stages.reading.known import Known
 from pipeline.storage.access import open_file
 from pipeline.storage.file import Demand
 from pipeline.storage.location import Location
+
+SHORT_HEAD = Demand.least  # for a file of which only slices are read
+# How far a survey goes into a shard that cannot seek, for each sample that the survey takes.
+_SWEPT_SAMPLES, SWEPT_BYTES = 32, 512 << 10
 
 
 class Shard(ABC):
     """An open shard file. The constructor starts the first requests, and does not wait for them."""
 
     burst_bytes = 256 << 10  # roughly the most bytes of samples to parse at a time
-    block = BLOCK  # in a byte range, the sample number is the offset divided by this
+    is_in_memory = False  # True once a slice has been read whole
     has_payload = True  # False if its samples come without their bytes
     # A last step for each sample from `samples`. It runs on the consumer's thread, whereas
     # `samples` may run in the background.
     finish: Callable[[Sample], Sample] | None = None
 
-    def __init__(self, location: Location, head_bytes: int) -> None:
-        self.file, self.demand = open_file(location, head_bytes), Demand()
+    def __init__(self, location: Location, head_bytes: int, known: Known) -> None:
+        self.file = known.file.reopened() if known.file else open_file(location, head_bytes)
+        self.known, self.demand = known, Demand()
 
     @lazy
     def content(self) -> ContinuedContent:
@@ -42,12 +48,59 @@ class Shard(ABC):
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         """Yields the samples at these addresses, which are sorted and distinct."""
 
-    def byte_range(self, number: int, ranges: int) -> tuple[int, int] | None:
-        """Returns (start, stop) of range `number`, when the shard is cut into `ranges` parts.
+    @abstractmethod
+    def range_of(self, part: ShardSlice) -> tuple[int, int] | None:
+        """Returns the offsets of the slice's two ends, or None if the shard cannot be cut."""
 
-        Each range holds whole samples. Returns None if the shard cannot be cut.
-        """
-        return None
+    @abstractmethod
+    def samples_in(self, shard_pass: ShardPass, start: int, stop: int) -> Iterator[Sample]:
+        """Yields the samples of a range, numbered by their offsets. It may go on beyond `stop`."""
+
+    @abstractmethod
+    def why_not_sliceable(self) -> str:
+        """Returns why short slices cannot be read from it and the cure, or "" if they can."""
+
+    @abstractmethod
+    def estimate_samples(self, places: Sequence[float]) -> float:
+        """Estimates a sliceable shard's samples, by looking at these fractions of its length."""
+
+    def sweep(self, phases: range, stride: int, shard_pass: ShardPass, n: int) -> Iterator[Sample]:
+        """Yields the samples whose number modulo `stride` is in `phases`, for a survey of `n`."""
+        for sample in self._within_reach(shard_pass, n):
+            if sample[ADDRESS][3] % stride in phases:
+                yield sample
+
+    def count_sweep(self, shard_pass: ShardPass, n: int) -> int:
+        """Returns the number of samples that `sweep` goes through."""
+        return sum(1 for _ in self._within_reach(shard_pass, n))
+
+    def _within_reach(self, shard_pass: ShardPass, n: int) -> Iterator[Sample]:
+        for sample in islice(self.samples(shard_pass, 0, 0), n * _SWEPT_SAMPLES):
+            yield sample
+            if sample[ADDRESS][1] > n * SWEPT_BYTES:
+                return
+
+    def remember_file(self) -> None:
+        """Lets the shard's next slices use this open file, unless it is only a stream."""
+        if self.file.info.size >= 0 and self.file.has_ranges:
+            self.known.file = self.file
+
+    def why_not_seekable(self) -> str:
+        if not self.content.is_verbatim:
+            return "is compressed. Store the shards uncompressed"
+        if not self.content.is_seekable or self.file.info.size < 0:
+            return "is served without ranges. Copy it to a disk or a store that has ranges"
+        return ""
 
     def close(self) -> None:
         self.file.close()
+
+
+def range_among(offsets: Sequence[int], size: int, part: ShardSlice) -> tuple[int, int]:
+    """Returns a slice's range in a file of `size` bytes, if the samples' offsets are known."""
+    first = len(offsets) * part.phase // part.stride
+    last = len(offsets) * (part.phase + 1) // part.stride
+    start = offsets[first] if part.phase and offsets else 0
+    if part.phase + 1 == part.stride:
+        return start, size
+    return start, offsets[last] if offsets else 0

@@ -1,24 +1,38 @@
 """Tar shards, either read in full or skimmed for sizes."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 from pipeline.core.errors import DataError
-from pipeline.core.sample import Address, Sample, ShardPass
-from pipeline.formats.skimming import skim
-from pipeline.formats.tar import LinkReader, Window, sample_at, scan
+from pipeline.core.sample import ADDRESS, IN_RANGES, Address, Sample, ShardPass, ShardSlice
+from pipeline.formats.skimming import LARGE_BYTES, skim
+from pipeline.formats.tar import LinkReader, Window, after_member, sample_at, scan
 from pipeline.formats.tar_cuts import Cutter
-from pipeline.stages.reading.shard import Shard
+from pipeline.formats.tar_header import BLOCK
+from pipeline.stages.reading.known import Known
+from pipeline.stages.reading.shard import SHORT_HEAD, Shard
 from pipeline.storage.content import Content
 from pipeline.storage.file import Demand
 from pipeline.storage.location import Location
+from pipeline.storage.windows import HeldWindow
 
 _SHORT_RANGE = 256 << 10
+_LONGEST_HELD = 32 << 20  # a longer slice is streamed
+_SAMPLES_PER_PLACE = 4
+_BYTES_PER_CUT = 120  # in a dict
 
 
 class Tar(Shard):
+    _held: HeldWindow | None = None
+
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
-        return self.content.samples(shard_pass, offset, first)
+        window, links = self._window(offset), self.content.hard_links()
+        return scan(window, self.file.name, shard_pass, links, offset, first)
+
+    def _window(self, offset: int) -> Window:
+        return self._held or self.content.window(offset)
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         url, links = self.file.name, self.content.hard_links()
@@ -26,17 +40,85 @@ class Tar(Shard):
         for address, data in zip(addresses, spans, strict=True):
             yield sample_at(data, url, address, links)
 
-    def byte_range(self, number: int, ranges: int) -> tuple[int, int] | None:
-        size = self.file.info.size
-        if not self.content.is_seekable or size < 0:
+    def samples_in(self, shard_pass: ShardPass, start: int, stop: int) -> Iterator[Sample]:
+        self.demand.stop = stop + 4 * BLOCK  # includes the next header
+        return map(_numbered_by_block, self.samples(shard_pass, start, 0))
+
+    def range_of(self, part: ShardSlice) -> tuple[int, int] | None:
+        if self.why_not_seekable():
             return None
+        size = self.file.info.size
+        low, high = size * part.phase // part.stride, size * (part.phase + 1) // part.stride
+        if part.cut != IN_RANGES:
+            # Each cut serves two slices, in every pass.
+            found: dict[int, int] = self.known.once("cuts", dict)
+            self.known.nbytes = max(self.known.nbytes, _BYTES_PER_CUT * len(found))
+            return self._slice_cutter(low, high).searched_cuts(low, high, found)
+        if part.stride == 1:
+            return 0, size
         # Larger requests find the ends of the range sooner but waste more bytes, so their size
         # grows with the range. A short range gets the smallest, because the headers around its ends
         # already add a tenth to what it reads.
-        least = min(max((size // ranges - _SHORT_RANGE) // 64, 1 << 10), 1 << 20)
+        least = min(max((size // part.stride - _SHORT_RANGE) // 64, 1 << 10), 1 << 20)
         self.demand.least = min(self.demand.least, 2 * least)
+        return self._cutter(least).cuts(low, high)
+
+    def _slice_cutter(self, low: int, high: int) -> Cutter:
+        """If possible, reads the slice and the samples around its end in one request."""
+        length = high - low
+        if length > _LONGEST_HELD or (self.demand.may_skip and self._largest() >= LARGE_BYTES):
+            return self._header_cutter()
+        # A cut lies up to two samples after its offset.
+        margin = max(length // 4, min(length, LARGE_BYTES), 8 * BLOCK)
+        if self.file.is_local:  # a second read costs little
+            margin //= 2
+        self._held, self.is_in_memory = HeldWindow(self.file, low, high, margin), True
+        return Cutter(self._held, self.file.name, self.file.info.size)
+
+    def _header_cutter(self) -> Cutter:
+        """Returns a cutter whose requests suit the size of the members."""
+        largest = self._largest()
+        if largest < LARGE_BYTES:
+            return self._cutter(2 * LARGE_BYTES)
+        return self._cutter(Demand.least, step=min(largest // 2, 4 << 20))
+
+    def _cutter(self, least: int, step: int = BLOCK) -> Cutter:
         window = Content(self.file, demand=Demand(least, reads_ahead=False)).window(0)
-        return Cutter(window, self.file.name, size).byte_range(number, ranges)
+        return Cutter(window, self.file.name, self.file.info.size, step)
+
+    def _largest(self) -> int:
+        """Returns the bytes of the largest member whose header is in the head of the file."""
+        head, offset, largest = self.file.info.head[:SHORT_HEAD], 0, 0
+        with suppress(ValueError):  # the head ends
+            while True:
+                end = after_member(lambda *_: (head, 0), offset)
+                offset, largest = end, max(largest, end - offset)
+        return largest
+
+    def why_not_sliceable(self) -> str:
+        if why := self.why_not_seekable():
+            return why
+        cutter = self._header_cutter()
+        if cutter.can_be_searched() or next(cutter.ends(0), None) is None:
+            return ""
+        return (
+            "holds tars as members, or has no ustar headers, so its samples cannot be found from "
+            "the middle. Write it again without those"
+        )
+
+    def estimate_samples(self, places: Sequence[float]) -> float:
+        cutter, size = self._header_cutter(), self.file.info.size
+        estimates = []
+        for place in places:
+            start = cutter.search(int(place * size))
+            if start >= size:
+                continue
+            ends = list(islice(cutter.ends(start), _SAMPLES_PER_PLACE))
+            if start == 0 and len(ends) < _SAMPLES_PER_PLACE:
+                return len(ends)
+            if ends:
+                estimates.append(size * len(ends) / (ends[-1] - start))
+        return sum(estimates) / len(estimates) if estimates else 1
 
     def check_fetchable(self, purpose: str) -> None:
         if not self.content.is_seekable:
@@ -47,15 +129,21 @@ class Tar(Shard):
             )
 
 
+def _numbered_by_block(sample: Sample) -> Sample:
+    shard_pass, offset, length, _ = sample[ADDRESS]
+    sample[ADDRESS] = shard_pass, offset, length, offset // BLOCK
+    return sample
+
+
 class SkimmedTar(Tar):
     """A tar in which large members are skipped, except for the bytes that give an image's size."""
 
-    def __init__(self, location: Location, head_bytes: int) -> None:
-        super().__init__(location, min(head_bytes, Demand.least))
+    def __init__(self, location: Location, head_bytes: int, known: Known) -> None:
+        super().__init__(location, min(head_bytes, SHORT_HEAD), known)
         self.demand.may_skip = True
 
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
-        window, links = self.content.window(offset), self.content.hard_links()
+        window, links = self._window(offset), self.content.hard_links()
         return self._skim(window, links, shard_pass, offset, first)
 
     def _skim(

@@ -137,8 +137,8 @@ class _Files(Passes[FolderEntries]):
 
         return restore_members(addresses, lambda own: list(map(restored, own)))
 
-    def find_place(self, level: Level[FolderEntries], key: int, lenient: bool) -> bool:
-        is_found = super().find_place(level, key, lenient)
+    def find_place(self, level: Level[FolderEntries], key: int) -> bool:
+        is_found = super().find_place(level, key)
         # `split` keeps one count of samples across passes. Adjust it as if the earlier passes had
         # also had the new length, so that readers in different passes agree.
         growth = len(level.order) - self.context.state["length"]

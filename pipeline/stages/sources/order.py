@@ -1,7 +1,9 @@
-"""The order of shards in a pass, which is computed from their names."""
+"""The orders in which a source yields its shards or their slices."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +11,10 @@ from numpy.typing import NDArray
 from pipeline.core.seeds import derive
 
 Keys = NDArray[np.uint64]
+
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+_STEPS_TRIED = 128
+_SHUFFLED_TOGETHER = 64
 
 
 def short_names(urls: Iterable[str]) -> list[str]:
@@ -41,3 +47,54 @@ def sort_keys(hashes: Keys, seed: int) -> Keys:
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     mixed: Keys = keys ^ (keys >> np.uint64(31))
     return mixed
+
+
+@lru_cache(maxsize=1024)
+def golden_step(count: int) -> int:
+    """Returns a step that visits each of `count` places in a circle once.
+
+    It is near the golden ratio of the circle, so any stretch of the visits is spread evenly. The
+    very nearest step may be close to a fraction such as 34/55, and would then return to the same 55
+    spots again and again.
+    """
+    ideal = round(count * _GOLDEN_RATIO)
+    near = range(max(1, ideal - _STEPS_TRIED), ideal + _STEPS_TRIED)
+    steps = [step for step in near if step <= count and math.gcd(step, count) == 1]
+    return min(steps, key=lambda step: (_largest_quotient(step, count), abs(step - ideal)))
+
+
+def _largest_quotient(step: int, count: int) -> int:
+    """Returns the largest term in the continued fraction of step / count. Small is even."""
+    largest = 0
+    while step:
+        largest = max(largest, count // step)
+        step, count = count % step, step
+    return largest
+
+
+def spread(count: int) -> Iterator[int]:
+    """Yields the numbers below `count`, such that the first few come from all over the range."""
+    step = golden_step(count)
+    for visit in range(count):
+        yield (count // 2 + visit * step) % count
+
+
+class SpreadOrder:
+    """A seeded order of the numbers below `count`, in which any place can be looked up at once.
+
+    It takes golden steps, but shuffles each few of them. Otherwise a reader that takes every n-th
+    number would, for some n, creep through the range in tiny steps.
+    """
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count, self._seed, self._step = count, seed, golden_step(count)
+        self._block, self._shuffled = -1, list[int]()
+
+    def __getitem__(self, place: int) -> int:
+        block, within = divmod(place, _SHUFFLED_TOGETHER)
+        first = place - within
+        if block != self._block:
+            numbers = np.arange(min(_SHUFFLED_TOGETHER, self._count - first), dtype=np.uint64)
+            keys = sort_keys(numbers, derive(self._seed, block))
+            self._block, self._shuffled = block, keys.argsort(kind="stable").tolist()
+        return (self._seed + (first + self._shuffled[within]) * self._step) % self._count

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.core.arguments import check_int, check_optional_int
 from pipeline.core.context import Context, Runner
-from pipeline.core.declared import Change, DeclaredStage, State
+from pipeline.core.declared import Change, DeclaredStage, Probing, State
 from pipeline.core.errors import StateError
 from pipeline.core.sample import Sample
 from pipeline.core.seeds import derive
@@ -35,6 +35,8 @@ E = TypeVar("E", bound=Entries)
 
 
 class Source(DeclaredStage, Generic[E]):
+    probing: Probing | None = None  # set in a survey
+
     def __init__(self, shuffle: bool, passes: int | None, seed: int) -> None:
         super().__init__()
         self.shuffle = bool(shuffle)
@@ -67,11 +69,24 @@ class Source(DeclaredStage, Generic[E]):
         marks = [[at, key, _LENIENT + seen.removeprefix(_LENIENT)] for at, key, seen in marks]
         return state | {"marks": marks}
 
-    def for_survey(self, shards: int, is_in_mix: bool) -> "Source[E]":
+    def for_survey(self, probing: Probing) -> "Source[E]":
         sampler = copy(self)
-        sampler.shuffle, sampler.passes = True, self.passes if is_in_mix else 1
+        sampler.shuffle, sampler.passes = True, self.passes if probing.is_in_mix else 1
+        sampler.probing = probing
         vars(sampler)["read_root"] = lambda: self.root  # share the listing, to read it only once
         return sampler
+
+
+def has_changed(saved: str, digest: str, holder: Location | None) -> bool:
+    """Compares a list's digest with the saved one. A change raises, unless strict=False."""
+    if digest == saved.removeprefix(_LENIENT):
+        return False
+    if not saved.startswith(_LENIENT):
+        raise StateError(
+            f"{holder.name if holder else 'The shard list'} has changed since the state was "
+            "saved. To continue with the new list, load the state with strict=False."
+        )
+    return True
 
 
 @dataclass
@@ -140,23 +155,17 @@ class Passes(Runner, Generic[E]):
         for at, key, digest in marks:
             level = self.levels[-1]
             level.at = at
-            has_changed = level.listing.digest != digest.removeprefix(_LENIENT)
-            if has_changed and not self.find_place(level, key, digest.startswith(_LENIENT)):
+            is_new = has_changed(digest, level.listing.digest, level.listing.location)
+            if is_new and not self.find_place(level, key):
                 return
             if not 0 <= level.at < len(level.order) or not self.descend(level):
                 return
 
-    def find_place(self, level: Level[E], key: int, lenient: bool) -> bool:
+    def find_place(self, level: Level[E], key: int) -> bool:
         """Finds the saved entry in a list that has changed, and returns whether it is still there.
 
         If the entry is gone, the position is set just before the entry that would have followed it.
         """
-        if not lenient:
-            holder = level.listing.location
-            raise StateError(
-                f"{holder.name if holder else 'The shard list'} has changed since the state was "
-                "saved. To continue with the new list, load the state with strict=False."
-            )
         before, matches = level.at, np.flatnonzero(level.keys == np.uint64(key))
         if len(matches):
             level.at = int(matches[0])

@@ -2,20 +2,25 @@
 
 import posixpath
 from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
 
 from pipeline.core.errors import DataError
 from pipeline.core.limits import INDEX_DEPTH
+from pipeline.core.sample import ADDRESS, Sample, ShardPass, ShardSlice
 from pipeline.core.seeds import digest
-from pipeline.core.threads import lazy
+from pipeline.core.threads import concurrently, lazy
 from pipeline.formats.index import BY_NAME, Entry, Index, parse_index
-from pipeline.stages.sources.order import Keys, name_hashes, short_names
+from pipeline.stages.sources.order import Keys, name_hashes, short_names, spread
 from pipeline.storage.access import read_document
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
 from pipeline.storage.urls import beside, is_web, redacted, scheme_of
 
 _ENTRIES_CACHED = 100_000
+_LISTS_AT_ONCE = 32
 
 
 class Listing:
@@ -45,6 +50,23 @@ class Listing:
     @lazy
     def numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.names)}
+
+
+class Node(NamedTuple):
+    """One entry of a list in the tree: a shard, or a further list."""
+
+    names: tuple[str, ...]  # the path from the root
+    listing: Listing
+    entry: int  # its place in `listing`
+    number: int  # the sum of the places along the path
+
+    @property
+    def is_list(self) -> bool:
+        return self.listing.entries[self.entry].depth != 0
+
+
+def _nodes_in(listing: Listing, names: tuple[str, ...], number: int) -> list[Node]:
+    return [Node((*names, name), listing, at, number + at) for at, name in enumerate(listing.names)]
 
 
 class Tree:
@@ -78,6 +100,47 @@ class Tree:
                 return self.locate(listing, number)
             listing = self.below(listing, number, names[:level])
         return None
+
+    def leaves(self, lists_at_once: int | None = None) -> Iterator[list[Node]]:
+        """Yields all the shards, in groups that keep the order of the lists.
+
+        Each group takes at most `lists_at_once` lists from each level, spread evenly over it. With
+        None, there is only one group.
+        """
+        return self._leaves_under(_nodes_in(self.root, (), 0), lists_at_once)
+
+    def _leaves_under(self, nodes: list[Node], at_once: int | None) -> Iterator[list[Node]]:
+        if not any(node.is_list for node in nodes):
+            yield nodes
+            return
+        order = spread(len(nodes))
+        while chosen := sorted(islice(order, at_once)):
+            below = concurrently(self._opened, [nodes[at] for at in chosen], at_once=_LISTS_AT_ONCE)
+            yield from self._leaves_under([node for own in below for node in own], at_once)
+
+    def _opened(self, node: Node) -> list[Node]:
+        if not node.is_list:
+            return [node]
+        depth = node.listing.entries[node.entry].depth
+        listing = Listing.read(self.locate(node.listing, node.entry), depth)
+        return _nodes_in(listing, node.names, node.number)
+
+    def shard(self, leaf: Node, source: str, pass_number: int) -> Sample:
+        """Returns the item that a source yields for a whole shard."""
+        location = self.locate(leaf.listing, leaf.entry)
+        shard_pass = ShardPass(
+            source, leaf.names, pass_number, location=location, number=leaf.number
+        )
+        return {"url": location.url, ADDRESS: ShardSlice(shard_pass)}
+
+    def restore(self, parts: Sequence[ShardSlice], source: str) -> list[Sample | None]:
+        """Returns the item for each saved slice, or None if its shard is no longer listed."""
+        shards: list[Sample | None] = []
+        for part in parts:
+            location = self.find(part.shard_pass.name) if part.shard_pass.source == source else None
+            part = part._replace(shard_pass=part.shard_pass.replace(location=location))
+            shards.append({"url": location.url, ADDRESS: part} if location else None)
+        return shards
 
     def locate(self, listing: Listing, number: int) -> Location:
         entry, holder = listing.entries[number], listing.location

@@ -1,13 +1,16 @@
 """The base of `shards` and `walk_index`: passes over the shards at the leaves of a tree."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
 
 from pipeline.core.context import Context, Runner
-from pipeline.core.declared import NOTHING, SHARDS, Traits
-from pipeline.core.sample import ADDRESS, Sample, ShardPass, ShardSlice
+from pipeline.core.declared import NOTHING, SHARDS, Probing, Traits
+from pipeline.core.sample import Sample, ShardSlice
 from pipeline.core.threads import lazy
+from pipeline.stages.sources.order import spread
 from pipeline.stages.sources.passes import Level, Passes, Source
-from pipeline.stages.sources.tree import Listing, Tree
+from pipeline.stages.sources.slices import Slices
+from pipeline.stages.sources.tree import Listing, Node, Tree
 
 
 class WalkStage(Source[Listing]):
@@ -15,8 +18,25 @@ class WalkStage(Source[Listing]):
         super().__init__(shuffle, passes, seed)
         self.traits = Traits(takes=NOTHING, yields=SHARDS, is_endless=passes is None)
 
-    def run(self, items: None, context: Context) -> Runner:
+    @lazy
+    def leaves(self) -> list[Node]:
+        """All the shards. Like `root`, they are listed once, and workers inherit them."""
+        return next(Tree(self.root).leaves())
+
+    def run(self, items: None, context: Context) -> Iterator[Sample] | Runner:
+        if self.probing:
+            return self._from_all_over(self.probing, context)
+        if context.decided:
+            return Slices(self, self.leaves, context)
         return _Walk(self, context)
+
+    def _from_all_over(self, probing: Probing, context: Context) -> Iterator[Sample]:
+        """Yields the shards for a survey, which takes only the first few."""
+        tree = Tree(self.root)
+        for pass_number in islice(count(), None if context.link.is_restarted else self.passes):
+            for leaves in tree.leaves(lists_at_once=probing.shards):
+                for at in spread(len(leaves)):
+                    yield tree.shard(leaves[at], context.link.source, pass_number)
 
 
 class _Walk(Passes[Listing]):
@@ -33,24 +53,10 @@ class _Walk(Passes[Listing]):
         return True
 
     def leaf(self, level: Level[Listing]) -> Sample:
-        number = int(level.order[level.at])
-        location = self._tree.locate(level.listing, number)
-        shard_pass = ShardPass(
-            self.source,
-            (*level.names, level.listing.names[number]),
-            self.pass_number,
-            location=location,
-            number=sum(int(above.order[above.at]) for above in self.levels),
-        )
-        return {"url": location.url, ADDRESS: ShardSlice(shard_pass)}
+        entry = int(level.order[level.at])
+        number = sum(int(above.order[above.at]) for above in self.levels)
+        leaf = Node((*level.names, level.listing.names[entry]), level.listing, entry, number)
+        return self._tree.shard(leaf, self.source, self.pass_number)
 
     def restore_samples(self, addresses: Sequence[ShardSlice]) -> list[Sample | None]:
-        shards: list[Sample | None] = []
-        for shard_slice in addresses:
-            shard_pass = shard_slice.shard_pass
-            location = (
-                self._tree.find(shard_pass.name) if shard_pass.source == self.source else None
-            )
-            shard_slice = shard_slice._replace(shard_pass=shard_pass.replace(location=location))
-            shards.append({"url": location.url, ADDRESS: shard_slice} if location else None)
-        return shards
+        return self._tree.restore(addresses, self.source)

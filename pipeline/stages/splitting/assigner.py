@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 
 from pipeline.core.declared import State
 from pipeline.core.position import Position
-from pipeline.core.sample import Sample, ShardSlice, is_shard, slice_of
+from pipeline.core.sample import BY_TURNS, IN_RANGES, Sample, ShardSlice, is_shard, slice_of
+from pipeline.core.seeds import derive
+
+# If more readers than this share a shard, each reads only its own range of it.
+MOST_WHOLE_READS = 4
 
 
 class WorkerSlot(NamedTuple):
@@ -38,14 +42,19 @@ def slot_of(position: Position, by: str) -> WorkerSlot:
 
 
 class ShardAssigner:
-    """Assigns slices of shards to readers in turn. Every reader computes the same assignment."""
+    """Assigns slices of shards to readers in turn. Every reader computes the same assignment.
 
-    def __init__(self, readers: int, saved: State, by_bytes: bool) -> None:
-        self.readers, self._by_bytes = readers, int(by_bytes)
-        self.slices = saved.get("pieces", 0)  # per shard; 0 until the shards have been counted
+    An item is a whole shard, or one of the slices that its source has cut. If there are fewer items
+    than readers, each is cut further.
+    """
+
+    def __init__(self, readers: int, saved: State, byte_ranges: bool, decided: State) -> None:
+        self.readers, self._byte_ranges = readers, byte_ranges
+        self._may_cut, self._rotates = decided.get("may_cut"), decided.get("rotates")
+        self.slices = saved.get("pieces", 0)  # per item; 0 until the shards have been counted
         self.seen = saved.get("seen", 0)
-        self.pass_number = saved.get("pass_number", 0)
-        self.place = saved.get("place", 0)  # shards assigned in this pass
+        self.pass_number: int = saved.get("pass_number", 0)
+        self.place: int = saved.get("place", 0)  # shards assigned in this pass
 
     def state_dict(self) -> State:
         place = {"seen": self.seen, "pass_number": self.pass_number, "place": self.place}
@@ -62,13 +71,14 @@ class ShardAssigner:
         self.slices = 1
         if not is_shard(first):
             return [first]
-        ahead, distinct, last_new = [], set[int](), 0
+        ahead, distinct, last_new = [], set[tuple[int, int]](), 0
         # If there are fewer shards than readers, any 2 * readers items include a whole pass.
         for item in chain([first], islice(rest, 2 * self.readers - 1)):
             ahead.append(item)
-            shard = slice_of(item, "").shard_pass
-            if shard.uid not in distinct:
-                distinct.add(shard.uid)
+            part = slice_of(item, "")
+            shard = part.shard_pass
+            if (shard.uid, part.phase) not in distinct:
+                distinct.add((shard.uid, part.phase))
                 last_new = shard.pass_number
             if len(distinct) == self.readers or shard.pass_number >= last_new + max_idle_passes:
                 break
@@ -82,7 +92,12 @@ class ShardAssigner:
         """
         self.seen += 1
         if not is_shard(item):
-            return range(self.seen - 1, self.seen)
+            turn = self.seen - 1
+            if self._rotates:
+                # Each round starts at a different reader. Otherwise, if every n-th sample had a
+                # certain shape, some readers would never get that shape.
+                turn += derive(turn // self.readers) % self.readers
+            return range(turn, turn + 1)
         pass_number = slice_of(item, "").shard_pass.pass_number
         if pass_number > self.pass_number:
             self.pass_number, self.place = pass_number, 0
@@ -92,5 +107,19 @@ class ShardAssigner:
         self.place += 1
         return range(first, first + self.slices)
 
+    def items_before_turn_of(self, reader: int) -> int:
+        """Returns how many uncut items of this pass go to other readers before one goes to it."""
+        return (reader - self.place - self.pass_number) % self.readers
+
+    def skip(self, items: int) -> None:
+        self.seen += items
+        self.place += items
+
     def slice(self, shard: Sample, phase: int) -> ShardSlice:
-        return ShardSlice(slice_of(shard, "").shard_pass, 0, 0, phase, self.slices, self._by_bytes)
+        whole = slice_of(shard, "")
+        cut = whole.cut
+        is_wasteful = self._may_cut and self.slices > MOST_WHOLE_READS
+        if cut == BY_TURNS and (self._byte_ranges or is_wasteful):
+            cut = IN_RANGES
+        phase += whole.phase * self.slices
+        return ShardSlice(whole.shard_pass, phase=phase, stride=whole.stride * self.slices, cut=cut)

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from pipeline.core.arguments import one_of
+from pipeline.core.arguments import check_optional_int, one_of
 from pipeline.core.buffer import BACKLOG
+from pipeline.core.chain import Link
 from pipeline.core.context import Context, Runner
-from pipeline.core.declared import EVERY_READER, Change, DeclaredStage, State, Traits
+from pipeline.core.declared import EVERY_READER, Change, Decisions, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError, StateError
 from pipeline.core.guards import StarvationGuard
 from pipeline.core.nesting import BATCH_ADDRESS, as_batch, nested_address_of, real_samples, unmarked
@@ -16,6 +17,7 @@ from pipeline.core.position import Position
 from pipeline.core.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
 from pipeline.core.stream import Stream
 from pipeline.interop.stock import SHARED_SHARDS
+from pipeline.stages.sources.slices import Slices
 from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
 
 
@@ -30,9 +32,12 @@ class split(DeclaredStage):
         by: Which readers may get a shard. With "rank", any reader may. "node" keeps each shard on
             the same node in every pass, so that the node's cache stays warm. "local_rank" keeps
             shard i on local rank i modulo the number of ranks per node.
-        byte_ranges: How readers share a shard. If True, each reads only its own bytes of a plain
-            tar or a Parquet file. If False, each reads the whole shard and keeps every n-th sample.
-            See docs/scale.md#byte-ranges.
+        byte_ranges: Whether readers that share a plain tar or a Parquet file always read only their
+            own range of it. By default they do so if there are more than four of them. See
+            docs/scale.md#byte-ranges.
+        slice_samples: Deals slices of about this many consecutive samples, from all over all
+            shards, in place of whole shards. By default it does so only if a later synchronised
+            `bucket` needs it. See docs/distributed.md#slices.
 
     Example:
         >>> data = wds.DataPipeline(wp.shards("data/", passes=1), wp.split(), wp.read_tars())
@@ -42,27 +47,48 @@ class split(DeclaredStage):
 
     kind = "split"
 
-    def __init__(self, by: str = "rank", *, byte_ranges: bool = False) -> None:
+    def __init__(
+        self, by: str = "rank", *, byte_ranges: bool = False, slice_samples: int | None = None
+    ) -> None:
         super().__init__()
         self.by = one_of("by", by, ("rank", "node", "local_rank"))
         self.byte_ranges = bool(byte_ranges)
         self.traits = Traits(
+            slice_samples=check_optional_int("slice_samples", slice_samples) or 0,
             splits=EVERY_READER,
             reorders=True,
             holds=True,
+            is_surveyed=False,
             keeps_sizes=True,
             ties_to_nodes=by != "rank",
         )
 
     def config(self) -> State:
-        # Both options share one key. Older states would lack a separate key for byte_ranges, and a
-        # missing key is accepted as matching any value.
-        return {"by": self.by + ", in byte ranges" * self.byte_ranges}
+        # All options share one key. Older states would lack a separate key for a newer option, and
+        # a missing key is accepted as matching any value.
+        by = self.by
+        if self.byte_ranges:
+            by += ", in byte ranges"
+        if self.traits.slice_samples:
+            by += f", in slices of {self.traits.slice_samples}"
+        return {"by": by}
+
+    def decide(self, link: Link, decisions: Decisions) -> None:
+        # These follow from the chain alone. They are decisions so that a run that began without
+        # them goes on without them: its readers have already dealt some of the data that way.
+        may_cut = any(later.reads_whole_shards for later in link.later)
+        rotates = any(later.follows_schedule for later in link.later)
+        decisions.setdefault(link.name, {"may_cut": may_cut, "rotates": rotates})
 
     def on_change(self, then: State, now: State) -> Change:
         return Change.REFUSE if then else Change.KEEP
 
     def run(self, items: Any, context: Context) -> Runner:
+        if self.traits.slice_samples and not any(later.reads for later in context.link.later):
+            raise ArgumentError(
+                "split(slice_samples=) cuts shards. Put it after shards() or walk_index(), and "
+                "before read_tars(), read_addresses() or read_records()."
+            )
         return _Split(self, context)
 
     def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
@@ -76,10 +102,11 @@ class split(DeclaredStage):
         return int(state.get("dealer", {}).get("seen", 0))
 
     def replay(
-        self, items: Iterator[Any], states: list[State], layout: Position
+        self, items: Iterator[Any], states: list[State], layout: Position, decided: State
     ) -> Iterator[list[tuple[int, Any]]]:
         saved = [state.get("dealer", {}) for state in states]
-        assigner = ShardAssigner(layout.world_size * layout.workers, saved[0], self.byte_ranges)
+        everyone = layout.world_size * layout.workers
+        assigner = ShardAssigner(everyone, saved[0], self.byte_ranges, decided)
         assigner.slices = max(state.get("pieces", 0) for state in saved)
         if not assigner.slices and (first := next(items, None)) is not None:
             items = chain(assigner.count_slices(first, items), items)
@@ -111,8 +138,15 @@ class _Split(Runner):
         super().__init__(context)
         self._by, self._byte_ranges = stage.by, stage.byte_ranges
         self._slot, saved = slot_of(context.position, stage.by), context.state.get("dealer", {})
-        self._assigner = ShardAssigner(self._slot.readers, saved, stage.byte_ranges)
+        self._assigner = ShardAssigner(
+            self._slot.readers, saved, stage.byte_ranges, context.decided
+        )
         self._is_fresh = True
+        # Straight after a source of slices, a reader need not look at the slices of the others.
+        source = self.upstream.runner
+        self._source = source if isinstance(source, Slices) else None
+        if self._source and self._slot.owners > 1:
+            self._source.keep_only(self._slot.owner, self._slot.owners)
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._backlog()
@@ -126,6 +160,21 @@ class _Split(Runner):
         # the shard list.
         while self._assign_round(items):
             yield from self._backlog()
+            if self._source and self._assigner.slices == 1:
+                yield from self._own_slices(self._source, items)
+                return
+
+    def _own_slices(self, source: Slices, items: Iterator[Any]) -> Iterator[Any]:
+        """Skips from one of this reader's slices to the next, at a cost that does not grow."""
+        assigner, reader = self._assigner, self._slot.reader
+        while True:
+            assigner.skip(source.skip(assigner.items_before_turn_of(reader)))
+            item = next(items, None)
+            if item is None:
+                return
+            # The first slice of a new pass may belong to any reader.
+            if assigner.assign(item).start % assigner.readers == reader:
+                yield item
 
     def _backlog(self) -> Iterator[Any]:
         for item in self.context.drain_backlog(self.restore_samples):
@@ -188,7 +237,7 @@ class _Split(Runner):
             return _SharedShard(item, **{ADDRESS: part})
         # Mark uncut shards as byte ranges too, so that a sample has the same number, and so the
         # same seeds, on any layout.
-        return item | {ADDRESS: part} if part.by_bytes and ADDRESS in item else item
+        return item | {ADDRESS: part} if part.cut and ADDRESS in item else item
 
     def _streams_before(self) -> list[Stream]:
         """Returns the streams of all earlier stages, from the nearest back to the source."""

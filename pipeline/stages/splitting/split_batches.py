@@ -47,7 +47,7 @@ class split_batches(DeclaredStage):
         return int(state.get("seen", 0))
 
     def replay(
-        self, items: Iterator[Any], states: list[State], layout: Position
+        self, items: Iterator[Any], states: list[State], layout: Position, decided: State
     ) -> Iterator[list[tuple[int, Any]]]:
         ranks = layout.world_size
         for number, batch in enumerate(items, self.progress(states[0])):

@@ -1,0 +1,191 @@
+"""Record lists as shards.
+
+A record's number is its row. In a slice of a text list whose rows were not counted, it is minus one
+minus the record's offset instead.
+"""
+
+import warnings
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+from pipeline.core.sample import (
+    ADDRESS,
+    IN_COUNTED_SLICES,
+    IN_RANGES,
+    Address,
+    Sample,
+    ShardPass,
+    ShardSlice,
+)
+from pipeline.core.threads import lazy
+from pipeline.formats.lists.cuts import cut_after
+from pipeline.formats.lists.head import HEAD_LINES, Given
+from pipeline.formats.lists.records import Record, RecordError
+from pipeline.stages.reading.known import Known
+from pipeline.stages.reading.lists import OpenList, ParquetList, TextList, open_list
+from pipeline.stages.reading.shard import Shard, range_among
+from pipeline.storage.file import HEAD_BYTES
+from pipeline.storage.location import Location
+from pipeline.storage.windows import HeldWindow
+
+# Each slice decodes its row group from the start, so a group must have few rows or few bytes.
+_GROUP_ROWS, _GROUP_BYTES = 128, 4 << 20
+_READ_AT_ONCE = 32 << 20
+_FOOTER_GROWTH = 8  # a parsed footer is about this many times as large as the stored one
+
+
+class RecordList(Shard):
+    _row_offsets: Sequence[int] | None = None
+
+    def __init__(self, location: Location, head_bytes: int, known: Known, given: Given) -> None:
+        # The first lines are needed to detect the format.
+        super().__init__(location, max(head_bytes, HEAD_BYTES // 2), known)
+        self._given = given
+
+    @lazy
+    def _list(self) -> OpenList:
+        opened = self.known.once("list", self._open_first).reopened(self.file)
+        if isinstance(opened, TextList):
+            self.content = opened.content
+        else:
+            self.has_payload = False  # Parquet plans its own reads, so a mix need not prefetch
+        return opened
+
+    def _open_first(self) -> OpenList:
+        opened = open_list(self.file, self._given)
+        if isinstance(opened, ParquetList):
+            self.known.nbytes += _FOOTER_GROWTH * opened.parquet.footer_bytes
+        elif isinstance(opened, TextList):
+            with opened.naming_the_place():
+                _ = opened.list_format  # detect it now, for all slices
+        return opened
+
+    def _warn(self, doubt: str) -> None:
+        warnings.warn(f"{self.file.name}: {doubt}", stacklevel=1)
+
+    def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
+        listed = self._list
+        with listed.naming_the_place():
+            rows = enumerate(listed.records(offset, self._warn), first)
+            yield from self._as_samples(shard_pass, rows, is_start=first == 0)
+
+    def samples_in(self, shard_pass: ShardPass, start: int, stop: int) -> Iterator[Sample]:
+        listed = self._list
+        with listed.naming_the_place():
+            rows: Iterable[tuple[int, tuple[int, int, Record]]]
+            if isinstance(listed, ParquetList):
+                rows = enumerate(listed.records_in(start, stop), start)
+            elif self._row_offsets is not None:
+                first = bisect_left(self._row_offsets, start)
+                rows = enumerate(listed.records(start, self._warn), first)
+            else:
+                rows = ((-1 - row[0], row) for row in listed.records(start, self._warn))
+            for sample in self._as_samples(shard_pass, rows, is_start=start == 0):
+                if sample[ADDRESS][1] >= stop:  # only blank lines were left before it
+                    return
+                yield sample
+
+    def _as_samples(
+        self,
+        shard_pass: ShardPass,
+        rows: Iterable[tuple[int, tuple[int, int, Record]]],
+        is_start: bool,
+    ) -> Iterator[Sample]:
+        prefix, url = "/".join(shard_pass.name), self.file.name
+        shard_pass.has_payload = self._list.has_bytes
+        for number, (offset, length, record) in rows:
+            if is_start:
+                is_start = False
+                for name in record.keys() & {"__key__", "__url__"}:
+                    self._warn(f"its column {name} is overwritten. Rename it to keep it")
+            record["__key__"], record["__url__"] = _key(prefix, number), url
+            record[ADDRESS] = (shard_pass, offset, length, number)
+            yield record
+        # An empty Parquet file is fine. Writers often produce them, and the footer proves that no
+        # rows were lost.
+        if is_start and isinstance(self._list, TextList):
+            raise RecordError(0, "the list has no records")
+
+    def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
+        prefix, url, listed = "/".join(shard_pass.name), self.file.name, self._list
+        shard_pass.has_payload = listed.has_bytes
+        with listed.naming_the_place():
+            records = listed.records_at([address[1:3] for address in addresses])
+            for address, record in zip(addresses, records, strict=True):
+                key = _key(prefix, address[3])
+                yield {**record, "__key__": key, "__url__": url, ADDRESS: address}
+
+    def range_of(self, part: ShardSlice) -> tuple[int, int] | None:
+        listed = self._list
+        if isinstance(listed, ParquetList):
+            rows = listed.parquet.num_rows
+            return rows * part.phase // part.stride, rows * (part.phase + 1) // part.stride
+        assert isinstance(listed, TextList)
+        if part.cut == IN_RANGES or self.why_not_seekable():
+            return None
+        size, list_format = self.file.info.size, listed.list_format
+        if part.cut == IN_COUNTED_SLICES:
+            self._row_offsets = self.known.once("rows", lambda: self._count_rows(listed))
+            low, high = range_among(self._row_offsets, size, part)
+        else:
+            low, high = size * part.phase // part.stride, size * (part.phase + 1) // part.stride
+        listed.held = HeldWindow(self.file, low, high, margin=high - low + (4 << 10))
+        if part.cut == IN_COUNTED_SLICES:
+            return low, high
+        return cut_after(low, list_format, listed.lines), cut_after(high, list_format, listed.lines)
+
+    def _count_rows(self, listed: TextList) -> Sequence[int]:
+        offsets, size = array("Q"), self.file.info.size
+        if size <= _READ_AT_ONCE:
+            listed.held = HeldWindow(self.file, 0, size, margin=0)
+        with suppress(RecordError):  # the last slice goes on to the damage, and reports it
+            for offset, _, _ in listed.records(0, lambda _: None):
+                offsets.append(offset)
+        self.known.nbytes += offsets.itemsize * len(offsets)
+        return offsets
+
+    def why_not_sliceable(self) -> str:
+        listed = self._list
+        if isinstance(listed, TextList) and listed.is_recoded:
+            return "is in UTF-16 or UTF-32. Save it as UTF-8"
+        if why := self.why_not_seekable():
+            return why
+        if isinstance(listed, ParquetList):
+            for rows, nbytes in listed.parquet.row_groups():
+                if rows > _GROUP_ROWS and nbytes > _GROUP_BYTES:
+                    fitting = max(_GROUP_BYTES * rows // nbytes // 4, 100)
+                    return (
+                        f"has a row group of {rows:,} rows and {nbytes >> 20} MiB. Write it with "
+                        f"row_group_size={fitting}"
+                    )
+        return ""
+
+    def estimate_samples(self, places: Sequence[float]) -> float:
+        listed = self._list
+        if isinstance(listed, ParquetList):
+            return listed.parquet.num_rows
+        with listed.naming_the_place():
+            first = list(islice(listed.records(0, lambda _: None), HEAD_LINES))
+        if len(first) < HEAD_LINES:
+            return len(first)
+        return self.file.info.size * len(first) / sum(length for _, length, _ in first)
+
+    def sweep(self, phases: range, stride: int, shard_pass: ShardPass, n: int) -> Iterator[Sample]:
+        if not isinstance(self._list, ParquetList):
+            return super().sweep(phases, stride, shard_pass, n)
+        # Arrow passes over the other rows so quickly that the whole file is within reach.
+        rows = self._list.parquet.num_rows
+        wanted = sorted(row for phase in phases for row in range(phase, rows, stride))
+        return self.samples_at(shard_pass, [(shard_pass, row, 1, row) for row in wanted])
+
+    def count_sweep(self, shard_pass: ShardPass, n: int) -> int:
+        if isinstance(self._list, ParquetList):
+            return self._list.parquet.num_rows
+        return super().count_sweep(shard_pass, n)
+
+
+def _key(prefix: str, number: int) -> str:
+    return f"{prefix}:{number}" if number >= 0 else f"{prefix}@{-1 - number}"

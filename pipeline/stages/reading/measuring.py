@@ -1,0 +1,100 @@
+"""Estimates how many samples each of many shards holds, and finds those that cannot be sliced."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any
+
+from pipeline.core.chain import Link
+from pipeline.core.errors import DataError
+from pipeline.core.sample import (
+    IN_COUNTED_SLICES,
+    IN_SLICES,
+    SOURCE,
+    Sample,
+    ShardPass,
+    slice_of,
+)
+from pipeline.core.threads import concurrently
+from pipeline.stages.reading.known import Known, KnownShards
+from pipeline.stages.reading.open_shard import as_shard
+from pipeline.stages.reading.shard import SHORT_HEAD
+from pipeline.storage.location import Location
+
+if TYPE_CHECKING:
+    from pipeline.stages.reading.reading_stage import ReadingStage
+
+_LOOKED_INTO = 64  # the other shards are judged by their bytes
+_AT_ONCE = 64
+_COUNTED_BYTES = 32 << 20  # of all text lists together, since every reader may come to read all
+
+
+@dataclass
+class Measured:
+    shard_pass: ShardPass
+    location: Location
+    source: str | None  # set only if the shard came from a mix of shards
+    size: int = 0
+    samples: float | None = None  # an estimate; None for a shard that cannot be sliced
+    why_not_sliceable: str = ""
+
+    def slices(self, slice_samples: int) -> int:
+        return max(1, round((self.samples or 0) / slice_samples))
+
+
+def windows(items: Iterable[Any], reader: Link, most: int) -> Iterator[list[Sample]]:
+    """Groups the shards that come to a reading stage, up to `most` at a time."""
+    shards = (as_shard(item, reader.stage.kind) for item in items)
+    # A shard that came twice in a window would count double. Only a mix means that.
+    is_mixed = bool(reader.earlier[0].branches)
+    for _, in_pass in groupby(shards, lambda s: is_mixed or slice_of(s, "").shard_pass.pass_number):
+        while window := list(islice(in_pass, most)):
+            yield window
+
+
+def measure(
+    stage: "ReadingStage", link: Link, window: list[Sample], known: KnownShards, places: int
+) -> list[Measured]:
+    """Opens all shards of the window, and looks at this many places in the first of them."""
+    shards = []
+    for item in window:
+        shard_pass = slice_of(item, link.source).shard_pass
+        shards.append(Measured(shard_pass, stage.location_of(item), item.get(SOURCE)))
+
+    def look_at(at: int, facts: Known) -> None:
+        measured = shards[at]
+        with closing(stage.open_shard(measured.location, SHORT_HEAD, facts)) as shard:
+            measured.size = shard.file.info.size
+            shard.remember_file()
+            try:
+                why = shard.why_not_sliceable() if at < _LOOKED_INTO else shard.why_not_seekable()
+                if why:
+                    measured.why_not_sliceable = f"{shard.file.name} {why}"
+                elif at < _LOOKED_INTO:
+                    measured.samples = shard.estimate_samples(_places_in(at, places))
+            except DataError:  # reading the shard will report this, or hand it to the handler
+                measured.samples = 0
+
+    remembered = [known.get(own.shard_pass, own.location.url) for own in shards]
+    concurrently(look_at, range(len(shards)), remembered, at_once=_AT_ONCE)
+    counted = [own for own in shards if own.samples]
+    per_byte = sum(own.samples or 0 for own in counted) / (sum(own.size for own in counted) or 1)
+    for own in shards:
+        if own.samples is None and not own.why_not_sliceable:
+            own.samples = own.size * per_byte
+    return shards
+
+
+def _places_in(shard: int, count: int) -> list[float]:
+    if count == 1:
+        return [0.0]  # the cheapest place, as the head of the file is at hand
+    shift = shard * math.sqrt(2) % 1
+    return [(place + shift) / count for place in range(count)]
+
+
+def cut_for(reader: Link, total_bytes: float) -> int:
+    """Returns whether to count the rows of text lists. Only then do their keys stay the same."""
+    needs_keys = any(later.needs_keys for later in reader.later)
+    return IN_COUNTED_SLICES if needs_keys or total_bytes <= _COUNTED_BYTES else IN_SLICES

@@ -1,0 +1,82 @@
+"""The base of the reading stages."""
+
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+from pipeline.core.arguments import check_int
+from pipeline.core.buffer import BACKLOG
+from pipeline.core.chain import Link, all_links
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import SAMPLES, SHARDS, Decisions, DeclaredStage, Probing, State, Traits
+from pipeline.core.errors import ArgumentError
+from pipeline.core.nesting import first_leaf, real_samples, unmarked
+from pipeline.core.sample import Sample, ShardSlice, slice_of
+from pipeline.stages.reading.interleave import WAITING, Interleave
+from pipeline.stages.reading.known import Known
+from pipeline.stages.reading.probes import Probes
+from pipeline.stages.reading.shard import Shard
+from pipeline.stages.reading.slicing import decide_slices, slice_new_sources_alike
+from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
+
+Handler = Callable[[Exception], Any]
+
+
+class ReadingStage(DeclaredStage):
+    """A subclass defines `open_shard`."""
+
+    traits = Traits(
+        takes=SHARDS,
+        yields=SAMPLES,
+        has_payload=False,
+        reads_whole_shards=True,
+        holds=True,
+        keeps_sizes=True,
+    )
+    _probing: Probing | None = None  # set in a survey
+
+    def __init__(
+        self, interleave: int, handler: Handler | None, storage: Mapping[str, Any] | None
+    ) -> None:
+        super().__init__()
+        if handler is not None and not callable(handler):
+            raise ArgumentError(f"handler must be a function, not {handler!r}")
+        self.interleave, self.handler = check_int("interleave", interleave), handler
+        self._storage = None if storage is None else Storage.parse(storage)
+
+    def open_shard(self, location: Location, head_bytes: int, known: Known) -> Shard:
+        raise NotImplementedError
+
+    def location_of(self, shard: Sample) -> Location:
+        url = str(shard["url"])
+        listed: Location | None = slice_of(shard, "").shard_pass.location
+        if listed is None or listed.url != url:  # from a stock source, or rewritten by a map
+            listed = Location(url, listed.storage if listed else Storage())
+        return listed if self._storage is None else replace(listed, storage=self._storage)
+
+    def config(self) -> State:
+        return {"interleave": self.interleave}
+
+    def decide(self, link: Link, decisions: Decisions) -> None:
+        slice_new_sources_alike(link, decisions)
+        wanted = max(earlier.traits.slice_samples for earlier in all_links(list(link.earlier)))
+        if wanted:
+            why_not = decide_slices(self, link, wanted, decisions)
+            if why_not:
+                raise ArgumentError(f"split(slice_samples=) cannot cut this data: {why_not}.")
+
+    def for_survey(self, probing: Probing) -> "ReadingStage":
+        sampler = copy(self)
+        sampler._probing = probing
+        return sampler
+
+    def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
+        is_shard = type(first_leaf(address)) is ShardSlice
+        return WAITING if is_shard else BACKLOG, list(map(unmarked, real_samples(address)))
+
+    def run(self, items: Any, context: Context) -> Runner:
+        if self._probing:
+            return Probes(self, self._probing, context)
+        return Interleave(self, context)

@@ -1,0 +1,87 @@
+"""Passes over short slices from all over a source's shards, in place of the whole shards."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from pipeline.core.context import Context, Runner
+from pipeline.core.declared import State
+from pipeline.core.errors import log
+from pipeline.core.sample import ADDRESS, Sample, ShardSlice
+from pipeline.core.seeds import derive, digest
+from pipeline.core.threads import lazy
+from pipeline.stages.sources.order import SpreadOrder
+from pipeline.stages.sources.passes import Source, has_changed
+from pipeline.stages.sources.tree import Listing, Node, Tree
+
+
+class Slices(Runner):
+    """Yields the same slices on every reader. The split may `skip` those of the other readers.
+
+    The source's decision holds the `usual` number of slices in a shard, the number for any `others`
+    by name, and the kind of `cut`.
+    """
+
+    def __init__(self, stage: Source[Listing], leaves: list[Node], context: Context) -> None:
+        super().__init__(context)
+        self._stage, self._leaves, self._tree = stage, leaves, Tree(stage.root)
+        self._pass_number: int = context.state.get("pass", 0)
+        self._marks = context.state.get("marks", [])  # one mark, in the form that `Passes` saves
+        self._place: int = self._marks[0][0] if self._marks else 0  # slices yielded in this pass
+        self._has_begun = False
+
+    def keep_only(self, owner: int, owners: int) -> None:
+        """Leaves out the shards of other nodes or local ranks. Call it before iterating."""
+        owned = [leaf for leaf in self._leaves if leaf.number % owners == owner]
+        self._leaves = owned or self._leaves  # the split reports an owner without shards
+
+    def skip(self, count: int) -> int:
+        """Passes over up to `count` slices within this pass. Returns how many."""
+        count = min(count, self._firsts[-1] - self._place)
+        self._place += count
+        return count
+
+    @lazy
+    def _firsts(self) -> list[int]:
+        """The number of each shard's first slice, and lastly the number of all slices."""
+        usual, others = self.context.decided["usual"], self.context.decided["others"]
+        return [0, *accumulate(others.get("/".join(leaf.names), usual) for leaf in self._leaves)]
+
+    @lazy
+    def _digest(self) -> str:
+        listings = dict.fromkeys(leaf.listing for leaf in self._leaves)
+        return digest([listing.digest for listing in listings])[:8]
+
+    def __iter__(self) -> Iterator[Sample]:
+        stage, link = self._stage, self.context.link
+        if self._marks and has_changed(self._marks[0][2], self._digest, stage.root.location):
+            log.warning("%s has a different list, so its pass over slices starts again", link.name)
+            self.shift, self._place = -self._place, 0
+        self._has_begun = True
+        passes = None if link.is_restarted else stage.passes
+        while passes is None or self._pass_number < passes:
+            seed = derive(stage.seed, link.source)
+            if stage.shuffle:
+                seed = derive(seed, self.context.epoch, self._pass_number)
+            order = SpreadOrder(self._firsts[-1], seed)
+            while self._place < self._firsts[-1]:
+                self._place += 1
+                yield self._slice(order[self._place - 1], seed)
+            self._pass_number, self._place = self._pass_number + 1, 0
+
+    def _slice(self, number: int, seed: int) -> Sample:
+        at = bisect_right(self._firsts, number) - 1
+        slices = self._firsts[at + 1] - self._firsts[at]
+        # Each shard starts at a different slice, in case all shards are sorted alike.
+        phase = (number + derive(seed, at)) % slices
+        shard = self._tree.shard(self._leaves[at], self.context.link.source, self._pass_number)
+        cut = self.context.decided["cut"]
+        shard[ADDRESS] = ShardSlice(shard[ADDRESS].shard_pass, phase=phase, stride=slices, cut=cut)
+        return shard
+
+    def restore_samples(self, addresses: Sequence[ShardSlice]) -> list[Sample | None]:
+        return self._tree.restore(addresses, self.context.link.source)
+
+    def state_dict(self) -> State:
+        marks = [[self._place, 0, self._digest]] if self._has_begun else self._marks
+        return {"pass": self._pass_number, "marks": marks}
