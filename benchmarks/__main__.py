@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import jobs, local, peers, quality, remote, resume, schedules, tables, video
+from benchmarks import jobs, local, order, peers, quality, remote, resume, schedules, tables, video
 from benchmarks.scale import descriptors, elastic, readers, scanning, sources, surveys
 from benchmarks.timing import print_table
 from benchmarks.workers import comparison, shares
@@ -20,6 +20,7 @@ GROUPS = {
         *(comparison.job, shares.profile),
         *(resume.tracking, resume.timing, resume.resume),
         *(quality.psnr, quality.borrowing, schedules.schedules, video.video, video.probing),
+        *(order.sorted_shapes, order.slices, order.many_shapes),
         *(jobs.crops, jobs.packing, tables.join, tables.listing, tables.count),
         *(peers.peers, *SCALE),
     )

@@ -2,9 +2,8 @@
 
 import io
 import math
-import random
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 
 import numpy as np
 import webdataset as wds
@@ -13,6 +12,7 @@ from PIL import Image
 import pipeline as wp
 from benchmarks import chains, data
 from benchmarks.timing import Row
+from tests.support.sorted_data import photo_sizes
 
 
 def psnr_of(image, encoded, box):
@@ -43,13 +43,8 @@ def psnr():
 
 
 def web_sizes(seed):
-    """Yields samples with the shapes of cameras and screens. One in five has a random shape."""
-    rng = random.Random(seed)
-    aspects = (1, 3 / 4, 2 / 3, 9 / 16, 4 / 3, 3 / 2, 16 / 9, 5 / 4)
-    for key in count():
-        (aspect,) = rng.choices(aspects, (20, 20, 22, 12, 9, 10, 3, 4))
-        aspect = rng.lognormvariate(-0.1, 0.45) if rng.random() < 0.2 else aspect
-        yield {"__key__": str(key), "jpg": b"", "size": (round(1200 * aspect), 1200)}
+    for key, size in enumerate(photo_sizes(seed)):
+        yield {"__key__": str(key), "jpg": b"", "size": size}
 
 
 def stated_size(sample):

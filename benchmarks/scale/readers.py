@@ -2,7 +2,6 @@
 
 import random
 import time
-import warnings
 from itertools import islice
 
 import webdataset as wds
@@ -30,10 +29,10 @@ def start():
     yield Row("Start with 20 shards and 8,192 readers", f"{max(seconds):.3f} s", "the slowest of 5")
 
 
-def _read_per_delivered(store, shards, readers, **options):
+def _read_per_delivered(store, shards, readers):
     """Returns the bytes read for each byte delivered, and the mean samples of a reader."""
     source = wp.shards(store.shards(shards), passes=1)
-    chain, delivered, samples = wds.DataPipeline(source, wp.split(**options), wp.read_tars()), 0, 0
+    chain, delivered, samples = wds.DataPipeline(source, wp.split(), wp.read_tars()), 0, 0
     store.counts()
     for position in _some_readers(readers):
         for sample in reader_at(chain, position):
@@ -49,13 +48,11 @@ def byte_ranges():
         "500 KB": (data.large_shard(), (1000, 100)),
     }
     for size, (path, counts) in cases.items():
-        with serving(path) as store, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the warnings that recommend byte_ranges=
+        with serving(path) as store:
             for shards in counts:
-                cut, samples = _read_per_delivered(store, shards, 40, byte_ranges=True)
-                whole, _ = _read_per_delivered(store, shards, 3)
+                cut, samples = _read_per_delivered(store, shards, 40)
                 yield Row(
                     f"Bytes read per byte delivered, {size} samples, {shards:,} shards",
                     f"{cut:.2f}",
-                    f"against {whole:.0f} without `byte_ranges`; {samples:.0f} samples a reader",
+                    f"{samples:.0f} samples a reader",
                 )

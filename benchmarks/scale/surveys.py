@@ -1,9 +1,10 @@
-"""What a survey reads, alone and in a group."""
+"""What a survey reads."""
 
+import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from pathlib import Path
 
-import torch.distributed as dist
 import webdataset as wds
 
 import pipeline as wp
@@ -11,45 +12,44 @@ from benchmarks import chains, data
 from benchmarks.scale.process import in_fresh_process
 from benchmarks.scale.store import serving
 from benchmarks.timing import Row
-
-RANKS = 4
+from tests.support import sorted_data
+from tests.support.data import image_bytes, write_index
 
 
 def _has_caption(sample):
     return bool(sample["txt"])
 
 
-def _survey(store, has_function, rank=0, meeting=None):
+def _survey(store, has_function):
     samples = chains.reading(store.shards(1000), passes=None)
-    samples = samples.compose(wds.select(_has_caption)) if has_function else samples
-    if meeting is None:
-        return wp.survey(samples)
-    dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=RANKS)
-    try:
-        return wp.survey(samples, group=dist.group.WORLD)
-    finally:
-        dist.destroy_process_group()
+    wp.survey(samples.compose(wds.select(_has_caption)) if has_function else samples)
 
 
-def _cost(store):
-    counts = store.counts()
-    return f"{counts['requests']:,} requests, {counts['bytes'] / 1e9:.2f} GB"
+def _row(what, path, has_function=False):
+    with serving(path, latency=0.03) as store:
+        in_fresh_process(_survey, store, has_function)
+        counts = store.counts()
+    work = f"`survey` of 1,000 shards, {what}"
+    return Row(work, f"{counts['requests']:,} requests", f"{counts['bytes'] / 1e9:.2f} GB")
+
+
+def _sorted_shard(folder, sample_bytes):
+    def image(height, width):
+        return image_bytes(height // 16, width // 16).ljust(sample_bytes, b"\0")
+
+    shard = [sorted_data.LANDSCAPE] * 600 + [sorted_data.PORTRAIT] * 400
+    sorted_data.write_tars(folder, [shard], image)
+    with redirect_stdout(sys.stderr):  # stdout is for the table
+        write_index(folder)
+    return folder / "0000.tar"
 
 
 def survey():
-    with serving(data.large_shard(), latency=0.03) as store, ThreadPoolExecutor(RANKS) as pool:
-        for has_function in (True, False):
-            alone, cost = in_fresh_process(_survey, store, has_function), _cost(store)
-            with tempfile.TemporaryDirectory() as folder:
-                ranks = [
-                    pool.submit(
-                        in_fresh_process, _survey, store, has_function, rank, f"{folder}/meeting"
-                    )
-                    for rank in range(RANKS)
-                ]
-                assert all(rank.result() == alone for rank in ranks)
-            yield Row(
-                f"`survey` on 500 KB samples, {'with' if has_function else 'without'} a function",
-                f"{_cost(store)} for all of a group of {RANKS}",
-                f"{cost} for one process",
+    yield _row("500 KB samples, with a filter", data.large_shard(), has_function=True)
+    yield _row("500 KB samples", data.large_shard())
+    yield _row("20 KB samples", data.long_shard())
+    for name, sample_bytes in (("500 KB", 500_000), ("20 KB", 20_000)):
+        with tempfile.TemporaryDirectory() as folder:
+            yield _row(
+                f"{name} samples, sorted by shape", _sorted_shard(Path(folder), sample_bytes)
             )
