@@ -19,7 +19,8 @@ from tests.support.chains import write_everything
 from tests.support.data import assert_balanced, fresh_keys, plain, take
 from tests.support.random_jobs import random_job, write_sorted
 
-SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", 30)))
+ONCE_FAILED = {36, 155, 306}
+SEEDS = sorted({*range(int(os.environ.get("DIFFERENTIAL_SEEDS", 30))), *ONCE_FAILED})
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning"),
     pytest.mark.parametrize("seed", SEEDS),
@@ -66,14 +67,15 @@ def events(loader):
 
 
 def steps_in(stream):
-    """Yields the batches, and STARVED if an epoch is empty for this rank.
+    """Yields the batches, and STARVED if this rank cannot go on to another epoch.
 
-    A random job may have such an epoch. A resume must then fail at the same step.
+    In a random job, that epoch may be empty, or put the ranks out of step. A resume must then fail
+    at the same step.
     """
     try:
         yield from (event for event in stream if event is not END)
     except wp.PipelineError as error:
-        assert "gives this rank nothing" in str(error)
+        assert "gives this rank nothing" in str(error) or "Make the source endless" in str(error)
         yield STARVED
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.checkpoint.fingerprint import Fingerprint, changes_by_stage, differences
 from pipeline.checkpoint.resharding import Resharder
-from pipeline.checkpoint.stored import Checkpoint, decode
+from pipeline.checkpoint.stored import Checkpoint, Checkpoints, decode, progress_of
 from pipeline.core.chain import Link, all_links, decide, routes
 from pipeline.core.declared import NOTHING, Change, Decisions, State
 from pipeline.core.errors import StateError, log
@@ -23,9 +23,11 @@ def resume(
     ranks, is_shared = checkpoints.ranks, links[-1].shares_state
     is_list = not isinstance(states, Mapping) or len(ranks) > 1 or checkpoints.is_gathered
     # Under the late split, all ranks take the first state of a list, so that they stay in step.
-    # A gathered state is the exception. Its ranks saved at the same step, so each keeps its counts.
+    # If a rank saved at the same step, as in a gathered state, it keeps its own counts.
     is_same_job = checkpoints.is_gathered and len(ranks) == position.world_size
-    has_own = position.rank in ranks and (is_same_job or not is_shared)
+    has_own = position.rank in ranks and (
+        is_same_job or not is_shared or _is_level_with_the_first(checkpoints, position)
+    )
     first = checkpoints[ranks.index(position.rank) if has_own else 0]  # often the only one decoded
     checkpoints.check_one_run(first)
     changes = changes_by_stage(links, first.fingerprint, fingerprint)
@@ -61,6 +63,14 @@ def resume(
     return resharder.reshard(checkpoints, position)
 
 
+def _is_level_with_the_first(checkpoints: Checkpoints, position: Position) -> bool:
+    at = checkpoints.ranks.index(position.rank)
+    if at == 0:
+        return True
+    own, first = checkpoints[at], checkpoints[0]
+    return own.world_size == position.world_size and progress_of(own) == progress_of(first)
+
+
 def _decisions_for(links: list[Link], saved: Checkpoint, has_changed: bool) -> Decisions:
     """Returns the saved decisions, or for a changed chain as many of them as must be kept."""
     if saved.decisions is None:
@@ -72,8 +82,9 @@ def _decisions_for(links: list[Link], saved: Checkpoint, has_changed: bool) -> D
     for link in all_links(links):
         deals_shards = link.traits.takes == NOTHING or link.traits.reads or link.traits.splits
         # A source with a weight of 0 is not in the fingerprint, but may have a position.
-        has_begun = any(link.name in known for known in (saved.fingerprint, *saved.readers))
-        if deals_shards and (has_begun or link.name in saved.decisions):
+        has_begun = any(link.name in reader for reader in saved.readers)
+        is_known = link.name in saved.fingerprint or link.name in saved.decisions
+        if deals_shards and (has_begun or is_known):
             kept[link.name] = saved.decisions.get(link.name, {})
     return decide(links, kept)
 

@@ -49,6 +49,10 @@ class Checkpoint(NamedTuple):
     decisions: Decisions | None  # None if the Loader had not begun
 
 
+def progress_of(checkpoint: Checkpoint) -> tuple[float, ...]:
+    return checkpoint.epoch, checkpoint.step, checkpoint.counts.get("delivered", 0)
+
+
 def encode(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns one rank's own state."""
     # Each rank needs its own key, because torch.distributed.checkpoint saves a key only once.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text
+from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text, progress_of
 from pipeline.core.errors import StateError
 from pipeline.core.process_group import all_gather
 
@@ -16,7 +16,7 @@ def gathered_state(
 ) -> dict[str, Any]:
     """Returns the same state on every member of the group, or raises on every member."""
     own = cache(take_checkpoint)
-    members = _from_all(lambda: (own().rank, _progress(own())), group)
+    members = _from_all(lambda: (own().rank, progress_of(own())), group)
     progress = dict(members)
     for rank, theirs in members:
         if theirs != progress[rank]:
@@ -32,10 +32,6 @@ def gathered_state(
     is_like_rank_0 = shares_state and rank > 0 and progress[rank] == progress[0]
     texts = _from_all(lambda: as_text(own(), is_like_rank_0) if is_sender else "", group)
     return as_gathered_state([texts[member] for _, member in sorted(senders.items())])
-
-
-def _progress(checkpoint: Checkpoint) -> tuple[float, ...]:
-    return checkpoint.epoch, checkpoint.step, checkpoint.counts.get("delivered", 0)
 
 
 def _from_all(compute: Callable[[], Any], group: Any) -> list[Any]:

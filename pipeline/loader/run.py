@@ -92,8 +92,8 @@ class Run:
             if link.traits.follows_schedule:
                 raise ArgumentError(
                     "This rank's data has ended, and with steps= it would start the next epoch "
-                    f"before the others. {link.traits.keeps_in_step} cannot keep them in step "
-                    "then. Make the source endless: remove passes=, or mix with on_end='restart'."
+                    f"before the others, so {link.traits.keeps_in_step} could not keep them in "
+                    "step. Make the source endless: remove passes=, or mix with on_end='restart'."
                 )
 
     def _can_resume(self) -> bool:
