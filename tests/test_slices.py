@@ -204,6 +204,15 @@ def test_a_remote_slice_takes_at_most_three_requests(tmp_path, kind):
             assert list(samples) and len(server.requests) <= 3
 
 
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_slices_from_s3_in_spawned_workers(root, s3, tmp_path, is_cached):
+    storage = s3.storage | ({"cache_dir": str(tmp_path)} if is_cached else {})
+    source = wp.shards(s3.new_bucket(root / "tars"), passes=1, storage=storage)
+    data = wds.DataPipeline(source, wp.split(slice_samples=16), wp.read_tars())
+    found = wp.Loader(data, num_workers=2, multiprocessing_context="spawn")
+    assert by_key(found) == by_key(in_order(root / "tars"))
+
+
 def test_further_slices_of_a_remote_shard_take_one_request_each(tmp_path):
     write_shards(tmp_path, [1600], padding=5000)
     with Files(tmp_path) as server:

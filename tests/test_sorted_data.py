@@ -174,11 +174,14 @@ def test_the_stage_surveys_with_its_own_size_and_groups(tmp_path):
     assert own == given and {key[:2] for key in own} == {"s0", "s1"}
 
 
-def test_what_cannot_be_surveyed_twice_or_kept_is_refused(tmp_path):
+def test_a_survey_that_could_differ_by_rank_or_cannot_be_kept_is_refused(tmp_path):
     write_shards(tmp_path, [9])
     stage = wp.bucket(TABLE, 4, sync=True)
-    with pytest.raises(wp.PipelineError, match="differs from rank to rank"):
-        iter(wp.Loader(wds.DataPipeline(wds.ResampledShards("0.tar"), wp.read_tars(), stage)))
+    resampled = wds.DataPipeline(wds.ResampledShards("0.tar"), wp.split(), wp.read_tars())
+    for samples in (resampled, sized(SHAPES)):
+        with pytest.raises(wp.PipelineError, match="may differ from rank to rank"):
+            wp.Loader(samples.compose(stage), rank=0, world_size=2, allow_unsplit=True)
+    assert list(wp.Loader(sized(SHAPES * 9).compose(wp.split(), stage), rank=0, world_size=2))
     with pytest.raises(wp.PipelineError, match="only as a stage of a"):
         next(stage(iter(sized(SHAPES))))
     with pytest.raises(wp.PipelineError, match="cannot keep a survey with the by= value"):
@@ -250,14 +253,16 @@ def test_ranks_agree_when_steps_run_past_the_end_of_a_finite_source(tmp_path):
 
 
 @pytest.mark.parametrize("every", [20, 4])
-def test_a_shape_that_recurs_at_a_fixed_interval_reaches_every_rank(tmp_path, every):
+@pytest.mark.parametrize("temperature", [None, 1])
+def test_a_shape_that_recurs_at_a_fixed_interval_reaches_every_rank(tmp_path, every, temperature):
     for number in range(400):
         size = SQUARE if number % every else WIDE
         (tmp_path / f"{number:04}.jpg").write_bytes(image_bytes(*size))
     samples = wds.DataPipeline(wp.files(tmp_path, shuffle=False), wp.split(), wp.fetch())
-    for loader in ranks(samples.compose(wp.bucket(wp.Buckets.exact(), 4, True)), 2, steps=200):
+    stage = wp.bucket(wp.Buckets.exact(), 4, True, temperature=temperature)
+    for loader in ranks(samples.compose(stage), 2, steps=200):
         assert sum(batch[0]["__bucket__"] == WIDE for batch in loader) == 200 // every
-        assert assert_balanced(loader)["repeated"] == 0
+        assert assert_balanced(loader)["repeated"] < 20  # without the shape, it would be 40 or 200
 
 
 @pytest.mark.parametrize("rank", [0, 77, 255])
@@ -282,6 +287,15 @@ def test_a_rare_bucket_takes_samples_from_elsewhere_rather_than_drop_thousands(t
     assert assert_balanced(loader)["dropped"]["balance"] < 150
     again.load_state_dict(loader.state_dict())
     assert plain(take(again, 500)) == plain(take(stream, 500))
+
+
+def test_balancing_finds_a_shape_that_this_reader_never_gets(tmp_path):
+    write_tars(tmp_path, [[LANDSCAPE] * 90 + [PORTRAIT] * 10, [LANDSCAPE] * 100])
+    samples = wds.DataPipeline(wp.shards(tmp_path), wp.split("node"), wp.read_tars())
+    data = samples.compose(wp.bucket(SDXL, 4, temperature=float("inf")))
+    loader = wp.Loader(data, steps=10, rank=1, world_size=2, ranks_per_node=1)
+    assert Counter(wp.size_of(batch[0]) for batch in loader) == {LANDSCAPE: 5, PORTRAIT: 5}
+    assert assert_balanced(loader)["repeated"] == 20
 
 
 def share_of(size, survey):

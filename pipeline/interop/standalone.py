@@ -43,9 +43,8 @@ class _Call(NamedTuple):
 
 _NO_CALL = _Call(lambda: None, [], lambda: None, None)
 _UNSEEN: Any = []  # a placeholder for a stage that is unknown, or must not be kept alive
-_DECIDED = (
-    "_wds_pipeline_decisions"  # an attribute of a DataPipeline: (its stages, their decisions)
-)
+# The attribute of a DataPipeline that holds (its stages, their decisions).
+_DECIDED = "_wds_pipeline_decisions"
 _thread = threading.local()
 
 

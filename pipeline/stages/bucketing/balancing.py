@@ -10,7 +10,7 @@ from pipeline.formats.video.clip import Clip
 from pipeline.stages.bucketing.holding import Options
 from pipeline.stages.bucketing.queue import Queue
 from pipeline.stages.bucketing.rules import Lane, Rules
-from pipeline.stages.bucketing.scheduled import Scheduled
+from pipeline.stages.bucketing.scheduled import SHORT_SEARCH, Scheduled
 from pipeline.stages.schedule import Shares, normalised
 
 # A step reads at most this many batches' worth of samples. Repeats fill the rest of its batch.
@@ -84,13 +84,17 @@ class Balancing(Scheduled):
             state["searched"] = [*state["searched"], number]
             search = 0 if self.forecast else int(_SEARCH_FACTOR * size / self.shares[number])
         searching = self.search(queue, arrivals)
+        until_spares = max(search, SHORT_SEARCH)
         while len(queue.waiting) < size:
+            if until_spares == 0 and not queue.waiting and not used:
+                for spare in self.spares_for(queue):
+                    self.reservoir.add(spare)
             distinct = len(queue.waiting) + len(used)
             if budget <= 0 and distinct and (distinct >= size or search <= 0):
                 break
             if not self._admit_next(arrivals if distinct else searching):
                 return False
-            budget, search = budget - 1, search - 1
+            budget, search, until_spares = budget - 1, search - 1, until_spares - 1
         return True
 
     def _admit_next(self, arrivals: Iterator[Queue]) -> bool:

@@ -17,13 +17,11 @@ from pipeline.stages.bucketing.lending import Lending, lanes_to_schedule
 from pipeline.stages.bucketing.queue import Queue, Slots
 from pipeline.stages.bucketing.reservoir import Used
 from pipeline.stages.bucketing.rules import Lane, Rules
-from pipeline.stages.bucketing.scheduled import Scheduled
-from pipeline.stages.bucketing.spares import Spares
+from pipeline.stages.bucketing.scheduled import SHORT_SEARCH, Scheduled
 from pipeline.stages.bucketing.surplus import Surplus
 from pipeline.stages.schedule import Shares
 
 _NOT_SURVEYED = "not in the survey"
-_SHORT_SEARCH = 128  # samples to drop in search of a lane's first, before looking elsewhere
 # A run raises once it has dropped this many samples more than this share of what it read.
 _MOST_DROPPED, _FORGIVEN = 0.1, 1000
 
@@ -37,7 +35,6 @@ class Borrowing(Scheduled):
         self._lenders = cache(self._lending.lenders)
         # This cache is bounded, because an open-ended table has no limit on its lanes.
         self._hosts = lru_cache(1024)(self._lending.hosts)
-        self._spares = Spares(rules, context)
         self._kept = self._dropped = 0  # samples, since the drops were last within their limit
 
     @lazy
@@ -189,13 +186,10 @@ class Borrowing(Scheduled):
     def _first_for(self, queue: Queue, arrivals: Iterator[Queue]) -> tuple[Slots, list[Used]]:
         """Finds a fresh sample, or else some to repeat, for a lane that has nothing at all."""
         search = self.search(queue, arrivals)
-        if self._spares.can_be_read:
-            if slots := self._read_first_usable(queue, islice(search, _SHORT_SEARCH)):
-                return slots, []
-            used = [self.as_used(sample) for sample in self._spares.samples_for(queue.lane)]
-            usable = [own for own in used if own and self._may_join(own.placement, queue)]
-            if usable:
-                return {}, usable
+        if slots := self._read_first_usable(queue, islice(search, SHORT_SEARCH)):
+            return slots, []
+        if spares := self.spares_for(queue):
+            return {}, spares
         return self._read_first_usable(queue, search), []
 
     def _read_first_usable(self, queue: Queue, arrivals: Iterator[Queue]) -> Slots:

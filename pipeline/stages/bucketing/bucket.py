@@ -21,6 +21,7 @@ from pipeline.stages.bucketing.holding import Options
 from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource
 from pipeline.stages.bucketing.preparing import (
     as_decision,
+    check_ranks_survey_alike,
     from_decision,
     own_survey,
     slice_if_clumped,
@@ -237,6 +238,8 @@ class bucket(DeclaredStage):
 
     def run(self, items: Any, context: Context) -> Runner:
         if self._needs_survey and self.rules.survey is None:
+            if context.position.world_size > 1:
+                check_ranks_survey_alike(context.link)
             if not context.decided:
                 return _Unsurveyed(context)
             return self._with(from_decision(context.decided)).run(items, context)

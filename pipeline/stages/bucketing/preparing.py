@@ -39,14 +39,23 @@ def _measure_of(rules: Rules) -> Measure:
 
 
 def own_survey(link: Link, rules: Rules) -> Survey:
+    return survey_chain(_chain_before(link), _measure_of(rules))
+
+
+def check_ranks_survey_alike(link: Link) -> None:
+    """Raises if a stock source may give each rank its own data, and so its own survey."""
     for route in routes(list(link.earlier)):
         source = route[0].stage
-        if isinstance(source, StockStage) and isinstance(source.stage, wds.ResampledShards):
+        if not isinstance(source, StockStage) or route[0].is_dormant:
+            continue
+        # A split needs the same data on all ranks, so it vouches for the source.
+        is_split = any(own.traits.splits for own in route) or any(t.splits for t in link.later)
+        if not is_split or isinstance(source.stage, wds.ResampledShards):
             raise ArgumentError(
-                f"bucket() cannot survey {source.kind}, which differs from rank to rank. "
-                "Start with shards(), or pass a survey: sync=wp.Survey.load(path)."
+                f"bucket() cannot survey {source.kind} by itself, as its data may differ from rank "
+                "to rank. Start with shards() and split(), or pass all ranks one survey, such as "
+                "wp.survey(samples, group=...)."
             )
-    return survey_chain(_chain_before(link), _measure_of(rules))
 
 
 def as_decision(survey: Survey, rules: Rules) -> State:

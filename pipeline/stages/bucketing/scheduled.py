@@ -14,9 +14,11 @@ from pipeline.stages.bucketing.holding import Holding, Options, Released
 from pipeline.stages.bucketing.queue import Queue, Slots
 from pipeline.stages.bucketing.reservoir import Reservoir, Used
 from pipeline.stages.bucketing.rules import Lane, Rules
+from pipeline.stages.bucketing.spares import Spares
 from pipeline.stages.mixing.weights import tempered
 from pipeline.stages.schedule import Schedule, Shares, normalised
 
+SHORT_SEARCH = 128  # samples to read in search of a lane's first, before looking elsewhere
 # Without addresses, StarvationGuard cannot count passes. A search then ends after so many samples.
 _LONGEST_SEARCH = 1_000_000
 
@@ -33,6 +35,7 @@ class Scheduled(Holding):
         super().__init__(rules, options, context)
         self.lanes = [self.new_queue(lane) for lane in counts]
         self.reservoir = Reservoir(context)
+        self._spares = Spares(rules, context)
         self.forecast = None
         rates = list(counts.values())
         if rules.follows_weights(context):
@@ -66,6 +69,15 @@ class Scheduled(Holding):
             if count > _LONGEST_SEARCH and not address_of(sample):
                 raise DataError(f"After reading {count:,} samples, {guard.complaint}")
             yield target
+
+    def spares_for(self, queue: Queue) -> list[Used]:
+        """Returns samples of the lane from elsewhere in the data, to be yielded as repeats."""
+        spares = []
+        for sample in self._spares.samples_for(queue.lane):
+            used = self.as_used(sample)
+            if used and used.placement.queue is queue:
+                spares.append(used)
+        return spares
 
     def use(self, slots: Slots) -> list[Used]:
         """Removes samples from the buffer, and returns them as entries for the reservoir."""

@@ -28,13 +28,15 @@ class Spares:
         self._found: dict[Lane, list[tuple[int, Any]]] = {}  # (place in the survey, address)
 
     @property
-    def can_be_read(self) -> bool:
+    def _can_be_read(self) -> bool:
         """Whether the earlier stages can yield a sample again, given its address."""
         traits = [link.traits for link in all_links(self._earlier)]
         has_obstacle = any(own.obstacle or own.restore_obstacle for own in traits)
         return not (has_obstacle or self._context.flow.batch_size)
 
     def samples_for(self, lane: Lane) -> list[Sample]:
+        if not self._can_be_read:
+            return []
         if not self._has_enough(lane):
             self._look_for(lane)
         found = self._found.get(lane, [])
