@@ -122,6 +122,10 @@ class ShardSlice(NamedTuple):
     stride: int = 1
     cut: int = BY_TURNS
 
+    def share_of(self, total: int) -> tuple[int, int]:
+        """Returns where this slice starts and stops among `total` bytes or rows."""
+        return total * self.phase // self.stride, total * (self.phase + 1) // self.stride
+
 
 def is_shard(item: Any) -> bool:
     return isinstance(item, dict) and "url" in item and item.get("__key__") is None

@@ -11,13 +11,13 @@ class Recent(Generic[T]):
     """Keeps the `size` most recently used values."""
 
     def __init__(self, size: int) -> None:
-        self._size = size
+        self.size = size
         self._values: OrderedDict[Hashable, T] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         value = self._values.pop(key, None)
         self._values[key] = value = make() if value is None else value
-        if len(self._values) > self._size:
+        while len(self._values) > self.size:
             self._values.popitem(last=False)
         return value
 

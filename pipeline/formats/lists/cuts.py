@@ -22,7 +22,7 @@ def cut_after(offset: int, list_format: ListFormat, lines_from: LinesFrom) -> in
     if offset <= list_format.start:
         return list_format.start
     dialect, starts = list_format.dialect, list[int]()
-    may_be_quoted = dialect and len(dialect.delimiter) == 1 and dialect.quoting is not False
+    may_be_quoted = dialect is not None and dialect.may_be_quoted
     for line in islice(lines_from(offset), _LINES_TRIED):
         offset += len(line)
         if not may_be_quoted or _begins_a_record(offset, list_format, lines_from):

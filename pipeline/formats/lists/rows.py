@@ -28,6 +28,10 @@ class Dialect:
     quoting: bool | None = None  # the user's argument
     seems_quoted: bool | None = None  # detected from the first lines; None if they are no evidence
 
+    @property
+    def may_be_quoted(self) -> bool:
+        return len(self.delimiter) == 1 and self.quoting is not False
+
 
 class Lines:
     """Iterates over decoded lines. `offset` is the byte after the last line consumed."""
@@ -74,7 +78,7 @@ class Rows:
         self._dialect, self._lines, self._doubt = dialect, lines, doubt
         self._are_one_record = are_one_record
         self._width = len(dialect.columns)
-        self._may_be_quoted = len(dialect.delimiter) == 1 and dialect.quoting is not False
+        self._may_be_quoted = dialect.may_be_quoted
         self.votes: Counter[str] = Counter()  # how many lines look "quoted", "plain" or "either"
 
     def __iter__(self) -> Iterator[list[str]]:

@@ -1,12 +1,13 @@
 """What a reader remembers of its recent shards, so that their next slices cost less."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from threading import Lock
 from typing import Any, TypeVar
 
 from pipeline.core.sample import ShardPass
 from pipeline.storage.file import HEAD_BYTES, File
+from pipeline.storage.recent import Recent
 
 T = TypeVar("T")
 
@@ -38,17 +39,12 @@ class KnownShards:
     """Keeps as many of the last shards as fit in the budget, going by the size of the newest."""
 
     def __init__(self) -> None:
-        self._shards: OrderedDict[tuple[int, str], Known] = OrderedDict()
+        self._shards = Recent[Known](_FEWEST)
         self._newest: deque[Known] = deque(maxlen=_FEWEST)
 
     def get(self, shard: ShardPass, url: str) -> Known:
-        key = shard.uid, url
-        if key not in self._shards:
-            self._shards[key] = Known()
-        self._shards.move_to_end(key)
-        known = self._shards[key]
+        largest = max((known.nbytes for known in self._newest), default=HEAD_BYTES)
+        self._shards.size = max(_FEWEST, _BUDGET_BYTES // largest)
+        known = self._shards.get((shard.uid, url), Known)
         self._newest.append(known)
-        most = max(_FEWEST, _BUDGET_BYTES // max(own.nbytes for own in self._newest))
-        while len(self._shards) > most:
-            self._shards.popitem(last=False)
         return known

@@ -121,8 +121,7 @@ class RecordList(Shard):
     def range_of(self, part: ShardSlice) -> tuple[int, int] | None:
         listed = self._list
         if isinstance(listed, ParquetList):
-            rows = listed.parquet.num_rows
-            return rows * part.phase // part.stride, rows * (part.phase + 1) // part.stride
+            return part.share_of(listed.parquet.num_rows)
         assert isinstance(listed, TextList)
         if part.cut == IN_RANGES or self.why_not_seekable():
             return None
@@ -131,7 +130,7 @@ class RecordList(Shard):
             self._row_offsets = self.known.once("rows", lambda: self._count_rows(listed))
             low, high = range_among(self._row_offsets, size, part)
         else:
-            low, high = size * part.phase // part.stride, size * (part.phase + 1) // part.stride
+            low, high = part.share_of(size)
         listed.held = HeldWindow(self.file, low, high, margin=high - low + (4 << 10))
         if part.cut == IN_COUNTED_SLICES:
             return low, high

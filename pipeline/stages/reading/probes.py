@@ -139,9 +139,11 @@ class Probes(Runner):
             except DataError:  # the sweep will report this
                 return 0
 
-    def _sweep(self, measured: Measured, phases: range, stride: int, n: int) -> Iterator[Sample]:
+    def _sweep(
+        self, measured: Measured, phases: range, stride: int, length: int
+    ) -> Iterator[Sample]:
         with closing(self._open(measured)) as shard:
-            shard_pass, _ = stamped(measured.shard_pass.replace(samples=n), shard.file)
+            shard_pass, _ = stamped(measured.shard_pass.replace(samples=length), shard.file)
             for sample in shard.sweep(phases, stride, shard_pass, self._probing.samples):
                 if shard.finish is not None:
                     sample = shard.finish(sample)

@@ -98,8 +98,7 @@ class Shard(ABC):
 
 def range_among(offsets: Sequence[int], size: int, part: ShardSlice) -> tuple[int, int]:
     """Returns a slice's range in a file of `size` bytes, if the samples' offsets are known."""
-    first = len(offsets) * part.phase // part.stride
-    last = len(offsets) * (part.phase + 1) // part.stride
+    first, last = part.share_of(len(offsets))
     start = offsets[first] if part.phase and offsets else 0
     if part.phase + 1 == part.stride:
         return start, size

@@ -48,7 +48,7 @@ class Tar(Shard):
         if self.why_not_seekable():
             return None
         size = self.file.info.size
-        low, high = size * part.phase // part.stride, size * (part.phase + 1) // part.stride
+        low, high = part.share_of(size)
         if part.cut != IN_RANGES:
             # Each cut serves two slices, in every pass.
             found: dict[int, int] = self.known.once("cuts", dict)
