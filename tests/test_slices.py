@@ -360,13 +360,14 @@ def test_a_source_keeps_its_place_among_its_slices_while_its_weight_is_0(root):
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
-def test_with_a_changed_list_the_pass_starts_again_and_loses_nothing(root, caplog, world_size):
+def test_a_resume_with_a_changed_list_is_refused(root, world_size):
     old = ranks(sliced(root / "tars/{000..002}.tar"), 2)
-    seen = [take(loader, 20 + 40 * rank) for rank, loader in enumerate(old)]
+    for rank, loader in enumerate(old):
+        take(loader, 20 + 40 * rank)
     states = [loader.state_dict() for loader in old]
     for loader in ranks(sliced(root / "tars"), world_size):
         with pytest.raises(wp.PipelineError, match="strict=False"):
             loader.load_state_dict(states)
-        loader.load_state_dict(states, strict=False)
-        seen.append(list(loader))
-    assert set(keys(seen)) == set(keys(in_order(root / "tars"))) and "starts again" in caplog.text
+        with pytest.raises(wp.PipelineError, match="cannot resume with a changed list"):
+            loader.load_state_dict(states, strict=False)
+            list(loader)

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import State
-from pipeline.core.errors import log
+from pipeline.core.errors import StateError
 from pipeline.core.sample import ADDRESS, Sample, ShardSlice
 from pipeline.core.seeds import derive, digest
 from pipeline.core.threads import lazy
@@ -55,8 +55,11 @@ class Slices(Runner):
     def __iter__(self) -> Iterator[Sample]:
         stage, link = self._stage, self.context.link
         if self._marks and has_changed(self._marks[0][2], self._digest, stage.root.location):
-            log.warning("%s has a different list, so its pass over slices starts again", link.name)
-            self.shift, self._place = -self._place, 0
+            raise StateError(
+                f"{link.name} is read in slices, so all its shards are partly read, and it cannot "
+                "resume with a changed list. Start a new Loader with another seed. In a mix, you "
+                "can instead give this source a new name, or add new shards as another source."
+            )
         self._has_begun = True
         passes = None if link.is_restarted else stage.passes
         while passes is None or self._pass_number < passes:
