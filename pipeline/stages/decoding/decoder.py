@@ -28,13 +28,14 @@ class DecodingStage(SeededStage):
     flip: float | None = None
     scale: tuple[float, float] | None = None
 
-    def __init__(self, crop: str, field: str | None, seed: int) -> None:
+    def __init__(self, crop: str, field: str | None, seed: int, colors: str = "srgb") -> None:
         super().__init__()
         self.crop, self.field = one_of("crop", crop, ("center", "random")), field
         self.seed = check_int("seed", seed, minimum=None)
+        self.colors = one_of("colors", colors, ("srgb", "stored"))
 
     def config(self) -> State:
-        return {"crop": self.crop, "field": self.field, "seed": self.seed}
+        return {"crop": self.crop, "field": self.field, "seed": self.seed, "colors": self.colors}
 
     def framing(self, chance: Callable[[str], float]) -> Framing:
         """Chooses a sample's crop and flip.
