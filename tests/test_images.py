@@ -313,7 +313,8 @@ def test_public_images(shared):
     ]
     assert len(others) > 15
     for path in others:
-        upright, sample = ImageOps.exif_transpose(Image.open(path)), decoded(path.read_bytes())
+        upright = ImageOps.exif_transpose(Image.open(path))
+        sample = decoded(path.read_bytes(), colors="stored")  # PngSuite has a gamma of 1
         assert (
             sample["image"].shape == (3, upright.height, upright.width)
             and "__filler__" not in sample

@@ -10,6 +10,7 @@ from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import Size
 from pipeline.formats import crop, mask, resize, scaled_decoding, webp
+from pipeline.formats.colour_tags import Conversion, conversion_for
 from pipeline.formats.crop import Crop, Framing, Region
 from pipeline.formats.deep_grey import as_8_bits, is_deep_grey
 from pipeline.formats.image_header import Header, opened, read_header
@@ -24,6 +25,7 @@ class Method(NamedTuple):
     filter: str = "bicubic"  # "bicubic" returns RGB, and "nearest" the stored values
     background: Colour = (255, 255, 255)
     scaled_decode: bool = True
+    colors: str = "srgb"  # or "stored"
 
 
 class Decoded(NamedTuple):
@@ -76,13 +78,17 @@ def _cut_out(
         values = _checked(mask.values_in(data), stored, 1)
         image = _turned(mask.nearest(values, region, size), turns)
     else:
-        pixels, factor, grid = _pixels(data, stored, region, size, method)
+        (pixels, factor, grid), conversion = _pixels(data, stored, region, size, method)
         if may_move:
             region = box = crop.aligned(box, stored, grid)
             wanted = wanted._replace(box=crop.upright_box(box, stored, orientation))
         _checked(pixels, stored, factor)
         region = crop.reduced_region(region, factor)
-        image = _bicubic(pixels, region, turns, allocate((3, *wanted.size)))
+        planes = allocate((3, *wanted.size))
+        resized = _bicubic(pixels, region, turns, planes)
+        if conversion:  # last, when there are the fewest pixels
+            planes[...] = conversion(resized)
+        image = torch.from_numpy(planes)
     return Decoded(image, wanted, orientation)
 
 
@@ -92,42 +98,72 @@ def _checked(pixels: Pixels, stored: Size, factor: int) -> Pixels:
     return pixels
 
 
-def _pixels(data: bytes, stored: Size, region: Region, size: Size, method: Method) -> Scaled:
+def _pixels(
+    data: bytes, stored: Size, region: Region, size: Size, method: Method
+) -> tuple[Scaled, Conversion | None]:
+    """Returns the pixels of the whole image, and the conversion that they still need."""
     left, top, right, bottom = region
     reduction = min((bottom - top) / size[0], (right - left) / size[1])
     jpeg = scaled_decoding.decode(data, stored, region, reduction if method.scaled_decode else 1)
-    return jpeg or Scaled(_any_format(data, method.background))
-
-
-def _any_format(data: bytes, background: Colour) -> Pixels:
-    """Decodes a whole image of any supported format to RGB, or to one channel of grey."""
+    converts = method.colors == "srgb"
+    if jpeg:
+        mode = "L" if jpeg.pixels.shape[2] == 1 else "RGB"
+        return jpeg, conversion_for(data, mode) if converts else None
     with opened(data) as image:
-        if is_deep_grey(image):
-            pixels = np.repeat(as_8_bits(image)[..., None], 3, axis=2)
-            if "transparency" in image.info:
-                pixels[np.asarray(image) == image.info["transparency"]] = background
-            return pixels
-        if image.has_transparency_data:
-            layer = image.convert("RGBA")
-            canvas = Image.new("RGB", layer.size, background)
-            canvas.paste(layer, mask=layer)
-            return np.asarray(canvas)
-        if image.format == "WEBP" and (still := webp.decode(data, image.size[::-1])) is not None:
-            return still
-        image.load()  # the mode is not final until the image is loaded
-        plain = image if image.mode in ("RGB", "L") else image.convert("RGB")
-        return np.atleast_3d(np.asarray(plain))
+        mode = image.mode if image.mode == "CMYK" else Image.getmodebase(image.mode)
+        conversion = conversion_for(data, mode, image.info.get("icc_profile")) if converts else None
+        if not image.has_transparency_data:
+            return Scaled(_opaque(data, image, keeps_inks=bool(conversion))), conversion
+        layer = _as_rgba(image)
+        if conversion and layer.getchannel("A").getextrema() == (255, 255):  # as in screenshots
+            return Scaled(np.asarray(layer.convert("RGB"))), conversion
+        return Scaled(_over(method.background, layer, conversion)), None
+
+
+def _as_rgba(image: Image.Image) -> Image.Image:
+    if not is_deep_grey(image):
+        return image.convert("RGBA")
+    layer = Image.fromarray(as_8_bits(image)).convert("RGBA")
+    layer.putalpha(Image.fromarray(np.asarray(image) != image.info["transparency"]))
+    return layer
+
+
+def _over(background: Colour, layer: Image.Image, conversion: Conversion | None) -> Pixels:
+    """Puts a transparent image on the background. That is in sRGB, so it converts first."""
+    colours = layer
+    if conversion:
+        planes = conversion(np.stack([np.asarray(band) for band in layer.split()[:3]]))
+        colours = Image.merge("RGB", [Image.fromarray(plane) for plane in planes])
+    canvas = Image.new("RGB", layer.size, background)
+    canvas.paste(colours, mask=layer)
+    return np.asarray(canvas)
+
+
+def _opaque(data: bytes, image: Image.Image, keeps_inks: bool) -> Pixels:
+    """Decodes a whole image to RGB, to one channel of grey, or with `keeps_inks` to CMYK."""
+    if is_deep_grey(image):
+        return as_8_bits(image)[..., None]
+    if image.format == "WEBP" and (still := webp.decode(data, image.size[::-1])) is not None:
+        return still
+    image.load()  # the mode is not final until the image is loaded
+    is_plain = image.mode in ("RGB", "L") or (keeps_inks and image.mode == "CMYK")
+    return np.atleast_3d(np.asarray(image if is_plain else image.convert("RGB")))
 
 
 def _bicubic(
     pixels: Pixels, region: Region, turns: tuple[bool, bool, bool], planes: Pixels
-) -> torch.Tensor:
+) -> Pixels:
+    """Resizes into `planes` and returns them. For CMYK it returns a copy, with black added."""
+    if pixels.shape[2] == 4:
+        inks, black = (np.ascontiguousarray(part) for part in np.split(pixels, [3], axis=2))
+        black = _bicubic(black, region, turns, new_pixels(planes.shape))
+        return np.concatenate([_bicubic(inks, region, turns, planes), black[:1]])
     left_right, top_bottom, transpose = turns
     as_stored = new_pixels(planes.swapaxes(1, 2).shape) if transpose else planes
     resize.resize_into(as_stored, pixels, region, left_right, top_bottom)
     if transpose:
         planes[...] = as_stored.swapaxes(1, 2)
-    return torch.from_numpy(planes)
+    return planes
 
 
 def _turned(image: torch.Tensor, turns: tuple[bool, bool, bool]) -> torch.Tensor:

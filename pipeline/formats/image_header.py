@@ -25,7 +25,7 @@ JPEG = b"\xff\xd8\xff"
 PNG = b"\x89PNG\r\n\x1a\n"
 _MAGIC = (JPEG, PNG, b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_START_OF_SCAN = 0xDA
+START_OF_SCAN = 0xDA
 _XMP_IN_JPEG = b"http://ns.adobe.com/xap/1.0/\0"
 _chunk_start = struct.Struct(">I4s").unpack_from
 _two_shorts = struct.Struct(">HH").unpack_from
@@ -91,7 +91,7 @@ def _orientation_of(image: Image.Image) -> int:
 
 def _jpeg(data: bytes) -> tuple[int, int, int] | None:
     at, size, exif, xmp = 2, None, None, None
-    while data[at] == 0xFF and (marker := data[at + 1]) != _START_OF_SCAN:
+    while data[at] == 0xFF and (marker := data[at + 1]) != START_OF_SCAN:
         if marker == 0xFF:  # padding
             at += 1
             continue
@@ -116,7 +116,7 @@ def jpeg_scan_start(data: bytes) -> int | None:
     if `_jpeg` finds no size in the header, so that Pillow must parse the file.
     """
     at = 2
-    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
+    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != START_OF_SCAN:
         at += 1 if data[at + 1] == 0xFF else 2 + (data[at + 2] << 8 | data[at + 3])
     return at if at + 4 > len(data) or all((_jpeg(data) or (0,))[:2]) else None
 
@@ -139,6 +139,30 @@ def _png(data: bytes) -> tuple[int, int, int] | None:
     return height, width, exif or xmp or 1
 
 
+def colour_chunks(data: bytes) -> dict[bytes, slice]:
+    """Returns where a PNG's chunks about its colour space are, by their kind."""
+    at, found = len(PNG), dict[bytes, slice]()
+    while data.startswith(PNG) and at + 8 <= len(data):
+        length, kind = _chunk_start(data, at)
+        if kind == b"IDAT":
+            break
+        if kind in (b"cICP", b"iCCP", b"sRGB", b"gAMA", b"cHRM"):
+            found.setdefault(kind, slice(at, at + length + 12))
+        at += length + 12
+    return found
+
+
+def _without_colour_chunks(data: bytes) -> bytes:
+    """Pillow refuses a PNG if one of these chunks is large or damaged, while viewers show it."""
+    places = list(colour_chunks(data).values())
+    if not places:
+        return data
+    head = bytearray(data[: places[-1].stop])
+    for place in reversed(places):
+        del head[place]
+    return b"".join((head, memoryview(data)[places[-1].stop :]))
+
+
 @cache
 def _formats() -> list[str]:
     """The formats that Pillow may open. Some of the others, such as EPS, run another program."""
@@ -153,7 +177,7 @@ def opened(data: bytes) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # PIXELS is our limit
-            with Image.open(io.BytesIO(data), formats=_formats()) as image:
+            with Image.open(io.BytesIO(_without_colour_chunks(data)), formats=_formats()) as image:
                 yield image
     except UnidentifiedImageError:
         if (extension := media_extension(data) or "") in UNDECODABLE_IMAGES:

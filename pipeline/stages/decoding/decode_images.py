@@ -23,7 +23,7 @@ from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 
 
 class decode_images(DecodingStage):
-    """Decodes each sample's image to upright RGB, and resizes and crops it.
+    """Decodes each sample's image to upright sRGB, and resizes and crops it.
 
     The encoded field is replaced by `image`, a uint8 tensor of `[3, height, width]`. The stage also
     adds `original_size`, `crop_top_left` and `crop_box`. It raises rather than overwrite a field of
@@ -50,6 +50,8 @@ class decode_images(DecodingStage):
         background: The `(red, green, blue)` colour behind transparent pixels.
         scaled_decode: Whether a large JPEG may be decoded at a reduced size, if the loss would not
             be visible.
+        colors: "srgb" converts colour profiles, gamma and HDR to sRGB, as a viewer does. "stored"
+            keeps the file's values. A "nearest" field is never converted.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -72,8 +74,9 @@ class decode_images(DecodingStage):
         seed: int = 0,
         background: Colour = (255, 255, 255),
         scaled_decode: bool = True,
+        colors: str = "srgb",
     ) -> None:
-        super().__init__(crop, field, seed)
+        super().__init__(crop, field, seed, colors)
         if field is not None and fields is not None:
             raise ArgumentError("Pass field= for one image or fields= for several, not both")
         self.fields = None if fields is None else _checked_fields(fields)
@@ -82,7 +85,7 @@ class decode_images(DecodingStage):
         self.scale = None if scale is None else _checked_scale(scale)
         colour = _checked_colour(background)
         self.methods = {
-            name: Method(filter, colour, bool(scaled_decode))
+            name: Method(filter, colour, bool(scaled_decode), self.colors)
             for name, filter in (self.fields or {"image": "bicubic"}).items()
         }
 
