@@ -97,7 +97,7 @@ def test_a_mutated_image_is_bucket_sized_or_refused(data):
         source = wds.DataPipeline([{"__key__": "a", "jpg": data}].__iter__)
         for (sample,) in source.compose(wp.bucket(TABLE, 1), wp.decode_images()):
             assert sample["image"].shape == (3, *sample["__bucket__"])
-            assert sample.get("__filler__") or sample["original_size"] == upright_size(data)
+            assert sample["original_size"] == upright_size(data)
 
 
 def test_no_image_makes_a_native_decoder_kill_the_process():

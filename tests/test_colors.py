@@ -54,7 +54,7 @@ def assert_unchanged(image):
 def test_display_p3_is_converted_unless_the_stored_values_are_asked_for():
     image = flat(BRICK, icc_profile=DISPLAY_P3)
     assert (colour_of(image), colour_of(image, colors="stored")) == (BRICK_IN_P3, BRICK)
-    with pytest.raises(ValueError, match="colors.*'stored'"):
+    with pytest.raises(ValueError, match=r"colors.*'stored'"):
         wp.decode_images(colors="raw")
 
 

@@ -338,9 +338,9 @@ def test_broken_images_are_dropped_before_bucket_and_stood_in_for_after(caplog):
     assert (stats["dropped"], stats["repeated"]) == ({"broken": 2}, 1)
 
 
-def test_a_wholly_broken_batch_keeps_its_shape():
-    (batch,) = source(CUT, CUT).compose(wp.bucket(TABLE, 2), wp.decode_images(), wp.collate())
-    assert batch["image"].shape == (2, 3, 16, 16) and batch["__filler__"].all()
+def test_a_wholly_broken_batch_is_skipped():
+    stages = wp.bucket(TABLE, 2), wp.decode_images(), wp.collate()
+    assert keys(source(CUT, CUT, GOOD, GOOD).compose(*stages)) == ["2", "3"]
 
 
 @pytest.mark.parametrize("image", [b"", CUT], ids=["header", "body"])

@@ -171,10 +171,9 @@ def test_one_broken_image_breaks_the_sample(field, is_missing, caplog):
 
     samples = [sound, broken, broken]
     loader = wp.Loader(source(samples, wp.batch(2), decode, wp.collate()))
-    with_mate, blank = loader
-    assert with_mate["__filler__"].tolist() == [False, True] and blank["__filler__"].all()
+    (with_mate,) = loader
+    assert with_mate["__filler__"].tolist() == [False, True]
     assert all(torch.equal(*with_mate[name]) for name in PAIR)
-    assert (blank["image"].shape, blank["mask"].shape) == ((1, 3, 16, 16), (1, 1, 16, 16))
     assert assert_balanced(loader)["dropped"] == {"broken": 2}
 
 
@@ -226,7 +225,7 @@ def test_a_record_whose_second_file_is_missing(tmp_path):
     assert loader.stats()["delivered"] == 2 and loader.stats()["dropped"] == {"missing": 1}
 
 
-def test_a_misspelt_field_is_an_error_and_not_a_stream_of_blanks():
+def test_a_misspelt_field_is_an_error():
     with pytest.raises(wp.PipelineError, match=r"no encoded maks among .*Check fields="):
         decoded([pair(0, (8, 8))] * 20, {"jpg": "bicubic", "maks": "nearest"})
 

@@ -7,11 +7,13 @@ from typing import Any
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import DeclaredStage, State
 from pipeline.core.errors import BrokenSample, DataError
-from pipeline.core.guards import FailureRun, StarvationGuard
+from pipeline.core.guards import FailureRun, StandInShare, StarvationGuard
 from pipeline.core.nesting import for_each_sample
 from pipeline.core.sample import ADDRESS, BUCKET, FILLER, REPEAT, Sample, as_sample, label
 from pipeline.core.seeds import derive
 from pipeline.core.threads import ONE_AT_A_TIME
+from pipeline.stages.looking_ahead import LookAhead
+from pipeline.stages.stand_ins import StandIns
 
 
 def seed_of(sample: Sample, context: Context, count: int | None, *parts: object) -> int:
@@ -40,7 +42,9 @@ class Converter(Runner):
     """Applies `convert` to each sample, and handles broken samples.
 
     A broken sample outside a batch is dropped. A batch must keep its size, so there a batch-mate
-    stands in. A packed batch shrinks instead, because a stand-in could exceed its budget.
+    stands in. A packed batch shrinks instead, because a stand-in could exceed its budget. A batch
+    that is all broken is skipped, unless the ranks are in step. Then a sample of another batch
+    stands in.
     """
 
     reason, filter_reason = "broken", "filtered"
@@ -49,6 +53,11 @@ class Converter(Runner):
         super().__init__(context)
         self._failures = FailureRun()
         self._starvation = StarvationGuard(f"{context.name} drops everything")
+        self._share = StandInShare(context.name)
+        self._stand_ins: StandIns | None = None
+        self._ahead: LookAhead | None = None
+        if context.flow.kept_in_step_by:
+            context.upstream = self._ahead = LookAhead(self.upstream)
 
     def convert(self, sample: Sample) -> Sample | None:
         """Returns the new sample, or None to filter it out. May raise BrokenSample."""
@@ -75,6 +84,8 @@ class Converter(Runner):
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
         if not isinstance(item, list):
             return self._attempt(item, convert, False)
+        if self._ahead:
+            self._ahead.begin_batch()
         converted = [self._attempt(sample, convert, True) for sample in item]
         if self.context.flow.is_packed and item and BUCKET not in item[0]:
             return [sample for sample in converted if sample is not None] or None
@@ -103,20 +114,36 @@ class Converter(Runner):
             self._starvation.miss(sample)
         return converted
 
-    def _with_stand_ins(self, batch: list[Sample], converted: list[Sample | None]) -> list[Sample]:
+    def _with_stand_ins(
+        self, batch: list[Sample], converted: list[Sample | None]
+    ) -> list[Sample] | None:
         good = [sample for sample in converted if sample is not None]
         if len(good) == len(batch):
+            self._share.add(len(batch))
             return good
+        if not good and self._ahead is None:
+            return None
         self.context.counts["repeated"] += len(batch) - len(good)
-        good = good or [self.blank(batch[0])]
+        self._share.add(len(batch), len(batch) - len(good), self._failures.last)
+        if not good and self._ahead:
+            good = [self._stand_in_for(batch[0], self._ahead.coming())]
         return [
             {**good[at % len(good)], FILLER: True} if sample is None else sample
             for at, sample in enumerate(converted)
         ]
 
-    def blank(self, sample: Sample) -> Sample:
-        """Returns the stand-in for a batch whose samples are all broken. By default it raises."""
-        raise DataError(f"{self._failures.last}. No sample of its batch can stand in for it.")
+    def _stand_in_for(self, broken: Sample, coming: Iterator[Any]) -> Sample:
+        self._stand_ins = self._stand_ins or StandIns(self.context, self.convert_out_of_turn)
+        if (found := self._stand_ins.find(broken, coming)) is None:
+            raise DataError(
+                f"{self._failures.last}. Its batch has no sound sample, and none that fits was "
+                f"found in others. Remove it, or put {self.context.name} before the batching."
+            )
+        return found
+
+    def convert_out_of_turn(self, sample: Sample) -> Sample | None:
+        """Converts a sample that is not in the current batch."""
+        return self.convert(sample)
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         items = self.upstream.restore_samples(addresses)
@@ -128,4 +155,6 @@ class Converter(Runner):
             return self.convert(sample)
         except BrokenSample as error:
             self._failures.last = f"Cannot use {label(sample)}: {error}"
-            return self.blank(sample) if sample.get(FILLER) else None
+            if not sample.get(FILLER):
+                return None
+            return self._stand_in_for(sample, iter(())) | {FILLER: True}

@@ -59,9 +59,10 @@ def mutated(data, rng):
 def outcome(data, side):
     table = wp.Buckets([(side, side)])
     source = [{"__key__": "a", "jpg": data}].__iter__
-    ((sample,),) = wds.DataPipeline(source, wp.bucket(table, 1), wp.decode_images())
-    assert sample["image"].shape == (3, side, side)
-    return "broken" if sample.get("__filler__") else "image"
+    for (sample,) in wds.DataPipeline(source, wp.bucket(table, 1), wp.decode_images()):
+        assert sample["image"].shape == (3, side, side)
+        return "image"
+    return "broken"
 
 
 if __name__ == "__main__":

@@ -5,8 +5,6 @@ from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
-import torch
-
 from pipeline.core.arguments import check_int, number, one_of
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import State
@@ -18,7 +16,7 @@ from pipeline.formats.image import Colour, Method, decode, decode_like
 from pipeline.formats.image_header import image_fields, upright_size
 from pipeline.formats.sizes import size_in, sizes_of_images
 from pipeline.stages.bucketing.buckets import Buckets, Orientation
-from pipeline.stages.decoding.decoder import BLANK_SIZE, Decoder, DecodingStage, size_to_fill
+from pipeline.stages.decoding.decoder import Decoder, DecodingStage, size_to_fill
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 
 
@@ -126,10 +124,10 @@ class _ImageDecoder(Decoder):
         assert first is not None
         return images, first.crop
 
-    def _size_for(self, sample: Sample, data: bytes | None) -> Size | None:
+    def _size_for(self, sample: Sample, data: bytes) -> Size | None:
         if (size := size_to_fill(sample)) or self._stage.table is None:
             return size
-        height, width = BLANK_SIZE if data is None else upright_size(data)
+        height, width = upright_size(data)
         nearest: Size = self._stage.table.nearest(height=height, width=width)
         return nearest
 
@@ -141,20 +139,6 @@ class _ImageDecoder(Decoder):
             with suppress(BrokenSample):  # the stated size may be that of another of its images
                 return None if size_in(sample) in sizes_of_images(sample).values() else complaint
         return complaint
-
-    def blank_outputs(self, sample: Sample) -> tuple[Sample, Size]:
-        size = self._size_for(sample, None) or BLANK_SIZE
-        return {name: self._blank(sample, name, size) for name in self._stage.methods}, size
-
-    def _blank(self, sample: Sample, name: str, size: Size) -> torch.Tensor:
-        method = self._stage.methods[name]
-        if method.filter == "bicubic":
-            colour = torch.tensor(method.background, dtype=torch.uint8)
-            return colour[:, None, None].repeat(1, *size)
-        for field in self.inputs.candidates(sample, name):
-            with suppress(BrokenSample):  # a readable mask shows which dtype and channels to use
-                return torch.zeros_like(decode(sample[field], size, Framing(), method).image)
-        return torch.zeros((1, *size), dtype=torch.uint8)
 
 
 def _checked_fields(fields: Any) -> dict[str, str]:

@@ -12,7 +12,7 @@ from pipeline.core.declared import State, Traits
 from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import BUCKET, Sample, Size, as_sample, label
-from pipeline.formats.crop import Crop, Framing, crop_of
+from pipeline.formats.crop import Crop, Framing
 from pipeline.formats.resize import Allocate, new_pixels
 from pipeline.formats.sizes import size_in
 from pipeline.stages.converting import Converter, SeededStage
@@ -66,10 +66,6 @@ class Decoder(Converter):
         self, sample: Sample, found: dict[str, str], framing: Framing
     ) -> tuple[Sample, Crop]:
         """Returns the outputs and their crop. `found` maps each output to its encoded field."""
-        raise NotImplementedError
-
-    def blank_outputs(self, sample: Sample) -> tuple[Sample, Size]:
-        """Returns blank outputs and their size, for a batch in which every sample is broken."""
         raise NotImplementedError
 
     def allocator(self, output: str) -> Allocate:
@@ -127,6 +123,10 @@ class Decoder(Converter):
     def convert(self, sample: Sample) -> Sample:
         return self._decoded(sample)[0]
 
+    def convert_out_of_turn(self, sample: Sample) -> Sample:
+        self._rows = None  # the broken samples may have used them up
+        return self.convert(sample)
+
     def _decoded(self, sample: Sample) -> tuple[Sample, Crop]:
         if (found := self.inputs.find(sample, self.context.flow.has_payload)) is None:
             raise BrokenSample(self.inputs.why_missing(sample))
@@ -137,11 +137,6 @@ class Decoder(Converter):
 
     def chance(self, sample: Sample, purpose: str) -> float:
         return self.seed_for(sample, self._base.seed, purpose) / 2**64
-
-    def blank(self, sample: Sample) -> Sample:
-        inputs, (outputs, size) = self.inputs, self.blank_outputs(sample)
-        encoded = [field for name in inputs.outputs for field in inputs.candidates(sample, name)]
-        return _without(sample, encoded) | outputs | self._notes_on(crop_of(size, None, Framing()))
 
     def _notes_on(self, crop: Crop) -> Sample:
         notes = dict(zip(GEOMETRY, (crop.original_size, crop.top_left, crop.box), strict=True))

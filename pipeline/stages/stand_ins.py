@@ -1,0 +1,111 @@
+"""Finds a real sample to stand in for a batch that is all broken, but may not be skipped.
+
+The choice depends only on the reader's stream of batches. It needs no state, so it is the same
+after any resume. The sample comes from the next batches, or else from the start of the stream.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from pipeline.core.chain import all_links
+from pipeline.core.context import Context, Environment
+from pipeline.core.errors import BrokenSample
+from pipeline.core.position import Position
+from pipeline.core.sample import BUCKET, SOURCE, Sample, payload_bytes
+from pipeline.core.stream import open_chain
+from pipeline.formats.crop import cropped_share
+from pipeline.stages.bucketing.rules import Rules
+from pipeline.storage.recent import Recent
+
+# A search goes through windows of batches. One window may be in memory at once.
+_WINDOW_BATCHES, _WINDOW_BYTES = 256, 256 << 20
+_WINDOWS_FROM_THE_START = 16
+_TRIES_IN_A_WINDOW = 100
+
+
+class StandIns:
+    def __init__(self, context: Context, convert: Callable[[Sample], Sample | None]) -> None:
+        self._context, self._convert = context, convert
+        link = context.link
+        rules = [getattr(earlier.stage, "rules", None) for earlier in all_links([*link.earlier])]
+        self._measures = [own.measure for own in rules if isinstance(own, Rules)]  # of each bucket
+        self._fetched = [field for traits in (link.traits, *link.later) for field in traits.fetches]
+        # If a mix takes whole batches, then each of its sources has batches of its own kind.
+        first = (*link.earlier, link)[0]
+        self._keeps_source = bool(first.branches and first.flow.batch_size)
+        self._from_the_start = Recent[list[Sample]](16)  # since starting a chain takes seconds
+
+    def find(self, broken: Sample, coming: Iterator[Any]) -> Sample | None:
+        """Returns a converted sample that fits the batch of `broken`, or None if there is none."""
+        for _, converted in self._usable(broken, coming):
+            return converted
+        key = broken.get(BUCKET), self._group_of(broken)
+        for sample in self._from_the_start.get(key, lambda: self._search_from_the_start(broken)):
+            return self._converted(sample)
+        return None
+
+    def _search_from_the_start(self, broken: Sample) -> list[Sample]:
+        """Runs a second copy of the earlier stages, with the data of this rank and then of all."""
+        context = self._context
+        # Not of this worker: under the late split, a resume numbers the workers anew.
+        for position in dict.fromkeys((replace(context.position, worker=0, workers=1), Position())):
+            environment = Environment(
+                position, context.epoch, decisions=context.environment.decisions
+            )
+            batches = iter(open_chain([*context.link.earlier], environment))
+            for _ in range(_WINDOWS_FROM_THE_START):
+                for sample, _converted in self._usable(broken, batches):
+                    return [sample]
+        return []
+
+    def _usable(self, broken: Sample, batches: Iterator[Any]) -> Iterator[tuple[Sample, Sample]]:
+        """Yields the sound candidates in the next window, each with what it converts to."""
+        for sample in islice(self._candidates(broken, batches), _TRIES_IN_A_WINDOW):
+            if (converted := self._converted(sample)) is not None:
+                yield sample, converted
+
+    def _converted(self, sample: Sample) -> Sample | None:
+        with suppress(BrokenSample):  # it is counted when its own turn comes
+            return self._convert(deepcopy(sample))  # a user's function may change it in place
+        return None
+
+    def _candidates(self, broken: Sample, batches: Iterator[Any]) -> Iterator[Sample]:
+        """Yields the samples of the same bucket, and then those that lose least by moving to it."""
+        bucket, group = broken.get(BUCKET), self._group_of(broken)
+        others, nbytes = [], 0
+        for batch in islice(batches, _WINDOW_BATCHES):
+            for sample in batch if isinstance(batch, list) else ():
+                if self._group_of(sample) != group:
+                    continue
+                if sample.get(BUCKET) == bucket:
+                    yield sample
+                elif self._can_move(sample, bucket):
+                    others.append(sample)
+            nbytes += payload_bytes(batch)
+            if nbytes > _WINDOW_BYTES:
+                break
+        for sample in sorted(
+            others, key=lambda other: cropped_share(other[BUCKET], broken[BUCKET])
+        ):
+            yield sample | {BUCKET: bucket}
+
+    def _group_of(self, sample: Sample) -> Hashable:
+        """What the ranks agree on besides the bucket."""
+        groups: list[Hashable] = [sample.get(SOURCE)] if self._keeps_source else []
+        for measure in self._measures:
+            with suppress(Exception):  # a stage since `bucket` may have removed what by= reads
+                groups.append(measure.group_of(sample))
+        return tuple(groups)
+
+    def _can_move(self, sample: Sample, bucket: Any) -> bool:
+        """Whether it is a picture that is yet to be cropped, and is long enough for `bucket`."""
+        own = sample.get(BUCKET)
+        if not (isinstance(own, tuple) and isinstance(bucket, tuple)) or own[:-2] < bucket[:-2]:
+            return False
+        if any(hasattr(value, "shape") for value in sample.values()):
+            return False
+        return all(measure.can_crop(sample, self._fetched) for measure in self._measures)
