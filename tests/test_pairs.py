@@ -1,6 +1,7 @@
 """Samples with several images, which share one crop and one flip."""
 
 import struct
+from itertools import combinations
 from zlib import compress, crc32
 
 import numpy as np
@@ -85,6 +86,35 @@ def test_equal_images_come_out_equal_and_as_one_alone_would():
     for both, alone in zip(pairs, decoded([{"png": data}] * 6, None, **options), strict=True):
         assert plain(both["before"]) == plain(both["after.png"]) == plain(alone["image"])
         assert "before.png" not in both
+
+
+@pytest.mark.parametrize("filter", ["bicubic", "nearest"])
+def test_an_image_of_another_shape_is_never_stretched(filter, caplog):
+    shapes = [(256, 1024), (256, 240), (128, 128), (255, 256), (512, 504), (3, 3)]
+    samples = [
+        {"jpg": image_bytes(256, 256), "ref.png": encoded(Image.new("L", shape[::-1]), "PNG")}
+        for shape in shapes
+    ]
+    assert keys(decoded(samples, {"jpg": "bicubic", "ref": filter}, size=32)) == [*"2345"]
+    assert "in its ref.png: it is (256, 1024) and the first image is (256, 256)" in caplog.text
+
+
+def test_each_stage_draws_its_own_crop_and_flip():
+    samples = [dict.fromkeys(("a.png", "b.png", "c.png"), image_bytes(8, 200, "PNG"))] * 40
+
+    def draws(*seeds):
+        """Returns the boxes and the flips of the last stage."""
+        stages = []
+        for name, seed in zip("abc", seeds, strict=False):
+            stages += [wp.decode_images("random", f"{name}.png", size=8, flip=0.5, seed=seed)]
+            stages += [wds.rename(**{name: "image"})]
+        found = list(wp.Loader(source(samples, *stages)))
+        return np.array([(sample["crop_box"][0], sample["flipped"]) for sample in found])
+
+    for one, other in combinations([draws(0), draws(0, 0), draws(0, 0, 0)], 2):
+        same_boxes, same_flips = (one == other).sum(axis=0)
+        assert same_boxes < 4 and 10 < same_flips < 30
+    assert (draws(0, 1) == draws(1)).all()  # a seed of its own was enough
 
 
 def with_palette(values):

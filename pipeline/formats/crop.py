@@ -68,6 +68,14 @@ def cropped_share(size: Sequence[int], bucket: Sequence[int]) -> float:
     return 1 - (ratio if ratio < 1 else 1 / ratio)
 
 
+def have_one_shape(size: Size, other: Size) -> bool:
+    """Whether one picture may be a resized copy of the other.
+
+    It allows for a pixel of rounding, and 2% more, since tools round sides to a multiple of 8.
+    """
+    return cropped_share(size, other) <= 0.02 + 1 / (min(*size, *other) + 1)
+
+
 def enlargement(size: Sequence[int], bucket: Sequence[int]) -> float:
     """The factor by which an image is scaled to cover the bucket. A frame count is ignored."""
     return max(bucket[-2] / size[-2], bucket[-1] / size[-1])

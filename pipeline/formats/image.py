@@ -55,6 +55,12 @@ def decode_like(first: Decoded, data: bytes, method: Method, allocate: Allocate)
     raw = crop.turned(upright, first.orientation)  # the photo's size as stored
     if orientation == 1 and crop.cropped_share(stored, raw) < crop.cropped_share(stored, upright):
         orientation = first.orientation
+    own = crop.turned(stored, orientation)
+    if not crop.have_one_shape(own, upright):
+        raise BrokenSample(
+            f"it is {own} and the first image is {upright}, so the same crop would stretch it. To "
+            "crop it separately, give it its own decode_images(field=)"
+        )
     header = Header(stored, orientation)
     return _cut_out(data, header, first.crop, method, allocate, may_move=False).image
 

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from pipeline.core.arguments import check_int, number, one_of
+from pipeline.core.chain import all_links
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError, BrokenSample
@@ -37,8 +38,9 @@ class decode_images(DecodingStage):
         crop: "center" or "random". A random crop is seeded by the sample's address, pass and epoch.
         field: The field to decode, if a sample has several images.
         fields: Several images to decode, as `{name: "bicubic" or "nearest"}`. All get the first
-            image's crop and flip, and each is stored under the name that you give. A name may leave
-            out the extension. "nearest" keeps the values and channels of a mask or a depth map.
+            image's crop and flip, so they must have its aspect ratio. Each is stored under the name
+            that you give, which may leave out the extension. "nearest" keeps the values and
+            channels of a mask or a depth map.
         size: The output size for samples without a bucket: the side of a square, a
             `(height, width)`, or a `Buckets`, from which each image takes its nearest size.
         flip: The probability of mirroring a sample left to right. It adds the field `flipped`.
@@ -105,6 +107,12 @@ class _ImageDecoder(Decoder):
         inputs = Inputs("decode_images()", "image", "image", image_fields, stage.field, names)
         super().__init__(stage, inputs, context)
         self._stage = stage
+        earlier = (link.stage for link in all_links([*context.link.earlier]))
+        self._twins = sum(isinstance(s, decode_images) and s.seed == stage.seed for s in earlier)
+
+    def chance(self, sample: Sample, purpose: str) -> float:
+        """Differs from the draws of any earlier `decode_images`, even if it has the same seed."""
+        return super().chance(sample, f"{purpose} {self._twins}" if self._twins else purpose)
 
     def decode(
         self, sample: Sample, found: dict[str, str], framing: Framing
