@@ -118,3 +118,15 @@ def test_a_validation_loader_keeps_its_crops(folder, options):
 def test_wrong_arguments(options, message):
     with pytest.raises(wp.PipelineError, match=message):
         wp.decode_images(**options)
+
+
+@pytest.mark.filterwarnings("ignore:The height and width")
+def test_sizes_that_keep_choosing_a_wrong_bucket_raise():
+    def run(stated, table):
+        samples = [{"jpg": image_bytes(12, 24), **stated}] * 200
+        bucket = wp.bucket(table, 4, size=lambda sample: (sample["height"], sample["width"]))
+        return list(source(samples, bucket, wp.decode_images()))
+
+    with pytest.raises(wp.PipelineError, match=r"given as \(24, 12\).*of the last \d+ samples"):
+        run({"height": 24, "width": 12}, TABLE)
+    assert len(run({"height": 120, "width": 240}, wp.Buckets([(8, 8)]))) == 50  # the same shape

@@ -14,7 +14,6 @@ from tests.support.data import (
     ranks,
     samples_of,
     take,
-    tar_bytes,
     write_shards,
 )
 from tests.support.random_jobs import delay
@@ -40,10 +39,25 @@ def test_stand_ins_are_restored_but_not_reassigned(tmp_path):
     assert sorted(keys(real)) == sorted(key for key in every if key[-2:] not in ("-1", "-3"))
 
 
-def test_a_batch_of_blanks_comes_back(tmp_path):
-    (tmp_path / "a.tar").write_bytes(tar_bytes((f"{n}.jpg", b"broken") for n in range(8)))
-    stages = wp.bucket(wp.Buckets([(8, 8)]), 2), wp.decode_images(), wp.shuffle(2)
-    assert_resumes(samples_of(tmp_path, *stages, passes=1), 4)
+def test_a_held_stand_in_that_has_become_broken_is_replaced(tmp_path):
+    write_shards(tmp_path, [4])
+    broken = {"s0-0"}
+
+    def check(sample, rng):
+        if sample["__key__"] in broken:
+            raise wp.BrokenSample("it is listed")
+        return sample
+
+    stages = wp.batch(1), wp.split_batches(), wp.map_samples(check), delay(3)
+    data = wds.DataPipeline(wp.shards(tmp_path, passes=1), wp.read_tars(), *stages)
+    old, new = wp.Loader(data), wp.Loader(data)
+    assert keys(take(old, 1)) == ["s0-1"]  # which also stands in for s0-0, in a held batch
+    broken.add("s0-1")
+    new.load_state_dict(old.state_dict())
+    assert [(s["__key__"], "__filler__" in s) for (s,) in new][1:] == [
+        ("s0-2", False),
+        ("s0-2", True),
+    ]
 
 
 def test_borrowed_and_repeated_samples_are_restored_unchanged(folder):

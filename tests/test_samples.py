@@ -137,9 +137,10 @@ def test_collate_names_the_odd_one_out_wherever_it_stands(odd):
         ({"npy": b""}, "its npy cannot be decoded"),
     ],
 )
-def test_what_nothing_can_stand_in_for_is_named_with_its_cause(sample, cause):
+def test_what_cannot_be_collated_is_named_with_its_cause(sample, cause):
+    in_step = wp.batch(1), wp.split_batches(), wp.collate()  # so the batch may not be skipped
     with pytest.raises(wp.PipelineError, match=f"sample '0'.*{cause}"):
-        collated(sample)
+        list(wds.DataPipeline([{"__key__": "0"} | sample].__iter__, *in_step))
 
 
 def look_up(sample, rng=None):

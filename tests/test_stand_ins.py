@@ -213,6 +213,14 @@ def test_clips(tmp_path):
     assert batches[0]["video"].equal(batches[3]["video"])
 
 
+def test_collate_marks_the_samples_that_bucket_has_repeated(tmp_path):
+    write(tmp_path, set(), lambda number: SIZES[number == 0])
+    data = synced(tmp_path, 4, max_crop=0.1, temperature=9).compose(wp.decode_images())
+    marks = [["__repeat__" in s for s in batch] for batch in wp.Loader(data, steps=20)]
+    collated = wp.Loader(data.compose(wp.collate()), steps=20)
+    assert [batch["__repeat__"].tolist() for batch in collated] == marks and any(map(any, marks))
+
+
 def pairs(is_whole):
     image = encoded(Image.new("L", (2, 2)), "PNG")
 
@@ -228,10 +236,10 @@ def pairs(is_whole):
 
 def test_a_lasting_high_share_of_stand_ins_raises(monkeypatch):
     data = pairs(lambda number: number * 7 % 40 >= 14)
-    message = r"no encoded mask.*replaced \d+ of the last \d+.*3\d is over.*STAND_IN_PERCENT"
+    message = r"no encoded mask.* \d+ of the last \d+ .*stand-ins.*3\d is over.*FAILURE_PERCENT"
     with pytest.raises(wp.PipelineError, match=message):
         take(data, 100)
-    monkeypatch.setenv("WDS_PIPELINE_MAX_STAND_IN_PERCENT", "40")
+    monkeypatch.setenv("WDS_PIPELINE_MAX_FAILURE_PERCENT", "40")
     assert len(take(data, 100)) == 100
 
 

@@ -9,7 +9,7 @@ from pipeline.core.limits import FAILURES_IN_A_ROW, Limit
 from pipeline.core.sample import Sample, ShardPass, address_of, field_names, label
 
 _PATIENCE = 200
-STAND_IN_PERCENT = Limit("STAND_IN_PERCENT", 20)
+FAILURE_PERCENT = Limit("FAILURE_PERCENT", 20)
 
 
 class StarvationGuard:
@@ -68,31 +68,30 @@ class FailureRun:
         )
 
 
-class StandInShare:
-    """Raises when the share of stand-ins stays over its limit.
+class LastingShare:
+    """Raises when the share of samples that fail in some way stays over its limit.
 
-    It counts the stand-ins beyond that share, and sound batches lower the count again. So a burst
+    It counts the failures beyond that share, and sound samples lower the count again. So a burst
     passes, as long as it is no worse than a run of failures may be.
     """
 
-    def __init__(self, stage: str) -> None:
-        self._stage = stage
-        self._samples = self._stand_ins = 0  # since the share was last within the limit
+    def __init__(self, complaint: str) -> None:
+        self._complaint = complaint  # what has happened to such samples, and the cure
+        self._samples = self._failures = 0  # since the share was last within the limit
 
-    def add(self, samples: int, stand_ins: int = 0, last_failure: str = "") -> None:
-        if not (stand_ins or self._stand_ins):
+    def add(self, samples: int, failures: int = 0, last_failure: str = "") -> None:
+        if not (failures or self._failures):
             return
         self._samples += samples
-        self._stand_ins += stand_ins
-        excess = self._stand_ins - self._samples * STAND_IN_PERCENT.value / 100
+        self._failures += failures
+        excess = self._failures - self._samples * FAILURE_PERCENT.value / 100
         if excess <= 0:
-            self._samples = self._stand_ins = 0
+            self._samples = self._failures = 0
         elif excess > FAILURES_IN_A_ROW.value:
-            STAND_IN_PERCENT.check(
-                -(-100 * self._stand_ins // self._samples),
-                f"{last_failure}. {self._stage} has replaced {self._stand_ins} of the last "
-                f"{self._samples} samples with copies of others. Filter out such samples before "
-                "the batching. The percentage of stand-ins",
+            FAILURE_PERCENT.check(
+                -(-100 * self._failures // self._samples),
+                f"{last_failure} {self._failures} of the last {self._samples} samples "
+                f"{self._complaint}. Their percentage",
             )
 
 

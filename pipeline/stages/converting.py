@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import DeclaredStage, State
 from pipeline.core.errors import BrokenSample, DataError
-from pipeline.core.guards import FailureRun, StandInShare, StarvationGuard
+from pipeline.core.guards import FailureRun, LastingShare, StarvationGuard
 from pipeline.core.nesting import for_each_sample
 from pipeline.core.sample import ADDRESS, BUCKET, FILLER, REPEAT, Sample, as_sample, label
 from pipeline.core.seeds import derive
@@ -53,7 +53,9 @@ class Converter(Runner):
         super().__init__(context)
         self._failures = FailureRun()
         self._starvation = StarvationGuard(f"{context.name} drops everything")
-        self._share = StandInShare(context.name)
+        self._share = LastingShare(
+            f"in {context.name} were replaced by stand-ins. Filter them out before the batching"
+        )
         self._stand_ins: StandIns | None = None
         self._ahead: LookAhead | None = None
         if context.flow.kept_in_step_by:
@@ -124,7 +126,7 @@ class Converter(Runner):
         if not good and self._ahead is None:
             return None
         self.context.counts["repeated"] += len(batch) - len(good)
-        self._share.add(len(batch), len(batch) - len(good), self._failures.last)
+        self._share.add(len(batch), len(batch) - len(good), f"{self._failures.last}.")
         if not good and self._ahead:
             good = [self._stand_in_for(batch[0], self._ahead.coming())]
         return [

@@ -10,9 +10,10 @@ from pipeline.core.arguments import check_int, one_of
 from pipeline.core.context import Context
 from pipeline.core.declared import State, Traits
 from pipeline.core.errors import BrokenSample
+from pipeline.core.guards import LastingShare
 from pipeline.core.limits import PIXELS
 from pipeline.core.sample import BUCKET, Sample, Size, as_sample, label
-from pipeline.formats.crop import Crop, Framing
+from pipeline.formats.crop import Crop, Framing, cropped_share, have_one_shape
 from pipeline.formats.resize import Allocate, new_pixels
 from pipeline.formats.sizes import size_in
 from pipeline.stages.converting import Converter, SeededStage
@@ -61,6 +62,7 @@ class Decoder(Converter):
         self.notes += ("flipped",) * (stage.flip is not None)
         self._has_warned, self._is_stacked = False, context.link.is_stacked_later
         self._rows: dict[str, Rows] | None = None  # by output, while a batch is being decoded
+        self._misplaced = LastingShare("lost much of their area because of a wrong size")
 
     def decode(
         self, sample: Sample, found: dict[str, str], framing: Framing
@@ -99,7 +101,12 @@ class Decoder(Converter):
         self.context.counts["decoded"] += 1
         self.context.counts["decoded_crop"] += crop.lost_share
         self.context.note_largest("decoded_crop", crop.lost_share)
-        if complaint := self.wrong_size(sample, crop.original_size):
+        complaint = self.wrong_size(sample, crop.original_size)
+        if complaint and _is_in_a_wrong_bucket(sample, crop):
+            self._misplaced.add(1, 1, complaint)
+        else:
+            self._misplaced.add(1)
+        if complaint:
             self.context.counts["wrong_size"] += 1
             if not self._has_warned:
                 self._has_warned = True
@@ -151,6 +158,14 @@ def size_to_fill(sample: Sample) -> Size | None:
     if (pixels := bucket[-2] * bucket[-1]) > PIXELS.value:
         PIXELS.check(pixels, f"The pixels of {bucket}, the bucket of {label(sample)}")
     return bucket[-2], bucket[-1]
+
+
+def _is_in_a_wrong_bucket(sample: Sample, crop: Crop) -> bool:
+    """Whether the sample states a wrong aspect ratio, and its bucket crops over 30% of it."""
+    if size_to_fill(sample) and cropped_share(crop.original_size, crop.size) > 0.3:
+        with suppress(BrokenSample):
+            return not have_one_shape(size_in(sample) or crop.original_size, crop.original_size)
+    return False
 
 
 def _without(sample: Sample, fields: Collection[str]) -> Sample:
