@@ -4,7 +4,19 @@ import sys
 
 import torch
 
-from benchmarks import jobs, local, order, peers, quality, remote, resume, schedules, tables, video
+from benchmarks import (
+    colours,
+    jobs,
+    local,
+    order,
+    peers,
+    quality,
+    remote,
+    resume,
+    schedules,
+    tables,
+    video,
+)
 from benchmarks.scale import descriptors, elastic, readers, scanning, sources, surveys
 from benchmarks.timing import print_table
 from benchmarks.workers import comparison, shares
@@ -17,7 +29,7 @@ GROUPS = {
     group.__name__: group
     for group in (
         *(local.read, local.bucket, local.mix, local.late, remote.s3, remote.fetch),
-        *(comparison.job, shares.profile),
+        *(comparison.job, shares.profile, colours.colours),
         *(resume.tracking, resume.timing, resume.resume),
         *(quality.psnr, quality.borrowing, schedules.schedules, video.video, video.probing),
         *(order.sorted_shapes, order.slices, order.many_shapes),

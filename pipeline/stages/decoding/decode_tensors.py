@@ -17,7 +17,7 @@ class decode_tensors(DeclaredStage):
     A `pt` or `pth` file may hold only tensors and plain values, and needs torch 2.6 or later.
 
     A broken sample is dropped. Inside a batch, a stand-in replaces it and has `__filler__` set.
-    See docs/decoding.md#tensors.
+    See docs/decoding.md#tensors and docs/decoding.md#broken-samples.
 
     Example:
         >>> latents = wds.DataPipeline(wp.shards("latents/"), wp.split(), wp.read_tars())
