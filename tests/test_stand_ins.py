@@ -195,6 +195,16 @@ def test_a_rank_with_no_sound_sample_takes_one_from_another(tmp_path):
     assert [keys(loader) for loader in loaders] == [["0"] * 12] * 2
 
 
+def test_a_batch_without_rows_to_join(tmp_path):
+    rows = (f'{{"key": "{n}", "score": {n}}}\n' for n in range(COUNT) if n not in (0, 23))
+    (tmp_path / "scores.jsonl").write_text("".join(rows))
+    join = wp.join(tmp_path / "scores.jsonl", missing="drop")
+    data = late(write(tmp_path, set()) / "a.tar", 1).compose(join)
+    scores = [sample["score"] for (sample,) in data]
+    assert scores == [2, *range(1, 23), 1]
+    assert_resumes(data, 24, every=3)
+
+
 def test_clips(tmp_path):
     pytest.importorskip("av")
     from tests.support.clips import clip_bytes

@@ -50,7 +50,7 @@ def _changes_nothing(transform: Transform) -> bool:
     """Recognises sRGB by its effect, as it comes in many profiles that differ in their rounding."""
     if transform.input_mode == "CMYK":
         return False
-    colours = [(level,) * 3 for level in range(256)]
+    colours: list[tuple[int, ...]] = [(level,) * 3 for level in range(256)]
     if transform.input_mode == "RGB":
         # Next to a bright channel, a dark one magnifies the rounding. So none of these is dark.
         colours += product((64, 128, 192, 255), repeat=3)
