@@ -20,7 +20,18 @@ from PIL import Image
 
 import pipeline as wp
 from pipeline.formats.video import mp4, track
-from tests.support.clips import clip_bytes, decoded, encode, numbered, numbers_in, size_of
+from tests.support.clips import (
+    TURNS,
+    clip_bytes,
+    decoded,
+    encode,
+    joined,
+    numbered,
+    numbers_in,
+    scene,
+    size_of,
+    sound_only,
+)
 from tests.support.data import encoded, tar_bytes
 from tests.support.processes import python
 from tests.support.servers import Files
@@ -134,7 +145,7 @@ def test_a_plain_mp4_is_measured_without_ffmpeg(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     assert size_of(data) == size_of(data + b"rubbish at the end") == (40, 32, 64)
     for attempt in (wp.decode_videos, lambda: size_of(webm)):
-        with pytest.raises(wp.PipelineError, match=r"^Video needs PyAV: .*wds-pipeline\[video\]'$"):
+        with pytest.raises(wp.PipelineError, match=r"^Video needs PyAV: pip install 'av>="):
             attempt()
 
 
@@ -147,23 +158,6 @@ def test_frames_before_the_first_keyframe_do_not_count():
             copy.mux(packet)
     assert size_of(output.getvalue())[0] == 28
     assert numbers_in(decoded(output.getvalue())["video"]) == list(range(12, 40))
-
-
-def scene(height, width):
-    corners = np.random.default_rng(1).integers(30, 226, (4, 6, 3), np.uint8)
-    return np.asarray(Image.fromarray(corners).resize((width, height), Image.BICUBIC))
-
-
-TURNS = {
-    (1, 0, 0, 1): lambda picture: picture,
-    (-1, 0, 0, 1): np.fliplr,
-    (1, 0, 0, -1): np.flipud,
-    (-1, 0, 0, -1): lambda picture: np.rot90(picture, 2),
-    (0, -1, 1, 0): np.rot90,
-    (0, 1, -1, 0): lambda picture: np.rot90(picture, -1),
-    (0, 1, 1, 0): lambda picture: picture.swapaxes(0, 1),
-    (0, -1, -1, 0): lambda picture: np.rot90(picture, 2).swapaxes(0, 1),
-}
 
 
 @pytest.mark.parametrize("aspect", [1, 2])
@@ -199,13 +193,7 @@ def test_a_clip_that_changes_size_on_the_way():
         encode([numbered(n, size) for n in numbers], 25, "mpegts", times=[40 * n for n in numbers])
         for numbers, size in ((range(10, 15), (32, 64)), (range(15, 20), (64, 128)))
     )
-    with av.open(output := io.BytesIO(), "w", "mpegts") as joined:
-        sources = [av.open(io.BytesIO(part)) for part in parts]
-        stream = joined.add_stream_from_template(sources[0].streams.video[0])
-        for packet in (packet for source in sources for packet in source.demux() if packet.size):
-            packet.stream = stream
-            joined.mux(packet)
-    assert numbers_in(decoded(output.getvalue(), (10, 8, 32))["video"]) == list(range(10, 20))
+    assert numbers_in(decoded(joined(parts), (10, 8, 32))["video"]) == list(range(10, 20))
 
 
 def test_a_gif_is_a_clip_only_if_it_moves():
@@ -235,15 +223,6 @@ def test_a_tiny_file_that_claims_huge_frames_is_broken():
     data = bytearray(of_kind("GIF"))
     data[6:10] = struct.pack("<HH", 12_000, 12_000)
     assert decoded(bytes(data), (40, 8, 8), field="gif") is None
-
-
-def sound_only():
-    with av.open(output := io.BytesIO(), "w", "mp4") as file:
-        stream = file.add_stream("aac", 8000, layout="mono")
-        frame = av.AudioFrame.from_ndarray(np.zeros((1, 4096), np.float32), "fltp", "mono")
-        frame.sample_rate = 8000
-        file.mux([*stream.encode(frame), *stream.encode()])
-    return output.getvalue()
 
 
 def assert_broken(data, cause, caplog):

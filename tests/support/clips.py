@@ -9,6 +9,7 @@ from functools import cache
 import av
 import numpy as np
 import webdataset as wds
+from PIL import Image
 
 import pipeline as wp
 from tests.support.data import SHAPES, TABLE, image_bytes, samples_of, tar_bytes
@@ -29,6 +30,23 @@ def numbers_in(video):
     middles = (2 * np.arange(BITS) + 1) * video.shape[3] // (2 * BITS)
     bits = video[1, :, video.shape[2] // 2].numpy()[:, middles] > 127
     return (bits @ (1 << np.arange(BITS))).tolist()
+
+
+def scene(height, width):
+    corners = np.random.default_rng(1).integers(30, 226, (4, 6, 3), np.uint8)
+    return np.asarray(Image.fromarray(corners).resize((width, height), Image.BICUBIC))
+
+
+TURNS = {
+    (1, 0, 0, 1): lambda picture: picture,
+    (-1, 0, 0, 1): np.fliplr,
+    (1, 0, 0, -1): np.flipud,
+    (-1, 0, 0, -1): lambda picture: np.rot90(picture, 2),
+    (0, -1, 1, 0): np.rot90,
+    (0, 1, -1, 0): lambda picture: np.rot90(picture, -1),
+    (0, 1, 1, 0): lambda picture: picture.swapaxes(0, 1),
+    (0, -1, -1, 0): lambda picture: np.rot90(picture, 2).swapaxes(0, 1),
+}
 
 
 def encode(
@@ -72,6 +90,26 @@ def encode(
 @cache
 def clip_bytes(frames, size=(32, 64), *arguments, **options):
     return encode([numbered(number, size) for number in range(frames)], *arguments, **options)
+
+
+def sound_only(container="mp4"):
+    with av.open(output := io.BytesIO(), "w", container) as file:
+        stream = file.add_stream("aac", 8000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 4096), np.float32), "fltp", "mono")
+        frame.sample_rate = 8000
+        file.mux([*stream.encode(frame), *stream.encode()])
+    return output.getvalue()
+
+
+def joined(parts, container="mpegts"):
+    """Copies the packets of these clips into one file."""
+    with av.open(output := io.BytesIO(), "w", container) as file:
+        sources = [av.open(io.BytesIO(part)) for part in parts]
+        stream = file.add_stream_from_template(sources[0].streams.video[0])
+        for packet in (packet for source in sources for packet in source.demux() if packet.size):
+            packet.stream = stream
+            file.mux(packet)
+    return output.getvalue()
 
 
 def decoded(data, bucket=None, fps=None, field="mp4", **options):

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from pipeline.core.sample import Size
-from pipeline.formats.crop import TURNS, turned
+from pipeline.formats.crop import TURNS, Box, turned
 
 _ORIENTATIONS = {steps: orientation for orientation, steps in TURNS.items()}
 
@@ -41,6 +41,30 @@ class Clip(NamedTuple):
         # The first count allows sampling until half a frame after the last frame. The second is
         # the clip's duration times `fps`, which can be larger if the clip's own rate is lower.
         return max(int((self.frames - 0.5) * ratio) + 1, int(round(self.frames * ratio, 1)))
+
+
+class Aperture(NamedTuple):
+    """The margins that a container tells a player to cut off each frame, in stored pixels."""
+
+    left: int = 0
+    top: int = 0
+    right: int = 0
+    bottom: int = 0
+    # If an mp4 states no shape for its pixels, FFmpeg derives one from the track's size. That is
+    # wrong if the track has the size that is left within the margins.
+    misleads_ffmpeg: bool = False
+
+    def box_in(self, stored: Size) -> Box:
+        """Returns the part of a frame that is shown. Margins that leave nothing are ignored."""
+        height, width = stored
+        if self.left + self.right >= width or self.top + self.bottom >= height:
+            return 0, 0, width, height
+        return self.left, self.top, width - self.right, height - self.bottom
+
+
+def size_of_box(box: Box) -> Size:
+    left, top, right, bottom = box
+    return bottom - top, right - left
 
 
 def as_clip(size: Size | Clip) -> Clip:

@@ -7,19 +7,19 @@ to other files and URLs.
 import re
 
 from pipeline.core.errors import BrokenSample
-from pipeline.formats.video import mp4
+from pipeline.formats.video import matroska, mp4
+from pipeline.formats.video.clip import Aperture
 
 # Each container's first bytes, by FFmpeg's name for it. Old QuickTime files begin with a box other
 # than ftyp, such as "wide". No pattern may match text, such as a caption that begins "the wide".
 _STARTS = {
-    "mov": rb"\0...(ftyp(?!avi[fs]|hei[cxms]|mif1)|moov|wide|free|skip)|[\0-\x1f]...mdat",
+    "mov": rb"\0...(ftyp(?!avi[fs]|hei[cxms]|mif1|crx )|moov|wide|free|skip)|[\0-\x1f]...mdat",
     "matroska": rb"\x1aE\xdf\xa3",
     "avi": rb"RIFF....AVI ",
     "gif": rb"GIF8[79]a",
     "mpegts": rb"(?=.{0,376}\0)(G.{187}){2}G",
 }
 _START = re.compile(b"|".join(b"(?P<%b>%b)" % (n.encode(), s) for n, s in _STARTS.items()), re.S)
-_SEGMENT = b"\x18S\x80g"
 _TS_PACKET = 188
 _MOST_BOXES = 1 << 20  # a fragmented file may have two for each frame
 
@@ -48,14 +48,12 @@ def whole_container(data: bytes) -> str:
     return container
 
 
-def _matroska(data: bytes) -> int:
-    at = data.find(_SEGMENT, 0, 1024) + len(_SEGMENT)
-    if not len(_SEGMENT) < at < len(data):
-        return len(data) + 1
-    digits = 9 - data[at].bit_length()
-    unknown = (1 << 7 * digits) - 1  # means an unknown length, as in a browser's recording
-    length = int.from_bytes(data[at : at + digits], "big") & unknown
-    return 0 if length == unknown else at + digits + length
+def apertures(data: bytes) -> list[Aperture] | None:
+    """Returns an Aperture for each video track, or None if we do not read the file's tracks."""
+    container = container_of(data)
+    if container == "mov":
+        return mp4.apertures(data)
+    return matroska.apertures(data) if container == "matroska" else None
 
 
 def _avi(data: bytes) -> int:
@@ -83,6 +81,6 @@ def _mpegts(data: bytes) -> int:
     return -(-len(data) // _TS_PACKET) * _TS_PACKET
 
 
-# For each container, a function that returns the least length of the complete file, or 0 if the
-# file does not state it.
-_LEAST_BYTES = {"matroska": _matroska, "avi": _avi, "gif": _gif, "mpegts": _mpegts}
+# For each container, a function that returns the least length of the complete file, as far as the
+# file states it.
+_LEAST_BYTES = {"matroska": matroska.least_bytes, "avi": _avi, "gif": _gif, "mpegts": _mpegts}

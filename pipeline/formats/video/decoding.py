@@ -14,7 +14,7 @@ from pipeline.core.limits import CLIP_PIXELS
 from pipeline.core.sample import Size
 from pipeline.formats.crop import Crop, Framing
 from pipeline.formats.resize import Allocate, new_pixels
-from pipeline.formats.video.scaling import Scaler
+from pipeline.formats.video.scaling import Scaler, placed
 from pipeline.formats.video.track import Track, opened
 
 
@@ -58,11 +58,12 @@ def decode_chosen(
         size = size or geometry.size
         CLIP_PIXELS.check(len(chosen) * size[0] * size[1], "Its frames' pixels", BrokenSample)
         video = allocate((3, len(chosen), *size))
-        with closing(Scaler(geometry, size, framing)) as scaler:
+        with closing(Scaler(track, size, framing)) as scaler:
             for start, stop in pairwise([*firsts, len(chosen)]):
                 scaler.write(next(frames) if start else frame, video[:, start:stop])
         start_seconds = float(track.seconds[chosen[0]])
-        return DecodedClip(torch.from_numpy(video), scaler.crop, start_seconds)
+        crop, _ = placed(geometry, size, framing)
+        return DecodedClip(torch.from_numpy(video), crop, start_seconds)
 
 
 def _frames_in(window: Window, track: Track) -> NDArray[np.intp]:

@@ -11,7 +11,9 @@ import numpy as np
 
 from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import FRAMES
-from pipeline.formats.video.clip import Clip, orientation_of, shown_size
+from pipeline.core.sample import Size
+from pipeline.formats.video.clip import Aperture, Clip, orientation_of, shown_size, size_of_box
+from pipeline.formats.video.codec_headers import codec_header
 
 Read = Callable[[int, int], bytes]  # offset, length
 Boxes = dict[bytes | int, memoryview]  # the contents of boxes, by type
@@ -26,6 +28,9 @@ _MOST_BOXES = 64
 
 class _NotPlain(Exception):
     """The file uses a feature that this parser leaves to FFmpeg."""
+
+
+_UNREADABLE = (_NotPlain, LookupError, ValueError, ZeroDivisionError, struct.error)
 
 
 def top_boxes(read: Read, size: int, most: int) -> list[tuple[bytes, int, int]]:
@@ -62,7 +67,18 @@ def without_frames(read: Read, size: int) -> bytes | None:
 def probe(data: bytes) -> Clip | None:
     try:
         return _clip(_children(memoryview(_movie(lambda at, n: data[at : at + n], len(data)))))
-    except (_NotPlain, LookupError, ValueError, ZeroDivisionError, struct.error):
+    except _UNREADABLE:
+        return None
+
+
+def apertures(data: bytes) -> list[Aperture] | None:
+    """Returns an Aperture for each video track of any mp4 or mov, or None if it is unreadable."""
+    try:
+        boxes = top_boxes(lambda at, length: data[at : at + length], len(data), _MOST_BOXES)
+        ((start, stop),) = [(start, stop) for kind, start, stop in boxes if kind == b"moov"]
+        tracks = _video_tracks(_children(memoryview(data)[start:stop]))
+        return [_aperture(track[b"tkhd"], _tables(media)[b"stsd"]) for track, media in tracks]
+    except (*_UNREADABLE, BrokenSample):
         return None
 
 
@@ -98,15 +114,21 @@ def _children(contents: memoryview) -> Boxes:
     raise _NotPlain
 
 
+def _video_tracks(movie: Boxes) -> list[tuple[Boxes, Boxes]]:
+    """Returns the boxes of each video track, and those of its media."""
+    tracks = [_children(movie[place]) for place in movie if type(place) is int]
+    pairs = [(track, _children(track[b"mdia"])) for track in tracks]
+    return [(track, media) for track, media in pairs if bytes(media[b"hdlr"][8:12]) == b"vide"]
+
+
+def _tables(media: Boxes) -> Boxes:
+    return _children(_children(media[b"minf"])[b"stbl"])
+
+
 def _clip(movie: Boxes) -> Clip:
     _require(b"mvex" not in movie)  # the frames of a fragmented file are listed elsewhere
-    tracks = [_children(movie[place]) for place in movie if type(place) is int]
-    ((track, media),) = [
-        (track, media)
-        for track in tracks
-        if bytes((media := _children(track[b"mdia"]))[b"hdlr"][8:12]) == b"vide"
-    ]
-    tables = _children(_children(media[b"minf"])[b"stbl"])
+    ((track, media),) = _video_tracks(movie)
+    tables = _tables(media)
     header, rate = movie[b"mvhd"], _time_scale(media[b"mdhd"])
     _require(_MATRIX.unpack_from(header, 48 if header[0] else 36) == (_ONE, 0, 0, _ONE))
     times = _times(tables)
@@ -161,17 +183,49 @@ def _shown_span(edits: memoryview, rate: int, movie_rate: int) -> tuple[int, int
     return start, start + (length * rate + movie_rate // 2) // movie_rate
 
 
-def _size(track_header: memoryview, descriptions: memoryview) -> tuple[int, int]:
-    count, length, codec = struct.unpack_from(">II4s", descriptions, 4)
-    width, height = struct.unpack_from(">HH", descriptions, 40)
-    _require(count == 1 and codec in _CODECS and height and width)
-    at = 52 if track_header[0] else 40
-    matrix = _MATRIX.unpack_from(track_header, at)
+def _size(track_header: memoryview, descriptions: memoryview) -> Size:
+    count, codec = struct.unpack_from(">I4x4s", descriptions, 4)
+    stored, extras = _description(descriptions)
+    _require(count == 1 and codec in _CODECS and all(stored))
+    matrix = _MATRIX.unpack_from(track_header, 52 if track_header[0] else 40)
     _require(sorted(map(abs, matrix)) == [0, 0, _ONE, _ONE])
-    across = down = 1
-    if b"pasp" in (extras := _children(descriptions[94 : 8 + length])):
+    visible = size_of_box(_aperture(track_header, descriptions).box_in(stored))
+    header = codec_header(extras)
+    _require(header is None or header.size in (None, stored))
+    if b"pasp" in extras:
         across, down = struct.unpack_from(">II", extras[b"pasp"])
         _require(across)
-    else:  # a different size in the track header would mean non-square pixels
-        _require(struct.unpack_from(">II", track_header, at + 36) == (width << 16, height << 16))
-    return shown_size((height, width), across / down, orientation_of(*matrix))
+        pixel_aspect = across / down
+    elif header and _track_size(track_header) in (stored, visible):
+        pixel_aspect = header.pixel_aspect
+    else:  # another size in the track's header would mean non-square pixels
+        raise _NotPlain
+    return shown_size(visible, pixel_aspect, orientation_of(*matrix))
+
+
+def _description(descriptions: memoryview) -> tuple[Size, Boxes]:
+    """Returns the frames' stored size, and the boxes that say more about them."""
+    length, width, height = struct.unpack_from(">I28xHH", descriptions, 8)
+    return (height, width), _children(descriptions[94 : 8 + length])
+
+
+def _track_size(track_header: memoryview) -> tuple[float, float]:
+    width, height = struct.unpack_from(">II", track_header, 88 if track_header[0] else 76)
+    return height / _ONE, width / _ONE
+
+
+def _aperture(track_header: memoryview, descriptions: memoryview) -> Aperture:
+    """Reads the `clap` box, which holds the visible part's size and its offset from the centre."""
+    stored, extras = _description(descriptions)
+    if b"clap" not in extras:
+        return Aperture()
+    fractions = struct.unpack_from(">8i", extras[b"clap"])
+    if not all(fractions[1::2]):
+        return Aperture()
+    width, height, across, down = (fractions[at] / fractions[at + 1] for at in range(0, 8, 2))
+    left, top = int((stored[1] - width) / 2 + across), int((stored[0] - height) / 2 + down)
+    visible = round(height), round(width)
+    margins = left, top, stored[1] - left - visible[1], stored[0] - top - visible[0]
+    if min(margins) < 0:
+        return Aperture()
+    return Aperture(*margins, b"pasp" not in extras and _track_size(track_header) == visible)

@@ -8,36 +8,29 @@ from numpy.typing import NDArray
 
 from pipeline.core.sample import Size
 from pipeline.formats import crop
-from pipeline.formats.crop import Box, Framing
-from pipeline.formats.video.track import Geometry, pyav
+from pipeline.formats.crop import Box, Crop, Framing
+from pipeline.formats.video.clip import size_of_box
+from pipeline.formats.video.track import Geometry, Track, pyav
+
+Filter = tuple[str, str | None]  # one of FFmpeg's, and its arguments
 
 _CHANNELS = (1, 2, 0)  # the output channel for each of FFmpeg's planes: green, blue, red
 _LEAST_ALIGNED_SIDE = 32  # aligning a smaller box would visibly change its aspect ratio
+_CUBIC = "param0=0:param1=0.5"  # the same curve as for images
+_COLUMNS_AT_ONCE = 16  # in FFmpeg's shortcut for frames that are not scaled
 
 
 class Scaler:
     """Crops, scales, converts and rotates frames with one graph of FFmpeg filters."""
 
-    def __init__(self, geometry: Geometry, size: Size, framing: Framing) -> None:
-        self._geometry, self._size = geometry, size
-        turn = geometry.orientation
-        self._square = crop.turned(geometry.size, turn)  # as stored, but in square pixels
-        wanted = crop.crop_of(geometry.size, size, framing)
-        square_box = crop.stored_box(wanted.box, self._square, turn)
-        box = left, top, right, bottom = _scaled(square_box, self._square, geometry.stored)
-        # Most clips store chroma for blocks of 2 x 2 pixels, so a crop at odd offsets shifts the
-        # colours. Align the box, unless it has the output's size: aligning might force a rescale.
-        is_scaled = (bottom - top, right - left) != crop.turned(size, turn)
-        can_align = is_scaled and min(bottom - top, right - left) >= _LEAST_ALIGNED_SIDE
-        self._stored_box = crop.aligned(box, geometry.stored, 2) if can_align else box
-        square_box = _scaled(self._stored_box, geometry.stored, self._square)
-        self.crop = wanted._replace(box=crop.upright_box(square_box, self._square, turn))
+    def __init__(self, track: Track, size: Size, framing: Framing) -> None:
+        self._track, self._size, self._framing = track, size, framing
         self._kind: tuple[Any, ...] = ()
         self._graph: Any = None
 
     def write(self, frame: Any, output: NDArray[np.uint8]) -> None:
         kind = frame.height, frame.width, frame.format.name, frame.colorspace, frame.color_range
-        if kind != self._kind:  # a screen recording or a call may change size midway
+        if kind != self._kind:  # a screen recording or a call may change shape midway
             self.close()
             self._kind = kind
             self._build_graph(frame)
@@ -58,28 +51,36 @@ class Scaler:
         self._graph = None
 
     def _build_graph(self, frame: Any) -> None:
-        stored, turn, _ = self._geometry
-        left, top, right, bottom = _scaled(self._stored_box, stored, (frame.height, frame.width))
-        height, width = crop.turned(self._size, turn)
-        left_right, top_bottom, transpose = crop.turns(turn, self.crop.is_flipped)
-        steps = [
+        geometry = self._track.geometry(frame)
+        _, box = placed(geometry, self._size, self._framing)
+        filters = [
             (
                 "buffer",
                 f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1"
                 f":colorspace={frame.colorspace}:range={frame.color_range}",
             ),
-            ("crop", f"{right - left}:{bottom - top}:{left}:{top}:exact=1"),
-            ("scale", f"{width}:{height}:flags=bicubic:param0=0:param1=0.5"),  # as for images
-            ("format", "gbrp"),
-            *[("hflip", None)] * left_right,
-            # Mirror vertically with two transposes, because vflip returns a negative row stride.
-            *[("transpose", "clock" if top_bottom else "cclock_flip")] * (top_bottom or transpose),
-            *[("transpose", "cclock_flip")] * (top_bottom and not transpose),
+            *_to_rgb(frame, box, crop.turned(self._size, geometry.orientation)),
+            *_turning(*crop.turns(geometry.orientation, self._framing.is_flipped)),
             ("buffersink", None),
         ]
         self._graph = graph = pyav().filter.Graph()
         graph.threads = 1
-        graph.link_nodes(*(graph.add(*step) for step in steps)).configure()
+        graph.link_nodes(*(graph.add(*each) for each in filters)).configure()
+
+
+def placed(geometry: Geometry, size: Size, framing: Framing) -> tuple[Crop, Box]:
+    """Returns the crop that fills `size`, and its box in the stored frame."""
+    stored, turn = size_of_box(geometry.visible), geometry.orientation
+    square = crop.turned(geometry.size, turn)  # as stored, but in square pixels
+    wanted = crop.crop_of(geometry.size, size, framing)
+    box = _scaled(crop.stored_box(wanted.box, square, turn), square, stored)
+    # Most clips store chroma for blocks of 2 x 2 pixels, and whole blocks scale fastest. So align
+    # the box, unless it has the output's size: aligning might force a rescale.
+    if size_of_box(box) != crop.turned(size, turn) and min(size_of_box(box)) >= _LEAST_ALIGNED_SIDE:
+        box = crop.aligned(box, stored, 2)
+    used = wanted._replace(box=crop.upright_box(_scaled(box, stored, square), square, turn))
+    (left, top, right, bottom), (x, y, _, _) = box, geometry.visible
+    return used, (x + left, y + top, x + right, y + bottom)
 
 
 def _scaled(box: Box, size: Size, other: Size) -> Box:
@@ -87,3 +88,41 @@ def _scaled(box: Box, size: Size, other: Size) -> Box:
     left, top, right, bottom = map(round, crop.in_proportion(box, size, other))
     left, top = min(left, other[1] - 1), min(top, other[0] - 1)
     return left, top, max(left + 1, right), max(top + 1, bottom)
+
+
+def _to_rgb(frame: Any, box: Box, size: Size) -> list[Filter]:
+    """Returns the filters that make planar RGB of this size from a box of the frame."""
+    left, top, right, bottom = box
+    x, y = left % 2, top % 2
+    is_scaled = size_of_box(box) != size
+    scaling = [("scale", f"{size[1]}:{size[0]}:flags=bicubic:{_CUBIC}"), ("format", "gbrp")]
+    if is_scaled and not x and not y:
+        return [_cropping(box), *scaling]
+    # A cut through blocks of chroma would shift the colours, so convert a larger box and then cut.
+    # FFmpeg has a shortcut for that, ten times as fast, which leaves the last columns black unless
+    # they form a whole group. `accurate_rnd` turns it off.
+    columns = min(right + (left - x - right) % _COLUMNS_AT_ONCE, frame.width) - (left - x)
+    may_hurry = not is_scaled and columns % _COLUMNS_AT_ONCE == 0
+    flags = "bicubic" if may_hurry else "bicubic+accurate_rnd"
+    filters = [
+        _cropping((left - x, top - y, left - x + columns, min(bottom + bottom % 2, frame.height))),
+        ("scale", f"flags={flags}:{_CUBIC}"),
+        ("format", "gbrp"),
+        _cropping((x, y, x + right - left, y + bottom - top)),
+    ]
+    return [*filters, *scaling] if is_scaled else filters
+
+
+def _cropping(box: Box) -> Filter:
+    left, top, right, bottom = box
+    return "crop", f"{right - left}:{bottom - top}:{left}:{top}:exact=1"
+
+
+def _turning(left_right: bool, top_bottom: bool, transpose: bool) -> list[Filter]:
+    filters: list[Filter] = [("hflip", None)] if left_right else []
+    # Mirror vertically with two transposes, because vflip returns a negative row stride.
+    if top_bottom:
+        filters.append(("transpose", "clock"))
+    if top_bottom != transpose:
+        filters.append(("transpose", "cclock_flip"))
+    return filters

@@ -11,9 +11,10 @@ import numpy as np
 from pipeline.core.errors import BrokenSample, PipelineError
 from pipeline.core.limits import DECODED_PIXELS, FRAMES, PIXELS
 from pipeline.core.sample import Size
+from pipeline.formats.crop import Box
 from pipeline.formats.video import mp4
-from pipeline.formats.video.clip import Clip, orientation_of, shown_size
-from pipeline.formats.video.containers import container_of, whole_container
+from pipeline.formats.video.clip import Aperture, Clip, orientation_of, shown_size, size_of_box
+from pipeline.formats.video.containers import apertures, container_of, whole_container
 
 
 class NeedsPyAV(PipelineError):
@@ -24,7 +25,7 @@ def pyav() -> Any:
     try:
         import av
     except ImportError:
-        raise NeedsPyAV("Video needs PyAV: pip install 'wds-pipeline[video]'") from None
+        raise NeedsPyAV("Video needs PyAV: pip install 'av>=17.1'") from None
     return av
 
 
@@ -49,7 +50,7 @@ def probe(data: bytes) -> Clip:
 
 
 class Geometry(NamedTuple):
-    stored: Size
+    visible: Box  # the part of the stored frame that is shown
     orientation: int
     size: Size  # as it is shown: upright, and in square pixels
 
@@ -69,7 +70,7 @@ def opened(data: bytes) -> Iterator["Track"]:
         with av.open(
             io.BytesIO(data), format=container, options=options, metadata_errors="replace"
         ) as file:
-            yield Track(file, has_times=container != "avi")
+            yield Track(file, container, apertures(data) or [])
     except av.FFmpegError as error:
         raise BrokenSample(f"a broken clip ({error.strerror})") from None
     except (ValueError, OverflowError) as error:  # such as a seek to a negative offset
@@ -86,8 +87,10 @@ def _most_pixels() -> str:
 class Track:
     """A video stream. It holds all its packets, to avoid seeking, which is often unreliable."""
 
-    def __init__(self, file: Any, has_times: bool) -> None:
+    def __init__(self, file: Any, container: str, apertures: Sequence[Aperture]) -> None:
         self._stream = stream = _video_stream(file)
+        number = file.streams.video.index(stream)
+        self._aperture = apertures[number] if number < len(apertures) else Aperture()
         self._decoder = decoder = stream.codec_context
         PIXELS.check(decoder.height * decoder.width, "Its pixels", BrokenSample)
         decoder.thread_count = 1  # threads hang in forked workers, which are parallel already
@@ -98,7 +101,8 @@ class Track:
         shown = [at for at, packet in enumerate(packets) if _is_shown(packet, decoder.name)]
         stamps = [packets[at].pts for at in shown]
         # Without usable timestamps, a frame is identified by its place in the decoder's output.
-        self._has_times = has_times and None not in stamps and len(set(stamps)) == len(stamps)
+        are_distinct = None not in stamps and len(set(stamps)) == len(stamps)
+        self._has_times = container != "avi" and are_distinct
         if self._has_times:
             shown.sort(key=lambda at: packets[at].pts)
             if shown and (first := self._first_stamp(packets[shown[0]].pts)) is not None:
@@ -131,9 +135,10 @@ class Track:
         # Not `frame.side_data`: that makes a cycle, which would keep the pixels alive.
         matrix = pyav().sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
         turn = orientation_of(*struct.unpack_from("2i4x2i", bytes(matrix))) if matrix else 1
-        aspect = self._stream.sample_aspect_ratio or self._decoder.sample_aspect_ratio or 1
-        stored = frame.height, frame.width
-        return Geometry(stored, turn, shown_size(stored, float(aspect), turn))
+        stated = None if self._aperture.misleads_ffmpeg else self._stream.sample_aspect_ratio
+        aspect = stated or self._decoder.sample_aspect_ratio or 1
+        visible = self._aperture.box_in((frame.height, frame.width))
+        return Geometry(visible, turn, shown_size(size_of_box(visible), float(aspect), turn))
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
         """Yields the frames with these numbers, which must be in ascending order."""
