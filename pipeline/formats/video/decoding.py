@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import CLIP_PIXELS
@@ -24,6 +24,7 @@ class Window(NamedTuple):
     frames: int | None  # None for all of them
     fps: float | None  # None for consecutive ones
     place: float  # where to start: 0 is the earliest possible frame, and 1 the latest
+    start_seconds: float | None = None  # if given, it decides the start
 
 
 class DecodedClip(NamedTuple):
@@ -67,20 +68,35 @@ def decode_chosen(
 
 
 def _frames_in(window: Window, track: Track) -> NDArray[np.intp]:
-    """Returns the numbers of the frames nearest to start + i / fps. The start is a frame's time."""
+    """Returns the numbers of the frames nearest to start + i / fps."""
     seconds, clip, fps = track.seconds, track.clip((0, 0)), window.fps
     count = window.frames or clip.frames_at(fps)
     if count > (has := clip.frames_at(fps)):
         at_rate = f" at {fps:g} fps" if fps else ""
         raise BrokenSample(f"it has {has} frame(s){at_rate}, and its bucket needs {count}")
     if fps is None or clip.fps is None:
-        return np.arange(count) + _start(clip.frames - count + 1, window.place)
+        return np.arange(count) + _first_frame(window, seconds, clip.frames - count + 1)
     moments = np.arange(count) / fps
     starts = int(seconds.searchsorted(seconds[-1] + 0.5 / clip.fps - moments[-1]))
-    moments += seconds[_start(max(1, starts), window.place)]
+    first = _first_frame(window, seconds, max(1, starts))
+    return _nearest(seconds, moments + (window.start_seconds or seconds[first]))
+
+
+def _first_frame(window: Window, seconds: NDArray[np.float64], starts: int) -> int:
+    """Chooses among the first `starts` frames, which leave room for the whole length."""
+    if window.start_seconds is None:
+        return min(starts - 1, int(starts * window.place))
+    # The extra time is that of a frame after the last, which is the nearest to any later start.
+    step = seconds[-1] / max(1, len(seconds) - 1)
+    first = int(_nearest(np.append(seconds, seconds[-1] + step), window.start_seconds))
+    if window.start_seconds and first >= starts:
+        raise BrokenSample(
+            f"it ends too soon to start at {window.start_seconds:.2f} s, as the sample's other "
+            "clip does. Decode the shorter clip first"
+        )
+    return first
+
+
+def _nearest(seconds: NDArray[np.float64], moments: ArrayLike) -> NDArray[np.intp]:
     # If two frames are equally near, take the earlier. The 1e-9 guards against rounding errors.
-    return np.asarray(((seconds[:-1] + seconds[1:]) / 2).searchsorted(moments - 1e-9))
-
-
-def _start(starts: int, place: float) -> int:
-    return min(starts - 1, int(starts * place))
+    return np.asarray(((seconds[:-1] + seconds[1:]) / 2 + 1e-9).searchsorted(moments))

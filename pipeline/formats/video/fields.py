@@ -6,21 +6,18 @@ from pipeline.core.errors import BrokenSample
 from pipeline.core.sample import Sample
 from pipeline.formats.image_header import image_fields, opened
 from pipeline.formats.kinds import SOUND_EXTENSIONS, VIDEO_EXTENSIONS, field_extension
-from pipeline.formats.video.containers import container_of
+from pipeline.formats.video.containers import apertures, container_of
 
 
 def clip_fields(sample: Sample) -> list[str]:
     """Returns the fields that hold a clip, recognised by extension or else by their first bytes.
 
-    An animated GIF counts both as an image and as a clip.
+    An animated GIF counts both as an image and as a clip. Beside another clip, it is a preview.
     """
     encoded = {name: value for name, value in sample.items() if type(value) is bytes}
-    named = [name for name in encoded if field_extension(name) in VIDEO_EXTENSIONS]
-    if found := [name for name in named if is_clip(name, encoded[name])]:
-        return found
-    # If the sample has images, check only those. Beside an image, a video container under an
-    # unknown extension most likely holds audio.
-    return [name for name in image_fields(encoded) or encoded if is_clip(name, encoded[name])]
+    clips = [name for name, data in encoded.items() if is_clip(name, data)]
+    named = [name for name in clips if field_extension(name) in VIDEO_EXTENSIONS]
+    return named or [name for name in clips if container_of(encoded[name]) != "gif"] or clips
 
 
 def is_clip(field: str, data: bytes) -> bool:
@@ -31,5 +28,7 @@ def is_clip(field: str, data: bytes) -> bool:
         return False
     if field_extension(field) in SOUND_EXTENSIONS:
         return False
-    is_named = field_extension(field) in VIDEO_EXTENSIONS
-    return bool(container) or (is_named and not image_fields({field: data}))
+    if field_extension(field) in VIDEO_EXTENSIONS:
+        return bool(container) or not image_fields({field: data})
+    # A file with no video track holds sound. One whose tracks are unreadable is a broken clip.
+    return bool(container) and apertures(data) != []

@@ -7,7 +7,7 @@ import torch
 from pipeline.core.arguments import one_of
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import State
-from pipeline.core.errors import BrokenSample
+from pipeline.core.errors import ArgumentError, BrokenSample
 from pipeline.core.limits import CLIP_PIXELS
 from pipeline.core.sample import BUCKET, FPS, Sample, Size, address_of, label
 from pipeline.formats import image
@@ -17,7 +17,7 @@ from pipeline.formats.video.decoding import Window, decode
 from pipeline.formats.video.fields import clip_fields, is_clip
 from pipeline.formats.video.track import pyav
 from pipeline.stages.decoding.decoder import BLANK_SIZE, Decoder, DecodingStage, size_to_fill
-from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
+from pipeline.stages.decoding.inputs import GEOMETRY, Inputs, decoded_tensors
 
 _PLACES = {"first": 0.0, "middle": 0.5}
 
@@ -38,7 +38,8 @@ class decode_videos(DecodingStage):
 
     Args:
         start: Which part of the clip to take: "first", "middle" or "random". A random start is
-            seeded by the sample's address, pass and epoch.
+            seeded by the sample's address, pass and epoch. If an earlier `decode_videos` has
+            decoded another clip of the sample, "middle" and "random" take that clip's start.
         crop: "center" or "random". All frames of a clip get the same crop.
         field: The field to decode, if a sample has several clips.
         seed: Seeds the random starts and crops.
@@ -79,18 +80,36 @@ class _VideoDecoder(Decoder):
     ) -> tuple[Sample, Crop]:
         data, size, frames = sample[found["video"]], size_to_fill(sample), _frames_to_fill(sample)
         allocate = self.allocator("video")
+        start = self._earlier_start(sample)
         if is_clip(found["video"], data):
-            start = (
+            place = (
                 self.chance(sample, "start") if self._start == "random" else _PLACES[self._start]
             )
-            clip = decode(data, Window(frames, sample.get(FPS), start), size, framing, allocate)
+            window = Window(frames, sample.get(FPS), place, start)
+            clip = decode(data, window, size, framing, allocate)
             return {"video": clip.video, "start_seconds": clip.start_seconds}, clip.crop
         if frames not in (None, 1):
             raise BrokenSample(f"it is an image, and its bucket needs {frames} frames")
         still = image.decode(
             data, size, framing, image.Method(), lambda shape: allocate((3, 1, *shape[1:]))[:, 0]
         )
-        return {"video": still.image[:, None], "start_seconds": 0.0}, still.crop
+        return {"video": still.image[:, None], "start_seconds": start or 0.0}, still.crop
+
+    def _earlier_start(self, sample: Sample) -> float | None:
+        """Returns the start of a clip that an earlier stage decoded, if this one must share it."""
+        clips = [tensor for tensor in decoded_tensors(sample) if tensor.ndim == 4]
+        if "start_seconds" in sample and not clips:  # then the field is the user's own
+            raise self.inputs.would_overwrite(sample, "start_seconds")
+        if self._start == "first":
+            return None
+        if "start_seconds" in sample:
+            return float(sample["start_seconds"])
+        if any(clip.dtype == torch.uint8 and len(clip) == 3 for clip in clips):
+            raise ArgumentError(
+                f"decode_videos() must start where the decoded clip of {label(sample)} starts, but "
+                'the sample has no start_seconds. Keep that field, or pass start="first".'
+            )
+        return None
 
     def wrong_size(self, sample: Sample, size: Size) -> str | None:
         address = address_of(sample)

@@ -108,15 +108,24 @@ class Inputs:
         if (noted := [name for name in notes if name in sample]) and not _was_decoded(sample):
             taken += noted
         if taken:
-            raise ArgumentError(
-                f"{self.stage} would overwrite the {taken[0]} of {label(sample)}. Rename that "
-                "field before it, with wds.rename(), or with map_samples() inside batches."
-            )
+            raise self.would_overwrite(sample, taken[0])
+
+    def would_overwrite(self, sample: Sample, field: str) -> ArgumentError:
+        return ArgumentError(
+            f"{self.stage} would overwrite the {field} of {label(sample)}. Rename that field "
+            "before it, with wds.rename(), or with map_samples() inside batches."
+        )
+
+
+def decoded_tensors(sample: Sample) -> list[torch.Tensor]:
+    """Returns the tensors that may be decoded images or clips, which arrays from files are not."""
+    return [
+        value
+        for name, value in sample.items()
+        if torch.is_tensor(value) and field_extension(name) not in ARRAY_EXTENSIONS
+    ]
 
 
 def _was_decoded(sample: Sample) -> bool:
     """Whether an earlier stage decoded an image. If so, the notes on it may be overwritten."""
-    return all(name in sample for name in GEOMETRY) or any(
-        torch.is_tensor(value) and field_extension(name) not in ARRAY_EXTENSIONS
-        for name, value in sample.items()
-    )
+    return all(name in sample for name in GEOMETRY) or bool(decoded_tensors(sample))
