@@ -5,7 +5,7 @@ import math
 import time
 from functools import partial
 from importlib.util import find_spec
-from itertools import product
+from itertools import islice, product
 from statistics import geometric_mean, median
 
 import av
@@ -22,6 +22,13 @@ from benchmarks.timing import Row
 RATE, SECONDS, FRAMES = 30, 7, 33
 SOURCES = [(size, gop) for size in ((720, 1280), (1080, 1920)) for gop in (250, 30)]
 TARGETS = [((480, 832), 16), ((256, 448), 12)]
+_HDR = {"pix_fmt": "yuv420p10le", "colorspace": 9, "color_primaries": 9}
+NOT_SRGB = {  # each kind's container, codec, and attributes of the encoder
+    "PQ": ("mp4", "libx264", _HDR | {"color_trc": 16}),
+    "HLG": ("mp4", "libx264", _HDR | {"color_trc": 18}),
+    "Display P3": ("mp4", "libx264", {"pix_fmt": "yuv420p", "color_primaries": 12}),
+    "ProRes with alpha": ("mov", "prores_ks", {"pix_fmt": "yuva444p10le"}),
+}
 
 
 def _footage(height, width):
@@ -53,10 +60,24 @@ def clip(size, gop):
     return path.read_bytes()
 
 
-def ours(encoded, size, fps, seed):
+def clip_of_kind(kind):
+    """The first frames of the 720p footage, tagged as this kind, with the encoder's defaults."""
+    container, codec, attributes = NOT_SRGB[kind]
+    with av.open(encoded := io.BytesIO(), "w", container) as file:
+        stream = file.add_stream(codec, RATE)
+        stream.height, stream.width = SOURCES[0][0]
+        for name, value in attributes.items():
+            setattr(stream.codec_context, name, value)
+        for frame in (*islice(_footage(*SOURCES[0][0]), 2 * FRAMES), None):
+            file.mux(stream.encode(frame))
+    return encoded.getvalue()
+
+
+def ours(encoded, size, fps, seed, colors="srgb"):
     table = wp.Buckets([size]).with_frames([FRAMES], fps)
     samples = [{"__key__": "clip", "mp4": encoded}]
-    chain = wds.DataPipeline(samples.__iter__, wp.bucket(table, 1), wp.decode_videos(seed=seed))
+    decoding = wp.decode_videos(seed=seed, colors=colors)
+    chain = wds.DataPipeline(samples.__iter__, wp.bucket(table, 1), decoding)
     return next(iter(wp.Loader(chain)))[0]
 
 
@@ -139,6 +160,16 @@ def video():
     yield _ratios("Cost against bare decoding", [t["ours"] / t["bare"] for t in times])
     each = f"{1000 * median(t['ours'] for t in times) / 3:.0f} ms a clip"
     yield Row("Lowest PSNR of a clip", f"{min(scores):.1f} dB", each)
+    yield from _colours()
+
+
+def _colours():
+    clips = {"ordinary": clip(*SOURCES[0])} | {kind: clip_of_kind(kind) for kind in NOT_SRGB}
+    for kind, encoded in clips.items():
+        sides = {name: partial(ours, encoded, *TARGETS[0], 0, name) for name in ("srgb", "stored")}
+        took = _seconds(sides)
+        added = f"{1000 * (took['srgb'] - took['stored']) / FRAMES:+.1f} ms a frame"
+        yield Row(f"Cost of sRGB, {kind}", f"{took['srgb'] / took['stored']:.2f}x", added)
 
 
 def probing():

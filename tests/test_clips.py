@@ -348,7 +348,7 @@ def test_every_public_clip_gives_its_length_size_and_picture(shared):
         with track.opened(data) as whole:
             assert whole.clip(size) == track.probe(data), path
         height, width = (side * 2 // 3 for side in size)
-        sample = decoded(data, (2, height, width), field=field, start="middle")
+        sample = decoded(data, (2, height, width), field=field, start="middle", colors="stored")
         turn = MIRRORED.get(path.name, PUBLIC_TURNS[row["rotation_ccw"]])
         first = (frames - 1) // 2
         pictures = plainly_decoded(path, (first, first + 1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ from numpy.typing import ArrayLike, NDArray
 from pipeline.core.errors import BrokenSample
 from pipeline.core.limits import CLIP_PIXELS
 from pipeline.core.sample import Size
+from pipeline.formats.colour_spaces import to_srgb
 from pipeline.formats.crop import Crop, Framing
 from pipeline.formats.resize import Allocate, new_pixels
+from pipeline.formats.video.colours import space_of
 from pipeline.formats.video.scaling import Scaler, placed
 from pipeline.formats.video.track import Track, opened
 
@@ -39,8 +42,9 @@ def decode(
     size: Size | None,
     framing: Framing,
     allocate: Allocate = new_pixels,
+    colors: str = "srgb",
 ) -> DecodedClip:
-    return decode_chosen(data, lambda track: _frames_in(window, track), size, framing, allocate)
+    return decode_chosen(data, partial(_frames_in, window), size, framing, allocate, colors)
 
 
 def decode_chosen(
@@ -49,19 +53,24 @@ def decode_chosen(
     size: Size | None,
     framing: Framing,
     allocate: Allocate = new_pixels,
+    colors: str = "srgb",
 ) -> DecodedClip:
     """Decodes the frames whose numbers `choose` returns, in ascending order. They may repeat."""
-    with opened(data) as track:
+    with opened(data, wants_alpha=colors == "srgb") as track:
         chosen = choose(track)
         numbers, firsts = np.unique(chosen, return_index=True)
         frames = track.frames(numbers.tolist())
         geometry = track.geometry(frame := next(frames))
+        space = space_of(frame, track.codec_tag) if colors == "srgb" else None
         size = size or geometry.size
         CLIP_PIXELS.check(len(chosen) * size[0] * size[1], "Its frames' pixels", BrokenSample)
         video = allocate((3, len(chosen), *size))
         with closing(Scaler(track, size, framing)) as scaler:
             for start, stop in pairwise([*firsts, len(chosen)]):
                 scaler.write(next(frames) if start else frame, video[:, start:stop])
+        if space:  # last, when there are the fewest pixels
+            for planes in video.swapaxes(0, 1):
+                planes[...] = to_srgb(space, planes)
         start_seconds = float(track.seconds[chosen[0]])
         crop, _ = placed(geometry, size, framing)
         return DecodedClip(torch.from_numpy(video), crop, start_seconds)

@@ -18,6 +18,8 @@ _CHANNELS = (1, 2, 0)  # the output channel for each of FFmpeg's planes: green, 
 _LEAST_ALIGNED_SIDE = 32  # aligning a smaller box would visibly change its aspect ratio
 _CUBIC = "param0=0:param1=0.5"  # the same curve as for images
 _COLUMNS_AT_ONCE = 16  # in FFmpeg's shortcut for frames that are not scaled
+# Transparent pixels go over white, as in images. Premultiplying puts them over black.
+_OVER_WHITE: list[Filter] = [("negate", None), ("premultiply", "inplace=1"), ("negate", None)]
 
 
 class Scaler:
@@ -36,7 +38,7 @@ class Scaler:
             self._build_graph(frame)
         self._graph.vpush(frame)
         for channel, plane in zip(_CHANNELS, self._graph.vpull().planes, strict=True):
-            rows = np.frombuffer(plane, np.uint8).reshape(plane.height, plane.line_size)
+            rows = np.frombuffer(plane, output.dtype).reshape(plane.height, -1)
             output[channel] = rows[:, : plane.width]
 
     def close(self) -> None:
@@ -53,13 +55,14 @@ class Scaler:
     def _build_graph(self, frame: Any) -> None:
         geometry = self._track.geometry(frame)
         _, box = placed(geometry, self._size, self._framing)
+        size = crop.turned(self._size, geometry.orientation)
         filters = [
             (
                 "buffer",
                 f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1"
                 f":colorspace={frame.colorspace}:range={frame.color_range}",
             ),
-            *_to_rgb(frame, box, crop.turned(self._size, geometry.orientation)),
+            *_to_rgb(frame, box, size, self._track.has_alpha(frame)),
             *_turning(*crop.turns(geometry.orientation, self._framing.is_flipped)),
             ("buffersink", None),
         ]
@@ -90,27 +93,36 @@ def _scaled(box: Box, size: Size, other: Size) -> Box:
     return left, top, max(left + 1, right), max(top + 1, bottom)
 
 
-def _to_rgb(frame: Any, box: Box, size: Size) -> list[Filter]:
+def _to_rgb(frame: Any, box: Box, size: Size, has_alpha: bool) -> list[Filter]:
     """Returns the filters that make planar RGB of this size from a box of the frame."""
-    left, top, right, bottom = box
-    x, y = left % 2, top % 2
-    is_scaled = size_of_box(box) != size
     scaling = [("scale", f"{size[1]}:{size[0]}:flags=bicubic:{_CUBIC}"), ("format", "gbrp")]
-    if is_scaled and not x and not y:
-        return [_cropping(box), *scaling]
-    # A cut through blocks of chroma would shift the colours, so convert a larger box and then cut.
-    # FFmpeg has a shortcut for that, ten times as fast, which leaves the last columns black unless
+    if has_alpha:  # blend before scaling, or hidden colours would bleed into the edges
+        return [*_cut_out(frame, box, "gbrap", may_hurry=False), *_OVER_WHITE, *scaling]
+    if size_of_box(box) == size:
+        return _cut_out(frame, box, "gbrp", may_hurry=True)
+    if box[0] % 2 or box[1] % 2:
+        return [*_cut_out(frame, box, "gbrp", may_hurry=False), *scaling]
+    return [_cropping(box), *scaling]
+
+
+def _cut_out(frame: Any, box: Box, pixels: str, may_hurry: bool) -> list[Filter]:
+    """Returns the filters that convert a box of the frame to the format `pixels`, at its own size.
+
+    A cut through blocks of chroma would shift the colours, so they convert a larger box first.
+    """
+    left, top, right, bottom = box
+    x, y = left - left % 2, top - top % 2
+    # FFmpeg has a shortcut that is ten times as fast, but leaves the last columns black unless
     # they form a whole group. `accurate_rnd` turns it off.
-    columns = min(right + (left - x - right) % _COLUMNS_AT_ONCE, frame.width) - (left - x)
-    may_hurry = not is_scaled and columns % _COLUMNS_AT_ONCE == 0
-    flags = "bicubic" if may_hurry else "bicubic+accurate_rnd"
-    filters = [
-        _cropping((left - x, top - y, left - x + columns, min(bottom + bottom % 2, frame.height))),
+    stop = min(right + (x - right) % _COLUMNS_AT_ONCE, frame.width)
+    has_whole_groups = (stop - x) % _COLUMNS_AT_ONCE == 0
+    flags = "bicubic" if may_hurry and has_whole_groups else "bicubic+accurate_rnd"
+    return [
+        _cropping((x, y, stop, min(bottom + bottom % 2, frame.height))),
         ("scale", f"flags={flags}:{_CUBIC}"),
-        ("format", "gbrp"),
-        _cropping((x, y, x + right - left, y + bottom - top)),
+        ("format", pixels),
+        _cropping((left - x, top - y, right - x, bottom - y)),
     ]
-    return [*filters, *scaling] if is_scaled else filters
 
 
 def _cropping(box: Box) -> Filter:

@@ -16,6 +16,16 @@ from pipeline.formats.video import mp4
 from pipeline.formats.video.clip import Aperture, Clip, orientation_of, shown_size, size_of_box
 from pipeline.formats.video.containers import apertures, container_of, whole_container
 
+_LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_STATED_BY_THE_CONTAINER = (
+    "height",
+    "width",
+    "colorspace",
+    "color_range",
+    "color_primaries",
+    "color_trc",
+)
+
 
 class NeedsPyAV(PipelineError):
     pass
@@ -56,7 +66,7 @@ class Geometry(NamedTuple):
 
 
 @contextmanager
-def opened(data: bytes) -> Iterator["Track"]:
+def opened(data: bytes, wants_alpha: bool = False) -> Iterator["Track"]:
     """Opens a clip. Any decoding error inside the `with` block becomes a BrokenSample."""
     av, container = pyav(), whole_container(data)
     options = {
@@ -70,7 +80,7 @@ def opened(data: bytes) -> Iterator["Track"]:
         with av.open(
             io.BytesIO(data), format=container, options=options, metadata_errors="replace"
         ) as file:
-            yield Track(file, container, apertures(data) or [])
+            yield Track(file, container, apertures(data) or [], wants_alpha)
     except av.FFmpegError as error:
         raise BrokenSample(f"a broken clip ({error.strerror})") from None
     except (ValueError, OverflowError) as error:  # such as a seek to a negative offset
@@ -87,18 +97,24 @@ def _most_pixels() -> str:
 class Track:
     """A video stream. It holds all its packets, to avoid seeking, which is often unreliable."""
 
-    def __init__(self, file: Any, container: str, apertures: Sequence[Aperture]) -> None:
+    def __init__(
+        self, file: Any, container: str, apertures: Sequence[Aperture], wants_alpha: bool
+    ) -> None:
         self._stream = stream = _video_stream(file)
         number = file.streams.video.index(stream)
         self._aperture = apertures[number] if number < len(apertures) else Aperture()
-        self._decoder = decoder = stream.codec_context
+        codec = stream.codec_context.name
+        self._decoder = decoder = _decoder_for(stream, wants_alpha)
         PIXELS.check(decoder.height * decoder.width, "Its pixels", BrokenSample)
         decoder.thread_count = 1  # threads hang in forked workers, which are parallel already
         decoder.options = {"max_pixels": _most_pixels()}
-        if decoder.name == "hevc":  # other decoders raise, or mark a damaged frame, by default
+        if codec == "hevc":  # other decoders raise, or mark a damaged frame, by default
             decoder.options["err_detect"] = "explode"
+        # A GIF's decoder makes transparent pixels white. In a raw AVI, a fourth byte is padding.
+        is_opaque = codec == "gif" or (container, codec) == ("avi", "rawvideo")
+        self._uses_alpha = wants_alpha and not is_opaque
         self._packets = packets = _packets(file, stream)
-        shown = [at for at, packet in enumerate(packets) if _is_shown(packet, decoder.name)]
+        shown = [at for at, packet in enumerate(packets) if _is_shown(packet, codec)]
         stamps = [packets[at].pts for at in shown]
         # Without usable timestamps, a frame is identified by its place in the decoder's output.
         are_distinct = None not in stamps and len(set(stamps)) == len(stamps)
@@ -127,6 +143,13 @@ class Track:
         self._decoder.flush_buffers()
         return frame and frame.pts
 
+    @property
+    def codec_tag(self) -> str:
+        try:
+            return str(self._stream.codec_context.codec_tag)
+        except UnicodeDecodeError:  # PyAV 17 takes it for ASCII
+            return ""
+
     def clip(self, size: Size) -> Clip:
         return Clip.of(len(self.seconds), float(self.seconds[-1]), size)
 
@@ -139,6 +162,12 @@ class Track:
         aspect = stated or self._decoder.sample_aspect_ratio or 1
         visible = self._aperture.box_in((frame.height, frame.width))
         return Geometry(visible, turn, shown_size(size_of_box(visible), float(aspect), turn))
+
+    def has_alpha(self, frame: Any) -> bool:
+        """Whether the frame is to be blended with the background."""
+        if not self._uses_alpha:
+            return False
+        return bool(frame.format.has_palette or any(c.is_alpha for c in frame.format.components))
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
         """Yields the frames with these numbers, which must be in ascending order."""
@@ -203,6 +232,18 @@ def _video_stream(file: Any) -> Any:
     if stream.codec_context is None:
         raise BrokenSample("FFmpeg has no decoder for the clip's codec")
     return stream
+
+
+def _decoder_for(stream: Any, wants_alpha: bool) -> Any:
+    """WebM keeps its alpha beside the frames, where only libvpx looks for it."""
+    usual = stream.codec_context
+    tags = {name.lower(): value for name, value in stream.metadata.items()}
+    if not (wants_alpha and usual.name in _LIBVPX and tags.get("alpha_mode") == "1"):
+        return usual
+    decoder = pyav().CodecContext.create(_LIBVPX[usual.name], "r")
+    for name in _STATED_BY_THE_CONTAINER:
+        setattr(decoder, name, getattr(usual, name))
+    return decoder
 
 
 def _packets(file: Any, stream: Any) -> list[Any]:

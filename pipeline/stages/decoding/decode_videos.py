@@ -23,7 +23,7 @@ _PLACES = {"first": 0.0, "middle": 0.5}
 
 
 class decode_videos(DecodingStage):
-    """Decodes each sample's clip to upright RGB frames, and resizes and crops them.
+    """Decodes each sample's clip to upright sRGB frames, and resizes and crops them.
 
     The encoded field is replaced by `video`, a uint8 tensor of `[3, frames, height, width]`. An
     image becomes a clip of one frame. The stage also adds `start_seconds`, `original_size`,
@@ -43,6 +43,8 @@ class decode_videos(DecodingStage):
         crop: "center" or "random". All frames of a clip get the same crop.
         field: The field to decode, if a sample has several clips.
         seed: Seeds the random starts and crops.
+        colors: "srgb" converts HDR and other colour spaces to sRGB, and puts transparent pixels
+            over white, as a player does. "stored" keeps the file's values.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -54,9 +56,15 @@ class decode_videos(DecodingStage):
     kind = "decode_videos"
 
     def __init__(
-        self, start: str = "random", crop: str = "center", field: str | None = None, seed: int = 0
+        self,
+        start: str = "random",
+        crop: str = "center",
+        field: str | None = None,
+        seed: int = 0,
+        *,
+        colors: str = "srgb",
     ) -> None:
-        super().__init__(crop, field, seed)
+        super().__init__(crop, field, seed, colors)
         self.start = one_of("start", start, ("random", *_PLACES))
         pyav()
 
@@ -73,7 +81,7 @@ class _VideoDecoder(Decoder):
     def __init__(self, stage: decode_videos, context: Context) -> None:
         inputs = Inputs("decode_videos()", "video", "image or clip", _encoded_fields, stage.field)
         super().__init__(stage, inputs, context)
-        self._start = stage.start
+        self._start, self._colors = stage.start, stage.colors
 
     def decode(
         self, sample: Sample, found: dict[str, str], framing: Framing
@@ -86,12 +94,13 @@ class _VideoDecoder(Decoder):
                 self.chance(sample, "start") if self._start == "random" else _PLACES[self._start]
             )
             window = Window(frames, sample.get(FPS), place, start)
-            clip = decode(data, window, size, framing, allocate)
+            clip = decode(data, window, size, framing, allocate, self._colors)
             return {"video": clip.video, "start_seconds": clip.start_seconds}, clip.crop
         if frames not in (None, 1):
             raise BrokenSample(f"it is an image, and its bucket needs {frames} frames")
+        method = image.Method(colors=self._colors)
         still = image.decode(
-            data, size, framing, image.Method(), lambda shape: allocate((3, 1, *shape[1:]))[:, 0]
+            data, size, framing, method, lambda shape: allocate((3, 1, *shape[1:]))[:, 0]
         )
         return {"video": still.image[:, None], "start_seconds": start or 0.0}, still.crop
 
