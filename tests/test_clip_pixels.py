@@ -4,13 +4,12 @@ import io
 import struct
 from fractions import Fraction
 
-import av
 import numpy as np
 import pytest
 from PIL import Image
 
 from pipeline.formats.video import mp4, track
-from tests.support.clips import TURNS, decoded, encode, joined, scene, size_of
+from tests.support.clips import TURNS, decoded, encode, joined, plainly_decoded, scene, size_of
 
 FORMATS = ["yuv420p", "yuv422p", "yuv444p", "yuv420p10le", "yuva420p", "bgr0"]
 
@@ -20,12 +19,8 @@ def lossless(picture, pixels="yuv420p", **tags):
 
 
 def reference(data):
-    """The first frame, whole and as stored, by swscale's most accurate conversion."""
-    flags = av.video.reformatter.Interpolation
-    accurate = flags.BICUBIC | flags.ACCURATE_RND | flags.FULL_CHR_H_INT
-    with av.open(io.BytesIO(data)) as file:
-        frame = next(file.decode(video=0))
-        return frame.reformat(format="rgb24", interpolation=accurate).to_ndarray()
+    (picture,) = plainly_decoded(io.BytesIO(data), [0])
+    return picture
 
 
 def worst_error(sample, upright):

@@ -28,6 +28,7 @@ from tests.support.clips import (
     joined,
     numbered,
     numbers_in,
+    plainly_decoded,
     scene,
     size_of,
     sound_only,
@@ -317,19 +318,6 @@ def test_memory_is_flat_over_a_thousand_clips(tmp_path, context):
 # How a player rotates these public files, according to the projects that they come from.
 PUBLIC_TURNS = {"270": TURNS[0, 1, -1, 0], "0": TURNS[1, 0, 0, 1]}
 MIRRORED = {"sample_rotate_and_reflect.mp4": TURNS[0, 1, 1, 0]}
-
-
-def plainly_decoded(path, numbers):
-    """Yields these frames at full size, decoded in order with swscale's accurate conversion."""
-    with av.open(path) as file:
-        graph = av.filter.Graph()
-        steps = ("scale", "flags=bicubic+accurate_rnd+full_chroma_int"), ("format", "rgb24")
-        source, filters = graph.add_buffer(file.streams.video[0]), [graph.add(*s) for s in steps]
-        graph.link_nodes(source, *filters, graph.add("buffersink")).configure()
-        for number, frame in enumerate(file.decode(video=0)):
-            if number in numbers:
-                graph.vpush(frame)
-                yield graph.vpull().to_ndarray()
 
 
 def test_every_public_clip_gives_its_length_size_and_picture(shared):

@@ -119,6 +119,19 @@ def decoded(data, bucket=None, fps=None, field="mp4", **options):
     return next(stage(iter([{"__key__": "a", field: data, **marks}])), None)
 
 
+def plainly_decoded(source, numbers):
+    """Yields these frames at full size, decoded in order with swscale's accurate conversion."""
+    with av.open(source) as file:
+        graph = av.filter.Graph()
+        steps = ("scale", "flags=bicubic+accurate_rnd+full_chroma_int"), ("format", "rgb24")
+        source, filters = graph.add_buffer(file.streams.video[0]), [graph.add(*s) for s in steps]
+        graph.link_nodes(source, *filters, graph.add("buffersink")).configure()
+        for number, frame in enumerate(file.decode(video=0)):
+            if number in numbers:
+                graph.vpush(frame)
+                yield graph.vpull().to_ndarray()
+
+
 def size_of(data, field="mp4"):
     return wp.size_of({"__key__": "a", field: data})
 

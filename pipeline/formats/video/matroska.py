@@ -29,7 +29,8 @@ def apertures(data: bytes) -> list[Aperture] | None:
     for kind, track in _elements(data, tracks):
         if kind == _TRACK and _number(data, track, _TRACK_TYPE) == 1:
             video = _first(data, track, _VIDEO)
-            found.append(Aperture(*(_number(data, video, margin) for margin in _MARGINS)))
+            left, top, right, bottom = (_number(data, video, margin) for margin in _MARGINS)
+            found.append(Aperture(left, top, right, bottom))
     return found
 
 
