@@ -269,15 +269,17 @@ def test_a_list_of_clips_states_their_lengths(tmp_path, fps):
         list(data)
 
 
-def test_a_sidecar_of_the_first_release_causes_a_warning(tmp_path):
+def test_a_sidecar_of_the_first_release_does_not_cut_clips_to_one_frame(tmp_path):
     write_clips(tmp_path, [8], with_sizes=True)
     write_index(tmp_path)
     sidecar = json.loads((path := tmp_path / "000.tar.index.json").read_text())
     del sidecar["clips"], sidecar["no_picture"]
     path.write_text(json.dumps(sidecar))
     data = addresses(tmp_path, wp.bucket(CLIP_TABLE, 1), wp.fetch(), wp.decode_videos())
-    with pytest.warns(UserWarning, match="taken for an image. Run `wds-pipeline index` again"):
-        assert len(list(data)) == 8
+    with pytest.raises(
+        wp.PipelineError, match="taken for an image. Run `wds-pipeline index` again"
+    ):
+        list(data)
 
 
 def test_without_pyav_only_what_needs_it_fails(tmp_path, command, monkeypatch):

@@ -7,7 +7,7 @@ import torch
 from pipeline.core.arguments import one_of
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import State
-from pipeline.core.errors import ArgumentError, BrokenSample
+from pipeline.core.errors import ArgumentError, BrokenSample, DataError
 from pipeline.core.limits import CLIP_PIXELS
 from pipeline.core.sample import BUCKET, FPS, Sample, Size, address_of, label
 from pipeline.formats import image
@@ -90,6 +90,7 @@ class _VideoDecoder(Decoder):
         allocate = self.allocator("video")
         start = self._earlier_start(sample)
         if is_clip(found["video"], data):
+            _check_length_was_known(sample, frames)
             place = (
                 self.chance(sample, "start") if self._start == "random" else _PLACES[self._start]
             )
@@ -120,25 +121,20 @@ class _VideoDecoder(Decoder):
             )
         return None
 
-    def wrong_size(self, sample: Sample, size: Size) -> str | None:
-        address = address_of(sample)
-        indexed = address and address[0].indexed
-        if (
-            indexed
-            and not indexed.knows_clips
-            and clip_fields(sample)
-            and _frames_to_fill(sample) == 1
-        ):
-            return (
-                f"The sidecar of {label(sample)} does not record its length, so the clip was taken "
-                "for an image. Run `wds-pipeline index` again."
-            )
-        return super().wrong_size(sample, size)
-
     def blank_outputs(self, sample: Sample) -> tuple[Sample, Size]:
         size = size_to_fill(sample) or BLANK_SIZE
         video = torch.full((3, _frames_to_fill(sample) or 1, *size), 255, dtype=torch.uint8)
         return {"video": video, "start_seconds": 0.0}, size
+
+
+def _check_length_was_known(sample: Sample, frames: int | None) -> None:
+    address = address_of(sample)
+    indexed = address and address[0].indexed
+    if frames == 1 and indexed and not indexed.knows_clips:
+        raise DataError(
+            f"The sidecar of {label(sample)} does not record its length, so the clip was taken for "
+            "an image. Run `wds-pipeline index` again."
+        )
 
 
 def _encoded_fields(sample: Sample) -> list[str]:
