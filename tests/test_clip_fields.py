@@ -44,6 +44,7 @@ def pairs(first, second, *between, start="random", **options):
     """A chain that decodes 30 pairs of clips, into `control` and `video`."""
     marks = {"__bucket__": (5, 16, 32), "__fps__": 10}
     samples = [{"__key__": str(n), "a.mp4": first, "b.mp4": second} | marks for n in range(30)]
+    samples.insert(3, samples[0] | {"a.mp4": b""})  # the second stage gets one sample fewer
     return wds.DataPipeline(
         samples.__iter__,
         wp.decode_videos(start, field="a.mp4", **options),
@@ -67,14 +68,15 @@ def test_a_second_clip_that_ends_too_soon_is_broken(caplog):
     loader = wp.Loader(pairs(clip_bytes(40, fps=10), clip_bytes(30, fps=10)))
     samples = list(loader)
     assert all(numbers_in(s["control"]) == numbers_in(s["video"]) for s in samples)
-    assert 0 < assert_balanced(loader)["dropped"]["broken"] == 30 - len(samples) < 15
+    assert 0 < assert_balanced(loader)["dropped"]["broken"] == 31 - len(samples) < 15
     assert "Decode the shorter clip first" in caplog.text
 
 
-def test_two_clips_get_one_random_crop():
-    tall = clip_bytes(10, (64, 64), 10)
+@pytest.mark.parametrize("size", [(64, 64), (90, 70), (16, 90)])
+def test_two_clips_get_one_random_crop(size):
+    clip = clip_bytes(10, size, 10)
     note = wds.map(lambda sample: sample | {"first_box": sample["crop_box"]})
-    samples = list(pairs(tall, tall, note, crop="random"))
+    samples = list(pairs(clip, clip, note, crop="random"))
     assert all(sample["first_box"] == sample["crop_box"] for sample in samples)
     assert len({sample["crop_box"] for sample in samples}) > 5
 

@@ -9,14 +9,14 @@ from pipeline.core.context import Context, Runner
 from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError
 from pipeline.core.limits import CLIP_PIXELS
-from pipeline.core.sample import BUCKET, FPS, Sample, Size, address_of, label
+from pipeline.core.sample import BUCKET, FPS, Sample, address_of, label
 from pipeline.formats import image
-from pipeline.formats.crop import Crop, Framing
+from pipeline.formats.crop import Crop, Framing, crop_of
 from pipeline.formats.image_header import image_fields
 from pipeline.formats.video.decoding import Window, decode
 from pipeline.formats.video.fields import clip_fields, is_clip
 from pipeline.formats.video.track import pyav
-from pipeline.stages.decoding.decoder import BLANK_SIZE, Decoder, DecodingStage, size_to_fill
+from pipeline.stages.decoding.decoder import Decoder, DecodingStage, size_to_fill
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs, decoded_tensors
 
 _PLACES = {"first": 0.0, "middle": 0.5}
@@ -121,10 +121,23 @@ class _VideoDecoder(Decoder):
             )
         return None
 
-    def blank_outputs(self, sample: Sample) -> tuple[Sample, Size]:
-        size = size_to_fill(sample) or BLANK_SIZE
-        video = torch.full((3, _frames_to_fill(sample) or 1, *size), 255, dtype=torch.uint8)
-        return {"video": video, "start_seconds": 0.0}, size
+    def chance(self, sample: Sample, purpose: str) -> float:
+        # Without an address and a pass, a draw depends on how many samples this stage has seen.
+        # An earlier stage has seen more if it dropped any, so read the draw off its crop.
+        is_counted = not (address_of(sample) and self.context.flow.has_passes)
+        has_notes = all(name in sample for name in self.notes)
+        if purpose == "crop" and is_counted and has_notes:
+            return _place_of_crop(sample)
+        return super().chance(sample, purpose)
+
+
+def _place_of_crop(sample: Sample) -> float:
+    """Returns where the sample's `crop_box` lies, from 0 to 1, on the axis where it can move."""
+    size, (left, top, _, _) = sample["original_size"], sample["crop_box"]
+    _, _, columns, rows = crop_of(size, size_to_fill(sample), Framing(0, 0)).box
+    if size[0] - rows > size[1] - columns:
+        return float(top + 0.5) / (size[0] - rows + 1)
+    return float(left + 0.5) / (size[1] - columns + 1)
 
 
 def _check_length_was_known(sample: Sample, frames: int | None) -> None:
