@@ -147,9 +147,9 @@ def test_a_broken_clip_is_dropped_or_stood_in_for():
     assert keys(loader) == ["0"] and loader.stats()["dropped"] == {"broken": 1, "too short": 1}
     unchecked = wp.bucket(table, 2, size=lambda sample: (12, 32, 64))
     loader = wp.Loader(data.compose(unchecked, wp.decode_videos(), wp.collate()))
-    first, second = loader
-    assert first["__filler__"].tolist() == [False, True] and second["__filler__"].all()
-    assert second["video"].shape == (1, 3, 5, 16, 32)
+    (batch,) = loader  # the second batch has no sound clip
+    assert batch["__filler__"].tolist() == [False, True] and batch["__key__"] == ["0", "0"]
+    assert batch["video"].shape == (2, 3, 5, 16, 32)
     assert assert_balanced(loader)["dropped"] == {"broken": 2}
 
 
