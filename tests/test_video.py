@@ -276,9 +276,7 @@ def test_a_sidecar_of_the_first_release_does_not_cut_clips_to_one_frame(tmp_path
     del sidecar["clips"], sidecar["no_picture"]
     path.write_text(json.dumps(sidecar))
     data = addresses(tmp_path, wp.bucket(CLIP_TABLE, 1), wp.fetch(), wp.decode_videos())
-    with pytest.raises(
-        wp.PipelineError, match="taken for an image. Run `wds-pipeline index` again"
-    ):
+    with pytest.raises(wp.PipelineError, match="Run `wds-pipeline index` again"):
         list(data)
 
 

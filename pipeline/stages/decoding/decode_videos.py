@@ -136,8 +136,8 @@ def _place_of_crop(sample: Sample) -> float:
     size, (left, top, _, _) = sample["original_size"], sample["crop_box"]
     _, _, columns, rows = crop_of(size, size_to_fill(sample), Framing(0, 0)).box
     if size[0] - rows > size[1] - columns:
-        return float(top + 0.5) / (size[0] - rows + 1)
-    return float(left + 0.5) / (size[1] - columns + 1)
+        return float((top + 0.5) / (size[0] - rows + 1))
+    return float((left + 0.5) / (size[1] - columns + 1))
 
 
 def _check_length_was_known(sample: Sample, frames: int | None) -> None:
