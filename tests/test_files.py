@@ -211,13 +211,39 @@ def test_kohyas_repeats_and_class_captions(tmp_path):
     assert len(list(loose(folder))) == 9
     assert len(list(loose(folder / "3_sks dog", kohya_repeats=True))) == 12
     write_files(folder, {"0_unused/a.jpg": JPG})
-    with pytest.warns(UserWarning, match="1 folder.*such as .*model/sample"):
-        assert len(list(loose(tmp_path, kohya_repeats=True))) == 17
-    with pytest.raises(wp.PipelineError, match="no images in a folder named like 10_name"):
-        list(loose(tmp_path / "model", kohya_repeats=True))
+    assert len(list(loose(folder, kohya_repeats=True))) == 17
+    for wrong in (tmp_path, tmp_path / "model"):
+        with pytest.raises(wp.PipelineError, match=r"named like 10_name.*train_data_dir"):
+            list(loose(wrong, kohya_repeats=True))
     write_files(folder, {"20240131123_trip/a.jpg": JPG})
     with pytest.raises(wp.PipelineError, match="FOLDER_SAMPLES"):
         list(loose(folder, kohya_repeats=True))
+
+
+@pytest.mark.parametrize(
+    "other", ["3_cat/masks/a.png", "3_cat/2_old/a.png", "masks/3_cat/a.png", "preview.png"]
+)
+def test_kohya_uses_only_the_images_directly_in_a_numbered_folder(tmp_path, other):
+    folder = write_files(tmp_path / "2024_pets", {"3_cat/a.jpg": JPG, other: PNG})
+    with pytest.warns(UserWarning, match="Left out the images in 1 folder"):
+        assert keys(loose(folder, kohya_repeats=True)) == ["3_cat/a"] * 3
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["St.jpg", "St. Louis.jpg"], {"St": "jpg", "St_ Louis": "jpg"}),
+        (["St.jpg", "St.txt", "St. Louis.mp4"], {"St": "jpg", "St_ Louis": "mp4"}),
+        (["St.jpg", "St. Louis.jpg", "St. Louis.npy"], {"St": "jpg", "St_ Louis": "jpg npy"}),
+        (["Wait.jpg", "Wait...what.jpg"], {"Wait": "jpg", "Wait___what": "jpg"}),
+        (["v1.jpg", "v1.2 final.jpg"], {"v1": "jpg", "v1_2 final": "jpg"}),
+        (["a.jpg", "a.2x.png", "a.Mask.png"], {"a": "2x.png jpg mask.png"}),
+    ],
+)
+def test_a_dot_within_a_name_begins_no_field(tmp_path, names, expected):
+    found = by_key(loose(write_files(tmp_path, dict.fromkeys(names, "x")), wp.fetch()))
+    fields = {key: " ".join(sorted(own.keys() - {"__key__", "txt"})) for key, own in found.items()}
+    assert fields == expected
 
 
 def test_a_survey_and_a_mix_of_folders(tmp_path, photos):
@@ -264,11 +290,45 @@ def test_bad_files_are_counted_or_named(tmp_path):
     assert assert_balanced(loader)["dropped"] == {"missing": 1, "broken": 2}
 
 
-def test_leftover_files_are_reported(tmp_path, caplog):
-    write_files(tmp_path, {"images/a.jpg": JPG, "captions/a.txt": "x", "b.heic": "x"})
-    with pytest.warns(UserWarning, match=r"1 image\(s\) have no caption.*captions/a\.txt"):
-        assert keys(loose(tmp_path)) == ["images/a"]
-    assert "Left out 2 file(s) that belong to no image" in caplog.text and "b.heic" in caplog.text
+@pytest.mark.parametrize(
+    ("others", "has_no_captions"),
+    [
+        (["captions/a.txt"], True),
+        (["captions.csv"], True),
+        (["captions.xlsx"], True),
+        (["captions.jsonl.gz"], True),
+        (["images.txt"], True),
+        (["b.heic"], False),
+        (["b.wav", "b.txt"], False),
+    ],
+)
+def test_files_and_pack_stop_where_data_would_be_lost(
+    tmp_path, command, caplog, others, has_no_captions
+):
+    folder = write_files(tmp_path / "in", {"images/a.jpg": JPG, **dict.fromkeys(others, "x")})
+    with pytest.raises(wp.PipelineError, match=rf"{others[0]}.*skip_unmatched=True") as error:
+        list(loose(folder))
+    cause = str(error.value).partition(". To read the rest")[0]
+    assert cause in command("pack", folder, tmp_path / "out", status=1)
+    assert keys(loose(folder, skip_unmatched=True)) == ["images/a"]
+    assert f"Left out {len(others)} file(s) that belong to no image" in caplog.text
+    if has_no_captions:
+        assert keys(loose(folder, caption_field="")) == ["images/a"]
+        command("pack", folder, tmp_path / "out", "--caption-field", "", "--jobs", 1)
+
+
+def test_a_caption_is_not_given_to_an_image_whose_name_only_begins_alike(tmp_path):
+    with pytest.raises(wp.PipelineError, match=r"have no caption, such as St_ Louis.*St\.txt"):
+        list(loose(write_files(tmp_path, {"St. Louis.jpg": JPG, "St.txt": "a saint"})))
+
+
+def test_a_state_loads_with_skip_unmatched(photos):
+    seen = take(old := wp.Loader(loose(photos)), 5)
+    write_files(photos, {"README.md": "", "LICENSE.txt": ""})
+    assert wp.count(photos) == 40
+    write_files(photos, {"notes.txt": ""})
+    (new := wp.Loader(loose(photos, skip_unmatched=True))).load_state_dict(old.state_dict())
+    assert sorted(keys([*seen, *new])) == [f"{n:02}" for n in range(40)]
 
 
 def test_an_ambiguous_caption_column(tmp_path):
@@ -289,7 +349,11 @@ def test_an_ambiguous_caption_column(tmp_path):
         ({"0.tar": ""}, "", r"holds no images or clips: 0\.tar is a shard.*shards\(\)"),
         ({"a.heic": ""}, "", "a.heic is a HEIC image"),
         ({"a.jpg": JPG, "metadata.jsonl": '{"file_name": "a.jpg"}\n{"'}, "", r"jsonl, line 2: "),
-        ({"a.jpg": JPG, "metadata.csv": "file_name,n\na.jpg,1,2"}, "", r"csv, line 2: .*'2'\]$"),
+        (
+            {"a.jpg": JPG, "metadata.csv": "file_name,n\na.jpg,1,2"},
+            "",
+            r"csv, line 2: .*as JSON Lines$",
+        ),
         ({"a.jpg": JPG, "metadata.jsonl": jsonl({"file_name": "pipe:ls"})}, "", "never a pipe"),
     ],
 )

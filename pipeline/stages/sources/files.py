@@ -35,10 +35,13 @@ class files(Source[FolderEntries]):
         passes: The number of passes in an epoch. With None, the epoch never ends.
         seed: Seeds the shuffling.
         kohya_repeats: Whether to follow kohya's folder names. An image in `10_cat` is then yielded
-            10 times in each pass, and gets the caption "cat" if it has none. Folders without a
-            number are left out.
-        caption_field: The metadata column that holds the captions, or "" if there is none. By
-            default it is detected from the column names.
+            10 times in each pass, and gets the caption "cat" if it has none. As in kohya, only
+            the images directly in such folders are used.
+        caption_field: The metadata column that holds the captions, or "" if there are no captions.
+            By default it is detected from the column names.
+        skip_unmatched: Whether to go on without captions that match no image while some image has
+            none, and without images that cannot be decoded, such as HEIC. By default these are an
+            error.
         storage: Options for the store, such as `endpoint_url`. The later stages use them too. See
             docs/storage.md.
 
@@ -59,6 +62,7 @@ class files(Source[FolderEntries]):
         kohya_repeats: bool = False,
         *,
         caption_field: str | None = None,
+        skip_unmatched: bool = False,
         storage: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(shuffle, passes, seed)
@@ -68,6 +72,7 @@ class files(Source[FolderEntries]):
             raise ArgumentError(f"caption_field must be a column's name, not {caption_field!r}")
         self._location = Location.of_file(url, storage)
         self.kohya_repeats, self.caption_field = bool(kohya_repeats), caption_field
+        self._skip_unmatched = bool(skip_unmatched)
         self.traits = Traits(NOTHING, SAMPLES, has_payload=False, is_endless=passes is None)
 
     def read_root(self) -> FolderEntries:
@@ -76,6 +81,8 @@ class files(Source[FolderEntries]):
         except (DataError, ArgumentError) as error:
             raise type(error)(without_arguments(str(error))) from None
         entries = FolderEntries(folder, self.kohya_repeats)
+        if not self._skip_unmatched and (why := folder.leftovers.lost_captions()):
+            raise DataError(f"{why}. To read the rest anyway, pass skip_unmatched=True to files().")
         entries.report_leftovers()
         return entries
 

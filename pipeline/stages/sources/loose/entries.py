@@ -1,6 +1,5 @@
 """The entries of one pass over a folder. A sample has one entry for each of its repeats."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -43,8 +42,6 @@ class FolderEntries:
 
     def report_leftovers(self) -> None:
         leftovers = self.folder.leftovers
-        if why := leftovers.lost_captions():
-            warnings.warn(why, stacklevel=1)
         without = 0 if self._concepts else leftovers.without_caption
         for note in (*note_on_missing_captions(without), *leftovers.notes()):
             log.warning("In %s: %s", self.location.name, without_arguments(note))

@@ -37,7 +37,8 @@ class Folder:
             what = "is a file, not a folder" if os.path.exists(path) else "does not exist"
             raise NotFound(f"{location.name} {what}")
         metadata = Metadata(self.location, names, options)
-        self._rows, self.leftovers = metadata.rows, Leftovers(self.location, metadata)
+        self._rows = metadata.rows
+        self.leftovers = Leftovers(self.location, metadata, options.caption_field != "")
         self._add_all(names, metadata)
         self.leftovers.check_not_empty(len(self))
         self._underscores = array("I", [0]) * len(self)  # appended to a key to make it distinct

@@ -1,6 +1,7 @@
 """Decides which loose files belong to the same sample, from their names alone."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import filterfalse, islice
@@ -14,6 +15,8 @@ from pipeline.stages.sources.loose.packed import is_among
 
 CAPTION_EXTENSIONS = ("txt", "caption")
 _RUN_FILES = 1000
+# What follows a dot that is just part of an image's name: `v1.2 final.jpg`, `Wait...what.jpg`.
+_NO_FIELD = re.compile(r"\W|\d+[.\s]")
 
 
 class Group(NamedTuple):
@@ -56,7 +59,8 @@ def _splits(file: str) -> Iterator[tuple[str, str]]:
     """Yields (owner, field) for each dot in the file's base name, the longest owner first."""
     start, at = file.rfind("/") + 1, len(file)
     while (at := file.rfind(".", start, at)) > start:
-        yield file[:at], file[at + 1 :].lower()
+        if file[at + 1 : at + 2] != " ":  # as in `St. Louis.txt`
+            yield file[:at], file[at + 1 :].lower()
 
 
 def grouped(files: Sequence[str], described: Collection[str] = ()) -> list[Group]:
@@ -66,7 +70,7 @@ def grouped(files: Sequence[str], described: Collection[str] = ()) -> list[Group
 
     - It has its own caption file.
     - It is in `described`, which holds the files that have a metadata row.
-    - Its name only adds a number, as `v1.2.jpg` does to `v1.jpg`.
+    - What it adds is not a field's name, as in `v1.2.jpg` or `St. Louis.jpg`.
 
     Clips follow the same rules, except that `0.mp4` and its thumbnail `0.jpg` are one sample.
     """
@@ -99,7 +103,7 @@ def grouped(files: Sequence[str], described: Collection[str] = ()) -> list[Group
 
 def _owner_of(image: str, owners: set[str], captioned: set[str]) -> tuple[str, str] | None:
     for owner, field in islice(_splits(image), 1, None):
-        if (owner in owners or owner in captioned) and not field.partition(".")[0].isdigit():
+        if (owner in owners or owner in captioned) and not _NO_FIELD.match(field):
             return owner, field
     return None
 

@@ -1,6 +1,7 @@
 """Reports files and metadata rows that belong to no image, and images without a caption."""
 
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 
 from pipeline.core.errors import DataError
@@ -11,7 +12,9 @@ from pipeline.stages.sources.loose.grouping import CAPTION_EXTENSIONS, stem_of
 from pipeline.stages.sources.loose.metadata import Metadata
 from pipeline.storage.location import Location
 
-_MAY_HOLD_CAPTIONS = (*CAPTION_EXTENSIONS, "csv", "tsv", "json", "jsonl", "parquet")
+_TABLES = ("csv", "tsv", "json", "jsonl", "ndjson", "parquet", "xls", "xlsx", "ods")
+_MAY_HOLD_CAPTIONS = (*CAPTION_EXTENSIONS, *_TABLES)
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$")
 _HOLD_NO_CAPTIONS = ("readme", "license", "licence", "classes")
 
 
@@ -20,7 +23,8 @@ def note_on_missing_captions(count: int) -> list[str]:
 
 
 class Leftovers:
-    def __init__(self, folder: Location, metadata: Metadata) -> None:
+    def __init__(self, folder: Location, metadata: Metadata, needs_captions: bool) -> None:
+        self._needs_captions = needs_captions
         self.files: list[str] = []
         self.without_caption, self._first_without = 0, ""
         self._folder, self._notes = folder.name, metadata.notes
@@ -46,19 +50,23 @@ class Leftovers:
             yield f"Left out {self._rows} row(s) that match no image, such as {self._first_row}"
 
     def lost_captions(self) -> str | None:
-        """Returns a message if some captions appear to be lost, and otherwise None."""
+        """Returns a message if captions or images appear to be lost, and otherwise None."""
         captions = [
             file
             for file in self.files
-            if extension_of(file) in _MAY_HOLD_CAPTIONS
+            if extension_of(_COMPRESSED.sub("", file)) in _MAY_HOLD_CAPTIONS
             and posixpath.basename(stem_of(file)).lower() not in _HOLD_NO_CAPTIONS
         ]
         stems = set(map(stem_of, captions))
         if why := _why_unusable([file for file in self.files if stems & {file, stem_of(file)}]):
             return f"A caption would be left out with its file{why}"
+        images = [file for file in self.files if extension_of(file) in kinds.UNDECODABLE_IMAGES]
+        if images:
+            why = _why_unusable(images)
+            return f"{len(images)} image(s) in {self._folder} would be left out{why}"
         # A caption without an image is harmless, because the image may have been deleted. It is
         # suspicious only if some image also lacks a caption.
-        if not (self.without_caption and (captions or self._rows)):
+        if not (self._needs_captions and self.without_caption and (captions or self._rows)):
             return None
         example = self._folder + captions[0] if captions else self._first_row
         return (
