@@ -335,7 +335,7 @@ def test_of_a_large_parquet_table_only_the_columns_are_read(tmp_path):
         ("t.jsonl", jsonl({"key": 1.5, "n": 1}), ", line 1: a key must be text or a whole number"),
         ("t.csv", "key,n\na,1\n,2\n", ", line 3: a key must"),
         ("t.jsonl", '{"key": "a", "n": 1}\n{"key": \n', ", line 2: Expecting value"),
-        ("t.csv", "key,n\na,1\nb,2,3\n", r", line 3: expected key, n .*'3'\]$"),
+        ("t.csv", "key,n\na,1\nb,2,3\n", r", line 3: expected key, n .*'3'\]\. Correct it.*Lines$"),
         ("t.csv", b"key,n\na,caf\xe9\n", ", line 2: .* is not UTF-8"),
         ("t.csv", "id,n\na,1\n", " has no column 'key'. It begins with 'id,n'"),
         ("t.jsonl", jsonl({"id": 1, "n": 1}), r" has no column 'key' among \['id', 'n'\]"),
@@ -377,12 +377,10 @@ def test_a_small_parquet_table_cannot_unpack_to_all_memory(every, monkeypatch):
         list(in_order("web").compose(wp.join("t.parquet")))
 
 
-def test_a_guess_about_a_table_gives_a_warning(every):
+def test_an_ambiguous_table_is_an_error(every):
     Path("t.tsv").write_text(f'key\tnew\n{every[0]}\t"Night"\n')
-    with pytest.warns(
-        UserWarning, match=r"t\.tsv: took the quotes.*CSV quoting\. If that is wrong"
-    ):
-        assert len(list(in_order("web").compose(wp.join("t.tsv", missing="drop")))) == 1
+    with pytest.raises(wp.PipelineError, match=r"t\.tsv, line 2: the quotes.*save it as JSON"):
+        list(in_order("web").compose(wp.join("t.tsv", missing="drop")))
 
 
 def test_shards_of_one_name_in_two_folders_are_refused(every):

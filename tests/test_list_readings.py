@@ -1,4 +1,4 @@
-"""If a list can be read in two ways, the user gets a warning or an error."""
+"""If a list can be read in two ways, the user gets an error that says how to settle it."""
 
 import csv
 import io
@@ -77,6 +77,9 @@ UNAMBIGUOUS = [
     ("Export, v2, final\npath\ttext\na.jpg\tx, y, z\n", None, [["a.jpg", "x, y, z"]]),
     ('prompt\n"a cat, asleep"\na dog, wet\n', ["prompt"], [["a cat, asleep"], ["a dog, wet"]]),
     ('"Hello, world"\n', ["prompt"], [['"Hello, world"']]),
+    ('path,text\na.jpg,"Night"\n', None, [["a.jpg", "Night"]]),
+    ("label,text\nimage,\ntext,a cat\n", None, [["image", ""], ["text", "a cat"]]),
+    ("path,text,in,out\na.jpg,x,path,text\n", None, [["a.jpg", "x", "path", "text"]]),
     ('{"Width": "wide", "width": 8}\n', None, [["wide", 8]]),
 ]
 
@@ -94,31 +97,13 @@ STRAY = 'a.jpg\tx\nb.jpg\t"Cut off title\nc.jpg\ty\nd.jpg\ta pizza, 12"\ne.jpg\t
 @pytest.mark.parametrize("delimiter", "\t,")
 def test_records_between_two_stray_quotes_are_not_swallowed(path, before, delimiter):
     text = f"path\ttext\n{before}{STRAY}".replace("\t", delimiter)
-    rows, warned = read(path, text)
+    with pytest.raises(wp.PipelineError, match=r"Cut off title.*quoting="):
+        read(path, text)
+    rows, warned = read(path, text, quoting=False)
     assert [row[1] for row in rows[-5:]] == ["x", '"Cut off title', "y", 'a pizza, 12"', "z"]
-    assert "Cut off title" in warned and "quoting=" in warned
-    assert read(path, text, quoting=False) == (rows, "")
+    assert not warned
     merged, warned = read(path, text, quoting=True)
     assert len(merged) == len(rows) - 2 and not warned
-
-
-@pytest.mark.parametrize(
-    ("text", "fields", "taken", "settled", "then"),
-    [
-        ('path\ttext\na.jpg\t"Night"\n', None, "Night", {"quoting": False}, '"Night"'),
-        ('a.jpg\t"Night"\n', PATH_FIRST, '"Night"', {"quoting": True}, "Night"),
-        ('path,text\na.jpg,"x, y"\nb.jpg,"A" b\n', None, '"A" b', {"quoting": False}, '"A" b'),
-        ("cat\ta small cat\ndog\ta dog\n", None, "a dog", {"header": True}, "a dog"),
-        ("odd one\tcat\na.jpg\tdog\n", PATH_FIRST, "dog", {"header": False}, "dog"),
-    ],
-)
-def test_where_two_readings_fit_a_warning_names_the_argument(
-    path, text, fields, taken, settled, then
-):
-    rows, warned = read(path, text, fields)
-    assert rows[-1][1] == taken and f"{next(iter(settled))}=" in warned
-    rows, warned = read(path, text, fields, **settled)
-    assert rows[-1][1] == then and not warned
 
 
 @pytest.mark.parametrize(
@@ -137,6 +122,13 @@ def test_where_two_readings_fit_a_warning_names_the_argument(
         ("path,text\na.jpg,1girl,solo\n", None, {"quoting": False}, ["a.jpg", "1girl,solo"]),
         ("path,title,text\na.jpg,A, b,c\n", None, {"quoting": False}, ["a.jpg", "A", "b,c"]),
         ('path\ttext\na.jpg\t"Cut off\n', None, {"quoting": False}, ["a.jpg", '"Cut off']),
+        ('path\ttext\na.jpg\t"Night"\n', None, {"quoting": False}, ["a.jpg", '"Night"']),
+        ('a.jpg\t"Night"\n', PATH_FIRST, {"quoting": True}, ["a.jpg", "Night"]),
+        ('path,text\nb.jpg,"A" b\na.jpg,"x, y"\n', None, {"quoting": False}, ["b.jpg", '"A" b']),
+        ("cat\ta small cat\ndog\ta dog\n", None, {"header": True}, ["dog", "a dog"]),
+        ("odd one\tcat\na.jpg\tdog\n", PATH_FIRST, {"header": False}, ["odd one", "cat"]),
+        ("a.jpg,cat,\nb.jpg,dog,\n", PATH_FIRST, {"quoting": False}, ["a.jpg", "cat,"]),
+        ("a.jpg,cat,\nb.jpg,dog,\n", PATH_FIRST, {"fields": [*"abc"]}, ["a.jpg", "cat", ""]),
     ],
 )
 def test_where_no_guess_is_safe_an_error_names_the_argument(path, text, fields, settled, first):
@@ -169,10 +161,17 @@ def test_plain_lines_are_read_as_written_or_the_user_is_told(path, captions, hea
     assert found == rows or "quoting=" in warned or looks_like_csv
 
 
-@pytest.mark.filterwarnings("ignore:.*took the quotes")
-@pytest.mark.parametrize("text", [STRAY, 'a.jpg\t"two\nlines"\n' * 3 + 'b.jpg\t"A" b\n'])
-def test_held_records_come_back_as_they_were_read(path, text):
-    data = listed(path, f"path\ttext\n{text}").compose(wp.shuffle(3))
+@pytest.mark.parametrize(
+    ("text", "quoting"),
+    [
+        (STRAY, False),
+        (STRAY, True),
+        ('a.jpg\t"two\nlines"\n' * 3, None),
+        ('a.jpg\t"Cut off\nb.jpg\t"A" b\n', None),
+    ],
+)
+def test_held_records_come_back_as_they_were_read(path, text, quoting):
+    data = listed(path, f"path\ttext\n{text}", quoting=quoting).compose(wp.shuffle(3))
     expected = plain(list(wp.Loader(data)))
     for step in range(len(expected)):
         take(loader := wp.Loader(data), step)
@@ -196,8 +195,6 @@ def test_an_unknown_size_becomes_none(path, unknown):
     [
         ("path,width\na.jpg,8\nb.jpg,8\nTotal,16\n", None, 3, "'Total' as its path"),
         ("path,unit\n,px\na.jpg,8\nb.jpg,8\n", None, 3, "totals or units"),
-        ("a.jpg,a cat,\nb.jpg,a dog,\n", PATH_FIRST, 2, "ends every line.*fields="),
-        ("sep=,\na.jpg,a cat\n", PATH_FIRST, 1, "title: 'sep=,'"),
     ],
 )
 def test_what_a_spreadsheet_adds_causes_a_warning(path, text, fields, rows, message):
@@ -205,8 +202,52 @@ def test_what_a_spreadsheet_adds_causes_a_warning(path, text, fields, rows, mess
     assert len(found) == rows and re.search(message, warned)
 
 
-def test_a_replaced_column_causes_a_warning(path):
-    assert "column __key__ is overwritten" in read(path, '{"__key__": "mine", "text": "x"}')[1]
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        ("Training images, March\npath,text\na.jpg,a cat\n", None),
+        ("export_2024.csv\npath,text\na.jpg,a cat\n", None),
+        ("Exported by,Ann\n,\npath,text\na.jpg,a cat\n", PATH_FIRST),
+        ("sep=,\na.jpg,a cat\n", PATH_FIRST),
+        ("Training images\na.jpg#;#a cat\n", PATH_FIRST),
+        ('// exported\n{"path": "a.jpg", "text": "a cat"}\n', None),
+    ],
+)
+def test_a_clear_title_is_skipped_without_a_warning(path, text, fields):
+    assert read(path, text, fields) == ([["a.jpg", "a cat"]], "")
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        ("a.jpg,a cat\npath,text\nz.jpg,a dog\n", PATH_FIRST),  # sorted with its header
+        ("ant,small\nkey,text\nzebra,large\n", ["key", "text"]),
+        ("a.jpg\nb.jpg\ta dog\n", PATH_FIRST),
+        ('"two\nlines",a.jpg\n', CAPTION_FIRST),
+    ],
+)
+def test_a_record_is_never_skipped_as_a_title(path, text, fields):
+    with pytest.raises(wp.PipelineError, match=r"line 1: .* is a title or a record"):
+        read(path, text, fields)
+
+
+def test_columns_named_like_our_own_fields_are_kept(path):
+    data = listed(path, '{"__key__": "mine", "__url__": "0.tar"}\n' * 2).compose(wp.shuffle(2))
+    (first,) = take(loader := wp.Loader(data), 1)
+    (resumed := wp.Loader(data)).load_state_dict(loader.state_dict())
+    found = [(s["__key__"], s["original_key"], s["original_url"]) for s in (first, *resumed)]
+    assert sorted(found) == [(f"list.txt:{row}", "mine", "0.tar") for row in (0, 1)]
+    with pytest.raises(wp.PipelineError, match="both __key__ and original_key"):
+        read(path, '{"__key__": "a", "original_key": "b"}')
+
+
+def test_a_run_that_stopped_at_a_quote_goes_on_with_the_argument(path):
+    text = f"path\ttext\n{FILLER}{STRAY}"
+    seen = take(stopped := wp.Loader(listed(path, text).compose(wp.shuffle(5))), 50)
+    data = wds.DataPipeline(wp.shards(path, passes=1), wp.read_records(quoting=False))
+    resumed = wp.Loader(data.compose(wp.shuffle(5)))
+    resumed.load_state_dict(stopped.state_dict(), strict=False)
+    assert sorted(s["path"] for s in (*seen, *resumed)) == sorted(s["path"] for s in data)
 
 
 CELLS = st.sampled_from(["a", "b c", "", " d ", "key", "e,f", 'g "h"', '"i"', "j\nk", "1.5", "猫"])
@@ -228,4 +269,4 @@ def test_the_fast_path_returns_the_same_values_as_record_by_record(rows, kind):
     if (columns := tidy_columns(below, list_format.dialect)) is not None:
         assert columns == as_columns(records) and not doubts
     else:
-        assert any(row[0] in ("", "key") or "j\nk" in row for row in rows[2:])
+        assert any(row[0] == "" or "key" in row or "j\nk" in row for row in rows[2:])

@@ -59,8 +59,7 @@ def test_columns_and_sizes_are_matched_as_in_other_lists(read):
         {"width": None, "text": "y"},
     ]
     assert list(read(laion)[0]) == ["URL", "TEXT", "width"]
-    with pytest.warns(UserWarning, match="its column __key__ is overwritten"):
-        read({"__key__": ["a"], "n": [1]})
+    assert read({"__key__": ["a"], "n": [1]}) == [{"original_key": "a", "n": 1}]
 
 
 def test_embedded_files_become_their_bytes_or_else_their_paths(read):

@@ -60,7 +60,7 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.filterwarnings("ignore:.*as a title")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("way", WAYS_TO_SAVE)
 @pytest.mark.parametrize("kind", LISTS)
 def test_lists_as_people_save_them(read, kind, way):

@@ -1,7 +1,7 @@
 """Classifies cells by how they look, to help detect a list's delimiter, header and quoting."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pipeline.formats.kinds import MEDIA_EXTENSIONS, extension_of
 
@@ -23,6 +23,14 @@ def kind_of(cell: str) -> str:
 def is_identifier(cell: str) -> bool:
     """Whether the cell looks like a path or an id. Column names seldom do."""
     return " " not in cell and bool(re.search(r"/|\.\w{1,4}$|(\d.*){4}", cell[:200]))
+
+
+def is_data(cell: str) -> bool:
+    return bool(kind_of(cell)) or is_identifier(cell)
+
+
+def is_column_of_data(cells: Sequence[str]) -> bool:
+    return is_data(cells[0]) and 2 * sum(map(is_data, cells)) > len(cells)
 
 
 def plain_name(name: str) -> str:

@@ -2,9 +2,15 @@
 
 import re
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, compress, islice
 
-from pipeline.formats.lists.cells import is_usual_name, kind_of, plain_names
+from pipeline.formats.lists.cells import (
+    is_column_of_data,
+    is_data,
+    is_usual_name,
+    kind_of,
+    plain_names,
+)
 from pipeline.formats.lists.delimiters import find_delimiter
 from pipeline.formats.lists.head import TITLE_LINES, Head, used_width
 from pipeline.formats.lists.header import Header, find_header
@@ -24,9 +30,7 @@ def detect_format(head: Head) -> ListFormat:
     if _is_json_object(lines[non_blank[0]]):
         return ListFormat(wanted=given.fields)
     if non_blank[1:] and _is_json_object(lines[non_blank[1]]) and '"' not in lines[non_blank[0]]:
-        return ListFormat(
-            head.offsets[non_blank[1]], None, given.fields, head.title_warning(non_blank[1])
-        )
+        return ListFormat(head.offsets[non_blank[1]], None, given.fields)  # below a title
     if header := find_header(head):
         return _with_header(head, header)
     if given.fields is not None:
@@ -44,18 +48,17 @@ def _with_header(head: Head, header: Header) -> ListFormat:
     if len(dialect.columns) == 1 and head.given.delimiter is None:
         # A single column is never split, but CSV quoting needs a delimiter of one character.
         dialect = replace(dialect, delimiter=",")
-    doubts: tuple[str, ...] = ()
-    above = (head.cells(line, dialect.delimiter) for line in head.non_blank if line < at)
-    if any(used_width(cells) >= len(named) or "file" in map(kind_of, cells) for cells in above):
-        doubts = head.title_warning(at)
     if not header.is_obvious and not head.given.header:
-        doubts += (
-            f"assumed that {named} is the header. If it is, pass header=True, and otherwise name "
-            "the columns with fields=",
+        raise head.error(
+            at,
+            f"cannot tell whether {named} is the header or a record. If it is the header, pass "
+            "header=True, and otherwise name the columns with fields=",
         )
     dialect = _with_quoting(head, at + 1, dialect, is_quoted='"' in head.lines[at])
+    _, rows = head.rows(at + 1, dialect)
+    _check_title(head, at, rows, dialect, len(named))
     file_column = _file_column(head, at + 1, dialect)
-    return ListFormat(head.offsets[at + 1], dialect, head.given.fields, doubts, file_column)
+    return ListFormat(head.offsets[at + 1], dialect, head.given.fields, file_column, _kinds(rows))
 
 
 def _without_header(head: Head, columns: tuple[str, ...]) -> ListFormat:
@@ -71,18 +74,46 @@ def _without_header(head: Head, columns: tuple[str, ...]) -> ListFormat:
     may_begin = (at for at in non_blank[:TITLE_LINES] if not head.lines[at].startswith("sep="))
     first = next((at for at in may_begin if delimiter in head.lines[at]), non_blank[0])
     dialect = _with_quoting(head, first, Dialect(delimiter, columns, False, given.quoting))
-    doubts = head.title_warning(first)
-    start = head.offsets[first] if doubts else 0
+    _check_title(head, first, head.rows(first, dialect)[1], dialect, 1)
     if given.header is not False:
-        doubts += _check_first_record(head, first, dialect)
+        _check_first_record(head, first, dialect)
     ends = [head.lines[at].rstrip(" \r\n") for at in non_blank if at >= first]
     is_padded = all(e.endswith(delimiter) and e.count(delimiter) >= len(columns) for e in ends)
-    if is_padded and ends[1:] and delimiter != "\t":
-        doubts += (
-            f"kept the {delimiter!r} that ends every line as part of {columns[-1]}. If the last "
-            "column is empty, add a name for it to fields=",
+    if is_padded and ends[1:] and delimiter != "\t" and given.quoting is None:
+        raise head.error(
+            first,
+            f"every line ends with {delimiter!r}. If that marks an empty column, add a name for "
+            f"it to fields=, and if it is part of {columns[-1]}, pass quoting=False",
         )
-    return ListFormat(start, dialect, None, doubts, _file_column(head, first, dialect))
+    start = head.offsets[first] if first > non_blank[0] else 0
+    return ListFormat(start, dialect, None, _file_column(head, first, dialect))
+
+
+def _check_title(
+    head: Head, start: int, rows: list[list[str]], dialect: Dialect, least_cells: int
+) -> None:
+    """Raises if a line above `start`, which would be skipped as a title, may be a record.
+
+    Such a line names a file, or has `least_cells` with an id or a number wherever `rows` do.
+    """
+    of_data = [is_column_of_data(column) for column in zip(*rows, strict=False)]
+    for at in head.non_blank:
+        if at >= start or head.lines[at].startswith("sep="):
+            continue
+        cells = head.cells(at, dialect.delimiter)
+        is_alike = used_width(cells) >= least_cells and all(map(is_data, compress(cells, of_data)))
+        if is_alike or "file" in map(kind_of, cells):
+            raise head.error(
+                at,
+                f"cannot tell whether {head.lines[at].strip()[:80]!r} is a title or a record. If "
+                f"it is a title, remove it. If not, move it below line {start + 1}, with all its "
+                "cells",
+            )
+
+
+def _kinds(rows: list[list[str]]) -> tuple[str | None, ...]:
+    found = ({kind_of(cell) for cell in column if cell} for column in zip(*rows, strict=False))
+    return tuple(kinds.pop() if len(kinds) == 1 else None for kinds in found)
 
 
 def _file_column(head: Head, start: int, dialect: Dialect) -> str | None:
@@ -98,28 +129,23 @@ def _file_column(head: Head, start: int, dialect: Dialect) -> str | None:
     return None
 
 
-def _check_first_record(head: Head, at: int, dialect: Dialect) -> tuple[str, ...]:
-    """Checks that the first record is not a header whose names differ from `fields`.
-
-    Raises if the line is probably a header, and returns a warning if it may be one.
-    """
+def _check_first_record(head: Head, at: int, dialect: Dialect) -> None:
+    """Raises if the first record may be a header whose names differ from `fields`."""
     cells, columns = head.cells(at, dialect.delimiter), dialect.columns
     if any(map(kind_of, cells)) and not head.given.header:
-        return ()
+        return
     names, (_, rows) = plain_names(cells), head.rows(at + 1, dialect)
     missing = [
         c for c, name in zip(columns, plain_names(columns), strict=True) if name not in names
     ]
     stands_out = bool(rows) and all("file" in map(kind_of, row) for row in islice(rows, 8))
-    is_named = any(map(is_usual_name, cells)) and (stands_out or all(map(is_usual_name, cells)))
-    if head.given.header or len(missing) < len(columns) or is_named:
+    is_named = all(map(is_usual_name, cells))
+    if head.given.header or len(missing) < len(columns) or is_named or stands_out:
         raise head.error(
             at,
             f"the header lacks {missing}. It has {names}. If this line is a record, pass "
             "header=False",
         )
-    doubt = f"assumed that {cells} is a record, not a header. To confirm that, pass header=False"
-    return (doubt,) * stands_out
 
 
 def _with_quoting(head: Head, start: int, dialect: Dialect, is_quoted: bool = False) -> Dialect:

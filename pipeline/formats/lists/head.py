@@ -56,11 +56,6 @@ class Head:
     def error(self, at: int, problem: object) -> RecordError:
         return RecordError(self.offsets[at], problem)
 
-    def title_warning(self, start: int) -> tuple[str, ...]:
-        """Returns a warning that the lines before `start` are skipped, unless they are blank."""
-        title = " ".join(line.strip() for line in self.lines[:start]).strip()
-        return (f"skipped the start of the list as a title: {title[:80]!r}",) * bool(title)
-
     def cells(self, at: int, delimiter: str) -> list[str]:
         """Splits one line by CSV's rules if those apply, and otherwise at every delimiter."""
         if len(delimiter) == 1 and self.given.quoting is not False:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pipeline.formats.lists.cells import is_identifier, is_usual_name, kind_of
+from pipeline.formats.lists.cells import is_column_of_data, is_identifier, is_usual_name, kind_of
 from pipeline.formats.lists.delimiters import DELIMITERS, NOT_IN_PROSE
 from pipeline.formats.lists.head import TITLE_LINES, Head, used_width
 from pipeline.formats.lists.records import spelt
@@ -62,7 +62,7 @@ def _as_header(head: Head, at: int, cells: list[str], dialect: Dialect) -> Heade
     header = Header(
         fits=rows[:1] == fitting[:1] or 2 * len(fitting) > len(rows),
         has_usual_names=any(map(is_usual_name, cells)),
-        stands_out=any(map(_is_column_of_data, zip(*fitting, strict=False))),
+        stands_out=any(map(is_column_of_data, zip(*fitting, strict=False))),
         has_rare_delimiter=dialect.delimiter in NOT_IN_PROSE and len(cells) > 1,
         width=len(cells),
         earliness=-at,
@@ -84,11 +84,6 @@ def _as_header(head: Head, at: int, cells: list[str], dialect: Dialect) -> Heade
     if len(named) < 2 or is_data or head.lines[at].startswith("sep="):
         return None
     return header if is_split and are_names and is_likely else None
-
-
-def _is_column_of_data(cells: Sequence[str]) -> bool:
-    are_data = [bool(kind_of(cell)) or is_identifier(cell) for cell in cells]
-    return are_data[0] and 2 * sum(are_data) > len(cells)
 
 
 def _are_short(names: Sequence[str]) -> bool:

@@ -1,5 +1,6 @@
 """Parses the records of a text list whose format is known."""
 
+import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,8 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 from pipeline.core.errors import DataError
-from pipeline.formats.lists.cells import plain_name, plain_names
-from pipeline.formats.lists.rows import Dialect, Doubt, Lines, Rows
+from pipeline.formats.lists.cells import is_usual_name, kind_of, plain_name, plain_names
+from pipeline.formats.lists.rows import Dialect, Doubt, Lines, Rows, csv_cells
 
 Record = dict[str, Any]
 
@@ -40,24 +41,24 @@ class ListFormat:
     start: int = 0  # the offset of the first record
     dialect: Dialect | None = None  # None for JSON Lines
     wanted: tuple[str, ...] | None = None  # the columns to keep; None keeps all
-    doubts: tuple[str, ...] = ()  # a warning for each guess made during detection
     file_column: str | None = None  # a column that names a file in nearly all the first rows
+    kinds: tuple[str | None, ...] = ()  # each column's `kind_of`, if the first rows agree on it
 
     def records(
         self, lines: Iterable[bytes], offset: int, doubt: Doubt, are_one_record: bool = False
     ) -> Iterator[tuple[int, int, Record]]:
         """Yields (offset, length, record) for `lines`, which start at byte `offset`.
 
-        `doubt` is called with a warning for each guess. `are_one_record` is as in `Rows`.
+        `doubt` is called with a warning for each row that lacks its file name. `are_one_record` is
+        as in `Rows`.
         """
         source, dialect, path = Lines(lines, offset), self.dialect, self.file_column
-        records = (
-            map(self._from_json, source)
-            if dialect is None
-            else (
-                self._from_cells(c, dialect) for c in Rows(dialect, source, doubt, are_one_record)
-            )
-        )
+        records: Iterator[Record | None]
+        if dialect is None:
+            records = map(self._from_json, source)
+        else:
+            rows = Rows(dialect, source, _refuse, are_one_record)
+            records = (self._from_cells(cells, dialect) for cells in rows)
         try:
             for record in records:
                 if record is not None:
@@ -71,11 +72,36 @@ class ListFormat:
         except (ValueError, RecursionError) as error:
             raise RecordError(offset, error) from None
 
+    def may_be_reordered(self, line: bytes) -> bool:
+        """Whether a file or a number in this row has left its column for another one."""
+        if self.dialect is None or not any(self.kinds):
+            return False
+        text, delimiter = line.decode(errors="replace"), self.dialect.delimiter
+        try:
+            cells = csv_cells([text], delimiter)
+        except (csv.Error, TypeError):  # stray quotes, or a delimiter of several characters
+            cells = [cell.strip() for cell in text.split(delimiter)]
+        lost, gained = set(), set()
+        for cell, kind in zip(cells, self.kinds, strict=False):
+            if cell and kind is not None and kind_of(cell) != kind:
+                lost.add(kind)
+                gained.add(kind_of(cell))
+        return any(lost & gained)
+
     def _from_cells(self, cells: list[str], dialect: Dialect) -> Record | None:
         columns = dialect.columns
-        may_be_header = dialect.has_header and plain_name(cells[0]) == plain_name(columns[0])
-        if not any(cells) or (may_be_header and plain_names(cells) == plain_names(columns)):
-            return None  # a blank row, or a header that repeats in concatenated files
+        if not any(cells):
+            return None
+        if dialect.has_header and _may_be_header(cells, dialect):
+            if plain_names(cells) == plain_names(columns):
+                return None  # the header repeats in concatenated files
+            # It cannot be followed, since a reader that starts below this line never sees it.
+            if _is_another_header(cells, dialect):
+                raise ValueError(
+                    f"this is a second header, {str(cells)[:200]}, which differs from the first, "
+                    f"{list(columns)}. Keep such lists in separate files, or give them the same "
+                    "columns in the same order"
+                )
         if len(cells) < len(columns) or any(cells[len(columns) :]):
             remedy = ". To keep the extra cells in the last column, pass quoting=False"
             raise ValueError(
@@ -104,6 +130,24 @@ class ListFormat:
         if missing := [name for name in self.wanted if name not in record]:
             raise ValueError(f"no field {missing[0]!r} among {list(record)}")
         return {name: record[name] for name in self.wanted}
+
+
+def _refuse(problem: str) -> None:
+    raise ValueError(problem)
+
+
+def _may_be_header(cells: Sequence[str], dialect: Dialect) -> bool:
+    """A quick test that nearly all records fail: a cell is a column's name, or all are words."""
+    return "".join(cells).isidentifier() or not dialect.names.isdisjoint(map(plain_name, cells))
+
+
+def _is_another_header(cells: list[str], dialect: Dialect) -> bool:
+    """Whether the row consists of column names: mostly the first header's, or usual ones."""
+    names = plain_names(filter(None, cells))
+    if len(set(names)) < 2 or any(map(kind_of, cells)):
+        return False
+    known = dialect.names.intersection(names)
+    return 2 * len(known) > len(names) or all(n in known or is_usual_name(n) for n in names)
 
 
 def spelt(name: str, wanted: Sequence[str] | None, otherwise: str) -> str:

@@ -2,7 +2,7 @@
 
 Unless the user passes `quoting=`, each line with a quote is parsed both as CSV and as plain text.
 If only one result fits, it is used. If both fit, the list's first lines decide. If they cannot
-decide either, the parser guesses and warns.
+decide either, the line is an error, except while the format is still being detected.
 """
 
 import csv
@@ -10,12 +10,13 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 
-from pipeline.formats.lists.cells import kind_of, names_text
+from pipeline.formats.lists.cells import kind_of, names_text, plain_names
 from pipeline.formats.text import decoded_line
 
-Doubt = Callable[[str], None]  # receives a warning that describes a guess and how to override it
+Doubt = Callable[[str], None]  # receives a message about a row that may not be what it seems
 
 _REMEDY = "Say whether the list uses CSV quoting, with quoting=True or quoting=False"
 
@@ -31,6 +32,11 @@ class Dialect:
     @property
     def may_be_quoted(self) -> bool:
         return len(self.delimiter) == 1 and self.quoting is not False
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """The columns' plain names."""
+        return frozenset(plain_names(filter(None, self.columns)))
 
 
 class Lines:
@@ -68,8 +74,9 @@ def csv_cells(lines: Iterable[str], delimiter: str) -> list[str]:
 class Rows:
     """Iterates over the cells of each row.
 
-    `are_one_record` says that the lines are known to form a single record, as when a record is
-    reread by its address.
+    `doubt` is called for a line whose quotes can be read in two ways. If it returns, the likelier
+    reading is used. `are_one_record` says that the lines are known to form a single record, as when
+    a record is reread by its address.
     """
 
     def __init__(
@@ -176,7 +183,7 @@ class Rows:
         else:
             is_quoted, is_sure = self._judge_line(line, written, cells)
         if not is_sure:
-            self._warn(line, "CSV quoting" if is_quoted else "part of the text")
+            self._doubt_quotes(line)
         return self._consuming(cells, further) if is_quoted else self._as_written(line)
 
     def _one_line_of_csv(self, line: str) -> list[str] | None:
@@ -201,7 +208,7 @@ class Rows:
         is_cut = any(cell.startswith('"') and cell.count('"') == 1 for cell in written[:-1])
         is_escaped = '\\"' in line
         if self._dialect.seems_quoted or is_escaped or (is_cut and self._dialect.delimiter != "\t"):
-            self._warn(line, "part of the text")
+            self._doubt_quotes(line)
         return self._as_written(line)
 
     def _judge_line(self, line: str, written: list[str], cells: list[str]) -> tuple[bool, bool]:
@@ -218,7 +225,9 @@ class Rows:
         if needs_quotes:
             return seems_quoted is not False, seems_quoted is not False
         if seems_quoted is None:
-            return self._dialect.has_header, False
+            # Tab-separated text often has no quoting. A header with commas or semicolons means CSV.
+            has_header = self._dialect.has_header
+            return has_header, has_header and self._dialect.delimiter in ",;"
         return seems_quoted, True
 
     def _judge_lines(self, lines: list[str], cells: list[str]) -> tuple[bool, bool]:
@@ -243,5 +252,7 @@ class Rows:
         is_quoted = dialect.has_header and dialect.seems_quoted is None and not look_like_records
         return is_quoted, False
 
-    def _warn(self, line: str, taken_for: str) -> None:
-        self._doubt(f"took the quotes in {line.strip()[:80]!r} to be {taken_for}. {_REMEDY}")
+    def _doubt_quotes(self, line: str) -> None:
+        self._doubt(
+            f"the quotes in {line.strip()[:80]!r} may be CSV quoting or part of the text. {_REMEDY}"
+        )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from pipeline.formats.lists.cells import plain_name
+from pipeline.formats.lists.cells import is_usual_name, plain_name
 from pipeline.formats.lists.records import Record
 from pipeline.formats.lists.rows import Dialect
 
@@ -51,7 +51,11 @@ def _of_csv(lines: Sequence[bytes], dialect: Dialect) -> Columns | None:
     if len(rows) != len(lines) or set(map(len, rows)) != {len(names)}:
         return None
     columns = [list(map(str.strip, column)) for column in zip(*rows, strict=True)]
-    firsts = plain_name("\n".join(columns[0])).split("\n")
-    if not all(columns[0]) or plain_name(names[0]) in firsts:
-        return None  # there may be a blank row or a repeated header
+    if not all(columns[0]):
+        return None  # there may be a blank row
+    if any(map(is_usual_name, filter(str.isidentifier, set(columns[-1])))):
+        return None  # there may be a second header, with other names
+    for column in columns:
+        if not dialect.names.isdisjoint(plain_name("\n".join(column)).split("\n")):
+            return None  # there may be a second header
     return {name: column for name, column in zip(names, columns, strict=True) if name}

@@ -1,6 +1,5 @@
 """Detects the format of a joined table, and opens it."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -81,10 +80,6 @@ def _held(file: File, wanted: Wanted) -> HeldTable:
 
 
 def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
-    def warn(doubt: str) -> None:
-        advice = "If that is wrong, save it as JSON Lines"
-        warnings.warn(f"{name}: {without_arguments(doubt)}. {advice}", stacklevel=1)
-
     name = listed.file.name
     lines = _within_limit(name, listed.lines())
     texts = (line.decode(errors="replace").strip("\ufeff \t\r\n") for line in lines)
@@ -100,8 +95,8 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
         return next(islice(listed.records(0, lambda _: None), row, None))[0]
 
     below = lines[head.offsets.index(list_format.start) :]
-    if list_format.doubts or (columns := tidy_columns(below, list_format.dialect)) is None:
-        columns = as_columns([record for _, _, record in listed.records(0, warn)])
+    if (columns := tidy_columns(below, list_format.dialect)) is None:
+        columns = as_columns([record for _, _, record in listed.records(0, lambda _: None)])
     for column, cells in columns.items():
         # An empty cell is the only way to write null in CSV.
         if list_format.dialect and not all(cells):

@@ -34,6 +34,8 @@ from pipeline.storage.windows import HeldWindow
 # Each slice decodes its row group from the start, so a group must have few rows or few bytes.
 _GROUP_ROWS, _GROUP_BYTES = 128, 4 << 20
 _READ_AT_ONCE = 32 << 20
+# A table that was made from tars, as on the Hugging Face Hub, has columns with our fields' names.
+_RENAMED = {"__key__": "original_key", "__url__": "original_url"}
 _FOOTER_GROWTH = 8  # a parsed footer is about this many times as large as the stored one
 
 
@@ -97,13 +99,8 @@ class RecordList(Shard):
         prefix, url = "/".join(shard_pass.name), self.file.name
         shard_pass.has_payload = self._list.has_bytes
         for number, (offset, length, record) in rows:
-            if is_start:
-                is_start = False
-                for name in record.keys() & {"__key__", "__url__"}:
-                    self._warn(f"its column {name} is overwritten. Rename it to keep it")
-            record["__key__"], record["__url__"] = _key(prefix, number), url
-            record[ADDRESS] = (shard_pass, offset, length, number)
-            yield record
+            is_start = False
+            yield _as_sample(record, prefix, url, (shard_pass, offset, length, number))
         # An empty Parquet file is fine. Writers often produce them, and the footer proves that no
         # rows were lost.
         if is_start and isinstance(self._list, TextList):
@@ -115,8 +112,7 @@ class RecordList(Shard):
         with listed.naming_the_place():
             records = listed.records_at([address[1:3] for address in addresses])
             for address, record in zip(addresses, records, strict=True):
-                key = _key(prefix, address[3])
-                yield {**record, "__key__": key, "__url__": url, ADDRESS: address}
+                yield _as_sample(record, prefix, url, address)
 
     def range_of(self, part: ShardSlice) -> tuple[int, int] | None:
         listed = self._list
@@ -186,5 +182,13 @@ class RecordList(Shard):
         return super().count_sweep(shard_pass, n)
 
 
-def _key(prefix: str, number: int) -> str:
-    return f"{prefix}:{number}" if number >= 0 else f"{prefix}@{-1 - number}"
+def _as_sample(record: Record, prefix: str, url: str, address: Address) -> Sample:
+    _, offset, _, number = address
+    for column, field in _RENAMED.items():
+        if column in record:
+            if field in record:
+                raise RecordError(offset, f"it has both {column} and {field}. Rename one")
+            record[field] = record.pop(column)
+    record["__key__"] = f"{prefix}:{number}" if number >= 0 else f"{prefix}@{-1 - number}"
+    record["__url__"], record[ADDRESS] = url, address
+    return record

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
-from itertools import accumulate, count, islice, repeat, takewhile
+from itertools import accumulate, chain, count, islice, repeat, takewhile
+from threading import Event
 
 from pipeline.core.errors import DataError
 from pipeline.core.limits import TABLE_BYTES
@@ -34,11 +35,15 @@ _SLICE_ROWS, _SLICE_BYTES = 128, 16 << 20
 
 
 def without_arguments(message: str) -> str:
-    """Removes a message's last sentence if it recommends an argument such as `header=`.
+    """Replaces a message's last sentence if it recommends an argument such as `header=`.
 
     This is for callers, such as `join`, that do not have those arguments.
     """
-    return _NAMES_AN_ARGUMENT.sub("", message)
+    advice = _NAMES_AN_ARGUMENT.search(message)
+    if advice is None:
+        return message
+    instead = "" if "path_field=" in advice[0] else ". Correct it, or save it as JSON Lines"
+    return message[: advice.start()] + instead
 
 
 def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenList":
@@ -72,7 +77,7 @@ class OpenList(ABC):
 
     @abstractmethod
     def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
-        """Yields (offset, length, record) from `offset` on. Calls `doubt` for each guess."""
+        """Yields (offset, length, record) from `offset` on. `doubt` is given any warning."""
 
     @abstractmethod
     def records_at(self, spans: Sequence[Span]) -> Iterator[Record]:
@@ -103,10 +108,11 @@ class TextList(OpenList):
         recode = partial(as_utf8, url=file.name) if is_recoded else None
         self.content = ContinuedContent(file, recode)
         self.held: HeldWindow | None = None  # a slice, from which `lines` then reads
+        self._is_in_order = Event()  # shared by the readers of all slices
 
     def reopened(self, file: File) -> "TextList":
         twin = TextList(file, self._given, self.is_recoded)
-        twin.list_format = self.list_format
+        twin.list_format, twin._is_in_order = self.list_format, self._is_in_order
         return twin
 
     def lines(self, offset: int = 0) -> Iterator[bytes]:
@@ -117,21 +123,34 @@ class TextList(OpenList):
         return detect_format(Head(list(islice(self.lines(), HEAD_LINES)), self._given))
 
     def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
-        def doubt_once(guess: str) -> None:
+        def doubt_once(warning: str) -> None:
             if not self._has_doubted:
                 self._has_doubted = True
-                doubt(guess)
+                doubt(warning)
 
-        if offset <= self.list_format.start:
-            for guess in self.list_format.doubts:
-                doubt(guess)
         start = max(offset, self.list_format.start)
-        return self.list_format.records(self.lines(start), start, doubt_once)
+        lines = self.lines(start)
+        first = list(islice(lines, 1))
+        self._check_column_order(first)
+        yield from self.list_format.records(chain(first, lines), start, doubt_once)
+
+    def _check_column_order(self, lines: list[bytes]) -> None:
+        """Looks for a second header, which a slice or a resume may have started below.
+
+        That takes the whole list, so it is done once, and only if the first line looks reordered.
+        """
+        list_format = self.list_format
+        if lines and not self._is_in_order.is_set() and list_format.may_be_reordered(lines[0]):
+            every = split_lines(self.content.chunks(list_format.start), self.file.name)
+            for _ in list_format.records(every, list_format.start, lambda _: None):
+                pass
+            self._is_in_order.set()
 
     def records_at(self, spans: Sequence[Span]) -> Iterator[Record]:
         list_format = self.list_format
         for (offset, _), data in zip(spans, self.content.read_spans(spans), strict=True):
             lines = data.splitlines(keepends=True)
+            self._check_column_order(lines)
             found = list(list_format.records(lines, offset, lambda _: None, are_one_record=True))
             if len(found) != 1:
                 raise RecordError(offset, "the saved record is no longer at this position")

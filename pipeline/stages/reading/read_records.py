@@ -18,10 +18,11 @@ class read_records(ReadingStage):
 
     Use it in place of `read_tars`. If the records hold paths, `fetch(field)` then loads those
     files. An image that is embedded in Parquet arrives as bytes. `width` and `height` are converted
-    to numbers. Other cells keep their type, which in CSV is always text.
+    to numbers. Other cells keep their type, which in CSV is always text. Columns named
+    `__key__` and `__url__` become `original_key` and `original_url`.
 
-    If a list could be parsed in more than one way, the stage warns or raises. See
-    docs/indexes.md#record-lists.
+    If a list could be parsed in more than one way, the error names the argument that settles it.
+    See docs/indexes.md#record-lists.
 
     Args:
         fields: For a list with a header, and for JSON Lines and Parquet, the columns to keep. For a
