@@ -266,7 +266,7 @@ def test_the_fast_path_returns_the_same_values_as_record_by_record(rows, kind):
     list_format = detect_format(Head(lines, Given(header=True)))
     below, doubts = lines[kind != "json" :], []
     records = [record for _, _, record in list_format.records(below, 0, doubts.append)]
-    if (columns := tidy_columns(below, list_format.dialect)) is not None:
-        assert columns == as_columns(records) and not doubts
+    if (columns := tidy_columns(below, list_format.dialect, "t")) is not None:
+        assert columns == as_columns(records, "t", len(text)) and not doubts
     else:
         assert any(row[0] == "" or "key" in row or "j\nk" in row for row in rows[2:])

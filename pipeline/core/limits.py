@@ -55,3 +55,18 @@ FOLDER_SAMPLES = Limit("FOLDER_SAMPLES", 50_000_000)
 PATTERN_URLS = Limit("PATTERN_URLS", 2_000_000)
 FAILURES_IN_A_ROW = Limit("FAILURES_IN_A_ROW", 100)
 READ_AHEAD_BYTES = Limit("READ_AHEAD_BYTES", 128 << 20)
+EXPANSION = Limit("EXPANSION", 1000)
+
+VALUE_BYTES = 64  # roughly the memory of a short string, a list or a number in Python
+SMALL_MEMORY = 64 << 20  # a file of any size may take this much
+
+
+def check_expansion(
+    memory: int, stored: int, what: str, error: type[DataError] = DataError
+) -> None:
+    """Raises if a file of `stored` bytes would take too many times as much memory.
+
+    The other limits must admit large files, so a tiny one could fill each of them.
+    """
+    if memory > SMALL_MEMORY and stored > 0:
+        EXPANSION.check(memory // stored, f"{what}, as a multiple of its {stored:,} bytes", error)

@@ -6,7 +6,7 @@ from braceexpand import braceexpand
 
 from pipeline.core.limits import DOCUMENT_BYTES, PATTERN_URLS
 
-_RANGE = re.compile(r"(-?\d{1,30})\d*\.\.(-?\d{1,30})\d*(?:\.\.-?(\d{1,30})\d*)?")
+_RANGE = re.compile(r"(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?")
 _LETTERS = re.compile(r"([A-Za-z])\.\.([A-Za-z])(?:\.\.-?\d+)?")
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from pipeline.core.errors import DataError
 from pipeline.core.limits import DECOMPRESSED_BYTES, DOCUMENT_BYTES, PADDING_BYTES, Limit
+from pipeline.formats.text import within_expansion
 
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
@@ -90,8 +91,16 @@ def whole_content(
     chunks: Iterator[bytes], head: bytes, url: str, limit: Limit = DOCUMENT_BYTES
 ) -> bytes:
     """Returns all the decompressed content, for a file that is parsed in one piece."""
+    content = _joined(chunks, url, limit)
+    if not is_compressed(head):
+        return content
+    parts = decompressed(iter([content]), head, url)
+    return _joined(within_expansion(parts, len(content), url), url, limit)
+
+
+def _joined(chunks: Iterator[bytes], url: str, limit: Limit) -> bytes:
     parts, total = [], 0
-    for part in decompressed(chunks, head, url):
+    for part in chunks:
         parts.append(part)
         total += len(part)
         limit.check(total, f"The bytes of {url}")

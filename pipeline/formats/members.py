@@ -11,7 +11,7 @@ from pipeline.core.errors import BrokenSample
 from pipeline.core.sample import Sample
 from pipeline.formats.arrays import npy
 from pipeline.formats.kinds import field_extension
-from pipeline.formats.text import wide_encoding
+from pipeline.formats.text import check_json_member, wide_encoding
 
 
 def _text(data: bytes) -> str:
@@ -23,6 +23,11 @@ def _text(data: bytes) -> str:
             f"{data[error.start : error.end]!r} at byte {error.start} is not "
             f"{(encoding or 'utf-8').upper()}. Save it as UTF-8"
         ) from None
+
+
+def _json(data: bytes) -> Any:
+    check_json_member(data)
+    return json.loads(_text(data))
 
 
 def _class_number(data: bytes) -> int:
@@ -44,7 +49,7 @@ def _array(data: bytes) -> Any:
 
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     "txt": _text,
-    "json": lambda data: json.loads(_text(data)),
+    "json": _json,
     "cls": _class_number,
     "npy": _array,
 }

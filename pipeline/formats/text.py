@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.core.errors import DataError
-from pipeline.core.limits import LINE_BYTES
+from pipeline.core.errors import BrokenSample, DataError
+from pipeline.core.limits import LINE_BYTES, MEMBER_BYTES, VALUE_BYTES, check_expansion
 
 
 def wide_encoding(head: bytes) -> str | None:
@@ -74,6 +74,27 @@ def whole_text(data: bytes, url: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise DataError(f"{url}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+
+
+def parsed_bytes(text: bytes) -> int:
+    """Estimates the memory of JSON or of a list once it is parsed, from its separators."""
+    values = len(text) - len(text.translate(None, b",[{\t\r\n;|"))
+    return len(text) + VALUE_BYTES * values
+
+
+def within_expansion(chunks: Iterator[bytes], stored: int, url: str) -> Iterator[bytes]:
+    """Yields the decompressed text of a file of `stored` bytes, unless it is far too much."""
+    memory = 0
+    for chunk in chunks:
+        memory += parsed_bytes(chunk)
+        check_expansion(memory, stored, f"The memory that {url} would take")
+        yield chunk
+
+
+def check_json_member(text: bytes) -> None:
+    """Raises BrokenSample if a sample's JSON has too many values, as in a compressed shard."""
+    if len(text) * VALUE_BYTES > MEMBER_BYTES.value:
+        MEMBER_BYTES.check(parsed_bytes(text), "the memory of its values", BrokenSample)
 
 
 def parse_json(text: str, url: str) -> Any:

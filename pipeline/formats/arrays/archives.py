@@ -10,7 +10,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 import torch
 
 from pipeline.core.errors import BrokenSample, PipelineError
-from pipeline.core.limits import MEMBER_BYTES
+from pipeline.core.limits import MEMBER_BYTES, VALUE_BYTES, check_expansion
 from pipeline.formats.arrays import npy
 
 # The globals that a pickle may name. torch's weights-only loader allows more, such as bytearray(n),
@@ -20,6 +20,8 @@ _FOR_TENSORS = re.compile(
     r"|torch (Size|device|\w+Storage|bool|(b?float|u?int|complex)\d\w*)"
     r"|torch\.storage UntypedStorage"
 )
+# These copy their argument. Given a shared value or each other's result, they take any memory.
+_COPYING = ("_codecs encode", "collections OrderedDict", "torch Size")
 _BYTES_OF_A_VALUE = 256  # the rough overhead of a tensor or a dict, without its contents
 
 
@@ -40,8 +42,17 @@ def _read(archive: ZipFile, member: ZipInfo) -> bytes:
 
 
 def npz_members(data: bytes) -> Iterator[tuple[str, bytes]]:
-    archive = _opened(data)
+    archive, memory, of_text = _opened(data), 0, 0
     for member in archive.infolist():
+        with archive.open(member) as file:
+            start = file.read(npy.START_BYTES)
+            start += file.read(max(0, min(npy.header_length(start), npy.MOST_HEADER) - len(start)))
+        header = npy.header_of(start, member.file_size)
+        memory += header.loaded_bytes
+        if header.dtype.kind in "US":  # not numbers, since a mask may well be all zeros
+            of_text += header.loaded_bytes
+        MEMBER_BYTES.check(memory, "the memory of its values", BrokenSample)
+        check_expansion(of_text, len(data), "the memory of its text", BrokenSample)
         yield member.filename.removesuffix(".npy"), _read(archive, member)
 
 
@@ -60,18 +71,36 @@ def load_pt(data: bytes) -> Any:
     archive = _opened(data)
     for member in archive.infolist():
         if member.filename.lower().endswith(".pkl"):
+            memory = VALUE_BYTES * member.file_size  # one byte can make a list
+            check_expansion(memory, len(data), "the memory of its values", BrokenSample)
             _check_pickle(_read(archive, member))
     loaded = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     return _PlainCopy().of(loaded)
 
 
 def _check_pickle(pickle: bytes) -> None:
-    for operation, argument, _ in pickletools.genops(pickle):
-        if operation.name == "GLOBAL" and not _FOR_TENSORS.fullmatch(str(argument)):
+    memo: dict[Any, tuple[str, Any]] = {}
+    last: tuple[str, Any] = ("", None)
+    most = MEMBER_BYTES.value // VALUE_BYTES
+    for count, (operation, argument, _) in enumerate(pickletools.genops(pickle)):
+        name = operation.name
+        if count > most:
+            MEMBER_BYTES.check(count * VALUE_BYTES, "the memory of its values", BrokenSample)
+        if name == "GLOBAL" and not _FOR_TENSORS.fullmatch(str(argument)):
             raise ValueError(
                 f"it holds a {str(argument).replace(' ', '.')}, and only tensors and plain values "
                 "are ever unpickled"
             )
+        if name.endswith("PUT"):
+            memo[argument] = last
+        elif name != "MARK":
+            is_shared = name.endswith("GET")
+            if is_shared:
+                name, argument = memo[argument]
+                is_shared = name != "BINUNICODE" or len(argument) > 1  # Python shares letters
+            if last[0] == "GLOBAL" and last[1] in _COPYING and (is_shared or name == "GLOBAL"):
+                raise ValueError("it copies values in a way that torch.save never does")
+            last = name, argument
 
 
 class _PlainCopy:

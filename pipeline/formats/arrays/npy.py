@@ -3,12 +3,19 @@
 import io
 import math
 from functools import lru_cache
+from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from pipeline.core.errors import BrokenSample
+from pipeline.core.limits import MEMBER_BYTES, VALUE_BYTES
+
 MAGIC = b"\x93NUMPY"
+START_BYTES = 12  # enough for `header_length`
+MOST_HEADER = 1 << 16
 _BFLOAT16 = np.dtype("V2")  # NumPy has no bfloat16, so JAX and ml_dtypes save it as this type
 
 
@@ -17,6 +24,14 @@ class Header(NamedTuple):
     is_fortran: bool
     dtype: np.dtype[Any]
     length: int
+
+    @property
+    def loaded_bytes(self) -> int:
+        """Estimates the memory that `load` returns. Text becomes Python's strings and lists."""
+        nbytes = math.prod(self.shape) * self.dtype.itemsize
+        if nbytes and self.dtype.kind in "US":
+            return nbytes + VALUE_BYTES * sum(accumulate(self.shape, mul))
+        return nbytes
 
 
 def header_length(start: bytes) -> int:
@@ -28,7 +43,7 @@ def header_of(start: bytes, file_bytes: int) -> Header:
     """Parses the header in `start`. Raises ValueError if it claims more data than the file has."""
     if not start.startswith(MAGIC):
         raise ValueError("it does not begin with an npy header")
-    header = _parsed(start[: min(header_length(start), 1 << 16)])
+    header = _parsed(start[: min(header_length(start), MOST_HEADER)])
     if header.dtype.hasobject:
         raise ValueError("it holds Python objects, and those are never unpickled")
     claimed, held = math.prod(header.shape) * header.dtype.itemsize, file_bytes - header.length
@@ -48,7 +63,8 @@ def _parsed(header: bytes) -> Header:
 
 def load(data: bytes) -> Any:
     """Returns a tensor. For an array of text, returns a string or nested lists of strings."""
-    shape, is_fortran, dtype, offset = header_of(data, len(data))
+    shape, is_fortran, dtype, offset = header = header_of(data, len(data))
+    MEMBER_BYTES.check(header.loaded_bytes, "the memory of its values", BrokenSample)
     stored = np.dtype("<i2") if dtype == _BFLOAT16 else dtype
     array = np.ndarray(shape, stored, data, offset, order="F" if is_fortran else "C")
     if stored.kind in "US":

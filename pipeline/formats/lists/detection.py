@@ -44,15 +44,15 @@ def _with_header(head: Head, header: Header) -> ListFormat:
     at, dialect = -header.earliness, header.dialect
     named = [name for name in dialect.columns if name]
     if len(set(named)) < len(named):
-        raise head.error(at, f"the header names a column twice: {named}")
+        raise head.error(at, f"the header names a column twice: {str(named)[:200]}")
     if len(dialect.columns) == 1 and head.given.delimiter is None:
         # A single column is never split, but CSV quoting needs a delimiter of one character.
         dialect = replace(dialect, delimiter=",")
     if not header.is_obvious and not head.given.header:
         raise head.error(
             at,
-            f"cannot tell whether {named} is the header or a record. If it is the header, pass "
-            "header=True, and otherwise name the columns with fields=",
+            f"cannot tell whether {str(named)[:200]} is the header or a record. If it is the "
+            "header, pass header=True, and otherwise name the columns with fields=",
         )
     dialect = _with_quoting(head, at + 1, dialect, is_quoted='"' in head.lines[at])
     _, rows = head.rows(at + 1, dialect)

@@ -1,13 +1,14 @@
 """The first lines of a list and the user's options, from which its format is detected."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Any
 
 from pipeline.core.errors import ArgumentError
+from pipeline.core.limits import LINE_BYTES
 from pipeline.formats.lists.records import RecordError
 from pipeline.formats.lists.rows import Dialect, Lines, Rows, csv_cells
 
@@ -47,10 +48,13 @@ def _are_names(fields: Any) -> bool:
 class Head:
     """The first lines of a list. `at` and `start` are line numbers, counted from 0."""
 
-    def __init__(self, head: list[bytes], given: Given) -> None:
-        self.given = given
-        self.lines = [line.decode(errors="replace").lstrip("\ufeff") for line in head]
-        self.offsets = [0, *accumulate(map(len, head))]
+    def __init__(self, lines: Iterable[bytes], given: Given) -> None:
+        self.given, self.lines, self.offsets = given, list[str](), [0]
+        for line in islice(lines, HEAD_LINES):
+            self.lines.append(line.decode(errors="replace").lstrip("\ufeff"))
+            self.offsets.append(self.offsets[-1] + len(line))
+            if self.offsets[-1] > LINE_BYTES.value:  # detection splits each line many times
+                break
         self.non_blank = [at for at, line in enumerate(self.lines) if line.strip()]
 
     def error(self, at: int, problem: object) -> RecordError:

@@ -10,9 +10,10 @@ from itertools import accumulate, groupby, product
 from typing import Any
 
 from pipeline.core.errors import DataError, PipelineError
-from pipeline.core.limits import ROW_GROUP_BYTES, TABLE_BYTES
+from pipeline.core.limits import TABLE_BYTES
 from pipeline.formats.kinds import PARQUET_START
 from pipeline.formats.lists.arrow_cells import values_of
+from pipeline.formats.lists.parquet_memory import MemoryGuard, decoded_bytes, span_of
 from pipeline.formats.lists.records import Record, RecordError
 
 Read = Callable[[int, int], bytes]
@@ -22,8 +23,6 @@ Plan = Callable[[Sequence[tuple[int, int]]], Read]
 Choose = Callable[[list[str]], dict[str, str]]
 
 _BUFFER_BYTES = 1 << 20  # for each column, so that a large row group is never in memory at once
-_BATCH_BYTES, _BATCH_ROWS = 2 << 20, 1024
-_VALUE_BYTES = 8  # of a decoded value. In the file, a run of equal values takes almost no space.
 
 
 class NeedsPyArrow(PipelineError):
@@ -79,12 +78,14 @@ class Parquet:
             self.has_bytes = any(_is_binary(schema.column(number)) for number in self._leaves)
             self.num_rows = self._starts[-1]
             self._check_footer()
+        self._guard = MemoryGuard(name, size, self._metadata, self._leaves)
 
-    def _opened(self, footer: Any) -> Any:
+    def _opened(self, footer: Any, as_dictionaries: Sequence[int] | None = None) -> Any:
         # Pre-buffering is off, because its threads would call into Python and outlive the read.
         return pyarrow().parquet.ParquetFile(
             self._source,
             metadata=footer,
+            read_dictionary=as_dictionaries,
             buffer_size=_BUFFER_BYTES,
             pre_buffer=False,
             page_checksum_verification=True,
@@ -156,7 +157,8 @@ class Parquet:
         batches, total, limit = [], 0, TABLE_BYTES.value
         for _, batch in self._batches(range(len(self._starts) - 1)):
             batches.append(batch)
-            if (total := total + batch.get_total_buffer_size()) > limit:
+            total += decoded_bytes(batch)
+            if total > limit:
                 TABLE_BYTES.check(total, f"The bytes in the columns of {self._name}")
         if not batches:
             return dict.fromkeys(self._fields, ())
@@ -175,33 +177,31 @@ class Parquet:
     def _chunks(self, group: int) -> list[Any]:
         return list(map(self._metadata.row_group(group).column, self._leaves))
 
+    def _as_dictionary(self, group: int, leaf: int) -> Any:
+        """Reads one column of a row group, without expanding the values that repeat."""
+        reader = self._opened(self._metadata, [leaf]).reader
+        return reader.read_row_group(group, [leaf], use_threads=False).column(0)
+
     def _batches(self, groups: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """Yields (number of the first row, Arrow batch) for a few rows at a time."""
-        row, names = 0, list(dict.fromkeys(self._fields.values()))
+        row, decoded, names = 0, 0, list(dict.fromkeys(self._fields.values()))
         with _translating_errors(
             lambda why: RecordError(row, f"the file is damaged from here on: {why}")
         ):
-            spans = [_span(chunk) for group in groups for chunk in self._chunks(group)]
+            spans = [span_of(chunk) for group in groups for chunk in self._chunks(group)]
             self._source.read_at = self._plan(sorted(spans))
             for group in groups:
                 row, end = self._starts[group : group + 2]
                 if row == end:
                     continue
-                rows = self._batch_rows(self._chunks(group), end - row)
+                rows = self._guard.batch_rows(group, self._as_dictionary)
                 for batch in self._file.iter_batches(rows, [group], names, use_threads=False):
+                    decoded += decoded_bytes(batch)
+                    self._guard.check(decoded)
                     yield row, batch
                     row += batch.num_rows
                 if row != end:
                     raise ValueError(f"its row group should end after row {end}")
-
-    def _batch_rows(self, chunks: list[Any], rows: int) -> int:
-        """Returns how many rows of a row group to decode at once, so that memory stays bounded."""
-        unpacked = sum(c.total_uncompressed_size + _VALUE_BYTES * c.num_values for c in chunks)
-        ROW_GROUP_BYTES.check(unpacked, f"The bytes in a row group of {self._name}")
-        # In the worst case, every row repeats one value that is as large as the dictionary.
-        largest = sum(map(_dictionary_bytes, chunks))
-        most = min(_BATCH_BYTES * rows // (unpacked or 1), TABLE_BYTES.value // (largest or 1))
-        return max(1, min(most, _BATCH_ROWS))
 
 
 @contextmanager
@@ -220,14 +220,3 @@ def _translating_errors(error_for: Callable[[str], Exception]) -> Iterator[None]
 
 def _is_binary(column: Any) -> bool:
     return "BYTE_ARRAY" in column.physical_type and str(column.logical_type.type) == "NONE"
-
-
-def _span(chunk: Any) -> tuple[int, int]:
-    start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
-    return start, chunk.total_compressed_size
-
-
-def _dictionary_bytes(chunk: Any) -> int:
-    """Estimates the decompressed size of a column chunk's dictionary page."""
-    start, stored = _span(chunk)
-    return int((chunk.data_page_offset - start) * chunk.total_uncompressed_size // (stored or 1))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 
+from pipeline.core.limits import LINE_BYTES
 from pipeline.formats.lists.cells import kind_of, names_text, plain_names
 from pipeline.formats.text import decoded_line
 
@@ -55,11 +56,18 @@ class Lines:
 
     def coming(self) -> Iterator[str]:
         """Yields the following lines without consuming them."""
+        ahead, limit = 0, LINE_BYTES.value
         for at in count():
             if at == len(self._ahead):
                 if (line := next(self._lines, None)) is None:
                     return
                 self._ahead.append(line)
+            ahead += len(self._ahead[at])
+            if ahead > limit:
+                raise ValueError(
+                    f"a quoted row goes on for over {limit:,} bytes. If that is expected, raise "
+                    f"{LINE_BYTES.variable}. If its quotes are part of the text, pass quoting=False"
+                )
             yield self._ahead[at].decode(errors="replace")
 
 

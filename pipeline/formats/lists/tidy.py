@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+from pipeline.core.limits import TABLE_BYTES, check_expansion
 from pipeline.formats.lists.cells import is_usual_name, plain_name
 from pipeline.formats.lists.records import Record
 from pipeline.formats.lists.rows import Dialect
@@ -17,28 +18,32 @@ from pipeline.formats.lists.rows import Dialect
 Columns = dict[str, Sequence[Any]]
 
 
-def as_columns(records: Sequence[Record]) -> Columns:
+def as_columns(records: Sequence[Record], table: str, file_bytes: int) -> Columns:
     """Turns records into columns. A missing key becomes None, since some writers omit nulls."""
     names = dict.fromkeys(chain.from_iterable(records))
+    # If each row has keys of its own, the cells grow with the square of the rows.
+    memory, what = 8 * len(names) * len(records), f"The memory of {len(names):,} columns in {table}"
+    TABLE_BYTES.check(memory, what)
+    check_expansion(memory, file_bytes, what)
     return {name: [record.get(name) for record in records] for name in names}
 
 
-def tidy_columns(lines: Sequence[bytes], dialect: Dialect | None) -> Columns | None:
+def tidy_columns(lines: Sequence[bytes], dialect: Dialect | None, table: str) -> Columns | None:
     """Returns the columns in `lines`, or None if the list is not regular.
 
     `lines` must not include the header. Unlike `ListFormat.records`, this does not convert `width`
     and `height` to numbers.
     """
     try:
-        return _of_json(lines) if dialect is None else _of_csv(lines, dialect)
+        return _of_json(lines, table) if dialect is None else _of_csv(lines, dialect)
     except (ValueError, RecursionError, csv.Error):
         return None
 
 
-def _of_json(lines: Sequence[bytes]) -> Columns | None:
+def _of_json(lines: Sequence[bytes], table: str) -> Columns | None:
     records = json.loads(f"[{b','.join(lines).decode()}]")
     is_tidy = len(records) == len(lines) and set(map(type, records)) == {dict}
-    return as_columns(records) if is_tidy else None
+    return as_columns(records, table, sum(map(len, lines))) if is_tidy else None
 
 
 def _of_csv(lines: Sequence[bytes], dialect: Dialect) -> Columns | None:

@@ -10,10 +10,10 @@ from zlib import crc32
 
 from pipeline.core.errors import DataError
 from pipeline.core.limits import TABLE_BYTES, TABLE_ROWS
-from pipeline.core.sample import is_reserved
+from pipeline.core.sample import Sample, field_names, is_reserved
 from pipeline.core.seeds import digest
 from pipeline.formats.lists.detection import detect_format
-from pipeline.formats.lists.head import HEAD_LINES, Given, Head
+from pipeline.formats.lists.head import Given, Head
 from pipeline.formats.lists.parquet import is_parquet
 from pipeline.formats.lists.records import SIDES, RecordError, as_side, columns_for, spellings
 from pipeline.formats.lists.tidy import Columns, as_columns, tidy_columns
@@ -86,7 +86,7 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
     if not (first := next(filter(None, texts), "")):
         return _from_columns(name, {}, wanted, str)
     # Find the header by looking for the key column, and then parse all columns.
-    head = Head(lines[:HEAD_LINES], Given((wanted.on,)))
+    head = Head(lines, Given((wanted.on,)))
     listed.list_format = list_format = replace(detect_format(head), wanted=None, file_column=None)
     if list_format.dialect and not list_format.dialect.has_header:
         raise DataError(f"{name} has no column {wanted.on!r}. It begins with {first[:200]!r}")
@@ -95,8 +95,9 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
         return next(islice(listed.records(0, lambda _: None), row, None))[0]
 
     below = lines[head.offsets.index(list_format.start) :]
-    if (columns := tidy_columns(below, list_format.dialect)) is None:
-        columns = as_columns([record for _, _, record in listed.records(0, lambda _: None)])
+    if (columns := tidy_columns(below, list_format.dialect, name)) is None:
+        records = [record for _, _, record in listed.records(0, lambda _: None)]
+        columns = as_columns(records, name, listed.file.info.size)
     for column, cells in columns.items():
         # An empty cell is the only way to write null in CSV.
         if list_format.dialect and not all(cells):
@@ -108,12 +109,24 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
 
 
 def _from_tar(file: File, wanted: Wanted) -> HeldTable:
-    samples = _within_limit(file.name, Content(file).samples())
+    samples = _within_limit(file.name, _sharing_members(file))
     try:
-        columns = as_columns(samples)
+        columns = as_columns(samples, file.name, file.info.size)
         return _from_columns(file.name, columns, wanted._replace(on=KEY), sample_place, True)
     except RecordError as error:
         raise DataError(f"{file.name}, {sample_place(error.offset)}: {error}") from None
+
+
+def _sharing_members(file: File) -> Iterator[Sample]:
+    """Yields a tar's samples, with one copy of the bytes that many hard links point to."""
+    kept: dict[bytes, bytes] = {}
+    total = 0
+    for sample in Content(file).samples():
+        for name in field_names(sample):
+            sample[name] = kept.setdefault(sample[name], sample[name])
+            total += len(sample[name])
+        TABLE_BYTES.check(total, f"The bytes in the members of {file.name}")
+        yield sample
 
 
 def _within_limit(name: str, rows: Iterator[T]) -> list[T]:

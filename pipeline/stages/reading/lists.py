@@ -17,12 +17,12 @@ from pipeline.core.limits import TABLE_BYTES
 from pipeline.core.threads import lazy
 from pipeline.formats.kinds import other_kind
 from pipeline.formats.lists.detection import detect_format
-from pipeline.formats.lists.head import HEAD_LINES, Given, Head
+from pipeline.formats.lists.head import Given, Head
 from pipeline.formats.lists.parquet import Choose, Parquet, is_parquet
 from pipeline.formats.lists.records import ListFormat, Record, RecordError, columns_for, spellings
 from pipeline.formats.lists.rows import Doubt
 from pipeline.formats.tar_header import has_magic
-from pipeline.formats.text import as_utf8, split_lines, wide_encoding
+from pipeline.formats.text import as_utf8, split_lines, wide_encoding, within_expansion
 from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.storage.access import in_memory
 from pipeline.storage.content import Span
@@ -116,11 +116,14 @@ class TextList(OpenList):
         return twin
 
     def lines(self, offset: int = 0) -> Iterator[bytes]:
-        return split_lines((self.held or self.content).chunks(offset), self.file.name)
+        chunks = (self.held or self.content).chunks(offset)
+        if not self.content.is_verbatim:
+            chunks = within_expansion(chunks, self.file.info.size, self.file.name)
+        return split_lines(chunks, self.file.name)
 
     @lazy
     def list_format(self) -> ListFormat:
-        return detect_format(Head(list(islice(self.lines(), HEAD_LINES)), self._given))
+        return detect_format(Head(self.lines(), self._given))
 
     def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
         def doubt_once(warning: str) -> None:
