@@ -194,13 +194,11 @@ def test_concatenated_archives_are_read_whole(read):
 @pytest.mark.parametrize(
     ("names", "remedy"),
     [
-        (["a.jpg", "b.jpg", "a.txt", "b.txt"], "not next to each other.*--sort=name"),
-        (["v1.0.jpg", "v1.0.txt", "v1.1.jpg", "v1.1.txt"], r"v1\.0\.\* and v1\.1\.\* became one"),
         (["v1.0.jpg", "v1.1.png"], r"v1\.0\.\* and v1\.1\.\* became one"),
         (["v1.0.jpg", "v1.1.jpg", "v2.0.jpg", "v2.1.jpg"], "became one sample.*rename"),
     ],
 )
-def test_surprising_names_cause_one_warning(read, names, remedy):
+def test_bare_parts_that_may_be_frames_cause_one_warning(read, names, remedy):
     with pytest.warns(UserWarning, match=remedy) as caught:
         read(tar_bytes((name, b"x") for name in names))
     assert len(caught) == 1 and "a.tar" in str(caught[0].message)

@@ -13,9 +13,11 @@ from pipeline.core.errors import DataError
 from pipeline.core.limits import HEADER_BYTES, MEMBER_BYTES, SAMPLE_BYTES
 from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.formats import tar_header as header
+from pipeline.formats import tar_names as names
 from pipeline.formats.compression import check_padding
+from pipeline.formats.kinds import media_extension
 from pipeline.formats.tar_header import BLOCK, Overrides, until_nul
-from pipeline.formats.tar_names import NameChecks, decoded, is_metadata
+from pipeline.formats.tar_names import decoded, is_metadata
 
 # (offset, need) -> (buffer, the offset at which it starts). The buffer covers the bytes needed
 # unless the data ends first. `scan` never goes backwards.
@@ -32,6 +34,7 @@ _EXTENDED = (b"x", b"g", b"X", b"L", b"K")
 _WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
 _ZEROS = bytes(BLOCK)
 _NO_STEM = b"\0."
+_MAGIC_BYTES = 16  # enough to recognise an image or a clip
 # A cache of `_expected_adler`. It stays small, because a header has few possible checksums.
 _checksums: dict[bytes, int] = {}
 # Recent pax headers that held only an mtime. All scans share them, because a slice's scan is short.
@@ -47,13 +50,14 @@ def scan(
     number: int = 0,
     stop: int | None = None,
     skim: Skim | None = None,
+    on_new_kind: names.OnNewKind | None = None,
 ) -> Iterator[Sample]:
     """Yields the samples from byte `offset` up to byte `stop` or the end.
 
     `number` is the number of the sample at `offset`. A sample is yielded only after the next header
     has been read, so it never lacks a member.
     """
-    unpack, checks = _FIELDS.unpack_from, NameChecks(url)
+    unpack, check_names = _FIELDS.unpack_from, names.NameChecks(url, on_new_kind).check
     member_limit, sample_limit = MEMBER_BYTES.value, SAMPLE_BYTES.value
     header_limit, checksums = HEADER_BYTES.value, _checksums
     fields: dict[bytes, str] = {}
@@ -67,9 +71,8 @@ def scan(
     mtime_headers = tuple(_mtime_headers.copy())
 
     def finished(sample: Sample) -> Sample:
-        if checks.has_numbered_fields:
-            checks.check_fields(sample)
         sample[ADDRESS] = (shard_pass, start, end - start, number)
+        check_names(bare_key, sample)
         return sample
 
     while True:
@@ -140,7 +143,7 @@ def scan(
             if kind == b"S":
                 raise header.damaged(url, here, "a sparse member. Pack it again without --sparse")
             if kind == b"2":
-                checks.symlink(name)
+                names.check_symlink(url, decoded(name), decoded(until_nul(block[157:257])))
             if kind not in _FILES and link is None:
                 at += size + -size % BLOCK
                 continue
@@ -155,6 +158,11 @@ def scan(
                 dot = name.find(b".", name_start)
             key = name[:dot].decode("utf-8", "surrogateescape")
             if dot <= name_start or (("__" in key or "Pax" in key) and is_metadata(key)):
+                if dot < 0 and size >= _MAGIC_BYTES and not is_metadata(key):
+                    where = f"inside {decoded(until_nul(name))}"
+                    buffer, base, at = _covering(window, url, base + at, _MAGIC_BYTES, where)
+                    if media_extension(buffer[at : at + _MAGIC_BYTES]):
+                        raise names.lacks_extension(url, decoded(until_nul(name)))
                 at += size + -size % BLOCK
                 continue
             field = fields.get(name[dot + 1 :])
@@ -162,7 +170,6 @@ def scan(
                 if len(fields) > 1000:
                     fields.clear()
                 field = fields[name[dot + 1 :]] = decoded(until_nul(name[dot + 1 :])).lower()
-                checks.note_field(field)
             stem = name[: dot + 1]
             if sample is None or key.removeprefix("./") != bare_key:
                 if sample is not None:
@@ -172,7 +179,6 @@ def scan(
                     start, number = end, number + 1
                 sample = {"__key__": key, "__url__": url}
                 bare_key = key.removeprefix("./")
-                checks.check_key(bare_key)
 
         assert sample is not None
         if field in sample:

@@ -9,6 +9,7 @@ no sample ends at the cut, and must raise.
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from pipeline.core.errors import DataError
 from pipeline.core.sample import ADDRESS, NO_PASS, Sample, field_names
@@ -91,6 +92,13 @@ class Cutter:
                     yield offset + block * BLOCK
                 block = first_bytes.find(b"u", block + 1)
             offset += len(first_bytes) * BLOCK
+
+    def outlines_after(self, offset: int) -> Iterator[Sample]:
+        """Yields the whole samples after `offset`, without the bytes of their large members."""
+        header = next(self._blocks_with_magic(offset, self._size), None)
+        if header is not None:
+            # The first sample may have begun before `offset`.
+            yield from islice(self._samples(header, _nothing), 1, None)
 
     def ends(self, offset: int) -> Iterator[int]:
         """Yields the offset at which each sample ends, from the sample at `offset` on."""

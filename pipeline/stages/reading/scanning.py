@@ -37,7 +37,7 @@ class ScannedTar(SkimmedTar):
     def _skim_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         window, links = self.content.window(0), self.content.hard_links()
         for address in addresses:
-            sample = next(self._skim(window, links, shard_pass, address[1], address[3]), None)
+            sample = next(self._scan(window, links, shard_pass, address[1], address[3]), None)
             if sample is None or sample[ADDRESS] != address:
                 raise damaged(self.file.name, address[1], "the saved sample is no longer there")
             yield sample

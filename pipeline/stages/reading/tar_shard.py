@@ -8,9 +8,10 @@ from itertools import islice
 from pipeline.core.errors import DataError
 from pipeline.core.sample import ADDRESS, IN_RANGES, Address, Sample, ShardPass, ShardSlice
 from pipeline.formats.skimming import LARGE_BYTES, skim
-from pipeline.formats.tar import LinkReader, Window, after_member, sample_at, scan
+from pipeline.formats.tar import LinkReader, Skim, Window, after_member, sample_at, scan
 from pipeline.formats.tar_cuts import Cutter
 from pipeline.formats.tar_header import BLOCK
+from pipeline.stages.reading.half_samples import HalfSamples
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.shard import SHORT_HEAD, Shard
 from pipeline.storage.content import Content
@@ -28,8 +29,19 @@ class Tar(Shard):
     _held: HeldWindow | None = None
 
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
-        window, links = self._window(offset), self.content.hard_links()
-        return scan(window, self.file.name, shard_pass, links, offset, first)
+        return self._scan(
+            self._window(offset), self.content.hard_links(), shard_pass, offset, first
+        )
+
+    def _scan(
+        self, window: Window, links: LinkReader, shard_pass: ShardPass, offset: int, first: int
+    ) -> Iterator[Sample]:
+        check = HalfSamples(self.file, self.known, self.content.is_seekable).check
+        name, skip = self.file.name, self._skimmer(window)
+        return scan(window, name, shard_pass, links, offset, first, skim=skip, on_new_kind=check)
+
+    def _skimmer(self, window: Window) -> Skim | None:
+        return None
 
     def _window(self, offset: int) -> Window:
         return self._held or self.content.window(offset)
@@ -142,12 +154,5 @@ class SkimmedTar(Tar):
         super().__init__(location, min(head_bytes, SHORT_HEAD), known)
         self.demand.may_skip = True
 
-    def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
-        window, links = self._window(offset), self.content.hard_links()
-        return self._skim(window, links, shard_pass, offset, first)
-
-    def _skim(
-        self, window: Window, links: LinkReader, shard_pass: ShardPass, offset: int, first: int
-    ) -> Iterator[Sample]:
-        skip = partial(skim, window, self.file.info.size) if self.content.is_seekable else None
-        return scan(window, self.file.name, shard_pass, links, offset, first, skim=skip)
+    def _skimmer(self, window: Window) -> Skim | None:
+        return partial(skim, window, self.file.info.size) if self.content.is_seekable else None

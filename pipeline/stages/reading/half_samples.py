@@ -1,0 +1,104 @@
+"""Finds out early that the members of a tar's samples lie apart.
+
+The parser raises once it meets the second half of a sample. By then it has yielded the first, and a
+slice may never meet both. But the two halves have no field in common. So when a shard shows two
+such kinds of sample, all its headers are checked before reading goes on.
+"""
+
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import islice
+
+from pipeline.core.errors import DataError
+from pipeline.core.sample import ADDRESS, Sample, field_names
+from pipeline.formats.tar_cuts import Cutter
+from pipeline.formats.tar_names import Fields, HalfSample, has_media, why_merged
+from pipeline.stages.reading.known import Known
+from pipeline.storage.access import open_file
+from pipeline.storage.content import outlines_of
+from pipeline.storage.file import HEAD_BYTES, File, InlineFile
+
+_SAMPLES_AT_AN_END, _MOST_KINDS = 16, 64
+_TAIL_SAMPLES, _LONGEST_TAIL = 3, 4 << 20
+
+
+class HalfSamples:
+    """Watches one run of a shard's samples, and compares them with those at the shard's ends."""
+
+    def __init__(self, file: File, known: Known, is_seekable: bool) -> None:
+        self._file, self._known, self._is_seekable = file, known, is_seekable
+        self._kinds: set[Fields] = set()
+        self._has_seen_ends = False
+
+    def check(self, sample: Sample, fields: Fields) -> None:
+        self._compare(fields)
+        # On a store the ends cost requests, which a sample that looks whole is not worth.
+        looks_whole = has_media(fields) and not fields.isdisjoint(("txt", "cls"))
+        if not self._has_seen_ends and (self._file.is_local or not looks_whole):
+            self._compare_ends(sample[ADDRESS][2])
+        if why := why_merged(self._file.name, sample["__key__"], fields):
+            self._known.once("warned", lambda: warnings.warn(why, stacklevel=1))
+
+    def _compare(self, fields: Fields) -> None:
+        if fields not in self._kinds:
+            if any(map(fields.isdisjoint, self._kinds)):
+                check_headers(self._file, self._known)
+            if len(self._kinds) < _MOST_KINDS:
+                self._kinds.add(fields)
+
+    def _compare_ends(self, sample_bytes: int) -> None:
+        self._has_seen_ends = True
+        first, last = self._known.once("ends", lambda: (self._first(), self._last(sample_bytes)))
+        for fields in (*first, *last):
+            self._compare(fields)
+        # Captions that were appended to replace others do have a field in common with those.
+        if last and not has_media(last[-1]) and any(map(has_media, self._kinds)):
+            check_headers(self._file, self._known)
+
+    def _first(self) -> list[Fields]:
+        if self._file.is_local and self._is_seekable:
+            return _kinds_in(outlines_of(self._file))
+        head = InlineFile(replace(self._file.location, content=self._file.info.head))
+        found = _kinds_in(outlines_of(head))
+        if self._is_seekable and not found:  # the first sample is longer than the head
+            return _kinds_in(outlines_of(self._file), most=1)
+        return found
+
+    def _last(self, sample_bytes: int) -> list[Fields]:
+        size = self._file.info.size
+        if not self._is_seekable or size < 0:
+            return []
+        start = max(0, size - min(HEAD_BYTES + _TAIL_SAMPLES * sample_bytes, _LONGEST_TAIL))
+        tail = self._file.read(start, size - start)
+        cutter = Cutter(lambda *_: (tail, start), self._file.name, size)
+        return _kinds_in(cutter.outlines_after(start), most=None)[-_SAMPLES_AT_AN_END:]
+
+
+def check_headers(file: File, known: Known) -> None:
+    """Raises if the parser finds half samples anywhere in the shard."""
+    problem = known.once("damage", lambda: _damage_in(file))
+    if problem:
+        raise DataError(problem)
+
+
+def _damage_in(file: File) -> str:
+    # The file is opened again, because a stream that is being read cannot go back.
+    with closing(open_file(file.location)) as again:
+        try:
+            deque(outlines_of(again), maxlen=0)
+        except HalfSample as error:
+            return str(error)
+        except DataError:  # the samples before other damage are whole, and reading will report it
+            pass
+    return ""
+
+
+def _kinds_in(samples: Iterator[Sample], most: int | None = _SAMPLES_AT_AN_END) -> list[Fields]:
+    found: list[Fields] = []
+    with suppress(DataError):
+        for sample in islice(samples, most):
+            found.append(frozenset(field_names(sample)))
+    return found
