@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from pipeline.core.errors import log
+from pipeline.core.errors import NotFound, StorageError
 from pipeline.formats.index import looks_like_tar
 from pipeline.formats.kinds import PICTURE_EXTENSIONS, extension_of
 from pipeline.storage.local import named_errors
@@ -14,6 +14,11 @@ from pipeline.storage.options import Storage
 from pipeline.storage.retry import RetryPolicy
 from pipeline.storage.transport import Denied, wait_for
 from pipeline.storage.urls import is_web, local_path, scheme_of
+
+# What file systems and tools leave in a folder. Anything else that cannot be read may be data.
+_NEVER_DATA = re.compile(
+    r"lost\+found|System Volume Information|\$RECYCLE\.BIN|.*\.(md|log|lock|pid|html|py|sh)"
+)
 
 
 def files_under(folder: str, storage: Storage) -> list[str]:
@@ -54,6 +59,25 @@ def loose_files_in(url: str, storage: Storage) -> list[str]:
     return names if has_pictures and not any(map(looks_like_tar, names)) else []
 
 
+def is_reachable(path: str) -> bool:
+    """False for a broken link or a closed folder. It raises instead if that may hide data."""
+    is_broken = not os.path.exists(path)
+    is_closed = os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK)
+    if not is_broken and not is_closed:
+        return True
+    if _NEVER_DATA.fullmatch(os.path.basename(path.rstrip("/"))):
+        return False
+    if is_broken:
+        raise NotFound(
+            f"{path} is a symbolic link whose target is missing or out of reach. Restore the "
+            "target, or remove the link."
+        )
+    raise StorageError(
+        f"No permission to read the folder {path}, which may hold data. Make it readable, or "
+        "move it away."
+    )
+
+
 def _local_names(root: str, within: str, above: tuple[str, ...]) -> Iterator[str]:
     """Yields the files under `root + within`, relative to `root`.
 
@@ -63,26 +87,15 @@ def _local_names(root: str, within: str, above: tuple[str, ...]) -> Iterator[str
     if (real := os.path.realpath(root + within)) in above:
         return
     folders = []
-    with named_errors(Location(root + within)):
-        try:
-            entries = os.scandir(root + within)
-        except PermissionError:
-            if not within:
-                raise
-            # Folders such as lost+found are unreadable, and should not stop a run.
-            log.warning("Left out the folder %s: no permission to read it", root + within)
-            return
-        with entries:
-            for entry in entries:
-                if entry.name.startswith("."):
-                    continue
-                # Only a link costs a call to the file system, and its target may be missing.
-                if os.path.isfile(entry) if entry.is_symlink() else entry.is_file():
-                    yield within + entry.name
-                elif os.path.isdir(entry):
-                    folders.append(f"{within}{entry.name}/")
-                elif entry.is_symlink():
-                    log.warning("Left out %s, a broken symbolic link", entry.path)
+    with named_errors(Location(root + within)), os.scandir(root + within) as entries:
+        for entry in entries:
+            if entry.name.startswith("."):
+                continue
+            # Only a link costs a call to the file system, and its target may be missing.
+            if os.path.isfile(entry) if entry.is_symlink() else entry.is_file():
+                yield within + entry.name
+            elif is_reachable(entry.path) and os.path.isdir(entry):
+                folders.append(f"{within}{entry.name}/")
     for folder in folders:
         yield from _local_names(root, folder, (*above, real))
 

@@ -4,8 +4,8 @@ import fnmatch
 import glob
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from fsspec.utils import glob_translate
@@ -13,11 +13,11 @@ from fsspec.utils import glob_translate
 from pipeline.core.errors import ArgumentError, NotFound
 from pipeline.core.limits import PATTERN_URLS
 from pipeline.formats.braces import expanded
-from pipeline.formats.index import looks_like_tar
-from pipeline.formats.kinds import MEDIA_EXTENSIONS, extension_of
-from pipeline.storage.folders import files_under, list_remote
+from pipeline.storage.folders import files_under, is_reachable, list_remote
 from pipeline.storage.options import Storage
+from pipeline.storage.shard_names import is_in_working_folder, is_named_like_shard, shards_among
 from pipeline.storage.transport import Denied
+from pipeline.storage.unfinished import MARKER, check_finished
 from pipeline.storage.urls import is_web, local_path, redacted, scheme_of
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -27,7 +27,6 @@ _FOLDERS_ONE_BY_ONE = 100
 _WILDCARD = re.compile(r"[*?\[]")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _WRAPPING_PROTOCOL = re.compile(r"(simple|file|block)cache|cached|(zip|tar|libarchive)(://.*)?")
-_RECORD_LIST = re.compile(r"\.(csv|tsv|jsonl|txt)(\.gz)?$", re.I)
 
 
 def patterns_in(urls: Urls) -> list[str]:
@@ -79,6 +78,7 @@ def expand(patterns: Iterable[str], storage: Storage) -> list[str]:
         for url in _expand_braces(pattern):
             found += _matches(url, storage)
         PATTERN_URLS.check(len(found), "The number of URLs")
+    check_finished(found)
     return found
 
 
@@ -102,8 +102,7 @@ def _matches(url: str, storage: Storage) -> list[str]:
     try:
         if _WILDCARD.search(url):
             return _glob(url, storage)
-        is_list = _RECORD_LIST.search(url) or extension_of(url) == "parquet"
-        if path is None and not looks_like_tar(url) and not is_list:
+        if path is None and not is_named_like_shard(url):
             inside = files_under(url, storage)
             if inside or url.endswith("/"):
                 return _shards_in(url, inside)
@@ -118,27 +117,12 @@ def _matches(url: str, storage: Storage) -> list[str]:
 
 
 def _shards_in(folder: str, files: list[str]) -> list[str]:
-    """Returns the folder's tars, or else its text record lists, or else its Parquet files."""
-    if tars := list(filter(looks_like_tar, files)):
-        return tars
-    media = [file for file in files if extension_of(file) in MEDIA_EXTENSIONS]
-    captions = {f"{stem}.txt" for file in media for stem in (file, os.path.splitext(file)[0])}
-    if lists := [file for file in files if _RECORD_LIST.search(file) and file not in captions]:
-        return lists
-    if tables := [file for file in files if extension_of(file) == "parquet"]:
-        return tables
-    problem = f"The folder {redacted(folder)} holds no tar shards or record lists"
-    if media:
-        raise NotFound(
-            f"{problem}, only loose files such as {os.path.basename(media[0])}. Read them with "
-            "files(), or make shards of them with `wds-pipeline pack`."
-        )
-    kinds = [f".{kind}" for kind, _ in Counter(map(extension_of, files)).most_common(3) if kind]
-    raise NotFound(problem + f", only {' and '.join(kinds)} files" * bool(kinds))
+    check_finished(files)
+    return shards_among(files, folder)
 
 
 def _glob(pattern: str, storage: Storage) -> list[str]:
-    path = local_path(pattern)
+    path, listed = local_path(pattern), list[str]()
     if path is None:
         listed = _candidates("", pattern.rstrip("/"), storage)
         # As on disk, a file or folder with exactly this name wins over the glob.
@@ -146,15 +130,46 @@ def _glob(pattern: str, storage: Storage) -> list[str]:
             return [pattern]
         if any(url.startswith(pattern.rstrip("/") + "/") for url in listed):
             return _shards_in(pattern, files_under(pattern, storage))
-        listed = [url for url in listed if not url.endswith("/")]
+    named = _WILDCARD.split(path or pattern)[0].rfind("/") + 1  # the part without wildcards
     for variant in _interpretations(path or pattern):
-        if path is None:
-            found = list(filter(re.compile(glob_translate(variant)).match, listed))
-        else:
-            found = sorted(filter(os.path.isfile, glob.glob(variant, recursive=True)))
+        markers = variant[: variant.rfind("/") + 1] + MARKER
+        check_finished(
+            _remote_matches(markers, listed) if path is None else glob.glob(markers, recursive=True)
+        )
+        matches = _remote_matches(variant, listed) if path is None else _local_matches(variant)
+        found = []
+        for url in matches:
+            if is_in_working_folder(url[named:]) and not is_in_working_folder(variant[named:]):
+                continue
+            if not url.endswith("/"):
+                found.append(url)
+            elif is_named_like_shard(url[:-1]):  # Spark writes a table as a folder `x.parquet`
+                found += _shards_in(url, files_under(url, storage))
         if found:
-            return found
+            return list(dict.fromkeys(found))
     raise NotFound(f"The pattern {redacted(pattern)} matches no file")
+
+
+def _remote_matches(pattern: str, listed: list[str]) -> list[str]:
+    matches = re.compile(glob_translate(pattern)).match
+    return [url for url in listed if matches(url.rstrip("/"))]
+
+
+def _local_matches(pattern: str) -> list[str]:
+    """Returns the sorted matches. The path of a folder ends in a slash."""
+    # glob passes over broken links and closed folders in silence, so look at each level.
+    for slash in re.finditer("/", pattern):
+        above = pattern[: slash.start()]
+        if _WILDCARD.search(above):
+            for path in glob.iglob(above, recursive=True):
+                is_reachable(path)
+    found = []
+    for path in sorted(glob.glob(pattern, recursive=True)):
+        if os.path.isfile(path):
+            found.append(path)
+        elif is_reachable(path) and os.path.isdir(path):
+            found.append(os.path.join(path, ""))
+    return found
 
 
 def _interpretations(pattern: str) -> Iterable[str]:
@@ -170,6 +185,9 @@ def _candidates(folder: str, pattern: str, storage: Storage) -> list[str]:
     if "**" not in name:
         listed = list_remote(folder + fixed, storage, deep=False)
         if not below:
+            if start < len(fixed):  # a listing of such a prefix does not show the marker
+                with suppress(Denied):  # a role may be limited to its prefix
+                    listed += list_remote(folder + fixed[:start] + MARKER, storage, deep=False)
             return listed
         matches = re.compile("|".join(map(fnmatch.translate, _interpretations(name)))).match
         inner = [url for url in listed if url.endswith("/") and matches(url.split("/")[-2])]

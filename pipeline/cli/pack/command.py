@@ -25,6 +25,7 @@ from pipeline.storage.folders import names_under
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
 from pipeline.storage.transport import wait_for
+from pipeline.storage.unfinished import MARKER, mark_finished, mark_unfinished
 from pipeline.storage.urls import local_path
 
 # Holds a digest of the input, so that a rerun can recognise the shards of an interrupted run.
@@ -46,6 +47,9 @@ def run(arguments: Namespace) -> None:
     receipt = json.dumps({"input": digest(size, inputs)})
     done = _prepare_dest(arguments.dest, writer, receipt.encode(), arguments.overwrite)
     names = [f"{number:05}.tar" for number in range(-(-len(items) // size))]
+    is_unfinished = MARKER in done or not done.issuperset(names)
+    if is_unfinished:
+        mark_unfinished(arguments.dest, storage)
     tasks = [
         (writer.at(name), [] if name in done else items[at * size : (at + 1) * size])
         for at, name in enumerate(names)
@@ -55,7 +59,10 @@ def run(arguments: Namespace) -> None:
     urls = (url for item in items for url in item.members.values() if isinstance(url, str))
     if done.intersection(names) and any(local_path(url) is None for url in urls):
         notes.append("Kept an earlier run's shards. If remote files have changed, pass --overwrite")
-    print(writer.write(), *notes, sep="\n")
+    written = writer.write()
+    if is_unfinished:
+        mark_finished(arguments.dest, storage)
+    print(written, *notes, sep="\n")
 
 
 def _with_checksums(item: Item) -> Item:
@@ -79,7 +86,8 @@ def _prepare_dest(dest: str, writer: IndexWriter, receipt: bytes, overwrite: boo
     If there was no such run, it writes a new receipt. Old output is deleted with `overwrite`, and
     is an error without it. Other tars are always an error.
     """
-    present = set(names_under(dest, writer.at("").storage))
+    storage = writer.at("").storage
+    present = set(names_under(dest, storage))
     with suppress(NotFound):
         if not overwrite and read_document(writer.at(_RECEIPT))[0] == receipt:
             return present
@@ -93,6 +101,8 @@ def _prepare_dest(dest: str, writer: IndexWriter, receipt: bytes, overwrite: boo
             f"{writer.at(in_the_way[0]).name} exists, and was not packed from this input. "
             "Choose a new DEST, or pass --overwrite."
         )
+    if in_the_way:
+        mark_unfinished(dest, storage)
     for name in reversed(in_the_way):  # this order deletes the receipt and the index first
         delete_file(writer.at(name))
     write_file(writer.at(_RECEIPT), receipt)

@@ -18,9 +18,8 @@ class shards(WalkStage):
     It is the first stage of a chain, and `split` usually follows it. Each shard is a dict with a
     `url`.
 
-    For a folder, it yields the tars. If there are none, it yields the record lists in text formats,
-    or failing that the Parquet files. Caption files beside loose images do not count as record
-    lists.
+    For a folder, it yields the tars, or if there are none, the record lists. It raises rather than
+    leave out something that looks like data. See docs/indexes.md#folders-and-patterns.
 
     Args:
         urls: A path, URL, brace pattern, glob or folder. For several, pass a list or write `a::b`.
