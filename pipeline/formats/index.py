@@ -29,11 +29,20 @@ _TAR_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))(\?.*)?$", re.I)
 BY_NAME = -1
 
 
+class Stamp(NamedTuple):
+    """What a shard was like when it was indexed."""
+
+    size: int
+    version: str  # on the store where it was indexed
+    ends: str  # a checksum of its first and last bytes, or "" if there is none
+
+
 class Entry(NamedTuple):
     path: str
     depth: int  # 0 for a shard, 1 for a list of shards, and so on; or BY_NAME
     sidecar: str | None = None
     samples: int | None = None  # the shard's number of samples, if the index stores it
+    stamp: Stamp | None = None
 
 
 @dataclass
@@ -187,7 +196,7 @@ def _own_index(document: Mapping[str, Any], url: str) -> Index:
     check_version(document, _MARKER, _VERSION, url)
     entries = [Entry(part["url"], BY_NAME) for part in document.get("parts", ())]
     entries += [
-        Entry(shard["url"], 0, shard["sidecar"], _length(shard.get("samples")))
+        Entry(shard["url"], 0, shard["sidecar"], _length(shard.get("samples")), _stamp(shard))
         for shard in document.get("shards", ())
     ]
     index = _checked(entries, url)
@@ -196,6 +205,10 @@ def _own_index(document: Mapping[str, Any], url: str) -> Index:
         full = _counts_in(document["with_frames"]) if "with_frames" in document else flat
         index.totals = Totals(flat, full, bool(document.get("can_crop", True)))
     return index
+
+
+def _stamp(shard: Mapping[str, Any]) -> Stamp | None:
+    return Stamp(*shard["stamp"]) if "stamp" in shard else None
 
 
 def _length(noted: Any) -> int | None:

@@ -1,6 +1,7 @@
 """The sidecar format: the offsets, sizes and chosen fields of one shard's samples."""
 
 import json
+import re
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -11,17 +12,20 @@ from zlib import crc32
 from pipeline.core.errors import DataError
 from pipeline.core.sample import ADDRESS, Sample, Size, field_names
 from pipeline.formats.description import BROKEN, BROKEN_CLIP, UNPROBED_CLIP, describe
+from pipeline.formats.index import Stamp
 from pipeline.formats.sizes import size_from_row
 from pipeline.formats.text import check_version, parse_json, whole_text
 from pipeline.formats.video.clip import Clip
 
 SUFFIX = ".index.json"
 _MARKER, _VERSION = "wds_pipeline_sidecar", 1
-_NOT_IN_RELEASE_0_1: dict[str, Any] = {
+_LOCAL_VERSION = re.compile(r"([0-9a-f]{8})-\d{16,}")  # the checksum of its ends, and its time
+_OPTIONAL: dict[str, Any] = {
     "differing_sizes": [],
     "clips": [],
     "no_picture": None,
     "field_sizes": None,
+    "shard_ends": None,
 }
 
 
@@ -47,6 +51,14 @@ class Sidecar:
     # The numbers of the samples with nothing to crop, such as latents. None in release 0.1's files.
     no_picture: list[int] | None = None
     field_sizes: list[list[Any]] | None = None  # [sample number, field, *size], as in `describe`
+    shard_ends: str | None = None  # as in `Stamp`. None in the files of releases 0.1 and 0.2.
+
+    @property
+    def stamp(self) -> Stamp:
+        version = self.shard_tag.partition(" ")[0]
+        if local := _LOCAL_VERSION.fullmatch(version):
+            return Stamp(self.shard_bytes, local[1], local[1])
+        return Stamp(self.shard_bytes, version, self.shard_ends or "")
 
     def add(self, samples: Iterable[Sample], fields: Sequence[str], main: str | None) -> None:
         """Fills the columns from a shard's samples, and copies `fields` from their JSON.
@@ -81,6 +93,7 @@ class Sidecar:
         columns += [self.heights, self.widths, *self.fields.values()]
         return (
             all(type(column) is list and len(column) == len(self.keys) for column in columns)
+            and type(self.shard_tag) is str
             and all(map(lt, self.offsets, self.offsets[1:]))
             and set(map(type, self.keys)) <= {str}
             and {*map(type, self.heights), *map(type, self.widths)} <= {int, type(None)}
@@ -105,7 +118,7 @@ class Sidecar:
         document = parse_json(whole_text(data, url), url)
         check_version(document, _MARKER, _VERSION, url)
         try:
-            document = _NOT_IN_RELEASE_0_1 | document
+            document = _OPTIONAL | document
             sidecar = Sidecar(**{name: document[name] for name in Sidecar.__annotations__})
             if sidecar._is_sound():
                 return sidecar

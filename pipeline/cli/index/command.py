@@ -3,7 +3,8 @@
 import os
 import sys
 from argparse import Namespace
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
@@ -15,7 +16,9 @@ from pipeline.formats.index import is_our_index
 from pipeline.formats.kinds import fields_named
 from pipeline.formats.sidecar import SUFFIX
 from pipeline.formats.sizes import AmbiguousSize
-from pipeline.storage.access import read_document
+from pipeline.stages.counting.recorded import plain_url, recorded_in
+from pipeline.stages.sources.tree import Listing
+from pipeline.storage.access import open_file, read_document
 from pipeline.storage.listing import expand, patterns_in
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
@@ -33,12 +36,7 @@ def run(arguments: Namespace) -> None:
             "The shards share no folder. Pass --output with a folder for the index."
         )
     writer = IndexWriter(arguments.output or folder, storage)
-    with suppress(NotFound):
-        if not is_our_index(read_document(writer.at(INDEX_NAME))[0]):
-            raise ArgumentError(
-                f"{writer.at(INDEX_NAME).name} exists, and was not written by wds-pipeline. Pass "
-                "--output to write the index somewhere else."
-            )
+    _check_may_replace(writer.at(INDEX_NAME), [Location(url) for url in urls])
 
     names = [url[len(folder) :].lstrip("/").replace("://", "/") for url in shown]
     tasks = [
@@ -77,6 +75,33 @@ def run(arguments: Namespace) -> None:
             f"{unseekable} shard(s) cannot be used with the late split, because they are "
             "compressed or their server does not support ranges"
         )
+
+
+def _check_may_replace(index: Location, shards: list[Location]) -> None:
+    """Raises unless the new index keeps every shard of the old one that still exists."""
+    try:
+        is_ours = is_our_index(read_document(index)[0])
+    except NotFound:
+        return
+    if not is_ours:
+        raise ArgumentError(
+            f"{index.name} exists, and was not written by wds-pipeline. Pass --output to write "
+            "the index somewhere else."
+        )
+    kept = set(map(plain_url, shards))
+    with suppress(NotFound, DataError):  # a damaged index is of no use to any run
+        for old in recorded_in(Listing.read(index)):
+            if plain_url(old.shard) not in kept and _exists(old.shard):
+                raise ArgumentError(
+                    f"{index.name} is the index of other shards, such as {old.shard.name}. Pass "
+                    "--output with a folder for the new index, or delete the old one."
+                )
+
+
+def _exists(shard: Location) -> bool:
+    with suppress(NotFound), closing(open_file(replace(shard, fallbacks=()), 0)) as file:
+        return file.info is not None
+    return False
 
 
 def _common_prefix(paths: list[list[str]]) -> list[str]:

@@ -9,15 +9,16 @@ from typing import Any
 
 from pipeline.core.errors import DataError, NotFound
 from pipeline.formats.description import BROKEN_CLIP, UNPROBED_CLIP
-from pipeline.formats.index import Totals, dump_index
+from pipeline.formats.index import Stamp, Totals, dump_index
 from pipeline.formats.sidecar import Sidecar
 from pipeline.formats.sizes import SIZE_RULES
 from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.track import why_no_pyav
-from pipeline.storage.access import open_file, read_document, write_file
+from pipeline.storage.access import delete_file, open_file, read_document, write_file
 from pipeline.storage.content import Content
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
+from pipeline.storage.stamps import checksum_of_ends
 from pipeline.storage.urls import local_path
 
 _SHARDS_PER_FILE = 1000
@@ -30,6 +31,7 @@ class Summary:
     """The facts about one shard that go into the index, or into the command's messages."""
 
     samples: int
+    stamp: Stamp
     totals: Totals
     broken: int
     unprobed: int  # clips whose length is not known
@@ -61,7 +63,7 @@ def index_shard(
         # Without a version, there is no way to know that the shard is unchanged.
         if not (version and sidecar and _is_current(sidecar, size, tag, fields)):
             source = content if data is None else Content(open_file(replace(shard, content=data)))
-            sidecar = Sidecar(size, tag)
+            sidecar = Sidecar(size, tag, shard_ends=checksum_of_ends(file))
             sidecar.add(source.samples(), fields, main)
             write_file(sidecar_at, sidecar.dumps())
     return _summary_of(sidecar, content.is_seekable)
@@ -72,7 +74,7 @@ def _is_current(sidecar: Sidecar, size: int, tag: str, fields: Sequence[str]) ->
         (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
         and list(sidecar.fields) == list(fields)
         and UNPROBED_CLIP not in _clips_in(sidecar).values()  # PyAV may have been installed since
-        and sidecar.field_sizes is not None  # release 0.1 did not write these
+        and sidecar.shard_ends is not None  # earlier releases checked and recorded less
     )
 
 
@@ -90,7 +92,15 @@ def _summary_of(sidecar: Sidecar, can_split_late: bool) -> Summary:
     unprobed = full_sizes.count(UNPROBED_CLIP)
     sized = {name for _, name, *_ in sidecar.field_sizes or ()}
     return Summary(
-        len(sidecar.keys), totals, broken, unprobed, filled, can_split_late, differing, sized
+        len(sidecar.keys),
+        sidecar.stamp,
+        totals,
+        broken,
+        unprobed,
+        filled,
+        can_split_late,
+        differing,
+        sized,
     )
 
 
@@ -117,7 +127,9 @@ class IndexWriter:
         return Location(f"{self._folder}/{name}", self._storage)
 
     def add(self, url: str, sidecar: str, summary: Summary) -> None:
-        self._entries.append({"url": url, "sidecar": sidecar, "samples": summary.samples})
+        self._entries.append(
+            {"url": url, "sidecar": sidecar, "samples": summary.samples, "stamp": summary.stamp}
+        )
         self._totals.add(summary.totals)
         self._broken += summary.broken
         self._unprobed += summary.unprobed
@@ -125,10 +137,14 @@ class IndexWriter:
     def write(self) -> str:
         """Writes the index, and returns a message for the user.
 
-        The root is written last, so that it never lists a missing file.
+        An old root is deleted before any part is replaced, and the new one is written last. So a
+        root never lists a missing file, or one from another run.
         """
         key, entries = "shards", self._entries
         if len(entries) > _SHARDS_PER_FILE:
+            with suppress(NotFound):
+                read_document(self.at(INDEX_NAME))  # a first run needs no permission to delete
+                delete_file(self.at(INDEX_NAME))
             key, entries = "parts", list(self._parts())
         write_file(self.at(INDEX_NAME), dump_index(key, entries, self._totals))
         samples = sum(entry["samples"] for entry in entries)

@@ -23,9 +23,10 @@ from pipeline.formats.sizes import flat_size, full_size, has_picture
 from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.fields import clip_fields
 from pipeline.formats.video.track import NeedsPyAV
-from pipeline.stages.reading.indexed import check_shard_size
+from pipeline.stages.reading.indexed import check_unchanged
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.content import Content
+from pipeline.storage.file import File
 from pipeline.storage.location import Location
 
 _BUDGET_BYTES, _LEAST_SHARDS, _MOST_SHARDS = 2 << 30, 4, 500
@@ -111,7 +112,7 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
                 content = Content(file)
                 findings.compressed += not content.is_verbatim
                 if shard.sidecar is not None:
-                    _check_sidecar(shard, file.info.size, findings)
+                    _check_sidecar(shard.sidecar, file, findings)
                 for number, sample in enumerate(content.samples()):
                     is_clip = bool(clip_fields(sample))
                     has_clips |= is_clip
@@ -128,11 +129,9 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
     findings.shards_read += 1
 
 
-def _check_sidecar(shard: Location, size: int, findings: Findings) -> None:
-    assert shard.sidecar is not None
+def _check_sidecar(sidecar: Location, file: File, findings: Findings) -> None:
     try:
-        sidecar = Sidecar.loads(read_document(shard.sidecar)[0], shard.sidecar.name)
-        check_shard_size(sidecar, shard.name, size)
+        check_unchanged(file, Sidecar.loads(read_document(sidecar)[0], sidecar.name))
     except (DataError, NotFound) as error:
         findings.problems.add(str(error))
 

@@ -4,11 +4,11 @@ import os
 import posixpath
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -17,11 +17,11 @@ from pipeline.core.threads import concurrently
 from pipeline.formats.index import looks_like_index, looks_like_tar
 from pipeline.formats.lists.head import Given
 from pipeline.formats.tar_header import has_magic
-from pipeline.stages.counting.recorded import leaves, recorded_for_folder, recorded_for_shard
+from pipeline.stages.counting.recorded import Recorded, checked, recorded_in, with_folder_files
 from pipeline.stages.reading.lists import ParquetList, open_list, without_arguments
 from pipeline.stages.sources.files import files
+from pipeline.stages.sources.order import spread
 from pipeline.stages.sources.shards import shards
-from pipeline.stages.sources.tree import Tree
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.stages.sources.walk_index import walk_index
 from pipeline.storage.access import open_file
@@ -30,9 +30,12 @@ from pipeline.storage.folders import loose_files_in
 from pipeline.storage.listing import Urls
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
-from pipeline.storage.urls import redacted, scheme_of
+from pipeline.storage.urls import local_path, redacted, scheme_of
+
+T = TypeVar("T")
 
 _AT_ONCE = 32
+_CLAIMS_TESTED = 3
 
 
 def count(
@@ -42,7 +45,7 @@ def count(
 
     It first looks beside the shards for recorded lengths: an index or sidecars from `wds-pipeline`,
     a wids index, img2dataset's `_stats.json`, open_clip's `sizes.json` or timm's `_info.json`. For
-    the remaining tars it reads the headers, concurrently and with a progress bar. See
+    the remaining tars, and those that it finds to have changed, it reads the headers. See
     docs/tables.md#counting-samples.
 
     Args:
@@ -59,9 +62,12 @@ def count(
     source = urls if isinstance(urls, WalkStage | files) else _source_for(urls, storage)
     if isinstance(source, files):
         return len(source.root.hashes)
-    found = list(leaves(Tree(source.root), source.root))
-    unknown = [shard for shard, length in found if length is None]
-    return sum(length or 0 for _, length in found) + _sum_of(unknown)
+    listed = _with_folder_files(recorded_in(source.root))
+    found = _with_progress(_checked, listed, "Checking shards", delay=2)
+    stamped = [own.samples or 0 for own in found if own.stamp]
+    claimed = [own for own in found if own.samples is not None and not own.stamp]
+    unknown = [own.shard for own in found if own.samples is None]
+    return sum(stamped) + _sum_of_claims(claimed) + sum(_read_all(unknown))
 
 
 def _source_for(urls: Urls, storage: Mapping[str, Any] | None) -> WalkStage | files:
@@ -79,27 +85,57 @@ def _source_for(urls: Urls, storage: Mapping[str, Any] | None) -> WalkStage | fi
     return files(url, storage=storage) if loose else shards(url, storage=storage)
 
 
-def _sum_of(unknown: Sequence[Location]) -> int:
+def _with_folder_files(listed: Iterable[Recorded]) -> list[Recorded]:
+    found: list[Recorded] = []
     by_folder: dict[str, list[Location]] = defaultdict(list)
-    for shard in filter(_may_be_recorded, unknown):
-        by_folder[posixpath.dirname(shard.name)].append(shard)
-    total, rest = 0, [shard for shard in unknown if not _may_be_recorded(shard)]
-    recorded = concurrently(recorded_for_folder, by_folder.values())
-    for shard, length in zip(chain(*by_folder.values()), chain(*recorded), strict=True):
-        total += length or 0
-        rest += [shard] * (length is None)
-    if not rest:
-        return total
-    with tqdm(total=len(rest), desc="Counting samples", unit="shard", leave=False) as progress:
+    for own in listed:
+        if own.samples is None and _may_be_recorded(own.shard):
+            by_folder[posixpath.dirname(own.shard.name)].append(own.shard)
+        else:
+            found.append(own)
+    return [*found, *chain(*concurrently(with_folder_files, by_folder.values()))]
 
-        def length_of(shard: Location) -> int:
-            length = recorded_for_shard(shard) if _may_be_recorded(shard) else None
-            length = _read(shard) if length is None else length
+
+def _checked(recorded: Recorded) -> Recorded:
+    if recorded.samples is None and not _may_be_recorded(recorded.shard):
+        return recorded
+    return checked(recorded)
+
+
+def _sum_of_claims(claimed: Sequence[Recorded]) -> int:
+    """Other tools' counts do not say which bytes they describe, so a few are put to the test."""
+    if not claimed:
+        return 0
+    # The newest shards are the likeliest to have been rewritten.
+    ordered = sorted((claimed[at] for at in spread(len(claimed))), key=_modified, reverse=True)
+    tested, rest = ordered[:_CLAIMS_TESTED], ordered[_CLAIMS_TESTED:]
+    lengths = _read_all([own.shard for own in tested])
+    if lengths == [own.samples for own in tested]:
+        return sum(own.samples or 0 for own in claimed)
+    return sum(lengths) + sum(_read_all([own.shard for own in rest]))
+
+
+def _modified(recorded: Recorded) -> int:
+    path = local_path(recorded.shard.url)
+    return os.stat(path).st_mtime_ns if path and os.path.exists(path) else 0
+
+
+def _read_all(shards: Sequence[Location]) -> list[int]:
+    return _with_progress(_read, shards, "Counting samples") if shards else []
+
+
+def _with_progress(
+    work: Callable[[Any], T], shards: Sequence[Any], title: str, delay: float = 0
+) -> list[T]:
+    with tqdm(total=len(shards), desc=title, unit="shard", leave=False, delay=delay) as progress:
+
+        def one(shard: Any) -> T:
+            result = work(shard)
             with progress.get_lock():
                 progress.update()
-            return length
+            return result
 
-        return total + sum(concurrently(length_of, rest, at_once=_AT_ONCE))
+        return concurrently(one, shards, at_once=_AT_ONCE)
 
 
 def _may_be_recorded(shard: Location) -> bool:

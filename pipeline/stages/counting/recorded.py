@@ -1,4 +1,4 @@
-"""Finds the number of samples in shards from the files beside them."""
+"""Finds the number of samples in shards from the files beside them, and notices stale ones."""
 
 import os
 import posixpath
@@ -6,16 +6,20 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 from pipeline.core.errors import DataError, NotFound
+from pipeline.core.threads import concurrently
 from pipeline.formats import counts
+from pipeline.formats.index import Stamp
 from pipeline.formats.sidecar import SUFFIX, Sidecar
 from pipeline.formats.text import parse_json, whole_text
-from pipeline.stages.reading.indexed import check_shard_size
-from pipeline.stages.sources.tree import Listing, Tree
+from pipeline.stages.sources.order import spread
+from pipeline.stages.sources.tree import Listing, Node, Tree
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.location import Location
+from pipeline.storage.stamps import why_changed
 from pipeline.storage.transport import Denied
 from pipeline.storage.urls import beside, file_name, local_path, shard_name
 
@@ -29,54 +33,92 @@ _OF_A_FOLDER = {
 }
 # Without permission to list, a store answers 403 for a file that does not exist.
 _ABSENT = (NotFound, Denied)
+# Every rank surveys, so the checks of an index's totals must not grow with the dataset.
+_LISTS_CHECKED, _SHARDS_CHECKED = 8, 64
 
 
-def leaves(
-    tree: Tree, listing: Listing, names: tuple[str, ...] = ()
-) -> Iterator[tuple[Location, int | None]]:
-    """Yields each shard below a list, with its length if the list records it."""
-    for number, entry in enumerate(listing.entries):
-        if entry.depth:
-            below = (*names, listing.names[number])
-            yield from leaves(tree, tree.below(listing, number, below), below)
-        else:
-            yield tree.locate(listing, number), entry.samples
+class Recorded(NamedTuple):
+    """What is known about a shard without reading it."""
+
+    shard: Location
+    samples: int | None = None
+    stamp: Stamp | None = None  # of the shard when it had that many samples
 
 
-def recorded_for_folder(shards: Sequence[Location]) -> list[int | None]:
-    """Returns the lengths of one folder's shards, from files that describe the whole folder."""
-    first, known = shards[0], dict[str, int | None]()
+def recorded_in(root: Listing) -> Iterator[Recorded]:
+    """Yields each shard below a list, with what the list says about it."""
+    tree = Tree(root)
+    for leaves in tree.leaves(lists_at_once=_LISTS_CHECKED):
+        for leaf in leaves:
+            yield _of_leaf(tree, leaf)
+
+
+def _of_leaf(tree: Tree, leaf: Node) -> Recorded:
+    entry = leaf.listing.entries[leaf.entry]
+    return Recorded(tree.locate(leaf.listing, leaf.entry), entry.samples, entry.stamp)
+
+
+def is_index_current(root: Listing) -> bool:
+    """Whether shards from all over our own index are still as it describes them."""
+    tree = Tree(root)
+    leaves = next(tree.leaves(lists_at_once=_LISTS_CHECKED))
+    listed = [_of_leaf(tree, leaves[at]) for at in islice(spread(len(leaves)), _SHARDS_CHECKED)]
+    found = concurrently(checked, listed)
+    return all(old.samples == new.samples for old, new in zip(listed, found, strict=True))
+
+
+def with_folder_files(shards: Sequence[Location]) -> list[Recorded]:
+    """Looks up one folder's shards in the files that describe the whole folder."""
+    first, known = shards[0], dict[str, Recorded]()
     for name in _INDEXES:
         with suppress(*_ABSENT, DataError):  # other tools write an index.json too
-            root = Listing.read(_sibling(first, name))
-            known = {_plain(shard): length for shard, length in leaves(Tree(root), root)} | known
-        if all(known.get(_plain(shard)) is not None for shard in shards):
+            listed = recorded_in(Listing.read(_sibling(first, name)))
+            known = {plain_url(own.shard): own for own in listed if own.samples is not None} | known
+        if all(plain_url(shard) in known for shard in shards):
             break
-    found = [known.get(_plain(shard)) for shard in shards]
+    found = [known.get(plain_url(shard), Recorded(shard)) for shard in shards]
+    found = [
+        own._replace(shard=replace(shard, sidecar=own.shard.sidecar))
+        for own, shard in zip(found, shards, strict=True)
+    ]
+    unknown = [at for at, own in enumerate(found) if own.samples is None]
     # Use another tool's summary of the folder only if the first unknown shard has no record of its
     # own. A file written together with a shard is more likely to be right.
-    if None in found and recorded_for_shard(shards[found.index(None)]) is None:
+    if unknown and _from_own_files(found[unknown[0]]).samples is None:
         for name, parse in _OF_A_FOLDER.items():
-            if None in found and (by_name := _parsed(_sibling(first, name), parse)):
-                listed = (by_name.get(file_name(shard.name)) for shard in shards)
-                found = [b if a is None else a for a, b in zip(found, listed, strict=True)]
+            if unknown and (by_name := _parsed(_sibling(first, name), parse)):
+                for at in unknown:
+                    found[at] = Recorded(shards[at], by_name.get(file_name(shards[at].name)))
+                unknown = [at for at in unknown if found[at].samples is None]
     return found
 
 
-def recorded_for_shard(shard: Location) -> int | None:
-    """Returns the shard's length from its sidecar or from img2dataset's stats, if it has either."""
+def checked(recorded: Recorded) -> Recorded:
+    """Returns the shard's best record. If that has a stamp, the shard has been compared with it."""
+    # The index of an earlier release has no stamps, but its sidecars do.
+    if recorded.samples is None or (recorded.stamp is None and recorded.shard.sidecar):
+        recorded = _from_own_files(recorded)
+    if recorded.stamp is None:
+        return recorded
+    with closing(open_file(recorded.shard, head_bytes=0)) as file:
+        return Recorded(recorded.shard) if why_changed(file, recorded.stamp) else recorded
+
+
+def _from_own_files(recorded: Recorded) -> Recorded:
+    """Prefers the shard's sidecar to `recorded`, and that to img2dataset's stats."""
+    shard = recorded.shard
     sidecar_at = shard.sidecar or shard.with_suffix(SUFFIX)
     try:
         sidecar = Sidecar.loads(read_document(sidecar_at)[0], sidecar_at.name)
-        with closing(open_file(shard, head_bytes=0)) as file:
-            check_shard_size(sidecar, file.name, file.info.size)
-        return len(sidecar.keys)
+        return Recorded(shard, len(sidecar.keys), sidecar.stamp)
     except _ABSENT:
+        if recorded.samples is not None:
+            return recorded
         stats = _sibling(shard, f"{shard_name(shard.name)}_stats.json")
-        return _parsed(stats, counts.in_img2dataset_stats)
+        return Recorded(shard, _parsed(stats, counts.in_img2dataset_stats))
     except DataError as error:
-        warnings.warn(f"count() ignores a sidecar: {error}", stacklevel=1)
-        return None
+        warnings.warn(f"Ignored a sidecar: {error}", stacklevel=1)
+        return Recorded(shard)
 
 
 def _parsed(location: Location, parse: Callable[[Any], T]) -> T | None:
@@ -93,7 +135,7 @@ def _sibling(shard: Location, name: str) -> Location:
     return replace(shard.resolve(f"./{name}"), listed_in=())
 
 
-def _plain(shard: Location) -> str:
+def plain_url(shard: Location) -> str:
     """Returns a normalised path, so that different spellings compare equal."""
     path = local_path(shard.url)
     return os.path.abspath(path) if path else beside(shard.name, posixpath.basename(shard.name))

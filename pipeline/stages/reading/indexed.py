@@ -20,6 +20,7 @@ from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.track import pyav
 from pipeline.storage.access import load_range
 from pipeline.storage.file import File
+from pipeline.storage.stamps import why_changed
 from pipeline.storage.transport import wait_for
 
 
@@ -146,6 +147,6 @@ def stale_sidecar(shard: str, why: str) -> DataError:
     )
 
 
-def check_shard_size(sidecar: Sidecar, shard: str, size: int) -> None:
-    if size != sidecar.shard_bytes:
-        raise stale_sidecar(shard, f"{size} bytes, not {sidecar.shard_bytes}")
+def check_unchanged(file: File, sidecar: Sidecar) -> None:
+    if why := why_changed(file, sidecar.stamp):
+        raise stale_sidecar(file.name, why)

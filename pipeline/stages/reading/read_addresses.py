@@ -21,7 +21,8 @@ from pipeline.core.sample import (
 )
 from pipeline.formats.sidecar import SUFFIX, Sidecar
 from pipeline.formats.tar_header import BLOCK
-from pipeline.stages.reading.indexed import FromSidecar, check_shard_size, stale_sidecar
+from pipeline.stages.reading.half_samples import check_headers
+from pipeline.stages.reading.indexed import FromSidecar, check_unchanged, stale_sidecar
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.scanning import ScannedTar
@@ -145,7 +146,10 @@ class _IndexedTar(Tar):
                 f"{error}. Write the sidecars with `wds-pipeline index`, or use "
                 "read_addresses(scan=True) after split()."
             ) from None
-        check_shard_size(sidecar, self.file.name, self.file.info.size)
+        check_unchanged(self.file, sidecar)
+        # Earlier releases indexed half samples too.
+        if sidecar.shard_ends is None and len(set(sidecar.keys)) < len(sidecar.keys):
+            check_headers(self.file, Known())
         self.known.nbytes += _BYTES_PER_ROW * len(sidecar.keys)
         return sidecar, FromSidecar(self.file, sidecar)
 

@@ -1,0 +1,31 @@
+"""Tells whether a shard is still the one that was indexed, even if it has been copied since."""
+
+from zlib import crc32
+
+from pipeline.formats.index import Stamp
+from pipeline.storage.file import HEAD_BYTES, File
+
+
+def why_changed(file: File, stamp: Stamp) -> str:
+    """Returns how the file differs from the stamp, or "" if it does not."""
+    size, version, _ = file.info
+    if size != stamp.size:
+        return f"{size} bytes, not {stamp.size}"
+    if version and version == stamp.version:
+        return ""
+    # A copy on another store has another version too, so only the bytes can tell.
+    if stamp.ends and checksum_of_ends(file) not in ("", stamp.ends):
+        return "it has different bytes"
+    return ""
+
+
+def checksum_of_ends(file: File) -> str:
+    """Returns the version that the file would have on disk, or "" if its end is out of reach."""
+    size, version, head = file.info
+    if file.is_local:
+        return version
+    if size < 0 or not file.has_ranges:
+        return ""
+    head += file.read(len(head), HEAD_BYTES - len(head))
+    tail = file.read(max(len(head), size - HEAD_BYTES), HEAD_BYTES)
+    return f"{crc32(tail, crc32(head)):08x}"
