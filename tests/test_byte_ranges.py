@@ -253,5 +253,4 @@ def test_readers_of_a_sidecar_do_not_search_the_tar(tmp_path):
     with Files(tmp_path) as server:
         source = wp.shards(f"{server.url}/000.tar", passes=1)
         found = in_parts(wds.DataPipeline(source, wp.split(), wp.read_addresses()), 8)
-    # Each reader asks for the two ends of this copy, to compare them with the sidecar.
-    assert sorted(keys(found)) == sorted(every) and len(server.gets(".tar")) <= 8 * 3
+    assert sorted(keys(found)) == sorted(every) and len(server.gets(".tar")) == 8

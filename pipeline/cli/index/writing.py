@@ -74,7 +74,7 @@ def _is_current(sidecar: Sidecar, size: int, tag: str, fields: Sequence[str]) ->
         (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
         and list(sidecar.fields) == list(fields)
         and UNPROBED_CLIP not in _clips_in(sidecar).values()  # PyAV may have been installed since
-        and sidecar.shard_ends is not None  # earlier releases checked and recorded less
+        and None not in (sidecar.field_sizes, sidecar.shard_ends)  # from an earlier release
     )
 
 

@@ -131,7 +131,7 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
 
 def _check_sidecar(sidecar: Location, file: File, findings: Findings) -> None:
     try:
-        check_unchanged(file, Sidecar.loads(read_document(sidecar)[0], sidecar.name))
+        check_unchanged(file, Sidecar.loads(read_document(sidecar)[0], sidecar.name).stamp)
     except (DataError, NotFound) as error:
         findings.problems.add(str(error))
 

@@ -35,9 +35,8 @@ class HalfSamples:
 
     def check(self, sample: Sample, fields: Fields) -> None:
         self._compare(fields)
-        # On a store the ends cost requests, which a sample that looks whole is not worth.
-        looks_whole = has_media(fields) and not fields.isdisjoint(("txt", "cls"))
-        if not self._has_seen_ends and (self._file.is_local or not looks_whole):
+        # On a store the ends cost requests, so look there only with a reason.
+        if not self._has_seen_ends and (self._file.is_local or _looks_like_half(fields)):
             self._compare_ends(sample[ADDRESS][2])
         if why := why_merged(self._file.name, sample["__key__"], fields):
             self._known.once("warned", lambda: warnings.warn(why, stacklevel=1))
@@ -94,6 +93,13 @@ def _damage_in(file: File) -> str:
         except DataError:  # the samples before other damage are whole, and reading will report it
             pass
     return ""
+
+
+def _looks_like_half(fields: Fields) -> bool:
+    """Whether it is a picture without a caption, or a caption without a picture."""
+    if has_media(fields):
+        return fields.isdisjoint(("txt", "cls"))
+    return not fields.isdisjoint(("txt", "cls", "json"))
 
 
 def _kinds_in(samples: Iterator[Sample], most: int | None = _SAMPLES_AT_AN_END) -> list[Fields]:

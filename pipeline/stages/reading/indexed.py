@@ -13,6 +13,7 @@ from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.sample import Address, Sample, Size
 from pipeline.formats.arrays.fields import is_array, starts_with_its_size
 from pipeline.formats.description import BROKEN, BROKEN_CLIP, UNPROBED_CLIP
+from pipeline.formats.index import Stamp
 from pipeline.formats.sidecar import Sidecar, checksum, field_size, with_key
 from pipeline.formats.sizes import AmbiguousSize, has_picture
 from pipeline.formats.tar import sample_at
@@ -147,6 +148,6 @@ def stale_sidecar(shard: str, why: str) -> DataError:
     )
 
 
-def check_unchanged(file: File, sidecar: Sidecar) -> None:
-    if why := why_changed(file, sidecar.stamp):
+def check_unchanged(file: File, stamp: Stamp) -> None:
+    if why := why_changed(file, stamp):
         raise stale_sidecar(file.name, why)

@@ -146,7 +146,11 @@ class _IndexedTar(Tar):
                 f"{error}. Write the sidecars with `wds-pipeline index`, or use "
                 "read_addresses(scan=True) after split()."
             ) from None
-        check_unchanged(self.file, sidecar)
+        stamp, (size, _, head) = sidecar.stamp, self.file.info
+        if not self.file.is_local and size > len(head):
+            # The ends would cost every reader requests, and `fetch` checks each sample's bytes.
+            stamp = stamp._replace(ends="")
+        check_unchanged(self.file, stamp)
         # Earlier releases indexed half samples too.
         if sidecar.shard_ends is None and len(set(sidecar.keys)) < len(sidecar.keys):
             check_headers(self.file, Known())
