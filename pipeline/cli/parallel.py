@@ -47,7 +47,8 @@ def _results(idle: list[Any], tasks: Sequence[Any]) -> Iterator[Any]:
                     pipe = idle.pop()
                     busy[pipe], task = waiting.popleft()
                     pipe.send(task)
-                pipe = wait(list(busy))[0]
+                ready: list[Any] = wait(list(busy))
+                pipe = ready[0]
                 result, error = pipe.recv()
             except (EOFError, OSError):
                 raise PipelineError(
