@@ -3,8 +3,11 @@
 import errno
 import multiprocessing
 import os
+import resource
 import shutil
 import signal
+import time
+from email.utils import formatdate
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 from zlib import crc32
@@ -64,12 +67,10 @@ def test_the_size_limit_holds_across_processes(server, tmp_path):
 
 
 def die_while_writing(folder):
-    def half(path, data):
-        with open(path, "wb") as file:
-            file.write(data[: len(data) // 2])
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    Path.write_bytes = half
+    # The system kills a process that writes past this limit, which leaves half of the block.
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
     DiskCache(folder, 1 << 20).put("key", b"x" * 1000)
 
 
@@ -80,7 +81,8 @@ def test_a_kill_leaves_no_half_file_in_use(tmp_path):
     process.start()
     process.join()
     cache = DiskCache(tmp_path, 1 << 20)
-    assert process.exitcode == -signal.SIGKILL and cache.get("key") is None
+    assert process.exitcode == -signal.SIGXFSZ and cache.get("key") is None
+    assert (tmp_path / "block.partial").stat().st_size == 500
     cache.put("key", b"x" * 1000)
     assert cache.get("key") == b"x" * 1000
     (block,) = tmp_path.glob("*.block")
@@ -88,11 +90,35 @@ def test_a_kill_leaves_no_half_file_in_use(tmp_path):
     assert cache.get("key") is None
 
 
-def test_a_full_disk_only_turns_caching_off(server, tmp_path):
-    (cache := tmp_path / "cache").mkdir()
-    (cache / "block.partial").symlink_to("/dev/full")
+def test_a_full_disk_only_turns_caching_off(server, tmp_path, monkeypatch):
+    def on_a_full_disk(path, flags):
+        return os.open("/dev/full" if "partial" in str(path) else path, flags & ~os.O_EXCL)
+
+    cache = tmp_path / "cache"
+    monkeypatch.setattr("pipeline.storage.cache._open_private", on_a_full_disk)
     with pytest.warns(UserWarning, match=f"Stopped caching in .*{os.strerror(errno.ENOSPC)}"):
         assert plain(list(in_order(server.shards, {"cache_dir": cache}))) == server.expected
+
+
+def test_only_its_owner_can_read_the_cache(server, tmp_path):
+    old_mask = os.umask(0)
+    try:
+        list(in_order(f"{server.url}/000.tar?sig=secret", {"cache_dir": tmp_path / "cache"}))
+    finally:
+        os.umask(old_mask)
+    files = list((tmp_path / "cache").iterdir())
+    assert len(files) > 2 and {path.stat().st_mode & 0o777 for path in files} == {0o600}
+    assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o700
+    assert not any(b"secret" in path.name.encode() + path.read_bytes() for path in files)
+
+
+@pytest.mark.parametrize("name", ["block.partial", "ledger"])
+@pytest.mark.filterwarnings("ignore:Stopped caching")
+def test_the_cache_does_not_write_through_a_link_that_was_left_in_its_folder(tmp_path, name):
+    (tmp_path / "theirs").touch()
+    (tmp_path / name).symlink_to("theirs")
+    DiskCache(tmp_path, 1 << 20).put("key", b"private")
+    assert (tmp_path / "theirs").read_bytes() == b""
 
 
 class Downloads(Files):
@@ -130,6 +156,22 @@ def test_the_query_identifies_an_object_but_a_new_signature_does_not(tmp_path, s
                 url = f"{server.url}/download?id={number}&{signing.format(signed_at)}"
                 assert keys(in_order(url, storage)) == [number + letter for letter in "abc"]
         assert not server.gets()
+
+
+@pytest.mark.parametrize("age", [0, 3600])
+def test_a_file_with_only_a_time_is_cached_once_no_write_can_share_that_time(tmp_path, age):
+    class Dated(Files):
+        def answer(self, request):
+            status, headers, body = super().answer(request)
+            del headers["etag"]
+            return status, headers | {"last-modified": written}, body
+
+    written = formatdate(time.time() - age, usegmt=True)
+    folder, storage = write_twins(tmp_path / "data"), {"cache_dir": tmp_path / "cache"}
+    with Dated(folder) as server:
+        assert keys(in_order(f"{server.url}/1.tar", storage))[0] == "1a"
+        shutil.copy(folder / "2.tar", folder / "1.tar")
+        assert keys(in_order(f"{server.url}/1.tar", storage))[0] == ("1a" if age else "2a")
 
 
 def test_one_key_on_two_endpoints_is_two_objects(tmp_path):

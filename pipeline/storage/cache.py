@@ -1,4 +1,4 @@
-"""A disk cache of blocks, shared by all processes of a node."""
+"""A disk cache of blocks, shared by all of a user's processes on a node."""
 
 import fcntl
 import os
@@ -60,7 +60,9 @@ class DiskCache:
             # too high, which is safe, and the next eviction corrects it.
             os.pwrite(counter, used.to_bytes(8, "little"), 0)
             try:
-                partial.write_bytes(stored)
+                partial.unlink(missing_ok=True)  # an old file would keep its owner and its mode
+                with open(partial, "xb", opener=_open_private) as file:
+                    file.write(stored)
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
@@ -68,8 +70,8 @@ class DiskCache:
     @contextmanager
     def _locked_counter(self) -> Iterator[int]:
         """Locks the file that counts the bytes in use, and yields its descriptor."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self._folder / "ledger", os.O_RDWR | os.O_CREAT, 0o666)
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        descriptor = _open_private(self._folder / "ledger", os.O_RDWR | os.O_CREAT)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield descriptor
@@ -88,6 +90,11 @@ class DiskCache:
             os.unlink(path)
             used -= status.st_size
         return used
+
+
+def _open_private(path: str | Path, flags: int) -> int:
+    """Other users may not read what this user's credentials fetched, nor redirect it by a link."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
 def _checksum(data: bytes) -> bytes:

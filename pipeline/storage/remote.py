@@ -1,11 +1,14 @@
 """A file on a remote store. It reads ranges of one version, through the disk cache if enabled."""
 
 import asyncio
+import time
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from copy import copy
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 
 from fsspec.asyn import get_loop
 
@@ -18,6 +21,8 @@ from pipeline.storage.location import Location
 from pipeline.storage.read_ahead import read_ahead
 from pipeline.storage.transfer import Transfer, Version, find_version
 from pipeline.storage.transport import in_background, result_of
+
+_CLOCK_MARGIN = 60  # seconds, for a tick of the store's clock and for its difference from ours
 
 
 class RemoteObject:
@@ -53,14 +58,14 @@ class RemoteObject:
         return b"".join(blocks)[offset % BLOCK_BYTES :][: stop - offset]
 
     def _can_be_cached(self) -> bool:
-        """Whether the object has a size and a tag. Without a tag, a replacement would be missed."""
+        """Whether the object has a size, and a tag that any replacement would change."""
         if not self.version.tag:
             store = "/".join(self.location.name.split("/")[:3])
             message = (
                 f"Files from {store} are not cached, because they have no ETag or other version"
             )
             warnings.warn(message, stacklevel=1)
-        return bool(self.version.tag) and self.version.size >= 0
+        return bool(self.version.tag) and self.version.size >= 0 and not _is_now(self.version.tag)
 
     @lazy
     def _identity(self) -> object:
@@ -99,6 +104,18 @@ class RemoteObject:
     def close(self) -> None:
         if self._streaming is not None:
             self._streaming.close()
+
+
+def _is_now(tag: str) -> bool:
+    """Whether the tag is a time so recent that another write could get the same one."""
+    for seconds_in in (
+        float,
+        lambda text: parsedate_to_datetime(text).timestamp(),
+        lambda text: datetime.fromisoformat(text).timestamp(),
+    ):
+        with suppress(ValueError, OverflowError):
+            return bool(abs(time.time() - seconds_in(tag)) < _CLOCK_MARGIN)
+    return False
 
 
 async def _open(location: Location, head_bytes: int) -> tuple[RemoteObject, bytes]:
