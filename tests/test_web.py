@@ -8,7 +8,7 @@ import webdataset as wds
 import pipeline as wp
 from tests.support.data import in_order, keys, take, write_index, write_shards
 from tests.support.hub import Redirector
-from tests.support.servers import Files
+from tests.support.servers import Files, Moved
 
 
 @pytest.fixture
@@ -58,15 +58,6 @@ def test_a_fresh_target_that_refuses_is_tried_thrice_and_its_signature_not_shown
         list(in_order(f"{server.url}/000.tar"))
     assert caught.match("000.tar: refused with status 403") and "secret" not in str(caught.value)
     assert len(server.gets()) == 3
-
-
-class Moved(Files):
-    """Redirects the paths in `moves`."""
-
-    def answer(self, request):
-        if request.path in self.moves:
-            return 302, {"location": self.moves[request.path]}, b""
-        return super().answer(request)
 
 
 def test_an_open_follows_a_changed_redirect_once_the_old_one_is_stale(folder, monkeypatch):

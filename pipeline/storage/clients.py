@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 
+from pipeline.storage.credentials import options_for
 from pipeline.storage.location import Location
 from pipeline.storage.recent import Recent
 from pipeline.storage.transport import Transport
@@ -14,7 +15,7 @@ _transports: dict[int, Recent[Transport]] = defaultdict(lambda: Recent(1024))
 
 
 def transport_for(location: Location) -> Transport:
-    scheme, options = scheme_of(location.url), location.storage.options
+    scheme, options = scheme_of(location.url), options_for(location.url, location.storage)
     # The imports are local, because the libraries behind them take most of a second to load.
     kind: type[Transport]
     if scheme in ("s3", "s3a"):

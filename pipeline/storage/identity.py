@@ -1,22 +1,13 @@
 """Identifies a remote object, regardless of how its URL is signed and whose keys read it."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
 from pipeline.storage.location import Location
-from pipeline.storage.urls import SECRET_OPTION, is_web
+from pipeline.storage.urls import SECRET_OPTION, is_web, signing_parameters
 
-_SIGNATURE = re.compile(r"(x-(amz|goog|oss)-)?signature|sig")
-# The query parameters that S3, Cloud Storage, OSS, CloudFront and Azure use for signing.
-_SIGNING = re.compile(
-    r"(x-(amz|goog|oss)-)?"
-    r"(signature(-version)?|algorithm|credential|date|expires|signedheaders|security-token)"
-    r"|(aws|oss)accesskeyid|googleaccessid|policy|key-pair-id"
-    r"|sig|se|st|sp|sv|sr|si|spr|sip|srt|ss|sk(oid|tid|t|e|s|v)"
-)
 _STORE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "OSS_ENDPOINT")
 
 
@@ -31,9 +22,9 @@ def identity(location: Location) -> tuple[Any, ...]:
     if not is_web(location.url):
         return location.url, options, [os.environ.get(name) for name in _STORE_VARIABLES]
     url = urlsplit(location.url)
-    query = [(part.partition("=")[0].lower(), part) for part in url.query.split("&") if part]
-    is_signed = any(_SIGNATURE.fullmatch(name) for name, _ in query)
-    kept = [part for name, part in query if not (is_signed and _SIGNING.fullmatch(name))]
+    left_out = signing_parameters(url.query)
+    parts = filter(None, url.query.split("&"))
+    kept = [part for part in parts if part.partition("=")[0].lower() not in left_out]
     kept.append(repr(location.storage.options.get("params")))  # aiohttp adds these to the query
     return url.scheme, url.username, url.netloc.rpartition("@")[2], url.path, kept, options
 

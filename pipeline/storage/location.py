@@ -7,7 +7,8 @@ from typing import Any
 
 from pipeline.core.errors import ArgumentError, DataError, NotFound
 from pipeline.storage.options import Storage
-from pipeline.storage.urls import beside, is_web, redacted, scheme_of, shared_signature, store_of
+from pipeline.storage.reach import OutOfReach, is_chain, is_in_reach
+from pipeline.storage.urls import beside, is_web, redacted, scheme_of, shared_signature, site_of
 
 _DEFAULT_STORAGE = Storage()
 
@@ -22,6 +23,7 @@ class Location:
     fallbacks: tuple["Location", ...] = ()  # where else to look when there is nothing at `url`
     sidecar: "Location | None" = None
     content: bytes | None = None  # the bytes, if they are in memory, as for inline records
+    hint: str = ""  # what else to say if there is nothing in any of these places
 
     @staticmethod
     def of_file(url: Any, storage: Mapping[str, Any] | None) -> "Location":
@@ -29,7 +31,8 @@ class Location:
         if not isinstance(url, (str, os.PathLike)) or os.fspath(url).startswith("pipe:"):
             shown = redacted(url) if isinstance(url, str) else type(url).__name__
             raise ArgumentError(f"Expected the path or URL of one file, not {shown}")
-        return Location(os.fspath(url), Storage.parse(storage))
+        url = os.fspath(url)
+        return Location(url, Storage.parse(storage).given_with(url))
 
     @property
     def name(self) -> str:
@@ -40,6 +43,11 @@ class Location:
         """The end of an error message, naming the index files that led to this location."""
         return f" (reached by {' -> '.join(self.listed_in)})" if self.listed_in else ""
 
+    @property
+    def bound_storage(self) -> Storage:
+        """The storage to pass on to other URLs. It knows which site it was given for."""
+        return self.storage if self.storage.given_for else self.storage.given_with(self.url)
+
     def places(self) -> list["Location"]:
         """Returns this location and then its fallbacks, in the order in which to try them."""
         return [
@@ -49,27 +57,46 @@ class Location:
 
     def not_found_anywhere(self) -> NotFound:
         others = " or ".join(place.name for place in self.fallbacks)
-        return NotFound(f"{self.name} does not exist, nor does {others}{self.trail}")
+        return NotFound(f"{self.name} does not exist, nor does {others}{self.trail}{self.hint}")
+
+    def with_storage(self, storage: Storage) -> "Location":
+        """Returns this location with a later stage's `storage=` in place of the source's."""
+        storage = replace(storage, given_for=self.storage.given_for)
+        return replace(self, storage=storage.trusting(*self.storage.trusted))
 
     def with_suffix(self, suffix: str) -> "Location":
         path, mark, query = self.url.partition("?") if is_web(self.url) else (self.url, "", "")
         return Location(path + suffix + mark + query, self.storage, self.listed_in)
 
-    def resolve(self, path: str) -> "Location":
-        """Returns the location of a path that is written in this file."""
-        if path.startswith("pipe:") or "::" in path.partition("/")[0] or "\0" in path:
-            raise DataError(
-                f"{self.name} lists {redacted(path)!r}. A list may name files only, never a "
-                f"pipe: command or a chain of protocols{self.trail}."
+    def resolve(
+        self, path: str, start: str | None = None, within: str | None = None, or_web: bool = False
+    ) -> "Location":
+        """Returns the location of a path that is written in this file, if the file may name it.
+
+        A relative path starts beside this file, or beside `start`, whose folder is then in reach
+        too. For `within` and `or_web`, see `is_in_reach`.
+        """
+        places = (*self.storage.trusted, beside(start, ".")) if start else self.storage.trusted
+        start = start or self.url
+        try:
+            url = path if scheme_of(path) else beside(start, path)
+            if scheme_of(url) == "pipe" or is_chain(path, url) or "\0" in path:
+                raise DataError(
+                    f"{self.name} lists {redacted(path)!r}. A list may name files only, never a "
+                    f"pipe: command or a chain of protocols{self.trail}."
+                )
+            is_allowed = is_in_reach(url, self.url, places, within, or_web)
+        except ValueError:
+            raise DataError(f"{self.name} lists {redacted(path)!r}, a malformed URL") from None
+        if not is_allowed:
+            bounds = "the dataset's folder" if within else "its own store"
+            raise OutOfReach(
+                f"{self.name} lists {redacted(path)!r}, which is outside {bounds}{self.trail}. To "
+                "allow that, add the file's folder to storage['trusted']."
             )
-        url = path if scheme_of(path) else beside(self.url, path)
-        storage = self.storage
-        # Send credentials only to the store that they were given for.
-        if store_of(self.url) not in (store_of(url), ("", "")):
-            storage = replace(storage, options={})
-        elif is_web(self.url) and "?" not in url:
-            url += shared_signature(self.url)
-        return Location(url, storage, (*self.listed_in, self.name))
+        if is_web(url) and "?" not in url and site_of(start).includes(url):
+            url += shared_signature(start)
+        return Location(url, self.bound_storage, (*self.listed_in, self.name))
 
     def __repr__(self) -> str:
         return f"Location({self.name!r})"

@@ -12,7 +12,7 @@ from aiohttp import ClientResponse
 from pipeline.core.errors import StorageError
 from pipeline.storage.recent import Recent
 from pipeline.storage.transport import Refusal, RetryAnyway
-from pipeline.storage.urls import host_of
+from pipeline.storage.urls import site_of
 
 # Sends one request, given its method, URL and headers. Raises for a status of 400 or more.
 Send = Callable[[str, str, dict[str, str]], Awaitable[ClientResponse]]
@@ -86,7 +86,7 @@ class Route:
         for _ in range(_MOST_HOPS):
             # Do not send Range or If-Match to the server that signs. The Hub may include the Range
             # in its signature, and that target would then be useless for other ranges.
-            is_signer = old and host_of(target.url) == host_of(self._url) != host_of(old.url)
+            is_signer = old and site_of(target.url) == site_of(self._url) != site_of(old.url)
             try:
                 response = await send(method, target.url, {} if is_signer else headers)
             except BaseException as error:  # a stall arrives as a CancelledError

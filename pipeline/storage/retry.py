@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from pipeline.core.errors import NotFound, PipelineError, StorageError, log
 from pipeline.storage.clients import transport_for
+from pipeline.storage.credentials import options_for
 from pipeline.storage.file import replaced
 from pipeline.storage.location import Location
 from pipeline.storage.transport import Denied, Refusal, RetryAnyway, Transport
@@ -139,12 +140,18 @@ def _fatal(error: Exception, location: Location, cause: str, advice: str) -> Sto
     if isinstance(error, Refusal):
         if error.status >= 500 or error.status in (408, 429) or _TRANSIENT_CODE.search(error.code):
             return None
+        ending = location.trail
+        if options_for(location.url, location.storage) != location.storage.options:
+            ending += (
+                ". The credentials in storage= were not sent, because they were not given for this "
+                "host. If they are for it, add its URL to storage['trusted']"
+            )
         if error.status in (404, 410):
-            return NotFound(f"{location.name} does not exist ({cause}){location.trail}")
+            return NotFound(f"{location.name} does not exist ({cause}){ending}{location.hint}")
         if error.status in (412, 416):
             return replaced(location)
         if error.status in (401, 403):
-            return Denied(f"{location.name}: refused with {cause}. {advice}{location.trail}")
+            return Denied(f"{location.name}: refused with {cause}. {advice}{ending}")
         cause = f"refused with {cause}. {Transport.advice}"
     elif permanent := _permanent_cause(error):
         cause = permanent

@@ -1,7 +1,8 @@
 """Builds S3 clients that share connections and memory, so that a process can have hundreds."""
 
 import ssl
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 from aiobotocore.awsrequest import AioAWSResponse
@@ -23,8 +24,8 @@ async def connect(options: dict[str, Any]) -> Any:
     """Returns an `S3FileSystem` that has built its client and looked up its credentials."""
     config = {"max_pool_connections": 64, **(options.get("config_kwargs") or {})}
     config["retries"] = {"total_max_attempts": 1}
-    if not config.keys() & _OWN_CONNECTIONS:
-        config["http_session_cls"] = SharedConnections
+    has_own = config.keys() & _OWN_CONNECTIONS
+    config.setdefault("http_session_cls", _WithoutRedirects if has_own else SharedConnections)
     files = S3FileSystem(**options | {"config_kwargs": config}, skip_instance_cache=True)
     if files.session is None:
         files.session = AioSession(**files.kwargs)
@@ -44,7 +45,18 @@ def _loader() -> Any:
     return AioSession().get_component("data_loader")
 
 
-class SharedConnections(AIOHTTPSession):  # type: ignore[misc]
+class _WithoutRedirects(AIOHTTPSession):  # type: ignore[misc]
+    """Leaves redirects to botocore, which signs again, and only for the user's endpoint.
+
+    Older versions of aiobotocore let aiohttp follow them, with the session token.
+    """
+
+    async def _get_session(self, proxy_url: str | None) -> Any:
+        session = await super()._get_session(proxy_url)
+        return SimpleNamespace(request=partial(session.request, allow_redirects=False))
+
+
+class SharedConnections(_WithoutRedirects):
     """Sends requests through the process's pool. aiobotocore still encodes and sends uploads."""
 
     def __init__(self, *, verify: bool | str, proxies: dict[str, str], **options: Any) -> None:
@@ -71,6 +83,7 @@ class SharedConnections(AIOHTTPSession):  # type: ignore[misc]
             URL(url, encoded=True),
             headers=headers | {"Accept-Encoding": "identity"},
             proxy=proxy,
+            allow_redirects=False,
             ssl=_ssl_context(self.verify) if self.verify else False,
         )
 

@@ -46,7 +46,7 @@ class DirectBucket:
     def from_response(client: Any, key: str, response: ClientResponse) -> "DirectBucket | None":
         """Copies the settings of the client's GET of `key`. Returns None if it was not plain."""
         connections = client._endpoint.http_session
-        if not isinstance(connections, SharedConnections) or response.history:
+        if not isinstance(connections, SharedConnections):
             return None
         url, headers = response.request_info.url, response.request_info.headers
         scope = _SIGV4.match(headers.get("authorization", ""))

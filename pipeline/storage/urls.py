@@ -3,13 +3,33 @@
 import os
 import posixpath
 import re
+from functools import lru_cache
+from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 
 _HUB = "https://huggingface.co"
 _WEB = ("http", "https")
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][\w+.-]+)(?:://|::)")
+_AUTHORITY = re.compile(r"://([^/?#]*)")
+# In these stores a URL names only a bucket or a repository. The user's settings choose the host.
+_WITHOUT_HOSTS = {"s3", "oss", "gs", "az", "hf", "memory"}
+_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 _USER = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
+# A quote ends the URL, unless the query goes on after it, as in filename*=UTF-8''a.
+_QUERY = re.compile(r"(https?://[^\s?]*)\?([^\s'\"]|'+(?=[\w%&]))*", re.I)
+_PARAMETER = re.compile(r"(?<=[?&])([^=&#\s]*)=[^&#\s]*&?")
+_SECRET_PARAMETER = re.compile(
+    r"(sig|signature|hmac|jwt|token|secret|pass|password|auth|authorization)$"
+    r"|(^|[\W_]|api|access)key$"
+)
+_SIGNATURE = re.compile(r"(x-(amz|goog|oss)-)?signature|sig")
+# The query parameters that S3, Cloud Storage, OSS, CloudFront and Azure use for signing.
+_SIGNING = re.compile(
+    r"(x-(amz|goog|oss)-)?"
+    r"(signature(-version)?|algorithm|credential|date|expires|signedheaders|security-token)"
+    r"|(aws|oss)accesskeyid|googleaccessid|policy|key-pair-id"
+    r"|sig|se|st|sp|sv|sr|si|spr|sip|srt|ss|sk(oid|tid|t|e|s|v)"
+)
 _OBJECT_SIGNATURE = re.compile(r"x-(amz|goog|oss)-signature|\w+access(key)?id|key-pair-id")
 _EXTENSION = re.compile(r"(?<=.)\.[^.]*(\.(gz|bz2|xz))?$", re.I)
 SECRET_OPTION = re.compile("key|secret|token|pass|auth", re.I)
@@ -24,15 +44,46 @@ def is_web(url: str) -> bool:
     return scheme_of(url) in _WEB
 
 
-def host_of(url: str) -> str:
-    """Returns the host and port of an HTTP URL, without any user name or password."""
-    return url.split("/")[2].rpartition("@")[2]
+class Site(NamedTuple):
+    """Where the requests for a URL go. All buckets of a store such as S3 are one site."""
+
+    scheme: str
+    host: str = ""
+    port: int | None = None
+
+    @property
+    def kind(self) -> str:
+        return "http" if self.scheme == "https" else self.scheme
+
+    def includes(self, url: str) -> bool:
+        """Whether `url` is on this site, allowing an upgrade to HTTPS."""
+        other = site_of(url)
+        if other == self:
+            return True
+        return self == Site("http", other.host, 80) and other == Site("https", self.host, 443)
 
 
-def store_of(url: str) -> tuple[str, str]:
-    """Returns the scheme, and for HTTP the host. Both are empty for a local file."""
-    scheme = scheme_of(url).replace("file", "")
-    return scheme, host_of(url) if scheme in _WEB else ""
+LOCAL = Site("")
+
+
+def site_of(url: str) -> Site:
+    scheme = scheme_of(url)
+    if scheme in ("", "file"):
+        return LOCAL
+    authority = _AUTHORITY.search(url)
+    return _site(_ALIASES.get(scheme, scheme), authority[1] if authority else "")
+
+
+@lru_cache(1024)
+def _site(scheme: str, authority: str) -> Site:
+    if scheme in _WITHOUT_HOSTS and "@" not in authority:  # Azure also has container@host
+        return Site(scheme)
+    try:
+        parts = urlsplit(f"//{authority}")
+        port = parts.port or {"http": 80, "https": 443}.get(scheme)
+        return Site(scheme, parts.hostname or "", port)
+    except ValueError:
+        return Site(scheme, authority)
 
 
 def hub_endpoint() -> str:
@@ -50,7 +101,13 @@ def beside(url: str, path: str) -> str:
     if path.startswith("/"):
         return path
     prefix, mark, rest = url.rpartition("://")
-    return prefix + mark + posixpath.normpath(posixpath.join(posixpath.dirname(rest), path))
+    joined = prefix + mark + posixpath.normpath(posixpath.join(posixpath.dirname(rest), path))
+    return joined if scheme_of(url) else as_path(joined)
+
+
+def as_path(path: str) -> str:
+    """Spells a local path so that it cannot be taken for a URL or a `pipe:` command."""
+    return f"./{path}" if scheme_of(path) else path
 
 
 def file_name(url: str) -> str:
@@ -81,6 +138,31 @@ def redacted(text: str) -> str:
     # A quick test first, because the regular expressions are far slower.
     may_hold_secret = "://" in text and ("@" in text or "?" in text)
     return _QUERY.sub(r"\1", _USER.sub("", text)) if may_hold_secret else text
+
+
+def signing_parameters(query: str) -> set[str]:
+    """Returns the lower-case names of the parameters that make up a cloud store's signature."""
+    names = {part.partition("=")[0].lower() for part in query.split("&")}
+    is_signed = any(map(_SIGNATURE.fullmatch, names))
+    return set(filter(_SIGNING.fullmatch, names)) if is_signed else set()
+
+
+def unsigned(url: str) -> str:
+    """Returns the URL without its password, signature and keys.
+
+    Unlike `redacted`, it keeps the rest of the query, which may say what the URL names.
+    """
+    address, mark, query = url.partition("?")
+    signing = signing_parameters(query)
+
+    def unless_secret(parameter: re.Match[str]) -> str:
+        name = parameter[1].lower()
+        return "" if name in signing or _SECRET_PARAMETER.search(name) else parameter[0]
+
+    rest = _PARAMETER.sub(unless_secret, mark + query)
+    if rest != mark + query:
+        rest = rest.rstrip("?&")
+    return _USER.sub("", address) + rest
 
 
 def shared_signature(url: str) -> str:

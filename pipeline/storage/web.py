@@ -13,12 +13,12 @@ from yarl import URL
 from pipeline.core.errors import StorageError
 from pipeline.core.threads import lazy
 from pipeline.storage.connections import shared_session
+from pipeline.storage.credentials import harmless
 from pipeline.storage.pauses import Pauses
 from pipeline.storage.redirects import Route, Target, routes
 from pipeline.storage.transport import Reply, Transport, range_header, with_salvage
+from pipeline.storage.urls import site_of
 from pipeline.storage.web_environment import Settings, settings_for, with_login
-
-_CREDENTIALS = ("Authorization", "Cookie")
 
 
 class Web(Transport):
@@ -42,6 +42,11 @@ class Web(Transport):
         given = dict(self._files.kwargs.get("headers") or {})
         return {name.title(): value for name, value in given.items()}
 
+    @lazy
+    def _for_other_hosts(self) -> "Web":
+        """It has its own session, because a session adds its credentials to every request."""
+        return Web(harmless(self.options))
+
     async def head(self, url: str) -> Reply:
         return (await self.request("HEAD", url, {}))[0]
 
@@ -64,6 +69,8 @@ class Web(Transport):
         self, named: str, method: str, url: str, headers: dict[str, str]
     ) -> ClientResponse:
         """Sends one request to `url`, which is the user's URL `named` or a redirect from it."""
+        if url != named and not site_of(named).includes(url):
+            return await self._for_other_hosts.send(url, method, url, headers)
         session: ClientSession = await self._files.set_session()
         self._pauses.check(host := url.split("/")[2])
         try:
@@ -90,10 +97,7 @@ class Web(Transport):
     def _prepare(
         self, session: ClientSession, named: str, url: str, headers: dict[str, str]
     ) -> tuple[URL, dict[str, Any]]:
-        """Returns aiohttp's arguments. They include credentials only for the site of `named`."""
-        for name in _CREDENTIALS:
-            if name in session.headers:  # the session would send it to every host
-                self._headers.setdefault(name, session.headers.pop(name))
+        """Returns aiohttp's arguments for a request to the site of `named`."""
         headers = {**self._headers, "Accept-Encoding": "identity", **headers}
         # No timeout here, because RetryPolicy times each request.
         options = {"timeout": ClientTimeout(), **self._files.kwargs, "allow_redirects": False}
@@ -102,14 +106,11 @@ class Web(Transport):
             address = URL(_quoted(url), encoded=True)
             options.pop("params", None)
         found = settings_for(address) if self._trusts_environment else Settings()
-        login, has_auth = found.login, options.get("auth") or session.auth
-        if _is_same_site(home, address):
-            login = (home.user, home.password or "") if home.user else login
-            headers = headers if has_auth else self.default_credentials() | headers
-        else:
-            headers = {name: value for name, value in headers.items() if name not in _CREDENTIALS}
-            options |= {"auth": None, "cookies": None}
-        if "Authorization" in headers:
+        login = (home.user, home.password or "") if home.user else found.login
+        has_auth = options.get("auth") or session.auth
+        if not has_auth and "Authorization" not in session.headers:
+            headers = self.default_credentials() | headers
+        if "Authorization" in headers or "Authorization" in session.headers:
             address = address.with_user(None)
         elif not has_auth:
             address = with_login(address, login)
@@ -120,10 +121,3 @@ class Web(Transport):
 
 def _quoted(url: str) -> str:
     return quote(url, safe=string.punctuation, errors="surrogateescape")
-
-
-def _is_same_site(named: URL, other: URL) -> bool:
-    """Whether `other` is on the same server as `named`, allowing an upgrade to HTTPS."""
-    ends = (named.scheme, named.port), (other.scheme, other.port)
-    is_upgrade = ends == (("http", 80), ("https", 443))
-    return named.host == other.host and (ends[0] == ends[1] or is_upgrade)

@@ -41,7 +41,8 @@ def _settings(scheme: str, host: str, port: int, second: int) -> Settings:
 def _login(host: str) -> tuple[str, str] | None:
     path = os.environ.get("NETRC", os.path.expanduser("~/.netrc"))
     try:
-        entry = netrc.netrc(path).authenticators(host)
+        # Not `authenticators`: it falls back on the `default` entry, which any host would get.
+        entry = netrc.netrc(path).hosts.get(host) if host != "default" else None
     except (OSError, netrc.NetrcParseError):
         return None
     return entry and (entry[0] or entry[1] or "", entry[2] or "")

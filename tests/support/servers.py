@@ -113,6 +113,15 @@ class Files(Server):
         return 206, headers | {"content-range": where, "content-length": len(part)}, part
 
 
+class Moved(Files):
+    """Redirects the paths in `moves`."""
+
+    def answer(self, request):
+        if request.path in self.moves:
+            return 302, {"location": self.moves[request.path]}, b""
+        return super().answer(request)
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True

@@ -137,6 +137,13 @@ def overwritten_by_join(name: str, sample: Sample) -> ArgumentError:
     )
 
 
+class JoinedField(NamedTuple):
+    """What `fetch` needs to know about a field that a join has added."""
+
+    table: Location  # which files the field may name depends on where the table is
+    may_replace: bool  # whether it may replace a member
+
+
 class _Joined(NamedTuple):
     table: Table
     # A copy of the ShardPass without the table. Output addresses use this copy, so that later
@@ -219,7 +226,8 @@ class _Joiner(Converter):
         if stage.is_by_shard and "/" in "".join(shard.name[-1:]):
             raise shared_name(stage.location, str(sample.get("__url__")))
         table = self._table_of(sample, shard.pass_number)
-        joined = {**shard.joined, **dict.fromkeys(table.fields, stage.may_replace)}
+        field = JoinedField(stage.location, stage.may_replace)
+        joined: dict[str, Any] = {**shard.joined, **dict.fromkeys(table.fields, field)}
         twin = shard.replace(has_payload=shard.has_payload or table.has_bytes, joined=joined)
         shard.tables[stage] = attached = _Joined(table, twin)
         return attached

@@ -5,17 +5,22 @@ from urllib.parse import quote
 
 from pipeline.core.errors import ArgumentError
 from pipeline.storage.location import Location
-from pipeline.storage.urls import is_web, scheme_of, shard_name
+from pipeline.storage.reach import OutOfReach, is_chain, is_inside
+from pipeline.storage.urls import as_path, is_web, scheme_of, shard_name
 
 SHARD = "{shard}"
 
 
 def table_for(template: Location, name: str) -> Location:
-    url = template.url.replace(SHARD, quote(name) if is_web(template.url) else name)
-    # An index can give a shard any name, such as "pipe:rm". The name must not turn a local path
-    # into a command or a URL.
-    is_path = not scheme_of(template.url)
-    return replace(template, url=f"./{url}" if is_path and scheme_of(url) else url)
+    is_encoded = is_web(template.url) or scheme_of(template.url) == "file"
+    url = template.url.replace(SHARD, quote(name) if is_encoded else name)
+    if not scheme_of(template.url):
+        url = as_path(url)
+    before = template.url.partition(SHARD)[0]
+    # An index can give a shard any name, such as "..".
+    if is_chain(name, url) or not is_inside(url, before[: before.rfind("/") + 1] or "./"):
+        raise OutOfReach(f"A shard is named {name!r}, which leads out of {template.name}")
+    return replace(template, url=url)
 
 
 def shared_name(template: Location, url: str) -> ArgumentError:

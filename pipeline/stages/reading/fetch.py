@@ -23,7 +23,7 @@ from pipeline.storage.content import Content
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
 from pipeline.storage.transport import in_background
-from pipeline.storage.urls import scheme_of
+from pipeline.storage.urls import LOCAL, site_of
 
 
 class fetch(DeclaredStage):
@@ -51,7 +51,8 @@ class fetch(DeclaredStage):
         max_bytes: The maximum number of bytes loaded ahead. One batch is always loaded whole. A
             file of unknown size is assumed to be as large as the largest so far.
         storage: With `field`, options for the store that holds the files, such as `endpoint_url`.
-            The default is the source's options.
+            The default is the source's options. Credentials go only to a host that you name. See
+            docs/storage.md#what-a-dataset-can-reach.
 
     Example:
         >>> addresses = wds.DataPipeline(wp.shards("data/"), wp.read_addresses())
@@ -191,17 +192,20 @@ class _Fetcher(Converter):
             return await address[0].indexed.load(address)
 
     def _location_of(self, sample: Sample, column: str) -> Location:
-        stage, address = self._stage, address_of(sample)
+        stage = self._stage
         path = sample.get(column)
         if not isinstance(path, str) or not path:
             raise DataError(
                 f"{label(sample)} has no path in {column!r}. Its fields are {field_names(sample)}"
             )
-        holder = (address and address[0].location) or Location("list")
-        location: Location = holder.resolve(path)
-        if stage.prefix and not scheme_of(path):
-            location = Location(stage.prefix, holder.storage, location.listed_in).resolve(path)
-        return location if stage.storage is None else replace(location, storage=stage.storage)
+        holder, start = _written_in(sample, column)
+        if stage.storage is not None:
+            holder = holder.with_storage(stage.storage)
+            if stage.prefix or stage.storage.trusted:  # the user has said which host they are for
+                holder = replace(holder, storage=holder.storage.given_with(stage.prefix or "."))
+        if stage.prefix:
+            holder = replace(holder, storage=holder.storage.trusting(stage.prefix))
+        return holder.resolve(path, stage.prefix or start)
 
     def convert(self, sample: Sample) -> Sample:
         stage, files = self._stage, {}
@@ -236,6 +240,20 @@ class _Fetcher(Converter):
             ) from None
 
 
+def _written_in(sample: Sample, column: str) -> tuple[Location, str | None]:
+    """Returns the file that the column came from, and `start` for resolving its paths."""
+    address = address_of(sample)
+    shard: Location | None = address[0].location if address else None
+    if shard is None:  # a stock stage has read the sample
+        url = str(sample.get("__url__", ""))
+        return Location("list" if site_of(url) == LOCAL else url), None
+    joined = address[0].joined.get(column)
+    # A column that may replace a field keeps the shard's own value where its cell is null.
+    if joined is None or (joined.may_replace and site_of(joined.table.url) == LOCAL):
+        return shard, None
+    return Location(joined.table.url, shard.bound_storage), shard.url
+
+
 def _members_in(data: bytes, sample: Sample) -> Sample:
     """Parses the sample's byte range of a tar, and returns its key and its members."""
     shard, offset, _, _ = address = address_of(sample)
@@ -267,7 +285,7 @@ def _with_members(sample: Sample, members: Sample) -> Sample:
             return bool(
                 shard.indexed and shard.indexed.is_unchanged_entry(offset, name, sample[name])
             )
-        if not shard.joined[name]:
+        if not shard.joined[name].may_replace:
             raise overwritten_by_join(name, sample)
         return sample[name] is None
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from copy import copy
-from dataclasses import replace
 from typing import Any
 
 from pipeline.core.arguments import check_int
@@ -54,7 +53,7 @@ class ReadingStage(DeclaredStage):
         listed: Location | None = slice_of(shard, "").shard_pass.location
         if listed is None or listed.url != url:  # from a stock source, or rewritten by a map
             listed = Location(url, listed.storage if listed else Storage())
-        return listed if self._storage is None else replace(listed, storage=self._storage)
+        return listed if self._storage is None else listed.with_storage(self._storage)
 
     def config(self) -> State:
         return {"interleave": self.interleave}

@@ -1,8 +1,8 @@
 """A tree of lists with shards at its leaves. Each list is read when it is needed."""
 
-import posixpath
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -17,7 +17,8 @@ from pipeline.stages.sources.order import Keys, name_hashes, short_names, spread
 from pipeline.storage.access import read_document
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
-from pipeline.storage.urls import beside, is_web, redacted, scheme_of
+from pipeline.storage.reach import OutOfReach
+from pipeline.storage.urls import is_web, redacted, scheme_of
 
 _ENTRIES_CACHED = 100_000
 _LISTS_AT_ONCE = 32
@@ -148,11 +149,20 @@ class Tree:
             return Location(entry.path, listing.storage)
         if listing.inline is not None:
             return replace(holder, content=listing.inline)
-        location = holder.resolve(entry.path)
         sidecar = holder.resolve(entry.sidecar) if entry.sidecar else None
-        return replace(location, fallbacks=self._elsewhere(entry.path, location), sidecar=sidecar)
+        others = self._elsewhere(entry.path)
+        try:
+            location = holder.resolve(entry.path)
+        except OutOfReach as refusal:
+            if not entry.path.startswith("/") or not others:
+                raise
+            # The index was written on a disk and then uploaded, so its files may have come along.
+            trail = (*holder.listed_in, holder.name)
+            location = replace(others[0], listed_in=trail, hint=f". {refusal}")
+        fallbacks = tuple(other for other in others if other.url != location.url)
+        return replace(location, fallbacks=fallbacks, sidecar=sidecar)
 
-    def _elsewhere(self, path: str, location: Location) -> tuple[Location, ...]:
+    def _elsewhere(self, path: str) -> list[Location]:
         """Returns the fallback locations that scepter also tries.
 
         The path may be relative to the root's S3 or OSS bucket. Or the whole tree may have moved,
@@ -160,11 +170,14 @@ class Tree:
         """
         root = self.root.location
         assert root is not None
-        urls = []
+        paths = []
         if scheme_of(root.url) not in ("", "file") and not scheme_of(path):
-            urls.append(posixpath.join("/".join(root.url.split("/")[:3]), path.lstrip("/")))
+            paths.append("/".join([*root.url.split("/")[:3], path.lstrip("/")]))
         if not is_web(path):
-            urls.append(beside(root.url, "/".join(path.strip("/").split("/")[-2:])))
-        return tuple(
-            Location(url, root.storage) for url in dict.fromkeys(urls) if url != location.url
-        )
+            paths.append("/".join([".", *path.strip("/").split("/")[-2:]]))
+        found = {}
+        for other in paths:
+            with suppress(OutOfReach):
+                location = root.resolve(other)
+                found[location.url] = location
+        return list(found.values())

@@ -5,6 +5,7 @@ import posixpath
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 
 from pipeline.core.errors import DataError
@@ -14,7 +15,8 @@ from pipeline.stages.sources.loose.members import Members
 from pipeline.stages.sources.loose.packed import Packed
 from pipeline.stages.sources.loose.record_list import ListOptions, RecordList, as_json, records_in
 from pipeline.storage.location import Location
-from pipeline.storage.urls import beside
+from pipeline.storage.reach import OutOfReach
+from pipeline.storage.urls import beside, redacted
 
 NO_ROW = -1
 _parse = json.JSONDecoder().raw_decode  # twice as fast as `loads` on short rows
@@ -37,14 +39,18 @@ class Rows:
         self.lists: list[RecordList] = []
         self._firsts: list[int] = []  # each list's first row
 
-    def read(self, source: Location, options: ListOptions, doubts: list[str]) -> RecordList:
+    def read(
+        self, folder: Location, name: str, options: ListOptions, doubts: list[str]
+    ) -> RecordList:
+        source = Location(folder.url + name, folder.storage)
+
         def kept() -> Iterator[Record]:
             for record in records_in(source, options.given, doubts):
                 self.texts.append(as_json(record))
                 yield record
 
         self._firsts.append(len(self.texts))
-        self.lists.append(listed := RecordList(source, kept(), options))
+        self.lists.append(listed := RecordList(source, kept(), options, folder.url))
         if embedded := listed.columns.of_bytes:
             raise DataError(f"{source.name} has bytes in {embedded}. Read it with read_records().")
         return listed
@@ -82,8 +88,7 @@ class Metadata:
         self._last_row, self._row_before = array("i", [NO_ROW]) * len(names), array("i")
         for number in _metadata_among(names):
             first, doubts = len(self.rows.texts), list[str]()
-            source = Location(folder.url + names[number], folder.storage)
-            listed = self.rows.read(source, options, doubts)
+            listed = self.rows.read(folder, names[number], options, doubts)
             count = len(self.rows.texts) - first
             self.has_caption += bytes(count)
             self._row_before += array("i", [NO_ROW]) * count
@@ -98,10 +103,11 @@ class Metadata:
             path = str(listed.file_of(record, row - first))
             image = self._number_of(within + path)  # the fast path, for a plain name
             if image is None:
-                image = self._number_at(listed.source.resolve(path).url)
+                with suppress(OutOfReach):  # the row then matches no image
+                    image = self._number_at(listed.source.resolve(path).url)
             if image is None or extension_of(self._names[image]) not in PICTURE_EXTENSIONS:
                 self.unmatched += 1
-                where = f"the row of {listed.source.name} for {listed.source.resolve(path).name}"
+                where = f"the row of {listed.source.name} for {redacted(path)}"
                 self.first_unmatched = self.first_unmatched or where
                 continue
             self._row_before[row], self._last_row[image] = self._last_row[image], row

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ from pipeline.stages.sources.loose.columns import Columns, bytes_in, texts_in
 from pipeline.stages.sources.loose.members import UNKNOWN_EXTENSION, Members
 from pipeline.storage.access import open_file
 from pipeline.storage.location import Location
-from pipeline.storage.urls import is_web, scheme_of
+from pipeline.storage.reach import OutOfReach
+from pipeline.storage.urls import LOCAL, beside, scheme_of, site_of, unsigned
 
 _FILES_LOOKED_FOR = 8  # if none of this many files exists, their column is treated as plain text
 _as_strict_json = json.JSONEncoder(allow_nan=False).encode
@@ -46,26 +47,53 @@ def records_in(source: Location, given: Given, doubts: list[str]) -> Iterator[Re
 
 
 class RecordList:
-    """A record list's columns and their roles. The constructor consumes `records` to find them."""
+    """A record list's columns and their roles. The constructor consumes `records` to find them.
 
-    def __init__(self, source: Location, records: Iterable[Record], options: ListOptions) -> None:
-        self.source = source
+    `folder` is the folder that a metadata file describes.
+    """
+
+    def __init__(
+        self,
+        source: Location,
+        records: Iterable[Record],
+        options: ListOptions,
+        folder: str | None = None,
+    ) -> None:
+        self.source, self._folder = source, folder or beside(source.url, ".")
+        self._may_name_web = folder is None
         self.columns = columns = Columns(records, source.name)
         self.paths = columns.for_paths(options.path_field)
         self._captions, self._unsure = columns.for_captions(options.caption_field, self.paths)
+        self._named = set(options.given.fields or ())  # the columns that the user asked for
+        if options.path_field is not None:
+            self._named.update(self.paths)
+        self._outside: set[str] = set()  # columns that were seen to name files out of reach
         self._further = [name for name in columns.of_files if self._holds_further_files(name)]
+
+    def _locate(self, path: str, column: str) -> Location:
+        if column in self._named:
+            return self.source.resolve(path)
+        return self.source.resolve(path, within=self._folder, or_web=self._may_name_web)
 
     def _holds_further_files(self, column: str) -> bool:
         """Whether the column names extra files to load with each sample.
 
-        A column of missing files, or of URLs on another site, only records where the data came
+        A column of missing files, or of files in some other place, only records where the data came
         from.
         """
         if not self.paths or column == self.paths[0]:
             return False
-        own = {_site(self.source.resolve(p)) for p in self.columns.texts[self.paths[0]]}
-        files = map(self.source.resolve, self.columns.texts[column][:_FILES_LOOKED_FOR])
-        return any(_site(file) in (*own, "") and _exists(file) for file in files)
+        urls = (p if scheme_of(p) else self.source.url for p in self.columns.texts[self.paths[0]])
+        sites = {LOCAL, *map(site_of, urls)}
+        for path in self.columns.texts[column][:_FILES_LOOKED_FOR]:
+            if scheme_of(path) and site_of(path) not in sites:
+                continue
+            try:
+                if _exists(self._locate(path, column)):
+                    return True
+            except OutOfReach:
+                self._outside.add(column)
+        return False
 
     def check_caption_column_is_known(self) -> None:
         if self._unsure:
@@ -84,11 +112,19 @@ class RecordList:
             "Name the column with path_field=."
         )
 
-    def member(self, file: str | bytes) -> tuple[str, str | bytes]:
-        """Returns the file's extension, and either its URL or its bytes."""
+    def member(self, file: str | bytes, column: str | None = None) -> tuple[str, str | bytes]:
+        """Returns the file's extension, and either its URL or its bytes.
+
+        The default for `column` is the column of main files.
+        """
         if isinstance(file, bytes):
             return UNKNOWN_EXTENSION, file
-        location = self.source.resolve(file)
+        try:
+            location = self._locate(file, column or self.paths[0])
+        except OutOfReach as error:
+            if column or self.paths[0] in self._named:
+                raise
+            raise OutOfReach(f"{error} Or name its column with path_field=.") from None
         extension = extension_of(location.name)
         is_valid = extension.isalnum() and not extension.isdigit()
         return extension if is_valid else UNKNOWN_EXTENSION, location.url
@@ -98,8 +134,11 @@ class RecordList:
         found: Members = {}
         for column in (*self._further, *self.columns.of_bytes):
             name, value = re.sub(r"[^\w-]", "_", column.lower()), record.get(column)
-            files = bytes_in(value) or (texts_in(value) if column in self._further else [])
-            for at, (extension, file) in enumerate(map(self.member, files)):
+            files: Sequence[str | bytes] = bytes_in(value)
+            if not files and column in self._further:
+                files = texts_in(value)
+            for at, written in enumerate(files):
+                extension, file = self.member(written, column)
                 # Compare embedded files by identity. Two cells may hold equal bytes, such as an
                 # image and an edit that changed nothing.
                 if file is not own and (isinstance(file, bytes) or file != self.member(own)[1]):
@@ -116,7 +155,10 @@ class RecordList:
     def text_members(self, record: Record) -> Members:
         """Returns the record as `json`, and its caption as `txt` if the list has captions."""
         rest = {name: value for name, value in record.items() if not bytes_in(value)}
-        members: Members = {"json": as_json(rest).encode()}
+        text = as_json(rest)
+        if "://" in text:  # samples get copied and shared, so they must not hold credentials
+            text = as_json(_with_values(rest, _unsigned))
+        members: Members = {"json": text.encode()}
         if self._captions:
             members["txt"] = self.caption_of(record).encode(errors="replace")
         return members
@@ -124,15 +166,21 @@ class RecordList:
     def notes(self) -> Iterator[str]:
         if self.columns.with_lists.intersection(self._captions):
             yield "Where a row has several captions, the first became the txt. All are in the json"
-        if text := [c for c in self.columns.of_files if c not in (*self.paths, *self._further)]:
-            yield f"The files in {text} were not found, so only their names are in the json"
+        unread = [c for c in self.columns.of_files if c not in (*self.paths, *self._further)]
+        if missing := [column for column in unread if column not in self._outside]:
+            yield f"The files in {missing} were not found, so only their names are in the json"
+        if outside := [column for column in unread if column in self._outside]:
+            yield (
+                f"The files in {outside} are outside the dataset, so only their names are in the "
+                "json. To read them, add their folder to storage['trusted']"
+            )
 
 
 def as_json(record: Record) -> str:
     try:
         return _as_strict_json(record)
     except (ValueError, TypeError):  # NaN, or one of Parquet's types, such as a date
-        return json.dumps(_without_nan(record), default=str)
+        return json.dumps(_with_values(record, _without_nan), default=str)
 
 
 def _first_of(columns: list[str], record: Record) -> Any:
@@ -140,10 +188,6 @@ def _first_of(columns: list[str], record: Record) -> Any:
         if name in record:
             return record[name]
     return None
-
-
-def _site(file: Location) -> str:
-    return file.name.split("/")[2] if is_web(file.url) else scheme_of(file.url)
 
 
 def _exists(file: Location) -> bool:
@@ -154,10 +198,19 @@ def _exists(file: Location) -> bool:
         return False
 
 
+def _with_values(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Applies `change` to every value in nested dicts and lists."""
+    if isinstance(value, dict):
+        return {name: _with_values(entry, change) for name, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_values(entry, change) for entry in value]
+    return change(value)
+
+
 def _without_nan(value: Any) -> Any:
     """Replaces NaN with None, because JSON parsers other than Python's reject NaN."""
-    if isinstance(value, dict):
-        return {name: _without_nan(entry) for name, entry in value.items()}
-    if isinstance(value, list):
-        return [*map(_without_nan, value)]
     return None if value != value else value
+
+
+def _unsigned(value: Any) -> Any:
+    return unsigned(value) if isinstance(value, str) and scheme_of(value.lstrip()) else value
