@@ -11,6 +11,7 @@ from PIL import Image
 import pipeline as wp
 from pipeline.stages import stand_ins
 from tests.support.data import (
+    RECORD_FIELDS,
     assert_balanced,
     encoded,
     keys,
@@ -18,6 +19,7 @@ from tests.support.data import (
     ranks,
     take,
     tar_bytes,
+    write_records,
 )
 from tests.support.random_jobs import delay
 from tests.test_resume import assert_resumes
@@ -203,6 +205,20 @@ def test_a_batch_without_rows_to_join(tmp_path):
     scores = [sample["score"] for (sample,) in data]
     assert scores == [2, *range(1, 23), 1]
     assert_resumes(data, 24, every=3)
+
+
+@pytest.mark.parametrize("concurrency", [1, 32])
+def test_a_batch_whose_files_are_missing(tmp_path, concurrency):
+    """`fetch` has already taken the batches that come next, and how many depends on timing."""
+    every = write_records(tmp_path / "list.txt", 12, shapes=[(32, 32)])
+    for number in (0, 5, 6, 11):
+        (tmp_path / f"r{number}.jpg").unlink()
+    reading = wp.shards(tmp_path / "list.txt", passes=1), wp.read_records(RECORD_FIELDS)
+    fetch = wp.fetch("img_path", missing="replace", concurrency=concurrency)
+    data = wds.DataPipeline(*reading, wp.batch(1), wp.split_batches(), fetch, wp.decode_images())
+    expected = [every[number] for number in (1, 1, 2, 3, 4, 7, 7, 7, 8, 9, 10, 1)]
+    assert [sample["prompt"] for (sample,) in data] == expected
+    assert_resumes(data, 12, ahead=2)
 
 
 def test_clips(tmp_path):

@@ -121,13 +121,16 @@ def test_a_source_of_other_samples_and_a_misspelt_field_are_errors(folder):
         take(samples_of(folder, wp.bucket(TABLE, 2), wp.decode_images(field="jpeg")), 1)
 
 
-@pytest.mark.parametrize("size", [1, 2, 5])
-def test_a_few_samples_without_their_image_are_just_broken(size):
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [(1, [0] * 6), (2, [1, 0, 0, 0, 1, 0, 0, 0]), (5, [1, 0, 1, 1, 0, 0, 1, 0, 0, 0])],
+)
+def test_a_few_samples_without_their_image_are_just_broken(size, expected):
     bare, good = {"txt": b"x"}, {"txt": b"x", "jpg": WIDE}
     samples = of(bare, good, bare, bare, good, good, {"mp4": b"x"}, *[good] * 3)
     loader = wp.Loader(samples.compose(wp.bucket(ONE_SIZE, size), wp.decode_images()))
     fillers = [bool(sample.get("__filler__")) for batch in loader for sample in batch]
-    assert fillers == [1, 0, 1, 1, 0, 0, 1, 0, 0, 0]
+    assert fillers == expected  # a batch without any image is skipped
     assert assert_balanced(loader)["dropped"] == {"broken": 4}
 
 

@@ -5,11 +5,10 @@ import warnings
 from typing import Any
 
 from pipeline.core.errors import DataError, PipelineError, log
-from pipeline.core.limits import FAILURES_IN_A_ROW, Limit
+from pipeline.core.limits import FAILURE_PERCENT, FAILURES_IN_A_ROW
 from pipeline.core.sample import Sample, ShardPass, address_of, field_names, label
 
 _PATIENCE = 200
-FAILURE_PERCENT = Limit("FAILURE_PERCENT", 20)
 
 
 class StarvationGuard:

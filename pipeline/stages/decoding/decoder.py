@@ -21,8 +21,6 @@ from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 from pipeline.stages.decoding.missing_images import MissingImages
 from pipeline.stages.stacking import Rows
 
-BLANK_SIZE = (64, 64)  # the size of a blank image, if there is no bucket or size= to fill
-
 
 class DecodingStage(SeededStage):
     traits = Traits(is_surveyed=False)

@@ -136,6 +136,13 @@ class _Fetcher(Converter):
         loaded = self._in_order((item, []) for item in items if item is not None)
         return [item and for_each_sample(next(loaded).item, self.convert_again) for item in items]
 
+    def convert_out_of_turn(self, sample: Sample) -> Sample:
+        current, self._loads = self._loads, self._begin(sample, []).loads
+        try:
+            return self.convert(sample)
+        finally:
+            self._loads = current
+
     def _in_order(self, items: Iterator[tuple[Any, list[Report]]]) -> Iterator[_Pending]:
         """Yields each item once its loads have started. Loads ahead as far as the caps allow."""
         window: deque[_Pending] = deque()
