@@ -72,15 +72,28 @@ def colours_in(data, size=(9, 9), **options):
 @pytest.mark.parametrize(("curve", "signal_of"), [(PQ, as_pq), (HLG, as_hlg)])
 def test_hdr_shows_the_colours_that_it_was_made_from(curve, signal_of, size):
     data = hdr_clip(signal_of(light_of(COLOURS) @ TO_BT2020.T), curve)
-    assert np.abs(colours_in(data, size) - COLOURS).max() <= 4
+    assert np.abs(colours_in(data, size) - COLOURS).max() <= 2
 
 
 @pytest.mark.parametrize(("curve", "signal", "stored"), [(PQ, 0.58, 148), (HLG, 0.75, 191)])
 def test_hdr_white_is_white(curve, signal, stored):
-    data = hdr_clip([[signal] * 3, [1] * 3, [0] * 3], curve)
-    white, peak, black = colours_in(data)
-    assert white.min() >= 253 and peak.min() >= 253 and black.max() == 0
+    data = hdr_clip([[signal] * 3, [0] * 3], curve)
+    white, black = colours_in(data)
+    assert white.min() >= 253 and black.max() == 0
     assert colours_in(data, colors="stored")[0].tolist() == [stored] * 3
+
+
+@pytest.mark.parametrize(("curve", "signal_of"), [(PQ, as_pq), (HLG, as_hlg)])
+def test_highlights_keep_their_detail_and_all_frames_share_one_mapping(curve, signal_of):
+    greys = np.array([0.18, 1, 1.5, 2.5, 4.9])[:, None].repeat(3, axis=1)
+    levels = colours_in(hdr_clip(signal_of(greys), curve))[:, 1]
+    assert abs(levels[0] - 118) <= 1 and levels[1] > 220 and levels[-1] == 255
+    assert np.diff(levels).min() >= 5
+
+
+def test_pq_has_no_bands():
+    signals = np.linspace(0.5, 0.58, 70)[:, None].repeat(3, axis=1)
+    assert np.diff(colours_in(hdr_clip(signals, PQ))[:, 1]).max() <= 2
 
 
 def test_a_clip_with_only_the_matrix_of_bt2020_has_its_primaries_too():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.formats.resize import Pixels
+from pipeline.formats.resize import Pixels, new_pixels
 
 Floats = NDArray[np.floating]
 Primaries = tuple[float, ...]  # the x and y of white, red, green and blue
@@ -35,7 +35,12 @@ _BRADFORD = np.array(
     [[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]]
 )
 _HDR_WHITE = 203  # in nits, from ITU-R BT.2408
+_HLG_GAMMA = 1.2  # on a display of 1,000 nits
+_LUMINANCE = np.array([0.2126, 0.7152, 0.0722], np.float32)
 _STEPS = 1 << 14  # of linear light. The darkest level of sRGB is five such steps.
+_KNEE = 0.5  # light up to this share of white is never dimmed to make room for highlights
+_PIXELS_AT_ONCE = 1 << 14  # so that they stay in the cache, and BLAS starts no threads
+_PIXELS_FOR_THE_PEAK = 100_000
 
 
 class Space(NamedTuple):
@@ -74,22 +79,51 @@ def _are_possible(primaries: Primaries) -> bool:
         return False
 
 
-def to_srgb(space: Space, planes: Pixels) -> Pixels:
-    """Converts [3, height, width]."""
-    light = _light_by_level(space).take(planes.reshape(3, -1))
-    light = _matrix_to_srgb(space.primaries) @ light
-    if space.curve == "HLG":  # a display raises the contrast of the scene's light
-        light *= (np.float32([0.2126, 0.7152, 0.0722]) @ light).clip(0) ** 0.2
-    if space.curve in ("PQ", "HLG"):  # dim what is brighter than white, and keep its hue
-        light /= light.max(axis=0).clip(1)
-    steps = (light.clip(0, 1) * _STEPS + 0.5).astype(np.uint16)
-    return _level_by_step().take(steps).reshape(planes.shape)
+def to_srgb(space: Space, planes: NDArray[np.uint8 | np.uint16]) -> Pixels:
+    """Converts [3, ...], which is an image or all the frames of a clip.
+
+    In 16 bits, the highest level is 255 x 256. HDR is mapped by the picture's own peak, so a clip
+    must be converted at once, or it would flicker.
+    """
+    levels = planes.reshape(3, -1)
+    light_by_level = _light_by_level(space, 8 * planes.itemsize)
+    peak = _peak(space, light_by_level, levels) if space.curve in ("PQ", "HLG") else None
+    matrix, converted = _matrix_to_srgb(space.primaries), new_pixels(levels.shape)
+    for start in range(0, levels.shape[1], _PIXELS_AT_ONCE):
+        part = slice(start, start + _PIXELS_AT_ONCE)
+        light = matrix @ light_by_level.take(levels[:, part])
+        if space.curve == "HLG":  # a display raises the contrast of the scene's light
+            light *= (_LUMINANCE @ light).clip(1e-9) ** (_HLG_GAMMA - 1)
+        if peak:
+            light *= _dimming(light.max(axis=0), peak)
+        steps = (light.clip(0, 1) * _STEPS + 0.5).astype(np.intp)
+        converted[:, part] = _level_by_step().take(steps)
+    return converted.reshape(planes.shape)
+
+
+def _peak(space: Space, light_by_level: Floats, levels: NDArray[np.uint8 | np.uint16]) -> float:
+    """Returns the light of the brightest pixels, but for one in a thousand. It is at least 1."""
+    if levels.shape[1] > _PIXELS_FOR_THE_PEAK:  # even steps might all fall into a few columns
+        levels = levels[:, np.random.default_rng(0).choice(levels.shape[1], _PIXELS_FOR_THE_PEAK)]
+    level = np.quantile(levels.max(axis=0), 0.999, method="nearest")
+    return max(1, float(light_by_level[level]) ** (_HLG_GAMMA if space.curve == "HLG" else 1))
+
+
+def _dimming(brightness: Floats, peak: float) -> Floats:
+    """Returns a factor for each pixel that brings the peak down to white, and keeps the hue.
+
+    Above the knee, it follows Reinhard's curve. With a peak of 1 that is a straight line.
+    """
+    brightness = brightness.clip(_KNEE)
+    excess, most = (brightness - _KNEE) / (1 - _KNEE), (peak - _KNEE) / (1 - _KNEE)
+    compressed = excess * (1 + excess / most**2) / (1 + excess)
+    return np.asarray((_KNEE + (1 - _KNEE) * compressed.clip(max=1)) / brightness)
 
 
 @lru_cache(maxsize=64)
-def _light_by_level(space: Space) -> Floats:
-    """Returns the linear light of each of the 256 levels. White is 1."""
-    levels = np.arange(256)
+def _light_by_level(space: Space, bits: int) -> Floats:
+    """Returns the linear light of each level. White is 1."""
+    levels = np.linspace(0, 256, 1 << bits, endpoint=False).clip(max=255)
     signal = levels / 255 if space.is_full_range else ((levels - 16) / 219).clip(0, 1)
     if space.curve == "sRGB":
         light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
@@ -99,7 +133,9 @@ def _light_by_level(space: Space) -> Floats:
         light = ratio ** (1 / 0.1593017578125) * 10_000 / _HDR_WHITE
     elif space.curve == "HLG":
         bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-        light = np.where(signal <= 0.5, signal**2 / 3, bright) * (1000 / _HDR_WHITE) ** (1 / 1.2)
+        light = np.where(signal <= 0.5, signal**2 / 3, bright) * (1000 / _HDR_WHITE) ** (
+            1 / _HLG_GAMMA
+        )
     else:
         light = signal ** float(space.curve)
     return np.asarray(light, np.float32)

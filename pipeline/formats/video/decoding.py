@@ -65,12 +65,13 @@ def decode_chosen(
         size = size or geometry.size
         CLIP_PIXELS.check(len(chosen) * size[0] * size[1], "Its frames' pixels", BrokenSample)
         video = allocate((3, len(chosen), *size))
+        # In 8 bits, the curves of HDR and of linear light would show bands after the conversion.
+        stored = np.empty(video.shape, np.uint16) if space else video
         with closing(Scaler(track, size, framing)) as scaler:
             for start, stop in pairwise([*firsts, len(chosen)]):
-                scaler.write(next(frames) if start else frame, video[:, start:stop])
+                scaler.write(next(frames) if start else frame, stored[:, start:stop])
         if space:  # last, when there are the fewest pixels
-            for planes in video.swapaxes(0, 1):
-                planes[...] = to_srgb(space, planes)
+            video[...] = to_srgb(space, stored)
         start_seconds = float(track.seconds[chosen[0]])
         crop, _ = placed(geometry, size, framing)
         return DecodedClip(torch.from_numpy(video), crop, start_seconds)

@@ -30,12 +30,12 @@ class Scaler:
         self._kind: tuple[Any, ...] = ()
         self._graph: Any = None
 
-    def write(self, frame: Any, output: NDArray[np.uint8]) -> None:
+    def write(self, frame: Any, output: NDArray[np.uint8 | np.uint16]) -> None:
         kind = frame.height, frame.width, frame.format.name, frame.colorspace, frame.color_range
         if kind != self._kind:  # a screen recording or a call may change shape midway
             self.close()
             self._kind = kind
-            self._build_graph(frame)
+            self._build_graph(frame, "gbrp" if output.dtype == np.uint8 else "gbrp16")
         self._graph.vpush(frame)
         for channel, plane in zip(_CHANNELS, self._graph.vpull().planes, strict=True):
             rows = np.frombuffer(plane, output.dtype).reshape(plane.height, -1)
@@ -52,7 +52,7 @@ class Scaler:
                 filters.clear()
         self._graph = None
 
-    def _build_graph(self, frame: Any) -> None:
+    def _build_graph(self, frame: Any, pixels: str) -> None:
         geometry = self._track.geometry(frame)
         _, box = placed(geometry, self._size, self._framing)
         size = crop.turned(self._size, geometry.orientation)
@@ -62,7 +62,7 @@ class Scaler:
                 f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1"
                 f":colorspace={frame.colorspace}:range={frame.color_range}",
             ),
-            *_to_rgb(frame, box, size, self._track.has_alpha(frame)),
+            *_to_rgb(frame, box, size, pixels, self._track.has_alpha(frame)),
             *_turning(*crop.turns(geometry.orientation, self._framing.is_flipped)),
             ("buffersink", None),
         ]
@@ -93,15 +93,15 @@ def _scaled(box: Box, size: Size, other: Size) -> Box:
     return left, top, max(left + 1, right), max(top + 1, bottom)
 
 
-def _to_rgb(frame: Any, box: Box, size: Size, has_alpha: bool) -> list[Filter]:
+def _to_rgb(frame: Any, box: Box, size: Size, pixels: str, has_alpha: bool) -> list[Filter]:
     """Returns the filters that make planar RGB of this size from a box of the frame."""
-    scaling = [("scale", f"{size[1]}:{size[0]}:flags=bicubic:{_CUBIC}"), ("format", "gbrp")]
+    scaling = [("scale", f"{size[1]}:{size[0]}:flags=bicubic:{_CUBIC}"), ("format", pixels)]
     if has_alpha:  # blend before scaling, or hidden colours would bleed into the edges
         return [*_cut_out(frame, box, "gbrap", may_hurry=False), *_OVER_WHITE, *scaling]
     if size_of_box(box) == size:
-        return _cut_out(frame, box, "gbrp", may_hurry=True)
+        return _cut_out(frame, box, pixels, may_hurry=True)
     if box[0] % 2 or box[1] % 2:
-        return [*_cut_out(frame, box, "gbrp", may_hurry=False), *scaling]
+        return [*_cut_out(frame, box, pixels, may_hurry=False), *scaling]
     return [_cropping(box), *scaling]
 
 
