@@ -103,3 +103,17 @@ def test_the_lowest_pins_equal_the_lower_bounds():
     assert versions(pins, "==") == versions(required + extras["parquet"] + extras["video"], ">=")
     python_version = project["requires-python"].removeprefix(">=")
     assert f"LOWEST_PYTHON ?= python{python_version}\n" in (ROOT / "Makefile").read_text()
+
+
+def test_no_hint_installs_this_package_by_name_or_an_extra_too_old():
+    """We are not on PyPI, where the name would find nothing or a stranger's package."""
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    patterns = "*.md", "docs/*.md", "pipeline/**/*.py", "examples/*.py", "notebooks/*.ipynb"
+    text = "\n".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+    assert not re.findall(r"(?:install|add)\s+(?:-\S+\s+)*\W*wds[-_]pipeline(?!\S*\s*@)", text)
+    assert set(re.findall(r"pip install '(\w[^']*)'", text)) == {
+        *extras["video"],
+        *extras["parquet"],
+    }

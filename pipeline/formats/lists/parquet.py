@@ -33,7 +33,7 @@ def pyarrow() -> Any:
     try:
         import pyarrow.parquet
     except ImportError:
-        raise NeedsPyArrow("Parquet needs pyarrow: pip install 'wds-pipeline[parquet]'") from None
+        raise NeedsPyArrow("Parquet needs pyarrow: pip install 'pyarrow>=17'") from None
     return pyarrow
 
 
