@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 # Increase this whenever a change may give a sample a different size. Sidecars and states record
 # it, so that sizes found under older rules are detected.
-SIZE_RULES = 3
+SIZE_RULES = 4
 
 
 class AmbiguousSize(DataError):
