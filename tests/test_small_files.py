@@ -164,6 +164,13 @@ def test_an_index_that_expands_too_far_is_refused(tmp_path, compress):
         next(iter(wds.DataPipeline(wp.walk_index(tmp_path / "index.json"))))
 
 
+def test_the_patterns_of_an_index_count_together(tmp_path, monkeypatch):
+    write_files(tmp_path, {"index.txt": f"{'x' * 200}-{{0..99}}.tar\n" * 100})
+    monkeypatch.setenv("WDS_PIPELINE_MAX_DOCUMENT_BYTES", "100000")
+    with pytest.raises(wp.PipelineError, match="MAX_DOCUMENT_BYTES"):
+        next(iter(wds.DataPipeline(wp.walk_index(tmp_path / "index.txt"))))
+
+
 def test_leading_zeros_do_not_hide_the_length_of_a_range():
     with pytest.raises(wp.PipelineError, match="MAX_PATTERN_URLS"):
         expanded(f"{{{0:040}..{2_000_000:040}}}.tar", "The URLs")
@@ -171,8 +178,11 @@ def test_leading_zeros_do_not_hide_the_length_of_a_range():
 
 def test_the_values_of_a_json_member_count(monkeypatch):
     monkeypatch.setenv("WDS_PIPELINE_MAX_MEMBER_BYTES", "4000000")
+    sample = {"json": b"[%b[]]" % (b"[]," * 500_000)}
     with within(5), pytest.raises(wp.BrokenSample, match="MAX_MEMBER_BYTES"):
-        with_decoded_members({"json": b"[%b[]]" % (b"[]," * 500_000)}, ["json"])
+        with_decoded_members(sample, ["json"])
+    with within(5), pytest.raises(wp.BrokenSample, match="MAX_MEMBER_BYTES"):
+        wp.size_of(sample)
 
 
 def npz(**arrays):

@@ -9,7 +9,7 @@ from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import DataError
-from pipeline.core.limits import INDEX_ENTRIES, LINE_BYTES
+from pipeline.core.limits import DOCUMENT_BYTES, INDEX_ENTRIES, LINE_BYTES
 from pipeline.formats.braces import expanded
 from pipeline.formats.kinds import other_kind
 from pipeline.formats.sizes import size_from_row
@@ -112,7 +112,9 @@ def _listing(paths: Sequence[str], depth: int, url: str) -> Index:
 
 def _with_patterns_expanded(paths: Sequence[str], url: str) -> list[str]:
     found: list[str] = []
+    nbytes = 0
     for path in paths:
+        before = len(found)
         is_pattern = isinstance(path, str) and "{" in path and not path.startswith("pipe:")
         try:
             found += expanded(path, f"The URLs in a line of {url}") if is_pattern else [path]
@@ -120,6 +122,8 @@ def _with_patterns_expanded(paths: Sequence[str], url: str) -> list[str]:
             found.append(path)
         if is_pattern:
             INDEX_ENTRIES.check(len(found), f"The paths in {url}")
+            nbytes += sum(map(len, found[before:]))
+            DOCUMENT_BYTES.check(nbytes, f"The bytes that the patterns in {url} expand to")
     return found
 
 

@@ -12,6 +12,7 @@ from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.sample import Sample, Size, label
 from pipeline.formats.compression import is_compressed, whole_content
 from pipeline.formats.image_header import image_fields, upright_size
+from pipeline.formats.text import check_json_member
 from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.fields import clip_fields
 from pipeline.formats.video.track import NeedsPyAV, probe
@@ -122,6 +123,8 @@ def json_in(sample: Sample, field: str) -> Any:
     try:
         if isinstance(value, bytes) and is_compressed(value):
             value = whole_content(iter([value]), value, field)
+        if isinstance(value, bytes):
+            check_json_member(value)
         return json.loads(value) if isinstance(value, (bytes, str)) else value
     except (ValueError, RecursionError, DataError) as error:
         raise BrokenSample(f"its {field} is not valid ({error})") from None
