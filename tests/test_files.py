@@ -312,6 +312,7 @@ def test_files_and_pack_stop_where_data_would_be_lost(
     assert cause in command("pack", folder, tmp_path / "out", status=1)
     assert keys(loose(folder, skip_unmatched=True)) == ["images/a"]
     assert f"Left out {len(others)} file(s) that belong to no image" in caplog.text
+    assert cause in " ".join(command("inspect", folder).split())
     if has_no_captions:
         assert keys(loose(folder, caption_field="")) == ["images/a"]
         command("pack", folder, tmp_path / "out", "--caption-field", "", "--jobs", 1)

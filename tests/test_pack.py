@@ -91,9 +91,9 @@ def test_urls_without_an_extension_under_a_header_in_capitals(pack, tmp_path, op
     assert (one["jpg"], other["png"], captions(samples)) == (JPG, PNG, ["a cat", "a dog"])
 
 
-def test_a_guess_about_a_list_is_reported_with_the_flag_that_overrides_it(pack):
+def test_an_ambiguous_list_is_refused_with_the_flag_that_settles_it(pack):
     files = {"a.jpg": JPG, "l.tsv": 'path\ttext\na.jpg\t"Night"\n'}
-    assert "--quoting or --no-quoting" in pack(files, source="l.tsv")[1]
+    assert "--quoting or --no-quoting" in pack(files, source="l.tsv", status=1)
     assert captions(pack(files, "--no-quoting", source="l.tsv")[0]) == ['"Night"']
     assert "with --fields" in pack({"l.tsv": "a.jpg\tx\n"}, source="l.tsv", status=1)
 

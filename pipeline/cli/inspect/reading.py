@@ -80,9 +80,13 @@ def read_folder(url: str, storage: Mapping[str, Any] | None, everything: bool) -
     with _warnings_as(findings.problems):
         try:
             wp.count(source := wp.files(url, passes=1, storage=storage))
-        except ArgumentError as error:
+        except (ArgumentError, DataError) as error:
             findings.problems.add(str(error))
-            wp.count(source := wp.files(url, passes=1, caption_field="", storage=storage))
+            captions = "" if isinstance(error, ArgumentError) else None
+            source = wp.files(
+                url, passes=1, caption_field=captions, skip_unmatched=True, storage=storage
+            )
+            wp.count(source)
     findings.folder = source
     samples = wp.Loader(wds.DataPipeline(source, wp.fetch()), rank=0, world_size=1)
     for sample in tqdm(iter(samples), total=findings.all_samples, leave=False, disable=None):
