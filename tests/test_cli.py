@@ -61,14 +61,15 @@ def test_a_mistake_is_one_line(command, arguments, status, message):
     assert message in line
 
 
-def test_index_counts_and_survey_reads_it_at_no_cost(command, folder, all_keys):
+def test_index_counts_and_survey_takes_its_totals(command, folder, all_keys):
     assert "6 shards, 48 samples" in command("index", folder, "--jobs", 2)
     assert sorted(keys(fetched(folder / "index.json"))) == sorted(all_keys)
     with Files(folder) as server:
         samples = wds.DataPipeline(
             wp.walk_index(f"{server.url}/index.json"), wp.split(), wp.read_tars()
         )
-        assert wp.survey(samples) == wp.survey(in_order(folder)) and not server.gets(".tar")
+        assert wp.survey(samples, n=5) == wp.survey(in_order(folder))
+        assert len(server.gets(".tar")) == 6  # to see that this copy is what was indexed
         assert wp.survey(samples.compose(wds.select(lambda s: s["__key__"] < "s1"))) != wp.survey(
             samples
         )

@@ -166,9 +166,11 @@ def test_a_file_that_cannot_seek(tmp_path, read):
         assert len(list(records(f"{server.url}/train-00000-of-00001.parquet"))) == 5
 
 
-def test_a_folder_with_text_lists_and_parquet_yields_only_the_text_lists(tmp_path):
+def test_a_folder_with_text_lists_and_parquet_needs_a_pattern(tmp_path):
     write_files(tmp_path, {"a.parquet": parquet({"n": [1]}), "b.jsonl": '{"n": 2}'})
-    assert [sample["n"] for sample in records(tmp_path)] == [2]
+    with pytest.raises(wp.PipelineError, match="both Parquet files and text lists"):
+        list(records(tmp_path))
+    assert [sample["n"] for sample in records(tmp_path / "*.jsonl")] == [2]
 
 
 def damaged_in_its_third_group():

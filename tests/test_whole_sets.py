@@ -236,6 +236,18 @@ def test_count_and_sidecars_notice_a_rewritten_shard(folder, release, change):
     assert wp.count(folder) == 37
 
 
+@pytest.mark.parametrize("release", ["this", "0.2"])
+def test_survey_notices_a_rewritten_shard(folder, release):
+    write_index(folder)
+    if release == "0.2":
+        as_release_0_2_wrote_it(folder)
+    samples = wds.DataPipeline(wp.walk_index(folder / "index.json", passes=1), wp.read_tars())
+    before = wp.survey(samples, n=5)
+    assert before == wp.survey(in_order(folder))
+    write_shards(folder, [9], shapes=[(20, 60)])
+    assert wp.survey(samples) == wp.survey(in_order(folder)) != before
+
+
 def test_a_set_that_was_indexed_on_a_store_is_checked_without_reading(folder, tmp_path):
     (folder / "001.tar").write_bytes(gzip.compress((folder / "001.tar").read_bytes()))
     with Files(folder) as server:

@@ -22,6 +22,7 @@ from pipeline.interop.linking import link_up, stages_of
 from pipeline.stages.bucketing.clumping import LONGEST_RUN, Neighbours, is_clumped, neighbours_in
 from pipeline.stages.bucketing.measure import Finding, Grouping, Measure, SizeSource
 from pipeline.stages.bucketing.survey import Source, Survey
+from pipeline.stages.counting.recorded import is_index_current
 from pipeline.stages.mixing.mix import mix
 from pipeline.stages.sources.walk import WalkStage
 
@@ -43,9 +44,9 @@ def survey(
     sources instead, and counts each source separately.
 
     If the chain starts with `walk_index` on an index from `wds-pipeline index` and filters nothing,
-    the counts come straight from the index. If none of your own functions sees the samples, it
-    reads only the headers of large images, plain mp4s, npy and safetensors files. See
-    docs/bucketing.md#surveys.
+    the counts come straight from the index, unless its shards have changed. If none of your own
+    functions sees the samples, it reads only the headers of large images, plain mp4s, npy and
+    safetensors files. See docs/bucketing.md#surveys.
 
     Args:
         samples: The chain up to, but not including, `bucket`.
@@ -219,7 +220,8 @@ def _from_index(links: list[Link]) -> Survey | None:
     source = links[0].stage
     if not isinstance(source, WalkStage) or not all(link.traits.keeps_sizes for link in links[1:]):
         return None
-    if (totals := source.root.totals) is None:
+    totals = source.root.totals
+    if totals is None or not is_index_current(source.root):
         return None
     return Survey(
         {(None, size): count for size, count in totals.sizes.items()},
