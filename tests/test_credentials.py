@@ -3,6 +3,7 @@
 import json
 
 import aiohttp
+import fsspec
 import pytest
 import webdataset as wds
 
@@ -10,7 +11,15 @@ import pipeline as wp
 from pipeline.storage.access import write_file
 from pipeline.storage.credentials import options_for
 from pipeline.storage.location import Location
-from tests.support.data import image_bytes, in_order, keys, take, tar_bytes
+from tests.support.data import (
+    image_bytes,
+    in_order,
+    keys,
+    take,
+    tar_bytes,
+    write_index,
+    write_shards,
+)
 from tests.support.hub import Hub
 from tests.support.layouts import jsonl, write_files
 from tests.support.s3 import storage_at
@@ -69,6 +78,21 @@ def test_no_kind_of_credential_follows_a_redirect_or_an_index(hosts, tmp_path, s
     assert got_secret(own) and not got_secret(other)
 
 
+def test_the_options_of_pack_are_for_its_destination_too(s3, tmp_path, command):
+    fsspec.filesystem("memory").pipe("/to-pack/a.jpg", JPG)
+    bucket, storage = s3.new_bucket(), json.dumps(s3.storage | {"deadline": 2})
+    command("pack", "memory://to-pack", bucket, "--storage", storage, "--jobs", 1)
+    assert keys(in_order(bucket, s3.storage)) == ["a"]
+
+
+def test_a_folder_of_sidecars_is_a_host_that_the_user_named(hosts, tmp_path):
+    own, other = hosts
+    write_index(tmp_path)
+    source = wp.walk_index(f"{own.url}/index.json", passes=1, storage=TOKEN)
+    assert list(wds.DataPipeline(source, wp.read_addresses(sidecars=other.url)))
+    assert got_secret(other)
+
+
 def test_harmless_headers_go_everywhere(hosts):
     own, other = hosts
     own.moves = {"/0.tar": f"{other.url}/0.tar"}
@@ -113,6 +137,19 @@ def test_the_storage_of_fetch_is_for_its_prefix_and_not_for_the_list(hosts, tmp_
     records = wds.DataPipeline(wp.shards(f"{other.url}/l.jsonl", passes=1), wp.read_records())
     assert len(list(records.compose(wp.fetch("path", prefix=own.url, storage=TOKEN)))) == 2
     assert got_secret(own) and not got_secret(other)
+
+
+def test_a_report_sends_an_indexs_host_no_token_and_no_variable(
+    hosts, tmp_path, command, monkeypatch
+):
+    own, other = hosts
+    monkeypatch.setenv("PRIVATE", "secret")
+    write_shards(tmp_path, [4])
+    shards = [{"url": f"{other.url}/000.tar?a=${{PRIVATE}}"}]
+    (tmp_path / "root.json").write_text(json.dumps({"shardlist": shards}))
+    options = "--report", tmp_path / "report.html", "--storage", json.dumps(TOKEN)
+    command("inspect", f"{own.url}/root.json", *options)
+    assert "<img" in (tmp_path / "report.html").read_text() and not got_secret(other)
 
 
 def test_a_refusal_says_that_the_credentials_were_withheld(hosts, tmp_path):

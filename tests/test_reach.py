@@ -177,6 +177,15 @@ def test_an_index_that_was_uploaded_with_its_shards_reads_the_uploaded_ones(s3, 
     assert walked(f"{s3.new_bucket('.')}/root.txt", storage=s3.storage) == ["b"]
 
 
+def test_scepters_lists_on_a_store_may_name_the_local_path_prefix(s3, home):
+    entry = {"data_name": "a", "total": 1, "image_size": [8, 8], "index_level": 1}
+    write_files(Path(), {"root.json": json.dumps({"a": entry | {"list": ["key.json#;#x"]}})})
+    options = {"fields": ["img_path", "prompt"], "path_prefix": str(home), "storage": s3.storage}
+    source = wp.scepter_mix(f"{s3.new_bucket('.')}/root.json", 1, buffer=1, **options)
+    (sample,) = next(iter(wds.DataPipeline(source, wp.fetch("img_path"))))
+    assert sample["json"] == PRIVATE
+
+
 def test_a_joined_column_has_the_reach_of_its_table(home):
     def joined(table, path):
         rows("t.jsonl", {"key": "a", "path": path})
@@ -227,6 +236,11 @@ def test_a_list_cannot_name_a_chain_of_protocols(home, holder, path):
         file.write(json.dumps({"path": path.format(home=home)}))
     with pytest.raises(wp.PipelineError, match="never a pipe: command or a chain"):
         fetched(holder)
+
+
+def test_a_file_that_a_glob_finds_is_never_a_command():
+    Path("pipe:touch ran.tar").write_bytes(SHARD)
+    assert keys(in_order("*.tar")) == ["a"] and not Path("ran.tar").exists()
 
 
 def test_a_malformed_url_and_a_wrong_trusted_are_named():

@@ -42,7 +42,7 @@ class ShardPass:
         indexed: Any = None,
         folder: Any = None,
         has_payload: bool = False,
-        joined: Mapping[str, bool] | None = None,
+        joined: Mapping[str, Any] | None = None,
         samples: int = 0,
     ) -> None:
         self.source, self.pass_number = source, pass_number
@@ -54,7 +54,7 @@ class ShardPass:
         self.indexed = indexed  # what the sidecar, or a scan, has recorded about its samples
         self.folder = folder  # for a folder of loose files, the object that loads them
         self.has_payload = has_payload  # its samples have bytes from a column, without a fetch
-        self.joined = joined or {}  # for each joined field, whether it may replace a member
+        self.joined = joined or {}  # a `JoinedField` for each field that a join has added
         self.samples = samples  # in a survey, about how many samples the shard has
         self.tables: dict[Any, Any] = {}  # joined tables by stage, freed with the last sample
         self.uid = uid_of(source, name)

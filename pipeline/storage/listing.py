@@ -18,7 +18,7 @@ from pipeline.storage.options import Storage
 from pipeline.storage.shard_names import is_in_working_folder, is_named_like_shard, shards_among
 from pipeline.storage.transport import Denied
 from pipeline.storage.unfinished import MARKER, check_finished
-from pipeline.storage.urls import is_web, local_path, redacted, scheme_of
+from pipeline.storage.urls import as_path, is_web, local_path, redacted, scheme_of
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -166,7 +166,7 @@ def _local_matches(pattern: str) -> list[str]:
     found = []
     for path in sorted(glob.glob(pattern, recursive=True)):
         if os.path.isfile(path):
-            found.append(path)
+            found.append(as_path(path))  # a file may be named "pipe:..."
         elif is_reachable(path) and os.path.isdir(path):
             found.append(os.path.join(path, ""))
     return found

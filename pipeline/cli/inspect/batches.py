@@ -15,13 +15,30 @@ from pipeline.cli.inspect.reading import Findings
 from pipeline.core.sample import BUCKET, Sample
 from pipeline.formats.crop import Framing
 from pipeline.formats.image_header import image_fields
+from pipeline.formats.index import Entry, Index
 from pipeline.formats.video.decoding import decode_chosen
 from pipeline.formats.video.fields import clip_fields
 from pipeline.formats.video.track import Track, why_no_pyav
+from pipeline.stages.sources.tree import Listing
+from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.location import Location
 
 THUMBNAIL_SIDE, STRIP_FRAMES = 150, "__strip_frames__"
 _BATCHES, _MOST_IMAGES, _MOST_CLIPS, _FRAMES = 6, 24, 4, 5
+
+
+class _Inspected(WalkStage):
+    """Yields these shards. `shards` would take an index's URLs for the user's own patterns."""
+
+    kind = "shards"
+
+    def __init__(self, shards: list[Location]) -> None:
+        super().__init__(shuffle=True, passes=1, seed=0)
+        self._shards = shards
+
+    def read_root(self) -> Listing:
+        entries = [Entry(shard.url, 0) for shard in self._shards]
+        return Listing(Index(entries), None, self._shards[0].storage)
 
 
 def batches_to_show(
@@ -33,8 +50,7 @@ def batches_to_show(
             # of images, or the reverse, would read the whole folder.
             start = [findings.folder, wds.slice(findings.samples), wp.fetch()]
         elif shards:
-            source = wp.shards([shard.url for shard in shards], passes=1, storage=arguments.storage)
-            start = [source, wp.read_tars()]
+            start = [_Inspected(shards), wp.read_tars()]
         else:
             return
         data = wds.DataPipeline(*start, *stages)

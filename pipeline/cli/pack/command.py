@@ -37,10 +37,10 @@ _ITEMS_AT_ONCE = 32
 
 def run(arguments: Namespace) -> None:
     source = Location.of_file(arguments.source, arguments.storage)
-    storage = source.storage
+    storage = source.storage.given_with(arguments.dest)  # the user named both
     items, notes = items_in(source, arguments)
     items.sort(key=lambda item: derive(arguments.seed, item.key))
-    size = arguments.shard_samples or _samples_per_shard(items, storage)
+    size = arguments.shard_samples or _samples_per_shard(items, source.storage)
 
     writer = IndexWriter(arguments.dest, storage)
     inputs = [(_with_checksums(item), _modification_times(item)) for item in items]
@@ -54,7 +54,8 @@ def run(arguments: Namespace) -> None:
         (writer.at(name), [] if name in done else items[at * size : (at + 1) * size])
         for at, name in enumerate(names)
     ]
-    for summary, name in zip(in_parallel(_pack_shard, tasks, arguments.jobs), names, strict=True):
+    summaries = in_parallel(partial(_pack_shard, source.storage), tasks, arguments.jobs)
+    for summary, name in zip(summaries, names, strict=True):
         writer.add(name, name + SUFFIX, summary)
     urls = (url for item in items for url in item.members.values() if isinstance(url, str))
     if done.intersection(names) and any(local_path(url) is None for url in urls):
@@ -123,10 +124,10 @@ def _load(items: Sequence[Item], storage: Storage) -> list[dict[str, bytes]]:
     return wait_for(samples())
 
 
-def _pack_shard(task: tuple[Location, list[Item]]) -> Summary:
+def _pack_shard(source: Storage, task: tuple[Location, list[Item]]) -> Summary:
     """Writes and indexes one shard. A task without items means that the shard already exists."""
     shard, items = task
-    data = _tar_of(items, shard.storage) if items else None
+    data = _tar_of(items, source) if items else None
     if data is not None:
         write_file(shard, data)
     return index_shard(shard, shard.with_suffix(SUFFIX), data=data)

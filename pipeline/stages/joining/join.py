@@ -227,7 +227,7 @@ class _Joiner(Converter):
             raise shared_name(stage.location, str(sample.get("__url__")))
         table = self._table_of(sample, shard.pass_number)
         field = JoinedField(stage.location, stage.may_replace)
-        joined: dict[str, Any] = {**shard.joined, **dict.fromkeys(table.fields, field)}
+        joined = {**shard.joined, **dict.fromkeys(table.fields, field)}
         twin = shard.replace(has_payload=shard.has_payload or table.has_bytes, joined=joined)
         shard.tables[stage] = attached = _Joined(table, twin)
         return attached

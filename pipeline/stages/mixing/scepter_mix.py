@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import webdataset as wds
@@ -85,6 +85,8 @@ def scepter_mix(
         ('wide', (48, 64), 'a cat')
     """
     data, root = read_document(Location.of_file(url, storage))
+    if path_prefix:  # the paths will name this folder, and `fetch` must know that the user did
+        root = replace(root, storage=root.storage.trusting(path_prefix))
     entries = _entries(parse_json(whole_text(data, root.name), root.name), root.name)
     names = {entry["data_name"] for entry in entries.values()}
     multipliers, source_extra = multipliers or {}, source_extra or {}

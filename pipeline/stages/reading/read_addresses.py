@@ -111,7 +111,8 @@ class read_addresses(ReadingStage):
             return ScannedTar(location, head_bytes, known, self._fields)
         if self._folder is not None:
             name = redacted(location.url).rpartition("/")[2]
-            sidecar = Location(f"{self._folder}/{name}{SUFFIX}", location.storage)
+            storage = location.storage.given_with(self._folder)
+            sidecar = Location(f"{self._folder}/{name}{SUFFIX}", storage)
             return _IndexedTar(location, head_bytes, known, sidecar)
         beside = [place.with_suffix(SUFFIX) for place in location.places()]
         sidecar = location.sidecar or replace(beside[0], fallbacks=(*beside[1:],))

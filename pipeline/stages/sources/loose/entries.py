@@ -1,6 +1,6 @@
 """The entries of one pass over a folder. A sample has one entry for each of its repeats."""
 
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from pipeline.stages.sources.loose.kohya import concepts_in
 from pipeline.stages.sources.loose.leftovers import note_on_missing_captions
 from pipeline.stages.sources.loose.members import load_members
 from pipeline.storage.location import Location
-from pipeline.storage.urls import scheme_of
 
 
 class FolderEntries:
@@ -67,10 +66,6 @@ class FolderEntries:
         if self._concepts and members["txt"] == b"":
             caption = self._concepts[self.folder.subfolder(number)].caption
             members["txt"] = caption.encode(errors="replace")
+        locate = partial(Location, storage=self.location.storage)
         # Keep text that is not UTF-8. `collate` drops and counts the sample, as it does for a tar.
-        return await load_members(members, self._locate, keep_bad_text=True)
-
-    def _locate(self, url: str) -> Location:
-        """A metadata row may name a file on another store, which must not get the credentials."""
-        is_elsewhere = scheme_of(url) and not url.startswith(self.location.url)
-        return self.location.resolve(url) if is_elsewhere else replace(self.location, url=url)
+        return await load_members(members, locate, keep_bad_text=True)
