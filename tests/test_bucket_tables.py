@@ -3,12 +3,16 @@
 import json
 
 import pytest
-from hypothesis import given
+import webdataset as wds
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pipeline as wp
+from tests.support.data import image_bytes
 
 sides = st.integers(1, 5000)
+any_side = st.integers(1, 200) | sides | st.integers(1, 10**7)
+steps = st.sampled_from([1, 8, 16, 32, 64])
 
 
 def load(shared, name):
@@ -79,6 +83,33 @@ def test_derived_tables():
     assert wp.Buckets.exact().nearest(height=33, width=7) == (33, 7)
     picks = [wp.Buckets.orientation().nearest(height=10, width=width) for width in (9, 10, 11)]
     assert picks == ["portrait", "landscape", "landscape"]
+
+
+@settings(max_examples=500)
+@given(any_side, any_side, st.integers(64, 2048), st.integers(64, 2048), steps)
+@example(100, 10_000, 512, 512, 64)
+@example(10, 20_000, 512, 512, 64)
+def test_no_image_takes_a_bucket_over_the_budget(height, width, tall, wide, step):
+    open_ended = wp.Buckets.no_upscale((tall, wide), step)
+    for table in (open_ended, wp.Buckets.generate((tall, wide), 64, step=step)):
+        bucket = table.nearest(height=height, width=width)
+        assert min(bucket) >= step and bucket[0] * bucket[1] <= tall * wide
+    bucket = open_ended.nearest(height=height, width=width)
+    assert bucket[0] % step == bucket[1] % step == 0
+    assert bucket[0] <= max(height, step) and bucket[1] <= max(width, step)
+
+
+def test_a_strip_is_cropped_to_the_budget_and_not_stretched():
+    strip = {"__key__": "a", "png": image_bytes(100, 10_000, "PNG")}
+    stages = wp.bucket(wp.Buckets.no_upscale(512), 1), wp.decode_images()
+    ((sample,),) = wds.DataPipeline([[strip]], *stages)
+    assert sample["image"].shape == (3, 64, 4096)
+    assert sample["crop_top_left"] == (0, (6400 - 4096) // 2)
+
+
+def test_a_budget_that_no_bucket_can_keep_is_refused():
+    with pytest.raises(wp.PipelineError, match="less than step=64 squared"):
+        wp.Buckets.no_upscale(32)
 
 
 def test_a_subclass_may_pick_in_its_own_way():

@@ -251,12 +251,18 @@ class Orientation(_Derived):
 class _NoUpscale(_Derived):
     def __init__(self, budget: int, step: int) -> None:
         super().__init__()
+        if budget < step**2:
+            raise ArgumentError(f"A budget of {budget} pixels is less than step={step} squared")
         self._budget, self._step = budget, step
 
     def _pick(self, height: int, width: int) -> Bucket:
         if height * width > self._budget:
             height, width = self._shrunk(width / height)
-        return self._snap(height), self._snap(width)
+        height, width = self._snap(height), self._snap(width)
+        # Rounding may have enlarged the short side. The long side then gives way, and is cropped.
+        short = min(height, width, math.isqrt(self._budget) // self._step * self._step)
+        long = min(max(height, width), self._budget // short // self._step * self._step)
+        return (short, long) if height < width else (long, short)
 
     def _shrunk(self, ratio: float) -> Size:
         """Rounds the ideal width or height to `step`, whichever better keeps the aspect ratio."""
