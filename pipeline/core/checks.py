@@ -26,22 +26,36 @@ def check_chain(
 ) -> None:
     """Raises ArgumentError if the stages cannot work in this order.
 
-    `is_whole` is False when the chain runs without Loader. The user's own code may then follow it,
-    so a missing split is not an error.
+    `is_whole` is False when the chain runs without Loader, where more stages may follow `links`.
     """
     for route in routes(links):
+        if route[0].is_dormant:
+            continue
         try:
-            if not route[0].is_dormant:
-                _check_route(route, position, is_whole, has_own_rank, allow_unsplit)
+            _check_route(route, position, is_whole, has_own_rank)
         except ArgumentError as error:
-            where = f"In source {route[0].source!r}: " if route[0].source else ""
-            raise ArgumentError(f"{where}{error}") from None
+            raise ArgumentError(f"{_where(route)}{error}") from None
+        if is_whole and not allow_unsplit:
+            check_split(route, position)
 
 
-def _check_route(
-    route: list[Link], position: Position, is_whole: bool, has_own_rank: bool, allow_unsplit: bool
-) -> None:
-    readers = {"ranks": position.world_size, "workers": position.workers}
+def check_split(route: list[Link], position: Position) -> None:
+    """Raises if several readers would all get the same data from this source."""
+    splits = {among for link in route for among in link.traits.splits}
+    for among, count in (("ranks", position.world_size), ("workers", position.workers)):
+        if count > 1 and among not in splits:
+            raise ArgumentError(
+                f"{_where(route)}The chain has no split, so all {count} {among} would get the same "
+                "data. Add split() after shards(), or use Loader(allow_unsplit=True) if you intend "
+                "that."
+            )
+
+
+def _where(route: list[Link]) -> str:
+    return f"In source {route[0].source!r}: " if route[0].source else ""
+
+
+def _check_route(route: list[Link], position: Position, is_whole: bool, has_own_rank: bool) -> None:
     flow, unshared, split_by = Flow(), "", dict[str, str]()
     for link in route:
         kind, traits = link.stage.kind, link.traits
@@ -54,7 +68,7 @@ def _check_route(
                 raise ArgumentError(
                     f"Two splits, {split_by[among]} and {kind}, would lose data. Remove one."
                 )
-            if unshared and max(readers.values()) > 1:
+            if unshared and max(position.world_size, position.workers) > 1:
                 raise ArgumentError(
                     f"{unshared} differs from reader to reader here, so the split after it would "
                     f"repeat some samples and lose others. Move the split before {unshared}."
@@ -81,12 +95,6 @@ def _check_route(
         if traits.differs_by_reader:
             unshared = kind
         flow = flow.after(link.name, traits)
-    for among, count in readers.items():
-        if is_whole and count > 1 and among not in split_by and not allow_unsplit:
-            raise ArgumentError(
-                f"The chain has no split, so all {count} {among} would get the same data. Add "
-                "split() after shards(), or pass Loader(allow_unsplit=True) if you intend that."
-            )
     if is_whole and flow.batch_size == "global" and not flow.is_split_late:
         raise ArgumentError(
             "global_batch_size= needs split_batches() after it. Add that stage, or give "

@@ -11,17 +11,19 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from operator import is_
+from types import FrameType
 from typing import Any, NamedTuple
 from weakref import ref
 
 import webdataset as wds
 from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
-from pipeline.core.chain import Link, decide
-from pipeline.core.checks import check_chain
+from pipeline.core.chain import Link, decide, routes
+from pipeline.core.checks import check_chain, check_split
 from pipeline.core.context import Environment
 from pipeline.core.declared import Decisions
-from pipeline.core.position import find_position
+from pipeline.core.position import Position, find_position
 from pipeline.core.sample import ShardPass
 from pipeline.core.stage import Stage
 from pipeline.core.stream import open_chain
@@ -70,6 +72,8 @@ def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
     known = (link.stage.parents_position for link in links)
     position = (next(filter(None, known), None) or find_position()).in_this_worker()
     check_chain(links[: at + 1], position, is_whole=False)
+    if at == 0:
+        _check_dataset_is_split(stage, caller, position)
     # A stage that is called directly cannot tell the stages before it what it has decided.
     decisions = {} if pipeline is stage else _decisions_of(pipeline, links)
     epochs = links[at].stage.epochs
@@ -88,6 +92,25 @@ def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
     ours = [other if isinstance(other, Stage) else _UNSEEN for other in stages[: at + 1]]
     _thread.last_call = _Call(ref(pipeline), ours, ref(output), epoch)
     return output
+
+
+def _check_dataset_is_split(source: Stage, frame: FrameType | None, position: Position) -> None:
+    """Refuses a missing split, if a DataLoader reads the chain that starts with `source`.
+
+    Any other code that iterates over a chain may divide the items itself, or want them all.
+    """
+    while frame and frame.f_code is not _IterableDatasetFetcher.fetch.__code__:
+        frame = frame.f_back
+    dataset = frame.f_locals["self"].dataset if frame else None
+    if not isinstance(dataset, wds.DataPipeline):
+        return
+    stages = stages_of(dataset, may_repeat=True)
+    if stages[0] is not source:
+        return
+    for route in routes(link_up(stages)):
+        is_unknown = any(isinstance(own.stage, StockStage) and own.stage.may_split for own in route)
+        if not (is_unknown or route[0].is_dormant):
+            check_split(route, position)
 
 
 def _decisions_of(pipeline: wds.DataPipeline, links: list[Link]) -> Decisions:

@@ -65,6 +65,11 @@ class StockStage(DeclaredStage):
         if self._stock_name == "shuffle" and stage.kw.get("seed") is stage.kw.get("rng") is None:
             self.traits = replace(self.traits, differs_by_reader=True)
 
+    @property
+    def may_split(self) -> bool:
+        """Whether it could keep a different share of the data on each reader, without saying so."""
+        return self.traits is _SOURCE or self._stock_name in ("", "select")
+
     def config(self) -> State:
         functions = () if self.traits.obstacle else filter(callable, self.stage.args)
         return {"functions": [function_name(function) for function in functions]}
