@@ -2,8 +2,6 @@
 
 import json
 import math
-import warnings
-from collections import Counter
 from functools import partial
 from itertools import repeat
 
@@ -143,14 +141,12 @@ def without_source(sample):
 
 
 @pytest.mark.parametrize("why", ["an old survey", "a lost label", "a mix of shards"])
-def test_weights_that_cannot_be_followed_are_warned_of(root, why):
+def test_weights_that_cannot_be_followed_are_refused(root, why):
     samples = mixed(SWAP).compose(wds.map(without_source))
     if why == "a mix of shards":
         samples = mixed(SWAP, {name: wp.shards(root / name) for name in SWAP})
         samples = samples.compose(wp.read_tars())
     survey = wp.survey(sized([TALL]) if why == "an old survey" else samples, 100)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        batches = take(samples.compose(wp.bucket(TABLE, 8, survey, 20, max_crop=1)), 400)
-    assert Counter(batch[0]["__bucket__"] for batch in batches) == {(24, 12): 400}
-    assert ["saw only the start of the weight schedule" in str(w.message) for w in caught] == [True]
+    with pytest.raises(wp.PipelineError, match="saw only the start of the weight schedule"):
+        take(samples.compose(wp.bucket(TABLE, 8, survey)), 1)
+    assert take(samples.compose(wp.bucket([(8, 8)], 8, survey)), 1)  # one size serves any weights

@@ -1,7 +1,6 @@
 """The `bucket` stage."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import replace
@@ -31,9 +30,9 @@ from pipeline.stages.bucketing.survey import Survey
 from pipeline.stages.bucketing.surveying import SURVEY_RULES
 
 _STALE_SURVEY = (
-    "{} follows a survey that saw only the start of the weight schedule in {}. Shapes that appear "
-    "later will be scheduled too rarely, or never. Run survey() again on a mix of samples that "
-    "keep their __source__. Or bucket each source and then mix, or split late without a survey."
+    "{} follows a survey that saw only the start of the weight schedule in {}, so shapes that "
+    "appear later would be dropped. Use sync=True on a mix of samples that keep their __source__. "
+    "Or bucket each source and then mix, or split late without a survey."
 )
 _RULES = {"size_rules": SIZE_RULES, "survey_rules": SURVEY_RULES}
 
@@ -244,8 +243,9 @@ class bucket(DeclaredStage):
                 return _Unsurveyed(context)
             return self._with(from_decision(context.decided)).run(items, context)
         mix = context.flow.scheduled_by
-        if self._needs_survey and mix and not self.rules.follows_weights(context):
-            warnings.warn(_STALE_SURVEY.format(context.name, mix), stacklevel=1)
+        shapes_matter = self.rules.only_bucket is None or self.rules.measure.by is not None
+        if self._needs_survey and mix and shapes_matter and not self.rules.follows_weights(context):
+            raise ArgumentError(_STALE_SURVEY.format(context.name, mix))
         if self.options.temperature is not None:
             return Balancing(self.rules, self.options, context)
         return (Borrowing if self._is_synced else Filling)(self.rules, self.options, context)
