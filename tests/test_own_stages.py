@@ -396,7 +396,8 @@ def test_check_resume_names_the_first_step_and_field_that_differ(root):
     message = r"resume at step 1, step 3 differs: item\['extra'\]\['is_fourth'\] is array"
     with pytest.raises(wp.PipelineError, match=message):
         wp.check_resume(samples_of(root / "a", forgetful()), steps=6)
-    noisy = wds.map(lambda batch: batch | {"image": batch["image"] + torch.rand(1)})
+    rng = np.random.default_rng(0)
+    noisy = wds.map(lambda batch: batch | {"image": batch["image"] + rng.random()})
     job = samples_of(root / "a", wp.bucket(TABLE, 2), wp.decode_images(), wp.collate(), passes=1)
     with pytest.raises(wp.PipelineError, match=r"step 0, step 0 differs: item\['image'\]"):
         wp.check_resume(job.compose(noisy), steps=2)

@@ -1,17 +1,14 @@
 """Chains with stock stages yield the same items under Loader, DataLoader and WebLoader."""
 
-import random
 from collections import Counter, defaultdict
 
-import numpy as np
 import pytest
-import torch
 import webdataset as wds
 from torch.utils.data import DataLoader
 
 import pipeline as wp
 from tests.support.chains import roll
-from tests.support.data import TABLE, keys, plain, ranks, samples_of, take, write_shards
+from tests.support.data import TABLE, keys, plain, samples_of, take, write_shards
 from tests.support.versions import needs, needs_nesting
 
 
@@ -188,23 +185,3 @@ def test_a_mix_of_shards_names_the_source_of_samples(tmp_path, run):
     found = Counter((sample["__key__"][0], sample["__source__"]) for sample in take(run(data), 40))
     assert set(found) == {("a", "a"), ("b", "in/b")}
     wp.check_resume(data, 12)
-
-
-def with_global_draws(sample, rng):
-    return sample | {"draws": (random.random(), np.random.rand(), torch.rand(1).item())}
-
-
-def test_global_generators_are_seeded_on_request_and_put_back(folder):
-    with pytest.raises(wp.PipelineError, match="draws"):
-        wp.check_resume(samples_of(folder, wp.map_samples(with_global_draws)), 2)
-    data = samples_of(folder, wp.map_samples(with_global_draws, seed_globals=True), wp.shuffle(3))
-    wp.check_resume(data, 4, num_workers=2)
-
-    def after_seeding(work):
-        random.seed(1), np.random.seed(1), torch.manual_seed(1)
-        work()
-        return with_global_draws({}, None)
-
-    assert after_seeding(lambda: take(wp.Loader(data), 5)) == after_seeding(list)
-    draws = [draw for loader in ranks(data, 2) for s in take(loader, 50) for draw in s["draws"]]
-    assert len(set(draws)) == 300

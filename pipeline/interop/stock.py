@@ -1,14 +1,14 @@
 """Runs stock webdataset stages, and users' plain generators, as links of a chain."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import webdataset as wds
 
 from pipeline.core.arguments import function_name
-from pipeline.core.context import Context
+from pipeline.core.context import Context, Runner
 from pipeline.core.declared import NOTHING, UNKNOWN, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.guards import StarvationGuard, note_sample
@@ -16,6 +16,7 @@ from pipeline.core.nesting import nested_address_of
 from pipeline.core.sample import ADDRESS, SOURCE, Sample, address_of, count_samples, is_shard
 from pipeline.core.stream import Stream
 from pipeline.core.threads import ONE_AT_A_TIME
+from pipeline.interop.global_random import StageRandom, may_draw, merged_calls
 
 SHARED_SHARDS = (
     "There are fewer shards than readers, so split() divides each shard's samples among them. "
@@ -74,65 +75,19 @@ class StockStage(DeclaredStage):
         functions = () if self.traits.obstacle else filter(callable, self.stage.args)
         return {"functions": [function_name(function) for function in functions]}
 
-    def run(self, items: Any, context: Context) -> Iterator[Any]:
+    def merge_states(self, states: list[State]) -> State:
+        return merged_calls(states)
+
+    def run(self, items: Any, context: Context) -> Iterable[Any]:
         if items is None and not context.environment.is_tracked:
-            return self._invoke()
-        return (self._run_opaque if self.traits.obstacle else self._run_per_item)(items, context)
+            return self.invoke()
+        if self.traits.obstacle:
+            return self._run_opaque(items, context)
+        return _PerItem(self, context)
 
-    def restore_sample(self, sample: Sample) -> Any:
-        shard = _origin_of(sample)
-        with ONE_AT_A_TIME:
-            return _with_origin(next(self._invoke(iter([sample])), None), shard)
-
-    def _invoke(self, *items: Iterator[Any]) -> Iterator[Any]:
+    def invoke(self, *items: Iterator[Any]) -> Iterator[Any]:
         output: Iterator[Any] = iter(wds.DataPipeline().invoke(self.stage, *items))
         return output
-
-    def _run_per_item(self, items: Stream, context: Context) -> Iterator[Any]:
-        guard = StarvationGuard(f"{self.kind} drops everything")
-        has_yielded, is_restored = bool(context.environment.saved), context.link.may_be_held_later
-        pending: list[Any] = []  # the item that went in and has produced no output yet
-        shard, batch = None, None
-
-        def feed() -> Iterator[Any]:
-            nonlocal shard, batch
-            for item in items:
-                context.last_size = items.num_samples(item)  # the output may be a tuple
-                shard = _origin_of(item)
-                batch = nested_address_of(item) if is_restored and type(item) is list else None
-                pending.append(item)
-                yield item
-                if pending:
-                    self._drop(pending.pop(), context, guard)
-
-        try:
-            for item in self._invoke(feed()):
-                pending.clear()
-                guard.misses, has_yielded = 0, True
-                if batch:
-                    _check_batch(batch, item, context)
-                yield _with_origin(item, shard)
-        except Exception as error:
-            note_sample(error, context.name, pending and pending[0])
-            raise
-        if pending:  # a handler has ended the stream
-            self._drop(pending.pop(), context, guard)
-        if not has_yielded:
-            guard.at_the_end()
-
-    def _drop(self, item: Any, context: Context, guard: StarvationGuard) -> None:
-        if cause := context.flow.kept_in_step_by:
-            message = (
-                f"{context.name} left out a batch after {cause}, which puts ranks out of step. "
-                f"Filter before {cause}, or raise wp.BrokenSample in map_samples()."
-            )
-            position = context.position
-            if position.world_size > 1 or (context.flow.is_split_late and position.workers > 1):
-                raise DataError(message)
-            warnings.warn(message, stacklevel=1)
-        if context.last_size:
-            context.drop(self.kind, samples=context.last_size)
-        guard.miss(item)
 
     def _run_opaque(self, items: Stream | None, context: Context) -> Iterator[Any]:
         """Runs a stage whose contents cannot be seen, and keeps `stats()` balanced.
@@ -148,12 +103,86 @@ class StockStage(DeclaredStage):
                 context.unbuffered += items.num_samples(item)
                 yield item
 
-        for item in self._invoke(feed(items)) if items else self._invoke():
+        for item in self.invoke(feed(items)) if items else self.invoke():
             are_columns = self._stock_name == "batched" and isinstance(item, tuple)
             context.last_size = size = len(item[0]) if are_columns else count_samples(item)
             context.counts["read"] += max(0, size - context.unbuffered)
             context.unbuffered = max(0, context.unbuffered - size)
             yield item
+
+
+class _PerItem(Runner):
+    """Runs a stage that handles one item at a time and keeps nothing."""
+
+    def __init__(self, stage: StockStage, context: Context) -> None:
+        super().__init__(context)
+        self._stage, self._random = stage, StageRandom(context)
+        self._guard = StarvationGuard(f"{stage.kind} drops everything")
+        arguments = [*stage.stage.args, *(v for k, v in stage.stage.kw.items() if k != "handler")]
+        self._may_draw = any(map(may_draw, arguments))
+
+    def __iter__(self) -> Iterator[Any]:
+        context, items, guard, random = self.context, self.upstream, self._guard, self._random
+        has_yielded, is_restored = bool(context.environment.saved), context.link.may_be_held_later
+        pending: list[Any] = []  # the item that went in and has produced no output yet
+        shard, batch = None, None
+
+        def feed() -> Iterator[Any]:
+            nonlocal shard, batch
+            for item in items:
+                context.last_size = items.num_samples(item)  # the output may be a tuple
+                shard = _origin_of(item)
+                batch = nested_address_of(item) if is_restored and type(item) is list else None
+                pending.append(item)
+                if self._may_draw:
+                    random.seed_for(item)
+                yield item
+                if pending:
+                    random.give_back()
+                    self._drop(pending.pop())
+
+        try:
+            for item in self._stage.invoke(feed()):
+                random.give_back()
+                pending.clear()
+                guard.misses, has_yielded = 0, True
+                if batch:
+                    _check_batch(batch, item, context)
+                yield _with_origin(item, shard)
+        except Exception as error:
+            note_sample(error, context.name, pending and pending[0])
+            raise
+        finally:
+            random.give_back()
+        if pending:  # a handler has ended the stream
+            self._drop(pending.pop())
+        if not has_yielded:
+            guard.at_the_end()
+
+    def _drop(self, item: Any) -> None:
+        context = self.context
+        if cause := context.flow.kept_in_step_by:
+            message = (
+                f"{context.name} left out a batch after {cause}, which puts ranks out of step. "
+                f"Filter before {cause}, or raise wp.BrokenSample in map_samples()."
+            )
+            position = context.position
+            if position.world_size > 1 or (context.flow.is_split_late and position.workers > 1):
+                raise DataError(message)
+            warnings.warn(message, stacklevel=1)
+        if context.last_size:
+            context.drop(self._stage.kind, samples=context.last_size)
+        self._guard.miss(item)
+
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        items = self.upstream.restore_samples(addresses)
+        again = self._random.around(self._again) if self._may_draw else self._again
+        with ONE_AT_A_TIME:
+            return [item and again(item) for item in items]
+
+    def _again(self, item: Any) -> Any:
+        shard = _origin_of(item)
+        return _with_origin(next(self._stage.invoke(iter([item])), None), shard)
 
 
 def _origin_of(item: Any) -> Sample | None:

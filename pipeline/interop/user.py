@@ -2,19 +2,29 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from pipeline.core.arguments import number
 from pipeline.core.buffer import Buffer
 from pipeline.core.context import OBSERVATIONS, OBSERVED, Context, Runner
-from pipeline.core.declared import UNKNOWN, Change, ContractStage, DeclaredStage, State, Traits
+from pipeline.core.declared import (
+    BATCHES,
+    UNKNOWN,
+    Change,
+    ContractStage,
+    DeclaredStage,
+    State,
+    Traits,
+)
 from pipeline.core.errors import DataError, StateError
 from pipeline.core.guards import StarvationGuard, note_sample
 from pipeline.core.nesting import BATCH_ADDRESS, for_each_sample, restore_members
 from pipeline.core.sample import ADDRESS, Sample, count_samples
 from pipeline.core.stage import Stage
 from pipeline.core.threads import ONE_AT_A_TIME
+from pipeline.interop.global_random import StageRandom, merged_calls
 
 _NO_RESTORE = (
     "cannot restore its output. Define restore_sample(self, sample). In a filter, it just returns "
@@ -49,7 +59,7 @@ class UserStage(DeclaredStage):
     def merge_states(self, states: list[State]) -> State:
         user_states = [json.loads(state.get("json", "{}")) for state in states]
         if not any(user_states):
-            return {}
+            return merged_calls(states)
         if not _defines(self.stage, "merge_states"):
             raise StateError(
                 f"{self.kind} has a state, but cannot carry it over to a different layout. "
@@ -57,7 +67,7 @@ class UserStage(DeclaredStage):
             )
         if (text := _as_json(self.stage.merge_states(user_states))) is None:
             raise StateError(f"After merge_states(), {self.kind} {_NOT_JSON}")
-        return {"json": text}
+        return {"json": text} | merged_calls(states)
 
 
 class ContractAdapter(UserStage):
@@ -94,6 +104,7 @@ class StageContext:
     def __init__(self, context: Context) -> None:
         self.state: State = json.loads(context.state.get("json", "{}"))
         self._context, self._buffers = context, dict[str, HeldItems]()
+        self._random = StageRandom(context)
         self._arrived: dict[int, list[Sample]] = {}  # copies of the last input's samples
         self._is_idle = False  # no input was taken and no buffer popped since the last yield
         self._may_drop = context.flow.is_split_late or not context.flow.kept_in_step_by
@@ -173,36 +184,53 @@ class _UserRunner(Runner):
         self._inside = context.held  # samples taken and not yielded, including dropped ones
         self._item: Any = None
         self._guard = StarvationGuard(f"{context.name} drops everything")
+        self._random = self._user_context._random
+        self._is_the_users = not isinstance(stage, ContractStage)
 
     def __iter__(self) -> Iterator[Any]:
         context = self.context
+        for name in list(context.buffers):
+            context.buffer(name)  # restoring runs earlier stages, which seed the generators too
         try:
+            self._seed_for(None)
             for item in self._stage.run(self._feed(), self._user_context):
+                self._random.give_back()
                 self._guard.misses = 0
                 if context.environment.is_tracked:
                     self._count_out(item)
                 yield item
+                self._seed_for(None)  # as at the top of `run`, where a resume would continue
         except Exception as error:
             note_sample(error, context.name, self._item)
             raise
+        finally:
+            self._random.give_back()
         context.unbuffered = 0
         if context.environment.is_tracked and (unaccounted := self._unaccounted()) > 0:
             context.drop(context.link.stage.kind, samples=unaccounted)
 
+    def _seed_for(self, item: Any) -> None:
+        if self._is_the_users:
+            self._random.seed_for(item)
+
     def _feed(self) -> Iterator[Any]:
         user_context = self._user_context
+        self._random.give_back()
         for item in self.upstream:
             self._inside += self.upstream.num_samples(item)
             dropped = self.context.dropped
             user_context._arrived.clear()
             for_each_sample(item, user_context._remember)
             self._item, user_context._is_idle = item, False
+            self._seed_for(item)
             yield item
+            self._random.give_back()
             if self.context.dropped > dropped:
                 self._guard.miss(item)
             self._item = None
         # At the end of the data, ranks are out of step anyway.
         user_context._may_drop, user_context._is_idle = True, False
+        self._random.seed_again()  # no new seed, as a resumed run may get here once more
 
     def _unaccounted(self) -> int:
         return self._inside - self.context.dropped - self.context.held
@@ -223,14 +251,20 @@ class _UserRunner(Runner):
         if context.obstacle not in (_CHANGED, _IN_LOCALS):  # these two faults are permanent
             unaccounted = _UNACCOUNTED.format(context.unbuffered) if context.unbuffered else ""
             context.obstacle = _NOT_JSON if text is None else unaccounted
-        return {"json": text}
+        return context.state | {"json": text}
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         if obstacle := self.context.link.traits.restore_obstacle:
             raise StateError(f"{self.context.name} {obstacle}")
         items = restore_members(addresses, self.upstream.restore_samples, mark=False)
+        restore: Callable[[Any], Any] = partial(for_each_sample, change=self._stage.restore_sample)
+        if self._is_the_users and self.context.flow.items == BATCHES:
+            restore = self._random.around(restore)  # `run` got one seed for the whole batch
+        elif self._is_the_users:
+            seeded = self._random.around(self._stage.restore_sample)
+            restore = partial(for_each_sample, change=seeded)
         with ONE_AT_A_TIME:
-            return [for_each_sample(item, self._stage.restore_sample) for item in items]
+            return [item and restore(item) for item in items]
 
 
 def _is_countable(item: Any) -> bool:

@@ -40,8 +40,7 @@ def check_resume(data: Any, steps: int = 50, **loader_options: Any) -> None:
                 for difference in _differences(expected[step], item, "item"):
                     raise StateError(
                         f"After a resume at step {start}, step {step} differs: {difference}. "
-                        "Keep all state in the context, and take random numbers only from the "
-                        "rng of map_samples."
+                        "Keep all state in the context, and use no random generator of your own."
                     )
 
 

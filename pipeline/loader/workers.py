@@ -9,16 +9,17 @@ from multiprocessing import RawValue
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from pipeline.checkpoint.tracking import ReaderState
-from pipeline.core.chain import Link
+from pipeline.core.chain import Link, all_links
 from pipeline.core.context import Environment, Report
 from pipeline.core.declared import Decisions
 from pipeline.core.errors import ArgumentError, PipelineError
 from pipeline.core.position import Position
 from pipeline.core.seeds import derive
 from pipeline.core.stream import open_chain
+from pipeline.interop.global_random import Generators
 
 _PASSED_ON = (
     *("pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers", "timeout"),
@@ -89,6 +90,10 @@ class _Readers(IterableDataset[Delivery]):
         self.decisions: Decisions | None = None
 
     def __iter__(self) -> Iterator[Delivery]:
+        worker = get_worker_info()
+        if worker is not None and worker.dataset is self:
+            # Only a stage that cannot resume runs a user's code without seeding it.
+            Generators.are_shared = any(link.traits.obstacle for link in all_links(self.links))
         position = self.position.in_this_worker()
         # DataLoader always asks its worker 0 first, so that worker runs the reader that is next.
         position = replace(position, worker=(position.worker + self.turn) % position.workers)

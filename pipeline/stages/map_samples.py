@@ -1,12 +1,9 @@
 """The `map_samples` stage."""
 
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from pipeline.core.arguments import check_int, function_name
 from pipeline.core.context import Context, Runner
@@ -14,7 +11,7 @@ from pipeline.core.declared import State
 from pipeline.core.errors import ArgumentError
 from pipeline.core.guards import note_sample
 from pipeline.core.sample import Sample, is_reserved
-from pipeline.core.seeds import derive
+from pipeline.interop.global_random import Generators
 from pipeline.stages.converting import Converter, SeededStage
 
 
@@ -30,8 +27,8 @@ class map_samples(SeededStage):
         seed: Seeds `rng`, a numpy Generator, together with the sample's address, its pass and the
             epoch. If the pass is unknown, as after a stock source, the number of items so far is
             used instead.
-        seed_globals: Whether to also seed the global generators of `random`, numpy and torch (CPU)
-            for each call, and restore them afterwards. torchvision's transforms need this.
+        seed_globals: Has no effect. The global generators of `random`, numpy and torch (CPU) are
+            always seeded in the same way for each call, and restored afterwards.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -65,14 +62,14 @@ class map_samples(SeededStage):
 class _Mapper(Converter):
     def __init__(self, stage: map_samples, context: Context) -> None:
         super().__init__(context)
-        self._stage = stage
+        self._stage, self._generators = stage, Generators()
 
     def convert(self, sample: Sample) -> Sample | None:
         seed = self.seed_for(sample, self._stage.seed, self.context.name)
         kept = {name: value for name, value in sample.items() if is_reserved(name)}
+        rng = np.random.Generator(np.random.PCG64(seed))
         try:
-            with _seeded_globals(seed) if self._stage.seed_globals else nullcontext():
-                result = self._stage.fn(sample, np.random.Generator(np.random.PCG64(seed)))
+            result = self._generators.call(seed, self._stage.fn, sample, rng)
         except Exception as error:
             note_sample(error, self.context.name, sample)
             raise
@@ -81,19 +78,3 @@ class _Mapper(Converter):
                 f"The function in map_samples() must return a dict, not {type(result).__name__}"
             )
         return None if result is None else kept | result
-
-
-@contextmanager
-def _seeded_globals(seed: int) -> Iterator[None]:
-    """Seeds the global generators, then restores them. Without workers, they are the trainer's."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    # All three are Mersenne Twisters, so the same seed would give them related numbers.
-    random.seed(derive(seed, "python"))
-    np.random.seed(derive(seed, "numpy") % 2**32)
-    torch.default_generator.manual_seed(derive(seed, "torch"))
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)

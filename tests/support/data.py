@@ -121,16 +121,22 @@ def keys(items):
     return found
 
 
+def note_later_passes(sample, rng):
+    """Lets `fresh_keys` tell the two kinds of repeat apart after `collate`."""
+    return sample | {"__later_pass__": sample.get("__repeat__") is True}
+
+
 def fresh_keys(items):
-    """Like `keys`, but leaves out the samples that are marked as repeats."""
+    """Like `keys`, but leaves out the repeats that were made, rather than read in another pass."""
     found = []
     for item in items:
         if isinstance(item, list):
             found += fresh_keys(item)
         elif isinstance(item["__key__"], list):
-            marked = zip(item["__key__"], item["__repeat__"], strict=True)
-            found += [key for key, is_repeat in marked if not is_repeat]
-        elif "__repeat__" not in item:
+            were_read = item.get("__later_pass__", [False] * len(item["__key__"]))
+            marked = zip(item["__key__"], item["__repeat__"], were_read, strict=True)
+            found += [key for key, is_repeat, was_read in marked if was_read or not is_repeat]
+        elif item.get("__repeat__", True) is True:
             found.append(item["__key__"])
     return found
 

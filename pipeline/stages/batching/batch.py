@@ -76,7 +76,8 @@ class batch(ContractStage):
         if self.cost is None:
             batches = _counted(samples, int(self.size))
         else:
-            batches = iter(_Packer(samples, context, self.cost, self.size, self.buffer))
+            cost = context._random.around(self.cost)  # a resume asks for held samples' costs again
+            batches = iter(_Packer(samples, context, cost, self.size, self.buffer))
         for members, load, is_last in batches:
             if self.drop_last and is_last and load < self.size:
                 context.drop("leftover", samples=len(members))

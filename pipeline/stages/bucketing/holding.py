@@ -11,10 +11,20 @@ from pipeline.core.context import Context, Runner
 from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.guards import FailureRun, StarvationGuard
 from pipeline.core.nesting import restore_members
-from pipeline.core.sample import ADDRESS, BUCKET, FPS, Sample, Size, as_sample, has_table_payload
+from pipeline.core.sample import (
+    ADDRESS,
+    BUCKET,
+    FPS,
+    REPEAT,
+    Sample,
+    Size,
+    as_sample,
+    has_table_payload,
+)
 from pipeline.core.threads import lazy
 from pipeline.formats.sizes import size_of_image
 from pipeline.formats.video.clip import Clip
+from pipeline.interop.global_random import StageRandom
 from pipeline.stages.bucketing.buckets import Bucket
 from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.queue import Queue, Slots
@@ -66,6 +76,7 @@ class Holding(Runner):
     def __init__(self, rules: Rules, options: Options, context: Context) -> None:
         super().__init__(context)
         self.rules, self.options = rules, options
+        self._measure = rules.measure.seeded(StageRandom(context))
         self.buffer = context.buffer("held", restore=False)
         if context.flow.batch_size:
             context.restore_obstacle = (
@@ -140,7 +151,7 @@ class Holding(Runner):
 
     def _place(self, sample: Any) -> Placement | None:
         """Returns the sample's placement. Returns None if the sample is dropped, and counts it."""
-        measure, sample = self.rules.measure, as_sample(sample, "bucket()")
+        measure, sample = self._measure, as_sample(sample, "bucket()")
         try:
             size = None if self.rules.only_bucket else measure.size_of(sample)
             group = measure.group_of(sample)
@@ -217,7 +228,10 @@ class Holding(Runner):
         """Removes samples from the buffer. The caller has already taken them from their queues."""
         if dropped_as and slots:
             self.drop(dropped_as, len(slots))
-        return Released(self.buffer.take(slots), list(map(self.placed.pop, slots)))
+        samples = self.buffer.take(slots)
+        if len(set(slots.values())) < len(slots):
+            _mark_copies(samples, slots)
+        return Released(samples, list(map(self.placed.pop, slots)))
 
     def count_moved(self, queue: Queue, released: Released) -> None:
         """Counts the samples from other lanes, and gives them their crops in this one."""
@@ -244,6 +258,18 @@ class Holding(Runner):
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         return restore_members(addresses, self.upstream.restore_samples)
+
+
+def _mark_copies(samples: list[Sample], slots: Slots) -> None:
+    """Marks the samples that are already in the batch, because they came in several passes.
+
+    Their mark is True and not a number, since they count as read and a resume must deliver them.
+    """
+    seen = set()
+    for at, identity in enumerate(slots.values()):
+        if identity in seen:
+            samples[at] = samples[at] | {REPEAT: True}
+        seen.add(identity)
 
 
 def _size_of_record(sample: Sample) -> Any:

@@ -1,8 +1,8 @@
 """Finds a sample's size and group, in the same way for `bucket` and for `survey`."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import ArgumentError, BrokenSample, DataError
@@ -13,6 +13,7 @@ from pipeline.formats.kinds import PICTURE_EXTENSIONS, field_extension
 from pipeline.formats.sizes import AmbiguousSize, as_size, flat, stated_length
 from pipeline.formats.video.clip import Clip
 from pipeline.formats.video.track import NeedsPyAV
+from pipeline.interop.global_random import Generators, StageRandom, may_draw
 from pipeline.stages.bucketing.croppable import is_croppable
 from pipeline.stages.bucketing.size_lookup import field_for, flat_size, full_size, unsized
 from pipeline.stages.bucketing.size_of import ClipSize
@@ -57,7 +58,22 @@ class Measure:
         is_of_array = isinstance(self.size, str) and is_array(field_for(sample, self.size))
         return not is_of_array and is_croppable(sample, fetched)
 
-    def look_at(self, item: Any) -> Finding:
+    def seeded(self, random: StageRandom) -> "Measure":
+        """Returns a measure whose functions answer alike when a resume sorts a sample again."""
+        size = random.around(self.size, "size") if callable(self.size) else self.size
+        by = random.around(self.by, "by") if callable(self.by) else self.by
+        return replace(self, size=size, by=by)
+
+    def look_at_each(self, items: Iterable[Any]) -> Iterator[Finding]:
+        """Yields the same findings on every rank, even if a function draws random numbers."""
+        generators, is_random = Generators(), may_draw(self.size) or may_draw(self.by)
+        for number, item in enumerate(items):
+            if is_random:
+                yield generators.call(number, self._look_at, item)
+            else:
+                yield self._look_at(item)
+
+    def _look_at(self, item: Any) -> Finding:
         """Measures a sample for a survey, which must serve tables with frames and without."""
         sample, group, size, full = as_sample(item, "survey()"), None, None, None
         # The survey ignores broken samples. bucket() reports them when it meets them.

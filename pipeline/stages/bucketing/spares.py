@@ -56,7 +56,7 @@ class Spares:
         stream = probed(evenly(links), rules.measure, in_short_runs(SAMPLES))
         self._found, self._looked_at = defaultdict(list), 0
         with closing(closable(stream)) as samples:
-            for finding in map(rules.measure.look_at, islice(samples, _LONGEST_LOOK)):
+            for finding in rules.measure.look_at_each(islice(samples, _LONGEST_LOOK)):
                 size = finding.full_size if has_frames else finding.size
                 for lane, _ in rules.lanes_of(finding.group, size):
                     if isinstance(lane, Lane) and lane in rules.surveyed and finding.address:

@@ -138,10 +138,11 @@ def _take(
     stream = probed(links, measure, probing, tracked=bool(links[0].branches))
     draws: Counter[str] = Counter()
     with closing(closable(stream)) as items:
-        findings = list(map(measure.look_at, islice(items, probing.first_look)))
+        each = measure.look_at_each(items)
+        findings = list(islice(each, probing.first_look))
         if stops_if_clumped and _has_clumps(links, findings):
             return _Taken(findings, False, draws)
-        findings += map(measure.look_at, islice(items, probing.samples - len(findings)))
+        findings += islice(each, probing.samples - len(findings))
         for report in stream.reports():
             for name, count in report.counts.items():
                 if name[0] == "source" and count:
