@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 
 from pipeline.core.chain import all_links
 from pipeline.core.context import Context
@@ -86,10 +87,10 @@ class Generators:
             self._saved = _Saved(
                 random.getstate(),
                 torch.default_generator.get_state(),
-                np.random.get_bit_generator(),
+                mtrand.get_bit_generator(),
                 _spare_normal(),
             )
-            np.random.set_bit_generator(self._numpy)
+            mtrand.set_bit_generator(self._numpy)
         # All three are Mersenne Twisters, so the same seed would give them related numbers.
         random.seed(derive(seed, "python"))
         np.random.seed(derive(seed, "numpy") % 2**32)
@@ -101,7 +102,7 @@ class Generators:
             return
         random.setstate(saved.python)
         torch.default_generator.set_state(saved.torch)
-        np.random.set_bit_generator(saved.numpy)
+        mtrand.set_bit_generator(saved.numpy)
         if saved.spare_normal:
             np.random.set_state({**np.random.get_state(legacy=False), **saved.spare_normal})
 
@@ -115,7 +116,7 @@ class Generators:
 
 def _spare_normal() -> State:
     """Reads the spare without the Mersenne Twister's state, which takes 40 times as long."""
-    legacy: Any = np.random.mtrand._rand
+    legacy: Any = mtrand._rand
     real, legacy._bit_generator = legacy._bit_generator, _TINY
     try:
         state = legacy.get_state(legacy=False)
