@@ -81,8 +81,10 @@ def assigned_by_sorting(by_rank, rank, world_size, workers):
         ):
             for address, marks in item.members if name == "user:x" else [(item, {})]:
                 if name != "reservoir" and address[0].source != "gone":
-                    to = "waiting" if isinstance(address, ShardSlice) else "backlog"
-                    work[f"{address[0].source}/read_tars", to] += [address] * (REPEAT not in marks)
+                    to = "mix", f"backlog:{address[0].source}"
+                    if isinstance(address, ShardSlice):
+                        to = f"{address[0].source}/read_tars", "waiting"
+                    work[to] += [address] * (REPEAT not in marks)
     readers, count = [{} for _ in range(workers)], workers * world_size
     for shift, (to, addresses) in enumerate(work.items()):
         addresses.sort(key=lambda a: (a[0].pass_number, a[0].uid, *a[1:]))

@@ -1,35 +1,28 @@
 """Reassigns the undelivered items when the layout or the chain has changed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import filterfalse
 from typing import Any
 
 from pipeline.checkpoint.catching_up import Split, epochs_to_finish, readers_in, splits_in
 from pipeline.checkpoint.census import reading_order
+from pipeline.checkpoint.global_batches import OutstandingSlices
+from pipeline.checkpoint.homes import Homes
 from pipeline.checkpoint.outstanding import Destination, Held, Outstanding
 from pipeline.checkpoint.stored import Checkpoint
-from pipeline.checkpoint.tracking import RankState, ReaderState
-from pipeline.core.buffer import BACKLOG, RESERVOIR
-from pipeline.core.chain import Link, all_links, routes
-from pipeline.core.context import NO_STATE, Counts, StageState
-from pipeline.core.declared import Change, Decisions, State
-from pipeline.core.errors import StateError, log
-from pipeline.core.nesting import members_of, samples_at, unmarked
+from pipeline.checkpoint.tracking import RankState, ReaderState, states_of
+from pipeline.core.buffer import BACKLOG
+from pipeline.core.chain import Link, all_links
+from pipeline.core.context import GONE, NO_STATE, Counts, StageState
+from pipeline.core.declared import Change, Decisions
+from pipeline.core.errors import StateError
 from pipeline.core.position import Position
-from pipeline.core.sample import ShardSlice
-
-# The `states` argument of `readmit`: each split's distinct states, by epoch and stage name.
-_SplitStates = dict[tuple[int, str], list[State]]
 
 
 class Resharder:
-    """Adapts saved states to a changed chain or layout.
-
-    A held item that cannot stay in its buffer goes back to a split or a reading stage, its "home".
-    From there it goes through the chain again.
-    """
+    """Adapts saved states to a changed chain or layout."""
 
     def __init__(
         self,
@@ -41,8 +34,6 @@ class Resharder:
         self._links, self._old_order, self._changes = links, old_order, changes
         self._decisions = decisions
         self._by_name = {link.name: link for link in all_links(links)}
-        self._routes = {route[0].source: route for route in routes(links)}
-        self._home = cache(self._find_home)
 
     def tie_to_nodes(self) -> Link | None:
         return next((link for link in self._by_name.values() if link.traits.ties_to_nodes), None)
@@ -57,7 +48,7 @@ class Resharder:
             kept = {name: own for name, own in old.items() if self._carries_over(name)}
             alone = checkpoint._replace(readers=[old])
             work: dict[Destination, list[Any]] = defaultdict(list)
-            for held in self._held(alone, set(kept), self._split_states([alone])):
+            for held in self._homes([alone]).buffers(alone, kept):
                 for to, addresses in (part for a in held.addresses for part in held.readmit(a)):
                     work[to] += addresses
             orphans = len(work.pop(Destination(checkpoint.epoch), ()))
@@ -65,7 +56,7 @@ class Resharder:
                 _put_first(sorted(addresses, key=reading_order), kept, to)
             # Items that are sent back will be counted as read again, so subtract them here.
             counts["read"] += orphans - sum(old[name].held for name in old.keys() - kept)
-            counts["dropped", "gone on resume"] += orphans
+            counts[GONE] += orphans
             delivered = int(counts.get("delivered", 0))
             for name in filterfalse(self._carries_over, self._changes):
                 stage, saved = self._by_name[name].stage, old.get(name, NO_STATE)
@@ -73,6 +64,10 @@ class Resharder:
                     kept[name] = StageState(state, {})
             readers.append(kept)
         return checkpoint._replace(counts=counts, readers=readers)
+
+    def _homes(self, checkpoints: Iterable[Checkpoint]) -> Homes:
+        unchanged = set(filter(self._carries_over, self._old_order))
+        return Homes(self._links, self._old_order, unchanged, checkpoints)
 
     def _carries_over(self, name: str) -> bool:
         change = self._changes.get(name, Change.KEEP)
@@ -96,10 +91,11 @@ class Resharder:
             )
         splits, ranks = list(splits_in(self._links, checkpoints, self._decisions)), len(checkpoints)
         shared = {link.name for split in splits for link in all_links(split.before)}
-        split_states, work = self._split_states(checkpoints), Outstanding()
+        homes = self._homes(checkpoints)
+        work = OutstandingSlices(ranks) if self._links[-1].flow.is_split_late else Outstanding()
         outlines, distinct = list[Checkpoint](), dict[str, StageState]()
         for rank, checkpoint in enumerate(checkpoints):
-            work.count(rank, self._held(checkpoint, shared, split_states))
+            work.count(rank, homes.buffers(checkpoint, shared))
             outlines.append(_outline(checkpoint, distinct))
 
         latest, starts, unassigned = max(c.epoch for c in outlines), [], []
@@ -114,18 +110,17 @@ class Resharder:
         work.count(ranks, unassigned)
         for split in splits:
             starts[0] |= self._furthest_state(split, readers_in(latest, outlines))
-        if work.orphans:
-            log.warning("Left out %d held samples, because their sources are gone", work.orphans)
 
         def buffers_of(rank: int) -> Iterable[Held]:
-            return (
-                unassigned if rank == ranks else self._held(checkpoints[rank], shared, split_states)
-            )
+            return unassigned if rank == ranks else homes.buffers(checkpoints[rank], shared)
 
         readers = [dict(starts[0]) for _ in range(position.workers)]
         for worker, to, addresses in work.assign(position, buffers_of):
             _put_first(addresses, readers[worker], to)
         counts: Counts = {"read": RankState(readers, {}).held}
+        if work.orphans and position.rank == 0:
+            counts["read"] += work.orphans
+            counts[GONE] = work.orphans
         return outlines[0]._replace(
             epoch=latest, turn=0, counts=counts, readers=readers, decisions=self._decisions
         )
@@ -135,7 +130,7 @@ class Resharder:
         return {
             name: StageState(state, {})
             for name, link in self._by_name.items()
-            if name not in shared and (state := link.stage.merge_states(_states(olds, name)))
+            if name not in shared and (state := link.stage.merge_states(states_of(olds, name)))
         }
 
     def _furthest_state(self, split: Split, olds: list[ReaderState | None]) -> ReaderState:
@@ -151,68 +146,6 @@ class Resharder:
                     "reassigns the data"
                 )
         return shared
-
-    def _split_states(self, checkpoints: Iterable[Checkpoint]) -> _SplitStates:
-        """Collects the states for `readmit`, of the splits whose items may be batches.
-
-        Chains without such a split skip this, and so avoid decoding every rank once more.
-        """
-        links = self._by_name.values()
-        names = [link.name for link in links if link.traits.splits and link.flow.may_nest]
-        distinct: dict[tuple[int, str], dict[str, State]] = defaultdict(dict)
-        for checkpoint in checkpoints if names else ():
-            for name in names:
-                states = _states(checkpoint.readers, name)
-                distinct[checkpoint.epoch, name] |= {repr(state): state for state in states}
-        return {key: list(states.values()) for key, states in distinct.items()}
-
-    def _held(self, checkpoint: Checkpoint, kept: set[str], states: _SplitStates) -> Iterator[Held]:
-        """Yields the buffers of the stages that are not in `kept`, except for reservoirs."""
-        for worker, old in enumerate(checkpoint.readers):
-            for holder, own in old.items():
-                readmit = partial(self._readmit, checkpoint.epoch, holder, states)
-                for buffer, addresses in own.buffers.items():
-                    if holder not in kept and buffer != RESERVOIR:
-                        yield Held(worker, addresses, readmit)
-
-    def _readmit(
-        self, epoch: int, holder: str, states: _SplitStates, address: Any
-    ) -> list[tuple[Destination, list[Any]]]:
-        # A batch may mix sources, and each source may re-enter the chain at a different stage.
-        members, found = list(members_of(address)), []
-        leaves = map(unmarked, members)
-        homes = [self._home(holder, leaf[0].source, type(leaf) is ShardSlice) for leaf in leaves]
-        parts = [address] if len(set(homes)) == 1 and homes[0] else members
-        for part, home in zip(parts, homes, strict=False):
-            if home:
-                buffer, addresses = home.stage.readmit(part, states.get((epoch, home.name), []))
-                found.append((Destination(epoch, home.name, buffer), addresses))
-            elif samples_at(part):
-                found.append((Destination(epoch), [part]))
-        return found
-
-    def _find_home(self, holder: str, source: str, is_shard: bool) -> Link | None:
-        """Returns the stage at which a shard or sample from `holder` re-enters the chain."""
-        route = self._routes.get(source, [])
-        reading = next((link for link in route if link.traits.reads), None)
-        split = next((link for link in route if link.traits.splits), None)
-        if is_shard:
-            if split is None or reading is None or holder == split.name:
-                return split or reading
-            # A shard may skip built-in stages before the reading stage, but not a user's stage.
-            has_user_stage = reading.flow.is_split and reading.flow.may_nest
-            return split if has_user_stage and holder != reading.name else reading
-        if split and reading and not reading.flow.is_split and self._follows(holder, split.name):
-            return split
-        return reading
-
-    def _follows(self, name: str, other: str) -> bool:
-        order = self._old_order
-        return name not in order or other not in order or order.index(name) >= order.index(other)
-
-
-def _states(olds: Sequence[ReaderState | None], name: str) -> list[State]:
-    return [(old or {}).get(name, NO_STATE).state for old in olds]
 
 
 def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpoint:

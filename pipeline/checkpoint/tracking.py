@@ -6,10 +6,17 @@ from contextlib import contextmanager
 from threading import RLock
 from typing import Any, NamedTuple
 
-from pipeline.core.context import LARGEST, Counts, Report, StageState
+from pipeline.core.buffer import is_backlog
+from pipeline.core.context import LARGEST, NO_STATE, Counts, Report, StageState
+from pipeline.core.declared import State
+from pipeline.core.nesting import samples_at
 
 # One reader's state: the state of each stage, by name.
 ReaderState = dict[str, StageState]
+
+
+def states_of(readers: Sequence[ReaderState | None], name: str) -> list[State]:
+    return [(reader or {}).get(name, NO_STATE).state for reader in readers]
 
 
 class WorkerState:
@@ -36,6 +43,22 @@ class WorkerState:
             name: own._replace(buffers={b: _in_order(s) for b, s in self._buffers[name].items()})
             for name, own in self.stages.items()
         }
+
+    @property
+    def backlog(self) -> int:
+        """The samples that wait to enter the chain, most of them after a resume."""
+        total = 0
+        for buffers in self._buffers.values():
+            for name, slots in buffers.items():
+                if is_backlog(name):
+                    total += sum(map(samples_at, slots.values()))
+        return total
+
+    def copy(self) -> "WorkerState":
+        twin = WorkerState(self.stages)
+        for name, buffers in self._buffers.items():
+            twin._buffers[name] = {buffer: dict(slots) for buffer, slots in buffers.items()}
+        return twin
 
 
 def _in_order(slots: dict[int, Any]) -> list[Any]:
@@ -109,6 +132,10 @@ class RankState:
     def held(self) -> int:
         return sum(own.held for worker in self.workers for own in worker.stages.values())
 
+    @property
+    def backlog(self) -> int:
+        return sum(worker.backlog for worker in self.workers)
+
     def state_dict(self) -> list[ReaderState]:
         return [worker.state_dict() for worker in self.workers]
 
@@ -120,13 +147,12 @@ class RankState:
         Samples that the readers still hold after `reports` are counted as dropped.
         """
         with self.up_to_date():
-            readers = [
-                {n: s._replace(buffers={}) for n, s in w.stages.items()} for w in self.workers
-            ]
-            ended = RankState(readers, self.counts)
+            ended = RankState([], self.counts)
+            ended.workers = [worker.copy() for worker in self.workers]
         ended.record(reports, {("dropped", "uneven"): uneven} if uneven else {}, 0)
         with ended.up_to_date():
-            counts, reason = ended.counts, ("dropped", "epoch ended")
-            if ended.held:
-                counts[reason] = counts.get(reason, 0) + ended.held
+            counts, backlog = defaultdict(int, ended.counts), ended.backlog
+            if ended.held or backlog:
+                counts["read"] += backlog
+                counts["dropped", "epoch ended"] += ended.held + backlog
         return RankState([{}] * len(self.workers), counts, epoch=epoch, step=self.step)

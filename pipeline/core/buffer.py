@@ -9,8 +9,8 @@ from pipeline.core.declared import SAMPLES, SHARDS
 from pipeline.core.nesting import nested_address_of, samples_at
 from pipeline.core.sample import address_of, count_samples, payload_bytes, table_payload_bytes
 
-# Samples in the buffers with these names do not count as held. Saved states contain the names.
-BACKLOG = "backlog"  # items that are assigned to this reader, but do not count as read yet
+# Samples in the buffers with these names are not in `num_held`. Saved states contain the names.
+BACKLOG = "backlog"  # items that are assigned to this reader, and count as read when they leave
 RESERVOIR = "reservoir"  # samples that were delivered, and are kept only to be repeated
 NO_ADDRESS_HELD = (
     "holds items without an address, so it cannot be saved. It must hold samples, or lists of "
@@ -19,6 +19,11 @@ NO_ADDRESS_HELD = (
 
 # The changes to a buffer: each changed slot's address, or None if the slot was emptied.
 Delta = dict[int, Any]
+
+
+def is_backlog(name: str) -> bool:
+    """A mix has one backlog for each source, whose name follows a colon."""
+    return name.partition(":")[0] == BACKLOG
 
 
 class Buffer:
@@ -31,7 +36,7 @@ class Buffer:
         self.unrestored = deque(saved)  # saved addresses, which will fill the next slots
         self._next_slot = 0
         self._is_tracked = is_tracked
-        self._counts_as_held = flow.items != SHARDS and name not in (BACKLOG, RESERVOIR)
+        self._counts_as_held = flow.items != SHARDS and name != RESERVOIR and not is_backlog(name)
         self._has_payload = (flow.has_payload or flow.may_have_payload) and flow.items != SHARDS
         self._size_in_bytes = payload_bytes if flow.has_payload else table_payload_bytes
         self._address_of = nested_address_of if flow.may_nest else address_of

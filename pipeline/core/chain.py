@@ -68,6 +68,10 @@ class Link:
     shares_state: bool
 
     @property
+    def output(self) -> Flow:
+        return self.flow.after(self.name, self.traits)
+
+    @property
     def may_be_regrouped_later(self) -> bool:
         return any(traits.may_regroup for traits in self.later)
 

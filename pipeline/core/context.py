@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pipeline.core.buffer import BACKLOG, RESERVOIR, Buffer
+from pipeline.core.buffer import BACKLOG, RESERVOIR, Buffer, is_backlog
 from pipeline.core.chain import Link
 from pipeline.core.declared import Decisions, State
 from pipeline.core.errors import StateError, log
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 LARGEST = "largest"
 OBSERVED, OBSERVATIONS = "observed", "observations"  # a mean's sum and its count
 Counts = dict[Any, float]
+GONE = ("dropped", "gone on resume")
 _RESTORED_AT_ONCE = 256
 
 
@@ -89,23 +90,23 @@ class Context:
             self._restore(name, self.upstream.restore_samples)
         return self.buffers[name]
 
-    def drain_backlog(self, restore: Restore) -> Iterator[Any]:
+    def drain_backlog(self, restore: Restore, name: str = BACKLOG) -> Iterator[Any]:
         """Yields the items in the backlog, and restores them a few at a time.
 
         After a resume on fewer readers, one backlog may have the contents of many buffers, which
         would not fit in memory at once.
         """
-        backlog = self.buffer(BACKLOG, restore=False)
+        backlog = self.buffer(name, restore=False)
         while backlog.items or backlog.unrestored:
-            self.start_backlog(restore)
+            self.start_backlog(restore, name)
             for slot in list(backlog.items):
                 yield from backlog.take([slot])
 
-    def start_backlog(self, restore: Restore) -> bool:
+    def start_backlog(self, restore: Restore, name: str = BACKLOG) -> bool:
         """Restores the backlog's next items, if needed. Returns whether more remain."""
-        backlog = self.buffers.get(BACKLOG)
+        backlog = self.buffers.get(name)
         if backlog and backlog.unrestored and not backlog.items:
-            self._restore(BACKLOG, restore, _RESTORED_AT_ONCE)
+            self._restore(name, restore, _RESTORED_AT_ONCE)
         return bool(backlog and backlog.unrestored)
 
     def pass_on(self, reports: list[Report]) -> None:
@@ -133,7 +134,8 @@ class Context:
                 lost = samples_at(address) - (0 if item is None else count_samples(item))
                 if lost or item is None:
                     self._lose(first_leaf(address), lost)
-                    self.counts["read"] += lost * (name == BACKLOG)
+                    if is_backlog(name):
+                        self.counts["read"] += lost
 
     def _lose(self, address: Any, samples: int) -> None:
         """Handles held samples, or a held shard, that the chain could not restore.
@@ -150,7 +152,7 @@ class Context:
         if isinstance(address, ShardSlice):
             log.warning("%s is no longer in the shard list, so it is skipped", name)
         else:
-            self.drop("gone on resume", samples=samples)
+            self.drop(GONE[1], samples=samples)
 
 
 class Runner:

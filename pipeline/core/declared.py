@@ -162,15 +162,19 @@ class DeclaredStage(Stage):
         return []
 
     def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
-        """For a reading stage or a split: takes back an item that was held in a saved state.
+        """For a reading stage, a split or a mix: takes back an item that was held in a state.
 
         Returns the name of the buffer through which the item re-enters the chain, and the addresses
         to put there.
 
         A plain address must map to exactly one address, with the same shard and offset. All plain
         addresses of one source must go to the same buffer. `states` holds this stage's distinct
-        saved states if it is a split whose items may nest, and is otherwise empty.
+        saved states if its items may nest, and is otherwise empty.
         """
+        raise NotImplementedError
+
+    def knows_form(self, source: str, states: list[State]) -> bool:
+        """For a mix: whether `states` show if that source yields samples or batches."""
         raise NotImplementedError
 
     def progress(self, state: State) -> int:

@@ -10,6 +10,9 @@ from pipeline.core.context import LARGEST, NO_STATE, OBSERVATIONS, OBSERVED, Cou
 
 def summarize(rank_state: RankState, links: list[Link]) -> dict[str, Any]:
     counts = dict(rank_state.counts)
+    # Samples that a resume has sent back must stay in sight until they are delivered or dropped.
+    backlog = rank_state.backlog
+    counts["read"] = counts.get("read", 0) + backlog
     totals = ("read", "repeated", "delivered", "borrowed", "wrong_size", "skipped_shards")
     # A decoding stage knows the real crop. Without one, use the crop that bucket expects.
     crop, cropped = ("decoded_crop", "decoded") if "decoded" in counts else ("crop", "bucketed")
@@ -21,7 +24,7 @@ def summarize(rank_state: RankState, links: list[Link]) -> dict[str, Any]:
     return {
         **{name: int(counts.get(name, 0)) for name in totals},
         "dropped": dropped_in(counts),
-        "held": rank_state.held,
+        "held": rank_state.held + backlog,
         "mean_crop": counts.get(crop, 0) / (counts.get(cropped) or 1),
         "worst_crop": float(counts.get((LARGEST, crop), 0)),
         "fill": observed.pop("fill", 0.0),

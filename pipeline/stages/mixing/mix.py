@@ -9,8 +9,9 @@ from pipeline.core.arguments import check_int, check_optional_int, known_names, 
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import NOTHING, Branch, DeclaredStage, Probing, State, Traits
 from pipeline.core.errors import ArgumentError
+from pipeline.core.nesting import first_leaf, in_form
 from pipeline.interop.linking import stages_of
-from pipeline.stages.mixing.mixer import Mixer
+from pipeline.stages.mixing.mixer import Mixer, backlog_of
 from pipeline.stages.mixing.plan import STRATEGIES, Plan
 from pipeline.stages.mixing.weights import Weight, WeightCurves
 from pipeline.stages.schedule import normalised
@@ -111,7 +112,19 @@ class mix(DeclaredStage):
 
     def merge_states(self, states: list[State]) -> State:
         """On a new layout a mix keeps its draw count, because weight schedules depend on it."""
-        return {"clock": max(state.get("clock", 0) for state in states)}
+        merged: State = {"clock": max(state.get("clock", 0) for state in states)}
+        for state in states:
+            if "forms" in state:
+                merged["forms"] = merged.get("forms", {}) | state["forms"]
+        return merged
+
+    def knows_form(self, source: str, states: list[State]) -> bool:
+        return any(source in state.get("forms", {}) for state in states)
+
+    def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
+        source = first_leaf(address)[0].source
+        forms = [state["forms"][source] for state in states if source in state.get("forms", {})]
+        return backlog_of(source), in_form(address, forms)
 
     def for_survey(self, probing: Probing) -> "mix":
         unpinned = copy(self)

@@ -4,18 +4,20 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from pipeline.core.chain import for_survey, routes
-from pipeline.core.context import Context, Environment
+from pipeline.core.buffer import BACKLOG, is_backlog
+from pipeline.core.chain import Link, all_links, for_survey, routes
+from pipeline.core.context import NO_STATE, Context, Environment
 from pipeline.core.declared import Probing, State
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.expecting import Expecting, last_expecting
 from pipeline.core.limits import READ_AHEAD_BYTES
-from pipeline.core.nesting import first_leaf, restore_members
-from pipeline.core.sample import SOURCE
+from pipeline.core.nesting import first_leaf, form_of, restore_members
+from pipeline.core.sample import SOURCE, count_samples
 from pipeline.core.seeds import derive
 from pipeline.core.stream import open_chain
 from pipeline.core.threads import concurrently
@@ -28,7 +30,17 @@ _DRAWS_AHEAD, _FIRST_DRAWS_EACH = 128, 8
 _SOURCES_AT_ONCE = 64
 
 
+def backlog_of(source: str) -> str:
+    return f"{BACKLOG}:{source}"
+
+
 class Mixer(Expecting):
+    """Draws from the sources.
+
+    A resume may send back items that had already left the mix. They wait in a backlog for their
+    source, and take its next turns. If it will get no turn, they are yielded at once.
+    """
+
     def __init__(self, plan: Plan, context: Context) -> None:
         super().__init__(context)
         context.due = []
@@ -47,13 +59,30 @@ class Mixer(Expecting):
         state = context.state
         self._draws: int = state.get("draws", 0)
         self._clock_at_zero: int = state.get("clock", 0) - self._draws * self._tick
-        self._ended = [path for path in state.get("ended", []) if path in self._paths]
+        self._ended = []
+        for links in self._branches:
+            if links[0].source in state.get("ended", ()) and not self._has_backlog(links):
+                self._ended.append(links[0].source)
+        self._forms: dict[str, State] = state.get("forms", {})
+        self._backlogs: dict[int, list[str]] = defaultdict(list)  # their names, by source
+        for source, links in enumerate(self._branches):
+            for route in routes(links):
+                if backlog_of(route[0].source) in context.buffers:
+                    self._backlogs[source].append(backlog_of(route[0].source))
         self._schedule = state.get("schedule")  # by name, so a resume may change the sources
         self._chooser: Any = None
         self._restarts = 0
         self._taken = [0] * len(self._paths)  # items from each source, in this run
         self._next_look_ahead: float = 0  # in items yielded
         self._touched: set[int] = set()  # the sources that changed since the last report
+
+    def _has_backlog(self, links: list[Link]) -> bool:
+        """Whether a resume has sent items back into a source, which then has not ended."""
+        for link in all_links(links):
+            for name, addresses in self._inner.saved.get(link.name, NO_STATE).buffers.items():
+                if is_backlog(name) and addresses:
+                    return True
+        return False
 
     @property
     def _clock(self) -> int:
@@ -63,7 +92,10 @@ class Mixer(Expecting):
         context, streams = self.context, self._streams
         self.warm_up()
         self._chooser = self._plan.chooser(context, self._worker, self._draws)
-        iterators = [iter(stream) for stream in streams]
+        iterators = [self._items_of(source) for source in range(len(streams))]
+        sent_back = {source: self._sent_back(source) for source in self._backlogs}
+        for source, items in sent_back.items():
+            iterators[source] = chain(items, iterators[source])
         # A nested mix has already set `__source__` to the full path.
         labels = [None if links[0].branches else links[0].source for links in self._branches]
         draw, taken, touch = self._chooser.draw, self._taken, self._touched.add
@@ -73,7 +105,12 @@ class Mixer(Expecting):
             credits, paths = self._schedule["credits"], self._paths
             block = [paths.index(path) for path in self._schedule["hand"] if path in paths]
             self._chooser.load_state_dict([credits.get(path, 0) for path in paths], block)
-        while running:
+        while True:
+            if sent_back:
+                for source in [source for source in sent_back if not self._weights[source]]:
+                    yield from sent_back.pop(source)
+            if not running:
+                return
             if self.num_yielded >= self._next_look_ahead:
                 self._look_ahead()
             source = draw()
@@ -95,6 +132,28 @@ class Mixer(Expecting):
             yield item
             if varies:
                 running = self._update_shares()
+
+    def _items_of(self, source: int) -> Iterator[Any]:
+        items, flow = iter(self._streams[source]), self._branches[source][-1].output
+        if not flow.may_nest:
+            return items
+
+        sources = [route[0].source for route in routes(self._branches[source])]
+
+        def note_form(item: Any) -> Any:
+            form = form_of(item, bool(flow.batch_size))
+            if self._forms.get(sources[0]) != form:
+                self._forms = self._forms | dict.fromkeys(sources, form)
+            return item
+
+        return map(note_form, items)
+
+    def _sent_back(self, source: int) -> Iterator[Any]:
+        for name in self._backlogs[source]:
+            for item in self.context.drain_backlog(self.restore_samples, name):
+                self.context.counts["read"] += count_samples(item)
+                self.context.last_size = None
+                yield item
 
     def _look_ahead(self) -> None:
         """Asks the sources of the next draws to start reading, with half a read-ahead budget extra.
@@ -136,7 +195,10 @@ class Mixer(Expecting):
         weights = self._plan.weights(self._clock) * self._allowed
         if self._ended:
             weights *= [path not in self._ended for path in self._paths]
-        if not weights.any() or (self._ended and self._plan.on_end == "stop"):
+            if self._plan.on_end == "stop":
+                weights *= 0
+        self._weights = weights
+        if not weights.any():
             return False
         self._chooser.set_shares(normalised(weights))
         return True
@@ -159,7 +221,7 @@ class Mixer(Expecting):
         self._report(source)
         again = replace(self._inner, epoch=derive(self.context.epoch, self._restarts), saved={})
         self._streams[source] = open_chain(links, again)
-        iterators[source] = iter(self._streams[source])
+        iterators[source] = self._items_of(source)
         if (item := next(iterators[source], _END)) is _END:
             raise ArgumentError(
                 f"The source {path!r} is empty for this reader, so it cannot restart"
@@ -168,9 +230,14 @@ class Mixer(Expecting):
 
     def warm_up(self) -> None:
         live = np.flatnonzero(self._plan.weights(self._clock) * self._allowed).tolist()
-        runners = [self._streams[source].runner for source in live]
-        concurrently(lambda runner: runner.warm_up(), runners, at_once=_SOURCES_AT_ONCE)
+        concurrently(self._warm_up_source, live, at_once=_SOURCES_AT_ONCE)
         self._touched.update(live)
+
+    def _warm_up_source(self, source: int) -> None:
+        for name in self._backlogs.get(source, ()):
+            if self.context.start_backlog(self.restore_samples, name):
+                return  # opening shards now would close those that the backlog is restored from
+        self._streams[source].runner.warm_up()
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         if self.context.link.may_be_regrouped_later:
@@ -213,12 +280,13 @@ class Mixer(Expecting):
                 "credits": dict(zip(self._paths, self._chooser.credits.tolist(), strict=True)),
                 "hand": [self._paths[source] for source in self._chooser.rest_of_block],
             }
-        return {
+        state = {
             "clock": self._clock,
             "draws": self._draws,
             "ended": self._ended,
             "schedule": self._schedule,
         }
+        return state | {"forms": self._forms} if self._forms else state
 
 
 def _label(item: Any, source: str) -> None:

@@ -12,7 +12,7 @@ from pipeline.core.context import Context, Runner
 from pipeline.core.declared import EVERY_READER, Change, Decisions, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError, StateError
 from pipeline.core.guards import StarvationGuard
-from pipeline.core.nesting import BATCH_ADDRESS, as_batch, nested_address_of, real_samples, unmarked
+from pipeline.core.nesting import form_of, in_form, nested_address_of
 from pipeline.core.position import Position
 from pipeline.core.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
 from pipeline.core.stream import Stream
@@ -92,11 +92,11 @@ class split(DeclaredStage):
         return _Split(self, context)
 
     def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
-        if kinds := {state["batches"] for state in states if "batches" in state}:
-            return BACKLOG, [as_batch(address, is_collated="collated" in kinds)]
-        samples = real_samples(address)
-        is_marked = any("marked" in state for state in states)
-        return BACKLOG, samples if is_marked else list(map(unmarked, samples))
+        return BACKLOG, in_form(address, states)
+
+    def merge_states(self, states: list[State]) -> State:
+        """Keeps the form of the items. A reader may save again before a new one has passed."""
+        return {key: state[key] for state in states for key in state if key != "dealer"}
 
     def progress(self, state: State) -> int:
         return int(state.get("dealer", {}).get("seen", 0))
@@ -152,7 +152,7 @@ class _Split(Runner):
         yield from self._backlog()
         items = iter(self.upstream) if self._slot.owners == 1 else self._owned()
         if self.context.flow.may_nest:
-            items = map(self._note_kind, items)
+            items = map(self._note_form, items)
         if self._slot.readers == 1 and not self._byte_ranges:
             yield from items
             return
@@ -181,12 +181,8 @@ class _Split(Runner):
             self.context.counts["read"] += count_samples(item)
             yield item
 
-    def _note_kind(self, item: Any) -> Any:
-        """Records the form of the items, so that `readmit` can rebuild it on a new layout."""
-        if isinstance(item, list) or (isinstance(item, dict) and BATCH_ADDRESS in item):
-            self.context.state["batches"] = "lists" if isinstance(item, list) else "collated"
-        elif self.context.flow.batch_size:
-            self.context.state["marked"] = True
+    def _note_form(self, item: Any) -> Any:
+        self.context.state |= form_of(item, bool(self.context.flow.batch_size))
         return item
 
     def _owned(self) -> Iterator[Any]:

@@ -10,7 +10,7 @@ from pipeline.core.declared import BATCHES, EVERY_READER, DeclaredStage, State, 
 from pipeline.core.errors import ArgumentError
 from pipeline.core.nesting import as_batch, nested_address_of
 from pipeline.core.position import Position
-from pipeline.core.sample import Sample
+from pipeline.core.sample import REPEAT, Sample
 from pipeline.core.stream import Stream
 
 
@@ -80,7 +80,8 @@ def _with_own_state(batches: Stream, context: Context) -> Iterator[list[Sample]]
     """
     position, state = context.position, context.state
     for batch in context.drain_backlog(batches.restore_samples):
-        context.counts["read"] += len(batch)
+        for sample in batch:
+            context.counts["repeated" if REPEAT in sample else "read"] += 1
         yield batch
     for batch in batches:
         own, seen = _slice(batch, position.rank, position.world_size), state.get("seen", 0)

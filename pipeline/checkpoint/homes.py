@@ -1,0 +1,133 @@
+"""Finds where a held item re-enters the chain, if it cannot stay in its buffer.
+
+That stage is the item's "home": a reading stage, a split or a mix.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from pipeline.checkpoint.outstanding import Destination, Held
+from pipeline.checkpoint.stored import Checkpoint
+from pipeline.checkpoint.tracking import states_of
+from pipeline.core.buffer import RESERVOIR
+from pipeline.core.chain import Link, all_links, routes
+from pipeline.core.declared import BATCHES, State
+from pipeline.core.nesting import form_of, members_of, samples_at, unmarked
+from pipeline.core.sample import ShardSlice
+
+
+class _Home(NamedTuple):
+    link: Link
+    may_nest: bool = False  # it may have to yield the item as a batch
+    branch: str = ""  # for a mix, the source that the item came from
+
+
+class Homes:
+    def __init__(
+        self,
+        links: list[Link],
+        old_order: list[str],
+        unchanged: Collection[str],
+        checkpoints: Iterable[Checkpoint],
+    ) -> None:
+        """`unchanged` names the stages that keep their states."""
+        self._old_order, self._unchanged = old_order, unchanged
+        self._names = [link.name for link in all_links(links)]
+        self._routes = {route[0].source: route for route in routes(links)}
+        self._states = _distinct_states(links, checkpoints)
+        self._home = cache(self._find_home)
+
+    def buffers(self, checkpoint: Checkpoint, kept: Collection[str]) -> Iterator[Held]:
+        """Yields the buffers of the stages that are not in `kept`, except for reservoirs."""
+        for worker, old in enumerate(checkpoint.readers):
+            for holder, own in old.items():
+                readmit = partial(self._readmit, checkpoint.epoch, holder)
+                for buffer, addresses in own.buffers.items():
+                    if holder not in kept and buffer != RESERVOIR:
+                        yield Held(worker, addresses, readmit)
+
+    def _readmit(
+        self, epoch: int, holder: str, address: Any
+    ) -> list[tuple[Destination, list[Any]]]:
+        # A batch may mix sources, and each source may re-enter the chain at a different place.
+        members, homes, found = list(members_of(address)), [], []
+        for leaf in map(unmarked, members):
+            homes.append(self._home(epoch, holder, leaf[0].source, type(leaf) is ShardSlice))
+        parts = [address] if len(set(homes)) == 1 and homes[0] else members
+        for part, home in zip(parts, homes, strict=False):
+            if home:
+                states = self._states[epoch, home.link.name] if home.may_nest else []
+                buffer, addresses = home.link.stage.readmit(part, states)
+                found.append((Destination(epoch, home.link.name, buffer), addresses))
+            elif samples_at(part):
+                found.append((Destination(epoch), [part]))
+        return found
+
+    def _find_home(self, epoch: int, holder: str, source: str, is_shard: bool) -> _Home | None:
+        """Returns the last home that the item has passed, or None if its source is gone.
+
+        A mix may never draw from the item's source again, so an item that has left the mix does not
+        go back into the source.
+        """
+        route = self._routes.get(source, [])
+        reading = next((link for link in route if link.traits.reads), None)
+        if is_shard:
+            return _home_of_shard(holder, route, reading)
+        if reading is None:
+            return None
+        home = _Home(reading)
+        for last, link in pairwise(route[route.index(reading) :]):
+            if link.traits.splits and self._follows(holder, link.name):
+                home = _Home(link, link.flow.may_nest)
+            elif link.branches and not holder.startswith(f"{last.source}/"):
+                if not last.output.may_nest:
+                    home = _Home(link, False, last.source)
+                elif self._may_stay_a_batch(last) and link.stage.knows_form(
+                    source, self._states[epoch, link.name]
+                ):
+                    home = _Home(link, True, last.source)
+        return home
+
+    def _may_stay_a_batch(self, last: Link) -> bool:
+        """A source makes its batches again if it has changed, or if they follow a schedule."""
+        for name in (*self._old_order, *self._names):
+            if name.startswith(f"{last.source}/") and name not in self._unchanged:
+                return False
+        return not last.output.kept_in_step_by
+
+    def _follows(self, name: str, other: str) -> bool:
+        order = self._old_order
+        return name not in order or other not in order or order.index(name) >= order.index(other)
+
+
+def _home_of_shard(holder: str, route: list[Link], reading: Link | None) -> _Home | None:
+    split = next((link for link in route if link.traits.splits), None)
+    if split is None:
+        return _Home(reading) if reading else None
+    if reading is None or holder == split.name:
+        return _Home(split)
+    # A shard may skip built-in stages before the reading stage, but not a user's stage.
+    has_user_stage = reading.flow.is_split and reading.flow.may_nest
+    return _Home(split if has_user_stage and holder != reading.name else reading)
+
+
+def _distinct_states(
+    links: list[Link], checkpoints: Iterable[Checkpoint]
+) -> dict[tuple[int, str], list[State]]:
+    """Collects the states of the splits and mixes whose items may be batches, by epoch and name.
+
+    Chains without such a stage skip this, and so avoid decoding every rank once more.
+    """
+    homes = [link for link in all_links(links) if link.traits.splits or link.branches]
+    nesting = [link for link in homes if link.flow.may_nest]
+    distinct: dict[tuple[int, str], dict[str, State]] = defaultdict(dict)
+    for checkpoint in checkpoints if nesting else ():
+        for link in nesting:
+            states = states_of(checkpoint.readers, link.name)
+            if link.traits.splits and link.flow.items == BATCHES:
+                states.append(form_of([], was_batched=True))  # a state from 0.2 may lack this
+            distinct[checkpoint.epoch, link.name] |= {repr(state): state for state in states}
+    return defaultdict(list, {key: list(states.values()) for key, states in distinct.items()})
