@@ -11,13 +11,23 @@ from itertools import islice
 from typing import NamedTuple
 
 import pytest
+import webdataset as wds
 from torch.utils.data import DataLoader
 
 import pipeline as wp
 from pipeline.checkpoint.stored import decode
 from tests.support.chains import write_everything
-from tests.support.data import assert_balanced, fresh_keys, plain, take
-from tests.support.random_jobs import random_job, write_sorted
+from tests.support.data import assert_balanced, fresh_keys, keys, plain, take
+from tests.support.random_jobs import (
+    COMES_AND_GOES,
+    Job,
+    Variant,
+    a_shuffle,
+    job_that_splits_batches,
+    random_job,
+    with_sample_stages,
+    write_sorted,
+)
 
 ONCE_FAILED = {36, 155, 306}
 SEEDS = sorted({*range(int(os.environ.get("DIFFERENTIAL_SEEDS", 30))), *ONCE_FAILED})
@@ -42,14 +52,14 @@ class Layout(NamedTuple):
     def random(rng):
         return Layout(rng.randint(1, 3), rng.choice([0, 0, 0, 0, 1, 2, 2, 3]))  # forking is slow
 
-    def loader(self, job, rank, state=None, **options):
+    def loader(self, job, rank, state=None, strict=True, **options):
         loader = wp.Loader(job.data, self.workers, rank=rank, world_size=self.ranks, **options)
         if state is not None:
-            loader.load_state_dict(json.loads(json.dumps(state)))
+            loader.load_state_dict(json.loads(json.dumps(state)), strict)
         return loader
 
-    def loaders(self, job, states=None):
-        return [self.loader(job, rank, states) for rank in range(self.ranks)]
+    def loaders(self, job, states=None, strict=True):
+        return [self.loader(job, rank, states, strict) for rank in range(self.ranks)]
 
 
 TO_STAY_IN_STEP = "balance", "not in the survey"
@@ -186,6 +196,102 @@ def test_ranks_agree_on_shapes_before_and_after_a_change_of_layout(root, seed):
         loaders = layout.loaders(job, states)
         assert len({tuple(map(shape, take(events(loader), steps))) for loader in loaders}) == 1
         states = [loader.state_dict() for loader in loaders]
+
+
+def some_steps(job, layout, states, steps, strict=True):
+    """Returns each rank's items, and the loaders. It takes none if a rank's epoch would end."""
+    loaders = layout.loaders(job, states, strict)
+    items = [take(loader, count) for loader, count in zip(loaders, steps, strict=False)]
+    if any(map(epoch_of, loaders)):
+        return [], layout.loaders(job, states, strict)
+    return items, loaders
+
+
+def test_quick_changes_of_layout_keep_batches_whole_and_ranks_in_step(root, seed):
+    rng = random.Random(f"quick {seed}")
+    job = job_that_splits_batches(root, rng, is_endless=False)
+    print(job.story)
+    runs, states = [], None
+    for _ in range(rng.randint(3, 5)):
+        layout, steps = Layout(rng.randint(1, 3), rng.choice([0, 0, 0, 0, 2])), rng.randrange(3)
+        print(layout, steps)
+        items, loaders = some_steps(job, layout, states, [steps] * 3)
+        runs.append(items)
+        states = [loader.state_dict() for loader in loaders]
+    runs.append([list(loader) for loader in Layout(rng.randint(1, 3), 0).loaders(job, states)])
+    unbroken = list(wp.Loader(job.data))
+    assert Counter(fresh_keys(runs)) == Counter(fresh_keys(unbroken))
+    for by_rank in runs:
+        assert {type(item) for items in by_rank for item in items} <= {type(unbroken[0])}
+        if job.is_late:
+            assert len({tuple(map(shape, items)) for items in by_rank}) <= 1
+
+
+# What a resume may refuse, because no state can tell how to go on exactly.
+REFUSALS = "is read in slices", "items between those places cannot be found"
+
+
+def test_changes_of_the_chain_lose_and_repeat_nothing(root, seed):
+    rng = random.Random(f"changes {seed}")
+    while random_job(root, Variant(chain := rng.random(), 0), is_endless=False).epoch is None:
+        pass
+    seen, states, counted, has_omitted = Counter(), None, Counter(), False
+    layout, phases = Layout.random(rng), rng.randint(2, 4)
+    for phase in range(phases):
+        is_last = phase == phases - 1
+        variant = Variant(chain, rng.randrange(100), may_omit=0 < phase < phases - 1)
+        job = random_job(root, variant, is_endless=False)
+        has_omitted |= variant.has_omitted
+        layout = rng.choice([layout, Layout.random(rng)])
+        steps = [rng.randrange(8) for _ in range(3)]
+        steps = [steps[0]] * 3 if job.is_late else steps
+        print(job.story, layout, steps)
+        try:
+            items, loaders = some_steps(job, layout, states, [] if is_last else steps, strict=False)
+        except wp.PipelineError as error:
+            assert any(refusal in str(error) for refusal in REFUSALS)
+            return
+        seen.update(fresh_keys(list(map(list, loaders)) if is_last else items))
+        # The counters may have started again, so their sum is only an upper bound.
+        for loader in loaders:
+            counted.update(assert_balanced(loader)["dropped"])
+        states = [loader.state_dict() for loader in loaders]
+    assert not seen - job.epoch
+    missing = [key for key in (job.epoch - seen).elements() if not key.startswith(COMES_AND_GOES)]
+    reasons = ["leftover", *TO_STAY_IN_STEP] + (["gone on resume"] if has_omitted else [])
+    assert len(missing) <= sum(counted[reason] for reason in reasons), (missing, counted)
+
+
+def test_all_that_has_left_a_mix_is_delivered_though_its_sources_end(root, seed):
+    rng, left_the_mix = random.Random(f"ending {seed}"), set()
+    chain, on_end = rng.random(), rng.choice(["continue", "stop"])
+    fading = rng.choice([1, [(0, 1), (rng.randint(2, 30), 0)]])
+    is_batched = rng.random() < 0.3
+
+    def note(item):
+        left_the_mix.update(keys([item]))
+        return item
+
+    def job_of(variant):
+        sources = {}
+        for name in "ab":
+            samples = wds.DataPipeline(wp.shards(root / name, passes=1), wp.split(), wp.read_tars())
+            source = with_sample_stages(Job(samples, None, name), variant)
+            sources[name] = (source.then(wp.batch(2)) if is_batched else source).data
+        mix = wp.mix(sources, {"a": fading, "b": 1}, on_end=on_end)
+        return Job(wds.DataPipeline(mix, wds.map(note)), None, "").then(a_shuffle(variant))
+
+    seen, states, layout = [], None, Layout(rng.randint(1, 3), 0)
+    for _ in range(rng.randint(1, 3)):
+        job, noted = job_of(Variant(chain, rng.randrange(100))), set(left_the_mix)
+        items, loaders = some_steps(job, layout, states, [rng.randrange(1, 6)] * 3, strict=False)
+        if not items:
+            left_the_mix &= noted
+        seen += keys(items)
+        states = [loader.state_dict() for loader in loaders]
+        layout = rng.choice([layout, Layout(rng.randint(1, 3), 0)])
+    seen += keys(map(list, layout.loaders(job_of(Variant(chain, 1)), states, strict=False)))
+    assert sorted(seen) == sorted(left_the_mix)
 
 
 def as_it_is(item):

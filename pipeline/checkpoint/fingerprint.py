@@ -1,11 +1,14 @@
 """The description of a chain that a state stores, and how two such descriptions differ."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.core.chain import Link, all_links
-from pipeline.core.declared import Change
+from pipeline.core.declared import DORMANT
 from pipeline.core.threads import concurrently
+
+if TYPE_CHECKING:
+    from pipeline.checkpoint.stored import Checkpoint
 
 # Maps each stage's name to the arguments that decide the order. A mix's sources precede the mix.
 Fingerprint = dict[str, dict[str, Any]]
@@ -35,13 +38,6 @@ def differences(saved: Fingerprint, current: Fingerprint) -> list[str]:
     return found
 
 
-def changes_by_stage(
-    links: list[Link], saved: Fingerprint, current: Fingerprint
-) -> dict[str, Change]:
-    """Asks each new or changed stage what should happen to its saved state."""
-    return {
-        link.name: link.stage.on_change(then or {}, now)
-        for link in all_links(links)
-        if (now := current.get(link.name)) is not None
-        and ((then := saved.get(link.name)) is None or differences({"": then}, {"": now}))
-    }
+def known_stages(saved: "Checkpoint") -> Fingerprint:
+    """Returns a state's fingerprint, with the stages of the sources whose weight was 0."""
+    return (saved.decisions or {}).get(DORMANT, {}) | saved.fingerprint

@@ -9,6 +9,7 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from pipeline.checkpoint.changes import Changes
 from pipeline.checkpoint.outstanding import Destination, Held
 from pipeline.checkpoint.stored import Checkpoint
 from pipeline.checkpoint.tracking import states_of
@@ -26,16 +27,8 @@ class _Home(NamedTuple):
 
 
 class Homes:
-    def __init__(
-        self,
-        links: list[Link],
-        old_order: list[str],
-        unchanged: Collection[str],
-        checkpoints: Iterable[Checkpoint],
-    ) -> None:
-        """`unchanged` names the stages that keep their states."""
-        self._old_order, self._unchanged = old_order, unchanged
-        self._names = [link.name for link in all_links(links)]
+    def __init__(self, changes: Changes, checkpoints: Iterable[Checkpoint]) -> None:
+        self._changes, self._old_order, links = changes, list(changes.saved), changes.links
         self._routes = {route[0].source: route for route in routes(links)}
         self._states = _distinct_states(links, checkpoints)
         self._home = cache(self._find_home)
@@ -92,10 +85,15 @@ class Homes:
         return home
 
     def _may_stay_a_batch(self, last: Link) -> bool:
-        """A source makes its batches again if it has changed, or if they follow a schedule."""
-        for name in (*self._old_order, *self._names):
-            if name.startswith(f"{last.source}/") and name not in self._unchanged:
-                return False
+        """A source makes its batches again if they may differ now, or follow a schedule."""
+        changes, inside = self._changes, f"{last.source}/"
+        for name in (*changes.saved, *changes.by_name):
+            if name.startswith(inside):
+                if name not in changes.saved or name not in changes.by_name:
+                    return False
+                traits = changes.by_name[name].traits
+                if (traits.batch_size or traits.may_regroup) and not changes.carries_over(name):
+                    return False
         return not last.output.kept_in_step_by
 
     def _follows(self, name: str, other: str) -> bool:

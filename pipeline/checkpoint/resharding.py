@@ -3,18 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import filterfalse
 from typing import Any
 
 from pipeline.checkpoint.catching_up import Split, epochs_to_finish, readers_in, splits_in
 from pipeline.checkpoint.census import reading_order
+from pipeline.checkpoint.changes import Changes
 from pipeline.checkpoint.global_batches import OutstandingSlices
 from pipeline.checkpoint.homes import Homes
 from pipeline.checkpoint.outstanding import Destination, Held, Outstanding
-from pipeline.checkpoint.stored import Checkpoint
+from pipeline.checkpoint.parking import park
+from pipeline.checkpoint.stored import Checkpoint, Parked
 from pipeline.checkpoint.tracking import RankState, ReaderState, states_of
 from pipeline.core.buffer import BACKLOG
-from pipeline.core.chain import Link, all_links
+from pipeline.core.chain import Link, all_links, source_of
 from pipeline.core.context import GONE, NO_STATE, Counts, StageState
 from pipeline.core.declared import Change, Decisions
 from pipeline.core.errors import StateError
@@ -24,56 +25,65 @@ from pipeline.core.position import Position
 class Resharder:
     """Adapts saved states to a changed chain or layout."""
 
-    def __init__(
-        self,
-        links: list[Link],
-        old_order: list[str],
-        changes: dict[str, Change],
-        decisions: Decisions,
-    ) -> None:
-        self._links, self._old_order, self._changes = links, old_order, changes
-        self._decisions = decisions
-        self._by_name = {link.name: link for link in all_links(links)}
+    def __init__(self, changes: Changes, decisions: Decisions) -> None:
+        self._links, self._changes, self._decisions = changes.links, changes, decisions
+        self._splits = list(splits_in(self._links))
+        self._shared = {name for link in self._splits if link for name in changes.before(link)}
 
     def tie_to_nodes(self) -> Link | None:
-        return next((link for link in self._by_name.values() if link.traits.ties_to_nodes), None)
+        return next((link for link in all_links(self._links) if link.traits.ties_to_nodes), None)
+
+    def changed_before_splits(self) -> list[str]:
+        """Readers at different places would divide the items of these stages differently."""
+        changed = self._changes.changed_before
+        return [name for split in self._splits if split for name in changed(split)]
 
     def adapt(self, checkpoint: Checkpoint) -> Checkpoint:
         """Adapts one rank's state to a changed chain, on the same layout.
 
         Each reader keeps its position. The items held by a reset or removed stage are sent back.
         """
-        counts, readers = defaultdict(int, checkpoint.counts), []
-        for old in checkpoint.readers:
-            kept = {name: own for name, own in old.items() if self._carries_over(name)}
-            alone = checkpoint._replace(readers=[old])
-            work: dict[Destination, list[Any]] = defaultdict(list)
-            for held in self._homes([alone]).buffers(alone, kept):
-                for to, addresses in (part for a in held.addresses for part in held.readmit(a)):
-                    work[to] += addresses
-            orphans = len(work.pop(Destination(checkpoint.epoch), ()))
-            for to, addresses in work.items():
-                _put_first(sorted(addresses, key=reading_order), kept, to)
-            # Items that are sent back will be counted as read again, so subtract them here.
-            counts["read"] += orphans - sum(old[name].held for name in old.keys() - kept)
-            counts[GONE] += orphans
-            delivered = int(counts.get("delivered", 0))
-            for name in filterfalse(self._carries_over, self._changes):
-                stage, saved = self._by_name[name].stage, old.get(name, NO_STATE)
-                if state := stage.after_reset(saved.state, delivered):
-                    kept[name] = StageState(state, {})
-            readers.append(kept)
-        return checkpoint._replace(counts=counts, readers=readers)
+        counts = defaultdict(int, checkpoint.counts)
+        readers = [
+            self._adapted(checkpoint._replace(readers=[old]), counts) for old in checkpoint.readers
+        ]
+        parked = self._park(checkpoint, self._changes.removed_sources, counts)
+        return checkpoint._replace(
+            counts=counts, readers=readers, parked=checkpoint.parked + parked
+        )
 
-    def _homes(self, checkpoints: Iterable[Checkpoint]) -> Homes:
-        unchanged = set(filter(self._carries_over, self._old_order))
-        return Homes(self._links, self._old_order, unchanged, checkpoints)
+    def _adapted(self, alone: Checkpoint, counts: Counts) -> ReaderState:
+        """Returns the new state of the only reader in `alone`."""
+        changes, (old,) = self._changes, alone.readers
+        kept = {name: own for name, own in old.items() if changes.carries_over(name)}
+        staying = {*kept, *filter(changes.is_parked, old)}
+        if len(kept) < len(old):
+            # What waits at a mix may be of a source that is gone, or that makes other items now.
+            for name in [name for name in kept if changes.by_name[name].branches]:
+                kept[name] = kept[name]._replace(buffers={})
+                staying.remove(name)
+        work: dict[Destination, list[Any]] = defaultdict(list)
+        for held in Homes(changes, [alone]).buffers(alone, staying):
+            for to, addresses in (part for a in held.addresses for part in held.readmit(a)):
+                work[to] += addresses
+        orphans = len(work.pop(Destination(alone.epoch), ()))
+        for to, addresses in work.items():
+            _put_first(sorted(addresses, key=reading_order), kept, to)
+        # Items that are sent back will be counted as read again, so subtract them here.
+        counts["read"] += orphans - sum(old[name].held for name in old.keys() - staying)
+        counts[GONE] += orphans
+        for name, change in changes.by_stage.items():
+            link, saved, state = changes.by_name[name], old.get(name, NO_STATE), None
+            if change is Change.REASSIGN and name in old:
+                state = changes.relocated(link, old, alone.epoch, self._decisions)
+            elif not changes.carries_over(name):
+                state = link.stage.after_reset(saved.state, int(counts["delivered"]))
+            if state:
+                kept[name] = kept.get(name, NO_STATE)._replace(state=state)
+        return kept
 
-    def _carries_over(self, name: str) -> bool:
-        change = self._changes.get(name, Change.KEEP)
-        if change is Change.REFUSE:
-            raise StateError(f"{name} cannot resume with different arguments")
-        return name in self._by_name and change in (Change.KEEP, Change.REASSIGN)
+    def _park(self, checkpoint: Checkpoint, names: Iterable[str], counts: Counts) -> list[Parked]:
+        return [park(checkpoint, source_of(name), name in self._shared, counts) for name in names]
 
     def reshard(self, checkpoints: Sequence[Checkpoint], position: Position) -> Checkpoint:
         """Builds this rank's state from the states of all ranks of the old layout.
@@ -84,68 +94,85 @@ class Resharder:
         Each access to `checkpoints` decodes a state again. To save memory, only the `_outline` of
         each state is kept.
         """
-        if tie := self.tie_to_nodes():
+        changes, ranks = self._changes, len(checkpoints)
+        splits = [Split(link, changes, checkpoints, self._decisions) for link in self._movable()]
+        removed = [name for name in changes.removed_sources if name not in self._shared]
+        staying = self._shared | set(filter(changes.is_parked, changes.saved))
+        homes, counts = Homes(changes, checkpoints), defaultdict[Any, float](int)
+        work = OutstandingSlices(ranks) if self._links[-1].flow.is_split_late else Outstanding()
+        outlines, distinct, parked = list[Checkpoint](), dict[str, StageState](), list[Parked]()
+        for rank, checkpoint in enumerate(checkpoints):
+            if rank == 0:
+                first = checkpoint
+            work.count(rank, homes.buffers(checkpoint, staying))
+            outlines.append(_outline(checkpoint, distinct))
+            parked += [each for each in checkpoint.parked if _is_kept_by(position, each)]
+            if rank % position.world_size == position.rank:
+                parked += self._park(checkpoint, removed, counts)
+
+        latest, unassigned = max(c.epoch for c in outlines), list[Held]()
+        for epoch in (*epochs_to_finish(outlines), latest):
+            olds = readers_in(epoch, outlines)
+            # Only the last is used. The other epochs are merged because a stage may refuse them.
+            start = self._merged(olds)
+            for split in splits:
+                addresses = split.unassigned(olds, epoch, to_its_end=epoch < latest)
+                to = Destination(epoch, split.link.name, BACKLOG)
+                unassigned.append(Held(-1, addresses, partial(_readmit_unchanged, to)))
+        work.count(ranks, unassigned)
+
+        furthest = {name: own for split in splits for name, own in split.furthest(olds).items()}
+        shared, lost = self._shared_state(first._replace(epoch=latest, readers=[furthest]))
+        if position.rank == 0:
+            counts[GONE] += work.orphans + lost
+
+        def buffers_of(rank: int) -> Iterable[Held]:
+            return unassigned if rank == ranks else homes.buffers(checkpoints[rank], staying)
+
+        readers = [start | shared.readers[0] for _ in range(position.workers)]
+        for worker, to, addresses in work.assign(position, buffers_of):
+            _put_first(addresses, readers[worker], to)
+        return shared._replace(
+            turn=0,
+            counts={"read": RankState(readers, {}).held + counts[GONE], GONE: counts[GONE]},
+            readers=readers,
+            decisions=self._decisions,
+            parked=list(dict.fromkeys(parked + shared.parked)),
+        )
+
+    def _movable(self) -> list[Link]:
+        """Returns the splits, or raises if the data cannot be given to other readers."""
+        tie = self.tie_to_nodes()
+        if tie:
             raise StateError(
                 f"{tie.name} ties data to nodes, so it resumes only with the layout and the "
                 "shards that it was saved with"
             )
-        splits, ranks = list(splits_in(self._links, checkpoints, self._decisions)), len(checkpoints)
-        shared = {link.name for split in splits for link in all_links(split.before)}
-        homes = self._homes(checkpoints)
-        work = OutstandingSlices(ranks) if self._links[-1].flow.is_split_late else Outstanding()
-        outlines, distinct = list[Checkpoint](), dict[str, StageState]()
-        for rank, checkpoint in enumerate(checkpoints):
-            work.count(rank, homes.buffers(checkpoint, shared))
-            outlines.append(_outline(checkpoint, distinct))
+        if None in self._splits:
+            raise StateError("A chain without a split resumes only on the layout that saved it")
+        return [link for link in self._splits if link]
 
-        latest, starts, unassigned = max(c.epoch for c in outlines), [], []
-        for epoch in (latest, *reversed(epochs_to_finish(outlines))):
-            olds = readers_in(epoch, outlines)
-            # Only `starts[0]` is used. The other epochs are merged because a stage may refuse them.
-            starts.append(self._merged(olds, shared))
-            for split in splits:
-                addresses = list(split.unassigned(olds, epoch, to_its_end=epoch < latest))
-                to = Destination(epoch, split.link.name, BACKLOG)
-                unassigned.append(Held(-1, addresses, partial(_readmit_unchanged, to)))
-        work.count(ranks, unassigned)
-        for split in splits:
-            starts[0] |= self._furthest_state(split, readers_in(latest, outlines))
+    def _shared_state(self, furthest: Checkpoint) -> tuple[Checkpoint, float]:
+        """Adapts the stages before the splits. Also returns the number of samples that are gone."""
+        counts: Counts = defaultdict(int)
+        adapted = self._adapted(furthest, counts)
+        removed = [name for name in self._changes.removed_sources if name in self._shared]
+        reader = {name: own for name, own in adapted.items() if name in self._shared}
+        parked = self._park(furthest, removed, counts)
+        return furthest._replace(readers=[reader], parked=parked), counts[GONE]
 
-        def buffers_of(rank: int) -> Iterable[Held]:
-            return unassigned if rank == ranks else homes.buffers(checkpoints[rank], shared)
-
-        readers = [dict(starts[0]) for _ in range(position.workers)]
-        for worker, to, addresses in work.assign(position, buffers_of):
-            _put_first(addresses, readers[worker], to)
-        counts: Counts = {"read": RankState(readers, {}).held}
-        if work.orphans and position.rank == 0:
-            counts["read"] += work.orphans
-            counts[GONE] = work.orphans
-        return outlines[0]._replace(
-            epoch=latest, turn=0, counts=counts, readers=readers, decisions=self._decisions
-        )
-
-    def _merged(self, olds: Sequence[ReaderState | None], shared: set[str]) -> ReaderState:
+    def _merged(self, olds: Sequence[ReaderState | None]) -> ReaderState:
         """Returns the merged states of the stages from the split on, which differ by reader."""
         return {
             name: StageState(state, {})
-            for name, link in self._by_name.items()
-            if name not in shared and (state := link.stage.merge_states(states_of(olds, name)))
+            for name, link in self._changes.by_name.items()
+            if name not in self._shared
+            and (state := link.stage.merge_states(states_of(olds, name)))
         }
 
-    def _furthest_state(self, split: Split, olds: list[ReaderState | None]) -> ReaderState:
-        """Returns the furthest reader's states for the stages before a split."""
-        furthest = split.furthest(olds)
-        shared = {
-            n: furthest[n] for link in all_links(split.before) if (n := link.name) in furthest
-        }
-        for name in shared:
-            if any(shared[name]) and not self._carries_over(name):
-                raise StateError(
-                    f"{name} comes before the split, so it cannot change in a resume that "
-                    "reassigns the data"
-                )
-        return shared
+
+def _is_kept_by(position: Position, parked: Parked) -> bool:
+    return parked.world_size == 1 or parked.rank % position.world_size == position.rank
 
 
 def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpoint:
@@ -156,7 +183,9 @@ def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpo
         return distinct.setdefault(repr(own[:2]), own)
 
     readers = [{name: emptied(own) for name, own in old.items()} for old in checkpoint.readers]
-    return checkpoint._replace(fingerprint={}, counts={}, readers=readers, decisions=None)
+    return checkpoint._replace(
+        fingerprint={}, counts={}, readers=readers, decisions=None, lists={}, parked=[]
+    )
 
 
 def _readmit_unchanged(to: Destination, address: Any) -> list[tuple[Destination, list[Any]]]:

@@ -1,92 +1,194 @@
 """Checks a saved state against the chain, and works out where this rank continues."""
 
 from collections.abc import Mapping
-from functools import partial
 from itertools import filterfalse, islice
 from typing import Any
 
-from pipeline.checkpoint.fingerprint import Fingerprint, changes_by_stage, differences
+from pipeline.checkpoint.changes import Changes
+from pipeline.checkpoint.fingerprint import Fingerprint, differences, known_stages
+from pipeline.checkpoint.matching import match_sources, relaxing, saved_sources
+from pipeline.checkpoint.parking import states_by_source, with_source
 from pipeline.checkpoint.resharding import Resharder
 from pipeline.checkpoint.stored import Checkpoint, Checkpoints, decode, progress_of
 from pipeline.core.chain import Link, all_links, decide, routes
-from pipeline.core.declared import NOTHING, Change, Decisions, State
+from pipeline.core.declared import DORMANT, NOTHING, ORIGINS, STEPS, Change, Decisions
 from pipeline.core.errors import StateError, log
 from pipeline.core.position import Position
 
+_PASS_ALL = "pass a list of all ranks' states, or save with Loader(gather_state=True)."
+
 
 def resume(
-    states: Any, links: list[Link], fingerprint: Fingerprint, position: Position, strict: bool
+    states: Any,
+    links: list[Link],
+    fingerprint: Fingerprint,
+    position: Position,
+    strict: bool,
+    if_new: Decisions,
 ) -> Checkpoint:
-    """Returns this rank's state, converted to this chain and this layout if necessary."""
-    by_name = {link.name: link for link in all_links(links)}
-    checkpoints = decode(states, None if strict else partial(_relaxed, by_name))
-    ranks, is_shared = checkpoints.ranks, links[-1].shares_state
-    is_list = not isinstance(states, Mapping) or len(ranks) > 1 or checkpoints.is_gathered
+    """Returns this rank's state, converted to this chain and this layout if necessary.
+
+    `if_new` holds the Loader's own decisions, for a state from before the first batch.
+    """
+    checkpoints = decode(states, None if strict else relaxing(links))
+    at = _own_place(checkpoints, links, position)
+    own = checkpoints[at]  # often the only one decoded
+    checkpoints.check_one_run(own)
+    put_back: dict[str, Checkpoint] = {}
+    if not strict:
+        matches = match_sources(links, fingerprint, own, checkpoints)
+        known = {link.name for link in matches.values()}
+        put_back = _put_back(links, known, fingerprint, checkpoints, position)
+        if not matches and not put_back:
+            _refuse_other_data(links, own)
+        if any(name not in matches or matches[name].name != name for name in saved_sources(own)):
+            checkpoints = checkpoints.relaxed(relaxing(links, own, matches))
+            own = checkpoints[at]
+
+    changes = Changes(links, fingerprint, own, checkpoints)
+    has_changed = _check_chain(changes, fingerprint, own, strict)
+    if own.decisions is None:
+        decisions = decide(links, if_new)
+    else:
+        decisions = _new_decisions(links, own, put_back) if has_changed else own.decisions
+    if not strict:
+        changes.find_changed_lists(decisions)
+    is_list = not isinstance(states, Mapping) or len(checkpoints) > 1 or checkpoints.is_gathered
+    ours = _converted(own, checkpoints, changes, decisions, position, is_list, strict)
+    for source in put_back.values():
+        ours = with_source(ours, source)
+    parked = [each for each in ours.parked if each.source not in put_back]
+    return ours._replace(decisions=decisions, parked=parked)
+
+
+def _own_place(checkpoints: Checkpoints, links: list[Link], position: Position) -> int:
+    """Returns the index of the state that this rank continues from, if any one."""
+    ranks = checkpoints.ranks
+    if position.rank not in ranks:
+        return 0
+    at = ranks.index(position.rank)
+    is_same_job = checkpoints.is_gathered and len(ranks) == position.world_size
+    if at == 0 or is_same_job or not links[-1].shares_state:
+        return at
     # Under the late split, all ranks take the first state of a list, so that they stay in step.
     # If a rank saved at the same step, as in a gathered state, it keeps its own counts.
-    is_same_job = checkpoints.is_gathered and len(ranks) == position.world_size
-    has_own = position.rank in ranks and (
-        is_same_job or not is_shared or _is_level_with_the_first(checkpoints, position)
-    )
-    first = checkpoints[ranks.index(position.rank) if has_own else 0]  # often the only one decoded
-    checkpoints.check_one_run(first)
-    changes = changes_by_stage(links, first.fingerprint, fingerprint)
-    upgraded = {name: fingerprint[name] for name in changes if changes[name] is Change.UPGRADE}
-    by_the_user = differences(first.fingerprint | upgraded, fingerprint)
-    if by_the_user and (strict or _splits_differently(first, links)):
+    own, first = checkpoints[at], checkpoints[0]
+    is_level = own.world_size == position.world_size and progress_of(own) == progress_of(first)
+    return at if is_level else 0
+
+
+def _put_back(
+    links: list[Link],
+    known: set[str],
+    fingerprint: Fingerprint,
+    checkpoints: Checkpoints,
+    position: Position,
+) -> dict[str, Checkpoint]:
+    """Resumes each parked source that is in the chain again. Returns them by their parked names."""
+    new = [route for route in routes(links) if route[0].name not in known]
+    if not any(not route[0].is_dormant for route in new) or not checkpoints[0].parked:
+        return {}
+    parked, put_back = states_by_source(checkpoints), dict[str, Checkpoint]()
+    for route in new:
+        own = [link for link in route if link.source == route[0].source]
+        for name, states in {} if route[0].is_dormant else parked.items():
+            saved = decode(states)
+            if name not in put_back and match_sources(own, fingerprint, saved[0], saved):
+                is_shared = any(link.traits.splits for link in route[len(own) :])
+                place = Position() if is_shared else position
+                configs = {link.name: fingerprint[link.name] for link in own}
+                put_back[name] = resume(states, own, configs, place, strict=False, if_new={})
+                break
+    return put_back
+
+
+def _refuse_other_data(links: list[Link], saved: Checkpoint) -> None:
+    sources = [route[0] for route in routes(links)]
+    # Release 0.2 saved the place of a source whose weight was 0, but not what it read.
+    unknown = {name for reader in saved.readers for name in reader} - known_stages(saved).keys()
+    if not any(link.name in unknown for link in sources):
+        raise StateError(
+            f"The state was saved on other data: none of its sources read what {sources[0].stage} "
+            "or any other source of this chain reads. Check the paths. To start on new data, make "
+            "a Loader and load no state."
+        )
+
+
+def _check_chain(
+    changes: Changes, fingerprint: Fingerprint, saved: Checkpoint, strict: bool
+) -> bool:
+    """Raises or logs if the chain has changed. Returns whether the user has changed it."""
+    by_stage = changes.by_stage
+    upgraded = {name: fingerprint[name] for name in by_stage if by_stage[name] is Change.UPGRADE}
+    by_the_user = differences(saved.fingerprint | upgraded, fingerprint)
+    if by_the_user and (strict or _splits_differently(saved, changes.links)):
         raise StateError(
             f"The state was saved by a different chain: {'; '.join(by_the_user)}. "
             + ("To continue anyway, pass strict=False." if strict else "The split cannot change.")
         )
-    if found := differences(first.fingerprint, fingerprint):
+    changes.check_allowed()
+    found = differences(saved.fingerprint, fingerprint)
+    if found:
         log.warning("Resuming with a different chain: %s", "; ".join(found))
+    return bool(by_the_user)
 
-    decisions = _decisions_for(links, first, has_changed=bool(by_the_user))
-    first = first._replace(decisions=decisions)
-    resharder = Resharder(links, list(first.fingerprint), changes, decisions)
-    is_whole = len(ranks) == ranks[-1] + 1 == first.world_size
+
+def _new_decisions(
+    links: list[Link], saved: Checkpoint, put_back: dict[str, Checkpoint]
+) -> Decisions:
+    """Returns the decisions for a changed chain, with as many of the saved ones as must be kept."""
+    old, known = saved.decisions or {}, known_stages(saved)
+    kept = {STEPS: old[STEPS]} if STEPS in old else {}
+    origins, dormant = dict[str, str](), {}
+    for link in all_links(links):
+        name = link.name
+        # The readers are partway through their shards, so these must be cut and dealt as before.
+        deals_shards = link.traits.takes == NOTHING or link.traits.reads or link.traits.splits
+        has_begun = any(name in reader for reader in saved.readers)
+        if deals_shards and (has_begun or name in known or name in old):
+            kept[name] = old.get(name, {})
+        if name in old.get(ORIGINS, {}):
+            origins[name] = old[ORIGINS][name]
+        if link.is_dormant and name in known:
+            dormant[name] = known[name]
+    for source in put_back.values():
+        theirs = source.decisions or {}
+        origins |= theirs.get(ORIGINS, {})
+        kept |= theirs
+    return decide(links, kept | {ORIGINS: origins, DORMANT: dormant})
+
+
+def _converted(
+    own: Checkpoint,
+    checkpoints: Checkpoints,
+    changes: Changes,
+    decisions: Decisions,
+    position: Position,
+    is_list: bool,
+    strict: bool,
+) -> Checkpoint:
+    resharder, ranks = Resharder(changes, decisions), checkpoints.ranks
+    is_shared, is_whole = changes.links[-1].shares_state, len(ranks) == own.world_size
     if is_list and not is_shared and not is_whole:
-        missing = list(islice(filterfalse(set(ranks).__contains__, range(first.world_size)), 20))
-        raise StateError(f"The list lacks the states of ranks {missing} of {first.world_size}")
-    is_own = is_shared or _has_same_layout(first, position, resharder)
-    # If the shard list has changed, only resharding from all ranks' states is exact.
-    if is_own and not (is_whole and not is_shared and Change.REASSIGN in changes.values()):
-        return resharder.adapt(first) if found else first
-    if not is_whole or (strict and not is_list):
+        missing = list(islice(filterfalse(set(ranks).__contains__, range(own.world_size)), 20))
+        raise StateError(f"The list lacks the states of ranks {missing} of {own.world_size}")
+    if is_shared or _has_same_layout(own, position, resharder):
+        has_one_place = is_shared or own.world_size * len(own.readers) == 1
+        changed = [] if has_one_place else resharder.changed_before_splits()
+        if not changed:
+            return resharder.adapt(own)
+        if not is_whole:
+            raise StateError(
+                f"{', '.join(changed)} changed before the split. The ranks are at different "
+                f"places there, so each on its own would lose and repeat samples: {_PASS_ALL}"
+            )
+    elif not is_whole or (strict and not is_list):
         raise StateError(
-            f"The state comes from rank {first.rank} of {first.world_size} with "
-            f"{len(first.readers)} reader(s), but this is rank {position.rank} of "
-            f"{position.world_size} with "
-            f"{position.workers}. To resume on a different layout, pass a list of all ranks' "
-            "states, or save with Loader(gather_state=True)."
+            f"The state comes from rank {own.rank} of {own.world_size} with {len(own.readers)} "
+            f"reader(s), but this is rank {position.rank} of {position.world_size} with "
+            f"{position.workers}. To resume on a different layout, {_PASS_ALL}"
         )
     return resharder.reshard(checkpoints, position)
-
-
-def _is_level_with_the_first(checkpoints: Checkpoints, position: Position) -> bool:
-    at = checkpoints.ranks.index(position.rank)
-    if at == 0:
-        return True
-    own, first = checkpoints[at], checkpoints[0]
-    return own.world_size == position.world_size and progress_of(own) == progress_of(first)
-
-
-def _decisions_for(links: list[Link], saved: Checkpoint, has_changed: bool) -> Decisions:
-    """Returns the saved decisions, or for a changed chain as many of them as must be kept."""
-    if saved.decisions is None:
-        return decide(links)
-    if not has_changed:
-        return saved.decisions
-    # The readers are partway through their shards, so these must be cut and dealt as before.
-    kept = {}
-    for link in all_links(links):
-        deals_shards = link.traits.takes == NOTHING or link.traits.reads or link.traits.splits
-        # A source with a weight of 0 is not in the fingerprint, but may have a position.
-        has_begun = any(link.name in reader for reader in saved.readers)
-        is_known = link.name in saved.fingerprint or link.name in saved.decisions
-        if deals_shards and (has_begun or is_known):
-            kept[link.name] = saved.decisions.get(link.name, {})
-    return decide(links, kept)
 
 
 def _splits_differently(saved: Checkpoint, links: list[Link]) -> bool:
@@ -104,7 +206,3 @@ def _has_same_layout(saved: Checkpoint, position: Position, resharder: Resharder
     layout = (saved.rank, saved.world_size, len(saved.readers))
     same_nodes = saved.ranks_per_node == position.ranks_per_node or not resharder.tie_to_nodes()
     return same_nodes and layout == (position.rank, position.world_size, position.workers)
-
-
-def _relaxed(links: dict[str, Link], name: str, state: State) -> State:
-    return links[name].stage.relaxed(state) if name in links else state

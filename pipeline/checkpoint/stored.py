@@ -14,10 +14,10 @@ from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.core.buffer import NO_ADDRESS_HELD
 from pipeline.core.context import Counts, StageState
-from pipeline.core.declared import Decisions, State
+from pipeline.core.declared import Decisions
 from pipeline.core.errors import StateError
 from pipeline.core.nesting import BatchAddress, Marked, unmarked
-from pipeline.core.sample import BUCKET, ShardPass
+from pipeline.core.sample import BUCKET, ShardPass, without_version
 
 # A rank's own state keeps the older version, so that earlier releases can still load it.
 _MARKER, _OWN_VERSION, _GATHERED_VERSION = "wds_pipeline_state", 1, 2
@@ -30,8 +30,14 @@ _SIGNS_OF_DAMAGE = (
     *(OverflowError, StopIteration, zlib.error),
 )
 
-# Takes a stage's name and its state, and returns the state that strict=False loads.
-Relax = Callable[[str, State], State]
+
+class Parked(NamedTuple):
+    """The place of a source that was removed from the chain, on one rank of the layout then."""
+
+    source: str
+    rank: int
+    world_size: int
+    text: str  # the state of a chain that has only this source
 
 
 class Checkpoint(NamedTuple):
@@ -47,6 +53,15 @@ class Checkpoint(NamedTuple):
     counts: Counts
     readers: list[ReaderState]  # one per worker, or a single one under the late split
     decisions: Decisions | None  # None if the Loader had not begun
+    lists: dict[str, Any]  # see `listed.py`
+    parked: list[Parked]
+
+
+class Relaxing(NamedTuple):
+    """How strict=False changes the states as they are decoded."""
+
+    sources: dict[str, str]  # new names for the sources in addresses
+    convert: Callable[[Checkpoint], Checkpoint]  # makes all other changes
 
 
 def progress_of(checkpoint: Checkpoint) -> tuple[float, ...]:
@@ -55,8 +70,12 @@ def progress_of(checkpoint: Checkpoint) -> tuple[float, ...]:
 
 def encode(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns one rank's own state."""
+    return as_own_states({checkpoint.rank: as_text(checkpoint)})
+
+
+def as_own_states(texts: dict[int, str]) -> dict[str, Any]:
     # Each rank needs its own key, because torch.distributed.checkpoint saves a key only once.
-    return {_MARKER: _OWN_VERSION, f"rank_{checkpoint.rank}": as_text(checkpoint)}
+    return {_MARKER: _OWN_VERSION, **{f"rank_{rank}": text for rank, text in texts.items()}}
 
 
 def as_gathered_state(texts: Sequence[str]) -> dict[str, Any]:
@@ -68,8 +87,8 @@ def as_gathered_state(texts: Sequence[str]) -> dict[str, Any]:
 def as_text(checkpoint: Checkpoint, omit_readers: bool = False) -> str:
     """Returns one rank's state as a checksum and compressed JSON, in one string.
 
-    `omit_readers` leaves out the readers' states. Use it only in a gathered state, where decoding
-    takes them from rank 0.
+    `omit_readers` leaves out the readers' states and the lists. Use it only in a gathered state,
+    where decoding takes them from rank 0.
     """
     table: dict[ShardPass, int] = {}
     readers = [
@@ -81,6 +100,8 @@ def as_text(checkpoint: Checkpoint, omit_readers: bool = False) -> str:
         "counts": list(checkpoint.counts.items()),
         "readers": readers,
         "decisions": checkpoint.decisions,
+        "lists": {} if omit_readers else checkpoint.lists,
+        "parked": checkpoint.parked,
         "visits": list(zip(*(shard.stored() for shard in table), strict=True)),
     }
     body = _as_json(document)
@@ -154,12 +175,15 @@ class Checkpoints(Sequence[Checkpoint]):
     Each access decodes a state again, because thousands of decoded states would not fit in memory.
     """
 
-    def __init__(self, texts: dict[int, str], relax: Relax | None, is_gathered: bool) -> None:
+    def __init__(self, texts: dict[int, str], relax: Relaxing | None, is_gathered: bool) -> None:
         self._texts, self._relax, self.is_gathered = texts, relax, is_gathered
         self.ranks = sorted(texts)
 
     def __len__(self) -> int:
         return len(self.ranks)
+
+    def relaxed(self, relax: Relaxing | None) -> "Checkpoints":
+        return Checkpoints(self._texts, relax, self.is_gathered)
 
     def __getitem__(self, at: Any) -> Any:
         rank = self.ranks[at]
@@ -168,7 +192,8 @@ class Checkpoints(Sequence[Checkpoint]):
             return checkpoint
         if not (self.is_gathered and rank):
             raise StateError(f"The state of rank_{rank} is damaged: it has no readers")
-        return checkpoint._replace(readers=self[0].readers)
+        first = self[0]
+        return checkpoint._replace(readers=first.readers, lists=first.lists)
 
     def check_one_run(self, known: Checkpoint) -> None:
         """Raises unless all states have the world size and the fingerprint of `known`.
@@ -188,7 +213,7 @@ class Checkpoints(Sequence[Checkpoint]):
                         )
 
 
-def decode(states: Any, relax: Relax | None = None) -> Checkpoints:
+def decode(states: Any, relax: Relaxing | None = None) -> Checkpoints:
     """Returns a `Checkpoint` for each rank in a state, or in a list of states.
 
     With `relax`, the versions of the saved shards are blanked, so those shards may have changed.
@@ -233,7 +258,7 @@ def _head(stored: str, size: int) -> bytes:
         return b""
 
 
-def _decoded(rank: int, stored: str, relax: Relax | None) -> Checkpoint:
+def _decoded(rank: int, stored: str, relax: Relaxing | None) -> Checkpoint:
     try:
         packed, unpacker = base64.b64decode(stored.partition(":")[2]), zlib.decompressobj()
         body = unpacker.decompress(packed, _largest_body(packed))
@@ -241,17 +266,22 @@ def _decoded(rank: int, stored: str, relax: Relax | None) -> Checkpoint:
             raise ValueError("it unpacks to far more than a state of its size can hold")
         document = json.loads(with_quoted_columns(body))
         if relax and (shard_columns := document["visits"]):
-            shard_columns[-1] = [""] * len(shard_columns[-1])  # the tags
+            shard_columns[0] = [relax.sources.get(name, name) for name in shard_columns[0]]
+            shard_columns[-1] = list(map(without_version, shard_columns[-1]))
         table = ShardTable(document["visits"])
         counts = {tuple(k) if isinstance(k, list) else k: n for k, n in document["counts"]}
         readers = [
-            {name: _stage(name, own, table, relax) for name, own in reader.items()}
+            {name: _stage(own, table) for name, own in reader.items()}
             for reader in document["readers"]
         ]
         plain = [document[key] for key in _PLAIN_KEYS]
-        checkpoint = Checkpoint._make([*plain, counts, readers, document.get("decisions", {})])
+        decisions, lists = document.get("decisions", {}), document.get("lists", {})
+        parked = [Parked(*entry) for entry in document.get("parked", ())]
+        checkpoint = Checkpoint._make([*plain, counts, readers, decisions, lists, parked])
         if checkpoint.rank != rank or not _is_sound(checkpoint):
             raise ValueError("it has an invalid rank, counter or fingerprint")
+        if relax:
+            checkpoint = relax.convert(checkpoint)
     except _SIGNS_OF_DAMAGE as error:
         raise StateError(f"The state of rank_{rank} is damaged: {error}") from None
     except (RecursionError, MemoryError):
@@ -272,10 +302,10 @@ def _is_sound(checkpoint: Checkpoint) -> bool:
     )
 
 
-def _stage(name: str, stored: Any, table: ShardTable, relax: Relax | None) -> StageState:
+def _stage(stored: Any, table: ShardTable) -> StageState:
     state, buffers = stored
     held, addresses = state.pop("held", 0), {b: _addresses(buffers[b], table) for b in buffers}
-    return StageState(relax(name, state) if relax else state, addresses, held)
+    return StageState(state, addresses, held)
 
 
 def _addresses(stored: Any, table: ShardTable) -> Sequence[Any]:

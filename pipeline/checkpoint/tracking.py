@@ -1,14 +1,15 @@
 """The trainer's copy of its readers' states, as of the last batch that it received."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import RLock
 from typing import Any, NamedTuple
 
 from pipeline.core.buffer import is_backlog
+from pipeline.core.chain import Link, all_links
 from pipeline.core.context import LARGEST, NO_STATE, Counts, Report, StageState
-from pipeline.core.declared import State
+from pipeline.core.declared import STEPS, Decisions, State
 from pipeline.core.nesting import samples_at
 
 # One reader's state: the state of each stage, by name.
@@ -17,6 +18,23 @@ ReaderState = dict[str, StageState]
 
 def states_of(readers: Sequence[ReaderState | None], name: str) -> list[State]:
     return [(reader or {}).get(name, NO_STATE).state for reader in readers]
+
+
+def start_of_next_epoch(
+    links: list[Link], readers: Sequence[ReaderState], decisions: Decisions, has_steps: bool = False
+) -> ReaderState:
+    """Returns what outlasts an epoch: in a run that counts steps, the clocks of weight schedules.
+
+    Before a split, all ranks must do that from the same epoch on, so the run's start decides it.
+    """
+    start = {}
+    for link in all_links(links):
+        goes_on = STEPS in decisions or (has_steps and link.flow.is_split)
+        if link.traits.has_schedule and goes_on:
+            start[link.name] = StageState(
+                link.stage.merge_states(states_of(readers, link.name)), {}
+            )
+    return start
 
 
 class WorkerState:
@@ -140,19 +158,25 @@ class RankState:
         return [worker.state_dict() for worker in self.workers]
 
     def in_epoch(
-        self, epoch: int, reports: Sequence[tuple[int, list[Report]]] = (), uneven: int = 0
+        self,
+        epoch: int,
+        start: Callable[[list[ReaderState]], ReaderState],
+        reports: Sequence[tuple[int, list[Report]]] = (),
+        uneven: int = 0,
     ) -> "RankState":
         """Returns the state at the start of `epoch`, with the counts carried over.
 
-        Samples that the readers still hold after `reports` are counted as dropped.
+        Samples that the readers still hold after `reports` are counted as dropped. `start` turns
+        the readers' last states into the one that each begins with.
         """
         with self.up_to_date():
             ended = RankState([], self.counts)
             ended.workers = [worker.copy() for worker in self.workers]
         ended.record(reports, {("dropped", "uneven"): uneven} if uneven else {}, 0)
         with ended.up_to_date():
+            first = start([worker.stages for worker in ended.workers])
             counts, backlog = defaultdict(int, ended.counts), ended.backlog
             if ended.held or backlog:
                 counts["read"] += backlog
                 counts["dropped", "epoch ended"] += ended.held + backlog
-        return RankState([{}] * len(self.workers), counts, epoch=epoch, step=self.step)
+        return RankState([first] * len(self.workers), counts, epoch=epoch, step=self.step)

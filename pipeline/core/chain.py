@@ -102,6 +102,11 @@ def routes(links: list[Link]) -> Iterator[list[Link]]:
             yield route + links
 
 
+def source_of(name: str) -> str:
+    """Returns the source in whose own chain the stage with this name is."""
+    return name.rpartition("/")[0]
+
+
 def decide(links: list[Link], kept: Decisions | None = None) -> Decisions:
     """Lets each stage make its decisions. Those in `kept` stay as they are."""
     decisions = dict(kept or {})

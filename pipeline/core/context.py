@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipeline.core.buffer import BACKLOG, RESERVOIR, Buffer, is_backlog
 from pipeline.core.chain import Link
-from pipeline.core.declared import Decisions, State
+from pipeline.core.declared import ORIGINS, Decisions, State
 from pipeline.core.errors import StateError, log
 from pipeline.core.nesting import BatchAddress, Restore, first_leaf, samples_at
 from pipeline.core.position import Position
@@ -64,7 +64,10 @@ class Context:
         self.link, self.name, self.flow = link, link.name, link.flow
         self.environment, self.upstream = environment, upstream
         self.position, self.epoch = environment.position, environment.epoch
-        self.decided = (environment.decisions or {}).get(link.name, {})
+        decisions = environment.decisions or {}
+        self.decided = decisions.get(link.name, {})
+        # Seeds come from this name, so that a source keeps its order if it is renamed.
+        self.origin: str = decisions.get(ORIGINS, {}).get(link.name, link.name)
         saved = environment.saved.get(link.name, NO_STATE)
         # Reports share the values of this dict, so replace a value and never mutate it.
         self.state = dict(saved.state)
@@ -144,7 +147,7 @@ class Context:
         after loading with strict=False, which clears the versions.
         """
         name = "/".join(address[0].name)
-        if address[0].tag:
+        if address[0].version:
             raise StateError(
                 f"{self.name} held data from {name} that the stages before it no longer "
                 "yield. If the data or a filter has changed, load the state with strict=False."

@@ -1,24 +1,33 @@
 """What built-in stages declare beyond `Stage`, so that Loader need not know them by name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.core.epochs import EpochCounter
 from pipeline.core.errors import ArgumentError
 from pipeline.core.position import Position, find_position
-from pipeline.core.sample import Sample
+from pipeline.core.sample import Sample, ShardPass
 from pipeline.core.stage import Stage
 
 if TYPE_CHECKING:
     from pipeline.core.chain import Link
+    from pipeline.core.context import Context
 
 State = dict[str, Any]
 # What the stages have decided at the start of a run, as JSON by stage name. All readers share it,
 # and a saved state keeps it. A state from release 0.2 or earlier has no decisions.
 Decisions = dict[str, State]
+# These entries belong to the run, and not to one stage.
+ORIGINS = "#origins"  # for each stage that was renamed on a resume, the name that seeds it
+DORMANT = "#dormant"  # the last `config()` of each stage whose source has a weight of 0
+STEPS = "#steps"  # present if the run counts steps, so that weight schedules outlast an epoch
+Hashes = NDArray[np.uint64]  # one for each entry of a source's list, in the list's order
 
 # The kinds of item. After a user's function the kind is unknown, and is checked as items arrive.
 SHARDS, SAMPLES, BATCHES, UNKNOWN, NOTHING = "shards", "samples", "batches", "unknown", "nothing"
@@ -74,10 +83,18 @@ class Change(Enum):
     """What happens to a stage's saved state when the stage's configuration has changed."""
 
     KEEP = auto()
-    REASSIGN = auto()  # keep it, but reassign the outstanding work if all ranks' states are given
+    REASSIGN = auto()  # a source's list has changed, so its place must be found again
     RESET = auto()  # discard it, and send the held items through the chain again
     UPGRADE = auto()  # like RESET, but caused by a new release, so strict=True allows it
     REFUSE = auto()
+
+
+class Likeness(IntEnum):
+    """Whether a source reads the same data as a saved one."""
+
+    OTHER = auto()
+    MAYBE = auto()  # enough if it also has the same name
+    SAME = auto()
 
 
 class Probing(NamedTuple):
@@ -139,6 +156,14 @@ class DeclaredStage(Stage):
         """Returns the saved state, modified for loading with strict=False."""
         return state
 
+    def renamed(self, state: State, new_name: Callable[[str], str]) -> State:
+        """Returns the saved state, with new names for the sources that it mentions."""
+        return state
+
+    def as_saved(self, then: State, listed: Hashes | None) -> "DeclaredStage | None":
+        """Returns the stage with the saved `config()` and list, if it can be made again."""
+        return None
+
     def for_survey(self, probing: Probing) -> "DeclaredStage":
         """Returns the stage to run in its place in a survey."""
         return self
@@ -181,6 +206,10 @@ class DeclaredStage(Stage):
         """For a split: returns how many input items it has assigned to readers."""
         raise NotImplementedError
 
+    def is_level(self, states: dict[int, State], layout: Position) -> bool:
+        """For a split: whether no reader still has to get an item that another one has passed."""
+        return len({self.progress(state) for state in states.values()}) == 1
+
     def replay(
         self, items: Iterator[Any], states: list[State], layout: Position, decided: State
     ) -> Iterator[list[tuple[int, Any]]]:
@@ -203,6 +232,31 @@ class DeclaredStage(Stage):
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.config().items())
         return f"{self.kind}({arguments})"
+
+
+class ListingStage(DeclaredStage):
+    """A source that passes over a list. Its `config()` has the list's `entries` and `location`."""
+
+    def listed(self) -> Hashes:
+        raise NotImplementedError
+
+    def has_lower_lists(self) -> bool:
+        """Whether it has further lists, which `config()` does not describe."""
+        return False
+
+    def likeness(
+        self, then: State, opened: list[ShardPass], listed: Callable[[], Hashes | None]
+    ) -> Likeness:
+        """Compares it with a saved source, given that one's `config()`, shards and list."""
+        raise NotImplementedError
+
+    def relocated(self, context: "Context", listed: Callable[[], Hashes | None]) -> State | None:
+        """Returns `context.state` as a place in the current lists, or None if they are the same."""
+        raise NotImplementedError
+
+    def place(self, state: State) -> Any:
+        """Returns the place in a state, in a form that does not depend on the other entries."""
+        raise NotImplementedError
 
 
 class ContractStage(DeclaredStage):

@@ -50,6 +50,14 @@ def first_leaf(address: Any) -> Any:
     return unmarked(address)
 
 
+def with_leaves(address: Any, change: Callable[[Any], Any]) -> Any:
+    if type(address) is BatchAddress:
+        return address._replace(members=tuple(with_leaves(m, change) for m in address.members))
+    if type(address) is Marked:
+        return address._replace(address=change(address.address))
+    return change(address)
+
+
 def samples_at(address: Any) -> int:
     if type(address) is BatchAddress:
         return sum(map(samples_at, address.members))

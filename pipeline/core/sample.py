@@ -48,7 +48,7 @@ class ShardPass:
         self.source, self.pass_number = source, pass_number
         self.name = name  # one part for each index level; it stays the same if the data moves
         self.size = size  # `size` and `tag` identify the shard's version, once it is opened
-        self.tag = tag  # strict=False clears saved tags, which turns the version check off
+        self.tag = tag  # the store's version, and after a colon a checksum of the file's start
         self.location = location
         self.number = number  # the shard's number, which is the same in every pass
         self.indexed = indexed  # what the sidecar, or a scan, has recorded about its samples
@@ -58,6 +58,11 @@ class ShardPass:
         self.samples = samples  # in a survey, about how many samples the shard has
         self.tables: dict[Any, Any] = {}  # joined tables by stage, freed with the last sample
         self.uid = uid_of(source, name)
+
+    @property
+    def version(self) -> str:
+        """It is empty after loading with strict=False, which turns the version check off."""
+        return self.tag.partition(":")[0]
 
     def stored(self) -> tuple[str, tuple[str, ...], int, int, str]:
         """Returns the fields to pickle or save. The location is omitted: it may hold secrets."""
@@ -81,6 +86,10 @@ class ShardPass:
 
     def __deepcopy__(self, memo: Any) -> "ShardPass":
         return self
+
+
+def without_version(tag: str) -> str:
+    return "".join(tag.partition(":")[1:])
 
 
 @lru_cache(maxsize=1 << 12)  # the same shards recur in many slices, passes and ranks

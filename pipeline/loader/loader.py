@@ -15,7 +15,7 @@ from pipeline.core.arguments import check_int, check_optional_int, one_of
 from pipeline.core.chain import Link, decide
 from pipeline.core.checks import check_chain
 from pipeline.core.context import Environment
-from pipeline.core.declared import Decisions
+from pipeline.core.declared import STEPS, Decisions
 from pipeline.core.errors import ArgumentError, StateError
 from pipeline.core.position import Position, find_position
 from pipeline.core.process_group import from_first_member
@@ -115,7 +115,7 @@ class Loader:
         if self._steps is not None and position.world_size > 1:
             self._links = _in_one_epoch(self._links)
         workers = Workers(self._links, position, self._num_workers, self._options)
-        return Run(self._links, position, workers)
+        return Run(self._links, position, workers, has_steps=self._steps is not None)
 
     def __len__(self) -> int:
         if self._steps is None:
@@ -143,7 +143,11 @@ class Loader:
 
     def _decisions(self) -> Decisions:
         made = self._run.decisions
-        return decide(self._links) if made is None else made
+        return decide(self._links, self._first_decisions) if made is None else made
+
+    @property
+    def _first_decisions(self) -> Decisions:
+        return {} if self._steps is None else {STEPS: {}}
 
     def _check_group(self, group: Any) -> None:
         run = self._run
@@ -244,6 +248,8 @@ class Loader:
                 counts=dict(rank_state.counts),
                 readers=rank_state.state_dict(),
                 decisions=run.decisions,
+                lists=run.lists,
+                parked=run.parked,
             )
         check_resumable(self._links, checkpoint.readers)
         return checkpoint
@@ -261,9 +267,12 @@ class Loader:
         """
         check_resumable(self._links)
         run = self._run
-        ours = resume(state, self._links, run.fingerprint, run.position, strict)
+        ours = resume(
+            state, self._links, run.fingerprint, run.position, strict, self._first_decisions
+        )
         step = ours.step if ours.step < (self._steps or 0) else 0
         run.follow(ours.decisions or {})
+        run.parked = ours.parked
         run.restore(RankState(ours.readers, ours.counts, ours.epoch, step, ours.turn))
         self._has_stepped, self._chosen_epoch = False, None
 

@@ -8,14 +8,17 @@ from time import perf_counter
 from typing import Any
 
 from pipeline.checkpoint.fingerprint import fingerprint_of
+from pipeline.checkpoint.listed import share_of_lists
 from pipeline.checkpoint.obstacles import obstacle_in
-from pipeline.checkpoint.tracking import RankState
+from pipeline.checkpoint.stored import Parked
+from pipeline.checkpoint.tracking import RankState, ReaderState, start_of_next_epoch
 from pipeline.core.chain import Link, all_links
 from pipeline.core.context import Counts, Environment, Report
 from pipeline.core.declared import Decisions
 from pipeline.core.errors import ArgumentError, DataError
 from pipeline.core.position import Position
 from pipeline.core.stream import open_chain
+from pipeline.core.threads import lazy
 from pipeline.loader.collective import RankSync, as_filler
 from pipeline.loader.stats import dropped_in
 from pipeline.loader.workers import Delivery, Workers
@@ -24,9 +27,13 @@ _END: Any = object()
 
 
 class Run:
-    def __init__(self, links: list[Link], position: Position, workers: Workers) -> None:
+    def __init__(
+        self, links: list[Link], position: Position, workers: Workers, has_steps: bool
+    ) -> None:
         self._links, self.position, self._workers = links, position, workers
         self.fingerprint = fingerprint_of(links)
+        self._has_steps = has_steps
+        self.parked: list[Parked] = []
         self.decisions: Decisions | None = None  # until the first iteration, or a resume
         self.rank_state = RankState([{}] * (1 if links[-1].shares_state else position.workers), {})
         self._step = 0  # what the state's step becomes with the next batch
@@ -49,9 +56,18 @@ class Run:
     def epoch(self) -> int:
         return self.rank_state.epoch
 
+    @lazy
+    def lists(self) -> dict[str, Any]:
+        return share_of_lists(self._links, self.position)
+
+    def _next_start(self, readers: list[ReaderState]) -> ReaderState:
+        if not any(readers):  # set_epoch() before the first batch
+            return {}
+        return start_of_next_epoch(self._links, readers, self.decisions or {}, self._has_steps)
+
     def start_epoch(self, epoch: int) -> None:
         self._stop_batches()
-        self.rank_state = self.rank_state.in_epoch(epoch)
+        self.rank_state = self.rank_state.in_epoch(epoch, self._next_start)
         self.has_begun = self.is_restored = False
 
     def restore(self, rank_state: RankState) -> None:
@@ -113,7 +129,7 @@ class Run:
                 rank_state.record(reports, counts, self._step)
                 yield batch
         self.rank_state = rank_state.in_epoch(
-            rank_state.epoch + 1, reports, delivery.samples if delivery else 0
+            rank_state.epoch + 1, self._next_start, reports, delivery.samples if delivery else 0
         )
         self._batches, self.has_begun, self.is_restored = None, False, False
 

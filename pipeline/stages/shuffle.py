@@ -1,11 +1,11 @@
 """The `shuffle` stage."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.core.arguments import check_int
 from pipeline.core.context import Context
-from pipeline.core.declared import Change, DeclaredStage, State, Traits
+from pipeline.core.declared import Change, DeclaredStage, Hashes, State, Traits
 from pipeline.core.sample import ADDRESS, address_of
 from pipeline.core.seeds import derive, draws
 from pipeline.core.stream import Stream
@@ -42,6 +42,15 @@ class shuffle(DeclaredStage):
     def on_change(self, then: State, now: State) -> Change:
         return Change.RESET
 
+    def renamed(self, state: State, new_name: Callable[[str], str]) -> State:
+        if not state.get("only_pass"):
+            return state
+        source, pass_number = state["only_pass"]
+        return state | {"only_pass": [new_name(source), pass_number]}
+
+    def as_saved(self, then: State, listed: Hashes | None) -> "shuffle":
+        return shuffle(**then)
+
     def run(self, items: Stream, context: Context) -> Iterator[Any]:
         # Until the buffer first fills, `only_pass` is the [source, pass] of the items in it. When
         # the next pass begins, its first item goes into slot 0. The buffer is then `draining`, and
@@ -49,7 +58,7 @@ class shuffle(DeclaredStage):
         state = context.state
         state.update({"drawn": 0, "only_pass": [], "draining": False} | state)
         reader = (context.position.rank, context.position.worker) if context.flow.is_split else ()
-        numbers = draws(derive(self.seed, context.name, context.epoch, reader), state["drawn"])
+        numbers = draws(derive(self.seed, context.origin, context.epoch, reader), state["drawn"])
         buffer, size, max_bytes = context.buffer("held"), self.size, self.max_bytes
         held, is_bare = buffer.items, buffer.holds_bare_addresses
         buffer.refill(list(held.values()))  # close gaps left by items that were not restored

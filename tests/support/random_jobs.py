@@ -4,6 +4,7 @@ To add a stage to test_differential.py, add it to `PER_SAMPLE` or to a method of
 """
 
 import math
+import random
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +25,7 @@ from tests.support.data import (
 
 SHARD_SAMPLES = {"a": [9, 14, 0, 5, 12], "b": [7, 6], "sorted": [50, 30, 44]}
 LIST_RECORDS = {"one.txt/x.txt": 7, "one.txt/y.txt": 3, "two.txt/z.txt": 11}
+COMES_AND_GOES = "a3-"  # how the keys begin in the shard that a `Variant` may leave out
 GLOBAL_BATCH = 6  # divides evenly among 1, 2 and 3 ranks
 
 
@@ -37,13 +39,30 @@ class Job:
     is_late: bool = False
     is_synced: bool = False  # some source has a synchronised bucket
     has_buckets: bool = True  # the batches come from bucket(), so each has one image size
-    has_own_states: bool = False  # a user's stage follows the late split, so workers share no state
 
     def then(self, *stages, **changes):
         added = ", ".join(getattr(stage, "kind", type(stage).__name__) for stage in stages)
         return replace(
             self, data=self.data.compose(*stages), story=f"{self.story}, {added}", **changes
         )
+
+
+class Variant(random.Random):
+    """Builds the same job for the same seed, but with other sizes, names, sources and shards.
+
+    Variant 0 changes nothing. Only a variant that `may_omit` leaves out a source.
+    """
+
+    def __init__(self, seed, number, may_omit=False):
+        super().__init__(seed)
+        self.changes = random.Random(f"{seed} {number}") if number else None
+        self.may_omit, self.has_omitted = may_omit, False
+
+
+def varied(rng, value, *others):
+    """Returns `value`, or in a `Variant` sometimes one of the others."""
+    changes = getattr(rng, "changes", None)
+    return changes.choice(others) if changes and changes.random() < 0.3 else value
 
 
 def write_sorted(root):
@@ -68,7 +87,8 @@ def parquet_keys():
 
 
 def a_shuffle(rng):
-    return wp.shuffle(rng.choice([1, 3, 8, 60]), rng.randrange(9), rng.choice([6000, 1 << 30]))
+    size = varied(rng, rng.choice([1, 3, 8, 60]), 2, 20)
+    return wp.shuffle(size, rng.randrange(9), rng.choice([6000, 1 << 30]))
 
 
 class delay(wp.Stage):
@@ -134,7 +154,8 @@ class Builder:
 
     def shards(self, names=("a", "b", "gz")):
         name = self.rng.choice(names)
-        return self.source(wp.shards, name, shard_keys("b" if name == "gz" else name))
+        path = varied(self.rng, name, "a/00[0124].tar") if name == "a" else name
+        return self.source(wp.shards, path, shard_keys("b" if name == "gz" else name))
 
     def sorted_samples(self, split):
         """A synchronised bucket has these read in slices, even if the split does not ask."""
@@ -165,14 +186,23 @@ class Builder:
         strategies = ["weighted", "random", "turn"] + ["staggered"] * (not in_step_only)
         strategy, weight = rng.choice(strategies), rng.choice([1, 2.5, [(0, 1), (20, 4)]])
         on_end = rng.choice(["continue", "continue", "continue", "stop"])
-        sources = {name: job.data for name, job in jobs.items()}
-        mix = wp.mix(sources, {"x": 1, "y": weight}, strategy, rng.randrange(9), on_end=on_end)
         x, y = jobs.values()
+        first, second = varied(rng, "x", "p"), varied(rng, "y", "q")
+        sources, weights = (
+            {first: x.data, second: y.data},
+            {first: varied(rng, 1, 3), second: weight},
+        )
+        if varied(rng, False, True) and rng.may_omit:
+            rng.has_omitted = True
+            weights[second] = 0
+            if varied(rng, True, False):
+                del sources[second], weights[second]
+        mix = wp.mix(sources, weights, strategy, rng.randrange(9), on_end=on_end)
         is_known = on_end == "continue" and None not in (x.epoch, y.epoch)
         return Job(
             wds.DataPipeline(mix),
             x.epoch + y.epoch if is_known else None,
-            f"mix {strategy} {on_end} [{x.story}] [{y.story}]",
+            f"mix {weights} {strategy} {on_end} [{x.story}] [{y.story}]",
             in_step=x.in_step and y.in_step and strategy != "staggered",
             has_bytes=x.has_bytes and y.has_bytes,
             is_synced=x.is_synced or y.is_synced,
@@ -213,7 +243,7 @@ class Builder:
 
     def batches(self, depth=1):
         rng, job = self.rng, self.samples(depth)
-        size, buffer = rng.randint(1, 4), rng.randint(12, 30)
+        size, buffer = varied(rng, rng.randint(1, 4), 2, 3), varied(rng, rng.randint(12, 30), 15)
         way = rng.choice(
             ["full", "full", "drop_last", "sync", "sync", "balanced", "levels", "plain", "packed"]
         )
@@ -274,9 +304,20 @@ def random_job(root, rng, is_endless):
     return job
 
 
+def job_that_splits_batches(root, rng, is_endless):
+    """Returns a job in which batches pass a split, and are then held."""
+    build = Builder(root, rng, is_endless)
+    if rng.random() < 0.5:
+        return build.late().then(delay(rng.randint(1, 2)))
+    job = with_sample_stages(build.shards().then(wp.read_tars()), rng)
+    job = job.then(rng.choice([wp.batch(4), wp.bucket(TABLE, 3, buffer=6)]))
+    job = job.then(wp.collate(["txt"])) if rng.random() < 0.3 else job
+    return job.then(wp.split(), rng.choice([a_shuffle(rng), delay(2)]))
+
+
 def with_batch_stages(job, rng):
     if rng.random() < 0.25 and not job.is_synced and not job.is_late:
         job = job.then(a_shuffle(rng), in_step=False)
     if rng.random() < 0.25:
-        job = job.then(delay(rng.randrange(3)), in_step=False, has_own_states=True)
+        job = job.then(delay(rng.randrange(3)))
     return job

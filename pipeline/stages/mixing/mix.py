@@ -1,13 +1,13 @@
 """The `mix` stage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from pipeline.core.arguments import check_int, check_optional_int, known_names, one_of
 from pipeline.core.context import Context, Runner
-from pipeline.core.declared import NOTHING, Branch, DeclaredStage, Probing, State, Traits
+from pipeline.core.declared import NOTHING, Branch, DeclaredStage, Hashes, Probing, State, Traits
 from pipeline.core.errors import ArgumentError
 from pipeline.core.nesting import first_leaf, in_form
 from pipeline.interop.linking import stages_of
@@ -27,7 +27,8 @@ class mix(DeclaredStage):
         sources: A dict of `{name: chain}`. The chains may yield shards, samples or batches.
         weights: A dict of `{name: weight}`, which sets each source's share of the yielded items.
             By default all weights are equal. A weight that changes is a list of `(clock, weight)`
-            points. The clock counts the items that the mix has yielded on this rank in this epoch.
+            points. The clock counts the items that the mix has yielded on this rank in this epoch,
+            or with `Loader(steps=)` in the whole run.
         strategy: How the next source is chosen. "weighted" spreads the sources evenly by weight,
             and "random" draws them at random by weight. "turn" rotates through the sources, and
             "staggered" rotates with an offset by rank. "pinned" gives each local rank one source.
@@ -99,6 +100,30 @@ class mix(DeclaredStage):
             "on_end": plan.on_end,
             "agree": plan.agree,
         }
+
+    def renamed(self, state: State, new_name: Callable[[str], str]) -> State:
+        state = state | {"ended": [new_name(path) for path in state.get("ended", ())]}
+        if "forms" in state:
+            state["forms"] = {new_name(path): form for path, form in state["forms"].items()}
+        if state.get("schedule"):
+            credits, hand = state["schedule"]["credits"], state["schedule"]["hand"]
+            state["schedule"] = {
+                "credits": {new_name(path): credit for path, credit in credits.items()},
+                "hand": [new_name(path) for path in hand],
+            }
+        return state
+
+    def as_saved(self, then: State, listed: Hashes | None) -> "mix":
+        """Returns the mix of those saved sources that had a weight."""
+        weights = {}
+        for name, points in then["weights"]:
+            if any(weight for _, weight in points):
+                weights[name] = points
+        old = copy(self)
+        old.plan = Plan(
+            WeightCurves(weights), then["strategy"], then["seed"], then["on_end"], then["agree"]
+        )
+        return old
 
     def branches(self) -> dict[str, Branch]:
         points = self.plan.curves.points

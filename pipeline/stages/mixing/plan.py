@@ -35,7 +35,7 @@ class Plan:
 
     def chooser(self, context: Context, worker: int, draws: int) -> Schedule | CoinFlips | Rotation:
         group = context.position.rank // (self.agree or 1) if self.differs_by_rank else 0
-        seed = derive(self.seed, context.name, context.epoch, worker, group)
+        seed = derive(self.seed, context.origin, context.epoch, worker, group)
         if self.strategy == "weighted":
             return Schedule(
                 normalised(self.weights(0)), seed % _PHASES, in_blocks=self.curves.constant

@@ -14,11 +14,10 @@ from pipeline.core.guards import StarvationGuard
 from pipeline.core.nesting import restore_members
 from pipeline.core.sample import ADDRESS, BY_TURNS, IN_RANGES, SOURCE, Sample, ShardSlice, slice_of
 from pipeline.core.threads import lazy
-from pipeline.formats.tar_header import BLOCK
 from pipeline.stages.reading.kept_shards import KeptShards
 from pipeline.stages.reading.known import Known, KnownShards
 from pipeline.stages.reading.open_shard import OpenShard, as_shard
-from pipeline.stages.reading.restoring import read_again
+from pipeline.stages.reading.restoring import START_BYTES, read_again
 from pipeline.stages.reading.shard import SHORT_HEAD, Shard
 from pipeline.storage.file import HEAD_BYTES
 
@@ -125,7 +124,7 @@ class Interleave(Expecting):
         elif part.cut in (BY_TURNS, IN_RANGES):
             # A range may start far into the file, so its head must only show the file's format.
             is_cut = part.cut == IN_RANGES and part.stride > 1
-            head_bytes = BLOCK if is_cut else HEAD_BYTES
+            head_bytes = START_BYTES if is_cut else HEAD_BYTES
             shard.start(self._stage.open_shard(shard.location, head_bytes, Known()))
         else:
             known = self._known.get(part.shard_pass, shard.location.url)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.core.checks import wrong_items
 from pipeline.core.declared import SHARDS
-from pipeline.core.errors import ArgumentError, PipelineError
+from pipeline.core.errors import ArgumentError, PipelineError, StateError, log
 from pipeline.core.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice, is_shard
 from pipeline.stages.reading.prefetcher import Prefetcher
 from pipeline.stages.reading.restoring import stamped
@@ -156,23 +156,27 @@ def _bursts(
 
 def _samples(shard: Shard, part: ShardSlice) -> Iterator[Sample]:
     shard_pass, offsets_are_valid = stamped(part.shard_pass, shard.file)
-    offset, first = (part.offset, part.first) if offsets_are_valid else (0, 0)
-    phase, stride = part.phase, part.stride
+    if not offsets_are_valid:
+        part = _from_the_start(part, shard.file.name)
     shard.remember_file()
     cuts = shard.range_of(part) if part.cut else None
     if cuts:
-        start, stop, phase, stride = max(cuts[0], offset), cuts[1], 0, 1
-        samples = _in_range(shard, shard_pass, start, stop)
-    else:
-        samples = shard.samples(shard_pass, offset, first)
-    if offsets_are_valid and stride == 1:
+        return _in_range(shard, shard_pass, max(cuts[0], part.offset), cuts[1])
+    samples = shard.samples(shard_pass, part.offset, part.first)
+    if part.stride == 1:
         return samples
+    return (sample for sample in samples if sample[ADDRESS][3] % part.stride == part.phase)
 
-    def is_ours(sample: Sample) -> bool:
-        number: int = abs(sample[ADDRESS][3])  # in a slice of a text list, it may count down
-        return number >= abs(part.first) and number % stride == phase
 
-    return filter(is_ours, samples)
+def _from_the_start(part: ShardSlice, name: str) -> ShardSlice:
+    """Nothing shows which samples of a rewritten shard were read, so any skipping may lose some."""
+    if part.stride > 1:
+        raise StateError(
+            f"{name} was replaced while it was being read in parts, and the new file's parts hold "
+            "other samples. Give the new file another name, or put the old one back."
+        )
+    log.warning("%s was replaced since the state was saved, so it is read from its start", name)
+    return part._replace(offset=0, first=0)
 
 
 def _in_range(shard: Shard, shard_pass: ShardPass, start: int, stop: int) -> Iterator[Sample]:

@@ -8,7 +8,16 @@ from pipeline.core.arguments import check_int
 from pipeline.core.buffer import BACKLOG
 from pipeline.core.chain import Link, all_links
 from pipeline.core.context import Context, Runner
-from pipeline.core.declared import SAMPLES, SHARDS, Decisions, DeclaredStage, Probing, State, Traits
+from pipeline.core.declared import (
+    SAMPLES,
+    SHARDS,
+    Decisions,
+    DeclaredStage,
+    Hashes,
+    Probing,
+    State,
+    Traits,
+)
 from pipeline.core.errors import ArgumentError
 from pipeline.core.nesting import first_leaf, real_samples, unmarked
 from pipeline.core.sample import Sample, ShardSlice, slice_of
@@ -57,6 +66,15 @@ class ReadingStage(DeclaredStage):
 
     def config(self) -> State:
         return {"interleave": self.interleave}
+
+    def renamed(self, state: State, new_name: Callable[[str], str]) -> State:
+        passes = {new_name(source): count for source, count in state.get("passes", {}).items()}
+        return state | {"passes": passes}
+
+    def as_saved(self, then: State, listed: Hashes | None) -> "ReadingStage":
+        old = copy(self)
+        old.interleave = then["interleave"]
+        return old
 
     def decide(self, link: Link, decisions: Decisions) -> None:
         slice_new_sources_alike(link, decisions)

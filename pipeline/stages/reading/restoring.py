@@ -4,51 +4,73 @@ from collections import defaultdict
 from collections.abc import Sequence
 from zlib import crc32
 
+from pipeline.core.declared import Likeness
 from pipeline.core.errors import DataError, StateError, log
 from pipeline.core.nesting import Restore
-from pipeline.core.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice
+from pipeline.core.sample import (
+    ADDRESS,
+    SOURCE,
+    Address,
+    Sample,
+    ShardPass,
+    ShardSlice,
+    without_version,
+)
 from pipeline.core.seeds import digest
 from pipeline.core.threads import concurrently
 from pipeline.stages.reading.kept_shards import KeptShards
 from pipeline.storage.file import HEAD_BYTES, File
 
 _NO_VERSION = digest("")[:8]
+START_BYTES = 1536  # in a tar, these reach through the first member's header
 
 
 def stamped(shard: ShardPass, file: File) -> tuple[ShardPass, bool]:
     """Returns the shard with its file's current version, and whether saved offsets are valid.
 
-    Raises StateError if the shard has a saved tag and the file has changed.
+    Raises StateError if the shard has a saved version and the file has changed.
     """
-    size, tag = file.info.size, _tag_of(file)
-    if shard.tag and (size != shard.size or not _may_be_the_same(shard.tag, tag)):
-        what = "different content" if size == shard.size else f"{size} bytes, not {shard.size}"
+    current = shard.replace(size=file.info.size, tag=_tag_of(file), location=file.location)
+    is_same = shard.size < 0 or _likeness(shard, current) is not Likeness.OTHER
+    if shard.version and not (is_same and _may_be_the_same(shard.version, current.version)):
+        what = f"{current.size} bytes, not {shard.size}"
         raise StateError(
-            f"{file.name} was replaced since the state was saved: it has {what}. "
+            f"{file.name} was replaced since the state was saved: it has "
+            f"{'different content' if current.size == shard.size else what}. "
             "To continue with the new file, load the state with strict=False."
         )
-    # With strict=False only the size is compared, because an identical copy on a different store
-    # has a different tag.
-    offsets_are_valid = shard.size in (-1, size)
-    if not offsets_are_valid:
-        log.warning("%s was replaced since the state was saved", file.name)
-    return shard.replace(size=size, tag=tag, location=file.location), offsets_are_valid
+    return current, is_same
+
+
+def likeness_of(shard: ShardPass, file: File) -> Likeness:
+    return _likeness(shard, shard.replace(size=file.info.size, tag=_tag_of(file)))
+
+
+def _likeness(saved: ShardPass, current: ShardPass) -> Likeness:
+    """The versions cannot tell files apart, because a copy on another store has another one."""
+    if saved.size != current.size:
+        return Likeness.OTHER
+    start, current_start = without_version(saved.tag), without_version(current.tag)
+    if start and current_start:
+        return Likeness.SAME if start == current_start else Likeness.OTHER
+    return Likeness.SAME if saved.version == current.version else Likeness.MAYBE
 
 
 def _tag_of(file: File) -> str:
-    """Returns eight hex digits for the store's version of the file, and sometimes eight more.
+    """Returns the file's version, then a colon and a checksum of its start if that is at hand.
 
-    The extra digits are a checksum of the first bytes. They are added if the store gives no
-    version, or if the URL has a query. Shards that differ only in their query have the same name,
-    and may have the same ETag too.
+    The version has eight hex digits from the store. Eight more, from the file's head, are added if
+    the store gives no version, or if the URL has a query. Shards that differ only in their query
+    have the same name, and may have the same ETag too.
     """
-    version = digest(file.info.tag)[:8]
-    if file.info.tag and "?" not in file.location.url:
-        return version
-    head = file.info.head
-    if len(head) < min(HEAD_BYTES, file.info.size) and file.has_ranges:
-        head += file.read(len(head), HEAD_BYTES - len(head))
-    return f"{version}{crc32(head):08x}"
+    tag, head = digest(file.info.tag)[:8], file.info.head
+    if not file.info.tag or "?" in file.location.url:
+        if len(head) < min(HEAD_BYTES, file.info.size) and file.has_ranges:
+            head += file.read(len(head), HEAD_BYTES - len(head))
+        tag += f"{crc32(head):08x}"
+    if len(head) >= min(START_BYTES, file.info.size):
+        tag += f":{crc32(head[:START_BYTES]):08x}"
+    return tag
 
 
 def _may_be_the_same(saved: str, current: str) -> bool:
@@ -81,7 +103,7 @@ def read_again(
                 samples = shard.samples_at(shard_pass, [(shard_pass, *span) for span in spans])
                 found = dict(zip(spans, samples, strict=True))
             except DataError as error:
-                if saved.tag:
+                if saved.version:
                     raise StateError(f"The state does not fit the data. {error}") from None
                 log.warning("Could not restore held samples: %s", error)
                 return

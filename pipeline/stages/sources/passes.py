@@ -1,6 +1,6 @@
 """The base of all sources: resumable passes over a list, each in a different order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
@@ -8,10 +8,11 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from pipeline.core.arguments import check_int, check_optional_int
+from pipeline.core.chain import source_of
 from pipeline.core.context import Context, Runner
-from pipeline.core.declared import Change, DeclaredStage, Probing, State
+from pipeline.core.declared import Change, Likeness, ListingStage, Probing, State
 from pipeline.core.errors import StateError
-from pipeline.core.sample import Sample
+from pipeline.core.sample import ADDRESS, Sample, ShardPass, ShardSlice
 from pipeline.core.seeds import derive
 from pipeline.core.threads import lazy
 from pipeline.stages.sources.order import Keys, sort_keys
@@ -34,8 +35,9 @@ class Entries(Protocol):
 E = TypeVar("E", bound=Entries)
 
 
-class Source(DeclaredStage, Generic[E]):
+class Source(ListingStage, Generic[E]):
     probing: Probing | None = None  # set in a survey
+    old_list: Keys | None = None  # set to pass over the top-level list as a state has saved it
 
     def __init__(self, shuffle: bool, passes: int | None, seed: int) -> None:
         super().__init__()
@@ -62,10 +64,55 @@ class Source(DeclaredStage, Generic[E]):
         }
 
     def on_change(self, then: State, now: State) -> Change:
-        return Change.REASSIGN if then and then.get("entries") != now["entries"] else Change.KEEP
+        if not then:
+            return Change.KEEP
+        if (then["shuffle"], then["seed"]) != (self.shuffle, self.seed):
+            return Change.REFUSE  # the saved place would mean nothing in another order
+        return Change.KEEP if then["entries"] == now["entries"] else Change.REASSIGN
+
+    def as_saved(self, then: State, listed: Keys | None) -> "Source[E]":
+        old = copy(self)
+        old.passes, old.old_list = then["passes"], listed
+        return old
+
+    def listed(self) -> Keys:
+        return self.root.hashes
+
+    def likeness(
+        self, then: State, opened: list[ShardPass], listed: Callable[[], Keys | None]
+    ) -> Likeness:
+        found = self.likeness_of_shards(opened)
+        if found is Likeness.SAME:
+            return found
+        now, old_list = self.config(), listed()
+        if old_list is None:
+            has_none = self.lacks_all_of(opened)
+        else:
+            has_none = not np.isin(old_list, self.root.hashes).any()
+        if has_none and then["location"] != now["location"]:
+            return Likeness.OTHER
+        if "folders" in then and then["folders"] == now.get("folders"):
+            return Likeness.SAME  # even if some shards were rewritten
+        if found is Likeness.OTHER:
+            return found
+        return Likeness.SAME if then["location"] == now["location"] else Likeness.MAYBE
+
+    def likeness_of_shards(self, opened: list[ShardPass]) -> Likeness | None:
+        """Compares the files under these names with the saved versions, if that shows anything."""
+        return None
+
+    def lacks_all_of(self, opened: list[ShardPass]) -> bool:
+        return False
+
+    def relocated(self, context: Context, listed: Callable[[], Keys | None]) -> State | None:
+        runner: Any = self.run(None, context)
+        return runner.state_dict() if runner.relocate(listed) else None
+
+    def place(self, state: State) -> Any:
+        return state.get("pass", 0), [key for _, key, _ in state.get("marks", ())]
 
     def relaxed(self, state: State) -> State:
-        marks = state["marks"]
+        marks = state.get("marks", ())
         marks = [[at, key, _LENIENT + seen.removeprefix(_LENIENT)] for at, key, seen in marks]
         return state | {"marks": marks}
 
@@ -89,13 +136,20 @@ def has_changed(saved: str, digest: str, holder: Location | None) -> bool:
     return True
 
 
+def _places_of(wanted: Keys, hashes: Keys) -> Any:
+    """Returns the index in `hashes` of each wanted one, or -1."""
+    order = hashes.argsort()
+    places = order.take(hashes.searchsorted(wanted, sorter=order), mode="clip")
+    return np.where(hashes[places] == wanted, places, -1)
+
+
 @dataclass
 class Level(Generic[E]):
     """The position in one list of the tree."""
 
     listing: E
     names: tuple[str, ...]  # the path from the root to this list
-    order: Any  # the entry numbers, in this pass's order
+    order: Any  # the entry numbers, in this pass's order; -1 for an old entry that is gone
     keys: Keys  # the entries' sort keys, in the same order
     at: int = -1  # the position in `order` of the last entry that was started
 
@@ -127,7 +181,7 @@ class Passes(Runner, Generic[E]):
         self.pass_number += 1
 
     def __iter__(self) -> Iterator[Sample]:
-        self._seek(self._marks or [])
+        self.relocate(lambda: None)
         levels = self.levels
         while self._passes is None or self.pass_number < self._passes:
             if not levels:
@@ -138,43 +192,82 @@ class Passes(Runner, Generic[E]):
                 levels.pop()
                 if not levels:
                     self.end_pass()
+            elif self.stage.old_list is not None and level.order[level.at] < 0:
+                yield self._removed_entry(int(level.keys[level.at]))
             elif not self.descend(level):
                 yield self.leaf(level)
 
+    def _removed_entry(self, key: int) -> Any:
+        shard_pass = ShardPass(self.source, (f"entry {key:x}",), self.pass_number)
+        is_sample = self.context.link.traits.reads
+        return self.in_place_of((shard_pass, 0, 0, 0) if is_sample else ShardSlice(shard_pass))
+
+    def in_place_of(self, address: Any) -> Sample | None:
+        """Returns what to yield for a shard or sample that is no longer listed.
+
+        In a pass over the old list, something must take its turn at the split.
+        """
+        link = self.context.link
+        if self.stage.old_list is None:
+            return None
+        if link.traits.reads:
+            return {"__key__": "", "__url__": "", ADDRESS: address}
+        if next(later for later in link.later if later.reads or later.splits).reads:
+            raise StateError("a removed shard held an unknown number of samples")
+        return {"url": "", ADDRESS: address}
+
     def enter(self, listing: E, names: tuple[str, ...]) -> None:
         keys, order = listing.hashes, np.arange(len(listing.hashes))
+        if self.stage.old_list is not None and not names:
+            keys, order = self.stage.old_list, _places_of(self.stage.old_list, listing.hashes)
         if self.stage.shuffle:
-            seed = derive(self.stage.seed, self.source, self.context.epoch, self.pass_number, names)
+            source = source_of(self.context.origin)
+            seed = derive(self.stage.seed, source, self.context.epoch, self.pass_number, names)
             keys = sort_keys(keys, seed)
-            order = keys.argsort(kind="stable")
-        self.levels.append(Level(listing, names, order, keys[order]))
+            shuffled = keys.argsort(kind="stable")
+            keys, order = keys[shuffled], order[shuffled]
+        self.levels.append(Level(listing, names, order, keys))
 
-    def _seek(self, marks: list[list[Any]]) -> None:
+    def relocate(self, listed: Callable[[], Keys | None]) -> bool:
+        """Goes to the saved place. Returns whether a list on the way has changed."""
+        marks, any_changed = self._marks or [], False
         if marks:
             self.enter(self.stage.root, ())
-        for at, key, digest in marks:
+        for depth, (at, key, digest) in enumerate(marks, 1):
             level = self.levels[-1]
             level.at = at
-            is_new = has_changed(digest, level.listing.digest, level.listing.location)
-            if is_new and not self.find_place(level, key):
-                return
-            if not 0 <= level.at < len(level.order) or not self.descend(level):
-                return
+            if has_changed(digest, level.listing.digest, level.listing.location) or (
+                self.stage.old_list is not None and depth == 1
+            ):
+                any_changed, self._marks = True, None
+                if at >= 0 and not self._find_place(level, key, listed() if depth == 1 else None):
+                    break
+            if depth == len(marks) or level.order[level.at] < 0 or not self.descend(level):
+                break
+        return any_changed
 
-    def find_place(self, level: Level[E], key: int) -> bool:
-        """Finds the saved entry in a list that has changed, and returns whether it is still there.
-
-        If the entry is gone, the position is set just before the entry that would have followed it.
-        """
-        before, matches = level.at, np.flatnonzero(level.keys == np.uint64(key))
-        if len(matches):
-            level.at = int(matches[0])
+    def _find_place(self, level: Level[E], key: int, old_list: Keys | None) -> bool:
+        """Moves to the last entry that the pass has begun. Returns whether it is the saved one."""
+        if self.stage.shuffle:
+            level.at = int(level.keys.searchsorted(np.uint64(key), side="right")) - 1
+        elif old_list is not None:
+            begun = np.flatnonzero(np.isin(level.keys, old_list[: level.at + 1]))
+            coming = np.flatnonzero(np.isin(level.keys, old_list[level.at + 1 :]))
+            level.at = int(begun.max(initial=-1))
+            if (coming < level.at).any():
+                raise self._lost_place("its entries have changed their order")
         else:
-            level.at = (
-                int(level.keys.searchsorted(np.uint64(key))) if self.stage.shuffle else before
-            ) - 1
-        self.shift = level.at - before
-        return bool(len(matches))
+            matches = np.flatnonzero(level.keys == np.uint64(key))
+            if not len(matches):
+                raise self._lost_place("the entry that it had reached is gone")
+            level.at = int(matches[0])
+        return level.at >= 0 and int(level.keys[level.at]) == key
+
+    def _lost_place(self, why: str) -> StateError:
+        return StateError(
+            f"{self.context.name} has shuffle=False, and cannot find its place in the new list, "
+            f"because {why}. Resume with the old list, and change it after this pass."
+        )
 
     def state_dict(self) -> State:
         if self._marks is None:

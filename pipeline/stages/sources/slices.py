@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from pipeline.core.chain import source_of
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import State
 from pipeline.core.errors import StateError
@@ -52,18 +53,22 @@ class Slices(Runner):
         listings = dict.fromkeys(leaf.listing for leaf in self._leaves)
         return digest([listing.digest for listing in listings])[:8]
 
+    def relocate(self, listed: object = None) -> bool:
+        if self._marks and has_changed(self._marks[0][2], self._digest, self._stage.root.location):
+            raise StateError(
+                f"{self.context.name} is read in slices, so all its shards are partly read, and it "
+                "cannot resume with a changed list. Keep the old list. You can add new shards as "
+                "another source of a mix, and remove samples with a filter."
+            )
+        return False
+
     def __iter__(self) -> Iterator[Sample]:
         stage, link = self._stage, self.context.link
-        if self._marks and has_changed(self._marks[0][2], self._digest, stage.root.location):
-            raise StateError(
-                f"{link.name} is read in slices, so all its shards are partly read, and it cannot "
-                "resume with a changed list. Start a new Loader with another seed. In a mix, you "
-                "can instead give this source a new name, or add new shards as another source."
-            )
+        self.relocate()
         self._has_begun = True
         passes = None if link.is_restarted else stage.passes
         while passes is None or self._pass_number < passes:
-            seed = derive(stage.seed, link.source)
+            seed = derive(stage.seed, source_of(self.context.origin))
             if stage.shuffle:
                 seed = derive(seed, self.context.epoch, self._pass_number)
             order = SpreadOrder(self._firsts[-1], seed)

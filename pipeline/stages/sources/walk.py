@@ -1,16 +1,23 @@
 """The base of `shards` and `walk_index`: passes over the shards at the leaves of a tree."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from itertools import count, islice
 
 from pipeline.core.context import Context, Runner
-from pipeline.core.declared import NOTHING, SHARDS, Probing, Traits
-from pipeline.core.sample import Sample, ShardSlice
+from pipeline.core.declared import NOTHING, SHARDS, Likeness, Probing, State, Traits
+from pipeline.core.sample import Sample, ShardPass, ShardSlice
+from pipeline.core.seeds import digest
 from pipeline.core.threads import lazy
+from pipeline.stages.reading.restoring import likeness_of
 from pipeline.stages.sources.order import spread
 from pipeline.stages.sources.passes import Level, Passes, Source
 from pipeline.stages.sources.slices import Slices
 from pipeline.stages.sources.tree import Listing, Node, Tree
+from pipeline.storage.access import open_file
+from pipeline.storage.urls import redacted
+
+_SHARDS_COMPARED = 4
 
 
 class WalkStage(Source[Listing]):
@@ -22,6 +29,30 @@ class WalkStage(Source[Listing]):
     def leaves(self) -> list[Node]:
         """All the shards. Like `root`, they are listed once, and workers inherit them."""
         return next(Tree(self.root).leaves())
+
+    def config(self) -> State:
+        if self.root.location is not None:  # an index, whose paths may be relative
+            return super().config()
+        folders = {redacted(entry.path).rpartition("/")[0] for entry in self.root.entries}
+        return super().config() | {"folders": digest(sorted(folders))[:8]}
+
+    def has_lower_lists(self) -> bool:
+        return any(entry.depth for entry in self.root.entries)
+
+    def likeness_of_shards(self, opened: list[ShardPass]) -> Likeness | None:
+        tree, found = Tree(self.root), list[Likeness]()
+        for shard in opened:
+            location = tree.find(shard.name)
+            if location is None or shard.size < 0:
+                continue
+            with closing(open_file(location)) as file:
+                found.append(likeness_of(shard, file))
+            if Likeness.SAME in found or len(found) == _SHARDS_COMPARED:
+                break
+        return max(found, default=None)
+
+    def lacks_all_of(self, opened: list[ShardPass]) -> bool:
+        return bool(opened) and all(shard.name[0] not in self.root.numbers for shard in opened)
 
     def run(self, items: None, context: Context) -> Iterator[Sample] | Runner:
         if self.probing:
@@ -59,4 +90,5 @@ class _Walk(Passes[Listing]):
         return self._tree.shard(leaf, self.source, self.pass_number)
 
     def restore_samples(self, addresses: Sequence[ShardSlice]) -> list[Sample | None]:
-        return self._tree.restore(addresses, self.source)
+        shards = self._tree.restore(addresses, self.source)
+        return [shard or self.in_place_of(at) for shard, at in zip(shards, addresses, strict=True)]

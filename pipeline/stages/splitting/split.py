@@ -10,12 +10,11 @@ from pipeline.core.buffer import BACKLOG
 from pipeline.core.chain import Link
 from pipeline.core.context import Context, Runner
 from pipeline.core.declared import EVERY_READER, Change, Decisions, DeclaredStage, State, Traits
-from pipeline.core.errors import ArgumentError, StateError
+from pipeline.core.errors import ArgumentError
 from pipeline.core.guards import StarvationGuard
 from pipeline.core.nesting import form_of, in_form, nested_address_of
 from pipeline.core.position import Position
 from pipeline.core.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
-from pipeline.core.stream import Stream
 from pipeline.interop.stock import SHARED_SHARDS
 from pipeline.stages.sources.slices import Slices
 from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
@@ -141,7 +140,6 @@ class _Split(Runner):
         self._assigner = ShardAssigner(
             self._slot.readers, saved, stage.byte_ranges, context.decided
         )
-        self._is_fresh = True
         # Straight after a source of slices, a reader need not look at the slices of the others.
         source = self.upstream.runner
         self._source = source if isinstance(source, Slices) else None
@@ -209,7 +207,6 @@ class _Split(Runner):
         ahead = list(islice(items, 1))
         if not ahead:
             return False
-        self._follow_shift()
         if not assigner.slices:
             ahead = assigner.count_slices(ahead[0], items, self._max_idle_passes())
         rest = max(0, assigner.readers // assigner.slices - len(ahead))
@@ -235,35 +232,13 @@ class _Split(Runner):
         # same seeds, on any layout.
         return item | {ADDRESS: part} if part.cut and ADDRESS in item else item
 
-    def _streams_before(self) -> list[Stream]:
-        """Returns the streams of all earlier stages, from the nearest back to the source."""
-        streams = [self.upstream]
-        while earlier := streams[-1].context.upstream:
-            streams.append(earlier)
-        return streams
-
     def _max_idle_passes(self) -> float:
         """Returns how many passes without a new shard show that all shards have been seen."""
-        links = [stream.context.link for stream in self._streams_before()]
-        if links[-1].branches:
+        links = self.context.link.earlier
+        if links[0].branches:
             return math.inf  # a mix may not have drawn from a rare source yet
         # A shuffle may delay a shard beyond its pass, but is unlikely to do so 8 times in a row.
         return 8 if any(link.traits.holds or link.traits.may_regroup for link in links) else 2
-
-    def _follow_shift(self) -> None:
-        """After a resume with a changed list, moves the count as far as the source has moved.
-
-        Readers resume at different positions, and must still agree on the assignment.
-        """
-        source = self._streams_before()[-1] if self._is_fresh else None
-        if source and (shift := source.runner.shift) is not None:
-            if self._slot.owners > 1:
-                raise StateError(f"split(by={self._by!r}) cannot resume with a changed shard list")
-            if source.context.link.traits.reads:
-                self._assigner.seen += shift
-            else:
-                self._assigner.place += shift
-        self._is_fresh = False
 
     def state_dict(self) -> State:
         return self.context.state | {"dealer": self._assigner.state_dict()}

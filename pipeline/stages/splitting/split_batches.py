@@ -46,6 +46,14 @@ class split_batches(DeclaredStage):
     def progress(self, state: State) -> int:
         return int(state.get("seen", 0))
 
+    def is_level(self, states: dict[int, State], layout: Position) -> bool:
+        furthest = max(map(self.progress, states.values()))
+        for reader, state in states.items():
+            seen, worker = self.progress(state), reader // layout.world_size
+            if seen + (worker - seen) % layout.workers < furthest:
+                return False
+        return True
+
     def replay(
         self, items: Iterator[Any], states: list[State], layout: Position, decided: State
     ) -> Iterator[list[tuple[int, Any]]]:

@@ -1,0 +1,139 @@
+"""How a chain differs from the one that saved a state, and what that means for each stage."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from pipeline.checkpoint.fingerprint import Fingerprint, differences, known_stages
+from pipeline.checkpoint.listed import whole_lists
+from pipeline.checkpoint.matching import saved_sources
+from pipeline.checkpoint.stored import Checkpoint
+from pipeline.checkpoint.tracking import ReaderState
+from pipeline.core.chain import Link, all_links, routes, source_of
+from pipeline.core.context import Context, Environment
+from pipeline.core.declared import Change, Decisions, Hashes, ListingStage, State
+from pipeline.core.errors import StateError
+from pipeline.core.threads import lazy
+
+
+class Changes:
+    def __init__(
+        self,
+        links: list[Link],
+        fingerprint: Fingerprint,
+        own: Checkpoint,
+        checkpoints: Sequence[Checkpoint],
+    ) -> None:
+        self.links, self._checkpoints = links, checkpoints
+        self.by_name = {link.name: link for link in all_links(links)}
+        self._running, self.saved = own.fingerprint, known_stages(own)
+        self.by_stage: dict[str, Change] = {}  # only the new and the changed stages
+        for name, now in fingerprint.items():
+            then = self.saved.get(name)
+            if then is None or differences({name: then}, {name: now}):
+                self.by_stage[name] = self.by_name[name].stage.on_change(then or {}, now)
+        self._places = {name: place for place, name in enumerate(self.saved)}
+        self._removed = [name for name in self.saved if name not in self.by_name]
+        self.removed_sources = [name for name in saved_sources(own) if name not in self.by_name]
+
+    def check_allowed(self) -> None:
+        for name, change in self.by_stage.items():
+            if change is Change.REFUSE:
+                raise StateError(
+                    f"{name} cannot resume with different arguments, because it would lose some "
+                    "samples and repeat others. Keep the old ones, or start a new run."
+                )
+
+    def carries_over(self, name: str) -> bool:
+        change = self.by_stage.get(name, Change.KEEP)
+        return name in self.by_name and change in (Change.KEEP, Change.REASSIGN)
+
+    def is_parked(self, name: str) -> bool:
+        return source_of(name) in self._parked
+
+    @lazy
+    def _parked(self) -> set[str]:
+        return set(map(source_of, self.removed_sources))
+
+    @lazy
+    def _lists(self) -> dict[str, Hashes]:
+        return whole_lists(self._checkpoints)
+
+    def find_changed_lists(self, decisions: Decisions) -> None:
+        """Looks for changes in the lists that the saved fingerprint does not describe."""
+        suspects = []
+        for link, *_ in routes(self.links):
+            if isinstance(link.stage, ListingStage) and not link.is_dormant:
+                is_undescribed = link.name not in self.saved or link.stage.has_lower_lists()
+                if is_undescribed and self.by_stage.get(link.name) is not Change.REASSIGN:
+                    suspects.append(link)
+        looked_at = set()
+        for saved in self._checkpoints if suspects else ():
+            for reader in saved.readers:
+                for link in suspects:
+                    place = link.name, saved.epoch, repr(reader.get(link.name))
+                    if link.name in reader and place not in looked_at:
+                        looked_at.add(place)
+                        if self.relocated(link, reader, saved.epoch, decisions):
+                            self.by_stage[link.name] = Change.REASSIGN
+
+    def relocated(
+        self, link: Link, reader: ReaderState, epoch: int, decisions: Decisions
+    ) -> State | None:
+        assert isinstance(link.stage, ListingStage)
+        context = Context(link, None, Environment(epoch=epoch, saved=reader, decisions=decisions))
+        return link.stage.relocated(context, lambda: self._lists.get(link.name))
+
+    def before(self, split: Link) -> set[str]:
+        """Returns the names of the stages that come before a split, or did so."""
+        names = {link.name for link in all_links(list(split.earlier))}
+        for name in self._removed:
+            is_inside = not split.source or name.startswith(f"{split.source}/")
+            if is_inside and self._places[name] < self._places.get(split.name, 0):
+                names.add(name)
+        return names
+
+    def changed_before(self, split: Link) -> list[str]:
+        """Returns the stages whose changes may give a split other items than it had."""
+        changed = []
+        for name in sorted(self.before(split)) if split.name in self.saved else ():
+            link = self.by_name.get(name)
+            has_only_moved = (
+                link is not None
+                and isinstance(link.stage, ListingStage)
+                and self.by_stage.get(name) is Change.KEEP
+            )
+            is_gone = link is None and name in self._running
+            if is_gone or (name in self.by_stage and not has_only_moved):
+                changed.append(name)
+        return changed
+
+    def as_saved(self, split: Link) -> list[Link]:
+        """Returns the stages before a split as the state had them, as nearly as is possible."""
+        configs = self._running if split.name in self._running else self.saved
+        return list(self._saved_links(split.earlier, configs))
+
+    def _saved_links(self, links: Sequence[Link], configs: Fingerprint) -> Iterator[Link]:
+        order = list(configs)
+        for link in links:
+            every = [list(self._saved_links(branch, configs)) for branch in link.branches]
+            branches = sorted(filter(None, every), key=lambda branch: order.index(branch[0].name))
+            then, stage = configs.get(link.name), link.stage
+            if then is None:
+                yield from branches[0] if branches else ()  # a new mix around the only source
+                continue
+            if link.branches and len(branches) != _weighted_sources(link.name, order):
+                raise StateError(f"{link.name} has lost a source")
+            if link.name in self.by_stage or link.is_dormant:
+                is_listed = self.by_stage.get(link.name) is Change.REASSIGN
+                old = stage.as_saved(then, self._lists.get(link.name) if is_listed else None)
+                if old is None and not self.carries_over(link.name):
+                    raise StateError(f"the old {link.name} cannot be made again")
+                stage = old or stage
+            yield replace(link, stage=stage, branches=branches, is_dormant=False)
+
+
+def _weighted_sources(mix: str, names: list[str]) -> int:
+    """Returns how many sources of a mix have stages among `names`, not counting nested ones."""
+    inside = f"{source_of(mix)}/" if source_of(mix) else ""
+    paths = {source_of(name) for name in names if name.startswith(inside)} - {source_of(mix)}
+    return sum(1 for path in paths if not any(path.startswith(f"{other}/") for other in paths))

@@ -1,0 +1,334 @@
+"""Resuming after a change to the sources, their lists or the stages before the split."""
+
+import random
+import shutil
+from collections import Counter
+
+import pytest
+import webdataset as wds
+
+import pipeline as wp
+from pipeline.checkpoint.stored import decode, encode
+from tests.support.chains import is_not_third
+from tests.support.data import (
+    assert_balanced,
+    image_bytes,
+    keys,
+    ranks,
+    samples_of,
+    take,
+    write_shards,
+)
+from tests.support.resuming import on_layout
+
+SIZES = {"a": [7] * 17, "b": [5] * 9, "c": [6] * 8}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """The shards of all three folders have the same names."""
+    root = tmp_path_factory.mktemp("sources")
+    for name, counts in SIZES.items():
+        write_shards(root / name, counts, name=name)
+    return root
+
+
+def every(*names):
+    counts = [(name, *entry) for name in names for entry in enumerate(SIZES[name])]
+    return sorted(f"{name}{shard}-{n}" for name, shard, count in counts for n in range(count))
+
+
+def skewed(rank):
+    return 3 + 9 * rank
+
+
+def mix_of_samples(root, sources, weights=None):
+    chains = {
+        name: samples_of(root / folder, wp.shuffle(5), passes=1) for name, folder in sources.items()
+    }
+    return wds.DataPipeline(wp.mix(chains, weights))
+
+
+def mix_of_shards(root, sources, weights=None):
+    chains = {name: wp.shards(root / folder, passes=1) for name, folder in sources.items()}
+    return wds.DataPipeline(wp.mix(chains, weights), wp.split(), wp.read_tars(interleave=1))
+
+
+def in_phases(*phases):
+    """Runs each (chain, ranks, steps) from the states of the one before. Returns all samples."""
+    samples, states = [], None
+    for data, world_size, steps in phases:
+        runs, states = on_layout(data, world_size, steps, states, strict=False)
+        samples += [sample for run in runs for sample in run]
+    return samples
+
+
+MIXES = pytest.mark.parametrize("mixed", [mix_of_samples, mix_of_shards])
+LAYOUTS = pytest.mark.parametrize(("then", "now"), [(1, 1), (2, 2), (2, 3)])
+
+
+@MIXES
+@LAYOUTS
+def test_the_only_source_joins_a_mix(root, mixed, then, now):
+    alone = samples_of(root / "a", wp.shuffle(5), passes=1)
+    samples = in_phases((alone, then, skewed), (mixed(root, {"img": "a", "new": "b"}), now, None))
+    assert sorted(keys(samples)) == every("a", "b")
+
+
+@LAYOUTS
+def test_a_source_of_a_mix_goes_on_alone(root, then, now):
+    mixed = mix_of_samples(root, {"x": "b", "y": "a"}).compose(wp.shuffle(5))
+    alone = samples_of(root / "a", wp.shuffle(5), passes=1)
+    samples = in_phases((mixed, then, skewed), (alone, now, None))
+    assert sorted(key for key in keys(samples) if key[0] == "a") == every("a")
+
+
+@MIXES
+@LAYOUTS
+@pytest.mark.parametrize("names", [{"z": "a", "y": "b"}, {"y": "a", "x": "b"}], ids=["new", "swap"])
+def test_a_renamed_source_keeps_its_place(root, mixed, then, now, names):
+    old, new = mixed(root, {"x": "a", "y": "b"}), mixed(root, names)
+    before, states = on_layout(old, then, skewed)
+    between, states = on_layout(new, now, skewed, states, strict=False)
+    after, _ = on_layout(new, 2, None, states)
+    assert sorted(keys([before, between, after])) == every("a", "b")
+    assert all(names[s["__source__"]] == s["__key__"][0] for run in between + after for s in run)
+
+
+def test_each_rank_recognises_a_renamed_source_from_its_own_state(root):
+    before, states = on_layout(mix_of_samples(root, {"x": "a", "y": "b"}), 2, skewed)
+    loaders = ranks(mix_of_samples(root, {"y": "a", "z": "b"}), 2)
+    for loader, state in zip(loaders, states, strict=True):
+        loader.load_state_dict(state, strict=False)
+    assert sorted(keys([before, *map(list, loaders)])) == every("a", "b")
+
+
+def test_a_source_is_recognised_by_its_shards_if_it_is_renamed_moved_and_grown(root, tmp_path):
+    shutil.copytree(root / "a", tmp_path / "moved")
+    shutil.copy(root / "b/000.tar", tmp_path / "moved/more.tar")
+    old, new = mix_of_samples(root, {"x": "a"}), mix_of_samples(tmp_path, {"y": "moved"})
+    samples = in_phases((old, 2, skewed), (new, 2, None))
+    assert sorted(key for key in keys(samples) if key[0] == "a") == every("a")
+
+
+@LAYOUTS
+def test_other_data_under_an_old_name_starts_from_its_beginning(root, then, now):
+    old, new = ({"x": "a", "y": folder} for folder in "bc")
+    samples = in_phases(
+        (mix_of_samples(root, old), then, skewed), (mix_of_samples(root, new), now, None)
+    )
+    assert sorted(key for key in keys(samples) if key[0] != "b") == every("a", "c")
+
+
+@pytest.mark.parametrize(
+    "layouts", [(1, 1, 1, 1), (2, 2, 2, 2), (2, 3, 1, 2), (3, 1, 2, 4)], ids=str
+)
+@pytest.mark.parametrize("name", ["y", "another name"])
+def test_a_source_that_is_removed_and_put_back_keeps_its_place(root, layouts, name):
+    chains = [{"x": "a", "y": "b"}, {"x": "a"}, {"x": "a"}, {"x": "a", name: "b"}]
+    mixes = [mix_of_samples(root, sources) for sources in chains]
+    samples = in_phases(*zip(mixes, layouts, (skewed, 2, 3, None), strict=True))
+    assert sorted(keys(samples)) == every("a", "b")
+
+
+@MIXES
+def test_a_source_keeps_its_place_through_a_weight_of_0_and_its_removal(root, mixed):
+    both = {"x": "a", "y": "b"}
+    samples = in_phases(
+        (mixed(root, both), 2, skewed),
+        (mixed(root, both, {"x": 1, "y": 0}), 3, 14),
+        (mixed(root, {"x": "a"}), 2, skewed),
+        (mixed(root, both), 2, None),
+    )
+    assert sorted(keys(samples)) == every("a", "b")
+
+
+def test_the_samples_of_a_removed_source_count_as_dropped_until_it_is_back(root):
+    both, one = mix_of_samples(root, {"x": "a", "y": "b"}), mix_of_samples(root, {"x": "a"})
+    take(first := wp.Loader(both), 6)
+    (second := wp.Loader(one)).load_state_dict(first.state_dict(), strict=False)
+    assert assert_balanced(second)["dropped"] == {"gone on resume": 5}
+    (third := wp.Loader(both)).load_state_dict(second.state_dict(), strict=False)
+    assert third.stats() == first.stats()
+
+
+@pytest.mark.parametrize("other", ["the same names", "other names", "files"])
+@pytest.mark.parametrize("in_a_mix", [False, True])
+def test_a_wrong_path_is_refused(root, tmp_path, other, in_a_mix):
+    def job(source, *stages):
+        chain = wds.DataPipeline(source, wp.split(), *stages)
+        return wds.DataPipeline(wp.mix({"x": chain})) if in_a_mix else chain
+
+    _, states = on_layout(job(wp.shards(root / "a"), wp.read_tars()), 2, 3)
+    shutil.copy(root / "b/000.tar", tmp_path / "other.tar")
+    (tmp_path / "1.jpg").write_bytes(image_bytes(8, 8))
+    wrong = job(wp.shards(root / "b" if other == "the same names" else tmp_path), wp.read_tars())
+    with pytest.raises(wp.PipelineError, match="saved on other data"):
+        on_layout(job(wp.files(tmp_path)) if other == "files" else wrong, 2, 1, states, False)
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"shuffle": False}])
+def test_another_order_of_a_source_is_refused(root, change):
+    _, states = on_layout(samples_of(root / "a"), 1, 3)
+    with pytest.raises(wp.PipelineError, match="shards cannot resume with different arguments"):
+        on_layout(samples_of(root / "a", **change), 1, 1, states, strict=False)
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    write_shards(folder := tmp_path_factory.mktemp("many"), [2] * 60)
+    return folder
+
+
+def listed(many, numbers, *stages, **options):
+    source = wp.shards([many / f"{number:03}.tar" for number in numbers], passes=2, **options)
+    return wds.DataPipeline(source, *stages)
+
+
+WAYS = {
+    "shards": (wp.split(), wp.read_tars(interleave=1)),
+    "shuffled shards": (wp.shuffle(4), wp.split(), wp.read_tars(interleave=1)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("seed", range(8))
+def test_a_changed_list_loses_and_repeats_no_old_sample(many, way, seed):
+    rng = random.Random(seed)
+    old, new = sorted(rng.sample(range(60), 48)), sorted(rng.sample(range(60), rng.randint(40, 60)))
+    chains = [listed(many, own, *WAYS[way], seed=seed, shuffle=seed % 3) for own in (old, new)]
+    steps = [rng.randrange(50) for _ in range(3)]
+    samples = in_phases((chains[0], 3, steps.__getitem__), (chains[1], rng.choice([2, 3]), None))
+    seen = Counter(keys(samples))
+    assert {seen[f"s{shard}-{n}"] for shard in {*old} & {*new} for n in range(2)} == {2}
+    assert max(seen.values()) == 2
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_changed_folder_loses_and_repeats_no_old_file(tmp_path, seed):
+    def write(numbers):
+        for number in numbers:
+            (tmp_path / f"{number}.jpg").write_bytes(image_bytes(8, 8))
+
+    def job():
+        return wds.DataPipeline(wp.files(tmp_path, seed % 3, 1, seed), wp.split())
+
+    rng = random.Random(seed)
+    old = rng.sample(range(500), 400)
+    write(old)
+    before, states = on_layout(job(), 3, lambda rank: rng.randrange(100))
+    write(range(500))
+    for number in old[:20]:
+        (tmp_path / f"{number}.jpg").unlink()
+    seen = Counter(keys([before, on_layout(job(), 3, None, states, strict=False)[0]]))
+    assert {seen[str(number)] for number in old[20:]} == {1} and max(seen.values()) == 1
+
+
+def without_lists(states):
+    return [encode(checkpoint._replace(lists={})) for checkpoint in decode(states)]
+
+
+def test_without_the_old_list_a_resume_is_exact_or_names_a_cure_that_works(many):
+    old, new = (listed(many, range(count), *WAYS["shards"]) for count in (48, 60))
+    before, states = on_layout(old, 3, lambda rank: 2 + 12 * rank)
+    with pytest.raises(wp.PipelineError, match=r"shards changed.*another num_workers"):
+        on_layout(new, 3, None, without_lists(states), strict=False)
+    _, level = on_layout(old, 3, 0, states, workers=2)
+    after, _ = on_layout(new, 3, None, without_lists(level), strict=False)
+    seen = Counter(keys([before, after]))
+    assert {seen[f"s{shard}-0"] for shard in range(48)} == {2}
+
+
+def test_a_ranks_own_state_is_not_enough_for_a_changed_list(many):
+    old, new = (listed(many, range(count), *WAYS["shards"]) for count in (48, 60))
+    _, states = on_layout(old, 2, skewed)
+    with pytest.raises(wp.PipelineError, match=r"shards changed before the split.*all ranks"):
+        ranks(new, 2)[1].load_state_dict(states[1], strict=False)
+
+
+def test_a_list_in_a_new_order_is_refused_without_shuffling(many):
+    old, new = (listed(many, own, *WAYS["shards"], shuffle=False) for own in ([1, 2, 3], [3, 2, 1]))
+    _, states = on_layout(old, 1, 1)
+    with pytest.raises(wp.PipelineError, match="changed their order"):
+        on_layout(new, 1, None, states, strict=False)
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_changed_lower_list_of_an_index(many, tmp_path, world_size):
+    def job(removed):
+        for part in range(3):
+            numbers = {*range(20 * part, 20 * part + 20)} - removed
+            (tmp_path / f"{part}.txt").write_text("\n".join(f"{many}/{n:03}.tar" for n in numbers))
+        (tmp_path / "root.txt").write_text("0.txt\n1.txt\n2.txt")
+        return wds.DataPipeline(wp.walk_index(tmp_path / "root.txt", passes=1), *WAYS["shards"])
+
+    before, states = on_layout(job(set()), 2, lambda rank: 2 + 4 * rank)
+    first = int(keys(before)[0][1:].partition("-")[0])
+    after, _ = on_layout(job({first}), world_size, None, states, strict=False)
+    assert sorted(keys([before, after])) == sorted(f"s{s}-{n}" for s in range(60) for n in range(2))
+
+
+BEFORE_THE_SPLIT = {
+    "a smaller buffer": ([wp.shuffle(9)], [wp.shuffle(4)]),
+    "a new buffer": ([], [wp.shuffle(4)]),
+    "a new filter": ([wp.shuffle(9)], [wds.select(is_not_third), wp.shuffle(9)]),
+    "a map is removed": ([wds.map(dict)], []),
+}
+
+
+@pytest.mark.parametrize("change", BEFORE_THE_SPLIT)
+def test_a_change_before_the_split(root, change):
+    old, new = (
+        wds.DataPipeline(wp.shards(root / "a", passes=1), wp.read_tars(), *stages, wp.split())
+        for stages in BEFORE_THE_SPLIT[change]
+    )
+    before, states = on_layout(old, 2, skewed)
+    after, _ = on_layout(new, 2, None, states, strict=False)
+    assert sorted(keys(after)) == sorted({*keys(ranks(new, 1)[0])} - {*keys(before)})
+
+
+def test_a_removed_filter_before_the_split_is_refused_if_the_readers_are_apart(root):
+    old, new = (
+        wds.DataPipeline(wp.shards(root / "a", passes=1), wp.read_tars(), *stages, wp.split())
+        for stages in ([wds.select(is_not_third)], [])
+    )
+    with pytest.raises(wp.PipelineError, match=r"since wds\.select changed"):
+        on_layout(new, 2, None, on_layout(old, 2, skewed)[1], strict=False)
+
+
+@LAYOUTS
+def test_new_weights_for_a_mix_of_shards(root, then, now):
+    both = {"x": "a", "y": "b"}
+    old, new = mix_of_shards(root, both), mix_of_shards(root, both, {"x": 5, "y": 1})
+    samples = in_phases((old, then, lambda rank: 3 + 30 * rank), (new, now, None))
+    assert sorted(keys(samples)) == every("a", "b")
+
+
+CURRICULUM = {"x": [(0, 1), (200, 1), (201, 0)], "y": 1}
+
+
+def test_a_weight_schedule_goes_on_through_the_epochs_of_a_run_with_steps(root):
+    data = mix_of_samples(root, {"x": "b", "y": "c"}, CURRICULUM)
+    expected = keys(wp.Loader(data, steps=400))
+    assert "b" in {key[0] for key in expected[150:190]}
+    assert {key[0] for key in expected[210:]} == {"c"}
+    found, state = [], None
+    for steps in (93, 30, 277):  # the first ends with the last sample of an epoch
+        loader = wp.Loader(data, steps=steps)
+        if state:
+            loader.load_state_dict(state)
+        found += keys(loader)
+        state = loader.state_dict()
+    assert found == expected
+
+
+def test_ranks_in_different_epochs_of_a_schedule_before_the_split_resume_on_a_new_layout(root):
+    weights = {"x": [(0, 9), (60, 1)], "y": 1}
+    sources = {name: wp.shards(root / own, passes=1) for name, own in ("xb", "yc")}
+    data = wds.DataPipeline(wp.mix(sources, weights), wp.split(), wp.read_tars(interleave=1))
+    old = [wp.Loader(data, steps=steps, rank=r, world_size=2) for r, steps in enumerate((20, 160))]
+    seen = Counter(keys(map(list, old)))
+    new = wp.Loader(data)
+    new.load_state_dict([loader.state_dict() for loader in old])
+    seen.update(keys(new))
+    assert set(seen.values()) == {4}
