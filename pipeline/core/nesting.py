@@ -66,8 +66,12 @@ def samples_at(address: Any) -> int:
 
 def real_samples(address: Any) -> list[Any]:
     """Returns the addresses of a batch's samples, without repeats and stand-ins."""
-    members = members_of(address)
-    return [m for m in members if type(m) is not Marked or {*m.marks} <= {BUCKET, FPS}]
+    return [m for m in members_of(address) if type(m) is not Marked or _was_read(m.marks)]
+
+
+def _was_read(marks: dict[str, Any]) -> bool:
+    """A copy that came in a later pass has the mark True. A repeat that was made has a number."""
+    return FILLER not in marks and marks.get(REPEAT, True) is True
 
 
 def as_batch(address: Any, is_collated: bool = False) -> BatchAddress:

@@ -12,12 +12,16 @@ from functools import partial
 import webdataset as wds
 
 import pipeline as wp
+from pipeline.core.chain import all_links
+from pipeline.core.declared import SHARDS
+from pipeline.interop.linking import link_up, stages_of
 from tests.support.chains import is_not_third, roll, tagged
 from tests.support.clips import LEVELS
 from tests.support.data import (
     RECORD_FIELDS,
     SHAPES,
     TABLE,
+    note_later_passes,
     write_index,
     write_records,
     write_shards,
@@ -142,6 +146,12 @@ def with_sample_stages(job, rng):
     return job
 
 
+def has_weights_that_no_survey_follows(job):
+    mixes = [link for link in all_links(link_up(stages_of(job.data))) if link.branches]
+    has_schedule = any(link.traits.has_schedule for link in mixes)
+    return has_schedule and any(link.flow.items == SHARDS for link in mixes)
+
+
 class Builder:
     def __init__(self, root, rng, is_endless):
         self.root, self.rng, self.is_endless = root, rng, is_endless
@@ -247,6 +257,8 @@ class Builder:
         way = rng.choice(
             ["full", "full", "drop_last", "sync", "sync", "balanced", "levels", "plain", "packed"]
         )
+        if way in ("sync", "balanced", "levels") and has_weights_that_no_survey_follows(job):
+            way = "full"
         job = replace(job, story=f"{job.story}, {way} {size} of {buffer}")
         if way == "plain":
             return job.then(wp.batch(size, drop_last=buffer % 2), has_buckets=False)
@@ -299,7 +311,9 @@ def random_job(root, rng, is_endless):
             [(wp.decode_images, "image"), (augmented, "image"), (wp.decode_videos, "video")]
         )
         job = job.then(stage(crop="random"))
-        job = job.then(wp.collate([field], stack=job.has_buckets)) if rng.random() < 0.5 else job
+        if rng.random() < 0.5:
+            collate = wp.collate([field], stack=job.has_buckets)
+            job = job.then(wp.map_samples(note_later_passes), collate)
         job = with_batch_stages(job, rng)
     return job
 
