@@ -228,3 +228,14 @@ def test_a_million_buffered_addresses_fit_in_500_mb(tmp_path):
     write_index(tmp_path)
     limit = 500e6 if sys.version_info >= (3, 11) else 550e6  # older dicts take 48 bytes more
     assert 100e6 < int(python("-c", MILLION, tmp_path / "000.tar")) < limit
+
+
+def test_each_rank_keeps_its_own_mean_crop_when_it_resumes_from_a_list(indexed):
+    data = late(indexed, wp.fetch(), wp.decode_images("random", scale=(0.3, 1)))
+    old, new = ranks(data, 2), ranks(data, 2)
+    for loader in old:
+        take(loader, 3)
+    for loader in new:
+        loader.load_state_dict([each.state_dict() for each in old])
+    one, other = (loader.stats()["mean_crop"] for loader in old)
+    assert one != other and [loader.stats()["mean_crop"] for loader in new] == [one, other]

@@ -237,8 +237,8 @@ def test_limits_on_size(read, monkeypatch):
     assert len(run_of_zeros) < 10_000
 
 
-def test_without_pyarrow_the_error_names_the_extra(read, monkeypatch):
+def test_without_pyarrow_the_error_says_what_to_install(read, monkeypatch):
     data = parquet({"n": [1]})
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(wp.PipelineError, match=r"wds-pipeline\[parquet\]"):
+    with pytest.raises(wp.PipelineError, match="pip install 'pyarrow"):
         read(data, handler=lambda error: True)
