@@ -17,12 +17,15 @@ import pyarrow as pa
 import pytest
 import torch
 import webdataset as wds
+from PIL import Image
 
 import pipeline as wp
+from pipeline.formats import image
 from pipeline.formats.arrays.fields import tensors_in
 from pipeline.formats.braces import expanded
+from pipeline.formats.crop import Framing
 from pipeline.formats.members import with_decoded_members
-from tests.support.data import in_order, tar_bytes
+from tests.support.data import encoded, in_order, tar_bytes
 from tests.support.jobs import npy, pt
 from tests.support.layouts import IMAGE, parquet, write_files
 from tests.support.servers import Files
@@ -228,3 +231,10 @@ def test_ordinary_values_in_array_files_are_read():
     assert tensors_in("pt", pt(plain)) == plain
     loaded = tensors_in("npz", npz(mask=np.zeros(80 << 20, bool), tags=np.array(["a", "b"])))
     assert loaded["mask"].shape == (80 << 20,) and loaded["tags"] == ["a", "b"]
+
+
+@pytest.mark.parametrize(("mode", "filter"), [("1", "bicubic"), ("P", "bicubic"), ("1", "nearest")])
+def test_an_image_that_expands_too_far_is_broken(mode, filter):
+    data = encoded(Image.new(mode, (9000, 9000)), "PNG")
+    with within(5), pytest.raises(wp.BrokenSample, match="MAX_EXPANSION"):
+        image.decode(data, (8, 8), Framing(), image.Method(filter))

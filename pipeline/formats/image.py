@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from pipeline.core.errors import BrokenSample
-from pipeline.core.limits import PIXELS
+from pipeline.core.limits import PIXELS, check_expansion
 from pipeline.core.sample import Size
 from pipeline.formats import crop, mask, resize, scaled_decoding, webp
 from pipeline.formats.colour_tags import Conversion, conversion_for
@@ -81,6 +81,7 @@ def _cut_out(
     region = crop.in_proportion(box, frame, stored)
     turns = crop.turns(orientation, wanted.is_flipped)
     if method.filter == "nearest":
+        _check_memory(data, stored, 1)
         values = _checked(mask.values_in(data), stored, 1)
         image = _turned(mask.nearest(values, region, size), turns)
     else:
@@ -96,6 +97,11 @@ def _cut_out(
             planes[...] = conversion(resized)
         image = torch.from_numpy(planes)
     return Decoded(image, wanted, orientation)
+
+
+def _check_memory(data: bytes, stored: Size, channels: int) -> None:
+    memory = stored[0] * stored[1] * channels
+    check_expansion(memory, len(data), "The memory for its pixels", BrokenSample)
 
 
 def _checked(pixels: Pixels, stored: Size, factor: int) -> Pixels:
@@ -116,6 +122,8 @@ def _pixels(
         mode = "L" if jpeg.pixels.shape[2] == 1 else "RGB"
         return jpeg, conversion_for(data, mode) if converts else None
     with opened(data) as image:
+        channels = 1 if Image.getmodebase(image.mode) == "L" else 3
+        _check_memory(data, stored, 4 if image.has_transparency_data else channels)
         mode = image.mode if image.mode == "CMYK" else Image.getmodebase(image.mode)
         conversion = conversion_for(data, mode, image.info.get("icc_profile")) if converts else None
         if not image.has_transparency_data:
@@ -152,6 +160,8 @@ def _opaque(data: bytes, image: Image.Image, keeps_inks: bool) -> Pixels:
     if image.format == "WEBP" and (still := webp.decode(data, image.size[::-1])) is not None:
         return still
     image.load()  # the mode is not final until the image is loaded
+    if image.mode == "1":
+        return np.asarray(image.convert("L"))[..., None]
     is_plain = image.mode in ("RGB", "L") or (keeps_inks and image.mode == "CMYK")
     return np.atleast_3d(np.asarray(image if is_plain else image.convert("RGB")))
 
