@@ -66,6 +66,9 @@ def test_the_shards_of_a_folder_or_a_glob(listed, names, pattern, expected):
     [
         ("0.parquet 1.parquet stats.csv", r"both Parquet.*stats\.csv.*d/\*\*/\*\.parquet"),
         ("0.tar 1.tar.zst", r"1\.tar\.zst is named like a shard.*unpack"),
+        ("0.tar 0.tar.gz", r"0\.tar\.gz seems to be a copy of .*0\.tar,"),
+        ("0.tar 0.tgz", "would come twice"),
+        ("a.csv a.csv.xz", "would come twice"),
         ("0.tar 1.tar.part", r"1\.tar\.part is named like a shard.*partial download"),
         ("0.tar.lz4 0.parquet", r"0\.tar\.lz4 is named like"),
         ("0.parquet 1.parquet.incomplete", "incomplete is named like"),

@@ -37,7 +37,7 @@ def shards_among(files: list[str], folder: str) -> list[str]:
     start = len(with_slash(folder))
     files = [file for file in files if not is_in_working_folder(file[start:])]
     tars = list(filter(looks_like_tar, files))
-    _check_none_is_missed(files, tars, _TAR_AND_MORE)
+    _check_each_is_read_once(files, tars, _TAR_AND_MORE)
     if tars:
         return tars
 
@@ -52,7 +52,7 @@ def shards_among(files: list[str], folder: str) -> list[str]:
             f"{tables[0][start:]} and {texts[0][start:]}. Name the ones to read with a pattern, "
             f"such as {redacted(with_slash(folder))}**/*.parquet."
         )
-    _check_none_is_missed(files, texts or tables, _LIST_AND_MORE)
+    _check_each_is_read_once(files, texts or tables, _LIST_AND_MORE)
     if texts or tables:
         return texts or tables
 
@@ -68,9 +68,16 @@ def shards_among(files: list[str], folder: str) -> list[str]:
     raise NotFound(problem)
 
 
-def _check_none_is_missed(files: list[str], shards: list[str], longer: re.Pattern[str]) -> None:
-    """Raises for a file that is named like a shard, but that is neither one nor belongs to one."""
+def _check_each_is_read_once(files: list[str], shards: list[str], longer: re.Pattern[str]) -> None:
+    """Raises for a copy of a shard, and for a file that is named like one but would be left out."""
     read = set(shards)
+    for shard in shards:
+        unpacked = re.sub(r"\.(gz|bz2|xz)$", "", re.sub(r"\.tgz$", ".tar", shard))
+        if unpacked != shard and unpacked in read:
+            raise DataError(
+                f"{redacted(shard)} seems to be a copy of {redacted(unpacked)}, so its samples "
+                "would come twice. Remove one, or name the shards with a pattern."
+            )
     for file in files:
         match = longer.match(file)
         if not match or is_named_like_shard(file) or match[1] in read:
