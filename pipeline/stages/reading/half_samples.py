@@ -22,7 +22,7 @@ from pipeline.storage.content import outlines_of
 from pipeline.storage.file import HEAD_BYTES, File, InlineFile
 
 _SAMPLES_AT_AN_END, _MOST_KINDS = 16, 64
-_TAIL_SAMPLES, _LONGEST_TAIL = 3, 4 << 20
+_TAIL_SAMPLES, _LONGEST_TAIL, _LONGEST_REMOTE_TAIL = 3, 4 << 20, 256 << 10
 
 
 class HalfSamples:
@@ -70,7 +70,8 @@ class HalfSamples:
         size = self._file.info.size
         if not self._is_seekable or size < 0:
             return []
-        start = max(0, size - min(HEAD_BYTES + _TAIL_SAMPLES * sample_bytes, _LONGEST_TAIL))
+        longest = _LONGEST_TAIL if self._file.is_local else _LONGEST_REMOTE_TAIL
+        start = max(0, size - min(HEAD_BYTES + _TAIL_SAMPLES * sample_bytes, longest))
         tail = self._file.read(start, size - start)
         cutter = Cutter(lambda *_: (tail, start), self._file.name, size)
         return _kinds_in(cutter.outlines_after(start), most=None)[-_SAMPLES_AT_AN_END:]
