@@ -1,6 +1,5 @@
-"""Resuming after a change to the sources, their lists or the stages before the split."""
+"""Resuming after a change to the sources, or to the stages before the split."""
 
-import random
 import shutil
 from collections import Counter
 
@@ -8,7 +7,6 @@ import pytest
 import webdataset as wds
 
 import pipeline as wp
-from pipeline.checkpoint.stored import decode, encode
 from tests.support.chains import is_not_third
 from tests.support.data import (
     assert_balanced,
@@ -19,7 +17,7 @@ from tests.support.data import (
     take,
     write_shards,
 )
-from tests.support.resuming import on_layout
+from tests.support.resuming import in_phases, on_layout, skewed
 
 SIZES = {"a": [7] * 17, "b": [5] * 9, "c": [6] * 8}
 
@@ -38,10 +36,6 @@ def every(*names):
     return sorted(f"{name}{shard}-{n}" for name, shard, count in counts for n in range(count))
 
 
-def skewed(rank):
-    return 3 + 9 * rank
-
-
 def mix_of_samples(root, sources, weights=None):
     chains = {
         name: samples_of(root / folder, wp.shuffle(5), passes=1) for name, folder in sources.items()
@@ -52,15 +46,6 @@ def mix_of_samples(root, sources, weights=None):
 def mix_of_shards(root, sources, weights=None):
     chains = {name: wp.shards(root / folder, passes=1) for name, folder in sources.items()}
     return wds.DataPipeline(wp.mix(chains, weights), wp.split(), wp.read_tars(interleave=1))
-
-
-def in_phases(*phases):
-    """Runs each (chain, ranks, steps) from the states of the one before. Returns all samples."""
-    samples, states = [], None
-    for data, world_size, steps in phases:
-        runs, states = on_layout(data, world_size, steps, states, strict=False)
-        samples += [sample for run in runs for sample in run]
-    return samples
 
 
 MIXES = pytest.mark.parametrize("mixed", [mix_of_samples, mix_of_shards])
@@ -143,6 +128,28 @@ def test_a_source_keeps_its_place_through_a_weight_of_0_and_its_removal(root, mi
     assert sorted(keys(samples)) == every("a", "b")
 
 
+@pytest.mark.parametrize("now", [1, 3])
+@pytest.mark.parametrize("splits_samples", [False, True])
+def test_the_open_shards_of_a_removed_source_come_back_with_it(root, now, splits_samples):
+    def job(**folders):
+        mix = wp.mix({name: wp.shards(root / own, passes=1) for name, own in folders.items()})
+        stages = [wp.split(), wp.read_tars()]
+        return wds.DataPipeline(mix, *(stages[::-1] if splits_samples else stages))
+
+    samples = in_phases(
+        (job(x="a", y="b"), 1, 6), (job(x="a"), 2, 3), (job(x="a", z="b"), now, None)
+    )
+    assert sorted(keys(samples)) == every("a", "b")
+
+
+def test_a_nested_mix_is_removed_and_put_back(root):
+    inner, other = mix_of_shards(root, {"x": "a", "y": "b"}), samples_of(root / "c", passes=1)
+    mixes = [{"one": inner, "two": other}, {"two": other}, {"two": other, "three": inner}]
+    chains = [wds.DataPipeline(wp.mix(sources)) for sources in mixes]
+    samples = in_phases(*zip(chains, (2, 3, 1), (skewed, 2, None), strict=True))
+    assert sorted(keys(samples)) == every("a", "b", "c")
+
+
 def test_the_samples_of_a_removed_source_count_as_dropped_until_it_is_back(root):
     both, one = mix_of_samples(root, {"x": "a", "y": "b"}), mix_of_samples(root, {"x": "a"})
     take(first := wp.Loader(both), 6)
@@ -172,100 +179,6 @@ def test_another_order_of_a_source_is_refused(root, change):
     _, states = on_layout(samples_of(root / "a"), 1, 3)
     with pytest.raises(wp.PipelineError, match="shards cannot resume with different arguments"):
         on_layout(samples_of(root / "a", **change), 1, 1, states, strict=False)
-
-
-@pytest.fixture(scope="module")
-def many(tmp_path_factory):
-    write_shards(folder := tmp_path_factory.mktemp("many"), [2] * 60)
-    return folder
-
-
-def listed(many, numbers, *stages, **options):
-    source = wp.shards([many / f"{number:03}.tar" for number in numbers], passes=2, **options)
-    return wds.DataPipeline(source, *stages)
-
-
-WAYS = {
-    "shards": (wp.split(), wp.read_tars(interleave=1)),
-    "shuffled shards": (wp.shuffle(4), wp.split(), wp.read_tars(interleave=1)),
-}
-
-
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("seed", range(8))
-def test_a_changed_list_loses_and_repeats_no_old_sample(many, way, seed):
-    rng = random.Random(seed)
-    old, new = sorted(rng.sample(range(60), 48)), sorted(rng.sample(range(60), rng.randint(40, 60)))
-    chains = [listed(many, own, *WAYS[way], seed=seed, shuffle=seed % 3) for own in (old, new)]
-    steps = [rng.randrange(50) for _ in range(3)]
-    samples = in_phases((chains[0], 3, steps.__getitem__), (chains[1], rng.choice([2, 3]), None))
-    seen = Counter(keys(samples))
-    assert {seen[f"s{shard}-{n}"] for shard in {*old} & {*new} for n in range(2)} == {2}
-    assert max(seen.values()) == 2
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_a_changed_folder_loses_and_repeats_no_old_file(tmp_path, seed):
-    def write(numbers):
-        for number in numbers:
-            (tmp_path / f"{number}.jpg").write_bytes(image_bytes(8, 8))
-
-    def job():
-        return wds.DataPipeline(wp.files(tmp_path, seed % 3, 1, seed), wp.split())
-
-    rng = random.Random(seed)
-    old = rng.sample(range(500), 400)
-    write(old)
-    before, states = on_layout(job(), 3, lambda rank: rng.randrange(100))
-    write(range(500))
-    for number in old[:20]:
-        (tmp_path / f"{number}.jpg").unlink()
-    seen = Counter(keys([before, on_layout(job(), 3, None, states, strict=False)[0]]))
-    assert {seen[str(number)] for number in old[20:]} == {1} and max(seen.values()) == 1
-
-
-def without_lists(states):
-    return [encode(checkpoint._replace(lists={})) for checkpoint in decode(states)]
-
-
-def test_without_the_old_list_a_resume_is_exact_or_names_a_cure_that_works(many):
-    old, new = (listed(many, range(count), *WAYS["shards"]) for count in (48, 60))
-    before, states = on_layout(old, 3, lambda rank: 2 + 12 * rank)
-    with pytest.raises(wp.PipelineError, match=r"shards changed.*another num_workers"):
-        on_layout(new, 3, None, without_lists(states), strict=False)
-    _, level = on_layout(old, 3, 0, states, workers=2)
-    after, _ = on_layout(new, 3, None, without_lists(level), strict=False)
-    seen = Counter(keys([before, after]))
-    assert {seen[f"s{shard}-0"] for shard in range(48)} == {2}
-
-
-def test_a_ranks_own_state_is_not_enough_for_a_changed_list(many):
-    old, new = (listed(many, range(count), *WAYS["shards"]) for count in (48, 60))
-    _, states = on_layout(old, 2, skewed)
-    with pytest.raises(wp.PipelineError, match=r"shards changed before the split.*all ranks"):
-        ranks(new, 2)[1].load_state_dict(states[1], strict=False)
-
-
-def test_a_list_in_a_new_order_is_refused_without_shuffling(many):
-    old, new = (listed(many, own, *WAYS["shards"], shuffle=False) for own in ([1, 2, 3], [3, 2, 1]))
-    _, states = on_layout(old, 1, 1)
-    with pytest.raises(wp.PipelineError, match="changed their order"):
-        on_layout(new, 1, None, states, strict=False)
-
-
-@pytest.mark.parametrize("world_size", [2, 3])
-def test_a_changed_lower_list_of_an_index(many, tmp_path, world_size):
-    def job(removed):
-        for part in range(3):
-            numbers = {*range(20 * part, 20 * part + 20)} - removed
-            (tmp_path / f"{part}.txt").write_text("\n".join(f"{many}/{n:03}.tar" for n in numbers))
-        (tmp_path / "root.txt").write_text("0.txt\n1.txt\n2.txt")
-        return wds.DataPipeline(wp.walk_index(tmp_path / "root.txt", passes=1), *WAYS["shards"])
-
-    before, states = on_layout(job(set()), 2, lambda rank: 2 + 4 * rank)
-    first = int(keys(before)[0][1:].partition("-")[0])
-    after, _ = on_layout(job({first}), world_size, None, states, strict=False)
-    assert sorted(keys([before, after])) == sorted(f"s{s}-{n}" for s in range(60) for n in range(2))
 
 
 BEFORE_THE_SPLIT = {
@@ -332,3 +245,15 @@ def test_ranks_in_different_epochs_of_a_schedule_before_the_split_resume_on_a_ne
     new.load_state_dict([loader.state_dict() for loader in old])
     seen.update(keys(new))
     assert set(seen.values()) == {4}
+
+
+def test_a_filter_before_the_split_that_changes_under_the_same_name_is_noticed(root):
+    def job(removed):
+        keep = wds.select(lambda sample: sample["__key__"][-1] not in removed)
+        return wds.DataPipeline(wp.shards(root / "a", passes=1), wp.read_tars(), keep, wp.split())
+
+    before, states = on_layout(job(""), 2, skewed)
+    with pytest.raises(wp.PipelineError, match=r"wds\.select changed"):
+        on_layout(job("3"), 2, None, states, strict=False)
+    after, _ = on_layout(job(""), 2, None, states, strict=False)
+    assert sorted(keys([before, after])) == every("a")

@@ -30,11 +30,15 @@ from tests.support.random_jobs import (
 )
 
 ONCE_FAILED = {36, 155, 306}
-SEEDS = sorted({*range(int(os.environ.get("DIFFERENTIAL_SEEDS", 30))), *ONCE_FAILED})
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::UserWarning"),
-    pytest.mark.parametrize("seed", SEEDS),
-]
+ONCE_FAILED_ON_CHANGES = {19, 73, 102, 103, 135, 141, 191, 308, 324, 326, 351, 391}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def pytest_generate_tests(metafunc):
+    seeds = {*range(int(os.environ.get("DIFFERENTIAL_SEEDS", 30))), *ONCE_FAILED}
+    if metafunc.function is test_changes_of_the_chain_lose_and_repeat_nothing:
+        seeds |= ONCE_FAILED_ON_CHANGES
+    metafunc.parametrize("seed", sorted(seeds))
 
 
 @pytest.fixture(scope="module")

@@ -22,6 +22,7 @@ from tests.support.data import (
     take,
     write_shards,
 )
+from tests.support.resuming import on_layout
 
 
 @pytest.fixture(scope="module")
@@ -31,15 +32,7 @@ def root(tmp_path_factory):
 
 
 def run(data, layout, steps, states=None, strict=True):
-    """Returns each rank's batches and final state. `steps` may be a function of the rank."""
-    loaders = ranks(data, layout[0], num_workers=layout[1])
-    batches = []
-    for rank, loader in enumerate(loaders):
-        if states:
-            loader.load_state_dict(states, strict)
-        batches.append(take(loader, steps(rank) if callable(steps) else steps))
-        assert_balanced(loader)
-    return batches, [loader.state_dict() for loader in loaders]
+    return on_layout(data, layout[0], steps, states, strict, workers=layout[1])
 
 
 @pytest.mark.parametrize(
@@ -174,9 +167,8 @@ def test_moved_data_resumes_exactly(folder, s3):
     assert plain(found) == plain(expected[2:])
 
 
-@pytest.mark.parametrize("own_state", [False, True], ids=["all states", "own state"])
 @pytest.mark.parametrize("shard", range(0, 20, 3))
-def test_a_shard_less_or_more(tmp_path, shard, own_state):
+def test_a_shard_less_or_more(tmp_path, shard):
     every = write_shards(tmp_path / "all", [4] * 20)
     shutil.copytree(tmp_path / "all", tmp_path / "fewer")
     (tmp_path / f"fewer/{shard:03}.tar").unlink()
@@ -184,10 +176,8 @@ def test_a_shard_less_or_more(tmp_path, shard, own_state):
     for then, now in (("all", "fewer"), ("fewer", "all")):
         before, states = run(curriculum(tmp_path / then, buffer=4), (2, 0), 1)
         after = []
-        for loader, state in zip(
-            ranks(curriculum(tmp_path / now, buffer=4), 2), states, strict=True
-        ):
-            loader.load_state_dict(state if own_state else states, strict=False)
+        for loader in ranks(curriculum(tmp_path / now, buffer=4), 2):
+            loader.load_state_dict(states, strict=False)
             after += keys(loader)
             assert_balanced(loader)
         seen = keys(before) + after

@@ -162,18 +162,6 @@ def test_a_changed_folder_is_refused_and_then_followed(photos):
     assert {seen[f"new{n}"] for n in range(9)} == {2, 3}
 
 
-def test_ranks_that_load_only_their_own_state_split_a_changed_folder_alike(photos):
-    old = ranks(loose(photos, passes=4), 3)
-    for loader, steps in zip(old, (2, 11, 17), strict=True):  # the last is in the second pass
-        take(loader, steps)
-    write_files(photos, {f"new{n}.jpg": JPG for n in range(10)})
-    last_pass = []
-    for before, loader in zip(old, ranks(loose(photos, passes=4), 3), strict=True):
-        loader.load_state_dict(before.state_dict(), strict=False)
-        last_pass += [s for s in loader if s["__address__"][0].pass_number == 3]
-    assert sorted(keys(last_pass)) == sorted(keys(loose(photos)))
-
-
 def test_a_moved_folder_resumes_exactly_and_changed_metadata_is_noticed(tmp_path):
     def loader(folder):
         return wp.Loader(

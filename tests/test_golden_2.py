@@ -77,6 +77,15 @@ def test_a_state_from_before_surveys_read_from_all_over(caplog, world_size, work
     assert "survey was" in caplog.text
 
 
+def test_a_state_from_before_weight_schedules_outlasted_an_epoch():
+    """Its order is corrected from the next epoch on, where the schedule used to begin again."""
+    run = stored("short_epochs.json", GOLDEN)
+    found = keys(*resumed(golden_2.fading_source(), run["state"], 1, steps=200))
+    assert found[:43] == run["rest"][:43] and len(set(found[:43])) == 43
+    assert {key[0] for key in run["rest"][80:]} == {"a", "b"}
+    assert {key[0] for key in found[80:]} == {"a"}
+
+
 def test_stored_indexes_of_clips_latents_and_pairs():
     assert golden_2.indexed() == stored("indexed.json", GOLDEN)
 

@@ -16,8 +16,19 @@ import pipeline as wp
 from examples.deduplicate import deduplicate
 from examples.pack_tokens import pack_tokens
 from examples.pair_up import pair_up
+from pipeline.checkpoint.stored import decode
+from pipeline.core.nesting import real_samples, samples_at
 from tests.support.chains import roll, tagged, write_everything
-from tests.support.data import TABLE, assert_balanced, keys, plain, ranks, samples_of, take
+from tests.support.data import (
+    TABLE,
+    assert_balanced,
+    fresh_keys,
+    keys,
+    plain,
+    ranks,
+    samples_of,
+    take,
+)
 from tests.support.processes import ROOT
 from tests.test_resume import assert_resumes
 
@@ -121,15 +132,16 @@ def test_an_example_loses_and_repeats_nothing_on_another_layout(
 ):
     data = placed(root, place, EXAMPLES[name], passes=3)
     old = ranks(data, 2, num_workers=2)
-    seen = Counter(key for at, loader in enumerate(old) for key in keys(take(loader, 3 + at)))
+    items = [take(loader, 3 + at) for at, loader in enumerate(old)]
     states = json.loads(json.dumps([loader.state_dict() for loader in old]))
-    new = ranks(data, world_size, num_workers=workers)
+    new, padding = ranks(data, world_size, num_workers=workers), 0
     for loader in new:
         loader.load_state_dict(states)
-        seen.update(keys(loader))
+        padding += repeats_that_wait_in(loader)
+        items.append(list(loader))
         assert assert_balanced(loader)["held"] == 0
-    # Compare with the samples that reach the stage, because the late split drops leftovers.
-    arriving = Counter(keys(wp.Loader(placed(root, place, wds.map(same), passes=3))))
+    unbroken = list(wp.Loader(placed(root, place, wds.map(same), passes=3)))
+    seen, arriving = Counter(fresh_keys(items)), Counter(fresh_keys(unbroken))
     missing = arriving - seen
     assert not seen - arriving
     if name == "deduplicate":
@@ -141,7 +153,15 @@ def test_an_example_loses_and_repeats_nothing_on_another_layout(
         unpaired = [loader.stats()["dropped"].get("no mate", 0) for loader in new]
         # Before the split, every worker runs the same stage and counts its drops.
         copies = world_size * max(1, workers) if place == "before the early split" else 1
-        assert missing.total() == sum(unpaired) / copies
+        assert len(keys(unbroken)) + padding - len(keys(items)) == sum(unpaired) / copies
+
+
+def repeats_that_wait_in(loader):
+    """The late split fills up a global batch whose slices only some old ranks had held."""
+    readers = decode(loader.state_dict())[0].readers
+    waiting = [reader["split_batches"] for reader in readers if "split_batches" in reader]
+    batches = [batch for own in waiting for batch in own.buffers["backlog"]]
+    return sum(samples_at(batch) - len(real_samples(batch)) for batch in batches)
 
 
 def same(item):

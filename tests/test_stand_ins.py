@@ -247,11 +247,11 @@ def test_collate_marks_the_samples_that_bucket_has_repeated(tmp_path):
     assert [batch["__repeat__"].tolist() for batch in collated] == marks and any(map(any, marks))
 
 
-def pairs(is_whole):
+def pairs(is_whole, count=3000):
     image = encoded(Image.new("L", (2, 2)), "PNG")
 
     def samples():
-        for number in range(3000):
+        for number in range(count):
             yield {"__key__": str(number), "png": image} | (
                 {"mask.png": image} if is_whole(number) else {}
             )
@@ -267,6 +267,12 @@ def test_a_lasting_high_share_of_stand_ins_raises(monkeypatch):
         take(data, 100)
     monkeypatch.setenv("WDS_PIPELINE_MAX_FAILURE_PERCENT", "40")
     assert len(take(data, 100)) == 100
+
+
+def test_a_high_share_raises_though_each_epoch_is_short():
+    with pytest.raises(wp.PipelineError, match=r"In all epochs.*stand-ins.*35 is over"):
+        list(wp.Loader(pairs(lambda number: number * 7 % 40 >= 14, count=40), steps=200))
+    assert len(list(wp.Loader(pairs(lambda number: number % 10, count=40), steps=200))) == 200
 
 
 def test_a_low_share_and_short_bursts_do_not_raise():

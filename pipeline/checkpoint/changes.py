@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pipeline.checkpoint.fingerprint import Fingerprint, differences, known_stages
+from pipeline.checkpoint.fingerprint import Fingerprint, differences
 from pipeline.checkpoint.listed import whole_lists
 from pipeline.checkpoint.matching import saved_sources
 from pipeline.checkpoint.stored import Checkpoint
 from pipeline.checkpoint.tracking import ReaderState
-from pipeline.core.chain import Link, all_links, routes, source_of
+from pipeline.core.chain import Link, all_links, is_within, routes, source_of
 from pipeline.core.context import Context, Environment
 from pipeline.core.declared import Change, Decisions, Hashes, ListingStage, State
 from pipeline.core.errors import StateError
@@ -25,7 +25,7 @@ class Changes:
     ) -> None:
         self.links, self._checkpoints = links, checkpoints
         self.by_name = {link.name: link for link in all_links(links)}
-        self._running, self.saved = own.fingerprint, known_stages(own)
+        self._running, self.saved = own.fingerprint, own.known_stages
         self.by_stage: dict[str, Change] = {}  # only the new and the changed stages
         for name, now in fingerprint.items():
             then = self.saved.get(name)
@@ -33,7 +33,16 @@ class Changes:
                 self.by_stage[name] = self.by_name[name].stage.on_change(then or {}, now)
         self._places = {name: place for place, name in enumerate(self.saved)}
         self._removed = [name for name in self.saved if name not in self.by_name]
-        self.removed_sources = [name for name in saved_sources(own) if name not in self.by_name]
+        # The paths of the outermost chains that are gone, each with its first stage.
+        self.removed_sources: dict[str, str] = {}
+        in_use = {"", *(link.source for link in self.by_name.values())}
+        paths = set(map(source_of, self.saved))
+        for name in saved_sources(own):
+            if name not in self.by_name:
+                source = source_of(name)
+                while source_of(source) in paths and source_of(source) not in in_use:
+                    source = source_of(source)
+                self.removed_sources.setdefault(source, name)
 
     def check_allowed(self) -> None:
         for name, change in self.by_stage.items():
@@ -48,18 +57,17 @@ class Changes:
         return name in self.by_name and change in (Change.KEEP, Change.REASSIGN)
 
     def is_parked(self, name: str) -> bool:
-        return source_of(name) in self._parked
-
-    @lazy
-    def _parked(self) -> set[str]:
-        return set(map(source_of, self.removed_sources))
+        return any(is_within(source_of(name), source) for source in self.removed_sources)
 
     @lazy
     def _lists(self) -> dict[str, Hashes]:
         return whole_lists(self._checkpoints)
 
-    def find_changed_lists(self, decisions: Decisions) -> None:
-        """Looks for changes in the lists that the saved fingerprint does not describe."""
+    def find_unseen(self, decisions: Decisions) -> None:
+        """Looks for the changes that fingerprints do not show, in users' functions and in lists."""
+        for name, link in self.by_name.items():
+            if link.traits.runs_users_code and not link.is_dormant:
+                self.by_stage.setdefault(name, Change.KEEP)
         suspects = []
         for link, *_ in routes(self.links):
             if isinstance(link.stage, ListingStage) and not link.is_dormant:
@@ -87,7 +95,7 @@ class Changes:
         """Returns the names of the stages that come before a split, or did so."""
         names = {link.name for link in all_links(list(split.earlier))}
         for name in self._removed:
-            is_inside = not split.source or name.startswith(f"{split.source}/")
+            is_inside = is_within(source_of(name), split.source)
             if is_inside and self._places[name] < self._places.get(split.name, 0):
                 names.add(name)
         return names
@@ -121,19 +129,12 @@ class Changes:
             if then is None:
                 yield from branches[0] if branches else ()  # a new mix around the only source
                 continue
-            if link.branches and len(branches) != _weighted_sources(link.name, order):
-                raise StateError(f"{link.name} has lost a source")
-            if link.name in self.by_stage or link.is_dormant:
+            if link.name in self.by_stage or link.is_dormant or link.branches:
                 is_listed = self.by_stage.get(link.name) is Change.REASSIGN
                 old = stage.as_saved(then, self._lists.get(link.name) if is_listed else None)
                 if old is None and not self.carries_over(link.name):
                     raise StateError(f"the old {link.name} cannot be made again")
                 stage = old or stage
+            if len(branches) != len(stage.branches()):
+                raise StateError(f"{link.name} has lost a source")
             yield replace(link, stage=stage, branches=branches, is_dormant=False)
-
-
-def _weighted_sources(mix: str, names: list[str]) -> int:
-    """Returns how many sources of a mix have stages among `names`, not counting nested ones."""
-    inside = f"{source_of(mix)}/" if source_of(mix) else ""
-    paths = {source_of(name) for name in names if name.startswith(inside)} - {source_of(mix)}
-    return sum(1 for path in paths if not any(path.startswith(f"{other}/") for other in paths))

@@ -16,6 +16,7 @@ from pipeline.core.sample import ShardPass, ShardSlice, uid_of
 from pipeline.core.threads import lazy
 
 _SAMPLE_COLUMNS = 4  # a shard's address has more; those added after release 0.1 have defaults
+_LENGTH_BITS = 40  # a sample's checksum, if it has one, is stored above these bits of its length
 # Matches the buffers that can grow large. Nothing else in a state has lists of numbers under these
 # names.
 _LARGE_BUFFER = re.compile(rb'("(?:held|backlog|reservoir|user:\w*)":)\[\[(\d[^"]*)\]\]')
@@ -97,8 +98,19 @@ def _any_shard(source: str) -> ShardPass:
     return ShardPass(source, (), 0)
 
 
+def as_row(address: Any) -> Any:
+    """Returns an address as its stored columns have it."""
+    if type(address) is ShardSlice or len(address) == _SAMPLE_COLUMNS:
+        return address
+    shard, offset, length, number, checksum = address
+    return shard, offset, length | checksum << _LENGTH_BITS, number
+
+
 def _as_address(*row: Any) -> Any:
-    return row if len(row) == _SAMPLE_COLUMNS else ShardSlice(*row)
+    if len(row) != _SAMPLE_COLUMNS:
+        return ShardSlice(*row)
+    checksum, length = divmod(row[2], 1 << _LENGTH_BITS)
+    return (row[0], row[1], length, row[3], checksum) if checksum > 0 else row
 
 
 def _parsed(columns: list[list[int] | str]) -> NDArray[np.int64]:

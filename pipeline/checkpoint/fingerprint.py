@@ -1,14 +1,10 @@
 """The description of a chain that a state stores, and how two such descriptions differ."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipeline.core.chain import Link, all_links
-from pipeline.core.declared import DORMANT
 from pipeline.core.threads import concurrently
-
-if TYPE_CHECKING:
-    from pipeline.checkpoint.stored import Checkpoint
 
 # Maps each stage's name to the arguments that decide the order. A mix's sources precede the mix.
 Fingerprint = dict[str, dict[str, Any]]
@@ -36,8 +32,3 @@ def differences(saved: Fingerprint, current: Fingerprint) -> list[str]:
     if not found and list(saved) != list(current):
         found.append(f"the stages were in the order {list(saved)}")
     return found
-
-
-def known_stages(saved: "Checkpoint") -> Fingerprint:
-    """Returns a state's fingerprint, with the stages of the sources whose weight was 0."""
-    return (saved.decisions or {}).get(DORMANT, {}) | saved.fingerprint

@@ -6,7 +6,7 @@ by one would give the ranks different shapes, and different numbers of batches.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import cycle, islice
+from itertools import cycle
 from typing import Any
 
 from pipeline.checkpoint.outstanding import Destination, Held
@@ -58,5 +58,8 @@ def _marks_of(address: Any) -> dict[str, Any]:
 
 def _filled(batch: list[Any], size: int) -> list[Any]:
     """Adds marked repeats, which are needed if the old ranks had saved at different steps."""
-    missing = islice(cycle(batch), size - len(batch))
-    return batch + [Marked(unmarked(each), _marks_of(each) | {REPEAT: True}) for each in missing]
+    filled = list(batch)
+    for at in range(len(batch), size):
+        original = batch[at % len(batch)]
+        filled.append(Marked(unmarked(original), _marks_of(original) | {REPEAT: at + 1}))
+    return filled

@@ -14,7 +14,7 @@ from pipeline.checkpoint.outstanding import Destination, Held
 from pipeline.checkpoint.stored import Checkpoint
 from pipeline.checkpoint.tracking import states_of
 from pipeline.core.buffer import RESERVOIR
-from pipeline.core.chain import Link, all_links, routes
+from pipeline.core.chain import Link, all_links, is_within, routes, source_of
 from pipeline.core.declared import BATCHES, State
 from pipeline.core.nesting import form_of, members_of, samples_at, unmarked
 from pipeline.core.sample import ShardSlice
@@ -75,7 +75,7 @@ class Homes:
         for last, link in pairwise(route[route.index(reading) :]):
             if link.traits.splits and self._follows(holder, link.name):
                 home = _Home(link, link.flow.may_nest)
-            elif link.branches and not holder.startswith(f"{last.source}/"):
+            elif link.branches and not is_within(source_of(holder), last.source):
                 if not last.output.may_nest:
                     home = _Home(link, False, last.source)
                 elif self._may_stay_a_batch(last) and link.stage.knows_form(
@@ -86,9 +86,9 @@ class Homes:
 
     def _may_stay_a_batch(self, last: Link) -> bool:
         """A source makes its batches again if they may differ now, or follow a schedule."""
-        changes, inside = self._changes, f"{last.source}/"
+        changes = self._changes
         for name in (*changes.saved, *changes.by_name):
-            if name.startswith(inside):
+            if is_within(source_of(name), last.source):
                 if name not in changes.saved or name not in changes.by_name:
                     return False
                 traits = changes.by_name[name].traits

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from pipeline.checkpoint.fingerprint import Fingerprint, known_stages
+from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.listed import whole_lists
 from pipeline.checkpoint.stored import Checkpoint, Checkpoints, Relaxing
 from pipeline.checkpoint.tracking import ReaderState
@@ -17,10 +17,13 @@ from pipeline.core.nesting import members_of, unmarked
 from pipeline.core.sample import ShardPass
 
 _OUT_OF_THE_WAY = " (old)"
+_Rule = Callable[[str, Link], bool]  # whether the saved source with this name is this link
 
 
 def saved_sources(checkpoint: Checkpoint) -> Fingerprint:
-    return {name: then for name, then in known_stages(checkpoint).items() if "entries" in then}
+    return {
+        name: then for name, then in checkpoint.known_stages.items() if ListingStage.list_in(then)
+    }
 
 
 def match_sources(
@@ -43,31 +46,42 @@ def match_sources(
         return link.stage.likeness(olds[name], shards, lambda: lists().get(name))
 
     def has_same_list(name: str, link: Link) -> bool:
-        then, now = olds[name], fingerprint[link.name]
-        return (then["entries"], then["location"]) == (now["entries"], now["location"])
-
-    matches: dict[str, Link] = {}
-
-    def match(candidates: list[Link], is_alike: Callable[[str, Link], bool]) -> bool:
-        taken, before = set(matches.values()), len(matches)
-        left = [name for name in olds if name not in matches]
-        for link in candidates:
-            name = None if link in taken else next((n for n in left if is_alike(n, link)), None)
-            if name is not None:
-                matches[name] = link
-                left.remove(name)
-        return len(matches) > before
+        return ListingStage.list_in(olds[name]) == ListingStage.list_in(fingerprint[link.name])
 
     def has_same_name(name: str, link: Link) -> bool:
         return source_of(name) == link.source
 
-    live = [link for link in news if not link.is_dormant]
-    match(live, lambda *pair: has_same_name(*pair) and has_same_list(*pair))
-    match(live, lambda *pair: has_same_name(*pair) and likeness(*pair) is Likeness.SAME)
-    match(live, lambda *pair: has_same_list(*pair) and likeness(*pair) is Likeness.SAME)
-    match(live, lambda *pair: has_same_name(*pair) and likeness(*pair) >= Likeness.MAYBE)
-    is_by_shards = match(live, lambda *pair: likeness(*pair) is Likeness.SAME)
-    match([link for link in news if link.is_dormant], has_same_name)
+    def is_same(name: str, link: Link) -> bool:
+        return likeness(name, link) is Likeness.SAME
+
+    # From the surest rule to the weakest. Only the first needs no look at the data.
+    rules: list[_Rule] = [
+        lambda *pair: has_same_name(*pair) and has_same_list(*pair),
+        lambda *pair: has_same_name(*pair) and is_same(*pair),
+        lambda *pair: has_same_list(*pair) and is_same(*pair),
+        lambda *pair: has_same_name(*pair) and likeness(*pair) is Likeness.MAYBE,
+        is_same,
+    ]
+    matches: dict[str, Link] = {}
+    is_by_shards = False
+    # Several sources may read the same data. Their seeds then tell them apart.
+    for needs_same_options in (True, False):
+        for rule in rules:
+            taken = set(matches.values())
+            for link in [link for link in news if not link.is_dormant and link not in taken]:
+                assert isinstance(link.stage, ListingStage)
+                for name in [name for name in olds if name not in matches]:
+                    is_eligible = not needs_same_options or link.stage.has_same_options(olds[name])
+                    if is_eligible and rule(name, link):
+                        matches[name] = link
+                        is_by_shards = is_by_shards or rule is is_same
+                        break
+    dormant = {link.source: link for link in news if link.is_dormant}
+    mixes = _new_names_of_mixes(matches, links)
+    for name in [name for name in olds if name not in matches]:
+        path = _moved_with_its_mix(source_of(name), mixes)
+        if path in dormant:
+            matches[name] = dormant.pop(path)
     is_replaced = any(name not in matches and name in fingerprint for name in olds)
     if matches and not is_agreed and (is_by_shards or is_replaced):
         raise StateError(
@@ -97,39 +111,37 @@ def relaxing(
     sources: dict[str, str] = {}
     stages: dict[str, str] = {}
     if own is not None and matches is not None:
-        sources, stages = _new_names(by_name, own, matches)
+        sources, stages = _new_names(links, own, matches)
     return Relaxing(sources, partial(_converted, by_name, sources, stages))
 
 
 def _new_names(
-    by_name: dict[str, Link], own: Checkpoint, matches: dict[str, Link]
+    links: list[Link], own: Checkpoint, matches: dict[str, Link]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Returns the new names of the sources and the stages that must have one."""
-    sources, stages, old_names = {}, {}, known_stages(own)
-    in_use = {link.source for link in by_name.values()}
+    old_names, new_names = own.known_stages, {link.name for link in all_links(links)}
+    in_use, mixes = {link.source for link in all_links(links)}, _new_names_of_mixes(matches, links)
+    paths = {old: _moved_with_its_mix(old, mixes) for old in map(source_of, old_names)}
+    stages = {}
     for name in saved_sources(own):
-        old = source_of(name)
-        if name in matches and matches[name].name != name:
-            stages[name] = matches[name].name
-        if name in matches and matches[name].source != old:
-            sources[old] = matches[name].source
-        elif name not in matches and old in in_use:
-            sources[old] = old + _OUT_OF_THE_WAY
-    sources = _new_names_of_mixes(matches, in_use) | sources
+        if name in matches:
+            paths[source_of(name)], stages[name] = matches[name].source, matches[name].name
+        elif paths[source_of(name)] in in_use:
+            paths[source_of(name)] += _OUT_OF_THE_WAY
+    sources = {old: new for old, new in paths.items() if new != old}
     for name in old_names:
         old = source_of(name)
         if name in stages or old not in sources:
             continue
-        new = name.rpartition("/")[2]
-        new = f"{sources[old]}/{new}" if sources[old] else new
-        if not old and new not in by_name and name in by_name and sources[old] in in_use:
-            continue  # the only source has joined a mix, and this stage now follows the mix
+        new = _joined(sources[old], name.rpartition("/")[2])
+        if not old and new not in new_names and name in new_names and sources[old] in in_use:
+            continue  # the whole chain has joined a mix, and this stage now follows the mix
         is_taken = new in old_names and source_of(new) not in sources
         stages[name] = new + _OUT_OF_THE_WAY if is_taken else new
-    return sources, stages
+    return sources, {old: new for old, new in stages.items() if new != old}
 
 
-def _new_names_of_mixes(matches: dict[str, Link], in_use: set[str]) -> dict[str, str]:
+def _new_names_of_mixes(matches: dict[str, Link], links: list[Link]) -> dict[str, str]:
     """A chain that starts with a mix has the new name under which all its sources are found."""
     found: dict[str, set[str]] = defaultdict(set)
     for name, link in matches.items():
@@ -137,11 +149,21 @@ def _new_names_of_mixes(matches: dict[str, Link], in_use: set[str]) -> dict[str,
         while old and new:
             old, new = source_of(old), source_of(new)
             found[old].add(new)
-    names = {}
+    in_use, names = {link.source for link in all_links(links)}, {}
     for old, (new, *others) in found.items():
-        if new != old and new in in_use and not others:
+        if new in in_use and not others:
             names[old] = new
     return names
+
+
+def _moved_with_its_mix(path: str, mixes: dict[str, str]) -> str:
+    if path in mixes or not path:
+        return mixes.get(path, path)
+    return _joined(_moved_with_its_mix(source_of(path), mixes), path.rpartition("/")[2])
+
+
+def _joined(source: str, name: str) -> str:
+    return f"{source}/{name}" if source else name
 
 
 def _converted(

@@ -11,11 +11,11 @@ from pipeline.checkpoint.changes import Changes
 from pipeline.checkpoint.global_batches import OutstandingSlices
 from pipeline.checkpoint.homes import Homes
 from pipeline.checkpoint.outstanding import Destination, Held, Outstanding
-from pipeline.checkpoint.parking import park
+from pipeline.checkpoint.parking import park, park_shards
 from pipeline.checkpoint.stored import Checkpoint, Parked
-from pipeline.checkpoint.tracking import RankState, ReaderState, states_of
+from pipeline.checkpoint.tracking import RankState, ReaderState, put_first, states_of
 from pipeline.core.buffer import BACKLOG
-from pipeline.core.chain import Link, all_links, source_of
+from pipeline.core.chain import Link, all_links
 from pipeline.core.context import GONE, NO_STATE, Counts, StageState
 from pipeline.core.declared import Change, Decisions
 from pipeline.core.errors import StateError
@@ -47,10 +47,10 @@ class Resharder:
         readers = [
             self._adapted(checkpoint._replace(readers=[old]), counts) for old in checkpoint.readers
         ]
-        parked = self._park(checkpoint, self._changes.removed_sources, counts)
-        return checkpoint._replace(
-            counts=counts, readers=readers, parked=checkpoint.parked + parked
-        )
+        parked = list(checkpoint.parked)
+        for source, first in self._changes.removed_sources.items():
+            parked.append(park(checkpoint, source, first in self._shared, counts))
+        return checkpoint._replace(counts=counts, readers=readers, parked=parked)
 
     def _adapted(self, alone: Checkpoint, counts: Counts) -> ReaderState:
         """Returns the new state of the only reader in `alone`."""
@@ -68,7 +68,7 @@ class Resharder:
                 work[to] += addresses
         orphans = len(work.pop(Destination(alone.epoch), ()))
         for to, addresses in work.items():
-            _put_first(sorted(addresses, key=reading_order), kept, to)
+            put_first(sorted(addresses, key=reading_order), kept, to.stage, to.buffer)
         # Items that are sent back will be counted as read again, so subtract them here.
         counts["read"] += orphans - sum(old[name].held for name in old.keys() - staying)
         counts[GONE] += orphans
@@ -82,8 +82,18 @@ class Resharder:
                 kept[name] = kept.get(name, NO_STATE)._replace(state=state)
         return kept
 
-    def _park(self, checkpoint: Checkpoint, names: Iterable[str], counts: Counts) -> list[Parked]:
-        return [park(checkpoint, source_of(name), name in self._shared, counts) for name in names]
+    def _parked_by(self, position: Position, old: Checkpoint, counts: Counts) -> list[Parked]:
+        """Returns what this rank keeps of one old rank's removed sources, from the split on."""
+        parked = [part for part in old.parked if _is_kept_by(position, part)]
+        if old.rank % position.world_size == position.rank:
+            own = [{name: r[name] for name in r if name not in self._shared} for r in old.readers]
+            old = old._replace(readers=own)
+            for source, first in self._changes.removed_sources.items():
+                if first in self._shared:
+                    parked.append(park_shards(old, source))
+                else:
+                    parked.append(park(old, source, False, counts))
+        return parked
 
     def reshard(self, checkpoints: Sequence[Checkpoint], position: Position) -> Checkpoint:
         """Builds this rank's state from the states of all ranks of the old layout.
@@ -96,7 +106,6 @@ class Resharder:
         """
         changes, ranks = self._changes, len(checkpoints)
         splits = [Split(link, changes, checkpoints, self._decisions) for link in self._movable()]
-        removed = [name for name in changes.removed_sources if name not in self._shared]
         staying = self._shared | set(filter(changes.is_parked, changes.saved))
         homes, counts = Homes(changes, checkpoints), defaultdict[Any, float](int)
         work = OutstandingSlices(ranks) if self._links[-1].flow.is_split_late else Outstanding()
@@ -106,9 +115,7 @@ class Resharder:
                 first = checkpoint
             work.count(rank, homes.buffers(checkpoint, staying))
             outlines.append(_outline(checkpoint, distinct))
-            parked += [each for each in checkpoint.parked if _is_kept_by(position, each)]
-            if rank % position.world_size == position.rank:
-                parked += self._park(checkpoint, removed, counts)
+            parked += self._parked_by(position, checkpoint, counts)
 
         latest, unassigned = max(c.epoch for c in outlines), list[Held]()
         for epoch in (*epochs_to_finish(outlines), latest):
@@ -119,25 +126,35 @@ class Resharder:
                 addresses = split.unassigned(olds, epoch, to_its_end=epoch < latest)
                 to = Destination(epoch, split.link.name, BACKLOG)
                 unassigned.append(Held(-1, addresses, partial(_readmit_unchanged, to)))
-        work.count(ranks, unassigned)
 
         furthest = {name: own for split in splits for name, own in split.furthest(olds).items()}
-        shared, lost = self._shared_state(first._replace(epoch=latest, readers=[furthest]))
+        shared = self.adapt(first._replace(epoch=latest, counts={}, readers=[furthest], parked=[]))
+        for name, own in shared.readers[0].items():
+            if name in self._shared:
+                start[name] = own
+                continue
+            for buffer, addresses in own.buffers.items():  # shards from a buffer before the split
+                to = Destination(latest, name, buffer)
+                unassigned.append(Held(-1, addresses, partial(_readmit_unchanged, to)))
+        work.count(ranks, unassigned)
         if position.rank == 0:
-            counts[GONE] += work.orphans + lost
+            counts[GONE] += work.orphans + shared.counts[GONE]
+        for part, name in zip(shared.parked, changes.removed_sources.values(), strict=True):
+            if name in self._shared:
+                parked.append(part)
 
         def buffers_of(rank: int) -> Iterable[Held]:
             return unassigned if rank == ranks else homes.buffers(checkpoints[rank], staying)
 
-        readers = [start | shared.readers[0] for _ in range(position.workers)]
+        readers = [dict(start) for _ in range(position.workers)]
         for worker, to, addresses in work.assign(position, buffers_of):
-            _put_first(addresses, readers[worker], to)
+            put_first(addresses, readers[worker], to.stage, to.buffer)
         return shared._replace(
             turn=0,
             counts={"read": RankState(readers, {}).held + counts[GONE], GONE: counts[GONE]},
             readers=readers,
             decisions=self._decisions,
-            parked=list(dict.fromkeys(parked + shared.parked)),
+            parked=list(dict.fromkeys(parked)),
         )
 
     def _movable(self) -> list[Link]:
@@ -151,15 +168,6 @@ class Resharder:
         if None in self._splits:
             raise StateError("A chain without a split resumes only on the layout that saved it")
         return [link for link in self._splits if link]
-
-    def _shared_state(self, furthest: Checkpoint) -> tuple[Checkpoint, float]:
-        """Adapts the stages before the splits. Also returns the number of samples that are gone."""
-        counts: Counts = defaultdict(int)
-        adapted = self._adapted(furthest, counts)
-        removed = [name for name in self._changes.removed_sources if name in self._shared]
-        reader = {name: own for name, own in adapted.items() if name in self._shared}
-        parked = self._park(furthest, removed, counts)
-        return furthest._replace(readers=[reader], parked=parked), counts[GONE]
 
     def _merged(self, olds: Sequence[ReaderState | None]) -> ReaderState:
         """Returns the merged states of the stages from the split on, which differ by reader."""
@@ -190,9 +198,3 @@ def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpo
 
 def _readmit_unchanged(to: Destination, address: Any) -> list[tuple[Destination, list[Any]]]:
     return [(to, [address])]
-
-
-def _put_first(addresses: list[Any], reader: ReaderState, to: Destination) -> None:
-    own = reader.get(to.stage, NO_STATE)
-    merged = [*addresses, *own.buffers.get(to.buffer, ())]
-    reader[to.stage] = own._replace(buffers=own.buffers | {to.buffer: merged})

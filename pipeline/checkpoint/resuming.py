@@ -1,16 +1,16 @@
 """Checks a saved state against the chain, and works out where this rank continues."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import filterfalse, islice
 from typing import Any
 
 from pipeline.checkpoint.changes import Changes
-from pipeline.checkpoint.fingerprint import Fingerprint, differences, known_stages
+from pipeline.checkpoint.fingerprint import Fingerprint, differences
 from pipeline.checkpoint.matching import match_sources, relaxing, saved_sources
-from pipeline.checkpoint.parking import states_by_source, with_source
+from pipeline.checkpoint.parking import PutBack, parked_in, states_in, with_source
 from pipeline.checkpoint.resharding import Resharder
 from pipeline.checkpoint.stored import Checkpoint, Checkpoints, decode, progress_of
-from pipeline.core.chain import Link, all_links, decide, routes
+from pipeline.core.chain import Link, all_links, decide, routes, source_of
 from pipeline.core.declared import DORMANT, NOTHING, ORIGINS, STEPS, Change, Decisions
 from pipeline.core.errors import StateError, log
 from pipeline.core.position import Position
@@ -34,7 +34,7 @@ def resume(
     at = _own_place(checkpoints, links, position)
     own = checkpoints[at]  # often the only one decoded
     checkpoints.check_one_run(own)
-    put_back: dict[str, Checkpoint] = {}
+    put_back: list[PutBack] = []
     if not strict:
         matches = match_sources(links, fingerprint, own, checkpoints)
         known = {link.name for link in matches.values()}
@@ -52,13 +52,12 @@ def resume(
     else:
         decisions = _new_decisions(links, own, put_back) if has_changed else own.decisions
     if not strict:
-        changes.find_changed_lists(decisions)
+        changes.find_unseen(decisions)
     is_list = not isinstance(states, Mapping) or len(checkpoints) > 1 or checkpoints.is_gathered
     ours = _converted(own, checkpoints, changes, decisions, position, is_list, strict)
-    for source in put_back.values():
-        ours = with_source(ours, source)
-    parked = [each for each in ours.parked if each.source not in put_back]
-    return ours._replace(decisions=decisions, parked=parked)
+    for source in put_back:
+        ours = with_source(ours, source, position)
+    return ours._replace(decisions=decisions)
 
 
 def _own_place(checkpoints: Checkpoints, links: list[Link], position: Position) -> int:
@@ -83,29 +82,46 @@ def _put_back(
     fingerprint: Fingerprint,
     checkpoints: Checkpoints,
     position: Position,
-) -> dict[str, Checkpoint]:
-    """Resumes each parked source that is in the chain again. Returns them by their parked names."""
-    new = [route for route in routes(links) if route[0].name not in known]
-    if not any(not route[0].is_dormant for route in new) or not checkpoints[0].parked:
-        return {}
-    parked, put_back = states_by_source(checkpoints), dict[str, Checkpoint]()
-    for route in new:
-        own = [link for link in route if link.source == route[0].source]
-        for name, states in {} if route[0].is_dormant else parked.items():
-            saved = decode(states)
-            if name not in put_back and match_sources(own, fingerprint, saved[0], saved):
-                is_shared = any(link.traits.splits for link in route[len(own) :])
+) -> list[PutBack]:
+    """Resumes each parked source that is in the chain again."""
+    new = list(_new_chains(links, known))
+    if not new or not checkpoints[0].parked:
+        return []
+    parked, put_back = parked_in(checkpoints), []
+    by_source = {route[0].source: route for route in routes(links)}
+    for chain in new:
+        configs = {
+            link.name: fingerprint[link.name] for link in all_links(chain) if not link.is_dormant
+        }
+        for key, parts in parked.items():
+            saved = decode(states_in(parts))
+            matches = match_sources(chain, configs, saved[0], saved)
+            if matches:
+                is_shared = any(later.splits for later in chain[-1].later)
                 place = Position() if is_shared else position
-                configs = {link.name: fingerprint[link.name] for link in own}
-                put_back[name] = resume(states, own, configs, place, strict=False, if_new={})
+                resumed = resume(states_in(parts), chain, configs, place, strict=False, if_new={})
+                own = {source_of(name): by_source[link.source] for name, link in matches.items()}
+                put_back.append(PutBack(key, resumed, parked.pop(key), own))
                 break
     return put_back
+
+
+def _new_chains(links: list[Link], known: set[str]) -> Iterator[list[Link]]:
+    """Yields the outermost sources that are read, and in which no saved source was found."""
+    if known.isdisjoint(link.name for link in all_links(links)) and (
+        links[0].source or not links[0].branches
+    ):
+        if not links[0].is_dormant:
+            yield links
+        return
+    for branch in links[0].branches:
+        yield from _new_chains(branch, known)
 
 
 def _refuse_other_data(links: list[Link], saved: Checkpoint) -> None:
     sources = [route[0] for route in routes(links)]
     # Release 0.2 saved the place of a source whose weight was 0, but not what it read.
-    unknown = {name for reader in saved.readers for name in reader} - known_stages(saved).keys()
+    unknown = {name for reader in saved.readers for name in reader} - saved.known_stages.keys()
     if not any(link.name in unknown for link in sources):
         raise StateError(
             f"The state was saved on other data: none of its sources read what {sources[0].stage} "
@@ -133,11 +149,9 @@ def _check_chain(
     return bool(by_the_user)
 
 
-def _new_decisions(
-    links: list[Link], saved: Checkpoint, put_back: dict[str, Checkpoint]
-) -> Decisions:
+def _new_decisions(links: list[Link], saved: Checkpoint, put_back: list[PutBack]) -> Decisions:
     """Returns the decisions for a changed chain, with as many of the saved ones as must be kept."""
-    old, known = saved.decisions or {}, known_stages(saved)
+    old, known = saved.decisions or {}, saved.known_stages
     kept = {STEPS: old[STEPS]} if STEPS in old else {}
     origins, dormant = dict[str, str](), {}
     for link in all_links(links):
@@ -151,8 +165,9 @@ def _new_decisions(
             origins[name] = old[ORIGINS][name]
         if link.is_dormant and name in known:
             dormant[name] = known[name]
-    for source in put_back.values():
-        theirs = source.decisions or {}
+    for source in put_back:
+        theirs = source.resumed.decisions or {}
+        dormant |= theirs.get(DORMANT, {})
         origins |= theirs.get(ORIGINS, {})
         kept |= theirs
     return decide(links, kept | {ORIGINS: origins, DORMANT: dormant})
@@ -179,8 +194,9 @@ def _converted(
             return resharder.adapt(own)
         if not is_whole:
             raise StateError(
-                f"{', '.join(changed)} changed before the split. The ranks are at different "
-                f"places there, so each on its own would lose and repeat samples: {_PASS_ALL}"
+                f"{', '.join(changed)} may have changed before the split. The ranks are at "
+                "different places there, so each on its own would lose and repeat samples: "
+                f"{_PASS_ALL}"
             )
     elif not is_whole or (strict and not is_list):
         raise StateError(

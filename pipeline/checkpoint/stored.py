@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from pipeline.checkpoint.columns import Columns, ShardTable, with_quoted_columns
+from pipeline.checkpoint.columns import Columns, ShardTable, as_row, with_quoted_columns
 from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.core.buffer import NO_ADDRESS_HELD
 from pipeline.core.context import Counts, StageState
-from pipeline.core.declared import Decisions
+from pipeline.core.declared import DORMANT, Decisions
 from pipeline.core.errors import StateError
 from pipeline.core.nesting import BatchAddress, Marked, unmarked
 from pipeline.core.sample import BUCKET, ShardPass, without_version
@@ -32,12 +32,13 @@ _SIGNS_OF_DAMAGE = (
 
 
 class Parked(NamedTuple):
-    """The place of a source that was removed from the chain, on one rank of the layout then."""
+    """What one rank of the layout then had of a source that was removed from the chain."""
 
-    source: str
+    key: str  # the same for all parts of one source
     rank: int
     world_size: int
-    text: str  # the state of a chain that has only this source
+    state: str  # the state of a chain that has only this source, or "" if another part has it
+    shards: str  # its shards that had left a mix, as JSON
 
 
 class Checkpoint(NamedTuple):
@@ -55,6 +56,11 @@ class Checkpoint(NamedTuple):
     decisions: Decisions | None  # None if the Loader had not begun
     lists: dict[str, Any]  # see `listed.py`
     parked: list[Parked]
+
+    @property
+    def known_stages(self) -> Fingerprint:
+        """The fingerprint, with the stages of the sources whose weight was 0."""
+        return (self.decisions or {}).get(DORMANT, {}) | self.fingerprint
 
 
 class Relaxing(NamedTuple):
@@ -155,7 +161,7 @@ def _columns(name: str, addresses: Sequence[Any], table: dict[ShardPass, int]) -
         raise StateError(f"{name} {NO_ADDRESS_HELD}")
     if not addresses:
         return []
-    first, *others = zip(*addresses, strict=True)
+    first, *others = zip(*map(as_row, addresses), strict=True)
     by_identity = {id(shard): shard for shard in first}  # hashing each one would be slow
     numbers = {key: table.setdefault(shard, len(table)) for key, shard in by_identity.items()}
     return [[numbers[id(shard)] for shard in first], *others]

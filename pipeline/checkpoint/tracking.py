@@ -20,6 +20,12 @@ def states_of(readers: Sequence[ReaderState | None], name: str) -> list[State]:
     return [(reader or {}).get(name, NO_STATE).state for reader in readers]
 
 
+def put_first(addresses: list[Any], reader: ReaderState, stage: str, buffer: str) -> None:
+    own = reader.get(stage, NO_STATE)
+    merged = [*addresses, *own.buffers.get(buffer, ())]
+    reader[stage] = own._replace(buffers=own.buffers | {buffer: merged})
+
+
 def start_of_next_epoch(
     links: list[Link], readers: Sequence[ReaderState], decisions: Decisions, has_steps: bool = False
 ) -> ReaderState:

@@ -107,6 +107,11 @@ def source_of(name: str) -> str:
     return name.rpartition("/")[0]
 
 
+def is_within(path: str, source: str) -> bool:
+    """Whether a stage's name or a source's path lies inside that source, at any depth."""
+    return not source or f"{path}/".startswith(f"{source}/")
+
+
 def decide(links: list[Link], kept: Decisions | None = None) -> Decisions:
     """Lets each stage make its decisions. Those in `kept` stay as they are."""
     decisions = dict(kept or {})

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 LARGEST = "largest"
 OBSERVED, OBSERVATIONS = "observed", "observations"  # a mean's sum and its count
 Counts = dict[Any, float]
+STAND_INS = "stand-ins"
 GONE = ("dropped", "gone on resume")
 _RESTORED_AT_ONCE = 256
 
@@ -164,9 +165,6 @@ class Runner:
     Besides iterating, a Runner can compute its state on demand, restore samples in bulk, and warm
     up.
     """
-
-    # For a resumed source whose shard list has changed: how far that moved its position.
-    shift: int | None = None
 
     def __init__(self, context: Context) -> None:
         self.context = context

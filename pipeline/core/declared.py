@@ -54,6 +54,7 @@ class Traits:
     reorders: bool = False  # it may drop or reorder items
     holds: bool = False  # it has a buffer, so the stages before it must be able to restore
     may_regroup: bool = False  # it is a user's stage, which may hold, merge, divide or drop items
+    runs_users_code: bool = False  # which may drop items, and may change without a trace
     is_surveyed: bool = True  # False if a survey leaves it out
     keeps_sizes: bool = False  # a survey finds the same sizes with or without it
     differs_by_reader: bool = False  # readers get different output, so no split may follow
@@ -235,9 +236,18 @@ class DeclaredStage(Stage):
 
 
 class ListingStage(DeclaredStage):
-    """A source that passes over a list. Its `config()` has the list's `entries` and `location`."""
+    """A source that passes over a list."""
+
+    @staticmethod
+    def list_in(config: State) -> tuple[str, str] | None:
+        """Returns what identifies the list, if this is the `config()` of such a source."""
+        return (config["entries"], config["location"]) if "entries" in config else None
 
     def listed(self) -> Hashes:
+        raise NotImplementedError
+
+    def has_same_options(self, then: State) -> bool:
+        """Whether its `config()` equals a saved one, apart from the list."""
         raise NotImplementedError
 
     def has_lower_lists(self) -> bool:

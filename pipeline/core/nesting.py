@@ -66,10 +66,10 @@ def samples_at(address: Any) -> int:
 
 def real_samples(address: Any) -> list[Any]:
     """Returns the addresses of a batch's samples, without repeats and stand-ins."""
-    return [m for m in members_of(address) if type(m) is not Marked or _was_read(m.marks)]
+    return [m for m in members_of(address) if type(m) is not Marked or was_read(m.marks)]
 
 
-def _was_read(marks: dict[str, Any]) -> bool:
+def was_read(marks: dict[str, Any]) -> bool:
     """A copy that came in a later pass has the mark True. A repeat that was made has a number."""
     return FILLER not in marks and marks.get(REPEAT, True) is True
 

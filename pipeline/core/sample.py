@@ -104,7 +104,8 @@ def _received(*fields: Any) -> ShardPass:
 
 # (shard pass, byte offset, byte length, sample number). It is a plain tuple because one is made and
 # pickled for every sample, and a named tuple costs five times as much.
-Address = tuple[ShardPass, int, int, int]
+# If the shard's version could miss a change in its middle, a checksum of the sample follows.
+Address = tuple[Any, ...]
 
 NO_ADDRESS: tuple[Any, ...] = ()
 NO_PASS = ShardPass("", (), 0)  # for parsing a tar whose samples do not enter a chain

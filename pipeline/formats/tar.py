@@ -204,11 +204,11 @@ def scan(
 
 def sample_at(data: bytes, url: str, address: Address, read_link: LinkReader) -> Sample:
     """Parses `data`, the bytes at `address`. Raises unless they hold exactly that one sample."""
-    shard_pass, offset, length, number = address
+    shard_pass, offset, length, number = address[:4]
     found = list(
         scan(lambda *_: (data, offset), url, shard_pass, read_link, offset, number, offset + length)
     )
-    if len(found) != 1 or found[0][ADDRESS] != address:
+    if len(found) != 1 or found[0][ADDRESS] != address[:4]:
         raise header.damaged(url, offset, "the sample that was there has moved")
     return found[0]
 

@@ -43,8 +43,8 @@ _MAPS = (
 # handles one item at a time and keeps nothing, so a resume can simply apply it again. A survey
 # skips the stages that would make its result differ between ranks.
 _STOCK = {
-    **dict.fromkeys(_MAPS.split(), Traits(yields=UNKNOWN, is_stock=True)),
-    "select": Traits(reorders=True, is_stock=True),
+    **dict.fromkeys(_MAPS.split(), Traits(yields=UNKNOWN, is_stock=True, runs_users_code=True)),
+    "select": Traits(reorders=True, is_stock=True, runs_users_code=True),
     **dict.fromkeys(
         ("shuffle", "detshuffle"), _opaque("shuffle()", reorders=True, is_surveyed=False)
     ),

@@ -51,7 +51,9 @@ class UserStage(DeclaredStage):
     def __init__(self, stage: Stage) -> None:
         self.stage, self.kind = stage, type(stage).__name__
         obstacle = "" if _defines(stage, "restore_sample") else _NO_RESTORE
-        self.traits = Traits(yields=UNKNOWN, may_regroup=True, restore_obstacle=obstacle)
+        self.traits = Traits(
+            yields=UNKNOWN, may_regroup=True, runs_users_code=True, restore_obstacle=obstacle
+        )
 
     def run(self, items: Any, context: Context) -> Runner:
         return _UserRunner(self.stage, context)

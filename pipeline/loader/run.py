@@ -13,9 +13,10 @@ from pipeline.checkpoint.obstacles import obstacle_in
 from pipeline.checkpoint.stored import Parked
 from pipeline.checkpoint.tracking import RankState, ReaderState, start_of_next_epoch
 from pipeline.core.chain import Link, all_links
-from pipeline.core.context import Counts, Environment, Report
+from pipeline.core.context import STAND_INS, Counts, Environment, Report
 from pipeline.core.declared import Decisions
 from pipeline.core.errors import ArgumentError, DataError
+from pipeline.core.guards import LastingShare
 from pipeline.core.position import Position
 from pipeline.core.stream import open_chain
 from pipeline.core.threads import lazy
@@ -132,6 +133,10 @@ class Run:
             rank_state.epoch + 1, self._next_start, reports, delivery.samples if delivery else 0
         )
         self._batches, self.has_begun, self.is_restored = None, False, False
+        # The stages check this too, but they start again with every epoch.
+        counts = self.rank_state.counts
+        share = LastingShare("were replaced by stand-ins. Filter them out before the batching")
+        share.add(int(counts.get("delivered", 0)), int(counts.get(STAND_INS, 0)), "In all epochs,")
 
     def _next_delivery(
         self, deliveries: Generator[Delivery, None, None]

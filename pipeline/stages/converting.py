@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from pipeline.core.context import Context, Runner
+from pipeline.core.context import STAND_INS, Context, Runner
 from pipeline.core.declared import DeclaredStage, State
 from pipeline.core.errors import BrokenSample, DataError
 from pipeline.core.guards import FailureRun, LastingShare, StarvationGuard
@@ -26,8 +26,7 @@ def seed_of(sample: Sample, context: Context, count: int | None, *parts: object)
     if not address or not context.flow.has_passes:
         place = (sample.get("__url__"), sample.get("__key__"), count)
     else:
-        shard_pass, _, _, index = address
-        place = (shard_pass.uid, shard_pass.pass_number, index)
+        place = (address[0].uid, address[0].pass_number, address[3])
     return derive(*parts, context.epoch, *place, sample.get(REPEAT))
 
 
@@ -126,6 +125,7 @@ class Converter(Runner):
         if not good and self._ahead is None:
             return None
         self.context.counts["repeated"] += len(batch) - len(good)
+        self.context.counts[STAND_INS] += len(batch) - len(good)
         self._share.add(len(batch), len(batch) - len(good), f"{self._failures.last}.")
         if not good and self._ahead:
             good = [self._stand_in_for(batch[0], self._ahead.coming())]

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.core.arguments import check_int, function_name
 from pipeline.core.context import Context, Runner
-from pipeline.core.declared import State
+from pipeline.core.declared import State, Traits
 from pipeline.core.errors import ArgumentError
 from pipeline.core.guards import note_sample
 from pipeline.core.sample import Sample, is_reserved
@@ -38,6 +38,7 @@ class map_samples(SeededStage):
     """
 
     kind = "map_samples"
+    traits = Traits(runs_users_code=True)
 
     def __init__(
         self,

@@ -128,6 +128,17 @@ def states_for_later_defaults():
     return runs
 
 
+def fading_source():
+    """In release 0.2, the schedule began again in each epoch, and so never reached its end."""
+    sources = {name: samples_of(HERE / name, passes=1) for name in "ab"}
+    return wds.DataPipeline(wp.mix(sources, {"a": 1, "b": [(0, 1), (80, 1), (81, 0)]}))
+
+
+def state_of_a_short_epoch():
+    take(samples := iter(loader := wp.Loader(fading_source(), steps=200)), 10)
+    return {"state": loader.state_dict(), "rest": keys(samples)}
+
+
 def write_data():
     write_everything(HERE)
     write_jobs(HERE)
@@ -145,6 +156,7 @@ DOCUMENTS = {
     "gathered.json": gathered_runs,
     "indexed.json": indexed,
     "later_defaults.json": states_for_later_defaults,
+    "short_epochs.json": state_of_a_short_epoch,
     "interface.json": golden.interface,
 }
 

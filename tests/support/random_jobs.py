@@ -204,7 +204,7 @@ class Builder:
         )
         if varied(rng, False, True) and rng.may_omit:
             rng.has_omitted = True
-            weights[second] = 0
+            weights = {first: weight, second: 0}  # a schedule stays, as it limits later choices
             if varied(rng, True, False):
                 del sources[second], weights[second]
         mix = wp.mix(sources, weights, strategy, rng.randrange(9), on_end=on_end)

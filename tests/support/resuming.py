@@ -12,3 +12,16 @@ def on_layout(data, world_size, steps, states=None, strict=True, workers=0):
         items.append(take(loader, steps(rank) if callable(steps) else steps))
         assert_balanced(loader)
     return items, [loader.state_dict() for loader in loaders]
+
+
+def in_phases(*phases):
+    """Runs each (chain, ranks, steps) from the states of the one before. Returns all samples."""
+    samples, states = [], None
+    for data, world_size, steps in phases:
+        runs, states = on_layout(data, world_size, steps, states, strict=False)
+        samples += [sample for run in runs for sample in run]
+    return samples
+
+
+def skewed(rank):
+    return 3 + 9 * rank

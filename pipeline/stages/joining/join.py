@@ -186,7 +186,7 @@ class _Joiner(Converter):
         # for a long time, so do not attach a table to them.
         if address and (shard := address[0]).location:
             table, twin = shard.tables.get(stage) or self._attach(sample, shard)
-            joined[ADDRESS] = twin, address[1], address[2], address[3]
+            joined[ADDRESS] = twin, *address[1:]
         else:
             table = self._table_of(sample, 0)
         if not table.fill(joined, sample.get("__key__")):

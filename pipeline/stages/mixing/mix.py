@@ -120,6 +120,7 @@ class mix(DeclaredStage):
             if any(weight for _, weight in points):
                 weights[name] = points
         old = copy(self)
+        old._sources = dict.fromkeys(weights)
         old.plan = Plan(
             WeightCurves(weights), then["strategy"], then["seed"], then["on_end"], then["agree"]
         )

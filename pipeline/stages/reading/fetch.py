@@ -263,7 +263,8 @@ def _written_in(sample: Sample, column: str) -> tuple[Location, str | None]:
 
 def _members_in(data: bytes, sample: Sample) -> Sample:
     """Parses the sample's byte range of a tar, and returns its key and its members."""
-    shard, offset, _, _ = address = address_of(sample)
+    address = address_of(sample)
+    shard, offset = address[:2]
     url = shard.location.name
 
     def read_link(target: str, before: int) -> bytes:
@@ -283,7 +284,7 @@ def _with_members(sample: Sample, members: Sample) -> Sample:
     A field that the user has set takes precedence, as it would after `read_tars`. A member does
     replace an unchanged entry from the sample's JSON, and a null from a joined table.
     """
-    shard, offset, _, _ = address_of(sample)
+    shard, offset = address_of(sample)[:2]
 
     def takes_member(name: str) -> bool:
         if name not in sample:

@@ -82,7 +82,7 @@ class Indexed:
         return self._hashes.get((offset, name)) == hash(repr(value))
 
     async def load(self, address: Address) -> bytes:
-        shard, offset, length, _ = address
+        shard, offset, length = address[:3]
         if self._local is not None:
             return await asyncio.to_thread(self._local.read, offset, length)
         return await load_range(shard.location, shard.size, self._tag, offset, length)

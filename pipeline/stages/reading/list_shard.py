@@ -19,6 +19,7 @@ from pipeline.core.sample import (
     Sample,
     ShardPass,
     ShardSlice,
+    is_reserved,
 )
 from pipeline.core.threads import lazy
 from pipeline.formats.lists.cuts import cut_after
@@ -113,6 +114,13 @@ class RecordList(Shard):
             records = listed.records_at([address[1:3] for address in addresses])
             for address, record in zip(addresses, records, strict=True):
                 yield _as_sample(record, prefix, url, address)
+
+    def identity_of(self, sample: Sample) -> str:
+        """A record's key is only its number, so its first text serves instead."""
+        for name, value in sample.items():
+            if type(value) is str and not is_reserved(name):
+                return value
+        return ""
 
     def range_of(self, part: ShardSlice) -> tuple[int, int] | None:
         listed = self._list

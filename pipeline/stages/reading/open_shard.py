@@ -94,7 +94,7 @@ class OpenShard:
         """Returns the part of the slice that has not been yielded."""
         if self.last is None:
             return self.part
-        shard_pass, offset, length, index = self.last
+        shard_pass, offset, length, index = self.last[:4]
         return ShardSlice(shard_pass, offset + length, index + 1, *self.part[3:])
 
     def close(self) -> None:
@@ -159,6 +159,19 @@ def _samples(shard: Shard, part: ShardSlice) -> Iterator[Sample]:
     if not offsets_are_valid:
         part = _from_the_start(part, shard.file.name)
     shard.remember_file()
+    samples = _samples_of(part, shard, shard_pass)
+    if shard.file.info.tag and not shard.file.is_local:
+        return samples
+    # This version is only a checksum of the file's ends, so a resume must check each held sample.
+    return map(_with_checksum, samples, repeat(shard))
+
+
+def _with_checksum(sample: Sample, shard: Shard) -> Sample:
+    sample[ADDRESS] += (shard.checksum(sample),)
+    return sample
+
+
+def _samples_of(part: ShardSlice, shard: Shard, shard_pass: ShardPass) -> Iterator[Sample]:
     cuts = shard.range_of(part) if part.cut else None
     if cuts:
         return _in_range(shard, shard_pass, max(cuts[0], part.offset), cuts[1])

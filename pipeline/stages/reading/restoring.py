@@ -34,12 +34,15 @@ def stamped(shard: ShardPass, file: File) -> tuple[ShardPass, bool]:
     is_same = shard.size < 0 or _likeness(shard, current) is not Likeness.OTHER
     if shard.version and not (is_same and _may_be_the_same(shard.version, current.version)):
         what = f"{current.size} bytes, not {shard.size}"
-        raise StateError(
-            f"{file.name} was replaced since the state was saved: it has "
-            f"{'different content' if current.size == shard.size else what}. "
-            "To continue with the new file, load the state with strict=False."
-        )
+        raise _replaced(file, "different content" if current.size == shard.size else what)
     return current, is_same
+
+
+def _replaced(file: File, what: str) -> StateError:
+    return StateError(
+        f"{file.name} was replaced since the state was saved: it has {what}. "
+        "To continue with the new file, load the state with strict=False."
+    )
 
 
 def likeness_of(shard: ShardPass, file: File) -> Likeness:
@@ -98,7 +101,7 @@ def read_again(
             shard_pass, offsets_are_valid = stamped(saved, shard.file)
             if not offsets_are_valid:
                 return
-            spans = sorted({addresses[place][1:] for place in wanted})
+            spans = sorted({addresses[place][1:4] for place in wanted})
             try:
                 samples = shard.samples_at(shard_pass, [(shard_pass, *span) for span in spans])
                 found = dict(zip(spans, samples, strict=True))
@@ -109,7 +112,13 @@ def read_again(
                 return
         source = {SOURCE: shard_item[SOURCE]} if SOURCE in shard_item else {}
         for place in wanted:
-            restored[place] = found[addresses[place][1:]] | source
+            address = addresses[place]
+            sample = found[address[1:4]]
+            if len(address) > 4 and address[4] != shard.checksum(sample):
+                if saved.version:
+                    raise _replaced(shard.file, f"another sample at byte {address[1]}")
+                continue
+            restored[place] = sample | source | {ADDRESS: (shard_pass, *address[1:])}
 
     concurrently(read, restore_shards(list(map(ShardSlice, places))), places.values())
     kept.release(except_for=addresses[-1][0] if addresses else None)

@@ -43,7 +43,7 @@ class ScannedTar(SkimmedTar):
             yield sample
 
     def _without_bytes(self, sample: Sample) -> Sample:
-        shard_pass, offset, _, _ = sample[ADDRESS]
+        shard_pass, offset = sample[ADDRESS][:2]
         indexed: Indexed = shard_pass.indexed
         found = describe(sample, None, self._fields != [])
         (height, width), differing, metadata, clip, by_field, is_croppable = found

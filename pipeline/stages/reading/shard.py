@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from zlib import crc32
 
 from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, ShardSlice
 from pipeline.core.threads import lazy
@@ -15,6 +16,7 @@ from pipeline.storage.location import Location
 SHORT_HEAD = Demand.least  # for a file of which only slices are read
 # How far a survey goes into a shard that cannot seek, for each sample that the survey takes.
 _SWEPT_SAMPLES, SWEPT_BYTES = 32, 512 << 10
+_CHECKSUMS = list(range(1, 4096))  # shared objects, since a buffer may hold millions of addresses
 
 
 class Shard(ABC):
@@ -79,6 +81,15 @@ class Shard(ABC):
             yield sample
             if sample[ADDRESS][1] > n * SWEPT_BYTES:
                 return
+
+    def checksum(self, sample: Sample) -> int:
+        """Returns a small positive number that tells a sample from the others in the shard."""
+        crc = crc32(self.identity_of(sample).encode(errors="replace"))
+        return _CHECKSUMS[crc % len(_CHECKSUMS)]
+
+    def identity_of(self, sample: Sample) -> str:
+        key: str = sample["__key__"]
+        return key
 
     def remember_file(self) -> None:
         """Lets the shard's next slices use this open file, unless it is only a stream."""

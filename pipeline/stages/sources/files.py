@@ -137,23 +137,9 @@ class _Files(Passes[FolderEntries]):
         def restored(address: Address) -> Sample | None:
             saved, number = address[0], self.stage.root.find(address)
             if number is None or saved.source != self.source:
-                return None
+                return self.in_place_of(address)
             if saved.pass_number not in passes:
                 passes[saved.pass_number] = self._shard_pass(saved.pass_number)
             return self._sample(passes[saved.pass_number], number, address[3])
 
         return restore_members(addresses, lambda own: list(map(restored, own)))
-
-    def find_place(self, level: Level[FolderEntries], key: int) -> bool:
-        is_found = super().find_place(level, key)
-        # `split` keeps one count of samples across passes. Adjust it as if the earlier passes had
-        # also had the new length, so that readers in different passes agree.
-        growth = len(level.order) - self.context.state["length"]
-        self.shift = (self.shift or 0) + self.pass_number * growth
-        return is_found
-
-    def state_dict(self) -> State:
-        # Until iteration resumes, the marks refer to the folder as it was saved, so keep the saved
-        # length too.
-        length = len(self.levels[0].order) if self.levels else self.context.state.get("length", 0)
-        return super().state_dict() | {"length": length}

@@ -78,6 +78,9 @@ class Source(ListingStage, Generic[E]):
     def listed(self) -> Keys:
         return self.root.hashes
 
+    def has_same_options(self, then: State) -> bool:
+        return all(then[name] == getattr(self, name) for name in ("shuffle", "seed", "passes"))
+
     def likeness(
         self, then: State, opened: list[ShardPass], listed: Callable[[], Keys | None]
     ) -> Likeness:

@@ -8,9 +8,9 @@ from pipeline.core.checks import wrong_items
 from pipeline.core.context import Context
 from pipeline.core.declared import BATCHES, EVERY_READER, DeclaredStage, State, Traits
 from pipeline.core.errors import ArgumentError
-from pipeline.core.nesting import as_batch, nested_address_of
+from pipeline.core.nesting import as_batch, nested_address_of, was_read
 from pipeline.core.position import Position
-from pipeline.core.sample import REPEAT, Sample
+from pipeline.core.sample import Sample
 from pipeline.core.stream import Stream
 
 
@@ -89,7 +89,7 @@ def _with_own_state(batches: Stream, context: Context) -> Iterator[list[Sample]]
     position, state = context.position, context.state
     for batch in context.drain_backlog(batches.restore_samples):
         for sample in batch:
-            context.counts["repeated" if REPEAT in sample else "read"] += 1
+            context.counts["read" if was_read(sample) else "repeated"] += 1
         yield batch
     for batch in batches:
         own, seen = _slice(batch, position.rank, position.world_size), state.get("seen", 0)
