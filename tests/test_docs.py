@@ -16,7 +16,7 @@ from tests.support.data import write_index
 from tests.support.pages import code_in, write_datasets
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # test_recipes.py and test_migrating.py run each program of these pages by itself.
 TESTED_ELSEWHERE = ("recipes.md", "migrating.md")
 WITH_CODE = [p for p in PAGES if code_in(p.read_text()) and p.name not in TESTED_ELSEWHERE]
