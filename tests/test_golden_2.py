@@ -7,7 +7,8 @@ import pytest
 import pipeline as wp
 from tests.programs.gathered_states import jobs
 from tests.support import golden, golden_2
-from tests.support.data import keys
+from tests.support.chains import roll
+from tests.support.data import keys, samples_of
 from tests.support.processes import ROOT
 from tests.test_golden import assert_continued, assert_delivers, assert_reproduced, resumed, stored
 
@@ -84,6 +85,13 @@ def test_a_state_from_before_weight_schedules_outlasted_an_epoch():
     assert found[:43] == run["rest"][:43] and len(set(found[:43])) == 43
     assert {key[0] for key in run["rest"][80:]} == {"a", "b"}
     assert {key[0] for key in found[80:]} == {"a"}
+
+
+def test_a_state_from_before_the_global_generators_were_always_seeded():
+    run = stored("seeded_globals.json", GOLDEN)
+    for options in ({"seed_globals": True}, {}):
+        data = samples_of(Path("a"), wp.map_samples(roll, **options), passes=1)
+        assert keys(*resumed(data, run["state"], 1)) == run["rest"]
 
 
 def test_stored_indexes_of_clips_latents_and_pairs():

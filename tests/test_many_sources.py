@@ -144,7 +144,7 @@ def test_sources_are_restored_at_once_and_users_functions_one_at_a_time(tmp_path
         inside.pop()
         return sample | {"roll": rng and random.random()}
 
-    functions = wds.map(slow), wp.map_samples(slow, seed_globals=True)
+    functions = wds.map(slow), wp.map_samples(slow)
     with Files(tmp_path) as server:
         if where == "in each source":
             data = mix_of(server.url, 24, *functions, wp.shuffle(4))

@@ -8,8 +8,8 @@ from pipeline.core.threads import concurrently
 
 # Maps each stage's name to the arguments that decide the order. A mix's sources precede the mix.
 Fingerprint = dict[str, dict[str, Any]]
-# These tell a stage that a new release caused another difference. Alone, they change nothing.
-_ONLY_EXPLAIN = ("size_rules",)
+# Stored arguments that change nothing. "size_rules" only explains another difference to a stage.
+_IGNORED = ("size_rules", "seed_globals")
 
 
 def fingerprint_of(links: list[Link]) -> Fingerprint:
@@ -27,7 +27,7 @@ def differences(saved: Fingerprint, current: Fingerprint) -> list[str]:
         # Compare only the saved arguments, so that a later release can add new ones.
         for argument, then in saved[name].items():
             now = current[name].get(argument)
-            if now != then and argument not in _ONLY_EXPLAIN:
+            if now != then and argument not in _IGNORED:
                 found.append(f"{name}: {argument} was {then!r} and is {now!r}")
     if not found and list(saved) != list(current):
         found.append(f"the stages were in the order {list(saved)}")

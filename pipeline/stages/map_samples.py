@@ -51,10 +51,9 @@ class map_samples(SeededStage):
         if not callable(fn):
             raise ArgumentError(f"map_samples() takes a function of (sample, rng), not {fn!r}")
         self.fn, self.seed = fn, check_int("seed", seed, minimum=None)
-        self.seed_globals = bool(seed_globals)
 
     def config(self) -> State:
-        return {"fn": function_name(self.fn), "seed": self.seed, "seed_globals": self.seed_globals}
+        return {"fn": function_name(self.fn), "seed": self.seed}
 
     def run(self, items: Any, context: Context) -> Runner:
         return _Mapper(self, context)

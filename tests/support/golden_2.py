@@ -139,6 +139,12 @@ def state_of_a_short_epoch():
     return {"state": loader.state_dict(), "rest": keys(samples)}
 
 
+def state_with_seeded_globals():
+    data = samples_of(HERE / "a", wp.map_samples(roll, seed_globals=True), passes=1)
+    take(samples := iter(loader := wp.Loader(data)), 10)
+    return {"state": loader.state_dict(), "rest": keys(samples)}
+
+
 def write_data():
     write_everything(HERE)
     write_jobs(HERE)
@@ -157,6 +163,7 @@ DOCUMENTS = {
     "indexed.json": indexed,
     "later_defaults.json": states_for_later_defaults,
     "short_epochs.json": state_of_a_short_epoch,
+    "seeded_globals.json": state_with_seeded_globals,
     "interface.json": golden.interface,
 }
 
