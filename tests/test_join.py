@@ -283,7 +283,6 @@ def latents(keys):
     return tar_bytes((f"{key}.latent.bin", latent(key)) for key in keys)
 
 
-@pytest.mark.filterwarnings("ignore:.*not next to each other")
 @pytest.mark.parametrize("order", ["same", "reversed"])
 @pytest.mark.parametrize("place", ["disk", "store"])
 def test_a_large_tar_of_latents(tmp_path, monkeypatch, order, place):
@@ -353,7 +352,6 @@ def test_of_a_large_parquet_table_only_the_columns_are_read(tmp_path):
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
-@pytest.mark.filterwarnings("ignore:.*not next to each other")
 def test_a_bad_table_is_named_with_the_row_and_the_cause(tmp_path, name, data, message):
     write_files(tmp_path, {name: data, "data/0.tar": tar_bytes([("a.txt", b"")])})
     with pytest.raises(wp.PipelineError, match=name + message):
