@@ -142,6 +142,63 @@ def test_the_open_shards_of_a_removed_source_come_back_with_it(root, now, splits
     assert sorted(keys(samples)) == every("a", "b")
 
 
+def mix_before_a_split(root, sources):
+    chains = {
+        name: wds.DataPipeline(wp.shards(root / folder, passes=1), wp.read_tars())
+        for name, folder in sources.items()
+    }
+    return wds.DataPipeline(wp.mix(chains), wp.shuffle(6), wp.split())
+
+
+def mix_of_split_samples(root, sources):
+    chains = {
+        name: wds.DataPipeline(wp.shards(root / folder, passes=1), wp.read_tars(), wp.split())
+        for name, folder in sources.items()
+    }
+    return wds.DataPipeline(wp.mix(chains))
+
+
+@pytest.mark.parametrize("layouts", [(1, 1, 1), (2, 2, 2), (2, 3, 1)], ids=str)
+def test_whole_batches_come_back_with_a_source_that_splits_them(root, layouts):
+    def mixed(folders):
+        chains = {
+            folder: wds.DataPipeline(
+                wp.shards(root / folder, passes=1), wp.read_tars(), wp.batch(3), wp.split()
+            )
+            for folder in folders
+        }
+        return wds.DataPipeline(wp.mix(chains), wp.shuffle(6))
+
+    phases = zip(map(mixed, ["ab", "a", "ab"]), layouts, [2, 1, None], strict=True)
+    batches = in_phases(*phases)
+    assert sorted(keys(batches)) == every("a", "b")
+    assert sum(len(batch) != 3 for batch in batches) == 1  # the last of "a"
+
+
+@pytest.mark.parametrize(
+    "mixed", [mix_of_samples, mix_of_shards, mix_before_a_split, mix_of_split_samples]
+)
+@pytest.mark.parametrize("layouts", [(1, 1, 1), (2, 2, 2), (2, 3, 1)], ids=str)
+@pytest.mark.parametrize(("steps_without", "is_batched"), [(0, False), (0, True), (2, True)])
+def test_what_had_left_the_mix_comes_back_with_its_source(
+    root, mixed, layouts, steps_without, is_batched
+):
+    later = [wp.shuffle(12), *([wp.batch(2), wp.shuffle(3)] if is_batched else [])]
+    both = mixed(root, {"x": "a", "y": "b"}).compose(*later)
+    one = mixed(root, {"x": "a"}).compose(*later)
+    phases = [(both, layouts[0], 2), (one, layouts[1], steps_without), (both, layouts[2], None)]
+    if mixed is mix_of_shards:  # its readers must be brought to one place, as the manual says
+        phases.insert(1, (both, 4, 0))
+    assert sorted(keys(in_phases(*phases))) == every("a", "b")
+
+
+def test_open_shards_come_once_if_their_source_is_back_before_any_step(root):
+    both, one = mix_of_shards(root, {"x": "a", "y": "b"}), mix_of_shards(root, {"x": "a"})
+    for steps in (3, 10):  # in a shard of each source
+        samples = in_phases((both, 1, steps), (one, 1, 0), (both, 1, None))
+        assert sorted(keys(samples)) == every("a", "b")
+
+
 def test_a_nested_mix_is_removed_and_put_back(root):
     inner, other = mix_of_shards(root, {"x": "a", "y": "b"}), samples_of(root / "c", passes=1)
     mixes = [{"one": inner, "two": other}, {"two": other}, {"two": other, "three": inner}]
@@ -150,13 +207,36 @@ def test_a_nested_mix_is_removed_and_put_back(root):
     assert sorted(keys(samples)) == every("a", "b", "c")
 
 
-def test_the_samples_of_a_removed_source_count_as_dropped_until_it_is_back(root):
-    both, one = mix_of_samples(root, {"x": "a", "y": "b"}), mix_of_samples(root, {"x": "a"})
-    take(first := wp.Loader(both), 6)
+@pytest.mark.parametrize("held_later", [0, 20])
+def test_the_samples_of_a_removed_source_count_as_dropped_until_it_is_back(root, held_later):
+    later = [wp.shuffle(held_later)] if held_later else []
+    both = mix_of_samples(root, {"x": "a", "y": "b"}).compose(*later)
+    one = mix_of_samples(root, {"x": "a"}).compose(*later)
+    delivered = keys(take(first := wp.Loader(both), 6))
+    left_the_mix = keys(take(wp.Loader(mix_of_samples(root, {"x": "a", "y": "b"})), 6 + held_later))
+    waiting = [key for key in left_the_mix if key.startswith("b") and key not in delivered]
+    assert bool(waiting) == bool(held_later)
     (second := wp.Loader(one)).load_state_dict(first.state_dict(), strict=False)
-    assert assert_balanced(second)["dropped"] == {"gone on resume": 5}
+    in_its_own_shuffle = 5
+    dropped = assert_balanced(second)["dropped"]
+    assert dropped == {"gone on resume": in_its_own_shuffle + len(waiting)}
     (third := wp.Loader(both)).load_state_dict(second.state_dict(), strict=False)
     assert third.stats() == first.stats()
+
+
+def test_a_source_that_comes_back_leaves_other_losses_counted(root):
+    def mixed(*folders):
+        chains = {
+            "a": samples_of(root / "a", passes=1),
+            "b": wds.DataPipeline(wp.shards(root / "b", passes=1), wp.read_tars(), wp.split()),
+            "c": samples_of(root / "c", wp.shuffle(5), passes=1),
+        }
+        return wds.DataPipeline(wp.mix({folder: chains[folder] for folder in folders}))
+
+    _, states = on_layout(mixed(*"abc"), 2, skewed)
+    (without := wp.Loader(mixed("a"))).load_state_dict(states, strict=False)
+    (back := wp.Loader(mixed(*"ab"))).load_state_dict(without.state_dict(), strict=False)
+    assert assert_balanced(back)["dropped"] == {"gone on resume": 2 * 5}  # the shuffles of "c"
 
 
 @pytest.mark.parametrize("other", ["the same names", "other names", "files"])

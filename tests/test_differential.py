@@ -30,7 +30,7 @@ from tests.support.random_jobs import (
 )
 
 ONCE_FAILED = {36, 155, 306}
-ONCE_FAILED_ON_CHANGES = {19, 73, 102, 103, 135, 141, 191, 308, 324, 326, 351, 391}
+ONCE_FAILED_ON_CHANGES = {19, 73, 102, 103, 135, 141, 191, 308, 324, 326, 351, 391, 631}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -239,13 +239,12 @@ def test_changes_of_the_chain_lose_and_repeat_nothing(root, seed):
     rng = random.Random(f"changes {seed}")
     while random_job(root, Variant(chain := rng.random(), 0), is_endless=False).epoch is None:
         pass
-    seen, states, counted, has_omitted = Counter(), None, Counter(), False
+    seen, states, counted = Counter(), None, Counter()
     layout, phases = Layout.random(rng), rng.randint(2, 4)
     for phase in range(phases):
         is_last = phase == phases - 1
         variant = Variant(chain, rng.randrange(100), may_omit=0 < phase < phases - 1)
         job = random_job(root, variant, is_endless=False)
-        has_omitted |= variant.has_omitted
         layout = rng.choice([layout, Layout.random(rng)])
         steps = [rng.randrange(8) for _ in range(3)]
         steps = [steps[0]] * 3 if job.is_late else steps
@@ -262,7 +261,7 @@ def test_changes_of_the_chain_lose_and_repeat_nothing(root, seed):
         states = [loader.state_dict() for loader in loaders]
     assert not seen - job.epoch
     missing = [key for key in (job.epoch - seen).elements() if not key.startswith(COMES_AND_GOES)]
-    reasons = ["leftover", *TO_STAY_IN_STEP] + (["gone on resume"] if has_omitted else [])
+    reasons = ["leftover", *TO_STAY_IN_STEP]
     assert len(missing) <= sum(counted[reason] for reason in reasons), (missing, counted)
 
 

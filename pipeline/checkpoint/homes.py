@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pipeline.checkpoint.changes import Changes
 from pipeline.checkpoint.outstanding import Destination, Held
 from pipeline.checkpoint.stored import Checkpoint
-from pipeline.checkpoint.tracking import states_of
+from pipeline.checkpoint.tracking import ReaderState, states_of
 from pipeline.core.buffer import RESERVOIR
 from pipeline.core.chain import Link, all_links, is_within, routes, source_of
 from pipeline.core.declared import BATCHES, State
@@ -112,6 +112,14 @@ def _home_of_shard(holder: str, route: list[Link], reading: Link | None) -> _Hom
     return _Home(split if has_user_stage and holder != reading.name else reading)
 
 
+def forms_at(link: Link, readers: list[ReaderState]) -> list[State]:
+    """Returns the states of a split or a mix, which tell if its items are samples or batches."""
+    states = states_of(readers, link.name)
+    if link.traits.splits and link.flow.items == BATCHES:
+        states.append(form_of([], was_batched=True))  # a state from 0.2 may lack this
+    return states
+
+
 def _distinct_states(
     links: list[Link], checkpoints: Iterable[Checkpoint]
 ) -> dict[tuple[int, str], list[State]]:
@@ -124,8 +132,6 @@ def _distinct_states(
     distinct: dict[tuple[int, str], dict[str, State]] = defaultdict(dict)
     for checkpoint in checkpoints if nesting else ():
         for link in nesting:
-            states = states_of(checkpoint.readers, link.name)
-            if link.traits.splits and link.flow.items == BATCHES:
-                states.append(form_of([], was_batched=True))  # a state from 0.2 may lack this
+            states = forms_at(link, checkpoint.readers)
             distinct[checkpoint.epoch, link.name] |= {repr(state): state for state in states}
     return defaultdict(list, {key: list(states.values()) for key, states in distinct.items()})

@@ -2,17 +2,23 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from pipeline.checkpoint.stored import Checkpoint, Parked, as_own_states, as_text
+from pipeline.checkpoint.homes import forms_at
+from pipeline.checkpoint.stored import Checkpoint, Parked, Relaxing, as_own_states, as_text, decode
 from pipeline.checkpoint.tracking import RankState, ReaderState, put_first
+from pipeline.core.buffer import RESERVOIR, is_backlog
 from pipeline.core.chain import Link, is_within, source_of
 from pipeline.core.context import GONE, NO_STATE, Counts
 from pipeline.core.declared import DORMANT, ORIGINS
+from pipeline.core.nesting import BatchAddress, first_leaf, members_of, samples_at
 from pipeline.core.position import Position
-from pipeline.core.sample import ShardPass, ShardSlice
 from pipeline.core.seeds import digest
+
+# The counter (PARKED, key) has a parked source's part of the samples that count as gone. Only so
+# many may be taken off again when it comes back, or that would hide other losses.
+PARKED = "parked"
 
 
 class PutBack(NamedTuple):
@@ -46,20 +52,69 @@ def park(saved: Checkpoint, source: str, is_shared: bool, counts: Counts) -> Par
     state = RankState(alone.readers, {})
     counts["read"] += state.backlog
     counts[GONE] += state.backlog + state.held
-    shards = park_shards(saved, source)
-    return shards._replace(rank=alone.rank, world_size=alone.world_size, state=as_text(alone))
+    parked = park_downstream(saved, source, counts)
+    counts[PARKED, parked.key] += state.backlog + state.held
+    return parked._replace(rank=alone.rank, world_size=alone.world_size, state=as_text(alone))
 
 
-def park_shards(saved: Checkpoint, source: str) -> Parked:
-    """Returns the unread parts of a source's shards that the stages after a mix hold."""
-    rows = []
-    for reader in saved.readers:
-        for name in reader.keys() - _within(source, reader).keys():
-            for part in (part for held in reader[name].buffers.values() for part in held):
-                if type(part) is ShardSlice and is_within(part.shard_pass.source, source):
-                    rows.append([saved.epoch, part.shard_pass.stored(), *part[1:]])
+def park_downstream(saved: Checkpoint, source: str, counts: Counts) -> Parked:
+    """Returns the shards and samples of a source that the stages after a mix hold."""
     key = digest(json.dumps(_within(source, saved.known_stages)))
-    return Parked(key, saved.rank, saved.world_size, "", json.dumps(sorted(rows)))
+    readers = []
+    for reader in saved.readers:
+        own: ReaderState = {}
+        for name, buffer in _buffers_outside(source, reader):
+            items, _ = _divided(source, reader[name].buffers[buffer])
+            if items:
+                put_first(items, own, name, buffer)
+                counts[PARKED, key] += sum(map(samples_at, items))
+        readers.append(own)
+    # The text has no rank, so that the copies of a source before the split are equal.
+    downstream = Checkpoint(0, 1, None, {}, saved.epoch, 0, 0, {}, readers, None, {}, [])
+    return Parked(key, saved.rank, saved.world_size, "", as_text(downstream))
+
+
+def without_downstream(reader: ReaderState, source: str, counts: Counts) -> ReaderState:
+    """Takes a parked source's items out of the stages after a mix, and counts them as dropped.
+
+    If they stayed until the stages run, a state saved before that would have them twice.
+    """
+    reader = dict(reader)
+    for name, buffer in list(_buffers_outside(source, reader)):
+        own = reader[name]
+        items, rest = _divided(source, own.buffers[buffer])
+        gone = sum(map(samples_at, items))
+        counts[GONE] += gone
+        if is_backlog(buffer):
+            counts["read"] += gone
+        else:
+            own = own._replace(held=own.held - gone)
+        reader[name] = own._replace(buffers=own.buffers | {buffer: rest})
+    return reader
+
+
+def _divided(source: str, addresses: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    """Returns the items of `source`, and the others. A batch may have a part in each."""
+    own, others = [], []
+    for address in addresses:
+        if type(address) is BatchAddress:
+            own_members, other_members = _divided(source, address.members)
+            if own_members:
+                own.append(address._replace(members=tuple(own_members)))
+            if other_members:
+                others.append(address._replace(members=tuple(other_members)))
+        elif is_within(first_leaf(address)[0].source, source):
+            own.append(address)
+        else:
+            others.append(address)
+    return own, others
+
+
+def _buffers_outside(source: str, reader: ReaderState) -> Iterator[tuple[str, str]]:
+    for name, own in reader.items():
+        for buffer in own.buffers:
+            if buffer != RESERVOIR and not is_within(source_of(name), source):
+                yield name, buffer
 
 
 def _within(source: str, by_stage: dict[str, Any]) -> dict[str, Any]:
@@ -85,13 +140,15 @@ def with_source(ours: Checkpoint, source: PutBack, position: Position) -> Checkp
     if resumed.epoch != ours.epoch:
         return ours._replace(parked=parked)
     added = [resumed.readers[worker % len(resumed.readers)] for worker in range(len(ours.readers))]
-    state, counts = RankState(added, {}), defaultdict(int, ours.counts)
-    recovered = min(counts[GONE], state.held + state.backlog)
-    counts[GONE] -= recovered
-    counts["read"] += state.held - recovered
     readers = list(map(_joined, ours.readers, added))
     for part in source.parts:
-        _hand_back_shards(part, source.routes, readers, ours.epoch, position)
+        _hand_back(part, source, readers, position)
+    before, after = RankState(ours.readers, {}), RankState(readers, {})
+    held, counts = after.held - before.held, defaultdict(int, ours.counts)
+    counted = counts.pop((PARKED, source.key), 0)
+    recovered = min(counts[GONE], counted, held + after.backlog - before.backlog)
+    counts[GONE] -= recovered
+    counts["read"] += held - recovered
     return ours._replace(counts=counts, readers=readers, parked=parked)
 
 
@@ -103,22 +160,53 @@ def _joined(reader: ReaderState, added: ReaderState) -> ReaderState:
     return joined
 
 
-def _hand_back_shards(
-    parked: Parked,
-    routes: dict[str, list[Link]],
-    readers: list[ReaderState],
-    epoch: int,
-    position: Position,
+def _hand_back(
+    parked: Parked, source: PutBack, readers: list[ReaderState], position: Position
 ) -> None:
-    for number, (then, (source, name, *version), *where) in enumerate(json.loads(parked.shards)):
-        reading = next((link for link in routes.get(source, ()) if link.traits.reads), None)
-        if reading is None or then != epoch:
-            continue
-        part = ShardSlice(ShardPass(routes[source][0].source, tuple(name), *version), *where)
-        buffer, addresses = reading.stage.readmit(part, [])
-        takers = readers  # before the split, every reader reads every shard
-        if reading.flow.is_split:
+    """Lets the items that the stages after the mix had held enter the chain again."""
+    work: dict[tuple[int, str, str], list[Any]] = defaultdict(list)
+    for number, (home, item) in enumerate(_downstream_items(parked, source)):
+        forms = forms_at(home, readers) if home.traits.splits and home.flow.may_nest else []
+        buffer, addresses = home.stage.readmit(item, forms)
+        workers: Iterable[int] = range(len(readers))  # before the split, all read everything
+        if home.flow.is_split or home.traits.splits:
             is_ours = parked.rank % position.world_size == position.rank
-            takers = [readers[number % len(readers)]] if is_ours else []
-        for reader in takers:
-            put_first(addresses, reader, reading.name, buffer)
+            workers = [number % len(readers)] if is_ours else []
+        for worker in workers:
+            work[worker, home.name, buffer] += addresses
+    for (worker, stage, buffer), addresses in work.items():
+        put_first(addresses, readers[worker], stage, buffer)
+
+
+def _downstream_items(parked: Parked, source: PutBack) -> Iterator[tuple[Link, Any]]:
+    """Yields each item with the stage at which it enters."""
+    names, homes = {}, {}
+    for old_name, route in source.routes.items():
+        names[old_name] = route[0].source
+        homes[route[0].source] = _home_on(route, source.resumed.fingerprint)
+    saved = decode(as_own_states({0: parked.downstream}), Relaxing(names, lambda same: same))[0]
+    if saved.epoch != source.resumed.epoch:
+        return
+    stages = [own for reader in saved.readers for own in reader.values()]
+    for held in (addresses for own in stages for addresses in own.buffers.values()):
+        for item in held:
+            members = list(members_of(item))
+            found = [homes.get(first_leaf(member)[0].source) for member in members]
+            parts = [item] if len(set(found)) == 1 else members
+            for home, part in zip(found, parts, strict=False):
+                if home:
+                    yield home, part
+
+
+def _home_on(route: list[Link], own_stages: Container[str]) -> Link | None:
+    """Returns the reading stage, or a later split that the source has for itself.
+
+    Before such a split, the readers are at different places, so nothing may be added there.
+    """
+    reading = next((link for link in route if link.traits.reads), None)
+    if reading is None:
+        return None
+    for link in route[route.index(reading) :]:
+        if link.traits.splits and link.name in own_stages:
+            return link
+    return reading

@@ -11,7 +11,7 @@ from pipeline.checkpoint.changes import Changes
 from pipeline.checkpoint.global_batches import OutstandingSlices
 from pipeline.checkpoint.homes import Homes
 from pipeline.checkpoint.outstanding import Destination, Held, Outstanding
-from pipeline.checkpoint.parking import park, park_shards
+from pipeline.checkpoint.parking import PARKED, park, park_downstream, without_downstream
 from pipeline.checkpoint.stored import Checkpoint, Parked
 from pipeline.checkpoint.tracking import RankState, ReaderState, put_first, states_of
 from pipeline.core.buffer import BACKLOG
@@ -55,10 +55,13 @@ class Resharder:
     def _adapted(self, alone: Checkpoint, counts: Counts) -> ReaderState:
         """Returns the new state of the only reader in `alone`."""
         changes, (old,) = self._changes, alone.readers
+        for source in changes.removed_sources:
+            old = without_downstream(old, source, counts)
+        alone = alone._replace(readers=[old])
         kept = {name: own for name, own in old.items() if changes.carries_over(name)}
         staying = {*kept, *filter(changes.is_parked, old)}
         if len(kept) < len(old):
-            # What waits at a mix may be of a source that is gone, or that makes other items now.
+            # What waits at a mix may be of a source that makes other items now.
             for name in [name for name in kept if changes.by_name[name].branches]:
                 kept[name] = kept[name]._replace(buffers={})
                 staying.remove(name)
@@ -90,7 +93,7 @@ class Resharder:
             old = old._replace(readers=own)
             for source, first in self._changes.removed_sources.items():
                 if first in self._shared:
-                    parked.append(park_shards(old, source))
+                    parked.append(park_downstream(old, source, counts))
                 else:
                     parked.append(park(old, source, False, counts))
         return parked
@@ -139,6 +142,8 @@ class Resharder:
         work.count(ranks, unassigned)
         if position.rank == 0:
             counts[GONE] += work.orphans + shared.counts[GONE]
+            for part in shared.parked:
+                counts[PARKED, part.key] += shared.counts[PARKED, part.key]
         for part, name in zip(shared.parked, changes.removed_sources.values(), strict=True):
             if name in self._shared:
                 parked.append(part)
@@ -149,9 +154,10 @@ class Resharder:
         readers = [dict(start) for _ in range(position.workers)]
         for worker, to, addresses in work.assign(position, buffers_of):
             put_first(addresses, readers[worker], to.stage, to.buffer)
+        counts["read"] = RankState(readers, {}).held + counts[GONE]
         return shared._replace(
             turn=0,
-            counts={"read": RankState(readers, {}).held + counts[GONE], GONE: counts[GONE]},
+            counts=counts,
             readers=readers,
             decisions=self._decisions,
             parked=list(dict.fromkeys(parked)),

@@ -38,7 +38,7 @@ class Parked(NamedTuple):
     rank: int
     world_size: int
     state: str  # the state of a chain that has only this source, or "" if another part has it
-    shards: str  # its shards that had left a mix, as JSON
+    downstream: str  # a state that has only its shards and samples that had left a mix
 
 
 class Checkpoint(NamedTuple):

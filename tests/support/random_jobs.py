@@ -60,7 +60,7 @@ class Variant(random.Random):
     def __init__(self, seed, number, may_omit=False):
         super().__init__(seed)
         self.changes = random.Random(f"{seed} {number}") if number else None
-        self.may_omit, self.has_omitted = may_omit, False
+        self.may_omit = may_omit
 
 
 def varied(rng, value, *others):
@@ -203,7 +203,6 @@ class Builder:
             {first: varied(rng, 1, 3), second: weight},
         )
         if varied(rng, False, True) and rng.may_omit:
-            rng.has_omitted = True
             weights = {first: weight, second: 0}  # a schedule stays, as it limits later choices
             if varied(rng, True, False):
                 del sources[second], weights[second]
