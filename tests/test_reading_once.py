@@ -129,14 +129,16 @@ def test_a_backlog_is_never_held_whole(root):
     assert count == 2 * HELD and peak < 2 * HELD * 10_000 * 0.6
 
 
-def test_a_waiting_shard_leaves_the_read_ahead_to_others(root):
+def test_a_waiting_shard_leaves_the_read_ahead_to_others(root, monkeypatch):
+    # A stream that an earlier test left to the garbage collector would take a share of the budget.
+    monkeypatch.setattr(budget, "claims", {})
     with Files(root) as server:
         loader, _ = resumed(usual(wp.shards(f"{server.url}/{{0,1}}.tar.gz"), wp.read_tars()))
-        others = len(budget.claims)
+        assert not budget.claims
         take(stream := iter(loader), HELD // 2)  # by now it restores from the second shard
-        assert len(budget.claims) == others + 1
+        assert len(budget.claims) == 1
         stream.close()
-        assert len(budget.claims) == others
+        assert not budget.claims
 
 
 def test_only_so_many_shards_wait_for_their_rest(root, monkeypatch):
