@@ -4,6 +4,7 @@ import json
 import random
 from collections import Counter
 from functools import partial
+from importlib.metadata import version
 
 import pyarrow
 import pyarrow.parquet
@@ -157,11 +158,16 @@ def test_a_changed_table_is_surveyed_again_and_the_slices_go_on(root):
     assert {batch[0]["__bucket__"] for batch in batches} == {"portrait", "landscape"}
 
 
-def test_a_plain_dataloader_slices_alike_even_in_an_inner_chain(root):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_plain_dataloader_slices_alike_even_in_an_inner_chain(root, is_nested):
+    if is_nested and version("webdataset") == "0.2.86":
+        pytest.skip("this webdataset cannot iterate over a DataPipeline within another")
     samples, later = tars_in(root / "sorted"), (wp.shuffle(50), wp.bucket(SDXL, 4, sync=True))
     expected = keys(take(wp.Loader(samples.compose(*later)), 30))
-    for data in (samples.compose(*later), wds.DataPipeline(tars_in(root / "sorted"), *later)):
-        assert keys(take(DataLoader(data, batch_size=None, collate_fn=list), 30)) == expected
+    data = samples.compose(*later)
+    if is_nested:
+        data = wds.DataPipeline(tars_in(root / "sorted"), *later)
+    assert keys(take(DataLoader(data, batch_size=None, collate_fn=list), 30)) == expected
 
 
 def test_the_stage_surveys_with_its_own_size_and_groups(tmp_path):

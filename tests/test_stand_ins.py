@@ -163,7 +163,7 @@ def test_a_latent_is_never_moved_to_another_bucket(tmp_path):
         return sample
 
     write(tmp_path, set(), lambda number: SIZES[2 if number == 4 else number % 2])
-    with pytest.raises(wp.PipelineError, match=r"sample '4'.*the fourth.*none that fits"):
+    with pytest.raises(wp.PipelineError, match=r"(?s)sample '4'.*the fourth.*none that fits"):
         list(late(tmp_path, 1, size="npy").compose(wp.map_samples(breaks_one)))
 
 

@@ -57,6 +57,9 @@ class Variant(random.Random):
     Variant 0 changes nothing. Only a variant that `may_omit` leaves out a source.
     """
 
+    def __new__(cls, *args, **kwargs):
+        return super().__new__(cls)  # before Python 3.11, it refuses a second argument
+
     def __init__(self, seed, number, may_omit=False):
         super().__init__(seed)
         self.changes = random.Random(f"{seed} {number}") if number else None
