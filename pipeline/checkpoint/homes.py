@@ -4,10 +4,10 @@ That stage is the item's "home": a reading stage, a split or a mix.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pipeline.checkpoint.changes import Changes
 from pipeline.checkpoint.outstanding import Destination, Held
@@ -18,6 +18,8 @@ from pipeline.core.chain import Link, all_links, is_within, routes, source_of
 from pipeline.core.declared import BATCHES, State
 from pipeline.core.nesting import form_of, members_of, samples_at, unmarked
 from pipeline.core.sample import ShardSlice
+
+T = TypeVar("T")
 
 
 class _Home(NamedTuple):
@@ -45,12 +47,11 @@ class Homes:
     def _readmit(
         self, epoch: int, holder: str, address: Any
     ) -> list[tuple[Destination, list[Any]]]:
-        # A batch may mix sources, and each source may re-enter the chain at a different place.
-        members, homes, found = list(members_of(address)), [], []
-        for leaf in map(unmarked, members):
-            homes.append(self._home(epoch, holder, leaf[0].source, type(leaf) is ShardSlice))
-        parts = [address] if len(set(homes)) == 1 and homes[0] else members
-        for part, home in zip(parts, homes, strict=False):
+        def home_of(leaf: Any) -> _Home | None:
+            return self._home(epoch, holder, leaf[0].source, type(leaf) is ShardSlice)
+
+        found = []
+        for part, home in parts_by_home(address, home_of):
             if home:
                 states = self._states[epoch, home.link.name] if home.may_nest else []
                 buffer, addresses = home.link.stage.readmit(part, states)
@@ -110,6 +111,18 @@ def _home_of_shard(holder: str, route: list[Link], reading: Link | None) -> _Hom
     # A shard may skip built-in stages before the reading stage, but not a user's stage.
     has_user_stage = reading.flow.is_split and reading.flow.may_nest
     return _Home(split if has_user_stage and holder != reading.name else reading)
+
+
+def parts_by_home(address: Any, home_of: Callable[[Any], T | None]) -> list[tuple[Any, T | None]]:
+    """Pairs an item with its home. A batch whose samples share no home is taken apart.
+
+    A batch may mix sources, and each source may re-enter the chain at a different place.
+    """
+    members = list(members_of(address))
+    homes = [home_of(unmarked(member)) for member in members]
+    if len(set(homes)) == 1 and homes[0]:
+        return [(address, homes[0])]
+    return list(zip(members, homes, strict=True))
 
 
 def forms_at(link: Link, readers: list[ReaderState]) -> list[State]:

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from pipeline.checkpoint.homes import forms_at
+from pipeline.checkpoint.homes import forms_at, parts_by_home
 from pipeline.checkpoint.stored import Checkpoint, Parked, Relaxing, as_own_states, as_text, decode
 from pipeline.checkpoint.tracking import RankState, ReaderState, put_first
 from pipeline.core.buffer import RESERVOIR, is_backlog
 from pipeline.core.chain import Link, is_within, source_of
 from pipeline.core.context import GONE, NO_STATE, Counts
 from pipeline.core.declared import DORMANT, ORIGINS
-from pipeline.core.nesting import BatchAddress, first_leaf, members_of, samples_at
+from pipeline.core.nesting import BatchAddress, first_leaf, samples_at
 from pipeline.core.position import Position
 from pipeline.core.seeds import digest
 
@@ -187,15 +187,15 @@ def _downstream_items(parked: Parked, source: PutBack) -> Iterator[tuple[Link, A
     saved = decode(as_own_states({0: parked.downstream}), Relaxing(names, lambda same: same))[0]
     if saved.epoch != source.resumed.epoch:
         return
-    stages = [own for reader in saved.readers for own in reader.values()]
-    for held in (addresses for own in stages for addresses in own.buffers.values()):
-        for item in held:
-            members = list(members_of(item))
-            found = [homes.get(first_leaf(member)[0].source) for member in members]
-            parts = [item] if len(set(found)) == 1 else members
-            for home, part in zip(found, parts, strict=False):
-                if home:
-                    yield home, part
+    items: list[Any] = []
+    for reader in saved.readers:
+        for own in reader.values():
+            for addresses in own.buffers.values():
+                items += addresses
+    for item in items:
+        for part, home in parts_by_home(item, lambda leaf: homes.get(leaf[0].source)):
+            if home:
+                yield home, part
 
 
 def _home_on(route: list[Link], own_stages: Container[str]) -> Link | None:
