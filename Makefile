@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: setup demo test test-asan test-long test-lowest lint docs bench
 
 # Each stamp file records one install into .venv: the package alone, and then all of its extras.
-.venv/.package: pyproject.toml constraints.txt pipeline/formats/_resize.c
+.venv/.package: pyproject.toml constraints.txt pipeline/media/_resize.c
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
 	touch $@
@@ -25,20 +25,20 @@ test: setup
 
 # Builds an instrumented kernel in a copy of the package. Leak checks are off, as Python leaks.
 test-asan: setup
-	rm -rf build/asan && mkdir -p build/asan && cp -r pipeline tests/test_resize.py build/asan
-	rm -f build/asan/pipeline/formats/*.so
+	rm -rf build/asan && mkdir -p build/asan && cp -r pipeline tests/media/test_resize.py build/asan
+	rm -f build/asan/pipeline/media/*.so
 	gcc -O2 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all \
 		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-		-shared -fPIC pipeline/formats/_resize.c -o build/asan/pipeline/formats/_resize.so
+		-shared -fPIC pipeline/media/_resize.c -o build/asan/pipeline/media/_resize.so
 	cd build/asan && LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
 		RESIZE_CASES=2000 ../../$(BIN)/python -m pytest -q -s -o pythonpath= test_resize.py
 
 test-long: setup
 	DIFFERENTIAL_SEEDS=1000 IMAGE_MUTATIONS=400 $(BIN)/pytest --numprocesses auto --dist worksteal \
-		tests/test_differential.py tests/test_bad_input.py
+		tests/properties/test_differential.py tests/properties/test_bad_input.py
 
 # The build is not isolated, so that it uses the lowest setuptools too.
-.venv-lowest/.package: pyproject.toml requirements-lowest.txt pipeline/formats/_resize.c
+.venv-lowest/.package: pyproject.toml requirements-lowest.txt pipeline/media/_resize.c
 	$(LOWEST_PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/pip install --quiet --requirement requirements-lowest.txt
 	.venv-lowest/bin/pip install --quiet --no-build-isolation --editable '.[parquet,video]'
@@ -47,7 +47,7 @@ test-long: setup
 # The examples are left out, because they need the training frameworks and Jupyter. Use Python
 # 3.10.15 or later, since earlier ones can deadlock in a fork (see docs/troubleshooting.md).
 test-lowest: .venv-lowest/.package
-	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal --ignore tests/test_examples.py
+	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal --ignore tests/system/test_examples.py
 
 lint: setup
 	$(BIN)/ruff check .

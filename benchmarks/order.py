@@ -16,9 +16,9 @@ import pipeline as wp
 from benchmarks import data
 from benchmarks.scale.store import serving
 from benchmarks.timing import Row, paired, rate, versus
-from pipeline.core.position import Position
-from pipeline.core.sample import IN_SLICES
-from pipeline.stages.bucketing import borrowing
+from pipeline.base.sample import IN_SLICES
+from pipeline.chain.position import Position
+from pipeline.stages.bucketing.modes import synced as borrowing
 from tests.support import sorted_data
 from tests.support.data import keys, ranks
 from tests.support.readers import decisions_of, reader_at

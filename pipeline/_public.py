@@ -1,16 +1,16 @@
 """All the public names."""
 
-from pipeline.core.errors import BrokenSample as BrokenSample
-from pipeline.core.errors import PipelineError as PipelineError
-from pipeline.core.stage import Stage as Stage
+from pipeline.base.errors import BrokenSample as BrokenSample
+from pipeline.base.errors import PipelineError as PipelineError
+from pipeline.chain.stage import Stage as Stage
 from pipeline.loader.check_resume import check_resume as check_resume
 from pipeline.loader.loader import Loader as Loader
 from pipeline.stages.batching.batch import batch as batch
 from pipeline.stages.bucketing.bucket import bucket as bucket
-from pipeline.stages.bucketing.buckets import Buckets as Buckets
 from pipeline.stages.bucketing.size_of import size_of as size_of
-from pipeline.stages.bucketing.survey import Survey as Survey
-from pipeline.stages.bucketing.surveying import survey as survey
+from pipeline.stages.bucketing.survey.result import Survey as Survey
+from pipeline.stages.bucketing.survey.surveying import survey as survey
+from pipeline.stages.bucketing.tables.buckets import Buckets as Buckets
 from pipeline.stages.collate import collate as collate
 from pipeline.stages.counting.count import count as count
 from pipeline.stages.decoding.decode_images import decode_images as decode_images

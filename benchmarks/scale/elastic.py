@@ -17,10 +17,10 @@ import pipeline as wp
 from benchmarks.data import FOLDER
 from benchmarks.scale.process import in_fresh_process, megabytes
 from benchmarks.timing import Row
+from pipeline.base.sample import ShardPass, ShardSlice
+from pipeline.base.seeds import digest
 from pipeline.checkpoint.stored import decode, encode
-from pipeline.core.context import StageState
-from pipeline.core.sample import ShardPass, ShardSlice
-from pipeline.core.seeds import digest
+from pipeline.runtime.context import StageState
 from tests.support.servers import Files
 
 RANKS, WORKERS, HELD = 1024, 8, 2000

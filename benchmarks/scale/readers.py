@@ -10,7 +10,7 @@ import pipeline as wp
 from benchmarks import data
 from benchmarks.scale.store import serving
 from benchmarks.timing import Row
-from pipeline.core.position import Position
+from pipeline.chain.position import Position
 from tests.support.readers import reader_at
 
 

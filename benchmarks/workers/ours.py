@@ -20,5 +20,5 @@ def synchronised(work):
 
 
 def without_kernel(work):
-    import_module("pipeline.formats.resize").kernel = None  # the worker is forked later
+    import_module("pipeline.media.resize").kernel = None  # the worker is forked later
     return batches(work)

@@ -43,7 +43,7 @@ _JPEGS = ("512", "1024", "224", "scans")
 SIDES = {
     "ours": Side("ours", ours.batches),
     "release": Side("the first release", ours.batches, is_released=True),
-    "no-kernel": Side("ours without the C kernel", ours.without_kernel, "pipeline.formats.resize"),
+    "no-kernel": Side("ours without the C kernel", ours.without_kernel, "pipeline.media.resize"),
     "sync": Side("ours with sync=", ours.synchronised, only_rows=("512",)),
     "pillow": Side("Pillow", stock.pillow),
     "draft": Side("Pillow with draft", stock.pillow_draft, only_rows=_JPEGS),

@@ -11,11 +11,11 @@ from multiprocessing import RawArray
 TIMED = {
     "codec": (
         "simplejpeg:decode_jpeg",
-        "pipeline.formats.webp:decode",
+        "pipeline.media.image.webp:decode",
         "PIL.ImageFile:ImageFile.load",
         "PIL.WebPImagePlugin:WebPImageFile.load",
     ),
-    "resize": ("pipeline.formats.resize:resize_into",),
+    "resize": ("pipeline.media.resize:resize_into",),
     "reading the tar": ("pipeline.stages.reading.open_shard:_bursts",),
 }
 

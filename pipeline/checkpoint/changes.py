@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from pipeline.base.errors import StateError
+from pipeline.base.threads import lazy
+from pipeline.chain.declarations import Change, Decisions, Hashes, ListingStage, State
+from pipeline.chain.links import Link, all_links, is_within, routes, source_of
 from pipeline.checkpoint.fingerprint import Fingerprint, differences
 from pipeline.checkpoint.listed import whole_lists
-from pipeline.checkpoint.matching import saved_sources
+from pipeline.checkpoint.resharding.matching import saved_sources
 from pipeline.checkpoint.stored import Checkpoint
 from pipeline.checkpoint.tracking import ReaderState
-from pipeline.core.chain import Link, all_links, is_within, routes, source_of
-from pipeline.core.context import Context, Environment
-from pipeline.core.declared import Change, Decisions, Hashes, ListingStage, State
-from pipeline.core.errors import StateError
-from pipeline.core.threads import lazy
+from pipeline.runtime.context import Context, Environment
 
 
 class Changes:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.checkpoint.census import PASS_BITS
-from pipeline.core.errors import StateError
-from pipeline.core.sample import ShardPass, ShardSlice, uid_of
-from pipeline.core.threads import lazy
+from pipeline.base.errors import StateError
+from pipeline.base.sample import ShardPass, ShardSlice, uid_of
+from pipeline.base.threads import lazy
+from pipeline.checkpoint.resharding.census import PASS_BITS
 
 _SAMPLE_COLUMNS = 4  # a shard's address has more; those added after release 0.1 have defaults
 _LENGTH_BITS = 40  # a sample's checksum, if it has one, is stored above these bits of its length

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from pipeline.core.chain import Link, all_links
-from pipeline.core.threads import concurrently
+from pipeline.base.threads import concurrently
+from pipeline.chain.links import Link, all_links
 
 # Maps each stage's name to the arguments that decide the order. A mix's sources precede the mix.
 Fingerprint = dict[str, dict[str, Any]]

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.chain.declarations import Hashes, ListingStage
+from pipeline.chain.links import Link, routes
+from pipeline.chain.position import Position
 from pipeline.checkpoint.stored import Checkpoint
-from pipeline.core.chain import Link, routes
-from pipeline.core.declared import Hashes, ListingStage
-from pipeline.core.position import Position
 
 
 def share_of_lists(links: list[Link], position: Position) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from pipeline.base.errors import StateError
+from pipeline.chain.links import Link, routes
 from pipeline.checkpoint.tracking import ReaderState
-from pipeline.core.chain import Link, routes
-from pipeline.core.errors import StateError
 
 
 def obstacle_in(links: list[Link], readers: Sequence[ReaderState] = ()) -> str | None:

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping
 from itertools import filterfalse, islice
 from typing import Any
 
+from pipeline.base.errors import StateError, log
+from pipeline.chain.declarations import DORMANT, NOTHING, ORIGINS, STEPS, Change, Decisions
+from pipeline.chain.links import Link, all_links, decide, routes, source_of
+from pipeline.chain.position import Position
 from pipeline.checkpoint.changes import Changes
 from pipeline.checkpoint.fingerprint import Fingerprint, differences
-from pipeline.checkpoint.matching import match_sources, relaxing, saved_sources
-from pipeline.checkpoint.parking import PutBack, parked_in, states_in, with_source
-from pipeline.checkpoint.resharding import Resharder
+from pipeline.checkpoint.resharding.matching import match_sources, relaxing, saved_sources
+from pipeline.checkpoint.resharding.parking import PutBack, parked_in, states_in, with_source
+from pipeline.checkpoint.resharding.reassigning import Resharder
 from pipeline.checkpoint.stored import Checkpoint, Checkpoints, decode, progress_of
-from pipeline.core.chain import Link, all_links, decide, routes, source_of
-from pipeline.core.declared import DORMANT, NOTHING, ORIGINS, STEPS, Change, Decisions
-from pipeline.core.errors import StateError, log
-from pipeline.core.position import Position
 
 _PASS_ALL = "pass a list of all ranks' states, or save with Loader(gather_state=True)."
 

@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
+from pipeline.base.batch_address import BatchAddress, Marked, unmarked
+from pipeline.base.errors import StateError
+from pipeline.base.sample import BUCKET, ShardPass, without_version
+from pipeline.chain.declarations import DORMANT, Decisions
 from pipeline.checkpoint.columns import Columns, ShardTable, as_row, with_quoted_columns
 from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.tracking import ReaderState
-from pipeline.core.buffer import NO_ADDRESS_HELD
-from pipeline.core.context import Counts, StageState
-from pipeline.core.declared import DORMANT, Decisions
-from pipeline.core.errors import StateError
-from pipeline.core.nesting import BatchAddress, Marked, unmarked
-from pipeline.core.sample import BUCKET, ShardPass, without_version
+from pipeline.runtime.buffer import NO_ADDRESS_HELD
+from pipeline.runtime.context import Counts, StageState
 
 # A rank's own state keeps the older version, so that earlier releases can still load it.
 _MARKER, _OWN_VERSION, _GATHERED_VERSION = "wds_pipeline_state", 1, 2

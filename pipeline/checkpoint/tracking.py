@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from threading import RLock
 from typing import Any, NamedTuple
 
-from pipeline.core.buffer import is_backlog
-from pipeline.core.chain import Link, all_links
-from pipeline.core.context import LARGEST, NO_STATE, Counts, Report, StageState
-from pipeline.core.declared import STEPS, Decisions, State
-from pipeline.core.nesting import samples_at
+from pipeline.base.batch_address import samples_at
+from pipeline.chain.declarations import STEPS, Decisions, State
+from pipeline.chain.links import Link, all_links
+from pipeline.runtime.buffer import is_backlog
+from pipeline.runtime.context import LARGEST, NO_STATE, Counts, Report, StageState
 
 # One reader's state: the state of each stage, by name.
 ReaderState = dict[str, StageState]

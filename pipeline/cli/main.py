@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
-from pipeline.core.errors import PipelineError
+from pipeline.base.errors import PipelineError
 
 
 class _Parser(argparse.ArgumentParser):

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from pipeline.core.errors import PipelineError
+from pipeline.base.errors import PipelineError
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

@@ -1,1 +1,1 @@
-"""Parsers from bytes to values: tars, images, clips, arrays, record lists and index files."""
+"""Parsers for the files that hold or list samples: tars, record lists and indexes."""

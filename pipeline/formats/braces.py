@@ -4,7 +4,7 @@ import re
 
 from braceexpand import braceexpand
 
-from pipeline.core.limits import DOCUMENT_BYTES, PATTERN_URLS
+from pipeline.base.limits import DOCUMENT_BYTES, PATTERN_URLS
 
 _RANGE = re.compile(r"(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?")
 _LETTERS = re.compile(r"([A-Za-z])\.\.([A-Za-z])(?:\.\.-?\d+)?")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.errors import BrokenSample
-from pipeline.core.sample import Sample
-from pipeline.formats.arrays import npy
-from pipeline.formats.kinds import field_extension
-from pipeline.formats.text import check_json_member, wide_encoding
+from pipeline.base.errors import BrokenSample
+from pipeline.base.sample import Sample
+from pipeline.base.text import check_json_member, wide_encoding
+from pipeline.media.arrays import npy
+from pipeline.media.kinds import field_extension
 
 
 def _text(data: bytes) -> str:

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from numpy.random import mtrand
 
-from pipeline.core.chain import all_links
-from pipeline.core.context import Context
-from pipeline.core.declared import UNKNOWN, State
-from pipeline.core.nesting import BatchAddress, Marked, nested_address_of, unmarked
-from pipeline.core.sample import REPEAT, ShardSlice
-from pipeline.core.seeds import derive
-from pipeline.core.threads import lazy
+from pipeline.base.batch_address import BatchAddress, Marked, nested_address_of, unmarked
+from pipeline.base.sample import REPEAT, ShardSlice
+from pipeline.base.seeds import derive
+from pipeline.base.threads import lazy
+from pipeline.chain.declarations import UNKNOWN, State
+from pipeline.chain.links import all_links
+from pipeline.runtime.context import Context
 
 _SAME_ADDRESS = (
     "draws random numbers for samples that share an address, which a resume cannot tell apart. "

@@ -6,10 +6,10 @@ from typing import Any
 
 import webdataset as wds
 
-from pipeline.core.chain import Flow, Link
-from pipeline.core.declared import NOTHING, ContractStage, DeclaredStage, Traits
-from pipeline.core.errors import ArgumentError
-from pipeline.core.stage import Stage
+from pipeline.base.errors import ArgumentError
+from pipeline.chain.declarations import NOTHING, ContractStage, DeclaredStage, Traits
+from pipeline.chain.links import Flow, Link
+from pipeline.chain.stage import Stage
 from pipeline.interop.stock import StockStage
 from pipeline.interop.user import ContractAdapter, UserStage
 

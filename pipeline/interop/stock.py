@@ -7,16 +7,16 @@ from typing import Any
 
 import webdataset as wds
 
-from pipeline.core.arguments import function_name
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import NOTHING, UNKNOWN, DeclaredStage, State, Traits
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.guards import StarvationGuard, note_sample
-from pipeline.core.nesting import nested_address_of
-from pipeline.core.sample import ADDRESS, SOURCE, Sample, address_of, count_samples, is_shard
-from pipeline.core.stream import Stream
-from pipeline.core.threads import ONE_AT_A_TIME
+from pipeline.base.arguments import function_name
+from pipeline.base.batch_address import nested_address_of
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.sample import ADDRESS, SOURCE, Sample, address_of, count_samples, is_shard
+from pipeline.base.threads import ONE_AT_A_TIME
+from pipeline.chain.declarations import NOTHING, UNKNOWN, DeclaredStage, State, Traits
 from pipeline.interop.global_random import StageRandom, may_draw, merged_calls
+from pipeline.runtime.context import Context, Runner
+from pipeline.runtime.guards import StarvationGuard, note_sample
+from pipeline.runtime.stream import Stream
 
 SHARED_SHARDS = (
     "There are fewer shards than readers, so split() divides each shard's samples among them. "

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from pipeline.core.arguments import number
-from pipeline.core.buffer import Buffer
-from pipeline.core.context import OBSERVATIONS, OBSERVED, Context, Runner
-from pipeline.core.declared import (
+from pipeline.base.arguments import number
+from pipeline.base.batch_address import BATCH_ADDRESS, for_each_sample, restore_members
+from pipeline.base.errors import DataError, StateError
+from pipeline.base.sample import ADDRESS, Sample, count_samples
+from pipeline.base.threads import ONE_AT_A_TIME
+from pipeline.chain.declarations import (
     BATCHES,
     UNKNOWN,
     Change,
@@ -18,13 +20,11 @@ from pipeline.core.declared import (
     State,
     Traits,
 )
-from pipeline.core.errors import DataError, StateError
-from pipeline.core.guards import StarvationGuard, note_sample
-from pipeline.core.nesting import BATCH_ADDRESS, for_each_sample, restore_members
-from pipeline.core.sample import ADDRESS, Sample, count_samples
-from pipeline.core.stage import Stage
-from pipeline.core.threads import ONE_AT_A_TIME
+from pipeline.chain.stage import Stage
 from pipeline.interop.global_random import StageRandom, merged_calls
+from pipeline.runtime.buffer import Buffer
+from pipeline.runtime.context import OBSERVATIONS, OBSERVED, Context, Runner
+from pipeline.runtime.guards import StarvationGuard, note_sample
 
 _NO_RESTORE = (
     "cannot restore its output. Define restore_sample(self, sample). In a filter, it just returns "

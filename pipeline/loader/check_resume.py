@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pipeline.core.errors import StateError
+from pipeline.base.errors import StateError
 from pipeline.loader.loader import Loader
 
 

@@ -6,10 +6,10 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from pipeline.core.errors import ArgumentError
-from pipeline.core.position import Position
-from pipeline.core.process_group import all_gather, broadcast, has_process_group
-from pipeline.core.sample import FILLER
+from pipeline.base.errors import ArgumentError
+from pipeline.base.sample import FILLER
+from pipeline.chain.position import Position
+from pipeline.chain.process_group import all_gather, broadcast, has_process_group
 
 
 def check_group(group: Any, position: Position, fingerprint: str, shares_state: bool) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from pipeline.base.errors import StateError
+from pipeline.chain.process_group import all_gather
 from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text, progress_of
-from pipeline.core.errors import StateError
-from pipeline.core.process_group import all_gather
 
 
 def gathered_state(

@@ -7,27 +7,27 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from pipeline.base.arguments import check_int, check_optional_int, one_of
+from pipeline.base.errors import ArgumentError, StateError
+from pipeline.base.seeds import digest
+from pipeline.base.threads import lazy
+from pipeline.chain.declarations import STEPS, Decisions
+from pipeline.chain.links import Link, decide
+from pipeline.chain.position import Position, find_position
+from pipeline.chain.process_group import from_first_member
+from pipeline.chain.validation import check_chain
 from pipeline.checkpoint.obstacles import check_resumable
 from pipeline.checkpoint.resuming import resume
 from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text, encode
 from pipeline.checkpoint.tracking import RankState
-from pipeline.core.arguments import check_int, check_optional_int, one_of
-from pipeline.core.chain import Link, decide
-from pipeline.core.checks import check_chain
-from pipeline.core.context import Environment
-from pipeline.core.declared import STEPS, Decisions
-from pipeline.core.errors import ArgumentError, StateError
-from pipeline.core.position import Position, find_position
-from pipeline.core.process_group import from_first_member
-from pipeline.core.seeds import digest
-from pipeline.core.stream import open_chain
-from pipeline.core.threads import lazy
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.loader.collective import RankSync, check_group, on_the_cpu
 from pipeline.loader.gathering import gathered_state
 from pipeline.loader.run import Run
 from pipeline.loader.stats import own_seconds, summarize
 from pipeline.loader.workers import Workers, checked_options
+from pipeline.runtime.context import Environment
+from pipeline.runtime.stream import open_chain
 
 
 class Loader:

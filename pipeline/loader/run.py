@@ -7,22 +7,22 @@ from inspect import GEN_CLOSED, getgeneratorstate
 from time import perf_counter
 from typing import Any
 
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.threads import lazy
+from pipeline.chain.declarations import Decisions
+from pipeline.chain.links import Link, all_links
+from pipeline.chain.position import Position
 from pipeline.checkpoint.fingerprint import fingerprint_of
 from pipeline.checkpoint.listed import share_of_lists
 from pipeline.checkpoint.obstacles import obstacle_in
 from pipeline.checkpoint.stored import Parked
 from pipeline.checkpoint.tracking import RankState, ReaderState, start_of_next_epoch
-from pipeline.core.chain import Link, all_links
-from pipeline.core.context import STAND_INS, Counts, Environment, Report
-from pipeline.core.declared import Decisions
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.guards import LastingShare
-from pipeline.core.position import Position
-from pipeline.core.stream import open_chain
-from pipeline.core.threads import lazy
 from pipeline.loader.collective import RankSync, as_filler
 from pipeline.loader.stats import dropped_in
 from pipeline.loader.workers import Delivery, Workers
+from pipeline.runtime.context import STAND_INS, Counts, Environment, Report
+from pipeline.runtime.guards import LastingShare
+from pipeline.runtime.stream import open_chain
 
 _END: Any = object()
 

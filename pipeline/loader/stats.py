@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.chain.links import Link, all_links, routes
 from pipeline.checkpoint.tracking import RankState
-from pipeline.core.chain import Link, all_links, routes
-from pipeline.core.context import LARGEST, NO_STATE, OBSERVATIONS, OBSERVED, Counts
+from pipeline.runtime.context import LARGEST, NO_STATE, OBSERVATIONS, OBSERVED, Counts
 
 
 def summarize(rank_state: RankState, links: list[Link]) -> dict[str, Any]:

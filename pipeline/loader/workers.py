@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from pipeline.base.errors import ArgumentError, PipelineError
+from pipeline.base.seeds import derive
+from pipeline.chain.declarations import Decisions
+from pipeline.chain.links import Link, all_links
+from pipeline.chain.position import Position
 from pipeline.checkpoint.tracking import ReaderState
-from pipeline.core.chain import Link, all_links
-from pipeline.core.context import Environment, Report
-from pipeline.core.declared import Decisions
-from pipeline.core.errors import ArgumentError, PipelineError
-from pipeline.core.position import Position
-from pipeline.core.seeds import derive
-from pipeline.core.stream import open_chain
 from pipeline.interop.global_random import Generators
+from pipeline.runtime.context import Environment, Report
+from pipeline.runtime.stream import open_chain
 
 _PASSED_ON = (
     *("pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers", "timeout"),

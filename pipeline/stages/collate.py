@@ -9,12 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.core.checks import wrong_items
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import BATCHES, UNKNOWN, DeclaredStage, Traits
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.nesting import BATCH_ADDRESS, as_batch, nested_address_of
-from pipeline.core.sample import (
+from pipeline.base.batch_address import BATCH_ADDRESS, as_batch, nested_address_of
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.sample import (
     ADDRESS,
     BUCKET,
     FILLER,
@@ -26,9 +23,12 @@ from pipeline.core.sample import (
     is_reserved,
     label,
 )
-from pipeline.formats.arrays.fields import Tensors
+from pipeline.chain.declarations import BATCHES, UNKNOWN, DeclaredStage, Traits
+from pipeline.chain.validation import wrong_items
 from pipeline.formats.members import why_no_tensor, with_decoded_members
-from pipeline.stages.converting import Converter
+from pipeline.media.arrays.fields import Tensors
+from pipeline.runtime.context import Context, Runner
+from pipeline.stages.per_sample import Converter
 from pipeline.stages.stacking import in_one_block, stacked
 
 

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.core.context import Report
-from pipeline.core.stream import Stream
+from pipeline.runtime.context import Report
+from pipeline.runtime.stream import Stream
 
 
 class LookAhead(Stream):

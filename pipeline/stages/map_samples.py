@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.arguments import check_int, function_name
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import State, Traits
-from pipeline.core.errors import ArgumentError
-from pipeline.core.guards import note_sample
-from pipeline.core.sample import Sample, is_reserved
+from pipeline.base.arguments import check_int, function_name
+from pipeline.base.errors import ArgumentError
+from pipeline.base.sample import Sample, is_reserved
+from pipeline.chain.declarations import State, Traits
 from pipeline.interop.global_random import Generators
-from pipeline.stages.converting import Converter, SeededStage
+from pipeline.runtime.context import Context, Runner
+from pipeline.runtime.guards import note_sample
+from pipeline.stages.per_sample import Converter, SeededStage
 
 
 class map_samples(SeededStage):

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pipeline.core.arguments import check_int
-from pipeline.core.context import Context
-from pipeline.core.declared import Change, DeclaredStage, Hashes, State, Traits
-from pipeline.core.sample import ADDRESS, address_of
-from pipeline.core.seeds import derive, draws
-from pipeline.core.stream import Stream
+from pipeline.base.arguments import check_int
+from pipeline.base.sample import ADDRESS, address_of
+from pipeline.base.seeds import derive, draws
+from pipeline.chain.declarations import Change, DeclaredStage, Hashes, State, Traits
+from pipeline.runtime.context import Context
+from pipeline.runtime.stream import Stream
 
 
 class shuffle(DeclaredStage):

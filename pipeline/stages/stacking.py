@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate, get_worker_info
 
-from pipeline.core.shared_memory import allocate
-from pipeline.formats.resize import new_pixels
+from pipeline.media.resize import new_pixels
+from pipeline.runtime.shared_memory import allocate
 
 Shape = tuple[int, ...]
 

@@ -11,15 +11,15 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from pipeline.core.chain import all_links
-from pipeline.core.context import Context, Environment
-from pipeline.core.errors import BrokenSample
-from pipeline.core.position import Position
-from pipeline.core.sample import BUCKET, SOURCE, Sample, payload_bytes
-from pipeline.core.stream import open_chain
-from pipeline.formats.crop import cropped_share
+from pipeline.base.errors import BrokenSample
+from pipeline.base.sample import BUCKET, SOURCE, Sample, payload_bytes
+from pipeline.chain.links import all_links
+from pipeline.chain.position import Position
+from pipeline.media.crop import cropped_share
+from pipeline.runtime.context import Context, Environment
+from pipeline.runtime.stream import open_chain
 from pipeline.stages.bucketing.rules import Rules
-from pipeline.storage.recent import Recent
+from pipeline.storage.remote.recent import Recent
 
 # A search goes through windows of batches. One window may be in memory at once.
 _WINDOW_BATCHES, _WINDOW_BYTES = 256, 256 << 20

@@ -5,16 +5,16 @@ import os
 from contextlib import closing
 from dataclasses import replace
 
-from pipeline.core.limits import DOCUMENT_BYTES, Limit
-from pipeline.formats.compression import whole_content
+from pipeline.base.compression import whole_content
+from pipeline.base.limits import DOCUMENT_BYTES, Limit
 from pipeline.storage.file import HEAD_BYTES, File, InlineFile
 from pipeline.storage.local import LocalFile, named_errors, write_local
 from pipeline.storage.location import Location
 from pipeline.storage.pipe import PipeFile
-from pipeline.storage.remote import RemoteFile, RemoteObject, read_object
-from pipeline.storage.retry import RetryPolicy
-from pipeline.storage.transfer import Version
-from pipeline.storage.transport import wait_for
+from pipeline.storage.remote.remote_file import RemoteFile, RemoteObject, read_object
+from pipeline.storage.remote.retry import RetryPolicy
+from pipeline.storage.remote.transfer import Version
+from pipeline.storage.remote.transport import wait_for
 from pipeline.storage.urls import local_path
 
 

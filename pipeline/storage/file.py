@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from zlib import crc32
 
-from pipeline.core.errors import StorageError
-from pipeline.core.threads import lazy
+from pipeline.base.errors import StorageError
+from pipeline.base.threads import lazy
 from pipeline.storage.location import Location
 
 HEAD_BYTES = 64 << 10

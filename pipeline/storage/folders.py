@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from pipeline.core.errors import NotFound, StorageError
-from pipeline.formats.index import looks_like_tar
-from pipeline.formats.kinds import PICTURE_EXTENSIONS, extension_of
+from pipeline.base.errors import NotFound, StorageError
+from pipeline.formats.indexes.index import looks_like_tar
+from pipeline.media.kinds import PICTURE_EXTENSIONS, extension_of
 from pipeline.storage.local import named_errors
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
-from pipeline.storage.retry import RetryPolicy
-from pipeline.storage.transport import Denied, wait_for
+from pipeline.storage.remote.retry import RetryPolicy
+from pipeline.storage.remote.transport import Denied, wait_for
 from pipeline.storage.urls import is_web, local_path, scheme_of
 
 # What file systems and tools leave in a folder. Anything else that cannot be read may be data.

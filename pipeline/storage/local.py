@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from zlib import crc32
 
-from pipeline.core.errors import NotFound, StorageError
-from pipeline.core.threads import lazy
+from pipeline.base.errors import NotFound, StorageError
+from pipeline.base.threads import lazy
 from pipeline.storage.file import HEAD_BYTES, File, Info, replaced
 from pipeline.storage.location import Location
 from pipeline.storage.urls import local_path

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.core.errors import ArgumentError, DataError, NotFound
+from pipeline.base.errors import ArgumentError, DataError, NotFound
 from pipeline.storage.options import Storage
 from pipeline.storage.reach import OutOfReach, is_chain, is_in_reach
 from pipeline.storage.urls import beside, is_web, redacted, scheme_of, shared_signature, site_of

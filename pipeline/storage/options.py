@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pipeline.core.arguments import check_int, number
-from pipeline.core.errors import ArgumentError
+from pipeline.base.arguments import check_int, number
+from pipeline.base.errors import ArgumentError
 from pipeline.storage.urls import SECRET_OPTION, Site, redacted, site_of
 
 

@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 
-from pipeline.core.errors import StorageError
-from pipeline.core.threads import lazy
+from pipeline.base.errors import StorageError
+from pipeline.base.threads import lazy
 from pipeline.storage.file import HEAD_BYTES, Demand, File, Info
 
 

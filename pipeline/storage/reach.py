@@ -10,7 +10,7 @@ import posixpath
 from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
 
-from pipeline.core.errors import DataError
+from pipeline.base.errors import DataError
 from pipeline.storage.urls import LOCAL, is_hub_link, is_web, local_path, site_of
 
 

@@ -4,9 +4,9 @@ import os
 import re
 from collections import Counter
 
-from pipeline.core.errors import ArgumentError, DataError, NotFound
-from pipeline.formats.index import looks_like_tar
-from pipeline.formats.kinds import MEDIA_EXTENSIONS, extension_of
+from pipeline.base.errors import ArgumentError, DataError, NotFound
+from pipeline.formats.indexes.index import looks_like_tar
+from pipeline.media.kinds import MEDIA_EXTENSIONS, extension_of
 from pipeline.storage.folders import with_slash
 from pipeline.storage.urls import redacted
 

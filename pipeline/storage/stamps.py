@@ -2,7 +2,7 @@
 
 from zlib import crc32
 
-from pipeline.formats.index import Stamp
+from pipeline.formats.indexes.index import Stamp
 from pipeline.storage.file import HEAD_BYTES, File
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 
-from pipeline.core.errors import NotFound, StorageError
+from pipeline.base.errors import NotFound, StorageError
 from pipeline.storage.access import delete_file, write_file
 from pipeline.storage.folders import with_slash
 from pipeline.storage.location import Location

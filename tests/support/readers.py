@@ -1,10 +1,10 @@
 """Runs a cluster's readers in one process, because starting a process for each is too slow."""
 
-from pipeline.core.chain import decide
-from pipeline.core.context import Environment
-from pipeline.core.position import Position
-from pipeline.core.stream import open_chain
+from pipeline.chain.links import decide
+from pipeline.chain.position import Position
 from pipeline.interop.linking import link_up, stages_of
+from pipeline.runtime.context import Environment
+from pipeline.runtime.stream import open_chain
 
 
 def decisions_of(data):

@@ -12,10 +12,10 @@ import webdataset as wds
 from tqdm import tqdm
 
 import pipeline as wp
+from pipeline.base.errors import ArgumentError
 from pipeline.cli.demo.costs import Costs, describe, private_bytes
 from pipeline.cli.demo.data import write_demo_data
-from pipeline.core.errors import ArgumentError
-from pipeline.formats import resize
+from pipeline.media import resize
 
 
 def run(arguments: Namespace) -> None:

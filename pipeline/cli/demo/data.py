@@ -7,7 +7,7 @@ from pathlib import Path
 import webdataset as wds
 from PIL import Image, ImageDraw
 
-from pipeline.core.sample import Sample
+from pipeline.base.sample import Sample
 from pipeline.storage.access import write_file
 from pipeline.storage.location import Location
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
+from pipeline.base.errors import ArgumentError, DataError, NotFound
 from pipeline.cli.index.writing import INDEX_NAME, IndexWriter, Summary, index_shard
 from pipeline.cli.parallel import in_parallel
-from pipeline.core.errors import ArgumentError, DataError, NotFound
-from pipeline.formats.arrays.fields import is_array
-from pipeline.formats.index import is_our_index
-from pipeline.formats.kinds import fields_named
-from pipeline.formats.sidecar import SUFFIX
-from pipeline.formats.sizes import AmbiguousSize
+from pipeline.formats.indexes.index import is_our_index
+from pipeline.formats.indexes.sidecar import SUFFIX
+from pipeline.media.arrays.fields import is_array
+from pipeline.media.kinds import fields_named
+from pipeline.media.sizes import AmbiguousSize
 from pipeline.stages.counting.recorded import plain_url, recorded_in
 from pipeline.stages.sources.tree import Listing
 from pipeline.storage.access import open_file, read_document

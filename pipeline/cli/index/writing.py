@@ -7,17 +7,17 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.core.errors import DataError, NotFound
-from pipeline.formats.description import BROKEN_CLIP, UNPROBED_CLIP
-from pipeline.formats.index import Stamp, Totals, dump_index
-from pipeline.formats.sidecar import Sidecar
-from pipeline.formats.sizes import SIZE_RULES
-from pipeline.formats.video.clip import Clip
-from pipeline.formats.video.track import why_no_pyav
+from pipeline.base.errors import DataError, NotFound
+from pipeline.formats.indexes.index import Stamp, Totals, dump_index
+from pipeline.formats.indexes.sidecar import Sidecar
+from pipeline.media.description import BROKEN_CLIP, UNPROBED_CLIP
+from pipeline.media.sizes import SIZE_RULES
+from pipeline.media.video.clip import Clip
+from pipeline.media.video.track import why_no_pyav
 from pipeline.storage.access import delete_file, open_file, read_document, write_file
-from pipeline.storage.content import Content
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
+from pipeline.storage.reads.content import Content
 from pipeline.storage.stamps import checksum_of_ends
 from pipeline.storage.urls import local_path
 

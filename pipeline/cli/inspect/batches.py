@@ -11,14 +11,14 @@ import torch
 import webdataset as wds
 
 import pipeline as wp
+from pipeline.base.sample import BUCKET, Sample
 from pipeline.cli.inspect.reading import Findings
-from pipeline.core.sample import BUCKET, Sample
-from pipeline.formats.crop import Framing
-from pipeline.formats.image_header import image_fields
-from pipeline.formats.index import Entry, Index
-from pipeline.formats.video.decoding import decode_chosen
-from pipeline.formats.video.fields import clip_fields
-from pipeline.formats.video.track import Track, why_no_pyav
+from pipeline.formats.indexes.index import Entry, Index
+from pipeline.media.crop import Framing
+from pipeline.media.image.header import image_fields
+from pipeline.media.video.decoding import decode_chosen
+from pipeline.media.video.fields import clip_fields
+from pipeline.media.video.track import Track, why_no_pyav
 from pipeline.stages.sources.tree import Listing
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.location import Location

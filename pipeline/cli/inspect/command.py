@@ -4,14 +4,14 @@ import json
 from argparse import Namespace
 
 import pipeline as wp
+from pipeline.base.errors import ArgumentError
+from pipeline.base.sample import ADDRESS
 from pipeline.cli.inspect.batches import batches_to_show
 from pipeline.cli.inspect.page import as_page
 from pipeline.cli.inspect.reading import Findings, read_folder, read_shards
 from pipeline.cli.inspect.summary import summarize
 from pipeline.cli.inspect.text import as_text
-from pipeline.core.errors import ArgumentError
-from pipeline.core.sample import ADDRESS
-from pipeline.formats.index import looks_like_index
+from pipeline.formats.indexes.index import looks_like_index
 from pipeline.storage.access import write_file
 from pipeline.storage.folders import loose_files_in
 from pipeline.storage.location import Location

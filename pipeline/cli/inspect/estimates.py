@@ -12,10 +12,10 @@ from operator import itemgetter
 import webdataset as wds
 
 import pipeline as wp
+from pipeline.base.limits import READ_AHEAD_BYTES
+from pipeline.base.sample import Sample, Size
 from pipeline.cli.inspect.reading import Findings
-from pipeline.core.limits import READ_AHEAD_BYTES
-from pipeline.core.sample import Sample, Size
-from pipeline.formats.video.clip import Clip, as_clip
+from pipeline.media.video.clip import Clip, as_clip
 from pipeline.stages.bucketing.size_of import ClipSize
 
 SHUFFLE_SIZE = 2000  # as in the README's example

@@ -7,10 +7,10 @@ from html import escape
 
 from PIL import Image
 
+from pipeline.base.sample import BUCKET, Sample
 from pipeline.cli.inspect.batches import STRIP_FRAMES, THUMBNAIL_SIDE
 from pipeline.cli.inspect.summary import Summary
 from pipeline.cli.inspect.text import headline, problems
-from pipeline.core.sample import BUCKET, Sample
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8">

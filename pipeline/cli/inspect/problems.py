@@ -6,16 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline.core.errors import BrokenSample
-from pipeline.core.sample import Sample, field_names
-from pipeline.formats.crop import Framing
-from pipeline.formats.image import Method, decode
-from pipeline.formats.image_header import image_fields
-from pipeline.formats.kinds import undecodable_image
+from pipeline.base.errors import BrokenSample
+from pipeline.base.sample import Sample, field_names
 from pipeline.formats.members import why_no_tensor, with_decoded_members
-from pipeline.formats.video import decoding
-from pipeline.formats.video.fields import clip_fields
-from pipeline.formats.video.track import NeedsPyAV
+from pipeline.media.crop import Framing
+from pipeline.media.image.decoding import Method, decode
+from pipeline.media.image.header import image_fields
+from pipeline.media.kinds import undecodable_image
+from pipeline.media.video import decoding
+from pipeline.media.video.fields import clip_fields
+from pipeline.media.video.track import NeedsPyAV
 
 # The parts that vary within one kind of complaint: quoted values, paths, file names and numbers.
 _PARTICULARS = re.compile(

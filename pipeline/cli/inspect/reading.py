@@ -11,23 +11,23 @@ import webdataset as wds
 from tqdm import tqdm
 
 import pipeline as wp
+from pipeline.base.errors import ArgumentError, DataError, NotFound
+from pipeline.base.limits import PIXELS
+from pipeline.base.sample import Sample, Size, field_names, label, payload_bytes
+from pipeline.base.seeds import derive
 from pipeline.cli.inspect.problems import Problems, complaints_about
-from pipeline.core.errors import ArgumentError, DataError, NotFound
-from pipeline.core.limits import PIXELS
-from pipeline.core.sample import Sample, Size, field_names, label, payload_bytes
-from pipeline.core.seeds import derive
-from pipeline.formats.image_header import image_fields
-from pipeline.formats.kinds import undecodable_image
-from pipeline.formats.sidecar import Sidecar
-from pipeline.formats.sizes import flat_size, full_size, has_picture
-from pipeline.formats.video.clip import Clip
-from pipeline.formats.video.fields import clip_fields
-from pipeline.formats.video.track import NeedsPyAV
+from pipeline.formats.indexes.sidecar import Sidecar
+from pipeline.media.image.header import image_fields
+from pipeline.media.kinds import undecodable_image
+from pipeline.media.sizes import flat_size, full_size, has_picture
+from pipeline.media.video.clip import Clip
+from pipeline.media.video.fields import clip_fields
+from pipeline.media.video.track import NeedsPyAV
 from pipeline.stages.reading.indexed import check_unchanged
 from pipeline.storage.access import open_file, read_document
-from pipeline.storage.content import Content
 from pipeline.storage.file import File
 from pipeline.storage.location import Location
+from pipeline.storage.reads.content import Content
 
 _BUDGET_BYTES, _LEAST_SHARDS, _MOST_SHARDS = 2 << 30, 4, 500
 _DECODED_PER_SHARD = 16  # for the other samples, only the image's header is read

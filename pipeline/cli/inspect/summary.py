@@ -7,14 +7,14 @@ from statistics import fmean
 from typing import Any
 
 import pipeline as wp
+from pipeline.base.sample import Size
 from pipeline.cli.inspect.advice import advice_for
 from pipeline.cli.inspect.estimates import expected_borrowing, memory_per_node
 from pipeline.cli.inspect.reading import Findings
 from pipeline.cli.inspect.spreads import lengths_in, sizes_in
-from pipeline.core.sample import Size
-from pipeline.formats.crop import enlargement
-from pipeline.formats.sizes import flat
-from pipeline.formats.video.clip import Clip
+from pipeline.media.crop import enlargement
+from pipeline.media.sizes import flat
+from pipeline.media.video.clip import Clip
 from pipeline.stages.bucketing.rules import crop_in
 
 Summary = dict[str, Any]

@@ -12,19 +12,19 @@ from contextlib import suppress
 from functools import partial
 from zlib import crc32
 
+from pipeline.base.errors import ArgumentError, NotFound
+from pipeline.base.seeds import derive, digest
 from pipeline.cli.index.writing import IndexWriter, Summary, index_shard
 from pipeline.cli.pack.items import Item, items_in
 from pipeline.cli.parallel import in_parallel
-from pipeline.core.errors import ArgumentError, NotFound
-from pipeline.core.seeds import derive, digest
-from pipeline.formats.index import looks_like_tar
-from pipeline.formats.sidecar import SUFFIX
-from pipeline.stages.sources.loose.members import UNKNOWN_EXTENSION, load_members
+from pipeline.formats.indexes.index import looks_like_tar
+from pipeline.formats.indexes.sidecar import SUFFIX
+from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION, load_members
 from pipeline.storage.access import delete_file, read_document, write_file
 from pipeline.storage.folders import names_under
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
-from pipeline.storage.transport import wait_for
+from pipeline.storage.remote.transport import wait_for
 from pipeline.storage.unfinished import MARKER, mark_finished, mark_unfinished
 from pipeline.storage.urls import local_path
 

@@ -4,12 +4,12 @@ import re
 from argparse import Namespace
 from typing import NamedTuple
 
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.formats.lists.head import Given
-from pipeline.stages.sources.loose.folder import Folder
-from pipeline.stages.sources.loose.leftovers import note_on_missing_captions
-from pipeline.stages.sources.loose.members import Members
-from pipeline.stages.sources.loose.record_list import ListOptions, RecordList, records_in
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.formats.records.head import Given
+from pipeline.stages.sources.folder.folder import Folder
+from pipeline.stages.sources.folder.leftovers import note_on_missing_captions
+from pipeline.stages.sources.folder.members import Members
+from pipeline.stages.sources.folder.record_list import ListOptions, RecordList, records_in
 from pipeline.storage.folders import is_folder
 from pipeline.storage.location import Location
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from pipeline.core.arguments import check_int, function_name, number
-from pipeline.core.checks import wrong_items
-from pipeline.core.declared import BATCHES, SAMPLES, Change, ContractStage, State, Traits
-from pipeline.core.errors import ArgumentError, BrokenSample
-from pipeline.core.guards import FailureRun
-from pipeline.core.sample import Sample, count_samples, is_shard
+from pipeline.base.arguments import check_int, function_name, number
+from pipeline.base.errors import ArgumentError, BrokenSample
+from pipeline.base.sample import Sample, count_samples, is_shard
+from pipeline.chain.declarations import BATCHES, SAMPLES, Change, ContractStage, State, Traits
+from pipeline.chain.validation import wrong_items
+from pipeline.runtime.guards import FailureRun
 from pipeline.stages.batching.best_fit import best_fill, room_to_choose
 
 # The most samples in a batch. Without a cap, samples that cost nothing would never complete one.

@@ -6,18 +6,25 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from pipeline.core.arguments import check_int, check_optional_int, function_name, number
-from pipeline.core.chain import Link
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import BATCHES, SAMPLES, Change, Decisions, DeclaredStage, State, Traits
-from pipeline.core.errors import ArgumentError
-from pipeline.formats.sizes import SIZE_RULES
-from pipeline.stages.bucketing.balancing import Balancing
-from pipeline.stages.bucketing.borrowing import Borrowing
-from pipeline.stages.bucketing.buckets import Buckets, Orientation
-from pipeline.stages.bucketing.filling import Filling
-from pipeline.stages.bucketing.holding import Options
+from pipeline.base.arguments import check_int, check_optional_int, function_name, number
+from pipeline.base.errors import ArgumentError
+from pipeline.chain.declarations import (
+    BATCHES,
+    SAMPLES,
+    Change,
+    Decisions,
+    DeclaredStage,
+    State,
+    Traits,
+)
+from pipeline.chain.links import Link
+from pipeline.media.sizes import SIZE_RULES
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource
+from pipeline.stages.bucketing.modes.balanced import Balancing
+from pipeline.stages.bucketing.modes.queues import Options
+from pipeline.stages.bucketing.modes.synced import Borrowing
+from pipeline.stages.bucketing.modes.when_full import Filling
 from pipeline.stages.bucketing.preparing import (
     as_decision,
     check_ranks_survey_alike,
@@ -26,8 +33,9 @@ from pipeline.stages.bucketing.preparing import (
     slice_if_clumped,
 )
 from pipeline.stages.bucketing.rules import BatchSize, Rules
-from pipeline.stages.bucketing.survey import Survey
-from pipeline.stages.bucketing.surveying import SURVEY_RULES
+from pipeline.stages.bucketing.survey.result import Survey
+from pipeline.stages.bucketing.survey.surveying import SURVEY_RULES
+from pipeline.stages.bucketing.tables.buckets import Buckets, Orientation
 
 _STALE_SURVEY = (
     "{} follows a survey that saw only the start of the weight schedule in {}, so shapes that "

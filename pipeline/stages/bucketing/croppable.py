@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pipeline.core.sample import Sample, address_of, field_names
-from pipeline.formats.kinds import ARRAY_EXTENSIONS, PICTURE_EXTENSIONS, extension_of
-from pipeline.formats.sizes import has_picture
+from pipeline.base.sample import Sample, address_of, field_names
+from pipeline.media.kinds import ARRAY_EXTENSIONS, PICTURE_EXTENSIONS, extension_of
+from pipeline.media.sizes import has_picture
 
 _LATENT_EXTENSIONS = ARRAY_EXTENSIONS | {"bin", "h5", "pkl", "pickle"}
 

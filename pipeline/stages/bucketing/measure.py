@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from pipeline.core.errors import ArgumentError, BrokenSample, DataError
-from pipeline.core.guards import note_sample
-from pipeline.core.sample import SOURCE, Sample, Size, address_of, as_sample, label
-from pipeline.formats.arrays.fields import is_array, starts_with_its_size
-from pipeline.formats.kinds import PICTURE_EXTENSIONS, field_extension
-from pipeline.formats.sizes import AmbiguousSize, as_size, flat, stated_length
-from pipeline.formats.video.clip import Clip
-from pipeline.formats.video.track import NeedsPyAV
+from pipeline.base.errors import ArgumentError, BrokenSample, DataError
+from pipeline.base.sample import SOURCE, Sample, Size, address_of, as_sample, label
 from pipeline.interop.global_random import Generators, StageRandom, may_draw
+from pipeline.media.arrays.fields import is_array, starts_with_its_size
+from pipeline.media.kinds import PICTURE_EXTENSIONS, field_extension
+from pipeline.media.sizes import AmbiguousSize, as_size, flat, stated_length
+from pipeline.media.video.clip import Clip
+from pipeline.media.video.track import NeedsPyAV
+from pipeline.runtime.guards import note_sample
 from pipeline.stages.bucketing.croppable import is_croppable
 from pipeline.stages.bucketing.size_lookup import field_for, flat_size, full_size, unsized
 from pipeline.stages.bucketing.size_of import ClipSize

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import webdataset as wds
 
-from pipeline.core.chain import Link, all_links, routes
-from pipeline.core.declared import Decisions, State
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.formats.sizes import flat
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.chain.declarations import Decisions, State
+from pipeline.chain.links import Link, all_links, routes
 from pipeline.interop.linking import link_up
 from pipeline.interop.stock import StockStage
-from pipeline.stages.bucketing.clumping import Neighbours, expected_misfits
+from pipeline.media.sizes import flat
 from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.rules import Lane, Rules
-from pipeline.stages.bucketing.survey import Source, Survey
-from pipeline.stages.bucketing.surveying import find_neighbours, survey_chain
+from pipeline.stages.bucketing.survey.clumping import Neighbours, expected_misfits
+from pipeline.stages.bucketing.survey.result import Source, Survey
+from pipeline.stages.bucketing.survey.surveying import find_neighbours, survey_chain
 from pipeline.stages.reading.reading_stage import ReadingStage
 from pipeline.stages.reading.slicing import decide_slices
 from pipeline.stages.sources.files import files

@@ -5,16 +5,16 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pipeline.core.arguments import check_int
-from pipeline.core.context import Context
-from pipeline.core.errors import ArgumentError
-from pipeline.core.sample import Size
-from pipeline.core.threads import lazy
-from pipeline.formats.crop import cropped_share
-from pipeline.formats.video.clip import Clip, as_clip
-from pipeline.stages.bucketing.buckets import Bucket, Buckets
+from pipeline.base.arguments import check_int
+from pipeline.base.errors import ArgumentError
+from pipeline.base.sample import Size
+from pipeline.base.threads import lazy
+from pipeline.media.crop import cropped_share
+from pipeline.media.video.clip import Clip, as_clip
+from pipeline.runtime.context import Context
 from pipeline.stages.bucketing.measure import Measure
-from pipeline.stages.bucketing.survey import Survey
+from pipeline.stages.bucketing.survey.result import Survey
+from pipeline.stages.bucketing.tables.buckets import Bucket, Buckets
 
 BatchSize = int | Mapping[Any, int] | Callable[[Any], int]
 

@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.sample import Sample, Size, address_of, field_names, label
-from pipeline.formats import sizes
-from pipeline.formats.arrays.fields import is_array, size_of_array
-from pipeline.formats.description import size_of_field
-from pipeline.formats.image_header import image_fields, upright_size
-from pipeline.formats.kinds import (
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.sample import Sample, Size, address_of, field_names, label
+from pipeline.media import sizes
+from pipeline.media.arrays.fields import is_array, size_of_array
+from pipeline.media.description import size_of_field
+from pipeline.media.image.header import image_fields, upright_size
+from pipeline.media.kinds import (
     IMAGE_EXTENSIONS,
     MEDIA_EXTENSIONS,
     VIDEO_EXTENSIONS,
@@ -16,9 +16,9 @@ from pipeline.formats.kinds import (
     fields_named,
     undecodable_image,
 )
-from pipeline.formats.video.clip import Clip
-from pipeline.formats.video.fields import clip_fields, is_clip
-from pipeline.formats.video.track import probe, why_no_pyav
+from pipeline.media.video.clip import Clip
+from pipeline.media.video.fields import clip_fields, is_clip
+from pipeline.media.video.track import probe, why_no_pyav
 from pipeline.stages.bucketing.croppable import extensions_in
 from pipeline.stages.reading.indexed import Indexed
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pipeline.core.errors import DataError
-from pipeline.core.sample import Sample, as_sample
-from pipeline.formats.video.clip import Clip
+from pipeline.base.errors import DataError
+from pipeline.base.sample import Sample, as_sample
+from pipeline.media.video.clip import Clip
 from pipeline.stages.bucketing.size_lookup import array_fields, full_size, why_unsized
 
 

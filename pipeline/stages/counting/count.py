@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.threads import concurrently
-from pipeline.formats.index import looks_like_index, looks_like_tar
-from pipeline.formats.lists.head import Given
-from pipeline.formats.tar_header import has_magic
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.threads import concurrently
+from pipeline.formats.indexes.index import looks_like_index, looks_like_tar
+from pipeline.formats.records.head import Given
+from pipeline.formats.tar.header import has_magic
 from pipeline.stages.counting.recorded import Recorded, checked, recorded_in, with_folder_files
 from pipeline.stages.reading.lists import ParquetList, open_list, without_arguments
 from pipeline.stages.sources.files import files
@@ -25,11 +25,11 @@ from pipeline.stages.sources.shards import shards
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.stages.sources.walk_index import walk_index
 from pipeline.storage.access import open_file
-from pipeline.storage.content import Content, outlines_of
 from pipeline.storage.folders import loose_files_in
 from pipeline.storage.listing import Urls
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
+from pipeline.storage.reads.content import Content, outlines_of
 from pipeline.storage.urls import local_path, redacted, scheme_of
 
 T = TypeVar("T")

@@ -9,18 +9,18 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from pipeline.core.errors import DataError, NotFound
-from pipeline.core.threads import concurrently
-from pipeline.formats import counts
-from pipeline.formats.index import Stamp
-from pipeline.formats.sidecar import SUFFIX, Sidecar
-from pipeline.formats.text import parse_json, whole_text
+from pipeline.base.errors import DataError, NotFound
+from pipeline.base.text import parse_json, whole_text
+from pipeline.base.threads import concurrently
+from pipeline.formats.indexes import counts
+from pipeline.formats.indexes.index import Stamp
+from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar
 from pipeline.stages.sources.order import spread
 from pipeline.stages.sources.tree import Listing, Node, Tree
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.location import Location
+from pipeline.storage.remote.transport import Denied
 from pipeline.storage.stamps import why_changed
-from pipeline.storage.transport import Denied
 from pipeline.storage.urls import beside, file_name, local_path, shard_name
 
 T = TypeVar("T")

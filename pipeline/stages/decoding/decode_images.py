@@ -5,18 +5,18 @@ from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
-from pipeline.core.arguments import check_int, number, one_of
-from pipeline.core.chain import all_links
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import State
-from pipeline.core.errors import ArgumentError, BrokenSample
-from pipeline.core.limits import PIXELS
-from pipeline.core.sample import Sample, Size, is_reserved
-from pipeline.formats.crop import Crop, Framing
-from pipeline.formats.image import Colour, Method, decode, decode_like
-from pipeline.formats.image_header import image_fields, upright_size
-from pipeline.formats.sizes import size_in, sizes_of_images
-from pipeline.stages.bucketing.buckets import Buckets, Orientation
+from pipeline.base.arguments import check_int, number, one_of
+from pipeline.base.errors import ArgumentError, BrokenSample
+from pipeline.base.limits import PIXELS
+from pipeline.base.sample import Sample, Size, is_reserved
+from pipeline.chain.declarations import State
+from pipeline.chain.links import all_links
+from pipeline.media.crop import Crop, Framing
+from pipeline.media.image.decoding import Colour, Method, decode, decode_like
+from pipeline.media.image.header import image_fields, upright_size
+from pipeline.media.sizes import size_in, sizes_of_images
+from pipeline.runtime.context import Context, Runner
+from pipeline.stages.bucketing.tables.buckets import Buckets, Orientation
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage, size_to_fill
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import DeclaredStage
-from pipeline.core.errors import ArgumentError
-from pipeline.core.sample import Sample, has_table_payload, label
-from pipeline.formats.arrays.fields import is_array, tensors_in
-from pipeline.stages.converting import Converter
+from pipeline.base.errors import ArgumentError
+from pipeline.base.sample import Sample, has_table_payload, label
+from pipeline.chain.declarations import DeclaredStage
+from pipeline.media.arrays.fields import is_array, tensors_in
+from pipeline.runtime.context import Context, Runner
+from pipeline.stages.per_sample import Converter
 
 
 class decode_tensors(DeclaredStage):

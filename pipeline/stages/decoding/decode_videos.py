@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 
-from pipeline.core.arguments import one_of
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import State
-from pipeline.core.errors import ArgumentError, BrokenSample, DataError
-from pipeline.core.limits import CLIP_PIXELS
-from pipeline.core.sample import BUCKET, FPS, Sample, address_of, label
-from pipeline.formats import image
-from pipeline.formats.crop import Crop, Framing, crop_of
-from pipeline.formats.image_header import image_fields
-from pipeline.formats.video.decoding import Window, decode
-from pipeline.formats.video.fields import clip_fields, is_clip
-from pipeline.formats.video.track import pyav
+from pipeline.base.arguments import one_of
+from pipeline.base.errors import ArgumentError, BrokenSample, DataError
+from pipeline.base.limits import CLIP_PIXELS
+from pipeline.base.sample import BUCKET, FPS, Sample, address_of, label
+from pipeline.chain.declarations import State
+from pipeline.media.crop import Crop, Framing, crop_of
+from pipeline.media.image import decoding as image
+from pipeline.media.image.header import image_fields
+from pipeline.media.video.decoding import Window, decode
+from pipeline.media.video.fields import clip_fields, is_clip
+from pipeline.media.video.track import pyav
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage, size_to_fill
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs, decoded_tensors
 

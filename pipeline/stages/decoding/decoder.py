@@ -6,19 +6,19 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-from pipeline.core.arguments import check_int, one_of
-from pipeline.core.context import Context
-from pipeline.core.declared import State, Traits
-from pipeline.core.errors import BrokenSample
-from pipeline.core.guards import LastingShare
-from pipeline.core.limits import PIXELS
-from pipeline.core.sample import BUCKET, Sample, Size, as_sample, label
-from pipeline.formats.crop import Crop, Framing, cropped_share, have_one_shape
-from pipeline.formats.resize import Allocate, new_pixels
-from pipeline.formats.sizes import size_in
-from pipeline.stages.converting import Converter, SeededStage
+from pipeline.base.arguments import check_int, one_of
+from pipeline.base.errors import BrokenSample
+from pipeline.base.limits import PIXELS
+from pipeline.base.sample import BUCKET, Sample, Size, as_sample, label
+from pipeline.chain.declarations import State, Traits
+from pipeline.media.crop import Crop, Framing, cropped_share, have_one_shape
+from pipeline.media.resize import Allocate, new_pixels
+from pipeline.media.sizes import size_in
+from pipeline.runtime.context import Context
+from pipeline.runtime.guards import LastingShare
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 from pipeline.stages.decoding.missing_images import MissingImages
+from pipeline.stages.per_sample import Converter, SeededStage
 from pipeline.stages.stacking import Rows
 
 

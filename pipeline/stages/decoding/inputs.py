@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.sample import Sample, field_names, has_table_payload, label
-from pipeline.formats.kinds import (
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.sample import Sample, field_names, has_table_payload, label
+from pipeline.media.kinds import (
     ARRAY_EXTENSIONS,
     IMAGE_EXTENSIONS,
     field_extension,

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.core.errors import ArgumentError
-from pipeline.core.sample import SOURCE, Sample, label
-from pipeline.formats.kinds import has_video
+from pipeline.base.errors import ArgumentError
+from pipeline.base.sample import SOURCE, Sample, label
+from pipeline.media.kinds import has_video
 from pipeline.stages.decoding.inputs import Inputs
 
 _SAMPLES_TO_GIVE_UP = 16  # from a source that has never supplied an image

@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from pipeline.core.arguments import one_of
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import DeclaredStage, State, Traits
-from pipeline.core.errors import ArgumentError, BrokenSample, DataError
-from pipeline.core.nesting import for_each_sample
-from pipeline.core.sample import ADDRESS, Sample, ShardPass, address_of, is_reserved, label
-from pipeline.core.seeds import digest
-from pipeline.stages.converting import Converter
+from pipeline.base.arguments import one_of
+from pipeline.base.batch_address import for_each_sample
+from pipeline.base.errors import ArgumentError, BrokenSample, DataError
+from pipeline.base.sample import ADDRESS, Sample, ShardPass, address_of, is_reserved, label
+from pipeline.base.seeds import digest
+from pipeline.chain.declarations import DeclaredStage, State, Traits
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.joining import versions
 from pipeline.stages.joining.opening import Wanted, open_table
 from pipeline.stages.joining.table import HeldTable, Table
 from pipeline.stages.joining.template import SHARD, shared_name, table_for
+from pipeline.stages.per_sample import Converter
 from pipeline.storage.access import open_file
 from pipeline.storage.location import Location
-from pipeline.storage.recent import Recent
+from pipeline.storage.remote.recent import Recent
 from pipeline.storage.urls import local_path, shard_name
 
 # How many recently used tables stay cached. More are cached if a stock stage reads the shards,

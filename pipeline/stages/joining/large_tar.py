@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakSet
 
-from pipeline.core.errors import DataError
-from pipeline.core.limits import READ_AHEAD_BYTES, TABLE_ROWS
-from pipeline.core.sample import ADDRESS, Address, Sample, field_names
-from pipeline.formats.lists.records import columns_for
-from pipeline.formats.tar import sample_at
+from pipeline.base.errors import DataError
+from pipeline.base.limits import READ_AHEAD_BYTES, TABLE_ROWS
+from pipeline.base.sample import ADDRESS, Address, Sample, field_names
+from pipeline.formats.records.records import columns_for
+from pipeline.formats.tar.samples import sample_at
 from pipeline.stages.joining.table import Table, sample_place
-from pipeline.storage.content import Content, outlines_of
 from pipeline.storage.file import File
+from pipeline.storage.reads.content import Content, outlines_of
 
 _STRETCH_BYTES = 4 << 20  # how much to read from a store at a time
 _streaming: WeakSet["LargeTar"] = WeakSet()  # these share one budget for buffered rows

@@ -8,23 +8,23 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
-from pipeline.core.errors import DataError
-from pipeline.core.limits import TABLE_BYTES, TABLE_ROWS
-from pipeline.core.sample import Sample, field_names, is_reserved
-from pipeline.core.seeds import digest
-from pipeline.formats.lists.detection import detect_format
-from pipeline.formats.lists.head import Given, Head
-from pipeline.formats.lists.parquet import is_parquet
-from pipeline.formats.lists.records import SIDES, RecordError, as_side, columns_for, spellings
-from pipeline.formats.lists.tidy import Columns, as_columns, tidy_columns
-from pipeline.formats.tar_header import has_magic
+from pipeline.base.errors import DataError
+from pipeline.base.limits import TABLE_BYTES, TABLE_ROWS
+from pipeline.base.sample import Sample, field_names, is_reserved
+from pipeline.base.seeds import digest
+from pipeline.formats.records.detection import detect_format
+from pipeline.formats.records.head import Given, Head
+from pipeline.formats.records.parquet import is_parquet
+from pipeline.formats.records.records import SIDES, RecordError, as_side, columns_for, spellings
+from pipeline.formats.records.tidy import Columns, as_columns, tidy_columns
+from pipeline.formats.tar.header import has_magic
 from pipeline.stages.joining.large_tar import LargeTar
 from pipeline.stages.joining.table import KEY, HeldTable, Table, sample_place
 from pipeline.stages.reading.lists import ParquetList, TextList, open_list, without_arguments
 from pipeline.storage.access import in_memory, open_file
-from pipeline.storage.content import Content
 from pipeline.storage.file import File
 from pipeline.storage.location import Location
+from pipeline.storage.reads.content import Content
 
 T = TypeVar("T")
 _SMALL_BYTES = 8 << 20  # a table up to this size is read whole, in any format

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import count
 from typing import Any
 
-from pipeline.core.errors import DataError
-from pipeline.core.sample import Sample
-from pipeline.formats.lists.records import RecordError
+from pipeline.base.errors import DataError
+from pipeline.base.sample import Sample
+from pipeline.formats.records.records import RecordError
 
 KEY = "__key__"
 _INTEGER = re.compile(r"(0|[1-9][0-9]*)(\.0)?")  # pandas adds .0 in a column with missing values

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from urllib.parse import quote
 
-from pipeline.core.errors import ArgumentError
+from pipeline.base.errors import ArgumentError
 from pipeline.storage.location import Location
 from pipeline.storage.reach import OutOfReach, is_chain, is_inside
 from pipeline.storage.urls import as_path, is_web, scheme_of, shard_name

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import chain
 
-from pipeline.core.errors import StateError
+from pipeline.base.errors import StateError
 from pipeline.stages.joining.table import Table
 
 # This many tables cover the open shards, and the shards of all but very large buffers.

@@ -5,8 +5,8 @@ from itertools import islice, tee
 
 import numpy as np
 
-from pipeline.core.seeds import draws
-from pipeline.stages.schedule import Shares
+from pipeline.base.seeds import draws
+from pipeline.stages.round_robin import Shares
 
 
 class CoinFlips:

@@ -5,16 +5,24 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from pipeline.core.arguments import check_int, check_optional_int, known_names, one_of
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import NOTHING, Branch, DeclaredStage, Hashes, Probing, State, Traits
-from pipeline.core.errors import ArgumentError
-from pipeline.core.nesting import first_leaf, in_form
+from pipeline.base.arguments import check_int, check_optional_int, known_names, one_of
+from pipeline.base.batch_address import first_leaf, in_form
+from pipeline.base.errors import ArgumentError
+from pipeline.chain.declarations import (
+    NOTHING,
+    Branch,
+    DeclaredStage,
+    Hashes,
+    Probing,
+    State,
+    Traits,
+)
 from pipeline.interop.linking import stages_of
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.mixing.mixer import Mixer, backlog_of
 from pipeline.stages.mixing.plan import STRATEGIES, Plan
 from pipeline.stages.mixing.weights import Weight, WeightCurves
-from pipeline.stages.schedule import normalised
+from pipeline.stages.round_robin import normalised
 
 
 class mix(DeclaredStage):

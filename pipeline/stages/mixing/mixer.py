@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.buffer import BACKLOG, is_backlog
-from pipeline.core.chain import Link, all_links, for_survey, routes
-from pipeline.core.context import NO_STATE, Context, Environment
-from pipeline.core.declared import Probing, State
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.expecting import Expecting, last_expecting
-from pipeline.core.limits import READ_AHEAD_BYTES
-from pipeline.core.nesting import first_leaf, form_of, restore_members
-from pipeline.core.sample import SOURCE, count_samples
-from pipeline.core.seeds import derive
-from pipeline.core.stream import open_chain
-from pipeline.core.threads import concurrently
+from pipeline.base.batch_address import first_leaf, form_of, restore_members
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.limits import READ_AHEAD_BYTES
+from pipeline.base.sample import SOURCE, count_samples
+from pipeline.base.seeds import derive
+from pipeline.base.threads import concurrently
+from pipeline.chain.declarations import Probing, State
+from pipeline.chain.links import Link, all_links, for_survey, routes
+from pipeline.runtime.buffer import BACKLOG, is_backlog
+from pipeline.runtime.context import NO_STATE, Context, Environment
+from pipeline.runtime.look_ahead import Expecting, last_expecting
+from pipeline.runtime.stream import open_chain
 from pipeline.stages.mixing.plan import Plan
-from pipeline.stages.schedule import Schedule, normalised
-from pipeline.storage.read_ahead import budget
+from pipeline.stages.round_robin import Schedule, normalised
+from pipeline.storage.reads.read_ahead import budget
 
 _END: Any = object()
 _DRAWS_AHEAD, _FIRST_DRAWS_EACH = 128, 8

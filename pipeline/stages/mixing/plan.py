@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pipeline.core.context import Context
-from pipeline.core.errors import ArgumentError
-from pipeline.core.position import Position
-from pipeline.core.seeds import derive
+from pipeline.base.errors import ArgumentError
+from pipeline.base.seeds import derive
+from pipeline.chain.position import Position
+from pipeline.runtime.context import Context
 from pipeline.stages.mixing.choosers import CoinFlips, Rotation
 from pipeline.stages.mixing.weights import WeightCurves
-from pipeline.stages.schedule import Schedule, Shares, normalised
+from pipeline.stages.round_robin import Schedule, Shares, normalised
 
 STRATEGIES = ("weighted", "random", "turn", "staggered", "pinned")
 _PHASES = 1000  # the seed picks one of this many starting points in the weighted schedule

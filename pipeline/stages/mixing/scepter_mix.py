@@ -8,13 +8,13 @@ from typing import Any
 
 import webdataset as wds
 
-from pipeline.core.arguments import known_names, number
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.sample import Sample, Size
-from pipeline.formats.index import scepter_index
-from pipeline.formats.text import parse_json, whole_text
+from pipeline.base.arguments import known_names, number
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.sample import Sample, Size
+from pipeline.base.text import parse_json, whole_text
+from pipeline.formats.indexes.index import scepter_index
 from pipeline.stages.bucketing.bucket import bucket
-from pipeline.stages.bucketing.buckets import Buckets
+from pipeline.stages.bucketing.tables.buckets import Buckets
 from pipeline.stages.mixing.mix import mix
 from pipeline.stages.reading.read_records import read_records
 from pipeline.stages.shuffle import shuffle

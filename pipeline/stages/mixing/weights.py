@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.arguments import known_names, number
-from pipeline.core.errors import ArgumentError
-from pipeline.stages.schedule import Shares
+from pipeline.base.arguments import known_names, number
+from pipeline.base.errors import ArgumentError
+from pipeline.stages.round_robin import Shares
 
 Weight = float | Sequence[tuple[float, float]]
 

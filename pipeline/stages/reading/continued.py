@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from typing import NamedTuple
 
-from pipeline.core.limits import READ_AHEAD_BYTES
-from pipeline.formats.tar import Window, bytes_at
-from pipeline.storage.content import Content, Span
+from pipeline.base.limits import READ_AHEAD_BYTES
+from pipeline.formats.tar.samples import Window, bytes_at
 from pipeline.storage.file import Demand, File, Info
-from pipeline.storage.read_ahead import budget
+from pipeline.storage.reads.content import Content, Span
+from pipeline.storage.reads.read_ahead import budget
 
 
 class _Pausable(File):

@@ -7,22 +7,22 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pipeline.core.arguments import check_int, one_of
-from pipeline.core.context import Context, Report, Runner
-from pipeline.core.declared import DeclaredStage, State, Traits
-from pipeline.core.errors import ArgumentError, BrokenSample, DataError, NotFound
-from pipeline.core.limits import MEMBER_BYTES, SAMPLE_BYTES
-from pipeline.core.nesting import for_each_sample
-from pipeline.core.sample import Sample, address_of, as_sample, field_names, label, payload_bytes
-from pipeline.formats.kinds import extension_of
-from pipeline.formats.tar import sample_at
-from pipeline.stages.converting import Converter
+from pipeline.base.arguments import check_int, one_of
+from pipeline.base.batch_address import for_each_sample
+from pipeline.base.errors import ArgumentError, BrokenSample, DataError, NotFound
+from pipeline.base.limits import MEMBER_BYTES, SAMPLE_BYTES
+from pipeline.base.sample import Sample, address_of, as_sample, field_names, label, payload_bytes
+from pipeline.chain.declarations import DeclaredStage, State, Traits
+from pipeline.formats.tar.samples import sample_at
+from pipeline.media.kinds import extension_of
+from pipeline.runtime.context import Context, Report, Runner
 from pipeline.stages.joining.join import overwritten_by_join
+from pipeline.stages.per_sample import Converter
 from pipeline.storage.access import load_object, open_file
-from pipeline.storage.content import Content
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
-from pipeline.storage.transport import in_background
+from pipeline.storage.reads.content import Content
+from pipeline.storage.remote.transport import in_background
 from pipeline.storage.urls import LOCAL, site_of
 
 

@@ -12,14 +12,14 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
 
-from pipeline.core.errors import DataError
-from pipeline.core.sample import ADDRESS, Sample, field_names
-from pipeline.formats.tar_cuts import Cutter
-from pipeline.formats.tar_names import Fields, HalfSample, has_media, why_merged
+from pipeline.base.errors import DataError
+from pipeline.base.sample import ADDRESS, Sample, field_names
+from pipeline.formats.tar.byte_ranges import Cutter
+from pipeline.formats.tar.names import Fields, HalfSample, has_media, why_merged
 from pipeline.stages.reading.known import Known
 from pipeline.storage.access import open_file
-from pipeline.storage.content import outlines_of
 from pipeline.storage.file import HEAD_BYTES, File, InlineFile
+from pipeline.storage.reads.content import outlines_of
 
 _SAMPLES_AT_AN_END, _MOST_KINDS = 16, 64
 _TAIL_SAMPLES, _LONGEST_TAIL, _LONGEST_REMOTE_TAIL = 3, 4 << 20, 256 << 10

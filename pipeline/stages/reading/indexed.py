@@ -9,20 +9,20 @@ from bisect import bisect_left
 from collections import defaultdict
 from typing import Any
 
-from pipeline.core.errors import BrokenSample, DataError
-from pipeline.core.sample import Address, Sample, Size
-from pipeline.formats.arrays.fields import is_array, starts_with_its_size
-from pipeline.formats.description import BROKEN, BROKEN_CLIP, UNPROBED_CLIP
-from pipeline.formats.index import Stamp
-from pipeline.formats.sidecar import Sidecar, checksum, field_size, with_key
-from pipeline.formats.sizes import AmbiguousSize, has_picture
-from pipeline.formats.tar import sample_at
-from pipeline.formats.video.clip import Clip
-from pipeline.formats.video.track import pyav
+from pipeline.base.errors import BrokenSample, DataError
+from pipeline.base.sample import Address, Sample, Size
+from pipeline.formats.indexes.index import Stamp
+from pipeline.formats.indexes.sidecar import Sidecar, checksum, field_size, with_key
+from pipeline.formats.tar.samples import sample_at
+from pipeline.media.arrays.fields import is_array, starts_with_its_size
+from pipeline.media.description import BROKEN, BROKEN_CLIP, UNPROBED_CLIP
+from pipeline.media.sizes import AmbiguousSize, has_picture
+from pipeline.media.video.clip import Clip
+from pipeline.media.video.track import pyav
 from pipeline.storage.access import load_range
 from pipeline.storage.file import File
+from pipeline.storage.remote.transport import wait_for
 from pipeline.storage.stamps import why_changed
-from pipeline.storage.transport import wait_for
 
 
 class Indexed:

@@ -6,14 +6,14 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from pipeline.core.context import Context
-from pipeline.core.declared import State
-from pipeline.core.errors import DataError, log
-from pipeline.core.expecting import Expecting
-from pipeline.core.guards import StarvationGuard
-from pipeline.core.nesting import restore_members
-from pipeline.core.sample import ADDRESS, BY_TURNS, IN_RANGES, SOURCE, Sample, ShardSlice, slice_of
-from pipeline.core.threads import lazy
+from pipeline.base.batch_address import restore_members
+from pipeline.base.errors import DataError, log
+from pipeline.base.sample import ADDRESS, BY_TURNS, IN_RANGES, SOURCE, Sample, ShardSlice, slice_of
+from pipeline.base.threads import lazy
+from pipeline.chain.declarations import State
+from pipeline.runtime.context import Context
+from pipeline.runtime.guards import StarvationGuard
+from pipeline.runtime.look_ahead import Expecting
 from pipeline.stages.reading.kept_shards import KeptShards
 from pipeline.stages.reading.known import Known, KnownShards
 from pipeline.stages.reading.open_shard import OpenShard, as_shard

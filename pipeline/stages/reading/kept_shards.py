@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
-from pipeline.core.sample import ADDRESS, Sample, ShardPass, ShardSlice
+from pipeline.base.sample import ADDRESS, Sample, ShardPass, ShardSlice
 from pipeline.stages.reading.shard import Shard
 
 # The cap is for the whole process, however many sources it has. Each paused shard holds a

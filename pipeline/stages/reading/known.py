@@ -5,9 +5,9 @@ from collections.abc import Callable
 from threading import Lock
 from typing import Any, TypeVar
 
-from pipeline.core.sample import ShardPass
+from pipeline.base.sample import ShardPass
 from pipeline.storage.file import HEAD_BYTES, File
-from pipeline.storage.recent import Recent
+from pipeline.storage.remote.recent import Recent
 
 T = TypeVar("T")
 

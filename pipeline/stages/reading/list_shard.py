@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from pipeline.core.sample import (
+from pipeline.base.sample import (
     ADDRESS,
     IN_COUNTED_SLICES,
     IN_RANGES,
@@ -21,16 +21,16 @@ from pipeline.core.sample import (
     ShardSlice,
     is_reserved,
 )
-from pipeline.core.threads import lazy
-from pipeline.formats.lists.cuts import cut_after
-from pipeline.formats.lists.head import HEAD_LINES, Given
-from pipeline.formats.lists.records import Record, RecordError
+from pipeline.base.threads import lazy
+from pipeline.formats.records.cuts import cut_after
+from pipeline.formats.records.head import HEAD_LINES, Given
+from pipeline.formats.records.records import Record, RecordError
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.lists import OpenList, ParquetList, TextList, open_list
 from pipeline.stages.reading.shard import Shard, range_among
 from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location
-from pipeline.storage.windows import HeldWindow
+from pipeline.storage.reads.windows import HeldWindow
 
 # Each slice decodes its row group from the start, so a group must have few rows or few bytes.
 _GROUP_ROWS, _GROUP_BYTES = 128, 4 << 20

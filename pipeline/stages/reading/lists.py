@@ -12,23 +12,23 @@ from functools import partial
 from itertools import accumulate, chain, count, islice, repeat, takewhile
 from threading import Event
 
-from pipeline.core.errors import DataError
-from pipeline.core.limits import TABLE_BYTES
-from pipeline.core.threads import lazy
-from pipeline.formats.kinds import other_kind
-from pipeline.formats.lists.detection import detect_format
-from pipeline.formats.lists.head import Given, Head
-from pipeline.formats.lists.parquet import Choose, Parquet, is_parquet
-from pipeline.formats.lists.records import ListFormat, Record, RecordError, columns_for, spellings
-from pipeline.formats.lists.rows import Doubt
-from pipeline.formats.tar_header import has_magic
-from pipeline.formats.text import as_utf8, split_lines, wide_encoding, within_expansion
+from pipeline.base.errors import DataError
+from pipeline.base.limits import TABLE_BYTES
+from pipeline.base.text import as_utf8, split_lines, wide_encoding, within_expansion
+from pipeline.base.threads import lazy
+from pipeline.formats.records.detection import detect_format
+from pipeline.formats.records.head import Given, Head
+from pipeline.formats.records.parquet import Choose, Parquet, is_parquet
+from pipeline.formats.records.records import ListFormat, Record, RecordError, columns_for, spellings
+from pipeline.formats.records.rows import Doubt
+from pipeline.formats.tar.header import has_magic
+from pipeline.media.kinds import other_kind
 from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.storage.access import in_memory
-from pipeline.storage.content import Span
 from pipeline.storage.file import File, InlineFile
-from pipeline.storage.planned import planned_reads
-from pipeline.storage.windows import HeldWindow
+from pipeline.storage.reads.content import Span
+from pipeline.storage.reads.planned import planned_reads
+from pipeline.storage.reads.windows import HeldWindow
 
 _NAMES_AN_ARGUMENT = re.compile(r"\. [^.]*\b(quoting|header|fields|delimiter|path_field)=[^.]*\.?$")
 _SLICE_ROWS, _SLICE_BYTES = 128, 16 << 20

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
-from pipeline.core.chain import Link
-from pipeline.core.errors import DataError
-from pipeline.core.sample import (
+from pipeline.base.errors import DataError
+from pipeline.base.sample import (
     IN_COUNTED_SLICES,
     IN_SLICES,
     SOURCE,
@@ -17,7 +16,8 @@ from pipeline.core.sample import (
     ShardPass,
     slice_of,
 )
-from pipeline.core.threads import concurrently
+from pipeline.base.threads import concurrently
+from pipeline.chain.links import Link
 from pipeline.stages.reading.known import Known, KnownShards
 from pipeline.stages.reading.open_shard import as_shard
 from pipeline.stages.reading.shard import SHORT_HEAD

@@ -6,10 +6,10 @@ from itertools import count, islice, repeat
 from operator import or_
 from typing import Any
 
-from pipeline.core.checks import wrong_items
-from pipeline.core.declared import SHARDS
-from pipeline.core.errors import ArgumentError, PipelineError, StateError, log
-from pipeline.core.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice, is_shard
+from pipeline.base.errors import ArgumentError, PipelineError, StateError, log
+from pipeline.base.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice, is_shard
+from pipeline.chain.declarations import SHARDS
+from pipeline.chain.validation import wrong_items
 from pipeline.stages.reading.prefetcher import Prefetcher
 from pipeline.stages.reading.restoring import stamped
 from pipeline.stages.reading.shard import Shard

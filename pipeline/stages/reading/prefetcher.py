@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from threading import Condition
 from typing import Generic, TypeVar
 
-from pipeline.core.threads import on_a_thread
+from pipeline.base.threads import on_a_thread
 
 T = TypeVar("T")
 

@@ -12,12 +12,12 @@ from contextlib import closing
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import Probing
-from pipeline.core.errors import DataError, log
-from pipeline.core.guards import StarvationGuard
-from pipeline.core.sample import BY_TURNS, SOURCE, Sample, ShardSlice
-from pipeline.core.threads import lazy
+from pipeline.base.errors import DataError, log
+from pipeline.base.sample import BY_TURNS, SOURCE, Sample, ShardSlice
+from pipeline.base.threads import lazy
+from pipeline.chain.declarations import Probing
+from pipeline.runtime.context import Context, Runner
+from pipeline.runtime.guards import StarvationGuard
 from pipeline.stages.reading.known import KnownShards
 from pipeline.stages.reading.measuring import Measured, cut_for, measure, windows
 from pipeline.stages.reading.open_shard import OpenShard

@@ -6,11 +6,9 @@ from dataclasses import replace
 from itertools import chain, count, repeat
 from typing import Any
 
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import State
-from pipeline.core.errors import ArgumentError, NotFound
-from pipeline.core.limits import DOCUMENT_BYTES
-from pipeline.core.sample import (
+from pipeline.base.errors import ArgumentError, NotFound
+from pipeline.base.limits import DOCUMENT_BYTES
+from pipeline.base.sample import (
     ADDRESS,
     IN_RANGES,
     Address,
@@ -19,8 +17,10 @@ from pipeline.core.sample import (
     ShardSlice,
     is_reserved,
 )
-from pipeline.formats.sidecar import SUFFIX, Sidecar
-from pipeline.formats.tar_header import BLOCK
+from pipeline.chain.declarations import State
+from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar
+from pipeline.formats.tar.header import BLOCK
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.half_samples import check_headers
 from pipeline.stages.reading.indexed import FromSidecar, check_unchanged, stale_sidecar
 from pipeline.stages.reading.known import Known
@@ -30,7 +30,7 @@ from pipeline.stages.reading.shard import Shard, range_among
 from pipeline.stages.reading.tar_shard import Tar
 from pipeline.storage.access import load_object
 from pipeline.storage.location import Location
-from pipeline.storage.transport import in_background
+from pipeline.storage.remote.transport import in_background
 from pipeline.storage.urls import redacted
 
 _NUMBERS = list(range(10_000))  # sample numbers; all shards share these objects to save memory

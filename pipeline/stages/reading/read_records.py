@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pipeline.core.declared import State
-from pipeline.formats.lists.head import Given
+from pipeline.chain.declarations import State
+from pipeline.formats.records.head import Given
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.list_shard import RecordList
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage

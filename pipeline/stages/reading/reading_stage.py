@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from typing import Any
 
-from pipeline.core.arguments import check_int
-from pipeline.core.buffer import BACKLOG
-from pipeline.core.chain import Link, all_links
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import (
+from pipeline.base.arguments import check_int
+from pipeline.base.batch_address import first_leaf, real_samples, unmarked
+from pipeline.base.errors import ArgumentError
+from pipeline.base.sample import Sample, ShardSlice, slice_of
+from pipeline.chain.declarations import (
     SAMPLES,
     SHARDS,
     Decisions,
@@ -18,9 +18,9 @@ from pipeline.core.declared import (
     State,
     Traits,
 )
-from pipeline.core.errors import ArgumentError
-from pipeline.core.nesting import first_leaf, real_samples, unmarked
-from pipeline.core.sample import Sample, ShardSlice, slice_of
+from pipeline.chain.links import Link, all_links
+from pipeline.runtime.buffer import BACKLOG
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.interleave import WAITING, Interleave
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.probes import Probes

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from zlib import crc32
 
-from pipeline.core.declared import Likeness
-from pipeline.core.errors import DataError, StateError, log
-from pipeline.core.nesting import Restore
-from pipeline.core.sample import (
+from pipeline.base.batch_address import Restore
+from pipeline.base.errors import DataError, StateError, log
+from pipeline.base.sample import (
     ADDRESS,
     SOURCE,
     Address,
@@ -16,8 +15,9 @@ from pipeline.core.sample import (
     ShardSlice,
     without_version,
 )
-from pipeline.core.seeds import digest
-from pipeline.core.threads import concurrently
+from pipeline.base.seeds import digest
+from pipeline.base.threads import concurrently
+from pipeline.chain.declarations import Likeness
 from pipeline.stages.reading.kept_shards import KeptShards
 from pipeline.storage.file import HEAD_BYTES, File
 

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Iterator, Sequence
 
-from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, is_reserved
-from pipeline.formats.description import describe
-from pipeline.formats.skimming import LARGE_BYTES
-from pipeline.formats.tar_header import damaged
+from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass, is_reserved
+from pipeline.formats.tar.header import damaged
+from pipeline.formats.tar.skim import LARGE_BYTES
+from pipeline.media.description import describe
 from pipeline.stages.reading.indexed import Indexed
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.tar_shard import SkimmedTar

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from zlib import crc32
 
-from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass, ShardSlice
-from pipeline.core.threads import lazy
+from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass, ShardSlice
+from pipeline.base.threads import lazy
 from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.stages.reading.known import Known
 from pipeline.storage.access import open_file

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from pipeline.core.chain import Link, for_survey, routes
-from pipeline.core.context import Environment
-from pipeline.core.declared import Decisions, Probing
-from pipeline.core.stream import open_chain
+from pipeline.chain.declarations import Decisions, Probing
+from pipeline.chain.links import Link, for_survey, routes
+from pipeline.runtime.context import Environment
+from pipeline.runtime.stream import open_chain
 from pipeline.stages.reading.known import KnownShards
 from pipeline.stages.reading.measuring import Measured, cut_for, measure, windows
 from pipeline.stages.sources.walk import WalkStage

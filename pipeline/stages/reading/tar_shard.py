@@ -5,19 +5,19 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 
-from pipeline.core.errors import DataError
-from pipeline.core.sample import ADDRESS, IN_RANGES, Address, Sample, ShardPass, ShardSlice
-from pipeline.formats.skimming import LARGE_BYTES, skim
-from pipeline.formats.tar import LinkReader, Skim, Window, after_member, sample_at, scan
-from pipeline.formats.tar_cuts import Cutter
-from pipeline.formats.tar_header import BLOCK
+from pipeline.base.errors import DataError
+from pipeline.base.sample import ADDRESS, IN_RANGES, Address, Sample, ShardPass, ShardSlice
+from pipeline.formats.tar.byte_ranges import Cutter
+from pipeline.formats.tar.header import BLOCK
+from pipeline.formats.tar.samples import LinkReader, Skim, Window, after_member, sample_at, scan
+from pipeline.formats.tar.skim import LARGE_BYTES, skim
 from pipeline.stages.reading.half_samples import HalfSamples
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.shard import SHORT_HEAD, Shard
-from pipeline.storage.content import Content
 from pipeline.storage.file import Demand
 from pipeline.storage.location import Location
-from pipeline.storage.windows import HeldWindow
+from pipeline.storage.reads.content import Content
+from pipeline.storage.reads.windows import HeldWindow
 
 _SHORT_RANGE = 256 << 10
 _LONGEST_HELD = 32 << 20  # a longer slice is streamed

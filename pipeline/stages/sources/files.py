@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pipeline.core.buffer import BACKLOG
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import NOTHING, SAMPLES, State, Traits
-from pipeline.core.errors import ArgumentError, DataError
-from pipeline.core.nesting import real_samples, restore_members, unmarked
-from pipeline.core.sample import ADDRESS, Address, Sample, ShardPass
+from pipeline.base.batch_address import real_samples, restore_members, unmarked
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass
+from pipeline.chain.declarations import NOTHING, SAMPLES, State, Traits
+from pipeline.runtime.buffer import BACKLOG
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.lists import without_arguments
-from pipeline.stages.sources.loose.entries import FolderEntries
-from pipeline.stages.sources.loose.folder import Folder
-from pipeline.stages.sources.loose.record_list import ListOptions
+from pipeline.stages.sources.folder.entries import FolderEntries
+from pipeline.stages.sources.folder.folder import Folder
+from pipeline.stages.sources.folder.record_list import ListOptions
 from pipeline.stages.sources.passes import Level, Passes, Source
 from pipeline.storage.location import Location
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.core.seeds import derive
+from pipeline.base.seeds import derive
 
 Keys = NDArray[np.uint64]
 

@@ -7,14 +7,14 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from pipeline.core.arguments import check_int, check_optional_int
-from pipeline.core.chain import source_of
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import Change, Likeness, ListingStage, Probing, State
-from pipeline.core.errors import StateError
-from pipeline.core.sample import ADDRESS, Sample, ShardPass, ShardSlice
-from pipeline.core.seeds import derive
-from pipeline.core.threads import lazy
+from pipeline.base.arguments import check_int, check_optional_int
+from pipeline.base.errors import StateError
+from pipeline.base.sample import ADDRESS, Sample, ShardPass, ShardSlice
+from pipeline.base.seeds import derive
+from pipeline.base.threads import lazy
+from pipeline.chain.declarations import Change, Likeness, ListingStage, Probing, State
+from pipeline.chain.links import source_of
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.sources.order import Keys, sort_keys
 from pipeline.storage.location import Location
 

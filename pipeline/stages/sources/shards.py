@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from pipeline.formats.index import Entry, Index
+from pipeline.formats.indexes.index import Entry, Index
 from pipeline.stages.sources.tree import Listing
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.listing import Urls, expand, patterns_in

@@ -4,13 +4,13 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from pipeline.core.chain import source_of
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import State
-from pipeline.core.errors import StateError
-from pipeline.core.sample import ADDRESS, Sample, ShardSlice
-from pipeline.core.seeds import derive, digest
-from pipeline.core.threads import lazy
+from pipeline.base.errors import StateError
+from pipeline.base.sample import ADDRESS, Sample, ShardSlice
+from pipeline.base.seeds import derive, digest
+from pipeline.base.threads import lazy
+from pipeline.chain.declarations import State
+from pipeline.chain.links import source_of
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.sources.order import SpreadOrder
 from pipeline.stages.sources.passes import Source, has_changed
 from pipeline.stages.sources.tree import Listing, Node, Tree

@@ -7,12 +7,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from pipeline.core.errors import DataError
-from pipeline.core.limits import INDEX_DEPTH
-from pipeline.core.sample import ADDRESS, Sample, ShardPass, ShardSlice
-from pipeline.core.seeds import digest
-from pipeline.core.threads import concurrently, lazy
-from pipeline.formats.index import BY_NAME, Entry, Index, parse_index
+from pipeline.base.errors import DataError
+from pipeline.base.limits import INDEX_DEPTH
+from pipeline.base.sample import ADDRESS, Sample, ShardPass, ShardSlice
+from pipeline.base.seeds import digest
+from pipeline.base.threads import concurrently, lazy
+from pipeline.formats.indexes.index import BY_NAME, Entry, Index, parse_index
 from pipeline.stages.sources.order import Keys, name_hashes, short_names, spread
 from pipeline.storage.access import read_document
 from pipeline.storage.location import Location

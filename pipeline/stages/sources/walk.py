@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import count, islice
 
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import NOTHING, SHARDS, Likeness, Probing, State, Traits
-from pipeline.core.sample import Sample, ShardPass, ShardSlice
-from pipeline.core.seeds import digest
-from pipeline.core.threads import lazy
+from pipeline.base.sample import Sample, ShardPass, ShardSlice
+from pipeline.base.seeds import digest
+from pipeline.base.threads import lazy
+from pipeline.chain.declarations import NOTHING, SHARDS, Likeness, Probing, State, Traits
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.restoring import likeness_of
 from pipeline.stages.sources.order import spread
 from pipeline.stages.sources.passes import Level, Passes, Source

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from pipeline.core.declared import State
-from pipeline.core.position import Position
-from pipeline.core.sample import BY_TURNS, IN_RANGES, Sample, ShardSlice, is_shard, slice_of
-from pipeline.core.seeds import derive
+from pipeline.base.sample import BY_TURNS, IN_RANGES, Sample, ShardSlice, is_shard, slice_of
+from pipeline.base.seeds import derive
+from pipeline.chain.declarations import State
+from pipeline.chain.position import Position
 
 # If more readers than this share a shard, each reads only its own range of it.
 MOST_WHOLE_READS = 4

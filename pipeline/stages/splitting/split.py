@@ -5,17 +5,24 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from pipeline.core.arguments import check_optional_int, one_of
-from pipeline.core.buffer import BACKLOG
-from pipeline.core.chain import Link
-from pipeline.core.context import Context, Runner
-from pipeline.core.declared import EVERY_READER, Change, Decisions, DeclaredStage, State, Traits
-from pipeline.core.errors import ArgumentError
-from pipeline.core.guards import StarvationGuard
-from pipeline.core.nesting import form_of, in_form, nested_address_of
-from pipeline.core.position import Position
-from pipeline.core.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
+from pipeline.base.arguments import check_optional_int, one_of
+from pipeline.base.batch_address import form_of, in_form, nested_address_of
+from pipeline.base.errors import ArgumentError
+from pipeline.base.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
+from pipeline.chain.declarations import (
+    EVERY_READER,
+    Change,
+    Decisions,
+    DeclaredStage,
+    State,
+    Traits,
+)
+from pipeline.chain.links import Link
+from pipeline.chain.position import Position
 from pipeline.interop.stock import SHARED_SHARDS
+from pipeline.runtime.buffer import BACKLOG
+from pipeline.runtime.context import Context, Runner
+from pipeline.runtime.guards import StarvationGuard
 from pipeline.stages.sources.slices import Slices
 from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
 

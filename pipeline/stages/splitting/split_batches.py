@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.core.buffer import BACKLOG
-from pipeline.core.checks import wrong_items
-from pipeline.core.context import Context
-from pipeline.core.declared import BATCHES, EVERY_READER, DeclaredStage, State, Traits
-from pipeline.core.errors import ArgumentError
-from pipeline.core.nesting import as_batch, nested_address_of, was_read
-from pipeline.core.position import Position
-from pipeline.core.sample import Sample
-from pipeline.core.stream import Stream
+from pipeline.base.batch_address import as_batch, nested_address_of, was_read
+from pipeline.base.errors import ArgumentError
+from pipeline.base.sample import Sample
+from pipeline.chain.declarations import BATCHES, EVERY_READER, DeclaredStage, State, Traits
+from pipeline.chain.position import Position
+from pipeline.chain.validation import wrong_items
+from pipeline.runtime.buffer import BACKLOG
+from pipeline.runtime.context import Context
+from pipeline.runtime.stream import Stream
 
 
 class split_batches(DeclaredStage):

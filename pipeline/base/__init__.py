@@ -1,0 +1,1 @@
+"""What every layer needs: errors, limits, seeds, text, and samples with their addresses."""

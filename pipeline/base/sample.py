@@ -1,0 +1,217 @@
+"""Samples, and the addresses by which they can be read again."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from pipeline.base.errors import ArgumentError
+from pipeline.base.seeds import derive
+
+Sample = dict[str, Any]
+Size = tuple[int, int]
+
+ADDRESS = "__address__"
+BUCKET = "__bucket__"
+FILLER = "__filler__"
+FPS = "__fps__"
+REPEAT = "__repeat__"
+SOURCE = "__source__"
+
+
+class ShardPass:
+    """One shard in one pass. All its samples share this object, so treat it as immutable.
+
+    It is not a dataclass, because Lightning takes dataclasses apart to look for tensors.
+    """
+
+    __slots__ = (
+        *("source", "name", "pass_number", "size", "tag"),
+        *("location", "number", "indexed", "folder", "has_payload", "joined", "samples"),
+        *("tables", "uid"),  # `replace` does not copy these two
+    )
+
+    def __init__(
+        self,
+        source: str,
+        name: tuple[str, ...],
+        pass_number: int,
+        size: int = -1,
+        tag: str = "",
+        location: Any = None,
+        number: int = 0,
+        indexed: Any = None,
+        folder: Any = None,
+        has_payload: bool = False,
+        joined: Mapping[str, Any] | None = None,
+        samples: int = 0,
+    ) -> None:
+        self.source, self.pass_number = source, pass_number
+        self.name = name  # one part for each index level; it stays the same if the data moves
+        self.size = size  # `size` and `tag` identify the shard's version, once it is opened
+        self.tag = tag  # the store's version, and after a colon a checksum of the file's start
+        self.location = location
+        self.number = number  # the shard's number, which is the same in every pass
+        self.indexed = indexed  # what the sidecar, or a scan, has recorded about its samples
+        self.folder = folder  # for a folder of loose files, the object that loads them
+        self.has_payload = has_payload  # its samples have bytes from a column, without a fetch
+        self.joined = joined or {}  # a `JoinedField` for each field that a join has added
+        self.samples = samples  # in a survey, about how many samples the shard has
+        self.tables: dict[Any, Any] = {}  # joined tables by stage, freed with the last sample
+        self.uid = uid_of(source, name)
+
+    @property
+    def version(self) -> str:
+        """It is empty after loading with strict=False, which turns the version check off."""
+        return self.tag.partition(":")[0]
+
+    def stored(self) -> tuple[str, tuple[str, ...], int, int, str]:
+        """Returns the fields to pickle or save. The location is omitted: it may hold secrets."""
+        return self.source, self.name, self.pass_number, self.size, self.tag
+
+    def replace(self, **changes: Any) -> "ShardPass":
+        fields = {name: getattr(self, name) for name in self.__slots__[:-2]}
+        return ShardPass(**fields | changes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShardPass) and self.stored() == other.stored()
+
+    def __hash__(self) -> int:
+        return hash(self.stored())
+
+    def __repr__(self) -> str:
+        return f"ShardPass{self.stored()}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, self.stored()
+
+    def __deepcopy__(self, memo: Any) -> "ShardPass":
+        return self
+
+
+def without_version(tag: str) -> str:
+    return "".join(tag.partition(":")[1:])
+
+
+@lru_cache(maxsize=1 << 12)  # the same shards recur in many slices, passes and ranks
+def uid_of(source: str, name: tuple[str, ...]) -> int:
+    return derive(source, name)
+
+
+@lru_cache(maxsize=1 << 14)
+def _received(*fields: Any) -> ShardPass:
+    return ShardPass(*fields)
+
+
+# (shard pass, byte offset, byte length, sample number). It is a plain tuple because one is made and
+# pickled for every sample, and a named tuple costs five times as much.
+# If the shard's version could miss a change in its middle, a checksum of the sample follows.
+Address = tuple[Any, ...]
+
+NO_ADDRESS: tuple[Any, ...] = ()
+NO_PASS = ShardPass("", (), 0)  # for parsing a tar whose samples do not enter a chain
+
+
+# The ways to cut a shard into slices. Saved states contain these numbers.
+BY_TURNS = 0  # a slice is every n-th sample; also the fallback for a shard that cannot seek
+IN_RANGES = 1  # a few long ranges of a plain tar or a Parquet file
+IN_SLICES = 2  # many short ranges, also of a text list
+IN_COUNTED_SLICES = 3  # the same, but a text list is first read whole, to number its rows
+
+
+class ShardSlice(NamedTuple):
+    """The address of slice number `phase` of a shard that is cut into `stride` slices.
+
+    A whole shard is its only slice. The reader of a range cannot count the samples before it, so it
+    numbers each sample by its place in the file.
+    """
+
+    shard_pass: ShardPass
+    offset: int = 0  # the bytes before this have been read
+    first: int = 0  # the number of the sample at `offset`
+    phase: int = 0
+    stride: int = 1
+    cut: int = BY_TURNS
+
+    def share_of(self, total: int) -> tuple[int, int]:
+        """Returns where this slice starts and stops among `total` bytes or rows."""
+        return total * self.phase // self.stride, total * (self.phase + 1) // self.stride
+
+
+def is_shard(item: Any) -> bool:
+    return isinstance(item, dict) and "url" in item and item.get("__key__") is None
+
+
+def is_reserved(name: Any) -> bool:
+    return isinstance(name, str) and name.startswith("__") and name.endswith("__")
+
+
+def address_of(item: Any) -> tuple[Any, ...]:
+    return item.get(ADDRESS, NO_ADDRESS) if isinstance(item, dict) else NO_ADDRESS
+
+
+def slice_of(shard: Sample, source: str) -> ShardSlice:
+    """Returns a shard's slice. For a shard from a stock source, the slice covers all of it."""
+    shard_slice: ShardSlice | None = shard.get(ADDRESS)
+    if shard_slice is None:
+        number = derive(str(shard["url"]))
+        shard_slice = ShardSlice(ShardPass(source, (f"{number:x}",), 0, number=number))
+    return shard_slice
+
+
+def as_sample(item: Any, stage: str) -> Sample:
+    if is_shard(item):
+        raise ArgumentError(f"{stage} takes samples but got a shard. Put read_tars() before it.")
+    if not isinstance(item, dict):
+        raise ArgumentError(f"{stage} takes samples, which are dicts, not {type(item).__name__}")
+    return item
+
+
+def count_samples(item: Any) -> int:
+    """Returns the number of samples in an item: 0 for a shard, and the length of a batch."""
+    if isinstance(item, dict):
+        key = item.get("__key__")
+        return len(key) if isinstance(key, list) else int(not is_shard(item))
+    if not isinstance(item, list):
+        return 1
+    return sum(map(count_samples, item)) if item and count_samples(item[0]) > 1 else len(item)
+
+
+def payload_bytes(item: Any) -> int:
+    """Returns the memory used by an item's encoded members, arrays and decoded images."""
+    if isinstance(item, dict):
+        values = item.values()
+    elif isinstance(item, (list, tuple)):
+        return sum(map(payload_bytes, item))
+    elif isinstance(item, bytes):
+        return len(item)
+    elif hasattr(item, "getbands"):
+        return int(4 * item.width * item.height)
+    else:
+        return int(getattr(item, "nbytes", 0))
+    total = 0
+    for value in values:
+        kind = type(value)
+        if kind is bytes:
+            total += len(value)
+        elif kind is not str and kind is not tuple:
+            total += payload_bytes(value)
+    return total
+
+
+def has_table_payload(sample: Any) -> bool:
+    return bool((address := address_of(sample)) and address[0].has_payload)
+
+
+def table_payload_bytes(item: Any) -> int:
+    """Like `payload_bytes`, but counts only samples that got their bytes from a column."""
+    if isinstance(item, list):
+        return sum(map(table_payload_bytes, item))
+    return payload_bytes(item) if has_table_payload(item) else 0
+
+
+def label(sample: Sample) -> str:
+    return f"sample {sample.get('__key__')!r} of {sample.get('__url__', 'an unknown shard')}"
+
+
+def field_names(sample: Sample) -> list[str]:
+    return [name for name in sample if not is_reserved(name)]

@@ -1,0 +1,121 @@
+"""Decodes text files: UTF-8, UTF-16 or UTF-32, with any byte-order mark and any line ending."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.base.errors import BrokenSample, DataError
+from pipeline.base.limits import LINE_BYTES, MEMBER_BYTES, VALUE_BYTES, check_expansion
+
+
+def wide_encoding(head: bytes) -> str | None:
+    """Returns the codec if `head` starts a UTF-16 or UTF-32 file, and otherwise None."""
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if len(head) >= 4 and not any(head[1:4:2]) and all(head[0:4:2]):
+        return "utf-16-le"
+    if len(head) >= 4 and not any(head[0:4:2]) and all(head[1:4:2]):
+        return "utf-16-be"
+    return None
+
+
+def as_utf8(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
+    head = next(chunks, b"")
+    encoding = wide_encoding(head)
+    if encoding is None:
+        yield head
+        yield from chunks
+        return
+    decoder = codecs.getincrementaldecoder(encoding)()
+    try:
+        yield decoder.decode(head).encode()
+        for chunk in chunks:
+            yield decoder.decode(chunk).encode()
+        decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        raise DataError(
+            f"{url} starts like {encoding}, but is not valid {encoding}: {error}"
+        ) from None
+
+
+def split_lines(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
+    """Yields lines with their endings, so that their lengths add up to byte offsets."""
+    rest, limit = b"", LINE_BYTES.value
+    for chunk in chunks:
+        lines = (rest + chunk).splitlines(keepends=True)
+        if (longest := max(map(len, lines), default=0)) > limit:
+            LINE_BYTES.check(longest, f"The bytes in a line of {url}")
+        # A \r at the end of the chunk may be the first half of \r\n.
+        rest = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
+        yield from lines
+    if rest:
+        yield rest
+
+
+def decoded_line(line: bytes) -> str:
+    """Decodes a line, and raises ValueError if it is not UTF-8.
+
+    A byte-order mark is stripped from any line, because concatenated files have several.
+    """
+    try:
+        return line.decode().lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        byte = line[error.start : error.start + 1]
+        raise ValueError(f"{byte!r} is not UTF-8. Save the file as UTF-8") from None
+
+
+def whole_text(data: bytes, url: str) -> str:
+    data = b"".join(as_utf8(iter([data]), url))
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DataError(f"{url}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+
+
+def parsed_bytes(text: bytes) -> int:
+    """Estimates the memory of JSON or of a list once it is parsed, from its separators."""
+    values = len(text) - len(text.translate(None, b",[{\t\r\n;|"))
+    return len(text) + VALUE_BYTES * values
+
+
+def within_expansion(chunks: Iterator[bytes], stored: int, url: str) -> Iterator[bytes]:
+    """Yields the decompressed text of a file of `stored` bytes, unless it is far too much."""
+    memory = 0
+    for chunk in chunks:
+        memory += parsed_bytes(chunk)
+        check_expansion(memory, stored, f"The memory that {url} would take")
+        yield chunk
+
+
+def check_json_member(text: bytes) -> None:
+    """Raises BrokenSample if a sample's JSON has too many values, as in a compressed shard."""
+    if len(text) * VALUE_BYTES > MEMBER_BYTES.value:
+        MEMBER_BYTES.check(parsed_bytes(text), "the memory of its values", BrokenSample)
+
+
+def parse_json(text: str, url: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{url} is not valid JSON: {error}") from None
+    except MemoryError:
+        raise DataError(f"{url} holds more JSON values than fit in memory") from None
+
+
+def check_version(document: Any, marker: str, supported: int, url: str) -> None:
+    """Raises unless this release can read the document.
+
+    Each kind of file that we write stores its version under its own key, `marker`.
+    """
+    version = document.get(marker) if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise DataError(f"{url} is not a {marker.replace('wds_pipeline_', 'wds-pipeline ')} file")
+    if version > supported:
+        raise DataError(
+            f"{url} has format {version}, and this release reads up to {supported}. "
+            "Upgrade wds-pipeline."
+        )

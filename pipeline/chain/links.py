@@ -1,0 +1,143 @@
+"""A chain as a list of links. A link is a stage with its name and its place in the chain."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from pipeline.chain.declarations import NOTHING, UNKNOWN, Decisions, DeclaredStage, Probing, Traits
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What is known about the items at one point in a chain."""
+
+    items: str = UNKNOWN
+    has_payload: bool = True
+    may_have_payload: bool = False  # a column may have added bytes; see ShardPass.has_payload
+    has_passes: bool = True  # False after a stock source, which does not number its passes
+    batch_size: str = ""
+    is_packed: bool = False
+    may_nest: bool = False  # items may be batches, or samples taken out of batches
+    is_split: bool = False  # each reader has different items
+    is_split_late: bool = False
+    kept_in_step_by: str = ""  # names the stage that gave all ranks one shape, for errors
+    scheduled_by: str = ""  # the name of a mix whose weights change
+
+    def after(self, name: str, traits: Traits) -> "Flow":
+        return Flow(
+            items=traits.yields or self.items,
+            has_payload=self.has_payload if traits.has_payload is None else traits.has_payload,
+            may_have_payload=self.may_have_payload or traits.may_add_payload,
+            has_passes=self.has_passes and not (traits.is_stock and traits.takes == NOTHING),
+            batch_size=traits.batch_size or self.batch_size,
+            is_packed=traits.packs or (self.is_packed and not traits.batch_size),
+            may_nest=self.may_nest or traits.may_regroup or bool(traits.batch_size),
+            is_split=self.is_split or bool(traits.splits),
+            is_split_late=self.is_split_late or traits.splits_late,
+            kept_in_step_by=traits.keeps_in_step or self.kept_in_step_by,
+            scheduled_by=name if traits.has_schedule else self.scheduled_by,
+        )
+
+    @staticmethod
+    def mixed(flows: Sequence["Flow"]) -> "Flow":
+        """Returns the flow out of a mix, given the flows of its sources.
+
+        A flag is set if any source sets it. The exceptions are `items` and `has_passes`, on which
+        all sources must agree.
+        """
+        return replace(
+            Flow(*map(max, zip(*(vars(flow).values() for flow in flows), strict=True))),
+            items=flows[0].items if len({flow.items for flow in flows}) == 1 else UNKNOWN,
+            has_passes=all(flow.has_passes for flow in flows),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    name: str  # the stage's key in a saved state
+    source: str  # the name of its source in a mix, such as "a/b" if mixes are nested
+    stage: DeclaredStage
+    traits: Traits
+    flow: Flow  # the stage's input
+    earlier: tuple["Link", ...]  # the links before this one, within the same source
+    later: tuple[Traits, ...]  # the traits of all later stages, including those after a mix
+    branches: list[list["Link"]]  # a mix's sources
+    is_dormant: bool  # its source has weight 0, so its data must not be accessed
+    is_restarted: bool  # an enclosing mix restarts its source whenever that ends
+    # All readers have the same state. That holds from the late split on, unless a user's stage
+    # follows the split.
+    shares_state: bool
+
+    @property
+    def output(self) -> Flow:
+        return self.flow.after(self.name, self.traits)
+
+    @property
+    def may_be_regrouped_later(self) -> bool:
+        return any(traits.may_regroup for traits in self.later)
+
+    @property
+    def may_be_held_later(self) -> bool:
+        return any(traits.holds or traits.may_regroup for traits in self.later)
+
+    @property
+    def is_stacked_later(self) -> bool:
+        """Whether a later stage stacks each batch unchanged, before the next batch is made."""
+        deciding = (t for t in self.later if t.stacks or t.holds or t.may_regroup or t.splits)
+        return next(deciding, Traits()).stacks
+
+
+def all_links(links: list[Link]) -> Iterator[Link]:
+    for link in links:
+        for branch in link.branches:
+            yield from all_links(branch)
+        yield link
+
+
+def routes(links: list[Link]) -> Iterator[list[Link]]:
+    """Yields, for each source, all the links that its items go through."""
+    if not links[0].branches:
+        yield links
+    for branch in links[0].branches:
+        for route in routes(branch):
+            yield route + links
+
+
+def source_of(name: str) -> str:
+    """Returns the source in whose own chain the stage with this name is."""
+    return name.rpartition("/")[0]
+
+
+def is_within(path: str, source: str) -> bool:
+    """Whether a stage's name or a source's path lies inside that source, at any depth."""
+    return not source or f"{path}/".startswith(f"{source}/")
+
+
+def decide(links: list[Link], kept: Decisions | None = None) -> Decisions:
+    """Lets each stage make its decisions. Those in `kept` stay as they are."""
+    decisions = dict(kept or {})
+    for link in all_links(links):
+        if not link.is_dormant:
+            link.stage.decide(link, decisions)
+    return decisions
+
+
+def for_survey(links: list[Link], probing: Probing, only_sizes: bool = False) -> list[Link]:
+    """Returns the chain as a survey runs it."""
+    changed = []
+    for link in links:
+        if not link.traits.is_surveyed:
+            continue
+        stage = link.stage.for_survey(probing)
+        if only_sizes and all(later.keeps_sizes or not later.is_surveyed for later in link.later):
+            stage = stage.for_sizes()
+        branches = []
+        for branch in link.branches:
+            branches.append(for_survey(branch, _share_of(probing, len(link.branches)), only_sizes))
+        changed.append(replace(link, stage=stage, branches=branches))
+    return changed
+
+
+def _share_of(probing: Probing, sources: int) -> Probing:
+    samples = max(1, probing.samples // sources)
+    run = min(probing.run, max(1, samples // 4))
+    return Probing(samples, run, max(4, probing.shards // sources), is_in_mix=True)

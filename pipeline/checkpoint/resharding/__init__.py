@@ -1,0 +1,1 @@
+"""Adapts a saved state to a different layout or a changed chain."""

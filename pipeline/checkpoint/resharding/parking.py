@@ -1,0 +1,212 @@
+"""Keeps the place of a source that has left the chain, in case it comes back."""
+
+import json
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from pipeline.base.batch_address import BatchAddress, first_leaf, samples_at
+from pipeline.base.seeds import digest
+from pipeline.chain.declarations import DORMANT, ORIGINS
+from pipeline.chain.links import Link, is_within, source_of
+from pipeline.chain.position import Position
+from pipeline.checkpoint.resharding.homes import forms_at, parts_by_home
+from pipeline.checkpoint.stored import Checkpoint, Parked, Relaxing, as_own_states, as_text, decode
+from pipeline.checkpoint.tracking import RankState, ReaderState, put_first
+from pipeline.runtime.buffer import RESERVOIR, is_backlog
+from pipeline.runtime.context import GONE, NO_STATE, Counts
+
+# The counter (PARKED, key) has a parked source's part of the samples that count as gone. Only so
+# many may be taken off again when it comes back, or that would hide other losses.
+PARKED = "parked"
+
+
+class PutBack(NamedTuple):
+    """A parked source that is in the chain again."""
+
+    key: str
+    resumed: Checkpoint  # the state of its own stages
+    parts: list[Parked]
+    routes: dict[str, list[Link]]  # by the old name of each source in it
+
+
+def park(saved: Checkpoint, source: str, is_shared: bool, counts: Counts) -> Parked:
+    """Returns a source's part of a state, and counts the samples in it as dropped.
+
+    `is_shared` says that the source comes before the split, so that its state fits any reader.
+    """
+    decisions = saved.decisions or {}
+    own_decisions = _within(source, decisions)
+    for entry in (ORIGINS, DORMANT):
+        own_decisions[entry] = _within(source, decisions.get(entry, {}))
+    alone = saved._replace(
+        fingerprint=_within(source, saved.fingerprint),
+        counts={},
+        readers=[_within(source, reader) for reader in saved.readers],
+        decisions=own_decisions,
+        lists=_within(source, saved.lists),
+        parked=[],
+    )
+    if is_shared:
+        alone = alone._replace(rank=0, world_size=1, turn=0)
+    state = RankState(alone.readers, {})
+    counts["read"] += state.backlog
+    counts[GONE] += state.backlog + state.held
+    parked = park_downstream(saved, source, counts)
+    counts[PARKED, parked.key] += state.backlog + state.held
+    return parked._replace(rank=alone.rank, world_size=alone.world_size, state=as_text(alone))
+
+
+def park_downstream(saved: Checkpoint, source: str, counts: Counts) -> Parked:
+    """Returns the shards and samples of a source that the stages after a mix hold."""
+    key = digest(json.dumps(_within(source, saved.known_stages)))
+    readers = []
+    for reader in saved.readers:
+        own: ReaderState = {}
+        for name, buffer in _buffers_outside(source, reader):
+            items, _ = _divided(source, reader[name].buffers[buffer])
+            if items:
+                put_first(items, own, name, buffer)
+                counts[PARKED, key] += sum(map(samples_at, items))
+        readers.append(own)
+    # The text has no rank, so that the copies of a source before the split are equal.
+    downstream = Checkpoint(0, 1, None, {}, saved.epoch, 0, 0, {}, readers, None, {}, [])
+    return Parked(key, saved.rank, saved.world_size, "", as_text(downstream))
+
+
+def without_downstream(reader: ReaderState, source: str, counts: Counts) -> ReaderState:
+    """Takes a parked source's items out of the stages after a mix, and counts them as dropped.
+
+    If they stayed until the stages run, a state saved before that would have them twice.
+    """
+    reader = dict(reader)
+    for name, buffer in list(_buffers_outside(source, reader)):
+        own = reader[name]
+        items, rest = _divided(source, own.buffers[buffer])
+        gone = sum(map(samples_at, items))
+        counts[GONE] += gone
+        if is_backlog(buffer):
+            counts["read"] += gone
+        else:
+            own = own._replace(held=own.held - gone)
+        reader[name] = own._replace(buffers=own.buffers | {buffer: rest})
+    return reader
+
+
+def _divided(source: str, addresses: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    """Returns the items of `source`, and the others. A batch may have a part in each."""
+    own, others = [], []
+    for address in addresses:
+        if type(address) is BatchAddress:
+            own_members, other_members = _divided(source, address.members)
+            if own_members:
+                own.append(address._replace(members=tuple(own_members)))
+            if other_members:
+                others.append(address._replace(members=tuple(other_members)))
+        elif is_within(first_leaf(address)[0].source, source):
+            own.append(address)
+        else:
+            others.append(address)
+    return own, others
+
+
+def _buffers_outside(source: str, reader: ReaderState) -> Iterator[tuple[str, str]]:
+    for name, own in reader.items():
+        for buffer in own.buffers:
+            if buffer != RESERVOIR and not is_within(source_of(name), source):
+                yield name, buffer
+
+
+def _within(source: str, by_stage: dict[str, Any]) -> dict[str, Any]:
+    return {name: own for name, own in by_stage.items() if is_within(source_of(name), source)}
+
+
+def parked_in(checkpoints: Iterable[Checkpoint]) -> dict[str, list[Parked]]:
+    parts: dict[str, dict[Parked, None]] = defaultdict(dict)
+    for checkpoint in checkpoints:
+        for part in checkpoint.parked:
+            parts[part.key][part] = None
+    return {key: list(own) for key, own in parts.items()}
+
+
+def states_in(parts: list[Parked]) -> dict[str, Any]:
+    return as_own_states({part.rank: part.state for part in parts if part.state})
+
+
+def with_source(ours: Checkpoint, source: PutBack, position: Position) -> Checkpoint:
+    """Adds the state of a source that was parked, unless that epoch is over."""
+    resumed = source.resumed
+    parked = [part for part in ours.parked if part.key != source.key] + resumed.parked
+    if resumed.epoch != ours.epoch:
+        return ours._replace(parked=parked)
+    added = [resumed.readers[worker % len(resumed.readers)] for worker in range(len(ours.readers))]
+    readers = list(map(_joined, ours.readers, added))
+    for part in source.parts:
+        _hand_back(part, source, readers, position)
+    before, after = RankState(ours.readers, {}), RankState(readers, {})
+    held, counts = after.held - before.held, defaultdict(int, ours.counts)
+    counted = counts.pop((PARKED, source.key), 0)
+    recovered = min(counts[GONE], counted, held + after.backlog - before.backlog)
+    counts[GONE] -= recovered
+    counts["read"] += held - recovered
+    return ours._replace(counts=counts, readers=readers, parked=parked)
+
+
+def _joined(reader: ReaderState, added: ReaderState) -> ReaderState:
+    joined = reader | added
+    for name in added:
+        for buffer, sent_back in reader.get(name, NO_STATE).buffers.items():
+            put_first(list(sent_back), joined, name, buffer)
+    return joined
+
+
+def _hand_back(
+    parked: Parked, source: PutBack, readers: list[ReaderState], position: Position
+) -> None:
+    """Lets the items that the stages after the mix had held enter the chain again."""
+    work: dict[tuple[int, str, str], list[Any]] = defaultdict(list)
+    for number, (home, item) in enumerate(_downstream_items(parked, source)):
+        forms = forms_at(home, readers) if home.traits.splits and home.flow.may_nest else []
+        buffer, addresses = home.stage.readmit(item, forms)
+        workers: Iterable[int] = range(len(readers))  # before the split, all read everything
+        if home.flow.is_split or home.traits.splits:
+            is_ours = parked.rank % position.world_size == position.rank
+            workers = [number % len(readers)] if is_ours else []
+        for worker in workers:
+            work[worker, home.name, buffer] += addresses
+    for (worker, stage, buffer), addresses in work.items():
+        put_first(addresses, readers[worker], stage, buffer)
+
+
+def _downstream_items(parked: Parked, source: PutBack) -> Iterator[tuple[Link, Any]]:
+    """Yields each item with the stage at which it enters."""
+    names, homes = {}, {}
+    for old_name, route in source.routes.items():
+        names[old_name] = route[0].source
+        homes[route[0].source] = _home_on(route, source.resumed.fingerprint)
+    saved = decode(as_own_states({0: parked.downstream}), Relaxing(names, lambda same: same))[0]
+    if saved.epoch != source.resumed.epoch:
+        return
+    items: list[Any] = []
+    for reader in saved.readers:
+        for own in reader.values():
+            for addresses in own.buffers.values():
+                items += addresses
+    for item in items:
+        for part, home in parts_by_home(item, lambda leaf: homes.get(leaf[0].source)):
+            if home:
+                yield home, part
+
+
+def _home_on(route: list[Link], own_stages: Container[str]) -> Link | None:
+    """Returns the reading stage, or a later split that the source has for itself.
+
+    Before such a split, the readers are at different places, so nothing may be added there.
+    """
+    reading = next((link for link in route if link.traits.reads), None)
+    if reading is None:
+        return None
+    for link in route[route.index(reading) :]:
+        if link.traits.splits and link.name in own_stages:
+            return link
+    return reading

@@ -1,1 +1,0 @@
-"""Samples and addresses, the stage contract, reader position, seeds and errors."""

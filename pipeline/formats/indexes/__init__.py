@@ -1,0 +1,1 @@
+"""Parses the files that describe shards: indexes, sidecars and recorded counts."""

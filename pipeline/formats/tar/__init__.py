@@ -1,0 +1,1 @@
+"""Parses tars, whole or in part."""

@@ -1,0 +1,119 @@
+"""The rarely needed parts of ustar, GNU and pax headers, and the errors for a bad tar."""
+
+import re
+import struct
+from dataclasses import dataclass
+
+from pipeline.base.errors import DataError
+from pipeline.base.text import wide_encoding
+from pipeline.media.kinds import other_kind
+
+BLOCK = 512
+MAGIC_AT = 257
+
+
+@dataclass
+class Overrides:
+    """What pax and GNU long-name headers say about the member after them."""
+
+    name: bytes | None = None
+    link: bytes | None = None
+    size: int | None = None
+
+    def add(self, kind: bytes, data: bytes) -> None:
+        if kind == b"L":
+            self.name = until_nul(data)
+        elif kind == b"K":
+            self.link = until_nul(data)
+        else:
+            records = _pax_records(data)
+            if any(key.startswith(b"GNU.sparse") for key in records):
+                raise ValueError("a sparse member. Pack the shard again without --sparse")
+            self.name = records.get(b"path", self.name)
+            self.link = records.get(b"linkpath", self.link)
+            if b"size" in records:
+                self.size = _not_negative(int(records[b"size"]))
+
+
+def _pax_records(data: bytes) -> dict[bytes, bytes]:
+    records, at = {}, 0
+    while at < len(data) and data[at]:
+        space = data.index(b" ", at)
+        stop = at + int(data[at:space])
+        if not space < stop <= len(data) or data[stop - 1] != ord("\n"):
+            raise ValueError("a pax record of the wrong length")
+        key, _, value = data[space + 1 : stop - 1].partition(b"=")
+        records[key], at = value, stop
+    return records
+
+
+def has_magic(data: bytes, at: int = 0) -> bool:
+    """Whether the block at `at` has the ustar magic. Headers of all but the oldest tars do."""
+    return data.startswith(b"ustar", at + MAGIC_AT)
+
+
+def until_nul(field: bytes) -> bytes:
+    return field.partition(b"\0")[0]
+
+
+def number(field: bytes) -> int:
+    if field[0] == 0x80:  # GNU's base-256, for members of 8 GiB and more
+        return int.from_bytes(field[1:], "big")
+    return _not_negative(int(until_nul(field).strip() or b"0", 8))
+
+
+def _not_negative(value: int) -> int:
+    if value < 0:
+        raise ValueError("a negative size")
+    return value
+
+
+def has_valid_checksum(header: bytes) -> bool:
+    """Accepts a sum of signed bytes too, which some old writers used."""
+    try:
+        stated = number(header[148:156])
+    except ValueError:
+        return False
+    return any(stated == 256 + sum(struct.unpack(f"148{k}8x356{k}", header)) for k in "Bb")
+
+
+def not_a_header(url: str, offset: int, data: bytes) -> DataError:
+    """Returns the error that best explains why `data`, read at `offset`, is not a header."""
+    if offset == 0 and (what := other_kind(data, url) or _kind_of_text(data, url)):
+        return DataError(f"{url} is not a tar: it is {what}.")
+    if offset and not data:
+        return DataError(
+            f"{url} is cut short, or its writer left out the end-of-archive marker: it ends at "
+            f"byte {offset}, right after a member. Copy it again. If you know that it is complete, "
+            "append 1,024 zero bytes to the uncompressed tar, as `truncate -s +1024 FILE` does."
+        )
+    if len(data) < BLOCK:
+        return cut_short(url, offset + len(data), "inside a header" if data else "so it is empty")
+    if offset == 0:
+        return DataError(f"{url} is not a tar: it begins with {data[:16]!r}.")
+    return damaged(url, offset, "a header with the wrong checksum")
+
+
+def _kind_of_text(data: bytes, url: str) -> str | None:
+    text = data.decode(wide_encoding(data) or "utf-8", "replace").lstrip("\ufeff \r\n")
+    if text.startswith(("{", "[")) and not re.match(r"\{\d", text):
+        return "JSON. An index is read by walk_index(), and a list by read_records()"
+    # A tar that is cut inside its first name has no zero byte either. Unlike text, it has no
+    # line break.
+    is_text = "\0" not in text and ("\n" in text or not re.search(r"\.t(ar|gz)\b", url))
+    if not text or not is_text or text.count("\ufffd") > len(text) // 8:
+        return None
+    if re.search(r"\.(tar|tgz)(\.\w+)?\s*$", text, re.M):
+        return "a list of shards. Read it with walk_index(), not shards()"
+    return (
+        "text. Read a list of records with read_records(), and make shards of loose files with "
+        "`wds-pipeline pack`"
+    )
+
+
+def cut_short(url: str, offset: int, where: str) -> DataError:
+    return DataError(f"{url} is cut short: it ends at byte {offset}, {where}. Copy it again.")
+
+
+def damaged(url: str, offset: int, what: object) -> DataError:
+    return DataError(f"{url} cannot be read from byte {offset} on: {what}.")

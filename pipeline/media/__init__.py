@@ -1,0 +1,1 @@
+"""Images, clips and arrays: how to recognise, measure and decode them."""

@@ -1,0 +1,127 @@
+"""Loads the tensors in a sample's field, and finds their height and width."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from pipeline.base.errors import BrokenSample, PipelineError
+from pipeline.base.limits import HEADER_BYTES
+from pipeline.base.sample import Size
+from pipeline.media.arrays import archives, npy, safetensors
+from pipeline.media.kinds import ARRAY_EXTENSIONS, field_extension
+from pipeline.media.sizes import AmbiguousSize
+from pipeline.media.video.clip import Clip
+
+Shape = tuple[int, ...]
+
+_LOADERS: dict[str, Callable[[bytes], Any]] = {
+    "npy": npy.load,
+    "npz": archives.load_npz,
+    "safetensors": safetensors.load,
+    "pt": archives.load_pt,
+    "pth": archives.load_pt,
+}
+_HEADER_LENGTHS = {"npy": npy.header_length, "safetensors": safetensors.header_length}
+
+
+class Tensors(dict[str, Any]):
+    """A dict from `decode_tensors`. `collate` stacks it entry by entry, unlike a user's dict."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle as a plain dict, so that a user's files never refer to this private class.
+        return dict, (dict(self),)
+
+
+class Head(bytes):
+    """An array file's header, used in place of the file where only the array's size is needed."""
+
+    file_bytes: int  # the length of the whole file
+
+
+def is_array(field: Any) -> bool:
+    return isinstance(field, str) and field_extension(field) in ARRAY_EXTENSIONS
+
+
+def starts_with_its_size(field: Any) -> bool:
+    """Whether the field is an array file that states its shapes in a header at its start."""
+    return is_array(field) and field_extension(field) in _HEADER_LENGTHS
+
+
+def head_of(field: str, first_bytes: Callable[[int], bytes], start: bytes, size: int) -> Head:
+    """Returns the header of a file of `size` bytes. Reads more if `start` is too short."""
+    length = _HEADER_LENGTHS[field_extension(field)](start)
+    head = Head(first_bytes(length) if len(start) < length <= HEADER_BYTES.value else start)
+    head.file_bytes = size
+    return head
+
+
+@contextmanager
+def _reading(field: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # these parsers raise nearly anything
+        if isinstance(error, PipelineError) and not isinstance(error, BrokenSample):
+            raise
+        raise BrokenSample(f"its {field} cannot be decoded ({error})") from None
+
+
+def tensors_in(field: str, data: bytes) -> Any:
+    with _reading(field):
+        return _marked(_LOADERS[field_extension(field)](data))
+
+
+def _marked(value: Any) -> Any:
+    is_dict = isinstance(value, dict)
+    return Tensors({name: _marked(own) for name, own in value.items()}) if is_dict else value
+
+
+def size_of_array(field: str, value: Any) -> Size | Clip:
+    """Returns the size of an array file or of its loaded tensors, assuming channels first."""
+    with _reading(field):
+        shapes = _shapes_in(field, value)
+    shapes = {name: _without_batch(shape) for name, shape in shapes.items()}
+    # Keep the arrays with the most dimensions. Text embeddings and metadata have fewer.
+    most = max(map(len, shapes.values()), default=0)
+    largest = {name: shape for name, shape in shapes.items() if len(shape) == most}
+    named = [shape for name, shape in largest.items() if "latent" in name.lower()]
+    sizes = {shape[1:] if most > 2 else shape for shape in named or largest.values()}
+    if len(sizes) != 1 or not 2 <= most <= 4:
+        raise AmbiguousSize(
+            f"Cannot find a single height and width in {field}, whose shapes are {shapes}. Put "
+            "decode_tensors() first, and pass a function as size=."
+        )
+    *frames, height, width = size = sizes.pop()
+    if not all(size):
+        raise BrokenSample(f"its {field} is empty")
+    return Clip(frames[0], None, height, width) if frames and frames != [1] else (height, width)
+
+
+def _without_batch(shape: Shape) -> Shape:
+    while len(shape) > 2 and shape[0] == 1:
+        shape = shape[1:]
+    return shape
+
+
+def _shapes_in(field: str, value: Any) -> dict[str, Shape]:
+    if not isinstance(value, bytes):
+        return dict(_shapes_of_loaded(field, value))
+    length, kind = getattr(value, "file_bytes", len(value)), field_extension(field)
+    if kind == "npy":
+        return {field: npy.header_of(value, length).shape}
+    if kind == "safetensors":
+        return {name: entry.shape for name, entry in safetensors.header_of(value, length).items()}
+    if kind == "npz":
+        members = archives.npz_members(value)
+        return {name: npy.header_of(data, len(data)).shape for name, data in members}
+    return dict(_shapes_of_loaded(field, archives.load_pt(value)))
+
+
+def _shapes_of_loaded(name: str, value: Any) -> Iterator[tuple[str, Shape]]:
+    if hasattr(value, "shape"):
+        yield name, tuple(value.shape)
+    elif isinstance(value, Mapping):
+        for inner, own in value.items():
+            yield from _shapes_of_loaded(str(inner), own)
+    elif isinstance(value, list | tuple):
+        for at, own in enumerate(value):
+            yield from _shapes_of_loaded(f"{name}[{at}]", own)

@@ -1,0 +1,141 @@
+"""Crop geometry for images and clips, under any EXIF orientation."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pipeline.base.sample import Size
+
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+Region = tuple[float, float, float, float]  # a box whose edges may cut through pixels
+
+# For each EXIF orientation, the steps that make the stored image upright, in order:
+# (mirror left-right, mirror top-bottom, transpose).
+TURNS = {
+    1: (False, False, False),
+    2: (True, False, False),
+    3: (True, True, False),
+    4: (False, True, False),
+    5: (False, False, True),
+    6: (False, True, True),
+    7: (True, True, True),
+    8: (True, False, True),
+}
+
+
+class Framing(NamedTuple):
+    """The crop and flip choices for one sample. The default is the largest centred box."""
+
+    down: float = 0.5  # the box's position: 0 at the top, 1 at the bottom
+    across: float = 0.5  # 0 at the left, 1 at the right
+    area: float = 1.0  # as a share of the largest box that has the output's aspect ratio
+    is_flipped: bool = False
+
+
+class Crop(NamedTuple):
+    """A crop: `box` is cut from the upright picture, scaled to `size`, and flipped if asked."""
+
+    original_size: Size
+    box: Box
+    size: Size
+    is_flipped: bool
+    lost_share: float  # of the picture's area
+
+    @property
+    def top_left(self) -> Size:
+        """The crop's offset in the scaled and flipped picture, as SDXL's conditioning takes it."""
+        (height, width), (left, top, right, bottom) = self.size, self.box
+        margin = self.original_size[1] - right if self.is_flipped else left
+        return round(top * height / (bottom - top)), round(margin * width / (right - left))
+
+
+def crop_of(original_size: Size, size: Size | None, framing: Framing) -> Crop:
+    """Returns the crop that fills `size`. With no size, the output has the original size."""
+    (height, width), size = original_size, size or original_size
+    scale = min(height / size[0], width / size[1]) * math.sqrt(framing.area)
+    rows, columns = (max(1, round(side * scale)) for side in size)
+    top = min(height - rows, int((height - rows + 1) * framing.down))
+    left = min(width - columns, int((width - columns + 1) * framing.across))
+    lost = cropped_share(original_size, size)
+    lost += (1 - lost) * (1 - framing.area)
+    box = left, top, left + columns, top + rows
+    return Crop(original_size, box, size, framing.is_flipped, lost)
+
+
+def cropped_share(size: Sequence[int], bucket: Sequence[int]) -> float:
+    """The share of an image's area that is cut off after it is scaled to cover the bucket."""
+    ratio = size[-2] * bucket[-1] / (size[-1] * bucket[-2])
+    return 1 - (ratio if ratio < 1 else 1 / ratio)
+
+
+def have_one_shape(size: Size, other: Size) -> bool:
+    """Whether one picture may be a resized copy of the other.
+
+    It allows for a pixel of rounding, and 2% more, since tools round sides to a multiple of 8.
+    """
+    return cropped_share(size, other) <= 0.02 + 1 / (min(*size, *other) + 1)
+
+
+def enlargement(size: Sequence[int], bucket: Sequence[int]) -> float:
+    """The factor by which an image is scaled to cover the bucket. A frame count is ignored."""
+    return max(bucket[-2] / size[-2], bucket[-1] / size[-1])
+
+
+def aligned(box: Box, size: Size, factor: int) -> Box:
+    """Returns the nearest box inside the image whose edges are multiples of `factor`."""
+
+    def span(start: int, stop: int, side: int) -> tuple[int, int]:
+        length = min(round((stop - start) / factor), side // factor)
+        first = min(round(start / factor), side // factor - length)
+        return first * factor, (first + length) * factor
+
+    left, right = span(box[0], box[2], size[1])
+    top, bottom = span(box[1], box[3], size[0])
+    return left, top, right, bottom
+
+
+def reduced_region(region: Region, factor: int) -> Region:
+    left, top, right, bottom = region
+    return left / factor, top / factor, right / factor, bottom / factor
+
+
+def in_proportion(box: Box, size: Size, other: Size) -> Region:
+    """Maps a box in a picture of `size` to the same part of a picture of size `other`."""
+    left, right = (edge * other[1] / size[1] for edge in box[::2])
+    top, bottom = (edge * other[0] / size[0] for edge in box[1::2])
+    return left, top, right, bottom
+
+
+def turns(orientation: int, is_flipped: bool) -> tuple[bool, bool, bool]:
+    """Whether to mirror left-right, mirror top-bottom and transpose the stored pixels."""
+    left_right, top_bottom, transpose = TURNS[orientation]
+    if transpose:
+        return left_right, top_bottom != is_flipped, True
+    return left_right != is_flipped, top_bottom, False
+
+
+def turned(size: Size, orientation: int) -> Size:
+    """Converts a stored size to the upright size, or back."""
+    return (size[1], size[0]) if orientation > 4 else size
+
+
+def stored_box(upright: Box, stored_size: Size, orientation: int) -> Box:
+    return _mirrored(_transposed(upright, orientation), stored_size, orientation)
+
+
+def upright_box(stored: Box, stored_size: Size, orientation: int) -> Box:
+    return _transposed(_mirrored(stored, stored_size, orientation), orientation)
+
+
+def _transposed(box: Box, orientation: int) -> Box:
+    return (box[1], box[0], box[3], box[2]) if TURNS[orientation][2] else box
+
+
+def _mirrored(box: Box, size: Size, orientation: int) -> Box:
+    left, top, right, bottom = box
+    left_right, top_bottom, _ = TURNS[orientation]
+    if left_right:
+        left, right = size[1] - right, size[1] - left
+    if top_bottom:
+        top, bottom = size[0] - bottom, size[0] - top
+    return left, top, right, bottom

@@ -1,0 +1,1 @@
+"""Measures images and decodes their pixels."""

@@ -1,0 +1,86 @@
+"""Recognises the video containers that we open, and detects truncated files.
+
+Only self-contained formats are accepted. FFmpeg would also open playlists and scripts, which refer
+to other files and URLs.
+"""
+
+import re
+
+from pipeline.base.errors import BrokenSample
+from pipeline.media.video import matroska, mp4
+from pipeline.media.video.clip import Aperture
+
+# Each container's first bytes, by FFmpeg's name for it. Old QuickTime files begin with a box other
+# than ftyp, such as "wide". No pattern may match text, such as a caption that begins "the wide".
+_STARTS = {
+    "mov": rb"\0...(ftyp(?!avi[fs]|hei[cxms]|mif1|crx )|moov|wide|free|skip)|[\0-\x1f]...mdat",
+    "matroska": rb"\x1aE\xdf\xa3",
+    "avi": rb"RIFF....AVI ",
+    "gif": rb"GIF8[79]a",
+    "mpegts": rb"(?=.{0,376}\0)(G.{187}){2}G",
+}
+_START = re.compile(b"|".join(b"(?P<%b>%b)" % (n.encode(), s) for n, s in _STARTS.items()), re.S)
+_TS_PACKET = 188
+_MOST_BOXES = 1 << 20  # a fragmented file may have two for each frame
+
+
+def container_of(data: bytes) -> str | None:
+    match = _START.match(data)
+    return match.lastgroup if match else None
+
+
+def whole_container(data: bytes) -> str:
+    """Returns the container's name. Raises BrokenSample if it is unknown or the file is truncated.
+
+    FFmpeg would silently read most truncated files as shorter clips.
+    """
+    container = container_of(data)
+    if container is None:
+        raise BrokenSample(
+            f"not an mp4, mov, WebM, mkv, AVI, MPEG-TS or GIF clip; it begins with {data[:16]!r}"
+        )
+    if container == "mov":
+        boxes = mp4.top_boxes(lambda at, length: data[at : at + length], len(data), _MOST_BOXES)
+        if not any(kind == b"moov" for kind, _, _ in boxes):
+            raise BrokenSample("the clip has no moov box, so it may be cut short")
+    elif _LEAST_BYTES[container](data) > len(data):
+        raise BrokenSample(f"the clip is cut short, at {len(data):,} bytes")
+    return container
+
+
+def apertures(data: bytes) -> list[Aperture] | None:
+    """Returns an Aperture for each video track, or None if we do not read the file's tracks."""
+    container = container_of(data)
+    if container == "mov":
+        return mp4.apertures(data)
+    return matroska.apertures(data) if container == "matroska" else None
+
+
+def _avi(data: bytes) -> int:
+    length = int.from_bytes(data[4:8], "little")
+    return 0 if length == 0xFFFFFFFF else 8 + length
+
+
+def _gif(data: bytes) -> int:
+    def palette_bytes(flags: int) -> int:
+        return 6 << (flags & 7) if flags & 0x80 else 0
+
+    try:
+        at = 13 + palette_bytes(data[10])
+        while at != len(data) and data[at] in b"!,":  # an extension, or a frame
+            at += 2 if data[at] == ord("!") else 11 + palette_bytes(data[at + 9])
+            while data[at]:
+                at += 1 + data[at]
+            at += 1
+    except IndexError:
+        return len(data) + 1
+    return at
+
+
+def _mpegts(data: bytes) -> int:
+    return -(-len(data) // _TS_PACKET) * _TS_PACKET
+
+
+# For each container, a function that returns the least length of the complete file, as far as the
+# file states it.
+_LEAST_BYTES = {"matroska": matroska.least_bytes, "avi": _avi, "gif": _gif, "mpegts": _mpegts}

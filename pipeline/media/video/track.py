@@ -1,0 +1,264 @@
+"""A clip's video stream, read through PyAV: the times of its frames, and access to any frame."""
+
+import io
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.base.errors import BrokenSample, PipelineError
+from pipeline.base.limits import DECODED_PIXELS, FRAMES, PIXELS
+from pipeline.base.sample import Size
+from pipeline.media.crop import Box
+from pipeline.media.video import mp4
+from pipeline.media.video.clip import Aperture, Clip, orientation_of, shown_size, size_of_box
+from pipeline.media.video.containers import apertures, container_of, whole_container
+
+_LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_STATED_BY_THE_CONTAINER = (
+    "height",
+    "width",
+    "colorspace",
+    "color_range",
+    "color_primaries",
+    "color_trc",
+)
+
+
+class NeedsPyAV(PipelineError):
+    pass
+
+
+def pyav() -> Any:
+    try:
+        import av
+    except ImportError:
+        raise NeedsPyAV("Video needs PyAV: pip install 'av>=17.1'") from None
+    return av
+
+
+def why_no_pyav() -> str | None:
+    try:
+        pyav()
+    except NeedsPyAV as error:
+        return str(error)
+    return None
+
+
+def probe(data: bytes) -> Clip:
+    """Returns a clip's length, rate and upright size.
+
+    A plain mp4 is measured from its tables. In other containers the headers are often wrong, so the
+    packets are counted.
+    """
+    if container_of(data) == "mov" and (clip := mp4.probe(data)):
+        return clip
+    with opened(data) as track:
+        return track.clip(track.geometry(next(track.frames([0]))).size)
+
+
+class Geometry(NamedTuple):
+    visible: Box  # the part of the stored frame that is shown
+    orientation: int
+    size: Size  # as it is shown: upright, and in square pixels
+
+
+@contextmanager
+def opened(data: bytes, wants_alpha: bool = False) -> Iterator["Track"]:
+    """Opens a clip. Any decoding error inside the `with` block becomes a BrokenSample."""
+    av, container = pyav(), whole_container(data)
+    options = {
+        "format_whitelist": container,
+        "protocol_whitelist": "none",
+        # These two are for the decoders that FFmpeg tries out as it opens a file.
+        "max_pixels": _most_pixels(),
+        "skip_frame": "all",
+    }
+    try:
+        with av.open(
+            io.BytesIO(data), format=container, options=options, metadata_errors="replace"
+        ) as file:
+            yield Track(file, container, apertures(data) or [], wants_alpha)
+    except av.FFmpegError as error:
+        raise BrokenSample(f"a broken clip ({error.strerror})") from None
+    except (ValueError, OverflowError) as error:  # such as a seek to a negative offset
+        if isinstance(error, PipelineError):
+            raise
+        raise BrokenSample(f"a broken clip ({error})") from None
+
+
+def _most_pixels() -> str:
+    """A loose limit for FFmpeg, whose decoders count padding too. `Track` checks the exact one."""
+    return str(min(2 * PIXELS.value + (1 << 20), 2**31 - 1))
+
+
+class Track:
+    """A video stream. It holds all its packets, to avoid seeking, which is often unreliable."""
+
+    def __init__(
+        self, file: Any, container: str, apertures: Sequence[Aperture], wants_alpha: bool
+    ) -> None:
+        self._stream = stream = _video_stream(file)
+        number = file.streams.video.index(stream)
+        self._aperture = apertures[number] if number < len(apertures) else Aperture()
+        codec = stream.codec_context.name
+        self._decoder = decoder = _decoder_for(stream, wants_alpha)
+        PIXELS.check(decoder.height * decoder.width, "Its pixels", BrokenSample)
+        decoder.thread_count = 1  # threads hang in forked workers, which are parallel already
+        decoder.options = {"max_pixels": _most_pixels()}
+        if codec == "hevc":  # other decoders raise, or mark a damaged frame, by default
+            decoder.options["err_detect"] = "explode"
+        # A GIF's decoder makes transparent pixels white. In a raw AVI, a fourth byte is padding.
+        is_opaque = codec == "gif" or (container, codec) == ("avi", "rawvideo")
+        self._uses_alpha = wants_alpha and not is_opaque
+        self._packets = packets = _packets(file, stream)
+        shown = [at for at, packet in enumerate(packets) if _is_shown(packet, codec)]
+        stamps = [packets[at].pts for at in shown]
+        # Without usable timestamps, a frame is identified by its place in the decoder's output.
+        are_distinct = None not in stamps and len(set(stamps)) == len(stamps)
+        self._has_times = container != "avi" and are_distinct
+        if self._has_times:
+            shown.sort(key=lambda at: packets[at].pts)
+            if shown and (first := self._first_stamp(packets[shown[0]].pts)) is not None:
+                shown = [at for at in shown if packets[at].pts >= first]
+            stamps = [packets[at].pts for at in shown]
+        else:
+            stamps = sorted(packets[at].dts or 0 for at in shown)
+        if not shown:
+            raise BrokenSample("the clip has no frames")
+        self._places = shown  # for each frame, the index of its packet
+        tick = stream.time_base
+        self.seconds = (np.array(stamps, float) - stamps[0]) * tick.numerator / tick.denominator
+
+    def _first_stamp(self, earliest: int) -> int | None:
+        """Returns the timestamp of the first frame that can be decoded.
+
+        Frames that are shown before the first keyframe may refer to frames that were cut off.
+        """
+        if (self._packets[0].pts or 0) <= earliest:
+            return earliest
+        frame = next(self._decoded(range(len(self._packets)), None), None)
+        self._decoder.flush_buffers()
+        return frame and frame.pts
+
+    @property
+    def codec_tag(self) -> str:
+        try:
+            return str(self._stream.codec_context.codec_tag)
+        except UnicodeDecodeError:  # PyAV 17 takes it for ASCII
+            return ""
+
+    def clip(self, size: Size) -> Clip:
+        return Clip.of(len(self.seconds), float(self.seconds[-1]), size)
+
+    def geometry(self, frame: Any) -> Geometry:
+        PIXELS.check(frame.height * frame.width, "Its pixels", BrokenSample)
+        # Not `frame.side_data`: that makes a cycle, which would keep the pixels alive.
+        matrix = pyav().sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
+        turn = orientation_of(*struct.unpack_from("2i4x2i", bytes(matrix))) if matrix else 1
+        stated = None if self._aperture.misleads_ffmpeg else self._stream.sample_aspect_ratio
+        aspect = stated or self._decoder.sample_aspect_ratio or 1
+        visible = self._aperture.box_in((frame.height, frame.width))
+        return Geometry(visible, turn, shown_size(size_of_box(visible), float(aspect), turn))
+
+    def has_alpha(self, frame: Any) -> bool:
+        """Whether the frame is to be blended with the background."""
+        if not self._uses_alpha:
+            return False
+        return bool(frame.format.has_palette or any(c.is_alpha for c in frame.format.components))
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
+        """Yields the frames with these numbers, which must be in ascending order."""
+        done, errors = 0, (pyav().FFmpegError, BrokenSample)
+        if self._has_times:
+            try:
+                for frame in self._from_a_keyframe(numbers):
+                    yield frame
+                    done += 1
+                return
+            except errors:
+                # A packet may be wrongly marked as a keyframe, so try again from the start.
+                self._decoder.flush_buffers()
+        yield from self._from_the_start(numbers[done:])
+
+    def _from_a_keyframe(self, numbers: Sequence[int]) -> Iterator[Any]:
+        packets, places = self._packets, [self._places[number] for number in numbers]
+        start, first = places[0], packets[places[0]].pts
+        while start and not (packets[start].is_keyframe and (packets[start].pts or 0) <= first):
+            start -= 1
+        # Skip unwanted frames that no other frame refers to. Only H.264 marks those reliably.
+        wanted = set(places) if self._decoder.name == "h264" else None
+        return self._picked(numbers, range(start, max(places) + 1), wanted)
+
+    def _from_the_start(self, numbers: Sequence[int]) -> Iterator[Any]:
+        return self._picked(numbers, range(len(self._packets)), None)
+
+    def _picked(
+        self, numbers: Sequence[int], span: range, wanted: set[int] | None
+    ) -> Iterator[Any]:
+        frames = enumerate(self._decoded(span, wanted))
+        for number in numbers:
+            pts = self._packets[self._places[number]].pts
+            found = (f for at, f in frames if (f.pts == pts if self._has_times else at == number))
+            if (frame := next(found, None)) is None:
+                raise BrokenSample(f"frame {number} of the clip cannot be decoded")
+            yield frame
+
+    def _decoded(self, span: range, wanted: set[int] | None) -> Iterator[Any]:
+        decoder, pixels, most = self._decoder, 0, DECODED_PIXELS.value
+        for at in span:
+            decoder.skip_frame = "DEFAULT" if wanted is None or at in wanted else "NONREF"
+            if (pixels := pixels + decoder.height * decoder.width) > most:
+                DECODED_PIXELS.check(pixels, "The pixels decoded to reach its frames", BrokenSample)
+            yield from map(_undamaged, decoder.decode(self._packets[at]))
+        yield from map(_undamaged, decoder.decode(None))
+
+
+def _undamaged(frame: Any) -> Any:
+    if frame.is_corrupt:
+        raise BrokenSample("a frame of the clip is damaged")
+    return frame
+
+
+def _video_stream(file: Any) -> Any:
+    cover = pyav().stream.Disposition.attached_pic
+    streams = [stream for stream in file.streams.video if not stream.disposition & cover]
+    if not streams:
+        raise BrokenSample("the clip has no video stream")
+    best = file.streams.best("video")
+    stream = best if best in streams else streams[0]
+    if stream.codec_context is None:
+        raise BrokenSample("FFmpeg has no decoder for the clip's codec")
+    return stream
+
+
+def _decoder_for(stream: Any, wants_alpha: bool) -> Any:
+    """WebM keeps its alpha beside the frames, where only libvpx looks for it."""
+    usual = stream.codec_context
+    tags = {name.lower(): value for name, value in stream.metadata.items()}
+    if not (wants_alpha and usual.name in _LIBVPX and tags.get("alpha_mode") == "1"):
+        return usual
+    decoder = pyav().CodecContext.create(_LIBVPX[usual.name], "r")
+    for name in _STATED_BY_THE_CONTAINER:
+        setattr(decoder, name, getattr(usual, name))
+    return decoder
+
+
+def _packets(file: Any, stream: Any) -> list[Any]:
+    """Returns the stream's packets, from the first keyframe on."""
+    packets, most = list[Any](), FRAMES.value
+    for packet in file.demux(stream):
+        if packet.is_corrupt:
+            raise BrokenSample(f"the clip is damaged or cut short after {len(packets)} frames")
+        if packet.size:
+            packets.append(packet)
+        if len(packets) > most:
+            FRAMES.check(len(packets), "Its frames", BrokenSample)
+    return packets[next((at for at, packet in enumerate(packets) if packet.is_keyframe), 0) :]
+
+
+def _is_shown(packet: Any, codec: str) -> bool:
+    """False for a packet that an edit list leaves out, or a hidden reference frame of VP8."""
+    return not packet.is_discard and (codec != "vp8" or bool(memoryview(packet)[0] & 0x10))

@@ -1,0 +1,1 @@
+"""A chain while it runs on one reader: each stage's state, buffers and counters."""

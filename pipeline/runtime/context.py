@@ -1,0 +1,198 @@
+"""The state, buffers and counters of one stage on one reader."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pipeline.base.batch_address import BatchAddress, Restore, first_leaf, samples_at
+from pipeline.base.errors import StateError, log
+from pipeline.base.sample import ShardSlice, count_samples
+from pipeline.chain.declarations import ORIGINS, Decisions, State
+from pipeline.chain.links import Link
+from pipeline.chain.position import Position
+from pipeline.runtime.buffer import BACKLOG, RESERVOIR, Buffer, is_backlog
+
+if TYPE_CHECKING:
+    from pipeline.runtime.stream import Stream
+
+# A counter's name is a string, or a pair such as ("dropped", reason). Counters are summed across
+# reports, except that a pair that starts with LARGEST keeps its maximum.
+LARGEST = "largest"
+OBSERVED, OBSERVATIONS = "observed", "observations"  # a mean's sum and its count
+Counts = dict[Any, float]
+STAND_INS = "stand-ins"
+GONE = ("dropped", "gone on resume")
+_RESTORED_AT_ONCE = 256
+
+
+class StageState(NamedTuple):
+    """The state of one stage on one reader, with its buffers."""
+
+    state: State
+    buffers: dict[str, Any]  # by name: a list of addresses, or a Delta in a Report
+    held: int = 0
+    obstacle: str = ""  # like the two fields of Traits, but detected while the stage ran
+    restore_obstacle: str = ""
+
+
+NO_STATE = StageState({}, {})
+
+
+class Report(NamedTuple):
+    """What a worker sends to the trainer about one stage, along with each batch."""
+
+    name: str
+    now: StageState
+    counts: Counts  # since the last report
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What all stages of one reader share."""
+
+    position: Position = field(default_factory=Position)
+    epoch: int = 0
+    saved: Mapping[str, StageState] = field(default_factory=dict)
+    is_tracked: bool = False  # a Loader collects the stages' reports
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage, with upstream time
+    decisions: Decisions | None = None  # if None, `open_chain` makes them
+
+
+class Context:
+    def __init__(self, link: Link, upstream: "Stream | None", environment: Environment) -> None:
+        self.link, self.name, self.flow = link, link.name, link.flow
+        self.environment, self.upstream = environment, upstream
+        self.position, self.epoch = environment.position, environment.epoch
+        decisions = environment.decisions or {}
+        self.decided = decisions.get(link.name, {})
+        # Seeds come from this name, so that a source keeps its order if it is renamed.
+        self.origin: str = decisions.get(ORIGINS, {}).get(link.name, link.name)
+        saved = environment.saved.get(link.name, NO_STATE)
+        # Reports share the values of this dict, so replace a value and never mutate it.
+        self.state = dict(saved.state)
+        self.buffers = {
+            name: Buffer(name, link.flow, environment.is_tracked, held)
+            for name, held in saved.buffers.items()
+        }
+        self.counts: Counts = defaultdict(int)
+        self.dropped = 0
+        self.unbuffered = 0  # samples inside a stock or user's stage, but in no buffer
+        # The number of samples in the last item yielded, if `count_samples` cannot work it out.
+        self.last_size: int | None = None
+        self.obstacle = self.restore_obstacle = ""
+        # Normally a stage reports together with its upstream. If it reads ahead or has several
+        # inputs, it queues their reports here instead, as it yields the items they belong to.
+        self.due: list[Report] | None = None
+
+    def buffer(self, name: str, restore: bool = True) -> Buffer:
+        """Returns the named buffer, with its saved items restored unless `restore` is False."""
+        if name not in self.buffers:
+            self.buffers[name] = Buffer(name, self.flow, self.environment.is_tracked)
+        elif restore and self.upstream and self.buffers[name].unrestored:
+            self._restore(name, self.upstream.restore_samples)
+        return self.buffers[name]
+
+    def drain_backlog(self, restore: Restore, name: str = BACKLOG) -> Iterator[Any]:
+        """Yields the items in the backlog, and restores them a few at a time.
+
+        After a resume on fewer readers, one backlog may have the contents of many buffers, which
+        would not fit in memory at once.
+        """
+        backlog = self.buffer(name, restore=False)
+        while backlog.items or backlog.unrestored:
+            self.start_backlog(restore, name)
+            for slot in list(backlog.items):
+                yield from backlog.take([slot])
+
+    def start_backlog(self, restore: Restore, name: str = BACKLOG) -> bool:
+        """Restores the backlog's next items, if needed. Returns whether more remain."""
+        backlog = self.buffers.get(name)
+        if backlog and backlog.unrestored and not backlog.items:
+            self._restore(name, restore, _RESTORED_AT_ONCE)
+        return bool(backlog and backlog.unrestored)
+
+    def pass_on(self, reports: list[Report]) -> None:
+        """Queues upstream reports in `due`, to be sent with this stage's next report."""
+        assert self.due is not None
+        self.due += reports
+
+    def drop(self, reason: str, *, samples: int = 1) -> None:
+        self.counts["dropped", reason] += samples
+        self.dropped += samples
+
+    def note_largest(self, name: str, value: float) -> None:
+        self.counts[LARGEST, name] = max(self.counts[LARGEST, name], value)
+
+    @property
+    def held(self) -> int:
+        return sum(buffer.num_held for buffer in self.buffers.values())
+
+    def _restore(self, name: str, restore: Restore, count: int | None = None) -> None:
+        buffer = self.buffers[name]
+        addresses = list(islice(buffer.unrestored, count))
+        for address, item in zip(addresses, restore(addresses), strict=True):
+            buffer.restore_next(item)
+            if name != RESERVOIR and (item is None or type(address) is BatchAddress):
+                lost = samples_at(address) - (0 if item is None else count_samples(item))
+                if lost or item is None:
+                    self._lose(first_leaf(address), lost)
+                    if is_backlog(name):
+                        self.counts["read"] += lost
+
+    def _lose(self, address: Any, samples: int) -> None:
+        """Handles held samples, or a held shard, that the chain could not restore.
+
+        It raises if the state holds the shard's version. Otherwise it skips the data, as happens
+        after loading with strict=False, which clears the versions.
+        """
+        name = "/".join(address[0].name)
+        if address[0].version:
+            raise StateError(
+                f"{self.name} held data from {name} that the stages before it no longer "
+                "yield. If the data or a filter has changed, load the state with strict=False."
+            )
+        if isinstance(address, ShardSlice):
+            log.warning("%s is no longer in the shard list, so it is skipped", name)
+        else:
+            self.drop(GONE[1], samples=samples)
+
+
+class Runner:
+    """What a built-in stage's `run` may return instead of a generator.
+
+    Besides iterating, a Runner can compute its state on demand, restore samples in bulk, and warm
+    up.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def __iter__(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    @property
+    def upstream(self) -> "Stream":
+        assert self.context.upstream is not None
+        return self.context.upstream
+
+    def state_dict(self) -> State:
+        """Returns the current state. Override it if updating `context.state` per item is slow."""
+        return dict(self.context.state)
+
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        """Returns this stage's output for each address, or None if the item is gone.
+
+        Restored items are not counted again.
+        """
+        items = self.upstream.restore_samples(addresses)
+        return [item and self.context.link.stage.restore_sample(item) for item in items]
+
+    def warm_up(self) -> None:
+        """Prepares what the first item needs. A mix warms up many sources concurrently."""
+        if self.context.upstream is not None:
+            self.context.start_backlog(self.restore_samples)
+            for name in [name for name in self.context.buffers if name != BACKLOG]:
+                self.context.buffer(name)
+            self.context.upstream.runner.warm_up()

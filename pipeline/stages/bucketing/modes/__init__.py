@@ -1,0 +1,1 @@
+"""The ways in which `bucket` chooses and fills its next batch."""

@@ -1,0 +1,1 @@
+"""Surveys: how many samples of each shape a chain yields."""

@@ -1,0 +1,1 @@
+"""Bucket tables: the shapes that batches may have."""

@@ -1,0 +1,162 @@
+"""The shared base of the stages that change samples one by one, including inside batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from typing import Any
+
+from pipeline.base.batch_address import for_each_sample
+from pipeline.base.errors import BrokenSample, DataError
+from pipeline.base.sample import ADDRESS, BUCKET, FILLER, REPEAT, Sample, as_sample, label
+from pipeline.base.seeds import derive
+from pipeline.base.threads import ONE_AT_A_TIME
+from pipeline.chain.declarations import DeclaredStage, State
+from pipeline.runtime.context import STAND_INS, Context, Runner
+from pipeline.runtime.guards import FailureRun, LastingShare, StarvationGuard
+from pipeline.stages.looking_ahead import LookAhead
+from pipeline.stages.stand_ins import StandIns
+
+
+def seed_of(sample: Sample, context: Context, count: int | None, *parts: object) -> int:
+    """Returns a seed for this sample in this pass. It is the same on every reader.
+
+    If the sample's pass is unknown, `count`, the number of items so far, is used instead. That
+    still gives the sample a different seed in each pass.
+    """
+    address = sample.get(ADDRESS)
+    if not address or not context.flow.has_passes:
+        place = (sample.get("__url__"), sample.get("__key__"), count)
+    else:
+        place = (address[0].uid, address[0].pass_number, address[3])
+    return derive(*parts, context.epoch, *place, sample.get(REPEAT))
+
+
+class SeededStage(DeclaredStage):
+    """A stage whose `Converter` calls `seed_for`."""
+
+    def merge_states(self, states: list[State]) -> State:
+        return {"items": max(state.get("items", 0) for state in states)}
+
+
+class Converter(Runner):
+    """Applies `convert` to each sample, and handles broken samples.
+
+    A broken sample outside a batch is dropped. A batch must keep its size, so there a batch-mate
+    stands in. A packed batch shrinks instead, because a stand-in could exceed its budget. A batch
+    that is all broken is skipped, unless the ranks are in step. Then a sample of another batch
+    stands in.
+    """
+
+    reason, filter_reason = "broken", "filtered"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._failures = FailureRun()
+        self._starvation = StarvationGuard(f"{context.name} drops everything")
+        self._share = LastingShare(
+            f"in {context.name} were replaced by stand-ins. Filter them out before the batching"
+        )
+        self._stand_ins: StandIns | None = None
+        self._ahead: LookAhead | None = None
+        if context.flow.kept_in_step_by:
+            context.upstream = self._ahead = LookAhead(self.upstream)
+
+    def convert(self, sample: Sample) -> Sample | None:
+        """Returns the new sample, or None to filter it out. May raise BrokenSample."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        context, position = self.context, self.context.position
+        has_yielded = bool(context.environment.saved)
+        # Workers that share a state take turns, and count each other's items too.
+        turn, turns = (position.worker, position.workers) if context.link.shares_state else (0, 1)
+        numbers = count(context.state.get("items", 0) + turn + 1, turns)
+        for item in self.upstream:
+            context.state["items"] = next(numbers)
+            if (converted := self.convert_item(item, self.convert)) is not None:
+                has_yielded = True
+                yield converted
+            del converted  # free this batch's pixels before the next batch is made
+        if not has_yielded:
+            self._starvation.at_the_end()
+
+    def seed_for(self, sample: Sample, *parts: object) -> int:
+        return seed_of(sample, self.context, self.context.state.get("items"), *parts)
+
+    def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
+        if not isinstance(item, list):
+            return self._attempt(item, convert, False)
+        if self._ahead:
+            self._ahead.begin_batch()
+        converted = [self._attempt(sample, convert, True) for sample in item]
+        if self.context.flow.is_packed and item and BUCKET not in item[0]:
+            return [sample for sample in converted if sample is not None] or None
+        return self._with_stand_ins(item, converted)
+
+    def _attempt(
+        self, item: Any, convert: Callable[[Sample], Sample | None], in_batch: bool
+    ) -> Sample | None:
+        sample = as_sample(item, f"{self.context.name}()")
+        try:
+            converted = convert(sample)
+        except BrokenSample as error:
+            self._failures.add(sample, error)
+            self.context.drop(self.reason)
+            return None
+        self._failures.length = 0
+        if converted is not None:
+            self._starvation.misses = 0
+        elif in_batch:
+            raise DataError(
+                f"{self.context.name} returned None for {label(sample)}, but a batch may not "
+                "shrink. Filter before bucket() or batch()."
+            )
+        else:
+            self.context.drop(self.filter_reason)
+            self._starvation.miss(sample)
+        return converted
+
+    def _with_stand_ins(
+        self, batch: list[Sample], converted: list[Sample | None]
+    ) -> list[Sample] | None:
+        good = [sample for sample in converted if sample is not None]
+        if len(good) == len(batch):
+            self._share.add(len(batch))
+            return good
+        if not good and self._ahead is None:
+            return None
+        self.context.counts["repeated"] += len(batch) - len(good)
+        self.context.counts[STAND_INS] += len(batch) - len(good)
+        self._share.add(len(batch), len(batch) - len(good), f"{self._failures.last}.")
+        if not good and self._ahead:
+            good = [self._stand_in_for(batch[0], self._ahead.coming())]
+        return [
+            {**good[at % len(good)], FILLER: True} if sample is None else sample
+            for at, sample in enumerate(converted)
+        ]
+
+    def _stand_in_for(self, broken: Sample, coming: Iterator[Any]) -> Sample:
+        self._stand_ins = self._stand_ins or StandIns(self.context, self.convert_out_of_turn)
+        if (found := self._stand_ins.find(broken, coming)) is None:
+            raise DataError(
+                f"{self._failures.last}. Its batch has no sound sample, and none that fits was "
+                f"found in others. Remove it, or put {self.context.name} before the batching."
+            )
+        return found
+
+    def convert_out_of_turn(self, sample: Sample) -> Sample | None:
+        """Converts a sample that is not in the current batch."""
+        return self.convert(sample)
+
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        items = self.upstream.restore_samples(addresses)
+        with ONE_AT_A_TIME:
+            return [for_each_sample(item, self.convert_again) for item in items]
+
+    def convert_again(self, sample: Sample) -> Sample | None:
+        try:
+            return self.convert(sample)
+        except BrokenSample as error:
+            self._failures.last = f"Cannot use {label(sample)}: {error}"
+            if not sample.get(FILLER):
+                return None
+            return self._stand_in_for(sample, iter(())) | {FILLER: True}

@@ -1,0 +1,71 @@
+"""The entries of one pass over a folder. A sample has one entry for each of its repeats."""
+
+from functools import partial
+
+import numpy as np
+
+from pipeline.base.errors import log
+from pipeline.base.limits import FOLDER_SAMPLES
+from pipeline.base.sample import Address
+from pipeline.base.seeds import digest
+from pipeline.base.threads import lazy
+from pipeline.stages.reading.lists import without_arguments
+from pipeline.stages.sources.folder.folder import Folder
+from pipeline.stages.sources.folder.kohya import concepts_in
+from pipeline.stages.sources.folder.leftovers import note_on_missing_captions
+from pipeline.stages.sources.folder.members import load_members
+from pipeline.storage.location import Location
+
+
+class FolderEntries:
+    """Finds and loads a folder's samples by address.
+
+    In place of an offset, an address holds the sample's id. The id is a hash of the key, so it
+    stays valid when other files are added or removed.
+    """
+
+    def __init__(self, folder: Folder, kohya_repeats: bool) -> None:
+        self.folder, self.location = folder, folder.location
+        self.name = self.location.name.rstrip("/") or "/"
+        self._concepts = concepts_in(folder) if kohya_repeats else {}
+        repeats = [1] * len(folder)
+        if self._concepts:
+            repeats = [self._concepts[folder.subfolder(n)].repeats for n in range(len(folder))]
+        FOLDER_SAMPLES.check(sum(repeats), f"The samples in a pass over {self.location.name}")
+        # Maps each entry to its sample's position in `folder`.
+        self.samples = np.arange(len(folder), dtype=np.int32).repeat(repeats)
+        copies = np.arange(len(self.samples)) - self.samples.searchsorted(self.samples)
+        self.hashes = np.array(folder.hashes)[self.samples] + copies.astype(np.uint64)
+        self.digest = digest(folder.digest(), len(self.samples))[:8]
+        self.place = digest(self.location.name)[:8]
+
+    def report_leftovers(self) -> None:
+        leftovers = self.folder.leftovers
+        without = 0 if self._concepts else leftovers.without_caption
+        for note in (*note_on_missing_captions(without), *leftovers.notes()):
+            log.warning("In %s: %s", self.location.name, without_arguments(note))
+
+    def id_of(self, number: int) -> int:
+        return self.folder.hashes[number] >> 1  # a state stores signed 64-bit integers
+
+    @lazy
+    def _by_id(self) -> tuple[np.ndarray, np.ndarray]:
+        ids = (np.array(self.folder.hashes) >> np.uint64(1)).astype(np.int64)
+        return np.sort(ids), ids.argsort().astype(np.int32)
+
+    def find(self, address: Address) -> int | None:
+        """Returns the sample's position in `folder`, or None if the sample is gone."""
+        ids, numbers = self._by_id
+        number = int(numbers.take(ids.searchsorted(address[1]), mode="clip"))
+        return number if self.id_of(number) == address[1] else None
+
+    async def load(self, address: Address) -> dict[str, bytes]:
+        number = self.find(address)
+        assert number is not None
+        members = self.folder.members(number)
+        if self._concepts and members["txt"] == b"":
+            caption = self._concepts[self.folder.subfolder(number)].caption
+            members["txt"] = caption.encode(errors="replace")
+        locate = partial(Location, storage=self.location.storage)
+        # Keep text that is not UTF-8. `collate` drops and counts the sample, as it does for a tar.
+        return await load_members(members, locate, keep_bad_text=True)

@@ -1,0 +1,133 @@
+"""Decides which loose files belong to the same sample, from their names alone."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import filterfalse, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.base.errors import DataError
+from pipeline.media.kinds import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, extension_of
+from pipeline.stages.sources.folder.packed import is_among
+
+CAPTION_EXTENSIONS = ("txt", "caption")
+_RUN_FILES = 1000
+# What follows a dot that is just part of an image's name: `v1.2 final.jpg`, `Wait...what.jpg`.
+_NO_FIELD = re.compile(r"\W|\d+[.\s]")
+
+
+class Group(NamedTuple):
+    stem: str
+    # The main image or clip. None if there is no main one, as for `0.txt` with `0.source.png` and
+    # `0.target.png`.
+    image: str | None
+    files: dict[str, str]  # by field, including the main image
+
+
+def stem_of(file: str) -> str:
+    stem, dot, extension = file.rpartition(".")
+    return stem if dot and "/" not in extension else file
+
+
+def independent_runs(files: Sequence[str]) -> list[range]:
+    """Cuts the sorted files into runs that can be grouped separately, which saves much memory.
+
+    No sample spans two runs. This relies on the fact that all files of a sample begin with the stem
+    of one of them, followed by a dot.
+    """
+    stems = np.sort(np.fromiter(map(hash, map(stem_of, files)), np.int64, len(files)))
+
+    def may_belong_together(one: str, other: str) -> bool:
+        shared = posixpath.commonprefix((one, other))
+        owners = (hash(shared[:at]) for at, letter in enumerate(shared) if letter == ".")
+        return any(is_among(stems, owner) for owner in owners)
+
+    runs, start = [], 0
+    while start < len(files):
+        stop = min(start + _RUN_FILES, len(files))
+        while stop < len(files) and may_belong_together(files[stop - 1], files[stop]):
+            stop += 1
+        runs.append(range(start, stop))
+        start = stop
+    return runs
+
+
+def _splits(file: str) -> Iterator[tuple[str, str]]:
+    """Yields (owner, field) for each dot in the file's base name, the longest owner first."""
+    start, at = file.rfind("/") + 1, len(file)
+    while (at := file.rfind(".", start, at)) > start:
+        if file[at + 1 : at + 2] != " ":  # as in `St. Louis.txt`
+            yield file[:at], file[at + 1 :].lower()
+
+
+def grouped(files: Sequence[str], described: Collection[str] = ()) -> list[Group]:
+    """Groups each image with the files that begin with its name: `0.png`, `0.txt`, `0.mask.png`.
+
+    An image whose name extends another's is still a separate sample in three cases:
+
+    - It has its own caption file.
+    - It is in `described`, which holds the files that have a metadata row.
+    - What it adds is not a field's name, as in `v1.2.jpg` or `St. Louis.jpg`.
+
+    Clips follow the same rules, except that `0.mp4` and its thumbnail `0.jpg` are one sample.
+    """
+    kinds = {file: extension_of(file) for file in files}
+    images = _pictures(kinds, described)
+    captioned = {stem_of(file) for file, kind in kinds.items() if kind in CAPTION_EXTENSIONS}
+    owners, own_images, place = set[str](), set[str](), dict[str, tuple[str, str]]()
+    for image in sorted(images, key=lambda image: image.count(".")):
+        is_own = image in described or image in captioned or stem_of(image) in captioned
+        if not is_own and (found := _owner_of(image, owners, captioned)):
+            place[image] = found
+            owners.add(found[0])
+        else:
+            own_images.add(image)
+            owners.update((image, stem_of(image)))
+
+    belongings: dict[str, dict[str, str]] = defaultdict(dict)
+    for file in filterfalse(own_images.__contains__, files):
+        if found := place.get(file) or next((s for s in _splits(file) if s[0] in owners), None):
+            owner, field = found
+            if (other := belongings[owner].setdefault(field, file)) != file:
+                raise DataError(f"{file} and {other} would both be the {field}. Rename one.")
+
+    groups = [_group_of(image, kinds[image], belongings) for image in images if image in own_images]
+    taken = own_images.union(group.stem for group in groups)
+    return groups + [
+        Group(stem, None, own) for stem, own in belongings.items() if stem not in taken
+    ]
+
+
+def _owner_of(image: str, owners: set[str], captioned: set[str]) -> tuple[str, str] | None:
+    for owner, field in islice(_splits(image), 1, None):
+        if (owner in owners or owner in captioned) and not _NO_FIELD.match(field):
+            return owner, field
+    return None
+
+
+def _pictures(kinds: dict[str, str], described: Collection[str]) -> list[str]:
+    """Returns the images and clips that could be the main file of a sample.
+
+    If a clip and an image have the same stem, the image is the main file, unless only the clip has
+    a metadata row.
+    """
+    clips = [file for file, kind in kinds.items() if kind in VIDEO_EXTENSIONS]
+    led_by_clips = {stem_of(clip) for clip in clips if clip in described}
+    images = [
+        file
+        for file, kind in kinds.items()
+        if kind in IMAGE_EXTENSIONS and (file in described or stem_of(file) not in led_by_clips)
+    ]
+    taken = {*images, *map(stem_of, images)} if clips else ()
+    return images + [clip for clip in clips if clip in described or stem_of(clip) not in taken]
+
+
+def _group_of(image: str, kind: str, belongings: dict[str, dict[str, str]]) -> Group:
+    stem = stem_of(image)
+    shared, own = belongings.get(stem, {}), belongings.get(image, {})
+    if own:  # if `cat.jpg.txt` exists too, `cat.txt` becomes the field `shared.txt`
+        shared = {f"shared.{name}" if name in own else name: file for name, file in shared.items()}
+    return Group(stem, image, {kind: image, **shared, **own})

@@ -1,0 +1,1 @@
+"""What all remote stores share: checked ranges, retries and connections."""

@@ -1,0 +1,179 @@
+"""A file on a remote store. It reads ranges of one version, through the disk cache if enabled."""
+
+import asyncio
+import time
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from copy import copy
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+
+from fsspec.asyn import get_loop
+
+from pipeline.base.errors import NotFound
+from pipeline.base.threads import lazy
+from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache
+from pipeline.storage.file import HEAD_BYTES, Demand, File, Info
+from pipeline.storage.identity import identity
+from pipeline.storage.location import Location
+from pipeline.storage.reads.read_ahead import read_ahead
+from pipeline.storage.remote.transfer import Transfer, Version, find_version
+from pipeline.storage.remote.transport import in_background, result_of
+
+_CLOCK_MARGIN = 60  # seconds, for a tick of the store's clock and for its difference from ours
+
+
+class RemoteObject:
+    """The asynchronous side of a `RemoteFile`. It runs on the I/O thread."""
+
+    def __init__(self, location: Location, version: Version) -> None:
+        self.location, self.version = location, version
+        self._stream_lock = asyncio.Lock()
+        self._streaming: Transfer | None = None
+        self._block_locks: dict[int, asyncio.Lock] = {}
+
+    @staticmethod
+    async def find(location: Location) -> "RemoteObject":
+        for place in location.places():
+            try:
+                return RemoteObject(place, await find_version(place))
+            except NotFound:
+                if not location.fallbacks:
+                    raise
+        raise location.not_found_anywhere()
+
+    async def read(self, offset: int, length: int) -> bytes:
+        size, storage = self.version.size, self.location.storage
+        # Clamp the range, because OSS answers a range past the end with the whole object.
+        stop = offset + length if size < 0 else min(offset + length, size)
+        if stop <= offset:
+            return b""
+        if storage.cache_dir is None or not self._can_be_cached():
+            return await self._download(offset, stop)
+        cache = disk_cache(storage.cache_dir, storage.cache_bytes)
+        numbers = range(offset // BLOCK_BYTES, (stop - 1) // BLOCK_BYTES + 1)
+        blocks = [await self._block(cache, number) for number in numbers]
+        return b"".join(blocks)[offset % BLOCK_BYTES :][: stop - offset]
+
+    def _can_be_cached(self) -> bool:
+        """Whether the object has a size, and a tag that any replacement would change."""
+        if not self.version.tag:
+            store = "/".join(self.location.name.split("/")[:3])
+            message = (
+                f"Files from {store} are not cached, because they have no ETag or other version"
+            )
+            warnings.warn(message, stacklevel=1)
+        return bool(self.version.tag) and self.version.size >= 0 and not _is_now(self.version.tag)
+
+    @lazy
+    def _identity(self) -> object:
+        return identity(self.location)
+
+    async def _block(self, cache: DiskCache, number: int) -> bytes:
+        key = self._identity, self.version.size, self.version.tag, number
+        # The lock makes reads that share a block download it only once.
+        async with self._block_locks.setdefault(number, asyncio.Lock()):
+            data = await asyncio.to_thread(cache.get, key)
+            if data is None:
+                start = number * BLOCK_BYTES
+                data = await self._download(start, min(start + BLOCK_BYTES, self.version.size))
+                await asyncio.to_thread(cache.put, key, data)
+            return data
+
+    async def _download(self, offset: int, stop: int) -> bytes:
+        if self.version.has_ranges:
+            with closing(Transfer(self.location, self.version, offset, stop)) as transfer:
+                return await transfer.read(stop - offset)
+        # The server has no ranges, so keep one reply open while the reads are consecutive.
+        async with self._stream_lock:
+            stream, self._streaming = self._streaming, None
+            if stream is None or stream.offset != offset:
+                if stream is not None:
+                    stream.close()
+                stream = Transfer(self.location, self.version, offset, None)
+            try:
+                data = await stream.read(stop - offset)
+            except BaseException:
+                stream.close()
+                raise
+            self._streaming = stream
+            return data
+
+    def close(self) -> None:
+        if self._streaming is not None:
+            self._streaming.close()
+
+
+def _is_now(tag: str) -> bool:
+    """Whether the tag is a time so recent that another write could get the same one."""
+    for seconds_in in (
+        float,
+        lambda text: parsedate_to_datetime(text).timestamp(),
+        lambda text: datetime.fromisoformat(text).timestamp(),
+    ):
+        with suppress(ValueError, OverflowError):
+            return bool(abs(time.time() - seconds_in(tag)) < _CLOCK_MARGIN)
+    return False
+
+
+async def _open(location: Location, head_bytes: int) -> tuple[RemoteObject, bytes]:
+    # A caller that wants only a short head will read little more, so a request is worth saving.
+    # The reply with the head usually states the version too.
+    if 0 < head_bytes < HEAD_BYTES and not (location.fallbacks or location.storage.cache_dir):
+        with closing(Transfer(location, None, 0, head_bytes)) as transfer:
+            head, version = await transfer.read(head_bytes), transfer.version
+        if version and version.has_ranges and version.tag and version.size > head_bytes:
+            return RemoteObject(location, version), head
+    remote = await RemoteObject.find(location)
+    return remote, await remote.read(0, head_bytes)
+
+
+class RemoteFile(File):
+    def __init__(self, location: Location, head_bytes: int) -> None:
+        super().__init__(location)
+        self._opening = in_background(_open(location, head_bytes))
+        self._reads: set[Future[bytes]] = set()
+        self._is_closed = False
+
+    @property
+    def info(self) -> Info:
+        remote, head = self._opening.result()
+        self.location, self.has_ranges = remote.location, remote.version.has_ranges
+        return Info(remote.version.size, remote.version.tag, head)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return result_of(self.submit(offset, length))
+
+    def submit(self, offset: int, length: int) -> Future[bytes]:
+        future = in_background(self._opening.result()[0].read(offset, length))
+        self._reads.add(future)
+        future.add_done_callback(self._reads.discard)
+        if self._is_closed:
+            future.cancel()
+        return future
+
+    def chunks(self, offset: int = 0, demand: Demand | None = None) -> Iterator[bytes]:
+        return read_ahead(self, offset, demand or Demand(least=HEAD_BYTES))
+
+    def reopened(self) -> "RemoteFile":
+        twin = copy(self)
+        twin._reads, twin._is_closed = set(), False
+        return twin
+
+    def close(self) -> None:
+        self._is_closed = True
+        for future in self._reads.copy():  # another thread may be waiting for one
+            future.cancel()
+        if not self._opening.cancel() and not self.has_ranges:
+            get_loop().call_soon_threadsafe(self._opening.result()[0].close)
+
+
+async def read_object(location: Location, limit: int) -> bytes:
+    """Returns the whole object, or its first `limit` bytes if it is longer."""
+    if location.fallbacks or location.storage.cache_dir:
+        with closing(await RemoteObject.find(location)) as remote:
+            return await remote.read(0, limit)
+    with closing(Transfer(location, None, 0, None)) as transfer:
+        return await transfer.read(limit)

@@ -1,0 +1,124 @@
+"""The interface for one request to a remote store. `transfer.py` adds checks and retries."""
+
+import asyncio
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fsspec.asyn import get_loop
+
+from pipeline.base.errors import StorageError
+
+T = TypeVar("T")
+Reading = Callable[[int], Awaitable[bytes]]
+Page = tuple[list[str], str | None]  # URLs, and the token for the next page
+
+
+@dataclass(eq=False)
+class Refusal(Exception):
+    """The store answered with an error status."""
+
+    status: int
+    code: str = ""
+    until: float = 0  # when the pause that the store asked for ends, on the monotonic clock
+
+    @property
+    def wait(self) -> float:
+        return max(0, self.until - time.monotonic())
+
+    def __str__(self) -> str:
+        asked = f", which asks to wait {self.wait:.0f} s" if self.wait else ""
+        return f"status {self.status} {self.code}".strip() + asked
+
+
+@dataclass(eq=False)
+class RetryAnyway(Exception):
+    """Wraps an error that is normally permanent, to have the request tried up to `tries` times."""
+
+    cause: Exception
+    tries: float = math.inf
+
+
+class Denied(StorageError):
+    """The store refused the credentials, or they lack the permission for this request."""
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: Mapping[str, str]  # looked up in lower case
+    read: Reading | None = None
+    close: Callable[[], object] = lambda: None
+
+
+class Transport(ABC):
+    advice = "Check the credentials, the endpoint and the region"  # added to a refusal
+    shows_progress = True  # without progress, a slow call looks the same as a stalled one
+    variables: tuple[str, ...] = ()  # a change in these environment variables makes a new transport
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = options
+
+    @abstractmethod
+    async def head(self, url: str) -> Reply: ...
+
+    @abstractmethod
+    async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
+        """Requests bytes [start, stop) of the version `tag`, or of any version if it is empty."""
+
+    async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
+        """Returns one page of the URLs that start with `prefix`. It may include other URLs too.
+
+        With `deep=False` it lists one level only, and the URL of a folder ends in a slash.
+        """
+        raise StorageError("This store cannot list files. Pass their URLs, or a brace pattern.")
+
+    async def put(self, url: str, data: bytes) -> None:
+        raise StorageError("This store cannot be written to.")
+
+    async def delete(self, url: str) -> None:
+        raise StorageError("This store cannot be written to.")
+
+
+def with_salvage(read: Reading, response: Any) -> Reading:
+    """Wraps `read` so that it returns the bytes that arrived before a connection broke.
+
+    aiohttp raises at once instead, and has no public way to get those bytes. If its private method
+    disappears, the bytes are simply fetched again.
+    """
+
+    async def salvaging(count: int) -> bytes:
+        try:
+            return await read(count)
+        except Exception:
+            arrived = getattr(getattr(response, "content", None), "_read_nowait", None)
+            if arrived and (data := arrived(count)):
+                return bytes(data)
+            raise
+
+    return salvaging
+
+
+def range_header(start: int, stop: int | None) -> str:
+    return f"bytes={start}-{'' if stop is None else stop - 1}"
+
+
+def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Runs `work` on fsspec's I/O thread. Each process has its own, also after a fork."""
+    return asyncio.run_coroutine_threadsafe(work, get_loop())
+
+
+def wait_for(work: Coroutine[Any, Any, T]) -> T:
+    return result_of(in_background(work))
+
+
+def result_of(future: Future[T]) -> T:
+    """Waits for the result. If the wait is interrupted, as by Ctrl-C, the work is cancelled."""
+    try:
+        return future.result()
+    finally:
+        future.cancel()

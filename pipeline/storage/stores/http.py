@@ -1,0 +1,123 @@
+"""The transport for HTTP and HTTPS. fsspec builds its session from the user's options."""
+
+import string
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+from aiohttp import ClientResponse, ClientSession, ClientTimeout
+from fsspec.implementations.http import HTTPFileSystem
+from yarl import URL
+
+from pipeline.base.errors import StorageError
+from pipeline.base.threads import lazy
+from pipeline.storage.credentials import harmless
+from pipeline.storage.remote.connections import shared_session
+from pipeline.storage.remote.pauses import Pauses
+from pipeline.storage.remote.redirects import Route, Target, routes
+from pipeline.storage.remote.transport import Reply, Transport, range_header, with_salvage
+from pipeline.storage.stores.http_environment import Settings, settings_for, with_login
+from pipeline.storage.urls import site_of
+
+
+class Web(Transport):
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
+        self._pauses, self._name = Pauses(), object()
+        self._trusts_environment = options.get("client_kwargs", {}).get("trust_env", True)
+
+    @lazy  # so that it is built on the I/O thread, which owns the connections
+    def _files(self) -> Any:
+        client = {"auto_decompress": False, **self.options.get("client_kwargs", {})}
+        client["trust_env"] = False
+        if "connector" not in client and "get_client" not in self.options:
+            client |= {"connector": shared_session().connector, "connector_owner": False}
+        # `encoded` makes aiohttp send a signed URL exactly as it was signed.
+        settings = {"encoded": True, **self.options, "client_kwargs": client}
+        return HTTPFileSystem(**settings, skip_instance_cache=True)
+
+    @lazy
+    def _headers(self) -> dict[str, str]:
+        given = dict(self._files.kwargs.get("headers") or {})
+        return {name.title(): value for name, value in given.items()}
+
+    @lazy
+    def _for_other_hosts(self) -> "Web":
+        """It has its own session, because a session adds its credentials to every request."""
+        return Web(harmless(self.options))
+
+    async def head(self, url: str) -> Reply:
+        return (await self.request("HEAD", url, {}))[0]
+
+    async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
+        pin = {"If-Match": tag} if tag.startswith('"') else {}  # a weak tag never matches
+        headers = {"Range": range_header(start, stop), **pin}
+        return (await self.request("GET", url, headers, knows_version=bool(tag)))[0]
+
+    async def request(
+        self, method: str, url: str, headers: dict[str, str], knows_version: bool = False
+    ) -> tuple[Reply, Target]:
+        route = routes.get((self._name, url), partial(Route, url))
+        response, target = await route.request(
+            method, partial(self.send, url), headers, knows_version
+        )
+        read = with_salvage(response.content.read, response)
+        return Reply(response.status, response.headers, read, response.close), target
+
+    async def send(
+        self, named: str, method: str, url: str, headers: dict[str, str]
+    ) -> ClientResponse:
+        """Sends one request to `url`, which is the user's URL `named` or a redirect from it."""
+        if url != named and not site_of(named).includes(url):
+            return await self._for_other_hosts.send(url, method, url, headers)
+        session: ClientSession = await self._files.set_session()
+        self._pauses.check(host := url.split("/")[2])
+        try:
+            address, options = self._prepare(session, named, url, headers)
+            response = await session.request(method, address, **options)
+        except OSError:
+            raise  # a certificate error is also a ValueError, and must not be caught below
+        except ValueError as error:
+            raise StorageError(f"The URL or a header is not valid: {error}") from None
+        if response.status >= (400 if self.options.get("allow_redirects", True) else 300):
+            response.close()
+            code = response.headers.get("x-error-code") or response.reason or ""
+            raise self._pauses.refusal(host, response.status, code, response.headers)
+        return response
+
+    def forget(self, url: str) -> None:
+        """Forgets the redirect of `url`, so that the next read sees its new content."""
+        routes.discard((self._name, url))
+
+    def default_credentials(self) -> dict[str, str]:
+        """Returns the headers that authenticate to the user's host if the options have none."""
+        return {}
+
+    def _prepare(
+        self, session: ClientSession, named: str, url: str, headers: dict[str, str]
+    ) -> tuple[URL, dict[str, Any]]:
+        """Returns aiohttp's arguments for a request to the site of `named`."""
+        headers = {**self._headers, "Accept-Encoding": "identity", **headers}
+        # No timeout here, because RetryPolicy times each request.
+        options = {"timeout": ClientTimeout(), **self._files.kwargs, "allow_redirects": False}
+        address = home = self._files.encode_url(_quoted(named))
+        if url != named:
+            address = URL(_quoted(url), encoded=True)
+            options.pop("params", None)
+        found = settings_for(address) if self._trusts_environment else Settings()
+        login = (home.user, home.password or "") if home.user else found.login
+        has_auth = options.get("auth") or session.auth
+        if not has_auth and "Authorization" not in session.headers:
+            headers = self.default_credentials() | headers
+        if "Authorization" in headers or "Authorization" in session.headers:
+            address = address.with_user(None)
+        elif not has_auth:
+            address = with_login(address, login)
+        if found.proxy and not (options.get("proxy") or "proxy" in self._files.client_kwargs):
+            options["proxy"] = found.proxy
+        return address, options | {"headers": headers}
+
+
+def _quoted(url: str) -> str:
+    return quote(url, safe=string.punctuation, errors="surrogateescape")

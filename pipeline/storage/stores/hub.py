@@ -1,0 +1,146 @@
+"""The transport for the Hugging Face Hub: `hf://` URLs, and the Hub's download links.
+
+Files are read through their download links, whose quota is several times that of the Hub's API.
+Only listings use the API. `huggingface_hub` is used only for writing, because its reads spend quota
+on every range.
+"""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urljoin
+
+from pipeline.base.errors import ArgumentError
+from pipeline.storage.remote.redirects import Route
+from pipeline.storage.remote.transport import Page, Refusal, Reply, range_header
+from pipeline.storage.stores.fsspec_store import Generic
+from pipeline.storage.stores.http import Web
+from pipeline.storage.urls import hub_endpoint, is_web
+
+_URL = re.compile(
+    r"(?P<root>hf://((?P<kind>dataset|model|space|kernel)s/|(?!(dataset|model|space|kernel)s/))"
+    r"(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(convert|pr)/\w+|[^/]+))?)(/(?P<path>.*))?"
+)
+_NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="next"')
+
+
+class HubLinks(Web):
+    """Reads the Hub's download links like any other HTTP URL, but sends the user's token."""
+
+    advice = (
+        "A private or gated repository needs a token with read access, in HF_TOKEN or "
+        "storage={'token': ...}. The Hub gives the same answer if the repository does not exist"
+    )
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__({name: value for name, value in options.items() if name != "token"})
+        self._token = options.get("token")
+
+    def default_credentials(self) -> dict[str, str]:
+        token = self._token
+        switch = os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "")
+        is_off = switch.upper() in ("1", "ON", "YES", "TRUE")
+        if token is True or (token is None and not is_off):
+            token = _saved_token()
+        return {"Authorization": f"Bearer {token.strip()}"} if token else {}
+
+
+class _HubPath(NamedTuple):
+    root: str  # the URL, up to the path
+    kind: str
+    repo: str
+    revision: str  # percent-encoded
+    path: str
+
+
+class Hub(HubLinks):
+    """Reads `hf://` URLs by turning them into download links."""
+
+    variables = ("HF_ENDPOINT",)
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        # HfFileSystem's other options only configure its own caches, so they are ignored.
+        known = "token", "headers", "client_kwargs", "proxy", "ssl"
+        super().__init__({name: options[name] for name in known if name in options})
+        self._endpoint = (options.get("endpoint") or hub_endpoint()).rstrip("/")
+        self._writer = Generic(options)
+
+    def _parse(self, url: str) -> _HubPath:
+        if not is_web(self._endpoint):
+            raise ArgumentError("The Hub's endpoint must start with https:// or http://.")
+        if not (match := _URL.fullmatch(url)):
+            raise ArgumentError(
+                "Expected hf://datasets/OWNER/NAME/PATH or hf://datasets/OWNER/NAME@REVISION/PATH."
+            )
+        revision = quote(unquote(match["revision"] or "main"), safe="")
+        kind, path = match["kind"] or "model", match["path"] or ""
+        return _HubPath(match["root"], kind, match["repo"], revision, path)
+
+    def _link(self, url: str) -> str:
+        _, kind, repo, revision, path = self._parse(url)
+        section = "" if kind == "model" else f"/{kind}s"
+        return f"{self._endpoint}{section}/{repo}/resolve/{revision}/{quote(path)}"
+
+    async def _read(self, method: str, url: str, headers: dict[str, str], tag: str = "") -> Reply:
+        reply, target = await self.request(method, self._link(url), headers, bool(tag))
+        # Use the Hub's hash of the content as the version. A CDN's ETag may differ between copies
+        # of one file.
+        if target.tag:
+            found = {name.lower(): value for name, value in reply.headers.items()}
+            reply.headers = found | {"etag": target.tag}
+        return reply
+
+    async def head(self, url: str) -> Reply:
+        return await self._read("HEAD", url, {})
+
+    async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
+        return await self._read("GET", url, {"Range": range_header(start, stop)}, tag)
+
+    async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
+        root, kind, repo, revision, path = self._parse(prefix[: prefix.rindex("/")])
+        tree = f"{self._endpoint}/api/{kind}s/{repo}/tree/{revision}/{quote(path, safe='')}"
+        first = f"{tree.rstrip('/')}?recursive={str(deep).lower()}"
+        page = token or first
+        try:
+            # A renamed repository redirects. The token is sent only to the Hub's own site.
+            response, _ = await Route(page).request("GET", partial(self.send, first), {})
+        except Refusal as refusal:
+            if refusal.code == "EntryNotFound":
+                return [], None
+            raise
+        with closing(response):
+            entries = json.loads(await response.read())
+        urls = [
+            f"{root}/{entry['path']}" + "/" * (entry["type"] == "directory")
+            for entry in entries
+            if entry["type"] == "file" or not deep
+        ]
+        onward = _NEXT_PAGE.search(response.headers.get("link", ""))
+        return urls, onward and urljoin(page, onward[1])
+
+    async def put(self, url: str, data: bytes) -> None:
+        await self._writer.put(url, data)
+        self.forget(self._link(url))
+
+    async def delete(self, url: str) -> None:
+        await self._writer.delete(url)
+        self.forget(self._link(url))
+
+
+def _saved_token() -> str:
+    """Returns the token from the places where `huggingface_hub` looks for it.
+
+    The result is not cached, because the token may change during a long job.
+    """
+    variable = os.environ.get
+    if token := variable("HF_TOKEN") or variable("HUGGING_FACE_HUB_TOKEN"):
+        return token
+    home = variable("HF_HOME", f"{variable('XDG_CACHE_HOME', '~/.cache')}/huggingface")
+    with suppress(OSError):
+        return Path(variable("HF_TOKEN_PATH", f"{home}/token")).expanduser().read_text().strip()
+    return ""

@@ -1,0 +1,209 @@
+"""Release 0.1's files must still load, its orders must repeat, and its calls must still work."""
+
+import json
+from collections import Counter
+
+import pytest
+import webdataset as wds
+
+import pipeline as wp
+from tests.support import golden
+from tests.support.chains import chains
+from tests.support.data import TABLE, assert_balanced, fresh_keys, in_order, keys, ranks, samples_of
+from tests.support.golden import HERE, SAVED_AT, layout, trace
+from tests.support.processes import ROOT, python
+
+GOLDEN = ROOT / "tests/golden/1"
+
+
+def stored(name, folder=GOLDEN):
+    return json.loads((folder / name).read_text())
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    golden.unpack(GOLDEN, folder := tmp_path_factory.mktemp("golden"))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_the_data_folder(unpacked, monkeypatch):
+    monkeypatch.chdir(unpacked)
+
+
+def resumed(data, states, world_size, **options):
+    loaders = ranks(data, world_size, **options)
+    for loader in loaders:
+        loader.load_state_dict(states)
+    return loaders
+
+
+def assert_reproduced(data, run, trace):
+    fresh, restored = layout(data)[1], layout(data)[1]
+    restored.load_state_dict(run["states"][1])
+    assert [*map(trace, fresh)] == run["orders"][1]
+    assert [*map(trace, restored)] == run["orders"][1][SAVED_AT:]
+    (elastic,) = resumed(data, run["states"], 1, steps=3)
+    assert len(list(elastic)) == 3
+
+
+def assert_continued(data, run):
+    """For a corrected order: the states load with all that they hold, and the ranks agree."""
+    loaders = layout(data)
+    for loader, state in zip(loaders, run["states"], strict=True):
+        loader.load_state_dict(state)
+    one, other = ([batch[0]["__bucket__"] for batch in loader] for loader in loaders)
+    assert one == other and len(one) == len(run["orders"][0]) - SAVED_AT
+    for loader in loaders:
+        assert set(assert_balanced(loader)["dropped"]) <= {"balance", "too short"}
+    (elastic,) = resumed(data, run["states"], 1, steps=3)
+    assert len(list(elastic)) == 3
+
+
+def assert_delivers(loaders, owed, passes=2):
+    """Checks that the resumed loaders yield the keys that the old release went on to yield.
+
+    Two corrections may show, and both are counted or marked. `sync=` drops a sample rather than
+    crop another by over 30%. The late split delivers the leftovers that it used to drop.
+    """
+    before = sum(loader.stats()["dropped"].get("balance", 0) for loader in loaders)
+    # The stored keys are joined by spaces, and some have spaces of their own.
+    owed, found = Counter(owed.split()), Counter(" ".join(fresh_keys(map(list, loaders))).split())
+    stats = [assert_balanced(loader) for loader in loaders]
+    assert all(own["held"] == 0 for own in stats)
+    assert (owed - found).total() == sum(s["dropped"].get("balance", 0) for s in stats) - before
+    is_late = loaders[0]._links[-1].flow.is_split_late
+    if is_late and any(own["repeated"] for own in stats):
+        assert max(found.values()) <= passes and not any("leftover" in s["dropped"] for s in stats)
+    else:
+        assert not found - owed
+
+
+# Its order is corrected: releases 0.1 and 0.2 moved images to buckets that cropped half of them.
+CROPPED_TOO_MUCH = "sync"
+
+
+@pytest.mark.parametrize("name", stored("runs.json"))
+def test_stored_orders_and_states(name):
+    data, run = chains(HERE)[name], stored("runs.json")[name]
+    if name == CROPPED_TOO_MUCH:
+        assert_continued(data, run)
+    else:
+        assert_reproduced(data, run, trace)
+
+
+def test_max_crop_of_1_gives_the_order_from_before_moves_were_limited():
+    samples = samples_of(HERE / "a")
+    data = samples.compose(wp.shuffle(6), wp.bucket(TABLE, 3, wp.survey(samples), 8, max_crop=1))
+    orders = [[*map(trace, loader)] for loader in layout(data)]
+    assert orders == stored("runs.json")[CROPPED_TOO_MUCH]["orders"]
+
+
+def test_a_stored_scepter_mix():
+    assert_reproduced(golden.scepter_job(), stored("scepter_mix.json"), golden.scepter_trace)
+
+
+@pytest.mark.parametrize("name", stored("finite.json"))
+def test_a_stored_state_yields_exactly_the_remaining_samples_on_any_layout(name):
+    run, data = stored("finite.json")[name], chains(HERE, passes=2)[name]
+    for world_size, workers in ((1, 2), (3, 0)):
+        assert_delivers(resumed(data, run["states"], world_size, num_workers=workers), run["owed"])
+
+
+def test_a_checkpoint_from_the_first_examples_loads_with_gather_state():
+    """Their own subclass of Loader merged the states of all ranks into one dict."""
+    name, run = next(iter(stored("finite.json").items()))
+    merged = run["states"][0] | run["states"][1]
+    for world_size in (2, 3):
+        loaders = resumed(chains(HERE, passes=2)[name], merged, world_size, gather_state=True)
+        assert sorted(keys(map(list, loaders))) == run["owed"].split()
+
+
+def test_a_state_from_before_drop_last_waited_for_whole_batches():
+    """Release 0.1 yielded short batches here, so the order is allowed to differ."""
+    run = stored("fixed_later.json")["drop_last"]
+    loaders = resumed(golden.drop_last_job(), run["states"], 2)
+    batches = [batch for loader in loaders for batch in loader]
+    seen = Counter(run["seen"]) + Counter(keys(batches))
+    leftovers = sum(assert_balanced(loader)["dropped"].get("leftover", 0) for loader in loaders)
+    assert {len(batch) for batch in batches} == {5}
+    assert max(seen.values()) == 6 and seen.total() + leftovers == 6 * 40
+
+
+def test_a_state_from_before_xmp_turned_images_upright(caplog):
+    """Release 0.1 found the wrong size for these images, so the order is allowed to differ."""
+    run = stored("fixed_later.json")["turned"]
+    loaders = resumed(golden.turned_job(), run["states"], 2, num_workers=2)
+    assert_delivers(loaders, run["owed"])
+    assert "survey was" in caplog.text
+    again = resumed(golden.turned_job(), run["states"], 2, num_workers=2)
+    assert (24, 12) in {batch[0]["__bucket__"] for loader in again for batch in loader}
+
+
+@pytest.mark.parametrize("name", stored("synced.json"))
+def test_a_state_from_before_sync_kept_to_max_crop_and_followed_weights(name):
+    """Release 0.1 put samples into the wrong buckets here, so the order is allowed to differ."""
+    run = stored("synced.json")[name]
+    loaders = resumed(golden.synced_jobs()[name], run["states"], 2, num_workers=2)
+    assert_delivers(loaders, run["owed"])
+    assert all(set(loader.stats()["dropped"]) <= {"balance"} for loader in loaders)
+
+
+def test_stored_states_of_ranks_in_different_epochs():
+    """Release 0.1 wrote these states, but could not load them on a different layout."""
+    run = stored("fixed_later.json")["uneven epochs"]
+    rest = keys(map(list, resumed(golden.uneven_epochs_job(), run["states"], 3)))
+    assert Counter(run["seen"]) + Counter(rest) == Counter(keys(in_order("a")) * 2)
+
+
+@pytest.mark.parametrize("folder", sorted(GOLDEN.parent.iterdir()), ids=lambda folder: folder.name)
+def test_released_signatures_still_take_every_call(folder):
+    current = golden.public_signatures()
+    for name, released in stored("interface.json", folder)["signatures"].items():
+        assert name in current
+        if released is None:
+            continue
+        by_keyword, now = ("KEYWORD_ONLY", "VAR_KEYWORD"), current[name]
+        positional = [parameter for parameter in released if parameter[1] not in by_keyword]
+        assert now[: len(positional)] == positional, name
+        assert all(parameter in now for parameter in released), name
+        assert all(len(p) == 3 for p in now if p not in released), f"{name} needs a new argument"
+
+
+@pytest.mark.parametrize("folder", sorted(GOLDEN.parent.iterdir()), ids=lambda folder: folder.name)
+def test_released_commands_still_take_every_flag(folder):
+    current = golden.command_flags()
+    for command, released in stored("interface.json", folder)["flags"].items():
+        assert {flag: current[command].get(flag) for flag in released} == released, command
+
+
+def test_a_stored_index_and_survey(unpacked):
+    data = wds.DataPipeline(wp.walk_index(unpacked / "a/index.json", passes=1), wp.read_addresses())
+    assert sorted(keys(data.compose(wp.fetch()))) == sorted(keys(in_order(unpacked / "a")))
+    assert (
+        wp.Survey.load(unpacked / "survey.json")
+        == wp.survey(data)
+        == wp.survey(in_order(unpacked / "a"))
+    )
+
+
+ONE_RANK = """
+import json, sys
+from tests.stored.test_golden import *
+rank, built, finite = int(sys.argv[1]), chains(HERE), chains(HERE, passes=1)
+orders = {name: [*map(trace, layout(built[name])[rank])] for name in stored("runs.json")}
+print(json.dumps([orders, keys(ranks(finite["mix of samples"], 2)[rank])]))
+"""
+
+
+def test_new_processes_agree_whatever_their_hash_seeds(unpacked):
+    shares = []
+    for rank in (0, 1):
+        orders, share = json.loads(
+            python("-c", ONE_RANK, rank, cwd=unpacked, PYTHONHASHSEED=str(rank + 1))
+        )
+        expected = {name: run["orders"][rank] for name, run in stored("runs.json").items()}
+        expected[CROPPED_TOO_MUCH] = [*map(trace, layout(chains(HERE)[CROPPED_TOO_MUCH])[rank])]
+        assert orders == expected
+        shares += share
+    assert sorted(shares) == sorted(keys(in_order([unpacked / "a", unpacked / "b"])))
