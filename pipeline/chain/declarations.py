@@ -62,8 +62,8 @@ class Traits:
     is_stock: bool = False  # it is unaware of passes, and of the rank given to Loader
     is_endless: bool = False
     has_schedule: bool = False  # the shares of its sources change over time
-    obstacle: str = ""  # why a chain with this stage cannot resume, and the remedy
-    restore_obstacle: str = ""  # why a buffer after this stage cannot be saved, and the remedy
+    why_not_resumable: str = ""  # why a chain with this stage cannot resume, and the remedy
+    why_not_restorable: str = ""  # why a buffer after this stage cannot be saved, and the remedy
 
     @property
     def reads(self) -> bool:

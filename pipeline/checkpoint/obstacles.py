@@ -13,11 +13,15 @@ def obstacle_in(links: list[Link], readers: Sequence[ReaderState] = ()) -> str |
         unrestorable = ""
         for link in () if route[0].is_dormant else route:
             seen = [reader[link.name] for reader in readers if link.name in reader]
-            if obstacle := max([link.traits.obstacle, *(own.obstacle for own in seen)]):
+            if obstacle := max(
+                [link.traits.why_not_resumable, *(own.why_not_resumable for own in seen)]
+            ):
                 return f"{link.name} {obstacle}"
             if unrestorable and (link.traits.holds or any(own.buffers for own in seen)):
                 return f"{link.name} holds items, but the earlier stage {unrestorable}"
-            if why := max([link.traits.restore_obstacle, *(own.restore_obstacle for own in seen)]):
+            if why := max(
+                [link.traits.why_not_restorable, *(own.why_not_restorable for own in seen)]
+            ):
                 unrestorable = f"{link.name} {why}"
     return None
 

@@ -140,7 +140,9 @@ class StageRandom:
         self._context, self._generators = context, Generators()
         link, position = context.link, context.position
         split_later = {among for traits in link.later for among in traits.splits}
-        self._can_resume = not any(own.traits.obstacle for own in all_links(list(link.earlier)))
+        self._can_resume = not any(
+            own.traits.why_not_resumable for own in all_links(list(link.earlier))
+        )
         self._is_needed = self._can_resume or bool(split_later)
         # A user's stage does not declare whether it holds items.
         self._is_restored = link.traits.holds or any(
@@ -182,7 +184,7 @@ class StageRandom:
             numbers = _next_numbers()
             self.seed_again()
             if numbers != _next_numbers():
-                self._context.restore_obstacle = _SAME_ADDRESS
+                self._context.why_not_restorable = _SAME_ADDRESS
         self._generators.give_back()
 
     def around(self, function: Callable[[Any], Any], name: str = "") -> Callable[[Any], Any]:

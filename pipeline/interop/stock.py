@@ -26,13 +26,15 @@ SHARED_SHARDS = (
 
 
 def _opaque(fix: str, **traits: Any) -> Traits:
-    obstacle = f"may hold samples or state that cannot be saved. Use {fix} instead."
-    return Traits(yields=UNKNOWN, has_payload=True, is_stock=True, obstacle=obstacle, **traits)
+    why = f"may hold samples or state that cannot be saved. Use {fix} instead."
+    return Traits(yields=UNKNOWN, has_payload=True, is_stock=True, why_not_resumable=why, **traits)
 
 
 _SOURCE = replace(
     _opaque("", takes=NOTHING),
-    obstacle="cannot save its position. Start with shards(), walk_index() or files() instead.",
+    why_not_resumable=(
+        "cannot save its position. Start with shards(), walk_index() or files() instead."
+    ),
 )
 _ANY_OTHER = _opaque("wds.map, wds.select, map_samples() or a wp.Stage")
 _MAPS = (
@@ -72,7 +74,7 @@ class StockStage(DeclaredStage):
         return self.traits is _SOURCE or self._stock_name in ("", "select")
 
     def config(self) -> State:
-        functions = () if self.traits.obstacle else filter(callable, self.stage.args)
+        functions = () if self.traits.why_not_resumable else filter(callable, self.stage.args)
         return {"functions": [function_name(function) for function in functions]}
 
     def merge_states(self, states: list[State]) -> State:
@@ -81,7 +83,7 @@ class StockStage(DeclaredStage):
     def run(self, items: Any, context: Context) -> Iterable[Any]:
         if items is None and not context.environment.is_tracked:
             return self.invoke()
-        if self.traits.obstacle:
+        if self.traits.why_not_resumable:
             return self._run_opaque(items, context)
         return _PerItem(self, context)
 
@@ -201,6 +203,6 @@ def _with_origin(item: Any, origin: Sample | None) -> Any:
 def _check_batch(address: Any, output: Any, context: Context) -> None:
     """Records an obstacle if a resume could not give the function the same batch again."""
     if context.link.may_be_regrouped_later or nested_address_of(output) != address:
-        context.restore_obstacle = (
+        context.why_not_restorable = (
             "works on whole batches, which a resume cannot rebuild. Use map_samples() instead."
         )

@@ -50,9 +50,9 @@ _NOT_JSON = (
 class UserStage(DeclaredStage):
     def __init__(self, stage: Stage) -> None:
         self.stage, self.kind = stage, type(stage).__name__
-        obstacle = "" if _defines(stage, "restore_sample") else _NO_RESTORE
+        why = "" if _defines(stage, "restore_sample") else _NO_RESTORE
         self.traits = Traits(
-            yields=UNKNOWN, may_regroup=True, runs_users_code=True, restore_obstacle=obstacle
+            yields=UNKNOWN, may_regroup=True, runs_users_code=True, why_not_restorable=why
         )
 
     def run(self, items: Any, context: Context) -> Runner:
@@ -137,14 +137,14 @@ class StageContext:
     def _check(self, sample: Any) -> None:
         """Records an obstacle if a sample that enters a buffer could not be restored as it is."""
         if self._is_idle:
-            self._context.obstacle = _IN_LOCALS
+            self._context.why_not_resumable = _IN_LOCALS
         # Repeats share an address, so the sample may match any input with that address.
         twins = self._arrived.get(_origin_of(sample), ())
         if twins and not any(
             len(twin) == len(sample) and all(sample.get(name) is twin[name] for name in twin)
             for twin in twins
         ):
-            self._context.obstacle = _CHANGED
+            self._context.why_not_resumable = _CHANGED
 
 
 def _origin_of(item: Any) -> int:
@@ -240,7 +240,7 @@ class _UserRunner(Runner):
     def _count_out(self, item: Any) -> None:
         context, user_context, unaccounted = self.context, self._user_context, self._unaccounted()
         if user_context._is_idle and not (user_context.state or context.held):
-            context.obstacle = _IN_LOCALS  # this output can only have come from a variable
+            context.why_not_resumable = _IN_LOCALS  # this output can only have come from a variable
         user_context._is_idle = True
         size = count_samples(item) if _is_countable(item) else max(0, unaccounted)
         context.last_size, repeated = size, max(0, size - unaccounted)
@@ -250,13 +250,16 @@ class _UserRunner(Runner):
 
     def state_dict(self) -> State:
         context, text = self.context, _as_json(self._user_context.state)
-        if context.obstacle not in (_CHANGED, _IN_LOCALS):  # these two faults are permanent
+        if context.why_not_resumable not in (
+            _CHANGED,
+            _IN_LOCALS,
+        ):  # these two faults are permanent
             unaccounted = _UNACCOUNTED.format(context.unbuffered) if context.unbuffered else ""
-            context.obstacle = _NOT_JSON if text is None else unaccounted
+            context.why_not_resumable = _NOT_JSON if text is None else unaccounted
         return context.state | {"json": text}
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
-        if obstacle := self.context.link.traits.restore_obstacle:
+        if obstacle := self.context.link.traits.why_not_restorable:
             raise StateError(f"{self.context.name} {obstacle}")
         items = restore_members(addresses, self.upstream.restore_samples, mark=False)
         restore: Callable[[Any], Any] = partial(for_each_sample, change=self._stage.restore_sample)

@@ -82,7 +82,7 @@ def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
     # Stock per-item stages since the last `Stage` are opened again inside this chain, so that their
     # drops are checked as they are under Loader.
     start, earlier = len(last.stages), last.output()
-    if earlier is None or any(link.traits.obstacle for link in links[start:at]):
+    if earlier is None or any(link.traits.why_not_resumable for link in links[start:at]):
         start, earlier = at, items
     source = StockStage(lambda: earlier, is_first=True)
     before = [replace(links[start - 1], stage=source)] if start else []

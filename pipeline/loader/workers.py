@@ -93,7 +93,9 @@ class _Readers(IterableDataset[Delivery]):
         worker = get_worker_info()
         if worker is not None and worker.dataset is self:
             # Only a stage that cannot resume runs a user's code without seeding it.
-            Generators.are_shared = any(link.traits.obstacle for link in all_links(self.links))
+            Generators.are_shared = any(
+                link.traits.why_not_resumable for link in all_links(self.links)
+            )
         position = self.position.in_this_worker()
         # DataLoader always asks its worker 0 first, so that worker runs the reader that is next.
         position = replace(position, worker=(position.worker + self.turn) % position.workers)

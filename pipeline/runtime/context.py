@@ -33,8 +33,8 @@ class StageState(NamedTuple):
     state: State
     buffers: dict[str, Any]  # by name: a list of addresses, or a Delta in a Report
     held: int = 0
-    obstacle: str = ""  # like the two fields of Traits, but detected while the stage ran
-    restore_obstacle: str = ""
+    why_not_resumable: str = ""  # like the two fields of Traits, but detected while the stage ran
+    why_not_restorable: str = ""
 
 
 NO_STATE = StageState({}, {})
@@ -81,7 +81,7 @@ class Context:
         self.unbuffered = 0  # samples inside a stock or user's stage, but in no buffer
         # The number of samples in the last item yielded, if `count_samples` cannot work it out.
         self.last_size: int | None = None
-        self.obstacle = self.restore_obstacle = ""
+        self.why_not_resumable = self.why_not_restorable = ""
         # Normally a stage reports together with its upstream. If it reads ahead or has several
         # inputs, it queues their reports here instead, as it yields the items they belong to.
         self.due: list[Report] | None = None

@@ -61,7 +61,7 @@ class Stream:
         deltas, held = {}, context.unbuffered
         for name, buffer in context.buffers.items():
             deltas[name], held = buffer.take_delta(), held + buffer.num_held
-        now = StageState(state, deltas, held, context.obstacle, context.restore_obstacle)
+        now = StageState(state, deltas, held, context.why_not_resumable, context.why_not_restorable)
         reports.append(Report(context.name, now, context.counts))
         context.counts = defaultdict(int)
         return reports

@@ -18,7 +18,7 @@ def normalised(weights: Sequence[float] | Shares) -> Shares:
     return values / values.cumsum()[-1]  # type: ignore[no-any-return]
 
 
-class Schedule:
+class WeightedRoundRobin:
     """A smooth weighted round robin.
 
     Each draw adds every choice's share to its credit. The choice with the largest credit wins, and

@@ -22,7 +22,7 @@ class Info(NamedTuple):
 
 
 @dataclass
-class Demand:
+class ReadAheadHints:
     """Sets how much a file reads, and how far ahead. A parser may change it while reading."""
 
     least: int = 16 << 10  # a request for needed bytes also asks for this many more
@@ -60,7 +60,7 @@ class File(ABC):
         future.set_result(self.read(offset, length))
         return future
 
-    def chunks(self, offset: int = 0, demand: Demand | None = None) -> Iterator[bytes]:
+    def chunks(self, offset: int = 0, demand: ReadAheadHints | None = None) -> Iterator[bytes]:
         """Yields the file in chunks, from `offset` to the end."""
         while chunk := self.read(offset, 4 * HEAD_BYTES):
             yield chunk

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 from pipeline.base.errors import StorageError
 from pipeline.base.threads import lazy
-from pipeline.storage.file import HEAD_BYTES, Demand, File, Info
+from pipeline.storage.file import HEAD_BYTES, File, Info, ReadAheadHints
 
 
 class PipeFile(File):
@@ -20,7 +20,7 @@ class PipeFile(File):
         self._started = self._run()
         return Info(-1, "", next(self._started, b""))
 
-    def chunks(self, offset: int = 0, demand: Demand | None = None) -> Iterator[bytes]:
+    def chunks(self, offset: int = 0, demand: ReadAheadHints | None = None) -> Iterator[bytes]:
         head = self.info.head
         output, self._started = self._started, None
         if output is None:  # going back means running the command again

@@ -16,7 +16,7 @@ from pipeline.interop.linking import link_up
 from pipeline.interop.stock import StockStage
 from pipeline.media.sizes import flat
 from pipeline.stages.bucketing.measure import Measure
-from pipeline.stages.bucketing.rules import Lane, Rules
+from pipeline.stages.bucketing.rules import BucketKey, Rules
 from pipeline.stages.bucketing.survey.clumping import Neighbours, expected_misfits
 from pipeline.stages.bucketing.survey.result import Source, Survey
 from pipeline.stages.bucketing.survey.surveying import find_neighbours, survey_chain
@@ -77,7 +77,7 @@ def _condensed(survey: Survey, rules: Rules) -> Survey:
     stand_ins: dict[Hashable, Any] = {}
     for seen, count in survey._counts_for(rules.buckets._has_frames).items():
         outcomes = tuple(rules.by_shape(*seen))
-        lanes = [lane for lane, _ in outcomes if isinstance(lane, Lane)]
+        lanes = [lane for lane, _ in outcomes if isinstance(lane, BucketKey)]
         is_tiny = survey._is_whole and any(in_lanes[n] < rules.batch_size_of(n) for n in lanes)
         counts[seen if is_tiny else stand_ins.setdefault(outcomes, seen)] += count
     sources = {
@@ -146,7 +146,7 @@ def _misfits(neighbours: Neighbours, rules: Rules, buffer: int) -> float:
         own = []
         for group, size in run:
             lane, _ = rules.by_shape(group, size if rules.buckets._has_frames else flat(size))[0]
-            if isinstance(lane, Lane):
+            if isinstance(lane, BucketKey):
                 own.append(lane)
         lanes.append(own)
     return expected_misfits(lanes, neighbours.shard_samples, buffer)

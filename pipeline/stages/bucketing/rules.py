@@ -19,7 +19,7 @@ from pipeline.stages.bucketing.tables.buckets import Bucket, Buckets
 BatchSize = int | Mapping[Any, int] | Callable[[Any], int]
 
 
-class Lane(NamedTuple):
+class BucketKey(NamedTuple):
     """A `by=` group and a bucket. Only samples of the same lane belong in one batch."""
 
     group: Hashable
@@ -67,7 +67,9 @@ class Rules:
         earlier = context.link.earlier
         return bool(self.survey and self.survey._sources and earlier and earlier[0].branches)
 
-    def lanes_of(self, group: Hashable, size: Size | Clip | None) -> list[tuple[Lane | str, float]]:
+    def lanes_of(
+        self, group: Hashable, size: Size | Clip | None
+    ) -> list[tuple[BucketKey | str, float]]:
         """Returns the lanes that such a sample may be assigned, each with its probability.
 
         A string in place of a lane is the reason for dropping the sample.
@@ -77,17 +79,24 @@ class Rules:
             for lane, chance in self.by_shape(group, size)
         ]
 
-    def _is_too_rare(self, lane: Lane | str) -> bool:
-        return bool(self.min_share) and isinstance(lane, Lane) and lane not in self.surveyed
+    def _is_too_rare(self, lane: BucketKey | str) -> bool:
+        return bool(self.min_share) and isinstance(lane, BucketKey) and lane not in self.surveyed
 
-    def by_shape(self, group: Hashable, size: Size | Clip | None) -> list[tuple[Lane | str, float]]:
+    def by_shape(
+        self, group: Hashable, size: Size | Clip | None
+    ) -> list[tuple[BucketKey | str, float]]:
         """Like `lanes_of`, but before `min_share`."""
         if size is None:
-            return [("unsized" if self.only_bucket is None else Lane(group, self.only_bucket), 1)]
+            return [
+                ("unsized" if self.only_bucket is None else BucketKey(group, self.only_bucket), 1)
+            ]
         if self.min_side and min(size[-2], size[-1]) < self.min_side:
             return [("min_side", 1)]
         return [
-            (Lane(group, bucket) if self.is_within_max_crop(bucket, size) else "max_crop", chance)
+            (
+                BucketKey(group, bucket) if self.is_within_max_crop(bucket, size) else "max_crop",
+                chance,
+            )
             for bucket, chance in self.buckets._choices(size)
         ] or [(self._why_too_short(as_clip(size)), 1)]
 
@@ -100,7 +109,7 @@ class Rules:
         return self.max_crop is None or crop_in(bucket, size) <= self.max_crop
 
     @lazy
-    def surveyed(self) -> dict[Lane, float]:
+    def surveyed(self) -> dict[BucketKey, float]:
         """The number of surveyed samples in each lane that passes the filters, in a fixed order."""
         assert self.survey is not None
         counts = self.counts_in(self.survey)
@@ -113,16 +122,16 @@ class Rules:
             )
         return {lane: counts[lane] for lane in kept}
 
-    def counts_in(self, survey: Survey) -> dict[Lane, float]:
+    def counts_in(self, survey: Survey) -> dict[BucketKey, float]:
         """Returns the expected number of the survey's samples in each lane, before `min_share`."""
-        counts: dict[Lane, float] = defaultdict(float)
+        counts: dict[BucketKey, float] = defaultdict(float)
         for (group, size), count in survey._counts_for(self.buckets._has_frames).items():
             for lane, chance in self.by_shape(group, size):
-                if isinstance(lane, Lane):
+                if isinstance(lane, BucketKey):
                     counts[lane] += count * chance
         return counts
 
-    def batch_size_of(self, lane: Lane) -> int:
+    def batch_size_of(self, lane: BucketKey) -> int:
         given = self.batch_size
         if isinstance(given, Mapping):
             key = lane.bucket if self.measure.by is None else lane.group

@@ -22,7 +22,7 @@ from pipeline.runtime.context import NO_STATE, Context, Environment
 from pipeline.runtime.look_ahead import Expecting, last_expecting
 from pipeline.runtime.stream import open_chain
 from pipeline.stages.mixing.plan import Plan
-from pipeline.stages.round_robin import Schedule, normalised
+from pipeline.stages.round_robin import WeightedRoundRobin, normalised
 from pipeline.storage.reads.read_ahead import budget
 
 _END: Any = object()
@@ -101,7 +101,7 @@ class Mixer(Expecting):
         draw, taken, touch = self._chooser.draw, self._taken, self._touched.add
         varies, is_tracked = not self._plan.curves.constant, context.environment.is_tracked
         running = self._update_shares()
-        if self._schedule is not None and isinstance(self._chooser, Schedule):
+        if self._schedule is not None and isinstance(self._chooser, WeightedRoundRobin):
             credits, paths = self._schedule["credits"], self._paths
             block = [paths.index(path) for path in self._schedule["hand"] if path in paths]
             self._chooser.load_state_dict([credits.get(path, 0) for path in paths], block)
@@ -275,7 +275,7 @@ class Mixer(Expecting):
         for source in sorted(self._touched):
             self._report(source)
         self._touched.clear()
-        if isinstance(self._chooser, Schedule):
+        if isinstance(self._chooser, WeightedRoundRobin):
             self._schedule = {
                 "credits": dict(zip(self._paths, self._chooser.credits.tolist(), strict=True)),
                 "hand": [self._paths[source] for source in self._chooser.rest_of_block],

@@ -10,7 +10,7 @@ from pipeline.chain.position import Position
 from pipeline.runtime.context import Context
 from pipeline.stages.mixing.choosers import CoinFlips, Rotation
 from pipeline.stages.mixing.weights import WeightCurves
-from pipeline.stages.round_robin import Schedule, Shares, normalised
+from pipeline.stages.round_robin import Shares, WeightedRoundRobin, normalised
 
 STRATEGIES = ("weighted", "random", "turn", "staggered", "pinned")
 _PHASES = 1000  # the seed picks one of this many starting points in the weighted schedule
@@ -33,11 +33,13 @@ class Plan:
         weights = self.curves.at(clock)
         return weights if self.strategy in ("weighted", "random") else np.sign(weights)
 
-    def chooser(self, context: Context, worker: int, draws: int) -> Schedule | CoinFlips | Rotation:
+    def chooser(
+        self, context: Context, worker: int, draws: int
+    ) -> WeightedRoundRobin | CoinFlips | Rotation:
         group = context.position.rank // (self.agree or 1) if self.differs_by_rank else 0
         seed = derive(self.seed, context.origin, context.epoch, worker, group)
         if self.strategy == "weighted":
-            return Schedule(
+            return WeightedRoundRobin(
                 normalised(self.weights(0)), seed % _PHASES, in_blocks=self.curves.constant
             )
         return CoinFlips(seed, draws) if self.strategy == "random" else Rotation(draws + group)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pipeline.base.limits import READ_AHEAD_BYTES
 from pipeline.formats.tar.samples import Window, bytes_at
-from pipeline.storage.file import Demand, File, Info
+from pipeline.storage.file import File, Info, ReadAheadHints
 from pipeline.storage.reads.content import Content, Span
 from pipeline.storage.reads.read_ahead import budget
 
@@ -30,7 +30,7 @@ class _Pausable(File):
     def read(self, offset: int, length: int) -> bytes:
         return self._file.read(offset, length)
 
-    def chunks(self, offset: int = 0, demand: Demand | None = None) -> Iterator[bytes]:
+    def chunks(self, offset: int = 0, demand: ReadAheadHints | None = None) -> Iterator[bytes]:
         while True:
             self._ahead = self._ahead or self._file.chunks(offset, demand)
             if not (chunk := next(self._ahead, b"")):

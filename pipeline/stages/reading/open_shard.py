@@ -13,7 +13,7 @@ from pipeline.chain.validation import wrong_items
 from pipeline.stages.reading.prefetcher import Prefetcher
 from pipeline.stages.reading.restoring import stamped
 from pipeline.stages.reading.shard import Shard
-from pipeline.storage.file import Demand
+from pipeline.storage.file import ReadAheadHints
 from pipeline.storage.location import Location
 
 _BURST_SAMPLES = 32
@@ -116,7 +116,7 @@ def _stay_ahead(sample: Sample, parsed: Prefetcher[Sample], taken: int) -> Sampl
     return sample
 
 
-def _announce(demand: Demand, progress: _Progress, samples: int) -> None:
+def _announce(demand: ReadAheadHints, progress: _Progress, samples: int) -> None:
     """Marks the next samples' bytes as needed, so that they arrive in one request.
 
     The last sample is left out of the estimate, because its header will give its exact length.

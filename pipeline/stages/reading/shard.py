@@ -10,10 +10,10 @@ from pipeline.base.threads import lazy
 from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.stages.reading.known import Known
 from pipeline.storage.access import open_file
-from pipeline.storage.file import Demand
+from pipeline.storage.file import ReadAheadHints
 from pipeline.storage.location import Location
 
-SHORT_HEAD = Demand.least  # for a file of which only slices are read
+SHORT_HEAD = ReadAheadHints.least  # for a file of which only slices are read
 # How far a survey goes into a shard that cannot seek, for each sample that the survey takes.
 _SWEPT_SAMPLES, SWEPT_BYTES = 32, 512 << 10
 _CHECKSUMS = list(range(1, 4096))  # shared objects, since a buffer may hold millions of addresses
@@ -31,7 +31,7 @@ class Shard(ABC):
 
     def __init__(self, location: Location, head_bytes: int, known: Known) -> None:
         self.file = known.file.reopened() if known.file else open_file(location, head_bytes)
-        self.known, self.demand = known, Demand()
+        self.known, self.demand = known, ReadAheadHints()
 
     @lazy
     def content(self) -> ContinuedContent:

@@ -14,7 +14,7 @@ from pipeline.formats.tar.skim import LARGE_BYTES, skim
 from pipeline.stages.reading.half_samples import HalfSamples
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.shard import SHORT_HEAD, Shard
-from pipeline.storage.file import Demand
+from pipeline.storage.file import ReadAheadHints
 from pipeline.storage.location import Location
 from pipeline.storage.reads.content import Content
 from pipeline.storage.reads.windows import HeldWindow
@@ -92,10 +92,10 @@ class Tar(Shard):
         largest = self._largest()
         if largest < LARGE_BYTES:
             return self._cutter(2 * LARGE_BYTES)
-        return self._cutter(Demand.least, step=min(largest // 2, 4 << 20))
+        return self._cutter(ReadAheadHints.least, step=min(largest // 2, 4 << 20))
 
     def _cutter(self, least: int, step: int = BLOCK) -> Cutter:
-        window = Content(self.file, demand=Demand(least, reads_ahead=False)).window(0)
+        window = Content(self.file, demand=ReadAheadHints(least, reads_ahead=False)).window(0)
         return Cutter(window, self.file.name, self.file.info.size, step)
 
     def _largest(self) -> int:

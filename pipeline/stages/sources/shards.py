@@ -50,8 +50,10 @@ class shards(WalkStage):
         self._patterns = patterns_in(urls)
         self._storage = Storage.parse(storage)
         if any(pattern.startswith("pipe:") for pattern in self._patterns):
-            obstacle = "has a pipe: URL, which cannot seek. Pass the file's own URL instead."
-            self.traits = replace(self.traits, obstacle=obstacle)
+            why_not_resumable = (
+                "has a pipe: URL, which cannot seek. Pass the file's own URL instead."
+            )
+            self.traits = replace(self.traits, why_not_resumable=why_not_resumable)
 
     def read_root(self) -> Listing:
         entries = [Entry(url, 0) for url in expand(self._patterns, self._storage)]

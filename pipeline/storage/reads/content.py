@@ -8,7 +8,7 @@ from pipeline.base.compression import decompressed, is_compressed
 from pipeline.base.sample import NO_PASS, Sample, ShardPass
 from pipeline.formats.tar.links import HardLinks
 from pipeline.formats.tar.samples import Window, bytes_at, scan
-from pipeline.storage.file import HEAD_BYTES, Demand, File
+from pipeline.storage.file import HEAD_BYTES, File, ReadAheadHints
 from pipeline.storage.reads.windows import LocalWindow, RangeWindow, StreamWindow
 
 Span = tuple[int, int]  # offset, length
@@ -30,14 +30,16 @@ class Content:
         self,
         file: File,
         recode: Callable[[Iterator[bytes]], Iterator[bytes]] | None = None,
-        demand: Demand | None = None,
+        demand: ReadAheadHints | None = None,
     ) -> None:
-        self.file, self._recode, self._demand = file, recode, demand or Demand()
+        self.file, self._recode, self._demand = file, recode, demand or ReadAheadHints()
         self.is_verbatim = not is_compressed(file.info.head) and recode is None
         self.is_seekable = self.is_verbatim and file.has_ranges
 
     def chunks(self, offset: int = 0) -> Iterator[bytes]:
-        demand = None if self._demand.reads_ahead else Demand(4 * HEAD_BYTES, reads_ahead=False)
+        demand = (
+            None if self._demand.reads_ahead else ReadAheadHints(4 * HEAD_BYTES, reads_ahead=False)
+        )
         if self.is_verbatim:
             yield from self.file.chunks(offset, demand)
             return
@@ -94,7 +96,7 @@ class Content:
 
 def outlines_of(file: File) -> Iterator[Sample]:
     """Yields a tar's samples for their names and addresses only, skipping bytes where it can."""
-    content = Content(file, demand=Demand(_BYTES_AFTER_SKIP, may_skip=True))
+    content = Content(file, demand=ReadAheadHints(_BYTES_AFTER_SKIP, may_skip=True))
     skip = (lambda *_: b"") if content.is_seekable else None
     return scan(content.window(0), file.name, NO_PASS, lambda *_: b"", skim=skip)
 

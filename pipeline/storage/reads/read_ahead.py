@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 from pipeline.base.limits import READ_AHEAD_BYTES
-from pipeline.storage.file import HEAD_BYTES, Demand, File
+from pipeline.storage.file import HEAD_BYTES, File, ReadAheadHints
 
 _LARGEST = 4 << 20
 _DEPTH = 8
@@ -41,7 +41,7 @@ class _Budget:
 budget = _Budget()
 
 
-def read_ahead(file: File, offset: int, demand: Demand) -> Iterator[bytes]:
+def read_ahead(file: File, offset: int, demand: ReadAheadHints) -> Iterator[bytes]:
     """Yields the file from `offset`. Requests start small, because some callers read little."""
     size, head = file.info.size, file.info.head
     end = math.inf if size < 0 else size
@@ -78,7 +78,7 @@ def read_ahead(file: File, offset: int, demand: Demand) -> Iterator[bytes]:
             future.cancel()
 
 
-def _next_request(demand: Demand, position: int, spare: int) -> int:
+def _next_request(demand: ReadAheadHints, position: int, spare: int) -> int:
     """Returns the length of the next request, or 0 if none should be made yet.
 
     The needed bytes are fetched in one request if they fit. The `spare` bytes of read-ahead are

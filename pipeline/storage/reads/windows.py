@@ -6,7 +6,7 @@ A window is called with `(offset, need)`. It returns a buffer that covers `need`
 
 from collections.abc import Iterator
 
-from pipeline.storage.file import Demand, File
+from pipeline.storage.file import File, ReadAheadHints
 
 _LOCAL_WINDOW, _LARGE_MEMBER = 256 << 10, 64 << 10
 _SMALL_CHUNK = 2 << 10
@@ -18,7 +18,7 @@ class LocalWindow:
     A large member gets a read of its own, so that its bytes are copied only once.
     """
 
-    def __init__(self, file: File, demand: Demand) -> None:
+    def __init__(self, file: File, demand: ReadAheadHints) -> None:
         self._read, self._demand = file.read, demand
         self._size = demand.least if demand.may_skip else _LOCAL_WINDOW
         self._end = 0  # the offset at which the last read ended
@@ -115,7 +115,7 @@ class RangeWindow:
     It keeps `demand.needed` up to date for the read-ahead, and starts a new stream after a jump.
     """
 
-    def __init__(self, file: File, demand: Demand) -> None:
+    def __init__(self, file: File, demand: ReadAheadHints) -> None:
         self._file, self._demand = file, demand
         self._stream: StreamWindow | None = None
 

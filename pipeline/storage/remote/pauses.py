@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from email.utils import mktime_tz, parsedate_tz
 
-from pipeline.storage.remote.transport import Refusal
+from pipeline.storage.remote.transport import HttpStatusError
 
 # The Hugging Face Hub's RateLimit header: no requests remain, and the quota renews in t seconds.
 _QUOTA_SPENT = re.compile(r";\s*r=0\s*;\s*t=(\d+)")
@@ -16,19 +16,21 @@ class Pauses:
     """Applies one request's pause to all requests, because more of them would only spend quota."""
 
     def __init__(self) -> None:
-        self._refusals: dict[object, Refusal] = {}
+        self._refusals: dict[object, HttpStatusError] = {}
 
     def check(self, host: object) -> None:
         """Raises the host's last refusal again if its pause has not ended."""
         if (last := self._refusals.get(host)) and last.wait:
             raise replace(last)
 
-    def refusal(self, host: object, status: int, code: str, headers: Mapping[str, str]) -> Refusal:
-        """Returns the `Refusal` for an error status, and records any pause that it asks for."""
+    def refusal(
+        self, host: object, status: int, code: str, headers: Mapping[str, str]
+    ) -> HttpStatusError:
+        """Returns the exception for an error status, and records any pause that it asks for."""
         if status not in (429, 503) or (seconds := _seconds_asked(headers)) <= 0:
-            return Refusal(status, code)
+            return HttpStatusError(status, code)
         self._refusals = {other: last for other, last in self._refusals.items() if last.wait}
-        self._refusals[host] = Refusal(status, code, time.monotonic() + seconds)
+        self._refusals[host] = HttpStatusError(status, code, time.monotonic() + seconds)
         return replace(self._refusals[host])
 
 

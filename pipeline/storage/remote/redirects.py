@@ -11,7 +11,7 @@ from aiohttp import ClientResponse
 
 from pipeline.base.errors import StorageError
 from pipeline.storage.remote.recent import Recent
-from pipeline.storage.remote.transport import Refusal, RetryAnyway
+from pipeline.storage.remote.transport import HttpStatusError, RetryAnyway
 from pipeline.storage.urls import site_of
 
 # Sends one request, given its method, URL and headers. Raises for a status of 400 or more.
@@ -58,7 +58,7 @@ class Route:
         if known and known.failures < _MOST_FAILURES and (knows_version or _is_fresh(known)):
             try:
                 return await follow(known)
-            except Refusal as refusal:
+            except HttpStatusError as refusal:
                 # A target that is signed for GET always refuses HEAD, so a new one would not help.
                 if method == "HEAD" or refusal.status not in (*_BAD_SIGNATURE, 404, 410):
                     raise
@@ -67,7 +67,7 @@ class Route:
                 if self._target is known or self._target is None:
                     return await follow(Target(self._url), known)
             return await follow(self._target)
-        except Refusal as refusal:
+        except HttpStatusError as refusal:
             if method == "HEAD" or self._target is known or refusal.status not in _BAD_SIGNATURE:
                 raise
             # The server has just accepted the request and signed this target. So the refusal may
@@ -90,7 +90,7 @@ class Route:
             try:
                 response = await send(method, target.url, {} if is_signer else headers)
             except BaseException as error:  # a stall arrives as a CancelledError
-                target.failures += not isinstance(error, Refusal) or error.status >= 500
+                target.failures += not isinstance(error, HttpStatusError) or error.status >= 500
                 raise
             target.failures = 0
             if response.status < 300:
@@ -99,7 +99,7 @@ class Route:
                 return response, target
             response.close()
             if "location" not in response.headers:
-                raise Refusal(response.status, response.reason or "")
+                raise HttpStatusError(response.status, response.reason or "")
             url = urljoin(target.url, response.headers["location"])
             if not url.lower().startswith(("http://", "https://")):
                 raise StorageError("The server redirects to a URL that is not HTTP.")

@@ -15,7 +15,7 @@ from fsspec.asyn import get_loop
 from pipeline.base.errors import NotFound
 from pipeline.base.threads import lazy
 from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache
-from pipeline.storage.file import HEAD_BYTES, Demand, File, Info
+from pipeline.storage.file import HEAD_BYTES, File, Info, ReadAheadHints
 from pipeline.storage.identity import identity
 from pipeline.storage.location import Location
 from pipeline.storage.reads.read_ahead import read_ahead
@@ -154,8 +154,8 @@ class RemoteFile(File):
             future.cancel()
         return future
 
-    def chunks(self, offset: int = 0, demand: Demand | None = None) -> Iterator[bytes]:
-        return read_ahead(self, offset, demand or Demand(least=HEAD_BYTES))
+    def chunks(self, offset: int = 0, demand: ReadAheadHints | None = None) -> Iterator[bytes]:
+        return read_ahead(self, offset, demand or ReadAheadHints(least=HEAD_BYTES))
 
     def reopened(self) -> "RemoteFile":
         twin = copy(self)

@@ -16,7 +16,7 @@ from pipeline.base.errors import NotFound, PipelineError, StorageError, log
 from pipeline.storage.credentials import options_for
 from pipeline.storage.file import replaced
 from pipeline.storage.location import Location
-from pipeline.storage.remote.transport import Denied, Refusal, RetryAnyway, Transport
+from pipeline.storage.remote.transport import Denied, HttpStatusError, RetryAnyway, Transport
 from pipeline.storage.stores.clients import transport_for
 
 # `asyncio.wait_for` is avoided because it starts a task, which costs as much as the read itself.
@@ -95,7 +95,11 @@ class RetryPolicy:
                 text if location.name in text else f"{location.name}: {text}"
             ) from None
         is_stall = isinstance(error, (asyncio.TimeoutError, TimeoutError))
-        kind = "" if isinstance(error, (Refusal, PipelineError)) else f"{type(error).__name__}: "
+        kind = (
+            ""
+            if isinstance(error, (HttpStatusError, PipelineError))
+            else f"{type(error).__name__}: "
+        )
         cause = "the transfer stalled" if is_stall else location.storage.scrubbed(f"{kind}{error}")
         if not must_retry and (fatal := _fatal(error, location, cause, self.transport.advice)):
             raise fatal from None
@@ -107,7 +111,7 @@ class RetryPolicy:
             cause = f"{self._known_cause}, and then {cause}"
         self._failures += 1
         pause = _jitter.uniform(0.5, 1) * min(self.stall, 0.025 * 2 ** min(self._failures, 20))
-        if isinstance(error, Refusal):
+        if isinstance(error, HttpStatusError):
             pause += (wait := error.wait)
             # Waiting for a quota extends the deadline, because the store is not down. The Hub's
             # quota window alone is as long as the default deadline.
@@ -137,7 +141,7 @@ class RetryPolicy:
 
 def _fatal(error: Exception, location: Location, cause: str, advice: str) -> StorageError | None:
     """Returns the error to raise if a retry cannot help, else None."""
-    if isinstance(error, Refusal):
+    if isinstance(error, HttpStatusError):
         if error.status >= 500 or error.status in (408, 429) or _TRANSIENT_CODE.search(error.code):
             return None
         ending = location.trail

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pipeline.storage.file import replaced
 from pipeline.storage.location import Location
 from pipeline.storage.remote.retry import RetryPolicy
-from pipeline.storage.remote.transport import Refusal, Reply
+from pipeline.storage.remote.transport import HttpStatusError, Reply
 
 # A transfer that receives less than this within the stall time counts as stalled, and reconnects.
 _HEALTHY_BYTES = 32 << 10
@@ -43,7 +43,7 @@ async def find_version(location: Location) -> Version:
     async def ask() -> Version:
         # If HEAD is refused, try GET. A refused HEAD has no body to say why, and a signed URL may
         # allow only GET.
-        with suppress(Refusal):
+        with suppress(HttpStatusError):
             reply = await retries.transport.head(location.url)
             reply.close()
             version = _version_in(reply)[1]
@@ -51,7 +51,7 @@ async def find_version(location: Location) -> Version:
                 return version
         try:
             reply = await retries.transport.get(location.url, 0, 1, "")
-        except Refusal as refusal:
+        except HttpStatusError as refusal:
             if refusal.status == 416:
                 return Version(0, "", True)
             raise
@@ -85,7 +85,11 @@ class Transfer:
                 return b"".join(parts)
             except Exception as error:
                 self.close()
-                if isinstance(error, Refusal) and error.status == 416 and self.version is None:
+                if (
+                    isinstance(error, HttpStatusError)
+                    and error.status == 416
+                    and self.version is None
+                ):
                     return b""  # an empty object has no first byte
                 await retries.recover(error, self.offset)
 

@@ -19,7 +19,7 @@ Page = tuple[list[str], str | None]  # URLs, and the token for the next page
 
 
 @dataclass(eq=False)
-class Refusal(Exception):
+class HttpStatusError(Exception):
     """The store answered with an error status."""
 
     status: int

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fsspec.core import url_to_fs
 
 from pipeline.base.errors import StorageError
-from pipeline.storage.remote.transport import Page, Refusal, Reply, Transport
+from pipeline.storage.remote.transport import HttpStatusError, Page, Reply, Transport
 
 T = TypeVar("T")
 # The entries of fsspec's `info` that can serve as a version. States hold a digest of the first one
@@ -33,9 +33,9 @@ class Generic(Transport):
         try:
             return await asyncio.to_thread(run)
         except FileNotFoundError:
-            raise Refusal(404) from None
+            raise HttpStatusError(404) from None
         except PermissionError:
-            raise Refusal(403) from None
+            raise HttpStatusError(403) from None
 
     async def head(self, url: str) -> Reply:
         return Reply(200, await self._in_thread(url, _headers))

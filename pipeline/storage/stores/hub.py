@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote, urljoin
 
 from pipeline.base.errors import ArgumentError
 from pipeline.storage.remote.redirects import Route
-from pipeline.storage.remote.transport import Page, Refusal, Reply, range_header
+from pipeline.storage.remote.transport import HttpStatusError, Page, Reply, range_header
 from pipeline.storage.stores.fsspec_store import Generic
 from pipeline.storage.stores.http import Web
 from pipeline.storage.urls import hub_endpoint, is_web
@@ -109,7 +109,7 @@ class Hub(HubLinks):
         try:
             # A renamed repository redirects. The token is sent only to the Hub's own site.
             response, _ = await Route(page).request("GET", partial(self.send, first), {})
-        except Refusal as refusal:
+        except HttpStatusError as refusal:
             if refusal.code == "EntryNotFound":
                 return [], None
             raise

@@ -10,7 +10,7 @@ from pipeline.runtime.context import Context
 from pipeline.stages.bucketing.modes.queue import Queue
 from pipeline.stages.bucketing.modes.queues import Options
 from pipeline.stages.bucketing.modes.scheduled import SHORT_SEARCH, Scheduled
-from pipeline.stages.bucketing.rules import Lane, Rules
+from pipeline.stages.bucketing.rules import BucketKey, Rules
 from pipeline.stages.round_robin import Shares, normalised
 
 # A step reads at most this many batches' worth of samples. Repeats fill the rest of its batch.
@@ -36,7 +36,7 @@ class Balancing(Scheduled):
                 f"Balancing {len(self.lanes)} buckets needs buffer={largest * len(self.lanes)} or "
                 "more, to hold one batch for each. Or drop rare buckets with min_share=."
             )
-        self._fresh_bytes: Counter[Lane] = Counter()
+        self._fresh_bytes: Counter[BucketKey] = Counter()
         # These keys are stored. `owed` is the number of samples read minus the number delivered.
         # `searched` lists the lanes that have had their first step. `due`, used only with a
         # forecast, is the number of samples that must still be read to keep the pace.
@@ -50,7 +50,7 @@ class Balancing(Scheduled):
         self._pace = min(need, _READ_PER_STEP)  # samples to read for each sample yielded
         return turns
 
-    def queue_for(self, lane: Lane, size: Size | Clip | None, can_crop: bool) -> Queue | str:
+    def queue_for(self, lane: BucketKey, size: Size | Clip | None, can_crop: bool) -> Queue | str:
         return self.queues.get(lane, "not in the survey")
 
     def __iter__(self) -> Iterator[list[Sample]]:

@@ -11,7 +11,7 @@ from pipeline.base.sample import Size
 from pipeline.media.crop import enlargement
 from pipeline.media.sizes import flat
 from pipeline.media.video.clip import Clip
-from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
+from pipeline.stages.bucketing.rules import BucketKey, Rules, crop_in
 
 MOVE_CROP = 0.3  # the most that a move may crop, unless the user gives max_crop
 # When lanes are ranked, a lower level or a shorter length costs as much as this share of crop.
@@ -23,7 +23,7 @@ _NEAREST = 64  # an open-ended table has thousands of lanes, but only the neares
 class Lending:
     """A sample may move within its group, but never to a longer length or a higher level."""
 
-    def __init__(self, rules: Rules, lanes: Sequence[Lane]) -> None:
+    def __init__(self, rules: Rules, lanes: Sequence[BucketKey]) -> None:
         self._rules, layers = rules, rules.buckets._layers
         levels = reversed(list(enumerate(layers.levels)))
         self._levels = {shape: number for number, level in levels for shape in level.shapes}
@@ -36,21 +36,21 @@ class Lending:
                 rows[lane.group].append((number, *self._row(lane)))
         self._groups = {group: np.array(own, np.int64).T.copy() for group, own in rows.items()}
 
-    def _row(self, lane: Lane) -> tuple[int, int, int, int]:
+    def _row(self, lane: BucketKey) -> tuple[int, int, int, int]:
         """Returns the lane's level, frames, height and width."""
         shape = _shape(lane)
         frames = shape[0] if len(shape) == 3 else 1
         return self._levels.get(shape, 0), frames, shape[-2], shape[-1]
 
-    def lenders(self, lane: Lane) -> list[int]:
+    def lenders(self, lane: BucketKey) -> list[int]:
         """Returns the numbers of the lanes that may lend to `lane`, the nearest first."""
         return self._nearest_first(lane, direction=1)
 
-    def hosts(self, lane: Lane) -> list[int]:
+    def hosts(self, lane: BucketKey) -> list[int]:
         """Returns the numbers of the lanes that `lane` may lend to, the nearest first."""
         return self._nearest_first(lane, direction=-1)
 
-    def _nearest_first(self, lane: Lane, direction: int) -> list[int]:
+    def _nearest_first(self, lane: BucketKey, direction: int) -> list[int]:
         itself = [self._numbers[lane]] if lane in self._numbers else []
         if lane.group not in self._groups:
             return itself
@@ -70,7 +70,7 @@ class Lending:
         nearest: list[int] = numbers[may_move][order].tolist()
         return nearest + [number for number in itself if number not in nearest]
 
-    def fits(self, size: Size | Clip | None, own: Lane, other: Lane) -> bool:
+    def fits(self, size: Size | Clip | None, own: BucketKey, other: BucketKey) -> bool:
         """Whether a sample of this size may move from `own` to `other`.
 
         It must stay within `max_crop`. Without that, it may lose `MOVE_CROP`, or as much as in its
@@ -91,12 +91,12 @@ class Lending:
         return is_no_larger and enlargement(flat(size), source) > self._max_upscale
 
 
-def _shape(lane: Lane) -> Any:
+def _shape(lane: BucketKey) -> Any:
     """Returns the lane's bucket as `Any`, for callers that know that it is a size."""
     return lane.bucket
 
 
-def lanes_to_schedule(rules: Rules) -> Mapping[Lane, float]:
+def lanes_to_schedule(rules: Rules) -> Mapping[BucketKey, float]:
     """Returns the number of surveyed samples in each lane, after merging the tiny ones.
 
     If a lane has less than one batch in the whole dataset, its samples arrive again, pass after

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable
 from itertools import islice
 
-from pipeline.stages.bucketing.rules import Lane
+from pipeline.stages.bucketing.rules import BucketKey
 
 # Maps each sample's slot in the buffer to its identity, the oldest first. A sample has the same
 # identity in every pass. An object for each sample would double the garbage collector's work.
@@ -13,7 +13,7 @@ Slots = dict[int, Hashable]
 class Queue:
     __slots__ = ("batch_size", "identities", "lane", "waiting")
 
-    def __init__(self, lane: Lane, batch_size: int) -> None:
+    def __init__(self, lane: BucketKey, batch_size: int) -> None:
         self.lane, self.batch_size = lane, batch_size
         self.waiting: Slots = {}
         self.identities: set[Hashable] = set()

@@ -27,7 +27,7 @@ from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import FailureRun, StarvationGuard
 from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.modes.queue import Queue, Slots
-from pipeline.stages.bucketing.rules import Lane, Rules, crop_in
+from pipeline.stages.bucketing.rules import BucketKey, Rules, crop_in
 from pipeline.stages.bucketing.size_lookup import unsized
 from pipeline.stages.bucketing.tables.buckets import Bucket
 from pipeline.stages.per_sample import seed_of
@@ -54,7 +54,7 @@ class Placement(NamedTuple):
     queue: Queue
     size: Size | Clip | None
     crop: float
-    own_lane: Lane  # differs from `queue.lane` if the sample's own lane is not scheduled
+    own_lane: BucketKey  # differs from `queue.lane` if the sample's own lane is not scheduled
     can_crop: bool
 
 
@@ -79,15 +79,15 @@ class Holding(Runner):
         self._measure = rules.measure.seeded(StageRandom(context))
         self.buffer = context.buffer("held", restore=False)
         if context.flow.batch_size:
-            context.restore_obstacle = (
+            context.why_not_restorable = (
                 "overwrites the __bucket__ that an earlier bucket() set. Use only one bucket()."
             )
-        self.queues: dict[Lane, Queue] = {}
+        self.queues: dict[BucketKey, Queue] = {}
         self._slots, self._draws = count(), count()
         self.placed: dict[int, Placement] = {}  # by slot
         # Two caches, for speed. In both, a string is the reason for dropping such samples.
         self._placements: dict[Any, Placement | str] = {}
-        self._lanes: dict[Any, list[tuple[Lane | str, float]]] = {}
+        self._lanes: dict[Any, list[tuple[BucketKey | str, float]]] = {}
         self._fetched = [field for traits in context.link.later for field in traits.fetches]
         self._fps = rules.buckets._layers.fps
         self._failures = FailureRun()
@@ -187,7 +187,9 @@ class Holding(Runner):
     def can_crop(self, sample: Sample) -> bool:
         return self.rules.measure.can_crop(sample, self._fetched)
 
-    def _draw_lane(self, sample: Sample, lanes: list[tuple[Lane | str, float]]) -> Lane | str:
+    def _draw_lane(
+        self, sample: Sample, lanes: list[tuple[BucketKey | str, float]]
+    ) -> BucketKey | str:
         if len(lanes) == 1:
             return lanes[0][0]
         # The count is not saved. `seed_of` uses it only for samples without an address or a pass,
@@ -197,18 +199,18 @@ class Holding(Runner):
         return lanes[bisect_right(bounds, seed / 2**64)][0]
 
     def _placement(
-        self, lane: Lane | str, size: Size | Clip | None, can_crop: bool
+        self, lane: BucketKey | str, size: Size | Clip | None, can_crop: bool
     ) -> Placement | str:
         queue = lane if isinstance(lane, str) else self.queue_for(lane, size, can_crop)
         if isinstance(lane, str) or isinstance(queue, str):
             return str(queue)
         return Placement(queue, size, crop_in(queue.lane.bucket, size), lane, can_crop)
 
-    def queue_for(self, lane: Lane, size: Size | Clip | None, can_crop: bool) -> Queue | str:
+    def queue_for(self, lane: BucketKey, size: Size | Clip | None, can_crop: bool) -> Queue | str:
         """Returns the queue for a lane's samples, or the reason for dropping them."""
         return self.queues.get(lane) or self.new_queue(lane)
 
-    def new_queue(self, lane: Lane) -> Queue:
+    def new_queue(self, lane: BucketKey) -> Queue:
         queue = self.queues[lane] = Queue(lane, self.rules.batch_size_of(lane))
         return queue
 

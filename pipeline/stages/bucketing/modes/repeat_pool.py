@@ -8,7 +8,7 @@ from pipeline.base.sample import Sample
 from pipeline.runtime.buffer import RESERVOIR, Buffer
 from pipeline.runtime.context import Context
 from pipeline.stages.bucketing.modes.queues import Placement
-from pipeline.stages.bucketing.rules import Lane
+from pipeline.stages.bucketing.rules import BucketKey
 
 
 class Used(NamedTuple):
@@ -17,17 +17,17 @@ class Used(NamedTuple):
     placement: Placement
 
 
-class Reservoir:
+class RepeatPool:
     """Keeps each sample under the lane that it waited in, even if another lane borrowed it.
 
     A resume can compute that lane from the sample alone.
     """
 
     def __init__(self, context: Context) -> None:
-        self._context, self._slots = context, dict[tuple[Lane, Hashable], int]()
+        self._context, self._slots = context, dict[tuple[BucketKey, Hashable], int]()
         # By lane and identity, the least recently used first.
-        self.used: dict[Lane, dict[Hashable, Used]] = defaultdict(dict)
-        self.nbytes: Counter[Lane] = Counter()
+        self.used: dict[BucketKey, dict[Hashable, Used]] = defaultdict(dict)
+        self.nbytes: Counter[BucketKey] = Counter()
         self.total_bytes = 0
 
     @property
@@ -43,14 +43,14 @@ class Reservoir:
         self.nbytes[lane] += buffer.bytes_in([slot])
         self.total_bytes = buffer.nbytes
 
-    def discard(self, lane: Lane, identity: Hashable) -> None:
+    def discard(self, lane: BucketKey, identity: Hashable) -> None:
         if self.used[lane].pop(identity, None):
             slot, buffer = self._slots.pop((lane, identity)), self._buffer
             self.nbytes[lane] -= buffer.bytes_in([slot])
             buffer.take([slot])
             self.total_bytes = buffer.nbytes
 
-    def discard_oldest(self, lane: Lane | None = None) -> None:
+    def discard_oldest(self, lane: BucketKey | None = None) -> None:
         """Discards the least recently used sample of `lane`, or by default of all lanes."""
         if lane:
             self.discard(lane, next(iter(self.used[lane])))

@@ -11,12 +11,12 @@ from pipeline.runtime.context import Context
 from pipeline.runtime.guards import StarvationGuard
 from pipeline.stages.bucketing.modes.queue import Queue, Slots
 from pipeline.stages.bucketing.modes.queues import Holding, Options, Released
-from pipeline.stages.bucketing.modes.repeat_pool import Reservoir, Used
+from pipeline.stages.bucketing.modes.repeat_pool import RepeatPool, Used
 from pipeline.stages.bucketing.modes.spares import Spares
-from pipeline.stages.bucketing.rules import Lane, Rules
+from pipeline.stages.bucketing.rules import BucketKey, Rules
 from pipeline.stages.bucketing.survey.expected_shares import Forecast
 from pipeline.stages.mixing.weights import tempered
-from pipeline.stages.round_robin import Schedule, Shares, normalised
+from pipeline.stages.round_robin import Shares, WeightedRoundRobin, normalised
 
 SHORT_SEARCH = 128  # samples to read in search of a lane's first, before looking elsewhere
 # Without addresses, StarvationGuard cannot count passes. A search then ends after so many samples.
@@ -24,17 +24,17 @@ _LONGEST_SEARCH = 1_000_000
 
 
 class Scheduled(Holding):
-    """Draws each batch's lane from a `Schedule`. Subclasses fill the batch if that lane is short.
+    """Draws each batch's lane by weight. Subclasses fill the batch if that lane is short.
 
     Both subclasses may repeat samples from the reservoir, and drop others as `balance`.
     """
 
     def __init__(
-        self, rules: Rules, options: Options, context: Context, counts: Mapping[Lane, float]
+        self, rules: Rules, options: Options, context: Context, counts: Mapping[BucketKey, float]
     ) -> None:
         super().__init__(rules, options, context)
         self.lanes = [self.new_queue(lane) for lane in counts]
-        self.reservoir = Reservoir(context)
+        self.reservoir = RepeatPool(context)
         self._spares = Spares(rules, context)
         self.forecast = None
         rates = list(counts.values())
@@ -44,7 +44,7 @@ class Scheduled(Holding):
         # A rank's workers take turns, so an offset by worker keeps successive steps from having
         # the same bucket. There is no offset by rank, because ranks must agree.
         head_start = context.position.worker if context.flow.is_split else 0
-        self.schedule = Schedule(self.update_shares(rates), head_start)
+        self.schedule = WeightedRoundRobin(self.update_shares(rates), head_start)
         # The number of lanes may differ if the state is from a release with different rules.
         if len(context.state.get("credits", ())) == len(self.lanes):
             self.schedule.load_state_dict(context.state["credits"])

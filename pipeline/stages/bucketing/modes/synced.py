@@ -18,7 +18,7 @@ from pipeline.stages.bucketing.modes.queues import Options, Placement, Released
 from pipeline.stages.bucketing.modes.repeat_pool import Used
 from pipeline.stages.bucketing.modes.scheduled import SHORT_SEARCH, Scheduled
 from pipeline.stages.bucketing.modes.surplus import Surplus
-from pipeline.stages.bucketing.rules import Lane, Rules
+from pipeline.stages.bucketing.rules import BucketKey, Rules
 from pipeline.stages.round_robin import Shares
 
 _NOT_SURVEYED = "not in the survey"
@@ -46,7 +46,7 @@ class Borrowing(Scheduled):
         self._surplus.set_shares(self.shares)
         return turns
 
-    def queue_for(self, lane: Lane, size: Size | Clip | None, can_crop: bool) -> Queue | str:
+    def queue_for(self, lane: BucketKey, size: Size | Clip | None, can_crop: bool) -> Queue | str:
         if lane in self.queues:
             return self.queues[lane]
         # This lane is not scheduled, so its samples wait in the nearest lane that may take them.

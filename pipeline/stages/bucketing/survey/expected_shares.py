@@ -14,7 +14,7 @@ import numpy as np
 from pipeline.base.errors import ArgumentError
 from pipeline.chain.links import Link
 from pipeline.runtime.context import NO_STATE, Context
-from pipeline.stages.bucketing.rules import Lane, Rules
+from pipeline.stages.bucketing.rules import BucketKey, Rules
 from pipeline.stages.mixing.mix import mix
 from pipeline.stages.round_robin import Shares, normalised
 
@@ -33,7 +33,7 @@ class _Mix(NamedTuple):
 class Forecast:
     """`rates` holds the expected number of samples for each lane from one draw of the top mix."""
 
-    def __init__(self, rules: Rules, lanes: Sequence[Lane], context: Context) -> None:
+    def __init__(self, rules: Rules, lanes: Sequence[BucketKey], context: Context) -> None:
         assert rules.survey is not None
         self._rules, self._lanes, self._context = rules, lanes, context
         self._surveys = rules.survey._sources
