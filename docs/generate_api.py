@@ -80,7 +80,9 @@ def section(name: str) -> Iterator[str]:
     if name not in WITHOUT_SIGNATURE:
         yield signature(name, value)
     yield from blocks(value)
-    for member in vars(value) if name in WITH_MEMBERS else ():
+    if name not in WITH_MEMBERS:
+        return
+    for member in (member for base in value.__mro__ for member in vars(base)):
         if not member.startswith("_"):
             yield f"#### `{name}.{member}`"
             if callable(method := getattr(value, member)):

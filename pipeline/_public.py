@@ -2,7 +2,7 @@
 
 from pipeline.base.errors import BrokenSample as BrokenSample
 from pipeline.base.errors import PipelineError as PipelineError
-from pipeline.chain.stage import Stage as Stage
+from pipeline.interop.stage import Stage as Stage
 from pipeline.loader.check_resume import check_resume as check_resume
 from pipeline.loader.loader import Loader as Loader
 from pipeline.stages.batching.batch import batch as batch

@@ -1,7 +1,6 @@
 """What built-in stages declare beyond `Stage`, so that Loader need not know them by name."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,9 +10,10 @@ from numpy.typing import NDArray
 
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample, ShardPass
+from pipeline.chain.contract import Contract
 from pipeline.chain.epochs import EpochCounter
 from pipeline.chain.position import Position, find_position
-from pipeline.chain.stage import Stage
+from pipeline.chain.traits import Traits
 
 if TYPE_CHECKING:
     from pipeline.chain.links import Link
@@ -28,56 +28,6 @@ ORIGINS = "#origins"  # for each stage that was renamed on a resume, the name th
 DORMANT = "#dormant"  # the last `config()` of each stage whose source has a weight of 0
 STEPS = "#steps"  # present if the run counts steps, so that weight schedules outlast an epoch
 Hashes = NDArray[np.uint64]  # one for each entry of a source's list, in the list's order
-
-# The kinds of item. After a user's function the kind is unknown, and is checked as items arrive.
-SHARDS, SAMPLES, BATCHES, UNKNOWN, NOTHING = "shards", "samples", "batches", "unknown", "nothing"
-EVERY_READER = ("ranks", "workers")
-
-
-@dataclass(frozen=True)
-class Traits:
-    """The facts about a stage that other stages, the chain checks and Loader rely on."""
-
-    takes: str | None = None  # None if it takes anything, NOTHING if it is a source
-    yields: str | None = None  # None if it yields the kind that it takes
-    has_payload: bool | None = None  # whether its samples have their bytes; None if unchanged
-    may_add_payload: bool = False  # it reads columns, which may turn out to hold bytes
-    fetches: tuple[str, ...] = ()  # the path fields that it loads; "" stands for the address
-    batch_size: str = ""  # "per rank" or "global", if it makes batches
-    packs: bool = False  # it fills batches up to a budget, so their lengths vary
-    stacks: bool = False  # it makes one tensor of each field of a batch
-    reads_whole_shards: bool = False  # it reads all of a shard, even to keep every n-th sample
-    needs_keys: bool = False  # it looks samples up by their `__key__`
-    slice_samples: int = 0  # the size of the slices that the user has asked for
-    splits: tuple[str, ...] = ()  # among "ranks", "workers" or both
-    keeps_in_step: str = ""  # its name in errors, if it gives all ranks the same batch shape
-    reorders: bool = False  # it may drop or reorder items
-    holds: bool = False  # it has a buffer, so the stages before it must be able to restore
-    may_regroup: bool = False  # it is a user's stage, which may hold, merge, divide or drop items
-    runs_users_code: bool = False  # which may drop items, and may change without a trace
-    is_surveyed: bool = True  # False if a survey leaves it out
-    keeps_sizes: bool = False  # a survey finds the same sizes with or without it
-    differs_by_reader: bool = False  # readers get different output, so no split may follow
-    ties_to_nodes: bool = False  # it assigns data to nodes, so a resume needs the same layout
-    is_stock: bool = False  # it is unaware of passes, and of the rank given to Loader
-    is_endless: bool = False
-    has_schedule: bool = False  # the shares of its sources change over time
-    why_not_resumable: str = ""  # why a chain with this stage cannot resume, and the remedy
-    why_not_restorable: str = ""  # why a buffer after this stage cannot be saved, and the remedy
-
-    @property
-    def reads(self) -> bool:
-        """Whether samples enter the chain here."""
-        return self.yields == SAMPLES and self.takes in (SHARDS, NOTHING)
-
-    @property
-    def follows_schedule(self) -> bool:
-        """Whether it keeps ranks in step by a schedule, which starts again with every epoch."""
-        return bool(self.keeps_in_step) and not self.splits
-
-    @property
-    def splits_late(self) -> bool:
-        return bool(self.splits) and self.takes == BATCHES
 
 
 class Change(Enum):
@@ -117,7 +67,7 @@ class Branch(NamedTuple):
     has_weight: bool  # its weight is above 0 at some point in the run
 
 
-class DeclaredStage(Stage):
+class DeclaredStage(Contract):
     """The base class of the built-in stages.
 
     An instance holds only its arguments, so it can be pickled and used in several chains.

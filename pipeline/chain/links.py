@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pipeline.chain.declarations import NOTHING, UNKNOWN, Decisions, DeclaredStage, Probing, Traits
+from pipeline.chain.declarations import Decisions, DeclaredStage, Probing
+from pipeline.chain.traits import NOTHING, UNKNOWN, Traits
 
 
 @dataclass(frozen=True)

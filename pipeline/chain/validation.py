@@ -1,9 +1,9 @@
 """Checks a chain's declarations, and refuses chains that would silently go wrong."""
 
 from pipeline.base.errors import ArgumentError
-from pipeline.chain.declarations import BATCHES, NOTHING, SAMPLES, SHARDS, UNKNOWN
 from pipeline.chain.links import Flow, Link, routes
 from pipeline.chain.position import Position
+from pipeline.chain.traits import BATCHES, NOTHING, SAMPLES, SHARDS, UNKNOWN
 
 _FIXES = {
     SHARDS: "shards, which are dicts with a 'url', and got {}. Put it after shards() and split().",

@@ -5,9 +5,10 @@ from itertools import filterfalse, islice
 from typing import Any
 
 from pipeline.base.errors import StateError, log
-from pipeline.chain.declarations import DORMANT, NOTHING, ORIGINS, STEPS, Change, Decisions
+from pipeline.chain.declarations import DORMANT, ORIGINS, STEPS, Change, Decisions
 from pipeline.chain.links import Link, all_links, decide, routes, source_of
 from pipeline.chain.position import Position
+from pipeline.chain.traits import NOTHING
 from pipeline.checkpoint.changes import Changes
 from pipeline.checkpoint.fingerprint import Fingerprint, differences
 from pipeline.checkpoint.resharding.matching import match_sources, relaxing, saved_sources

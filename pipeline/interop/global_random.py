@@ -18,8 +18,9 @@ from pipeline.base.batch_address import BatchAddress, Marked, nested_address_of,
 from pipeline.base.sample import REPEAT, ShardSlice
 from pipeline.base.seeds import derive
 from pipeline.base.threads import lazy
-from pipeline.chain.declarations import UNKNOWN, State
+from pipeline.chain.declarations import State
 from pipeline.chain.links import all_links
+from pipeline.chain.traits import UNKNOWN
 from pipeline.runtime.context import Context
 
 _SAME_ADDRESS = (

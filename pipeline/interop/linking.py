@@ -7,9 +7,10 @@ from typing import Any
 import webdataset as wds
 
 from pipeline.base.errors import ArgumentError
-from pipeline.chain.declarations import NOTHING, ContractStage, DeclaredStage, Traits
+from pipeline.chain.contract import Contract
+from pipeline.chain.declarations import ContractStage, DeclaredStage
 from pipeline.chain.links import Flow, Link
-from pipeline.chain.stage import Stage
+from pipeline.chain.traits import NOTHING, Traits
 from pipeline.interop.stock import StockStage
 from pipeline.interop.user import ContractAdapter, UserStage
 
@@ -65,7 +66,7 @@ def link_up(
 
 
 def _declared(stage: Any, is_first: bool) -> DeclaredStage:
-    if not isinstance(stage, Stage):
+    if not isinstance(stage, Contract):
         return StockStage(stage, is_first)
     declared = stage if isinstance(stage, DeclaredStage) else UserStage(stage)
     if isinstance(stage, ContractStage):

@@ -12,7 +12,8 @@ from pipeline.base.batch_address import nested_address_of
 from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.sample import ADDRESS, SOURCE, Sample, address_of, count_samples, is_shard
 from pipeline.base.threads import ONE_AT_A_TIME
-from pipeline.chain.declarations import NOTHING, UNKNOWN, DeclaredStage, State, Traits
+from pipeline.chain.declarations import DeclaredStage, State
+from pipeline.chain.traits import NOTHING, UNKNOWN, Traits
 from pipeline.interop.global_random import StageRandom, may_draw, merged_calls
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import StarvationGuard, note_sample

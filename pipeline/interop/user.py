@@ -11,16 +11,9 @@ from pipeline.base.batch_address import BATCH_ADDRESS, for_each_sample, restore_
 from pipeline.base.errors import DataError, StateError
 from pipeline.base.sample import ADDRESS, Sample, count_samples
 from pipeline.base.threads import ONE_AT_A_TIME
-from pipeline.chain.declarations import (
-    BATCHES,
-    UNKNOWN,
-    Change,
-    ContractStage,
-    DeclaredStage,
-    State,
-    Traits,
-)
-from pipeline.chain.stage import Stage
+from pipeline.chain.contract import Contract
+from pipeline.chain.declarations import Change, ContractStage, DeclaredStage, State
+from pipeline.chain.traits import BATCHES, UNKNOWN, Traits
 from pipeline.interop.global_random import StageRandom, merged_calls
 from pipeline.runtime.buffer import Buffer
 from pipeline.runtime.context import OBSERVATIONS, OBSERVED, Context, Runner
@@ -48,7 +41,7 @@ _NOT_JSON = (
 
 
 class UserStage(DeclaredStage):
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Contract) -> None:
         self.stage, self.kind = stage, type(stage).__name__
         why = "" if _defines(stage, "restore_sample") else _NO_RESTORE
         self.traits = Traits(
@@ -87,8 +80,8 @@ class ContractAdapter(UserStage):
         return self.stage.on_change(then, now)
 
 
-def _defines(stage: Stage, method: str) -> bool:
-    return getattr(getattr(stage, method), "__func__", None) is not getattr(Stage, method)
+def _defines(stage: Contract, method: str) -> bool:
+    return getattr(getattr(stage, method), "__func__", None) is not getattr(Contract, method)
 
 
 def _as_json(state: Any) -> str | None:
@@ -180,7 +173,7 @@ class HeldItems(Sequence[Any]):
 class _UserRunner(Runner):
     """Counts the samples that go in and out, to detect any that a saved state would miss."""
 
-    def __init__(self, stage: Stage, context: Context) -> None:
+    def __init__(self, stage: Contract, context: Context) -> None:
         super().__init__(context)
         self._stage, self._user_context = stage, StageContext(context)
         self._inside = context.held  # samples taken and not yielded, including dropped ones

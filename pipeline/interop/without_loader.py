@@ -20,10 +20,10 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
 from pipeline.base.sample import ShardPass
+from pipeline.chain.contract import Contract
 from pipeline.chain.declarations import Decisions
 from pipeline.chain.links import Link, decide, routes
 from pipeline.chain.position import Position, find_position
-from pipeline.chain.stage import Stage
 from pipeline.chain.validation import check_chain, check_split
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.interop.stock import StockStage
@@ -50,7 +50,7 @@ _DECIDED = "_wds_pipeline_decisions"
 _thread = threading.local()
 
 
-def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
+def run_alone(stage: Contract, items: Iterator[Any] | None) -> Iterator[Any]:
     last: _Call = getattr(_thread, "last_call", _NO_CALL)
     caller = sys._getframe(2)
     pipeline = caller.f_locals["self"] if caller.f_code is wds.DataPipeline.invoke.__code__ else ()
@@ -89,12 +89,12 @@ def run_alone(stage: Stage, items: Iterator[Any] | None) -> Iterator[Any]:
     environment = Environment(position, epoch or 0, decisions=decisions)
     output = iter(open_chain(before + links[start : at + 1], environment))
     # A stock stage may be a DataLoader, and a reference to it would keep its workers alive.
-    ours = [other if isinstance(other, Stage) else _UNSEEN for other in stages[: at + 1]]
+    ours = [other if isinstance(other, Contract) else _UNSEEN for other in stages[: at + 1]]
     _thread.last_call = _Call(ref(pipeline), ours, ref(output), epoch)
     return output
 
 
-def _check_dataset_is_split(source: Stage, frame: FrameType | None, position: Position) -> None:
+def _check_dataset_is_split(source: Contract, frame: FrameType | None, position: Position) -> None:
     """Refuses a missing split, if a DataLoader reads the chain that starts with `source`.
 
     Any other code that iterates over a chain may divide the items itself, or want them all.

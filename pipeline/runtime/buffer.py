@@ -6,8 +6,8 @@ from typing import Any
 
 from pipeline.base.batch_address import nested_address_of, samples_at
 from pipeline.base.sample import address_of, count_samples, payload_bytes, table_payload_bytes
-from pipeline.chain.declarations import SAMPLES, SHARDS
 from pipeline.chain.links import Flow
+from pipeline.chain.traits import SAMPLES, SHARDS
 
 # Samples in the buffers with these names are not in `num_held`. Saved states contain the names.
 BACKLOG = "backlog"  # items that are assigned to this reader, and count as read when they leave

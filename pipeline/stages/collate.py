@@ -23,16 +23,17 @@ from pipeline.base.sample import (
     is_reserved,
     label,
 )
-from pipeline.chain.declarations import BATCHES, UNKNOWN, DeclaredStage, Traits
+from pipeline.chain.traits import BATCHES, UNKNOWN, Traits
 from pipeline.chain.validation import wrong_items
 from pipeline.formats.members import why_no_tensor, with_decoded_members
 from pipeline.media.arrays.fields import Tensors
 from pipeline.runtime.context import Context, Runner
+from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.per_sample import Converter
 from pipeline.stages.stacking import in_one_block, stacked
 
 
-class collate(DeclaredStage):
+class collate(BuiltinStage):
     """Turns each batch, a list of samples, into one dict.
 
     - Tensors, numeric NumPy arrays and `npy` members are stacked into tensors.

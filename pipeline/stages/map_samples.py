@@ -8,7 +8,8 @@ import numpy as np
 from pipeline.base.arguments import check_int, function_name
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample, is_reserved
-from pipeline.chain.declarations import State, Traits
+from pipeline.chain.declarations import State
+from pipeline.chain.traits import Traits
 from pipeline.interop.global_random import Generators
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import note_sample

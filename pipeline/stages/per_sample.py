@@ -9,9 +9,10 @@ from pipeline.base.errors import BrokenSample, DataError
 from pipeline.base.sample import ADDRESS, BUCKET, FILLER, REPEAT, Sample, as_sample, label
 from pipeline.base.seeds import derive
 from pipeline.base.threads import ONE_AT_A_TIME
-from pipeline.chain.declarations import DeclaredStage, State
+from pipeline.chain.declarations import State
 from pipeline.runtime.context import STAND_INS, Context, Runner
 from pipeline.runtime.guards import FailureRun, LastingShare, StarvationGuard
+from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.looking_ahead import LookAhead
 from pipeline.stages.stand_ins import StandIns
 
@@ -30,7 +31,7 @@ def seed_of(sample: Sample, context: Context, count: int | None, *parts: object)
     return derive(*parts, context.epoch, *place, sample.get(REPEAT))
 
 
-class SeededStage(DeclaredStage):
+class SeededStage(BuiltinStage):
     """A stage whose `Converter` calls `seed_for`."""
 
     def merge_states(self, states: list[State]) -> State:

@@ -6,12 +6,14 @@ from typing import Any
 from pipeline.base.arguments import check_int
 from pipeline.base.sample import ADDRESS, address_of
 from pipeline.base.seeds import derive, draws
-from pipeline.chain.declarations import Change, DeclaredStage, Hashes, State, Traits
+from pipeline.chain.declarations import Change, Hashes, State
+from pipeline.chain.traits import Traits
 from pipeline.runtime.context import Context
 from pipeline.runtime.stream import Stream
+from pipeline.stages.builtin_stage import BuiltinStage
 
 
-class shuffle(DeclaredStage):
+class shuffle(BuiltinStage):
     """Shuffles shards, samples or batches through a buffer, and resumes exactly.
 
     Every item is yielded once. If a whole pass fits in the buffer, all of it is yielded before any

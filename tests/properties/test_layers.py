@@ -33,8 +33,7 @@ def test_imports_point_upward_only():
         for layer in imports_of(path)
     }
     downward = {(f, to) for f, to in edges if LAYERS.index(to) > LAYERS.index(f.split("/")[0])}
-    # webdataset calls a stage, so Stage.__call__ must reach the code that runs it without Loader.
-    assert downward == {("chain/stage.py", "interop"), ("chain/declarations.py", "runtime")}
+    assert downward == {("chain/declarations.py", "runtime")}
 
 
 @pytest.mark.parametrize("layer", ["checkpoint", "loader"])

@@ -12,8 +12,8 @@ from functools import partial
 import webdataset as wds
 
 import pipeline as wp
-from pipeline.chain.declarations import SHARDS
 from pipeline.chain.links import all_links
+from pipeline.chain.traits import SHARDS
 from pipeline.interop.linking import link_up, stages_of
 from tests.support.chains import is_not_third, roll, tagged
 from tests.support.clips import LEVELS

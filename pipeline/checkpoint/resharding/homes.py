@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from pipeline.base.batch_address import form_of, members_of, samples_at, unmarked
 from pipeline.base.sample import ShardSlice
-from pipeline.chain.declarations import BATCHES, State
+from pipeline.chain.declarations import State
 from pipeline.chain.links import Link, all_links, is_within, routes, source_of
+from pipeline.chain.traits import BATCHES
 from pipeline.checkpoint.changes import Changes
 from pipeline.checkpoint.resharding.undelivered import Destination, Held
 from pipeline.checkpoint.stored import Checkpoint

@@ -8,16 +8,18 @@ from typing import Any
 from pipeline.base.arguments import check_int, function_name, number
 from pipeline.base.errors import ArgumentError, BrokenSample
 from pipeline.base.sample import Sample, count_samples, is_shard
-from pipeline.chain.declarations import BATCHES, SAMPLES, Change, ContractStage, State, Traits
+from pipeline.chain.declarations import Change, ContractStage, State
+from pipeline.chain.traits import BATCHES, SAMPLES, Traits
 from pipeline.chain.validation import wrong_items
 from pipeline.runtime.guards import FailureRun
 from pipeline.stages.batching.best_fit import best_fill, room_to_choose
+from pipeline.stages.builtin_stage import BuiltinStage
 
 # The most samples in a batch. Without a cap, samples that cost nothing would never complete one.
 _MOST_SAMPLES = 100_000
 
 
-class batch(ContractStage):
+class batch(ContractStage, BuiltinStage):
     """Yields lists of `size` samples, or with `cost`, lists that are packed up to a budget.
 
     Without `cost`, the samples keep their order. With `cost`, the costs in a batch add up to nearly

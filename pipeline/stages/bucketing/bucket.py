@@ -8,16 +8,9 @@ from typing import Any
 
 from pipeline.base.arguments import check_int, check_optional_int, function_name, number
 from pipeline.base.errors import ArgumentError
-from pipeline.chain.declarations import (
-    BATCHES,
-    SAMPLES,
-    Change,
-    Decisions,
-    DeclaredStage,
-    State,
-    Traits,
-)
+from pipeline.chain.declarations import Change, Decisions, State
 from pipeline.chain.links import Link
+from pipeline.chain.traits import BATCHES, SAMPLES, Traits
 from pipeline.media.sizes import SIZE_RULES
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource
@@ -36,6 +29,7 @@ from pipeline.stages.bucketing.rules import BatchSize, Rules
 from pipeline.stages.bucketing.survey.result import Survey
 from pipeline.stages.bucketing.survey.surveying import SURVEY_RULES
 from pipeline.stages.bucketing.tables.buckets import Buckets, Orientation
+from pipeline.stages.builtin_stage import BuiltinStage
 
 _STALE_SURVEY = (
     "{} follows a survey that saw only the start of the weight schedule in {}, so shapes that "
@@ -45,7 +39,7 @@ _STALE_SURVEY = (
 _RULES = {"size_rules": SIZE_RULES, "survey_rules": SURVEY_RULES}
 
 
-class bucket(DeclaredStage):
+class bucket(BuiltinStage):
     """Groups samples by shape, and yields batches as lists of samples that share `__bucket__`.
 
     Put it after `shuffle`. By default it yields a batch as soon as a bucket is full. With `sync` or

@@ -4,13 +4,13 @@ from typing import Any
 
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample, has_table_payload, label
-from pipeline.chain.declarations import DeclaredStage
 from pipeline.media.arrays.fields import is_array, tensors_in
 from pipeline.runtime.context import Context, Runner
+from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.per_sample import Converter
 
 
-class decode_tensors(DeclaredStage):
+class decode_tensors(BuiltinStage):
     """Loads each `npy`, `npz`, `safetensors`, `pt` and `pth` member as tensors.
 
     The field keeps its name. It then holds a tensor, or a dict of tensors if the file names them.

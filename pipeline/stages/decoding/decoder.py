@@ -10,7 +10,8 @@ from pipeline.base.arguments import check_int, one_of
 from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import PIXELS
 from pipeline.base.sample import BUCKET, Sample, Size, as_sample, label
-from pipeline.chain.declarations import State, Traits
+from pipeline.chain.declarations import State
+from pipeline.chain.traits import Traits
 from pipeline.media.crop import Crop, Framing, cropped_share, have_one_shape
 from pipeline.media.resize import Allocate, new_pixels
 from pipeline.media.sizes import size_in

@@ -11,8 +11,10 @@ from pipeline.base.batch_address import for_each_sample
 from pipeline.base.errors import ArgumentError, BrokenSample, DataError
 from pipeline.base.sample import ADDRESS, Sample, ShardPass, address_of, is_reserved, label
 from pipeline.base.seeds import digest
-from pipeline.chain.declarations import DeclaredStage, State, Traits
+from pipeline.chain.declarations import State
+from pipeline.chain.traits import Traits
 from pipeline.runtime.context import Context, Runner
+from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.joining import versions
 from pipeline.stages.joining.opening import Wanted, open_table
 from pipeline.stages.joining.table import HeldTable, Table
@@ -28,7 +30,7 @@ from pipeline.storage.urls import local_path, shard_name
 _KEPT, _KEPT_FOR_STOCK = 4, 16
 
 
-class join(DeclaredStage):
+class join(BuiltinStage):
     """Adds a table's columns to each sample, from the row whose column `on` equals its `__key__`.
 
     Put it anywhere after the reading stage or `files`. It also works inside batches. If you filter

@@ -8,24 +8,18 @@ from typing import Any
 from pipeline.base.arguments import check_int, check_optional_int, known_names, one_of
 from pipeline.base.batch_address import first_leaf, in_form
 from pipeline.base.errors import ArgumentError
-from pipeline.chain.declarations import (
-    NOTHING,
-    Branch,
-    DeclaredStage,
-    Hashes,
-    Probing,
-    State,
-    Traits,
-)
+from pipeline.chain.declarations import Branch, Hashes, Probing, State
+from pipeline.chain.traits import NOTHING, Traits
 from pipeline.interop.linking import stages_of
 from pipeline.runtime.context import Context, Runner
+from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.mixing.mixer import Mixer, backlog_of
 from pipeline.stages.mixing.plan import STRATEGIES, Plan
 from pipeline.stages.mixing.weights import Weight, WeightCurves
 from pipeline.stages.round_robin import normalised
 
 
-class mix(DeclaredStage):
+class mix(BuiltinStage):
     """Draws from several named chains by weight, and sets `__source__` to the name.
 
     It must be the first stage of its chain. All ranks draw from the same source at each step,

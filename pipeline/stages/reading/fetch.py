@@ -12,10 +12,12 @@ from pipeline.base.batch_address import for_each_sample
 from pipeline.base.errors import ArgumentError, BrokenSample, DataError, NotFound
 from pipeline.base.limits import MEMBER_BYTES, SAMPLE_BYTES
 from pipeline.base.sample import Sample, address_of, as_sample, field_names, label, payload_bytes
-from pipeline.chain.declarations import DeclaredStage, State, Traits
+from pipeline.chain.declarations import State
+from pipeline.chain.traits import Traits
 from pipeline.formats.tar.samples import sample_at
 from pipeline.media.kinds import extension_of
 from pipeline.runtime.context import Context, Report, Runner
+from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.joining.join import overwritten_by_join
 from pipeline.stages.per_sample import Converter
 from pipeline.storage.access import load_object, open_file
@@ -26,7 +28,7 @@ from pipeline.storage.remote.transport import in_background
 from pipeline.storage.urls import LOCAL, site_of
 
 
-class fetch(DeclaredStage):
+class fetch(BuiltinStage):
     """Loads the bytes of samples or batches concurrently, and keeps their order.
 
     What it loads depends on where the samples come from:

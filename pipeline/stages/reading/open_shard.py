@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.base.errors import ArgumentError, PipelineError, StateError, log
 from pipeline.base.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice, is_shard
-from pipeline.chain.declarations import SHARDS
+from pipeline.chain.traits import SHARDS
 from pipeline.chain.validation import wrong_items
 from pipeline.stages.reading.prefetcher import Prefetcher
 from pipeline.stages.reading.restoring import stamped

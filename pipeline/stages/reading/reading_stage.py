@@ -8,19 +8,12 @@ from pipeline.base.arguments import check_int
 from pipeline.base.batch_address import first_leaf, real_samples, unmarked
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample, ShardSlice, slice_of
-from pipeline.chain.declarations import (
-    SAMPLES,
-    SHARDS,
-    Decisions,
-    DeclaredStage,
-    Hashes,
-    Probing,
-    State,
-    Traits,
-)
+from pipeline.chain.declarations import Decisions, Hashes, Probing, State
 from pipeline.chain.links import Link, all_links
+from pipeline.chain.traits import SAMPLES, SHARDS, Traits
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
+from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.reading.interleave import WAITING, Interleave
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.probes import Probes
@@ -32,7 +25,7 @@ from pipeline.storage.options import Storage
 Handler = Callable[[Exception], Any]
 
 
-class ReadingStage(DeclaredStage):
+class ReadingStage(BuiltinStage):
     """A subclass defines `open_shard`."""
 
     traits = Traits(

@@ -7,7 +7,8 @@ from typing import Any
 from pipeline.base.batch_address import real_samples, restore_members, unmarked
 from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass
-from pipeline.chain.declarations import NOTHING, SAMPLES, State, Traits
+from pipeline.chain.declarations import State
+from pipeline.chain.traits import NOTHING, SAMPLES, Traits
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.lists import without_arguments

@@ -15,6 +15,7 @@ from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Change, Likeness, ListingStage, Probing, State
 from pipeline.chain.links import source_of
 from pipeline.runtime.context import Context, Runner
+from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.sources.order import Keys, sort_keys
 from pipeline.storage.location import Location
 
@@ -35,7 +36,7 @@ class Entries(Protocol):
 E = TypeVar("E", bound=Entries)
 
 
-class Source(ListingStage, Generic[E]):
+class Source(ListingStage, BuiltinStage, Generic[E]):
     probing: Probing | None = None  # set in a survey
     old_list: Keys | None = None  # set to pass over the top-level list as a state has saved it
 

@@ -7,7 +7,8 @@ from itertools import count, islice
 from pipeline.base.sample import Sample, ShardPass, ShardSlice
 from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
-from pipeline.chain.declarations import NOTHING, SHARDS, Likeness, Probing, State, Traits
+from pipeline.chain.declarations import Likeness, Probing, State
+from pipeline.chain.traits import NOTHING, SHARDS, Traits
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.restoring import likeness_of
 from pipeline.stages.sources.order import spread

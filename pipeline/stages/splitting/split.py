@@ -9,25 +9,20 @@ from pipeline.base.arguments import check_optional_int, one_of
 from pipeline.base.batch_address import form_of, in_form, nested_address_of
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
-from pipeline.chain.declarations import (
-    EVERY_READER,
-    Change,
-    Decisions,
-    DeclaredStage,
-    State,
-    Traits,
-)
+from pipeline.chain.declarations import Change, Decisions, State
 from pipeline.chain.links import Link
 from pipeline.chain.position import Position
+from pipeline.chain.traits import EVERY_READER, Traits
 from pipeline.interop.stock import SHARED_SHARDS
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import StarvationGuard
+from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.sources.slices import Slices
 from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
 
 
-class split(DeclaredStage):
+class split(BuiltinStage):
     """Yields this reader's share of the shards or samples. This is the early split.
 
     Put it straight after the source. In each pass, every sample goes to exactly one reader. With

@@ -6,15 +6,17 @@ from typing import Any
 from pipeline.base.batch_address import as_batch, nested_address_of, was_read
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample
-from pipeline.chain.declarations import BATCHES, EVERY_READER, DeclaredStage, State, Traits
+from pipeline.chain.declarations import State
 from pipeline.chain.position import Position
+from pipeline.chain.traits import BATCHES, EVERY_READER, Traits
 from pipeline.chain.validation import wrong_items
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context
 from pipeline.runtime.stream import Stream
+from pipeline.stages.builtin_stage import BuiltinStage
 
 
-class split_batches(DeclaredStage):
+class split_batches(BuiltinStage):
     """Yields this rank's equal slice of each global batch. This is the late split.
 
     Put it after `bucket(global_batch_size=)` or `batch`, and after any `mix`. Put `fetch` after it.

@@ -12,9 +12,10 @@ import torch.distributed as dist
 
 from pipeline.base.arguments import check_int
 from pipeline.base.errors import ArgumentError, DataError
-from pipeline.chain.declarations import BATCHES, SHARDS, Probing
+from pipeline.chain.declarations import Probing
 from pipeline.chain.links import Link, all_links, for_survey, routes
 from pipeline.chain.process_group import from_first_member
+from pipeline.chain.traits import BATCHES, SHARDS
 from pipeline.formats.tar.skim import LARGE_BYTES
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.runtime.context import Environment

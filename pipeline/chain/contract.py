@@ -1,29 +1,11 @@
-"""`Stage`, the base class of users' stages and of the built-in ones."""
+"""The three methods of every stage."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 
-class Stage:
-    """The base class for your own stages, which resume exactly like the built-in ones.
-
-    A subclass defines `run`, and keeps everything that changes in `context`. If a stage is seen to
-    break that rule, `state_dict()` raises an error that names it. A subclass may have any
-    `__init__`, and need not call `super().__init__()`. It can go anywhere in a chain except first.
-    See docs/stages.md.
-
-    Example:
-        >>> class every_other(wp.Stage):
-        ...     def run(self, samples, context):
-        ...         for sample in samples:
-        ...             context.state["seen"] = context.state.get("seen", 0) + 1
-        ...             if context.state["seen"] % 2:
-        ...                 yield sample
-        ...             else:
-        ...                 context.drop("every other")
-        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
-        >>> wp.check_resume(samples.compose(every_other()), steps=5)
-    """
+class Contract:
+    """What a chain needs of a stage. `Stage` adds the way in which webdataset calls one."""
 
     def run(self, items: Any, context: Any) -> Iterable[Any]:
         """Yields this stage's output. At every yield, `context` must hold all of its state.
@@ -60,9 +42,3 @@ class Stage:
             states: The `context.state` of every old worker on every rank.
         """
         raise NotImplementedError
-
-    def __call__(self, items: Iterator[Any] | None = None) -> Iterator[Any]:
-        """Runs the stage when webdataset calls it. `Loader` does not use this method."""
-        from pipeline.interop.without_loader import run_alone  # here, to avoid an import cycle
-
-        return run_alone(self, items)
