@@ -1,6 +1,6 @@
 import json
 import pickle
-from itertools import chain, islice, repeat
+from itertools import islice
 
 import pytest
 import torch
@@ -18,9 +18,7 @@ from tests.support.chains import is_not_third, roll, tagged, write_everything
 from tests.support.clips import CLIP_CHAINS, clip_chains, write_clips
 from tests.support.data import (
     TABLE,
-    assert_balanced,
     keys,
-    plain,
     samples_of,
     take,
     write_index,
@@ -28,6 +26,7 @@ from tests.support.data import (
 )
 from tests.support.golden import scepter_job
 from tests.support.jobs import JOB_CHAINS, job_chains, write_jobs
+from tests.support.resuming import assert_resumes
 from tests.support.s3 import SECRET
 from tests.support.servers import Files
 
@@ -46,36 +45,6 @@ NAMES = (*IMAGE_CHAINS, *CLIP_CHAINS, *JOB_CHAINS)
 
 def chains(root, passes=None):
     return image_chains(root, passes) | clip_chains(root, passes) | job_chains(root, passes)
-
-
-def epochs(loader):
-    return chain.from_iterable(repeat(loader))
-
-
-def assert_resumes(data, until, every=1, ahead=5, **options):
-    """Resumes every `every` steps, and compares the next `ahead` items with the unbroken run.
-
-    Most resumes load the previous resume's state. Every third step loads the unbroken run's.
-    """
-    unbroken, states, expected, counts = wp.Loader(data, **options), [], [], []
-    stream = epochs(unbroken)
-    for _ in range(until + ahead):
-        states.append(unbroken.state_dict())
-        expected.append(plain(next(stream)))
-        counts.append(assert_balanced(unbroken))
-    state = states[0]
-    for step in range(0, until, every):
-        relay, resumed = wp.Loader(data, **options), wp.Loader(data, **options)
-        relay.load_state_dict(json.loads(json.dumps(state if step % 3 else states[step])))
-        resumed.load_state_dict(relay.state_dict())
-        stream = epochs(resumed)
-        found = take(stream, every)
-        state = resumed.state_dict()
-        assert plain(found + take(stream, ahead - every)) == expected[step : step + ahead], step
-        stats = resumed.stats()
-        assert stats == counts[step + ahead - 1] | {
-            "mean_crop": pytest.approx(stats["mean_crop"])
-        }, step
 
 
 def test_the_list_of_chains_is_whole(root):

@@ -10,8 +10,7 @@ import webdataset as wds
 
 import pipeline as wp
 from pipeline.formats.tar import names as tar_names
-from tests.formats.test_tars import special
-from tests.support.data import image_bytes, in_order, keys, ranks, tar_bytes, write_index
+from tests.support.data import image_bytes, in_order, keys, ranks, special, tar_bytes, write_index
 from tests.support.servers import Files
 
 JPG = image_bytes(32, 32)

@@ -15,7 +15,16 @@ import pipeline as wp
 from pipeline.base.sample import ShardPass
 from pipeline.formats.tar.samples import sample_at, scan
 from pipeline.storage.reads.windows import StreamWindow
-from tests.support.data import in_order, keys, members, members_of, take, tar_bytes, write_shards
+from tests.support.data import (
+    in_order,
+    keys,
+    members,
+    members_of,
+    special,
+    take,
+    tar_bytes,
+    write_shards,
+)
 
 FORMATS = (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT)
 
@@ -32,12 +41,6 @@ def read(tmp_path):
         return [members(sample) for sample in in_order(tmp_path / "a.tar", **options)]
 
     return read
-
-
-def special(name, kind, target=""):
-    header = tarfile.TarInfo(name)
-    header.type, header.linkname = kind, target
-    return header, b""
 
 
 def test_public_tars_yield_the_same_samples_as_stock(shared):

@@ -18,7 +18,6 @@ from examples.pack_tokens import pack_tokens
 from examples.pair_up import pair_up
 from pipeline.base.batch_address import real_samples, samples_at
 from pipeline.checkpoint.stored import decode
-from tests.checkpoint.test_resume import assert_resumes
 from tests.support.chains import roll, tagged, write_everything
 from tests.support.data import (
     TABLE,
@@ -31,6 +30,7 @@ from tests.support.data import (
     take,
 )
 from tests.support.processes import ROOT
+from tests.support.resuming import assert_resumes
 
 
 @pytest.fixture(scope="module")

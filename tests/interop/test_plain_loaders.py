@@ -7,8 +7,8 @@ import webdataset as wds
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import pipeline as wp
-from tests.interop.test_stock_stages import as_rank, plainly, same
 from tests.support.data import keys, samples_of
+from tests.support.plain_loaders import as_rank, plainly, same
 from tests.support.versions import needs_nesting
 
 

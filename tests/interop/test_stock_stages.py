@@ -4,16 +4,12 @@ from collections import Counter, defaultdict
 
 import pytest
 import webdataset as wds
-from torch.utils.data import DataLoader
 
 import pipeline as wp
 from tests.support.chains import roll
 from tests.support.data import TABLE, keys, plain, samples_of, take, write_shards
+from tests.support.plain_loaders import as_rank, plainly, same
 from tests.support.versions import needs, needs_nesting
-
-
-def same(item):
-    return item
 
 
 def roll_again(sample, rng):
@@ -22,15 +18,6 @@ def roll_again(sample, rng):
 
 def passing_on(items):
     yield from items
-
-
-def as_rank(monkeypatch, rank, world_size=2):
-    monkeypatch.setenv("RANK", str(rank))
-    monkeypatch.setenv("WORLD_SIZE", str(world_size))
-
-
-def plainly(data, workers=0):
-    return DataLoader(data, batch_size=None, num_workers=workers, collate_fn=same)
 
 
 BETWEEN = {

@@ -13,9 +13,9 @@ from PIL import Image, ImageCms, features
 import pipeline as wp
 from pipeline.media import resize
 from pipeline.media.image import icc
-from tests.media.test_images import decoded, gradient, pixels, source
 from tests.support import profiles
 from tests.support.data import encoded
+from tests.support.images import decoded, gradient, pixels, source
 from tests.support.jpegs import decoded_heights
 from tests.support.profiles import DISPLAY_P3, gamma, png_numbers, rgb_profile, with_chunks
 

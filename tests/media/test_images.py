@@ -15,6 +15,7 @@ from benchmarks import data as photos
 from pipeline.media import resize
 from pipeline.media.image import scaled_decoding, webp
 from tests.support.data import TABLE, assert_balanced, encoded, image_bytes, keys, take
+from tests.support.images import decoded, gradient, pixels, source
 from tests.support.jpegs import (
     BASELINE,
     EXTENDED,
@@ -26,32 +27,12 @@ from tests.support.jpegs import (
 )
 
 
-def source(*images, field="jpg"):
-    samples = [{"__key__": str(n), field: image, "txt": b"t"} for n, image in enumerate(images)]
-    return wds.DataPipeline(lambda: map(dict, samples))
-
-
-def decoded(image, table=None, **options):
-    stages = wp.bucket(table or wp.Buckets.exact(), 1), wp.decode_images(**options)
-    ((sample,),) = source(image).compose(stages[0]).compose(stages[1])
-    return sample
-
-
-def pixels(sample):
-    return sample["image"].permute(1, 2, 0).numpy()
-
-
 def psnr(sample, image):
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(image))).convert("RGB")
     assert sample["original_size"] == upright.size[::-1]
     reference = upright.resize(sample["__bucket__"][::-1], Image.BICUBIC, sample["crop_box"])
     error = np.mean((np.asarray(reference, float) - pixels(sample)) ** 2)
     return 10 * np.log10(255**2 / max(error, 1e-6))
-
-
-def gradient(height, width):
-    rows, columns = np.mgrid[0 : 1 : height * 1j, 0 : 1 : width * 1j]
-    return Image.fromarray((np.dstack([rows, columns, rows * columns]) * 255).astype(np.uint8))
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])

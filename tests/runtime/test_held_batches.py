@@ -7,7 +7,6 @@ import webdataset as wds
 
 import pipeline as wp
 from examples.pair_up import pair_up
-from tests.checkpoint.test_resume import assert_resumes
 from tests.support.data import (
     TABLE,
     assert_balanced,
@@ -18,6 +17,7 @@ from tests.support.data import (
     write_shards,
 )
 from tests.support.random_jobs import delay
+from tests.support.resuming import assert_resumes
 
 
 def breaks_some(sample, rng):

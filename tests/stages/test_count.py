@@ -1,7 +1,6 @@
 """`count`: from the lengths recorded beside the shards, or else from their headers."""
 
 import gzip
-import json
 import re
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from pipeline.cli.index import writing
 from pipeline.stages.counting import count as counting
 from pipeline.storage.reads.content import outlines_of
 from tests.support.data import tar_bytes, write_index, write_shards
+from tests.support.folders import LENGTH_FILES, LENGTHS, write_lengths
 from tests.support.layouts import (
     jpeg,
     jsonl,
@@ -23,51 +23,6 @@ from tests.support.layouts import (
 )
 from tests.support.s3 import storage_at
 from tests.support.servers import Files, Proxy
-
-LENGTHS = {"000.tar": 9, "001.tar": 14, "002.tar": 0, "003.tar": 5, "004.tar": 12, "005.tar": 8}
-
-
-def timm_split(name, shards):
-    lengths = [LENGTHS[shard] for shard in shards]
-    return {
-        "name": name,
-        "filenames": shards,
-        "shard_lengths": lengths,
-        "num_samples": sum(lengths),
-    }
-
-
-LENGTH_FILES = {
-    "wids": {
-        "index.json": {
-            "wids_version": 1,
-            "shardlist": [{"url": name, "nsamples": n} for name, n in LENGTHS.items()],
-        }
-    },
-    "open_clip": {"sizes.json": {name: str(n) if n % 2 else n for name, n in LENGTHS.items()}},
-    "timm": {
-        "_info.json": {
-            "splits": {
-                "train": timm_split("train", [*LENGTHS][:4]),
-                "validation": timm_split("validation", [*LENGTHS][4:]),
-            }
-        }
-    },
-    "img2dataset": {
-        f"{name[:3]}_stats.json": {"count": 20, "successes": n} for name, n in LENGTHS.items()
-    },
-}
-
-
-def write_lengths(folder, kind):
-    if kind in LENGTH_FILES:
-        write_files(
-            folder, {name: json.dumps(content) for name, content in LENGTH_FILES[kind].items()}
-        )
-        return
-    write_index(folder)
-    for path in folder.glob("index*.json" if kind == "sidecars" else "*.tar.index.json"):
-        path.unlink()
 
 
 @pytest.mark.parametrize("kind", ["index", "sidecars", *LENGTH_FILES])

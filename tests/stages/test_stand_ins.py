@@ -10,7 +10,6 @@ from PIL import Image
 
 import pipeline as wp
 from pipeline.stages import stand_ins
-from tests.checkpoint.test_resume import assert_resumes
 from tests.support.data import (
     RECORD_FIELDS,
     assert_balanced,
@@ -23,6 +22,7 @@ from tests.support.data import (
     write_records,
 )
 from tests.support.random_jobs import delay
+from tests.support.resuming import assert_resumes
 
 SIZES = [(16, 16), (8, 32), (32, 8)]
 TABLE = wp.Buckets(SIZES)

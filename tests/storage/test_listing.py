@@ -10,20 +10,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 import pipeline as wp
 from tests.support.data import in_order, keys, write_index
+from tests.support.folders import found, touch
 from tests.support.s3_mock import Buckets
 from tests.support.servers import Files
-
-
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-
-
-def found(root, pattern, storage=None):
-    source = wp.shards(f"{root}/{pattern}", shuffle=False, passes=1, storage=storage)
-    return [shard["url"].removeprefix(f"{root}/") for shard in wds.DataPipeline(source)]
-
 
 TREE = ["d/train-0.tar", "d/train-1.tar", "d/val-0.tar", "d/.hidden.tar", "d/a/tars/0.tar"]
 TREE += ["d/b/tars/0.tar", "d/b/1.tar", *(f"d/a/images/{number}.jpg" for number in range(60))]

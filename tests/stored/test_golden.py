@@ -9,15 +9,17 @@ import webdataset as wds
 import pipeline as wp
 from tests.support import golden
 from tests.support.chains import chains
-from tests.support.data import TABLE, assert_balanced, fresh_keys, in_order, keys, ranks, samples_of
-from tests.support.golden import HERE, SAVED_AT, layout, trace
-from tests.support.processes import ROOT, python
-
-GOLDEN = ROOT / "tests/golden/1"
-
-
-def stored(name, folder=GOLDEN):
-    return json.loads((folder / name).read_text())
+from tests.support.data import TABLE, assert_balanced, in_order, keys, samples_of
+from tests.support.golden import HERE, layout, trace
+from tests.support.processes import python
+from tests.support.stored_runs import (
+    GOLDEN,
+    assert_continued,
+    assert_delivers,
+    assert_reproduced,
+    resumed,
+    stored,
+)
 
 
 @pytest.fixture(scope="module")
@@ -29,54 +31,6 @@ def unpacked(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_the_data_folder(unpacked, monkeypatch):
     monkeypatch.chdir(unpacked)
-
-
-def resumed(data, states, world_size, **options):
-    loaders = ranks(data, world_size, **options)
-    for loader in loaders:
-        loader.load_state_dict(states)
-    return loaders
-
-
-def assert_reproduced(data, run, trace):
-    fresh, restored = layout(data)[1], layout(data)[1]
-    restored.load_state_dict(run["states"][1])
-    assert [*map(trace, fresh)] == run["orders"][1]
-    assert [*map(trace, restored)] == run["orders"][1][SAVED_AT:]
-    (elastic,) = resumed(data, run["states"], 1, steps=3)
-    assert len(list(elastic)) == 3
-
-
-def assert_continued(data, run):
-    """For a corrected order: the states load with all that they hold, and the ranks agree."""
-    loaders = layout(data)
-    for loader, state in zip(loaders, run["states"], strict=True):
-        loader.load_state_dict(state)
-    one, other = ([batch[0]["__bucket__"] for batch in loader] for loader in loaders)
-    assert one == other and len(one) == len(run["orders"][0]) - SAVED_AT
-    for loader in loaders:
-        assert set(assert_balanced(loader)["dropped"]) <= {"balance", "too short"}
-    (elastic,) = resumed(data, run["states"], 1, steps=3)
-    assert len(list(elastic)) == 3
-
-
-def assert_delivers(loaders, owed, passes=2):
-    """Checks that the resumed loaders yield the keys that the old release went on to yield.
-
-    Two corrections may show, and both are counted or marked. `sync=` drops a sample rather than
-    crop another by over 30%. The late split delivers the leftovers that it used to drop.
-    """
-    before = sum(loader.stats()["dropped"].get("balance", 0) for loader in loaders)
-    # The stored keys are joined by spaces, and some have spaces of their own.
-    owed, found = Counter(owed.split()), Counter(" ".join(fresh_keys(map(list, loaders))).split())
-    stats = [assert_balanced(loader) for loader in loaders]
-    assert all(own["held"] == 0 for own in stats)
-    assert (owed - found).total() == sum(s["dropped"].get("balance", 0) for s in stats) - before
-    is_late = loaders[0]._links[-1].flow.is_split_late
-    if is_late and any(own["repeated"] for own in stats):
-        assert max(found.values()) <= passes and not any("leftover" in s["dropped"] for s in stats)
-    else:
-        assert not found - owed
 
 
 # Its order is corrected: releases 0.1 and 0.2 moved images to buckets that cropped half of them.
@@ -189,7 +143,11 @@ def test_a_stored_index_and_survey(unpacked):
 
 ONE_RANK = """
 import json, sys
-from tests.stored.test_golden import *
+from pathlib import Path
+from tests.support.data import keys, ranks
+from tests.support.golden import chains, layout, trace
+from tests.support.stored_runs import stored
+HERE = Path(sys.argv[2])
 rank, built, finite = int(sys.argv[1]), chains(HERE), chains(HERE, passes=1)
 orders = {name: [*map(trace, layout(built[name])[rank])] for name in stored("runs.json")}
 print(json.dumps([orders, keys(ranks(finite["mix of samples"], 2)[rank])]))
@@ -200,7 +158,7 @@ def test_new_processes_agree_whatever_their_hash_seeds(unpacked):
     shares = []
     for rank in (0, 1):
         orders, share = json.loads(
-            python("-c", ONE_RANK, rank, cwd=unpacked, PYTHONHASHSEED=str(rank + 1))
+            python("-c", ONE_RANK, rank, HERE, cwd=unpacked, PYTHONHASHSEED=str(rank + 1))
         )
         expected = {name: run["orders"][rank] for name, run in stored("runs.json").items()}
         expected[CROPPED_TOO_MUCH] = [*map(trace, layout(chains(HERE)[CROPPED_TOO_MUCH])[rank])]

@@ -6,17 +6,17 @@ import pytest
 
 import pipeline as wp
 from tests.programs.gathered_states import jobs
-from tests.stored.test_golden import (
+from tests.support import golden, golden_2
+from tests.support.chains import roll
+from tests.support.data import keys, samples_of
+from tests.support.processes import ROOT
+from tests.support.stored_runs import (
     assert_continued,
     assert_delivers,
     assert_reproduced,
     resumed,
     stored,
 )
-from tests.support import golden, golden_2
-from tests.support.chains import roll
-from tests.support.data import keys, samples_of
-from tests.support.processes import ROOT
 
 GOLDEN = ROOT / "tests/golden/2"
 

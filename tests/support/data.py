@@ -174,3 +174,9 @@ def assert_balanced(loader):
 
 def ranks(data, world_size, **options):
     return [wp.Loader(data, rank=r, world_size=world_size, **options) for r in range(world_size)]
+
+
+def special(name, kind, target=""):
+    header = tarfile.TarInfo(name)
+    header.type, header.linkname = kind, target
+    return header, b""

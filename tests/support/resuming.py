@@ -1,6 +1,17 @@
 """Runs a chain on a layout, to resume it on another."""
 
-from tests.support.data import assert_balanced, ranks, take
+import json
+from itertools import chain, repeat
+
+import pytest
+
+import pipeline as wp
+from tests.support.data import (
+    assert_balanced,
+    plain,
+    ranks,
+    take,
+)
 
 
 def on_layout(data, world_size, steps, states=None, strict=True, workers=0):
@@ -25,3 +36,33 @@ def in_phases(*phases):
 
 def skewed(rank):
     return 3 + 9 * rank
+
+
+def epochs(loader):
+    return chain.from_iterable(repeat(loader))
+
+
+def assert_resumes(data, until, every=1, ahead=5, **options):
+    """Resumes every `every` steps, and compares the next `ahead` items with the unbroken run.
+
+    Most resumes load the previous resume's state. Every third step loads the unbroken run's.
+    """
+    unbroken, states, expected, counts = wp.Loader(data, **options), [], [], []
+    stream = epochs(unbroken)
+    for _ in range(until + ahead):
+        states.append(unbroken.state_dict())
+        expected.append(plain(next(stream)))
+        counts.append(assert_balanced(unbroken))
+    state = states[0]
+    for step in range(0, until, every):
+        relay, resumed = wp.Loader(data, **options), wp.Loader(data, **options)
+        relay.load_state_dict(json.loads(json.dumps(state if step % 3 else states[step])))
+        resumed.load_state_dict(relay.state_dict())
+        stream = epochs(resumed)
+        found = take(stream, every)
+        state = resumed.state_dict()
+        assert plain(found + take(stream, ahead - every)) == expected[step : step + ahead], step
+        stats = resumed.stats()
+        assert stats == counts[step + ahead - 1] | {
+            "mean_crop": pytest.approx(stats["mean_crop"])
+        }, step

@@ -15,9 +15,8 @@ import webdataset as wds
 import pipeline as wp
 from pipeline.cli.index import writing
 from pipeline.cli.pack import command as packing
-from tests.stages.test_count import LENGTH_FILES, write_lengths
-from tests.storage.test_listing import found, touch
 from tests.support.data import in_order, keys, tar_bytes, write_index, write_shards
+from tests.support.folders import LENGTH_FILES, found, touch, write_lengths
 from tests.support.layouts import write_image_folder
 from tests.support.processes import start
 from tests.support.s3_mock import Buckets
