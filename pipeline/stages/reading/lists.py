@@ -23,10 +23,9 @@ from pipeline.formats.records.records import ListFormat, Record, RecordError, co
 from pipeline.formats.records.rows import Doubt
 from pipeline.formats.tar.header import has_magic
 from pipeline.media.kinds import other_kind
-from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.storage.access import in_memory
 from pipeline.storage.file import File, InlineFile
-from pipeline.storage.reads.content import Span
+from pipeline.storage.reads.content import Content, Span
 from pipeline.storage.reads.planned import planned_reads
 from pipeline.storage.reads.windows import HeldWindow
 
@@ -51,7 +50,7 @@ def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenLi
 
     For Parquet, `choose` selects the columns in place of `given.fields`.
     """
-    content = ContinuedContent(file)
+    content = Content(file)
     head = next(content.chunks(), b"")
     if is_parquet(head):
         is_ready = content.is_seekable and file.info.size >= 0
@@ -106,7 +105,7 @@ class TextList(OpenList):
         super().__init__(file)
         self._given, self.is_recoded, self._has_doubted = given, is_recoded, False
         recode = partial(as_utf8, url=file.name) if is_recoded else None
-        self.content = ContinuedContent(file, recode)
+        self.content = Content(file, recode)
         self.held: HeldWindow | None = None  # a slice, from which `lines` then reads
         self._is_in_order = Event()  # shared by the readers of all slices
 
