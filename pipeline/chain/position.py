@@ -1,14 +1,28 @@
-"""Which reader this is: its rank, its node and its DataLoader worker."""
+"""Which reader this is: its rank, its node and its DataLoader worker.
 
+Without a process group, the rank comes from the variables of torchrun, Lightning, MPI or Slurm.
+"""
+
+import multiprocessing
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from pipeline.base.arguments import check_int
 from pipeline.base.errors import ArgumentError
-from pipeline.chain import launcher
 from pipeline.chain.process_group import has_process_group
+
+# The variables for the rank and the world size in Open MPI, MVAPICH, and MPICH or Intel MPI.
+_MPI = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+)
+_MPI_PER_NODE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_FIX = "Start the process group before iterating, or pass Loader(rank=, world_size=)."
 
 
 @dataclass(frozen=True)
@@ -49,7 +63,98 @@ def find_position(
         if has_process_group():
             rank, world_size = dist.get_rank(group), dist.get_world_size(group)
         else:
-            rank, world_size = launcher.launched_as()
+            rank, world_size = _launched_as()
     if not 0 <= rank < world_size:
         raise ArgumentError(f"rank {rank} is out of range for a world size of {world_size}")
-    return Position(rank, world_size, ranks_per_node or launcher.ranks_per_node(world_size))
+    return Position(rank, world_size, ranks_per_node or _ranks_per_node(world_size))
+
+
+def _variable(*names: str) -> int | None:
+    for name in names:
+        if text := os.environ.get(name):
+            return check_int(f"${name}", int(text) if text.isdecimal() else text, minimum=0)
+    return None
+
+
+def _launched_as() -> tuple[int, int]:
+    """Returns this process's rank and the world size."""
+    world_size = _variable("WORLD_SIZE")
+    if world_size is not None and (rank := _variable("RANK")) is not None:
+        return rank, world_size
+    task, tasks = _mpi_task() or _slurm_task()
+    if tasks > 1 and world_size in (None, tasks):
+        return task, tasks
+    if world_size is None and tasks == 1 and (rank := _variable("PMIX_RANK", "PMI_RANK")):
+        raise ArgumentError(f"This is MPI's rank {rank}, but it does not say of how many. {_FIX}")
+    if world_size is None or world_size == 1:
+        return 0, 1
+    # Lightning's launcher sets no RANK.
+    local_rank, node = _variable("LOCAL_RANK"), _variable("NODE_RANK", "GROUP_RANK") or 0
+    per_node = _variable("LOCAL_WORLD_SIZE")
+    if local_rank is None or (node and per_node is None):
+        raise ArgumentError(
+            f"WORLD_SIZE is {world_size}, but the environment does not tell this process's rank. "
+            + _FIX
+        )
+    return node * (per_node or 0) + local_rank, world_size
+
+
+def _mpi_task() -> tuple[int, int] | None:
+    """Returns MPI's rank and world size, if they are set.
+
+    They take precedence over Slurm's, because mpirun starts only one Slurm task on each node.
+    """
+    for rank_name, size_name in _MPI:
+        rank, size = _variable(rank_name), _variable(size_name)
+        # srun sets the PMI variables too. In that case `_slurm_task` decides whether they apply.
+        if rank is not None and size and not (rank_name == "PMI_RANK" and _is_set_by_srun()):
+            return rank, size
+    return None
+
+
+def _is_set_by_srun() -> bool:
+    is_same = _variable("PMI_RANK") == _variable("SLURM_PROCID")
+    return is_same and _variable(*_MPI_PER_NODE) is None
+
+
+def _slurm_task() -> tuple[int, int]:
+    task = _variable("SLURM_PROCID")
+    # A batch script inherits the job's task count but is one process; only srun starts a step.
+    is_batch_script = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
+    if task is None or is_batch_script or (task == 0 and _is_in_an_interactive_shell()):
+        return 0, 1
+    return task, _variable("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1
+
+
+def _is_in_an_interactive_shell() -> bool:
+    """Whether this process was started from a shell such as `srun --pty bash`.
+
+    The step's other tasks do not run what is typed in that shell, so this process is alone.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    task = _variable("SLURM_TASK_PID")
+    trainer = multiprocessing.parent_process() or multiprocessing.current_process()
+    if task == trainer.pid:  # as in `srun --pty python train.py`
+        return False
+    # An srun started from such a shell inherits SLURM_PTY_PORT, but its tasks have no terminal.
+    try:
+        return task is None or os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    except OSError:  # a container hides the task
+        return any(map(os.isatty, range(3)))
+
+
+def _ranks_per_node(world_size: int) -> int | None:
+    """Returns the number of data-parallel ranks per node, or None if it is unknown.
+
+    Under model parallelism, that is less than the number of processes per node.
+    """
+    if world_size == 1:
+        return 1
+    processes, per_node = _variable("WORLD_SIZE", "SLURM_NTASKS"), _variable("LOCAL_WORLD_SIZE")
+    if per_node is None and (mpi := _mpi_task()) and mpi[1] > 1:
+        processes, per_node = mpi[1], _variable(*_MPI_PER_NODE)
+    nodes = processes // per_node if processes and per_node else _variable("SLURM_NNODES")
+    if not nodes:
+        return per_node
+    return world_size // nodes if world_size % nodes == 0 else None

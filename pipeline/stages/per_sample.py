@@ -13,8 +13,7 @@ from pipeline.chain.declarations import State
 from pipeline.runtime.context import STAND_INS, Context, Runner
 from pipeline.runtime.guards import FailureRun, LastingShare, StarvationGuard
 from pipeline.stages.builtin_stage import BuiltinStage
-from pipeline.stages.looking_ahead import LookAhead
-from pipeline.stages.stand_ins import StandIns
+from pipeline.stages.stand_ins import LookAhead, StandIns
 
 
 def seed_of(sample: Sample, context: Context, count: int | None, *parts: object) -> int:

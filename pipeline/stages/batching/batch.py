@@ -1,6 +1,7 @@
 """The `batch` stage. Its `run` uses only the public stage contract, so users can copy it."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -12,11 +13,13 @@ from pipeline.chain.declarations import Change, ContractStage, State
 from pipeline.chain.traits import BATCHES, SAMPLES, Traits
 from pipeline.chain.validation import wrong_items
 from pipeline.runtime.guards import FailureRun
-from pipeline.stages.batching.best_fit import best_fill, room_to_choose
 from pipeline.stages.builtin_stage import BuiltinStage
 
 # The most samples in a batch. Without a cap, samples that cost nothing would never complete one.
 _MOST_SAMPLES = 100_000
+_STEPS = 1 << 14  # a room of up to this many tokens is filled exactly
+# The search stops once one cost, or several, leave no more than this share of the budget unused.
+_LEFT_BY_ONE, _LEFT_BY_SEVERAL = 0.01, 0.002
 
 
 class batch(ContractStage, BuiltinStage):
@@ -146,12 +149,12 @@ class _Packer:
         # samples would pile up in the buffer.
         large = [cost for cost in costs if self._budget / 2 < cost <= self._budget - load]
         take([costs.index(max(large))] if large else [])
-        # Continue in order of age, but leave as much room as `best_fill` needs for a close fit.
-        while costs and load + costs[0] + room_to_choose(costs) <= self._budget:
+        # Continue in order of age, but leave as much room as `_best_fill` needs for a close fit.
+        while costs and load + costs[0] + _room_to_choose(costs) <= self._budget:
             if len(members) >= _MOST_SAMPLES:
                 break
             take([0])
-        take(best_fill(costs, self._budget - load, self._budget))
+        take(_best_fill(costs, self._budget - load, self._budget))
         return members, load, not costs
 
     def _top_up(self) -> None:
@@ -180,3 +183,52 @@ def _as_cost(value: Any) -> float:
         if (cost := float(value)) >= 0:
             return cost
     raise ArgumentError(f"cost must return a number of at least 0, but returned {value!r:.80}")
+
+
+def _room_to_choose(costs: Sequence[float]) -> float:
+    """Estimates the room above which some subset of the costs nearly always fits closely.
+
+    A sum of n costs lies between n times the smallest cost and n times the largest. The more alike
+    the costs are, the larger n must be before that range overlaps the range for n + 1.
+    """
+    least, most = min(costs), max(costs)
+    needed = 2 * least / (most - least) if most > least else 1  # doubled, as extremes are rare
+    return most * max(1, min(needed, len(costs) / 4))
+
+
+def _best_fill(costs: Sequence[float], room: float, budget: float) -> list[int]:
+    """Returns the positions of costs that add up to nearly `room`, and never to more.
+
+    It prefers one cost that fits well to several that fit exactly. Exact fits use up the small
+    costs, and a buffer with only large costs left cannot fill a batch.
+    """
+    fitting = [at for at, cost in enumerate(costs) if 0 < cost <= room]
+    if not fitting:
+        return []
+    largest = max(fitting, key=costs.__getitem__)
+    if room - costs[largest] <= _LEFT_BY_ONE * budget:
+        return [largest]
+    # Division by a power of two is exact, and costs are rounded up, so the sum never exceeds room.
+    unit = 2.0 ** math.ceil(math.log2(room / _STEPS))
+    steps = [math.ceil(costs[at] / unit) for at in fitting]
+    enough = math.ceil((room - _LEFT_BY_SEVERAL * budget) / unit)
+    return [fitting[at] for at in _subset_sum(steps, int(room / unit), enough)]
+
+
+def _subset_sum(terms: Sequence[int], most: int, enough: int) -> list[int]:
+    """Returns the positions of the terms that have the largest sum up to `most`.
+
+    It prefers early terms, and stops looking once a sum reaches `enough`.
+    """
+    # Bit s of sums[n] is set if some of the first n terms add up to s.
+    sums, mask = [1], (2 << most) - 1
+    for term in terms:
+        sums.append((sums[-1] | sums[-1] << term) & mask)
+        if sums[-1].bit_length() > enough:
+            break
+    total, chosen = sums[-1].bit_length() - 1, []
+    for at in reversed(range(len(sums) - 1)):
+        if not sums[at] >> total & 1:
+            chosen.append(at)
+            total -= terms[at]
+    return chosen[::-1]
