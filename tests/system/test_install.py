@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from pipeline.media import resize
-from tests.support.processes import ROOT, python
+from tests.support.processes import ROOT, new_python
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -32,13 +32,13 @@ def source(tmp_path):
 
 def build(what, source, **variables):
     program = f"from setuptools.build_meta import *; build_{what}({str(source.parent)!r})"
-    python("-c", program, cwd=source, **variables)
+    new_python("-c", program, cwd=source, **variables)
 
 
 def demo_of(requirement, folder, **variables):
     """Installs `requirement` outside the checkout, runs the demo, and returns its output."""
     target = folder / "installed"
-    python(*PIP, target, requirement, cwd=folder, **variables)
+    new_python(*PIP, target, requirement, cwd=folder, **variables)
     # Hide any editable install of the checkout, or Python would import the C kernel from there.
     program = f"""
 import sys
@@ -48,7 +48,7 @@ import pipeline, runpy
 assert pipeline.__file__.startswith({str(target)!r})
 runpy.run_path({str(target / "bin/wds-pipeline")!r}, run_name="__main__")
 """
-    printed = python("-c", program, cwd=folder, PYTHONPATH=str(target))
+    printed = new_python("-c", program, cwd=folder, PYTHONPATH=str(target))
     assert "32 images at" in printed
     return printed
 
