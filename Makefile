@@ -2,8 +2,9 @@ PYTHON ?= python3
 LOWEST_PYTHON ?= python3.10
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := pytest --numprocesses 2 --dist worksteal
 
-.PHONY: setup demo test test-asan test-long test-lowest lint docs bench
+.PHONY: setup demo test test-system test-asan test-long test-lowest lint docs bench
 
 # Each stamp file records one install into .venv: the package alone, and then all of its extras.
 .venv/.package: pyproject.toml constraints.txt pipeline/media/_resize.c
@@ -21,7 +22,11 @@ demo: .venv/.package
 	$(BIN)/wds-pipeline demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/$(PYTEST) --ignore tests/system
+
+# The tests that start training frameworks, notebooks, installs or torchrun.
+test-system: setup
+	$(BIN)/$(PYTEST) tests/system
 
 # Builds an instrumented kernel in a copy of the package. Leak checks are off, as Python leaks.
 test-asan: setup
@@ -33,9 +38,9 @@ test-asan: setup
 	cd build/asan && LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
 		RESIZE_CASES=2000 ../../$(BIN)/python -m pytest -q -s -o pythonpath= test_resize.py
 
+# The tests of `make test`, each with all the cases of which that runs a sample.
 test-long: setup
-	DIFFERENTIAL_SEEDS=1000 IMAGE_MUTATIONS=400 $(BIN)/pytest --numprocesses auto --dist worksteal \
-		tests/properties/test_differential.py tests/properties/test_bad_input.py
+	LONG_TESTS=1 $(BIN)/$(PYTEST) --numprocesses auto --ignore tests/system
 
 # The build is not isolated, so that it uses the lowest setuptools too.
 .venv-lowest/.package: pyproject.toml requirements-lowest.txt pipeline/media/_resize.c
@@ -47,7 +52,7 @@ test-long: setup
 # The examples are left out, because they need the training frameworks and Jupyter. Use Python
 # 3.10.15 or later, since earlier ones can deadlock in a fork (see docs/troubleshooting.md).
 test-lowest: .venv-lowest/.package
-	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal --ignore tests/system/test_examples.py
+	.venv-lowest/bin/$(PYTEST) --ignore tests/system/test_examples.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import ctypes
+import gc
 import os
 
 import pytest
@@ -21,6 +23,22 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking torch's objects, here and in each forked worker."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_process():
+    """Gives free memory back after each file, since a fork's cost grows with the process."""
+    yield
+    gc.collect()
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):  # only glibc has it
+        libc.malloc_trim(0)
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from PIL import Image
 import pipeline as wp
 from pipeline.formats.braces import _count
 from pipeline.media.image.header import upright_size
+from tests.support.breadth import LONG
 from tests.support.data import (
     TABLE,
     encoded,
@@ -101,8 +102,7 @@ def test_a_mutated_image_is_bucket_sized_or_refused(data):
 
 
 def test_no_image_makes_a_native_decoder_kill_the_process():
-    mutations = os.environ.get("IMAGE_MUTATIONS", 12)
-    program = "-m", "tests.programs.mutated_images", mutations
+    program = "-m", "tests.programs.mutated_images", 400 if LONG else 12
     outcomes = json.loads(python(*program, WDS_PIPELINE_MAX_PIXELS="1000000"))
     assert outcomes["image"] > 500 and outcomes["broken"] > 500
 

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import pipeline as wp
 from pipeline.checkpoint.stored import decode
+from tests.support.breadth import LONG
 from tests.support.chains import write_everything
 from tests.support.data import assert_balanced, fresh_keys, keys, plain, take
 from tests.support.random_jobs import (
@@ -29,13 +30,14 @@ from tests.support.random_jobs import (
     write_sorted,
 )
 
+SEEDS = int(os.environ.get("DIFFERENTIAL_SEEDS", 1000 if LONG else 30))
 ONCE_FAILED = {36, 155, 306}
 ONCE_FAILED_ON_CHANGES = {19, 73, 102, 103, 135, 141, 191, 308, 324, 326, 351, 391, 631}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def pytest_generate_tests(metafunc):
-    seeds = {*range(int(os.environ.get("DIFFERENTIAL_SEEDS", 30))), *ONCE_FAILED}
+    seeds = set(range(SEEDS)) | ONCE_FAILED
     if metafunc.function is test_changes_of_the_chain_lose_and_repeat_nothing:
         seeds |= ONCE_FAILED_ON_CHANGES
     metafunc.parametrize("seed", sorted(seeds))
