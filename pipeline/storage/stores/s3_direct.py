@@ -15,12 +15,13 @@ from typing import Any
 
 from aiobotocore.response import StreamingBody
 from aiohttp import ClientResponse
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
 from botocore.exceptions import ClientError
 from botocore.parsers import RestXMLParser
 from botocore.utils import percent_encode
 
 from pipeline.storage.stores.s3_client import SharedConnections
-from pipeline.storage.stores.s3_signing import signed
 
 _SIGV4 = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/,]+)/s3/aws4_request,")
 # A request with any other header, such as a payer or an SSE-C key, needs botocore's client.
@@ -35,9 +36,8 @@ _WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintExcep
 @dataclass(frozen=True)
 class DirectBucket:
     connections: SharedConnections
-    origin: str
+    prefix: str  # the part of the URL before the key
     host: str
-    path: str  # the part of the URL's path before the key
     user_agent: str
     credentials: Any  # the client's self-renewing credentials, or None if it does not sign
     region: str
@@ -61,9 +61,8 @@ class DirectBucket:
             return None
         return DirectBucket(
             connections,
-            origin=str(url.origin()),
+            prefix=str(url.origin()) + url.raw_path.removesuffix(_quoted(key)),
             host=headers["host"],
-            path=url.raw_path.removesuffix(_quoted(key)),
             user_agent=headers["user-agent"],
             credentials=client._get_credentials() if scope else None,
             region=scope[1] if scope else "",
@@ -71,14 +70,17 @@ class DirectBucket:
 
     async def get_object(self, key: str, wanted: str, tag: str | None) -> dict[str, Any] | None:
         """Acts like the client's `get_object`, but returns None if the S3 bucket has moved."""
-        path, headers = self.path + _quoted(key), {"host": self.host, "range": wanted}
+        url = self.prefix + _quoted(key)
+        headers = {"host": self.host, "range": wanted}
         if tag:
             headers["if-match"] = tag
         if self.credentials is not None:
             credentials = await self.credentials.get_frozen_credentials()
-            headers = signed(path, headers, credentials, self.region)
+            request = AWSRequest("GET", url, headers)
+            S3SigV4Auth(credentials, "s3", self.region).add_auth(request)
+            headers = dict(request.headers.items())
         headers["user-agent"] = self.user_agent
-        response = await self.connections.request("GET", self.origin + path, headers)
+        response = await self.connections.request("GET", url, headers)
         if response.status < 300:
             metadata = {"HTTPStatusCode": response.status, "HTTPHeaders": response.headers}
             body = StreamingBody(response, response.headers.get("content-length"))
