@@ -11,14 +11,13 @@ from unittest.mock import Mock
 import pytest
 import webdataset as wds
 from aiobotocore.credentials import AioCredentialResolver, AioCredentials
-from aiohttp import StreamReader
 
 import pipeline as wp
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
 from pipeline.storage.remote.retry import RetryPolicy
 from pipeline.storage.remote.transfer import find_version
-from pipeline.storage.remote.transport import in_background, wait_for, with_salvage
+from pipeline.storage.remote.transport import in_background
 from tests.support.data import in_order, keys, write_index, write_shards
 from tests.support.many_sources import SAMPLES, read_mix
 from tests.support.oss import Oss
@@ -141,21 +140,6 @@ def test_extra_arguments_go_to_the_calls_that_take_them(folder):
         key = request.headers["x-amz-server-side-encryption-customer-key"]
         assert base64.b64decode(key) == b"k" * 32 and "x-amz-acl" not in request.headers
         assert request.headers["x-amz-request-payer"] == "requester"
-
-
-def test_bytes_that_came_before_a_break_are_kept():
-    """Fails if a new version of aiohttp drops the private method that `with_salvage` uses."""
-
-    async def broken():
-        content = StreamReader(Mock(), 1 << 16)
-        content.feed_data(b"arrived")
-        content.set_exception(ConnectionResetError())
-        read = with_salvage(content.read, Mock(content=content))
-        assert [await read(4), await read(9)] == [b"arri", b"ved"]
-        await read(9)
-
-    with pytest.raises(ConnectionResetError):
-        wait_for(broken())
 
 
 def test_many_sources_share_few_descriptors_and_little_memory(tmp_path):

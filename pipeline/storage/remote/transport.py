@@ -14,7 +14,6 @@ from fsspec.asyn import get_loop
 from pipeline.base.errors import StorageError
 
 T = TypeVar("T")
-Reading = Callable[[int], Awaitable[bytes]]
 Page = tuple[list[str], str | None]  # URLs, and the token for the next page
 
 
@@ -51,7 +50,7 @@ class Denied(StorageError):
 class Reply:
     status: int
     headers: Mapping[str, str]  # looked up in lower case
-    read: Reading | None = None
+    read: Callable[[int], Awaitable[bytes]] | None = None
     close: Callable[[], object] = lambda: None
 
 
@@ -82,25 +81,6 @@ class Transport(ABC):
 
     async def delete(self, url: str) -> None:
         raise StorageError("This store cannot be written to.")
-
-
-def with_salvage(read: Reading, response: Any) -> Reading:
-    """Wraps `read` so that it returns the bytes that arrived before a connection broke.
-
-    aiohttp raises at once instead, and has no public way to get those bytes. If its private method
-    disappears, the bytes are simply fetched again.
-    """
-
-    async def salvaging(count: int) -> bytes:
-        try:
-            return await read(count)
-        except Exception:
-            arrived = getattr(getattr(response, "content", None), "_read_nowait", None)
-            if arrived and (data := arrived(count)):
-                return bytes(data)
-            raise
-
-    return salvaging
 
 
 def range_header(start: int, stop: int | None) -> str:

@@ -16,7 +16,7 @@ from pipeline.storage.credentials import harmless
 from pipeline.storage.remote.connections import shared_session
 from pipeline.storage.remote.pauses import Pauses
 from pipeline.storage.remote.redirects import Route, Target, routes
-from pipeline.storage.remote.transport import Reply, Transport, range_header, with_salvage
+from pipeline.storage.remote.transport import Reply, Transport, range_header
 from pipeline.storage.stores.http_environment import Settings, settings_for, with_login
 from pipeline.storage.urls import site_of
 
@@ -62,8 +62,9 @@ class Web(Transport):
         response, target = await route.request(
             method, partial(self.send, url), headers, knows_version
         )
-        read = with_salvage(response.content.read, response)
-        return Reply(response.status, response.headers, read, response.close), target
+        return Reply(
+            response.status, response.headers, response.content.read, response.close
+        ), target
 
     async def send(
         self, named: str, method: str, url: str, headers: dict[str, str]

@@ -15,14 +15,7 @@ from botocore.exceptions import ClientError, NoCredentialsError
 
 from pipeline.base.errors import StorageError
 from pipeline.storage.remote.pauses import Pauses
-from pipeline.storage.remote.transport import (
-    Page,
-    Reply,
-    RetryAnyway,
-    Transport,
-    range_header,
-    with_salvage,
-)
+from pipeline.storage.remote.transport import Page, Reply, RetryAnyway, Transport, range_header
 from pipeline.storage.stores.s3_client import connect
 from pipeline.storage.stores.s3_direct import DirectBucket
 
@@ -122,8 +115,7 @@ class S3(Transport):
         pin = {"IfMatch": tag} if tag else {}
         response = await self._call("get_object", url, Range=range_header(start, stop), **pin)
         metadata, body = response["ResponseMetadata"], response["Body"]
-        read = with_salvage(body.read, _raw(body))
-        return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], read, body.close)
+        return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], body.read, body.close)
 
     async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
         bucket = "/".join(prefix.split("/")[:3])
