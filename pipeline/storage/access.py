@@ -97,9 +97,13 @@ def write_file(location: Location, data: bytes) -> None:
 
 def delete_file(location: Location) -> None:
     path = local_path(location.url)
-    if path is None:
-        retries = RetryPolicy(location)
-        wait_for(retries.attempt(lambda: retries.transport.delete(location.url)))
-    else:
+    if path is not None:
         with named_errors(location):
             os.unlink(path)
+        return
+
+    async def delete() -> None:
+        retries = RetryPolicy(location)
+        await retries.attempt(lambda: retries.transport.delete(location.url))
+
+    wait_for(delete())

@@ -10,7 +10,6 @@ from urllib.parse import urljoin
 from aiohttp import ClientResponse
 
 from pipeline.base.errors import StorageError
-from pipeline.storage.remote.recent import Recent
 from pipeline.storage.remote.transport import HttpStatusError, RetryAnyway
 from pipeline.storage.urls import site_of
 
@@ -110,7 +109,3 @@ class Route:
 
 def _is_fresh(target: Target) -> bool:
     return time.monotonic() - target.found_at < _FRESH_SECONDS
-
-
-# Shared by all transports. A signed target takes about 2 KB.
-routes = Recent[Route](16_384)

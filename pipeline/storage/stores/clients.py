@@ -3,18 +3,20 @@
 import os
 from collections import defaultdict
 
+from cachetools import LRUCache
+
 from pipeline.storage.credentials import options_for
 from pipeline.storage.location import Location
-from pipeline.storage.remote.recent import Recent
 from pipeline.storage.remote.transport import Transport
 from pipeline.storage.urls import is_hub_link, is_web, scheme_of
 
 # Keyed by process id. A forked child must not use its parent's clients. It must not free them
 # either, because that would close the parent's connections.
-_transports: dict[int, Recent[Transport]] = defaultdict(lambda: Recent(1024))
+_transports: dict[int, LRUCache[object, Transport]] = defaultdict(lambda: LRUCache(1024))
 
 
 def transport_for(location: Location) -> Transport:
+    """Call it only on the I/O thread, because the cache has no lock."""
     scheme, options = scheme_of(location.url), options_for(location.url, location.storage)
     # The imports are local, because the libraries behind them take most of a second to load.
     kind: type[Transport]
@@ -33,4 +35,7 @@ def transport_for(location: Location) -> Transport:
         from pipeline.storage.stores.fsspec_store import Generic as kind
 
     key = kind, repr(options), *map(os.environ.get, kind.variables)
-    return _transports[os.getpid()].get(key, lambda: kind(options))
+    transports = _transports[os.getpid()]
+    if key not in transports:
+        transports[key] = kind(options)
+    return transports[key]

@@ -1,12 +1,15 @@
 """The transport for HTTP and HTTPS. fsspec builds its session from the user's options."""
 
+import os
 import string
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 from aiohttp import ClientResponse, ClientSession, ClientTimeout
+from cachetools import LRUCache
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
@@ -15,10 +18,14 @@ from pipeline.base.threads import lazy
 from pipeline.storage.credentials import harmless
 from pipeline.storage.remote.connections import shared_session
 from pipeline.storage.remote.pauses import Pauses
-from pipeline.storage.remote.redirects import Route, Target, routes
+from pipeline.storage.remote.redirects import Route, Target
 from pipeline.storage.remote.transport import Reply, Transport, range_header
 from pipeline.storage.stores.http_environment import Settings, settings_for, with_login
 from pipeline.storage.urls import site_of
+
+# Shared by all transports. A signed target takes about 2 KB. Keyed by process id, because a fork
+# may come while the I/O thread is in the middle of an update.
+_routes: dict[int, LRUCache[object, Route]] = defaultdict(lambda: LRUCache(16_384))
 
 
 class Web(Transport):
@@ -58,7 +65,10 @@ class Web(Transport):
     async def request(
         self, method: str, url: str, headers: dict[str, str], knows_version: bool = False
     ) -> tuple[Reply, Target]:
-        route = routes.get((self._name, url), partial(Route, url))
+        routes = _routes[os.getpid()]
+        if (self._name, url) not in routes:
+            routes[self._name, url] = Route(url)
+        route = routes[self._name, url]
         response, target = await route.request(
             method, partial(self.send, url), headers, knows_version
         )
@@ -89,7 +99,7 @@ class Web(Transport):
 
     def forget(self, url: str) -> None:
         """Forgets the redirect of `url`, so that the next read sees its new content."""
-        routes.discard((self._name, url))
+        _routes[os.getpid()].pop((self._name, url), None)
 
     def default_credentials(self) -> dict[str, str]:
         """Returns the headers that authenticate to the user's host if the options have none."""
