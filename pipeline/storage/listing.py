@@ -13,10 +13,16 @@ from fsspec.utils import glob_translate
 from pipeline.base.errors import ArgumentError, NotFound
 from pipeline.base.limits import PATTERN_URLS
 from pipeline.formats.braces import expanded
-from pipeline.storage.folders import files_under, is_reachable, list_remote
+from pipeline.storage.folders import (
+    files_under,
+    is_in_working_folder,
+    is_named_like_shard,
+    is_reachable,
+    list_remote,
+    shards_among,
+)
 from pipeline.storage.options import Storage
 from pipeline.storage.remote.transport import Denied
-from pipeline.storage.shard_names import is_in_working_folder, is_named_like_shard, shards_among
 from pipeline.storage.unfinished import MARKER, check_finished
 from pipeline.storage.urls import as_path, is_web, local_path, redacted, scheme_of
 

@@ -15,7 +15,7 @@ from aiohttp.connector import Connection
 from pipeline.storage.remote.transport import in_background
 
 
-class _Pool(TCPConnector):
+class _CappedConnector(TCPConnector):
     """A pool that also caps idle connections. aiohttp's own limit counts only those in use."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ def shared_session() -> ClientSession:
 @cache
 def _session_of(process: int) -> ClientSession:
     session = ClientSession(
-        connector=_Pool(),
+        connector=_CappedConnector(),
         cookie_jar=DummyCookieJar(),
         timeout=ClientTimeout(),  # no timeout, because RetryPolicy times each request
         auto_decompress=False,

@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
 
 from fsspec.asyn import get_loop
@@ -15,6 +17,8 @@ from pipeline.base.errors import StorageError
 
 T = TypeVar("T")
 Page = tuple[list[str], str | None]  # URLs, and the token for the next page
+# In a RateLimit header: no requests remain, and the quota renews in t seconds.
+_QUOTA_SPENT = re.compile(r";\s*r=0\s*;\s*t=(\d+)")
 
 
 @dataclass(eq=False)
@@ -61,6 +65,7 @@ class Transport(ABC):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
+        self._pauses: dict[str, HttpStatusError] = {}  # by host
 
     @abstractmethod
     async def head(self, url: str) -> Reply: ...
@@ -81,6 +86,33 @@ class Transport(ABC):
 
     async def delete(self, url: str) -> None:
         raise StorageError("This store cannot be written to.")
+
+    def refusal(
+        self, host: str, status: int, code: str, headers: Mapping[str, str]
+    ) -> HttpStatusError:
+        """Returns the exception for an error status, and records any pause that it asks for."""
+        seconds = _seconds_asked(headers) if status in (429, 503) else 0
+        if seconds <= 0:
+            return HttpStatusError(status, code)
+        self._pauses = {other: last for other, last in self._pauses.items() if last.wait}
+        self._pauses[host] = HttpStatusError(status, code, time.monotonic() + seconds)
+        return replace(self._pauses[host])
+
+    def check_pause(self, host: str) -> None:
+        """Raises the host's last refusal during its pause, when a request only spends quota."""
+        last = self._pauses.get(host)
+        if last and last.wait:
+            raise replace(last)
+
+
+def _seconds_asked(headers: Mapping[str, str]) -> float:
+    after = headers.get("retry-after", "")
+    if re.fullmatch(r"\d+(\.\d+)?", after):
+        return float(after)
+    date = parsedate_tz(after)
+    if date:
+        return mktime_tz(date) - time.time()
+    return max(map(float, _QUOTA_SPENT.findall(headers.get("ratelimit", ""))), default=0)
 
 
 def range_header(start: int, stop: int | None) -> str:

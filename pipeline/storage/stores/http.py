@@ -1,12 +1,15 @@
 """The transport for HTTP and HTTPS. fsspec builds its session from the user's options."""
 
+import netrc
 import os
 import string
+import time
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 from urllib.parse import quote
+from urllib.request import getproxies, proxy_bypass
 
 from aiohttp import ClientResponse, ClientSession, ClientTimeout
 from cachetools import LRUCache
@@ -17,10 +20,8 @@ from pipeline.base.errors import StorageError
 from pipeline.base.threads import lazy
 from pipeline.storage.credentials import harmless
 from pipeline.storage.remote.connections import shared_session
-from pipeline.storage.remote.pauses import Pauses
 from pipeline.storage.remote.redirects import Route, Target
 from pipeline.storage.remote.transport import Reply, Transport, range_header
-from pipeline.storage.stores.http_environment import Settings, settings_for, with_login
 from pipeline.storage.urls import site_of
 
 # Shared by all transports. A signed target takes about 2 KB. Keyed by process id, because a fork
@@ -31,7 +32,7 @@ _routes: dict[int, LRUCache[object, Route]] = defaultdict(lambda: LRUCache(16_38
 class Web(Transport):
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        self._pauses, self._name = Pauses(), object()
+        self._name = object()  # stands for this transport in `_routes`, without keeping it alive
         self._trusts_environment = options.get("client_kwargs", {}).get("trust_env", True)
 
     @lazy  # so that it is built on the I/O thread, which owns the connections
@@ -83,7 +84,8 @@ class Web(Transport):
         if url != named and not site_of(named).includes(url):
             return await self._for_other_hosts.send(url, method, url, headers)
         session: ClientSession = await self._files.set_session()
-        self._pauses.check(host := url.split("/")[2])
+        host = url.split("/")[2]
+        self.check_pause(host)
         try:
             address, options = self._prepare(session, named, url, headers)
             response = await session.request(method, address, **options)
@@ -94,7 +96,7 @@ class Web(Transport):
         if response.status >= (400 if self.options.get("allow_redirects", True) else 300):
             response.close()
             code = response.headers.get("x-error-code") or response.reason or ""
-            raise self._pauses.refusal(host, response.status, code, response.headers)
+            raise self.refusal(host, response.status, code, response.headers)
         return response
 
     def forget(self, url: str) -> None:
@@ -116,7 +118,10 @@ class Web(Transport):
         if url != named:
             address = URL(_quoted(url), encoded=True)
             options.pop("params", None)
-        found = settings_for(address) if self._trusts_environment else Settings()
+        found = _HostSettings()
+        if self._trusts_environment:
+            second = int(time.monotonic())
+            found = _settings_for(address.scheme, address.host or "", address.port, second)
         login = (home.user, home.password or "") if home.user else found.login
         has_auth = options.get("auth") or session.auth
         if not has_auth and "Authorization" not in session.headers:
@@ -124,7 +129,7 @@ class Web(Transport):
         if "Authorization" in headers or "Authorization" in session.headers:
             address = address.with_user(None)
         elif not has_auth:
-            address = with_login(address, login)
+            address = _with_login(address, login)
         if found.proxy and not (options.get("proxy") or "proxy" in self._files.client_kwargs):
             options["proxy"] = found.proxy
         return address, options | {"headers": headers}
@@ -132,3 +137,44 @@ class Web(Transport):
 
 def _quoted(url: str) -> str:
     return quote(url, safe=string.punctuation, errors="surrogateescape")
+
+
+class _HostSettings(NamedTuple):
+    proxy: URL | None = None
+    login: tuple[str, str] | None = None
+
+
+@lru_cache(256)
+def _settings_for(scheme: str, host: str, port: int, second: int) -> _HostSettings:
+    """Reads the proxy variables and `~/.netrc`.
+
+    aiohttp can do this itself, but it uses other threads for it on every request. It also fails
+    when netrc has an entry for a host and the request has an Authorization header.
+
+    `port` and `second` are only cache keys, so a result serves one server for one second.
+    """
+    named = getproxies().get(scheme)
+    # As in aiohttp, a proxy that itself needs TLS is ignored.
+    if not named or named.startswith("https:") or proxy_bypass(host):
+        return _HostSettings(None, _netrc_login(host))
+    proxy = URL(named if "://" in named else f"http://{named}")
+    return _HostSettings(_with_login(proxy, _netrc_login(proxy.host or "")), _netrc_login(host))
+
+
+def _with_login(url: URL, login: tuple[str, str] | None) -> URL:
+    if login is None or url.user:
+        return url
+    user, password = login
+    return url.with_user(user).with_password(password)
+
+
+def _netrc_login(host: str) -> tuple[str, str] | None:
+    try:
+        # Not `authenticators`: it falls back on the `default` entry, which any host would get.
+        hosts = netrc.netrc(os.environ.get("NETRC", os.path.expanduser("~/.netrc"))).hosts
+    except (OSError, netrc.NetrcParseError):
+        return None
+    if host == "default" or host not in hosts:
+        return None
+    user, account, password = hosts[host]
+    return user or account or "", password or ""

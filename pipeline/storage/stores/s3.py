@@ -7,17 +7,32 @@ too short or from the wrong offset.
 
 import asyncio
 import math
+import re
+import ssl
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
+from aiobotocore.awsrequest import AioAWSResponse
+from aiobotocore.httpsession import AIOHTTPSession
+from aiobotocore.response import StreamingBody
+from aiobotocore.session import AioSession
+from aiohttp import ClientResponse
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
 from botocore.exceptions import ClientError, NoCredentialsError
+from botocore.httpsession import ProxyConfiguration, create_urllib3_context, get_cert_path
+from botocore.parsers import RestXMLParser
+from botocore.utils import percent_encode
+from s3fs import S3FileSystem
+from yarl import URL
 
 from pipeline.base.errors import StorageError
-from pipeline.storage.remote.pauses import Pauses
+from pipeline.storage.remote.connections import shared_session
 from pipeline.storage.remote.transport import Page, Reply, RetryAnyway, Transport, range_header
-from pipeline.storage.stores.s3_client import connect
-from pipeline.storage.stores.s3_direct import DirectBucket
 
 _EXPIRED_CODES = (
     "ExpiredToken",
@@ -26,6 +41,16 @@ _EXPIRED_CODES = (
     "SecurityTokenExpired",
 )
 _BETWEEN_LOOK_UPS = 1.0  # the least time between two look-ups of credentials, in seconds
+# These options configure the connections, so a client that sets one cannot use the shared pool.
+_OWN_CONNECTIONS = {"client_cert", "connector_args", "http_session_cls", "proxies_config"}
+_SIGV4 = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/,]+)/s3/aws4_request,")
+# A request with any other header, such as a payer or an SSE-C key, needs botocore's client.
+_PLAIN_HEADERS = {
+    *("host", "user-agent", "accept", "accept-encoding", "range", "if-match"),
+    *("authorization", "x-amz-date", "x-amz-content-sha256", "x-amz-security-token"),
+    *("x-amz-checksum-mode", "amz-sdk-invocation-id", "amz-sdk-request"),
+}
+_WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 
 
 class S3(Transport):
@@ -37,10 +62,9 @@ class S3(Transport):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        self._pauses = Pauses()
         self._connecting: asyncio.Task[Any] | None = None  # shared by all waiting requests
         self._connected_at, self._has_expired = -math.inf, False
-        self._direct: dict[tuple[Any, str], DirectBucket] = {}  # by client and bucket
+        self._direct: dict[tuple[Any, str], _DirectBucket] = {}  # by client and bucket
 
     def s3fs_options(self) -> dict[str, Any]:
         return dict(self.options)
@@ -48,7 +72,7 @@ class S3(Transport):
     async def _connect(self) -> Any:
         """Builds a new client, which looks up the credentials again."""
         await asyncio.sleep(self._connected_at + _BETWEEN_LOOK_UPS - time.monotonic())
-        files = await connect(self.s3fs_options())
+        files = await _new_client(self.s3fs_options())
         self._connected_at = time.monotonic()
         return files
 
@@ -59,7 +83,7 @@ class S3(Transport):
 
     async def _call(self, method: str, url: str, key: str = "Key", **arguments: Any) -> Any:
         bucket, _, path = url.partition("://")[2].partition("/")
-        self._pauses.check(bucket)
+        self.check_pause(bucket)
         connecting = self._connecting = self._connecting or asyncio.create_task(self._connect())
         try:
             files = await asyncio.shield(connecting)
@@ -85,7 +109,7 @@ class S3(Transport):
             metadata = error.response.get("ResponseMetadata", {})
             status, headers = metadata.get("HTTPStatusCode", 500), metadata.get("HTTPHeaders", {})
             code = str(error.response.get("Error", {}).get("Code") or "")
-        refusal = self._pauses.refusal(bucket, status, "" if code.isdecimal() else code, headers)
+        refusal = self.refusal(bucket, status, "" if code.isdecimal() else code, headers)
         if code not in _EXPIRED_CODES:
             raise refusal
         if self.options.get("key") or "aws_access_key_id" in files.client_kwargs:
@@ -103,7 +127,9 @@ class S3(Transport):
         response = await client.get_object(Bucket=bucket, Key=key, **arguments)
         # A session from the user may have hooks, which must see every request.
         is_plain = arguments.keys() <= {"Range", "IfMatch"} and not self.options.get("session")
-        if is_plain and (direct := DirectBucket.from_response(client, key, _raw(response["Body"]))):
+        if is_plain and (
+            direct := _DirectBucket.from_response(client, key, _raw(response["Body"]))
+        ):
             self._direct[client, bucket] = direct
         return response
 
@@ -147,3 +173,159 @@ def _extra_arguments(files: Any, client: Any, method: str) -> dict[str, Any]:
         return extra
     operation = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
     return {name: value for name, value in extra.items() if name in operation.input_shape.members}
+
+
+async def _new_client(options: dict[str, Any]) -> Any:
+    """Returns an `S3FileSystem` that has built its client and looked up its credentials.
+
+    Clients share connections and memory, so that a process can have hundreds.
+    """
+    config = {"max_pool_connections": 64, **(options.get("config_kwargs") or {})}
+    config["retries"] = {"total_max_attempts": 1}
+    has_own = config.keys() & _OWN_CONNECTIONS
+    config.setdefault("http_session_cls", _WithoutRedirects if has_own else _SharedConnections)
+    files = S3FileSystem(**options | {"config_kwargs": config}, skip_instance_cache=True)
+    if files.session is None:
+        files.session = AioSession(**files.kwargs)
+        files.session.register_component("data_loader", _loader())
+    try:
+        await files.set_session()
+    except ValueError as error:
+        if not str(error).startswith("Invalid endpoint"):
+            raise
+        raise StorageError(f"{error}. It must start with https:// or http://.") from None
+    return files
+
+
+@cache
+def _loader() -> Any:
+    """Returns the shared loader. Its description of S3's API is most of a client's memory."""
+    return AioSession().get_component("data_loader")
+
+
+class _WithoutRedirects(AIOHTTPSession):  # type: ignore[misc]
+    """Leaves redirects to botocore, which signs again, and only for the user's endpoint.
+
+    Older versions of aiobotocore let aiohttp follow them, with the session token.
+    """
+
+    async def _get_session(self, proxy_url: str | None) -> Any:
+        session = await super()._get_session(proxy_url)
+        return SimpleNamespace(request=partial(session.request, allow_redirects=False))
+
+
+class _SharedConnections(_WithoutRedirects):
+    """Sends requests through the process's pool. aiobotocore still encodes and sends uploads."""
+
+    def __init__(self, *, verify: bool | str, proxies: dict[str, str], **options: Any) -> None:
+        super().__init__(verify=verify, proxies=proxies, **options)
+        self.verify, self.proxies = verify, ProxyConfiguration(proxies)
+
+    async def send(self, request: Any) -> Any:
+        if request.method == "PUT":
+            return await super().send(request)
+        headers = {n: v.decode() if isinstance(v, bytes) else v for n, v in request.headers.items()}
+        proxy = self.proxies.proxy_url_for(request.url)
+        response = await self.request(request.method, request.url, headers, proxy)
+        headers = {name.lower(): value for name, value in response.headers.items()}
+        reply = AioAWSResponse(request.url, response.status, headers, response)
+        if not request.stream_output:
+            await reply.content
+        return reply
+
+    async def request(
+        self, method: str, url: str, headers: dict[str, str], proxy: str | None = None
+    ) -> ClientResponse:
+        return await shared_session().request(
+            method,
+            URL(url, encoded=True),
+            headers=headers | {"Accept-Encoding": "identity"},
+            proxy=proxy,
+            allow_redirects=False,
+            ssl=_ssl_context(self.verify) if self.verify else False,
+        )
+
+
+@cache  # clients can share a connection only if they share its SSL context
+def _ssl_context(authorities: bool | str) -> ssl.SSLContext:
+    context: ssl.SSLContext = create_urllib3_context()
+    context.check_hostname = True
+    try:
+        context.load_verify_locations(path := get_cert_path(authorities))
+    except OSError as error:
+        raise StorageError(f"Cannot read the certificates in {path}: {error}") from None
+    return context
+
+
+@dataclass(frozen=True)
+class _DirectBucket:
+    """Sends plain GETs without botocore's client, which multiplies the CPU time of a request.
+
+    The client makes the first request to an S3 bucket. That request shows the URL, the region and
+    the kind of signature that result from the configuration and from any redirect. Later requests
+    copy them, and use the client's credentials.
+
+    The client makes every request if the source has its own connections, a proxy, a `session` or
+    extra arguments such as `requester_pays`. It also does so for any signature other than S3's
+    plain Version 4, such as a directory bucket's.
+    """
+
+    connections: _SharedConnections
+    prefix: str  # the part of the URL before the key
+    host: str
+    user_agent: str
+    credentials: Any  # the client's self-renewing credentials, or None if it does not sign
+    region: str
+
+    @staticmethod
+    def from_response(client: Any, key: str, response: ClientResponse) -> "_DirectBucket | None":
+        """Copies the settings of the client's GET of `key`. Returns None if it was not plain."""
+        connections = client._endpoint.http_session
+        if not isinstance(connections, _SharedConnections):
+            return None
+        url, headers = response.request_info.url, response.request_info.headers
+        scope = _SIGV4.match(headers.get("authorization", ""))
+        is_plain = (
+            url.raw_path.endswith(f"/{_quoted(key)}")
+            and not url.query_string
+            and not connections.proxies.proxy_url_for(str(url))
+            and _PLAIN_HEADERS.issuperset(map(str.lower, headers))
+            and (scope or "authorization" not in headers)
+        )
+        if not is_plain:
+            return None
+        return _DirectBucket(
+            connections,
+            prefix=str(url.origin()) + url.raw_path.removesuffix(_quoted(key)),
+            host=headers["host"],
+            user_agent=headers["user-agent"],
+            credentials=client._get_credentials() if scope else None,
+            region=scope[1] if scope else "",
+        )
+
+    async def get_object(self, key: str, wanted: str, tag: str | None) -> dict[str, Any] | None:
+        """Acts like the client's `get_object`, but returns None if the S3 bucket has moved."""
+        url = self.prefix + _quoted(key)
+        headers = {"host": self.host, "range": wanted}
+        if tag:
+            headers["if-match"] = tag
+        if self.credentials is not None:
+            credentials = await self.credentials.get_frozen_credentials()
+            request = AWSRequest("GET", url, headers)
+            S3SigV4Auth(credentials, "s3", self.region).add_auth(request)
+            headers = dict(request.headers.items())
+        headers["user-agent"] = self.user_agent
+        response = await self.connections.request("GET", url, headers)
+        if response.status < 300:
+            metadata = {"HTTPStatusCode": response.status, "HTTPHeaders": response.headers}
+            body = StreamingBody(response, response.headers.get("content-length"))
+            return {"ResponseMetadata": metadata, "Body": body}
+        answer = {"status_code": response.status, "headers": response.headers}
+        parsed = RestXMLParser().parse(answer | {"body": await response.read()}, None)
+        if response.status < 400 or parsed.get("Error", {}).get("Code") in _WRONG_REGION:
+            return None
+        raise ClientError(parsed, "GetObject")
+
+
+def _quoted(key: str) -> str:
+    return str(percent_encode(key, safe="/~"))
