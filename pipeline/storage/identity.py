@@ -6,9 +6,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pipeline.storage.location import Location
+from pipeline.storage.schemes import STORES
 from pipeline.storage.urls import SECRET_OPTION, is_web, signing_parameters
-
-_STORE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "OSS_ENDPOINT")
 
 
 def identity(location: Location) -> tuple[Any, ...]:
@@ -20,7 +19,9 @@ def identity(location: Location) -> tuple[Any, ...]:
     """
     options = _without_credentials(location.storage.options)
     if not is_web(location.url):
-        return location.url, options, [os.environ.get(name) for name in _STORE_VARIABLES]
+        # Those of every store, because an fsspec store may be built on another store's client.
+        variables = [name for store in STORES for name in store.endpoint_variables]
+        return location.url, options, [os.environ.get(name) for name in variables]
     url = urlsplit(location.url)
     left_out = signing_parameters(url.query)
     parts = filter(None, url.query.split("&"))

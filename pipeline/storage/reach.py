@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
 
 from pipeline.base.errors import DataError
-from pipeline.storage.urls import LOCAL, is_hub_link, is_web, local_path, site_of
+from pipeline.storage.schemes import WEB
+from pipeline.storage.urls import LOCAL, is_web, local_path, site_of, store_of
 
 
 class OutOfReach(DataError):
@@ -34,14 +35,16 @@ def is_in_reach(
     elif is_inside(url, within):
         is_allowed = True
     else:
-        is_allowed = or_web and is_web(url) and not own.includes(url) and not is_hub_link(url)
+        # A web URL of any other store, such as a link to the Hub, would get the user's login.
+        is_allowed = or_web and store_of(url) is WEB and not own.includes(url)
     return is_allowed or any(is_inside(url, place) for place in trusted)
 
 
 def is_chain(path: str, url: str) -> bool:
     """Whether fsspec could read the `::` in `path`, which is part of `url`, as a further URL."""
-    skips_fsspec = site_of(url).kind in ("", "http", "s3", "oss")
-    return "::" in (path.partition("/")[0] if skips_fsspec else path)
+    if site_of(url) != LOCAL and store_of(url).uses_fsspec:
+        return "::" in path
+    return "::" in path.partition("/")[0]
 
 
 def is_inside(url: str, folder: str) -> bool:

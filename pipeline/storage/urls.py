@@ -7,13 +7,10 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 
-_HUB = "https://huggingface.co"
-_WEB = ("http", "https")
+from pipeline.storage.schemes import STORES, WEB, Store
+
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][\w+.-]+)(?:://|::)")
 _AUTHORITY = re.compile(r"://([^/?#]*)")
-# In these stores a URL names only a bucket or a repository. The user's settings choose the host.
-_WITHOUT_HOSTS = {"s3", "oss", "gs", "az", "hf", "memory"}
-_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 # A quote ends the URL, unless the query goes on after it, as in filename*=UTF-8''a.
 _QUERY = re.compile(r"(https?://[^\s?]*)\?([^\s'\"]|'+(?=[\w%&]))*", re.I)
@@ -41,7 +38,16 @@ def scheme_of(url: str) -> str:
 
 
 def is_web(url: str) -> bool:
-    return scheme_of(url) in _WEB
+    return scheme_of(url) in WEB.schemes
+
+
+def store_of(url: str) -> Store:
+    """Returns the row of the table of stores that serves a remote URL."""
+    scheme = scheme_of(url)
+    for store in STORES:
+        if scheme in store.schemes and store.takes(url):
+            return store
+    return Store((scheme,))
 
 
 class Site(NamedTuple):
@@ -71,12 +77,15 @@ def site_of(url: str) -> Site:
     if scheme in ("", "file"):
         return LOCAL
     authority = _AUTHORITY.search(url)
-    return _site(_ALIASES.get(scheme, scheme), authority[1] if authority else "")
+    return _site(scheme, authority[1] if authority else "")
 
 
 @lru_cache(1024)
 def _site(scheme: str, authority: str) -> Site:
-    if scheme in _WITHOUT_HOSTS and "@" not in authority:  # Azure also has container@host
+    store = store_of(f"{scheme}://")
+    if store is not WEB:  # http and https are not two spellings of one site
+        scheme = store.schemes[0]
+    if not store.names_host and "@" not in authority:  # Azure also has container@host
         return Site(scheme)
     try:
         parts = urlsplit(f"//{authority}")
@@ -84,14 +93,6 @@ def _site(scheme: str, authority: str) -> Site:
         return Site(scheme, parts.hostname or "", port)
     except ValueError:
         return Site(scheme, authority)
-
-
-def hub_endpoint() -> str:
-    return (os.environ.get("HF_ENDPOINT") or _HUB).rstrip("/")
-
-
-def is_hub_link(url: str) -> bool:
-    return url.startswith((f"{_HUB}/", f"{hub_endpoint()}/"))
 
 
 def beside(url: str, path: str) -> str:

@@ -9,8 +9,8 @@ import webdataset as wds
 
 import pipeline as wp
 from pipeline.storage.access import write_file
-from pipeline.storage.credentials import options_for
 from pipeline.storage.location import Location
+from pipeline.storage.remote.clients import options_for
 from tests.support.data import (
     image_bytes,
     in_order,
@@ -174,6 +174,7 @@ def test_a_refusal_says_that_the_credentials_were_withheld(hosts, tmp_path):
         ("l", "sftp://b.test/x", False),
         ("l", "abfs://container@b.test/x", False),
         ("l", "hf://datasets/a/b/x", False),
+        ("l", "hf://buckets/a/b/x", False),
     ],
 )
 def test_what_counts_as_the_same_host(named, listed, is_sent):

@@ -116,6 +116,9 @@ def test_a_mistake_in_the_set_up_is_named_at_once(folder, tmp_path):
         fails_at_once(shard, storage | {"client_kwargs": {"verify": "gone.pem"}}, "gone.pem")
         fails_at_once(f"https://127.0.0.1:{bare.port}/000.tar", {}, "http://")
         fails_at_once(f"{bare.url}/000.tar", {"headers": {"Name": "a\nb"}}, "header")
+        fails_at_once(shard, storage | {"secret": None}, "PartialCredentialsError")
+        fails_at_once(shard, storage | {"profile": "gone"}, "ProfileNotFound")
+        fails_at_once("s3://no bucket/000.tar", storage, "ParamValidationError")
         for endpoint in (f"127.0.0.1:{bare.port}", "localhost"):
             fails_at_once(shard, storage | {"endpoint_url": endpoint}, "endpoint.*https://")
 

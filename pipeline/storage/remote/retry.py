@@ -13,10 +13,9 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from pipeline.base.errors import NotFound, PipelineError, StorageError, log
-from pipeline.storage.credentials import options_for
 from pipeline.storage.file import replaced
 from pipeline.storage.location import Location
-from pipeline.storage.remote.clients import transport_for
+from pipeline.storage.remote.clients import options_for, transport_for
 from pipeline.storage.remote.transport import Denied, HttpStatusError, RetryAnyway, Transport
 
 # `asyncio.wait_for` is avoided because it starts a task, which costs as much as the read itself.
@@ -33,11 +32,8 @@ _TRANSIENT_CODE = re.compile(
     "Throttl|SlowDown|TooManyRequests|(Limit|Throughput)Exceeded"
     "|RequestTimeout|InProgress|PriorRequestNotComplete"
 )
-# Errors in the user's set-up. They are matched by name, because their libraries load lazily.
-_SETUP_ERRORS = {
-    *("TypeError", "InvalidURL"),
-    *("ParamValidationError", "PartialCredentialsError", "ProfileNotFound"),
-}
+# Errors in the user's set-up. They are matched by name, because several libraries have their own.
+_SETUP_ERRORS = ("TypeError", "InvalidURL")
 _DEADLINES_OF_QUOTA = 4  # waiting for a quota extends the deadline by at most this many deadlines
 # This generator does not touch the user's random state, and it differs after a fork.
 _jitter = random.SystemRandom()
@@ -101,7 +97,7 @@ class RetryPolicy:
             else f"{type(error).__name__}: "
         )
         cause = "the transfer stalled" if is_stall else location.storage.scrubbed(f"{kind}{error}")
-        if not must_retry and (fatal := _fatal(error, location, cause, self.transport.advice)):
+        if not must_retry and (fatal := _fatal(error, location, cause, self.transport)):
             raise fatal from None
         # The last try gets only the rest of the deadline, so it often ends in a stall. Report the
         # earlier cause too.
@@ -139,7 +135,9 @@ class RetryPolicy:
         return logging.WARNING
 
 
-def _fatal(error: Exception, location: Location, cause: str, advice: str) -> StorageError | None:
+def _fatal(
+    error: Exception, location: Location, cause: str, transport: Transport
+) -> StorageError | None:
     """Returns the error to raise if a retry cannot help, else None."""
     if isinstance(error, HttpStatusError):
         if error.status >= 500 or error.status in (408, 429) or _TRANSIENT_CODE.search(error.code):
@@ -155,13 +153,14 @@ def _fatal(error: Exception, location: Location, cause: str, advice: str) -> Sto
         if error.status in (412, 416):
             return replaced(location)
         if error.status in (401, 403):
-            return Denied(f"{location.name}: refused with {cause}. {advice}{ending}")
+            return Denied(f"{location.name}: refused with {cause}. {transport.advice}{ending}")
         cause = f"refused with {cause}. {Transport.advice}"
-    elif permanent := _permanent_cause(error):
-        cause = permanent
-    elif not {kind.__name__ for kind in type(error).__mro__} & _SETUP_ERRORS:
-        return None
-    return StorageError(f"{location.name}: {cause}{location.trail}")
+        return StorageError(f"{location.name}: {cause}{location.trail}")
+    permanent = _permanent_cause(error)
+    is_in_setup = any(kind.__name__ in _SETUP_ERRORS for kind in type(error).__mro__)
+    if permanent or is_in_setup or isinstance(error, transport.setup_errors):
+        return StorageError(f"{location.name}: {permanent or cause}{location.trail}")
+    return None
 
 
 def _permanent_cause(error: BaseException | None) -> str:

@@ -61,11 +61,21 @@ class Reply:
 class Transport(ABC):
     advice = "Check the credentials, the endpoint and the region"  # added to a refusal
     shows_progress = True  # without progress, a slow call looks the same as a stalled one
-    variables: tuple[str, ...] = ()  # a change in these environment variables makes a new transport
+    # A change in these environment variables, or in the store's endpoint, makes a new transport.
+    variables: tuple[str, ...] = ()
+    setup_errors: tuple[type[Exception], ...] = ()  # the client's errors that no retry can cure
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
         self._pauses: dict[str, HttpStatusError] = {}  # by host
+
+    @staticmethod
+    def harmless(options: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the options that this store may have, although they were given for another host.
+
+        Any option or header may be a credential, so it keeps only what is known to be safe.
+        """
+        return {}
 
     @abstractmethod
     async def head(self, url: str) -> Reply: ...

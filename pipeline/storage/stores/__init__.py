@@ -1,1 +1,1 @@
-"""The transports, one for each kind of store."""
+"""The transports, one file for each store. `storage/schemes.py` lists them."""

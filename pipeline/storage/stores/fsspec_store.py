@@ -19,7 +19,7 @@ _VERSION_KEYS = (
 )
 
 
-class Generic(Transport):
+class FsspecStore(Transport):
     shows_progress = False
 
     async def _in_thread(self, url: str, work: Callable[[Any, str], T]) -> T:

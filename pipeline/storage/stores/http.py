@@ -18,12 +18,24 @@ from yarl import URL
 
 from pipeline.base.errors import StorageError
 from pipeline.base.threads import lazy
-from pipeline.storage.credentials import harmless
 from pipeline.storage.remote.connections import shared_session
 from pipeline.storage.remote.redirects import Route, Target
 from pipeline.storage.remote.transport import Reply, Transport, range_header
 from pipeline.storage.urls import site_of
 
+# A proxy's credentials are among them, because only the proxy sees those.
+_HARMLESS_OPTIONS = {
+    "allow_redirects",
+    "connector",
+    "proxy",
+    "proxy_auth",
+    "proxy_headers",
+    "ssl",
+    "timeout",
+    "trust_env",
+    "verify_ssl",
+}
+_HARMLESS_HEADERS = {"accept", "accept-language", "referer", "user-agent"}
 # Shared by all transports. A signed target takes about 2 KB. Keyed by process id, because a fork
 # may come while the I/O thread is in the middle of an update.
 _routes: dict[int, LRUCache[object, Route]] = defaultdict(lambda: LRUCache(16_384))
@@ -34,6 +46,18 @@ class Web(Transport):
         super().__init__(options)
         self._name = object()  # stands for this transport in `_routes`, without keeping it alive
         self._trusts_environment = options.get("client_kwargs", {}).get("trust_env", True)
+
+    @staticmethod
+    def harmless(options: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {name: value for name, value in options.items() if name in _HARMLESS_OPTIONS}
+        if "connector" in kept:
+            kept["connector_owner"] = False  # the session with all the options closes it
+        if options.get("headers"):
+            headers = dict(options["headers"])
+            kept["headers"] = {n: v for n, v in headers.items() if n.lower() in _HARMLESS_HEADERS}
+        if options.get("client_kwargs"):
+            kept["client_kwargs"] = Web.harmless(options["client_kwargs"])
+        return kept
 
     @lazy  # so that it is built on the I/O thread, which owns the connections
     def _files(self) -> Any:
@@ -53,7 +77,7 @@ class Web(Transport):
     @lazy
     def _for_other_hosts(self) -> "Web":
         """It has its own session, because a session adds its credentials to every request."""
-        return Web(harmless(self.options))
+        return Web(Web.harmless(self.options))
 
     async def head(self, url: str) -> Reply:
         return (await self.request("HEAD", url, {}))[0]

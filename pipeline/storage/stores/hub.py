@@ -18,9 +18,10 @@ from urllib.parse import quote, unquote, urljoin
 from pipeline.base.errors import ArgumentError
 from pipeline.storage.remote.redirects import Route
 from pipeline.storage.remote.transport import HttpStatusError, Page, Reply, range_header
-from pipeline.storage.stores.fsspec_store import Generic
+from pipeline.storage.schemes import hub_endpoint
+from pipeline.storage.stores.fsspec_store import FsspecStore
 from pipeline.storage.stores.http import Web
-from pipeline.storage.urls import hub_endpoint, is_web
+from pipeline.storage.urls import is_web
 
 _URL = re.compile(
     r"(?P<root>hf://((?P<kind>dataset|model|space|kernel)s/|(?!(dataset|model|space|kernel)s/))"
@@ -40,6 +41,14 @@ class HubLinks(Web):
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__({name: value for name, value in options.items() if name != "token"})
         self._token = options.get("token")
+
+    @staticmethod
+    def harmless(options: Mapping[str, Any]) -> dict[str, Any]:
+        """Also keeps a token that is evidently the Hub's. S3 and Cloud Storage have one too."""
+        kept, token = Web.harmless(options), options.get("token")
+        if isinstance(token, bool) or str(token).startswith("hf_"):
+            kept["token"] = token
+        return kept
 
     def default_credentials(self) -> dict[str, str]:
         token = self._token
@@ -64,11 +73,18 @@ class Hub(HubLinks):
     variables = ("HF_ENDPOINT",)
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        # HfFileSystem's other options only configure its own caches, so they are ignored.
+        # The other options are HfFileSystem's, and only the writer can use them.
         known = "token", "headers", "client_kwargs", "proxy", "ssl"
         super().__init__({name: options[name] for name in known if name in options})
         self._endpoint = (options.get("endpoint") or hub_endpoint()).rstrip("/")
-        self._writer = Generic(options)
+        self._writer = FsspecStore(options)
+
+    @staticmethod
+    def harmless(options: Mapping[str, Any]) -> dict[str, Any]:
+        kept = HubLinks.harmless(options)
+        if "endpoint" in options:
+            kept["endpoint"] = options["endpoint"]
+        return kept
 
     def _parse(self, url: str) -> _HubPath:
         if not is_web(self._endpoint):
@@ -130,6 +146,12 @@ class Hub(HubLinks):
     async def delete(self, url: str) -> None:
         await self._writer.delete(url)
         self.forget(self._link(url))
+
+
+class HubBuckets(FsspecStore):
+    """The Hub's buckets have a different API from its repositories, so fsspec reads them."""
+
+    harmless = staticmethod(Hub.harmless)
 
 
 def _saved_token() -> str:

@@ -13,13 +13,7 @@ class Oss(S3):
     """Configured by `storage=` and the OSS variables, never by AWS's endpoint or keys."""
 
     advice = Transport.advice
-    variables = (
-        "OSS_ENDPOINT",
-        "OSS_REGION",
-        "OSS_ACCESS_KEY_ID",
-        "OSS_ACCESS_KEY_SECRET",
-        "OSS_SESSION_TOKEN",
-    )
+    variables = ("OSS_REGION", "OSS_ACCESS_KEY_ID", "OSS_ACCESS_KEY_SECRET", "OSS_SESSION_TOKEN")
 
     def s3fs_options(self) -> dict[str, Any]:
         options, client = dict(self.options), self.options.get("client_kwargs", {})

@@ -23,7 +23,13 @@ from aiobotocore.session import AioSession
 from aiohttp import ClientResponse
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
-from botocore.exceptions import ClientError, NoCredentialsError
+from botocore.exceptions import (
+    ClientError,
+    NoCredentialsError,
+    ParamValidationError,
+    PartialCredentialsError,
+    ProfileNotFound,
+)
 from botocore.httpsession import ProxyConfiguration, create_urllib3_context, get_cert_path
 from botocore.parsers import RestXMLParser
 from botocore.utils import percent_encode
@@ -58,7 +64,8 @@ class S3(Transport):
         f"{Transport.advice}. Without the permission s3:ListBucket, a glob or a folder cannot be "
         "listed, and a key that does not exist gets the same refusal"
     )
-    variables: tuple[str, ...] = ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_PROFILE")
+    variables: tuple[str, ...] = ("AWS_ACCESS_KEY_ID",)
+    setup_errors = (ParamValidationError, PartialCredentialsError, ProfileNotFound)
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
