@@ -46,7 +46,8 @@ def open_file(location: Location, head_bytes: int = HEAD_BYTES) -> File:
 
 async def load_object(location: Location, limit: Limit) -> bytes:
     """Returns a whole file, in one request unless it has fallbacks or is cached."""
-    location, most = _choose_place(location), limit.value
+    location = _choose_place(location)
+    most = limit.value
     if local_path(location.url) is None:
         data = await read_object(location, most + 1)
     else:

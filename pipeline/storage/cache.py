@@ -35,7 +35,8 @@ class DiskCache:
             stored = path.read_bytes()
         except OSError:
             return None
-        if len(stored) <= 4 or _checksum(data := stored[:-4]) != stored[-4:]:
+        data = stored[:-4]
+        if not data or _checksum(data) != stored[-4:]:
             return None
         with suppress(OSError):
             os.utime(path)  # eviction removes the oldest modification times first
@@ -82,13 +83,13 @@ class DiskCache:
     def _evict_to(self, target: int) -> int:
         """Deletes blocks until at most `target` bytes are in use. Returns the bytes in use."""
         with os.scandir(self._folder) as entries:
-            blocks = [(e.stat(), e.path) for e in entries if _BLOCK_NAME.fullmatch(e.name)]
-        used = sum(status.st_size for status, _ in blocks)
-        for status, path in sorted(blocks, key=lambda block: block[0].st_mtime_ns):
+            blocks = [entry for entry in entries if _BLOCK_NAME.fullmatch(entry.name)]
+        used = sum(block.stat().st_size for block in blocks)
+        for block in sorted(blocks, key=lambda block: block.stat().st_mtime_ns):
             if used <= target:
                 break
-            os.unlink(path)
-            used -= status.st_size
+            used -= block.stat().st_size
+            os.unlink(block)
         return used
 
 

@@ -53,7 +53,8 @@ def with_slash(folder: str) -> str:
 
 
 def is_folder(url: str, storage: Storage) -> bool:
-    if (path := local_path(url)) is not None:
+    path = local_path(url)
+    if path is not None:
         return os.path.isdir(path)
     return not is_web(url) and bool(list_remote(with_slash(url), storage, deep=False))
 
@@ -96,7 +97,8 @@ def _local_names(root: str, within: str, above: tuple[str, ...]) -> Iterator[str
     Symbolic links are followed. `above` holds the real paths of the enclosing folders, so that a
     link back to one of them is skipped.
     """
-    if (real := os.path.realpath(root + within)) in above:
+    real = os.path.realpath(root + within)
+    if real in above:
         return
     folders = []
     with named_errors(Location(root + within)), os.scandir(root + within) as entries:
@@ -104,7 +106,8 @@ def _local_names(root: str, within: str, above: tuple[str, ...]) -> Iterator[str
             if entry.name.startswith("."):
                 continue
             # Only a link costs a call to the file system, and its target may be missing.
-            if os.path.isfile(entry) if entry.is_symlink() else entry.is_file():
+            is_file = os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
+            if is_file:
                 yield within + entry.name
             elif is_reachable(entry.path) and os.path.isdir(entry):
                 folders.append(f"{within}{entry.name}/")
@@ -119,7 +122,9 @@ def list_remote(prefix: str, storage: Storage, deep: bool = True) -> list[str]:
     """
 
     async def pages() -> list[str]:
-        retries, urls, token = RetryPolicy(Location(prefix, storage)), list[str](), None
+        retries = RetryPolicy(Location(prefix, storage))
+        urls: list[str] = []
+        token = None
         # A store without pages may take minutes for its one reply. A retry would only start the
         # listing again, so the first try gets the whole deadline.
         seconds = None if retries.transport.shows_progress else storage.deadline
@@ -141,7 +146,8 @@ def is_named_like_shard(url: str) -> bool:
 
 def is_in_working_folder(name: str) -> bool:
     """Those tools do not write tars, so a tar in a folder such as `_extra` is data."""
-    return bool((_DRAFTS if looks_like_tar(name) else _WORKING_FOLDER).search(name))
+    folders = _DRAFTS if looks_like_tar(name) else _WORKING_FOLDER
+    return bool(folders.search(name))
 
 
 def shards_among(files: list[str], folder: str) -> list[str]:

@@ -35,9 +35,10 @@ def _without_credentials(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
     Objects, such as sessions, are left out because they differ in every process.
     """
-    return sorted(
-        (str(name), _without_credentials(value) if isinstance(value, Mapping) else value)
-        for name, value in options.items()
-        if isinstance(value, (Mapping, str, int, float))
-        and (isinstance(value, Mapping) or not SECRET_OPTION.search(str(name)))
-    )
+    kept: list[tuple[str, Any]] = []
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            kept.append((str(name), _without_credentials(value)))
+        elif isinstance(value, (str, int, float)) and not SECRET_OPTION.search(str(name)):
+            kept.append((str(name), value))
+    return sorted(kept)

@@ -62,16 +62,16 @@ def _with_variables(pattern: str) -> str:
     """Replaces `${NAME}` by the variable WDS_NAME, as webdataset does, or else by NAME."""
 
     def value(match: re.Match[str]) -> str:
-        if (found := os.environ.get(f"WDS_{match[1]}")) is not None:
-            return found
+        name = match[1]
+        if f"WDS_{name}" in os.environ:
+            return os.environ[f"WDS_{name}"]
         if pattern.startswith("pipe:"):
             return match[0]  # the shell will expand it
-        if match[1] not in os.environ:
+        if name not in os.environ:
             raise ArgumentError(
-                f"{redacted(pattern)} needs the variable WDS_{match[1]} or {match[1]}, and "
-                "neither is set"
+                f"{redacted(pattern)} needs the variable WDS_{name} or {name}, and neither is set"
             )
-        return os.environ[match[1]]
+        return os.environ[name]
 
     has_variables = "${" in pattern and not os.path.exists(pattern)
     return _VARIABLE.sub(value, pattern) if has_variables else pattern
@@ -128,7 +128,7 @@ def _shards_in(folder: str, files: list[str]) -> list[str]:
 
 
 def _glob(pattern: str, storage: Storage) -> list[str]:
-    path, listed = local_path(pattern), list[str]()
+    path = local_path(pattern)
     if path is None:
         listed = _candidates("", pattern.rstrip("/"), storage)
         # As on disk, a file or folder with exactly this name wins over the glob.
@@ -139,10 +139,12 @@ def _glob(pattern: str, storage: Storage) -> list[str]:
     named = _WILDCARD.split(path or pattern)[0].rfind("/") + 1  # the part without wildcards
     for variant in _interpretations(path or pattern):
         markers = variant[: variant.rfind("/") + 1] + MARKER
-        check_finished(
-            _remote_matches(markers, listed) if path is None else glob.glob(markers, recursive=True)
-        )
-        matches = _remote_matches(variant, listed) if path is None else _local_matches(variant)
+        if path is None:
+            check_finished(_remote_matches(markers, listed))
+            matches = _remote_matches(variant, listed)
+        else:
+            check_finished(glob.glob(markers, recursive=True))
+            matches = _local_matches(variant)
         found = []
         for url in matches:
             if is_in_working_folder(url[named:]) and not is_in_working_folder(variant[named:]):

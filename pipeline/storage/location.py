@@ -65,8 +65,11 @@ class Location:
         return replace(self, storage=storage.trusting(*self.storage.trusted))
 
     def with_suffix(self, suffix: str) -> "Location":
-        path, mark, query = self.url.partition("?") if is_web(self.url) else (self.url, "", "")
-        return Location(path + suffix + mark + query, self.storage, self.listed_in)
+        url = self.url + suffix
+        if is_web(self.url):
+            path, mark, query = self.url.partition("?")
+            url = path + suffix + mark + query
+        return Location(url, self.storage, self.listed_in)
 
     def resolve(
         self, path: str, start: str | None = None, within: str | None = None, or_web: bool = False

@@ -56,7 +56,8 @@ def is_inside(url: str, folder: str) -> bool:
 
 
 def _path_of(url: str) -> str:
-    if (path := local_path(url)) is not None:
+    path = local_path(url)
+    if path is not None:
         return path if path.startswith("/") else f"{os.getcwd()}/{path}"
     return urlsplit(url).path if is_web(url) else url.partition("://")[2]
 
@@ -66,5 +67,6 @@ def _decoded(path: str) -> str:
 
 
 def _is_below(path: str, folder: str) -> bool:
-    path, folder = (posixpath.normpath("/" + own.lstrip("/")) for own in (path, folder))
+    path = posixpath.normpath("/" + path.lstrip("/"))
+    folder = posixpath.normpath("/" + folder.lstrip("/"))
     return f"{path}/".startswith(folder.rstrip("/") + "/")

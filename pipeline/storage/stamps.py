@@ -8,10 +8,10 @@ from pipeline.storage.file import HEAD_BYTES, File
 
 def why_changed(file: File, stamp: Stamp) -> str:
     """Returns how the file differs from the stamp, or "" if it does not."""
-    size, version, _ = file.info
-    if size != stamp.size:
-        return f"{size} bytes, not {stamp.size}"
-    if version and version == stamp.version:
+    info = file.info
+    if info.size != stamp.size:
+        return f"{info.size} bytes, not {stamp.size}"
+    if info.tag and info.tag == stamp.version:
         return ""
     # A copy on another store has another version too, so only the bytes can tell.
     if stamp.ends and checksum_of_ends(file) not in ("", stamp.ends):

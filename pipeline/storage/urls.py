@@ -112,7 +112,8 @@ def as_path(path: str) -> str:
 
 
 def file_name(url: str) -> str:
-    return (unquote(url) if is_web(url) else url).rpartition("/")[2]
+    path = unquote(url) if is_web(url) else url
+    return path.rpartition("/")[2]
 
 
 def shard_name(url: str) -> str:
@@ -176,6 +177,5 @@ def shared_signature(url: str) -> str:
     signs_one = "policy" not in values and any(map(_OBJECT_SIGNATURE.fullmatch, values))
     if signs_one or values.get("sr") in ("b", "bs", "bv", "f"):
         return ""
-    return (
-        f"?{query}" if any("sig" in name or SECRET_OPTION.search(name) for name in values) else ""
-    )
+    is_credential = any("sig" in name or SECRET_OPTION.search(name) for name in values)
+    return f"?{query}" if is_credential else ""

@@ -25,7 +25,8 @@ def transport_for(location: Location) -> Transport:
 
     Call it only on the I/O thread, because the cache has no lock.
     """
-    store, options = store_of(location.url), options_for(location.url, location.storage)
+    store = store_of(location.url)
+    options = options_for(location.url, location.storage)
     kind: type[Transport] = _imported(store.transport)
     variables = [os.environ.get(name) for name in store.endpoint_variables + kind.variables]
     key = kind, repr(options), tuple(variables)

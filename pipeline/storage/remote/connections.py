@@ -27,7 +27,8 @@ class _CappedConnector(TCPConnector):
         self._last_uses: WeakKeyDictionary[Any, Connection] = WeakKeyDictionary()  # oldest first
 
     async def connect(self, *arguments: Any, **options: Any) -> Connection:
-        connection, uses = await super().connect(*arguments, **options), self._last_uses
+        connection = await super().connect(*arguments, **options)
+        uses = self._last_uses
         uses.pop(connection.protocol, None)
         uses[connection.protocol] = connection
         idle = (protocol for protocol, use in uses.items() if use.closed)

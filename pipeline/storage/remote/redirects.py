@@ -30,6 +30,9 @@ class Target:
     tag: str = ""  # the version, if the redirect gave one
     failures: int = 0  # in a row
 
+    def is_fresh(self) -> bool:
+        return time.monotonic() - self.found_at < _FRESH_SECONDS
+
 
 class Route:
     """Remembers the target of one URL.
@@ -54,7 +57,7 @@ class Route:
         known = self._target
         if known and known.url == self._url:
             return await follow(Target(self._url))
-        if known and known.failures < _MOST_FAILURES and (knows_version or _is_fresh(known)):
+        if known and known.failures < _MOST_FAILURES and (knows_version or known.is_fresh()):
             try:
                 return await follow(known)
             except HttpStatusError as refusal:
@@ -85,11 +88,14 @@ class Route:
         for _ in range(_MOST_HOPS):
             # Do not send Range or If-Match to the server that signs. The Hub may include the Range
             # in its signature, and that target would then be useless for other ranges.
-            is_signer = old and site_of(target.url) == site_of(self._url) != site_of(old.url)
+            is_signer = old is not None and site_of(target.url) == site_of(self._url) != site_of(
+                old.url
+            )
             try:
                 response = await send(method, target.url, {} if is_signer else headers)
             except BaseException as error:  # a stall arrives as a CancelledError
-                target.failures += not isinstance(error, HttpStatusError) or error.status >= 500
+                if not isinstance(error, HttpStatusError) or error.status >= 500:
+                    target.failures += 1
                 raise
             target.failures = 0
             if response.status < 300:
@@ -105,7 +111,3 @@ class Route:
             tag = response.headers.get("x-linked-etag", target.tag)
             self._target = target = replace(target, url=url, tag=tag)
         raise StorageError("The server redirects too many times.")
-
-
-def _is_fresh(target: Target) -> bool:
-    return time.monotonic() - target.found_at < _FRESH_SECONDS

@@ -52,8 +52,9 @@ class RetryPolicy:
 
     def progress(self) -> None:
         """Records that the read has made progress, which restarts the deadline."""
-        self._began, self._failures, self._quota_wait = time.monotonic(), 0, 0.0
-        self._forced_retries = 0
+        self._began = time.monotonic()
+        self._failures = self._forced_retries = 0
+        self._quota_wait = 0.0
         self._known_cause = ""  # the cause of the last failure that was not a stall
 
     @property
@@ -84,20 +85,22 @@ class RetryPolicy:
         must_retry = False
         if isinstance(error, RetryAnyway):
             self._forced_retries += 1
-            must_retry, error = self._forced_retries < error.tries, error.cause
+            must_retry = self._forced_retries < error.tries
+            error = error.cause
         if isinstance(error, PipelineError) and not must_retry:
             text = location.storage.scrubbed(str(error))
-            raise type(error)(
-                text if location.name in text else f"{location.name}: {text}"
-            ) from None
+            if location.name not in text:
+                text = f"{location.name}: {text}"
+            raise type(error)(text) from None
         is_stall = isinstance(error, (asyncio.TimeoutError, TimeoutError))
-        kind = (
-            ""
-            if isinstance(error, (HttpStatusError, PipelineError))
-            else f"{type(error).__name__}: "
-        )
-        cause = "the transfer stalled" if is_stall else location.storage.scrubbed(f"{kind}{error}")
-        if not must_retry and (fatal := _fatal(error, location, cause, self.transport)):
+        if is_stall:
+            cause = "the transfer stalled"
+        elif isinstance(error, (HttpStatusError, PipelineError)):
+            cause = location.storage.scrubbed(str(error))
+        else:
+            cause = location.storage.scrubbed(f"{type(error).__name__}: {error}")
+        fatal = None if must_retry else _fatal(error, location, cause, self.transport)
+        if fatal:
             raise fatal from None
         # The last try gets only the rest of the deadline, so it often ends in a stall. Report the
         # earlier cause too.
@@ -108,7 +111,8 @@ class RetryPolicy:
         self._failures += 1
         pause = _jitter.uniform(0.5, 1) * min(self.stall, 0.025 * 2 ** min(self._failures, 20))
         if isinstance(error, HttpStatusError):
-            pause += (wait := error.wait)
+            wait = error.wait
+            pause += wait
             # Waiting for a quota extends the deadline, because the store is not down. The Hub's
             # quota window alone is as long as the default deadline.
             if error.status == 429:

@@ -46,7 +46,7 @@ async def find_version(location: Location) -> Version:
         with suppress(HttpStatusError):
             reply = await retries.transport.head(location.url)
             reply.close()
-            version = _version_in(reply)[1]
+            _, version = _version_in(reply)
             if version.has_ranges and version.size >= 0:
                 return version
         try:
@@ -56,7 +56,8 @@ async def find_version(location: Location) -> Version:
                 return Version(0, "", True)
             raise
         reply.close()
-        return _version_in(reply)[1]._replace(has_ranges=reply.status == 206)
+        _, version = _version_in(reply)
+        return version._replace(has_ranges=reply.status == 206)
 
     return await retries.attempt(ask)
 
@@ -78,18 +79,17 @@ class Transfer:
 
     async def read(self, count: int) -> bytes:
         """Returns the next `count` bytes, or fewer only at the end of the object."""
-        retries, parts, goal = RetryPolicy(self._location), list[bytes](), self.offset + count
+        retries = RetryPolicy(self._location)
+        parts: list[bytes] = []
+        goal = self.offset + count
         while True:
             try:
                 await self._receive(parts, goal, retries)
                 return b"".join(parts)
             except Exception as error:
                 self.close()
-                if (
-                    isinstance(error, HttpStatusError)
-                    and error.status == 416
-                    and self.version is None
-                ):
+                is_past_the_end = isinstance(error, HttpStatusError) and error.status == 416
+                if is_past_the_end and self.version is None:
                     return b""  # an empty object has no first byte
                 await retries.recover(error, self.offset)
 
@@ -137,4 +137,5 @@ class Transfer:
             raise replaced(self._location)
         if start > self.offset:
             raise OSError(f"got a reply from offset {start} instead of {self.offset}")
-        self.version, self._unwanted = pinned or version, self.offset - start
+        self.version = pinned or version
+        self._unwanted = self.offset - start

@@ -14,8 +14,16 @@ T = TypeVar("T")
 # The entries of fsspec's `info` that can serve as a version. States hold a digest of the first one
 # that a file has, so add new names at the end.
 _VERSION_KEYS = (
-    *("ETag", "etag", "generation", "md5Hash", "mtime", "last_modified"),
-    *("blob_id", "xet_hash", "lfs", "LastModified"),
+    "ETag",
+    "etag",
+    "generation",
+    "md5Hash",
+    "mtime",
+    "last_modified",
+    "blob_id",
+    "xet_hash",
+    "lfs",
+    "LastModified",
 )
 
 
@@ -45,7 +53,8 @@ class FsspecStore(Transport):
         data, headers = await self._in_thread(
             url, lambda fs, path: (fs.cat_file(path, start=start, end=stop), _headers(fs, path))
         )
-        body, size = io.BytesIO(data), headers["content-length"]
+        body = io.BytesIO(data)
+        size = headers["content-length"]
 
         async def read(count: int) -> bytes:
             return body.read(count)
@@ -58,11 +67,13 @@ class FsspecStore(Transport):
         def find(files: Any, path: str) -> list[str]:
             files.invalidate_cache()
             found = files.find(path, None if deep else 1, withdirs=not deep, detail=True)
-            return [
-                f"{folder}/{below}" + "/" * (info["type"] == "directory")
-                for name, info in found.items()
-                if (below := name[len(path) :].strip("/"))
-            ]
+            urls = []
+            for name, info in found.items():
+                below = name[len(path) :].strip("/")
+                if below:
+                    slash = "/" if info["type"] == "directory" else ""
+                    urls.append(f"{folder}/{below}{slash}")
+            return urls
 
         return await self._in_thread(folder, find), None
 

@@ -80,12 +80,15 @@ class Web(Transport):
         return Web(Web.harmless(self.options))
 
     async def head(self, url: str) -> Reply:
-        return (await self.request("HEAD", url, {}))[0]
+        reply, _ = await self.request("HEAD", url, {})
+        return reply
 
     async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
-        pin = {"If-Match": tag} if tag.startswith('"') else {}  # a weak tag never matches
-        headers = {"Range": range_header(start, stop), **pin}
-        return (await self.request("GET", url, headers, knows_version=bool(tag)))[0]
+        headers = {"Range": range_header(start, stop)}
+        if tag.startswith('"'):  # a weak tag never matches
+            headers["If-Match"] = tag
+        reply, _ = await self.request("GET", url, headers, knows_version=bool(tag))
+        return reply
 
     async def request(
         self, method: str, url: str, headers: dict[str, str], knows_version: bool = False

@@ -45,7 +45,8 @@ class HubLinks(Web):
     @staticmethod
     def harmless(options: Mapping[str, Any]) -> dict[str, Any]:
         """Also keeps a token that is evidently the Hub's. S3 and Cloud Storage have one too."""
-        kept, token = Web.harmless(options), options.get("token")
+        kept = Web.harmless(options)
+        token = options.get("token")
         if isinstance(token, bool) or str(token).startswith("hf_"):
             kept["token"] = token
         return kept
@@ -89,18 +90,19 @@ class Hub(HubLinks):
     def _parse(self, url: str) -> _HubPath:
         if not is_web(self._endpoint):
             raise ArgumentError("The Hub's endpoint must start with https:// or http://.")
-        if not (match := _URL.fullmatch(url)):
+        match = _URL.fullmatch(url)
+        if not match:
             raise ArgumentError(
                 "Expected hf://datasets/OWNER/NAME/PATH or hf://datasets/OWNER/NAME@REVISION/PATH."
             )
         revision = quote(unquote(match["revision"] or "main"), safe="")
-        kind, path = match["kind"] or "model", match["path"] or ""
-        return _HubPath(match["root"], kind, match["repo"], revision, path)
+        kind = match["kind"] or "model"
+        return _HubPath(match["root"], kind, match["repo"], revision, match["path"] or "")
 
     def _link(self, url: str) -> str:
-        _, kind, repo, revision, path = self._parse(url)
-        section = "" if kind == "model" else f"/{kind}s"
-        return f"{self._endpoint}{section}/{repo}/resolve/{revision}/{quote(path)}"
+        file = self._parse(url)
+        section = "" if file.kind == "model" else f"/{file.kind}s"
+        return f"{self._endpoint}{section}/{file.repo}/resolve/{file.revision}/{quote(file.path)}"
 
     async def _read(self, method: str, url: str, headers: dict[str, str], tag: str = "") -> Reply:
         reply, target = await self.request(method, self._link(url), headers, bool(tag))
@@ -131,13 +133,14 @@ class Hub(HubLinks):
             raise
         with closing(response):
             entries = json.loads(await response.read())
-        urls = [
-            f"{root}/{entry['path']}" + "/" * (entry["type"] == "directory")
-            for entry in entries
-            if entry["type"] == "file" or not deep
-        ]
+        urls = []
+        for entry in entries:
+            if entry["type"] == "file":
+                urls.append(f"{root}/{entry['path']}")
+            elif not deep:
+                urls.append(f"{root}/{entry['path']}/")
         onward = _NEXT_PAGE.search(response.headers.get("link", ""))
-        return urls, onward and urljoin(page, onward[1])
+        return urls, urljoin(page, onward[1]) if onward else None
 
     async def put(self, url: str, data: bytes) -> None:
         await self._writer.put(url, data)
@@ -160,7 +163,8 @@ def _saved_token() -> str:
     The result is not cached, because the token may change during a long job.
     """
     variable = os.environ.get
-    if token := variable("HF_TOKEN") or variable("HUGGING_FACE_HUB_TOKEN"):
+    token = variable("HF_TOKEN") or variable("HUGGING_FACE_HUB_TOKEN")
+    if token:
         return token
     home = variable("HF_HOME", f"{variable('XDG_CACHE_HOME', '~/.cache')}/huggingface")
     with suppress(OSError):

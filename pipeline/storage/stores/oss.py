@@ -16,7 +16,8 @@ class Oss(S3):
     variables = ("OSS_REGION", "OSS_ACCESS_KEY_ID", "OSS_ACCESS_KEY_SECRET", "OSS_SESSION_TOKEN")
 
     def s3fs_options(self) -> dict[str, Any]:
-        options, client = dict(self.options), self.options.get("client_kwargs", {})
+        options = dict(self.options)
+        client = options.get("client_kwargs", {})
         endpoint = (
             options.pop("endpoint", None)  # the name that ossfs uses
             or options.get("endpoint_url")

@@ -18,7 +18,6 @@ from typing import Any
 
 from aiobotocore.awsrequest import AioAWSResponse
 from aiobotocore.httpsession import AIOHTTPSession
-from aiobotocore.response import StreamingBody
 from aiobotocore.session import AioSession
 from aiohttp import ClientResponse
 from botocore.auth import S3SigV4Auth
@@ -51,11 +50,10 @@ _BETWEEN_LOOK_UPS = 1.0  # the least time between two look-ups of credentials, i
 _OWN_CONNECTIONS = {"client_cert", "connector_args", "http_session_cls", "proxies_config"}
 _SIGV4 = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/,]+)/s3/aws4_request,")
 # A request with any other header, such as a payer or an SSE-C key, needs botocore's client.
-_PLAIN_HEADERS = {
-    *("host", "user-agent", "accept", "accept-encoding", "range", "if-match"),
-    *("authorization", "x-amz-date", "x-amz-content-sha256", "x-amz-security-token"),
-    *("x-amz-checksum-mode", "amz-sdk-invocation-id", "amz-sdk-request"),
-}
+_PLAIN_HEADER = re.compile(
+    "host|user-agent|accept|accept-encoding|range|if-match|authorization"
+    "|x-amz-(date|content-sha256|security-token|checksum-mode)|amz-sdk-(invocation-id|request)"
+)
 _WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 
 
@@ -70,7 +68,8 @@ class S3(Transport):
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
         self._connecting: asyncio.Task[Any] | None = None  # shared by all waiting requests
-        self._connected_at, self._has_expired = -math.inf, False
+        self._connected_at = -math.inf
+        self._has_expired = False
         self._direct: dict[tuple[Any, str], _DirectBucket] = {}  # by client and bucket
 
     def s3fs_options(self) -> dict[str, Any]:
@@ -91,7 +90,9 @@ class S3(Transport):
     async def _call(self, method: str, url: str, key: str = "Key", **arguments: Any) -> Any:
         bucket, _, path = url.partition("://")[2].partition("/")
         self.check_pause(bucket)
-        connecting = self._connecting = self._connecting or asyncio.create_task(self._connect())
+        if self._connecting is None:
+            self._connecting = asyncio.create_task(self._connect())
+        connecting = self._connecting
         try:
             files = await asyncio.shield(connecting)
         except Exception:
@@ -100,7 +101,7 @@ class S3(Transport):
         try:
             client = await files.get_s3(bucket)
             arguments |= _extra_arguments(files, client, method)
-            if method == "get_object" and path:
+            if method == "get_object":
                 return await self._get_object(client, bucket, path, arguments)
             return await getattr(client, method)(Bucket=bucket, **{key: path}, **arguments)
         except NoCredentialsError:
@@ -114,7 +115,8 @@ class S3(Transport):
             raise RetryAnyway(missing, math.inf if self._has_expired else 3) from None
         except ClientError as error:
             metadata = error.response.get("ResponseMetadata", {})
-            status, headers = metadata.get("HTTPStatusCode", 500), metadata.get("HTTPHeaders", {})
+            status = metadata.get("HTTPStatusCode", 500)
+            headers = metadata.get("HTTPHeaders", {})
             code = str(error.response.get("Error", {}).get("Code") or "")
         refusal = self.refusal(bucket, status, "" if code.isdecimal() else code, headers)
         if code not in _EXPIRED_CODES:
@@ -125,20 +127,22 @@ class S3(Transport):
         self._discard(connecting)
         raise RetryAnyway(refusal)
 
-    async def _get_object(self, client: Any, bucket: str, key: str, arguments: Any) -> Any:
-        if direct := self._direct.get((client, bucket)):
-            response = await direct.get_object(key, arguments["Range"], arguments.get("IfMatch"))
-            if response is not None:
-                return response
+    async def _get_object(self, client: Any, bucket: str, key: str, arguments: Any) -> Reply:
+        direct = self._direct.get((client, bucket))
+        if direct and key:  # without a key, the GET would list the S3 bucket
+            reply = await direct.get(key, arguments["Range"], arguments.get("IfMatch"))
+            if reply is not None:
+                return reply
             self._direct.pop((client, bucket), None)
         response = await client.get_object(Bucket=bucket, Key=key, **arguments)
+        metadata, body = response["ResponseMetadata"], response["Body"]
         # A session from the user may have hooks, which must see every request.
-        is_plain = arguments.keys() <= {"Range", "IfMatch"} and not self.options.get("session")
-        if is_plain and (
-            direct := _DirectBucket.from_response(client, key, _raw(response["Body"]))
-        ):
-            self._direct[client, bucket] = direct
-        return response
+        if arguments.keys() <= {"Range", "IfMatch"} and not self.options.get("session"):
+            # In older versions of aiobotocore, the body is a proxy for aiohttp's response.
+            direct = _DirectBucket.from_response(client, key, getattr(body, "raw_stream", body))
+            if direct:
+                self._direct[client, bucket] = direct
+        return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], body.read, body.close)
 
     async def head(self, url: str) -> Reply:
         response = await self._call("head_object", url)
@@ -146,16 +150,16 @@ class S3(Transport):
 
     async def get(self, url: str, start: int, stop: int | None, tag: str) -> Reply:
         pin = {"IfMatch": tag} if tag else {}
-        response = await self._call("get_object", url, Range=range_header(start, stop), **pin)
-        metadata, body = response["ResponseMetadata"], response["Body"]
-        return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], body.read, body.close)
+        reply: Reply = await self._call("get_object", url, Range=range_header(start, stop), **pin)
+        return reply
 
     async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
         bucket = "/".join(prefix.split("/")[:3])
         if bucket.endswith(("--x-s3", "--xa-s3")):  # a directory bucket lists only whole folders
             prefix = prefix[: prefix.rindex("/") + 1]
         arguments = {} if deep else {"Delimiter": "/"}
-        arguments |= {"ContinuationToken": token} if token else {}
+        if token:
+            arguments["ContinuationToken"] = token
         page = await self._call("list_objects_v2", prefix, key="Prefix", **arguments)
         names = [file["Key"] for file in page.get("Contents", ()) if file["Key"][-1] != "/"]
         names += [folder["Prefix"] for folder in page.get("CommonPrefixes", ())]
@@ -166,11 +170,6 @@ class S3(Transport):
 
     async def delete(self, url: str) -> None:
         await self._call("delete_object", url)
-
-
-def _raw(body: Any) -> Any:
-    """Returns aiohttp's response. In older versions of aiobotocore, the body is a proxy for it."""
-    return getattr(body, "raw_stream", body)
 
 
 def _extra_arguments(files: Any, client: Any, method: str) -> dict[str, Any]:
@@ -257,8 +256,9 @@ class _SharedConnections(_WithoutRedirects):
 def _ssl_context(authorities: bool | str) -> ssl.SSLContext:
     context: ssl.SSLContext = create_urllib3_context()
     context.check_hostname = True
+    path = get_cert_path(authorities)
     try:
-        context.load_verify_locations(path := get_cert_path(authorities))
+        context.load_verify_locations(path)
     except OSError as error:
         raise StorageError(f"Cannot read the certificates in {path}: {error}") from None
     return context
@@ -296,7 +296,7 @@ class _DirectBucket:
             url.raw_path.endswith(f"/{_quoted(key)}")
             and not url.query_string
             and not connections.proxies.proxy_url_for(str(url))
-            and _PLAIN_HEADERS.issuperset(map(str.lower, headers))
+            and all(_PLAIN_HEADER.fullmatch(name.lower()) for name in headers)
             and (scope or "authorization" not in headers)
         )
         if not is_plain:
@@ -310,8 +310,8 @@ class _DirectBucket:
             region=scope[1] if scope else "",
         )
 
-    async def get_object(self, key: str, wanted: str, tag: str | None) -> dict[str, Any] | None:
-        """Acts like the client's `get_object`, but returns None if the S3 bucket has moved."""
+    async def get(self, key: str, wanted: str, tag: str | None) -> Reply | None:
+        """Returns None if the S3 bucket has moved. It raises what the client would raise."""
         url = self.prefix + _quoted(key)
         headers = {"host": self.host, "range": wanted}
         if tag:
@@ -324,9 +324,7 @@ class _DirectBucket:
         headers["user-agent"] = self.user_agent
         response = await self.connections.request("GET", url, headers)
         if response.status < 300:
-            metadata = {"HTTPStatusCode": response.status, "HTTPHeaders": response.headers}
-            body = StreamingBody(response, response.headers.get("content-length"))
-            return {"ResponseMetadata": metadata, "Body": body}
+            return Reply(response.status, response.headers, response.content.read, response.close)
         answer = {"status_code": response.status, "headers": response.headers}
         parsed = RestXMLParser().parse(answer | {"body": await response.read()}, None)
         if response.status < 400 or parsed.get("Error", {}).get("Code") in _WRONG_REGION:
