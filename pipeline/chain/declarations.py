@@ -217,7 +217,3 @@ class ListingStage(DeclaredStage):
     def place(self, state: State) -> Any:
         """Returns the place in a state, in a form that does not depend on the other entries."""
         raise NotImplementedError
-
-
-class ContractStage(DeclaredStage):
-    """A built-in stage whose `run` gets the public context, and is checked like a user's stage."""

@@ -8,11 +8,11 @@ import webdataset as wds
 
 from pipeline.base.errors import ArgumentError
 from pipeline.chain.contract import Contract
-from pipeline.chain.declarations import ContractStage, DeclaredStage
+from pipeline.chain.declarations import DeclaredStage
 from pipeline.chain.links import Flow, Link
 from pipeline.chain.traits import NOTHING, Traits
 from pipeline.interop.stock import StockStage
-from pipeline.interop.user import ContractAdapter, UserStage
+from pipeline.interop.user import UserStage
 
 
 def stages_of(pipeline: Any, may_repeat: bool = False) -> list[Any]:
@@ -69,8 +69,6 @@ def _declared(stage: Any, is_first: bool) -> DeclaredStage:
     if not isinstance(stage, Contract):
         return StockStage(stage, is_first)
     declared = stage if isinstance(stage, DeclaredStage) else UserStage(stage)
-    if isinstance(stage, ContractStage):
-        declared = ContractAdapter(stage)
     if is_first and declared.traits.takes != NOTHING:
         raise ArgumentError(f"{declared.kind} needs a stage before it, such as shards()")
     if not is_first and declared.traits.takes == NOTHING:

@@ -8,16 +8,16 @@ from typing import Any
 
 from pipeline.base.arguments import number
 from pipeline.base.batch_address import BATCH_ADDRESS, for_each_sample, restore_members
-from pipeline.base.errors import DataError, StateError
+from pipeline.base.errors import StateError
 from pipeline.base.sample import ADDRESS, Sample, count_samples
 from pipeline.base.threads import ONE_AT_A_TIME
 from pipeline.chain.contract import Contract
-from pipeline.chain.declarations import Change, ContractStage, DeclaredStage, State
+from pipeline.chain.declarations import DeclaredStage, State
 from pipeline.chain.traits import BATCHES, UNKNOWN, Traits
 from pipeline.interop.global_random import StageRandom, merged_calls
 from pipeline.runtime.buffer import Buffer
-from pipeline.runtime.context import OBSERVATIONS, OBSERVED, Context, Runner
-from pipeline.runtime.guards import StarvationGuard, note_sample
+from pipeline.runtime.context import Context, Runner
+from pipeline.runtime.guards import StarvationGuard, check_may_drop, note_sample
 
 _NO_RESTORE = (
     "cannot restore its output. Define restore_sample(self, sample). In a filter, it just returns "
@@ -65,21 +65,6 @@ class UserStage(DeclaredStage):
         return {"json": text} | merged_calls(states)
 
 
-class ContractAdapter(UserStage):
-    """Runs a `ContractStage` like a user's stage, but with its own traits and configuration."""
-
-    stage: ContractStage
-
-    def __init__(self, stage: ContractStage) -> None:
-        self.stage, self.kind, self.traits = stage, stage.kind, stage.traits
-
-    def config(self) -> State:
-        return self.stage.config()
-
-    def on_change(self, then: State, now: State) -> Change:
-        return self.stage.on_change(then, now)
-
-
 def _defines(stage: Contract, method: str) -> bool:
     return getattr(getattr(stage, method), "__func__", None) is not getattr(Contract, method)
 
@@ -99,10 +84,9 @@ class StageContext:
     def __init__(self, context: Context) -> None:
         self.state: State = json.loads(context.state.get("json", "{}"))
         self._context, self._buffers = context, dict[str, HeldItems]()
-        self._random = StageRandom(context)
         self._arrived: dict[int, list[Sample]] = {}  # copies of the last input's samples
         self._is_idle = False  # no input was taken and no buffer popped since the last yield
-        self._may_drop = context.flow.is_split_late or not context.flow.kept_in_step_by
+        self._has_ended = False  # the input has ended
 
     def buffer(self, name: str) -> "HeldItems":
         if name not in self._buffers:
@@ -111,17 +95,13 @@ class StageContext:
         return self._buffers[name]
 
     def drop(self, reason: str, *, samples: int = 1) -> None:
-        if samples and not self._may_drop:
-            raise DataError(
-                f"{self._context.name} drops samples after {self._context.flow.kept_in_step_by}, "
-                "which puts ranks out of step. Move it before that stage."
-            )
+        if samples and not self._has_ended:  # at the end, ranks are out of step anyway
+            check_may_drop(self._context.link)
         self._context.drop(str(reason), samples=samples)
 
     def observe(self, name: str, value: float) -> None:
         value = number(f"The observed {name}", value, -sys.float_info.max)
-        self._context.counts[OBSERVED, str(name)] += value
-        self._context.counts[OBSERVATIONS, str(name)] += 1
+        self._context.observe(str(name), value)
 
     def _remember(self, sample: Any) -> None:
         if origin := _origin_of(sample):
@@ -179,22 +159,21 @@ class _UserRunner(Runner):
         self._inside = context.held  # samples taken and not yielded, including dropped ones
         self._item: Any = None
         self._guard = StarvationGuard(f"{context.name} drops everything")
-        self._random = self._user_context._random
-        self._is_the_users = not isinstance(stage, ContractStage)
+        self._random = StageRandom(context)
 
     def __iter__(self) -> Iterator[Any]:
         context = self.context
         for name in list(context.buffers):
             context.buffer(name)  # restoring runs earlier stages, which seed the generators too
         try:
-            self._seed_for(None)
+            self._random.seed_for(None)
             for item in self._stage.run(self._feed(), self._user_context):
                 self._random.give_back()
                 self._guard.misses = 0
                 if context.environment.is_tracked:
                     self._count_out(item)
                 yield item
-                self._seed_for(None)  # as at the top of `run`, where a resume would continue
+                self._random.seed_for(None)  # as at the top of `run`, where a resume would continue
         except Exception as error:
             note_sample(error, context.name, self._item)
             raise
@@ -203,10 +182,6 @@ class _UserRunner(Runner):
         context.unbuffered = 0
         if context.environment.is_tracked and (unaccounted := self._unaccounted()) > 0:
             context.drop(context.link.stage.kind, samples=unaccounted)
-
-    def _seed_for(self, item: Any) -> None:
-        if self._is_the_users:
-            self._random.seed_for(item)
 
     def _feed(self) -> Iterator[Any]:
         user_context = self._user_context
@@ -217,14 +192,14 @@ class _UserRunner(Runner):
             user_context._arrived.clear()
             for_each_sample(item, user_context._remember)
             self._item, user_context._is_idle = item, False
-            self._seed_for(item)
+            self._random.seed_for(item)
             yield item
             self._random.give_back()
             if self.context.dropped > dropped:
                 self._guard.miss(item)
             self._item = None
-        # At the end of the data, ranks are out of step anyway.
-        user_context._may_drop, user_context._is_idle = True, False
+        user_context._has_ended = True
+        user_context._is_idle = False
         self._random.seed_again()  # no new seed, as a resumed run may get here once more
 
     def _unaccounted(self) -> int:
@@ -256,9 +231,9 @@ class _UserRunner(Runner):
             raise StateError(f"{self.context.name} {obstacle}")
         items = restore_members(addresses, self.upstream.restore_samples, mark=False)
         restore: Callable[[Any], Any] = partial(for_each_sample, change=self._stage.restore_sample)
-        if self._is_the_users and self.context.flow.items == BATCHES:
+        if self.context.flow.items == BATCHES:
             restore = self._random.around(restore)  # `run` got one seed for the whole batch
-        elif self._is_the_users:
+        else:
             seeded = self._random.around(self._stage.restore_sample)
             restore = partial(for_each_sample, change=seeded)
         with ONE_AT_A_TIME:

@@ -122,6 +122,10 @@ class Context:
         self.counts["dropped", reason] += samples
         self.dropped += samples
 
+    def observe(self, name: str, value: float) -> None:
+        self.counts[OBSERVED, name] += value
+        self.counts[OBSERVATIONS, name] += 1
+
     def note_largest(self, name: str, value: float) -> None:
         self.counts[LARGEST, name] = max(self.counts[LARGEST, name], value)
 

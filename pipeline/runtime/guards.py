@@ -1,4 +1,4 @@
-"""Errors for streams that would keep failing for ever, and notes on users' exceptions."""
+"""Errors for streams that keep failing or fall out of step, and notes on users' exceptions."""
 
 import sys
 import warnings
@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.base.errors import DataError, PipelineError, log
 from pipeline.base.limits import FAILURE_PERCENT, FAILURES_IN_A_ROW
 from pipeline.base.sample import Sample, ShardPass, address_of, field_names, label
+from pipeline.chain.links import Link
 
 _PATIENCE = 200
 
@@ -92,6 +93,15 @@ class LastingShare:
                 f"{last_failure} {self._failures} of the last {self._samples} samples "
                 f"{self._complaint}. Their percentage",
             )
+
+
+def check_may_drop(link: Link) -> None:
+    """Raises for a stage that regroups samples, if a drop would put the ranks out of step."""
+    if link.flow.kept_in_step_by and not link.flow.is_split_late:
+        raise DataError(
+            f"{link.name} drops samples after {link.flow.kept_in_step_by}, "
+            "which puts ranks out of step. Move it before that stage."
+        )
 
 
 def note_sample(error: Exception, function: str, item: Any) -> None:

@@ -182,21 +182,47 @@ def test_tensors_of_different_types_keep_their_values_in_a_worker():
     assert batch["mask"].tolist() == [[1], [300]]
 
 
-class copied(wp.Stage):
-    """A user's copy of `batch`, without the declarations that our own stages have."""
+class squeezed(wp.Stage):
+    """Makes two tensors of every four samples. The first counts for all four."""
 
-    run = wp.batch.run
+    def run(self, samples, context):
+        for _ in zip(samples, samples, samples, samples, strict=False):
+            yield torch.ones(1)
+            yield torch.ones(1)
 
-    def __init__(self, size, cost):
-        self.size, self.cost, self.buffer, self.drop_last = size, cost, 6, False
+
+class doubled(wp.Stage):
+    def run(self, samples, context):
+        for _ in samples:
+            yield torch.ones(1)
+            yield torch.ones(1)
 
 
-@pytest.mark.parametrize("cost", [None, tokens])
-def test_it_needs_only_the_public_contract(folder, cost):
-    theirs, ours = (samples_of(folder, s) for s in (copied(15, cost), wp.batch(15, cost, 6)))
-    wp.check_resume(theirs, 6)
-    theirs, ours = wp.Loader(theirs), wp.Loader(ours)
-    assert plain(take(theirs, 20)) == plain(take(ours, 20)) and theirs.stats() == ours.stats()
+@pytest.mark.parametrize("stage", [squeezed(), doubled()], ids=["squeezed", "doubled"])
+@pytest.mark.parametrize("cost", [None, float])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_stats_balance_where_an_item_is_not_one_sample(folder, stage, cost, drop_last):
+    loader = wp.Loader(samples_of(folder, stage, wp.batch(5, cost, 6, drop_last), passes=1))
+    for _ in loader:
+        assert assert_balanced(loader)["delivered"] >= 0
+    assert assert_balanced(loader)["held"] == 0
+
+
+def test_an_error_in_cost_names_the_sample(folder):
+    with pytest.raises(KeyError) as caught:
+        take(samples_of(folder, wp.batch(9, COST)), 1)
+    told = [*caught.value.args, *getattr(caught.value, "__notes__", ())]
+    assert "in batch, on sample 's" in str(told)
+
+
+def test_packing_may_not_drop_after_a_synchronised_bucket(folder):
+    class first_of_each(wp.Stage):
+        def run(self, batches, context):
+            return (sample for (sample,) in batches)
+
+    data = samples_of(folder, wp.bucket(TABLE, 1, True), first_of_each(), wp.batch(1, tokens))
+    with pytest.raises(wp.PipelineError, match="batch drops samples after a synchronised"):
+        take(wp.Loader(data), 1)
 
 
 def test_a_users_stage_can_observe(folder):

@@ -1,4 +1,4 @@
-"""The `batch` stage. Its `run` uses only the public stage contract, so users can copy it."""
+"""The `batch` stage: lists of a fixed length, or packed up to a budget."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,22 +7,27 @@ from itertools import islice
 from typing import Any
 
 from pipeline.base.arguments import check_int, function_name, number
+from pipeline.base.batch_address import restore_members
 from pipeline.base.errors import ArgumentError, BrokenSample
 from pipeline.base.sample import Sample, count_samples, is_shard
-from pipeline.chain.declarations import Change, ContractStage, State
+from pipeline.chain.declarations import Change, State
 from pipeline.chain.traits import BATCHES, SAMPLES, Traits
 from pipeline.chain.validation import wrong_items
-from pipeline.runtime.guards import FailureRun
+from pipeline.interop.global_random import StageRandom, merged_calls
+from pipeline.runtime.context import Context, Runner
+from pipeline.runtime.guards import FailureRun, StarvationGuard, check_may_drop, note_sample
 from pipeline.stages.builtin_stage import BuiltinStage
 
+_WAITING = "user:waiting"  # the packer's buffer; saved states contain this name
 # The most samples in a batch. Without a cap, samples that cost nothing would never complete one.
 _MOST_SAMPLES = 100_000
 _STEPS = 1 << 14  # a room of up to this many tokens is filled exactly
 # The search stops once one cost, or several, leave no more than this share of the budget unused.
-_LEFT_BY_ONE, _LEFT_BY_SEVERAL = 0.01, 0.002
+_LEFT_BY_ONE = 0.01
+_LEFT_BY_SEVERAL = 0.002
 
 
-class batch(ContractStage, BuiltinStage):
+class batch(BuiltinStage):
     """Yields lists of `size` samples, or with `cost`, lists that are packed up to a budget.
 
     Without `cost`, the samples keep their order. With `cost`, the costs in a batch add up to nearly
@@ -62,105 +67,147 @@ class batch(ContractStage, BuiltinStage):
             raise ArgumentError(f"cost must be a function that takes a sample, not {cost!r}")
         elif not number("size", size):
             raise ArgumentError("With cost=, size is the budget and must be more than 0")
-        self.size, self.cost = size, cost
-        self.buffer, self.drop_last = check_int("buffer", buffer), bool(drop_last)
+        self.size = size
+        self.cost = cost
+        self.buffer = check_int("buffer", buffer)
+        self.drop_last = bool(drop_last)
         packs = cost is not None
         self.traits = Traits(
             SAMPLES, BATCHES, packs=packs, holds=packs, may_regroup=True, is_surveyed=False
         )
 
     def config(self) -> State:
-        packing = self.cost and [function_name(self.cost), self.buffer]
+        packing = None if self.cost is None else [function_name(self.cost), self.buffer]
         return {"size": float(self.size), "packing": packing, "drop_last": self.drop_last}
 
     def on_change(self, then: State, now: State) -> Change:
         return Change.RESET
 
-    def run(self, items: Any, context: Any) -> Iterator[list[Sample]]:
-        samples = map(_as_one_sample, items)
+    def merge_states(self, states: list[State]) -> State:
+        return merged_calls(states)
+
+    def run(self, items: Any, context: Context) -> Runner:
         if self.cost is None:
-            batches = _counted(samples, int(self.size))
-        else:
-            cost = context._random.around(self.cost)  # a resume asks for held samples' costs again
-            batches = iter(_Packer(samples, context, cost, self.size, self.buffer))
-        for members, load, is_last in batches:
-            if self.drop_last and is_last and load < self.size:
-                context.drop("leftover", samples=len(members))
-            else:
-                context.observe("fill", load / self.size)
+            return _Batcher(self, context)
+        return _Packer(self, self.cost, context)
+
+
+class _Batcher(Runner):
+    """Makes batches by count."""
+
+    def __init__(self, stage: batch, context: Context) -> None:
+        super().__init__(context)
+        self._stage = stage
+        self._inside = context.held  # samples taken and not yielded, including dropped ones
+
+    def __iter__(self) -> Iterator[list[Sample]]:
+        samples = self._samples()
+        size = int(self._stage.size)
+        while members := list(islice(samples, size)):
+            if self._lets_out(members, len(members), is_last=len(members) < size):
                 yield members
             del members  # free any decoded pixels before the next batch is made
 
+    def _samples(self) -> Iterator[Sample]:
+        upstream = self.upstream
+        for item in upstream:
+            if isinstance(item, list) or count_samples(item) != 1:
+                raise wrong_items("batch", SAMPLES, "a shard" if is_shard(item) else "a batch")
+            self._inside += upstream.num_samples(item)
+            yield item
 
-# A batch, its total cost, and whether it is the last of the stream.
-_Made = tuple[list[Sample], float, bool]
+    def _lets_out(self, members: list[Sample], load: float, is_last: bool) -> bool:
+        """Counts a finished batch as delivered or as dropped. Returns whether to yield it."""
+        context = self.context
+        if self._stage.drop_last and is_last and load < self._stage.size:
+            context.drop("leftover", samples=self._samples_leaving())
+            return False
+        context.observe("fill", load / self._stage.size)
+        context.last_size = self._samples_leaving()
+        self._inside -= context.last_size
+        return True
+
+    def _samples_leaving(self) -> int:
+        """This is not the batch's length, as an item such as a tensor may count for several."""
+        leaving = self._inside - self.context.dropped - self.context.held
+        if leaving >= 0:
+            return leaving
+        # An earlier stage has made more items than it took samples, and each is held as one.
+        self.context.counts["repeated"] -= leaving
+        self._inside -= leaving
+        return 0
+
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        return restore_members(addresses, self.upstream.restore_samples, mark=False)
 
 
-def _as_one_sample(item: Any) -> Any:
-    if isinstance(item, list) or count_samples(item) != 1:
-        raise wrong_items("batch", SAMPLES, "a shard" if is_shard(item) else "a batch")
-    return item
-
-
-def _counted(samples: Iterator[Sample], size: int) -> Iterator[_Made]:
-    while members := list(islice(samples, size)):
-        yield members, len(members), len(members) < size
-        del members
-
-
-class _Packer:
+class _Packer(_Batcher):
     """Packs batches. Each choice depends only on the buffer, since a resume restores only that."""
 
-    def __init__(
-        self,
-        samples: Iterator[Sample],
-        context: Any,
-        cost: Callable[[Sample], float],
-        budget: float,
-        buffer: int,
-    ) -> None:
-        self._samples, self._context, self._cost = samples, context, cost
-        self._budget, self._buffer = budget, buffer
-        self._held = context.buffer("waiting")  # the oldest first
-        self._costs: list[float] = []
+    def __init__(self, stage: batch, cost: Callable[[Sample], float], context: Context) -> None:
+        super().__init__(stage, context)
+        self._cost = StageRandom(context).around(cost)  # a resume asks for held samples' costs
+        self._budget = stage.size
+        self._waiting = context.buffer(_WAITING, restore=False)
+        self._slots: list[int] = []  # of the waiting samples, the oldest first
+        self._costs: list[float] = []  # in the same order
         self._failures = FailureRun()
+        self._starvation = StarvationGuard(f"{context.name} drops everything")
 
-    def __iter__(self) -> Iterator[_Made]:
-        while len(self._costs) < len(self._held):  # samples that a resume has restored
-            if not self._admit(self._held[len(self._costs)]):
-                self._held.pop(len(self._costs))
-        self._top_up()
-        while self._held:
-            yield self._next_batch()
+    def __iter__(self) -> Iterator[list[Sample]]:
+        restored = self.context.buffer(_WAITING).items
+        for slot, sample in list(restored.items()):
+            if self._admit(sample):
+                self._slots.append(slot)
+            else:
+                self._waiting.take([slot])
+        samples = self._samples()
+        self._top_up(samples)
+        while self._slots:
+            members, load = self._next_batch(samples)
+            if self._lets_out(members, load, is_last=not self._slots):
+                self._starvation.misses = 0
+                yield members
+            del members  # free any decoded pixels before the next batch is made
+        rest = self._samples_leaving()  # if the last item dropped counted for several
+        if rest:
+            self.context.drop(self._stage.kind, samples=rest)
 
-    def _next_batch(self) -> _Made:
-        members, costs, load = list[Sample](), self._costs, 0.0
+    def _next_batch(self, samples: Iterator[Sample]) -> tuple[list[Sample], float]:
+        """Returns the samples and their total cost."""
+        members: list[Sample] = []
+        costs = self._costs
+        load = 0.0
 
         def take(places: list[int]) -> None:
             nonlocal load
             for taken, at in enumerate(places):
-                members.append(self._held.pop(at - taken))
+                members.extend(self._waiting.take([self._slots.pop(at - taken)]))
                 load += costs.pop(at - taken)
-            self._top_up()
+            self._top_up(samples)
 
         # Always take the oldest sample, so that no sample waits for more than `buffer` batches.
         take([0])
         # A batch fits only one sample of over half the budget. Take one if possible, or such
         # samples would pile up in the buffer.
         large = [cost for cost in costs if self._budget / 2 < cost <= self._budget - load]
-        take([costs.index(max(large))] if large else [])
+        if large:
+            take([costs.index(max(large))])
         # Continue in order of age, but leave as much room as `_best_fill` needs for a close fit.
         while costs and load + costs[0] + _room_to_choose(costs) <= self._budget:
             if len(members) >= _MOST_SAMPLES:
                 break
             take([0])
         take(_best_fill(costs, self._budget - load, self._budget))
-        return members, load, not costs
+        return members, load
 
-    def _top_up(self) -> None:
-        while len(self._costs) < self._buffer and (sample := next(self._samples, None)) is not None:
+    def _top_up(self, samples: Iterator[Sample]) -> None:
+        while len(self._slots) < self._stage.buffer:
+            sample = next(samples, None)
+            if sample is None:
+                return
             if self._admit(sample):
-                self._held.append(sample)
+                self._slots.append(self._waiting.append(sample))
 
     def _admit(self, sample: Sample) -> bool:
         """Records the sample's cost and returns True, or counts the sample as dropped."""
@@ -168,19 +215,28 @@ class _Packer:
             cost = _as_cost(self._cost(sample))
         except BrokenSample as error:
             self._failures.add(sample if isinstance(sample, dict) else {}, error)
-            self._context.drop("broken")
+            self._drop(sample, "broken")
             return False
+        except Exception as error:
+            note_sample(error, self.context.name, sample)
+            raise
         self._failures.length = 0
         if cost > self._budget:
-            self._context.drop("over budget")
+            self._drop(sample, "over budget")
             return False
         self._costs.append(cost)
         return True
 
+    def _drop(self, sample: Sample, reason: str) -> None:
+        check_may_drop(self.context.link)
+        self.context.drop(reason)
+        self._starvation.miss(sample)
+
 
 def _as_cost(value: Any) -> float:
     with suppress(TypeError, ValueError):
-        if (cost := float(value)) >= 0:
+        cost = float(value)
+        if cost >= 0:
             return cost
     raise ArgumentError(f"cost must return a number of at least 0, but returned {value!r:.80}")
 
@@ -221,12 +277,14 @@ def _subset_sum(terms: Sequence[int], most: int, enough: int) -> list[int]:
     It prefers early terms, and stops looking once a sum reaches `enough`.
     """
     # Bit s of sums[n] is set if some of the first n terms add up to s.
-    sums, mask = [1], (2 << most) - 1
+    sums = [1]
+    mask = (2 << most) - 1
     for term in terms:
         sums.append((sums[-1] | sums[-1] << term) & mask)
         if sums[-1].bit_length() > enough:
             break
-    total, chosen = sums[-1].bit_length() - 1, []
+    total = sums[-1].bit_length() - 1
+    chosen = []
     for at in reversed(range(len(sums) - 1)):
         if not sums[at] >> total & 1:
             chosen.append(at)
