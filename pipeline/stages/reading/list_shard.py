@@ -51,9 +51,7 @@ class RecordList(Shard):
     @lazy
     def _list(self) -> OpenList:
         opened = self.known.once("list", self._open_first).reopened(self.file)
-        if isinstance(opened, TextList):
-            self.content = opened.content
-        else:
+        if isinstance(opened, ParquetList):
             self.has_payload = False  # Parquet plans its own reads, so a mix need not prefetch
         return opened
 
@@ -127,7 +125,7 @@ class RecordList(Shard):
         if isinstance(listed, ParquetList):
             return part.share_of(listed.parquet.num_rows)
         assert isinstance(listed, TextList)
-        if part.cut == IN_RANGES or self.why_not_seekable():
+        if part.cut == IN_RANGES or listed.is_recoded or self.why_not_seekable():
             return None
         size, list_format = self.file.info.size, listed.list_format
         if part.cut == IN_COUNTED_SLICES:
