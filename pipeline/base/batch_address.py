@@ -26,7 +26,8 @@ class BatchAddress(NamedTuple):
 def nested_address_of(item: Any) -> Any:
     if isinstance(item, list) and item:
         return BatchAddress(tuple(map(nested_address_of, item)))
-    if not (address := address_of(item)):
+    address = address_of(item)
+    if not address:
         return item.get(BATCH_ADDRESS, address) if isinstance(item, dict) else address
     marks = {name: item[name] for name in (BUCKET, FPS, REPEAT, FILLER) if name in item}
     return Marked(address, marks) if marks else address
@@ -61,7 +62,7 @@ def with_leaves(address: Any, change: Callable[[Any], Any]) -> Any:
 def samples_at(address: Any) -> int:
     if type(address) is BatchAddress:
         return sum(map(samples_at, address.members))
-    return int(type(address) is not ShardSlice)
+    return 0 if type(address) is ShardSlice else 1
 
 
 def real_samples(address: Any) -> list[Any]:
@@ -75,9 +76,8 @@ def was_read(marks: dict[str, Any]) -> bool:
 
 
 def as_batch(address: Any, is_collated: bool = False) -> BatchAddress:
-    return BatchAddress(
-        address.members if type(address) is BatchAddress else (address,), is_collated
-    )
+    members = address.members if type(address) is BatchAddress else (address,)
+    return BatchAddress(members, is_collated)
 
 
 def form_of(item: Any, was_batched: bool) -> dict[str, Any]:
@@ -110,13 +110,17 @@ def restore_members(addresses: Sequence[Any], restore: Restore, mark: bool = Tru
     if not any(type(address) in (BatchAddress, Marked) for address in addresses):
         return restore(addresses)
     members = [member for address in addresses for member in members_of(address, False)]
-    items = iter(restore([*map(unmarked, members)] if mark else members))
+    if mark:
+        members = [unmarked(member) for member in members]
+    items = iter(restore(members))
 
     def rebuilt(address: Any) -> Any:
         if type(address) is BatchAddress and not address.is_collated:
             return [item for item in map(rebuilt, address.members) if item is not None] or None
         item = next(items)
-        return item | address.marks if item and mark and type(address) is Marked else item
+        if item and mark and type(address) is Marked:
+            return item | address.marks
+        return item
 
     return list(map(rebuilt, addresses))
 

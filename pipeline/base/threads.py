@@ -5,14 +5,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from threading import RLock, Thread
+from threading import Thread
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 _IDLE_SECONDS = 0.25
-# Held while a user's function restores samples. A mix restores its sources concurrently, and users'
-# functions need not be thread-safe.
-ONE_AT_A_TIME = RLock()
 
 
 class _Helpers:
@@ -26,7 +23,8 @@ class _Helpers:
         try:
             self._idle.pop().put(work)
         except IndexError:
-            (mailbox := SimpleQueue[Callable[[], None]]()).put(work)
+            mailbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+            mailbox.put(work)
             Thread(target=self._serve, args=(mailbox,), daemon=True).start()
 
     def _serve(self, mailbox: SimpleQueue[Callable[[], None]]) -> None:
@@ -35,7 +33,8 @@ class _Helpers:
                 work = mailbox.get(timeout=_IDLE_SECONDS)
             except Empty:
                 with suppress(ValueError):  # `run` has just taken this mailbox, so work is coming
-                    return self._idle.remove(mailbox)
+                    self._idle.remove(mailbox)
+                    return
             else:
                 work()
                 del work

@@ -27,7 +27,8 @@ class EpochCounter:
 
     def begin(self) -> int:
         info = get_worker_info()
-        slot, iterator = (info.id, (info.seed - info.id, info.num_workers)) if info else (0, None)
+        slot = info.id if info else 0
+        iterator = (info.seed - info.id, info.num_workers) if info else None
         token = derive(iterator) % (1 << _TOKEN_BITS)
         begun, latest_token = divmod(max(self._slots[:]), 1 << _TOKEN_BITS)
         if latest_token != token or self._slots[slot] >> _TOKEN_BITS == begun:

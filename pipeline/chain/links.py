@@ -42,13 +42,21 @@ class Flow:
     def mixed(flows: Sequence["Flow"]) -> "Flow":
         """Returns the flow out of a mix, given the flows of its sources.
 
-        A flag is set if any source sets it. The exceptions are `items` and `has_passes`, on which
-        all sources must agree.
+        A text is set if any source sets it, since `max` prefers any text to an empty one.
         """
-        return replace(
-            Flow(*map(max, zip(*(vars(flow).values() for flow in flows), strict=True))),
-            items=flows[0].items if len({flow.items for flow in flows}) == 1 else UNKNOWN,
+        kinds = {flow.items for flow in flows}
+        return Flow(
+            items=flows[0].items if len(kinds) == 1 else UNKNOWN,
+            has_payload=any(flow.has_payload for flow in flows),
+            may_have_payload=any(flow.may_have_payload for flow in flows),
             has_passes=all(flow.has_passes for flow in flows),
+            batch_size=max(flow.batch_size for flow in flows),
+            is_packed=any(flow.is_packed for flow in flows),
+            may_nest=any(flow.may_nest for flow in flows),
+            is_split=any(flow.is_split for flow in flows),
+            is_split_late=any(flow.is_split_late for flow in flows),
+            kept_in_step_by=max(flow.kept_in_step_by for flow in flows),
+            scheduled_by=max(flow.scheduled_by for flow in flows),
         )
 
 
@@ -83,11 +91,13 @@ class Link:
     @property
     def is_stacked_later(self) -> bool:
         """Whether a later stage stacks each batch unchanged, before the next batch is made."""
-        deciding = (t for t in self.later if t.stacks or t.holds or t.may_regroup or t.splits)
-        return next(deciding, Traits()).stacks
+        for traits in self.later:
+            if traits.stacks or traits.holds or traits.may_regroup or traits.splits:
+                return traits.stacks
+        return False
 
 
-def all_links(links: list[Link]) -> Iterator[Link]:
+def all_links(links: Sequence[Link]) -> Iterator[Link]:
     for link in links:
         for branch in link.branches:
             yield from all_links(branch)

@@ -71,7 +71,8 @@ def find_position(
 
 def _variable(*names: str) -> int | None:
     for name in names:
-        if text := os.environ.get(name):
+        text = os.environ.get(name)
+        if text:
             return check_int(f"${name}", int(text) if text.isdecimal() else text, minimum=0)
     return None
 
@@ -79,17 +80,24 @@ def _variable(*names: str) -> int | None:
 def _launched_as() -> tuple[int, int]:
     """Returns this process's rank and the world size."""
     world_size = _variable("WORLD_SIZE")
-    if world_size is not None and (rank := _variable("RANK")) is not None:
-        return rank, world_size
+    if world_size is not None:
+        rank = _variable("RANK")
+        if rank is not None:
+            return rank, world_size
     task, tasks = _mpi_task() or _slurm_task()
     if tasks > 1 and world_size in (None, tasks):
         return task, tasks
-    if world_size is None and tasks == 1 and (rank := _variable("PMIX_RANK", "PMI_RANK")):
-        raise ArgumentError(f"This is MPI's rank {rank}, but it does not say of how many. {_FIX}")
+    if world_size is None and tasks == 1:
+        rank = _variable("PMIX_RANK", "PMI_RANK")
+        if rank:
+            raise ArgumentError(
+                f"This is MPI's rank {rank}, but it does not say of how many. {_FIX}"
+            )
     if world_size is None or world_size == 1:
         return 0, 1
     # Lightning's launcher sets no RANK.
-    local_rank, node = _variable("LOCAL_RANK"), _variable("NODE_RANK", "GROUP_RANK") or 0
+    local_rank = _variable("LOCAL_RANK")
+    node = _variable("NODE_RANK", "GROUP_RANK") or 0
     per_node = _variable("LOCAL_WORLD_SIZE")
     if local_rank is None or (node and per_node is None):
         raise ArgumentError(
@@ -151,9 +159,13 @@ def _ranks_per_node(world_size: int) -> int | None:
     """
     if world_size == 1:
         return 1
-    processes, per_node = _variable("WORLD_SIZE", "SLURM_NTASKS"), _variable("LOCAL_WORLD_SIZE")
-    if per_node is None and (mpi := _mpi_task()) and mpi[1] > 1:
-        processes, per_node = mpi[1], _variable(*_MPI_PER_NODE)
+    processes = _variable("WORLD_SIZE", "SLURM_NTASKS")
+    per_node = _variable("LOCAL_WORLD_SIZE")
+    if per_node is None:
+        _, mpi_size = _mpi_task() or (0, 1)
+        if mpi_size > 1:
+            processes = mpi_size
+            per_node = _variable(*_MPI_PER_NODE)
     nodes = processes // per_node if processes and per_node else _variable("SLURM_NNODES")
     if not nodes:
         return per_node

@@ -56,7 +56,9 @@ def _where(route: list[Link]) -> str:
 
 
 def _check_route(route: list[Link], position: Position, is_whole: bool, has_own_rank: bool) -> None:
-    flow, unshared, split_by = Flow(), "", dict[str, str]()
+    flow = Flow()
+    unshared = ""  # the last stage whose output differs from reader to reader
+    split_by: dict[str, str] = {}  # the stage that splits among "ranks", and among "workers"
     for link in route:
         kind, traits = link.stage.kind, link.traits
         for among in traits.splits:

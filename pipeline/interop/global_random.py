@@ -6,7 +6,7 @@ resume, and would give each reader a different filter before the split.
 
 import random
 from collections.abc import Callable
-from itertools import count
+from threading import RLock
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -23,15 +23,16 @@ from pipeline.chain.links import all_links
 from pipeline.chain.traits import UNKNOWN
 from pipeline.runtime.context import Context
 
+# Held while a user's function restores samples. A mix restores its sources concurrently, and users'
+# functions need not be thread-safe.
+ONE_AT_A_TIME = RLock()
 _SAME_ADDRESS = (
     "draws random numbers for samples that share an address, which a resume cannot tell apart. "
     "Move it after the stage that holds them."
 )
 _TINY = np.random.SFC64(0)
-_HARMLESS_NAMES = {
-    *(*dir(dict), *dir(str), *dir(bytes)),
-    *("abs", "bool", "float", "int", "len", "max", "min", "round", "str", "tuple"),
-}
+_HARMLESS_BUILTINS = {"abs", "bool", "float", "int", "len", "max", "min", "round", "str", "tuple"}
+_HARMLESS_NAMES = _HARMLESS_BUILTINS.union(dir(dict), dir(str), dir(bytes))
 _PLAIN_DATA = (int, float, str, bytes, set, frozenset)
 
 
@@ -42,7 +43,8 @@ def may_draw(function: Any) -> bool:
     """
     if type(function) is not FunctionType:
         return callable(function)
-    code, known = function.__code__, function.__globals__
+    code = function.__code__
+    known = function.__globals__
     if any(isinstance(constant, CodeType) for constant in code.co_consts):
         return True
     if any(name not in known and name not in _HARMLESS_NAMES for name in code.co_names):
@@ -52,7 +54,8 @@ def may_draw(function: Any) -> bool:
         values += [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:  # a variable that is not set yet
         return True
-    values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    values.extend(function.__defaults__ or ())
+    values.extend((function.__kwdefaults__ or {}).values())
     return not all(isinstance(value, _PLAIN_DATA) for value in values)
 
 
@@ -118,7 +121,8 @@ class Generators:
 def _spare_normal() -> State:
     """Reads the spare without the Mersenne Twister's state, which takes 40 times as long."""
     legacy: Any = mtrand._rand
-    real, legacy._bit_generator = legacy._bit_generator, _TINY
+    real = legacy._bit_generator
+    legacy._bit_generator = _TINY
     try:
         state = legacy.get_state(legacy=False)
     finally:
@@ -138,12 +142,11 @@ class StageRandom:
     """
 
     def __init__(self, context: Context) -> None:
-        self._context, self._generators = context, Generators()
+        self._context = context
+        self._generators = Generators()
         link, position = context.link, context.position
         split_later = {among for traits in link.later for among in traits.splits}
-        self._can_resume = not any(
-            own.traits.why_not_resumable for own in all_links(list(link.earlier))
-        )
+        self._can_resume = not any(own.traits.why_not_resumable for own in all_links(link.earlier))
         self._is_needed = self._can_resume or bool(split_later)
         # A user's stage does not declare whether it holds items.
         self._is_restored = link.traits.holds or any(
@@ -157,9 +160,7 @@ class StageRandom:
         # After a split, a resume may move an item to another reader.
         shared_seed = derive(link.name, context.epoch)
         self._place_seed = shared_seed if link.flow.is_split else self._own_seed
-        # Workers that share a state take turns, and count each other's calls too.
-        turn, turns = (position.worker, position.workers) if link.shares_state else (0, 1)
-        self._calls = count(context.state.get("calls", 0) + turn + 1, turns)
+        self._calls = context.numbers_after(context.state.get("calls", 0))
         self._last_place: _Place | None = None
         self._last_seed: int | None = None
         self._is_twin = False
@@ -171,7 +172,8 @@ class StageRandom:
         place = self._place_of(item)
         if place is not None and place.number is not None:
             # A user's stage may yield a sample twice, and each copy needs its own numbers.
-            self._is_twin, self._last_place = place == self._last_place, place
+            self._is_twin = place == self._last_place
+            self._last_place = place
         self._last_seed = self._seed(None if self._is_twin else place)
         self.seed_again()
 

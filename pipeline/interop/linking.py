@@ -38,11 +38,14 @@ def link_up(
     is_restarted: bool = False,
     later: tuple[Traits, ...] = (),
 ) -> list[Link]:
-    declared = [_declared(stage, is_first=not at) for at, stage in enumerate(stages)]
-    links, flow, prefix = list[Link](), Flow(), f"{source}/" if source else ""
+    declared = [_declared(stage, is_first=at == 0) for at, stage in enumerate(stages)]
+    prefix = f"{source}/" if source else ""
+    links: list[Link] = []
+    flow = Flow()
     shares_state = False
     for at, stage in enumerate(declared):
-        traits, after = stage.traits, (*(s.traits for s in declared[at + 1 :]), *later)
+        traits = stage.traits
+        after = tuple(other.traits for other in declared[at + 1 :]) + later
         branches = [
             link_up(
                 stages_of(branch.pipeline),
@@ -53,15 +56,28 @@ def link_up(
             )
             for name, branch in stage.branches().items()
         ]
-        if ends := [b[-1] for b in branches if is_dormant or not b[-1].is_dormant]:
-            flow = Flow.mixed([end.flow.after(end.name, end.traits) for end in ends])
+        ends = [branch[-1] for branch in branches if is_dormant or not branch[-1].is_dormant]
+        if ends:
+            flow = Flow.mixed([end.output for end in ends])
         if traits.takes not in (None, NOTHING):  # the stage checks the kind of each item itself
             flow = replace(flow, items=traits.takes)
-        name = _unique(prefix + stage.kind, [link.name for link in links])
-        shares_state |= traits.splits_late and not any(other.may_regroup for other in after)
-        place = (is_dormant, is_restarted, shares_state)
-        links.append(Link(name, source, stage, traits, flow, (*links,), after, branches, *place))
-        flow = flow.after(name, traits)
+        if traits.splits_late and not any(other.may_regroup for other in after):
+            shares_state = True
+        link = Link(
+            name=_unique(prefix + stage.kind, [earlier.name for earlier in links]),
+            source=source,
+            stage=stage,
+            traits=traits,
+            flow=flow,
+            earlier=tuple(links),
+            later=after,
+            branches=branches,
+            is_dormant=is_dormant,
+            is_restarted=is_restarted,
+            shares_state=shares_state,
+        )
+        links.append(link)
+        flow = link.output
     return links
 
 
@@ -77,7 +93,8 @@ def _declared(stage: Any, is_first: bool) -> DeclaredStage:
 
 
 def _unique(base: str, taken: Collection[str]) -> str:
-    name, count = base, 1
+    name = base
+    count = 1
     while name in taken:
         count += 1
         name = f"{base}#{count}"

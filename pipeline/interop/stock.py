@@ -11,10 +11,9 @@ from pipeline.base.arguments import function_name
 from pipeline.base.batch_address import nested_address_of
 from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.sample import ADDRESS, SOURCE, Sample, address_of, count_samples, is_shard
-from pipeline.base.threads import ONE_AT_A_TIME
 from pipeline.chain.declarations import DeclaredStage, State
 from pipeline.chain.traits import NOTHING, UNKNOWN, Traits
-from pipeline.interop.global_random import StageRandom, may_draw, merged_calls
+from pipeline.interop.global_random import ONE_AT_A_TIME, StageRandom, may_draw, merged_calls
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import StarvationGuard, note_sample
 from pipeline.runtime.stream import Stream
@@ -66,8 +65,9 @@ class StockStage(DeclaredStage):
         self._stock_name = function_name(inner).lstrip("_") if is_stock else ""
         self.kind = f"wds.{self._stock_name}" if is_stock else function_name(inner)
         self.traits = _SOURCE if is_first else _STOCK.get(self._stock_name, _ANY_OTHER)
-        if self._stock_name == "shuffle" and stage.kw.get("seed") is stage.kw.get("rng") is None:
-            self.traits = replace(self.traits, differs_by_reader=True)
+        if self._stock_name == "shuffle":
+            is_unseeded = stage.kw.get("seed") is None and stage.kw.get("rng") is None
+            self.traits = replace(self.traits, differs_by_reader=is_unseeded)
 
     @property
     def may_split(self) -> bool:
@@ -75,8 +75,8 @@ class StockStage(DeclaredStage):
         return self.traits is _SOURCE or self._stock_name in ("", "select")
 
     def config(self) -> State:
-        functions = () if self.traits.why_not_resumable else filter(callable, self.stage.args)
-        return {"functions": [function_name(function) for function in functions]}
+        arguments = () if self.traits.why_not_resumable else self.stage.args
+        return {"functions": [function_name(value) for value in arguments if callable(value)]}
 
     def merge_states(self, states: list[State]) -> State:
         return merged_calls(states)
@@ -106,7 +106,8 @@ class StockStage(DeclaredStage):
                 context.unbuffered += items.num_samples(item)
                 yield item
 
-        for item in self.invoke(feed(items)) if items else self.invoke():
+        output = self.invoke(feed(items)) if items else self.invoke()
+        for item in output:
             are_columns = self._stock_name == "batched" and isinstance(item, tuple)
             context.last_size = size = len(item[0]) if are_columns else count_samples(item)
             context.counts["read"] += max(0, size - context.unbuffered)
@@ -119,16 +120,19 @@ class _PerItem(Runner):
 
     def __init__(self, stage: StockStage, context: Context) -> None:
         super().__init__(context)
-        self._stage, self._random = stage, StageRandom(context)
+        self._stage = stage
+        self._random = StageRandom(context)
         self._guard = StarvationGuard(f"{stage.kind} drops everything")
-        arguments = [*stage.stage.args, *(v for k, v in stage.stage.kw.items() if k != "handler")]
-        self._may_draw = any(map(may_draw, arguments))
+        keywords = [value for name, value in stage.stage.kw.items() if name != "handler"]
+        self._may_draw = any(map(may_draw, [*stage.stage.args, *keywords]))
 
     def __iter__(self) -> Iterator[Any]:
         context, items, guard, random = self.context, self.upstream, self._guard, self._random
-        has_yielded, is_restored = bool(context.environment.saved), context.link.may_be_held_later
+        has_yielded = bool(context.environment.saved)
+        is_restored = context.link.may_be_held_later
         pending: list[Any] = []  # the item that went in and has produced no output yet
-        shard, batch = None, None
+        shard = None  # the origin of that item, if it is a shard
+        batch = None  # its address, if it is a batch that a resume may restore
 
         def feed() -> Iterator[Any]:
             nonlocal shard, batch
@@ -148,12 +152,13 @@ class _PerItem(Runner):
             for item in self._stage.invoke(feed()):
                 random.give_back()
                 pending.clear()
-                guard.misses, has_yielded = 0, True
+                guard.misses = 0
+                has_yielded = True
                 if batch:
                     _check_batch(batch, item, context)
                 yield _with_origin(item, shard)
         except Exception as error:
-            note_sample(error, context.name, pending and pending[0])
+            note_sample(error, context.name, pending[0] if pending else None)
             raise
         finally:
             random.give_back()
@@ -164,7 +169,8 @@ class _PerItem(Runner):
 
     def _drop(self, item: Any) -> None:
         context = self.context
-        if cause := context.flow.kept_in_step_by:
+        cause = context.flow.kept_in_step_by
+        if cause:
             message = (
                 f"{context.name} left out a batch after {cause}, which puts ranks out of step. "
                 f"Filter before {cause}, or raise wp.BrokenSample in map_samples()."
@@ -181,7 +187,7 @@ class _PerItem(Runner):
         items = self.upstream.restore_samples(addresses)
         again = self._random.around(self._again) if self._may_draw else self._again
         with ONE_AT_A_TIME:
-            return [item and again(item) for item in items]
+            return [again(item) if item else item for item in items]
 
     def _again(self, item: Any) -> Any:
         shard = _origin_of(item)

@@ -10,11 +10,10 @@ from pipeline.base.arguments import number
 from pipeline.base.batch_address import BATCH_ADDRESS, for_each_sample, restore_members
 from pipeline.base.errors import StateError
 from pipeline.base.sample import ADDRESS, Sample, count_samples
-from pipeline.base.threads import ONE_AT_A_TIME
 from pipeline.chain.contract import Contract
 from pipeline.chain.declarations import DeclaredStage, State
 from pipeline.chain.traits import BATCHES, UNKNOWN, Traits
-from pipeline.interop.global_random import StageRandom, merged_calls
+from pipeline.interop.global_random import ONE_AT_A_TIME, StageRandom, merged_calls
 from pipeline.runtime.buffer import Buffer
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import StarvationGuard, check_may_drop, note_sample
@@ -42,7 +41,8 @@ _NOT_JSON = (
 
 class UserStage(DeclaredStage):
     def __init__(self, stage: Contract) -> None:
-        self.stage, self.kind = stage, type(stage).__name__
+        self.stage = stage
+        self.kind = type(stage).__name__
         why = "" if _defines(stage, "restore_sample") else _NO_RESTORE
         self.traits = Traits(
             yields=UNKNOWN, may_regroup=True, runs_users_code=True, why_not_restorable=why
@@ -60,7 +60,8 @@ class UserStage(DeclaredStage):
                 f"{self.kind} has a state, but cannot carry it over to a different layout. "
                 "Define merge_states(self, states)."
             )
-        if (text := _as_json(self.stage.merge_states(user_states))) is None:
+        text = _as_json(self.stage.merge_states(user_states))
+        if text is None:
             raise StateError(f"After merge_states(), {self.kind} {_NOT_JSON}")
         return {"json": text} | merged_calls(states)
 
@@ -83,7 +84,8 @@ class StageContext:
 
     def __init__(self, context: Context) -> None:
         self.state: State = json.loads(context.state.get("json", "{}"))
-        self._context, self._buffers = context, dict[str, HeldItems]()
+        self._context = context
+        self._buffers: dict[str, HeldItems] = {}
         self._arrived: dict[int, list[Sample]] = {}  # copies of the last input's samples
         self._is_idle = False  # no input was taken and no buffer popped since the last yield
         self._has_ended = False  # the input has ended
@@ -104,7 +106,8 @@ class StageContext:
         self._context.observe(str(name), value)
 
     def _remember(self, sample: Any) -> None:
-        if origin := _origin_of(sample):
+        origin = _origin_of(sample)
+        if origin:
             self._arrived.setdefault(origin, []).append(dict(sample))
 
     def _check(self, sample: Any) -> None:
@@ -113,15 +116,20 @@ class StageContext:
             self._context.why_not_resumable = _IN_LOCALS
         # Repeats share an address, so the sample may match any input with that address.
         twins = self._arrived.get(_origin_of(sample), ())
-        if twins and not any(
-            len(twin) == len(sample) and all(sample.get(name) is twin[name] for name in twin)
-            for twin in twins
-        ):
+        if twins and not any(_is_unchanged(sample, twin) for twin in twins):
             self._context.why_not_resumable = _CHANGED
 
 
+def _is_unchanged(sample: Sample, arrived: Sample) -> bool:
+    if len(sample) != len(arrived):
+        return False
+    return all(sample.get(name) is value for name, value in arrived.items())
+
+
 def _origin_of(item: Any) -> int:
-    address = isinstance(item, dict) and item.get(ADDRESS, item.get(BATCH_ADDRESS))
+    if not isinstance(item, dict):
+        return 0
+    address = item.get(ADDRESS, item.get(BATCH_ADDRESS))
     return id(address) if address else 0
 
 
@@ -129,7 +137,9 @@ class HeldItems(Sequence[Any]):
     """A user's view of a buffer: a sequence with `append` and `pop`."""
 
     def __init__(self, buffer: Buffer, owner: StageContext) -> None:
-        self._buffer, self._slots, self._owner = buffer, list(buffer.items), owner
+        self._buffer = buffer
+        self._slots = list(buffer.items)
+        self._owner = owner
 
     def append(self, item: Any) -> None:
         for_each_sample(item, self._owner._check)
@@ -140,7 +150,8 @@ class HeldItems(Sequence[Any]):
         return self._buffer.take([self._slots.pop(index)])[0]
 
     def __getitem__(self, index: Any) -> Any:
-        found, items = self._slots[index], self._buffer.items
+        found = self._slots[index]
+        items = self._buffer.items
         return [items[slot] for slot in found] if isinstance(index, slice) else items[found]
 
     def __iter__(self) -> Iterator[Any]:
@@ -155,7 +166,8 @@ class _UserRunner(Runner):
 
     def __init__(self, stage: Contract, context: Context) -> None:
         super().__init__(context)
-        self._stage, self._user_context = stage, StageContext(context)
+        self._stage = stage
+        self._user_context = StageContext(context)
         self._inside = context.held  # samples taken and not yielded, including dropped ones
         self._item: Any = None
         self._guard = StarvationGuard(f"{context.name} drops everything")
@@ -180,8 +192,8 @@ class _UserRunner(Runner):
         finally:
             self._random.give_back()
         context.unbuffered = 0
-        if context.environment.is_tracked and (unaccounted := self._unaccounted()) > 0:
-            context.drop(context.link.stage.kind, samples=unaccounted)
+        if context.environment.is_tracked and self._unaccounted() > 0:
+            context.drop(context.link.stage.kind, samples=self._unaccounted())
 
     def _feed(self) -> Iterator[Any]:
         user_context = self._user_context
@@ -191,7 +203,8 @@ class _UserRunner(Runner):
             dropped = self.context.dropped
             user_context._arrived.clear()
             for_each_sample(item, user_context._remember)
-            self._item, user_context._is_idle = item, False
+            self._item = item
+            user_context._is_idle = False
             self._random.seed_for(item)
             yield item
             self._random.give_back()
@@ -206,28 +219,30 @@ class _UserRunner(Runner):
         return self._inside - self.context.dropped - self.context.held
 
     def _count_out(self, item: Any) -> None:
-        context, user_context, unaccounted = self.context, self._user_context, self._unaccounted()
+        context, user_context = self.context, self._user_context
+        unaccounted = self._unaccounted()
         if user_context._is_idle and not (user_context.state or context.held):
             context.why_not_resumable = _IN_LOCALS  # this output can only have come from a variable
         user_context._is_idle = True
         size = count_samples(item) if _is_countable(item) else max(0, unaccounted)
-        context.last_size, repeated = size, max(0, size - unaccounted)
+        repeated = max(0, size - unaccounted)
+        context.last_size = size
         context.counts["repeated"] += repeated
         context.unbuffered = unaccounted + repeated - size
         self._inside += repeated - size
 
     def state_dict(self) -> State:
-        context, text = self.context, _as_json(self._user_context.state)
-        if context.why_not_resumable not in (
-            _CHANGED,
-            _IN_LOCALS,
-        ):  # these two faults are permanent
+        context = self.context
+        text = _as_json(self._user_context.state)
+        is_permanent = context.why_not_resumable in (_CHANGED, _IN_LOCALS)
+        if not is_permanent:
             unaccounted = _UNACCOUNTED.format(context.unbuffered) if context.unbuffered else ""
             context.why_not_resumable = _NOT_JSON if text is None else unaccounted
         return context.state | {"json": text}
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
-        if obstacle := self.context.link.traits.why_not_restorable:
+        obstacle = self.context.link.traits.why_not_restorable
+        if obstacle:
             raise StateError(f"{self.context.name} {obstacle}")
         items = restore_members(addresses, self.upstream.restore_samples, mark=False)
         restore: Callable[[Any], Any] = partial(for_each_sample, change=self._stage.restore_sample)
@@ -237,7 +252,7 @@ class _UserRunner(Runner):
             seeded = self._random.around(self._stage.restore_sample)
             restore = partial(for_each_sample, change=seeded)
         with ONE_AT_A_TIME:
-            return [item and restore(item) for item in items]
+            return [restore(item) if item else item for item in items]
 
 
 def _is_countable(item: Any) -> bool:

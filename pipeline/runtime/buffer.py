@@ -84,7 +84,8 @@ class Buffer:
 
     def refill(self, items: Iterable[Any] = ()) -> list[Any]:
         """Replaces the contents with `items`, starting at slot 0. Returns the old contents."""
-        old, self._next_slot = self.take(list(self.items)), 0
+        old = self.take(list(self.items))
+        self._next_slot = 0
         for item in items:
             self.append(item)
         return old
@@ -95,7 +96,8 @@ class Buffer:
         This is for items whose addresses keep changing, such as shards that are being read. The
         stage has taken those items out of the buffer.
         """
-        self.delta |= dict.fromkeys(range(self._next_slot)) | dict(enumerate(addresses))
+        self.delta.update(dict.fromkeys(range(self._next_slot)))
+        self.delta.update(enumerate(addresses))
         self._next_slot = len(addresses)
 
     def restore_next(self, item: Any) -> None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipeline.base.batch_address import BatchAddress, Restore, first_leaf, samples_at
@@ -23,7 +23,8 @@ LARGEST = "largest"
 OBSERVED, OBSERVATIONS = "observed", "observations"  # a mean's sum and its count
 Counts = dict[Any, float]
 STAND_INS = "stand-ins"
-GONE = ("dropped", "gone on resume")
+_GONE_REASON = "gone on resume"
+GONE = ("dropped", _GONE_REASON)
 _RESTORED_AT_ONCE = 256
 
 
@@ -62,9 +63,13 @@ class Environment:
 
 class Context:
     def __init__(self, link: Link, upstream: "Stream | None", environment: Environment) -> None:
-        self.link, self.name, self.flow = link, link.name, link.flow
-        self.environment, self.upstream = environment, upstream
-        self.position, self.epoch = environment.position, environment.epoch
+        self.link = link
+        self.name = link.name
+        self.flow = link.flow
+        self.upstream = upstream
+        self.environment = environment
+        self.position = environment.position
+        self.epoch = environment.epoch
         decisions = environment.decisions or {}
         self.decided = decisions.get(link.name, {})
         # Seeds come from this name, so that a source keeps its order if it is renamed.
@@ -118,6 +123,12 @@ class Context:
         assert self.due is not None
         self.due += reports
 
+    def numbers_after(self, last: int) -> Iterator[int]:
+        """Counts on from a saved number. Workers that share a state take turns."""
+        if self.link.shares_state:
+            return count(last + 1 + self.position.worker, self.position.workers)
+        return count(last + 1)
+
     def drop(self, reason: str, *, samples: int = 1) -> None:
         self.counts["dropped", reason] += samples
         self.dropped += samples
@@ -133,9 +144,9 @@ class Context:
     def held(self) -> int:
         return sum(buffer.num_held for buffer in self.buffers.values())
 
-    def _restore(self, name: str, restore: Restore, count: int | None = None) -> None:
+    def _restore(self, name: str, restore: Restore, most: int | None = None) -> None:
         buffer = self.buffers[name]
-        addresses = list(islice(buffer.unrestored, count))
+        addresses = list(islice(buffer.unrestored, most))
         for address, item in zip(addresses, restore(addresses), strict=True):
             buffer.restore_next(item)
             if name != RESERVOIR and (item is None or type(address) is BatchAddress):
@@ -160,7 +171,7 @@ class Context:
         if isinstance(address, ShardSlice):
             log.warning("%s is no longer in the shard list, so it is skipped", name)
         else:
-            self.drop(GONE[1], samples=samples)
+            self.drop(_GONE_REASON, samples=samples)
 
 
 class Runner:
@@ -191,7 +202,8 @@ class Runner:
         Restored items are not counted again.
         """
         items = self.upstream.restore_samples(addresses)
-        return [item and self.context.link.stage.restore_sample(item) for item in items]
+        restore = self.context.link.stage.restore_sample
+        return [None if item is None else restore(item) for item in items]
 
     def warm_up(self) -> None:
         """Prepares what the first item needs. A mix warms up many sources concurrently."""

@@ -1,5 +1,6 @@
 """Errors for streams that keep failing or fall out of step, and notes on users' exceptions."""
 
+import math
 import sys
 import warnings
 from typing import Any
@@ -19,7 +20,8 @@ class StarvationGuard:
     """
 
     def __init__(self, complaint: str, passes: int = _PATIENCE) -> None:
-        self.complaint, self._passes = complaint, max(passes, _PATIENCE)
+        self.complaint = complaint
+        self._passes = max(passes, _PATIENCE)
         self._since: ShardPass | None = None
         self.misses = 0  # the stage resets this to 0 whenever it yields
         self._fields: list[str] = []  # the fields of the first sample that was dropped
@@ -27,7 +29,8 @@ class StarvationGuard:
     def miss(self, item: Any) -> None:
         if not self.misses and isinstance(item, dict):
             self._fields = field_names(item)
-        if address := address_of(item):
+        address = address_of(item)
+        if address:
             self.miss_in(address[0])
 
     def miss_in(self, shard: ShardPass) -> None:
@@ -37,8 +40,8 @@ class StarvationGuard:
         passes = shard.pass_number - self._since.pass_number
         # With more readers than samples, many passes go by between two items.
         is_starved = passes >= self._passes and self.misses >= _PATIENCE
-        is_starved |= passes >= 2 and self.misses > 50_000
-        if shard.source == self._since.source and is_starved:
+        is_hopeless = passes >= 2 and self.misses > 50_000
+        if shard.source == self._since.source and (is_starved or is_hopeless):
             where = f" of source {shard.source!r}" if shard.source else ""
             raise DataError(f"{passes} passes{where} in a row yielded no sample: {self._why()}")
 
@@ -49,7 +52,9 @@ class StarvationGuard:
             warnings.warn(message, stacklevel=1)
 
     def _why(self) -> str:
-        return self.complaint + f". The fields seen are {self._fields}" * bool(self._fields)
+        if self._fields:
+            return f"{self.complaint}. The fields seen are {self._fields}"
+        return self.complaint
 
 
 class FailureRun:
@@ -89,7 +94,7 @@ class LastingShare:
             self._samples = self._failures = 0
         elif excess > FAILURES_IN_A_ROW.value:
             FAILURE_PERCENT.check(
-                -(-100 * self._failures // self._samples),
+                math.ceil(100 * self._failures / self._samples),
                 f"{last_failure} {self._failures} of the last {self._samples} samples "
                 f"{self._complaint}. Their percentage",
             )

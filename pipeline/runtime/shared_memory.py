@@ -62,7 +62,8 @@ def _as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
 
 class _Block:
     def __init__(self, size: int) -> None:
-        self.size, self._file = size, _nameless_file()
+        self.size = size
+        self._file = _nameless_file()
         weakref.finalize(self, os.close, self._file)
         os.ftruncate(self._file, size)
         self._bytes = np.frombuffer(mmap.mmap(self._file, size), np.uint8)
@@ -87,7 +88,8 @@ class _Block:
 def _nameless_file() -> int:
     # Python lacks os.memfd_create where it was built against an old C library, as conda's is.
     create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
-    if create is None or (file := int(create(b"wds-pipeline", 1))) < 0:  # 1: close on exec
+    file = int(create(b"wds-pipeline", 1)) if create else -1  # 1: close on exec
+    if file < 0:
         raise OSError("memfd_create is not available")
     return file
 

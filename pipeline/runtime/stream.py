@@ -20,7 +20,8 @@ class Stream:
         self.runner = output if isinstance(output, Runner) else Runner(context)
         self.restore_samples = self.runner.restore_samples
         self._output: Iterable[Any] = output
-        self.yielded, self._seconds = 0, 0.0  # since the last report
+        self.yielded = 0  # since the last report, like `_seconds`
+        self._seconds = 0.0
 
     def __iter__(self) -> Iterator[Any]:
         # Drop this reference, so that the stage closes its files as soon as its consumer ends.
@@ -28,13 +29,16 @@ class Stream:
         return self._metered(output) if self.context.environment.is_tracked else iter(output)
 
     def _metered(self, output: Iterable[Any]) -> Iterator[Any]:
-        # The item is popped from a dict, because a loop variable would keep it alive. A mix can
-        # have hundreds of sources, and each would hold on to its last item.
-        started, latest = perf_counter(), dict[str, Any]()
-        for latest["item"] in output:
+        # No variable may keep the item alive during the yield. A mix can have hundreds of sources,
+        # and each would hold on to its last item.
+        outbox = []
+        started = perf_counter()
+        for item in output:
             self._seconds += perf_counter() - started
             self.yielded += 1
-            yield latest.pop("item")
+            outbox.append(item)
+            del item
+            yield outbox.pop()
             started = perf_counter()
         self._seconds += perf_counter() - started
 
@@ -57,10 +61,13 @@ class Stream:
             context.counts["read"] += self.yielded
         seconds = context.environment.seconds
         seconds[context.name] = seconds.get(context.name, 0) + self._seconds
-        self.yielded, self._seconds = 0, 0.0
-        deltas, held = {}, context.unbuffered
+        self.yielded = 0
+        self._seconds = 0.0
+        deltas = {}
+        held = context.unbuffered
         for name, buffer in context.buffers.items():
-            deltas[name], held = buffer.take_delta(), held + buffer.num_held
+            deltas[name] = buffer.take_delta()
+            held += buffer.num_held
         now = StageState(state, deltas, held, context.why_not_resumable, context.why_not_restorable)
         reports.append(Report(context.name, now, context.counts))
         context.counts = defaultdict(int)

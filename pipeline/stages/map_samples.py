@@ -51,7 +51,8 @@ class map_samples(SeededStage):
         super().__init__()
         if not callable(fn):
             raise ArgumentError(f"map_samples() takes a function of (sample, rng), not {fn!r}")
-        self.fn, self.seed = fn, check_int("seed", seed, minimum=None)
+        self.fn = fn
+        self.seed = check_int("seed", seed, minimum=None)
 
     def config(self) -> State:
         return {"fn": function_name(self.fn), "seed": self.seed}
@@ -63,7 +64,8 @@ class map_samples(SeededStage):
 class _Mapper(Converter):
     def __init__(self, stage: map_samples, context: Context) -> None:
         super().__init__(context)
-        self._stage, self._generators = stage, Generators()
+        self._stage = stage
+        self._generators = Generators()
 
     def convert(self, sample: Sample) -> Sample | None:
         seed = self.seed_for(sample, self._stage.seed, self.context.name)

@@ -1,15 +1,14 @@
 """The shared base of the stages that change samples one by one, including inside batches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
 from typing import Any
 
 from pipeline.base.batch_address import for_each_sample
 from pipeline.base.errors import BrokenSample, DataError
 from pipeline.base.sample import ADDRESS, BUCKET, FILLER, REPEAT, Sample, as_sample, label
 from pipeline.base.seeds import derive
-from pipeline.base.threads import ONE_AT_A_TIME
 from pipeline.chain.declarations import State
+from pipeline.interop.global_random import ONE_AT_A_TIME
 from pipeline.runtime.context import STAND_INS, Context, Runner
 from pipeline.runtime.guards import FailureRun, LastingShare, StarvationGuard
 from pipeline.stages.builtin_stage import BuiltinStage
@@ -46,7 +45,9 @@ class Converter(Runner):
     stands in.
     """
 
-    reason, filter_reason = "broken", "filtered"
+    # The reasons under which `stats()` counts the dropped samples.
+    reason = "broken"
+    filter_reason = "filtered"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -65,14 +66,13 @@ class Converter(Runner):
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
-        context, position = self.context, self.context.position
+        context = self.context
         has_yielded = bool(context.environment.saved)
-        # Workers that share a state take turns, and count each other's items too.
-        turn, turns = (position.worker, position.workers) if context.link.shares_state else (0, 1)
-        numbers = count(context.state.get("items", 0) + turn + 1, turns)
+        numbers = context.numbers_after(context.state.get("items", 0))
         for item in self.upstream:
             context.state["items"] = next(numbers)
-            if (converted := self.convert_item(item, self.convert)) is not None:
+            converted = self.convert_item(item, self.convert)
+            if converted is not None:
                 has_yielded = True
                 yield converted
             del converted  # free this batch's pixels before the next batch is made
@@ -124,9 +124,10 @@ class Converter(Runner):
             return good
         if not good and self._ahead is None:
             return None
-        self.context.counts["repeated"] += len(batch) - len(good)
-        self.context.counts[STAND_INS] += len(batch) - len(good)
-        self._share.add(len(batch), len(batch) - len(good), f"{self._failures.last}.")
+        broken = len(batch) - len(good)
+        self.context.counts["repeated"] += broken
+        self.context.counts[STAND_INS] += broken
+        self._share.add(len(batch), broken, f"{self._failures.last}.")
         if not good and self._ahead:
             good = [self._stand_in_for(batch[0], self._ahead.coming())]
         return [
@@ -136,7 +137,8 @@ class Converter(Runner):
 
     def _stand_in_for(self, broken: Sample, coming: Iterator[Any]) -> Sample:
         self._stand_ins = self._stand_ins or StandIns(self.context, self.convert_out_of_turn)
-        if (found := self._stand_ins.find(broken, coming)) is None:
+        found = self._stand_ins.find(broken, coming)
+        if found is None:
             raise DataError(
                 f"{self._failures.last}. Its batch has no sound sample, and none that fits was "
                 f"found in others. Remove it, or put {self.context.name} before the batching."

@@ -45,7 +45,8 @@ class WeightedRoundRobin:
     @property
     def rest_of_block(self) -> list[int]:
         """The current block's remaining draws, the next one last. Save them with `credits`."""
-        return self._planned[len(self._planned) // self._block_size * self._block_size :]
+        in_whole_blocks = len(self._planned) // self._block_size * self._block_size
+        return self._planned[in_whole_blocks:]
 
     def load_state_dict(self, credits: Sequence[int], rest_of_block: Sequence[int] = ()) -> None:
         self._planned = [choice for choice in rest_of_block if self._rates[choice]]
@@ -73,10 +74,13 @@ class WeightedRoundRobin:
         return [twin.draw() for _ in range(count)]
 
     def _plan(self) -> None:
-        choices, size = np.flatnonzero(self._rates), self._block_size
-        credits, cost = self._credits[choices], int(self._rates.sum())
-        rates, run = self._rates[choices] * size, []
-        for _ in range(-(-self._run // size)):
+        size = self._block_size
+        choices = np.flatnonzero(self._rates)
+        credits = self._credits[choices]
+        rates = self._rates[choices] * size
+        cost = int(self._rates.sum())
+        run = []
+        for _ in range(0, self._run, size):
             credits += rates
             largest = credits.argmax() if size == 1 else (-credits).argsort(kind="stable")[:size]
             credits[largest] -= cost

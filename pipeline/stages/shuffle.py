@@ -35,7 +35,8 @@ class shuffle(BuiltinStage):
 
     def __init__(self, size: int, seed: int = 0, max_bytes: int = 2 << 30) -> None:
         super().__init__()
-        self.size, self.max_bytes = check_int("size", size), check_int("max_bytes", max_bytes)
+        self.size = check_int("size", size)
+        self.max_bytes = check_int("max_bytes", max_bytes)
         self.seed = check_int("seed", seed, minimum=None)
 
     def config(self) -> State:
@@ -61,8 +62,10 @@ class shuffle(BuiltinStage):
         state.update({"drawn": 0, "only_pass": [], "draining": False} | state)
         reader = (context.position.rank, context.position.worker) if context.flow.is_split else ()
         numbers = draws(derive(self.seed, context.origin, context.epoch, reader), state["drawn"])
-        buffer, size, max_bytes = context.buffer("held"), self.size, self.max_bytes
-        held, is_bare = buffer.items, buffer.holds_bare_addresses
+        size, max_bytes = self.size, self.max_bytes
+        buffer = context.buffer("held")
+        held = buffer.items
+        is_bare = buffer.holds_bare_addresses
         buffer.refill(list(held.values()))  # close gaps left by items that were not restored
 
         def take(lowest: int) -> Any:
@@ -83,14 +86,16 @@ class shuffle(BuiltinStage):
         for item in items:
             if len(held) < size or state["only_pass"] is not None:
                 if _begins_a_pass(item, state) and held:
-                    item, state["draining"] = buffer.put(0, item), True
+                    item = buffer.put(0, item)
+                    state["draining"] = True
                 buffer.put(len(held), item)
                 yield from overflow()
                 continue
             state["drawn"] += 1
             slot = next(numbers) % size
-            if is_bare:
-                held[slot], buffer.delta[slot], item = item, item.get(ADDRESS, ()), held[slot]
+            if is_bare:  # `buffer.put`, inlined for speed
+                buffer.delta[slot] = item.get(ADDRESS, ())
+                held[slot], item = item, held[slot]
                 yield item
                 continue
             yield buffer.put(slot, item)
@@ -102,7 +107,8 @@ class shuffle(BuiltinStage):
 
 def _begins_a_pass(item: Any, state: State) -> bool:
     """Updates `only_pass`, and returns whether the item follows a pass that fit in the buffer."""
-    before, address = state["only_pass"], address_of(item)
+    before = state["only_pass"]
+    address = address_of(item)
     if before is None or not address or (before and before[0] != address[0].source):
         state["only_pass"] = None  # the passes of several sources do not end together
         return False

@@ -10,7 +10,9 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from pipeline.base.errors import BrokenSample
 from pipeline.base.sample import BUCKET, SOURCE, Sample, payload_bytes
@@ -20,10 +22,10 @@ from pipeline.media.crop import cropped_share
 from pipeline.runtime.context import Context, Environment, Report
 from pipeline.runtime.stream import Stream, open_chain
 from pipeline.stages.bucketing.rules import Rules
-from pipeline.storage.remote.recent import Recent
 
 # A search goes through windows of batches. One window may be in memory at once.
-_WINDOW_BATCHES, _WINDOW_BYTES = 256, 256 << 20
+_WINDOW_BATCHES = 256
+_WINDOW_BYTES = 256 << 20
 _WINDOWS_FROM_THE_START = 16
 _TRIES_IN_A_WINDOW = 100
 
@@ -35,7 +37,8 @@ class LookAhead(Stream):
     """
 
     def __init__(self, stream: Stream) -> None:
-        self.context, self.runner = stream.context, stream.runner
+        self.context = stream.context
+        self.runner = stream.runner
         self.restore_samples = stream.restore_samples
         self._stream = stream
         self._items: Iterator[Any] = iter(())
@@ -77,50 +80,66 @@ class LookAhead(Stream):
         yield from self._yielded
         at = 0
         while at < len(self._early) or self._read_one():
-            yield self._early[at][0]
+            item, _reports = self._early[at]
+            yield item
             at += 1
+
+
+class _Usable(NamedTuple):
+    sample: Sample
+    converted: Sample
 
 
 class StandIns:
     def __init__(self, context: Context, convert: Callable[[Sample], Sample | None]) -> None:
-        self._context, self._convert = context, convert
+        self._context = context
+        self._convert = convert
         link = context.link
-        rules = [getattr(earlier.stage, "rules", None) for earlier in all_links([*link.earlier])]
+        rules = [getattr(earlier.stage, "rules", None) for earlier in all_links(link.earlier)]
         self._measures = [own.measure for own in rules if isinstance(own, Rules)]  # of each bucket
         self._fetched = [field for traits in (link.traits, *link.later) for field in traits.fetches]
         # If a mix takes whole batches, then each of its sources has batches of its own kind.
-        first = (*link.earlier, link)[0]
+        first = link.earlier[0]
         self._keeps_source = bool(first.branches and first.flow.batch_size)
-        self._from_the_start = Recent[list[Sample]](16)  # since starting a chain takes seconds
+        # What each search has found, since starting a chain takes seconds.
+        self._from_the_start: LRUCache[Hashable, Sample | None] = LRUCache(16)
 
     def find(self, broken: Sample, coming: Iterator[Any]) -> Sample | None:
         """Returns a converted sample that fits the batch of `broken`, or None if there is none."""
-        for _, converted in self._usable(broken, coming):
-            return converted
+        found = self._first_usable(broken, coming)
+        if found:
+            return found.converted
         key = broken.get(BUCKET), self._group_of(broken)
-        for sample in self._from_the_start.get(key, lambda: self._search_from_the_start(broken)):
-            return self._converted(sample)
-        return None
+        if key not in self._from_the_start:
+            self._from_the_start[key] = self._search_from_the_start(broken)
+        sample = self._from_the_start[key]
+        return None if sample is None else self._converted(sample)
 
-    def _search_from_the_start(self, broken: Sample) -> list[Sample]:
+    def _search_from_the_start(self, broken: Sample) -> Sample | None:
         """Runs a second copy of the earlier stages, with the data of this rank and then of all."""
         context = self._context
         # Not of this worker: under the late split, a resume numbers the workers anew.
-        for position in dict.fromkeys((replace(context.position, worker=0, workers=1), Position())):
+        positions = [replace(context.position, worker=0, workers=1)]
+        if Position() not in positions:
+            positions.append(Position())
+        for position in positions:
             environment = Environment(
                 position, context.epoch, decisions=context.environment.decisions
             )
-            batches = iter(open_chain([*context.link.earlier], environment))
+            batches = iter(open_chain(list(context.link.earlier), environment))
             for _ in range(_WINDOWS_FROM_THE_START):
-                for sample, _converted in self._usable(broken, batches):
-                    return [sample]
-        return []
+                found = self._first_usable(broken, batches)
+                if found:
+                    return found.sample
+        return None
 
-    def _usable(self, broken: Sample, batches: Iterator[Any]) -> Iterator[tuple[Sample, Sample]]:
-        """Yields the sound candidates in the next window, each with what it converts to."""
+    def _first_usable(self, broken: Sample, batches: Iterator[Any]) -> _Usable | None:
+        """Returns the first sound candidate in the next window."""
         for sample in islice(self._candidates(broken, batches), _TRIES_IN_A_WINDOW):
-            if (converted := self._converted(sample)) is not None:
-                yield sample, converted
+            converted = self._converted(sample)
+            if converted is not None:
+                return _Usable(sample, converted)
+        return None
 
     def _converted(self, sample: Sample) -> Sample | None:
         with suppress(BrokenSample):  # it is counted when its own turn comes
@@ -129,8 +148,10 @@ class StandIns:
 
     def _candidates(self, broken: Sample, batches: Iterator[Any]) -> Iterator[Sample]:
         """Yields the samples of the same bucket, and then those that lose least by moving to it."""
-        bucket, group = broken.get(BUCKET), self._group_of(broken)
-        others, nbytes = [], 0
+        bucket = broken.get(BUCKET)
+        group = self._group_of(broken)
+        others = []
+        nbytes = 0
         for batch in islice(batches, _WINDOW_BATCHES):
             for sample in batch if isinstance(batch, list) else ():
                 if self._group_of(sample) != group:
@@ -142,9 +163,8 @@ class StandIns:
             nbytes += payload_bytes(batch)
             if nbytes > _WINDOW_BYTES:
                 break
-        for sample in sorted(
-            others, key=lambda other: cropped_share(other[BUCKET], broken[BUCKET])
-        ):
+        others.sort(key=lambda other: cropped_share(other[BUCKET], broken[BUCKET]))
+        for sample in others:
             yield sample | {BUCKET: bucket}
 
     def _group_of(self, sample: Sample) -> Hashable:

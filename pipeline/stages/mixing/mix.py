@@ -69,7 +69,8 @@ class mix(BuiltinStage):
         if not isinstance(weights, Mapping):
             raise ArgumentError(f"weights must be a dict of {{name: weight}}, not {weights!r}")
         known_names("weights", weights, sources)
-        if missing := [name for name in sources if name not in weights]:
+        missing = [name for name in sources if name not in weights]
+        if missing:
             raise ArgumentError(
                 f"weights has no entry for {missing}. Use a weight of 0 to leave a source out."
             )
@@ -96,7 +97,7 @@ class mix(BuiltinStage):
     def config(self) -> State:
         plan = self.plan
         return {
-            "weights": [*map(list, plan.curves.points.items())],
+            "weights": [[name, points] for name, points in plan.curves.points.items()],
             "strategy": plan.strategy,
             "seed": plan.seed,
             "on_end": plan.on_end,
@@ -108,10 +109,10 @@ class mix(BuiltinStage):
         if "forms" in state:
             state["forms"] = {new_name(path): form for path, form in state["forms"].items()}
         if state.get("schedule"):
-            credits, hand = state["schedule"]["credits"], state["schedule"]["hand"]
+            credits = state["schedule"]["credits"]
             state["schedule"] = {
                 "credits": {new_name(path): credit for path, credit in credits.items()},
-                "hand": [new_name(path) for path in hand],
+                "hand": [new_name(path) for path in state["schedule"]["hand"]],
             }
         return state
 

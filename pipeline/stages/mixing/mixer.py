@@ -26,7 +26,8 @@ from pipeline.stages.round_robin import WeightedRoundRobin, normalised
 from pipeline.storage.reads.read_ahead import budget
 
 _END: Any = object()
-_DRAWS_AHEAD, _FIRST_DRAWS_EACH = 128, 8
+_DRAWS_AHEAD = 128
+_FIRST_DRAWS_EACH = 8
 _SOURCES_AT_ONCE = 64
 
 
@@ -44,9 +45,11 @@ class Mixer(Expecting):
     def __init__(self, plan: Plan, context: Context) -> None:
         super().__init__(context)
         context.due = []
-        self._plan, self._branches = plan, context.link.branches
+        self._plan = plan
+        self._branches = context.link.branches
         self._paths = [links[0].source for links in self._branches]
-        self._allowed, self._inner = np.ones(len(self._paths)), context.environment
+        self._allowed = np.ones(len(self._paths))  # 0 for a source that this rank never reads
+        self._inner = context.environment  # that of the sources
         if plan.strategy == "pinned":
             source, position = plan.pin(context.position)
             self._allowed = np.eye(len(self._paths))[source]
@@ -99,10 +102,12 @@ class Mixer(Expecting):
         # A nested mix has already set `__source__` to the full path.
         labels = [None if links[0].branches else links[0].source for links in self._branches]
         draw, taken, touch = self._chooser.draw, self._taken, self._touched.add
-        varies, is_tracked = not self._plan.curves.constant, context.environment.is_tracked
+        varies = not self._plan.curves.constant
+        is_tracked = context.environment.is_tracked
         running = self._update_shares()
         if self._schedule is not None and isinstance(self._chooser, WeightedRoundRobin):
-            credits, paths = self._schedule["credits"], self._paths
+            credits = self._schedule["credits"]
+            paths = self._paths
             block = [paths.index(path) for path in self._schedule["hand"] if path in paths]
             self._chooser.load_state_dict([credits.get(path, 0) for path in paths], block)
         while True:
@@ -116,13 +121,16 @@ class Mixer(Expecting):
             source = draw()
             self._draws += 1
             item = next(iterators[source], _END)
-            if item is _END and (item := self._after_end(source, iterators)) is _END:
-                running = self._update_shares()
-                continue
+            if item is _END:
+                item = self._after_end(source, iterators)
+                if item is _END:
+                    running = self._update_shares()
+                    continue
             taken[source] += 1
             touch(source)
             self.num_yielded += 1
-            if label := labels[source]:
+            label = labels[source]
+            if label:
                 if type(item) is dict and type(item.get("__key__")) is str:  # inlined for speed
                     item[SOURCE] = label
                 else:
@@ -134,7 +142,8 @@ class Mixer(Expecting):
                 running = self._update_shares()
 
     def _items_of(self, source: int) -> Iterator[Any]:
-        items, flow = iter(self._streams[source]), self._branches[source][-1].output
+        items = iter(self._streams[source])
+        flow = self._branches[source][-1].output
         if not flow.may_nest:
             return items
 
@@ -170,17 +179,21 @@ class Mixer(Expecting):
         self._next_look_ahead = math.inf  # the outer mix looks ahead for this one
         if self._chooser is None:
             return 0
-        return self._announce_draws(min(items, _DRAWS_AHEAD), room)[1]
+        _, used = self._announce_draws(min(items, _DRAWS_AHEAD), room)
+        return used
 
     def _announce_draws(self, draws: int, room: int) -> tuple[int, int]:
         """Asks the sources to read ahead for the next `draws` draws, within about `room` bytes.
 
         Returns the number of draws that it announced, and the bytes that they need.
         """
-        coming, claims, used = Counter[int](), Counter[int](), 0
+        coming: Counter[int] = Counter()  # draws, by source
+        claims: Counter[int] = Counter()  # bytes, by source
+        used = 0
         for source in self._chooser.peek(draws):
             coming[source] += 1
-            if runner := last_expecting(self._streams[source]):
+            runner = last_expecting(self._streams[source])
+            if runner:
                 used -= claims[source]
                 claims[source] = runner.expect_draws(
                     coming[source], self._taken[source], room - used
@@ -222,7 +235,8 @@ class Mixer(Expecting):
         again = replace(self._inner, epoch=derive(self.context.epoch, self._restarts), saved={})
         self._streams[source] = open_chain(links, again)
         iterators[source] = self._items_of(source)
-        if (item := next(iterators[source], _END)) is _END:
+        item = next(iterators[source], _END)
+        if item is _END:
             raise ArgumentError(
                 f"The source {path!r} is empty for this reader, so it cannot restart"
             )

@@ -85,8 +85,9 @@ class Plan:
 
     def pin(self, position: Position) -> tuple[int, Position]:
         """Returns this rank's source, and its position among the ranks that share that source."""
-        sources, size = np.flatnonzero(self.weights(0)).tolist(), self.agree or 1
-        per_node = position.nodes("strategy='pinned'")[1]
+        sources = np.flatnonzero(self.weights(0)).tolist()
+        size = self.agree or 1
+        _, per_node = position.nodes("strategy='pinned'")
         if len(sources) * size > per_node:
             raise ArgumentError(
                 f"strategy='pinned' would never read some of the {len(sources)} sources, because "

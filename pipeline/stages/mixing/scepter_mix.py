@@ -89,20 +89,19 @@ def scepter_mix(
         root = replace(root, storage=root.storage.trusting(path_prefix))
     entries = _entries(parse_json(whole_text(data, root.name), root.name), root.name)
     names = {entry["data_name"] for entry in entries.values()}
-    multipliers, source_extra = multipliers or {}, source_extra or {}
-    for argument, given in (
-        ("select", select),
-        ("multipliers", multipliers),
-        ("source_extra", source_extra),
-    ):
-        known_names(argument, given or (), names)
+    multipliers = multipliers or {}
+    source_extra = source_extra or {}
+    known_names("select", select or (), names)
+    known_names("multipliers", multipliers, names)
+    known_names("source_extra", source_extra, names)
     if select is not None and not select:
         raise ArgumentError(f"select is empty. Choose among {sorted(names)}.")
     for prefix, field in ((path_prefix, path_field), (prompt_prefix, prompt_field)):
         if prefix and field not in fields:
             raise ArgumentError(f"A prefix is set for {field!r}, which is not in {list(fields)}")
 
-    sources, weights = {}, {}
+    sources = {}
+    weights = {}
     for key, entry in entries.items():
         name = entry["data_name"]
         if select is not None and name not in select:
@@ -146,7 +145,8 @@ class _WalkEntry(WalkStage):
 
     def __init__(self, entry: Mapping[str, Any], root: Location, seed: int) -> None:
         super().__init__(shuffle=True, passes=None, seed=seed)
-        self._entry, self._location = entry, root
+        self._entry = entry
+        self._location = root
 
     def read_root(self) -> Listing:
         location = self._location
@@ -166,7 +166,8 @@ class _Finish:
     def __call__(self, record: Sample) -> Sample:
         record = {**record, **self.added}
         if self.path_prefix:
-            path, folder = record[self.path_field], self.path_prefix.rstrip("/") + "/"
+            path = record[self.path_field]
+            folder = self.path_prefix.rstrip("/") + "/"
             if not scheme_of(path) and not path.startswith(folder):
                 record[self.path_field] = posixpath.join(folder, path)
         if self.prompt_prefix:

@@ -62,9 +62,11 @@ class WeightCurves:
     def __init__(self, weights: Mapping[str, Weight]) -> None:
         self.points = {name: _points(name, weight) for name, weight in weights.items()}
         self._times = sorted({time for points in self.points.values() for time, _ in points})
-        self._table = np.array(
-            [np.interp(self._times, *np.transpose(points)) for points in self.points.values()]
-        ).T.copy()
+        columns = []
+        for points in self.points.values():
+            times, values = np.transpose(points)
+            columns.append(np.interp(self._times, times, values))
+        self._table = np.column_stack(columns)  # a row for each time, and a column for each source
         for time, row in zip(self._times, self._table, strict=True):
             if not row.any():
                 when = f" at {time:g}" if len(self._times) > 1 else ""

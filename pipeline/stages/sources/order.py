@@ -87,8 +87,11 @@ class SpreadOrder:
     """
 
     def __init__(self, count: int, seed: int) -> None:
-        self._count, self._seed, self._step = count, seed, golden_step(count)
-        self._block, self._shuffled = -1, list[int]()
+        self._count = count
+        self._seed = seed
+        self._step = golden_step(count)
+        self._block = -1  # the block whose order is in `_shuffled`
+        self._shuffled: list[int] = []
 
     def __getitem__(self, place: int) -> int:
         block, within = divmod(place, _SHUFFLED_TOGETHER)
@@ -96,5 +99,6 @@ class SpreadOrder:
         if block != self._block:
             numbers = np.arange(min(_SHUFFLED_TOGETHER, self._count - first), dtype=np.uint64)
             keys = sort_keys(numbers, derive(self._seed, block))
-            self._block, self._shuffled = block, keys.argsort(kind="stable").tolist()
+            self._block = block
+            self._shuffled = keys.argsort(kind="stable").tolist()
         return (self._seed + (first + self._shuffled[within]) * self._step) % self._count

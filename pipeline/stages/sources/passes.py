@@ -73,7 +73,8 @@ class Source(ListingStage, BuiltinStage, Generic[E]):
 
     def as_saved(self, then: State, listed: Keys | None) -> "Source[E]":
         old = copy(self)
-        old.passes, old.old_list = then["passes"], listed
+        old.passes = then["passes"]
+        old.old_list = listed
         return old
 
     def listed(self) -> Keys:
@@ -88,7 +89,8 @@ class Source(ListingStage, BuiltinStage, Generic[E]):
         found = self.likeness_of_shards(opened)
         if found is Likeness.SAME:
             return found
-        now, old_list = self.config(), listed()
+        now = self.config()
+        old_list = listed()
         if old_list is None:
             has_none = self.lacks_all_of(opened)
         else:
@@ -122,7 +124,8 @@ class Source(ListingStage, BuiltinStage, Generic[E]):
 
     def for_survey(self, probing: Probing) -> "Source[E]":
         sampler = copy(self)
-        sampler.shuffle, sampler.passes = True, self.passes if probing.is_in_mix else 1
+        sampler.shuffle = True
+        sampler.passes = self.passes if probing.is_in_mix else 1
         sampler.probing = probing
         vars(sampler)["read_root"] = lambda: self.root  # share the listing, to read it only once
         return sampler
@@ -167,7 +170,8 @@ class Passes(Runner, Generic[E]):
 
     def __init__(self, stage: Source[E], context: Context) -> None:
         super().__init__(context)
-        self.stage, self.source = stage, context.link.source
+        self.stage = stage
+        self.source = context.link.source
         self.pass_number: int = context.state.get("pass", 0)
         self.levels: list[Level[E]] = []
         self._passes = None if context.link.is_restarted else stage.passes
@@ -190,7 +194,8 @@ class Passes(Runner, Generic[E]):
         while self._passes is None or self.pass_number < self._passes:
             if not levels:
                 self.enter(self.stage.root, ())
-            level, self._marks = levels[-1], None
+            self._marks = None
+            level = levels[-1]
             level.at += 1
             if level.at >= len(level.order):
                 levels.pop()
@@ -221,9 +226,11 @@ class Passes(Runner, Generic[E]):
         return {"url": "", ADDRESS: address}
 
     def enter(self, listing: E, names: tuple[str, ...]) -> None:
-        keys, order = listing.hashes, np.arange(len(listing.hashes))
+        keys = listing.hashes
+        order = np.arange(len(keys))
         if self.stage.old_list is not None and not names:
-            keys, order = self.stage.old_list, _places_of(self.stage.old_list, listing.hashes)
+            keys = self.stage.old_list
+            order = _places_of(keys, listing.hashes)
         if self.stage.shuffle:
             source = source_of(self.context.origin)
             seed = derive(self.stage.seed, source, self.context.epoch, self.pass_number, names)
@@ -234,16 +241,17 @@ class Passes(Runner, Generic[E]):
 
     def relocate(self, listed: Callable[[], Keys | None]) -> bool:
         """Goes to the saved place. Returns whether a list on the way has changed."""
-        marks, any_changed = self._marks or [], False
+        marks = self._marks or []
+        any_changed = False
         if marks:
             self.enter(self.stage.root, ())
         for depth, (at, key, digest) in enumerate(marks, 1):
             level = self.levels[-1]
             level.at = at
-            if has_changed(digest, level.listing.digest, level.listing.location) or (
-                self.stage.old_list is not None and depth == 1
-            ):
-                any_changed, self._marks = True, None
+            is_old_list = self.stage.old_list is not None and depth == 1
+            if has_changed(digest, level.listing.digest, level.listing.location) or is_old_list:
+                any_changed = True
+                self._marks = None
                 if at >= 0 and not self._find_place(level, key, listed() if depth == 1 else None):
                     break
             if depth == len(marks) or level.order[level.at] < 0 or not self.descend(level):

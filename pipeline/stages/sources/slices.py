@@ -25,10 +25,15 @@ class Slices(Runner):
 
     def __init__(self, stage: Source[Listing], leaves: list[Node], context: Context) -> None:
         super().__init__(context)
-        self._stage, self._leaves, self._tree = stage, leaves, Tree(stage.root)
+        self._stage = stage
+        self._leaves = leaves
+        self._tree = Tree(stage.root)
         self._pass_number: int = context.state.get("pass", 0)
         self._marks = context.state.get("marks", [])  # one mark, in the form that `Passes` saves
-        self._place: int = self._marks[0][0] if self._marks else 0  # slices yielded in this pass
+        self._place = 0  # slices yielded in this pass
+        self._saved_digest = ""
+        if self._marks:
+            self._place, _, self._saved_digest = self._marks[0]
         self._has_begun = False
 
     def keep_only(self, owner: int, owners: int) -> None:
@@ -54,7 +59,7 @@ class Slices(Runner):
         return digest([listing.digest for listing in listings])[:8]
 
     def relocate(self, listed: object = None) -> bool:
-        if self._marks and has_changed(self._marks[0][2], self._digest, self._stage.root.location):
+        if self._marks and has_changed(self._saved_digest, self._digest, self._stage.root.location):
             raise StateError(
                 f"{self.context.name} is read in slices, so all its shards are partly read, and it "
                 "cannot resume with a changed list. Keep the old list. You can add new shards as "
@@ -75,7 +80,8 @@ class Slices(Runner):
             while self._place < self._firsts[-1]:
                 self._place += 1
                 yield self._slice(order[self._place - 1], seed)
-            self._pass_number, self._place = self._pass_number + 1, 0
+            self._pass_number += 1
+            self._place = 0
 
     def _slice(self, number: int, seed: int) -> Sample:
         at = bisect_right(self._firsts, number) - 1

@@ -1,11 +1,13 @@
 """A tree of lists with shards at its leaves. Each list is read when it is needed."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from threading import Lock
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from pipeline.base.errors import DataError
 from pipeline.base.limits import INDEX_DEPTH
@@ -28,7 +30,9 @@ class Listing:
     """One list of the tree. `location` is its file, or None if the user passed the entries."""
 
     def __init__(self, index: Index, location: Location | None, storage: Storage) -> None:
-        self.location, self.storage, self.totals = location, storage, index.totals
+        self.location = location
+        self.storage = storage
+        self.totals = index.totals
         self.inline = None if index.records is None else "\n".join(index.records).encode()
         self.entries = index.entries or [Entry("inline", 0)]
         shown = [redacted(entry.path) for entry in self.entries]
@@ -70,24 +74,27 @@ def _nodes_in(listing: Listing, names: tuple[str, ...], number: int) -> list[Nod
     return [Node((*names, name), listing, at, number + at) for at, name in enumerate(listing.names)]
 
 
+def _cost_of(listing: Listing) -> int:
+    """A list that is larger than the cache takes all of it, so that it is still read only once."""
+    return min(len(listing.entries), _ENTRIES_CACHED)
+
+
 class Tree:
     """Finds lists and leaves by name, and caches the lists that were used last."""
 
     def __init__(self, root: Listing) -> None:
         self.root = root
-        self._cached: OrderedDict[tuple[str, ...], Listing] = OrderedDict()
-        self._entries = 0
+        self._cached: LRUCache[tuple[str, ...], Listing] = LRUCache(_ENTRIES_CACHED, _cost_of)
+        self._lock = Lock()  # even a look-up changes the cache
 
     def below(self, parent: Listing, number: int, names: tuple[str, ...]) -> Listing:
         """Returns the list that is entry `number` of `parent`. `names` is its path in the tree."""
-        listing = self._cached.get(names)
+        with self._lock:
+            listing = self._cached.get(names)
         if listing is None:
             listing = Listing.read(self.locate(parent, number), parent.entries[number].depth)
-            self._cached[names] = listing
-            self._entries += len(listing.entries)
-        self._cached.move_to_end(names)
-        while self._entries > _ENTRIES_CACHED and len(self._cached) > 1:
-            self._entries -= len(self._cached.popitem(last=False)[1].entries)
+            with self._lock:
+                self._cached[names] = listing
         return listing
 
     def find(self, names: tuple[str, ...]) -> Location | None:
@@ -144,7 +151,8 @@ class Tree:
         return shards
 
     def locate(self, listing: Listing, number: int) -> Location:
-        entry, holder = listing.entries[number], listing.location
+        entry = listing.entries[number]
+        holder = listing.location
         if holder is None:
             return Location(entry.path, listing.storage)
         if listing.inline is not None:

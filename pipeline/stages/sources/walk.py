@@ -41,7 +41,8 @@ class WalkStage(Source[Listing]):
         return any(entry.depth for entry in self.root.entries)
 
     def likeness_of_shards(self, opened: list[ShardPass]) -> Likeness | None:
-        tree, found = Tree(self.root), list[Likeness]()
+        tree = Tree(self.root)
+        found: list[Likeness] = []
         for shard in opened:
             location = tree.find(shard.name)
             if location is None or shard.size < 0:
@@ -77,7 +78,8 @@ class _Walk(Passes[Listing]):
         return Tree(self.stage.root)
 
     def descend(self, level: Level[Listing]) -> bool:
-        listing, number = level.listing, int(level.order[level.at])
+        listing = level.listing
+        number = int(level.order[level.at])
         if listing.entries[number].depth == 0:
             return False
         names = (*level.names, listing.names[number])

@@ -28,17 +28,19 @@ class WorkerSlot(NamedTuple):
 
 
 def slot_of(position: Position, by: str) -> WorkerSlot:
-    owner, owners, member, members = 0, 1, position.rank, position.world_size
-    if by != "rank":
-        nodes, per_node = position.nodes(f"split(by={by!r})")
-        node, local_rank = divmod(position.rank, per_node)
-        owner, owners, member, members = (
-            (node, nodes, local_rank, per_node)
-            if by == "node"
-            else (local_rank, per_node, node, nodes)
-        )
+    if by == "rank":
+        return _slot_among(position.rank, position.world_size, position, owner=0, owners=1)
+    nodes, per_node = position.nodes(f"split(by={by!r})")
+    node, local_rank = divmod(position.rank, per_node)
+    if by == "node":
+        return _slot_among(local_rank, per_node, position, owner=node, owners=nodes)
+    return _slot_among(node, nodes, position, owner=local_rank, owners=per_node)
+
+
+def _slot_among(rank: int, ranks: int, position: Position, owner: int, owners: int) -> WorkerSlot:
+    """`rank` and `ranks` count only the ranks of this owner."""
     # Ranks vary fastest, so that an uneven remainder is spread over ranks.
-    return WorkerSlot(owner, owners, position.worker * members + member, position.workers * members)
+    return WorkerSlot(owner, owners, position.worker * ranks + rank, position.workers * ranks)
 
 
 class ShardAssigner:
@@ -49,8 +51,10 @@ class ShardAssigner:
     """
 
     def __init__(self, readers: int, saved: State, byte_ranges: bool, decided: State) -> None:
-        self.readers, self._byte_ranges = readers, byte_ranges
-        self._may_cut, self._rotates = decided.get("may_cut"), decided.get("rotates")
+        self.readers = readers
+        self._byte_ranges = byte_ranges
+        self._may_cut = decided.get("may_cut")
+        self._rotates = decided.get("rotates")
         self.slices = saved.get("pieces", 0)  # per item; 0 until the shards have been counted
         self.seen = saved.get("seen", 0)
         self.pass_number: int = saved.get("pass_number", 0)
@@ -71,7 +75,9 @@ class ShardAssigner:
         self.slices = 1
         if not is_shard(first):
             return [first]
-        ahead, distinct, last_new = [], set[tuple[int, int]](), 0
+        ahead = []
+        distinct: set[tuple[int, int]] = set()
+        last_new = 0  # the pass in which the last new shard came
         # If there are fewer shards than readers, any 2 * readers items include a whole pass.
         for item in chain([first], islice(rest, 2 * self.readers - 1)):
             ahead.append(item)
@@ -82,7 +88,7 @@ class ShardAssigner:
                 last_new = shard.pass_number
             if len(distinct) == self.readers or shard.pass_number >= last_new + max_idle_passes:
                 break
-        self.slices = -(-self.readers // len(distinct))
+        self.slices = math.ceil(self.readers / len(distinct))
         return ahead
 
     def assign(self, item: Any) -> range:
@@ -100,7 +106,8 @@ class ShardAssigner:
             return range(turn, turn + 1)
         pass_number = slice_of(item, "").shard_pass.pass_number
         if pass_number > self.pass_number:
-            self.pass_number, self.place = pass_number, 0
+            self.pass_number = pass_number
+            self.place = 0
         # Each pass starts one reader later, so that the same readers do not always get the extra
         # slices.
         first = self.place * self.slices + self.pass_number

@@ -97,7 +97,11 @@ class split(BuiltinStage):
 
     def merge_states(self, states: list[State]) -> State:
         """Keeps the form of the items. A reader may save again before a new one has passed."""
-        return {key: state[key] for state in states for key in state if key != "dealer"}
+        merged: State = {}
+        for state in states:
+            merged.update(state)
+        merged.pop("dealer", None)
+        return merged
 
     def progress(self, state: State) -> int:
         return int(state.get("dealer", {}).get("seen", 0))
@@ -109,7 +113,10 @@ class split(BuiltinStage):
         everyone = layout.world_size * layout.workers
         assigner = ShardAssigner(everyone, saved[0], self.byte_ranges, decided)
         assigner.slices = max(state.get("pieces", 0) for state in saved)
-        if not assigner.slices and (first := next(items, None)) is not None:
+        if not assigner.slices:
+            first = next(items, None)
+            if first is None:
+                return
             items = chain(assigner.count_slices(first, items), items)
         for item in items:
             readers = [turn % assigner.readers for turn in assigner.assign(item)]
@@ -137,8 +144,10 @@ class _SharedShard(dict[str, Any]):
 class _Split(Runner):
     def __init__(self, stage: split, context: Context) -> None:
         super().__init__(context)
-        self._by, self._byte_ranges = stage.by, stage.byte_ranges
-        self._slot, saved = slot_of(context.position, stage.by), context.state.get("dealer", {})
+        self._by = stage.by
+        self._byte_ranges = stage.byte_ranges
+        self._slot = slot_of(context.position, stage.by)
+        saved = context.state.get("dealer", {})
         self._assigner = ShardAssigner(
             self._slot.readers, saved, stage.byte_ranges, context.decided
         )
@@ -205,7 +214,8 @@ class _Split(Runner):
 
         Returns False if no items were left.
         """
-        assigner, backlog = self._assigner, self.context.buffer(BACKLOG)
+        assigner = self._assigner
+        backlog = self.context.buffer(BACKLOG)
         ahead = list(islice(items, 1))
         if not ahead:
             return False
@@ -216,7 +226,8 @@ class _Split(Runner):
             # `_backlog` adds back this reader's items when it yields them.
             self.context.counts["read"] -= count_samples(item)
             turns = assigner.assign(item)
-            if (phase := (self._slot.reader - turns.start) % assigner.readers) < len(turns):
+            phase = (self._slot.reader - turns.start) % assigner.readers
+            if phase < len(turns):
                 backlog.append(self._part_of(item, phase))
         return True
 

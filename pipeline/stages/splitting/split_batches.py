@@ -51,7 +51,8 @@ class split_batches(BuiltinStage):
     def is_level(self, states: dict[int, State], layout: Position) -> bool:
         furthest = max(map(self.progress, states.values()))
         for reader, state in states.items():
-            seen, worker = self.progress(state), reader // layout.world_size
+            seen = self.progress(state)
+            worker = reader // layout.world_size
             if seen + (worker - seen) % layout.workers < furthest:
                 return False
         return True
@@ -70,9 +71,11 @@ def _with_shared_state(batches: Stream, context: Context) -> Iterator[list[Sampl
 
     Each batch reports only the changes that it caused. `Loader` applies them in order.
     """
-    position, turn = context.position, 0
+    position = context.position
+    turn = 0
     for batch in batches:
-        own, reports = _slice(batch, position.rank, position.world_size), batches.reports()
+        own = _slice(batch, position.rank, position.world_size)
+        reports = batches.reports()
         if turn == position.worker:
             context.pass_on(reports)
             context.counts["read"] -= len(batch) - len(own)
@@ -94,7 +97,8 @@ def _with_own_state(batches: Stream, context: Context) -> Iterator[list[Sample]]
             context.counts["read" if was_read(sample) else "repeated"] += 1
         yield batch
     for batch in batches:
-        own, seen = _slice(batch, position.rank, position.world_size), state.get("seen", 0)
+        own = _slice(batch, position.rank, position.world_size)
+        seen = state.get("seen", 0)
         state["seen"] = seen + 1
         context.counts["read"] -= len(batch)
         if seen % position.workers == position.worker:
