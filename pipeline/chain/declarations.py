@@ -1,23 +1,20 @@
-"""What built-in stages declare beyond `Stage`, so that Loader need not know them by name."""
+"""What a stage is to its chain: the contract of all stages, and what each declares beyond it.
 
-from collections.abc import Callable, Iterator, Sequence
+Four classes share the work. `Contract` has the three methods that a user writes, and `Stage` adds
+the way in which webdataset calls them. `DeclaredStage` adds what Loader needs to know, so that it
+need not know any stage by name. `BuiltinStage` is both a `Stage` and a `DeclaredStage`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, IntEnum, auto
-from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample, ShardPass
-from pipeline.chain.contract import Contract
-from pipeline.chain.epochs import EpochCounter
-from pipeline.chain.position import Position, find_position
+from pipeline.chain.position import Position
 from pipeline.chain.traits import Traits
-
-if TYPE_CHECKING:
-    from pipeline.chain.links import Link
-    from pipeline.runtime.context import Context
 
 State = dict[str, Any]
 # What the stages have decided at the start of a run, as JSON by stage name. All readers share it,
@@ -67,30 +64,55 @@ class Branch(NamedTuple):
     has_weight: bool  # its weight is above 0 at some point in the run
 
 
-class DeclaredStage(Contract):
-    """The base class of the built-in stages.
+class Contract:
+    """What a chain needs of a stage. `Stage` adds the way in which webdataset calls one."""
 
-    An instance holds only its arguments, so it can be pickled and used in several chains.
-    """
+    def run(self, items: Any, context: Any) -> Iterable[Any]:
+        """Yields this stage's output. At every yield, `context` must hold all of its state.
+
+        `run` is called at the start of each epoch. It is also called after a resume, with the
+        state and the buffers restored.
+
+        Args:
+            items: An iterator over the previous stage's output.
+            context: The stage's state on this worker. `context.state` is a small dict of JSON data.
+                `context.buffer(name)` holds samples or batches, with `append`, `pop`, `len`,
+                indexing and iteration. `context.drop(reason, samples=1)` counts dropped samples.
+                `context.observe(name, value)` adds to a mean that `stats()` reports.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define run(self, items, context)")
+
+    def restore_sample(self, sample: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns this stage's output for one input sample, to refill a later stage's buffer.
+
+        Define it if a later stage holds items, or else `state_dict()` raises. A stage that does
+        not change samples, such as a filter, just returns `sample`.
+
+        Args:
+            sample: The sample as this stage received it. A batch is restored sample by sample.
+        """
+        raise NotImplementedError
+
+    def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        """Returns the state that each worker starts with after a resume on a different layout.
+
+        Define it if the stage uses `context.state`, or else such a resume raises.
+
+        Args:
+            states: The `context.state` of every old worker on every rank.
+        """
+        raise NotImplementedError
+
+
+class DeclaredStage(Contract):
+    """The stage of a link: a built-in stage, or the wrapper of a stock stage or a user's stage."""
 
     kind: str  # stored states and seeds depend on it
     traits = Traits()
-    epochs: EpochCounter | None = None
-    parents_position: Position | None = None
-
-    def __init__(self) -> None:
-        self.epochs = EpochCounter()
 
     def config(self) -> State:
         """Returns the arguments that decide the order. States store them, so omit secrets."""
         return {}
-
-    def decide(self, link: "Link", decisions: Decisions) -> None:
-        """Adds to `decisions`, for this stage or earlier ones. It may read some of the data.
-
-        It runs once, before the first sample, and must give the same result on every rank. It
-        must not replace an entry that is already there.
-        """
 
     def on_change(self, then: State, now: State) -> Change:
         """Decides what happens to the saved state, given the saved and the current `config()`.
@@ -171,19 +193,6 @@ class DeclaredStage(Contract):
         """
         raise NotImplementedError
 
-    def __getstate__(self) -> dict[str, Any]:
-        if get_spawning_popen() is None:
-            return self.__dict__
-        # A spawned worker has no process group, so pickle the parent's position with the stage.
-        try:
-            return {**self.__dict__, "parents_position": find_position()}
-        except ArgumentError:  # Loader may have been given a rank; if not, the worker raises
-            return self.__dict__
-
-    def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self.config().items())
-        return f"{self.kind}({arguments})"
-
 
 class ListingStage(DeclaredStage):
     """A source that passes over a list."""
@@ -210,7 +219,7 @@ class ListingStage(DeclaredStage):
         """Compares it with a saved source, given that one's `config()`, shards and list."""
         raise NotImplementedError
 
-    def relocated(self, context: "Context", listed: Callable[[], Hashes | None]) -> State | None:
+    def relocated(self, context: Any, listed: Callable[[], Hashes | None]) -> State | None:
         """Returns `context.state` as a place in the current lists, or None if they are the same."""
         raise NotImplementedError
 

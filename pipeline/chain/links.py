@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
 
 from pipeline.chain.declarations import Decisions, DeclaredStage, Probing
 from pipeline.chain.traits import NOTHING, UNKNOWN, Traits
@@ -123,11 +124,23 @@ def is_within(path: str, source: str) -> bool:
     return not source or f"{path}/".startswith(f"{source}/")
 
 
+@runtime_checkable
+class Deciding(Protocol):
+    """A stage that settles something once for a whole run."""
+
+    def decide(self, link: Link, decisions: Decisions) -> None:
+        """Adds to `decisions`, for this stage or earlier ones. It may read some of the data.
+
+        It runs once, before the first sample, and must give the same result on every rank. It
+        must not replace an entry that is already there.
+        """
+
+
 def decide(links: list[Link], kept: Decisions | None = None) -> Decisions:
     """Lets each stage make its decisions. Those in `kept` stay as they are."""
     decisions = dict(kept or {})
     for link in all_links(links):
-        if not link.is_dormant:
+        if isinstance(link.stage, Deciding) and not link.is_dormant:
             link.stage.decide(link, decisions)
     return decisions
 

@@ -3,13 +3,21 @@
 from dataclasses import dataclass
 
 # The kinds of item. After a user's function the kind is unknown, and is checked as items arrive.
-SHARDS, SAMPLES, BATCHES, UNKNOWN, NOTHING = "shards", "samples", "batches", "unknown", "nothing"
+SHARDS = "shards"
+SAMPLES = "samples"
+BATCHES = "batches"
+UNKNOWN = "unknown"
+NOTHING = "nothing"
+
 EVERY_READER = ("ranks", "workers")
 
 
 @dataclass(frozen=True)
 class Traits:
-    """The facts about a stage that other stages, the chain checks and Loader rely on."""
+    """The facts about a stage that other stages, the chain checks and Loader rely on.
+
+    A stage takes the nearest of the presets below, and changes what differs with `replace`.
+    """
 
     takes: str | None = None  # None if it takes anything, NOTHING if it is a source
     yields: str | None = None  # None if it yields the kind that it takes
@@ -51,3 +59,32 @@ class Traits:
     @property
     def splits_late(self) -> bool:
         return bool(self.splits) and self.takes == BATCHES
+
+
+# The first stage of a chain.
+SOURCE_TRAITS = Traits(
+    takes=NOTHING, yields=SHARDS, reorders=False, holds=False, is_surveyed=True, keeps_sizes=False
+)
+# Turns shards into samples, and holds the shards that are open.
+READER_TRAITS = Traits(
+    takes=SHARDS,
+    yields=SAMPLES,
+    reorders=False,
+    holds=True,
+    is_surveyed=True,
+    keeps_sizes=True,
+    has_payload=False,
+    reads_whole_shards=True,
+)
+# Changes each item by itself, and keeps nothing.
+MAP_TRAITS = Traits(
+    takes=None, yields=None, reorders=False, holds=False, is_surveyed=True, keeps_sizes=False
+)
+# Yields its items unchanged, through a buffer.
+HOLDER_TRAITS = Traits(
+    takes=None, yields=None, reorders=True, holds=True, is_surveyed=False, keeps_sizes=True
+)
+# Sorts samples into batches, through a buffer.
+BATCHER_TRAITS = Traits(
+    takes=SAMPLES, yields=BATCHES, reorders=True, holds=True, is_surveyed=False, keeps_sizes=False
+)

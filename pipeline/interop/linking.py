@@ -7,8 +7,7 @@ from typing import Any
 import webdataset as wds
 
 from pipeline.base.errors import ArgumentError
-from pipeline.chain.contract import Contract
-from pipeline.chain.declarations import DeclaredStage
+from pipeline.chain.declarations import Contract, DeclaredStage
 from pipeline.chain.links import Flow, Link
 from pipeline.chain.traits import NOTHING, Traits
 from pipeline.interop.stock import StockStage

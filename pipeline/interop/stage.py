@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.chain.contract import Contract
+from pipeline.chain.declarations import Contract
 from pipeline.interop.without_loader import run_alone
 
 

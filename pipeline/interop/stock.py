@@ -12,7 +12,7 @@ from pipeline.base.batch_address import nested_address_of
 from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.sample import ADDRESS, SOURCE, Sample, address_of, count_samples, is_shard
 from pipeline.chain.declarations import DeclaredStage, State
-from pipeline.chain.traits import NOTHING, UNKNOWN, Traits
+from pipeline.chain.traits import MAP_TRAITS, SOURCE_TRAITS, UNKNOWN, Traits
 from pipeline.interop.global_random import ONE_AT_A_TIME, StageRandom, may_draw, merged_calls
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import StarvationGuard, note_sample
@@ -25,13 +25,21 @@ SHARED_SHARDS = (
 )
 
 
+_STOCK_MAP = replace(MAP_TRAITS, yields=UNKNOWN, is_stock=True, runs_users_code=True)
+
+
 def _opaque(fix: str, **traits: Any) -> Traits:
     why = f"may hold samples or state that cannot be saved. Use {fix} instead."
-    return Traits(yields=UNKNOWN, has_payload=True, is_stock=True, why_not_resumable=why, **traits)
+    return replace(
+        MAP_TRAITS, yields=UNKNOWN, has_payload=True, is_stock=True, why_not_resumable=why, **traits
+    )
 
 
 _SOURCE = replace(
-    _opaque("", takes=NOTHING),
+    SOURCE_TRAITS,
+    yields=UNKNOWN,
+    has_payload=True,
+    is_stock=True,
     why_not_resumable=(
         "cannot save its position. Start with shards(), walk_index() or files() instead."
     ),
@@ -45,8 +53,8 @@ _MAPS = (
 # handles one item at a time and keeps nothing, so a resume can simply apply it again. A survey
 # skips the stages that would make its result differ between ranks.
 _STOCK = {
-    **dict.fromkeys(_MAPS.split(), Traits(yields=UNKNOWN, is_stock=True, runs_users_code=True)),
-    "select": Traits(reorders=True, is_stock=True, runs_users_code=True),
+    **dict.fromkeys(_MAPS.split(), _STOCK_MAP),
+    "select": replace(_STOCK_MAP, yields=None, reorders=True),
     **dict.fromkeys(
         ("shuffle", "detshuffle"), _opaque("shuffle()", reorders=True, is_surveyed=False)
     ),

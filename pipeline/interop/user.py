@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,8 @@ from pipeline.base.arguments import number
 from pipeline.base.batch_address import BATCH_ADDRESS, for_each_sample, restore_members
 from pipeline.base.errors import StateError
 from pipeline.base.sample import ADDRESS, Sample, count_samples
-from pipeline.chain.contract import Contract
-from pipeline.chain.declarations import DeclaredStage, State
-from pipeline.chain.traits import BATCHES, UNKNOWN, Traits
+from pipeline.chain.declarations import Contract, DeclaredStage, State
+from pipeline.chain.traits import BATCHES, MAP_TRAITS, UNKNOWN
 from pipeline.interop.global_random import ONE_AT_A_TIME, StageRandom, merged_calls
 from pipeline.runtime.buffer import Buffer
 from pipeline.runtime.context import Context, Runner
@@ -44,8 +44,12 @@ class UserStage(DeclaredStage):
         self.stage = stage
         self.kind = type(stage).__name__
         why = "" if _defines(stage, "restore_sample") else _NO_RESTORE
-        self.traits = Traits(
-            yields=UNKNOWN, may_regroup=True, runs_users_code=True, why_not_restorable=why
+        self.traits = replace(
+            MAP_TRAITS,
+            yields=UNKNOWN,
+            may_regroup=True,
+            runs_users_code=True,
+            why_not_restorable=why,
         )
 
     def run(self, items: Any, context: Context) -> Runner:

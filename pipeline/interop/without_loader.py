@@ -4,24 +4,29 @@ webdataset passes each stage only an iterator. To get the same names, seeds and 
 Loader, a stage inspects the `DataPipeline` that is calling it.
 """
 
+import ctypes
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from multiprocessing import RawArray
+from multiprocessing.context import get_spawning_popen
 from operator import is_
 from types import FrameType
 from typing import Any, NamedTuple
 from weakref import ref
 
 import webdataset as wds
+from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
+from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import ShardPass
-from pipeline.chain.contract import Contract
-from pipeline.chain.declarations import Decisions
+from pipeline.base.seeds import derive
+from pipeline.chain.declarations import Contract, Decisions
 from pipeline.chain.links import Link, decide, routes
 from pipeline.chain.position import Position, find_position
 from pipeline.chain.validation import check_chain, check_split
@@ -32,6 +37,56 @@ from pipeline.runtime.stream import open_chain
 
 # Lets DataLoader(batch_size=) collate samples with addresses. torch documents this hook.
 default_collate_fn_map[ShardPass] = lambda shards, **_: list(shards)
+
+_SLOTS = 256
+_TOKEN_BITS = 32
+
+
+class EpochCounter:
+    """Gives all workers of one iteration the same number, and the next iteration a higher one.
+
+    Each worker writes (iterations begun, token) to its own slot of shared memory, so no lock is
+    needed. The token identifies the DataLoader iterator. A worker can be shut down before it begins
+    an iteration. With only a count it would stay one behind for ever, but the token lets it catch
+    up.
+    """
+
+    def __init__(self, values: list[int] | None = None) -> None:
+        self._slots = RawArray(ctypes.c_uint64, values or _SLOTS)
+
+    def begin(self) -> int:
+        info = get_worker_info()
+        slot = info.id if info else 0
+        iterator = (info.seed - info.id, info.num_workers) if info else None
+        token = derive(iterator) % (1 << _TOKEN_BITS)
+        begun, latest_token = divmod(max(self._slots[:]), 1 << _TOKEN_BITS)
+        if latest_token != token or self._slots[slot] >> _TOKEN_BITS == begun:
+            begun += 1
+        self._slots[slot] = begun << _TOKEN_BITS | token
+        return int(begun) - 1
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if get_spawning_popen() is None:  # a copy, not a spawned worker, so it counts separately
+            return EpochCounter, (self._slots[:],)
+        return super().__reduce_ex__(protocol)
+
+
+class Standalone:
+    """What a built-in stage keeps, because a plain DataLoader tells it neither epoch nor rank."""
+
+    parents_position: Position | None = None
+
+    def __init__(self) -> None:
+        self.epochs = EpochCounter()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen() is None:
+            return self.__dict__
+        # A spawned worker has no process group, so pickle the parent's position with the stage.
+        try:
+            return {**self.__dict__, "parents_position": find_position()}
+        except ArgumentError:  # Loader may have been given a rank; if not, the worker raises
+            return self.__dict__
 
 
 class _Call(NamedTuple):
@@ -66,24 +121,28 @@ def run_alone(stage: Contract, items: Iterator[Any] | None) -> Iterator[Any]:
     else:  # the user has called the stage directly
         if items is None or items is not last.output():
             last = _NO_CALL._replace(stages=[] if items is None else [_UNSEEN])
-        pipeline, stages, at = stage, [*last.stages, stage], len(last.stages)
+        pipeline = stage
+        stages = [*last.stages, stage]
+        at = len(last.stages)
 
     links = link_up(stages)
-    known = (link.stage.parents_position for link in links)
-    position = (next(filter(None, known), None) or find_position()).in_this_worker()
+    position = _position_of(stages).in_this_worker()
     check_chain(links[: at + 1], position, is_whole=False)
     if at == 0:
         _check_dataset_is_split(stage, caller, position)
     # A stage that is called directly cannot tell the stages before it what it has decided.
     decisions = {} if pipeline is stage else _decisions_of(pipeline, links)
-    epochs = links[at].stage.epochs
-    epoch = epochs.begin() if last.epoch is None and epochs else last.epoch
+    epoch = last.epoch
+    if epoch is None and isinstance(stage, Standalone):
+        epoch = stage.epochs.begin()
 
     # Stock per-item stages since the last `Stage` are opened again inside this chain, so that their
     # drops are checked as they are under Loader.
-    start, earlier = len(last.stages), last.output()
+    start = len(last.stages)
+    earlier = last.output()
     if earlier is None or any(link.traits.why_not_resumable for link in links[start:at]):
-        start, earlier = at, items
+        start = at
+        earlier = items
     source = StockStage(lambda: earlier, is_first=True)
     before = [replace(links[start - 1], stage=source)] if start else []
     environment = Environment(position, epoch or 0, decisions=decisions)
@@ -92,6 +151,13 @@ def run_alone(stage: Contract, items: Iterator[Any] | None) -> Iterator[Any]:
     ours = [other if isinstance(other, Contract) else _UNSEEN for other in stages[: at + 1]]
     _thread.last_call = _Call(ref(pipeline), ours, ref(output), epoch)
     return output
+
+
+def _position_of(stages: list[Any]) -> Position:
+    for stage in stages:
+        if isinstance(stage, Standalone) and stage.parents_position:
+            return stage.parents_position
+    return find_position()
 
 
 def _check_dataset_is_split(source: Contract, frame: FrameType | None, position: Position) -> None:

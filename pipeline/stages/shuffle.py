@@ -7,7 +7,7 @@ from pipeline.base.arguments import check_int
 from pipeline.base.sample import ADDRESS, address_of
 from pipeline.base.seeds import derive, draws
 from pipeline.chain.declarations import Change, Hashes, State
-from pipeline.chain.traits import Traits
+from pipeline.chain.traits import HOLDER_TRAITS
 from pipeline.runtime.context import Context
 from pipeline.runtime.stream import Stream
 from pipeline.stages.builtin_stage import BuiltinStage
@@ -31,7 +31,7 @@ class shuffle(BuiltinStage):
     """
 
     kind = "shuffle"
-    traits = Traits(reorders=True, holds=True, keeps_sizes=True, is_surveyed=False)
+    traits = HOLDER_TRAITS
 
     def __init__(self, size: int, seed: int = 0, max_bytes: int = 2 << 30) -> None:
         super().__init__()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,7 @@ from pipeline.base.batch_address import restore_members
 from pipeline.base.errors import ArgumentError, BrokenSample
 from pipeline.base.sample import Sample, count_samples, is_shard
 from pipeline.chain.declarations import Change, State
-from pipeline.chain.traits import BATCHES, SAMPLES, Traits
+from pipeline.chain.traits import BATCHER_TRAITS, SAMPLES
 from pipeline.chain.validation import wrong_items
 from pipeline.interop.global_random import StageRandom, merged_calls
 from pipeline.runtime.context import Context, Runner
@@ -72,8 +73,8 @@ class batch(BuiltinStage):
         self.buffer = check_int("buffer", buffer)
         self.drop_last = bool(drop_last)
         packs = cost is not None
-        self.traits = Traits(
-            SAMPLES, BATCHES, packs=packs, holds=packs, may_regroup=True, is_surveyed=False
+        self.traits = replace(
+            BATCHER_TRAITS, packs=packs, holds=packs, reorders=False, may_regroup=True
         )
 
     def config(self) -> State:

@@ -9,7 +9,7 @@ from pipeline.base.arguments import check_int, check_optional_int, known_names, 
 from pipeline.base.batch_address import first_leaf, in_form
 from pipeline.base.errors import ArgumentError
 from pipeline.chain.declarations import Branch, Hashes, Probing, State
-from pipeline.chain.traits import NOTHING, Traits
+from pipeline.chain.traits import SOURCE_TRAITS
 from pipeline.interop.linking import stages_of
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
@@ -86,8 +86,9 @@ class mix(BuiltinStage):
             raise ArgumentError(
                 "strategy='pinned' never changes a rank's source, so its weights must be constant"
             )
-        self.traits = Traits(
-            takes=NOTHING,
+        self.traits = replace(
+            SOURCE_TRAITS,
+            yields=None,  # whatever its sources yield
             differs_by_reader=self.plan.differs_by_rank,
             ties_to_nodes=strategy == "pinned",
             is_endless=on_end == "restart",

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import count, islice
 
 from pipeline.base.sample import Sample, ShardPass, ShardSlice
 from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Likeness, Probing, State
-from pipeline.chain.traits import NOTHING, SHARDS, Traits
+from pipeline.chain.traits import SOURCE_TRAITS
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.restoring import likeness_of
 from pipeline.stages.sources.order import spread
@@ -24,7 +25,7 @@ _SHARDS_COMPARED = 4
 class WalkStage(Source[Listing]):
     def __init__(self, shuffle: bool, passes: int | None, seed: int) -> None:
         super().__init__(shuffle, passes, seed)
-        self.traits = Traits(takes=NOTHING, yields=SHARDS, is_endless=passes is None)
+        self.traits = replace(SOURCE_TRAITS, is_endless=passes is None)
 
     @lazy
     def leaves(self) -> list[Node]:

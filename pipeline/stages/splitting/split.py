@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -10,9 +11,9 @@ from pipeline.base.batch_address import form_of, in_form, nested_address_of
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
 from pipeline.chain.declarations import Change, Decisions, State
-from pipeline.chain.links import Link
+from pipeline.chain.links import Deciding, Link
 from pipeline.chain.position import Position
-from pipeline.chain.traits import EVERY_READER, Traits
+from pipeline.chain.traits import EVERY_READER, HOLDER_TRAITS
 from pipeline.interop.stock import SHARED_SHARDS
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
@@ -22,7 +23,7 @@ from pipeline.stages.sources.slices import Slices
 from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
 
 
-class split(BuiltinStage):
+class split(BuiltinStage, Deciding):
     """Yields this reader's share of the shards or samples. This is the early split.
 
     Put it straight after the source. In each pass, every sample goes to exactly one reader. With
@@ -54,13 +55,10 @@ class split(BuiltinStage):
         super().__init__()
         self.by = one_of("by", by, ("rank", "node", "local_rank"))
         self.byte_ranges = bool(byte_ranges)
-        self.traits = Traits(
+        self.traits = replace(
+            HOLDER_TRAITS,
             slice_samples=check_optional_int("slice_samples", slice_samples) or 0,
             splits=EVERY_READER,
-            reorders=True,
-            holds=True,
-            is_surveyed=False,
-            keeps_sizes=True,
             ties_to_nodes=by != "rank",
         )
 

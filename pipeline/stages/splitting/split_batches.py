@@ -1,6 +1,7 @@
 """The `split_batches` stage."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from pipeline.base.batch_address import as_batch, nested_address_of, was_read
@@ -8,7 +9,7 @@ from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample
 from pipeline.chain.declarations import State
 from pipeline.chain.position import Position
-from pipeline.chain.traits import BATCHES, EVERY_READER, Traits
+from pipeline.chain.traits import BATCHES, EVERY_READER, MAP_TRAITS
 from pipeline.chain.validation import wrong_items
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context
@@ -34,7 +35,9 @@ class split_batches(BuiltinStage):
     """
 
     kind = "split_batches"
-    traits = Traits(BATCHES, splits=EVERY_READER, keeps_in_step=f"{kind}()", is_surveyed=False)
+    traits = replace(
+        MAP_TRAITS, takes=BATCHES, splits=EVERY_READER, keeps_in_step=f"{kind}()", is_surveyed=False
+    )
 
     def run(self, items: Stream, context: Context) -> Iterator[list[Sample]]:
         if not context.link.shares_state:
