@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import gc
+import multiprocessing
 import threading
 import time
 import weakref
@@ -25,10 +26,7 @@ from tests.support.s3 import storage_at
 from tests.support.s3_mock import refusal
 from tests.support.servers import Files
 
-
-@pytest.fixture(autouse=True)
-def quick_look_ups(monkeypatch):
-    monkeypatch.setattr("pipeline.storage.stores.s3._BETWEEN_LOOK_UPS", 0.2)
+pytestmark = pytest.mark.usefixtures("quick_look_ups")
 
 
 @pytest.fixture
@@ -83,7 +81,7 @@ class ExpiringOss(Expiring, Oss):
 
 
 @pytest.mark.parametrize(
-    ("late", "meanwhile", "most"), [(0, "old", 2), (0.9, "old", 7), (0.9, None, 7)]
+    ("late", "meanwhile", "most"), [(0, "old", 2), (0.45, "old", 7), (0.45, None, 7)]
 )
 def test_requests_in_flight_share_one_renewal(folder, all_keys, provider, late, meanwhile, most):
     def token():
@@ -103,7 +101,7 @@ def test_a_token_that_is_never_renewed_ends_the_read(folder, provider):
     provider.token = lambda: "old"
     with Files(folder.parent, fault=lambda request: "400 ExpiredToken") as server:
         with pytest.raises(wp.PipelineError, match=r"Gave up.*ExpiredToken"):
-            list(in_order("s3://data/000.tar", {"endpoint_url": server.url, "deadline": 1}))
+            list(in_order("s3://data/000.tar", {"endpoint_url": server.url, "deadline": 0.6}))
         with pytest.raises(wp.PipelineError, match=r"^s3://data/000.tar: .*storage=.*expired"):
             list(in_order("s3://data/000.tar", storage_at(server.port, token="old", deadline=9)))
 
@@ -120,7 +118,7 @@ def test_a_renewed_oss_token_is_used(folder, all_keys, monkeypatch):
         "SESSION_TOKEN": "old",
     }.items():
         monkeypatch.setenv(f"OSS_{name}", value)
-    renewal = threading.Timer(0.3, monkeypatch.setenv, ["OSS_SESSION_TOKEN", "new"])
+    renewal = threading.Timer(0.15, monkeypatch.setenv, ["OSS_SESSION_TOKEN", "new"])
     with ExpiringOss(folder.parent, key="k") as oss:
         oss.fault = renew
         storage = {name: oss.storage[name] for name in ("endpoint_url", "config_kwargs")}
@@ -173,3 +171,21 @@ def test_the_least_recently_used_clients_are_freed():
     assert all(client(number) and client("busy") is busy for number in range(1100))
     gc.collect()
     assert idle() is None
+
+
+def test_a_forked_child_neither_uses_nor_frees_its_parents_clients():
+    def client(number):
+        storage = Storage({"headers": {"forked": str(number)}})
+        return RetryPolicy(Location("http://127.0.0.1:9/a.tar", storage)).transport
+
+    def in_child():
+        assert client("first") is not inherited()
+        assert all(map(client, range(1100)))
+        gc.collect()
+        assert inherited() is not None
+
+    inherited = weakref.ref(client("first"))
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    child.join()
+    assert child.exitcode == 0

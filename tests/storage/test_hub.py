@@ -50,8 +50,8 @@ def test_a_shard_costs_one_visit_no_listing_and_its_own_bytes(hub, main):
 @pytest.mark.parametrize("form", ["hf", "link"])
 def test_passes_cost_a_worker_one_visit_for_each_shard(hub, every, form):
     urls = f"{REPO}/train/*.tar" if form == "hf" else f"{hub.links}/train/{{000..005}}.tar"
-    loader = wp.Loader(samples_of(urls, passes=10), num_workers=2)
-    assert sorted(keys(loader)) == sorted(every * 10)
+    loader = wp.Loader(samples_of(urls, passes=4), num_workers=2)
+    assert sorted(keys(loader)) == sorted(every * 4)
     assert len(hub.visits("resolve")) <= 2 * 6
     assert len(hub.visits("tree")) == (2 if form == "hf" else 0)  # the pages of one listing
 

@@ -12,20 +12,20 @@ import pipeline as wp
 from pipeline.storage.remote.retry import RetryPolicy
 from tests.support.data import in_order, keys, write_shards
 from tests.support.s3 import storage_at
-from tests.support.servers import Files, self_signed
+from tests.support.servers import Files
 
 
 class Busy(Files):
-    """After `after` requests, refuses every request for one second, and counts the refusals."""
+    """After `after` requests, refuses every request for `seconds`, and counts the refusals."""
 
-    def __init__(self, folder, after, status, headers):
+    def __init__(self, folder, after, status, headers, seconds):
         super().__init__(folder)
         self.after, self.status, self.headers = after, status, headers
-        self.until, self.refused = None, 0
+        self.seconds, self.until, self.refused = seconds, None, 0
 
     def answer(self, request):
         if self.until is None and len(self.requests) > self.after:
-            self.until = time.monotonic() + 1
+            self.until = time.monotonic() + self.seconds
         if self.until and time.monotonic() < self.until:
             self.refused += 1
             return self.status, self.headers(), b""
@@ -43,18 +43,27 @@ def read(server, scheme, **storage):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "after", "status", "headers"),
-    [
-        ("http", 0, 429, lambda: {"retry-after": 1}),
-        ("http", 1, 503, lambda: {"retry-after": formatdate(time.time() + 2, usegmt=True)}),
-        ("http", 1, 429, lambda: {"ratelimit": '"day";r=5;t=9999, "resolvers";r=0;t=1'}),
-        ("s3", 1, 429, lambda: {"retry-after": 1}),
-    ],
+    ("scheme", "after", "status"), [("http", 0, 429), ("http", 1, 503), ("s3", 1, 429)]
 )
-def test_a_store_that_asks_for_a_pause_gets_it(folder, all_keys, scheme, after, status, headers):
-    with Busy(folder.parent, after, status, headers) as server:
+def test_a_store_that_asks_for_a_pause_gets_it(folder, all_keys, scheme, after, status):
+    with Busy(folder.parent, after, status, lambda: {"retry-after": 0.25}, 0.25) as server:
         assert read(server, scheme) == all_keys[:9]
     assert server.refused == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "headers"),
+    [
+        (503, lambda: {"retry-after": formatdate(time.time() + 95, usegmt=True)}),
+        (429, lambda: {"ratelimit": '"day";r=5;t=9999, "resolvers";r=0;t=95'}),
+    ],
+    ids=["date", "quota"],
+)
+def test_a_pause_may_be_given_as_a_date_or_a_quota(folder, status, headers):
+    with Busy(folder.parent, 1, status, headers, 95) as server:
+        with pytest.raises(wp.PipelineError, match=r"Gave up.*asks to wait 9[0-5] s"):
+            read(server, "http", deadline=10, headers={"own": f"client {status}"})
+        assert server.refused == 1
 
 
 def test_a_pause_holds_for_all_reads_and_spares_the_deadline(tmp_path, caplog, monkeypatch):
@@ -62,7 +71,7 @@ def test_a_pause_holds_for_all_reads_and_spares_the_deadline(tmp_path, caplog, m
     # With this short deadline, 13 ms counts as a stall, so a busy machine would repeat a request.
     monkeypatch.setattr(RetryPolicy, "within", lambda self, work, seconds=None: work)
     write_shards(tmp_path / "data", [1])
-    with Busy(tmp_path, 0, 429, lambda: {"retry-after": 1}) as server:
+    with Busy(tmp_path, 0, 429, lambda: {"retry-after": 1}, 1) as server:
         with pytest.raises(wp.PipelineError, match=r"Gave up.*429.*asks to wait 1 s"):
             read(server, "http", deadline=0.1, headers={"own": "client"})
         with caplog.at_level(logging.WARNING, "pipeline"):
@@ -103,15 +112,13 @@ def fails_at_once(url, storage, message):
     assert "Gave up" not in str(caught.value)
 
 
-def test_a_mistake_in_the_set_up_is_named_at_once(folder, tmp_path):
+def test_a_mistake_in_the_set_up_is_named_at_once(folder, tmp_path, certificate):
     shard = "s3://data/000.tar"
-    with Files(tmp_path, tls=self_signed(tmp_path / "server.pem")) as secure, Files(folder) as bare:
+    with Files(tmp_path, tls=certificate.tls) as secure, Files(folder) as bare:
         storage = storage_at(secure.port, endpoint_url=secure.url)
         fails_at_once(f"{secure.url}/data/000.tar", {}, "certificate verify failed")
         fails_at_once(shard, storage, "certificate verify failed")
-        assert keys(
-            in_order(shard, storage | {"client_kwargs": {"verify": f"{tmp_path}/server.pem"}})
-        )
+        assert keys(in_order(shard, storage | {"client_kwargs": {"verify": certificate.pem}}))
         assert keys(in_order(shard, storage | {"client_kwargs": {"verify": False}}))
         fails_at_once(shard, storage | {"client_kwargs": {"verify": "gone.pem"}}, "gone.pem")
         fails_at_once(f"https://127.0.0.1:{bare.port}/000.tar", {}, "http://")

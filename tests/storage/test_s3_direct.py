@@ -18,7 +18,7 @@ from pipeline.storage.options import Storage
 from pipeline.storage.remote.transfer import Transfer, Version
 from pipeline.storage.remote.transport import wait_for
 from tests.support.s3 import KEY, SECRET, storage_at
-from tests.support.servers import Files, self_signed
+from tests.support.servers import Files
 
 NAMES = ["a b", "a+b", "100%", "a%20b", "a?b#c&d=e", "ü/猫", "~!*'(),;:@$[]"]
 PATHS = ["a//b", "a/../b", "./a", "../a", "/a", "a/"]  # MinIO refuses these keys
@@ -174,9 +174,10 @@ def test_credentials_are_renewed_before_they_expire(monkeypatch, by_client):
     assert by_client == ["a"]
 
 
-def test_a_public_bucket_over_tls_is_read_directly_and_unsigned(tmp_path, by_client):
-    with Echo(tls=self_signed(pem := str(tmp_path / "server.pem"))) as server:
-        storage = {"endpoint_url": server.url, "anon": True, "client_kwargs": {"verify": pem}}
+def test_a_public_bucket_over_tls_is_read_directly_and_unsigned(certificate, by_client):
+    trusting = {"verify": certificate.pem}
+    with Echo(tls=certificate.tls) as server:
+        storage = {"endpoint_url": server.url, "anon": True, "client_kwargs": trusting}
         assert all(read(f"s3://data/{key}", storage) for key in "ab")
     assert by_client == ["a"] and "authorization" not in server.requests[-1].headers
 

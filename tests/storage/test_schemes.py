@@ -97,9 +97,11 @@ def test_only_the_table_and_the_stores_know_a_store():
     special = re.compile(rf"({'|'.join(schemes)})(:.*)?|(AWS|OSS|HF)_\w+")
     clients = re.compile(r"pipeline\.storage\.stores|(aio)?botocore|s3fs|huggingface_hub")
     for path in ROOT.glob("pipeline/**/*.py"):
-        if path.name == "schemes.py" or path.parent.name == "stores":
+        text = path.read_text()
+        may_know = path.name == "schemes.py" or path.parent.name == "stores"
+        if may_know or not (re.search(rf"[\"']({special.pattern})", text) or clients.search(text)):
             continue
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Constant):
                 assert not special.fullmatch(str(node.value)), f"{path}:{node.lineno}"
             elif isinstance(node, ast.ImportFrom):

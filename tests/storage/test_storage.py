@@ -4,7 +4,6 @@ import json
 import logging
 import random
 import ssl
-import sys
 import time
 import traceback
 from datetime import datetime, timedelta, timezone
@@ -14,6 +13,7 @@ import pytest
 import webdataset as wds
 
 import pipeline as wp
+from tests.support.breadth import LONG
 from tests.support.data import (
     TABLE,
     in_order,
@@ -25,7 +25,7 @@ from tests.support.data import (
     write_shards,
 )
 from tests.support.s3 import KEY, SECRET, storage_at
-from tests.support.servers import FAULTS, Files, Proxy, self_signed
+from tests.support.servers import FAULTS, Files, Proxy
 
 
 @pytest.fixture
@@ -44,8 +44,9 @@ def once(fault, when=lambda request: first_start(request) > 0):
     return lambda request: left.pop() if left and when(request) else None
 
 
-def test_a_fifth_of_all_requests_fail_and_the_batches_are_the_same(tmp_path, s3):
-    write_shards(tmp_path, [12] * 8, padding=40_000)
+def test_a_fifth_of_all_requests_fail_and_the_batches_are_the_same(tmp_path, s3, monkeypatch):
+    monkeypatch.setattr("pipeline.storage.remote.retry._STALL_SECONDS", 0.4)
+    write_shards(tmp_path, [12] * (8 if LONG else 5), padding=40_000)
     write_index(tmp_path)
     url = s3.new_bucket(tmp_path)
 
@@ -85,10 +86,10 @@ def test_retries_back_off_until_the_deadline_and_then_say_why(large):
         return None
 
     with Files(large.parent, fault=fault) as server, pytest.raises(wp.PipelineError) as caught:
-        list(in_order(f"{server.url}/000.tar", {"deadline": 2}))
-    caught.match(r"127\.0\.0\.1:\d+/000\.tar at offset 65536 .* in 2 s: status 503")
+        list(in_order(f"{server.url}/000.tar", {"deadline": 1.2}))
+    caught.match(r"127\.0\.0\.1:\d+/000\.tar at offset 65536 .* in 1\.2 s: status 503")
     pauses = [later - earlier for earlier, later in pairwise(times)]
-    assert 3 < len(pauses) < 25 and min(pauses[3:]) >= 0.125  # half the longest pause
+    assert 3 < len(pauses) < 25 and min(pauses[3:]) >= 0.075  # half the longest pause
 
 
 def test_a_stall_on_the_last_try_does_not_hide_the_cause(large):
@@ -98,7 +99,7 @@ def test_a_stall_on_the_last_try_does_not_hide_the_cause(large):
         return next(faults) if first_start(request) == 65536 else None
 
     with Files(large.parent, fault=fault) as server, pytest.raises(wp.PipelineError) as caught:
-        list(in_order(f"{server.url}/000.tar", {"deadline": 2}))
+        list(in_order(f"{server.url}/000.tar", {"deadline": 1.2}))
     caught.match("status 503.*, and then the transfer stalled")
 
 
@@ -125,18 +126,18 @@ class Expiring(Files):
         return super().answer(request)
 
 
+@pytest.mark.usefixtures("quick_look_ups")
 @pytest.mark.parametrize("announced", [False, True], ids=["on refusal", "by their expiry"])
 def test_expired_credentials_are_refreshed(large, tmp_path, monkeypatch, announced):
     fixed = {"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": SECRET}
     if announced:
         fixed["Expiration"] = (datetime.now(timezone.utc) + timedelta(minutes=5)).isoformat()
-    (tmp_path / "issue.py").write_text(
-        f"import json\nlog = open({str(tmp_path / 'issued')!r}, 'a')\nlog.write('x')\n"
-        f"print(json.dumps({json.dumps(fixed)} | {{'SessionToken': str(log.tell())}}))"
+    # Each run prints the next number as its token.
+    issued = json.dumps(fixed | {"SessionToken": "%d"})
+    (tmp_path / "issue.sh").write_text(
+        f"echo >> {tmp_path}/runs; printf '{issued}' $(wc -l < {tmp_path}/runs)"
     )
-    (tmp_path / "config").write_text(
-        f"[default]\ncredential_process = {sys.executable} {tmp_path}/issue.py"
-    )
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = sh {tmp_path}/issue.sh")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
@@ -194,11 +195,11 @@ def test_a_shard_replaced_in_mid_read_is_noticed(large, s3, store):
                 assert sample["txt"].startswith(b"caption")
 
 
-def test_https(folder, all_keys, tmp_path):
-    pem = tmp_path / "server.pem"
-    with Files(folder, tls=self_signed(pem)) as server:
+def test_https(folder, all_keys, certificate):
+    trusting = ssl.create_default_context(cafile=certificate.pem)
+    with Files(folder, tls=certificate.tls) as server:
         url = f"{server.url}/{{000..005}}.tar"
-        assert keys(in_order(url, {"ssl": ssl.create_default_context(cafile=pem)})) == all_keys
+        assert keys(in_order(url, {"ssl": trusting})) == all_keys
         with pytest.raises(wp.PipelineError, match="certificate"):
             list(in_order(url, {"deadline": 20}))
 

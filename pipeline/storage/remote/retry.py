@@ -34,6 +34,7 @@ _TRANSIENT_CODE = re.compile(
 )
 # Errors in the user's set-up. They are matched by name, because several libraries have their own.
 _SETUP_ERRORS = ("TypeError", "InvalidURL")
+_STALL_SECONDS = 10.0
 _DEADLINES_OF_QUOTA = 4  # waiting for a quota extends the deadline by at most this many deadlines
 # This generator does not touch the user's random state, and it differs after a fork.
 _jitter = random.SystemRandom()
@@ -47,7 +48,7 @@ class RetryPolicy:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.transport = transport_for(location)
-        self.stall = min(10.0, location.storage.deadline / 8)
+        self.stall = min(_STALL_SECONDS, location.storage.deadline / 8)
         self.progress()
 
     def progress(self) -> None:
