@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,9 @@ from tests.support.s3 import ENVIRONMENT, running_s3
 
 os.environ.update(ENVIRONMENT)
 torch.set_num_threads(1)
+# Each worker seeds these, and each of them formats pytest's deep stack in case that should fail.
+for backend in (torch.cuda, torch.xpu, torch.mtia):
+    backend.traceback = SimpleNamespace(format_stack=list)
 settings.register_profile(
     "seeded",
     derandomize=True,
