@@ -8,10 +8,11 @@ import webdataset as wds
 
 import pipeline as wp
 from tests.support import golden
+from tests.support.breadth import LONG
 from tests.support.chains import chains
 from tests.support.data import TABLE, assert_balanced, in_order, keys, samples_of
 from tests.support.golden import HERE, layout, trace
-from tests.support.processes import python
+from tests.support.processes import new_python
 from tests.support.stored_runs import (
     GOLDEN,
     assert_continued,
@@ -143,24 +144,22 @@ def test_a_stored_index_and_survey(unpacked):
 
 ONE_RANK = """
 import json, sys
-from pathlib import Path
 from tests.support.data import keys, ranks
-from tests.support.golden import chains, layout, trace
-from tests.support.stored_runs import stored
-HERE = Path(sys.argv[2])
+from tests.support.golden import HERE, chains, layout, trace
 rank, built, finite = int(sys.argv[1]), chains(HERE), chains(HERE, passes=1)
-orders = {name: [*map(trace, layout(built[name])[rank])] for name in stored("runs.json")}
+orders = {name: [*map(trace, layout(built[name])[rank])] for name in sys.argv[2:]}
 print(json.dumps([orders, keys(ranks(finite["mix of samples"], 2)[rank])]))
 """
 
 
 def test_new_processes_agree_whatever_their_hash_seeds(unpacked):
-    shares = []
+    runs, shares = stored("runs.json"), []
+    names = list(runs) if LONG else [CROPPED_TOO_MUCH, "mix of samples", "index walk", "late mix"]
     for rank in (0, 1):
         orders, share = json.loads(
-            python("-c", ONE_RANK, rank, HERE, cwd=unpacked, PYTHONHASHSEED=str(rank + 1))
+            new_python("-c", ONE_RANK, rank, *names, cwd=unpacked, PYTHONHASHSEED=str(rank + 1))
         )
-        expected = {name: run["orders"][rank] for name, run in stored("runs.json").items()}
+        expected = {name: runs[name]["orders"][rank] for name in names}
         expected[CROPPED_TOO_MUCH] = [*map(trace, layout(chains(HERE)[CROPPED_TOO_MUCH])[rank])]
         assert orders == expected
         shares += share
