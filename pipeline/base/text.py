@@ -55,16 +55,11 @@ def split_lines(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
         yield rest
 
 
-def decoded_line(line: bytes) -> str:
-    """Decodes a line, and raises ValueError if it is not UTF-8.
-
-    A byte-order mark is stripped from any line, because concatenated files have several.
-    """
-    try:
-        return line.decode().lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        byte = line[error.start : error.start + 1]
-        raise ValueError(f"{byte!r} is not UTF-8. Save the file as UTF-8") from None
+def why_undecodable(error: UnicodeDecodeError) -> str:
+    return (
+        f"{error.object[error.start : error.end]!r} at byte {error.start} is not "
+        f"{error.encoding.upper()}. Save it as UTF-8"
+    )
 
 
 def whole_text(data: bytes, url: str) -> str:

@@ -2,19 +2,15 @@
 
 import csv
 import io
-import json
 import re
 import warnings
 
 import pytest
 import webdataset as wds
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline as wp
-from pipeline.formats.records.detection import detect_format
-from pipeline.formats.records.head import Given, Head
-from pipeline.formats.records.tidy import as_columns, tidy_columns
 from tests.support.data import TABLE, assert_balanced, plain, take
 
 PATH_FIRST, CAPTION_FIRST = ["path", "text"], ["text", "path"]
@@ -56,11 +52,12 @@ UNAMBIGUOUS = [
     ('a.jpg,"a dog"\nb.jpg,"a cat"\n', PATH_FIRST, [["b.jpg", "a cat"]]),
     ('a.jpg,"two\nlines, here"\n', PATH_FIRST, [["a.jpg", "two\nlines, here"]]),
     ('a.jpg#;#"a dog, asleep"\n', PATH_FIRST, [["a.jpg", '"a dog, asleep"']]),
-    ('a.jpg,12" of snow\nb.jpg,"Night"\n', PATH_FIRST, [["b.jpg", '"Night"']]),
+    ("a.jpg,a\tcat\n", PATH_FIRST, [["a.jpg", "a\tcat"]]),
     ('path\ttext\na.jpg\t"Night" by a painter\n', None, [["a.jpg", '"Night" by a painter']]),
     (f'path\ttext\n{FILLER}a.jpg\t"Night" by him\n', None, [["a.jpg", '"Night" by him']]),
-    ('path\ttext\na.jpg\t"Night" by him\nb.jpg\t"Day"\n', None, [["b.jpg", '"Day"']]),
-    ('path\ttext\na.jpg\t"Cut off\nb.jpg\tx\n', None, [["a.jpg", '"Cut off'], ["b.jpg", "x"]]),
+    ('path,text\nb.jpg,"A" b\na.jpg,"x, y"\n', None, [["b.jpg", '"A" b'], ["a.jpg", "x, y"]]),
+    ('key,text\ncat,"A cat.\nIt sleeps, too."\n', None, [["cat", "A cat.\nIt sleeps, too."]]),
+    ('path\ttext\na.jpg\t"12"" tall"\nb.jpg\t"x, y"\n', None, [["b.jpg", "x, y"]]),
     ('path,text\na.jpg,12" pizza\nb.jpg,"x, y"\n', None, [["b.jpg", "x, y"]]),
     ("Target:FILE,Prompt\nimages/a.jpg,a cat, asleep\n", None, [["images/a.jpg", "a cat, asleep"]]),
     ("Target:FILE,Prompt\na.jpg,1girl,solo\n", ["Prompt"], [["1girl,solo"]]),
@@ -106,6 +103,15 @@ def test_records_between_two_stray_quotes_are_not_swallowed(path, before, delimi
     assert len(merged) == len(rows) - 2 and not warned
 
 
+@pytest.mark.parametrize("delimiter", [",", ", ", "\t"])
+@pytest.mark.parametrize("ending", [".jpg", ""], ids=["files", "keys"])
+def test_stray_quotes_swallow_no_row_of_a_list_that_is_otherwise_csv(path, delimiter, ending):
+    rows = [("a", '"a ""quoted"" word"'), ("b", '"Cut off'), ("c", "x"), ("d", 'a pizza, 12"')]
+    lines = [f"{key}{ending}{delimiter}{text}\n" for key, text in rows]
+    with pytest.raises(wp.PipelineError, match=r"line 3: .*Cut off.*quoting="):
+        read(path, f"key{delimiter}text\n{''.join(lines)}")
+
+
 @pytest.mark.parametrize(
     ("text", "fields", "settled", "first"),
     [
@@ -116,7 +122,6 @@ def test_records_between_two_stray_quotes_are_not_swallowed(path, before, delimi
         ("a.jpg,cat\nfoo,bar\nb.jpg,dog\n", None, {"fields": PATH_FIRST}, ["a.jpg", "cat"]),
         ("http://h/0?w=1,2;cat\n", PATH_FIRST, {"delimiter": ";"}, ["http://h/0?w=1,2", "cat"]),
         ("k1,a|b\nk2,c|d\n", PATH_FIRST, {"delimiter": "|"}, ["k1,a", "b"]),
-        ("a.jpg,a\tcat\n", PATH_FIRST, {"delimiter": ","}, ["a.jpg", "a\tcat"]),
         ("URL,Caption\na.jpg,x\n", PATH_FIRST, {"header": False}, ["URL", "Caption"]),
         ("path,2020\na.jpg,x\n", None, {"header": True}, ["a.jpg", "x"]),
         ("path,text\na.jpg,1girl,solo\n", None, {"quoting": False}, ["a.jpg", "1girl,solo"]),
@@ -124,7 +129,9 @@ def test_records_between_two_stray_quotes_are_not_swallowed(path, before, delimi
         ('path\ttext\na.jpg\t"Cut off\n', None, {"quoting": False}, ["a.jpg", '"Cut off']),
         ('path\ttext\na.jpg\t"Night"\n', None, {"quoting": False}, ["a.jpg", '"Night"']),
         ('a.jpg\t"Night"\n', PATH_FIRST, {"quoting": True}, ["a.jpg", "Night"]),
-        ('path,text\nb.jpg,"A" b\na.jpg,"x, y"\n', None, {"quoting": False}, ["b.jpg", '"A" b']),
+        ('a.jpg,"Night"\nb.jpg,12" tall\n', PATH_FIRST, {"quoting": False}, ["a.jpg", '"Night"']),
+        ('path,text\na.jpg,"Day"\nb.jpg,"A" b\n', None, {"quoting": False}, ["a.jpg", '"Day"']),
+        ('path\ttext\na.jpg\t"Cut\nb.jpg\tx\n', None, {"quoting": False}, ["a.jpg", '"Cut']),
         ("cat\ta small cat\ndog\ta dog\n", None, {"header": True}, ["dog", "a dog"]),
         ("odd one\tcat\na.jpg\tdog\n", PATH_FIRST, {"header": False}, ["odd one", "cat"]),
         ("a.jpg,cat,\nb.jpg,dog,\n", PATH_FIRST, {"quoting": False}, ["a.jpg", "cat,"]),
@@ -167,7 +174,7 @@ def test_plain_lines_are_read_as_written_or_the_user_is_told(path, captions, hea
         (STRAY, False),
         (STRAY, True),
         ('a.jpg\t"two\nlines"\n' * 3, None),
-        ('a.jpg\t"Cut off\nb.jpg\t"A" b\n', None),
+        ('a.jpg\t"Night" by him\nb.jpg\t"A" b\n', None),
     ],
 )
 def test_held_records_come_back_as_they_were_read(path, text, quoting):
@@ -223,6 +230,7 @@ def test_a_clear_title_is_skipped_without_a_warning(path, text, fields):
         ("a.jpg,a cat\npath,text\nz.jpg,a dog\n", PATH_FIRST),  # sorted with its header
         ("ant,small\nkey,text\nzebra,large\n", ["key", "text"]),
         ("a.jpg\nb.jpg\ta dog\n", PATH_FIRST),
+        ("ant,unknown\nbee,none\ncat,4\ndog,4\n", None),
         ('"two\nlines",a.jpg\n', CAPTION_FIRST),
     ],
 )
@@ -248,25 +256,3 @@ def test_a_run_that_stopped_at_a_quote_goes_on_with_the_argument(path):
     resumed = wp.Loader(data.compose(wp.shuffle(5)))
     resumed.load_state_dict(stopped.state_dict(), strict=False)
     assert sorted(s["path"] for s in (*seen, *resumed)) == sorted(s["path"] for s in data)
-
-
-CELLS = st.sampled_from(["a", "b c", "", " d ", "key", "e,f", 'g "h"', '"i"', "j\nk", "1.5", "猫"])
-
-
-@given(st.lists(st.tuples(CELLS, CELLS), max_size=6), st.sampled_from([",", "\t", ";", "json"]))
-@settings(max_examples=300)
-def test_the_fast_path_returns_the_same_values_as_record_by_record(rows, kind):
-    rows = [("key", "text"), ("first", "a, b; c\td"), *rows]
-    if kind == "json":
-        text = "".join(json.dumps(dict(zip(rows[0], row, strict=True))) + "\n" for row in rows)
-    else:
-        csv.writer(output := io.StringIO(), delimiter=kind).writerows(rows)
-        text = output.getvalue()
-    lines = text.encode().splitlines(keepends=True)
-    list_format = detect_format(Head(lines, Given(header=True)))
-    below, doubts = lines[kind != "json" :], []
-    records = [record for _, _, record in list_format.records(below, 0, doubts.append)]
-    if (columns := tidy_columns(below, list_format.dialect, "t")) is not None:
-        assert columns == as_columns(records, "t", len(text)) and not doubts
-    else:
-        assert any(row[0] == "" or "key" in row or "j\nk" in row for row in rows[2:])

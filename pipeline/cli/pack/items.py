@@ -1,10 +1,9 @@
 """Collects the samples to pack from a folder or a record list, with notes for the user."""
 
-import re
 from argparse import Namespace
 from typing import NamedTuple
 
-from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.errors import DataError
 from pipeline.formats.records.head import Given
 from pipeline.stages.sources.folder.folder import Folder
 from pipeline.stages.sources.folder.leftovers import note_on_missing_captions
@@ -13,6 +12,18 @@ from pipeline.stages.sources.folder.record_list import ListOptions, RecordList, 
 from pipeline.storage.folders import is_folder
 from pipeline.storage.location import Location
 
+_WORDING = {
+    "fields": "--fields",
+    "delimiter": "--delimiter",
+    "quoting": "--quoting",
+    "no_quoting": "--no-quoting",
+    "header": "--header",
+    "no_header": "--no-header",
+    "path_field": "--path-field",
+    "caption_field": "--caption-field",
+    "no_captions": "--caption-field ''",
+}
+
 
 class Item(NamedTuple):
     key: str
@@ -20,19 +31,18 @@ class Item(NamedTuple):
 
 
 def items_in(source: Location, arguments: Namespace) -> tuple[list[Item], list[str]]:
-    try:
-        given = Given.of(arguments.fields, arguments.delimiter, arguments.quoting, arguments.header)
-        options = ListOptions(given, arguments.path_field, arguments.caption_field)
-        if is_folder(source.url, source.storage):
-            items, notes = _from_folder(Folder(source, options), arguments.skip_unmatched)
-        else:
-            items, notes = _from_records(source, options)
-    except (DataError, ArgumentError) as error:
-        raise type(error)(_with_flags(str(error))) from None
+    given = Given.of(
+        arguments.fields, arguments.delimiter, arguments.quoting, arguments.header, _WORDING
+    )
+    options = ListOptions(given, arguments.path_field, arguments.caption_field)
+    if is_folder(source.url, source.storage):
+        items, notes = _from_folder(Folder(source, options), arguments.skip_unmatched)
+    else:
+        items, notes = _from_records(source, options)
     if not any("txt" in item.members for item in items):
-        return items, ["The samples have no captions", *map(_with_flags, notes)]
+        return items, ["The samples have no captions", *notes]
     empty = sum(item.members.get("txt") == b"" for item in items)
-    return items, [*note_on_missing_captions(empty), *map(_with_flags, notes)]
+    return items, [*note_on_missing_captions(empty), *notes]
 
 
 def _from_folder(folder: Folder, skip_unmatched: bool) -> tuple[list[Item], list[str]]:
@@ -53,12 +63,3 @@ def _from_records(source: Location, options: ListOptions) -> tuple[list[Item], l
         items.append(Item(f"{number:09}", {**own, **listed.further_files(record, file), **texts}))
     listed.check_caption_column_is_known()
     return items, [*doubts, *listed.notes()]
-
-
-def _with_flags(message: str) -> str:
-    """Rewrites the Python arguments in a message as command-line flags."""
-    message = re.sub(r"\b(quoting|header)=True", r"--\1", message)
-    message = re.sub(r"\b(quoting|header)=False", r"--no-\1", message)
-    message = message.replace("caption_field=''", "--caption-field ''")
-    message = re.sub(r"\b(caption|path)_field=(?!\w)", r"--\1-field", message)
-    return re.sub(r"\b(fields|delimiter)=(?!\w)", r"--\1", message)

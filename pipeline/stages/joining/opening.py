@@ -2,31 +2,38 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
 from pipeline.base.errors import DataError
-from pipeline.base.limits import TABLE_BYTES, TABLE_ROWS
+from pipeline.base.limits import TABLE_BYTES, TABLE_ROWS, check_expansion
 from pipeline.base.sample import Sample, field_names, is_reserved
 from pipeline.base.seeds import digest
-from pipeline.formats.records.detection import detect_format
-from pipeline.formats.records.head import Given, Head
+from pipeline.formats.records.head import Given
 from pipeline.formats.records.parquet import is_parquet
-from pipeline.formats.records.records import SIDES, RecordError, as_side, columns_for, spellings
-from pipeline.formats.records.tidy import Columns, as_columns, tidy_columns
+from pipeline.formats.records.records import (
+    SIDES,
+    Record,
+    RecordError,
+    as_side,
+    columns_for,
+    spellings,
+)
+from pipeline.formats.records.text_list import json_records
 from pipeline.formats.tar.header import has_magic
 from pipeline.stages.joining.large_tar import LargeTar
 from pipeline.stages.joining.table import KEY, HeldTable, Table, sample_place
-from pipeline.stages.reading.lists import ParquetList, TextList, open_list, without_arguments
+from pipeline.stages.reading.lists import ParquetList, TextList, open_list
 from pipeline.storage.access import in_memory, open_file
 from pipeline.storage.file import File
 from pipeline.storage.location import Location
 from pipeline.storage.reads.content import Content
 
 T = TypeVar("T")
+Columns = dict[str, Sequence[Any]]
+
 _SMALL_BYTES = 8 << 20  # a table up to this size is read whole, in any format
 _FIRST_BYTES = 2 << 20  # a typical table then needs only one request
 
@@ -67,51 +74,64 @@ def _held(file: File, wanted: Wanted) -> HeldTable:
         return _from_columns(file.name, {}, wanted, str)
     if has_magic(file.info.head):
         return _from_tar(file, wanted)
-    try:
-        listed = open_list(file, Given(), partial(wanted.columns, file.name))
-        with listed.naming_the_place():
-            if isinstance(listed, TextList):
-                return _from_text(listed, wanted)
-            assert isinstance(listed, ParquetList)
-            TABLE_ROWS.check(listed.parquet.num_rows, f"The rows of {file.name}")
-            return HeldTable(file.name, listed.parquet.columns(), listed.place, listed.has_bytes)
-    except DataError as error:
-        raise DataError(without_arguments(str(error))) from None
+    # In a text list, the line that names the key column is the header.
+    listed = open_list(file, Given((wanted.on,)), partial(wanted.columns, file.name))
+    with listed.naming_the_place():
+        if isinstance(listed, TextList):
+            return _from_text(listed, wanted)
+        assert isinstance(listed, ParquetList)
+        TABLE_ROWS.check(listed.parquet.num_rows, f"The rows of {file.name}")
+        return HeldTable(file.name, listed.parquet.columns(), listed.place, listed.has_bytes)
 
 
 def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
     name = listed.file.name
-    lines = _within_limit(name, listed.lines())
-    texts = (line.decode(errors="replace").strip("\ufeff \t\r\n") for line in lines)
-    if not (first := next(filter(None, texts), "")):
+    texts = (line.decode(errors="replace").strip("\ufeff \t\r\n") for line in listed.lines())
+    first = next(filter(None, texts), "")
+    if not first:
         return _from_columns(name, {}, wanted, str)
-    # Find the header by looking for the key column, and then parse all columns.
-    head = Head(lines, Given((wanted.on,)))
-    listed.list_format = list_format = replace(detect_format(head), wanted=None, file_column=None)
-    if list_format.dialect and not list_format.dialect.has_header:
+    start, dialect = listed.list_format.start, listed.list_format.dialect
+    if dialect and not dialect.has_header:
         raise DataError(f"{name} has no column {wanted.on!r}. It begins with {first[:200]!r}")
 
-    def offset_of(row: int) -> int:
-        return next(islice(listed.records(0, lambda _: None), row, None))[0]
+    def rows() -> Iterator[tuple[int, int, Any]]:
+        if dialect is None:
+            return json_records(listed.lines(start), start, None)
+        return dialect.rows(listed.lines(start), start)
 
-    below = lines[head.offsets.index(list_format.start) :]
-    if (columns := tidy_columns(below, list_format.dialect, name)) is None:
-        records = [record for _, _, record in listed.records(0, lambda _: None)]
-        columns = as_columns(records, name, listed.file.info.size)
-    for column, cells in columns.items():
-        # An empty cell is the only way to write null in CSV.
-        if list_format.dialect and not all(cells):
-            columns[column] = [None if cell == "" else cell for cell in cells]
+    def offset_of(row: int) -> int:
+        offset, _, _ = next(islice(rows(), row, None))
+        return offset
+
+    found = _within_limit(name, (row for _, _, row in rows()))
+    columns: Columns = {}
+    if dialect is None:
+        columns = _as_columns(found, listed.file)
+    else:
+        for column, cells in zip(dialect.columns, zip(*found, strict=True), strict=False):
+            if column:  # an empty cell is the only way to write null in CSV
+                columns[column] = [cell or None for cell in cells]
     try:
         return _from_columns(name, columns, wanted, lambda row: listed.place(offset_of(row)))
     except RecordError as error:
         raise RecordError(offset_of(error.offset), error) from None
 
 
+def _as_columns(records: Sequence[Record], file: File) -> Columns:
+    """Turns records into columns. A missing key becomes None, since some writers omit nulls."""
+    names = dict.fromkeys(chain.from_iterable(records))
+    # If each row has keys of its own, the cells grow with the square of the rows.
+    memory = 8 * len(names) * len(records)
+    what = f"The memory of {len(names):,} columns in {file.name}"
+    TABLE_BYTES.check(memory, what)
+    check_expansion(memory, file.info.size, what)
+    return {name: [record.get(name) for record in records] for name in names}
+
+
 def _from_tar(file: File, wanted: Wanted) -> HeldTable:
     samples = _within_limit(file.name, _sharing_members(file))
     try:
-        columns = as_columns(samples, file.name, file.info.size)
+        columns = _as_columns(samples, file)
         return _from_columns(file.name, columns, wanted._replace(on=KEY), sample_place, True)
     except RecordError as error:
         raise DataError(f"{file.name}, {sample_place(error.offset)}: {error}") from None

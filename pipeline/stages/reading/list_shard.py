@@ -22,7 +22,6 @@ from pipeline.base.sample import (
     is_reserved,
 )
 from pipeline.base.threads import lazy
-from pipeline.formats.records.cuts import cut_after
 from pipeline.formats.records.head import HEAD_LINES, Given
 from pipeline.formats.records.records import Record, RecordError
 from pipeline.stages.reading.known import Known
@@ -40,7 +39,7 @@ _RENAMED = {"__key__": "original_key", "__url__": "original_url"}
 _FOOTER_GROWTH = 8  # a parsed footer is about this many times as large as the stored one
 
 
-class RecordList(Shard):
+class ListShard(Shard):
     _row_offsets: Sequence[int] | None = None
 
     def __init__(self, location: Location, head_bytes: int, known: Known, given: Given) -> None:
@@ -83,7 +82,8 @@ class RecordList(Shard):
                 first = bisect_left(self._row_offsets, start)
                 rows = enumerate(listed.records(start, self._warn), first)
             else:
-                rows = ((-1 - row[0], row) for row in listed.records(start, self._warn))
+                records = listed.records(start, self._warn)
+                rows = ((-1 - at, (at, length, record)) for at, length, record in records)
             for sample in self._as_samples(shard_pass, rows, is_start=start == 0):
                 if sample[ADDRESS][1] >= stop:  # only blank lines were left before it
                     return
@@ -106,7 +106,8 @@ class RecordList(Shard):
             raise RecordError(0, "the list has no records")
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
-        prefix, url, listed = "/".join(shard_pass.name), self.file.name, self._list
+        prefix, url = "/".join(shard_pass.name), self.file.name
+        listed = self._list
         shard_pass.has_payload = listed.has_bytes
         with listed.naming_the_place():
             records = listed.records_at([address[1:3] for address in addresses])
@@ -127,7 +128,8 @@ class RecordList(Shard):
         assert isinstance(listed, TextList)
         if part.cut == IN_RANGES or listed.is_recoded or self.why_not_seekable():
             return None
-        size, list_format = self.file.info.size, listed.list_format
+        size = self.file.info.size
+        list_format = listed.list_format
         if part.cut == IN_COUNTED_SLICES:
             self._row_offsets = self.known.once("rows", lambda: self._count_rows(listed))
             low, high = range_among(self._row_offsets, size, part)
@@ -136,14 +138,15 @@ class RecordList(Shard):
         listed.held = HeldWindow(self.file, low, high, margin=high - low + (4 << 10))
         if part.cut == IN_COUNTED_SLICES:
             return low, high
-        return cut_after(low, list_format, listed.lines), cut_after(high, list_format, listed.lines)
+        return list_format.cut_after(low, listed.lines), list_format.cut_after(high, listed.lines)
 
     def _count_rows(self, listed: TextList) -> Sequence[int]:
-        offsets, size = array("Q"), self.file.info.size
+        offsets = array("Q")
+        size = self.file.info.size
         if size <= _READ_AT_ONCE:
             listed.held = HeldWindow(self.file, 0, size, margin=0)
         with suppress(RecordError):  # the last slice goes on to the damage, and reports it
-            for offset, _, _ in listed.records(0, lambda _: None):
+            for offset, _, _ in listed.records(0):
                 offsets.append(offset)
         self.known.nbytes += offsets.itemsize * len(offsets)
         return offsets
@@ -152,7 +155,8 @@ class RecordList(Shard):
         listed = self._list
         if isinstance(listed, TextList) and listed.is_recoded:
             return "is in UTF-16 or UTF-32. Save it as UTF-8"
-        if why := self.why_not_seekable():
+        why = self.why_not_seekable()
+        if why:
             return why
         if isinstance(listed, ParquetList):
             for rows, nbytes in listed.parquet.row_groups():
@@ -169,7 +173,7 @@ class RecordList(Shard):
         if isinstance(listed, ParquetList):
             return listed.parquet.num_rows
         with listed.naming_the_place():
-            first = list(islice(listed.records(0, lambda _: None), HEAD_LINES))
+            first = list(islice(listed.records(0), HEAD_LINES))
         if len(first) < HEAD_LINES:
             return len(first)
         return self.file.info.size * len(first) / sum(length for _, length, _ in first)
@@ -196,5 +200,6 @@ def _as_sample(record: Record, prefix: str, url: str, address: Address) -> Sampl
                 raise RecordError(offset, f"it has both {column} and {field}. Rename one")
             record[field] = record.pop(column)
     record["__key__"] = f"{prefix}:{number}" if number >= 0 else f"{prefix}@{-1 - number}"
-    record["__url__"], record[ADDRESS] = url, address
+    record["__url__"] = url
+    record[ADDRESS] = address
     return record

@@ -9,18 +9,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
-from itertools import accumulate, chain, count, islice, repeat, takewhile
+from itertools import chain, count, islice, repeat
 from threading import Event
 
 from pipeline.base.errors import DataError
 from pipeline.base.limits import TABLE_BYTES
 from pipeline.base.text import as_utf8, split_lines, wide_encoding, within_expansion
 from pipeline.base.threads import lazy
-from pipeline.formats.records.detection import detect_format
-from pipeline.formats.records.head import Given, Head
+from pipeline.formats.records.head import Given, detect_format
 from pipeline.formats.records.parquet import Choose, Parquet, is_parquet
-from pipeline.formats.records.records import ListFormat, Record, RecordError, columns_for, spellings
-from pipeline.formats.records.rows import Doubt
+from pipeline.formats.records.records import Record, RecordError, columns_for, spellings
+from pipeline.formats.records.text_list import Doubt, ListFormat
 from pipeline.formats.tar.header import has_magic
 from pipeline.media.kinds import other_kind
 from pipeline.storage.access import in_memory
@@ -53,12 +52,13 @@ def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenLi
     content = Content(file)
     head = next(content.chunks(), b"")
     if is_parquet(head):
-        is_ready = content.is_seekable and file.info.size >= 0
-        file = file if is_ready else in_memory(file, TABLE_BYTES)
-        return ParquetList(file, choose or partial(_columns, file.name, given.fields))
+        if not content.is_seekable or file.info.size < 0:
+            file = in_memory(file, TABLE_BYTES)
+        return ParquetList(file, given, choose or partial(_columns, file.name, given.fields))
     if has_magic(head):
         raise DataError(f"{file.name} is a tar, not a list. Read it with read_tars().")
-    if what := other_kind(head, file.name):
+    what = other_kind(head, file.name)
+    if what:
         raise DataError(f"{file.name} is not a list of records: it is {what}.")
     return TextList(file, given, is_recoded=bool(wide_encoding(head)))
 
@@ -71,11 +71,12 @@ def _columns(name: str, fields: Sequence[str] | None, present: list[str]) -> dic
 class OpenList(ABC):
     has_bytes = False  # whether its cells can hold embedded files
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, given: Given) -> None:
         self.file = file
+        self.given = given
 
     @abstractmethod
-    def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
+    def records(self, offset: int, doubt: Doubt | None = None) -> Iterator[tuple[int, int, Record]]:
         """Yields (offset, length, record) from `offset` on. `doubt` is given any warning."""
 
     @abstractmethod
@@ -96,22 +97,27 @@ class OpenList(ABC):
         try:
             yield
         except RecordError as error:
-            where = f"{self.file.name}, {self.place(error.offset)}"
-            raise DataError(f"{where}: {error}{self.file.location.trail}") from None
+            message = f"{self.file.name}, {self.place(error.offset)}: {error}"
+            if error.cure:
+                advice = self.given.advice(error.cure, "Correct it, or save it as JSON Lines")
+                message = f"{message}. {advice}"
+            raise DataError(f"{message}{self.file.location.trail}") from None
 
 
 class TextList(OpenList):
     def __init__(self, file: File, given: Given, is_recoded: bool) -> None:
-        super().__init__(file)
-        self._given, self.is_recoded, self._has_doubted = given, is_recoded, False
+        super().__init__(file, given)
+        self.is_recoded = is_recoded
+        self._has_doubted = False
         recode = partial(as_utf8, url=file.name) if is_recoded else None
         self.content = Content(file, recode)
         self.held: HeldWindow | None = None  # a slice, from which `lines` then reads
         self._is_in_order = Event()  # shared by the readers of all slices
 
     def reopened(self, file: File) -> "TextList":
-        twin = TextList(file, self._given, self.is_recoded)
-        twin.list_format, twin._is_in_order = self.list_format, self._is_in_order
+        twin = TextList(file, self.given, self.is_recoded)
+        twin.list_format = self.list_format
+        twin._is_in_order = self._is_in_order
         return twin
 
     def lines(self, offset: int = 0) -> Iterator[bytes]:
@@ -122,11 +128,11 @@ class TextList(OpenList):
 
     @lazy
     def list_format(self) -> ListFormat:
-        return detect_format(Head(self.lines(), self._given))
+        return detect_format(self.lines(), self.given)
 
-    def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
+    def records(self, offset: int, doubt: Doubt | None = None) -> Iterator[tuple[int, int, Record]]:
         def doubt_once(warning: str) -> None:
-            if not self._has_doubted:
+            if doubt and not self._has_doubted:
                 self._has_doubted = True
                 doubt(warning)
 
@@ -144,7 +150,7 @@ class TextList(OpenList):
         list_format = self.list_format
         if lines and not self._is_in_order.is_set() and list_format.may_be_reordered(lines[0]):
             every = split_lines(self.content.chunks(list_format.start), self.file.name)
-            for _ in list_format.records(every, list_format.start, lambda _: None):
+            for _ in list_format.records(every, list_format.start):
                 pass
             self._is_in_order.set()
 
@@ -153,26 +159,32 @@ class TextList(OpenList):
         for (offset, _), data in zip(spans, self.content.read_spans(spans), strict=True):
             lines = data.splitlines(keepends=True)
             self._check_column_order(lines)
-            found = list(list_format.records(lines, offset, lambda _: None, are_one_record=True))
+            found = list(list_format.records(lines, offset))
             if len(found) != 1:
                 raise RecordError(offset, "the saved record is no longer at this position")
-            yield found[0][2]
+            _, _, record = found[0]
+            yield record
 
     def place(self, offset: int) -> str:
         # Lines are counted on demand, because a resumed reader knows only its byte offset.
-        ends = accumulate(map(len, split_lines(self.content.chunks(), self.file.name)))
-        return f"line {1 + sum(1 for _ in takewhile(offset.__ge__, ends))}"
+        number, end = 1, 0
+        for line in split_lines(self.content.chunks(), self.file.name):
+            end += len(line)
+            if end > offset:
+                break
+            number += 1
+        return f"line {number}"
 
 
 class ParquetList(OpenList):
     """A Parquet file. The offset of a row is its row number, and its length is 1."""
 
-    def __init__(self, file: File, choose: Choose) -> None:
-        super().__init__(file)
+    def __init__(self, file: File, given: Given, choose: Choose) -> None:
+        super().__init__(file, given)
         self.parquet = Parquet(file.name, file.info.size, partial(planned_reads, file), choose)
         self.has_bytes = self.parquet.has_bytes
 
-    def records(self, offset: int, doubt: Doubt) -> Iterator[tuple[int, int, Record]]:
+    def records(self, offset: int, doubt: Doubt | None = None) -> Iterator[tuple[int, int, Record]]:
         return zip(count(offset), repeat(1), self.parquet.records(offset))
 
     def reopened(self, file: File) -> "ParquetList":

@@ -7,10 +7,19 @@ from typing import Any
 from pipeline.chain.declarations import State
 from pipeline.formats.records.head import Given
 from pipeline.stages.reading.known import Known
-from pipeline.stages.reading.list_shard import RecordList
+from pipeline.stages.reading.list_shard import ListShard
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.location import Location
+
+_WORDING = {
+    "fields": "fields=",
+    "delimiter": "delimiter=",
+    "quoting": "quoting=True",
+    "no_quoting": "quoting=False",
+    "header": "header=True",
+    "no_header": "header=False",
+}
 
 
 class read_records(ReadingStage):
@@ -61,16 +70,16 @@ class read_records(ReadingStage):
         storage: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(interleave, handler, storage)
-        self._given = Given.of(fields, delimiter, quoting, header)
+        self._given = Given.of(fields, delimiter, quoting, header, _WORDING)
 
     def config(self) -> State:
         given = self._given
         return super().config() | {
-            "fields": given.fields and list(given.fields),
+            "fields": list(given.fields) if given.fields else None,
             "delimiter": given.delimiter,
             "quoting": given.quoting,
             "header": given.header,
         }
 
     def open_shard(self, location: Location, head_bytes: int, known: Known) -> Shard:
-        return RecordList(location, head_bytes, known, self._given)
+        return ListShard(location, head_bytes, known, self._given)

@@ -9,14 +9,16 @@ from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.chain.declarations import State
 from pipeline.chain.traits import NOTHING, SAMPLES, Traits
+from pipeline.formats.records.head import Given
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
-from pipeline.stages.reading.lists import without_arguments
 from pipeline.stages.sources.folder.entries import FolderEntries
 from pipeline.stages.sources.folder.folder import Folder
 from pipeline.stages.sources.folder.record_list import ListOptions
 from pipeline.stages.sources.passes import Level, Passes, Source
 from pipeline.storage.location import Location
+
+_WORDING = {"caption_field": "caption_field=", "no_captions": "caption_field=''"}
 
 
 class files(Source[FolderEntries]):
@@ -77,10 +79,8 @@ class files(Source[FolderEntries]):
         self.traits = Traits(NOTHING, SAMPLES, has_payload=False, is_endless=passes is None)
 
     def read_root(self) -> FolderEntries:
-        try:
-            folder = Folder(self._location, ListOptions(caption_field=self.caption_field))
-        except (DataError, ArgumentError) as error:
-            raise type(error)(without_arguments(str(error))) from None
+        options = ListOptions(Given(wording=_WORDING), caption_field=self.caption_field)
+        folder = Folder(self._location, options)
         entries = FolderEntries(folder, self.kohya_repeats)
         if not self._skip_unmatched and (why := folder.leftovers.lost_captions()):
             raise DataError(f"{why}. To read the rest anyway, pass skip_unmatched=True to files().")

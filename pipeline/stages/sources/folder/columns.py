@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pipeline.base.errors import ArgumentError
-from pipeline.formats.records.cells import kind_of, names_text, plain_name
-from pipeline.formats.records.records import Record
+from pipeline.formats.records.records import Record, kind_of, names_text, plain_name
 from pipeline.media.kinds import extension_of, media_extension
 
 _PATH_FIELDS = (

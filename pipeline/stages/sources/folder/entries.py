@@ -9,7 +9,6 @@ from pipeline.base.limits import FOLDER_SAMPLES
 from pipeline.base.sample import Address
 from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
-from pipeline.stages.reading.lists import without_arguments
 from pipeline.stages.sources.folder.folder import Folder
 from pipeline.stages.sources.folder.kohya import concepts_in
 from pipeline.stages.sources.folder.leftovers import note_on_missing_captions
@@ -43,7 +42,7 @@ class FolderEntries:
         leftovers = self.folder.leftovers
         without = 0 if self._concepts else leftovers.without_caption
         for note in (*note_on_missing_captions(without), *leftovers.notes()):
-            log.warning("In %s: %s", self.location.name, without_arguments(note))
+            log.warning("In %s: %s", self.location.name, note)
 
     def id_of(self, number: int) -> int:
         return self.folder.hashes[number] >> 1  # a state stores signed 64-bit integers

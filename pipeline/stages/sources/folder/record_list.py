@@ -26,7 +26,7 @@ _as_strict_json = json.JSONEncoder(allow_nan=False).encode
 class ListOptions(NamedTuple):
     """The user's options for a record list. None means that the value is detected."""
 
-    given: Given = Given()
+    given: Given
     path_field: str | None = None
     caption_field: str | None = None
 
@@ -61,6 +61,7 @@ class RecordList:
     ) -> None:
         self.source, self._folder = source, folder or beside(source.url, ".")
         self._may_name_web = folder is None
+        self._given = options.given
         self.columns = columns = Columns(records, source.name)
         self.paths = columns.for_paths(options.path_field)
         self._captions, self._unsure = columns.for_captions(options.caption_field, self.paths)
@@ -97,9 +98,11 @@ class RecordList:
 
     def check_caption_column_is_known(self) -> None:
         if self._unsure:
+            wording = self._given.wording
             raise ArgumentError(
                 f"Cannot tell which column of {self.source.name} holds the captions. Name one of "
-                f"{self._unsure} with caption_field=, or pass caption_field='' if none does."
+                f"{self._unsure} with {wording['caption_field']}, or pass "
+                f"{wording['no_captions']} if none does."
             )
 
     def file_of(self, record: Record, number: int) -> str | bytes:
@@ -107,9 +110,9 @@ class RecordList:
         file = _first_of(self.paths, record)
         if isinstance(file, (str, bytes)) and file:
             return file
+        advice = self._given.advice(" Name the column with {path_field}.")
         raise ArgumentError(
-            f"Record {number + 1} of {self.source.name} has no path among {list(record)}. "
-            "Name the column with path_field=."
+            f"Record {number + 1} of {self.source.name} has no path among {list(record)}.{advice}"
         )
 
     def member(self, file: str | bytes, column: str | None = None) -> tuple[str, str | bytes]:
@@ -124,7 +127,8 @@ class RecordList:
         except OutOfReach as error:
             if column or self.paths[0] in self._named:
                 raise
-            raise OutOfReach(f"{error} Or name its column with path_field=.") from None
+            advice = self._given.advice(" Or name its column with {path_field}.")
+            raise OutOfReach(f"{error}{advice}") from None
         extension = extension_of(location.name)
         is_valid = extension.isalnum() and not extension.isdigit()
         return extension if is_valid else UNKNOWN_EXTENSION, location.url
