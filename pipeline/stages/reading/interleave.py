@@ -3,8 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipeline.base.batch_address import restore_members
 from pipeline.base.errors import DataError, log
@@ -14,15 +13,11 @@ from pipeline.chain.declarations import State
 from pipeline.runtime.context import Context
 from pipeline.runtime.guards import StarvationGuard
 from pipeline.runtime.look_ahead import Expecting
-from pipeline.stages.reading.kept_shards import KeptShards
 from pipeline.stages.reading.known import Known, KnownShards
 from pipeline.stages.reading.open_shard import OpenShard, as_shard
-from pipeline.stages.reading.restoring import START_BYTES, read_again
-from pipeline.stages.reading.shard import SHORT_HEAD, Shard
+from pipeline.stages.reading.restoring import START_BYTES, Restorer
+from pipeline.stages.reading.shard import SHORT_HEAD, ShardOpener
 from pipeline.storage.file import HEAD_BYTES
-
-if TYPE_CHECKING:
-    from pipeline.stages.reading.reading_stage import ReadingStage
 
 _OPEN, WAITING = "open", "waiting"
 # With n readers, one that shares a single sample gets it in one pass out of n, on average.
@@ -30,7 +25,7 @@ _EMPTY_PASSES_PER_READER = 25
 
 
 class Interleave(Expecting):
-    def __init__(self, stage: "ReadingStage", context: Context) -> None:
+    def __init__(self, stage: ShardOpener, context: Context) -> None:
         super().__init__(context)
         self._stage, self._width = stage, stage.interleave
         self._open: deque[OpenShard] = deque()  # the next sample comes from the first
@@ -38,8 +33,7 @@ class Interleave(Expecting):
         self._is_warm = False
         self._passes: dict[str, int] = context.state.get("passes", {})  # finished passes, by source
         self._stopped: bool = context.state.get("stopped", False)
-        saved = [context.buffers[n].unrestored for n in (_OPEN, WAITING) if n in context.buffers]
-        self._kept = KeptShards(partial(_open_whole, stage), [*chain(*saved)], self._width)
+        self._restorer = Restorer(stage, context)
         self._known = KnownShards()
 
     @lazy
@@ -76,7 +70,6 @@ class Interleave(Expecting):
         finally:
             for shard in (*shards, *self._waiting):
                 shard.close()
-            self._kept.close()
             self.__dict__.pop("_shards", None)
 
     def warm_up(self) -> None:
@@ -84,10 +77,8 @@ class Interleave(Expecting):
             self._open.extend(map(self._opening, self.context.buffer(_OPEN).refill()))
             self._waiting.extend(map(self._opening, self.context.buffer(WAITING).refill()))
             self._is_warm = True
-        # Restore the backlog before opening shards. Restoring may leave a shard open at the very
-        # place where reading continues.
+        # A long backlog comes first, and shards that were opened now would only wait.
         if not self.context.start_backlog(self.restore_samples):
-            self._kept.release()
             self._fill()
 
     def _fill(self) -> None:
@@ -108,7 +99,7 @@ class Interleave(Expecting):
     def _queue_up(self, count: int) -> bool:
         """Takes shards from upstream until `count` are waiting. Returns False if too few remain."""
         while len(self._waiting) < count and (shard := next(self._shards, None)) is not None:
-            self._waiting.append(self._opening(as_shard(shard, self._stage.kind)))
+            self._waiting.append(self._opening(as_shard(shard, self.context.link.stage.kind)))
         return len(self._waiting) >= count
 
     def _opening(self, shard: Sample) -> OpenShard:
@@ -119,9 +110,7 @@ class Interleave(Expecting):
         if shard.is_started:
             return
         part = shard.part
-        if kept := self._kept.take_to_continue(part):
-            shard.start(kept)
-        elif part.cut in (BY_TURNS, IN_RANGES):
+        if part.cut in (BY_TURNS, IN_RANGES):
             # A range may start far into the file, so its head must only show the file's format.
             is_cut = part.cut == IN_RANGES and part.stride > 1
             head_bytes = START_BYTES if is_cut else HEAD_BYTES
@@ -171,8 +160,8 @@ class Interleave(Expecting):
         log.warning("Skipped the rest of %s: %s", shard.location.name, error)
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
-        restore_shards = self.upstream.restore_samples
-        return restore_members(addresses, lambda own: read_again(own, restore_shards, self._kept))
+        restore = partial(self._restorer.restore, restore_shards=self.upstream.restore_samples)
+        return restore_members(addresses, restore)
 
     def state_dict(self) -> State:
         # The unread part of an open shard changes with every sample, so record it only here.
@@ -180,10 +169,6 @@ class Interleave(Expecting):
             if self._is_warm:
                 self.context.buffers[name].note_only([shard.rest() for shard in shards])
         return {"passes": self._passes, "stopped": self._stopped}
-
-
-def _open_whole(stage: "ReadingStage", shard: Sample) -> Shard:
-    return stage.open_shard(stage.location_of(shard), HEAD_BYTES, Known())
 
 
 def _must_wait_for(coming: ShardSlice, current: ShardSlice) -> bool:

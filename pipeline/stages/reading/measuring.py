@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipeline.base.errors import DataError
 from pipeline.base.sample import (
@@ -20,11 +20,8 @@ from pipeline.base.threads import concurrently
 from pipeline.chain.links import Link
 from pipeline.stages.reading.known import Known, KnownShards
 from pipeline.stages.reading.open_shard import as_shard
-from pipeline.stages.reading.shard import SHORT_HEAD
+from pipeline.stages.reading.shard import SHORT_HEAD, ShardOpener
 from pipeline.storage.location import Location
-
-if TYPE_CHECKING:
-    from pipeline.stages.reading.reading_stage import ReadingStage
 
 _LOOKED_INTO = 64  # the other shards are judged by their bytes
 _AT_ONCE = 64
@@ -55,7 +52,7 @@ def windows(items: Iterable[Any], reader: Link, most: int) -> Iterator[list[Samp
 
 
 def measure(
-    stage: "ReadingStage", link: Link, window: list[Sample], known: KnownShards, places: int
+    stage: ShardOpener, link: Link, window: list[Sample], known: KnownShards, places: int
 ) -> list[Measured]:
     """Opens all shards of the window, and looks at this many places in the first of them."""
     shards = []

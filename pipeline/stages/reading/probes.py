@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from pipeline.base.errors import DataError, log
 from pipeline.base.sample import BY_TURNS, SOURCE, Sample, ShardSlice
@@ -22,11 +21,8 @@ from pipeline.stages.reading.known import KnownShards
 from pipeline.stages.reading.measuring import Measured, cut_for, measure, windows
 from pipeline.stages.reading.open_shard import OpenShard
 from pipeline.stages.reading.restoring import stamped
-from pipeline.stages.reading.shard import SHORT_HEAD, SWEPT_BYTES, Shard
+from pipeline.stages.reading.shard import SHORT_HEAD, SWEPT_BYTES, Shard, ShardOpener
 from pipeline.stages.sources.order import golden_step
-
-if TYPE_CHECKING:
-    from pipeline.stages.reading.reading_stage import ReadingStage
 
 _MOST_AT_ONCE, _BYTES_AT_ONCE = 32, 256 << 20
 # Shards that cannot be sliced are read whole: at least this many, and more while the survey goes
@@ -35,7 +31,7 @@ _FEWEST_SWEPT, _SWEPT_PER_SAMPLE = 8, 16
 
 
 class Probes(Runner):
-    def __init__(self, stage: "ReadingStage", probing: Probing, context: Context) -> None:
+    def __init__(self, stage: ShardOpener, probing: Probing, context: Context) -> None:
         super().__init__(context)
         self._stage, self._probing, self._known = stage, probing, KnownShards()
         self._yielded, self._has_stopped = 0, False

@@ -2,9 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import closing
+from copy import copy
+from itertools import chain
+from threading import Lock
 from zlib import crc32
 
-from pipeline.base.batch_address import Restore
+from pipeline.base.batch_address import Restore, members_of, unmarked
 from pipeline.base.errors import DataError, StateError, log
 from pipeline.base.sample import (
     ADDRESS,
@@ -16,13 +20,17 @@ from pipeline.base.sample import (
     without_version,
 )
 from pipeline.base.seeds import digest
-from pipeline.base.threads import concurrently
+from pipeline.base.threads import concurrently, lazy
 from pipeline.chain.declarations import Likeness
-from pipeline.stages.reading.kept_shards import KeptShards
+from pipeline.chain.links import is_within, source_of
+from pipeline.runtime.context import Context
+from pipeline.stages.reading.known import Known
+from pipeline.stages.reading.shard import Shard, ShardOpener
 from pipeline.storage.file import HEAD_BYTES, File
 
 _NO_VERSION = digest("")[:8]
 START_BYTES = 1536  # in a tar, these reach through the first member's header
+_MOST_EARLY_BYTES = 1 << 30  # of samples that are read before they are asked for
 
 
 def stamped(shard: ShardPass, file: File) -> tuple[ShardPass, bool]:
@@ -33,8 +41,9 @@ def stamped(shard: ShardPass, file: File) -> tuple[ShardPass, bool]:
     current = shard.replace(size=file.info.size, tag=_tag_of(file), location=file.location)
     is_same = shard.size < 0 or _likeness(shard, current) is not Likeness.OTHER
     if shard.version and not (is_same and _may_be_the_same(shard.version, current.version)):
-        what = f"{current.size} bytes, not {shard.size}"
-        raise _replaced(file, "different content" if current.size == shard.size else what)
+        if current.size == shard.size:
+            raise _replaced(file, "different content")
+        raise _replaced(file, f"{current.size} bytes, not {shard.size}")
     return current, is_same
 
 
@@ -53,9 +62,10 @@ def _likeness(saved: ShardPass, current: ShardPass) -> Likeness:
     """The versions cannot tell files apart, because a copy on another store has another one."""
     if saved.size != current.size:
         return Likeness.OTHER
-    start, current_start = without_version(saved.tag), without_version(current.tag)
-    if start and current_start:
-        return Likeness.SAME if start == current_start else Likeness.OTHER
+    saved_start = without_version(saved.tag)
+    current_start = without_version(current.tag)
+    if saved_start and current_start:
+        return Likeness.SAME if saved_start == current_start else Likeness.OTHER
     return Likeness.SAME if saved.version == current.version else Likeness.MAYBE
 
 
@@ -66,7 +76,8 @@ def _tag_of(file: File) -> str:
     the store gives no version, or if the URL has a query. Shards that differ only in their query
     have the same name, and may have the same ETag too.
     """
-    tag, head = digest(file.info.tag)[:8], file.info.head
+    tag = digest(file.info.tag)[:8]
+    head = file.info.head
     if not file.info.tag or "?" in file.location.url:
         if len(head) < min(HEAD_BYTES, file.info.size) and file.has_ranges:
             head += file.read(len(head), HEAD_BYTES - len(head))
@@ -84,42 +95,103 @@ def _may_be_the_same(saved: str, current: str) -> bool:
     return saved[:8] == current[:8] or _NO_VERSION in (saved, current[:8])
 
 
-def read_again(
-    addresses: Sequence[Address], restore_shards: Restore, kept: KeptShards
-) -> list[Sample | None]:
-    """Returns the sample at each address, or None if it is gone. Shards are read concurrently."""
-    places: dict[ShardPass, list[int]] = defaultdict(list)
-    for place, address in enumerate(addresses):
-        places[address[0]].append(place)
-    restored: list[Sample | None] = [None] * len(addresses)
+class Restorer:
+    """Restores the samples of one reading stage.
 
-    def read(shard_item: Sample | None, wanted: list[int]) -> None:
-        if shard_item is None:
-            return
-        with kept.lend(shard_item, is_last=wanted[-1] == len(addresses) - 1) as shard:
-            saved = shard_item[ADDRESS].shard_pass
-            shard_pass, offsets_are_valid = stamped(saved, shard.file)
-            if not offsets_are_valid:
-                return
-            spans = sorted({addresses[place][1:4] for place in wanted})
-            try:
-                samples = shard.samples_at(shard_pass, [(shard_pass, *span) for span in spans])
-                found = dict(zip(spans, samples, strict=True))
-            except DataError as error:
-                if saved.version:
-                    raise StateError(f"The state does not fit the data. {error}") from None
-                log.warning("Could not restore held samples: %s", error)
-                return
-        source = {SOURCE: shard_item[SOURCE]} if SOURCE in shard_item else {}
-        for place in wanted:
-            address = addresses[place]
-            sample = found[address[1:4]]
-            if len(address) > 4 and address[4] != shard.checksum(sample):
-                if saved.version:
-                    raise _replaced(shard.file, f"another sample at byte {address[1]}")
+    A resume asks for them in many calls: one for each buffer, and one for every few hundred samples
+    of a backlog. A shard that cannot seek would be read from its start in each call. So the first
+    call also takes the shard's other held samples, and keeps them until they are asked for.
+    """
+
+    def __init__(self, opener: ShardOpener, context: Context) -> None:
+        self._opener = opener
+        self._saved = context.environment.saved
+        self._source = context.link.source
+        self._early: dict[Address, Sample | None] = {}
+        self._room = _MOST_EARLY_BYTES
+        self._lock = Lock()
+
+    def restore(self, addresses: Sequence[Address], restore_shards: Restore) -> list[Sample | None]:
+        """Returns the sample at each address, or None if it is gone."""
+        found: dict[Address, Sample | None] = {}
+        by_shard: dict[ShardPass, list[Address]] = defaultdict(list)
+        for address in dict.fromkeys(addresses):
+            if address in self._early:
+                found[address] = self._early.pop(address)
+                self._room += address[2]
+            else:
+                by_shard[address[0]].append(address)
+        shards = restore_shards([ShardSlice(shard_pass) for shard_pass in by_shard])
+        for samples in concurrently(self._read, shards, by_shard.values()):
+            found.update(samples)
+        # An address may come twice, and later stages may change a sample in place.
+        return [copy(found.get(address)) for address in addresses]
+
+    def _read(self, item: Sample | None, wanted: list[Address]) -> dict[Address, Sample]:
+        if item is None:
+            return {}
+        location = self._opener.location_of(item)
+        with closing(self._opener.open_shard(location, HEAD_BYTES, Known())) as shard:
+            early = [] if shard.content.is_seekable else self._also_held(wanted)
+            samples = _read_samples(shard, item, wanted + early)
+        for address in early:
+            self._early[address] = samples.pop(address, None)
+        return samples
+
+    def _also_held(self, wanted: list[Address]) -> list[Address]:
+        """Returns the next addresses that the state holds in the same shard, as far as they fit."""
+        with self._lock:
+            unread = self._unread[wanted[0][0]]
+            for address in wanted:
+                unread.pop(address, None)
+            early = []
+            for address in list(unread):
+                if address[2] > self._room:
+                    break
+                self._room -= address[2]
+                del unread[address]
+                early.append(address)
+            return early
+
+    @lazy
+    def _unread(self) -> dict[ShardPass, dict[Address, None]]:
+        """The saved addresses of this stage's samples, by shard, in the order of their buffers."""
+        by_shard: dict[ShardPass, dict[Address, None]] = defaultdict(dict)
+        for name, state in self._saved.items():
+            if not is_within(self._source, source_of(name)):
                 continue
-            restored[place] = sample | source | {ADDRESS: (shard_pass, *address[1:])}
+            for item in chain.from_iterable(state.buffers.values()):
+                for address in map(unmarked, members_of(item)):
+                    is_sample = type(address) is not ShardSlice
+                    if is_sample and is_within(address[0].source, self._source):
+                        by_shard[address[0]][address] = None
+        return by_shard
 
-    concurrently(read, restore_shards(list(map(ShardSlice, places))), places.values())
-    kept.release(except_for=addresses[-1][0] if addresses else None)
-    return restored
+
+def _read_samples(shard: Shard, item: Sample, addresses: list[Address]) -> dict[Address, Sample]:
+    """Reads samples of the shard that `item` names. Those that are gone are left out."""
+    saved = item[ADDRESS].shard_pass
+    shard_pass, offsets_are_valid = stamped(saved, shard.file)
+    if not offsets_are_valid:
+        return {}
+    places = sorted({address[1:4] for address in addresses})
+    try:
+        samples = shard.samples_at(shard_pass, [(shard_pass, *place) for place in places])
+        by_place = dict(zip(places, samples, strict=True))
+    except DataError as error:
+        if saved.version:
+            raise StateError(f"The state does not fit the data. {error}") from None
+        log.warning("Could not restore held samples: %s", error)
+        return {}
+
+    source = {SOURCE: item[SOURCE]} if SOURCE in item else {}
+    found = {}
+    for address in addresses:
+        sample = by_place[address[1:4]]
+        has_checksum = len(address) > 4
+        if has_checksum and address[4] != shard.checksum(sample):
+            if saved.version:
+                raise _replaced(shard.file, f"another sample at byte {address[1]}")
+            continue
+        found[address] = sample | source | {ADDRESS: (shard_pass, *address[1:])}
+    return found

@@ -3,15 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from typing import Any, Protocol
 from zlib import crc32
 
 from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass, ShardSlice
 from pipeline.base.threads import lazy
-from pipeline.stages.reading.continued import ContinuedContent
 from pipeline.stages.reading.known import Known
 from pipeline.storage.access import open_file
 from pipeline.storage.file import ReadAheadHints
 from pipeline.storage.location import Location
+from pipeline.storage.reads.content import Content
 
 SHORT_HEAD = ReadAheadHints.least  # for a file of which only slices are read
 # How far a survey goes into a shard that cannot seek, for each sample that the survey takes.
@@ -34,13 +35,8 @@ class Shard(ABC):
         self.known, self.demand = known, ReadAheadHints()
 
     @lazy
-    def content(self) -> ContinuedContent:
-        return ContinuedContent(self.file, demand=self.demand)
-
-    @property
-    def is_midway(self) -> bool:
-        """Whether `samples_at` has left a stream open that a later read can continue."""
-        return "content" in vars(self) and self.content.is_midway
+    def content(self) -> Content:
+        return Content(self.file, demand=self.demand)
 
     @abstractmethod
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
@@ -105,6 +101,17 @@ class Shard(ABC):
 
     def close(self) -> None:
         self.file.close()
+
+
+class ShardOpener(Protocol):
+    """What the code that runs a reading stage needs of that stage."""
+
+    interleave: int
+    handler: Callable[[Exception], Any] | None
+
+    def location_of(self, shard: Sample) -> Location: ...
+
+    def open_shard(self, location: Location, head_bytes: int, known: Known) -> Shard: ...
 
 
 def range_among(offsets: Sequence[int], size: int, part: ShardSlice) -> tuple[int, int]:

@@ -1,17 +1,13 @@
 """Decides into how many slices each shard of a source is cut."""
 
-from typing import TYPE_CHECKING
-
 from pipeline.chain.declarations import Decisions, Probing
 from pipeline.chain.links import Link, for_survey, routes
 from pipeline.runtime.context import Environment
 from pipeline.runtime.stream import open_chain
 from pipeline.stages.reading.known import KnownShards
 from pipeline.stages.reading.measuring import Measured, cut_for, measure, windows
+from pipeline.stages.reading.shard import ShardOpener
 from pipeline.stages.sources.walk import WalkStage
-
-if TYPE_CHECKING:
-    from pipeline.stages.reading.reading_stage import ReadingStage
 
 _MEASURED = 1024  # any further shards get the usual number of slices
 _PLACES_IN_ALL = 128
@@ -27,9 +23,7 @@ def slice_new_sources_alike(link: Link, decisions: Decisions) -> None:
             decisions.setdefault(name, sliced[0])
 
 
-def decide_slices(
-    stage: "ReadingStage", link: Link, slice_samples: int, decisions: Decisions
-) -> str:
+def decide_slices(stage: ShardOpener, link: Link, slice_samples: int, decisions: Decisions) -> str:
     """Has the sources of a reading stage yield slices. Returns why they cannot, or else ""."""
     earlier = list(link.earlier)
     sources = [route[0] for route in routes(earlier) if not route[0].is_dormant]

@@ -1,4 +1,4 @@
-"""A resume on a different layout reads each shard only once, even if it cannot seek."""
+"""A resume reads a shard that cannot seek twice, however many of its samples were held."""
 
 import gzip
 import random
@@ -8,11 +8,13 @@ import pytest
 import webdataset as wds
 
 import pipeline as wp
-from pipeline.storage.reads.read_ahead import budget
+from pipeline.stages.reading import restoring
+from tests.support.breadth import LONG
 from tests.support.data import keys, plain, ranks, samples_of, take, tar_bytes
 from tests.support.servers import Files
 
 SAMPLES, HELD = 300, 150  # samples in each of two shards; samples held by each of two ranks
+SAMPLE_BYTES = 4000
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +28,7 @@ def small_steps(monkeypatch):
 def root(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("shards"), random.Random(0)
     for shard in range(2):
-        members = [(f"{shard}-{n}.bin", rng.randbytes(10_000)) for n in range(SAMPLES)]
+        members = [(f"{shard}-{n}.bin", rng.randbytes(SAMPLE_BYTES)) for n in range(SAMPLES)]
         lines = "".join(f'{{"name": "{name}", "text": "{data.hex()}"}}\n' for name, data in members)
         for end, content in (("tar", tar_bytes(members)), ("jsonl", lines.encode())):
             (folder / f"{shard}.{end}").write_bytes(content)
@@ -57,21 +59,31 @@ def size_of(root, end):
     return sum(path.stat().st_size for path in root.glob(f"?.{end}"))
 
 
-@pytest.mark.parametrize("build", [usual, mixed])
-@pytest.mark.parametrize(
-    ("end", "has_ranges"), [("tar.gz", True), ("jsonl.gz", True), ("tar", False), ("tar.gz", False)]
-)
-def test_held_samples_and_the_rest_come_in_one_read(root, build, end, has_ranges):
+def reads(server):
+    """Counts the reads on a server without ranges. Each opens the shard by asking for one byte."""
+    opened = sum(request.headers.get("range") == "bytes=0-0" for request in server.gets())
+    # A read that starts in the middle of a plain tar takes the head in a request of its own.
+    assert len(server.gets()) <= 2.5 * opened
+    return opened
+
+
+KINDS = [("tar.gz", True), ("jsonl.gz", True), ("tar", False), ("tar.gz", False)]
+CASES = [(usual, *kind) for kind in KINDS] + [(mixed, *kind) for kind in KINDS[: 4 if LONG else 1]]
+
+
+@pytest.mark.parametrize(("build", "end", "has_ranges"), CASES)
+def test_the_held_samples_take_one_read_and_the_rest_another(root, build, end, has_ranges):
     reader = wp.read_tars() if "tar" in end else wp.read_records()
     with Files(root, ranges=has_ranges) as server:
         loader, seen = resumed(build(wp.shards(f"{server.url}/{{0,1}}.{end}", passes=1), reader))
-        requests, sent = len(server.gets()), server.bytes_sent
+        server.requests.clear()
+        sent = server.bytes_sent
         samples = list(loader)
         if has_ranges:
             # A list's first lines, which are long here, are read again to detect its format.
-            assert server.bytes_sent - sent < (1.1 if "tar" in end else 1.4) * size_of(root, end)
-        else:  # each shard needs one extra request, to discover that ranges do not work
-            assert len(server.gets()) - requests == 2 * 2
+            assert server.bytes_sent - sent < (1.9 if "tar" in end else 2.4) * size_of(root, end)
+        else:
+            assert reads(server) == 2 * 2
     assert len({*seen, *keys(samples)}) == len(seen) + len(samples) == 2 * SAMPLES
     # Files that can seek must give the same samples in the same order.
     seekable = root / f"seekable-{end}"
@@ -83,14 +95,17 @@ def test_held_samples_and_the_rest_come_in_one_read(root, build, end, has_ranges
     assert plain(samples) == plain(list(expected))
 
 
-def test_what_was_read_ahead_is_kept_while_there_is_room(root, monkeypatch):
-    monkeypatch.delenv("WDS_PIPELINE_MAX_READ_AHEAD_BYTES")
-    with Files(root) as server:
-        data = usual(wp.shards(f"{server.url}/{{0,1}}.tar.gz", passes=1), wp.read_tars())
-        loader, _ = resumed(data)
-        sent = server.bytes_sent
-        list(loader)
-        assert server.bytes_sent - sent == size_of(root, "tar.gz")
+def test_several_buffers_on_the_same_layout_share_one_read(root):
+    with Files(root, ranges=False) as server:
+        data = samples_of(f"{server.url}/0.tar", *[wp.shuffle(20, seed) for seed in range(3)])
+        take(stream := iter(loader := wp.Loader(data)), 50)
+        expected_state, expected = loader.state_dict(), take(stream, 100)
+        stream.close()
+        loader = wp.Loader(data)
+        loader.load_state_dict(expected_state)
+        server.requests.clear()
+        assert plain(take(loader, 100)) == plain(expected)
+    assert reads(server) == 2
 
 
 def test_the_backlog_of_a_split_after_reading_comes_in_one_read(root):
@@ -100,10 +115,10 @@ def test_the_backlog_of_a_split_after_reading_comes_in_one_read(root):
         loader, _ = resumed(data)
         sent = server.bytes_sent
         assert len(list(loader)) == SAMPLES - 100
-        assert server.bytes_sent - sent < 1.2 * (root / "0.tar.gz").stat().st_size
+        assert server.bytes_sent - sent < 2 * (root / "0.tar.gz").stat().st_size
 
 
-def test_a_command_runs_once_for_each_shard(root, tmp_path):
+def test_a_command_runs_twice_for_each_shard(root, tmp_path):
     def piped(shard):
         return shard | {"url": f"pipe:echo >> {tmp_path}/runs; cat {shard['url']}"}
 
@@ -112,40 +127,34 @@ def test_a_command_runs_once_for_each_shard(root, tmp_path):
     loader, seen = resumed(data)
     (tmp_path / "runs").unlink()
     assert len(list(loader)) == 2 * SAMPLES - len(seen)
-    assert (tmp_path / "runs").read_text() == "\n" * 2
+    assert (tmp_path / "runs").read_text() == "\n" * 2 * 2
 
 
-def test_a_backlog_is_never_held_whole(root):
-    data = samples_of(f"{root}/{{0,1}}.tar.gz", wp.shuffle(HELD), passes=1)
+def test_a_backlog_is_never_held_whole(tmp_path, monkeypatch):
+    size = 40_000
+    for shard in range(2):
+        members = [(f"{shard}-{n}.bin", b"x" * size) for n in range(HELD + 10)]
+        (tmp_path / f"{shard}.tar.gz").write_bytes(gzip.compress(tar_bytes(members), 1))
+    monkeypatch.setattr(restoring, "_MOST_EARLY_BYTES", HELD // 3 * size)
+    data = samples_of(tmp_path, wp.shuffle(HELD), passes=1)
     old = ranks(data, 2)
     for loader in old:
         take(loader, 1)
-    loader = wp.Loader(samples_of(f"{root}/{{0,1}}.tar.gz", passes=1))
+    loader = wp.Loader(samples_of(tmp_path, passes=1))
     loader.load_state_dict([each.state_dict() for each in old], strict=False)
     tracemalloc.start()
     count = sum(1 for _ in zip(range(2 * HELD), loader, strict=False))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert count == 2 * HELD and peak < 2 * HELD * 10_000 * 0.6
+    assert count == 2 * HELD and peak < 2 * HELD * size * 0.4
 
 
-def test_a_waiting_shard_leaves_the_read_ahead_to_others(root, monkeypatch):
-    # A stream that an earlier test left to the garbage collector would take a share of the budget.
-    monkeypatch.setattr(budget, "claims", {})
-    with Files(root) as server:
-        loader, _ = resumed(usual(wp.shards(f"{server.url}/{{0,1}}.tar.gz"), wp.read_tars()))
-        assert not budget.claims
-        take(stream := iter(loader), HELD // 2)  # by now it restores from the second shard
-        assert len(budget.claims) == 1
-        stream.close()
-        assert not budget.claims
-
-
-def test_only_so_many_shards_wait_for_their_rest(root, monkeypatch):
-    monkeypatch.setattr("pipeline.stages.reading.kept_shards._MOST_PAUSED", 1)
+def test_with_little_room_a_shard_is_read_more_often_and_nothing_is_lost(root, monkeypatch):
+    monkeypatch.setattr(restoring, "_MOST_EARLY_BYTES", HELD // 3 * SAMPLE_BYTES)
     with Files(root, ranges=False) as server:
         data = usual(wp.shards(f"{server.url}/{{0,1}}.tar", passes=1), wp.read_tars())
         loader, seen = resumed(data)
-        requests = len(server.gets())
-        assert len(list(loader)) == 2 * SAMPLES - len(seen)
-        assert len(server.gets()) - requests > 2 * 2
+        server.requests.clear()
+        samples = list(loader)
+    assert len({*seen, *keys(samples)}) == len(seen) + len(samples) == 2 * SAMPLES
+    assert 2 * 2 < reads(server) <= 2 * 5
