@@ -1,10 +1,8 @@
 """The interface of every store: a file that reads exact ranges of one version."""
 
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import NamedTuple
 from zlib import crc32
 
@@ -19,18 +17,6 @@ class Info(NamedTuple):
     size: int  # -1 for a stream of unknown length
     tag: str  # changes when the content does
     head: bytes  # the first HEAD_BYTES, or fewer if `open_file` was asked for fewer
-
-
-@dataclass
-class ReadAheadHints:
-    """Sets how much a file reads, and how far ahead. A parser may change it while reading."""
-
-    least: int = 16 << 10  # a request for needed bytes also asks for this many more
-    stop: int = sys.maxsize  # reading ahead ends here
-    reads_ahead: bool = True
-    may_skip: bool = False  # whether the parser skips bytes; if so, read-ahead grows slowly
-    needed: int = 0  # the offset up to which bytes are sure to be used
-    asked: int = 0  # the offset up to which bytes have been requested
 
 
 class File(ABC):
@@ -60,7 +46,7 @@ class File(ABC):
         future.set_result(self.read(offset, length))
         return future
 
-    def chunks(self, offset: int = 0, demand: ReadAheadHints | None = None) -> Iterator[bytes]:
+    def chunks(self, offset: int = 0) -> Iterator[bytes]:
         """Yields the file in chunks, from `offset` to the end."""
         while chunk := self.read(offset, 4 * HEAD_BYTES):
             yield chunk
@@ -72,6 +58,14 @@ class File(ABC):
 
     def close(self) -> None:  # noqa: B027 - most files hold nothing between reads
         """Stops any work that runs in the background."""
+
+
+def from_offset(chunks: Iterable[bytes], offset: int) -> Iterator[bytes]:
+    """Yields the chunks without their first `offset` bytes."""
+    for chunk in chunks:
+        if offset < len(chunk):
+            yield chunk[offset:]
+        offset = max(0, offset - len(chunk))
 
 
 def replaced(location: Location) -> StorageError:

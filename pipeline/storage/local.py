@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 from zlib import crc32
 
 from pipeline.base.errors import NotFound, StorageError
@@ -23,6 +24,11 @@ def named_errors(location: Location) -> Iterator[None]:
         raise StorageError(f"{location.name}: {error}{location.trail}") from None
 
 
+class _Stat(NamedTuple):
+    size: int
+    mtime_ns: int
+
+
 class LocalFile(File):
     """Reopens the file for each read, so that hundreds of sources do not use up the descriptors."""
 
@@ -33,28 +39,31 @@ class LocalFile(File):
         return local_path(self.location.url) or ""
 
     @lazy
-    def _version(self) -> tuple[int, int]:
+    def _version(self) -> _Stat:
         with named_errors(self.location):
             status = os.stat(self._path)
-        return status.st_size, status.st_mtime_ns
+        return _Stat(status.st_size, status.st_mtime_ns)
 
     @lazy
     def info(self) -> Info:
-        size, head = self._version[0], self.read(0, HEAD_BYTES)
+        size = self._version.size
+        head = self.read(0, HEAD_BYTES)
         # The tag is a checksum of the file's two ends, not its time, so that a fresh copy on
         # another node has the same version.
-        tag = crc32(self.read(max(len(head), size - HEAD_BYTES), HEAD_BYTES), crc32(head))
+        tail = self.read(max(len(head), size - HEAD_BYTES), HEAD_BYTES)
+        tag = crc32(tail, crc32(head))
         return Info(size, f"{tag:08x}", head)
 
     def read(self, offset: int, length: int) -> bytes:
-        length = min(length, self._version[0] - offset)
+        length = min(length, self._version.size - offset)
         try:
             descriptor = os.open(self._path, os.O_RDONLY)
             try:
-                data = os.pread(descriptor, length, offset) if length > 0 else b""
-                while len(data) < length and (
-                    more := os.pread(descriptor, length - len(data), offset + len(data))
-                ):
+                data = b""
+                while len(data) < length:
+                    more = os.pread(descriptor, length - len(data), offset + len(data))
+                    if not more:
+                        break
                     data += more
                 status = os.fstat(descriptor)
             finally:

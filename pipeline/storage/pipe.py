@@ -5,10 +5,11 @@ import signal
 import subprocess
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
+from itertools import chain
 
 from pipeline.base.errors import StorageError
 from pipeline.base.threads import lazy
-from pipeline.storage.file import HEAD_BYTES, File, Info, ReadAheadHints
+from pipeline.storage.file import HEAD_BYTES, File, Info, from_offset
 
 
 class PipeFile(File):
@@ -20,18 +21,15 @@ class PipeFile(File):
         self._started = self._run()
         return Info(-1, "", next(self._started, b""))
 
-    def chunks(self, offset: int = 0, demand: ReadAheadHints | None = None) -> Iterator[bytes]:
+    def chunks(self, offset: int = 0) -> Iterator[bytes]:
         head = self.info.head
-        output, self._started = self._started, None
+        output = self._started
+        self._started = None
         if output is None:  # going back means running the command again
-            output, head = self._run(), b""
+            output = self._run()
+            head = b""
         with closing(output):
-            chunk = head or next(output, b"")
-            while chunk:
-                if offset < len(chunk):
-                    yield chunk[offset:]
-                offset = max(0, offset - len(chunk))
-                chunk = next(output, b"")
+            yield from from_offset(chain([head], output), offset)
 
     def read(self, offset: int, length: int) -> bytes:
         data = bytearray()
@@ -57,7 +55,8 @@ class PipeFile(File):
                     yield chunk
                 # Check the status before yielding the last bytes. Otherwise the parser would report
                 # a failed command as a damaged tar.
-                if status := process.wait():
+                status = process.wait()
+                if status:
                     raise StorageError(f"{self.name} failed with exit status {status}")
                 if chunk:
                     yield chunk

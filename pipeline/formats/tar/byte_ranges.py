@@ -14,7 +14,7 @@ from itertools import islice
 from pipeline.base.errors import DataError
 from pipeline.base.sample import ADDRESS, NO_PASS, Sample, field_names
 from pipeline.formats.tar.header import BLOCK, MAGIC_AT, has_magic
-from pipeline.formats.tar.samples import Skim, Window, after_member, bytes_at, scan
+from pipeline.formats.tar.samples import Skim, Window, after_member, bytes_at, no_bytes, scan
 
 
 class Cutter:
@@ -98,15 +98,11 @@ class Cutter:
         header = next(self._blocks_with_magic(offset, self._size), None)
         if header is not None:
             # The first sample may have begun before `offset`.
-            yield from islice(self._samples(header, _nothing), 1, None)
+            yield from islice(self._samples(header, no_bytes), 1, None)
 
     def ends(self, offset: int) -> Iterator[int]:
         """Yields the offset at which each sample ends, from the sample at `offset` on."""
-        return (sum(sample[ADDRESS][1:3]) for sample in self._samples(offset, _nothing))
+        return (sum(sample[ADDRESS][1:3]) for sample in self._samples(offset, no_bytes))
 
     def _samples(self, offset: int, skim: Skim) -> Iterator[Sample]:
-        return scan(self._window, self._url, NO_PASS, _nothing, offset, skim=skim)
-
-
-def _nothing(*_: object) -> bytes:
-    return b""
+        return scan(self._window, self._url, NO_PASS, no_bytes, offset, skim=skim)

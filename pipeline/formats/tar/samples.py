@@ -234,6 +234,11 @@ def bytes_at(window: Window, offset: int, length: int) -> bytes:
     return buffer[offset - base : offset - base + length]
 
 
+def no_bytes(*_: object) -> bytes:
+    """A `Skim` or a `LinkReader`, for a scan that needs only names and offsets."""
+    return b""
+
+
 def _expected_adler(checksum: bytes) -> int:
     """Returns the low half of the Adler-32 of any valid header with this checksum field.
 

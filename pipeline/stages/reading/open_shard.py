@@ -13,7 +13,6 @@ from pipeline.chain.validation import wrong_items
 from pipeline.stages.reading.prefetcher import Prefetcher
 from pipeline.stages.reading.restoring import stamped
 from pipeline.stages.reading.shard import Shard
-from pipeline.storage.file import ReadAheadHints
 from pipeline.storage.location import Location
 
 _BURST_SAMPLES = 32
@@ -52,7 +51,7 @@ class OpenShard:
         self.samples = iter(self._parsed)
         # Skimming, and finding the ends of a byte range, each need a series of dependent requests.
         # Start them in the background, so that the open shards wait concurrently.
-        if shard.demand.may_skip and self.is_remote:
+        if shard.is_skimmed and self.is_remote:
             self._parsed.expect(1)
             self.samples = map(_stay_ahead, self.samples, repeat(self._parsed), count())
         elif self.part.cut and self.is_remote:
@@ -81,13 +80,13 @@ class OpenShard:
         if self._parsed.has_ended:
             return lacking
         if lacking:
-            _announce(self.shard.demand, self._progress, lacking)
+            _announce(self.shard, self._progress, lacking)
             self._parsed.expect(samples)
         return 0
 
     def skim_all(self) -> None:
         """Skims the whole slice in the background. Each sample takes a request, and no memory."""
-        if self.shard and self.shard.demand.may_skip and self.is_remote:
+        if self.shard and self.shard.is_skimmed and self.is_remote:
             self._parsed.expect(_MOST_SKIMMED)
 
     def rest(self) -> ShardSlice:
@@ -116,14 +115,14 @@ def _stay_ahead(sample: Sample, parsed: Prefetcher[Sample], taken: int) -> Sampl
     return sample
 
 
-def _announce(demand: ReadAheadHints, progress: _Progress, samples: int) -> None:
+def _announce(shard: Shard, progress: _Progress, samples: int) -> None:
     """Marks the next samples' bytes as needed, so that they arrive in one request.
 
     The last sample is left out of the estimate, because its header will give its exact length.
     """
-    if not demand.may_skip:
-        end = min(progress.end + (samples - 1) * progress.spacing, demand.stop)
-        demand.needed = max(demand.needed, end)
+    if not shard.is_skimmed:
+        end = progress.end + (samples - 1) * progress.spacing
+        shard.read_ahead.expect(min(end, shard.read_ahead.stop))
 
 
 def _bursts(
@@ -151,7 +150,7 @@ def _bursts(
         if not shard.is_in_memory:
             size = max(1, min(2 * size, shard.burst_bytes // progress.spacing, _BURST_SAMPLES))
         yield burst
-        _announce(shard.demand, progress, size)
+        _announce(shard, progress, size)
 
 
 def _samples(shard: Shard, part: ShardSlice) -> Iterator[Sample]:

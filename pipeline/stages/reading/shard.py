@@ -10,11 +10,11 @@ from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass, ShardSlice
 from pipeline.base.threads import lazy
 from pipeline.stages.reading.known import Known
 from pipeline.storage.access import open_file
-from pipeline.storage.file import ReadAheadHints
 from pipeline.storage.location import Location
 from pipeline.storage.reads.content import Content
+from pipeline.storage.reads.read_ahead import LEAST_BYTES, ReadAhead
 
-SHORT_HEAD = ReadAheadHints.least  # for a file of which only slices are read
+SHORT_HEAD = LEAST_BYTES  # for a file of which only slices are read
 # How far a survey goes into a shard that cannot seek, for each sample that the survey takes.
 _SWEPT_SAMPLES, SWEPT_BYTES = 32, 512 << 10
 _CHECKSUMS = list(range(1, 4096))  # shared objects, since a buffer may hold millions of addresses
@@ -25,6 +25,7 @@ class Shard(ABC):
 
     burst_bytes = 256 << 10  # roughly the most bytes of samples to parse at a time
     is_in_memory = False  # True once a slice has been read whole
+    is_skimmed = False  # True if the parser skips most bytes of large members
     has_payload = True  # False if its samples come without their bytes
     # A last step for each sample from `samples`. It runs on the consumer's thread, whereas
     # `samples` may run in the background.
@@ -32,11 +33,12 @@ class Shard(ABC):
 
     def __init__(self, location: Location, head_bytes: int, known: Known) -> None:
         self.file = known.file.reopened() if known.file else open_file(location, head_bytes)
-        self.known, self.demand = known, ReadAheadHints()
+        self.known = known
+        self.read_ahead = ReadAhead(may_skip=self.is_skimmed)
 
     @lazy
     def content(self) -> Content:
-        return Content(self.file, demand=self.demand)
+        return Content(self.file, read_ahead=self.read_ahead)
 
     @abstractmethod
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:

@@ -14,9 +14,9 @@ from pipeline.formats.tar.skim import LARGE_BYTES, skim
 from pipeline.stages.reading.half_samples import HalfSamples
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.shard import SHORT_HEAD, Shard
-from pipeline.storage.file import ReadAheadHints
 from pipeline.storage.location import Location
 from pipeline.storage.reads.content import Content
+from pipeline.storage.reads.read_ahead import LEAST_BYTES, ReadAhead
 from pipeline.storage.reads.windows import HeldWindow
 
 _SHORT_RANGE = 256 << 10
@@ -53,7 +53,7 @@ class Tar(Shard):
             yield sample_at(data, url, address, links)
 
     def samples_in(self, shard_pass: ShardPass, start: int, stop: int) -> Iterator[Sample]:
-        self.demand.stop = stop + 4 * BLOCK  # includes the next header
+        self.read_ahead.end_at(stop + 4 * BLOCK)  # includes the next header
         return map(_numbered_by_block, self.samples(shard_pass, start, 0))
 
     def range_of(self, part: ShardSlice) -> tuple[int, int] | None:
@@ -72,13 +72,13 @@ class Tar(Shard):
         # grows with the range. A short range gets the smallest, because the headers around its ends
         # already add a tenth to what it reads.
         least = min(max((size // part.stride - _SHORT_RANGE) // 64, 1 << 10), 1 << 20)
-        self.demand.least = min(self.demand.least, 2 * least)
+        self.read_ahead.add_at_most(2 * least)
         return self._cutter(least).cuts(low, high)
 
     def _slice_cutter(self, low: int, high: int) -> Cutter:
         """If possible, reads the slice and the samples around its end in one request."""
         length = high - low
-        if length > _LONGEST_HELD or (self.demand.may_skip and self._largest() >= LARGE_BYTES):
+        if length > _LONGEST_HELD or (self.is_skimmed and self._largest() >= LARGE_BYTES):
             return self._header_cutter()
         # A cut lies up to two samples after its offset.
         margin = max(length // 4, min(length, LARGE_BYTES), 8 * BLOCK)
@@ -92,10 +92,10 @@ class Tar(Shard):
         largest = self._largest()
         if largest < LARGE_BYTES:
             return self._cutter(2 * LARGE_BYTES)
-        return self._cutter(ReadAheadHints.least, step=min(largest // 2, 4 << 20))
+        return self._cutter(LEAST_BYTES, step=min(largest // 2, 4 << 20))
 
     def _cutter(self, least: int, step: int = BLOCK) -> Cutter:
-        window = Content(self.file, demand=ReadAheadHints(least, reads_ahead=False)).window(0)
+        window = Content(self.file, read_ahead=ReadAhead(least, is_on=False)).window(0)
         return Cutter(window, self.file.name, self.file.info.size, step)
 
     def _largest(self) -> int:
@@ -150,9 +150,10 @@ def _numbered_by_block(sample: Sample) -> Sample:
 class SkimmedTar(Tar):
     """A tar in which large members are skipped, except for the bytes that give an image's size."""
 
+    is_skimmed = True
+
     def __init__(self, location: Location, head_bytes: int, known: Known) -> None:
         super().__init__(location, min(head_bytes, SHORT_HEAD), known)
-        self.demand.may_skip = True
 
     def _skimmer(self, window: Window) -> Skim | None:
         return partial(skim, window, self.file.info.size) if self.content.is_seekable else None

@@ -6,7 +6,8 @@ A window is called with `(offset, need)`. It returns a buffer that covers `need`
 
 from collections.abc import Iterator
 
-from pipeline.storage.file import File, ReadAheadHints
+from pipeline.storage.file import File
+from pipeline.storage.reads.read_ahead import ReadAhead
 
 _LOCAL_WINDOW, _LARGE_MEMBER = 256 << 10, 64 << 10
 _SMALL_CHUNK = 2 << 10
@@ -18,23 +19,27 @@ class LocalWindow:
     A large member gets a read of its own, so that its bytes are copied only once.
     """
 
-    def __init__(self, file: File, demand: ReadAheadHints) -> None:
-        self._read, self._demand = file.read, demand
-        self._size = demand.least if demand.may_skip else _LOCAL_WINDOW
+    def __init__(self, file: File, read_ahead: ReadAhead) -> None:
+        self._file = file
+        self._ahead = read_ahead
+        self._next_size = read_ahead.least if read_ahead.may_skip else _LOCAL_WINDOW
         self._end = 0  # the offset at which the last read ended
 
     def __call__(self, offset: int, need: int) -> tuple[bytes, int]:
-        demand = self._demand
+        ahead = self._ahead
         if need >= _LARGE_MEMBER:
-            size, self._size = need, 8 << 10  # the next member is likely to be large too
-        elif not demand.reads_ahead or (demand.may_skip and offset > self._end):
-            size, self._size = need + demand.least, 2 * demand.least
+            size = need
+            self._next_size = 8 << 10  # the next member is likely to be large too
+        elif not ahead.is_on or (ahead.may_skip and offset > self._end):
+            size = need + ahead.least
+            self._next_size = 2 * ahead.least
         else:
             # Beyond `stop`, the parser may still have to go through a tar's final zeros.
-            size = max(need, min(self._size, max(demand.stop - offset, _SMALL_CHUNK)))
-            self._size = min(4 * self._size, _LOCAL_WINDOW)
+            left = max(ahead.stop - offset, _SMALL_CHUNK)
+            size = max(need, min(self._next_size, left))
+            self._next_size = min(4 * self._next_size, _LOCAL_WINDOW)
         self._end = offset + size
-        return self._read(offset, size), offset
+        return self._file.read(offset, size), offset
 
 
 class StreamWindow:
@@ -66,7 +71,8 @@ class StreamWindow:
         self._joined, self._joined_base = b"".join(parts), offset
         # Free the used part of the chunk. Otherwise a shard that waits for its next turn would keep
         # a member in memory after it was yielded.
-        if 2 * (used := len(parts[-1])) > len(self._chunk) > 0:
+        used = len(parts[-1])
+        if 2 * used > len(self._chunk) > 0:
             self._chunk, self._base = self._chunk[used:], self._base + used
         return self._joined, offset
 
@@ -110,20 +116,18 @@ class HeldWindow:
 
 
 class RangeWindow:
-    """A window on a remote file that supports ranges.
+    """A window on a remote file that supports ranges. It starts a new stream after a jump."""
 
-    It keeps `demand.needed` up to date for the read-ahead, and starts a new stream after a jump.
-    """
-
-    def __init__(self, file: File, demand: ReadAheadHints) -> None:
-        self._file, self._demand = file, demand
+    def __init__(self, file: File, read_ahead: ReadAhead) -> None:
+        self._file = file
+        self._ahead = read_ahead
         self._stream: StreamWindow | None = None
 
     def __call__(self, offset: int, need: int) -> tuple[bytes, int]:
-        demand, stream = self._demand, self._stream
-        if stream is None or offset < stream.start:
-            stream, demand.needed = None, 0
-        if stream is None or offset > demand.asked:
-            self._stream = stream = StreamWindow(self._file.chunks(offset, demand), offset)
-        demand.needed = max(demand.needed, offset + need)
-        return stream(offset, need)
+        if self._stream is None or offset < self._stream.start:
+            self._stream = None
+            self._ahead.expect_nothing()
+        if self._stream is None or offset > self._ahead.requested:
+            self._stream = StreamWindow(self._ahead.chunks(self._file, offset), offset)
+        self._ahead.expect(offset + need)
+        return self._stream(offset, need)

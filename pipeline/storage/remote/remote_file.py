@@ -15,10 +15,10 @@ from fsspec.asyn import get_loop
 from pipeline.base.errors import NotFound
 from pipeline.base.threads import lazy
 from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache
-from pipeline.storage.file import HEAD_BYTES, File, Info, ReadAheadHints
+from pipeline.storage.file import HEAD_BYTES, File, Info
 from pipeline.storage.identity import identity
 from pipeline.storage.location import Location
-from pipeline.storage.reads.read_ahead import read_ahead
+from pipeline.storage.reads.read_ahead import ReadAhead, budget
 from pipeline.storage.remote.transfer import Transfer, Version, find_version
 from pipeline.storage.remote.transport import in_background, result_of
 
@@ -45,7 +45,8 @@ class RemoteObject:
         raise location.not_found_anywhere()
 
     async def read(self, offset: int, length: int) -> bytes:
-        size, storage = self.version.size, self.location.storage
+        size = self.version.size
+        storage = self.location.storage
         # Clamp the range, because OSS answers a range past the end with the whole object.
         stop = offset + length if size < 0 else min(offset + length, size)
         if stop <= offset:
@@ -55,7 +56,8 @@ class RemoteObject:
         cache = disk_cache(storage.cache_dir, storage.cache_bytes)
         numbers = range(offset // BLOCK_BYTES, (stop - 1) // BLOCK_BYTES + 1)
         blocks = [await self._block(cache, number) for number in numbers]
-        return b"".join(blocks)[offset % BLOCK_BYTES :][: stop - offset]
+        start = offset % BLOCK_BYTES
+        return b"".join(blocks)[start : start + stop - offset]
 
     def _can_be_cached(self) -> bool:
         """Whether the object has a size, and a tag that any replacement would change."""
@@ -65,7 +67,8 @@ class RemoteObject:
                 f"Files from {store} are not cached, because they have no ETag or other version"
             )
             warnings.warn(message, stacklevel=1)
-        return bool(self.version.tag) and self.version.size >= 0 and not _is_now(self.version.tag)
+            return False
+        return self.version.size >= 0 and not _is_now(self.version.tag)
 
     @lazy
     def _identity(self) -> object:
@@ -88,7 +91,8 @@ class RemoteObject:
                 return await transfer.read(stop - offset)
         # The server has no ranges, so keep one reply open while the reads are consecutive.
         async with self._stream_lock:
-            stream, self._streaming = self._streaming, None
+            stream = self._streaming
+            self._streaming = None
             if stream is None or stream.offset != offset:
                 if stream is not None:
                     stream.close()
@@ -123,7 +127,8 @@ async def _open(location: Location, head_bytes: int) -> tuple[RemoteObject, byte
     # The reply with the head usually states the version too.
     if 0 < head_bytes < HEAD_BYTES and not (location.fallbacks or location.storage.cache_dir):
         with closing(Transfer(location, None, 0, head_bytes)) as transfer:
-            head, version = await transfer.read(head_bytes), transfer.version
+            head = await transfer.read(head_bytes)
+        version = transfer.version
         if version and version.has_ranges and version.tag and version.size > head_bytes:
             return RemoteObject(location, version), head
     remote = await RemoteObject.find(location)
@@ -140,34 +145,39 @@ class RemoteFile(File):
     @property
     def info(self) -> Info:
         remote, head = self._opening.result()
-        self.location, self.has_ranges = remote.location, remote.version.has_ranges
+        self.location = remote.location
+        self.has_ranges = remote.version.has_ranges
         return Info(remote.version.size, remote.version.tag, head)
 
     def read(self, offset: int, length: int) -> bytes:
         return result_of(self.submit(offset, length))
 
     def submit(self, offset: int, length: int) -> Future[bytes]:
-        future = in_background(self._opening.result()[0].read(offset, length))
+        remote, _ = self._opening.result()
+        future = in_background(remote.read(offset, length))
         self._reads.add(future)
         future.add_done_callback(self._reads.discard)
         if self._is_closed:
             future.cancel()
         return future
 
-    def chunks(self, offset: int = 0, demand: ReadAheadHints | None = None) -> Iterator[bytes]:
-        return read_ahead(self, offset, demand or ReadAheadHints(least=HEAD_BYTES))
+    def chunks(self, offset: int = 0) -> Iterator[bytes]:
+        return ReadAhead(least=HEAD_BYTES).chunks(self, offset)
 
     def reopened(self) -> "RemoteFile":
         twin = copy(self)
-        twin._reads, twin._is_closed = set(), False
+        twin._reads = set()
+        twin._is_closed = False
         return twin
 
     def close(self) -> None:
         self._is_closed = True
+        budget.release(self)
         for future in self._reads.copy():  # another thread may be waiting for one
             future.cancel()
         if not self._opening.cancel() and not self.has_ranges:
-            get_loop().call_soon_threadsafe(self._opening.result()[0].close)
+            remote, _ = self._opening.result()
+            get_loop().call_soon_threadsafe(remote.close)
 
 
 async def read_object(location: Location, limit: int) -> bytes:

@@ -117,6 +117,21 @@ def test_damage_that_is_read_ahead_is_raised_at_its_turn(crowded):
         assert until_the_error(server.url) == until_the_error(crowded) != []
 
 
+def test_errors_that_a_handler_keeps_take_nothing_from_the_budget(crowded):
+    path = crowded / "002.tar"
+    path.write_bytes(path.read_bytes().replace(b"s2-3.txt", b"s2-?.txt"))
+    errors, before = [], set(budget.claims)
+
+    def keep(error):
+        errors.append(error)
+        return True
+
+    with Files(crowded) as server:
+        source = wp.shards(f"{server.url}/002.tar", passes=3)
+        list(wds.DataPipeline(source, wp.read_tars(handler=keep)))
+    assert len(errors) == 3 and set(budget.claims) <= before
+
+
 def test_closing_ends_the_threads_that_wait_for_a_stalled_store(crowded):
     def workers():
         return [thread for thread in threading.enumerate() if "(_serve)" in thread.name]
