@@ -27,13 +27,18 @@ class Expecting(Runner):
         """
         if drawn and self._baseline is None:
             self._baseline = drawn, self.num_yielded
-        draws, items = self._baseline or (drawn, 0)
-        per_draw = (self.num_yielded - items) / (drawn - draws) if drawn > draws else 1
+        per_draw = 1.0
+        if self._baseline is not None:
+            draws_then, items_then = self._baseline
+            if drawn > draws_then:
+                per_draw = (self.num_yielded - items_then) / (drawn - draws_then)
         return self.expect(max(1, math.ceil(coming * per_draw)), room)
 
 
 def last_expecting(stream: Stream | None) -> Expecting | None:
     """Returns the nearest Expecting runner at or before `stream`, if there is one."""
-    while stream is not None and not isinstance(stream.runner, Expecting):
+    while stream is not None:
+        if isinstance(stream.runner, Expecting):
+            return stream.runner
         stream = stream.context.upstream
-    return stream.runner if stream and isinstance(stream.runner, Expecting) else None
+    return None

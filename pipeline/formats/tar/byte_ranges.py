@@ -22,7 +22,10 @@ class Cutter:
 
     def __init__(self, window: Window, url: str, size: int, step: int = BLOCK) -> None:
         """`step` is how many bytes a search for a header asks for at a time."""
-        self._window, self._url, self._size, self._step = window, url, size, step
+        self._window = window
+        self._url = url
+        self._size = size
+        self._step = step
 
     def cuts(self, low: int, high: int) -> tuple[int, int]:
         """Returns the cuts for two offsets, in any tar."""
@@ -80,7 +83,8 @@ class Cutter:
         return self._size
 
     def _blocks_with_magic(self, offset: int, limit: int) -> Iterator[int]:
-        offset, limit = offset + -offset % BLOCK, min(limit, self._size - BLOCK + 1)
+        offset += -offset % BLOCK  # rounds up to a block
+        limit = min(limit, self._size - BLOCK + 1)
         while offset < limit:
             buffer, base = self._window(offset, min(self._step, self._size - offset))
             stop = min(limit, base + len(buffer) - BLOCK + 1)
@@ -102,7 +106,9 @@ class Cutter:
 
     def ends(self, offset: int) -> Iterator[int]:
         """Yields the offset at which each sample ends, from the sample at `offset` on."""
-        return (sum(sample[ADDRESS][1:3]) for sample in self._samples(offset, no_bytes))
+        for sample in self._samples(offset, no_bytes):
+            _, start, length, _ = sample[ADDRESS]
+            yield start + length
 
     def _samples(self, offset: int, skim: Skim) -> Iterator[Sample]:
         return scan(self._window, self._url, NO_PASS, no_bytes, offset, skim=skim)

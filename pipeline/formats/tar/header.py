@@ -36,14 +36,16 @@ class Overrides:
 
 
 def _pax_records(data: bytes) -> dict[bytes, bytes]:
-    records, at = {}, 0
+    records = {}
+    at = 0
     while at < len(data) and data[at]:
         space = data.index(b" ", at)
         stop = at + int(data[at:space])
         if not space < stop <= len(data) or data[stop - 1] != ord("\n"):
             raise ValueError("a pax record of the wrong length")
         key, _, value = data[space + 1 : stop - 1].partition(b"=")
-        records[key], at = value, stop
+        records[key] = value
+        at = stop
     return records
 
 
@@ -74,13 +76,18 @@ def has_valid_checksum(header: bytes) -> bool:
         stated = number(header[148:156])
     except ValueError:
         return False
-    return any(stated == 256 + sum(struct.unpack(f"148{k}8x356{k}", header)) for k in "Bb")
+    own_field = 8 * ord(" ")  # the checksum's own field counts as spaces
+    unsigned = sum(struct.unpack("148B8x356B", header))
+    signed = sum(struct.unpack("148b8x356b", header))
+    return stated - own_field in (unsigned, signed)
 
 
 def not_a_header(url: str, offset: int, data: bytes) -> DataError:
     """Returns the error that best explains why `data`, read at `offset`, is not a header."""
-    if offset == 0 and (what := other_kind(data, url) or _kind_of_text(data, url)):
-        return DataError(f"{url} is not a tar: it is {what}.")
+    if offset == 0:
+        what = other_kind(data, url) or _kind_of_text(data, url)
+        if what:
+            return DataError(f"{url} is not a tar: it is {what}.")
     if offset and not data:
         return DataError(
             f"{url} is cut short, or its writer left out the end-of-archive marker: it ends at "

@@ -3,11 +3,18 @@
 import io
 import tarfile
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from pipeline.base.compression import ChunkFile
 from pipeline.base.errors import DataError
 
 _KEPT_BYTES = 128 << 20
+
+
+class _Target(NamedTuple):
+    offset: int
+    size: int
+    data: bytes | None  # if it was kept
 
 
 class HardLinks:
@@ -24,10 +31,12 @@ class HardLinks:
         read: Callable[[int, int], bytes],
         keep_data: bool,
     ) -> None:
-        self._url, self._content, self._read = url, content, read
+        self._url = url
+        self._content = content
+        self._read = read
         self._room = _KEPT_BYTES if keep_data else 0  # seeking back in compressed data is slow
         self._archive: tarfile.TarFile | None = None
-        self._targets: dict[str, list[tuple[int, int, bytes | None]]] = {}
+        self._targets: dict[str, list[_Target]] = {}
 
     def __call__(self, target: str, before: int) -> bytes:
         """Returns the data of the last member named `target` before byte `before`."""
@@ -47,10 +56,17 @@ class HardLinks:
                 fileobj=stream, mode="r|", ignore_zeros=True, encoding="utf-8"
             )
         archive = self._archive
-        while archive.offset < offset and (member := archive.next()):
-            if member.isreg():
-                data = None
-                if 0 < member.size <= self._room and (file := archive.extractfile(member)):
-                    data, self._room = file.read(), self._room - member.size
-                places = self._targets.setdefault(member.name.removeprefix("./"), [])
-                places.append((member.offset_data, member.size, data))
+        while archive.offset < offset:
+            member = archive.next()
+            if member is None:
+                return
+            if not member.isreg():
+                continue
+            data = None
+            if 0 < member.size <= self._room:
+                file = archive.extractfile(member)
+                assert file is not None  # a regular member always has one
+                data = file.read()
+                self._room -= member.size
+            places = self._targets.setdefault(member.name.removeprefix("./"), [])
+            places.append(_Target(member.offset_data, member.size, data))

@@ -73,7 +73,8 @@ class NameChecks:
     """Checks the samples of one scan, each before it is yielded."""
 
     def __init__(self, url: str, on_new_kind: OnNewKind | None) -> None:
-        self._url, self._on_new_kind = url, on_new_kind
+        self._url = url
+        self._on_new_kind = on_new_kind
         self._kinds: dict[tuple[str, ...], Fields] = {}  # by all the names in a sample
         self._fields_by_key: dict[str, Fields] = {}
 

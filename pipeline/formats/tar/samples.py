@@ -1,7 +1,7 @@
 """Parses a tar into samples.
 
 `scan` is the hottest code in the package, so it is one flat loop. A function call for each header
-would cost a fifth of its speed. The rare cases are in `tar_header` and `tar_names`.
+would cost a fifth of its speed. The rare cases are in `header.py` and `names.py`.
 """
 
 import struct
@@ -56,9 +56,12 @@ def scan(
     `number` is the number of the sample at `offset`. A sample is yielded only after the next header
     has been read, so it never lacks a member.
     """
-    unpack, check_names = _FIELDS.unpack_from, names.NameChecks(url, on_new_kind).check
-    member_limit, sample_limit = MEMBER_BYTES.value, SAMPLE_BYTES.value
-    header_limit, checksums = HEADER_BYTES.value, _checksums
+    unpack = _FIELDS.unpack_from
+    check_names = names.NameChecks(url, on_new_kind).check
+    member_limit = MEMBER_BYTES.value
+    sample_limit = SAMPLE_BYTES.value
+    header_limit = HEADER_BYTES.value
+    checksums = _checksums
     fields: dict[bytes, str] = {}
     buffer, base, at = b"", offset, 0  # `at` counts from the start of the buffer
     sample: Sample | None = None
@@ -99,13 +102,16 @@ def scan(
                 following = _after_end_marker(window, url, here)
                 if sample is not None:
                     yield finished(sample)
-                    sample, number = None, number + 1
+                    sample = None
+                    number += 1
                 if following is None:
                     return
-                buffer, base, at, stem = b"", following, 0, _NO_STEM
+                buffer, base, at = b"", following, 0
+                stem = _NO_STEM
                 start = end = following
                 continue
-            if adler32(block) & 0xFFFF == (expected := _expected_adler(checksum)):
+            expected = _expected_adler(checksum)
+            if adler32(block) & 0xFFFF == expected:
                 checksums[checksum] = expected
             elif not header.has_valid_checksum(block):
                 raise header.not_a_header(url, here, block)
@@ -175,7 +181,8 @@ def scan(
                     done.append(finished(sample))
                     sample = None
                     yield done.pop()
-                    start, number = end, number + 1
+                    start = end
+                    number += 1
                 sample = {"__key__": key, "__url__": url}
                 bare_key = key.removeprefix("./")
 
@@ -188,12 +195,14 @@ def scan(
             sample[field] = read_link(link, base + at)
         elif at + size <= len(buffer):
             sample[field] = buffer[at : at + size]
-        elif skim and (skimmed := skim(field, base + at, size)) is not None:
-            sample[field] = skimmed
         else:
-            where = f"inside {sample['__key__']}.{field}"
-            buffer, base, at = _covering(window, url, base + at, size, where)
-            sample[field] = buffer[at : at + size]
+            skimmed = skim(field, base + at, size) if skim else None
+            if skimmed is not None:
+                sample[field] = skimmed
+            else:
+                where = f"inside {sample['__key__']}.{field}"
+                buffer, base, at = _covering(window, url, base + at, size, where)
+                sample[field] = buffer[at : at + size]
         at += size + -size % BLOCK
         end = base + at
 
@@ -255,13 +264,17 @@ def _name_size_and_link(
     block: bytes, size: int, overrides: Overrides
 ) -> tuple[bytes, int, str | None]:
     """Returns a member's full name, the size of its data, and its target if it is a hard link."""
-    name, prefix, kind = until_nul(block[:100]), until_nul(block[345:500]), block[156:157]
+    name = until_nul(block[:100])
+    prefix = until_nul(block[345:500])
+    kind = block[156:157]
     if prefix and block[257:263] == b"ustar\0":  # GNU stores times in ustar's prefix field
         name = prefix + b"/" + name
     link = decoded(overrides.link or until_nul(block[157:257])) if kind == b"1" else None
     if overrides.size is not None:
         size = overrides.size
-    return overrides.name or name, 0 if kind in _WITHOUT_DATA else size, link
+    if kind in _WITHOUT_DATA:
+        size = 0
+    return overrides.name or name, size, link
 
 
 def _covering(

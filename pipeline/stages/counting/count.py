@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import chain
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -93,7 +92,9 @@ def _with_folder_files(listed: Iterable[Recorded]) -> list[Recorded]:
             by_folder[posixpath.dirname(own.shard.name)].append(own.shard)
         else:
             found.append(own)
-    return [*found, *chain(*concurrently(with_folder_files, by_folder.values()))]
+    for in_folder in concurrently(with_folder_files, by_folder.values()):
+        found += in_folder
+    return found
 
 
 def _checked(recorded: Recorded) -> Recorded:

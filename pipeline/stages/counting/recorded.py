@@ -69,27 +69,32 @@ def is_index_current(root: Listing) -> bool:
 
 def with_folder_files(shards: Sequence[Location]) -> list[Recorded]:
     """Looks up one folder's shards in the files that describe the whole folder."""
-    first, known = shards[0], dict[str, Recorded]()
+    first = shards[0]
+    known: dict[str, Recorded] = {}
     for name in _INDEXES:
         with suppress(*_ABSENT, DataError):  # other tools write an index.json too
             listed = recorded_in(Listing.read(_sibling(first, name)))
             known = {plain_url(own.shard): own for own in listed if own.samples is not None} | known
         if all(plain_url(shard) in known for shard in shards):
             break
-    found = [known.get(plain_url(shard), Recorded(shard)) for shard in shards]
-    found = [
-        own._replace(shard=replace(shard, sidecar=own.shard.sidecar))
-        for own, shard in zip(found, shards, strict=True)
-    ]
+    found = []
+    for shard in shards:
+        own = known.get(plain_url(shard), Recorded(shard))
+        found.append(own._replace(shard=replace(shard, sidecar=own.shard.sidecar)))
     unknown = [at for at, own in enumerate(found) if own.samples is None]
     # Use another tool's summary of the folder only if the first unknown shard has no record of its
     # own. A file written together with a shard is more likely to be right.
-    if unknown and _from_own_files(found[unknown[0]]).samples is None:
-        for name, parse in _OF_A_FOLDER.items():
-            if unknown and (by_name := _parsed(_sibling(first, name), parse)):
-                for at in unknown:
-                    found[at] = Recorded(shards[at], by_name.get(file_name(shards[at].name)))
-                unknown = [at for at in unknown if found[at].samples is None]
+    if not unknown or _from_own_files(found[unknown[0]]).samples is not None:
+        return found
+    for name, parse in _OF_A_FOLDER.items():
+        by_name = _parsed(_sibling(first, name), parse)
+        if not by_name:
+            continue
+        for at in unknown:
+            found[at] = Recorded(shards[at], by_name.get(file_name(shards[at].name)))
+        unknown = [at for at in unknown if found[at].samples is None]
+        if not unknown:
+            break
     return found
 
 

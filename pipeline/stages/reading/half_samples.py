@@ -6,7 +6,6 @@ such kinds of sample, all its headers are checked before reading goes on.
 """
 
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -29,7 +28,9 @@ class HalfSamples:
     """Watches one run of a shard's samples, and compares them with those at the shard's ends."""
 
     def __init__(self, file: File, known: Known, is_seekable: bool) -> None:
-        self._file, self._known, self._is_seekable = file, known, is_seekable
+        self._file = file
+        self._known = known
+        self._is_seekable = is_seekable
         self._kinds: set[Fields] = set()
         self._has_seen_ends = False
 
@@ -38,20 +39,22 @@ class HalfSamples:
         # On a store the ends cost requests, so look there only with a reason.
         if not self._has_seen_ends and (self._file.is_local or _looks_like_half(fields)):
             self._compare_ends(sample[ADDRESS][2])
-        if why := why_merged(self._file.name, sample["__key__"], fields):
+        why = why_merged(self._file.name, sample["__key__"], fields)
+        if why:
             self._known.once("warned", lambda: warnings.warn(why, stacklevel=1))
 
     def _compare(self, fields: Fields) -> None:
-        if fields not in self._kinds:
-            if any(map(fields.isdisjoint, self._kinds)):
-                check_headers(self._file, self._known)
-            if len(self._kinds) < _MOST_KINDS:
-                self._kinds.add(fields)
+        if fields in self._kinds:
+            return
+        if any(fields.isdisjoint(kind) for kind in self._kinds):
+            check_headers(self._file, self._known)
+        if len(self._kinds) < _MOST_KINDS:
+            self._kinds.add(fields)
 
     def _compare_ends(self, sample_bytes: int) -> None:
         self._has_seen_ends = True
         first, last = self._known.once("ends", lambda: (self._first(), self._last(sample_bytes)))
-        for fields in (*first, *last):
+        for fields in first + last:
             self._compare(fields)
         # Captions that were appended to replace others do have a field in common with those.
         if last and not has_media(last[-1]) and any(map(has_media, self._kinds)):
@@ -88,7 +91,8 @@ def _damage_in(file: File) -> str:
     # The file is opened again, because a stream that is being read cannot go back.
     with closing(open_file(file.location)) as again:
         try:
-            deque(outlines_of(again), maxlen=0)
+            for _ in outlines_of(again):
+                pass
         except HalfSample as error:
             return str(error)
         except DataError:  # the samples before other damage are whole, and reading will report it

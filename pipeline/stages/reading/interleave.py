@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from pipeline.base.batch_address import restore_members
@@ -14,9 +15,9 @@ from pipeline.runtime.context import Context
 from pipeline.runtime.guards import StarvationGuard
 from pipeline.runtime.look_ahead import Expecting
 from pipeline.stages.reading.known import Known, KnownShards
-from pipeline.stages.reading.open_shard import OpenShard, as_shard
+from pipeline.stages.reading.open_shard import OpenShard
 from pipeline.stages.reading.restoring import START_BYTES, Restorer
-from pipeline.stages.reading.shard import SHORT_HEAD, ShardOpener
+from pipeline.stages.reading.shard import SHORT_HEAD, ShardOpener, as_shard
 from pipeline.storage.file import HEAD_BYTES
 
 _OPEN, WAITING = "open", "waiting"
@@ -27,7 +28,8 @@ _EMPTY_PASSES_PER_READER = 25
 class Interleave(Expecting):
     def __init__(self, stage: ShardOpener, context: Context) -> None:
         super().__init__(context)
-        self._stage, self._width = stage, stage.interleave
+        self._stage = stage
+        self._width = stage.interleave
         self._open: deque[OpenShard] = deque()  # the next sample comes from the first
         self._waiting: deque[OpenShard] = deque()
         self._is_warm = False
@@ -41,7 +43,7 @@ class Interleave(Expecting):
         return iter(self.upstream)
 
     def __iter__(self) -> Iterator[Sample]:
-        shards, rotate = self._open, self._open.rotate
+        shards = self._open
         readers = self.context.position.world_size * self.context.position.workers
         guard = StarvationGuard(
             "the shards hold no sample for this reader", _EMPTY_PASSES_PER_READER * readers
@@ -65,10 +67,10 @@ class Interleave(Expecting):
                     continue
                 shard.last = latest[0][ADDRESS]
                 self.num_yielded += 1
-                rotate(-1)
+                shards.rotate(-1)
                 yield latest.pop()
         finally:
-            for shard in (*shards, *self._waiting):
+            for shard in shards + self._waiting:
                 shard.close()
             self.__dict__.pop("_shards", None)
 
@@ -92,15 +94,19 @@ class Interleave(Expecting):
             self._start(shard)
 
     def _count_passes(self, source: str, finished: int) -> None:
-        if (more := finished - self._passes.get(source, 0)) > 0:
+        more = finished - self._passes.get(source, 0)
+        if more > 0:
             self._passes = {**self._passes, source: finished}
             self.context.counts["passes", source] += more
 
     def _queue_up(self, count: int) -> bool:
         """Takes shards from upstream until `count` are waiting. Returns False if too few remain."""
-        while len(self._waiting) < count and (shard := next(self._shards, None)) is not None:
-            self._waiting.append(self._opening(as_shard(shard, self.context.link.stage.kind)))
-        return len(self._waiting) >= count
+        while len(self._waiting) < count:
+            shard = next(self._shards, None)
+            if shard is None:
+                return False
+            self._waiting.append(self._opening(as_shard(shard, self.context.link)))
+        return True
 
     def _opening(self, shard: Sample) -> OpenShard:
         part = slice_of(shard, self.context.link.source)
@@ -120,13 +126,14 @@ class Interleave(Expecting):
             shard.start(self._stage.open_shard(shard.location, SHORT_HEAD, known))
 
     def expect(self, items: int, room: int) -> int:
-        if not self._open or not (each := self._open[0].sample_bytes):
+        each = self._open[0].sample_bytes if self._open else 0
+        if not each:
             return 0
         items = min(items, max(1, room // each))
-        turns = (
-            len(range(at, items, len(self._open))) for at in range(min(items, len(self._open)))
-        )
-        lacking = sum(map(OpenShard.expect, self._open, turns))
+        lacking = 0
+        for at, shard in enumerate(islice(self._open, items)):
+            turns = len(range(at, items, len(self._open)))
+            lacking += shard.expect(turns)
         if lacking and self._waiting:
             self._start(self._waiting[0])
             self._waiting[0].expect(lacking)
@@ -149,7 +156,7 @@ class Interleave(Expecting):
         # Open shards in advance only once the first has ended, so that a rarely drawn source costs
         # little.
         self._queue_up(self._width)
-        for _, coming in zip(range(self._width), self._waiting, strict=False):
+        for coming in islice(self._waiting, self._width):
             self._start(coming)
 
     def _skip_rest_of(self, shard: OpenShard, error: DataError) -> None:
@@ -165,9 +172,9 @@ class Interleave(Expecting):
 
     def state_dict(self) -> State:
         # The unread part of an open shard changes with every sample, so record it only here.
-        for name, shards in ((_OPEN, self._open), (WAITING, self._waiting)):
-            if self._is_warm:
-                self.context.buffers[name].note_only([shard.rest() for shard in shards])
+        if self._is_warm:
+            self.context.buffers[_OPEN].note_only([shard.rest() for shard in self._open])
+            self.context.buffers[WAITING].note_only([shard.rest() for shard in self._waiting])
         return {"passes": self._passes, "stopped": self._stopped}
 
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from threading import Lock
 from typing import Any, TypeVar
 
+from cachetools import LRUCache
+
 from pipeline.base.sample import ShardPass
 from pipeline.storage.file import HEAD_BYTES, File
-from pipeline.storage.remote.recent import Recent
 
 T = TypeVar("T")
 
@@ -36,15 +37,20 @@ class Known:
 
 
 class KnownShards:
-    """Keeps as many of the last shards as fit in the budget, going by the size of the newest."""
+    """Keeps as many of the last shards as fit in the budget, going by the size of the newest.
+
+    It has no lock, so look shards up before handing them to threads.
+    """
 
     def __init__(self) -> None:
-        self._shards = Recent[Known](_FEWEST)
+        self._shards: LRUCache[tuple[int, str], Known] = LRUCache(_BUDGET_BYTES // HEAD_BYTES)
         self._newest: deque[Known] = deque(maxlen=_FEWEST)
 
     def get(self, shard: ShardPass, url: str) -> Known:
+        # An entry grows after it was stored, so the cache cannot weigh it.
         largest = max((known.nbytes for known in self._newest), default=HEAD_BYTES)
-        self._shards.size = max(_FEWEST, _BUDGET_BYTES // largest)
-        known = self._shards.get((shard.uid, url), Known)
+        known = self._shards.setdefault((shard.uid, url), Known())
+        while len(self._shards) > max(_FEWEST, _BUDGET_BYTES // largest):
+            self._shards.popitem()
         self._newest.append(known)
         return known

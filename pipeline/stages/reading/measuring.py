@@ -19,8 +19,7 @@ from pipeline.base.sample import (
 from pipeline.base.threads import concurrently
 from pipeline.chain.links import Link
 from pipeline.stages.reading.known import Known, KnownShards
-from pipeline.stages.reading.open_shard import as_shard
-from pipeline.stages.reading.shard import SHORT_HEAD, ShardOpener
+from pipeline.stages.reading.shard import SHORT_HEAD, ShardOpener, as_shard
 from pipeline.storage.location import Location
 
 _LOOKED_INTO = 64  # the other shards are judged by their bytes
@@ -43,10 +42,15 @@ class Measured:
 
 def windows(items: Iterable[Any], reader: Link, most: int) -> Iterator[list[Sample]]:
     """Groups the shards that come to a reading stage, up to `most` at a time."""
-    shards = (as_shard(item, reader.stage.kind) for item in items)
-    # A shard that came twice in a window would count double. Only a mix means that.
-    is_mixed = bool(reader.earlier[0].branches)
-    for _, in_pass in groupby(shards, lambda s: is_mixed or slice_of(s, "").shard_pass.pass_number):
+    shards = (as_shard(item, reader) for item in items)
+
+    def pass_of(shard: Sample) -> int:
+        # A shard that came twice in a window would count double. Only a mix means that.
+        if reader.earlier[0].branches:
+            return 0
+        return slice_of(shard, "").shard_pass.pass_number
+
+    for _, in_pass in groupby(shards, pass_of):
         while window := list(islice(in_pass, most)):
             yield window
 
@@ -77,7 +81,8 @@ def measure(
     remembered = [known.get(own.shard_pass, own.location.url) for own in shards]
     concurrently(look_at, range(len(shards)), remembered, at_once=_AT_ONCE)
     counted = [own for own in shards if own.samples]
-    per_byte = sum(own.samples or 0 for own in counted) / (sum(own.size for own in counted) or 1)
+    counted_bytes = sum(own.size for own in counted)
+    per_byte = sum(own.samples or 0 for own in counted) / max(1, counted_bytes)
     for own in shards:
         if own.samples is None and not own.why_not_sliceable:
             own.samples = own.size * per_byte

@@ -1,16 +1,15 @@
-"""One slice of a shard that is being read, or is about to be."""
+"""Reads one slice of a shard, and parses its samples ahead on a thread when asked to."""
 
+from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from itertools import count, islice, repeat
 from operator import or_
-from typing import Any
+from threading import Condition
 
 from pipeline.base.errors import ArgumentError, PipelineError, StateError, log
-from pipeline.base.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice, is_shard
-from pipeline.chain.traits import SHARDS
-from pipeline.chain.validation import wrong_items
-from pipeline.stages.reading.prefetcher import Prefetcher
+from pipeline.base.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice
+from pipeline.base.threads import on_a_thread
 from pipeline.stages.reading.restoring import stamped
 from pipeline.stages.reading.shard import Shard
 from pipeline.storage.location import Location
@@ -27,27 +26,110 @@ class _Progress:
     spacing: int = 0  # the bytes from one sample to the next
 
 
+class _Prefetcher:
+    """Yields the samples of `bursts` in order, whichever thread produced them.
+
+    If `bursts` raises, the error is raised after all earlier samples have been yielded.
+    """
+
+    def __init__(self, bursts: Generator[list[Sample], None, None]) -> None:
+        self.ready: deque[Sample] = deque()
+        self.has_ended = False
+        self._bursts = bursts
+        # The error is popped as it is raised. A variable would form a cycle with its traceback.
+        self._error: list[Exception] = []
+        self._made = 0
+        self._goal = 0
+        self._is_running = False
+        self._changed = Condition()
+
+    def __iter__(self) -> Iterator[Sample]:
+        ready = self.ready
+        while True:
+            while ready:
+                yield ready.popleft()
+            if self._is_running:
+                with self._changed:
+                    self._changed.wait_for(lambda: ready or not self._is_running)
+            elif not self.has_ended:
+                self._make()
+            elif self._error and not ready:
+                raise self._error.pop()
+            elif not ready:
+                return
+
+    def expect(self, count: int) -> None:
+        """Starts producing in the background, until the next `count` samples are ready."""
+        lacking = count - len(self.ready)
+        if lacking > 0:
+            self._goal = self._made + lacking
+            self.start()
+
+    def start(self) -> None:
+        """Starts producing at least one more burst in the background."""
+        with self._changed:
+            if not (self._is_running or self.has_ended):
+                self._is_running = True
+                on_a_thread(self._work)
+
+    def _work(self) -> None:
+        while True:
+            self._make()
+            with self._changed:
+                self._changed.notify()
+                if self.has_ended or self._made >= self._goal:
+                    self._is_running = False
+                    return
+
+    def _make(self) -> None:
+        try:
+            burst = next(self._bursts)
+        except StopIteration:
+            self.has_ended = True
+        except Exception as error:
+            self._error.append(error)
+            self.has_ended = True
+        else:
+            self._made += len(burst)
+            self.ready += burst
+            burst.clear()  # the generator may still refer to the list, and keep its samples alive
+
+    def close(self) -> None:
+        """Stops producing.
+
+        A burst in progress runs to its end. The generator is then closed when it is freed.
+        """
+        with self._changed:
+            self.has_ended = True
+            if not self._is_running:
+                self._bursts.close()
+
+
 class OpenShard:
+    """A slice that is being read, or is waiting for `start`."""
+
     __slots__ = ("_parsed", "_progress", "last", "location", "part", "samples", "shard", "source")
     _usual_spacing = 0  # from any shard; the estimate for a shard that has not been read yet
 
     def __init__(self, part: ShardSlice, location: Location, source: str | None) -> None:
-        self.part, self.location = part, location
+        self.part = part
+        self.location = location
         self.source = source  # set only if the shard came from a mix of shards
         self.shard: Shard | None = None
         self.last: Address | None = None  # the address of the last sample yielded
 
     @property
     def is_started(self) -> bool:
-        return hasattr(self, "samples")
+        return self.shard is not None
 
     @property
     def is_remote(self) -> bool:
         return self.shard is not None and not self.shard.file.is_local
 
     def start(self, shard: Shard) -> None:
-        self.shard, self._progress = shard, _Progress()
-        self._parsed = Prefetcher(_bursts(shard, self.part, self._progress))
+        self.shard = shard
+        self._progress = _Progress()
+        self._parsed = _Prefetcher(_bursts(shard, self.part, self._progress))
         self.samples = iter(self._parsed)
         # Skimming, and finding the ends of a byte range, each need a series of dependent requests.
         # Start them in the background, so that the open shards wait concurrently.
@@ -56,6 +138,7 @@ class OpenShard:
             self.samples = map(_stay_ahead, self.samples, repeat(self._parsed), count())
         elif self.part.cut and self.is_remote:
             self._parsed.start()
+        # These are maps, because a generator would keep the last sample in memory.
         if shard.finish is not None:
             self.samples = map(shard.finish, self.samples)
         if self.source is not None:
@@ -64,9 +147,10 @@ class OpenShard:
     @property
     def sample_bytes(self) -> int:
         """The estimated bytes to download for one sample, or 0 if none are downloaded."""
-        if not (self.shard and self.is_remote and self.shard.has_payload):
+        if self.shard is None or not self.is_remote or not self.shard.has_payload:
             return 0
-        OpenShard._usual_spacing = self._progress.spacing or OpenShard._usual_spacing
+        if self._progress.spacing:
+            OpenShard._usual_spacing = self._progress.spacing
         return OpenShard._usual_spacing or self.shard.burst_bytes
 
     def expect(self, samples: int) -> int:
@@ -74,7 +158,7 @@ class OpenShard:
 
         Returns the shortfall if the shard is known to end sooner, and otherwise 0.
         """
-        if not (self.shard and self.sample_bytes):
+        if self.shard is None or not self.sample_bytes:
             return 0
         lacking = max(0, samples - len(self._parsed.ready))
         if self._parsed.has_ended:
@@ -86,15 +170,18 @@ class OpenShard:
 
     def skim_all(self) -> None:
         """Skims the whole slice in the background. Each sample takes a request, and no memory."""
-        if self.shard and self.shard.is_skimmed and self.is_remote:
+        if self.shard is not None and self.shard.is_skimmed and self.is_remote:
             self._parsed.expect(_MOST_SKIMMED)
 
     def rest(self) -> ShardSlice:
         """Returns the part of the slice that has not been yielded."""
         if self.last is None:
             return self.part
-        shard_pass, offset, length, index = self.last[:4]
-        return ShardSlice(shard_pass, offset + length, index + 1, *self.part[3:])
+        shard_pass, offset, length, number = self.last[:4]
+        part = self.part
+        return ShardSlice(
+            shard_pass, offset + length, number + 1, part.phase, part.stride, part.cut
+        )
 
     def close(self) -> None:
         if self.shard is not None:
@@ -102,14 +189,7 @@ class OpenShard:
             self.shard.close()
 
 
-def as_shard(item: Any, stage: str) -> Sample:
-    if not is_shard(item):
-        raise wrong_items(stage, SHARDS, f"a {type(item).__name__} that is not a shard")
-    shard: Sample = item
-    return shard
-
-
-def _stay_ahead(sample: Sample, parsed: Prefetcher[Sample], taken: int) -> Sample:
+def _stay_ahead(sample: Sample, parsed: _Prefetcher, taken: int) -> Sample:
     """Skims further ahead as more samples are taken, so that a rarely drawn source costs little."""
     parsed.expect(min(1 + taken // _SKIMMED_AHEAD, _SKIMMED_AHEAD))
     return sample
@@ -144,8 +224,10 @@ def _bursts(
             raise
         if not burst:
             return
-        start = progress.end or burst[0][ADDRESS][1]
-        progress.end = sum(burst[-1][ADDRESS][1:3])
+        _, first_offset, _, _ = burst[0][ADDRESS][:4]
+        _, last_offset, last_length, _ = burst[-1][ADDRESS][:4]
+        start = progress.end or first_offset
+        progress.end = last_offset + last_length
         progress.spacing = max(1, (progress.end - start) // len(burst))
         if not shard.is_in_memory:
             size = max(1, min(2 * size, shard.burst_bytes // progress.spacing, _BURST_SAMPLES))
@@ -173,7 +255,8 @@ def _with_checksum(sample: Sample, shard: Shard) -> Sample:
 def _samples_of(part: ShardSlice, shard: Shard, shard_pass: ShardPass) -> Iterator[Sample]:
     cuts = shard.range_of(part) if part.cut else None
     if cuts:
-        return _in_range(shard, shard_pass, max(cuts[0], part.offset), cuts[1])
+        start, stop = cuts
+        return _in_range(shard, shard_pass, max(start, part.offset), stop)
     samples = shard.samples(shard_pass, part.offset, part.first)
     if part.stride == 1:
         return samples

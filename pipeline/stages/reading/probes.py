@@ -33,8 +33,11 @@ _FEWEST_SWEPT, _SWEPT_PER_SAMPLE = 8, 16
 class Probes(Runner):
     def __init__(self, stage: ShardOpener, probing: Probing, context: Context) -> None:
         super().__init__(context)
-        self._stage, self._probing, self._known = stage, probing, KnownShards()
-        self._yielded, self._has_stopped = 0, False
+        self._stage = stage
+        self._probing = probing
+        self._known = KnownShards()
+        self._yielded = 0
+        self._has_stopped = False
         self._window: list[Measured] | None = None
 
     @lazy
@@ -50,10 +53,12 @@ class Probes(Runner):
         guard = StarvationGuard("the shards hold no sample")
         self.warm_up()
         while self._window and not self._has_stopped:
-            window, self._window = self._window, None
+            window = self._window
+            self._window = None
             guard.miss_in(window[0].shard_pass)
             can_slice = not any(shard.why_not_sliceable for shard in window)
-            for sample in self._in_slices(window) if can_slice else self._in_sweeps(window):
+            samples = self._in_slices(window) if can_slice else self._in_sweeps(window)
+            for sample in samples:
                 guard.misses = 0
                 self._yielded += 1
                 yield sample
@@ -73,7 +78,8 @@ class Probes(Runner):
             log.warning("Skipped a part of %s: %s", shard.location.name, error)
 
     def _in_slices(self, window: list[Measured]) -> Iterator[Sample]:
-        run, total_bytes = self._probing.run, sum(shard.size for shard in window)
+        run = self._probing.run
+        total_bytes = sum(shard.size for shard in window)
         counts = [shard.slices(run) for shard in window]
         cut = cut_for(self.context.link, total_bytes)
         places = _evenly(counts)
@@ -81,7 +87,7 @@ class Probes(Runner):
         started: deque[tuple[Measured, OpenShard]] = deque()
         try:
             while not self._has_stopped:
-                at_once = max(1, min(most, -(-self._sure_to_be_taken() // run)))
+                at_once = max(1, min(most, math.ceil(self._sure_to_be_taken() / run)))
                 for at, phase in islice(places, max(0, at_once - len(started))):
                     started.append((window[at], self._start(window[at], phase, counts[at], cut)))
                 if not started:
@@ -102,11 +108,11 @@ class Probes(Runner):
         return self._probing.samples - self._yielded % self._probing.samples
 
     def _start(self, shard: Measured, phase: int, slices: int, cut: int) -> OpenShard:
+        if slices == 1:
+            cut = BY_TURNS
         shard_pass = shard.shard_pass.replace(samples=round(shard.samples or 0))
         part = ShardSlice(shard_pass, phase=phase, stride=slices, cut=cut)
-        opened = OpenShard(
-            part if slices > 1 else part._replace(cut=BY_TURNS), shard.location, shard.source
-        )
+        opened = OpenShard(part, shard.location, shard.source)
         opened.start(self._open(shard))
         opened.skim_all()
         return opened
@@ -120,7 +126,7 @@ class Probes(Runner):
             wanted * _SWEPT_PER_SAMPLE // length, wanted * SWEPT_BYTES // max(1, middle.size)
         )
         swept = min(len(window), max(_FEWEST_SWEPT, affordable))
-        stride = -(-swept * length // wanted)
+        stride = math.ceil(swept * length / wanted)
         phases = range(1)
         while phases:
             for shard in window:

@@ -44,7 +44,8 @@ class ReadingStage(BuiltinStage):
         super().__init__()
         if handler is not None and not callable(handler):
             raise ArgumentError(f"handler must be a function, not {handler!r}")
-        self.interleave, self.handler = check_int("interleave", interleave), handler
+        self.interleave = check_int("interleave", interleave)
+        self.handler = handler
         self._storage = None if storage is None else Storage.parse(storage)
 
     def open_shard(self, location: Location, head_bytes: int, known: Known) -> Shard:
@@ -83,8 +84,8 @@ class ReadingStage(BuiltinStage):
         return sampler
 
     def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
-        is_shard = type(first_leaf(address)) is ShardSlice
-        return WAITING if is_shard else BACKLOG, list(map(unmarked, real_samples(address)))
+        buffer = WAITING if type(first_leaf(address)) is ShardSlice else BACKLOG
+        return buffer, [unmarked(member) for member in real_samples(address)]
 
     def run(self, items: Any, context: Context) -> Runner:
         if self._probing:

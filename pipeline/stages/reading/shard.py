@@ -6,8 +6,11 @@ from itertools import islice
 from typing import Any, Protocol
 from zlib import crc32
 
-from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass, ShardSlice
+from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass, ShardSlice, is_shard
 from pipeline.base.threads import lazy
+from pipeline.chain.links import Link
+from pipeline.chain.traits import SHARDS
+from pipeline.chain.validation import wrong_items
 from pipeline.stages.reading.known import Known
 from pipeline.storage.access import open_file
 from pipeline.storage.location import Location
@@ -116,10 +119,19 @@ class ShardOpener(Protocol):
     def open_shard(self, location: Location, head_bytes: int, known: Known) -> Shard: ...
 
 
+def as_shard(item: Any, reader: Link) -> Sample:
+    if not is_shard(item):
+        raise wrong_items(reader.stage.kind, SHARDS, f"a {type(item).__name__} that is not a shard")
+    shard: Sample = item
+    return shard
+
+
 def range_among(offsets: Sequence[int], size: int, part: ShardSlice) -> tuple[int, int]:
     """Returns a slice's range in a file of `size` bytes, if the samples' offsets are known."""
+    is_last = part.phase + 1 == part.stride
+    if not offsets:
+        return (0, size) if is_last else (0, 0)
     first, last = part.share_of(len(offsets))
-    start = offsets[first] if part.phase and offsets else 0
-    if part.phase + 1 == part.stride:
-        return start, size
-    return start, offsets[last] if offsets else 0
+    start = offsets[first] if part.phase else 0
+    stop = size if is_last else offsets[last]
+    return start, stop

@@ -44,7 +44,8 @@ def decide_slices(stage: ShardOpener, link: Link, slice_samples: int, decisions:
         if shard.why_not_sliceable:
             return shard.why_not_sliceable
 
-    usual, others = _typical(shards).slices(slice_samples), {}
+    usual = _typical(shards).slices(slice_samples)
+    others = {}
     # The weights of a mix of shards count shards. They keep their meaning if all are cut alike.
     if not earlier[0].branches:
         for shard in shards:

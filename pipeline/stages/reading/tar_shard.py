@@ -9,7 +9,7 @@ from pipeline.base.errors import DataError
 from pipeline.base.sample import ADDRESS, IN_RANGES, Address, Sample, ShardPass, ShardSlice
 from pipeline.formats.tar.byte_ranges import Cutter
 from pipeline.formats.tar.header import BLOCK
-from pipeline.formats.tar.samples import LinkReader, Skim, Window, after_member, sample_at, scan
+from pipeline.formats.tar.samples import LinkReader, Window, after_member, sample_at, scan
 from pipeline.formats.tar.skim import LARGE_BYTES, skim
 from pipeline.stages.reading.half_samples import HalfSamples
 from pipeline.stages.reading.known import Known
@@ -29,25 +29,22 @@ class Tar(Shard):
     _held: HeldWindow | None = None
 
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
-        return self._scan(
-            self._window(offset), self.content.hard_links(), shard_pass, offset, first
-        )
+        window = self._held or self.content.window(offset)
+        return self._scan(window, self.content.hard_links(), shard_pass, offset, first)
 
     def _scan(
         self, window: Window, links: LinkReader, shard_pass: ShardPass, offset: int, first: int
     ) -> Iterator[Sample]:
         check = HalfSamples(self.file, self.known, self.content.is_seekable).check
-        name, skip = self.file.name, self._skimmer(window)
+        skip = None
+        if self.is_skimmed and self.content.is_seekable:
+            skip = partial(skim, window, self.file.info.size)
+        name = self.file.name
         return scan(window, name, shard_pass, links, offset, first, skim=skip, on_new_kind=check)
 
-    def _skimmer(self, window: Window) -> Skim | None:
-        return None
-
-    def _window(self, offset: int) -> Window:
-        return self._held or self.content.window(offset)
-
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
-        url, links = self.file.name, self.content.hard_links()
+        url = self.file.name
+        links = self.content.hard_links()
         spans = self.content.read_spans([address[1:3] for address in addresses])
         for address, data in zip(addresses, spans, strict=True):
             yield sample_at(data, url, address, links)
@@ -84,7 +81,8 @@ class Tar(Shard):
         margin = max(length // 4, min(length, LARGE_BYTES), 8 * BLOCK)
         if self.file.is_local:  # a second read costs little
             margin //= 2
-        self._held, self.is_in_memory = HeldWindow(self.file, low, high, margin), True
+        self._held = HeldWindow(self.file, low, high, margin)
+        self.is_in_memory = True
         return Cutter(self._held, self.file.name, self.file.info.size)
 
     def _header_cutter(self) -> Cutter:
@@ -100,15 +98,19 @@ class Tar(Shard):
 
     def _largest(self) -> int:
         """Returns the bytes of the largest member whose header is in the head of the file."""
-        head, offset, largest = self.file.info.head[:SHORT_HEAD], 0, 0
+        head = self.file.info.head[:SHORT_HEAD]
+        offset = 0
+        largest = 0
         with suppress(ValueError):  # the head ends
             while True:
                 end = after_member(lambda *_: (head, 0), offset)
-                offset, largest = end, max(largest, end - offset)
+                largest = max(largest, end - offset)
+                offset = end
         return largest
 
     def why_not_sliceable(self) -> str:
-        if why := self.why_not_seekable():
+        why = self.why_not_seekable()
+        if why:
             return why
         cutter = self._header_cutter()
         if cutter.can_be_searched() or next(cutter.ends(0), None) is None:
@@ -119,7 +121,8 @@ class Tar(Shard):
         )
 
     def estimate_samples(self, places: Sequence[float]) -> float:
-        cutter, size = self._header_cutter(), self.file.info.size
+        cutter = self._header_cutter()
+        size = self.file.info.size
         estimates = []
         for place in places:
             start = cutter.search(int(place * size))
@@ -154,6 +157,3 @@ class SkimmedTar(Tar):
 
     def __init__(self, location: Location, head_bytes: int, known: Known) -> None:
         super().__init__(location, min(head_bytes, SHORT_HEAD), known)
-
-    def _skimmer(self, window: Window) -> Skim | None:
-        return partial(skim, window, self.file.info.size) if self.content.is_seekable else None

@@ -73,7 +73,7 @@ budget = _Budget()
 class ReadAhead:
     """Decides how much of a file is read for one parser, and how far ahead.
 
-    Only this class changes its attributes. The parser's side says what it knows through the methods.
+    Only this class changes its attributes. The parser reports what it knows through methods.
 
     Args:
         least: A request for needed bytes also asks for this many more.

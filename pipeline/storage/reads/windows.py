@@ -94,7 +94,9 @@ class HeldWindow:
     """
 
     def __init__(self, file: File, start: int, stop: int, margin: int) -> None:
-        self._file, self._start, self._margin = file, start, margin
+        self._file = file
+        self._start = start
+        self._margin = margin
         self._data = file.read(start, stop - start + margin)
 
     def __call__(self, offset: int, need: int) -> tuple[bytes, int]:

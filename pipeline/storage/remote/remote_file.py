@@ -29,7 +29,8 @@ class RemoteObject:
     """The asynchronous side of a `RemoteFile`. It runs on the I/O thread."""
 
     def __init__(self, location: Location, version: Version) -> None:
-        self.location, self.version = location, version
+        self.location = location
+        self.version = version
         self._stream_lock = asyncio.Lock()
         self._streaming: Transfer | None = None
         self._block_locks: dict[int, asyncio.Lock] = {}
