@@ -16,7 +16,7 @@ TIMED = {
         "PIL.WebPImagePlugin:WebPImageFile.load",
     ),
     "resize": ("pipeline.media.resize:resize_into",),
-    "reading the tar": ("pipeline.stages.reading.open_shard:_bursts",),
+    "reading the tar": ("pipeline.stages.reading.slice_reader:_bursts",),
 }
 
 _seconds = RawArray("d", len(TIMED))

@@ -15,9 +15,9 @@ from pipeline.runtime.context import Context
 from pipeline.runtime.guards import StarvationGuard
 from pipeline.runtime.look_ahead import Expecting
 from pipeline.stages.reading.known import Known, KnownShards
-from pipeline.stages.reading.open_shard import OpenShard
 from pipeline.stages.reading.restoring import START_BYTES, Restorer
 from pipeline.stages.reading.shard import SHORT_HEAD, ShardOpener, as_shard
+from pipeline.stages.reading.slice_reader import SliceReader
 from pipeline.storage.file import HEAD_BYTES
 
 _OPEN, WAITING = "open", "waiting"
@@ -30,8 +30,8 @@ class Interleave(Expecting):
         super().__init__(context)
         self._stage = stage
         self._width = stage.interleave
-        self._open: deque[OpenShard] = deque()  # the next sample comes from the first
-        self._waiting: deque[OpenShard] = deque()
+        self._open: deque[SliceReader] = deque()  # the next sample comes from the first
+        self._waiting: deque[SliceReader] = deque()
         self._is_warm = False
         self._passes: dict[str, int] = context.state.get("passes", {})  # finished passes, by source
         self._stopped: bool = context.state.get("stopped", False)
@@ -108,11 +108,11 @@ class Interleave(Expecting):
             self._waiting.append(self._opening(as_shard(shard, self.context.link)))
         return True
 
-    def _opening(self, shard: Sample) -> OpenShard:
+    def _opening(self, shard: Sample) -> SliceReader:
         part = slice_of(shard, self.context.link.source)
-        return OpenShard(part, self._stage.location_of(shard), shard.get(SOURCE))
+        return SliceReader(part, self._stage.location_of(shard), shard.get(SOURCE))
 
-    def _start(self, shard: OpenShard) -> None:
+    def _start(self, shard: SliceReader) -> None:
         if shard.is_started:
             return
         part = shard.part
@@ -159,7 +159,7 @@ class Interleave(Expecting):
         for coming in islice(self._waiting, self._width):
             self._start(coming)
 
-    def _skip_rest_of(self, shard: OpenShard, error: DataError) -> None:
+    def _skip_rest_of(self, shard: SliceReader, error: DataError) -> None:
         if self._stage.handler is None:
             raise error
         self._stopped = not self._stage.handler(error)

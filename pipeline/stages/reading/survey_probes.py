@@ -19,9 +19,9 @@ from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import StarvationGuard
 from pipeline.stages.reading.known import KnownShards
 from pipeline.stages.reading.measuring import Measured, cut_for, measure, windows
-from pipeline.stages.reading.open_shard import OpenShard
 from pipeline.stages.reading.restoring import stamped
 from pipeline.stages.reading.shard import SHORT_HEAD, SWEPT_BYTES, Shard, ShardOpener
+from pipeline.stages.reading.slice_reader import SliceReader
 from pipeline.stages.sources.order import golden_step
 
 _MOST_AT_ONCE, _BYTES_AT_ONCE = 32, 256 << 20
@@ -84,7 +84,7 @@ class Probes(Runner):
         cut = cut_for(self.context.link, total_bytes)
         places = _evenly(counts)
         most = min(_MOST_AT_ONCE, _BYTES_AT_ONCE * sum(counts) // max(1, total_bytes))
-        started: deque[tuple[Measured, OpenShard]] = deque()
+        started: deque[tuple[Measured, SliceReader]] = deque()
         try:
             while not self._has_stopped:
                 at_once = max(1, min(most, math.ceil(self._sure_to_be_taken() / run)))
@@ -107,12 +107,12 @@ class Probes(Runner):
         # In a mix, or before a filter, the survey may take several times its share.
         return self._probing.samples - self._yielded % self._probing.samples
 
-    def _start(self, shard: Measured, phase: int, slices: int, cut: int) -> OpenShard:
+    def _start(self, shard: Measured, phase: int, slices: int, cut: int) -> SliceReader:
         if slices == 1:
             cut = BY_TURNS
         shard_pass = shard.shard_pass.replace(samples=round(shard.samples or 0))
         part = ShardSlice(shard_pass, phase=phase, stride=slices, cut=cut)
-        opened = OpenShard(part, shard.location, shard.source)
+        opened = SliceReader(part, shard.location, shard.source)
         opened.start(self._open(shard))
         opened.skim_all()
         return opened

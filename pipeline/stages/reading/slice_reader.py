@@ -105,7 +105,7 @@ class _Prefetcher:
                 self._bursts.close()
 
 
-class OpenShard:
+class SliceReader:
     """A slice that is being read, or is waiting for `start`."""
 
     __slots__ = ("_parsed", "_progress", "last", "location", "part", "samples", "shard", "source")
@@ -150,8 +150,8 @@ class OpenShard:
         if self.shard is None or not self.is_remote or not self.shard.has_payload:
             return 0
         if self._progress.spacing:
-            OpenShard._usual_spacing = self._progress.spacing
-        return OpenShard._usual_spacing or self.shard.burst_bytes
+            SliceReader._usual_spacing = self._progress.spacing
+        return SliceReader._usual_spacing or self.shard.burst_bytes
 
     def expect(self, samples: int) -> int:
         """Reads this many samples in the background.
