@@ -10,18 +10,28 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 from zlib import crc32
 
-from pipeline.base.errors import ArgumentError, NotFound
+from pipeline.base.errors import ArgumentError, DataError, NotFound
 from pipeline.base.seeds import derive, digest
 from pipeline.cli.index.writing import IndexWriter, Summary, index_shard
-from pipeline.cli.pack.items import Item, items_in
 from pipeline.cli.parallel import in_parallel
 from pipeline.formats.indexes.index import looks_like_tar
 from pipeline.formats.indexes.sidecar import SUFFIX
-from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION, load_members
+from pipeline.formats.records.head import Given
+from pipeline.stages.sources.folder.folder import Folder
+from pipeline.stages.sources.folder.leftovers import note_on_missing_captions
+from pipeline.stages.sources.folder.members import (
+    UNKNOWN_EXTENSION,
+    ListOptions,
+    Members,
+    RecordMembers,
+    load_members,
+    records_in,
+)
 from pipeline.storage.access import delete_file, read_document, write_file
-from pipeline.storage.folders import names_under
+from pipeline.storage.folders import is_folder, names_under
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
 from pipeline.storage.remote.transport import wait_for
@@ -33,12 +43,28 @@ _RECEIPT = "pack.json"
 _OUTPUT_NAMES = re.compile(r"\d{5,}\.tar(\.index\.json)?|index(-\d+)?\.json|pack\.json")
 _SHARD_BYTES = 256 << 20
 _ITEMS_AT_ONCE = 32
+_WORDING = {
+    "fields": "--fields",
+    "delimiter": "--delimiter",
+    "quoting": "--quoting",
+    "no_quoting": "--no-quoting",
+    "header": "--header",
+    "no_header": "--no-header",
+    "path_field": "--path-field",
+    "caption_field": "--caption-field",
+    "no_captions": "--caption-field ''",
+}
+
+
+class Item(NamedTuple):
+    key: str
+    members: Members
 
 
 def run(arguments: Namespace) -> None:
     source = Location.of_file(arguments.source, arguments.storage)
     storage = source.storage.given_with(arguments.dest)  # the user named both
-    items, notes = items_in(source, arguments)
+    items, notes = _items_in(source, arguments)
     items.sort(key=lambda item: derive(arguments.seed, item.key))
     size = arguments.shard_samples or _samples_per_shard(items, source.storage)
 
@@ -64,6 +90,41 @@ def run(arguments: Namespace) -> None:
     if is_unfinished:
         mark_finished(arguments.dest, storage)
     print(written, *notes, sep="\n")
+
+
+def _items_in(source: Location, arguments: Namespace) -> tuple[list[Item], list[str]]:
+    given = Given.of(
+        arguments.fields, arguments.delimiter, arguments.quoting, arguments.header, _WORDING
+    )
+    options = ListOptions(given, arguments.path_field, arguments.caption_field)
+    if is_folder(source.url, source.storage):
+        items, notes = _from_folder(Folder(source, options), arguments.skip_unmatched)
+    else:
+        items, notes = _from_records(source, options)
+    if not any("txt" in item.members for item in items):
+        return items, ["The samples have no captions", *notes]
+    empty = sum(item.members.get("txt") == b"" for item in items)
+    return items, [*note_on_missing_captions(empty), *notes]
+
+
+def _from_folder(folder: Folder, skip_unmatched: bool) -> tuple[list[Item], list[str]]:
+    if not skip_unmatched and (why := folder.leftovers.lost_captions()):
+        raise DataError(f"{why}. To pack the rest anyway, pass --skip-unmatched.")
+    items = [Item(folder.key(number), folder.members(number)) for number in range(len(folder))]
+    return items, list(folder.leftovers.notes())
+
+
+def _from_records(source: Location, options: ListOptions) -> tuple[list[Item], list[str]]:
+    doubts: list[str] = []
+    records = list(records_in(source, options.given, doubts))
+    listed, items = RecordMembers(source, records, options), []
+    for number, record in enumerate(records):
+        file, texts = listed.file_of(record, number), listed.text_members(record)
+        field, member = listed.member(file)
+        own = {f"file.{field}" if field in texts else field: member}
+        items.append(Item(f"{number:09}", {**own, **listed.further_files(record, file), **texts}))
+    listed.check_caption_column_is_known()
+    return items, [*doubts, *listed.notes()]
 
 
 def _with_checksums(item: Item) -> Item:

@@ -11,9 +11,8 @@ from typing import Any
 
 from pipeline.base.errors import DataError, PipelineError
 from pipeline.base.limits import TABLE_BYTES
-from pipeline.formats.records.arrow_cells import values_of
 from pipeline.formats.records.parquet_memory import MemoryGuard, decoded_bytes, span_of
-from pipeline.formats.records.records import Record, RecordError
+from pipeline.formats.records.records import SIDES, Record, RecordError, as_side
 from pipeline.media.kinds import PARQUET_START
 
 Read = Callable[[int, int], bytes]
@@ -21,7 +20,9 @@ Read = Callable[[int, int], bytes]
 Plan = Callable[[Sequence[tuple[int, int]]], Read]
 # Takes the file's column names, and returns {field: column} for the columns to read.
 Choose = Callable[[list[str]], dict[str, str]]
+Convert = Callable[[Any], Any]
 
+_BAD_VALUE = (ValueError, OverflowError, LookupError)  # such as text that is not UTF-8
 _BUFFER_BYTES = 1 << 20  # for each column, so that a large row group is never in memory at once
 
 
@@ -41,7 +42,7 @@ def is_parquet(head: bytes) -> bool:
     return bool(re.match(PARQUET_START, head))
 
 
-class _Source(io.RawIOBase):
+class _ArrowFile(io.RawIOBase):
     """Presents a read function as the file object that pyarrow needs."""
 
     def __init__(self, name: str, size: int, read: Read) -> None:
@@ -66,7 +67,7 @@ class Parquet:
     """Reads the chosen columns of one file. Only one iterator over its rows may be in use."""
 
     def __init__(self, name: str, size: int, plan: Plan, choose: Choose) -> None:
-        self._name, self._plan, self._source = name, plan, _Source(name, size, plan(()))
+        self._name, self._plan, self._source = name, plan, _ArrowFile(name, size, plan(()))
         with _translating_errors(lambda why: DataError(f"{name} is cut short or damaged: {why}")):
             self._file = self._opened(None)
             self._metadata, schema = self._file.metadata, self._file.schema
@@ -94,7 +95,7 @@ class Parquet:
     def reopened(self, plan: Plan) -> "Parquet":
         """Returns another reader of the same file, which shares the parsed footer."""
         twin = copy(self)
-        twin._plan, twin._source = plan, _Source(self._name, self._source.size, plan(()))
+        twin._plan, twin._source = plan, _ArrowFile(self._name, self._source.size, plan(()))
         twin._file = twin._opened(self._metadata)
         return twin
 
@@ -165,7 +166,7 @@ class Parquet:
         return self._columns(pyarrow().Table.from_batches(batches), 0)
 
     def _columns(self, table: Any, first: int) -> dict[str, Sequence[Any]]:
-        return {field: values_of(field, table[own], first) for field, own in self._fields.items()}
+        return {field: _values_of(field, table[own], first) for field, own in self._fields.items()}
 
     def _records(self, batch: Any, first: int) -> Iterator[Record]:
         rows = zip(*self._columns(batch, first).values(), strict=True)
@@ -220,3 +221,61 @@ def _translating_errors(error_for: Callable[[str], Exception]) -> Iterator[None]
 
 def _is_binary(column: Any) -> bool:
     return "BYTE_ARRAY" in column.physical_type and str(column.logical_type.type) == "NONE"
+
+
+def _values_of(field: str, column: Any, first: int) -> Sequence[Any]:
+    """Returns a column's values. `first` is the number of its first row, for error messages."""
+    import pyarrow as pa
+
+    kind = column.type
+    # pandas writes nanoseconds, which datetime cannot hold.
+    if pa.types.is_timestamp(kind) and kind.unit == "ns":
+        column = column.cast(pa.timestamp("us", kind.tz), safe=False)
+    convert = (lambda value: as_side(field, value)) if field in SIDES else _unwrapper(kind)
+    cells = _ArrowCells(field, column, first, convert)
+    return cells if pa.types.is_nested(kind) else list(cells)
+
+
+class _ArrowCells(Sequence[Any]):
+    """A column that converts a cell each time it is accessed.
+
+    Nested values stay in Arrow's form, because an embedding takes eight times the memory as a list
+    of floats.
+    """
+
+    def __init__(self, field: str, column: Any, first: int, convert: Convert | None) -> None:
+        self._field, self._column, self._first, self._convert = field, column, first, convert
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def __getitem__(self, row: Any) -> Any:
+        cell = self._column[row]
+        try:
+            return self._convert(cell.as_py()) if self._convert else cell.as_py()
+        except _BAD_VALUE as error:
+            problem = error if self._field in SIDES else f"cannot read its {self._field}: {error}"
+            raise RecordError(self._first + row, problem) from None
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            values = self._column.to_pylist()
+            return iter(list(map(self._convert, values)) if self._convert else values)
+        except _BAD_VALUE:  # convert cell by cell, so that the error names the row
+            return map(self.__getitem__, range(len(self)))
+
+
+def _unwrapper(kind: Any) -> Convert | None:
+    """Returns a function that replaces each embedded file by its bytes, or else by its path.
+
+    Hugging Face stores an image, a clip or a sound as {"bytes": ..., "path": ...}. Returns None if
+    a column of this type holds no such cells.
+    """
+    import pyarrow as pa
+
+    if pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}:
+        return lambda cell: cell and (cell["path"] if cell["bytes"] is None else cell["bytes"])
+    is_list = pa.types.is_nested(kind) and hasattr(kind, "value_type")
+    if is_list and (unwrap := _unwrapper(kind.value_type)):
+        return lambda cell: cell and list(map(unwrap, cell))
+    return None

@@ -34,7 +34,7 @@ def _kind_of(text: str) -> str:
     return "file" if is_text_file else kind_of(text)
 
 
-class Columns:
+class ColumnRoles:
     def __init__(self, records: Iterable[Record], list_name: str) -> None:
         self._list_name = list_name
         self.texts: dict[str, list[str]] = defaultdict(list)  # the first strings in each column

@@ -1,19 +1,65 @@
 """The entries of one pass over a folder. A sample has one entry for each of its repeats."""
 
+import os
+import re
+import warnings
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.base.errors import log
+from pipeline.base.errors import DataError, log
 from pipeline.base.limits import FOLDER_SAMPLES
 from pipeline.base.sample import Address
 from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
 from pipeline.stages.sources.folder.folder import Folder
-from pipeline.stages.sources.folder.kohya import concepts_in
 from pipeline.stages.sources.folder.leftovers import note_on_missing_captions
 from pipeline.stages.sources.folder.members import load_members
 from pipeline.storage.location import Location
+from pipeline.storage.urls import local_path
+
+_KOHYA_NAME = re.compile(r"(\d+)(?:_(.*))?", re.S)
+
+
+class Concept(NamedTuple):
+    """What the name of a folder such as `10_sks dog` means to kohya."""
+
+    repeats: int
+    caption: str
+
+
+def _concepts_in(folder: Folder) -> dict[str, Concept]:
+    """Returns the concept of each subfolder that holds images.
+
+    As in kohya, only the images directly in a numbered child of `folder` count. If no child is
+    numbered, `folder` itself may be.
+    """
+    url, name = folder.location.url, folder.location.name
+    subfolders = list(dict.fromkeys(map(folder.subfolder, range(len(folder)))))
+    names = {own: _KOHYA_NAME.fullmatch(own) for own in subfolders if "/" not in own}
+    if not any(names.values()):
+        path = os.path.abspath(url) if local_path(url) else url
+        names = {"": _KOHYA_NAME.fullmatch(path.rstrip("/").rpartition("/")[2])}
+    concepts, left_out = {}, []
+    for subfolder in subfolders:
+        if match := names.get(subfolder):
+            concepts[subfolder] = Concept(int(match[1]), match[2] or "")
+        else:
+            concepts[subfolder] = Concept(0, "")
+            left_out.append(name + subfolder)
+    if not any(concept.repeats for concept in concepts.values()):
+        raise DataError(
+            f"{name} has no images in a folder named like 10_name directly below it, which "
+            "kohya_repeats=True needs. Pass the folder that you would give kohya as train_data_dir"
+        )
+    if left_out:
+        warnings.warn(
+            f"Left out the images in {len(left_out)} folder(s), such as {left_out[0]}. Like kohya, "
+            "kohya_repeats=True uses only the images directly in folders named like 10_name",
+            stacklevel=1,
+        )
+    return concepts
 
 
 class FolderEntries:
@@ -26,7 +72,7 @@ class FolderEntries:
     def __init__(self, folder: Folder, kohya_repeats: bool) -> None:
         self.folder, self.location = folder, folder.location
         self.name = self.location.name.rstrip("/") or "/"
-        self._concepts = concepts_in(folder) if kohya_repeats else {}
+        self._concepts = _concepts_in(folder) if kohya_repeats else {}
         repeats = [1] * len(folder)
         if self._concepts:
             repeats = [self._concepts[folder.subfolder(n)].repeats for n in range(len(folder))]

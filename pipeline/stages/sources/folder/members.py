@@ -1,18 +1,31 @@
-"""Loads the members of one sample from loose files."""
+"""The members of a loose sample: how they are loaded, and which ones a record adds."""
 
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
 
-from pipeline.base.errors import DataError
+from pipeline.base.errors import ArgumentError, DataError, NotFound
 from pipeline.base.limits import MEMBER_BYTES, SAMPLE_BYTES
+from pipeline.base.sample import is_reserved
 from pipeline.base.text import whole_text
-from pipeline.media.kinds import field_extension, media_extension
-from pipeline.storage.access import load_object
+from pipeline.formats.records.head import Given
+from pipeline.formats.records.records import Record, RecordError
+from pipeline.media.kinds import extension_of, field_extension, media_extension
+from pipeline.stages.reading.lists import open_list
+from pipeline.stages.sources.folder.columns import ColumnRoles, bytes_in, texts_in
+from pipeline.storage.access import load_object, open_file
 from pipeline.storage.location import Location
+from pipeline.storage.reach import OutOfReach
+from pipeline.storage.urls import LOCAL, beside, scheme_of, site_of, unsigned
 
 Members = dict[str, str | bytes]  # by field: a URL to read, or the bytes themselves
 
 # Used when a path has no extension. The real one is detected from the file's first bytes.
 UNKNOWN_EXTENSION = "?"
+_FILES_LOOKED_FOR = 8  # if none of this many files exists, their column is treated as plain text
+_as_strict_json = json.JSONEncoder(allow_nan=False).encode
 
 
 async def load_members(
@@ -45,3 +58,200 @@ def _with_extension(field: str, data: bytes) -> str:
     if field_extension(field) != UNKNOWN_EXTENSION:
         return field
     return field.removesuffix(UNKNOWN_EXTENSION) + (media_extension(data) or "bin")
+
+
+class ListOptions(NamedTuple):
+    """The user's options for a record list. None means that the value is detected."""
+
+    given: Given
+    path_field: str | None = None
+    caption_field: str | None = None
+
+
+def records_in(source: Location, given: Given, doubts: list[str]) -> Iterator[Record]:
+    """Yields the list's records. Appends a note to `doubts` for each guess or omitted column."""
+    with closing(open_file(source)) as file, (listed := open_list(file, given)).naming_the_place():
+        record, left_out = None, set[str]()
+        for _, _, record in listed.records(0, lambda why: doubts.append(f"{file.name}: {why}")):
+            if "__" in "".join(record):
+                left_out.update(filter(is_reserved, record))
+                record = {name: value for name, value in record.items() if not is_reserved(name)}
+            yield record
+        if record is None:
+            raise RecordError(0, "the list has no records")
+        if left_out:
+            doubts.append(f"{file.name}: left out {sorted(left_out)}. Rename them to keep them")
+
+
+class RecordMembers:
+    """A record list's columns and their roles. The constructor consumes `records` to find them.
+
+    `folder` is the folder that a metadata file describes.
+    """
+
+    def __init__(
+        self,
+        source: Location,
+        records: Iterable[Record],
+        options: ListOptions,
+        folder: str | None = None,
+    ) -> None:
+        self.source, self._folder = source, folder or beside(source.url, ".")
+        self._may_name_web = folder is None
+        self._given = options.given
+        self.columns = columns = ColumnRoles(records, source.name)
+        self.paths = columns.for_paths(options.path_field)
+        self._captions, self._unsure = columns.for_captions(options.caption_field, self.paths)
+        self._named = set(options.given.fields or ())  # the columns that the user asked for
+        if options.path_field is not None:
+            self._named.update(self.paths)
+        self._outside: set[str] = set()  # columns that were seen to name files out of reach
+        self._further = [name for name in columns.of_files if self._holds_further_files(name)]
+
+    def _locate(self, path: str, column: str) -> Location:
+        if column in self._named:
+            return self.source.resolve(path)
+        return self.source.resolve(path, within=self._folder, or_web=self._may_name_web)
+
+    def _holds_further_files(self, column: str) -> bool:
+        """Whether the column names extra files to load with each sample.
+
+        A column of missing files, or of files in some other place, only records where the data came
+        from.
+        """
+        if not self.paths or column == self.paths[0]:
+            return False
+        urls = (p if scheme_of(p) else self.source.url for p in self.columns.texts[self.paths[0]])
+        sites = {LOCAL, *map(site_of, urls)}
+        for path in self.columns.texts[column][:_FILES_LOOKED_FOR]:
+            if scheme_of(path) and site_of(path) not in sites:
+                continue
+            try:
+                if _exists(self._locate(path, column)):
+                    return True
+            except OutOfReach:
+                self._outside.add(column)
+        return False
+
+    def check_caption_column_is_known(self) -> None:
+        if self._unsure:
+            wording = self._given.wording
+            raise ArgumentError(
+                f"Cannot tell which column of {self.source.name} holds the captions. Name one of "
+                f"{self._unsure} with {wording['caption_field']}, or pass "
+                f"{wording['no_captions']} if none does."
+            )
+
+    def file_of(self, record: Record, number: int) -> str | bytes:
+        """Returns the record's main file: its path as written, or its bytes if it is embedded."""
+        file = _first_of(self.paths, record)
+        if isinstance(file, (str, bytes)) and file:
+            return file
+        advice = self._given.advice(" Name the column with {path_field}.")
+        raise ArgumentError(
+            f"Record {number + 1} of {self.source.name} has no path among {list(record)}.{advice}"
+        )
+
+    def member(self, file: str | bytes, column: str | None = None) -> tuple[str, str | bytes]:
+        """Returns the file's extension, and either its URL or its bytes.
+
+        The default for `column` is the column of main files.
+        """
+        if isinstance(file, bytes):
+            return UNKNOWN_EXTENSION, file
+        try:
+            location = self._locate(file, column or self.paths[0])
+        except OutOfReach as error:
+            if column or self.paths[0] in self._named:
+                raise
+            advice = self._given.advice(" Or name its column with {path_field}.")
+            raise OutOfReach(f"{error}{advice}") from None
+        extension = extension_of(location.name)
+        is_valid = extension.isalnum() and not extension.isdigit()
+        return extension if is_valid else UNKNOWN_EXTENSION, location.url
+
+    def further_files(self, record: Record, own: str | bytes) -> Members:
+        """Returns the record's files other than its main file `own`, each as `COLUMN.EXT`."""
+        found: Members = {}
+        for column in (*self._further, *self.columns.of_bytes):
+            name, value = re.sub(r"[^\w-]", "_", column.lower()), record.get(column)
+            files: Sequence[str | bytes] = bytes_in(value)
+            if not files and column in self._further:
+                files = texts_in(value)
+            for at, written in enumerate(files):
+                extension, file = self.member(written, column)
+                # Compare embedded files by identity. Two cells may hold equal bytes, such as an
+                # image and an edit that changed nothing.
+                if file is not own and (isinstance(file, bytes) or file != self.member(own)[1]):
+                    numbered = f"{name}_{at}" if isinstance(value, list) else name
+                    found[f"{numbered}.{extension}"] = file
+        return found
+
+    def caption_of(self, record: Record) -> str:
+        """Returns the record's caption. If the cell holds several, it returns the first."""
+        value = _first_of(self._captions, record)
+        captions = texts_in(str(value) if type(value) in (int, float) else value)
+        return captions[0] if captions else ""
+
+    def text_members(self, record: Record) -> Members:
+        """Returns the record as `json`, and its caption as `txt` if the list has captions."""
+        rest = {name: value for name, value in record.items() if not bytes_in(value)}
+        text = as_json(rest)
+        if "://" in text:  # samples get copied and shared, so they must not hold credentials
+            text = as_json(_with_values(rest, _unsigned))
+        members: Members = {"json": text.encode()}
+        if self._captions:
+            members["txt"] = self.caption_of(record).encode(errors="replace")
+        return members
+
+    def notes(self) -> Iterator[str]:
+        if self.columns.with_lists.intersection(self._captions):
+            yield "Where a row has several captions, the first became the txt. All are in the json"
+        unread = [c for c in self.columns.of_files if c not in (*self.paths, *self._further)]
+        if missing := [column for column in unread if column not in self._outside]:
+            yield f"The files in {missing} were not found, so only their names are in the json"
+        if outside := [column for column in unread if column in self._outside]:
+            yield (
+                f"The files in {outside} are outside the dataset, so only their names are in the "
+                "json. To read them, add their folder to storage['trusted']"
+            )
+
+
+def as_json(record: Record) -> str:
+    try:
+        return _as_strict_json(record)
+    except (ValueError, TypeError):  # NaN, or one of Parquet's types, such as a date
+        return json.dumps(_with_values(record, _without_nan), default=str)
+
+
+def _first_of(columns: list[str], record: Record) -> Any:
+    for name in columns:
+        if name in record:
+            return record[name]
+    return None
+
+
+def _exists(file: Location) -> bool:
+    try:
+        with closing(open_file(file)) as opened:
+            return bool(opened.info)
+    except NotFound:
+        return False
+
+
+def _with_values(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Applies `change` to every value in nested dicts and lists."""
+    if isinstance(value, dict):
+        return {name: _with_values(entry, change) for name, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_values(entry, change) for entry in value]
+    return change(value)
+
+
+def _without_nan(value: Any) -> Any:
+    """Replaces NaN with None, because JSON parsers other than Python's reject NaN."""
+    return None if value != value else value
+
+
+def _unsigned(value: Any) -> Any:
+    return unsigned(value) if isinstance(value, str) and scheme_of(value.lstrip()) else value

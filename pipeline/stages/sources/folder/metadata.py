@@ -11,9 +11,14 @@ from importlib.util import find_spec
 from pipeline.base.errors import DataError
 from pipeline.formats.records.records import Record
 from pipeline.media.kinds import PICTURE_EXTENSIONS, extension_of
-from pipeline.stages.sources.folder.members import Members
+from pipeline.stages.sources.folder.members import (
+    ListOptions,
+    Members,
+    RecordMembers,
+    as_json,
+    records_in,
+)
 from pipeline.stages.sources.folder.packed import Packed
-from pipeline.stages.sources.folder.record_list import ListOptions, RecordList, as_json, records_in
 from pipeline.storage.location import Location
 from pipeline.storage.reach import OutOfReach
 from pipeline.storage.urls import beside, redacted
@@ -31,17 +36,17 @@ def _metadata_among(names: Sequence[str]) -> Iterator[int]:
             yield number
 
 
-class Rows:
+class MetadataRows:
     """The rows of all metadata files, numbered consecutively and stored as JSON text."""
 
     def __init__(self) -> None:
         self.texts = Packed()
-        self.lists: list[RecordList] = []
+        self.lists: list[RecordMembers] = []
         self._firsts: list[int] = []  # each list's first row
 
     def read(
         self, folder: Location, name: str, options: ListOptions, doubts: list[str]
-    ) -> RecordList:
+    ) -> RecordMembers:
         source = Location(folder.url + name, folder.storage)
 
         def kept() -> Iterator[Record]:
@@ -50,7 +55,7 @@ class Rows:
                 yield record
 
         self._firsts.append(len(self.texts))
-        self.lists.append(listed := RecordList(source, kept(), options, folder.url))
+        self.lists.append(listed := RecordMembers(source, kept(), options, folder.url))
         if embedded := listed.columns.of_bytes:
             raise DataError(f"{source.name} has bytes in {embedded}. Read it with read_records().")
         return listed
@@ -59,7 +64,7 @@ class Rows:
         record: Record = _parse(self.texts[row])[0]
         return record
 
-    def list_of(self, row: int) -> RecordList:
+    def list_of(self, row: int) -> RecordMembers:
         return self.lists[bisect_right(self._firsts, row) - 1]
 
     def add_to(self, files: Members, row: int) -> Members:
@@ -78,7 +83,7 @@ class Metadata:
     """Matches metadata rows to files. A file's number is its position in the sorted `names`."""
 
     def __init__(self, folder: Location, names: Sequence[str], options: ListOptions) -> None:
-        self.rows, self.notes = Rows(), list[str]()
+        self.rows, self.notes = MetadataRows(), list[str]()
         self.own_files: set[int] = set()  # the numbers of the metadata files
         self.is_further = bytearray(len(names))  # by file: a row names it as an extra file
         self.has_caption = bytearray()  # by row
@@ -97,7 +102,7 @@ class Metadata:
                 self.notes += (*doubts, *listed.notes())
                 self._match(listed, names[number][: names[number].rfind("/") + 1], first)
 
-    def _match(self, listed: RecordList, within: str, first: int) -> None:
+    def _match(self, listed: RecordMembers, within: str, first: int) -> None:
         for row in range(first, len(self.rows.texts)):
             record = self.rows.record(row)
             path = str(listed.file_of(record, row - first))
