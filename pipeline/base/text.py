@@ -22,32 +22,17 @@ def wide_encoding(head: bytes) -> str | None:
     return None
 
 
-def as_utf8(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
-    head = next(chunks, b"")
-    encoding = wide_encoding(head)
-    if encoding is None:
-        yield head
-        yield from chunks
-        return
-    decoder = codecs.getincrementaldecoder(encoding)()
-    try:
-        yield decoder.decode(head).encode()
-        for chunk in chunks:
-            yield decoder.decode(chunk).encode()
-        decoder.decode(b"", final=True)
-    except UnicodeError as error:
-        raise DataError(
-            f"{url} starts like {encoding}, but is not valid {encoding}: {error}"
-        ) from None
+def encoding_of(head: bytes) -> str:
+    """Returns the codec of a text file that begins with `head`. It honours a byte-order mark."""
+    return json.detect_encoding(head)
 
 
 def split_lines(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
     """Yields lines with their endings, so that their lengths add up to byte offsets."""
-    rest, limit = b"", LINE_BYTES.value
+    rest = b""
     for chunk in chunks:
         lines = (rest + chunk).splitlines(keepends=True)
-        if (longest := max(map(len, lines), default=0)) > limit:
-            LINE_BYTES.check(longest, f"The bytes in a line of {url}")
+        LINE_BYTES.check(max(map(len, lines), default=0), f"The bytes in a line of {url}")
         # A \r at the end of the chunk may be the first half of \r\n.
         rest = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
         yield from lines
@@ -63,12 +48,11 @@ def why_undecodable(error: UnicodeDecodeError) -> str:
 
 
 def whole_text(data: bytes, url: str) -> str:
-    data = b"".join(as_utf8(iter([data]), url))
     try:
-        return data.decode("utf-8-sig")
+        return data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{url}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DataError(f"{url}, line {line}: {why_undecodable(error)}.") from None
 
 
 def parsed_bytes(text: bytes) -> int:

@@ -9,20 +9,13 @@ import numpy as np
 
 from pipeline.base.errors import BrokenSample
 from pipeline.base.sample import Sample
-from pipeline.base.text import check_json_member, wide_encoding
+from pipeline.base.text import check_json_member, encoding_of, why_undecodable
 from pipeline.media.arrays import npy
 from pipeline.media.kinds import field_extension
 
 
 def _text(data: bytes) -> str:
-    encoding = wide_encoding(data)
-    try:
-        return data.decode(encoding or "utf-8").removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{data[error.start : error.end]!r} at byte {error.start} is not "
-            f"{(encoding or 'utf-8').upper()}. Save it as UTF-8"
-        ) from None
+    return data.decode(encoding_of(data))
 
 
 def _json(data: bytes) -> Any:
@@ -64,7 +57,8 @@ def with_decoded_members(sample: Sample, fields: Iterable[str]) -> Sample:
             try:
                 decoded[name] = decoder(sample[name])
             except Exception as error:  # numpy's header parser raises nearly anything
-                raise BrokenSample(f"its {name} cannot be decoded ({error})") from None
+                why = why_undecodable(error) if isinstance(error, UnicodeDecodeError) else error
+                raise BrokenSample(f"its {name} cannot be decoded ({why})") from None
     return decoded
 
 

@@ -176,6 +176,11 @@ def test_a_caption_whose_image_was_deleted_is_only_noted(pack):
     assert list(samples) == ["a"] and "gone.txt" in said
 
 
+def test_a_caption_that_is_not_unicode_is_an_error(pack):
+    said = pack({"a.jpg": JPG, "a.txt": "a\ncafé".encode("cp1252")}, status=1)
+    assert "a.txt, line 2" in said and "Save it as UTF-8" in said
+
+
 def test_two_files_for_one_field_are_an_error(pack):
     assert "would both be the txt" in pack({"a.jpg": JPG, "a.txt": "x", "a.TXT": "y"}, status=1)
 

@@ -15,6 +15,7 @@ from zlib import crc32
 
 from pipeline.base.errors import ArgumentError, DataError, NotFound
 from pipeline.base.seeds import derive, digest
+from pipeline.base.text import whole_text
 from pipeline.cli.index.writing import IndexWriter, Summary, index_shard
 from pipeline.cli.parallel import in_parallel
 from pipeline.formats.indexes.index import looks_like_tar
@@ -27,6 +28,7 @@ from pipeline.stages.sources.folder.members import (
     ListOptions,
     Members,
     RecordMembers,
+    is_text,
     load_members,
     records_in,
 )
@@ -179,10 +181,14 @@ def _samples_per_shard(items: Sequence[Item], storage: Storage) -> int:
 
 def _load(items: Sequence[Item], storage: Storage) -> list[dict[str, bytes]]:
     async def samples() -> list[dict[str, bytes]]:
-        locate = partial(Location, storage=storage)
-        return await asyncio.gather(*(load_members(item.members, locate) for item in items))
+        return await asyncio.gather(*(load_members(item.members, storage) for item in items))
 
-    return wait_for(samples())
+    loaded = wait_for(samples())
+    for item, members in zip(items, loaded, strict=True):
+        for field, url in item.members.items():
+            if isinstance(url, str) and is_text(field):
+                whole_text(members[field], Location(url, storage).name)  # raises for invalid text
+    return loaded
 
 
 def _pack_shard(source: Storage, task: tuple[Location, list[Item]]) -> Summary:

@@ -3,6 +3,7 @@
 This module must not import torch, so that `pack` starts quickly.
 """
 
+import codecs
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from threading import Event
 
 from pipeline.base.errors import DataError
 from pipeline.base.limits import TABLE_BYTES
-from pipeline.base.text import as_utf8, split_lines, wide_encoding, within_expansion
+from pipeline.base.text import encoding_of, split_lines, within_expansion
 from pipeline.base.threads import lazy
 from pipeline.formats.records.head import Given, detect_format
 from pipeline.formats.records.parquet import Choose, Parquet, is_parquet
@@ -60,12 +61,19 @@ def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenLi
     what = other_kind(head, file.name)
     if what:
         raise DataError(f"{file.name} is not a list of records: it is {what}.")
-    return TextList(file, given, is_recoded=bool(wide_encoding(head)))
+    return TextList(file, given, encoding_of(head))
 
 
 def _columns(name: str, fields: Sequence[str] | None, present: list[str]) -> dict[str, str]:
     wanted = zip(fields or present, fields or spellings(tuple(present), None), strict=True)
     return columns_for(name, present, dict(wanted))
+
+
+def _recoded(encoding: str, url: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    try:
+        yield from map(str.encode, codecs.iterdecode(chunks, encoding))
+    except UnicodeError as error:
+        raise DataError(f"{url} starts like {encoding}, but is not: {error}") from None
 
 
 class OpenList(ABC):
@@ -105,17 +113,18 @@ class OpenList(ABC):
 
 
 class TextList(OpenList):
-    def __init__(self, file: File, given: Given, is_recoded: bool) -> None:
+    def __init__(self, file: File, given: Given, encoding: str) -> None:
         super().__init__(file, given)
-        self.is_recoded = is_recoded
+        self._encoding = encoding
+        self.is_recoded = not encoding.startswith("utf-8")  # its offsets then count UTF-8 bytes
         self._has_doubted = False
-        recode = partial(as_utf8, url=file.name) if is_recoded else None
+        recode = partial(_recoded, encoding, file.name) if self.is_recoded else None
         self.content = Content(file, recode)
         self.held: HeldWindow | None = None  # a slice, from which `lines` then reads
         self._is_in_order = Event()  # shared by the readers of all slices
 
     def reopened(self, file: File) -> "TextList":
-        twin = TextList(file, self.given, self.is_recoded)
+        twin = TextList(file, self.given, self._encoding)
         twin.list_format = self.list_format
         twin._is_in_order = self._is_in_order
         return twin

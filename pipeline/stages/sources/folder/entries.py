@@ -3,7 +3,6 @@
 import os
 import re
 import warnings
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from pipeline.base.threads import lazy
 from pipeline.stages.sources.folder.folder import Folder
 from pipeline.stages.sources.folder.leftovers import note_on_missing_captions
 from pipeline.stages.sources.folder.members import load_members
-from pipeline.storage.location import Location
 from pipeline.storage.urls import local_path
 
 _KOHYA_NAME = re.compile(r"(\d+)(?:_(.*))?", re.S)
@@ -111,6 +109,4 @@ class FolderEntries:
         if self._concepts and members["txt"] == b"":
             caption = self._concepts[self.folder.subfolder(number)].caption
             members["txt"] = caption.encode(errors="replace")
-        locate = partial(Location, storage=self.location.storage)
-        # Keep text that is not UTF-8. `collate` drops and counts the sample, as it does for a tar.
-        return await load_members(members, locate, keep_bad_text=True)
+        return await load_members(members, self.location.storage)

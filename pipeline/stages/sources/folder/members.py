@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from pipeline.base.errors import ArgumentError, DataError, NotFound
@@ -17,6 +17,7 @@ from pipeline.stages.reading.lists import open_list
 from pipeline.stages.sources.folder.columns import ColumnRoles, bytes_in, texts_in
 from pipeline.storage.access import load_object, open_file
 from pipeline.storage.location import Location
+from pipeline.storage.options import Storage
 from pipeline.storage.reach import OutOfReach
 from pipeline.storage.urls import LOCAL, beside, scheme_of, site_of, unsigned
 
@@ -28,30 +29,27 @@ _FILES_LOOKED_FOR = 8  # if none of this many files exists, their column is trea
 _as_strict_json = json.JSONEncoder(allow_nan=False).encode
 
 
-async def load_members(
-    members: Members, locate: Callable[[str], Location], keep_bad_text: bool = False
-) -> dict[str, bytes]:
-    """Loads the members, one request at a time, and converts text files to UTF-8."""
+async def load_members(members: Members, storage: Storage) -> dict[str, bytes]:
+    """Loads the members, one request at a time, and converts text files to UTF-8.
+
+    Invalid text stays as it is. `collate` drops and counts such a sample, as it does for a tar.
+    """
     loaded, total = {}, 0
     for field, data in members.items():
         if isinstance(data, str):
-            location = locate(data)
+            location = Location(data, storage)
             data = await load_object(location, MEMBER_BYTES)
             total += len(data)
             SAMPLE_BYTES.check(total, f"The bytes of the sample that {location.name} is part of")
-            if field_extension(field) in ("txt", "json"):
-                data = _as_utf8(data, location, keep_bad_text)
+            if is_text(field):
+                with suppress(DataError):
+                    data = whole_text(data, location.name).encode()
         loaded[_with_extension(field, data)] = data
     return loaded
 
 
-def _as_utf8(data: bytes, location: Location, keep_bad_text: bool) -> bytes:
-    try:
-        return whole_text(data, location.name).encode()
-    except DataError:
-        if keep_bad_text:
-            return data
-        raise
+def is_text(field: str) -> bool:
+    return field_extension(field) in ("txt", "json")
 
 
 def _with_extension(field: str, data: bytes) -> str:
