@@ -43,7 +43,8 @@ class ChunkFile(io.RawIOBase):
     def readinto(self, target: Any) -> int:
         self._rest = self._rest or memoryview(next(self._chunks, b""))
         count = min(len(target), len(self._rest))
-        target[:count], self._rest = self._rest[:count], self._rest[count:]
+        target[:count] = self._rest[:count]
+        self._rest = self._rest[count:]
         return count
 
 

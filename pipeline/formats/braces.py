@@ -54,7 +54,9 @@ def _count(pattern: str) -> int:
 
 
 def _length_of_range(text: str) -> int:
-    if numbers := _RANGE.fullmatch(text):
-        return abs(int(numbers[2]) - int(numbers[1])) // (int(numbers[3] or 1) or 1) + 1
+    numbers = _RANGE.fullmatch(text)
+    if numbers:
+        first, last, step = map(int, numbers.groups("1"))
+        return abs(last - first) // max(step, 1) + 1
     letters = _LETTERS.fullmatch(text)
     return abs(ord(letters[2]) - ord(letters[1])) + 1 if letters else 1

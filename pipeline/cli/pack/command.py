@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import math
 import os
 import re
 import tarfile
@@ -74,7 +75,7 @@ def run(arguments: Namespace) -> None:
     inputs = [(_with_checksums(item), _modification_times(item)) for item in items]
     receipt = json.dumps({"input": digest(size, inputs)})
     done = _prepare_dest(arguments.dest, writer, receipt.encode(), arguments.overwrite)
-    names = [f"{number:05}.tar" for number in range(-(-len(items) // size))]
+    names = [f"{number:05}.tar" for number in range(math.ceil(len(items) / size))]
     is_unfinished = MARKER in done or not done.issuperset(names)
     if is_unfinished:
         mark_unfinished(arguments.dest, storage)
@@ -106,11 +107,14 @@ def _items_in(source: Location, arguments: Namespace) -> tuple[list[Item], list[
     if not any("txt" in item.members for item in items):
         return items, ["The samples have no captions", *notes]
     empty = sum(item.members.get("txt") == b"" for item in items)
-    return items, [*note_on_missing_captions(empty), *notes]
+    if empty:
+        notes.insert(0, note_on_missing_captions(empty))
+    return items, notes
 
 
 def _from_folder(folder: Folder, skip_unmatched: bool) -> tuple[list[Item], list[str]]:
-    if not skip_unmatched and (why := folder.leftovers.lost_captions()):
+    why = None if skip_unmatched else folder.leftovers.lost_captions()
+    if why:
         raise DataError(f"{why}. To pack the rest anyway, pass --skip-unmatched.")
     items = [Item(folder.key(number), folder.members(number)) for number in range(len(folder))]
     return items, list(folder.leftovers.notes())
@@ -119,9 +123,11 @@ def _from_folder(folder: Folder, skip_unmatched: bool) -> tuple[list[Item], list
 def _from_records(source: Location, options: ListOptions) -> tuple[list[Item], list[str]]:
     doubts: list[str] = []
     records = list(records_in(source, options.given, doubts))
-    listed, items = RecordMembers(source, records, options), []
+    listed = RecordMembers(source, records, options)
+    items = []
     for number, record in enumerate(records):
-        file, texts = listed.file_of(record, number), listed.text_members(record)
+        file = listed.file_of(record, number)
+        texts = listed.text_members(record)
         field, member = listed.member(file)
         own = {f"file.{field}" if field in texts else field: member}
         items.append(Item(f"{number:09}", {**own, **listed.further_files(record, file), **texts}))
@@ -156,7 +162,8 @@ def _prepare_dest(dest: str, writer: IndexWriter, receipt: bytes, overwrite: boo
         if not overwrite and read_document(writer.at(_RECEIPT))[0] == receipt:
             return present
     in_the_way = sorted(filter(_OUTPUT_NAMES.fullmatch, present))
-    if foreign := sorted(filter(looks_like_tar, present.difference(in_the_way))):
+    foreign = sorted(filter(looks_like_tar, present.difference(in_the_way)))
+    if foreign:
         raise ArgumentError(
             f"{writer.at(foreign[0]).name} belongs to a different dataset. Choose a new DEST."
         )

@@ -17,7 +17,8 @@ from pipeline.media.kinds import other_kind
 from pipeline.media.sizes import size_from_row
 
 _MARKER, _VERSION = "wds_pipeline_index", 1
-_SIZES_KEPT = 8192
+_SIZES_KEPT = 8192  # in a file
+_SIZES_HELD = 1_000_000  # while they are added up
 _LIST_NAME = re.compile(r"\.(txt|json|lst|list)(\.gz)?(\?.*)?$", re.I)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*["\]{])')
 _LINE = re.compile(r"\S[^\r\n]*")
@@ -55,11 +56,12 @@ class Totals:
 
     def add(self, other: "Totals") -> None:
         self.can_crop &= other.can_crop
-        for name in ("sizes", "full_sizes"):
-            counts = getattr(self, name)
-            counts.update(getattr(other, name))
-            if len(counts) > 1_000_000:
-                setattr(self, name, _thinned(counts))
+        self.sizes.update(other.sizes)
+        self.full_sizes.update(other.full_sizes)
+        if len(self.sizes) > _SIZES_HELD:
+            self.sizes = _thinned(self.sizes)
+        if len(self.full_sizes) > _SIZES_HELD:
+            self.full_sizes = _thinned(self.full_sizes)
 
 
 @dataclass
@@ -81,7 +83,8 @@ def looks_like_index(name: str) -> bool:
 def parse_index(data: bytes, url: str, depth: int = BY_NAME) -> Index:
     if has_magic(data):
         raise DataError(f"{url} is a tar, where a list was expected. Is the index level wrong?")
-    if what := other_kind(data, url):
+    what = other_kind(data, url)
+    if what:
         raise DataError(f"{url} is not an index: it is {what}.")
     text = whole_text(data, url)
     is_json = url.lower().endswith((".json", ".json.gz")) or _JSON_START.match(text)
@@ -94,7 +97,8 @@ def parse_index(data: bytes, url: str, depth: int = BY_NAME) -> Index:
     paths = [line.strip().lstrip("\ufeff") for line in _LINE.findall(text)]
     paths = [path for path in paths if path and not path.startswith("#")]
     LINE_BYTES.check(max(map(len, paths), default=0), f"The bytes in a line of {url}")
-    if record := next(filter(_RECORD.search, paths), None):
+    record = next(filter(_RECORD.search, paths), None)
+    if record:
         raise DataError(
             f"{url} holds records, such as {record[:80]!r}, where paths were expected. "
             "Check the index level. To read a single record list, pass it to shards()."
@@ -114,16 +118,17 @@ def _with_patterns_expanded(paths: Sequence[str], url: str) -> list[str]:
     found: list[str] = []
     nbytes = 0
     for path in paths:
-        before = len(found)
-        is_pattern = isinstance(path, str) and "{" in path and not path.startswith("pipe:")
-        try:
-            found += expanded(path, f"The URLs in a line of {url}") if is_pattern else [path]
-        except ValueError:  # not a pattern, just a name with a brace in it
+        if not isinstance(path, str) or "{" not in path or path.startswith("pipe:"):
             found.append(path)
-        if is_pattern:
-            INDEX_ENTRIES.check(len(found), f"The paths in {url}")
-            nbytes += sum(map(len, found[before:]))
-            DOCUMENT_BYTES.check(nbytes, f"The bytes that the patterns in {url} expand to")
+            continue
+        try:
+            own = expanded(path, f"The URLs in a line of {url}")
+        except ValueError:  # not a pattern, just a name with a brace in it
+            own = [path]
+        found += own
+        nbytes += sum(map(len, own))
+        INDEX_ENTRIES.check(len(found), f"The paths in {url}")
+        DOCUMENT_BYTES.check(nbytes, f"The bytes that the patterns in {url} expand to")
     return found
 
 
@@ -163,7 +168,8 @@ def _from_json(document: Any, url: str) -> Index:
 
 
 def scepter_index(document: Mapping[str, Any], url: str) -> Index:
-    level, lines = str(document.get("index_level")).removesuffix(".0"), document.get("list")
+    level = str(document.get("index_level")).removesuffix(".0")
+    lines = document.get("list")
     if not level.isdecimal() or int(level) < 1:
         raise DataError(f"{url} has the wrong index_level {level}: it must be 1 or more")
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
@@ -204,8 +210,8 @@ def _own_index(document: Mapping[str, Any], url: str) -> Index:
         for shard in document.get("shards", ())
     ]
     index = _checked(entries, url)
-    if sizes := document.get("sizes"):
-        flat = _counts_in(sizes)
+    if document.get("sizes"):
+        flat = _counts_in(document["sizes"])
         full = _counts_in(document["with_frames"]) if "with_frames" in document else flat
         index.totals = Totals(flat, full, bool(document.get("can_crop", True)))
     return index
@@ -249,10 +255,13 @@ def _thinned(sizes: Counter[Any]) -> Counter[Any]:
     if len(sizes) <= _SIZES_KEPT:
         return sizes
     ordered = sorted(sizes, key=lambda s: (len(s), s[-2] / s[-1], s[-2:], s[0], repr(s)))
-    total, merged, taken = sum(sizes.values()), Counter[Any](), 0
+    total = sum(sizes.values())
+    merged: Counter[Any] = Counter()
+    taken = 0
     for size, so_far in zip(ordered, accumulate(sizes[s] for s in ordered), strict=True):
         if so_far * _SIZES_KEPT // total > taken * _SIZES_KEPT // total:
-            merged[size], taken = so_far - taken, so_far
+            merged[size] = so_far - taken
+            taken = so_far
     return merged
 
 

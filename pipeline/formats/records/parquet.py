@@ -46,13 +46,17 @@ class _ArrowFile(io.RawIOBase):
     """Presents a read function as the file object that pyarrow needs."""
 
     def __init__(self, name: str, size: int, read: Read) -> None:
-        self._name, self.size, self.read_at, self._at = name, size, read, 0
+        self._name = name
+        self.size = size
+        self.read_at = read
+        self._at = 0
 
     def readable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self.size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self.size}
+        self._at = origins[whence] + offset
         return self._at
 
     def read(self, size: int = -1) -> bytes:
@@ -67,10 +71,13 @@ class Parquet:
     """Reads the chosen columns of one file. Only one iterator over its rows may be in use."""
 
     def __init__(self, name: str, size: int, plan: Plan, choose: Choose) -> None:
-        self._name, self._plan, self._source = name, plan, _ArrowFile(name, size, plan(()))
+        self._name = name
+        self._plan = plan
+        self._source = _ArrowFile(name, size, plan(()))
         with _translating_errors(lambda why: DataError(f"{name} is cut short or damaged: {why}")):
             self._file = self._opened(None)
-            self._metadata, schema = self._file.metadata, self._file.schema
+            self._metadata = self._file.metadata
+            schema = self._file.schema
             groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
             self._starts = [0, *accumulate(group.num_rows for group in groups)]
             self._fields = choose(self._file.schema_arrow.names)
@@ -95,7 +102,8 @@ class Parquet:
     def reopened(self, plan: Plan) -> "Parquet":
         """Returns another reader of the same file, which shares the parsed footer."""
         twin = copy(self)
-        twin._plan, twin._source = plan, _ArrowFile(self._name, self._source.size, plan(()))
+        twin._plan = plan
+        twin._source = _ArrowFile(self._name, self._source.size, plan(()))
         twin._file = twin._opened(self._metadata)
         return twin
 
@@ -146,7 +154,8 @@ class Parquet:
         if rows and not 0 <= rows[0] <= rows[-1] < self.num_rows:
             raise RecordError(rows[-1], "there is no such row")
         for group, own in groupby(rows, self._group_of):
-            batches, first, end = self._batches([group]), 0, 0
+            batches = self._batches([group])
+            first = end = 0
             for row in own:
                 while row >= end:
                     first, batch = next(batches)
@@ -155,12 +164,11 @@ class Parquet:
 
     def columns(self) -> dict[str, Sequence[Any]]:
         """Reads the chosen columns whole."""
-        batches, total, limit = [], 0, TABLE_BYTES.value
+        batches, total = [], 0
         for _, batch in self._batches(range(len(self._starts) - 1)):
             batches.append(batch)
             total += decoded_bytes(batch)
-            if total > limit:
-                TABLE_BYTES.check(total, f"The bytes in the columns of {self._name}")
+            TABLE_BYTES.check(total, f"The bytes in the columns of {self._name}")
         if not batches:
             return dict.fromkeys(self._fields, ())
         return self._columns(pyarrow().Table.from_batches(batches), 0)
@@ -185,7 +193,8 @@ class Parquet:
 
     def _batches(self, groups: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """Yields (number of the first row, Arrow batch) for a few rows at a time."""
-        row, decoded, names = 0, 0, list(dict.fromkeys(self._fields.values()))
+        row = decoded = 0
+        names = list(dict.fromkeys(self._fields.values()))
         with _translating_errors(
             lambda why: RecordError(row, f"the file is damaged from here on: {why}")
         ):
@@ -225,8 +234,7 @@ def _is_binary(column: Any) -> bool:
 
 def _values_of(field: str, column: Any, first: int) -> Sequence[Any]:
     """Returns a column's values. `first` is the number of its first row, for error messages."""
-    import pyarrow as pa
-
+    pa = pyarrow()
     kind = column.type
     # pandas writes nanoseconds, which datetime cannot hold.
     if pa.types.is_timestamp(kind) and kind.unit == "ns":
@@ -244,7 +252,10 @@ class _ArrowCells(Sequence[Any]):
     """
 
     def __init__(self, field: str, column: Any, first: int, convert: Convert | None) -> None:
-        self._field, self._column, self._first, self._convert = field, column, first, convert
+        self._field = field
+        self._column = column
+        self._first = first
+        self._convert = convert
 
     def __len__(self) -> int:
         return len(self._column)
@@ -271,11 +282,17 @@ def _unwrapper(kind: Any) -> Convert | None:
     Hugging Face stores an image, a clip or a sound as {"bytes": ..., "path": ...}. Returns None if
     a column of this type holds no such cells.
     """
-    import pyarrow as pa
-
+    pa = pyarrow()
     if pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}:
-        return lambda cell: cell and (cell["path"] if cell["bytes"] is None else cell["bytes"])
+        return _bytes_or_path
     is_list = pa.types.is_nested(kind) and hasattr(kind, "value_type")
-    if is_list and (unwrap := _unwrapper(kind.value_type)):
-        return lambda cell: cell and list(map(unwrap, cell))
-    return None
+    unwrap = _unwrapper(kind.value_type) if is_list else None
+    if unwrap is None:
+        return None
+    return lambda cell: None if cell is None else list(map(unwrap, cell))
+
+
+def _bytes_or_path(cell: dict[str, Any] | None) -> Any:
+    if cell is None:
+        return None
+    return cell["path"] if cell["bytes"] is None else cell["bytes"]

@@ -29,7 +29,10 @@ class MemoryGuard:
     """The checks for the chosen leaf columns of a file of `size` bytes."""
 
     def __init__(self, name: str, size: int, footer: Any, leaves: list[int]) -> None:
-        self._name, self._size, self._footer, self._leaves = name, size, footer, leaves
+        self._name = name
+        self._size = size
+        self._footer = footer
+        self._leaves = leaves
         self._batch_rows: dict[int, int] = {}
 
     def check(self, decoded: int) -> None:
@@ -44,7 +47,8 @@ class MemoryGuard:
 
     def _plan(self, group: int, as_dictionary: AsDictionary) -> int:
         described = self._footer.row_group(group)
-        rows, is_small = described.num_rows, self._size < _SMALL_FILE
+        rows = described.num_rows
+        is_small = self._size < _SMALL_FILE
         self.check(VALUE_BYTES * self._footer.num_rows)
         pages = 0  # decompressed
         values = in_arrow = 0

@@ -30,7 +30,8 @@ class LargeTar(Table):
     has_bytes = True
 
     def __init__(self, file: File, fields: Mapping[str, str] | None) -> None:
-        self.name, self._content = file.name, Content(file)
+        self.name = file.name
+        self._content = Content(file)
         self._links = self._content.hard_links()
         self._addresses: dict[str, Address] = {}
         self._waiting: dict[str, Sample] = {}  # the oldest first
@@ -42,20 +43,24 @@ class LargeTar(Table):
             self._rest = self._content.samples()
             _streaming.add(self)
         self._read_more()
-        self.fields = self._columns = (
-            self._members if fields is None else columns_for(self.name, [*self._members], fields)
-        )
+        self._columns = self._members
+        if fields is not None:
+            self._columns = columns_for(self.name, list(self._members), fields)
+        self.fields = self._columns
 
     def _read_more(self) -> bool:
         """Reads the next part of the tar. Returns False if nothing was left."""
         read = 0
         for sample in self._rest:
-            key, address = sample["__key__"].removeprefix("./"), sample[ADDRESS]
-            if (first := self._addresses.setdefault(key, address)) is not address:
-                here, there = sample_place(address[3]), sample_place(first[3])
+            key = sample["__key__"].removeprefix("./")
+            _, _, length, number = sample[ADDRESS]
+            if key in self._addresses:
+                _, _, _, first = self._addresses[key]
+                here, there = sample_place(number), sample_place(first)
                 raise DataError(f"{self.name}, {here}: the key {key!r} is also in {there}")
+            self._addresses[key] = sample[ADDRESS]
             self._members.update({name: name for name in field_names(sample)})
-            read += address[2]
+            read += length
             if self in _streaming:
                 self._keep(key, sample)
                 if read >= _STRETCH_BYTES:
@@ -71,7 +76,8 @@ class LargeTar(Table):
             self._take(next(iter(self._waiting)))
 
     def _take(self, key: str) -> Sample | None:
-        if sample := self._waiting.pop(key, None):
+        sample = self._waiting.pop(key, None)
+        if sample:
             self._waiting_bytes -= sample[ADDRESS][2]
         return sample
 
@@ -81,9 +87,10 @@ class LargeTar(Table):
             if not self._read_more():
                 return False
         address = self._addresses[key]
-        row = self._take(key) or sample_at(
-            self._content.read(*address[1:3]), self.name, address, self._links
-        )
+        row = self._take(key)
+        if row is None:
+            _, offset, length, _ = address
+            row = sample_at(self._content.read(offset, length), self.name, address, self._links)
         if not self._waiting:
             self._read_more()  # detects a duplicate key at the very end of the tar
         sample.update({field: row.get(member) for field, member in self._columns.items()})

@@ -168,7 +168,8 @@ def _from_columns(
         cells = columns[column]
         if field in SIDES:
             cells = [_side(field, cell, row) for row, cell in enumerate(cells)]
-        chosen[field] = cells if {list, dict}.isdisjoint(map(type, cells)) else _Copies(cells)
+        is_flat = {list, dict}.isdisjoint(map(type, cells))
+        chosen[field] = cells if is_flat else _CopyingColumn(cells)
     return HeldTable(name, chosen, place, has_bytes)
 
 
@@ -179,7 +180,7 @@ def _side(field: str, cell: Any, row: int) -> int | None:
         raise RecordError(row, error) from None
 
 
-class _Copies(list[Any]):
+class _CopyingColumn(list[Any]):
     """A column that returns a copy of each list or dict.
 
     A user's function may change a sample's value in place, and that must not change the table.

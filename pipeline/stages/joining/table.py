@@ -47,8 +47,11 @@ class HeldTable(Table):
         place: Callable[[int], str],
         has_bytes: bool,
     ) -> None:
-        keys, self.name, self.has_bytes = columns.pop(KEY), name, has_bytes
-        self.fields, self._columns = list(columns), list(columns.items())
+        self.name = name
+        self.has_bytes = has_bytes
+        keys = columns.pop(KEY)
+        self.fields = list(columns)
+        self._columns = list(columns.items())
         texts = keys
         if set(map(type, keys)) != {str} or not all(keys) or "./" in "".join(keys):
             texts = list(map(_as_text, keys, count()))
@@ -59,12 +62,15 @@ class HeldTable(Table):
         if len(self._numbers) < len(texts):
             firsts: dict[str, int] = {}
             for number, text in enumerate(texts):
-                if (first := firsts.setdefault(text, number)) != number:
+                first = firsts.setdefault(text, number)
+                if first != number:
                     raise RecordError(number, f"the key {text!r} is also in {place(first)}")
 
     def fill(self, sample: Sample, key: Any) -> bool:
         number = self._numbers.get(key)
-        if number is None and (number := self._numbers.get(self._as_stored(key))) is None:
+        if number is None:
+            number = self._numbers.get(self._as_stored(key))
+        if number is None:
             return False
         try:
             for field, column in self._columns:
@@ -75,7 +81,9 @@ class HeldTable(Table):
 
     def _as_stored(self, key: Any) -> str:
         text = str(key).removeprefix("./")
-        return text.lstrip("0") or "0" if self._are_integers and text.isdecimal() else text
+        if self._are_integers and text.isdecimal():
+            return text.lstrip("0") or "0"
+        return text
 
     def some_key(self) -> str | None:
         return next(iter(self._numbers), None)

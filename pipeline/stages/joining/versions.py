@@ -11,14 +11,19 @@ _REMEMBERED = 256
 
 
 def merged(texts: Iterable[str]) -> str:
-    return _dumped({name: version for text in texts for name, version in _parsed(text).items()})
+    versions: dict[str, str] = {}
+    for text in texts:
+        versions |= _parsed(text)
+    return _dumped(versions)
 
 
 class Versions:
     """Keeps the versions in one string, which is cheap to send along with every batch."""
 
     def __init__(self, saved: str) -> None:
-        self.text, self._latest, self._saved = saved, _parsed(saved), _parsed(saved)
+        self.text = saved
+        self._latest = _parsed(saved)
+        self._saved = _parsed(saved)
 
     def note(self, shard_name: str, table: Table) -> None:
         if self._saved.pop(shard_name, table.version) != table.version:
@@ -27,7 +32,8 @@ class Versions:
                 "table, load the state with strict=False."
             )
         self._latest.pop(shard_name, None)
-        self._latest = dict([*self._latest.items(), (shard_name, table.version)][-_REMEMBERED:])
+        self._latest[shard_name] = table.version
+        self._latest = dict(list(self._latest.items())[-_REMEMBERED:])
         self.text = _dumped(self._latest)
 
 

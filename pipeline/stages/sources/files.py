@@ -74,7 +74,8 @@ class files(Source[FolderEntries]):
         if not isinstance(caption_field, str | None):
             raise ArgumentError(f"caption_field must be a column's name, not {caption_field!r}")
         self._location = Location.of_file(url, storage)
-        self.kohya_repeats, self.caption_field = bool(kohya_repeats), caption_field
+        self.kohya_repeats = bool(kohya_repeats)
+        self.caption_field = caption_field
         self._skip_unmatched = bool(skip_unmatched)
         self.traits = Traits(NOTHING, SAMPLES, has_payload=False, is_endless=passes is None)
 
@@ -82,7 +83,8 @@ class files(Source[FolderEntries]):
         options = ListOptions(Given(wording=_WORDING), caption_field=self.caption_field)
         folder = Folder(self._location, options)
         entries = FolderEntries(folder, self.kohya_repeats)
-        if not self._skip_unmatched and (why := folder.leftovers.lost_captions()):
+        why = None if self._skip_unmatched else folder.leftovers.lost_captions()
+        if why:
             raise DataError(f"{why}. To read the rest anyway, pass skip_unmatched=True to files().")
         entries.report_leftovers()
         return entries
@@ -112,8 +114,9 @@ class _Files(Passes[FolderEntries]):
 
     def leaf(self, level: Level[FolderEntries]) -> Sample:
         entries, entry = level.listing, level.order.item(level.at)
-        shard_pass = self._current = self._current or self._shard_pass(self.pass_number)
-        return self._sample(shard_pass, entries.samples.item(entry), entry)
+        if self._current is None:
+            self._current = self._shard_pass(self.pass_number)
+        return self._sample(self._current, entries.samples.item(entry), entry)
 
     def end_pass(self) -> None:
         super().end_pass()
@@ -136,11 +139,12 @@ class _Files(Passes[FolderEntries]):
         passes: dict[int, ShardPass] = {}
 
         def restored(address: Address) -> Sample | None:
-            saved, number = address[0], self.stage.root.find(address)
+            saved, _, _, entry = address
+            number = self.stage.root.find(address)
             if number is None or saved.source != self.source:
                 return self.in_place_of(address)
             if saved.pass_number not in passes:
                 passes[saved.pass_number] = self._shard_pass(saved.pass_number)
-            return self._sample(passes[saved.pass_number], number, address[3])
+            return self._sample(passes[saved.pass_number], number, entry)
 
         return restore_members(addresses, lambda own: list(map(restored, own)))

@@ -8,10 +8,17 @@ from pipeline.base.errors import ArgumentError
 from pipeline.formats.records.records import Record, kind_of, names_text, plain_name
 from pipeline.media.kinds import extension_of, media_extension
 
-_PATH_FIELDS = (
-    *("img_path", "image_path", "image", "path", "file_name", "filename", "filepath"),
-    *("video_path", "video"),
-)
+_PATH_FIELDS = [
+    "img_path",
+    "image_path",
+    "image",
+    "path",
+    "file_name",
+    "filename",
+    "filepath",
+    "video_path",
+    "video",
+]
 _CAPTION_FIELDS = ("prompt", "caption", "text", "txt")
 _VALUES_INSPECTED = 200  # in each column
 
@@ -46,25 +53,27 @@ class ColumnRoles:
                     self.texts[name] += texts_in(value)
                 if type(value) is list:
                     self.with_lists.add(name)
-                if type(value) in (bytes, list) and (files := bytes_in(value)):
-                    embedded.setdefault(name, files[0])
+                if type(value) in (bytes, list):
+                    for file in bytes_in(value):
+                        embedded.setdefault(name, file)
         self.of_bytes = list(embedded)
         self._of_pictures = [name for name, data in embedded.items() if media_extension(data)]
         self.of_files = self._mostly("file")
         self._of_text = self._mostly("")
 
     def _mostly(self, kind: str) -> list[str]:
-        return [
-            name
-            for name, texts in self.texts.items()
-            if 2 * sum(_kind_of(text) == kind for text in texts) > len(texts)
-        ]
+        columns = []
+        for name, texts in self.texts.items():
+            if 2 * list(map(_kind_of, texts)).count(kind) > len(texts):
+                columns.append(name)
+        return columns
 
     def _named(self, *names: str) -> list[str]:
         return [own for name in names for own in self.texts if plain_name(own) == plain_name(name)]
 
     def _given(self, name: str) -> list[str]:
-        if found := [name] * (name in self.texts) or self._named(name):
+        found = [name] if name in self.texts else self._named(name)
+        if found:
             return found[:1]
         raise ArgumentError(f"{self._list_name} has no column {name!r} among {list(self.texts)}")
 
@@ -77,9 +86,9 @@ class ColumnRoles:
             return self._given(given)
         named = self._named(*_PATH_FIELDS)
         # Prefer embedded pictures. A path beside them only says where they came from.
-        if pictures := self._of_pictures:
-            return [name for name in named if name in pictures] or pictures * (len(pictures) == 1)
-        return named or self.of_files * (len(self.of_files) == 1)
+        if self._of_pictures:
+            named = [name for name in named if name in self._of_pictures]
+        return named or _if_only_one(self._of_pictures or self.of_files)
 
     def for_captions(self, given: str | None, paths: Sequence[str]) -> tuple[list[str], list[str]]:
         """Returns the caption columns, in order of preference, and a list of candidates.
@@ -88,8 +97,11 @@ class ColumnRoles:
         none.
         """
         if given is not None:
-            return self._given(given) if given else [], []
+            return (self._given(given), []) if given else ([], [])
         texts = [name for name in self._of_text if name not in paths]
-        likely = list(filter(names_text, texts))
-        found = self._named(*_CAPTION_FIELDS) or likely * (len(likely) == 1)
-        return found, [] if found else texts
+        found = self._named(*_CAPTION_FIELDS) or _if_only_one(list(filter(names_text, texts)))
+        return (found, []) if found else ([], texts)
+
+
+def _if_only_one(columns: list[str]) -> list[str]:
+    return columns if len(columns) == 1 else []

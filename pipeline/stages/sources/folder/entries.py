@@ -41,7 +41,8 @@ def _concepts_in(folder: Folder) -> dict[str, Concept]:
         names = {"": _KOHYA_NAME.fullmatch(path.rstrip("/").rpartition("/")[2])}
     concepts, left_out = {}, []
     for subfolder in subfolders:
-        if match := names.get(subfolder):
+        match = names.get(subfolder)
+        if match:
             concepts[subfolder] = Concept(int(match[1]), match[2] or "")
         else:
             concepts[subfolder] = Concept(0, "")
@@ -68,7 +69,8 @@ class FolderEntries:
     """
 
     def __init__(self, folder: Folder, kohya_repeats: bool) -> None:
-        self.folder, self.location = folder, folder.location
+        self.folder = folder
+        self.location = folder.location
         self.name = self.location.name.rstrip("/") or "/"
         self._concepts = _concepts_in(folder) if kohya_repeats else {}
         repeats = [1] * len(folder)
@@ -84,8 +86,10 @@ class FolderEntries:
 
     def report_leftovers(self) -> None:
         leftovers = self.folder.leftovers
-        without = 0 if self._concepts else leftovers.without_caption
-        for note in (*note_on_missing_captions(without), *leftovers.notes()):
+        notes = list(leftovers.notes())
+        if leftovers.without_caption and not self._concepts:
+            notes.insert(0, note_on_missing_captions(leftovers.without_caption))
+        for note in notes:
             log.warning("In %s: %s", self.location.name, note)
 
     def id_of(self, number: int) -> int:
@@ -99,8 +103,9 @@ class FolderEntries:
     def find(self, address: Address) -> int | None:
         """Returns the sample's position in `folder`, or None if the sample is gone."""
         ids, numbers = self._by_id
-        number = int(numbers.take(ids.searchsorted(address[1]), mode="clip"))
-        return number if self.id_of(number) == address[1] else None
+        _, wanted, _, _ = address
+        number = int(numbers.take(ids.searchsorted(wanted), mode="clip"))
+        return number if self.id_of(number) == wanted else None
 
     async def load(self, address: Address) -> dict[str, bytes]:
         number = self.find(address)

@@ -32,7 +32,8 @@ class Folder:
         self._samples = Packed()
         self._row_numbers = array("i")
         names = [n for n in names_under(location.url, location.storage) if "__MACOSX/" not in n]
-        if not names and (path := local_path(location.url)) and not os.path.isdir(path):
+        path = local_path(location.url)
+        if not names and path and not os.path.isdir(path):
             what = "is a file, not a folder" if os.path.exists(path) else "does not exist"
             raise NotFound(f"{location.name} {what}")
         metadata = Metadata(self.location, names, options)
@@ -45,12 +46,13 @@ class Folder:
 
     def _add_all(self, names: list[str], metadata: Metadata) -> None:
         for run in independent_runs(names):
-            rows = {names[n]: own for n in run if (own := metadata.rows_of(n))}
-            files = [
-                names[n]
-                for n in run
-                if names[n] in rows or not (metadata.is_further[n] or n in metadata.own_files)
-            ]
+            rows, files = {}, []
+            for number in run:
+                own = metadata.rows_of(number)
+                if own:
+                    rows[names[number]] = own
+                if own or not (metadata.is_further[number] or number in metadata.own_files):
+                    files.append(names[number])
             used: set[str] = set()
             for group in grouped(files, rows):
                 used.update(group.files.values())
@@ -62,7 +64,8 @@ class Folder:
     def _add(self, group: Group, row: int, metadata: Metadata) -> None:
         # In a tar, a key ends at the first dot, and a name like __x__ is skipped as metadata.
         key = group.stem.replace(".", "_")
-        key = f"x{key}" if ("__" in key or "Pax" in key) and is_metadata(key) else key
+        if ("__" in key or "Pax" in key) and is_metadata(key):
+            key = f"x{key}"
         if "txt" not in group.files and "caption" not in group.files:
             if row != NO_ROW:
                 self._rows.list_of(row).check_caption_column_is_known()
@@ -96,7 +99,8 @@ class Folder:
 
     def subfolder(self, number: int) -> str:
         """Returns the path of the subfolder that holds the sample, relative to this folder."""
-        return self._samples[number].split("\0")[2].rpartition("/")[0]
+        _key, _field, file, *_ = self._samples[number].split("\0")
+        return file.rpartition("/")[0]
 
     def members(self, number: int) -> Members:
         _, *parts = self._samples[number].split("\0")
@@ -104,7 +108,8 @@ class Folder:
         files: Members = dict(zip(parts[::2], urls, strict=True))
         if "txt" not in files and "caption" in files:
             files["txt"] = files.pop("caption")
-        if (row := self._row_numbers[number]) != NO_ROW:
+        row = self._row_numbers[number]
+        if row != NO_ROW:
             return self._rows.add_to(files, row)
         return {**files, "txt": files.get("txt", b"")}
 

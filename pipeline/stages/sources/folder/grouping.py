@@ -77,28 +77,32 @@ def grouped(files: Sequence[str], described: Collection[str] = ()) -> list[Group
     kinds = {file: extension_of(file) for file in files}
     images = _pictures(kinds, described)
     captioned = {stem_of(file) for file, kind in kinds.items() if kind in CAPTION_EXTENSIONS}
-    owners, own_images, place = set[str](), set[str](), dict[str, tuple[str, str]]()
+    owners: set[str] = set()
+    own_images: set[str] = set()
+    places: dict[str, tuple[str, str]] = {}  # the owner and the field of each other image
     for image in sorted(images, key=lambda image: image.count(".")):
         is_own = image in described or image in captioned or stem_of(image) in captioned
-        if not is_own and (found := _owner_of(image, owners, captioned)):
-            place[image] = found
-            owners.add(found[0])
+        place = None if is_own else _owner_of(image, owners, captioned)
+        if place:
+            owner, _ = places[image] = place
+            owners.add(owner)
         else:
             own_images.add(image)
             owners.update((image, stem_of(image)))
 
     belongings: dict[str, dict[str, str]] = defaultdict(dict)
     for file in filterfalse(own_images.__contains__, files):
-        if found := place.get(file) or next((s for s in _splits(file) if s[0] in owners), None):
-            owner, field = found
-            if (other := belongings[owner].setdefault(field, file)) != file:
-                raise DataError(f"{file} and {other} would both be the {field}. Rename one.")
+        for owner, field in [places[file]] if file in places else _splits(file):
+            if owner in owners:
+                other = belongings[owner].setdefault(field, file)
+                if other != file:
+                    raise DataError(f"{file} and {other} would both be the {field}. Rename one.")
+                break
 
     groups = [_group_of(image, kinds[image], belongings) for image in images if image in own_images]
     taken = own_images.union(group.stem for group in groups)
-    return groups + [
-        Group(stem, None, own) for stem, own in belongings.items() if stem not in taken
-    ]
+    groups += [Group(stem, None, own) for stem, own in belongings.items() if stem not in taken]
+    return groups
 
 
 def _owner_of(image: str, owners: set[str], captioned: set[str]) -> tuple[str, str] | None:

@@ -18,17 +18,20 @@ _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$")
 _HOLD_NO_CAPTIONS = ("readme", "license", "licence", "classes")
 
 
-def note_on_missing_captions(count: int) -> list[str]:
-    return [f"{count} image(s) have no caption, and got an empty one"] * bool(count)
+def note_on_missing_captions(count: int) -> str:
+    return f"{count} image(s) have no caption, and got an empty one"
 
 
 class Leftovers:
     def __init__(self, folder: Location, metadata: Metadata, needs_captions: bool) -> None:
         self._needs_captions = needs_captions
         self.files: list[str] = []
-        self.without_caption, self._first_without = 0, ""
-        self._folder, self._notes = folder.name, metadata.notes
-        self._rows, self._first_row = metadata.unmatched, metadata.first_unmatched
+        self.without_caption = 0
+        self._first_without = ""
+        self._folder = folder.name
+        self._notes = metadata.notes
+        self._rows = metadata.unmatched
+        self._first_row = metadata.first_unmatched
 
     def note_no_caption(self, key: str) -> None:
         self.without_caption += 1
@@ -43,9 +46,9 @@ class Leftovers:
 
     def notes(self) -> Iterator[str]:
         yield from self._notes
-        if files := self.files:
-            example = self._folder + min(files)
-            yield f"Left out {len(files)} file(s) that belong to no image, such as {example}"
+        if self.files:
+            example = self._folder + min(self.files)
+            yield f"Left out {len(self.files)} file(s) that belong to no image, such as {example}"
         if self._rows:
             yield f"Left out {self._rows} row(s) that match no image, such as {self._first_row}"
 
@@ -58,7 +61,8 @@ class Leftovers:
             and posixpath.basename(stem_of(file)).lower() not in _HOLD_NO_CAPTIONS
         ]
         stems = set(map(stem_of, captions))
-        if why := _why_unusable([file for file in self.files if stems & {file, stem_of(file)}]):
+        why = _why_unusable([file for file in self.files if stems & {file, stem_of(file)}])
+        if why:
             return f"A caption would be left out with its file{why}"
         images = [file for file in self.files if extension_of(file) in kinds.UNDECODABLE_IMAGES]
         if images:
@@ -78,7 +82,8 @@ class Leftovers:
 
 def _why_unusable(files: Sequence[str]) -> str:
     for file in files:
-        if (extension := extension_of(file)) in kinds.UNDECODABLE_IMAGES:
+        extension = extension_of(file)
+        if extension in kinds.UNDECODABLE_IMAGES:
             return f": {posixpath.basename(file)} is {kinds.cannot_decode(extension)}"
         if extension in kinds.MEDIA_EXTENSIONS:
             return f": {posixpath.basename(file)} is not an image or clip. Put it in a list"

@@ -68,17 +68,20 @@ class ListOptions(NamedTuple):
 
 def records_in(source: Location, given: Given, doubts: list[str]) -> Iterator[Record]:
     """Yields the list's records. Appends a note to `doubts` for each guess or omitted column."""
-    with closing(open_file(source)) as file, (listed := open_list(file, given)).naming_the_place():
-        record, left_out = None, set[str]()
-        for _, _, record in listed.records(0, lambda why: doubts.append(f"{file.name}: {why}")):
-            if "__" in "".join(record):
-                left_out.update(filter(is_reserved, record))
-                record = {name: value for name, value in record.items() if not is_reserved(name)}
-            yield record
-        if record is None:
-            raise RecordError(0, "the list has no records")
-        if left_out:
-            doubts.append(f"{file.name}: left out {sorted(left_out)}. Rename them to keep them")
+    record = None
+    left_out: set[str] = set()
+    with closing(open_file(source)) as file:
+        listed = open_list(file, given)
+        with listed.naming_the_place():
+            for _, _, record in listed.records(0, lambda why: doubts.append(f"{file.name}: {why}")):
+                if "__" in "".join(record):
+                    left_out.update(filter(is_reserved, record))
+                    record = {name: cell for name, cell in record.items() if name not in left_out}
+                yield record
+            if record is None:
+                raise RecordError(0, "the list has no records")
+    if left_out:
+        doubts.append(f"{file.name}: left out {sorted(left_out)}. Rename them to keep them")
 
 
 class RecordMembers:
@@ -94,7 +97,8 @@ class RecordMembers:
         options: ListOptions,
         folder: str | None = None,
     ) -> None:
-        self.source, self._folder = source, folder or beside(source.url, ".")
+        self.source = source
+        self._folder = folder or beside(source.url, ".")
         self._may_name_web = folder is None
         self._given = options.given
         self.columns = columns = ColumnRoles(records, source.name)
@@ -172,7 +176,8 @@ class RecordMembers:
         """Returns the record's files other than its main file `own`, each as `COLUMN.EXT`."""
         found: Members = {}
         for column in (*self._further, *self.columns.of_bytes):
-            name, value = re.sub(r"[^\w-]", "_", column.lower()), record.get(column)
+            name = re.sub(r"[^\w-]", "_", column.lower())
+            value = record.get(column)
             files: Sequence[str | bytes] = bytes_in(value)
             if not files and column in self._further:
                 files = texts_in(value)
@@ -206,9 +211,11 @@ class RecordMembers:
         if self.columns.with_lists.intersection(self._captions):
             yield "Where a row has several captions, the first became the txt. All are in the json"
         unread = [c for c in self.columns.of_files if c not in (*self.paths, *self._further)]
-        if missing := [column for column in unread if column not in self._outside]:
+        missing = [column for column in unread if column not in self._outside]
+        outside = [column for column in unread if column in self._outside]
+        if missing:
             yield f"The files in {missing} were not found, so only their names are in the json"
-        if outside := [column for column in unread if column in self._outside]:
+        if outside:
             yield (
                 f"The files in {outside} are outside the dataset, so only their names are in the "
                 "json. To read them, add their folder to storage['trusted']"

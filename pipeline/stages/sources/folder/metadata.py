@@ -55,8 +55,10 @@ class MetadataRows:
                 yield record
 
         self._firsts.append(len(self.texts))
-        self.lists.append(listed := RecordMembers(source, kept(), options, folder.url))
-        if embedded := listed.columns.of_bytes:
+        listed = RecordMembers(source, kept(), options, folder.url)
+        self.lists.append(listed)
+        embedded = listed.columns.of_bytes
+        if embedded:
             raise DataError(f"{source.name} has bytes in {embedded}. Read it with read_records().")
         return listed
 
@@ -75,24 +77,33 @@ class MetadataRows:
         listed, record = self.list_of(row), self.record(row)
         added = listed.further_files(record, listed.file_of(record, row))
         added |= listed.text_members(record)
-        own = {f"metadata.{n}" if n in files else n: v for n, v in added.items() if n != "txt"}
-        return {**files, **own, "txt": files.get("txt", added.get("txt", b""))}
+        caption = added.pop("txt", b"")
+        members = dict(files)
+        for field, member in added.items():
+            members[f"metadata.{field}" if field in files else field] = member
+        members.setdefault("txt", caption)
+        return members
 
 
 class Metadata:
     """Matches metadata rows to files. A file's number is its position in the sorted `names`."""
 
     def __init__(self, folder: Location, names: Sequence[str], options: ListOptions) -> None:
-        self.rows, self.notes = MetadataRows(), list[str]()
+        self.rows = MetadataRows()
+        self.notes: list[str] = []
         self.own_files: set[int] = set()  # the numbers of the metadata files
         self.is_further = bytearray(len(names))  # by file: a row names it as an extra file
         self.has_caption = bytearray()  # by row
-        self.unmatched, self.first_unmatched = 0, ""
-        self._names, self._start = names, beside(folder.url, "x")[:-1]
+        self.unmatched = 0
+        self.first_unmatched = ""
+        self._names = names
+        self._start = beside(folder.url, "x")[:-1]  # of the URL of every file in the folder
         # Each file's rows form a linked list, from its last row backwards.
-        self._last_row, self._row_before = array("i", [NO_ROW]) * len(names), array("i")
+        self._last_row = array("i", [NO_ROW]) * len(names)
+        self._row_before = array("i")
         for number in _metadata_among(names):
-            first, doubts = len(self.rows.texts), list[str]()
+            first = len(self.rows.texts)
+            doubts: list[str] = []
             listed = self.rows.read(folder, names[number], options, doubts)
             count = len(self.rows.texts) - first
             self.has_caption += bytes(count)
@@ -115,10 +126,12 @@ class Metadata:
                 where = f"the row of {listed.source.name} for {redacted(path)}"
                 self.first_unmatched = self.first_unmatched or where
                 continue
-            self._row_before[row], self._last_row[image] = self._last_row[image], row
+            self._row_before[row] = self._last_row[image]
+            self._last_row[image] = row
             self.has_caption[row] = bool(listed.caption_of(record))
             for further in listed.further_files(record, path).values():
-                if (number := self._number_at(str(further))) is not None:
+                number = self._number_at(str(further))
+                if number is not None:
                     self.is_further[number] = True
 
     def _number_of(self, name: str) -> int | None:
@@ -126,9 +139,12 @@ class Metadata:
         return number if number < len(self._names) and self._names[number] == name else None
 
     def _number_at(self, url: str) -> int | None:
-        spellings = (url, url.replace("\\", "/"))
-        names = (own[len(self._start) :] for own in spellings if own.startswith(self._start))
-        return next((number for number in map(self._number_of, names) if number is not None), None)
+        for spelling in (url, url.replace("\\", "/")):
+            if spelling.startswith(self._start):
+                number = self._number_of(spelling.removeprefix(self._start))
+                if number is not None:
+                    return number
+        return None
 
     def rows_of(self, number: int) -> list[int]:
         rows, row = [], self._last_row[number]

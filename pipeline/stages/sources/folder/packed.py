@@ -18,7 +18,8 @@ class Packed:
     """
 
     def __init__(self) -> None:
-        self.data, self._ends = bytearray(), array("Q", [0])
+        self.data = bytearray()
+        self._ends = array("Q", [0])
 
     def append(self, text: str) -> None:
         self.data += text.encode(errors="surrogatepass")
