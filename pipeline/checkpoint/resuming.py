@@ -9,8 +9,8 @@ from pipeline.chain.declarations import DORMANT, ORIGINS, STEPS, Change, Decisio
 from pipeline.chain.links import Link, all_links, decide, routes, source_of
 from pipeline.chain.position import Position
 from pipeline.chain.traits import NOTHING
-from pipeline.checkpoint.changes import Changes
 from pipeline.checkpoint.fingerprint import Fingerprint, differences
+from pipeline.checkpoint.resharding.changes import Changes
 from pipeline.checkpoint.resharding.matching import match_sources, relaxing, saved_sources
 from pipeline.checkpoint.resharding.parking import PutBack, parked_in, states_in, with_source
 from pipeline.checkpoint.resharding.reassigning import Resharder

@@ -13,8 +13,8 @@ from pipeline.base.batch_address import BatchAddress, Marked, unmarked
 from pipeline.base.errors import StateError
 from pipeline.base.sample import BUCKET, ShardPass, without_version
 from pipeline.chain.declarations import DORMANT, Decisions
-from pipeline.checkpoint.columns import Columns, ShardTable, as_row, with_quoted_columns
 from pipeline.checkpoint.fingerprint import Fingerprint
+from pipeline.checkpoint.stored_buffers import Columns, ShardTable, as_row, with_quoted_columns
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.runtime.buffer import NO_ADDRESS_HELD
 from pipeline.runtime.context import Counts, StageState

@@ -14,7 +14,7 @@ from pipeline.base.sample import ShardSlice
 from pipeline.chain.declarations import State
 from pipeline.chain.links import Link, all_links, is_within, routes, source_of
 from pipeline.chain.traits import BATCHES
-from pipeline.checkpoint.changes import Changes
+from pipeline.checkpoint.resharding.changes import Changes
 from pipeline.checkpoint.resharding.undelivered import Destination, Held
 from pipeline.checkpoint.stored import Checkpoint
 from pipeline.checkpoint.tracking import ReaderState, states_of

@@ -9,8 +9,8 @@ from pipeline.base.errors import StateError
 from pipeline.chain.declarations import Change, Decisions
 from pipeline.chain.links import Link, all_links
 from pipeline.chain.position import Position
-from pipeline.checkpoint.changes import Changes
 from pipeline.checkpoint.resharding.census import reading_order
+from pipeline.checkpoint.resharding.changes import Changes
 from pipeline.checkpoint.resharding.global_batches import OutstandingSlices
 from pipeline.checkpoint.resharding.homes import Homes
 from pipeline.checkpoint.resharding.parking import PARKED, park, park_downstream, without_downstream

@@ -15,7 +15,7 @@ from pipeline.base.sample import ShardSlice, without_version
 from pipeline.chain.declarations import Decisions, ListingStage, State
 from pipeline.chain.links import Link, all_links
 from pipeline.chain.position import Position
-from pipeline.checkpoint.changes import Changes
+from pipeline.checkpoint.resharding.changes import Changes
 from pipeline.checkpoint.stored import Checkpoint
 from pipeline.checkpoint.tracking import ReaderState, WorkerState, start_of_next_epoch
 from pipeline.runtime.buffer import NO_ADDRESS_HELD

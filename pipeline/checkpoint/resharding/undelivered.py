@@ -9,8 +9,8 @@ import numpy as np
 from pipeline.base.batch_address import first_leaf
 from pipeline.base.sample import ShardSlice
 from pipeline.chain.position import Position
-from pipeline.checkpoint.columns import Columns
 from pipeline.checkpoint.resharding.census import Census, Rows
+from pipeline.checkpoint.stored_buffers import Columns
 
 _NOWHERE = 0  # the destination number for shards whose source is gone
 
