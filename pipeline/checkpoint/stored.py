@@ -5,30 +5,32 @@ import json
 import re
 import zlib
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from pipeline.base.batch_address import BatchAddress, Marked, unmarked
 from pipeline.base.errors import StateError
-from pipeline.base.sample import BUCKET, ShardPass, without_version
+from pipeline.base.sample import ShardPass, without_version
 from pipeline.chain.declarations import DORMANT, Decisions
 from pipeline.checkpoint.fingerprint import Fingerprint
-from pipeline.checkpoint.stored_buffers import Columns, ShardTable, as_row, with_quoted_columns
+from pipeline.checkpoint.stored_buffers import (
+    SIGNS_OF_DAMAGE,
+    SavedBuffer,
+    stored_buffer,
+    with_quoted_columns,
+)
 from pipeline.checkpoint.tracking import ReaderState
-from pipeline.runtime.buffer import NO_ADDRESS_HELD
 from pipeline.runtime.context import Counts, StageState
 
 # A rank's own state keeps the older version, so that earlier releases can still load it.
-_MARKER, _OWN_VERSION, _GATHERED_VERSION = "wds_pipeline_state", 1, 2
+_OWN_VERSION, _GATHERED_VERSION = 1, 2
+_MARKER = "wds_pipeline_state"
 # These limit decompression, so that a small, malicious state cannot use up all memory.
-_ALWAYS_ALLOWED_BYTES, _LARGEST_RATIO = 16 << 20, 64
-# The keys of a `Checkpoint`'s first fields, which need no conversion.
+_ALWAYS_ALLOWED_BYTES = 16 << 20
+_LARGEST_RATIO = 64
+# The fields of a `Checkpoint` that need no conversion. `check_one_run` relies on their order.
 _PLAIN_KEYS = ("rank", "world_size", "ranks_per_node", "fingerprint", "epoch", "step", "turn")
-_SIGNS_OF_DAMAGE = (
-    *(ValueError, TypeError, LookupError, AttributeError),
-    *(OverflowError, StopIteration, zlib.error),
-)
 
 
 class Parked(NamedTuple):
@@ -54,7 +56,7 @@ class Checkpoint(NamedTuple):
     counts: Counts
     readers: list[ReaderState]  # one per worker, or a single one under the late split
     decisions: Decisions | None  # None if the Loader had not begun
-    lists: dict[str, Any]  # see `listed.py`
+    lists: dict[str, Any]  # see `share_of_lists`
     parked: list[Parked]
 
     @property
@@ -68,6 +70,24 @@ class Relaxing(NamedTuple):
 
     sources: dict[str, str]  # new names for the sources in addresses
     convert: Callable[[Checkpoint], Checkpoint]  # makes all other changes
+
+
+def bare_checkpoint(epoch: int, readers: list[ReaderState]) -> Checkpoint:
+    """Returns a checkpoint that has nothing but its readers' states."""
+    return Checkpoint(
+        rank=0,
+        world_size=1,
+        ranks_per_node=None,
+        fingerprint={},
+        epoch=epoch,
+        step=0,
+        turn=0,
+        counts={},
+        readers=readers,
+        decisions=None,
+        lists={},
+        parked=[],
+    )
 
 
 def progress_of(checkpoint: Checkpoint) -> tuple[float, ...]:
@@ -96,22 +116,20 @@ def as_text(checkpoint: Checkpoint, omit_readers: bool = False) -> str:
     `omit_readers` leaves out the readers' states and the lists. Use it only in a gathered state,
     where decoding takes them from rank 0.
     """
-    table: dict[ShardPass, int] = {}
-    readers = [
-        {name: _stored_stage(name, own, table) for name, own in reader.items()}
-        for reader in ([] if omit_readers else checkpoint.readers)
-    ]
-    document = {
-        **dict(zip(_PLAIN_KEYS, checkpoint, strict=False)),
-        "counts": list(checkpoint.counts.items()),
-        "readers": readers,
-        "decisions": checkpoint.decisions,
-        "lists": {} if omit_readers else checkpoint.lists,
-        "parked": checkpoint.parked,
-        "visits": list(zip(*(shard.stored() for shard in table), strict=True)),
-    }
+    if omit_readers:
+        checkpoint = checkpoint._replace(readers=[], lists={})
+    shards: dict[ShardPass, int] = {}
+    document = {key: getattr(checkpoint, key) for key in _PLAIN_KEYS}
+    document["counts"] = list(checkpoint.counts.items())
+    document["readers"] = [_stored_reader(reader, shards) for reader in checkpoint.readers]
+    document["decisions"] = checkpoint.decisions
+    document["lists"] = checkpoint.lists
+    document["parked"] = checkpoint.parked
+    rows = [shard.stored() for shard in shards]
+    document["visits"] = list(zip(*rows, strict=True))
     body = _as_json(document)
-    if len(body) > _largest_body(packed := zlib.compress(body, 3)):
+    packed = zlib.compress(body, 3)
+    if len(body) > _largest_body(packed):
         packed = zlib.compress(body, 0)  # uncompressed, so that it passes the limit when loaded
     text = base64.b64encode(packed).decode()
     return f"{_digest(text)}:{text}"
@@ -128,43 +146,13 @@ def _as_list(value: Any) -> list[int]:
     return value.tolist()
 
 
-def _stored_stage(name: str, own: StageState, table: dict[ShardPass, int]) -> list[Any]:
-    buffers: dict[str, Any] = {}
-    for buffer, addresses in own.buffers.items():
-        if {*map(type, addresses)}.isdisjoint((BatchAddress, Marked)):
-            buffers[buffer] = _columns(name, addresses, table)
-        else:
-            leaves: list[Any] = []
-            nests = [_stored_nest(address, leaves) for address in addresses]
-            buffers[buffer] = {"nests": nests, "columns": _columns(name, leaves, table)}
-    return [own.state | {"held": own.held} if buffers else own.state, buffers]
-
-
-def _stored_nest(address: Any, leaves: list[Any]) -> dict[str, Any]:
-    if type(address) is BatchAddress:
-        members = [_stored_nest(member, leaves) for member in address.members]
-        return {"collated" if address.is_collated else "list": members}
-    leaves.append(unmarked(address))
-    return address.marks if type(address) is Marked else {}
-
-
-def _nest(stored: dict[str, Any], leaves: Iterator[Any]) -> Any:
-    if (members := stored.get("list", stored.get("collated"))) is not None:
-        return BatchAddress(tuple([_nest(m, leaves) for m in members]), "collated" in stored)
-    if isinstance(stored.get(BUCKET), list):
-        stored[BUCKET] = tuple(stored[BUCKET])
-    return Marked(next(leaves), stored) if stored else next(leaves)
-
-
-def _columns(name: str, addresses: Sequence[Any], table: dict[ShardPass, int]) -> list[Any]:
-    if not all(addresses):
-        raise StateError(f"{name} {NO_ADDRESS_HELD}")
-    if not addresses:
-        return []
-    first, *others = zip(*map(as_row, addresses), strict=True)
-    by_identity = {id(shard): shard for shard in first}  # hashing each one would be slow
-    numbers = {key: table.setdefault(shard, len(table)) for key, shard in by_identity.items()}
-    return [[numbers[id(shard)] for shard in first], *others]
+def _stored_reader(reader: ReaderState, shards: dict[ShardPass, int]) -> dict[str, Any]:
+    stages = {}
+    for name, own in reader.items():
+        buffers = {key: stored_buffer(name, held, shards) for key, held in own.buffers.items()}
+        state = own.state | {"held": own.held} if buffers else own.state
+        stages[name] = [state, buffers]
+    return stages
 
 
 def _largest_body(packed: bytes) -> int:
@@ -182,7 +170,9 @@ class Checkpoints(Sequence[Checkpoint]):
     """
 
     def __init__(self, texts: dict[int, str], relax: Relaxing | None, is_gathered: bool) -> None:
-        self._texts, self._relax, self.is_gathered = texts, relax, is_gathered
+        self._texts = texts
+        self._relax = relax
+        self.is_gathered = is_gathered
         self.ranks = sorted(texts)
 
     def __len__(self) -> int:
@@ -237,7 +227,8 @@ def decode(states: Any, relax: Relaxing | None = None) -> Checkpoints:
                 f"{_GATHERED_VERSION}. Upgrade wds-pipeline."
             )
         if version == _GATHERED_VERSION:
-            gathered, is_gathered = str(state.get("ranks", "")).split(), True
+            is_gathered = True
+            gathered = str(state.get("ranks", "")).split()
             state = {f"rank_{rank}": text for rank, text in enumerate(gathered)}
         for key, text in state.items():
             if str(key).startswith("rank_") and texts.setdefault(key, text) != text:
@@ -266,56 +257,60 @@ def _head(stored: str, size: int) -> bytes:
 
 def _decoded(rank: int, stored: str, relax: Relaxing | None) -> Checkpoint:
     try:
-        packed, unpacker = base64.b64decode(stored.partition(":")[2]), zlib.decompressobj()
+        packed = base64.b64decode(stored.partition(":")[2])
+        unpacker = zlib.decompressobj()
         body = unpacker.decompress(packed, _largest_body(packed))
         if unpacker.unconsumed_tail:
             raise ValueError("it unpacks to far more than a state of its size can hold")
-        document = json.loads(with_quoted_columns(body))
-        if relax and (shard_columns := document["visits"]):
-            shard_columns[0] = [relax.sources.get(name, name) for name in shard_columns[0]]
-            shard_columns[-1] = list(map(without_version, shard_columns[-1]))
-        table = ShardTable(document["visits"])
-        counts = {tuple(k) if isinstance(k, list) else k: n for k, n in document["counts"]}
-        readers = [
-            {name: _stage(own, table) for name, own in reader.items()}
-            for reader in document["readers"]
-        ]
-        plain = [document[key] for key in _PLAIN_KEYS]
-        decisions, lists = document.get("decisions", {}), document.get("lists", {})
-        parked = [Parked(*entry) for entry in document.get("parked", ())]
-        checkpoint = Checkpoint._make([*plain, counts, readers, decisions, lists, parked])
+        checkpoint = _from_document(json.loads(with_quoted_columns(body)), relax)
         if checkpoint.rank != rank or not _is_sound(checkpoint):
             raise ValueError("it has an invalid rank, counter or fingerprint")
-        if relax:
-            checkpoint = relax.convert(checkpoint)
-    except _SIGNS_OF_DAMAGE as error:
+        return relax.convert(checkpoint) if relax else checkpoint
+    except (*SIGNS_OF_DAMAGE, zlib.error) as error:
         raise StateError(f"The state of rank_{rank} is damaged: {error}") from None
     except (RecursionError, MemoryError):
         raise StateError(
             f"The state of rank_{rank} is damaged: it is too deep or too large"
         ) from None
-    return checkpoint
 
 
-def _is_sound(checkpoint: Checkpoint) -> bool:
-    c = checkpoint
-    return (
-        all(type(n) is int and n >= 0 for n in (c.rank, c.world_size, c.epoch, c.step, c.turn))
-        and c.rank < c.world_size
-        and c.turn < max(1, len(c.readers))
-        and all(isinstance(arguments, dict) for arguments in c.fingerprint.values())
-        and all(isinstance(decided, dict) for decided in (c.decisions or {}).values())
+def _from_document(document: dict[str, Any], relax: Relaxing | None) -> Checkpoint:
+    shards = cache(partial(_shards_in, document["visits"], relax))
+    return Checkpoint(
+        **{key: document[key] for key in _PLAIN_KEYS},
+        counts={tuple(key) if isinstance(key, list) else key: n for key, n in document["counts"]},
+        readers=[_reader(stages, shards) for stages in document["readers"]],
+        decisions=document.get("decisions", {}),
+        lists=document.get("lists", {}),
+        parked=[Parked(*entry) for entry in document.get("parked", ())],
     )
 
 
-def _stage(stored: Any, table: ShardTable) -> StageState:
-    state, buffers = stored
-    held, addresses = state.pop("held", 0), {b: _addresses(buffers[b], table) for b in buffers}
-    return StageState(state, addresses, held)
+def _shards_in(columns: list[list[Any]], relax: Relaxing | None) -> list[ShardPass]:
+    """Returns the shards that a state's buffers refer to by number."""
+    sources, names, passes, sizes, tags = columns
+    if relax:
+        sources = [relax.sources.get(source, source) for source in sources]
+        tags = list(map(without_version, tags))
+    rows = zip(sources, map(tuple, names), array("Q", passes), sizes, tags, strict=True)
+    return [ShardPass(*row) for row in rows]
 
 
-def _addresses(stored: Any, table: ShardTable) -> Sequence[Any]:
-    if isinstance(stored, dict):
-        leaves = iter(_addresses(stored["columns"], table))
-        return [_nest(nest, leaves) for nest in stored["nests"]]
-    return Columns(stored, table) if stored else []
+def _reader(stages: dict[str, Any], shards: Callable[[], list[ShardPass]]) -> ReaderState:
+    reader = {}
+    for name, (state, stored) in stages.items():
+        buffers = {key: SavedBuffer(held, shards) if held else [] for key, held in stored.items()}
+        num_held = state.pop("held", 0)
+        reader[name] = StageState(state, buffers, num_held)
+    return reader
+
+
+def _is_sound(saved: Checkpoint) -> bool:
+    counters = saved.rank, saved.world_size, saved.epoch, saved.step, saved.turn
+    return (
+        all(type(counter) is int and counter >= 0 for counter in counters)
+        and saved.rank < saved.world_size
+        and saved.turn < max(1, len(saved.readers))
+        and all(isinstance(arguments, dict) for arguments in saved.fingerprint.values())
+        and all(isinstance(decided, dict) for decided in (saved.decisions or {}).values())
+    )

@@ -1,20 +1,19 @@
-"""A saved buffer's addresses, which are stored as columns and parsed only when needed."""
+"""How a state stores the addresses in a buffer: as columns, which are parsed only when needed."""
 
+import json
 import re
 from array import array
-from collections.abc import Iterator, Sequence
-from functools import cache
-from itertools import starmap
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from pipeline.base.batch_address import BatchAddress, Marked, unmarked
 from pipeline.base.errors import StateError
-from pipeline.base.sample import ShardPass, ShardSlice, uid_of
+from pipeline.base.sample import BUCKET, ShardPass, ShardSlice
 from pipeline.base.threads import lazy
-from pipeline.checkpoint.resharding.census import PASS_BITS
+from pipeline.runtime.buffer import NO_ADDRESS_HELD
 
+# What parsing a damaged state may raise.
+SIGNS_OF_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, StopIteration)
 _SAMPLE_COLUMNS = 4  # a shard's address has more; those added after release 0.1 have defaults
 _LENGTH_BITS = 40  # a sample's checksum, if it has one, is stored above these bits of its length
 # Matches the buffers that can grow large. Nothing else in a state has lists of numbers under these
@@ -22,105 +21,119 @@ _LENGTH_BITS = 40  # a sample's checksum, if it has one, is stored above these b
 _LARGE_BUFFER = re.compile(rb'("(?:held|backlog|reservoir|user:\w*)":)\[\[(\d[^"]*)\]\]')
 
 
-def with_quoted_columns(body: bytes) -> bytes:
-    """Turns a state's long JSON columns into strings, which numpy parses five times as fast."""
-    return _LARGE_BUFFER.sub(lambda m: b'%b["%b"]' % (m[1], m[2].replace(b"],[", b'","')), body)
+def stored_buffer(stage: str, addresses: Sequence[Any], shards: dict[ShardPass, int]) -> Any:
+    """Returns a buffer as plain data. It adds the buffer's shards to `shards`, with a number."""
+    if set(map(type, addresses)).isdisjoint((BatchAddress, Marked)):
+        return _columns(stage, addresses, shards)
+    leaves: list[Any] = []
+    nests = [_stored_nest(address, leaves) for address in addresses]
+    return {"nests": nests, "columns": _columns(stage, leaves, shards)}
 
 
-class ShardTable:
-    """The shards that a state refers to, by number."""
-
-    def __init__(self, stored: list[list[Any]]) -> None:
-        if len({*map(len, stored)}) > 1:
-            raise ValueError("the columns of its shard list differ in length")
-        sources, names, passes, sizes, tags = stored or [[]] * 5
-        self._columns: Any = sources, list(map(tuple, names)), passes, sizes, tags
-        self._made: dict[int, ShardPass] = {}
-        self.sources = list(dict.fromkeys(sources))
-        numbers = {source: number for number, source in enumerate(self.sources)}
-        self.source_numbers = np.fromiter(map(numbers.__getitem__, sources), np.intp)
-        self.uids = np.fromiter(map(uid_of, *self._columns[:2]), np.uint64)
-        self.passes = np.frombuffer(array("Q", passes), np.uint64)
-        if max(passes, default=0) >> PASS_BITS:
-            raise ValueError("a pass number is out of range")
-
-    def __getitem__(self, number: int) -> ShardPass:
-        if number not in self._made:
-            self._made[number] = ShardPass(*(column[number] for column in self._columns))
-        return self._made[number]
+def _stored_nest(address: Any, leaves: list[Any]) -> dict[str, Any]:
+    if type(address) is BatchAddress:
+        members = [_stored_nest(member, leaves) for member in address.members]
+        return {"collated" if address.is_collated else "list": members}
+    leaves.append(unmarked(address))
+    return address.marks if type(address) is Marked else {}
 
 
-class Columns(Sequence[Any]):
-    """One saved buffer, as a sequence of addresses.
-
-    Only the shard and offset columns are parsed up front. For most buffers, a resume on a different
-    layout needs nothing else.
-    """
-
-    def __init__(self, stored: list[list[int] | str], table: ShardTable) -> None:
-        if not _SAMPLE_COLUMNS <= len(stored) <= len(ShardSlice._fields):
-            raise ValueError(f"a buffer has {len(stored)} columns")
-        self._stored, self.table = stored, table
-        self.numbers, self.offsets = _parsed(stored[:2])
-        self.sources = table.source_numbers[self.numbers]
-
-    @lazy
-    def _rows(self) -> NDArray[np.int64]:
-        try:
-            return _parsed(self._stored).T
-        except (ValueError, TypeError, OverflowError) as error:
-            raise StateError(f"The state is damaged: {error}") from None
-
-    def __len__(self) -> int:
-        return len(self.offsets)
-
-    def __getitem__(self, row: Any) -> Any:
-        return self._address(*self._rows[row].tolist())
-
-    def __iter__(self) -> Iterator[Any]:
-        return starmap(self._address, self._rows.tolist())
-
-    def __repr__(self) -> str:
-        return repr(list(self))
-
-    def _address(self, number: int, *where: int) -> Any:
-        return _as_address(self.table[number], *where)
-
-    def examples(self) -> Iterator[tuple[int, Any]]:
-        """Yields each source's number and a dummy address from it, in order of first occurrence."""
-        zeros = [0] * (len(self._stored) - 1)
-        for source in dict.fromkeys(self.sources.tolist()):
-            yield source, _as_address(_any_shard(self.table.sources[source]), *zeros)
+def _columns(stage: str, addresses: Sequence[Any], shards: dict[ShardPass, int]) -> list[Any]:
+    if not all(addresses):
+        raise StateError(f"{stage} {NO_ADDRESS_HELD}")
+    if not addresses:
+        return []
+    first, *others = zip(*map(_as_row, addresses), strict=True)
+    by_identity = {id(shard): shard for shard in first}  # hashing each one would be slow
+    numbers = {key: shards.setdefault(shard, len(shards)) for key, shard in by_identity.items()}
+    return [[numbers[id(shard)] for shard in first], *others]
 
 
-@cache
-def _any_shard(source: str) -> ShardPass:
-    return ShardPass(source, (), 0)
-
-
-def as_row(address: Any) -> Any:
-    """Returns an address as its stored columns have it."""
+def _as_row(address: Any) -> Any:
     if type(address) is ShardSlice or len(address) == _SAMPLE_COLUMNS:
         return address
     shard, offset, length, number, checksum = address
     return shard, offset, length | checksum << _LENGTH_BITS, number
 
 
-def _as_address(*row: Any) -> Any:
-    if len(row) != _SAMPLE_COLUMNS:
-        return ShardSlice(*row)
-    checksum, length = divmod(row[2], 1 << _LENGTH_BITS)
-    return (row[0], row[1], length, row[3], checksum) if checksum > 0 else row
+def with_quoted_columns(body: bytes) -> bytes:
+    """Turns the long columns in a state's JSON into strings, so that loading it skips them."""
+
+    def quoted(match: re.Match[bytes]) -> bytes:
+        key, columns = match.groups()
+        return b'%b["%b"]' % (key, columns.replace(b"],[", b'","'))
+
+    return _LARGE_BUFFER.sub(quoted, body)
 
 
-def _parsed(columns: list[list[int] | str]) -> NDArray[np.int64]:
-    """Returns the columns as one array. Raises on non-integers, or if their lengths differ."""
-    return np.array([_from_text(c) if isinstance(c, str) else array("q", c) for c in columns])
+class SavedBuffer(Sequence[Any]):
+    """The addresses in one stored buffer.
+
+    Its length is known without parsing them. On a new layout, a rank needs nothing else from the
+    buffers that go to other ranks.
+    """
+
+    def __init__(self, stored: Any, shards: Callable[[], list[ShardPass]]) -> None:
+        self._shards = shards
+        if isinstance(stored, dict):
+            self._nests, self._columns = stored["nests"], stored["columns"]
+            self._length = len(self._nests)
+        else:
+            self._nests, self._columns = None, stored
+            first = stored[0]
+            self._length = first.count(",") + 1 if isinstance(first, str) else len(first)
+        if not _SAMPLE_COLUMNS <= len(self._columns) <= len(ShardSlice._fields):
+            raise ValueError(f"a buffer has {len(self._columns)} columns")
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._addresses[at]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._addresses)
+
+    def __repr__(self) -> str:
+        return repr(self._addresses)
+
+    @lazy
+    def _addresses(self) -> list[Any]:
+        try:
+            addresses = _parsed(self._columns, self._shards())
+            if self._nests is None:
+                return addresses
+            leaves = iter(addresses)
+            return [_nest(nest, leaves) for nest in self._nests]
+        except (*SIGNS_OF_DAMAGE, RecursionError) as error:
+            raise StateError(f"The state is damaged: {error}") from None
 
 
-def _from_text(column: str) -> NDArray[np.int64]:
-    # Older versions of numpy stop at a non-integer without raising, and so miss the added 0.
-    numbers = np.fromstring(f"{column},0", np.int64, sep=",")
-    if len(numbers) != column.count(",") + 2:
-        raise ValueError("a buffer has a value that is not an integer")
-    return numbers[:-1]
+def _parsed(columns: list[Any], shards: list[ShardPass]) -> list[Any]:
+    numbers, *others = map(_integers, columns)
+    rows = zip([shards[number] for number in numbers], *others, strict=True)
+    if len(columns) > _SAMPLE_COLUMNS:
+        return [ShardSlice(*row) for row in rows]
+    return [_sample_address(*row) for row in rows]
+
+
+def _integers(column: list[int] | str) -> Sequence[int]:
+    """Raises unless all values are integers."""
+    return array("q", json.loads(f"[{column}]") if isinstance(column, str) else column)
+
+
+def _sample_address(shard: ShardPass, offset: int, stored_length: int, number: int) -> Any:
+    checksum, length = divmod(stored_length, 1 << _LENGTH_BITS)
+    if checksum > 0:
+        return shard, offset, length, number, checksum
+    return shard, offset, stored_length, number
+
+
+def _nest(stored: dict[str, Any], leaves: Iterator[Any]) -> Any:
+    members = stored.get("list", stored.get("collated"))
+    if members is not None:
+        nested = [_nest(member, leaves) for member in members]
+        return BatchAddress(tuple(nested), is_collated="collated" in stored)
+    if isinstance(stored.get(BUCKET), list):
+        stored[BUCKET] = tuple(stored[BUCKET])
+    return Marked(next(leaves), stored) if stored else next(leaves)

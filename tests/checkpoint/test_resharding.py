@@ -5,7 +5,8 @@ import json
 import random
 import tracemalloc
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import chain
 
 import pytest
 import webdataset as wds
@@ -13,9 +14,10 @@ import webdataset as wds
 import pipeline as wp
 from pipeline.base.batch_address import BatchAddress, Marked
 from pipeline.base.sample import BUCKET, REPEAT, ShardPass, ShardSlice
-from pipeline.checkpoint import stored
+from pipeline.checkpoint import stored, stored_buffers
 from pipeline.checkpoint.stored import decode, encode
 from pipeline.runtime.context import StageState
+from tests.support.breadth import LONG
 from tests.support.data import ranks, samples_of, take, write_shards
 
 
@@ -45,7 +47,6 @@ def assigned(data, states, rank, world_size, workers):
 
 def random_buffers(rng, shards, start):
     def shard(source):
-        # Two versions of a shard have the same sort key, which tests how ties are broken.
         return ShardPass(source, (f"{rng.randrange(shards)}.tar",), rng.randrange(2), 9, tag)
 
     def sample():
@@ -72,49 +73,67 @@ def random_buffers(rng, shards, start):
     return dict(rng.sample([*stages, ("shuffle", held)], 3))
 
 
-def assigned_by_sorting(by_rank, rank, world_size, workers):
-    """The reference: gathers all addresses, sorts them, and cuts the list into shares."""
-    work = defaultdict(list)
-    for old in (old for worker in zip(*by_rank, strict=True) for old in worker):
-        for name, item in (
-            (name, item) for own in old.values() for name, held in own.items() for item in held
-        ):
-            for address, marks in item.members if name == "user:x" else [(item, {})]:
-                if name != "reservoir" and address[0].source != "gone":
+def sent_back(by_rank):
+    """Returns all addresses that must re-enter the chain, by the buffer that takes them."""
+    work = defaultdict(Counter)
+    for old in chain.from_iterable(by_rank):
+        for name, held in chain.from_iterable(own.items() for own in old.values()):
+            for item in held:
+                for address, marks in item.members if name == "user:x" else [(item, {})]:
                     to = "mix", f"backlog:{address[0].source}"
                     if isinstance(address, ShardSlice):
                         to = f"{address[0].source}/read_tars", "waiting"
-                    work[to] += [address] * (REPEAT not in marks)
-    readers, count = [{} for _ in range(workers)], workers * world_size
-    for shift, (to, addresses) in enumerate(work.items()):
-        addresses.sort(key=lambda a: (a[0].pass_number, a[0].uid, *a[1:]))
-        for worker, reader in enumerate(readers):
-            n, total = (worker * world_size + rank + shift) % count, len(addresses)
-            run = slice(total * n // count, total * (n + 1) // count)
-            reader[to] = addresses[slice(n, None, count) if to[1] == "waiting" else run]
-    return readers
+                    if name != "reservoir" and address[0].source != "gone" and REPEAT not in marks:
+                        work[to][address] += 1
+    return work
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(40))
-def test_each_reader_gets_what_sorting_all_addresses_would_give_it(data, seed):
+@pytest.mark.parametrize("seed", range(40 if LONG else 12))
+def test_each_held_address_goes_to_one_new_reader_in_reading_order(data, seed):
     rng = random.Random(seed)
-    # From 2**40 on, a census's float32 offsets are equal for all of these samples.
-    shards, start, workers = (
-        rng.choice([1, 3, 200]),
-        rng.choice([0, 1 << 34, 1 << 40]),
-        seed % 3 + 1,
-    )
+    shards, start = rng.choice([1, 3, 200]), rng.choice([0, 1 << 34, 1 << 40])
     by_rank = [
-        [random_buffers(rng, shards, start) for _ in range(workers)]
+        [random_buffers(rng, shards, start) for _ in range(seed % 3 + 1)]
         for _ in range(rng.randint(1, 7))
     ]
     states = list(states_of(data, by_rank))
     rng.shuffle(states)
-    world_size = rng.choice([size for size in (1, 2, 5, 300) if size != len(states)])
-    for rank in rng.sample(range(world_size), min(world_size, 3)):
-        layout = rank, world_size, rng.randint(1, 3)
-        assert assigned(data, states, *layout) == assigned_by_sorting(by_rank, *layout)
+    world_size = rng.choice([size for size in (1, 2, 5, 11) if size != len(states)])
+    workers, found = rng.randint(1, 3), defaultdict(Counter)
+    for rank in range(world_size):
+        for reader in assigned(data, states, rank, world_size, workers):
+            for to, addresses in reader.items():
+                assert addresses == sorted(
+                    addresses, key=lambda a: (a[0].pass_number, a[0].uid, *a[1:])
+                )
+                if addresses:
+                    found[to].update(addresses)
+    assert found == sent_back(by_rank)
+
+
+def shares(data, by_rank, world_size, workers):
+    """Returns how many items each new reader gets."""
+    states, sizes = list(states_of(data, by_rank)), []
+    for rank in range(world_size):
+        for reader in assigned(data, states, rank, world_size, workers):
+            sizes.append(sum(map(len, reader.values())))
+    return sizes
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_shares_are_even_however_the_old_readers_held_the_items(data):
+    by_rank = [held_by(0, range(600)), held_by(1, []), held_by(2, range(6))]
+    assert shares(data, by_rank, 2, 3) == [101] * 6
+
+    def one_shard(source, number):
+        return [ShardSlice(ShardPass(source, (f"{number}.tar",), 0))]
+
+    reader = {
+        f"{source}/read_tars": {"open": one_shard(source, 0), "waiting": one_shard(source, 1)}
+        for source in "ab"
+    }
+    assert shares(data, [[reader]], 4, 0) == [1] * 4
 
 
 @pytest.fixture
@@ -131,17 +150,26 @@ def held_by(shard, numbers):
 
 
 @pytest.mark.parametrize("shards", [1, 50])
-def test_a_rank_never_holds_all_addresses(data, shards, decoded):
-    by_rank = [held_by(rank % shards, range(rank, 100_000, 50)) for rank in range(50)]
+def test_a_rank_parses_only_the_buffers_in_its_slice(data, shards, decoded, monkeypatch):
+    by_rank = [held_by(rank % shards, range(rank, 50_000, 50)) for rank in range(50)]
     states, loader = list(states_of(data, by_rank)), wp.Loader(data, rank=20, world_size=49)
-    loader.load_state_dict(states)  # warm up, because numpy imports some modules lazily
+    loader.load_state_dict(states)  # warm up, because some modules are imported lazily
     decoded.clear()
+    parsed, parse = [], stored_buffers._parsed
+
+    def noting(*given):
+        addresses = parse(*given)
+        parsed.append(len(addresses))
+        return addresses
+
+    monkeypatch.setattr(stored_buffers, "_parsed", noting)
     tracemalloc.start()
     loader.load_state_dict(states)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 30 * 100_000  # a tuple of four takes 72 bytes without its numbers
-    assert shards == 1 or len(decoded) <= 1 + 50 + 2  # this rank's share lies in two shards
+    assert peak < 30 * 50_000  # a tuple of four takes 72 bytes without its numbers
+    assert parsed == [1000, 1000]  # this rank's share lies in two old buffers
+    assert len(decoded) <= 1 + 50 + 1 + 2
 
 
 def saved(data, world_size):
@@ -209,7 +237,6 @@ def test_a_state_may_be_any_json(data):
         "[0,-1.5],[0,-1.5],[9,-1.5],[0,-1.5]",
     ],
 )
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # older numpy warns about these
 def test_damaged_columns_are_refused(data, columns, buffer, world_size):
     (state,) = states_of(data, [held_by(0, [0])])
     sound = '"held":[[0],[0],[4096],[0]]'

@@ -4,87 +4,132 @@ That stage is the item's "home": a reading stage, a split or a mix.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from pipeline.base.batch_address import form_of, members_of, samples_at, unmarked
+from pipeline.base.batch_address import first_leaf, form_of, members_of, samples_at, unmarked
 from pipeline.base.sample import ShardSlice
 from pipeline.chain.declarations import State
 from pipeline.chain.links import Link, all_links, is_within, routes, source_of
 from pipeline.chain.traits import BATCHES
 from pipeline.checkpoint.resharding.changes import Changes
-from pipeline.checkpoint.resharding.undelivered import Destination, Held
 from pipeline.checkpoint.stored import Checkpoint
 from pipeline.checkpoint.tracking import ReaderState, states_of
 from pipeline.runtime.buffer import RESERVOIR
 
-T = TypeVar("T")
+UNASSIGNED = -1  # in place of a worker, for items that a split had not yet given to any
 
 
-class _Home(NamedTuple):
+class BufferPlace(NamedTuple):
+    """A buffer of the chain, in one epoch."""
+
+    epoch: int
+    stage: str = ""  # empty for samples that have no place, because their source is gone
+    buffer: str = ""
+
+
+class Held(NamedTuple):
+    """One buffer of one old reader."""
+
+    place: BufferPlace
+    worker: int
+    addresses: Sequence[Any]
+
+
+class Home(NamedTuple):
     link: Link
     may_nest: bool = False  # it may have to yield the item as a batch
     branch: str = ""  # for a mix, the source that the item came from
 
 
+def buffers_in(checkpoint: Checkpoint, staying: Collection[str]) -> Iterator[Held]:
+    """Yields the buffers of the stages that are not `staying`, except for reservoirs."""
+    for worker, old in enumerate(checkpoint.readers):
+        for name, own in old.items():
+            for buffer, addresses in own.buffers.items():
+                if addresses and name not in staying and buffer != RESERVOIR:
+                    yield Held(BufferPlace(checkpoint.epoch, name, buffer), worker, addresses)
+
+
+def last_home(route: list[Link], is_open: Callable[[Link, Link], bool]) -> Home | None:
+    """Returns the last split or mix after the reading stage that is open, or else that stage.
+
+    `is_open(last, link)` says whether `link` may take the item as if it came from `last`.
+    """
+    reading = _reading_stage(route)
+    if reading is None:
+        return None
+    home = Home(reading)
+    for last, link in pairwise(route[route.index(reading) :]):
+        if link.traits.splits and is_open(last, link):
+            home = Home(link, link.flow.may_nest)
+        elif link.branches and is_open(last, link):
+            home = Home(link, last.output.may_nest, last.source)
+    return home
+
+
 class Homes:
     def __init__(self, changes: Changes, checkpoints: Iterable[Checkpoint]) -> None:
-        self._changes, self._old_order, links = changes, list(changes.saved), changes.links
-        self._routes = {route[0].source: route for route in routes(links)}
-        self._states = _distinct_states(links, checkpoints)
+        """`checkpoints` has the states of the old ranks. Their buffers are not needed."""
+        self._changes = changes
+        self._old_order = list(changes.saved)
+        self._routes = {route[0].source: route for route in routes(changes.links)}
+        self._states = _distinct_states(changes.links, checkpoints)
         self._home = cache(self._find_home)
 
-    def buffers(self, checkpoint: Checkpoint, kept: Collection[str]) -> Iterator[Held]:
-        """Yields the buffers of the stages that are not in `kept`, except for reservoirs."""
-        for worker, old in enumerate(checkpoint.readers):
-            for holder, own in old.items():
-                readmit = partial(self._readmit, checkpoint.epoch, holder)
-                for buffer, addresses in own.buffers.items():
-                    if holder not in kept and buffer != RESERVOIR:
-                        yield Held(worker, addresses, readmit)
+    def sent_back(self, buffers: Iterable[Held]) -> Iterator[tuple[BufferPlace, list[Any]]]:
+        """Yields each place at which these items re-enter, latest epoch first, with its items."""
+        by_place: dict[BufferPlace, list[Any]] = defaultdict(list)
+        for held in buffers:
+            for item in held.addresses:
+                for to, addresses in self.readmit(held, item):
+                    by_place[to] += addresses
+        for to in sorted(by_place, key=lambda place: -place.epoch):
+            yield to, sorted(by_place[to], key=_reading_order)
 
-    def _readmit(
-        self, epoch: int, holder: str, address: Any
-    ) -> list[tuple[Destination, list[Any]]]:
-        def home_of(leaf: Any) -> _Home | None:
+    def readmit(self, held: Held, item: Any) -> list[tuple[BufferPlace, list[Any]]]:
+        """Returns where an item of `held` re-enters, and as which addresses.
+
+        A batch from several sources may re-enter at several places.
+        """
+        if held.worker == UNASSIGNED:
+            return [(held.place, [item])]
+        epoch, holder, _ = held.place
+
+        def home_of(leaf: Any) -> Home | None:
             return self._home(epoch, holder, leaf[0].source, type(leaf) is ShardSlice)
 
         found = []
-        for part, home in parts_by_home(address, home_of):
+        for part, home in parts_by_home(item, home_of):
             if home:
                 states = self._states[epoch, home.link.name] if home.may_nest else []
                 buffer, addresses = home.link.stage.readmit(part, states)
-                found.append((Destination(epoch, home.link.name, buffer), addresses))
+                found.append((BufferPlace(epoch, home.link.name, buffer), addresses))
             elif samples_at(part):
-                found.append((Destination(epoch), [part]))
+                found.append((BufferPlace(epoch), [part]))
         return found
 
-    def _find_home(self, epoch: int, holder: str, source: str, is_shard: bool) -> _Home | None:
+    def _find_home(self, epoch: int, holder: str, source: str, is_shard: bool) -> Home | None:
         """Returns the last home that the item has passed, or None if its source is gone.
 
         A mix may never draw from the item's source again, so an item that has left the mix does not
         go back into the source.
         """
+
+        def has_passed(last: Link, link: Link) -> bool:
+            if link.traits.splits:
+                return self._follows(holder, link.name)
+            if is_within(source_of(holder), last.source):
+                return False
+            if not last.output.may_nest:
+                return True
+            states = self._states[epoch, link.name]
+            return self._may_stay_a_batch(last) and link.stage.knows_form(source, states)
+
         route = self._routes.get(source, [])
-        reading = next((link for link in route if link.traits.reads), None)
-        if is_shard:
-            return _home_of_shard(holder, route, reading)
-        if reading is None:
-            return None
-        home = _Home(reading)
-        for last, link in pairwise(route[route.index(reading) :]):
-            if link.traits.splits and self._follows(holder, link.name):
-                home = _Home(link, link.flow.may_nest)
-            elif link.branches and not is_within(source_of(holder), last.source):
-                if not last.output.may_nest:
-                    home = _Home(link, False, last.source)
-                elif self._may_stay_a_batch(last) and link.stage.knows_form(
-                    source, self._states[epoch, link.name]
-                ):
-                    home = _Home(link, True, last.source)
-        return home
+        return _home_of_shard(holder, route) if is_shard else last_home(route, has_passed)
 
     def _may_stay_a_batch(self, last: Link) -> bool:
         """A source makes its batches again if they may differ now, or follow a schedule."""
@@ -103,18 +148,31 @@ class Homes:
         return name not in order or other not in order or order.index(name) >= order.index(other)
 
 
-def _home_of_shard(holder: str, route: list[Link], reading: Link | None) -> _Home | None:
+def _reading_order(address: Any) -> tuple[int, ...]:
+    """Sorts by pass, shard and offset, so that neighbouring samples are read together."""
+    shard_pass, *where = first_leaf(address)
+    return shard_pass.pass_number, shard_pass.uid, *where
+
+
+def _reading_stage(route: list[Link]) -> Link | None:
+    return next((link for link in route if link.traits.reads), None)
+
+
+def _home_of_shard(holder: str, route: list[Link]) -> Home | None:
+    reading = _reading_stage(route)
     split = next((link for link in route if link.traits.splits), None)
     if split is None:
-        return _Home(reading) if reading else None
+        return Home(reading) if reading else None
     if reading is None or holder == split.name:
-        return _Home(split)
+        return Home(split)
     # A shard may skip built-in stages before the reading stage, but not a user's stage.
     has_user_stage = reading.flow.is_split and reading.flow.may_nest
-    return _Home(split if has_user_stage and holder != reading.name else reading)
+    return Home(split if has_user_stage and holder != reading.name else reading)
 
 
-def parts_by_home(address: Any, home_of: Callable[[Any], T | None]) -> list[tuple[Any, T | None]]:
+def parts_by_home(
+    address: Any, home_of: Callable[[Any], Home | None]
+) -> list[tuple[Any, Home | None]]:
     """Pairs an item with its home. A batch whose samples share no home is taken apart.
 
     A batch may mix sources, and each source may re-enter the chain at a different place.
@@ -137,14 +195,11 @@ def forms_at(link: Link, readers: list[ReaderState]) -> list[State]:
 def _distinct_states(
     links: list[Link], checkpoints: Iterable[Checkpoint]
 ) -> dict[tuple[int, str], list[State]]:
-    """Collects the states of the splits and mixes whose items may be batches, by epoch and name.
-
-    Chains without such a stage skip this, and so avoid decoding every rank once more.
-    """
+    """Collects the states of the splits and mixes whose items may be batches, by epoch and name."""
     homes = [link for link in all_links(links) if link.traits.splits or link.branches]
     nesting = [link for link in homes if link.flow.may_nest]
     distinct: dict[tuple[int, str], dict[str, State]] = defaultdict(dict)
-    for checkpoint in checkpoints if nesting else ():
+    for checkpoint in checkpoints:
         for link in nesting:
             states = forms_at(link, checkpoint.readers)
             distinct[checkpoint.epoch, link.name] |= {repr(state): state for state in states}

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from pipeline.base.batch_address import BatchAddress, first_leaf, samples_at
@@ -10,8 +10,22 @@ from pipeline.base.seeds import digest
 from pipeline.chain.declarations import DORMANT, ORIGINS
 from pipeline.chain.links import Link, is_within, source_of
 from pipeline.chain.position import Position
-from pipeline.checkpoint.resharding.homes import forms_at, parts_by_home
-from pipeline.checkpoint.stored import Checkpoint, Parked, Relaxing, as_own_states, as_text, decode
+from pipeline.checkpoint.resharding.homes import (
+    Home,
+    buffers_in,
+    forms_at,
+    last_home,
+    parts_by_home,
+)
+from pipeline.checkpoint.stored import (
+    Checkpoint,
+    Parked,
+    Relaxing,
+    as_own_states,
+    as_text,
+    bare_checkpoint,
+    decode,
+)
 from pipeline.checkpoint.tracking import RankState, ReaderState, put_first
 from pipeline.runtime.buffer import RESERVOIR, is_backlog
 from pipeline.runtime.context import GONE, NO_STATE, Counts
@@ -70,7 +84,7 @@ def park_downstream(saved: Checkpoint, source: str, counts: Counts) -> Parked:
                 counts[PARKED, key] += sum(map(samples_at, items))
         readers.append(own)
     # The text has no rank, so that the copies of a source before the split are equal.
-    downstream = Checkpoint(0, 1, None, {}, saved.epoch, 0, 0, {}, readers, None, {}, [])
+    downstream = bare_checkpoint(saved.epoch, readers)
     return Parked(key, saved.rank, saved.world_size, "", as_text(downstream))
 
 
@@ -144,7 +158,8 @@ def with_source(ours: Checkpoint, source: PutBack, position: Position) -> Checkp
     for part in source.parts:
         _hand_back(part, source, readers, position)
     before, after = RankState(ours.readers, {}), RankState(readers, {})
-    held, counts = after.held - before.held, defaultdict(int, ours.counts)
+    held = after.held - before.held
+    counts = defaultdict(int, ours.counts)
     counted = counts.pop((PARKED, source.key), 0)
     recovered = min(counts[GONE], counted, held + after.backlog - before.backlog)
     counts[GONE] -= recovered
@@ -166,47 +181,35 @@ def _hand_back(
     """Lets the items that the stages after the mix had held enter the chain again."""
     work: dict[tuple[int, str, str], list[Any]] = defaultdict(list)
     for number, (home, item) in enumerate(_downstream_items(parked, source)):
-        forms = forms_at(home, readers) if home.traits.splits and home.flow.may_nest else []
-        buffer, addresses = home.stage.readmit(item, forms)
+        link = home.link
+        forms = forms_at(link, readers) if home.may_nest else []
+        buffer, addresses = link.stage.readmit(item, forms)
         workers: Iterable[int] = range(len(readers))  # before the split, all read everything
-        if home.flow.is_split or home.traits.splits:
+        if link.flow.is_split or link.traits.splits:
             is_ours = parked.rank % position.world_size == position.rank
             workers = [number % len(readers)] if is_ours else []
         for worker in workers:
-            work[worker, home.name, buffer] += addresses
+            work[worker, link.name, buffer] += addresses
     for (worker, stage, buffer), addresses in work.items():
         put_first(addresses, readers[worker], stage, buffer)
 
 
-def _downstream_items(parked: Parked, source: PutBack) -> Iterator[tuple[Link, Any]]:
+def _downstream_items(parked: Parked, source: PutBack) -> Iterator[tuple[Home, Any]]:
     """Yields each item with the stage at which it enters."""
+
+    def is_own_split(last: Link, link: Link) -> bool:
+        # Before such a split, the readers are at different places, so nothing may be added there.
+        return link.traits.splits and link.name in source.resumed.fingerprint
+
     names, homes = {}, {}
     for old_name, route in source.routes.items():
         names[old_name] = route[0].source
-        homes[route[0].source] = _home_on(route, source.resumed.fingerprint)
+        homes[route[0].source] = last_home(route, is_own_split)
     saved = decode(as_own_states({0: parked.downstream}), Relaxing(names, lambda same: same))[0]
     if saved.epoch != source.resumed.epoch:
         return
-    items: list[Any] = []
-    for reader in saved.readers:
-        for own in reader.values():
-            for addresses in own.buffers.values():
-                items += addresses
-    for item in items:
-        for part, home in parts_by_home(item, lambda leaf: homes.get(leaf[0].source)):
-            if home:
-                yield home, part
-
-
-def _home_on(route: list[Link], own_stages: Container[str]) -> Link | None:
-    """Returns the reading stage, or a later split that the source has for itself.
-
-    Before such a split, the readers are at different places, so nothing may be added there.
-    """
-    reading = next((link for link in route if link.traits.reads), None)
-    if reading is None:
-        return None
-    for link in route[route.index(reading) :]:
-        if link.traits.splits and link.name in own_stages:
-            return link
-    return reading
+    for held in buffers_in(saved, staying=()):
+        for item in held.addresses:
+            for part, home in parts_by_home(item, lambda leaf: homes.get(leaf[0].source)):
+                if home:
+                    yield home, part

@@ -56,7 +56,7 @@ def epochs_to_finish(checkpoints: Sequence[Checkpoint]) -> list[int]:
     return epochs
 
 
-class Split:
+class SplitReplay:
     """A split stage and the links before it, which run identically on every reader."""
 
     def __init__(

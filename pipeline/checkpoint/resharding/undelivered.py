@@ -1,136 +1,128 @@
-"""Collects the items that the old readers had not delivered, and finds a new rank's share."""
+"""Finds a new rank's share of the items that the old readers had not delivered."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import cycle, pairwise
+from math import ceil
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from pipeline.base.batch_address import first_leaf
-from pipeline.base.sample import ShardSlice
+from pipeline.base.batch_address import BatchAddress, Marked, members_of, unmarked
+from pipeline.base.sample import BUCKET, FPS, REPEAT
 from pipeline.chain.position import Position
-from pipeline.checkpoint.resharding.census import Census, Rows
-from pipeline.checkpoint.stored_buffers import Columns
+from pipeline.checkpoint.resharding.homes import BufferPlace, Held, Homes
 
-_NOWHERE = 0  # the destination number for shards whose source is gone
-
-
-class Destination(NamedTuple):
-    """The buffer through which an item re-enters the chain, and the item's epoch."""
-
-    epoch: int
-    stage: str = ""  # empty for samples whose source is gone
-    buffer: str = ""
+BuffersOf = Callable[[int], Iterable[Held]]  # decodes the buffers of an old rank
 
 
-# Maps a held item to destinations, each with the addresses to put there. A batch from several
-# sources may have several destinations.
-Readmit = Callable[[Any], list[tuple[Destination, list[Any]]]]
+class Assigned(NamedTuple):
+    """Addresses that one of this rank's workers takes over."""
+
+    worker: int
+    to: BufferPlace
+    addresses: list[Any]
 
 
-class Held(NamedTuple):
-    """One buffer of one old reader."""
+def sizes_of(buffers: Iterable[Held]) -> Counter[BufferPlace]:
+    sizes: Counter[BufferPlace] = Counter()
+    for held in buffers:
+        sizes[held.place] += len(held.addresses)
+    return sizes
 
-    worker: int  # -1 for items that a split had not assigned yet
-    addresses: Sequence[Any]
-    readmit: Readmit
 
+def own_slices(
+    sizes: list[Counter[BufferPlace]], buffers_of: BuffersOf, homes: Homes, position: Position
+) -> Iterator[Assigned]:
+    """Yields this rank's share, latest epoch first. `sizes` has `sizes_of` each old rank.
 
-class Outstanding:
-    """The undelivered items of all old ranks.
-
-    To save memory, it holds only one old rank's addresses at a time. So `assign` asks again for
-    some of the buffers that `count` has seen.
+    The old readers' buffers at one place in the chain are laid end to end, and new reader r of N
+    takes the r-th of N equal slices. Only the old ranks in this rank's slices are decoded.
     """
+    slices = _slices(sizes, position)
+    taken: list[list[Held]] = [[] for _ in range(position.workers)]
+    passed: Counter[BufferPlace] = Counter()  # the items before the buffer at hand
+    for rank, rank_sizes in enumerate(sizes):
+        if not any(_overlaps(slices[at], passed[at], size) for at, size in rank_sizes.items()):
+            passed.update(rank_sizes)
+            continue
+        for held in buffers_of(rank):
+            before = passed[held.place]
+            passed[held.place] += len(held.addresses)
+            for worker, (start, stop) in enumerate(pairwise(slices[held.place])):
+                if _overlaps([start, stop], before, len(held.addresses)):
+                    own = held.addresses[max(0, start - before) : stop - before]
+                    taken[worker].append(held._replace(addresses=own))
+    for worker, buffers in enumerate(taken):
+        for to, addresses in homes.sent_back(buffers):
+            yield Assigned(worker, to, addresses)
 
-    def __init__(self) -> None:
-        self._census = Census()
-        self._numbers: dict[Destination, int] = {}
-        self._of_shards: set[int] = set()
-        self._first_seen: dict[int, tuple[int, int, int]] = {}
-        self._sequence = count()
 
-    def count(self, rank: int, buffers: Iterable[Held]) -> None:
-        """Adds one old rank's buffers. Call it for each rank in order, starting at 0."""
-        self._census.add_rank(self._rows(rank, buffers))
+def _slices(sizes: list[Counter[BufferPlace]], position: Position) -> dict[BufferPlace, list[int]]:
+    """Returns, for each place, where each of this rank's slices starts, and where the last ends."""
+    totals: Counter[BufferPlace] = Counter()
+    for rank_sizes in sizes:
+        totals.update(rank_sizes)
+    readers = position.world_size * position.workers
+    first = position.rank * position.workers
+    own = range(first, first + position.workers + 1)
+    slices = {}
+    carried = 0  # moves the rounding on, so that other readers get the next place's spare items
+    for place, total in totals.items():
+        slices[place] = [(total * reader + carried) // readers for reader in own]
+        carried = (carried + total) % readers
+    return slices
 
-    @property
-    def orphans(self) -> int:
-        """The number of held samples whose source is gone."""
-        return sum(self._census.totals[n] for to, n in self._numbers.items() if not to.stage)
 
-    def assign(
-        self, position: Position, buffers_of: Callable[[int], Iterable[Held]]
-    ) -> Iterator[tuple[int, Destination, list[Any]]]:
-        """Yields (worker, destination, addresses) for this rank, latest epoch first."""
-        order = sorted(
-            (-to.epoch, self._first_seen[number], number, to)
-            for to, number in self._numbers.items()
-            if to.stage
-        )
-        readers, takers, parts = position.workers * position.world_size, [], []
-        for shift, (*_, number, to) in enumerate(order):
-            for worker in range(position.workers):
-                reader = (worker * position.world_size + position.rank + shift) % readers
-                takers.append((worker, to))
-                parts.append((number, self._part(number, reader, readers)))
-        picked = self._census.pick(parts, lambda rank: self._rows(rank, buffers_of(rank)))
-        return ((*taker, addresses) for taker, addresses in zip(takers, picked, strict=True))
+def _overlaps(edges: list[int], start: int, size: int) -> bool:
+    return max(edges[0], start) < min(edges[-1], start + size)
 
-    def _part(self, destination: int, reader: int, readers: int) -> range:
-        total = self._census.totals[destination]
-        if destination in self._of_shards:
-            return range(reader, total, readers)
-        return range(total * reader // readers, total * (reader + 1) // readers)
 
-    def _rows(self, rank: int, buffers: Iterable[Held]) -> list[Rows]:
-        every = (
-            self._of_columns(rank, held, held.addresses)
-            if isinstance(held.addresses, Columns)
-            else self._one_by_one(rank, held)
-            for held in buffers
-            if held.addresses
-        )
-        return [rows for rows in every if len(rows.offsets)]
+def global_batches_cut_again(
+    buffers: Iterable[Held], old_ranks: int, homes: Homes, position: Position
+) -> Iterator[Assigned]:
+    """Like `own_slices`, for the late split. `buffers` has those of all old ranks, in order.
 
-    def _readmitted(self, rank: int, held: Held, item: Any) -> Iterator[tuple[int, Any]]:
-        """Yields (destination number, address) for each address that the item re-enters as."""
-        for to, addresses in held.readmit(item):
-            number = self._numbers.setdefault(to, _NOWHERE + 1 + len(self._numbers))
-            seen = held.worker, rank, next(self._sequence)
-            self._first_seen[number] = min(seen, self._first_seen.get(number, seen))
-            for address in addresses:
-                if isinstance(address, ShardSlice):
-                    self._of_shards.add(number)
-                yield number, address
+    Its readers hold slices of global batches, but only a few, and only if a user's stage follows
+    it. Sharing those out one by one would give the ranks different shapes, and different numbers of
+    batches. So they are put together again, and cut for the new layout.
+    """
+    by_batch: dict[tuple[int, int, int, int], list[tuple[BufferPlace, Any]]] = defaultdict(list)
+    numbers: dict[BufferPlace, int] = {}
+    for held in buffers:
+        number = numbers.setdefault(held.place, len(numbers))
+        for slot, item in enumerate(held.addresses):
+            for to, addresses in homes.readmit(held, item):
+                if to.stage:
+                    # The slices of one global batch are in the same slot on all ranks.
+                    batch = by_batch[-to.epoch, held.worker, number, slot]
+                    batch += [(to, address) for address in addresses]
+                elif position.rank == 0:
+                    yield Assigned(0, to, addresses)
 
-    def _of_columns(self, rank: int, held: Held, columns: Columns) -> Rows:
-        """Returns the rows of a buffer of plain addresses, without parsing each address.
+    alike: dict[tuple[BufferPlace, int, Any, Any], list[Any]] = defaultdict(list)
+    for key in sorted(by_batch):
+        for to, address in by_batch[key]:
+            members = list(members_of(address))
+            marks = _marks_of(members[0])
+            alike[to, len(members), marks.get(BUCKET), marks.get(FPS)] += members
 
-        All plain addresses of a source have the same destination, so one example finds it.
-        """
+    workers = cycle(range(position.workers))
+    for (to, old_length, _, _), samples in alike.items():
+        length = ceil(old_length * old_ranks / position.world_size)
+        size = length * position.world_size
+        for start in range(0, len(samples), size):
+            whole = _filled(samples[start : start + size], size)
+            own = whole[position.rank * length : (position.rank + 1) * length]
+            yield Assigned(next(workers), to, [BatchAddress(tuple(own))])
 
-        def address(row: int) -> Any:
-            ((_, (readmitted,)),) = held.readmit(columns[row])
-            return readmitted
 
-        table, numbers = columns.table, columns.numbers
-        by_source = np.full(len(table.sources), _NOWHERE, np.uint64)
-        for source, example in columns.examples():
-            for number, _ in self._readmitted(rank, held, example):
-                by_source[source] = number
-        places = table.passes[numbers], table.uids[numbers], columns.offsets
-        return Rows(held.worker, by_source[columns.sources], *places, address)
+def _marks_of(address: Any) -> dict[str, Any]:
+    return address.marks if type(address) is Marked else {}
 
-    def _one_by_one(self, rank: int, held: Held) -> Rows:
-        pairs = [pair for item in held.addresses for pair in self._readmitted(rank, held, item)]
-        addresses = [address for _, address in pairs]
-        leaves = list(map(first_leaf, addresses))
-        return Rows(
-            held.worker,
-            np.array([number for number, _ in pairs], np.uint64),
-            np.array([leaf[0].pass_number for leaf in leaves], np.uint64),
-            np.array([leaf[0].uid for leaf in leaves], np.uint64),
-            np.array([leaf[1] for leaf in leaves], np.int64),
-            addresses.__getitem__,
-        )
+
+def _filled(batch: list[Any], size: int) -> list[Any]:
+    """Adds marked repeats, which are needed if the old ranks had saved at different steps."""
+    filled = list(batch)
+    for at in range(len(batch), size):
+        original = batch[at % len(batch)]
+        filled.append(Marked(unmarked(original), _marks_of(original) | {REPEAT: at + 1}))
+    return filled
