@@ -1,13 +1,19 @@
-"""The description of a chain that a state stores, and how two such descriptions differ."""
+"""What a state records of the chain that saved it: its stages' arguments and its sources' lists."""
 
+import base64
 import json
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
-from pipeline.base.threads import concurrently
-from pipeline.chain.links import Link, all_links
+import numpy as np
 
-# Maps each stage's name to the arguments that decide the order. A mix's sources precede the mix.
-Fingerprint = dict[str, dict[str, Any]]
+from pipeline.base.threads import concurrently
+from pipeline.chain.declarations import Hashes, ListingStage
+from pipeline.chain.links import Link, all_links, routes
+from pipeline.chain.position import Position
+from pipeline.checkpoint.stored import Checkpoint, Fingerprint
+
 # Stored arguments that change nothing. "size_rules" only explains another difference to a stage.
 _IGNORED = ("size_rules", "seed_globals")
 
@@ -23,12 +29,44 @@ def fingerprint_of(links: list[Link]) -> Fingerprint:
 def differences(saved: Fingerprint, current: Fingerprint) -> list[str]:
     found = [f"{name} is gone" for name in saved if name not in current]
     found += [f"{name} is new" for name in current if name not in saved]
-    for name in filter(saved.__contains__, current):
+    for name in current:
         # Compare only the saved arguments, so that a later release can add new ones.
-        for argument, then in saved[name].items():
+        for argument, then in saved.get(name, {}).items():
             now = current[name].get(argument)
             if now != then and argument not in _IGNORED:
                 found.append(f"{name}: {argument} was {then!r} and is {now!r}")
     if not found and list(saved) != list(current):
         found.append(f"the stages were in the order {list(saved)}")
     return found
+
+
+def share_of_lists(links: list[Link], position: Position) -> dict[str, Any]:
+    """Returns this rank's part of the sources' lists, as `{name: [n, hashes]}`.
+
+    Readers save at different places in a list. If the list then changes, only the old one shows
+    which of the entries between those places were still to come, and for whom. So each of n ranks
+    stores every n-th entry's hash. Under the late split, one rank's state must have them all.
+    """
+    rank, ranks = (0, 1) if links[-1].shares_state else (position.rank, position.world_size)
+    shares = {}
+    for link, *_ in routes(links):
+        if isinstance(link.stage, ListingStage) and not link.is_dormant:
+            hashes = link.stage.listed()[rank::ranks].astype("<u8")
+            shares[link.name] = [ranks, base64.b64encode(hashes.tobytes()).decode()]
+    return shares
+
+
+def whole_lists(checkpoints: Iterable[Checkpoint]) -> dict[str, Hashes]:
+    """Returns the lists of which these states have every share."""
+    shares: dict[tuple[str, int], dict[int, Hashes]] = defaultdict(dict)
+    for checkpoint in checkpoints:
+        for name, (ranks, text) in checkpoint.lists.items():
+            hashes = np.frombuffer(base64.b64decode(text), "<u8")
+            shares[name, ranks][checkpoint.rank % ranks] = hashes
+    lists = {}
+    for (name, ranks), by_rank in shares.items():
+        if len(by_rank) == ranks:
+            lists[name] = np.empty(sum(map(len, by_rank.values())), np.uint64)
+            for rank, hashes in by_rank.items():
+                lists[name][rank::ranks] = hashes
+    return lists

@@ -9,12 +9,12 @@ from pipeline.chain.declarations import DORMANT, ORIGINS, STEPS, Change, Decisio
 from pipeline.chain.links import Link, all_links, decide, routes, source_of
 from pipeline.chain.position import Position
 from pipeline.chain.traits import NOTHING
-from pipeline.checkpoint.fingerprint import Fingerprint, differences
+from pipeline.checkpoint.fingerprint import differences
 from pipeline.checkpoint.resharding.changes import Changes
 from pipeline.checkpoint.resharding.matching import match_sources, relaxing, saved_sources
 from pipeline.checkpoint.resharding.parking import PutBack, parked_in, states_in, with_source
 from pipeline.checkpoint.resharding.reassigning import Resharder
-from pipeline.checkpoint.stored import Checkpoint, Checkpoints, decode, progress_of
+from pipeline.checkpoint.stored import Checkpoint, Checkpoints, Fingerprint, decode, progress_of
 
 _PASS_ALL = "pass a list of all ranks' states, or save with Loader(gather_state=True)."
 

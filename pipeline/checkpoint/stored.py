@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from pipeline.base.errors import StateError
 from pipeline.base.sample import ShardPass, without_version
 from pipeline.chain.declarations import DORMANT, Decisions
-from pipeline.checkpoint.fingerprint import Fingerprint
 from pipeline.checkpoint.stored_buffers import (
     SIGNS_OF_DAMAGE,
     SavedBuffer,
@@ -31,6 +30,10 @@ _ALWAYS_ALLOWED_BYTES = 16 << 20
 _LARGEST_RATIO = 64
 # The fields of a `Checkpoint` that need no conversion. `check_one_run` relies on their order.
 _PLAIN_KEYS = ("rank", "world_size", "ranks_per_node", "fingerprint", "epoch", "step", "turn")
+
+
+# Maps each stage's name to the arguments that decide the order. A mix's sources precede the mix.
+Fingerprint = dict[str, dict[str, Any]]
 
 
 class Parked(NamedTuple):

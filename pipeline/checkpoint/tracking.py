@@ -7,8 +7,9 @@ from threading import RLock
 from typing import Any, NamedTuple
 
 from pipeline.base.batch_address import samples_at
+from pipeline.base.errors import StateError
 from pipeline.chain.declarations import STEPS, Decisions, State
-from pipeline.chain.links import Link, all_links
+from pipeline.chain.links import Link, all_links, routes
 from pipeline.runtime.buffer import is_backlog
 from pipeline.runtime.context import LARGEST, NO_STATE, Counts, Report, StageState
 
@@ -26,6 +27,31 @@ def put_first(addresses: list[Any], reader: ReaderState, stage: str, buffer: str
     reader[stage] = own._replace(buffers=own.buffers | {buffer: merged})
 
 
+def why_not_resumable(links: list[Link], readers: Sequence[ReaderState] = ()) -> str | None:
+    """Returns the first reason that a stage declares, or has reported while running."""
+    for route in routes(links):
+        if route[0].is_dormant:
+            continue
+        unrestorable = ""
+        for link in route:
+            seen = [reader[link.name] for reader in readers if link.name in reader]
+            why = max([link.traits.why_not_resumable] + [own.why_not_resumable for own in seen])
+            if why:
+                return f"{link.name} {why}"
+            if unrestorable and (link.traits.holds or any(own.buffers for own in seen)):
+                return f"{link.name} holds items, but the earlier stage {unrestorable}"
+            why = max([link.traits.why_not_restorable] + [own.why_not_restorable for own in seen])
+            if why:
+                unrestorable = f"{link.name} {why}"
+    return None
+
+
+def check_resumable(links: list[Link], readers: Sequence[ReaderState] = ()) -> None:
+    why = why_not_resumable(links, readers)
+    if why:
+        raise StateError(f"This chain cannot resume exactly: {why}")
+
+
 def start_of_next_epoch(
     links: list[Link], readers: Sequence[ReaderState], decisions: Decisions, has_steps: bool = False
 ) -> ReaderState:
@@ -37,9 +63,8 @@ def start_of_next_epoch(
     for link in all_links(links):
         goes_on = STEPS in decisions or (has_steps and link.flow.is_split)
         if link.traits.has_schedule and goes_on:
-            start[link.name] = StageState(
-                link.stage.merge_states(states_of(readers, link.name)), {}
-            )
+            merged = link.stage.merge_states(states_of(readers, link.name))
+            start[link.name] = StageState(merged, {})
     return start
 
 
@@ -63,10 +88,11 @@ class WorkerState:
                     slots[slot] = address
 
     def state_dict(self) -> ReaderState:
-        return {
-            name: own._replace(buffers={b: _in_order(s) for b, s in self._buffers[name].items()})
-            for name, own in self.stages.items()
-        }
+        reader = {}
+        for name, own in self.stages.items():
+            buffers = {buffer: _in_order(slots) for buffer, slots in self._buffers[name].items()}
+            reader[name] = own._replace(buffers=buffers)
+        return reader
 
     @property
     def backlog(self) -> int:
@@ -89,7 +115,7 @@ def _in_order(slots: dict[int, Any]) -> list[Any]:
     return [slots[slot] for slot in sorted(slots)]
 
 
-class _Change(NamedTuple):
+class _BatchUpdate(NamedTuple):
     """What one batch changed. It holds new values, not increments, so applying it twice is safe."""
 
     reports: Sequence[tuple[int, list[Report]]]  # (worker, reports), in order of arrival
@@ -119,7 +145,7 @@ class RankState:
         self.epoch = epoch
         self.step = step  # the number of batches so far, out of `steps=`
         self.turn = turn  # the reader whose batch comes next
-        self._latest = _Change((), {}, turn, step)
+        self._latest = _BatchUpdate((), {}, turn, step)
         self._lock = RLock()  # re-entrant, because a signal handler may interrupt its holder
 
     @contextmanager
@@ -128,13 +154,13 @@ class RankState:
             self._apply(self._latest)
             yield self
 
-    def _apply(self, change: _Change) -> None:
-        for worker, reports in change.reports:
+    def _apply(self, update: _BatchUpdate) -> None:
+        for worker, reports in update.reports:
             worker_state = self.workers[worker % len(self.workers)]
             for report in reports:
                 worker_state.apply(report)
-        self.counts.update(change.counts)
-        self.turn, self.step = change.turn, change.step
+        self.counts.update(update.counts)
+        self.turn, self.step = update.turn, update.step
 
     def record(
         self, reports: Sequence[tuple[int, list[Report]]], counts: Counts, step: int
@@ -150,7 +176,7 @@ class RankState:
                         total = totals.get(name, before(name, 0))
                         totals[name] = max(total, count) if name[0] == LARGEST else total + count
             turn = (reports[-1][0] + 1) % len(self.workers) if reports else self.turn
-            self._latest = _Change(reports, totals, turn, step)
+            self._latest = _BatchUpdate(reports, totals, turn, step)
 
     @property
     def held(self) -> int:
@@ -181,7 +207,8 @@ class RankState:
         ended.record(reports, {("dropped", "uneven"): uneven} if uneven else {}, 0)
         with ended.up_to_date():
             first = start([worker.stages for worker in ended.workers])
-            counts, backlog = defaultdict(int, ended.counts), ended.backlog
+            counts = defaultdict(int, ended.counts)
+            backlog = ended.backlog
             if ended.held or backlog:
                 counts["read"] += backlog
                 counts["dropped", "epoch ended"] += ended.held + backlog

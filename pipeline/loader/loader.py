@@ -16,13 +16,11 @@ from pipeline.chain.links import Link, decide
 from pipeline.chain.position import Position, find_position
 from pipeline.chain.process_group import from_first_member
 from pipeline.chain.validation import check_chain
-from pipeline.checkpoint.obstacles import check_resumable
 from pipeline.checkpoint.resuming import resume
 from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text, encode
-from pipeline.checkpoint.tracking import RankState
+from pipeline.checkpoint.tracking import RankState, check_resumable
 from pipeline.interop.linking import link_up, stages_of
-from pipeline.loader.collective import RankSync, check_group, on_the_cpu
-from pipeline.loader.gathering import gathered_state
+from pipeline.loader.collective import RankSync, check_group, gathered_state, on_the_cpu
 from pipeline.loader.run import Run
 from pipeline.loader.stats import own_seconds, summarize
 from pipeline.loader.workers import Workers, checked_options

@@ -12,11 +12,14 @@ from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Decisions
 from pipeline.chain.links import Link, all_links
 from pipeline.chain.position import Position
-from pipeline.checkpoint.fingerprint import fingerprint_of
-from pipeline.checkpoint.listed import share_of_lists
-from pipeline.checkpoint.obstacles import obstacle_in
+from pipeline.checkpoint.fingerprint import fingerprint_of, share_of_lists
 from pipeline.checkpoint.stored import Parked
-from pipeline.checkpoint.tracking import RankState, ReaderState, start_of_next_epoch
+from pipeline.checkpoint.tracking import (
+    RankState,
+    ReaderState,
+    start_of_next_epoch,
+    why_not_resumable,
+)
 from pipeline.loader.collective import RankSync, as_filler
 from pipeline.loader.stats import dropped_in
 from pipeline.loader.workers import Delivery, Workers
@@ -115,7 +118,7 @@ class Run:
 
     def _can_resume(self) -> bool:
         with self.rank_state.up_to_date() as rank_state:
-            return not obstacle_in(self._links, rank_state.state_dict())
+            return not why_not_resumable(self._links, rank_state.state_dict())
 
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
         with self.rank_state.up_to_date() as rank_state:

@@ -7,10 +7,9 @@ from pipeline.base.errors import StateError
 from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Change, Decisions, Hashes, ListingStage, State
 from pipeline.chain.links import Link, all_links, is_within, routes, source_of
-from pipeline.checkpoint.fingerprint import Fingerprint, differences
-from pipeline.checkpoint.listed import whole_lists
+from pipeline.checkpoint.fingerprint import differences, whole_lists
 from pipeline.checkpoint.resharding.matching import saved_sources
-from pipeline.checkpoint.stored import Checkpoint
+from pipeline.checkpoint.stored import Checkpoint, Fingerprint
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.runtime.context import Context, Environment
 

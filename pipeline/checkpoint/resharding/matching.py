@@ -10,9 +10,8 @@ from pipeline.base.errors import StateError
 from pipeline.base.sample import ShardPass
 from pipeline.chain.declarations import DORMANT, ORIGINS, Decisions, Likeness, ListingStage
 from pipeline.chain.links import Link, all_links, routes, source_of
-from pipeline.checkpoint.fingerprint import Fingerprint
-from pipeline.checkpoint.listed import whole_lists
-from pipeline.checkpoint.stored import Checkpoint, Checkpoints, Relaxing
+from pipeline.checkpoint.fingerprint import whole_lists
+from pipeline.checkpoint.stored import Checkpoint, Checkpoints, Fingerprint, Relaxing
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.runtime.buffer import BACKLOG, is_backlog
 
