@@ -1,1 +1,1 @@
-"""Tracks the readers' states, stores them, and adapts them to a different layout or chain."""
+"""Tracks the readers' states, stores them, and resumes from them."""

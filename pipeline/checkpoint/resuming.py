@@ -1,7 +1,7 @@
 """Checks a saved state against the chain, and works out where this rank continues."""
 
 from collections.abc import Iterator, Mapping
-from itertools import filterfalse, islice
+from itertools import islice
 from typing import Any
 
 from pipeline.base.errors import StateError, log
@@ -88,7 +88,8 @@ def _put_back(
     new = list(_new_chains(links, known))
     if not new or not checkpoints[0].parked:
         return []
-    parked, put_back = parked_in(checkpoints), []
+    parked = parked_in(checkpoints)
+    put_back = []
     by_source = {route[0].source: route for route in routes(links)}
     for chain in new:
         configs = {
@@ -109,9 +110,8 @@ def _put_back(
 
 def _new_chains(links: list[Link], known: set[str]) -> Iterator[list[Link]]:
     """Yields the outermost sources that are read, and in which no saved source was found."""
-    if known.isdisjoint(link.name for link in all_links(links)) and (
-        links[0].source or not links[0].branches
-    ):
+    is_outermost_mix = links[0].branches and not links[0].source
+    if not is_outermost_mix and known.isdisjoint(link.name for link in all_links(links)):
         if not links[0].is_dormant:
             yield links
         return
@@ -152,9 +152,11 @@ def _check_chain(
 
 def _new_decisions(links: list[Link], saved: Checkpoint, put_back: list[PutBack]) -> Decisions:
     """Returns the decisions for a changed chain, with as many of the saved ones as must be kept."""
-    old, known = saved.decisions or {}, saved.known_stages
+    old = saved.decisions or {}
+    known = saved.known_stages
     kept = {STEPS: old[STEPS]} if STEPS in old else {}
-    origins, dormant = dict[str, str](), {}
+    origins: dict[str, str] = {}
+    dormant = {}
     for link in all_links(links):
         name = link.name
         # The readers are partway through their shards, so these must be cut and dealt as before.
@@ -183,10 +185,12 @@ def _converted(
     is_list: bool,
     strict: bool,
 ) -> Checkpoint:
-    resharder, ranks = Resharder(changes, decisions), checkpoints.ranks
-    is_shared, is_whole = changes.links[-1].shares_state, len(ranks) == own.world_size
+    resharder = Resharder(changes, decisions)
+    ranks = set(checkpoints.ranks)
+    is_shared = changes.links[-1].shares_state
+    is_whole = len(ranks) == own.world_size
     if is_list and not is_shared and not is_whole:
-        missing = list(islice(filterfalse(set(ranks).__contains__, range(own.world_size)), 20))
+        missing = list(islice((rank for rank in range(own.world_size) if rank not in ranks), 20))
         raise StateError(f"The list lacks the states of ranks {missing} of {own.world_size}")
     if is_shared or _has_same_layout(own, position, resharder):
         has_one_place = is_shared or own.world_size * len(own.readers) == 1
@@ -211,7 +215,9 @@ def _converted(
 def _splits_differently(saved: Checkpoint, links: list[Link]) -> bool:
     """Whether this chain splits the data differently from the chain that saved the state."""
     for route in routes(links):
-        for link in route if route[0].name in saved.fingerprint else ():
+        if route[0].name not in saved.fingerprint:
+            continue
+        for link in route:
             if link.traits.splits and link.name not in saved.fingerprint:
                 return link.traits.splits_late or saved.world_size > 1
             if link.traits.splits and link.shares_state:

@@ -29,7 +29,8 @@ def check_resume(data: Any, steps: int = 50, **loader_options: Any) -> None:
         >>> wp.check_resume(samples.compose(wp.shuffle(20)), steps=5)
     """
     with closing(Loader(data, steps=steps, **loader_options)) as loader:
-        states, expected = [loader.state_dict()], []
+        states = [loader.state_dict()]
+        expected = []
         for item in loader:
             states.append(loader.state_dict())
             expected.append(item)
@@ -60,11 +61,8 @@ def _differences(expected: Any, found: Any, path: str) -> Iterator[str]:
 def _comparable(value: Any) -> Any:
     """Turns arrays and images into bytes, so that NaN equals itself."""
     if isinstance(value, torch.Tensor):
-        return (
-            value.dtype,
-            value.shape,
-            bytes(value.reshape(-1).contiguous().view(torch.uint8).numpy()),
-        )
+        flat = value.reshape(-1).contiguous()
+        return value.dtype, value.shape, bytes(flat.view(torch.uint8).numpy())
     if hasattr(value, "tobytes"):
         return getattr(value, "shape", None), value.tobytes()
     # An object without __eq__ would never equal its counterpart in the other run.

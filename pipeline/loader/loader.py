@@ -82,11 +82,13 @@ class Loader:
         self._links = link_up(stages_of(data))
         self._num_workers = check_int("num_workers", num_workers, minimum=0)
         self._steps = check_optional_int("steps", steps)
-        self._rank, self._group = check_optional_int("rank", rank, 0), group
+        self._rank = check_optional_int("rank", rank, 0)
+        self._group = group
         self._world_size = check_optional_int("world_size", world_size)
         self._ranks_per_node = check_optional_int("ranks_per_node", ranks_per_node)
         self._uneven = one_of("uneven", uneven, ("allow", "stop", "pad"))
-        self._allow_unsplit, self._gather_state = allow_unsplit, gather_state
+        self._allow_unsplit = allow_unsplit
+        self._gather_state = gather_state
         self._options = checked_options(options, self._num_workers)
         self._has_stepped = False  # since the last load
         self._chosen_epoch: int | None = None
@@ -109,7 +111,8 @@ class Loader:
     @lazy
     def _run(self) -> Run:
         """Made on first use, since the process group may start after the Loader is built."""
-        self._check(position := self._find_position())
+        position = self._find_position()
+        self._check(position)
         if self._steps is not None and position.world_size > 1:
             self._links = _in_one_epoch(self._links)
         workers = Workers(self._links, position, self._num_workers, self._options)
@@ -172,7 +175,8 @@ class Loader:
         Args:
             epoch: The number of the epoch, from 0.
         """
-        run, epoch = self._run, check_int("epoch", epoch, minimum=0)
+        run = self._run
+        epoch = check_int("epoch", epoch, minimum=0)
         if self._steps is not None and (run.has_begun or run.is_restored or run.epoch):
             return
         if run.has_begun:
@@ -229,7 +233,8 @@ class Loader:
             return encode(self._checkpoint())
         if self._run.position.world_size == 1:
             return as_gathered_state([as_text(self._checkpoint())])
-        self._check_group(group := on_the_cpu(self._group, "gather_state=True"))
+        group = on_the_cpu(self._group, "gather_state=True")
+        self._check_group(group)
         return gathered_state(self._checkpoint, self._links[-1].shares_state, group)
 
     def _checkpoint(self) -> Checkpoint:
@@ -272,7 +277,8 @@ class Loader:
         run.follow(ours.decisions or {})
         run.parked = ours.parked
         run.restore(RankState(ours.readers, ours.counts, ours.epoch, step, ours.turn))
-        self._has_stepped, self._chosen_epoch = False, None
+        self._has_stepped = False
+        self._chosen_epoch = None
 
     def close(self) -> None:
         """Stops the workers, as deleting the Loader does. Iterating again starts new ones."""

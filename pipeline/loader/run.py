@@ -34,16 +34,20 @@ class Run:
     def __init__(
         self, links: list[Link], position: Position, workers: Workers, has_steps: bool
     ) -> None:
-        self._links, self.position, self._workers = links, position, workers
+        self._links = links
+        self.position = position
+        self._workers = workers
         self.fingerprint = fingerprint_of(links)
         self._has_steps = has_steps
         self.parked: list[Parked] = []
         self.decisions: Decisions | None = None  # until the first iteration, or a resume
-        self.rank_state = RankState([{}] * (1 if links[-1].shares_state else position.workers), {})
+        readers = 1 if links[-1].shares_state else position.workers
+        self.rank_state = RankState([{}] * readers, {})
         self._step = 0  # what the state's step becomes with the next batch
         self.has_begun = False  # whether a batch was yielded since the epoch began or was restored
         self.is_restored = False
-        self.waiting, self.seconds = 0.0, defaultdict[str, float](float)
+        self.waiting = 0.0
+        self.seconds: dict[str, float] = defaultdict(float)
         self._uneven = "allow"
         self._sync: RankSync | None = None
         self._batches: Generator[Any, None, None] | None = None
@@ -94,14 +98,13 @@ class Run:
                     self.start_epoch(self.epoch + 1)
                 self._batches = self._rest_of_epoch()
             is_whole_epoch = not (self.has_begun or self.is_restored)
-            if (batch := next(self._batches, _END)) is not _END:
+            batch = next(self._batches, _END)
+            if batch is not _END:
                 return batch
             if is_whole_epoch:
                 dropped = dropped_in(self.rank_state.counts)
-                raise DataError(
-                    "The chain gives this rank nothing, so steps= cannot be met"
-                    + f". It has dropped {dropped}." * bool(dropped)
-                )
+                message = "The chain gives this rank nothing, so steps= cannot be met"
+                raise DataError(f"{message}. It has dropped {dropped}." if dropped else message)
             self._check_next_epoch()
 
     def _check_next_epoch(self) -> None:
@@ -135,7 +138,8 @@ class Run:
         self.rank_state = rank_state.in_epoch(
             rank_state.epoch + 1, self._next_start, reports, delivery.samples if delivery else 0
         )
-        self._batches, self.has_begun, self.is_restored = None, False, False
+        self._batches = None
+        self.has_begun = self.is_restored = False
         # The stages check this too, but they start again with every epoch.
         counts = self.rank_state.counts
         share = LastingShare("were replaced by stand-ins. Filter them out before the batching")
@@ -145,7 +149,8 @@ class Run:
         self, deliveries: Generator[Delivery, None, None]
     ) -> tuple[Delivery | None, list[tuple[int, list[Report]]]]:
         """Returns the next delivery that holds an item, and all reports that arrived up to it."""
-        reports, started = [], perf_counter()
+        started = perf_counter()
+        reports = []
         while delivery := next(deliveries, None):
             reports.append((delivery.worker, delivery.reports))
             for name, seconds in delivery.seconds.items():
@@ -162,9 +167,8 @@ class Run:
         if not any(present) or (self._uneven == "stop" and not all(present)):
             return _END, {}
         if sync and not all(present):
-            item, samples = sync.broadcast(
-                delivery and (delivery.item, delivery.samples), present.index(True)
-            )
+            offer = (delivery.item, delivery.samples) if delivery else None
+            item, samples = sync.broadcast(offer, present.index(True))
             filler = as_filler(item)  # on every rank, so that all raise if one does
             if delivery is None:
                 return filler, {"repeated": samples, "delivered": samples}

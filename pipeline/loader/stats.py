@@ -38,7 +38,8 @@ def dropped_in(counts: Counts) -> dict[str, int]:
 
 
 def _sources(rank_state: RankState, links: list[Link]) -> dict[str, dict[str, float]]:
-    sources, counts, workers = {}, rank_state.counts, rank_state.workers
+    counts, workers = rank_state.counts, rank_state.workers
+    sources = {}
     for link in all_links(links):
         wanted = link.stage.branch_shares(
             [w.stages.get(link.name, NO_STATE).state for w in workers]
@@ -56,10 +57,12 @@ def _sources(rank_state: RankState, links: list[Link]) -> dict[str, dict[str, fl
 
 def own_seconds(seconds: Mapping[str, float], links: list[Link]) -> dict[str, float]:
     """Returns each stage's time, minus the time that it waited for the stages before it."""
-    own, inputs = dict[str, float](), [branch[-1] for branch in links[0].branches]
+    own: dict[str, float] = {}
     for branch in links[0].branches:
         own |= own_seconds(seconds, branch)
+    inputs = [branch[-1] for branch in links[0].branches]
     for link in links:
         waited = sum(seconds.get(before.name, 0) for before in inputs)
-        own[link.name], inputs = max(0.0, seconds.get(link.name, 0) - waited), [link]
+        own[link.name] = max(0.0, seconds.get(link.name, 0) - waited)
+        inputs = [link]
     return own

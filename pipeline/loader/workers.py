@@ -21,10 +21,9 @@ from pipeline.interop.global_random import Generators
 from pipeline.runtime.context import Environment, Report
 from pipeline.runtime.stream import open_chain
 
-_PASSED_ON = (
-    *("pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers", "timeout"),
-    *("worker_init_fn", "multiprocessing_context", "generator"),
-)
+# DataLoader refuses these without workers. We ignore them then, so that num_workers=0 just works.
+_FOR_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
+_PASSED_ON = ("pin_memory", "pin_memory_device", "worker_init_fn", "generator", *_FOR_WORKERS)
 
 
 @dataclass
@@ -55,7 +54,8 @@ def _pinned(item: Any) -> Any:
         mapping.update(pinned)
         return mapping
     if isinstance(item, tuple):
-        return getattr(item, "_make", type(item))(map(_pinned, item))
+        make = getattr(item, "_make", type(item))  # a named tuple, or a plain one
+        return make(map(_pinned, item))
     if isinstance(item, (list, UserList, deque)):
         sequence = copy(item)
         for at, value in enumerate(item):
@@ -65,20 +65,13 @@ def _pinned(item: Any) -> Any:
 
 
 def checked_options(options: Mapping[str, Any], workers: int) -> dict[str, Any]:
-    harmless = dict(batch_size=None, shuffle=False, in_order=True)  # noqa: C408
     for name, value in options.items():
-        if name not in _PASSED_ON and harmless.get(name, ...) is not value:
+        if name not in _PASSED_ON:
             raise ArgumentError(
                 f"Loader does not accept {name}={value!r}. Batching, shuffling and collating are "
                 f"done by stages. It accepts these options of DataLoader: {', '.join(_PASSED_ON)}."
             )
-    # DataLoader refuses these without workers. We ignore them, so that num_workers=0 just works.
-    idle = (
-        ()
-        if workers
-        else ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
-    )
-    return {name: options[name] for name in _PASSED_ON if name in options and name not in idle}
+    return {name: value for name, value in options.items() if workers or name not in _FOR_WORKERS}
 
 
 class _Readers(IterableDataset[Delivery]):
@@ -109,7 +102,8 @@ class _Readers(IterableDataset[Delivery]):
         worker = environment.position.worker
 
         def delivery(**fields: Any) -> Delivery:
-            reports, seconds = stream.reports(), dict(environment.seconds)
+            reports = stream.reports()
+            seconds = dict(environment.seconds)
             environment.seconds.clear()
             return Delivery(worker, reports, seconds, **fields)
 
@@ -142,7 +136,8 @@ class Workers:
         readers = self._readers
         if any(saved) or turn:
             self.stop()  # only a new worker can receive a state
-        readers.epoch.value, readers.saved, readers.turn = epoch, saved, turn
+        readers.epoch.value = epoch
+        readers.saved, readers.turn = saved, turn
         readers.decisions = decisions
         self._generator.manual_seed(derive(readers.position.rank, epoch))
         if self._loader is None:

@@ -22,9 +22,11 @@ class Changes:
         own: Checkpoint,
         checkpoints: Sequence[Checkpoint],
     ) -> None:
-        self.links, self._checkpoints = links, checkpoints
+        self.links = links
+        self._checkpoints = checkpoints
         self.by_name = {link.name: link for link in all_links(links)}
-        self._running, self.saved = own.fingerprint, own.known_stages
+        self.saved = own.known_stages
+        self._running = own.fingerprint  # without the sources whose weight was 0
         self.by_stage: dict[str, Change] = {}  # only the new and the changed stages
         for name, now in fingerprint.items():
             then = self.saved.get(name)
@@ -73,8 +75,10 @@ class Changes:
                 is_undescribed = link.name not in self.saved or link.stage.has_lower_lists()
                 if is_undescribed and self.by_stage.get(link.name) is not Change.REASSIGN:
                     suspects.append(link)
+        if not suspects:
+            return
         looked_at = set()
-        for saved in self._checkpoints if suspects else ():
+        for saved in self._checkpoints:
             for reader in saved.readers:
                 for link in suspects:
                     place = link.name, saved.epoch, repr(reader.get(link.name))
@@ -101,8 +105,10 @@ class Changes:
 
     def changed_before(self, split: Link) -> list[str]:
         """Returns the stages whose changes may give a split other items than it had."""
+        if split.name not in self.saved:
+            return []
         changed = []
-        for name in sorted(self.before(split)) if split.name in self.saved else ():
+        for name in sorted(self.before(split)):
             link = self.by_name.get(name)
             has_only_moved = (
                 link is not None
@@ -124,10 +130,12 @@ class Changes:
         for link in links:
             every = [list(self._saved_links(branch, configs)) for branch in link.branches]
             branches = sorted(filter(None, every), key=lambda branch: order.index(branch[0].name))
-            then, stage = configs.get(link.name), link.stage
+            then = configs.get(link.name)
             if then is None:
-                yield from branches[0] if branches else ()  # a new mix around the only source
+                if branches:  # a new mix around the only source
+                    yield from branches[0]
                 continue
+            stage = link.stage
             if link.name in self.by_stage or link.is_dormant or link.branches:
                 is_listed = self.by_stage.get(link.name) is Change.REASSIGN
                 old = stage.as_saved(then, self._lists.get(link.name) if is_listed else None)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 from pipeline.base.batch_address import members_of, unmarked
@@ -32,7 +33,8 @@ def match_sources(
 
     All ranks must find the same matches. So the evidence comes from the first of `checkpoints`.
     """
-    olds, news = saved_sources(own), [route[0] for route in routes(links)]
+    olds = saved_sources(own)
+    news = [route[0] for route in routes(links)]
     as_stored = checkpoints.relaxed(None)
     opened = cache(lambda: _opened_shards(as_stored[0]))
     lists = cache(lambda: whole_lists(as_stored))
@@ -55,10 +57,10 @@ def match_sources(
 
     # From the surest rule to the weakest. Only the first needs no look at the data.
     rules: list[_Rule] = [
-        lambda *pair: has_same_name(*pair) and has_same_list(*pair),
-        lambda *pair: has_same_name(*pair) and is_same(*pair),
-        lambda *pair: has_same_list(*pair) and is_same(*pair),
-        lambda *pair: has_same_name(*pair) and likeness(*pair) is Likeness.MAYBE,
+        lambda name, link: has_same_name(name, link) and has_same_list(name, link),
+        lambda name, link: has_same_name(name, link) and is_same(name, link),
+        lambda name, link: has_same_list(name, link) and is_same(name, link),
+        lambda name, link: has_same_name(name, link) and likeness(name, link) is Likeness.MAYBE,
         is_same,
     ]
     matches: dict[str, Link] = {}
@@ -94,7 +96,7 @@ def _opened_shards(checkpoint: Checkpoint) -> dict[str, list[ShardPass]]:
     shards: dict[str, dict[tuple[str, ...], ShardPass]] = {}
     for reader in checkpoint.readers:
         for own in reader.values():
-            for address in (address for held in own.buffers.values() for address in held):
+            for address in chain.from_iterable(own.buffers.values()):
                 for shard, *_ in map(unmarked, members_of(address)):
                     by_name = shards.setdefault(shard.source, {})
                     if shard.size >= 0 or shard.name not in by_name:
@@ -118,13 +120,16 @@ def _new_names(
     links: list[Link], own: Checkpoint, matches: dict[str, Link]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Returns the new names of the sources and the stages that must have one."""
-    old_names, new_names = own.known_stages, {link.name for link in all_links(links)}
-    in_use, mixes = {link.source for link in all_links(links)}, _new_names_of_mixes(matches, links)
+    old_names = own.known_stages
+    new_names = {link.name for link in all_links(links)}
+    in_use = {link.source for link in all_links(links)}
+    mixes = _new_names_of_mixes(matches, links)
     paths = {old: _moved_with_its_mix(old, mixes) for old in map(source_of, old_names)}
     stages = {}
     for name in saved_sources(own):
         if name in matches:
-            paths[source_of(name)], stages[name] = matches[name].source, matches[name].name
+            paths[source_of(name)] = matches[name].source
+            stages[name] = matches[name].name
         elif paths[source_of(name)] in in_use:
             paths[source_of(name)] += _OUT_OF_THE_WAY
     sources = {old: new for old, new in paths.items() if new != old}
@@ -148,7 +153,8 @@ def _new_names_of_mixes(matches: dict[str, Link], links: list[Link]) -> dict[str
         while old and new:
             old, new = source_of(old), source_of(new)
             found[old].add(new)
-    in_use, names = {link.source for link in all_links(links)}, {}
+    in_use = {link.source for link in all_links(links)}
+    names = {}
     for old, (new, *others) in found.items():
         if new in in_use and not others:
             names[old] = new
@@ -177,10 +183,11 @@ def _converted(
     def reader(old: ReaderState) -> ReaderState:
         new = renamed(old)
         for name, own in new.items():
-            state, buffers = own.state, {}
+            state = own.state
             if name in by_name:
                 stage = by_name[name].stage
                 state = stage.relaxed(stage.renamed(state, new_source) if sources else state)
+            buffers = {}
             for buffer, addresses in own.buffers.items():
                 _, colon, source = buffer.partition(":")
                 if colon and is_backlog(buffer):
@@ -191,11 +198,13 @@ def _converted(
 
     counts = {}
     for key, count in saved.counts.items():
-        is_of_source = key[0] in ("source", "passes")
-        counts[(key[0], new_source(key[1])) if is_of_source else key] = count
+        if key[0] in ("source", "passes"):
+            counter, source = key
+            key = counter, new_source(source)
+        counts[key] = count
     decisions: Decisions | None = saved.decisions
     if decisions is not None and stages:
-        origins = dict(zip(stages, stages, strict=True)) | decisions.get(ORIGINS, {})
+        origins = {old: old for old in stages} | decisions.get(ORIGINS, {})
         dormant = decisions.get(DORMANT, {})
         decisions = renamed(decisions) | {ORIGINS: renamed(origins), DORMANT: renamed(dormant)}
     return saved._replace(

@@ -199,7 +199,7 @@ def _downstream_items(parked: Parked, source: PutBack) -> Iterator[tuple[Home, A
 
     def is_own_split(last: Link, link: Link) -> bool:
         # Before such a split, the readers are at different places, so nothing may be added there.
-        return link.traits.splits and link.name in source.resumed.fingerprint
+        return bool(link.traits.splits) and link.name in source.resumed.fingerprint
 
     names, homes = {}, {}
     for old_name, route in source.routes.items():

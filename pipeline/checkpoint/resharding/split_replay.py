@@ -33,10 +33,12 @@ def readers_in(epoch: int, checkpoints: Sequence[Checkpoint]) -> list[ReaderStat
         raise StateError(
             "The states in the list come from different runs: their num_workers differs"
         )
-    by_rank: list[Sequence[ReaderState | None]] = [
-        c.readers if c.epoch == epoch else [{} if c.epoch < epoch else None] * len(c.readers)
-        for c in checkpoints
-    ]
+    by_rank: list[Sequence[ReaderState | None]] = []
+    for saved in checkpoints:
+        if saved.epoch == epoch:
+            by_rank.append(saved.readers)
+        else:
+            by_rank.append([{} if saved.epoch < epoch else None] * len(saved.readers))
     return [reader for worker in zip(*by_rank, strict=True) for reader in worker]
 
 
@@ -47,12 +49,13 @@ def epochs_to_finish(checkpoints: Sequence[Checkpoint]) -> list[int]:
     epochs = sorted({*reached, *range(max(first, last - _EPOCHS_MADE_UP), last)} - {last})
     if epochs:
         skipped = last - first - len(epochs)
-        log.warning(
-            "The ranks had reached different epochs, from %d to %d. All resume in epoch %d, and "
-            "first deliver the slower ranks' remaining samples from epochs %s.%s",
-            *(first, last, last, epochs),
-            f" Their share of {skipped} other epoch(s) is left out." * bool(skipped),
+        message = (
+            f"The ranks had reached different epochs, from {first} to {last}. All resume in epoch "
+            f"{last}, and first deliver the slower ranks' remaining samples from epochs {epochs}."
         )
+        if skipped:
+            message += f" Their share of {skipped} other epoch(s) is left out."
+        log.warning(message)
     return epochs
 
 
@@ -63,8 +66,10 @@ class SplitReplay:
         self, link: Link, changes: Changes, checkpoints: Sequence[Checkpoint], decisions: Decisions
     ) -> None:
         """`checkpoints` has one state for each old rank, with its buffers."""
-        self.link, self._changes = link, changes
-        self._checkpoints, self._decisions = checkpoints, decisions
+        self.link = link
+        self._changes = changes
+        self._checkpoints = checkpoints
+        self._decisions = decisions
         self.shared = changes.before(link)
         self._changed = changes.changed_before(link)
         if link.is_dormant and link.name in changes.saved:
@@ -73,11 +78,12 @@ class SplitReplay:
 
     def _states(self, olds: list[ReaderState | None]) -> dict[int, State]:
         """Returns the split's state on each reader that is still in the epoch, slowest first."""
-        name, progress = self.link.name, self.link.stage.progress
-        states = [
-            (n, old.get(name, NO_STATE).state) for n, old in enumerate(olds) if old is not None
-        ]
-        return dict(sorted(states, key=lambda entry: progress(entry[1])))
+        states = {}
+        for reader, old in enumerate(olds):
+            if old is not None:
+                states[reader] = old.get(self.link.name, NO_STATE).state
+        order = sorted(states, key=lambda reader: self.link.stage.progress(states[reader]))
+        return {reader: states[reader] for reader in order}
 
     def furthest(self, olds: list[ReaderState | None]) -> ReaderState:
         """Returns the furthest reader's states for the stages before the split."""
@@ -118,17 +124,19 @@ class SplitReplay:
     def _replayed(
         self, olds: list[ReaderState | None], epoch: int, layout: Position, to_its_end: bool
     ) -> Iterator[Any]:
-        stage, states = self.link.stage, self._states(olds)
+        stage = self.link.stage
+        states = self._states(olds)
         seen = {reader: stage.progress(state) for reader, state in states.items()}
         slowest = next(iter(seen))
         behind = None if to_its_end else max(seen.values()) - seen[slowest]
-        links, saved = list(self.link.earlier), self._refilled(olds, slowest)
-        if self._changed:
-            links = self._changes.as_saved(self.link)
+        saved = self._refilled(olds, slowest)
+        links = self._changes.as_saved(self.link) if self._changed else list(self.link.earlier)
         is_tracked = to_its_end or bool(self._changed)
         environment = Environment(Position(), epoch, saved, is_tracked, decisions=self._decisions)
-        stream, reached = open_chain(links, environment), WorkerState(saved)
-        items, replayed = iter(stream), 0
+        stream = open_chain(links, environment)
+        reached = WorkerState(saved)
+        items = iter(stream)
+        replayed = 0
         decided = self._decisions.get(self.link.name, {})
         for shares in stage.replay(islice(items, behind), list(states.values()), layout, decided):
             for reader, address in shares:
