@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections import Counter
+from functools import cache
 
 import pytest
 import webdataset as wds
@@ -10,7 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline as wp
-from tests.support.chains import chains, is_not_third, write_everything
+from tests.support import chains as chains_module
+from tests.support.breadth import LONG
+from tests.support.chains import is_not_third, write_everything
 from tests.support.data import (
     TABLE,
     assert_balanced,
@@ -31,6 +34,11 @@ def root(tmp_path_factory):
     return folder
 
 
+@cache
+def chains(root, passes=None):
+    return chains_module.chains(root, passes)
+
+
 def run(data, layout, steps, states=None, strict=True):
     return on_layout(data, layout[0], steps, states, strict, workers=layout[1])
 
@@ -47,7 +55,8 @@ def run(data, layout, steps, states=None, strict=True):
 def test_2x2_to_3x1_to_1x3_loses_and_repeats_nothing(root, name):
     data = chains(root, passes=3)[name]
     first, states = run(data, (2, 2), lambda rank: 1 + 4 * rank)
-    second, states = run(data, (3, 1), lambda rank: 2 * rank, states)
+    one_reader = 1 if LONG else 0  # the same reader, without a process of its own
+    second, states = run(data, (3, one_reader), lambda rank: 2 * rank, states)
     third, _ = run(data, (1, 3), None, states)
     assert Counter(keys(first + second + third)) == Counter(keys(wp.Loader(data)))
 
@@ -167,7 +176,7 @@ def test_moved_data_resumes_exactly(folder, s3):
     assert plain(found) == plain(expected[2:])
 
 
-@pytest.mark.parametrize("shard", range(0, 20, 3))
+@pytest.mark.parametrize("shard", range(0, 20, 3 if LONG else 6))
 def test_a_shard_less_or_more(tmp_path, shard):
     every = write_shards(tmp_path / "all", [4] * 20)
     shutil.copytree(tmp_path / "all", tmp_path / "fewer")
@@ -199,7 +208,7 @@ def test_each_named_source_keeps_its_place(root):
     assert len(kept) == len(set(kept)) == 40 + 13
 
 
-@settings(max_examples=10)
+@settings(max_examples=10 if LONG else 4)
 @given(
     st.sampled_from(
         ["bucket", "split after reading", "shuffled shards", "mix of samples", "index walk"]

@@ -1,5 +1,6 @@
 import json
 import pickle
+from functools import cache
 from itertools import islice
 
 import pytest
@@ -12,6 +13,7 @@ import pipeline as wp
 from pipeline.chain.links import all_links
 from pipeline.checkpoint.stored import decode
 from pipeline.interop.linking import link_up, stages_of
+from tests.support.breadth import LONG
 from tests.support.chains import NAMES as IMAGE_CHAINS
 from tests.support.chains import chains as image_chains
 from tests.support.chains import is_not_third, roll, tagged, write_everything
@@ -43,6 +45,7 @@ def root(tmp_path_factory):
 NAMES = (*IMAGE_CHAINS, *CLIP_CHAINS, *JOB_CHAINS)
 
 
+@cache
 def chains(root, passes=None):
     return image_chains(root, passes) | clip_chains(root, passes) | job_chains(root, passes)
 
@@ -69,7 +72,8 @@ def test_a_scepter_mix_resumes_at_every_step(root, monkeypatch):
 @pytest.mark.parametrize("passes", [None, 1], ids=["endless", "epochs"])
 @pytest.mark.parametrize("name", NAMES)
 def test_every_stage_resumes_at_every_step(root, name, passes):
-    assert_resumes(chains(root, passes)[name], 28, rank=1, world_size=2)
+    every = 5 if passes is None else 2  # more often where epochs end
+    assert_resumes(chains(root, passes)[name], 28, 1 if LONG else every, rank=1, world_size=2)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +86,7 @@ def test_every_stage_resumes_at_every_step(root, name, passes):
     ],
 )
 def test_workers_resume_in_their_turn(root, name, passes, options):
-    assert_resumes(chains(root, passes)[name], 20, every=2, **options)
+    assert_resumes(chains(root, passes)[name], 20, every=2 if LONG else 5, **options)
 
 
 PER_SAMPLE = st.one_of(
@@ -91,7 +95,7 @@ PER_SAMPLE = st.one_of(
 )
 
 
-@settings(max_examples=15)
+@settings(max_examples=15 if LONG else 6)
 @given(st.data())
 def test_random_chains_resume(root, choose):
     def source(depth):

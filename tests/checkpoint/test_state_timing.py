@@ -16,6 +16,7 @@ import webdataset as wds
 
 import pipeline as wp
 from pipeline.checkpoint.stored import decode
+from tests.support.breadth import LONG
 from tests.support.data import TABLE, assert_balanced, keys, ranks, samples_of, take, write_shards
 
 
@@ -147,7 +148,7 @@ class Preempted(BaseException):
 def test_a_state_taken_after_a_handler_has_raised_at_any_line(tmp_path):
     job = Job(tmp_path)
     for first in (2, 6):  # within an epoch, and over its end
-        for line in range(0, 600, 3):
+        for line in range(0, 600, 3 if LONG else 11):
             take(stream := stream_of(loader := job.loader()), first)
             lines, received = iter(range(line)), first
 

@@ -14,6 +14,7 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 
 import pipeline as wp
+from tests.support.breadth import LONG
 from tests.support.data import TABLE, assert_balanced, keys, samples_of, take, write_shards
 from tests.support.processes import start
 from tests.support.s3 import storage_at
@@ -112,6 +113,12 @@ def test_an_error_in_a_worker_arrives_as_it_is(folder):
         list(wp.Loader(job(folder), num_workers=2))
 
 
+@pytest.mark.parametrize("option", [{"batch_size": 4}, {"batch_size": None}, {"shuffle": False}])
+def test_options_that_stages_replace_are_refused(folder, option):
+    with pytest.raises(wp.PipelineError, match="Batching, shuffling and collating are done by"):
+        wp.Loader(job(folder), **option)
+
+
 def test_the_trainers_generator_is_left_alone(folder):
     before = torch.get_rng_state()
     take(wp.Loader(job(folder), num_workers=1), 1)
@@ -171,7 +178,7 @@ def test_peak_memory_is_flat_over_a_ten_times_longer_run(tmp_path):
         tracemalloc.stop()
         return most
 
-    assert peak(400) < 1.1 * peak(40)
+    assert peak(400 if LONG else 200) < 1.1 * peak(40 if LONG else 20)
 
 
 def test_abandoning_a_loader_leaves_nothing_behind(tmp_path, s3):
@@ -192,7 +199,7 @@ def test_abandoning_a_loader_leaves_nothing_behind(tmp_path, s3):
         return children, threading.active_count(), me.num_fds()
 
     children, threads, descriptors = after_abandoning(11)
-    now = after_abandoning(100)
+    now = after_abandoning(100 if LONG else 31)
     assert now[0] == children and now[1] <= threads
     assert now[2] <= descriptors + 8  # pooled connections stay open
 
