@@ -8,6 +8,7 @@ from pipeline.base.sample import Sample, Size
 from pipeline.media.arrays.fields import is_array, size_of_array, starts_with_its_size
 from pipeline.media.image.header import image_fields, upright_size
 from pipeline.media.kinds import fields_named
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import (
     AmbiguousSize,
     flat,
@@ -18,7 +19,6 @@ from pipeline.media.sizes import (
     sizes_of_images,
     stated_size,
 )
-from pipeline.media.video.clip import Clip
 from pipeline.media.video.fields import clip_fields, is_clip
 from pipeline.media.video.track import NeedsPyAV, probe
 

@@ -13,7 +13,7 @@ from pipeline.base.errors import BrokenSample, DataError
 from pipeline.base.sample import Sample, Size, label
 from pipeline.base.text import check_json_member
 from pipeline.media.image.header import image_fields, upright_size
-from pipeline.media.video.clip import Clip
+from pipeline.media.shape import Clip
 from pipeline.media.video.fields import clip_fields
 from pipeline.media.video.track import NeedsPyAV, probe
 

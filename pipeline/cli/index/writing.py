@@ -11,8 +11,8 @@ from pipeline.base.errors import DataError, NotFound
 from pipeline.formats.indexes.index import Stamp, Totals, dump_index
 from pipeline.formats.indexes.sidecar import Sidecar
 from pipeline.media.description import BROKEN_CLIP, UNPROBED_CLIP
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import SIZE_RULES
-from pipeline.media.video.clip import Clip
 from pipeline.media.video.track import why_no_pyav
 from pipeline.storage.access import delete_file, open_file, read_document, write_file
 from pipeline.storage.location import Location

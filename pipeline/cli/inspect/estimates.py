@@ -15,7 +15,7 @@ import pipeline as wp
 from pipeline.base.limits import READ_AHEAD_BYTES
 from pipeline.base.sample import Sample, Size
 from pipeline.cli.inspect.reading import Findings
-from pipeline.media.video.clip import Clip, as_clip
+from pipeline.media.shape import Clip, as_clip
 from pipeline.stages.bucketing.size_of import ClipSize
 
 SHUFFLE_SIZE = 2000  # as in the README's example

@@ -19,8 +19,8 @@ from pipeline.cli.inspect.problems import Problems, complaints_about
 from pipeline.formats.indexes.sidecar import Sidecar
 from pipeline.media.image.header import image_fields
 from pipeline.media.kinds import undecodable_image
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import flat_size, full_size, has_picture
-from pipeline.media.video.clip import Clip
 from pipeline.media.video.fields import clip_fields
 from pipeline.media.video.track import NeedsPyAV
 from pipeline.stages.reading.indexed import check_unchanged

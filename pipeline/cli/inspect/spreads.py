@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.base.sample import Size
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import flat
-from pipeline.media.video.clip import Clip
 
 _POINTS = {"min": 0, "p5": 5, "median": 50, "p95": 95, "max": 100}
 _SIDES = (0, 256, 512, 768, 1024, 1536, 2048)

@@ -13,8 +13,8 @@ from pipeline.cli.inspect.estimates import expected_borrowing, memory_per_node
 from pipeline.cli.inspect.reading import Findings
 from pipeline.cli.inspect.spreads import lengths_in, sizes_in
 from pipeline.media.crop import enlargement
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import flat
-from pipeline.media.video.clip import Clip
 from pipeline.stages.bucketing.rules import crop_in
 
 Summary = dict[str, Any]

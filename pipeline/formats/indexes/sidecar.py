@@ -14,8 +14,8 @@ from pipeline.base.sample import ADDRESS, Sample, Size, field_names
 from pipeline.base.text import check_version, parse_json, whole_text
 from pipeline.formats.indexes.index import Stamp
 from pipeline.media.description import BROKEN, BROKEN_CLIP, UNPROBED_CLIP, describe
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import size_from_row
-from pipeline.media.video.clip import Clip
 
 SUFFIX = ".index.json"
 _MARKER, _VERSION = "wds_pipeline_sidecar", 1

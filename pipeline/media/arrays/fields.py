@@ -9,8 +9,8 @@ from pipeline.base.limits import HEADER_BYTES
 from pipeline.base.sample import Size
 from pipeline.media.arrays import archives, npy, safetensors
 from pipeline.media.kinds import ARRAY_EXTENSIONS, field_extension
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import AmbiguousSize
-from pipeline.media.video.clip import Clip
 
 Shape = tuple[int, ...]
 

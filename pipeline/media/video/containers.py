@@ -7,8 +7,8 @@ to other files and URLs.
 import re
 
 from pipeline.base.errors import BrokenSample
+from pipeline.media.shape import Aperture
 from pipeline.media.video import matroska, mp4
-from pipeline.media.video.clip import Aperture
 
 # Each container's first bytes, by FFmpeg's name for it. Old QuickTime files begin with a box other
 # than ftyp, such as "wide". No pattern may match text, such as a caption that begins "the wide".

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pipeline.media.video.clip import Aperture
+from pipeline.media.shape import Aperture
 
 _SEGMENT = 0x18538067
 _TRACKS, _TRACK, _TRACK_TYPE, _VIDEO = 0x1654AE6B, 0xAE, 0x83, 0xE0

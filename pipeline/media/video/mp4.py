@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import FRAMES
 from pipeline.base.sample import Size
-from pipeline.media.video.clip import Aperture, Clip, orientation_of, shown_size, size_of_box
+from pipeline.media.shape import Aperture, Clip, orientation_of, shown_size, size_of_box
 from pipeline.media.video.codec_headers import codec_header
 
 Read = Callable[[int, int], bytes]  # offset, length

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pipeline.base.sample import Size
 from pipeline.media import crop
 from pipeline.media.crop import Box, Crop, Framing
-from pipeline.media.video.clip import size_of_box
+from pipeline.media.shape import size_of_box
 from pipeline.media.video.track import Geometry, Track, pyav
 
 Filter = tuple[str, str | None]  # one of FFmpeg's, and its arguments

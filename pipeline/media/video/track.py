@@ -12,8 +12,8 @@ from pipeline.base.errors import BrokenSample, PipelineError
 from pipeline.base.limits import DECODED_PIXELS, FRAMES, PIXELS
 from pipeline.base.sample import Size
 from pipeline.media.crop import Box
+from pipeline.media.shape import Aperture, Clip, orientation_of, shown_size, size_of_box
 from pipeline.media.video import mp4
-from pipeline.media.video.clip import Aperture, Clip, orientation_of, shown_size, size_of_box
 from pipeline.media.video.containers import apertures, container_of, whole_container
 
 _LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}

@@ -10,8 +10,8 @@ from pipeline.base.sample import SOURCE, Sample, Size, address_of, as_sample, la
 from pipeline.interop.global_random import Generators, StageRandom, may_draw
 from pipeline.media.arrays.fields import is_array, starts_with_its_size
 from pipeline.media.kinds import PICTURE_EXTENSIONS, field_extension
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import AmbiguousSize, as_size, flat, stated_length
-from pipeline.media.video.clip import Clip
 from pipeline.media.video.track import NeedsPyAV
 from pipeline.runtime.guards import note_sample
 from pipeline.stages.bucketing.croppable import is_croppable

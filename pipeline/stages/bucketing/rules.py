@@ -10,7 +10,7 @@ from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Size
 from pipeline.base.threads import lazy
 from pipeline.media.crop import cropped_share
-from pipeline.media.video.clip import Clip, as_clip
+from pipeline.media.shape import Clip, as_clip
 from pipeline.runtime.context import Context
 from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.survey.result import Survey

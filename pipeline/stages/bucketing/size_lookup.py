@@ -16,7 +16,7 @@ from pipeline.media.kinds import (
     fields_named,
     undecodable_image,
 )
-from pipeline.media.video.clip import Clip
+from pipeline.media.shape import Clip
 from pipeline.media.video.fields import clip_fields, is_clip
 from pipeline.media.video.track import probe, why_no_pyav
 from pipeline.stages.bucketing.croppable import extensions_in

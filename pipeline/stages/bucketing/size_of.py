@@ -4,7 +4,7 @@ from typing import Any
 
 from pipeline.base.errors import DataError
 from pipeline.base.sample import Sample, as_sample
-from pipeline.media.video.clip import Clip
+from pipeline.media.shape import Clip
 from pipeline.stages.bucketing.size_lookup import array_fields, full_size, why_unsized
 
 

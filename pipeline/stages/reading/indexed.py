@@ -16,8 +16,8 @@ from pipeline.formats.indexes.sidecar import Sidecar, checksum, field_size, with
 from pipeline.formats.tar.samples import sample_at
 from pipeline.media.arrays.fields import is_array, starts_with_its_size
 from pipeline.media.description import BROKEN, BROKEN_CLIP, UNPROBED_CLIP
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import AmbiguousSize, has_picture
-from pipeline.media.video.clip import Clip
 from pipeline.media.video.track import pyav
 from pipeline.storage.access import load_range
 from pipeline.storage.file import File

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample, Size
-from pipeline.media.video.clip import Clip
+from pipeline.media.shape import Clip
 from pipeline.runtime.context import Context
 from pipeline.stages.bucketing.modes.queue import Queue
 from pipeline.stages.bucketing.modes.queues import Options

@@ -9,8 +9,8 @@ import numpy as np
 
 from pipeline.base.sample import Size
 from pipeline.media.crop import enlargement
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import flat
-from pipeline.media.video.clip import Clip
 from pipeline.stages.bucketing.rules import BucketKey, Rules, crop_in
 
 MOVE_CROP = 0.3  # the most that a move may crop, unless the user gives max_crop

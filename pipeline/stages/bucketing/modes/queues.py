@@ -21,8 +21,8 @@ from pipeline.base.sample import (
 )
 from pipeline.base.threads import lazy
 from pipeline.interop.global_random import StageRandom
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import size_of_image
-from pipeline.media.video.clip import Clip
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import FailureRun, StarvationGuard
 from pipeline.stages.bucketing.measure import Measure

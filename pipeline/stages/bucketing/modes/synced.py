@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pipeline.base.errors import DataError
 from pipeline.base.sample import REPEAT, Sample, Size
 from pipeline.base.threads import lazy
-from pipeline.media.video.clip import Clip
+from pipeline.media.shape import Clip
 from pipeline.runtime.context import Context
 from pipeline.stages.bucketing.modes.lending import Lending, lanes_to_schedule
 from pipeline.stages.bucketing.modes.queue import Queue, Slots

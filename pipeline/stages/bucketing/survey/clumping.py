@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from pipeline.base.sample import ShardPass, Size
-from pipeline.media.video.clip import Clip, as_clip
+from pipeline.media.shape import Clip, as_clip
 from pipeline.stages.bucketing.measure import Finding
 
 LONGEST_RUN = 32

@@ -10,8 +10,8 @@ from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.sample import Size
 from pipeline.base.seeds import digest
 from pipeline.base.text import check_version, parse_json, whole_text
+from pipeline.media.shape import Clip
 from pipeline.media.sizes import size_from_row
-from pipeline.media.video.clip import Clip
 from pipeline.stages.bucketing.measure import as_group
 from pipeline.stages.bucketing.survey.clumping import Neighbours
 from pipeline.storage.access import read_document, write_file

@@ -10,7 +10,7 @@ from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Size
 from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
-from pipeline.media.video.clip import Clip, as_clip
+from pipeline.media.shape import Clip, as_clip
 from pipeline.stages.bucketing.tables import presets
 from pipeline.stages.bucketing.tables.levels import Layers, Level, Shape
 

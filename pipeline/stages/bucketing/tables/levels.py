@@ -12,7 +12,7 @@ from pipeline.base.arguments import check_int, number
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Size
 from pipeline.media.crop import enlargement
-from pipeline.media.video.clip import Clip
+from pipeline.media.shape import Clip
 
 Shape = tuple[int, ...]  # (height, width) or (frames, height, width)
 
