@@ -1,8 +1,9 @@
 """Samples, and the addresses by which they can be read again."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pipeline.base.errors import ArgumentError
 from pipeline.base.seeds import derive
@@ -18,17 +19,63 @@ REPEAT = "__repeat__"
 SOURCE = "__source__"
 
 
+class Place(Protocol):
+    """Where a file is. The storage layer has the class, which also knows how to reach the file."""
+
+    @property
+    def url(self) -> str: ...
+
+    @property
+    def name(self) -> str:
+        """The URL without its secrets."""
+
+
+class SampleLoader(ABC):
+    """Loads the bytes of a shard's samples, if they have entered the chain without them."""
+
+    optional_fields: Collection[str] = ()  # the fields that some of its samples may lack
+
+    @abstractmethod
+    async def load(self, sample: Sample) -> Any:
+        """Runs in the background. Returns what `members` takes."""
+
+    def members(self, sample: Sample, loaded: Any) -> Sample:
+        """Returns the sample's files by field. It may block."""
+        return dict(loaded)
+
+    def is_placeholder(self, sample: Sample, field: str) -> bool:
+        """Whether a file may replace the field, because the value is not the user's own."""
+        return False
+
+
+class FieldOrigin(NamedTuple):
+    """The file that a field has come from, if that is not the sample's shard."""
+
+    place: Place  # which files the field may name depends on this
+    may_replace: bool  # whether the field may replace one of the sample's own files
+
+
 class ShardPass:
     """One shard in one pass. All its samples share this object, so treat it as immutable.
 
     It is not a dataclass, because Lightning takes dataclasses apart to look for tensors.
     """
 
-    __slots__ = (
-        *("source", "name", "pass_number", "size", "tag"),
-        *("location", "number", "indexed", "folder", "has_payload", "joined", "samples"),
-        *("tables", "uid"),  # `replace` does not copy these two
+    _FIELDS = (
+        "source",
+        "name",
+        "pass_number",
+        "size",
+        "tag",
+        "location",
+        "number",
+        "loader",
+        "folder",
+        "has_payload",
+        "origins",
+        "samples",
     )
+    __slots__ = (*_FIELDS, "uid", "__weakref__")
 
     def __init__(
         self,
@@ -39,25 +86,29 @@ class ShardPass:
         tag: str = "",
         location: Any = None,
         number: int = 0,
-        indexed: Any = None,
+        loader: SampleLoader | None = None,
         folder: Any = None,
         has_payload: bool = False,
-        joined: Mapping[str, Any] | None = None,
+        origins: Mapping[str, FieldOrigin] | None = None,
         samples: int = 0,
     ) -> None:
-        self.source, self.pass_number = source, pass_number
+        self.source = source
         self.name = name  # one part for each index level; it stays the same if the data moves
+        self.pass_number = pass_number
         self.size = size  # `size` and `tag` identify the shard's version, once it is opened
         self.tag = tag  # the store's version, and after a colon a checksum of the file's start
         self.location = location
         self.number = number  # the shard's number, which is the same in every pass
-        self.indexed = indexed  # what the sidecar, or a scan, has recorded about its samples
-        self.folder = folder  # for a folder of loose files, the object that loads them
-        self.has_payload = has_payload  # its samples have bytes from a column, without a fetch
-        self.joined = joined or {}  # a `JoinedField` for each field that a join has added
-        self.samples = samples  # in a survey, about how many samples the shard has
-        self.tables: dict[Any, Any] = {}  # joined tables by stage, freed with the last sample
+        self.loader = loader
+        self.folder = folder
+        self.has_payload = has_payload  # its samples have bytes from a column, without a loader
+        self.origins = origins or {}  # by field
+        self.samples = samples  # about how many samples it has, if that has been estimated
         self.uid = uid_of(source, name)
+
+    @property
+    def is_folder(self) -> bool:
+        return self.folder is not None
 
     @property
     def version(self) -> str:
@@ -69,7 +120,7 @@ class ShardPass:
         return self.source, self.name, self.pass_number, self.size, self.tag
 
     def replace(self, **changes: Any) -> "ShardPass":
-        fields = {name: getattr(self, name) for name in self.__slots__[:-2]}
+        fields = {name: getattr(self, name) for name in self._FIELDS}
         return ShardPass(**fields | changes)
 
     def __eq__(self, other: object) -> bool:
@@ -149,6 +200,11 @@ def address_of(item: Any) -> tuple[Any, ...]:
     return item.get(ADDRESS, NO_ADDRESS) if isinstance(item, dict) else NO_ADDRESS
 
 
+def loader_of(sample: Sample) -> SampleLoader | None:
+    address = address_of(sample)
+    return address[0].loader if address else None
+
+
 def slice_of(shard: Sample, source: str) -> ShardSlice:
     """Returns a shard's slice. For a shard from a stock source, the slice covers all of it."""
     shard_slice: ShardSlice | None = shard.get(ADDRESS)
@@ -170,10 +226,14 @@ def count_samples(item: Any) -> int:
     """Returns the number of samples in an item: 0 for a shard, and the length of a batch."""
     if isinstance(item, dict):
         key = item.get("__key__")
-        return len(key) if isinstance(key, list) else int(not is_shard(item))
+        if isinstance(key, list):
+            return len(key)
+        return 0 if is_shard(item) else 1
     if not isinstance(item, list):
         return 1
-    return sum(map(count_samples, item)) if item and count_samples(item[0]) > 1 else len(item)
+    if item and count_samples(item[0]) > 1:
+        return sum(map(count_samples, item))
+    return len(item)
 
 
 def payload_bytes(item: Any) -> int:
@@ -199,7 +259,8 @@ def payload_bytes(item: Any) -> int:
 
 
 def has_table_payload(sample: Any) -> bool:
-    return bool((address := address_of(sample)) and address[0].has_payload)
+    address = address_of(sample)
+    return bool(address) and address[0].has_payload
 
 
 def table_payload_bytes(item: Any) -> int:
@@ -211,6 +272,10 @@ def table_payload_bytes(item: Any) -> int:
 
 def label(sample: Sample) -> str:
     return f"sample {sample.get('__key__')!r} of {sample.get('__url__', 'an unknown shard')}"
+
+
+def field_extension(field: str) -> str:
+    return field.rpartition(".")[2]
 
 
 def field_names(sample: Sample) -> list[str]:

@@ -5,22 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pipeline.base.sample import Size
+from pipeline.media.shape import TURNS, Box
 
-Box = tuple[int, int, int, int]  # left, top, right, bottom
 Region = tuple[float, float, float, float]  # a box whose edges may cut through pixels
-
-# For each EXIF orientation, the steps that make the stored image upright, in order:
-# (mirror left-right, mirror top-bottom, transpose).
-TURNS = {
-    1: (False, False, False),
-    2: (True, False, False),
-    3: (True, True, False),
-    4: (False, True, False),
-    5: (False, False, True),
-    6: (False, True, True),
-    7: (True, True, True),
-    8: (True, False, True),
-}
 
 
 class Framing(NamedTuple):
@@ -112,11 +99,6 @@ def turns(orientation: int, is_flipped: bool) -> tuple[bool, bool, bool]:
     if transpose:
         return left_right, top_bottom != is_flipped, True
     return left_right != is_flipped, top_bottom, False
-
-
-def turned(size: Size, orientation: int) -> Size:
-    """Converts a stored size to the upright size, or back."""
-    return (size[1], size[0]) if orientation > 4 else size
 
 
 def stored_box(upright: Box, stored_size: Size, orientation: int) -> Box:

@@ -1,130 +1,275 @@
-"""The sizes and metadata that a sidecar or a scan records, for use without a sample's bytes."""
+"""`describe`: what shape a sample has, and whether it can be cropped."""
 
-from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
-from pipeline.base.errors import BrokenSample
-from pipeline.base.sample import Sample, Size
-from pipeline.media.arrays.fields import is_array, size_of_array, starts_with_its_size
-from pipeline.media.image.header import image_fields, upright_size
-from pipeline.media.kinds import fields_named
-from pipeline.media.shape import Clip
-from pipeline.media.sizes import (
-    AmbiguousSize,
-    flat,
-    full_size,
-    has_picture,
-    json_fields,
-    json_in,
-    sizes_of_images,
-    stated_size,
+from PIL.Image import Image
+
+from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.sample import (
+    Sample,
+    SampleLoader,
+    address_of,
+    as_sample,
+    field_extension,
+    field_names,
+    label,
+    loader_of,
 )
-from pipeline.media.video.fields import clip_fields, is_clip
-from pipeline.media.video.track import NeedsPyAV, probe
+from pipeline.media import kinds
+from pipeline.media.file_types import extension_of, undecodable_image
+from pipeline.media.kinds import CLIP_KINDS, IMAGE_KINDS, Kind
+from pipeline.media.shape import AmbiguousSize, Shape
+from pipeline.media.stated import stated_shape
+from pipeline.media.video.track import NeedsPyAV, why_no_pyav
 
-BROKEN = (0, 0)
-BROKEN_CLIP = Clip(0, None, 0, 0)
-UNPROBED_CLIP = Clip(-1, None, 0, 0)  # PyAV was missing, or the sample's clips differ
+# Increase this whenever a change may give a sample a different size. Sidecars and states record
+# it, so that sizes found under older rules are detected.
+SIZE_RULES = 4
 
-
-class Description(NamedTuple):
-    size: tuple[int | None, int | None]  # Nones if unknown, BROKEN if unreadable
-    differing_sizes: dict[str, Size]  # by field, if the sample's images differ in size
-    metadata: dict[str, Any]
-    clip: Clip | None
-    field_sizes: dict[str, Size | Clip]  # of arrays, and of pictures too if `main` is an array
-    is_croppable: bool
+_LATENT_EXTENSIONS = kinds.ARRAY_EXTENSIONS | {"bin", "h5", "pkl", "pickle"}
 
 
-def describe(sample: Sample, main: str | None, with_json: bool) -> Description:
-    """Measures a sample and, if `with_json` is set, collects its JSON entries.
+class Description:
+    """A sample, described from its own fields. Each file is measured only when it is asked for.
 
-    `main` names the field that gives the sample its size: an array, or one of several images or
-    clips that differ in size.
+    For a sample without its bytes, a subclass answers from a sidecar or a scan.
     """
-    main = main and next(iter(fields_named(main, sample)), main)
-    arrays = [n for n in sample if starts_with_its_size(n) or (n == main and is_array(n))]
-    by_field = _sizes_of(arrays, sample, main)
-    if main is None or not is_array(main):
-        return _describe_pictures(sample, main, with_json, by_field)
-    by_field |= _sizes_of([*image_fields(sample), *clip_fields(sample)], sample, main)
-    try:
-        size, metadata = by_field.get(main), _metadata(sample) if with_json else {}
-    except BrokenSample:
-        size, metadata = BROKEN, {}
-    clip = size if isinstance(size, Clip) else None
-    return Description(flat(size) if size else (None, None), {}, metadata, clip, by_field, False)
 
+    def __init__(self, sample: Sample) -> None:
+        self.sample = sample
+        self._measured: dict[tuple[str, Kind], Shape] = {}
 
-def _sizes_of(fields: Iterable[str], sample: Sample, main: str | None) -> dict[str, Size | Clip]:
-    sizes: dict[str, Size | Clip] = {}
-    for name in fields:
-        try:
-            sizes[name] = size_of_field(name, sample[name])
-        except BrokenSample:
-            sizes[name] = BROKEN
-        except (AmbiguousSize, NeedsPyAV):  # such as an embedding, which has no height and width
-            if name == main:
-                raise
-    return sizes
+    def shape(self, field: str | None = None, with_frames: bool = False) -> Shape | None:
+        """Returns the shape for a bucket table with or without frames, or None if there is none.
 
-
-def size_of_field(name: str, data: bytes) -> Size | Clip:
-    if is_array(name):
-        return size_of_array(name, data)
-    return probe(data) if is_clip(name, data) else upright_size(data)
-
-
-def _describe_pictures(
-    sample: Sample, main: str | None, with_json: bool, by_field: dict[str, Size | Clip]
-) -> Description:
-    differing: dict[str, Size] = {}
-    clip = _clip_in(sample, main)
-    try:
-        sizes = sizes_of_images(sample)
-        if len(set(sizes.values())) > 1:
-            plain = _main_fields(sizes, main)
-            size, differing = sizes[plain[0]] if len(plain) == 1 else None, sizes
-        elif sizes:
-            size = next(iter(sizes.values()))
+        `field` names the file that counts. Raises BrokenSample for bad data.
+        """
+        if field is not None:
+            shape = self.of_field(self._field_for(field), with_frames)
+        elif with_frames:
+            # An image beside a clip is taken for its thumbnail.
+            shape = self.of_clip(with_frames) or self.of_image() or self.stated(with_frames)
         else:
-            size = stated_size(sample) or (clip.size if clip and clip != UNPROBED_CLIP else None)
-        metadata = _metadata(sample) if with_json else {}
-    except BrokenSample:
-        size, metadata = BROKEN, {}
-    is_croppable = has_picture(sample)
-    return Description(size or (None, None), differing, metadata, clip, by_field, is_croppable)
+            # A stated size comes first, since a clip is slow to measure and may need PyAV.
+            shape = self.of_image() or self.stated(with_frames) or self.of_clip(with_frames)
+        if shape is None or with_frames:
+            return shape
+        return shape.still
 
+    def can_crop(self, field: str | None = None, fetched: Sequence[str] = ()) -> bool:
+        """Whether the shape is that of an image or a clip, now or once it is fetched.
 
-def _main_fields(fields: Collection[str], main: str | None) -> list[str]:
-    """Returns `main` if it is among the fields, else the bare extensions: `jpg`, not `mask.png`."""
-    return [main] if main is not None and main in fields else [f for f in fields if "." not in f]
+        `fetched` lists what later stages will load: the names of fields that hold paths, and "" for
+        the bytes at the sample's own address.
+        """
+        if field is not None and kinds.is_array(self._field_for(field)):
+            return False
+        if self.holds_picture():
+            return True
+        if not fetched:
+            for name in field_names(self.sample):
+                if isinstance(self.sample[name], bytes) or hasattr(self.sample[name], "shape"):
+                    return False
+        return self.will_get_picture(fetched)
 
+    def holds_picture(self) -> bool:
+        for kind in IMAGE_KINDS + CLIP_KINDS:
+            if kind.fields_in(self.sample):
+                return True
+        return self._of_decoded_image() is not None
 
-def _clip_in(sample: Sample, main: str | None) -> Clip | None:
-    fields = clip_fields(sample)
-    if not fields and image_fields(sample):
-        return None
-    if len(fields) > 1 and (plain := _main_fields(fields, main)):
-        sample = {name: sample[name] for name in plain}
-    try:
-        size = full_size(sample)
-    except BrokenSample:
-        return BROKEN_CLIP if fields else None
-    except (NeedsPyAV, AmbiguousSize):
-        return UNPROBED_CLIP
-    return size if isinstance(size, Clip) else None
+    def will_get_picture(self, fetched: Sequence[str]) -> bool:
+        # An image's URL may have no extension, so an unknown file counts as an image.
+        extensions = self._extensions_of_paths(fetched or field_names(self.sample))
+        return bool(extensions & kinds.PICTURE_EXTENSIONS) or not extensions & _LATENT_EXTENSIONS
 
+    def by_field(self, wanted: Sequence[Kind]) -> dict[str, Shape]:
+        """Measures all the sample's files of these kinds."""
+        shapes = {}
+        for kind in wanted:
+            for field in kind.fields_in(self.sample):
+                shapes[field] = self._measure(field, kind)
+        return shapes
 
-def _metadata(sample: Sample) -> dict[str, Any]:
-    """Merges the entries of the sample's JSON members. If a key repeats, the first member wins."""
-    entries: dict[str, Any] = {}
-    for name in json_fields(sample):
+    def of_image(self) -> Shape | None:
+        shapes = self.by_field(IMAGE_KINDS)
+        if len(set(shapes.values())) > 1:
+            raise sizes_differ(self.sample, shapes)
+        return next(iter(shapes.values()), None) or self._of_decoded_image()
+
+    def of_clip(self, with_frames: bool) -> Shape | None:
         try:
-            document = json_in(sample, name)
-        except BrokenSample:
-            if name == "json":
+            shapes = self.by_field(CLIP_KINDS)
+        except NeedsPyAV:
+            if with_frames:
                 raise
-            continue  # a secondary JSON member may be unrelated to the wanted fields
-        entries = document | entries if isinstance(document, dict) else entries
-    return entries
+            return None
+        if len(set(shapes.values())) > 1:
+            raise AmbiguousSize(
+                f"The clips in {label(self.sample)}, {list(shapes)}, differ in length or size. "
+                "Say which one counts, with size='<field>'."
+            )
+        return next(iter(shapes.values()), None)
+
+    def stated(self, with_frames: bool) -> Shape | None:
+        shape = stated_shape(self.sample, with_frames)
+        if with_frames and shape and not shape.is_clip and self.is_record_of_clip():
+            return None  # its length is missing
+        return shape
+
+    def of_field(self, field: str, with_frames: bool) -> Shape | None:
+        value = self.sample.get(field)
+        if value is None:
+            return None
+        is_loaded_array = kinds.is_array(field) and not isinstance(value, str)
+        if isinstance(value, bytes) or is_loaded_array:
+            return self._measure(field, kinds.kind_of(field, value, with_frames))
+        if isinstance(value, Image):
+            return Shape(value.height, value.width)
+        raise ArgumentError(
+            f"size={field!r} must name an image, a clip or an array's file, but in "
+            f"{label(self.sample)} it is a {type(value).__name__}. Pass a function that returns "
+            "(height, width)."
+        )
+
+    def files(self) -> set[str]:
+        """Returns the fields that may have a size. Paths and other text have none."""
+        return {name for name, value in self.sample.items() if not isinstance(value, str | None)}
+
+    def arrays(self) -> list[str]:
+        return sorted(filter(kinds.is_array, self.files()))
+
+    def is_record_of_clip(self) -> bool:
+        """Whether the sample has no bytes, the path of a clip, and no path of an image."""
+        if any(isinstance(value, bytes) for value in self.sample.values()):
+            return False
+        extensions = self._extensions_of_paths(field_names(self.sample))
+        return bool(extensions & kinds.VIDEO_EXTENSIONS) and not extensions & kinds.IMAGE_EXTENSIONS
+
+    def unsized(self) -> DataError:
+        """Returns the error for a sample that needs a shape, and has none."""
+        return DataError(f"{self.why_unsized()} Or pass size=, or skip_unsized=True.")
+
+    def why_unsized(self) -> str:
+        sample = self.sample
+        start = f"Found no size for {label(sample)}"
+        address = address_of(sample)
+        if address and address[0].is_folder and "txt" not in sample:
+            return (
+                f"{start}: the size of a loose file is unknown until it is loaded. Put fetch() "
+                "before this stage."
+            )
+        undecodable = undecodable_image(sample)
+        if undecodable:
+            return f"{start}: {undecodable}."
+        if kinds.VIDEO.fields_in(sample) and why_no_pyav():
+            return f"{start}. {why_no_pyav()}."
+        with suppress(DataError):
+            if self.is_record_of_clip() and stated_shape(sample, with_frames=False):
+                return f"{start}: the record of a clip also needs num_frames, and its fps."
+        why = (
+            f"{start}, whose fields are {field_names(sample)}. It needs an image, a clip, or width "
+            "and height in its json or fields."
+        )
+        arrays = self.arrays()
+        return f"{why} To take the size of an array, name one of {arrays}." if arrays else why
+
+    def _field_for(self, name: str) -> str:
+        """Returns the field that a user's name refers to. The name may omit the extension."""
+        has_extension = field_extension(name) in kinds.MEDIA_EXTENSIONS
+        if has_extension or isinstance(self.sample.get(name), bytes):
+            return name
+        found = kinds.fields_named(name, self.files())
+        return found[0] if len(found) == 1 else name
+
+    def _measure(self, field: str, kind: Kind) -> Shape:
+        if (field, kind) not in self._measured:
+            self._measured[field, kind] = kind.measure(field, self.sample[field])
+        return self._measured[field, kind]
+
+    def _of_decoded_image(self) -> Shape | None:
+        """The shape of an image that `wds.decode("pil")` has opened."""
+        for value in self.sample.values():
+            if isinstance(value, Image):
+                return Shape(value.height, value.width)
+        return None
+
+    def _extensions_of_paths(self, fields: Iterable[str]) -> set[str]:
+        values = [self.sample.get(field) for field in fields]
+        return {extension_of(path.partition("?")[0]) for path in values if isinstance(path, str)}
+
+
+class Describer(SampleLoader):
+    """A loader that has measured the shard's samples beforehand."""
+
+    @abstractmethod
+    def describe(self, sample: Sample) -> Description: ...
+
+    @abstractmethod
+    def check_length_was_known(self, sample: Sample) -> None:
+        """Raises if a sample that turns out to be a clip may have been described as an image."""
+
+
+def describe(sample: Sample) -> Description:
+    own = Description(sample)
+    loader = loader_of(sample)
+    if isinstance(loader, Describer) and not own.holds_picture():
+        return loader.describe(sample)
+    return own
+
+
+def sizes_differ(sample: Sample, sizes: Mapping[str, Shape]) -> DataError:
+    return AmbiguousSize(
+        f"The images in {label(sample)} differ in size: {sizes}. "
+        "Say which one counts, with size='<field>'."
+    )
+
+
+def size_of(sample: Sample, field: str | None = None) -> tuple[int, ...]:
+    """Returns an image's upright (height, width), or a clip's (frames, height, width).
+
+    It reads the header and decodes nothing. A sample without its bytes has the size that its
+    sidecar or its record states. The size of an array is its last two dimensions, or the last three
+    of (channels, frames, height, width). See docs/decoding.md#the-size-of-an-array.
+
+    It raises `BrokenSample` if the file is broken, and `PipelineError` if the sample has no size.
+
+    Args:
+        sample: A sample from any reading stage.
+        field: The image, clip or array to measure, if the sample has several. By default a clip is
+            preferred to an image. If the sample has neither and states no size, its only array is
+            measured.
+
+    Example:
+        >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
+        >>> wide = samples.compose(wds.select(lambda sample: wp.size_of(sample)[-1] >= 512))
+        >>> height, width = wp.size_of(next(iter(wide)))
+        >>> width >= 512
+        True
+    """
+    description = describe(as_sample(sample, "size_of()"))
+    shape = description.shape(field, with_frames=True)
+    if shape is None and field is None:
+        arrays = description.arrays()
+        if len(arrays) == 1:
+            shape = description.shape(arrays[0], with_frames=True)
+    if shape is None:
+        raise DataError(description.why_unsized())
+    if not shape.is_clip:
+        return shape.height, shape.width
+    size = ClipSize((shape.frames, shape.height, shape.width))
+    size.fps = shape.fps
+    return size
+
+
+class ClipSize(tuple[int, ...]):
+    """A clip's size as a tuple. It keeps the frame rate, in case a `size=` function returns it."""
+
+    fps: float | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle as a plain tuple, because users may store it and this class is private.
+        return tuple, (tuple(self),)

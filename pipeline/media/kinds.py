@@ -1,69 +1,132 @@
-"""Recognises file types by their names or their first bytes."""
+"""The table of media kinds. Whatever measures or skims a sample's files goes through it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
 
 from pipeline.base.sample import Sample
+from pipeline.base.sample import field_extension as field_extension
+from pipeline.media.arrays import fields as arrays
+from pipeline.media.file_types import PARQUET_START as PARQUET_START
+from pipeline.media.file_types import UNDECODABLE_IMAGES as UNDECODABLE_IMAGES
+from pipeline.media.file_types import cannot_decode as cannot_decode
+from pipeline.media.file_types import extension_of as extension_of
+from pipeline.media.file_types import media_extension as media_extension
+from pipeline.media.file_types import other_kind as other_kind
+from pipeline.media.image import header as images
+from pipeline.media.shape import Shape
+from pipeline.media.video import containers as clips
 
-IMAGE_EXTENSIONS = frozenset(
-    ("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "gif", "bmp", "tif", "tiff")
-) | {"avif", "jp2", "ppm", "pgm", "pbm"}
-VIDEO_EXTENSIONS = frozenset(("mp4", "m4v", "webm", "mkv", "mov", "avi"))
+Read = Callable[[int, int], bytes]  # takes an offset in a file, and a length
+
+_START_BYTES = 4 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """How to recognise, measure and skim one kind of file."""
+
+    extensions: frozenset[str]
+    # Takes a field's name and its value. Raises BrokenSample for bad data.
+    measure: Callable[[str, Any], Shape]
+    # A sample has the shape of its files that can be cropped. The others count only if the user
+    # names them.
+    can_crop: bool
+    has_frames: bool = False
+    # Matches the first bytes, for a file whose name does not give its kind.
+    start: re.Pattern[bytes] | None = None
+    # Takes the files that look like this kind, by field, and returns the fields that really are.
+    confirm: Callable[[dict[str, bytes]], list[str]] = list
+    # Takes a field's name, a way to read its file, the file's start and its length. Returns a few
+    # bytes that `measure` finds the same shape in, or None if the whole file must be read.
+    skim: Callable[[str, Read, bytes, int], bytes | None] | None = None
+    # The extensions that `measure` cannot handle after `skim`, and that are slow to measure.
+    without_header: frozenset[str] = frozenset()
+
+    def fields_in(self, sample: Sample) -> list[str]:
+        """Returns the fields that hold a file of this kind: by extension, or else by its bytes."""
+        named = {}
+        for name, value in sample.items():
+            if type(value) is bytes and name.rpartition(".")[2] in self.extensions:
+                named[name] = value
+        found = self.confirm(named) if named else []
+        if found or self.start is None:
+            return found
+        alike = {}
+        for name, value in sample.items():
+            if type(value) is bytes and self.start.match(value):
+                alike[name] = value
+        return self.confirm(alike) if alike else []
+
+
+IMAGE = Kind(images.EXTENSIONS, images.measure, can_crop=True, start=images.START, skim=images.skim)
+VIDEO = Kind(
+    clips.EXTENSIONS,
+    clips.measure,
+    can_crop=True,
+    has_frames=True,
+    start=clips.START,
+    confirm=clips.clips_among,
+    skim=clips.skim,
+)
+ARRAY = Kind(
+    arrays.EXTENSIONS,
+    arrays.measure,
+    can_crop=False,
+    skim=arrays.skim,
+    without_header=arrays.ARCHIVES,
+)
+KINDS = (IMAGE, VIDEO, ARRAY)
+
+IMAGE_KINDS = [kind for kind in KINDS if kind.can_crop and not kind.has_frames]
+CLIP_KINDS = [kind for kind in KINDS if kind.can_crop and kind.has_frames]
+ARRAY_KINDS = [kind for kind in KINDS if not kind.can_crop]
+
+IMAGE_EXTENSIONS = {extension for kind in IMAGE_KINDS for extension in kind.extensions}
+VIDEO_EXTENSIONS = {extension for kind in CLIP_KINDS for extension in kind.extensions}
+ARRAY_EXTENSIONS = {extension for kind in ARRAY_KINDS for extension in kind.extensions}
 PICTURE_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
-SOUND_EXTENSIONS = frozenset(("m4a", "mka", "weba"))  # audio in the same containers as video
-ARRAY_EXTENSIONS = frozenset(("npy", "npz", "pt", "pth", "safetensors"))
-UNDECODABLE_IMAGES = {
-    **dict.fromkeys(("heic", "heif", "hif"), "a HEIC image"),
-    **dict.fromkeys(("cr2", "cr3", "nef", "arw", "dng"), "a camera's raw image"),
-    "jxl": "a JPEG XL image",
-    "exr": "an OpenEXR image",
-    "psd": "a Photoshop image",
-    "svg": "an SVG drawing",
-}
-MEDIA_EXTENSIONS = frozenset(
-    (*IMAGE_EXTENSIONS, *UNDECODABLE_IMAGES, *VIDEO_EXTENSIONS, *ARRAY_EXTENSIONS)
-) | {"wav", "mp3", "flac", "ogg"}
+_KNOWN_EXTENSIONS = PICTURE_EXTENSIONS | ARRAY_EXTENSIONS | set(UNDECODABLE_IMAGES)
+MEDIA_EXTENSIONS = _KNOWN_EXTENSIONS | {"wav", "mp3", "flac", "ogg"}
 # `fetch` puts a file whose path has no extension under "bin".
-_MAY_HAVE_A_SIZE = PICTURE_EXTENSIONS | ARRAY_EXTENSIONS | {*UNDECODABLE_IMAGES, "bin"}
-
-PARQUET_START = rb"PAR1[\x00-\x1f]"
-_MEDIA_STARTS = {
-    "jpg": rb"\xff\xd8\xff",
-    "png": rb"\x89PNG\r\n",
-    "gif": rb"GIF8[79]a",
-    "webp": rb"RIFF....WEBP",
-    "tif": rb"II\*\0|MM\0\*",
-    "bmp": rb"BM....\0\0\0\0",
-    "avif": rb"....ftypavi[fs]",
-    "heic": rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)",
-    "jxl": rb"\xff\x0a|\0\0\0\x0cJXL ",
-    "mp4": rb"\0...ftyp",
-    "avi": rb"RIFF....AVI ",
-    "mkv": rb"\x1aE\xdf\xa3",
-}
-_OTHER_STARTS = {
-    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
-    rb"/annex/objects/": "a git-annex pointer, not the data. Run `git annex get`",
-    rb"(?i)<!doctype html|<html": "an HTML page. Check the URL, and whether it needs a login",
-    rb"<\?xml": "an XML document, perhaps a store's error message saved in its place",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bz2 or xz",
-    rb"PK\x03\x04": "a zip archive, or a spreadsheet. Unpack it, or save it as CSV",
-    PARQUET_START: "a Parquet file. Read it with shards() and read_records()",
-    rb"ARROW1\0|\xff{4}": "an Arrow file. Save it as Parquet, for read_records()",
-}
-_YAML_NAME = re.compile(r"\.ya?ml(\.gz)?$", re.I)
-# After any comments: a document marker, a list of tars, or a key with a nested block below it.
-_YAML_START = re.compile(rb"(#[^\n]*\n\s*)*(---\s|- \S+\.tar\b|[\w-]+: *\r?\n(- | +\S))")
+_MAY_HAVE_A_SIZE = _KNOWN_EXTENSIONS | {"bin"}
 
 
-def extension_of(path: str) -> str:
-    """The lower-case extension, without its dot. `splitext` is too slow for a million files."""
-    stem, _, extension = path.rpartition("/")[2].lstrip(".").rpartition(".")
-    return extension.lower() if stem else ""
+def kind_of(field: str, value: Any, with_frames: bool) -> Kind:
+    """Returns the kind to measure a file as. An animated GIF is a clip only `with_frames`."""
+    for kind in ARRAY_KINDS:
+        if field_extension(field) in kind.extensions:
+            return kind
+    for kind in CLIP_KINDS + IMAGE_KINDS if with_frames else IMAGE_KINDS + CLIP_KINDS:
+        if kind.fields_in({field: value}):
+            return kind
+    return IMAGE  # Pillow may know it, and otherwise says what is wrong
 
 
-def field_extension(field: str) -> str:
-    return field.rpartition(".")[2]
+def is_array(field: Any) -> bool:
+    return isinstance(field, str) and field_extension(field) in ARRAY_EXTENSIONS
+
+
+def has_header(field: str) -> bool:
+    """Whether the field's extension shows that a skimmed file is enough to measure it."""
+    extension = field_extension(field)
+    return any(extension in kind.extensions - kind.without_header for kind in KINDS)
+
+
+def skimmed(field: str, read: Read, length: int) -> bytes | None:
+    """Returns a few bytes in which the same shape is found as in the whole file.
+
+    Returns None if the whole file must be read.
+    """
+    start = read(0, _START_BYTES)
+    kinds = [kind for kind in KINDS if kind.start and kind.start.match(start)]
+    kinds += [kind for kind in KINDS if field_extension(field) in kind.extensions]
+    if not kinds:
+        return start
+    if kinds[0].skim is None:
+        return None
+    return kinds[0].skim(field, read, start, length)
 
 
 def fields_named(name: str, fields: Collection[str]) -> list[str]:
@@ -74,43 +137,11 @@ def fields_named(name: str, fields: Collection[str]) -> list[str]:
     """
     if name in fields:
         return [name]
-    split = ((field, *field.rpartition(".")) for field in fields)
-    found = [field for field, stem, _, end in split if stem == name and end in _MAY_HAVE_A_SIZE]
-    return found or [field for field in fields if name == "image" and field in IMAGE_EXTENSIONS]
-
-
-def media_extension(data: bytes) -> str | None:
-    """Returns the usual extension of the image or video format that `data` begins with."""
-    return next(
-        (name for name, start in _MEDIA_STARTS.items() if re.match(start, data, re.S)), None
-    )
-
-
-def has_video(sample: Sample) -> bool:
-    return any(field_extension(name) in VIDEO_EXTENSIONS for name in sample)
-
-
-def cannot_decode(extension: str) -> str:
-    return f"{UNDECODABLE_IMAGES[extension]}, which we cannot decode. Convert it to JPEG or PNG"
-
-
-def undecodable_image(sample: Sample) -> str | None:
-    """If the sample has an image in a format that we cannot decode, returns a message about it."""
-    for name, value in sample.items():
-        if field_extension(name) in UNDECODABLE_IMAGES and isinstance(value, bytes):
-            return f"its {name} is {cannot_decode(field_extension(name))}"
-    return None
-
-
-def other_kind(head: bytes, url: str) -> str | None:
-    """Says what a file is and how to use it, if it is clearly neither a tar nor a text list.
-
-    The text is written to follow "it is" in an error message.
-    """
-    if extension := media_extension(head):
-        what = "a video" if extension in VIDEO_EXTENSIONS else "an image"
-        return f"{what}. Read its folder with files(), or make shards with `wds-pipeline pack`"
-    text = head[:512].removeprefix(b"\xef\xbb\xbf").lstrip()
-    if _YAML_START.match(text) or (_YAML_NAME.search(url) and not text.startswith((b"{", b"["))):
-        return "YAML. Load it yourself and pass its URLs to shards(), or list one URL on each line"
-    return next((what for start, what in _OTHER_STARTS.items() if re.match(start, text)), None)
+    found = []
+    for field in fields:
+        stem, _, extension = field.rpartition(".")
+        if stem == name and extension in _MAY_HAVE_A_SIZE:
+            found.append(field)
+    if not found and name == "image":
+        return [field for field in fields if field in IMAGE_EXTENSIONS]
+    return found

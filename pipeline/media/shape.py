@@ -1,37 +1,78 @@
-"""A clip's length and upright size."""
+"""The shape in which an image or a clip is shown: upright, in square pixels, without margins."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from pipeline.base.errors import DataError
 from pipeline.base.sample import Size
-from pipeline.media.crop import TURNS, Box, turned
 
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+# For each EXIF orientation, the steps that make the stored image upright, in order:
+# (mirror left-right, mirror top-bottom, transpose).
+TURNS = {
+    1: (False, False, False),
+    2: (True, False, False),
+    3: (True, True, False),
+    4: (False, True, False),
+    5: (False, False, True),
+    6: (False, True, True),
+    7: (True, True, True),
+    8: (True, False, True),
+}
 _ORIENTATIONS = {steps: orientation for orientation, steps in TURNS.items()}
 
 
-class Clip(NamedTuple):
-    frames: int
-    fps: float | None  # the mean rate, or None if the clip counts as `frames` long at any rate
+class AmbiguousSize(DataError):
+    """The sample is not broken, but has no single size. For example, its images differ in size."""
+
+
+class Shape(NamedTuple):
+    """The size and length of an image, a clip or an array. An image has one frame."""
+
     height: int
     width: int
+    frames: int = 1
+    fps: float | None = None  # the mean rate, or None if it counts as `frames` long at any rate
+    is_clip: bool = False  # a clip may have one frame too
 
     @staticmethod
-    def of(frames: int, span: float, size: Size) -> "Clip":
-        """Builds a Clip from `span`, the seconds from the first frame to the last.
+    def of_clip(size: Size, frames: int, span: float) -> "Shape":
+        """`span` is the seconds from the first frame to the last.
 
-        The span leaves out the last frame's duration, because containers disagree on it.
+        It leaves out the last frame's duration, because containers disagree on it.
         """
-        return Clip(frames, float(f"{(frames - 1) / span:.7g}") if span > 0 else None, *size)
+        fps = float(f"{(frames - 1) / span:.7g}") if span > 0 else None
+        return Shape(*size, frames, fps, is_clip=True)
+
+    @staticmethod
+    def from_stored(row: Sequence[Any]) -> "Shape":
+        """The inverse of `stored`. Raises ValueError or TypeError if the row is invalid."""
+        if len(row) == 2:
+            shape = Shape(*row)
+        else:
+            frames, fps, height, width = row
+            shape = Shape(height, width, frames, fps, is_clip=True)
+        has_counts = all(type(n) is int and n > 0 for n in (*shape.size, shape.frames))
+        fps = shape.fps
+        has_rate = fps is None or (type(fps) in (int, float) and 0 < fps < math.inf)
+        if not (has_counts and has_rate):
+            raise ValueError(f"{row} is not a size")
+        return shape
+
+    def stored(self) -> tuple[Any, ...]:
+        """Returns the numbers that sidecars, indexes and surveys store."""
+        return (self.frames, self.fps, self.height, self.width) if self.is_clip else self.size
 
     @property
     def size(self) -> Size:
         return self.height, self.width
 
     @property
-    def is_sound(self) -> bool:
-        """Whether the values are valid. Use it on a Clip loaded from a sidecar or an index."""
-        has_rate = self.fps is None or (type(self.fps) in (int, float) and 0 < self.fps < math.inf)
-        return has_rate and all(type(n) is int and n > 0 for n in (self.frames, *self.size))
+    def still(self) -> "Shape":
+        """The shape of one frame, as an image."""
+        return Shape(self.height, self.width) if self.is_clip else self
 
     def frames_at(self, fps: float | None) -> int:
         """Returns how many frames the clip yields when it is sampled at `fps`."""
@@ -41,6 +82,12 @@ class Clip(NamedTuple):
         # The first count allows sampling until half a frame after the last frame. The second is
         # the clip's duration times `fps`, which can be larger if the clip's own rate is lower.
         return max(int((self.frames - 0.5) * ratio) + 1, int(round(self.frames * ratio, 1)))
+
+    def __repr__(self) -> str:
+        """Saved states hold a hash of this text, so it must not change."""
+        if not self.is_clip:
+            return repr(self.size)
+        return "Clip(frames={!r}, fps={!r}, height={!r}, width={!r})".format(*self.stored())
 
 
 class Aperture(NamedTuple):
@@ -67,9 +114,9 @@ def size_of_box(box: Box) -> Size:
     return bottom - top, right - left
 
 
-def as_clip(size: Size | Clip) -> Clip:
-    """Returns the size as a Clip. An image becomes a clip of one frame."""
-    return size if isinstance(size, Clip) else Clip(1, None, *size)
+def turned(size: Size, orientation: int) -> Size:
+    """Converts a stored size to the upright size, or back."""
+    return (size[1], size[0]) if orientation > 4 else size
 
 
 def orientation_of(a: float, b: float, c: float, d: float) -> int:

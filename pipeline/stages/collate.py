@@ -18,10 +18,10 @@ from pipeline.base.sample import (
     FPS,
     REPEAT,
     Sample,
-    address_of,
     field_names,
     is_reserved,
     label,
+    loader_of,
 )
 from pipeline.chain.traits import BATCHES, UNKNOWN, Traits
 from pipeline.chain.validation import wrong_items
@@ -117,8 +117,10 @@ class _Collator(Converter):
 
 def _with_optional_fields(samples: list[Sample]) -> list[Sample]:
     """Sets a scanned JSON field to None in the samples that lack it, if another sample has it."""
-    scans = {address[0].indexed for address in map(address_of, samples) if address} - {None}
-    optional = {name for scan in scans for name in scan.optional_fields}
+    optional: set[str] = set()
+    for loader in set(map(loader_of, samples)):
+        if loader is not None:
+            optional.update(loader.optional_fields)
     found = {name: None for sample in samples for name in sample if name in optional}
     return [found | sample for sample in samples] if found else samples
 

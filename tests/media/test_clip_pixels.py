@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline.media.video import mp4, track
+from pipeline.media.video import containers, mp4
 from tests.support.clips import TURNS, decoded, encode, joined, plainly_decoded, scene, size_of
 
 FORMATS = ["yuv420p", "yuv422p", "yuv444p", "yuv420p10le", "yuva420p", "bgr0"]
@@ -113,7 +113,7 @@ def grown(data, added, *inner):
 
 def assert_one_size(data, size):
     """Asserts that the boxes, FFmpeg's first frame and the decoded clip all give this size."""
-    with track.opened(data) as opened:
+    with containers.opened(data) as opened:
         assert opened.geometry(next(opened.frames([0]))).size == size
     assert size_of(data)[1:] == decoded(data)["video"].shape[2:] == size
 

@@ -13,9 +13,8 @@ from pipeline.cli.index.writing import INDEX_NAME, IndexWriter, Summary, index_s
 from pipeline.cli.parallel import in_parallel
 from pipeline.formats.indexes.index import is_our_index
 from pipeline.formats.indexes.sidecar import SUFFIX
-from pipeline.media.arrays.fields import is_array
-from pipeline.media.kinds import fields_named
-from pipeline.media.sizes import AmbiguousSize
+from pipeline.media.kinds import fields_named, is_array
+from pipeline.media.shape import AmbiguousSize
 from pipeline.stages.counting.recorded import plain_url, recorded_in
 from pipeline.stages.sources.tree import Listing
 from pipeline.storage.access import open_file, read_document

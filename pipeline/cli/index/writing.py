@@ -1,7 +1,6 @@
 """Writes sidecars and index files, for `index` and `pack`."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -9,10 +8,15 @@ from typing import Any
 
 from pipeline.base.errors import DataError, NotFound
 from pipeline.formats.indexes.index import Stamp, Totals, dump_index
-from pipeline.formats.indexes.sidecar import Sidecar
-from pipeline.media.description import BROKEN_CLIP, UNPROBED_CLIP
-from pipeline.media.shape import Clip
-from pipeline.media.sizes import SIZE_RULES
+from pipeline.formats.indexes.sidecar import (
+    BROKEN,
+    BROKEN_CLIP,
+    UNPROBED_CLIP,
+    Sidecar,
+    stored_shape,
+)
+from pipeline.media.description import SIZE_RULES
+from pipeline.media.shape import Shape
 from pipeline.media.video.track import why_no_pyav
 from pipeline.storage.access import delete_file, open_file, read_document, write_file
 from pipeline.storage.location import Location
@@ -79,17 +83,23 @@ def _is_current(sidecar: Sidecar, size: int, tag: str, fields: Sequence[str]) ->
 
 
 def _summary_of(sidecar: Sidecar, can_split_late: bool) -> Summary:
-    sizes = dict(enumerate(zip(sidecar.heights, sidecar.widths, strict=True)))
-    full_sizes: list[Any] = [*(sizes | _clips_in(sidecar)).values()]
-    totals = Totals(
-        Counter(filter(all, sizes.values())),
-        Counter(size for size in full_sizes if size[-2] and size[-1]),
-        can_crop=not any(all(sizes.get(row, [0])) for row in sidecar.no_picture or ()),
-    )
+    clips, no_picture = _clips_in(sidecar), set(sidecar.no_picture or ())
+    totals, broken, unprobed = Totals(), 0, 0
+    for row, (height, width) in enumerate(zip(sidecar.heights, sidecar.widths, strict=True)):
+        still = None if height is None or width is None else Shape(height, width)
+        if still and all(still.size):
+            totals.sizes[still.stored()] += 1
+            if row in no_picture:
+                totals.can_crop = False
+        shape = clips.get(row, still)
+        if shape in (BROKEN, BROKEN_CLIP):
+            broken += 1
+        elif shape == UNPROBED_CLIP:
+            unprobed += 1
+        elif shape and all(shape.size):
+            totals.full_sizes[shape.stored()] += 1
     filled = {name for name, column in sidecar.fields.items() if any(v is not None for v in column)}
     differing = {name for _, name, _, _ in sidecar.differing_sizes}
-    broken = full_sizes.count((0, 0)) + full_sizes.count(BROKEN_CLIP)
-    unprobed = full_sizes.count(UNPROBED_CLIP)
     sized = {name for _, name, *_ in sidecar.field_sizes or ()}
     return Summary(
         len(sidecar.keys),
@@ -104,8 +114,8 @@ def _summary_of(sidecar: Sidecar, can_split_late: bool) -> Summary:
     )
 
 
-def _clips_in(sidecar: Sidecar) -> dict[int, Clip]:
-    return {row: Clip(*clip) for row, *clip in sidecar.clips}
+def _clips_in(sidecar: Sidecar) -> dict[int, Shape]:
+    return {row: stored_shape(clip) for row, *clip in sidecar.clips}
 
 
 def _existing(location: Location) -> Sidecar | None:

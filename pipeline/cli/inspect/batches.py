@@ -15,9 +15,8 @@ from pipeline.base.sample import BUCKET, Sample
 from pipeline.cli.inspect.reading import Findings
 from pipeline.formats.indexes.index import Entry, Index
 from pipeline.media.crop import Framing
-from pipeline.media.image.header import image_fields
+from pipeline.media.kinds import IMAGE, VIDEO
 from pipeline.media.video.decoding import decode_chosen
-from pipeline.media.video.fields import clip_fields
 from pipeline.media.video.track import Track, why_no_pyav
 from pipeline.stages.sources.tree import Listing
 from pipeline.stages.sources.walk import WalkStage
@@ -75,12 +74,12 @@ def batches_to_show(
 
 
 def _with_first_image(sample: Sample) -> Sample | None:
-    images = [] if clip_fields(sample) else image_fields(sample)
+    images = [] if VIDEO.fields_in(sample) else IMAGE.fields_in(sample)
     return {k: v for k, v in sample.items() if k not in images[1:]} if images else None
 
 
 def _with_first_clip(sample: Sample) -> Sample | None:
-    clips = clip_fields(sample)
+    clips = VIDEO.fields_in(sample)
     return sample | {"clip.mp4": sample[clips[0]]} if clips else None
 
 

@@ -13,23 +13,22 @@ import webdataset as wds
 
 import pipeline as wp
 from pipeline.base.limits import READ_AHEAD_BYTES
-from pipeline.base.sample import Sample, Size
+from pipeline.base.sample import Sample
 from pipeline.cli.inspect.reading import Findings
-from pipeline.media.shape import Clip, as_clip
-from pipeline.stages.bucketing.size_of import ClipSize
+from pipeline.media.shape import Shape
 
 SHUFFLE_SIZE = 2000  # as in the README's example
 _SIMULATED_SAMPLES = 20_000
 
 
-def _simulated_samples(sizes: Counter[Size | Clip]) -> Iterator[Sample]:
+def _simulated_samples(sizes: Counter[Shape]) -> Iterator[Sample]:
     """Yields empty samples with the observed sizes. They are mixed, as slices would make them."""
     rng, every = random.Random(0), list(sizes.elements())
     for key in count():
-        yield {"__key__": str(key), "jpg": b"", "size": ClipSize.of(as_clip(rng.choice(every)))}
+        yield {"__key__": str(key), "jpg": b"", "size": rng.choice(every)}
 
 
-def expected_borrowing(sizes: Counter[Size | Clip], table: wp.Buckets, batch_size: int) -> float:
+def expected_borrowing(sizes: Counter[Shape], table: wp.Buckets, batch_size: int) -> float:
     """Returns the share of samples that `bucket(sync=)` borrows in a simulated run."""
     counts = {(None, size): n for size, n in sizes.items()}
     survey = wp.Survey(counts, is_grouped=False, is_whole=False)

@@ -10,11 +10,10 @@ from pipeline.base.errors import BrokenSample
 from pipeline.base.sample import Sample, field_names
 from pipeline.formats.members import why_no_tensor, with_decoded_members
 from pipeline.media.crop import Framing
+from pipeline.media.file_types import undecodable_image
 from pipeline.media.image.decoding import Method, decode
-from pipeline.media.image.header import image_fields
-from pipeline.media.kinds import undecodable_image
+from pipeline.media.kinds import IMAGE, VIDEO
 from pipeline.media.video import decoding
-from pipeline.media.video.fields import clip_fields
 from pipeline.media.video.track import NeedsPyAV
 
 # The parts that vary within one kind of complaint: quoted values, paths, file names and numbers.
@@ -55,12 +54,12 @@ def complaints_about(sample: Sample, decode_pixels: bool) -> Iterator[str]:
             continue
         if isinstance(value, np.ndarray) and (why := why_no_tensor(field, value)):
             yield why
-    images = image_fields(sample)
+    images = IMAGE.fields_in(sample)
     if len(images) > 1:
         yield f"it has several images, {images}, so decode_images() needs field= or fields="
     if not images and (why := undecodable_image(sample)):
         yield why
-    clips = clip_fields(sample)
+    clips = VIDEO.fields_in(sample)
     if len(clips) > 1:
         yield f"it has several clips, {clips}, so decode_videos() needs field="
     for field in clips if decode_pixels else ():

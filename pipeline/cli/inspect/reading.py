@@ -13,17 +13,16 @@ from tqdm import tqdm
 import pipeline as wp
 from pipeline.base.errors import ArgumentError, DataError, NotFound
 from pipeline.base.limits import PIXELS
-from pipeline.base.sample import Sample, Size, field_names, label, payload_bytes
+from pipeline.base.sample import Sample, field_names, label, payload_bytes
 from pipeline.base.seeds import derive
 from pipeline.cli.inspect.problems import Problems, complaints_about
 from pipeline.formats.indexes.sidecar import Sidecar
-from pipeline.media.image.header import image_fields
-from pipeline.media.kinds import undecodable_image
-from pipeline.media.shape import Clip
-from pipeline.media.sizes import flat_size, full_size, has_picture
-from pipeline.media.video.fields import clip_fields
+from pipeline.media.description import describe
+from pipeline.media.file_types import undecodable_image
+from pipeline.media.kinds import IMAGE, VIDEO
+from pipeline.media.shape import Shape
 from pipeline.media.video.track import NeedsPyAV
-from pipeline.stages.reading.indexed import check_unchanged
+from pipeline.stages.reading.tar_loaders import check_unchanged
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.file import File
 from pipeline.storage.location import Location
@@ -44,7 +43,7 @@ class Findings:
     pictures: int = 0  # samples with an image or a clip
     unsized: int = 0
     fields: Counter[str] = field(default_factory=Counter)
-    sizes: list[Size | Clip] = field(default_factory=list)
+    sizes: list[Shape] = field(default_factory=list)
     with_images: list[Location] = field(default_factory=list)
     with_clips: list[Location] = field(default_factory=list)
     problems: Problems = field(default_factory=Problems)
@@ -118,9 +117,9 @@ def _read_shard(shard: Location, findings: Findings, everything: bool) -> None:
                 if shard.sidecar is not None:
                     _check_sidecar(shard.sidecar, file, findings)
                 for number, sample in enumerate(content.samples()):
-                    is_clip = bool(clip_fields(sample))
+                    is_clip = bool(VIDEO.fields_in(sample))
                     has_clips |= is_clip
-                    has_images |= not is_clip and bool(image_fields(sample))
+                    has_images |= not is_clip and bool(IMAGE.fields_in(sample))
                     findings.sizes += _record_sample(
                         sample, findings, everything or number < _DECODED_PER_SHARD
                     )
@@ -140,27 +139,28 @@ def _check_sidecar(sidecar: Location, file: File, findings: Findings) -> None:
         findings.problems.add(str(error))
 
 
-def _size_of(sample: Sample) -> Size | Clip | None:
+def _size_of(sample: Sample) -> Shape | None:
     try:
-        return full_size(sample)
+        return describe(sample).shape(with_frames=True)
     except NeedsPyAV:
-        if size := flat_size(sample):
-            return size
-        raise
+        shape = describe(sample).shape()
+        if shape is None:
+            raise
+        return shape
 
 
-def _record_sample(sample: Sample, findings: Findings, decode_pixels: bool) -> list[Size | Clip]:
+def _record_sample(sample: Sample, findings: Findings, decode_pixels: bool) -> list[Shape]:
     """Adds the sample to the findings. Returns its size in a list, which is empty if unknown."""
     findings.samples += 1
     findings.sample_bytes += payload_bytes(sample)
     findings.fields.update(field_names(sample))
-    findings.pictures += has_picture(sample)
+    findings.pictures += describe(sample).holds_picture()
     size, complaints = None, list(complaints_about(sample, decode_pixels))
     try:
         size = _size_of(sample)
         findings.unsized += size is None and not undecodable_image(sample)
-        if size and image_fields(sample):
-            PIXELS.check(size[-2] * size[-1], "Its pixels")
+        if size and IMAGE.fields_in(sample):
+            PIXELS.check(size.height * size.width, "Its pixels")
     except (DataError, NeedsPyAV) as error:
         complaints.append(str(error))
     for complaint in dict.fromkeys(complaints):

@@ -6,27 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.base.sample import Size
-from pipeline.media.shape import Clip
-from pipeline.media.sizes import flat
+from pipeline.media.shape import Shape
 
 _POINTS = {"min": 0, "p5": 5, "median": 50, "p95": 95, "max": 100}
 _SIDES = (0, 256, 512, 768, 1024, 1536, 2048)
 _FRAMES = (1, 17, 33, 65, 129, 257, 513)
 
 
-def sizes_in(sizes: Counter[Size | Clip]) -> dict[str, Any] | None:
+def sizes_in(sizes: Counter[Shape]) -> dict[str, Any] | None:
     if not sizes:
         return None
-    heights, widths = np.array(list(map(flat, sizes.elements()))).T
+    heights, widths = np.array([shape.size for shape in sizes.elements()]).T
     return {
         **_percentiles(height=heights, width=widths, ratio=heights / widths),
         "shorter_side_from": _histogram(np.minimum(heights, widths), _SIDES),
     }
 
 
-def lengths_in(sizes: Counter[Size | Clip]) -> dict[str, Any] | None:
-    clips = [size for size in sizes.elements() if isinstance(size, Clip)]
+def lengths_in(sizes: Counter[Shape]) -> dict[str, Any] | None:
+    clips = [size for size in sizes.elements() if size.is_clip]
     if not clips:
         return None
     frames = [clip.frames for clip in clips]

@@ -7,18 +7,16 @@ from statistics import fmean
 from typing import Any
 
 import pipeline as wp
-from pipeline.base.sample import Size
 from pipeline.cli.inspect.advice import advice_for
 from pipeline.cli.inspect.estimates import expected_borrowing, memory_per_node
 from pipeline.cli.inspect.reading import Findings
 from pipeline.cli.inspect.spreads import lengths_in, sizes_in
 from pipeline.media.crop import enlargement
-from pipeline.media.shape import Clip
-from pipeline.media.sizes import flat
+from pipeline.media.shape import Shape
 from pipeline.stages.bucketing.rules import crop_in
 
 Summary = dict[str, Any]
-Sizes = Counter[Size | Clip]
+Sizes = Counter[Shape]
 
 _PROBLEMS_LISTED = 50
 
@@ -69,18 +67,18 @@ def _overall_problems(findings: Findings) -> list[str]:
     return problems
 
 
-def _placed(sizes: Sizes, table: wp.Buckets) -> Iterator[tuple[Size, Any, int]]:
+def _placed(sizes: Sizes, table: wp.Buckets) -> Iterator[tuple[Shape, Any, int]]:
     """Yields (size, bucket, number of samples) for each size that has a bucket."""
     for size, samples in sizes.items():
         for bucket, _ in table._choices(size):
-            yield flat(size), bucket, samples
+            yield size, bucket, samples
 
 
 def _upscaled(sizes: Sizes, table: wp.Buckets) -> dict[str, float]:
     """Returns the share of samples that are upscaled, and the share upscaled more than twofold."""
     factors: Counter[float] = Counter()
     for size, bucket, samples in _placed(sizes, table):
-        factors[enlargement(size, bucket)] += samples
+        factors[enlargement(size.size, bucket)] += samples
     return {
         name: sum(n for factor, n in factors.items() if factor > least) / (sizes.total() or 1)
         for name, least in (("upscaled_share", 1), ("upscaled_over_2x_share", 2))

@@ -3,19 +3,21 @@
 import json
 import re
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from operator import lt
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
-from pipeline.base.errors import DataError
-from pipeline.base.sample import ADDRESS, Sample, Size, field_names
+from pipeline.base.errors import BrokenSample, DataError
+from pipeline.base.sample import ADDRESS, Sample, field_names
 from pipeline.base.text import check_version, parse_json, whole_text
 from pipeline.formats.indexes.index import Stamp
-from pipeline.media.description import BROKEN, BROKEN_CLIP, UNPROBED_CLIP, describe
-from pipeline.media.shape import Clip
-from pipeline.media.sizes import size_from_row
+from pipeline.media import kinds
+from pipeline.media.description import Description
+from pipeline.media.shape import AmbiguousSize, Shape
+from pipeline.media.stated import json_fields, json_in
+from pipeline.media.video.track import NeedsPyAV
 
 SUFFIX = ".index.json"
 _MARKER, _VERSION = "wds_pipeline_sidecar", 1
@@ -27,6 +29,21 @@ _OPTIONAL: dict[str, Any] = {
     "field_sizes": None,
     "shard_ends": None,
 }
+# What a sidecar holds in place of a shape.
+BROKEN = Shape(0, 0)
+BROKEN_CLIP = Shape(0, 0, frames=0, is_clip=True)
+UNPROBED_CLIP = Shape(0, 0, frames=-1, is_clip=True)  # PyAV was missing, or the clips differ
+
+
+class SidecarRow(NamedTuple):
+    """What a sidecar, or a scan, records about one sample."""
+
+    size: tuple[int | None, int | None]  # Nones if it is unknown
+    differing_sizes: dict[str, Shape]  # by field, if the sample's images differ in size
+    clip: Shape | None
+    field_sizes: dict[str, Shape]  # of arrays, and of pictures too if `main` is an array
+    has_picture: bool
+    metadata: dict[str, Any]
 
 
 @dataclass
@@ -47,10 +64,10 @@ class Sidecar:
     fields: dict[str, list[Any]] = field(default_factory=dict)
     # [sample number, field, height, width] for each image of a sample whose images differ in size
     differing_sizes: list[list[Any]] = field(default_factory=list)
-    clips: list[list[Any]] = field(default_factory=list)  # [sample number, *Clip] for each clip
+    clips: list[list[Any]] = field(default_factory=list)  # [sample number, *shape] for each clip
     # The numbers of the samples with nothing to crop, such as latents. None in release 0.1's files.
     no_picture: list[int] | None = None
-    field_sizes: list[list[Any]] | None = None  # [sample number, field, *size], as in `describe`
+    field_sizes: list[list[Any]] | None = None  # [sample number, field, *shape]
     shard_ends: str | None = None  # as in `Stamp`. None in the files of releases 0.1 and 0.2.
 
     @property
@@ -66,25 +83,28 @@ class Sidecar:
         `main` is `--size`. It names the array that gives a sample its size, or the image that does
         so if the sample's images differ in size.
         """
-        self.fields, self.no_picture, self.field_sizes = {name: [] for name in fields}, [], []
-        for sample in samples:
+        self.fields = {name: [] for name in fields}
+        self.no_picture, self.field_sizes = [], []
+        for number, sample in enumerate(samples):
             _, offset, length, _ = sample[ADDRESS]
-            found = describe(sample, main, with_json=bool(fields))
-            size, differing, metadata, clip, by_field, is_croppable = found
-            self.clips += [[len(self.keys), *clip]] if clip else []
-            self.no_picture += [] if is_croppable else [len(self.keys)]
-            self.field_sizes += [[len(self.keys), name, *own] for name, own in by_field.items()]
-            self.differing_sizes += [
-                [len(self.keys), name, *own] for name, own in differing.items()
-            ]
+            row = row_of(sample, main, with_json=bool(fields))
             self.keys.append(sample["__key__"])
             self.offsets.append(offset)
             self.lengths.append(length)
             self.checksums.append(checksum(sample))
-            self.heights.append(size[0])
-            self.widths.append(size[1])
+            height, width = row.size
+            self.heights.append(height)
+            self.widths.append(width)
             for name, column in self.fields.items():
-                column.append(metadata.get(name))
+                column.append(row.metadata.get(name))
+            for name, shape in row.differing_sizes.items():
+                self.differing_sizes.append([number, name, *shape.stored()])
+            for name, shape in row.field_sizes.items():
+                self.field_sizes.append([number, name, *shape.stored()])
+            if row.clip:
+                self.clips.append([number, *row.clip.stored()])
+            if not row.has_picture:
+                self.no_picture.append(number)
 
     def _is_sound(self) -> bool:
         # array() is a fast check: it raises unless every value is an integer in range.
@@ -102,10 +122,10 @@ class Sidecar:
                 [*map(type, row)] == [int, str, int, int] and min(row[2:]) > 0
                 for row in self.differing_sizes
             )
-            and all(type(row[0]) is int and _is_clip(Clip(*row[1:])) for row in self.clips)
+            and all(type(row) is int and stored_shape(clip).is_clip for row, *clip in self.clips)
             and set(map(type, self.no_picture or ())) <= {int}
             and all(
-                (type(row), type(name)) == (int, str) and field_size(size)
+                (type(row), type(name)) == (int, str) and stored_shape(size)
                 for row, name, *size in self.field_sizes or ()
             )
         )
@@ -127,12 +147,103 @@ class Sidecar:
         raise DataError(f"{url} is damaged. Run `wds-pipeline index` again.")
 
 
-def field_size(row: Sequence[Any]) -> Size | Clip:
-    return BROKEN if tuple(row) == BROKEN else size_from_row(row)
+def stored_shape(numbers: Sequence[Any]) -> Shape:
+    for mark in (BROKEN, BROKEN_CLIP, UNPROBED_CLIP):
+        if tuple(numbers) == mark.stored():
+            return mark
+    return Shape.from_stored(numbers)
 
 
-def _is_clip(clip: Clip) -> bool:
-    return clip.is_sound or clip in (BROKEN_CLIP, UNPROBED_CLIP)
+def row_of(sample: Sample, main: str | None, with_json: bool) -> SidecarRow:
+    """Measures a sample and, if `with_json` is set, collects its JSON entries.
+
+    `main` names the field that gives the sample its size: an array, or one of several images or
+    clips that differ in size.
+    """
+    if main:
+        main = next(iter(kinds.fields_named(main, sample)), main)
+    description = Description(sample)
+    field_sizes = _field_sizes(description, main)
+    is_sized_by_array = kinds.is_array(main)
+    differing: dict[str, Shape] = {}
+    clip = None if is_sized_by_array else _clip_in(sample, main)
+    try:
+        if is_sized_by_array:
+            shape = field_sizes.get(main or "")
+            clip = shape if shape and shape.is_clip else None
+        else:
+            images = description.by_field(kinds.IMAGE_KINDS)
+            if len(set(images.values())) > 1:
+                differing = images
+                chosen = _main_fields(images, main)
+                shape = images[chosen[0]] if len(chosen) == 1 else None
+            else:
+                shape = description.of_image() or description.stated(with_frames=False) or clip
+        metadata = _metadata(sample) if with_json else {}
+    except BrokenSample:
+        shape, metadata = BROKEN, {}
+        if is_sized_by_array:
+            clip = None
+    size = (None, None) if shape is None or shape == UNPROBED_CLIP else shape.size
+    has_picture = not is_sized_by_array and description.holds_picture()
+    return SidecarRow(size, differing, clip, field_sizes, has_picture, metadata)
+
+
+def _field_sizes(description: Description, main: str | None) -> dict[str, Shape]:
+    sample = description.sample
+    fields = [name for name in sample if kinds.is_array(name)]
+    fields = [name for name in fields if name == main or kinds.has_header(name)]
+    if kinds.is_array(main):
+        for kind in kinds.IMAGE_KINDS + kinds.CLIP_KINDS:
+            fields += kind.fields_in(sample)
+    shapes = {}
+    for name in fields:
+        try:
+            shapes[name] = kinds.kind_of(name, sample[name], True).measure(name, sample[name])
+        except BrokenSample:
+            shapes[name] = BROKEN
+        except (AmbiguousSize, NeedsPyAV):  # such as an embedding, which has no height and width
+            if name == main:
+                raise
+    return shapes
+
+
+def _main_fields(fields: Collection[str], main: str | None) -> list[str]:
+    """Returns `main` if it is among the fields, else the bare extensions: `jpg`, not `mask.png`."""
+    if main is not None and main in fields:
+        return [main]
+    return [name for name in fields if "." not in name]
+
+
+def _clip_in(sample: Sample, main: str | None) -> Shape | None:
+    fields = [name for kind in kinds.CLIP_KINDS for name in kind.fields_in(sample)]
+    if not fields and any(kind.fields_in(sample) for kind in kinds.IMAGE_KINDS):
+        return None
+    chosen = _main_fields(fields, main)
+    if chosen:
+        sample = {name: sample[name] for name in chosen}
+    try:
+        shape = Description(sample).shape(with_frames=True)
+    except BrokenSample:
+        return BROKEN_CLIP if fields else None
+    except (NeedsPyAV, AmbiguousSize):
+        return UNPROBED_CLIP
+    return shape if shape and shape.is_clip else None
+
+
+def _metadata(sample: Sample) -> dict[str, Any]:
+    """Merges the entries of the sample's JSON members. If a key repeats, the first member wins."""
+    entries: dict[str, Any] = {}
+    for name in json_fields(sample):
+        try:
+            document = json_in(sample, name)
+        except BrokenSample:
+            if name == "json":
+                raise
+            continue  # a secondary JSON member may be unrelated to the wanted fields
+        if isinstance(document, dict):
+            entries = document | entries
+    return entries
 
 
 def checksum(sample: Sample) -> int:

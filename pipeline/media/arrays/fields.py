@@ -6,13 +6,11 @@ from typing import Any
 
 from pipeline.base.errors import BrokenSample, PipelineError
 from pipeline.base.limits import HEADER_BYTES
-from pipeline.base.sample import Size
+from pipeline.base.sample import field_extension
 from pipeline.media.arrays import archives, npy, safetensors
-from pipeline.media.kinds import ARRAY_EXTENSIONS, field_extension
-from pipeline.media.shape import Clip
-from pipeline.media.sizes import AmbiguousSize
+from pipeline.media.shape import AmbiguousSize, Shape
 
-Shape = tuple[int, ...]
+Dimensions = tuple[int, ...]
 
 _LOADERS: dict[str, Callable[[bytes], Any]] = {
     "npy": npy.load,
@@ -22,6 +20,8 @@ _LOADERS: dict[str, Callable[[bytes], Any]] = {
     "pth": archives.load_pt,
 }
 _HEADER_LENGTHS = {"npy": npy.header_length, "safetensors": safetensors.header_length}
+EXTENSIONS = frozenset(_LOADERS)
+ARCHIVES = EXTENSIONS - set(_HEADER_LENGTHS)
 
 
 class Tensors(dict[str, Any]):
@@ -38,19 +38,13 @@ class Head(bytes):
     file_bytes: int  # the length of the whole file
 
 
-def is_array(field: Any) -> bool:
-    return isinstance(field, str) and field_extension(field) in ARRAY_EXTENSIONS
-
-
-def starts_with_its_size(field: Any) -> bool:
-    """Whether the field is an array file that states its shapes in a header at its start."""
-    return is_array(field) and field_extension(field) in _HEADER_LENGTHS
-
-
-def head_of(field: str, first_bytes: Callable[[int], bytes], start: bytes, size: int) -> Head:
-    """Returns the header of a file of `size` bytes. Reads more if `start` is too short."""
-    length = _HEADER_LENGTHS[field_extension(field)](start)
-    head = Head(first_bytes(length) if len(start) < length <= HEADER_BYTES.value else start)
+def skim(field: str, read: Callable[[int, int], bytes], start: bytes, size: int) -> bytes:
+    """Returns the header. An archive has none, so it cannot be measured after this."""
+    extension = field_extension(field)
+    if extension in ARCHIVES:
+        return start
+    length = _HEADER_LENGTHS[extension](start)
+    head = Head(read(0, length) if len(start) < length <= HEADER_BYTES.value else start)
     head.file_bytes = size
     return head
 
@@ -75,7 +69,7 @@ def _marked(value: Any) -> Any:
     return Tensors({name: _marked(own) for name, own in value.items()}) if is_dict else value
 
 
-def size_of_array(field: str, value: Any) -> Size | Clip:
+def measure(field: str, value: Any) -> Shape:
     """Returns the size of an array file or of its loaded tensors, assuming channels first."""
     with _reading(field):
         shapes = _shapes_in(field, value)
@@ -93,16 +87,18 @@ def size_of_array(field: str, value: Any) -> Size | Clip:
     *frames, height, width = size = sizes.pop()
     if not all(size):
         raise BrokenSample(f"its {field} is empty")
-    return Clip(frames[0], None, height, width) if frames and frames != [1] else (height, width)
+    if frames and frames != [1]:
+        return Shape(height, width, frames[0], is_clip=True)
+    return Shape(height, width)
 
 
-def _without_batch(shape: Shape) -> Shape:
+def _without_batch(shape: Dimensions) -> Dimensions:
     while len(shape) > 2 and shape[0] == 1:
         shape = shape[1:]
     return shape
 
 
-def _shapes_in(field: str, value: Any) -> dict[str, Shape]:
+def _shapes_in(field: str, value: Any) -> dict[str, Dimensions]:
     if not isinstance(value, bytes):
         return dict(_shapes_of_loaded(field, value))
     length, kind = getattr(value, "file_bytes", len(value)), field_extension(field)
@@ -116,7 +112,7 @@ def _shapes_in(field: str, value: Any) -> dict[str, Shape]:
     return dict(_shapes_of_loaded(field, archives.load_pt(value)))
 
 
-def _shapes_of_loaded(name: str, value: Any) -> Iterator[tuple[str, Shape]]:
+def _shapes_of_loaded(name: str, value: Any) -> Iterator[tuple[str, Dimensions]]:
     if hasattr(value, "shape"):
         yield name, tuple(value.shape)
     elif isinstance(value, Mapping):

@@ -18,6 +18,7 @@ from pipeline.media.image.header import Header, opened, read_header
 from pipeline.media.image.jpeg import reduced
 from pipeline.media.image.scaled_decoding import Scaled
 from pipeline.media.resize import Allocate, Pixels, new_pixels
+from pipeline.media.shape import turned
 
 Colour = tuple[int, int, int]
 
@@ -43,7 +44,7 @@ def decode(
     allocate: Allocate = new_pixels,
 ) -> Decoded:
     header = read_header(data)
-    wanted = crop.crop_of(crop.turned(*header), size, framing)
+    wanted = crop.crop_of(turned(*header), size, framing)
     return _cut_out(data, header, wanted, method, allocate, may_move=True)
 
 
@@ -53,10 +54,10 @@ def decode_like(first: Decoded, data: bytes, method: Method, allocate: Allocate)
     # A labelling tool that ignores EXIF draws the mask on the photo as stored. So a mask that has
     # no orientation, and is closer to the photo's stored shape, takes the photo's orientation.
     upright = first.crop.original_size
-    raw = crop.turned(upright, first.orientation)  # the photo's size as stored
+    raw = turned(upright, first.orientation)  # the photo's size as stored
     if orientation == 1 and crop.cropped_share(stored, raw) < crop.cropped_share(stored, upright):
         orientation = first.orientation
-    own = crop.turned(stored, orientation)
+    own = turned(stored, orientation)
     if not crop.have_one_shape(own, upright):
         raise BrokenSample(
             f"it is {own} and the first image is {upright}, so the same crop would stretch it. To "
@@ -77,7 +78,7 @@ def _cut_out(
     stored, orientation = header
     PIXELS.check(stored[0] * stored[1], "Its pixels", BrokenSample)
     # Crop and resize in the stored orientation. Rotate last, when there are far fewer pixels.
-    frame, size = (crop.turned(s, orientation) for s in (wanted.original_size, wanted.size))
+    frame, size = (turned(s, orientation) for s in (wanted.original_size, wanted.size))
     box = crop.stored_box(wanted.box, frame, orientation)
     region = crop.in_proportion(box, frame, stored)
     turns = crop.turns(orientation, wanted.is_flipped)

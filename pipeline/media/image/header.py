@@ -1,9 +1,10 @@
-"""Reads an image's size and orientation without decoding its pixels."""
+"""Reads an image's size and orientation from its header, and skims a file for that header."""
 
 import io
+import re
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
@@ -11,23 +12,24 @@ from typing import NamedTuple
 from PIL import Image, UnidentifiedImageError
 
 from pipeline.base.errors import BrokenSample
-from pipeline.base.sample import Sample, Size
+from pipeline.base.sample import Size
+from pipeline.media.file_types import UNDECODABLE_IMAGES, cannot_decode, media_extension
 from pipeline.media.image.orientation import ORIENTATION_TAG, in_exif, in_png_text, in_xmp
-from pipeline.media.kinds import (
-    IMAGE_EXTENSIONS,
-    UNDECODABLE_IMAGES,
-    cannot_decode,
-    field_extension,
-    media_extension,
-)
+from pipeline.media.shape import Shape
 
+EXTENSIONS = frozenset(
+    "jpg jpeg jpe jfif mpo png apng webp gif bmp tif tiff avif jp2 ppm pgm pbm".split()  # noqa: SIM905
+)
+START = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n\x1a\n|GIF8[79]a|II\*\0|MM\0\*|.{8}WEBP", re.S)
 JPEG = b"\xff\xd8\xff"
 PNG = b"\x89PNG\r\n\x1a\n"
-_MAGIC = (JPEG, PNG, b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 START_OF_SCAN = 0xDA
 _XMP_IN_JPEG = b"http://ns.adobe.com/xap/1.0/\0"
-_chunk_start = struct.Struct(">I4s").unpack_from
+_CHUNK = struct.Struct(">I4s")  # a PNG chunk's length and type. Data and a 4-byte CRC follow.
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+_WEBP_HAS_MORE = 0b1110  # the VP8X flags for EXIF, XMP and animation
+_chunk_start = _CHUNK.unpack_from
 _two_shorts = struct.Struct(">HH").unpack_from
 
 
@@ -36,25 +38,8 @@ class Header(NamedTuple):
     orientation: int
 
 
-def image_fields(sample: Sample) -> list[str]:
-    """Returns the fields that hold an encoded image.
-
-    Fields are recognised by their extension. If none has an image's extension, they are recognised
-    by their first bytes.
-    """
-    found = [
-        name
-        for name, value in sample.items()
-        if type(value) is bytes
-        and (
-            name in IMAGE_EXTENSIONS or ("." in name and field_extension(name) in IMAGE_EXTENSIONS)
-        )
-    ]
-    return found or [
-        name
-        for name, value in sample.items()
-        if type(value) is bytes and (value.startswith(_MAGIC) or value[8:12] == b"WEBP")
-    ]
+def measure(field: str, data: bytes) -> Shape:
+    return Shape(*upright_size(data))
 
 
 def upright_size(data: bytes) -> Size:
@@ -109,7 +94,7 @@ def _jpeg(data: bytes) -> tuple[int, int, int] | None:
     return None if size is None else (size[0], size[1], exif or xmp or 1)
 
 
-def jpeg_scan_start(data: bytes) -> int | None:
+def _scan_start(data: bytes) -> int | None:
     """Returns the offset of a JPEG's first scan, which is where its header ends.
 
     If `data` ends within the header, returns the offset of the next segment to read. Returns None
@@ -185,3 +170,60 @@ def opened(data: bytes) -> Iterator[Image.Image]:
         raise BrokenSample(f"not a readable image; it begins with {data[:16]!r}") from None
     except Exception as error:  # Pillow's decoders raise nearly anything
         raise BrokenSample(f"a broken image ({error})") from None
+
+
+def skim(field: str, read: Callable[[int, int], bytes], start: bytes, size: int) -> bytes | None:
+    """Returns the header, or None for a file whose orientation may be stored anywhere."""
+    try:
+        if start.startswith(JPEG):
+            return _skim_jpeg(read, start, size)
+        if start.startswith(PNG) and start[12:16] == b"IHDR":
+            return _skim_png(read, size)
+        if start[8:12] == b"WEBP":
+            return _skim_webp(start, size)
+    except struct.error:
+        pass
+    return None
+
+
+def _skim_jpeg(read: Callable[[int, int], bytes], start: bytes, size: int) -> bytes | None:
+    """Returns the file up to its first scan. That part holds the size and the orientation."""
+    while (at := _scan_start(start)) is not None:
+        if at + 4 <= len(start):
+            return start
+        if len(start) == size:
+            break
+        start = read(0, at + 4096)
+    return None
+
+
+def _skim_png(read: Callable[[int, int], bytes], size: int) -> bytes | None:
+    """Returns the chunks before the pixels, or None if metadata may follow the pixels.
+
+    Writers give every IDAT chunk but the last the same length. So we can compute where the last one
+    starts, and check that only IEND follows it.
+    """
+    at = len(PNG)
+    while (chunk := _CHUNK.unpack(read(at, 8)))[1] != b"IDAT":
+        at += chunk[0] + 12
+    start, end = read(0, at), size - len(_PNG_END)
+    last = end - 1 - (end - 1 - at) % (chunk[0] + 12)
+    is_last = read(last, 8) == _CHUNK.pack(end - last - 12, b"IDAT")
+    return start if is_last and read(end, 12) == _PNG_END else None
+
+
+def _skim_webp(start: bytes, size: int) -> bytes | None:
+    """Returns a PNG header with the WebP's size, because Pillow cannot open part of a WebP."""
+    kind, (length,) = start[12:16], struct.unpack_from("<I", start, 4)
+    if not start.startswith(b"RIFF") or length + 8 != size:
+        return None
+    if kind == b"VP8 " and start[23:26] == b"\x9d\x01\x2a":
+        width, height = (side & 0x3FFF for side in struct.unpack_from("<HH", start, 26))
+    elif kind == b"VP8L" and start[20] == 0x2F:
+        (bits,) = struct.unpack_from("<I", start, 21)
+        width, height = (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+    elif kind == b"VP8X" and not start[20] & _WEBP_HAS_MORE:
+        width, height = (int.from_bytes(start[at : at + 3], "little") + 1 for at in (24, 27))
+    else:
+        return None
+    return PNG + _CHUNK.pack(13, b"IHDR") + struct.pack(">II", width, height)

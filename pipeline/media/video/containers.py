@@ -1,15 +1,21 @@
-"""Recognises the video containers that we open, and detects truncated files.
+"""Recognises clips by their containers, measures and opens them, and detects truncated files.
 
 Only self-contained formats are accepted. FFmpeg would also open playlists and scripts, which refer
 to other files and URLs.
 """
 
 import re
+from contextlib import AbstractContextManager, suppress
 
 from pipeline.base.errors import BrokenSample
-from pipeline.media.shape import Aperture
+from pipeline.base.sample import field_extension
+from pipeline.media.image import header
+from pipeline.media.shape import Aperture, Shape
 from pipeline.media.video import matroska, mp4
+from pipeline.media.video.track import Track, open_track, pyav
 
+EXTENSIONS = frozenset(("mp4", "m4v", "webm", "mkv", "mov", "avi"))
+_SOUND_EXTENSIONS = ("m4a", "mka", "weba")  # audio in the same containers
 # Each container's first bytes, by FFmpeg's name for it. Old QuickTime files begin with a box other
 # than ftyp, such as "wide". No pattern may match text, such as a caption that begins "the wide".
 _STARTS = {
@@ -19,17 +25,63 @@ _STARTS = {
     "gif": rb"GIF8[79]a",
     "mpegts": rb"(?=.{0,376}\0)(G.{187}){2}G",
 }
-_START = re.compile(b"|".join(b"(?P<%b>%b)" % (n.encode(), s) for n, s in _STARTS.items()), re.S)
+START = re.compile(b"|".join(b"(?P<%b>%b)" % (n.encode(), s) for n, s in _STARTS.items()), re.S)
 _TS_PACKET = 188
 _MOST_BOXES = 1 << 20  # a fragmented file may have two for each frame
 
 
 def container_of(data: bytes) -> str | None:
-    match = _START.match(data)
+    match = START.match(data)
     return match.lastgroup if match else None
 
 
-def whole_container(data: bytes) -> str:
+def clips_among(files: dict[str, bytes]) -> list[str]:
+    """An animated GIF is both an image and a clip. Beside another clip, it is a preview."""
+    clips = [field for field, data in files.items() if _is_clip(field, data)]
+    return [field for field in clips if container_of(files[field]) != "gif"] or clips
+
+
+def _is_clip(field: str, data: bytes) -> bool:
+    container = container_of(data)
+    if container == "gif":
+        with suppress(BrokenSample), header.opened(data) as image:
+            return bool(getattr(image, "is_animated", False))
+        return False
+    if field_extension(field) in _SOUND_EXTENSIONS:
+        return False
+    if field_extension(field) in EXTENSIONS:
+        return not header.START.match(data)
+    # A file with no video track holds sound. One whose tracks are unreadable is a broken clip.
+    return _apertures(data) != []
+
+
+def measure(field: str, data: bytes) -> Shape:
+    """A plain mp4 is measured from its tables.
+
+    In other containers the headers are often wrong, so the packets are counted.
+    """
+    shape = mp4.probe(data) if container_of(data) == "mov" else None
+    if shape is not None:
+        return shape
+    with opened(data) as track:
+        first_frame = next(track.frames([0]))
+        return track.shape(track.geometry(first_frame).size)
+
+
+def skim(field: str, read: mp4.Read, start: bytes, size: int) -> bytes | None:
+    """Returns an mp4 without its frames, or None for a clip whose packets must be counted."""
+    container = container_of(start)
+    if container is None or field_extension(field) in _SOUND_EXTENSIONS:
+        return start
+    return mp4.without_frames(read, size) if container == "mov" else None
+
+
+def opened(data: bytes, wants_alpha: bool = False) -> AbstractContextManager[Track]:
+    pyav()  # without PyAV, that is the error to report, even for a broken clip
+    return open_track(data, _whole_container(data), _apertures(data) or [], wants_alpha)
+
+
+def _whole_container(data: bytes) -> str:
     """Returns the container's name. Raises BrokenSample if it is unknown or the file is truncated.
 
     FFmpeg would silently read most truncated files as shorter clips.
@@ -48,7 +100,7 @@ def whole_container(data: bytes) -> str:
     return container
 
 
-def apertures(data: bytes) -> list[Aperture] | None:
+def _apertures(data: bytes) -> list[Aperture] | None:
     """Returns an Aperture for each video track, or None if we do not read the file's tracks."""
     container = container_of(data)
     if container == "mov":

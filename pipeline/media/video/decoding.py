@@ -17,8 +17,9 @@ from pipeline.media.colour_spaces import to_srgb
 from pipeline.media.crop import Crop, Framing
 from pipeline.media.resize import Allocate, new_pixels
 from pipeline.media.video.colours import space_of
+from pipeline.media.video.containers import opened
 from pipeline.media.video.scaling import Scaler, placed
-from pipeline.media.video.track import Track, opened
+from pipeline.media.video.track import Track
 
 
 class Window(NamedTuple):
@@ -79,7 +80,7 @@ def decode_chosen(
 
 def _frames_in(window: Window, track: Track) -> NDArray[np.intp]:
     """Returns the numbers of the frames nearest to start + i / fps."""
-    seconds, clip, fps = track.seconds, track.clip((0, 0)), window.fps
+    seconds, clip, fps = track.seconds, track.shape((0, 0)), window.fps
     count = window.frames or clip.frames_at(fps)
     if count > (has := clip.frames_at(fps)):
         at_rate = f" at {fps:g} fps" if fps else ""

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import FRAMES
 from pipeline.base.sample import Size
-from pipeline.media.shape import Aperture, Clip, orientation_of, shown_size, size_of_box
+from pipeline.media.shape import Aperture, Shape, orientation_of, shown_size, size_of_box
 from pipeline.media.video.codec_headers import codec_header
 
 Read = Callable[[int, int], bytes]  # offset, length
@@ -52,7 +52,7 @@ def top_boxes(read: Read, size: int, most: int) -> list[tuple[bytes, int, int]]:
 
 
 def without_frames(read: Read, size: int) -> bytes | None:
-    """Returns a small mp4 without frame data, for which `probe` returns the same Clip.
+    """Returns a small mp4 without frame data, for which `probe` returns the same shape.
 
     Returns None if `probe` cannot measure the file.
     """
@@ -64,7 +64,7 @@ def without_frames(read: Read, size: int) -> bytes | None:
         return None
 
 
-def probe(data: bytes) -> Clip | None:
+def probe(data: bytes) -> Shape | None:
     try:
         return _clip(_children(memoryview(_movie(lambda at, n: data[at : at + n], len(data)))))
     except _UNREADABLE:
@@ -125,7 +125,7 @@ def _tables(media: Boxes) -> Boxes:
     return _children(_children(media[b"minf"])[b"stbl"])
 
 
-def _clip(movie: Boxes) -> Clip:
+def _clip(movie: Boxes) -> Shape:
     _require(b"mvex" not in movie)  # the frames of a fragmented file are listed elsewhere
     ((track, media),) = _video_tracks(movie)
     tables = _tables(media)
@@ -136,7 +136,7 @@ def _clip(movie: Boxes) -> Clip:
         shown = _shown_span(_children(track[b"edts"])[b"elst"], rate, _time_scale(header))
         times = times[slice(*times.searchsorted(shown))]
     span = (times.item(-1) - times.item(0)) / rate
-    return Clip.of(len(times), span, _size(track[b"tkhd"], tables[b"stsd"]))
+    return Shape.of_clip(_size(track[b"tkhd"], tables[b"stsd"]), len(times), span)
 
 
 def _time_scale(header: memoryview) -> int:

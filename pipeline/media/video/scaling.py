@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from pipeline.base.sample import Size
 from pipeline.media import crop
-from pipeline.media.crop import Box, Crop, Framing
-from pipeline.media.shape import size_of_box
+from pipeline.media.crop import Crop, Framing
+from pipeline.media.shape import Box, size_of_box, turned
 from pipeline.media.video.track import Geometry, Track, pyav
 
 Filter = tuple[str, str | None]  # one of FFmpeg's, and its arguments
@@ -55,7 +55,7 @@ class Scaler:
     def _build_graph(self, frame: Any, pixels: str) -> None:
         geometry = self._track.geometry(frame)
         _, box = placed(geometry, self._size, self._framing)
-        size = crop.turned(self._size, geometry.orientation)
+        size = turned(self._size, geometry.orientation)
         filters = [
             (
                 "buffer",
@@ -74,12 +74,12 @@ class Scaler:
 def placed(geometry: Geometry, size: Size, framing: Framing) -> tuple[Crop, Box]:
     """Returns the crop that fills `size`, and its box in the stored frame."""
     stored, turn = size_of_box(geometry.visible), geometry.orientation
-    square = crop.turned(geometry.size, turn)  # as stored, but in square pixels
+    square = turned(geometry.size, turn)  # as stored, but in square pixels
     wanted = crop.crop_of(geometry.size, size, framing)
     box = _scaled(crop.stored_box(wanted.box, square, turn), square, stored)
     # Most clips store chroma for blocks of 2 x 2 pixels, and whole blocks scale fastest. So align
     # the box, unless it has the output's size: aligning might force a rescale.
-    if size_of_box(box) != crop.turned(size, turn) and min(size_of_box(box)) >= _LEAST_ALIGNED_SIDE:
+    if size_of_box(box) != turned(size, turn) and min(size_of_box(box)) >= _LEAST_ALIGNED_SIDE:
         box = crop.aligned(box, stored, 2)
     used = wanted._replace(box=crop.upright_box(_scaled(box, stored, square), square, turn))
     (left, top, right, bottom), (x, y, _, _) = box, geometry.visible

@@ -11,10 +11,7 @@ import numpy as np
 from pipeline.base.errors import BrokenSample, PipelineError
 from pipeline.base.limits import DECODED_PIXELS, FRAMES, PIXELS
 from pipeline.base.sample import Size
-from pipeline.media.crop import Box
-from pipeline.media.shape import Aperture, Clip, orientation_of, shown_size, size_of_box
-from pipeline.media.video import mp4
-from pipeline.media.video.containers import apertures, container_of, whole_container
+from pipeline.media.shape import Aperture, Box, Shape, orientation_of, shown_size, size_of_box
 
 _LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _STATED_BY_THE_CONTAINER = (
@@ -47,18 +44,6 @@ def why_no_pyav() -> str | None:
     return None
 
 
-def probe(data: bytes) -> Clip:
-    """Returns a clip's length, rate and upright size.
-
-    A plain mp4 is measured from its tables. In other containers the headers are often wrong, so the
-    packets are counted.
-    """
-    if container_of(data) == "mov" and (clip := mp4.probe(data)):
-        return clip
-    with opened(data) as track:
-        return track.clip(track.geometry(next(track.frames([0]))).size)
-
-
 class Geometry(NamedTuple):
     visible: Box  # the part of the stored frame that is shown
     orientation: int
@@ -66,9 +51,11 @@ class Geometry(NamedTuple):
 
 
 @contextmanager
-def opened(data: bytes, wants_alpha: bool = False) -> Iterator["Track"]:
+def open_track(
+    data: bytes, container: str, apertures: Sequence[Aperture], wants_alpha: bool
+) -> Iterator["Track"]:
     """Opens a clip. Any decoding error inside the `with` block becomes a BrokenSample."""
-    av, container = pyav(), whole_container(data)
+    av = pyav()
     options = {
         "format_whitelist": container,
         "protocol_whitelist": "none",
@@ -80,7 +67,7 @@ def opened(data: bytes, wants_alpha: bool = False) -> Iterator["Track"]:
         with av.open(
             io.BytesIO(data), format=container, options=options, metadata_errors="replace"
         ) as file:
-            yield Track(file, container, apertures(data) or [], wants_alpha)
+            yield Track(file, container, apertures, wants_alpha)
     except av.FFmpegError as error:
         raise BrokenSample(f"a broken clip ({error.strerror})") from None
     except (ValueError, OverflowError) as error:  # such as a seek to a negative offset
@@ -150,8 +137,8 @@ class Track:
         except UnicodeDecodeError:  # PyAV 17 takes it for ASCII
             return ""
 
-    def clip(self, size: Size) -> Clip:
-        return Clip.of(len(self.seconds), float(self.seconds[-1]), size)
+    def shape(self, size: Size) -> Shape:
+        return Shape.of_clip(size, len(self.seconds), float(self.seconds[-1]))
 
     def geometry(self, frame: Any) -> Geometry:
         PIXELS.check(frame.height * frame.width, "Its pixels", BrokenSample)

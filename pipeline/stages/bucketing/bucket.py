@@ -11,7 +11,7 @@ from pipeline.base.errors import ArgumentError
 from pipeline.chain.declarations import Change, Decisions, State
 from pipeline.chain.links import Link
 from pipeline.chain.traits import BATCHES, SAMPLES, Traits
-from pipeline.media.sizes import SIZE_RULES
+from pipeline.media.description import SIZE_RULES
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource
 from pipeline.stages.bucketing.modes.balanced import Balancing

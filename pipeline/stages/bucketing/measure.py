@@ -6,17 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pipeline.base.errors import ArgumentError, BrokenSample, DataError
-from pipeline.base.sample import SOURCE, Sample, Size, address_of, as_sample, label
+from pipeline.base.sample import SOURCE, Sample, address_of, as_sample, label
 from pipeline.interop.global_random import Generators, StageRandom, may_draw
-from pipeline.media.arrays.fields import is_array, starts_with_its_size
-from pipeline.media.kinds import PICTURE_EXTENSIONS, field_extension
-from pipeline.media.shape import Clip
-from pipeline.media.sizes import AmbiguousSize, as_size, flat, stated_length
+from pipeline.media.description import ClipSize, describe
+from pipeline.media.kinds import has_header
+from pipeline.media.shape import AmbiguousSize, Shape
+from pipeline.media.stated import as_size, with_length
 from pipeline.media.video.track import NeedsPyAV
 from pipeline.runtime.guards import note_sample
-from pipeline.stages.bucketing.croppable import is_croppable
-from pipeline.stages.bucketing.size_lookup import field_for, flat_size, full_size, unsized
-from pipeline.stages.bucketing.size_of import ClipSize
 
 SizeSource = str | Callable[[Sample], Any] | None
 Grouping = str | Callable[[Sample], Hashable] | None
@@ -26,8 +23,8 @@ class Finding(NamedTuple):
     """What a survey learns from one sample."""
 
     group: Hashable = None
-    size: Size | None = None  # for a table without frames
-    full_size: Size | Clip | None = None  # for a table with frames
+    size: Shape | None = None  # for a table without frames
+    full_size: Shape | None = None  # for a table with frames
     why_unsized: DataError | None = None
     address: tuple[Any, ...] = ()
     can_crop: bool = True
@@ -49,14 +46,18 @@ class Measure:
 
     @property
     def needs_only_headers(self) -> bool:
-        is_picture = isinstance(self.size, str) and field_extension(self.size) in PICTURE_EXTENSIONS
-        has_header = is_picture or starts_with_its_size(self.size)
-        return (self.size is None or has_header) and not callable(self.by)
+        return (
+            not callable(self.size)
+            and not callable(self.by)
+            and (self.size is None or has_header(self.size))
+        )
 
     def can_crop(self, sample: Sample, fetched: Sequence[str] = ()) -> bool:
-        """If `size=` names an array, this is False even for a sample that also has an image."""
-        is_of_array = isinstance(self.size, str) and is_array(field_for(sample, self.size))
-        return not is_of_array and is_croppable(sample, fetched)
+        return describe(sample).can_crop(self._field, fetched)
+
+    @property
+    def _field(self) -> str | None:
+        return None if callable(self.size) else self.size
 
     def seeded(self, random: StageRandom) -> "Measure":
         """Returns a measure whose functions answer alike when a resume sorts a sample again."""
@@ -75,32 +76,34 @@ class Measure:
 
     def _look_at(self, item: Any) -> Finding:
         """Measures a sample for a survey, which must serve tables with frames and without."""
-        sample, group, size, full = as_sample(item, "survey()"), None, None, None
+        sample = as_sample(item, "survey()")
+        description = describe(sample)
+        group = size = full = None
         # The survey ignores broken samples. bucket() reports them when it meets them.
         with suppress(BrokenSample, NeedsPyAV, AmbiguousSize):
-            full = self._size_of(sample, with_frames=True)
-        with suppress(BrokenSample):
-            if callable(self.size) or (full and not isinstance(full, Clip)):
-                size = full and flat(full)
+            if callable(self.size):
+                full = _shape_from(self.size, sample)
             else:
-                size = flat_size(sample, self.size, full)
+                full = description.shape(self.size, with_frames=True)
+        if full and (callable(self.size) or not full.is_clip):
+            size = full.still
+        elif not callable(self.size):
+            with suppress(BrokenSample):
+                size = description.shape(self.size)
         try:
             group = self.group_of(sample) if size or full else None
         except BrokenSample:
             size = full = None
-        why = None if size or full else unsized(sample)
-        address, source = address_of(sample), sample.get(SOURCE)
-        return Finding(group, size, full, why, address, self.can_crop(sample), source)
+        why = None if size or full else description.unsized()
+        can_crop = description.can_crop(self._field)
+        return Finding(group, size, full, why, address_of(sample), can_crop, sample.get(SOURCE))
 
-    def size_of(self, sample: Sample) -> Size | Clip | None:
-        """Returns the size, or None if the sample has none. Raises BrokenSample for bad data."""
-        return self._size_of(sample, self.with_frames)
-
-    def _size_of(self, sample: Sample, with_frames: bool) -> Size | Clip | None:
+    def size_of(self, sample: Sample) -> Shape | None:
+        """Returns the shape, or None if the sample has none. Raises BrokenSample for bad data."""
         if not callable(self.size):
-            return (full_size if with_frames else flat_size)(sample, self.size)
-        found = _checked_size(_called(self.size, "size=", sample))
-        return found if with_frames else found and flat(found)
+            return describe(sample).shape(self.size, self.with_frames)
+        shape = _shape_from(self.size, sample)
+        return shape.still if shape and not self.with_frames else shape
 
     def group_of(self, sample: Sample) -> Hashable:
         if self.by is None:
@@ -121,16 +124,20 @@ def _called(function: Callable[[Sample], Any], argument: str, sample: Sample) ->
         raise
 
 
-def _checked_size(found: Any) -> Size | Clip | None:
-    """Checks and converts the result of a user's `size=` function."""
-    if found is None:
-        return None
-    if isinstance(found, ClipSize) and found.clip:
-        return found.clip
+def _shape_from(function: Callable[[Sample], Any], sample: Sample) -> Shape | None:
+    """Calls a user's `size=` function, and checks its result."""
+    found = _called(function, "size=", sample)
+    if found is None or isinstance(found, Shape):
+        return found
+    if isinstance(found, ClipSize):
+        frames, height, width = found
+        return Shape(height, width, frames, found.fps, is_clip=True)
     try:
-        *frames, height, width = found
-        size = as_size(height, width)
-        return stated_length(*frames, fps=None, size=size) if frames else size
+        numbers = tuple(found)
+        if len(numbers) == 2:
+            return Shape(*as_size(*numbers))
+        frames, height, width = numbers
+        return with_length(as_size(height, width), frames)
     except (TypeError, ValueError):
         raise ArgumentError(
             f"size= must return (height, width) or (frames, height, width), not {found!r}"

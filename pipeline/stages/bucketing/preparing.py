@@ -14,7 +14,6 @@ from pipeline.chain.declarations import Decisions, State
 from pipeline.chain.links import Link, all_links, routes
 from pipeline.interop.linking import link_up
 from pipeline.interop.stock import StockStage
-from pipeline.media.sizes import flat
 from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.rules import BucketKey, Rules
 from pipeline.stages.bucketing.survey.clumping import Neighbours, expected_misfits
@@ -145,7 +144,7 @@ def _misfits(neighbours: Neighbours, rules: Rules, buffer: int) -> float:
     for run in neighbours.runs:
         own = []
         for group, size in run:
-            lane, _ = rules.by_shape(group, size if rules.buckets._has_frames else flat(size))[0]
+            lane, _ = rules.by_shape(group, size if rules.buckets._has_frames else size.still)[0]
             if isinstance(lane, BucketKey):
                 own.append(lane)
         lanes.append(own)

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from pipeline.base.arguments import check_int
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import Size
 from pipeline.base.threads import lazy
 from pipeline.media.crop import cropped_share
-from pipeline.media.shape import Clip, as_clip
+from pipeline.media.shape import Shape
 from pipeline.runtime.context import Context
 from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.survey.result import Survey
@@ -67,9 +66,7 @@ class Rules:
         earlier = context.link.earlier
         return bool(self.survey and self.survey._sources and earlier and earlier[0].branches)
 
-    def lanes_of(
-        self, group: Hashable, size: Size | Clip | None
-    ) -> list[tuple[BucketKey | str, float]]:
+    def lanes_of(self, group: Hashable, size: Shape | None) -> list[tuple[BucketKey | str, float]]:
         """Returns the lanes that such a sample may be assigned, each with its probability.
 
         A string in place of a lane is the reason for dropping the sample.
@@ -82,15 +79,13 @@ class Rules:
     def _is_too_rare(self, lane: BucketKey | str) -> bool:
         return bool(self.min_share) and isinstance(lane, BucketKey) and lane not in self.surveyed
 
-    def by_shape(
-        self, group: Hashable, size: Size | Clip | None
-    ) -> list[tuple[BucketKey | str, float]]:
+    def by_shape(self, group: Hashable, size: Shape | None) -> list[tuple[BucketKey | str, float]]:
         """Like `lanes_of`, but before `min_share`."""
         if size is None:
             return [
                 ("unsized" if self.only_bucket is None else BucketKey(group, self.only_bucket), 1)
             ]
-        if self.min_side and min(size[-2], size[-1]) < self.min_side:
+        if self.min_side and min(size.size) < self.min_side:
             return [("min_side", 1)]
         return [
             (
@@ -98,14 +93,14 @@ class Rules:
                 chance,
             )
             for bucket, chance in self.buckets._choices(size)
-        ] or [(self._why_too_short(as_clip(size)), 1)]
+        ] or [(self._why_too_short(size), 1)]
 
-    def _why_too_short(self, clip: Clip) -> str:
+    def _why_too_short(self, clip: Shape) -> str:
         if self.buckets._choices(clip._replace(fps=None)):
             return f"too short at the frame rate ({self.buckets._layers.fps:g} fps)"
         return "too short"
 
-    def is_within_max_crop(self, bucket: Bucket, size: Size | Clip | None) -> bool:
+    def is_within_max_crop(self, bucket: Bucket, size: Shape | None) -> bool:
         return self.max_crop is None or crop_in(bucket, size) <= self.max_crop
 
     @lazy
@@ -147,6 +142,6 @@ class Rules:
         )
 
 
-def crop_in(bucket: Bucket, size: Size | Clip | None) -> float:
+def crop_in(bucket: Bucket, size: Shape | None) -> float:
     """Returns the share of its area that a sample of this size loses in the bucket."""
-    return 0.0 if size is None or isinstance(bucket, str) else cropped_share(size[-2:], bucket)
+    return 0.0 if size is None or isinstance(bucket, str) else cropped_share(size.size, bucket)

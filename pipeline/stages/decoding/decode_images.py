@@ -13,8 +13,9 @@ from pipeline.chain.declarations import State
 from pipeline.chain.links import all_links
 from pipeline.media.crop import Crop, Framing
 from pipeline.media.image.decoding import Colour, Method, decode, decode_like
-from pipeline.media.image.header import image_fields, upright_size
-from pipeline.media.sizes import size_in, sizes_of_images
+from pipeline.media.image.header import upright_size
+from pipeline.media.kinds import IMAGE
+from pipeline.media.stated import size_in
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.bucketing.tables.buckets import Buckets, Orientation
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage, size_to_fill
@@ -104,7 +105,7 @@ class decode_images(DecodingStage):
 class _ImageDecoder(Decoder):
     def __init__(self, stage: decode_images, context: Context) -> None:
         names = tuple(stage.fields or ())
-        inputs = Inputs("decode_images()", "image", "image", image_fields, stage.field, names)
+        inputs = Inputs("decode_images()", "image", "image", IMAGE.fields_in, stage.field, names)
         super().__init__(stage, inputs, context)
         self._stage = stage
         earlier = (link.stage for link in all_links([*context.link.earlier]))
@@ -145,7 +146,8 @@ class _ImageDecoder(Decoder):
     def wrong_size(self, sample: Sample, size: Size) -> str | None:
         if (complaint := super().wrong_size(sample, size)) and self._stage.fields:
             with suppress(BrokenSample):  # the stated size may be that of another of its images
-                return None if size_in(sample) in sizes_of_images(sample).values() else complaint
+                sizes = [upright_size(sample[name]) for name in IMAGE.fields_in(sample)]
+                return None if size_in(sample) in sizes else complaint
         return complaint
 
 

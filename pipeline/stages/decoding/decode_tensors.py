@@ -4,7 +4,8 @@ from typing import Any
 
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample, has_table_payload, label
-from pipeline.media.arrays.fields import is_array, tensors_in
+from pipeline.media.arrays.fields import tensors_in
+from pipeline.media.kinds import is_array
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.per_sample import Converter

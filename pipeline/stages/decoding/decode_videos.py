@@ -5,15 +5,15 @@ from typing import Any
 import torch
 
 from pipeline.base.arguments import one_of
-from pipeline.base.errors import ArgumentError, BrokenSample, DataError
+from pipeline.base.errors import ArgumentError, BrokenSample
 from pipeline.base.limits import CLIP_PIXELS
-from pipeline.base.sample import BUCKET, FPS, Sample, address_of, label
+from pipeline.base.sample import BUCKET, FPS, Sample, address_of, label, loader_of
 from pipeline.chain.declarations import State
 from pipeline.media.crop import Crop, Framing, crop_of
+from pipeline.media.description import Describer
 from pipeline.media.image import decoding as image
-from pipeline.media.image.header import image_fields
+from pipeline.media.kinds import IMAGE, VIDEO
 from pipeline.media.video.decoding import Window, decode
-from pipeline.media.video.fields import clip_fields, is_clip
 from pipeline.media.video.track import pyav
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage, size_to_fill
@@ -89,7 +89,7 @@ class _VideoDecoder(Decoder):
         data, size, frames = sample[found["video"]], size_to_fill(sample), _frames_to_fill(sample)
         allocate = self.allocator("video")
         start = self._earlier_start(sample)
-        if is_clip(found["video"], data):
+        if VIDEO.fields_in({found["video"]: data}):
             _check_length_was_known(sample, frames)
             place = (
                 self.chance(sample, "start") if self._start == "random" else _PLACES[self._start]
@@ -141,17 +141,13 @@ def _place_of_crop(sample: Sample) -> float:
 
 
 def _check_length_was_known(sample: Sample, frames: int | None) -> None:
-    address = address_of(sample)
-    indexed = address and address[0].indexed
-    if frames == 1 and indexed and not indexed.knows_clips:
-        raise DataError(
-            f"The sidecar of {label(sample)} does not record its length, so the clip was taken for "
-            "an image. Run `wds-pipeline index` again."
-        )
+    loader = loader_of(sample)
+    if frames == 1 and isinstance(loader, Describer):
+        loader.check_length_was_known(sample)
 
 
 def _encoded_fields(sample: Sample) -> list[str]:
-    return clip_fields(sample) or image_fields(sample)
+    return VIDEO.fields_in(sample) or IMAGE.fields_in(sample)
 
 
 def _frames_to_fill(sample: Sample) -> int | None:

@@ -14,7 +14,7 @@ from pipeline.chain.declarations import State
 from pipeline.chain.traits import Traits
 from pipeline.media.crop import Crop, Framing, cropped_share, have_one_shape
 from pipeline.media.resize import Allocate, new_pixels
-from pipeline.media.sizes import size_in
+from pipeline.media.stated import size_in
 from pipeline.runtime.context import Context
 from pipeline.runtime.guards import LastingShare
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs

@@ -9,12 +9,12 @@ from PIL.Image import Image
 
 from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.sample import Sample, field_names, has_table_payload, label
+from pipeline.media.file_types import undecodable_image
 from pipeline.media.kinds import (
     ARRAY_EXTENSIONS,
     IMAGE_EXTENSIONS,
     field_extension,
     fields_named,
-    undecodable_image,
 )
 
 GEOMETRY = ("original_size", "crop_top_left", "crop_box")

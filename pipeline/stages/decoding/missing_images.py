@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import SOURCE, Sample, label
-from pipeline.media.kinds import has_video
+from pipeline.base.sample import SOURCE, Sample, field_extension, label
+from pipeline.media.kinds import VIDEO_EXTENSIONS
 from pipeline.stages.decoding.inputs import Inputs
 
 _SAMPLES_TO_GIVE_UP = 16  # from a source that has never supplied an image
@@ -42,7 +42,7 @@ class MissingImages:
             source = sample.get(SOURCE)
             is_unproven = source not in self._have_images
             self._lacking[source] += is_unproven
-            signs = is_unproven + (len(samples) > 1) + all(map(has_video, lacking))
+            signs = is_unproven + (len(samples) > 1) + all(map(_has_video, lacking))
             is_all_of_a_batch = is_batch and len(lacking) == len(samples)
             if (is_all_of_a_batch and signs > 1) or (
                 is_unproven and self._lacking[source] >= _SAMPLES_TO_GIVE_UP
@@ -52,7 +52,7 @@ class MissingImages:
     def _error(self, sample: Sample) -> ArgumentError:
         inputs = self._inputs
         where = f" from source {sample[SOURCE]!r}" if SOURCE in sample else ""
-        has_clip = inputs.takes == "image" and has_video(sample)
+        has_clip = inputs.takes == "image" and _has_video(sample)
         for_clips = " For clips, use decode_videos()." if has_clip else ""
         argument = "fields=" if inputs.names else "field="
         return ArgumentError(
@@ -61,3 +61,7 @@ class MissingImages:
             "If only some samples have images, decode those in a separate source before mix(), "
             f"or filter out the others before bucket().{for_clips}"
         )
+
+
+def _has_video(sample: Sample) -> bool:
+    return any(field_extension(name) in VIDEO_EXTENSIONS for name in sample)

@@ -1,6 +1,7 @@
 """The `join` stage."""
 
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -9,7 +10,15 @@ from typing import Any, NamedTuple
 from pipeline.base.arguments import one_of
 from pipeline.base.batch_address import for_each_sample
 from pipeline.base.errors import ArgumentError, BrokenSample, DataError
-from pipeline.base.sample import ADDRESS, Sample, ShardPass, address_of, is_reserved, label
+from pipeline.base.sample import (
+    ADDRESS,
+    FieldOrigin,
+    Sample,
+    ShardPass,
+    address_of,
+    is_reserved,
+    label,
+)
 from pipeline.base.seeds import digest
 from pipeline.chain.declarations import State
 from pipeline.chain.traits import Traits
@@ -139,13 +148,6 @@ def overwritten_by_join(name: str, sample: Sample) -> ArgumentError:
     )
 
 
-class JoinedField(NamedTuple):
-    """What `fetch` needs to know about a field that a join has added."""
-
-    table: Location  # which files the field may name depends on where the table is
-    may_replace: bool  # whether it may replace a member
-
-
 class _Joined(NamedTuple):
     table: Table
     # A copy of the ShardPass without the table. Output addresses use this copy, so that later
@@ -166,6 +168,7 @@ class _Joiner(Converter):
         self._stage, self._versions = stage, versions.Versions(context.state.get("tables", ""))
         self._recent = Recent[Table](_KEPT if context.flow.has_passes else _KEPT_FOR_STOCK)
         self._only: Table | None = None
+        self._attached: dict[int, _Joined] = {}  # by the id of a ShardPass, for as long as it lives
         self._urls: dict[str, str] = {}  # the URL of each shard seen so far, by name
 
     def __iter__(self) -> Iterator[Any]:
@@ -186,8 +189,8 @@ class _Joiner(Converter):
         stage, address, joined = self._stage, sample.get(ADDRESS), sample.copy()
         # A ShardPass without a location was unpickled from another process. Such objects are cached
         # for a long time, so do not attach a table to them.
-        if address and (shard := address[0]).location:
-            table, twin = shard.tables.get(stage) or self._attach(sample, shard)
+        if address and address[0].location:
+            table, twin = self._attached.get(id(address[0])) or self._attach(sample, address[0])
             joined[ADDRESS] = twin, *address[1:]
         else:
             table = self._table_of(sample, 0)
@@ -228,11 +231,12 @@ class _Joiner(Converter):
         if stage.is_by_shard and "/" in "".join(shard.name[-1:]):
             raise shared_name(stage.location, str(sample.get("__url__")))
         table = self._table_of(sample, shard.pass_number)
-        field = JoinedField(stage.location, stage.may_replace)
-        joined = {**shard.joined, **dict.fromkeys(table.fields, field)}
-        twin = shard.replace(has_payload=shard.has_payload or table.has_bytes, joined=joined)
-        shard.tables[stage] = attached = _Joined(table, twin)
-        return attached
+        origin = FieldOrigin(stage.location, stage.may_replace)
+        origins = {**shard.origins, **dict.fromkeys(table.fields, origin)}
+        twin = shard.replace(has_payload=shard.has_payload or table.has_bytes, origins=origins)
+        self._attached[id(shard)] = _Joined(table, twin)
+        weakref.finalize(shard, self._attached.pop, id(shard), None)
+        return self._attached[id(shard)]
 
     def _table_of(self, sample: Sample, pass_number: int) -> Table:
         stage = self._stage
@@ -263,7 +267,7 @@ class _Joiner(Converter):
         for shards, samples in by_shard.items():
             joined |= {id(sample): self.convert_again(sample) for sample in samples}
             if shards and len(by_shard) > 1:
-                shards[0].tables.pop(self._stage, None)
+                self._attached.pop(id(shards[0]), None)
         return [for_each_sample(item, lambda sample: joined[id(sample)]) for item in items]
 
     def state_dict(self) -> State:

@@ -10,20 +10,28 @@ from typing import Any, NamedTuple
 from pipeline.base.arguments import check_int, one_of
 from pipeline.base.batch_address import for_each_sample
 from pipeline.base.errors import ArgumentError, BrokenSample, DataError, NotFound
-from pipeline.base.limits import MEMBER_BYTES, SAMPLE_BYTES
-from pipeline.base.sample import Sample, address_of, as_sample, field_names, label, payload_bytes
+from pipeline.base.limits import MEMBER_BYTES
+from pipeline.base.sample import (
+    ADDRESS,
+    Sample,
+    ShardPass,
+    address_of,
+    as_sample,
+    field_names,
+    label,
+    loader_of,
+    payload_bytes,
+)
 from pipeline.chain.declarations import State
 from pipeline.chain.traits import Traits
-from pipeline.formats.tar.samples import sample_at
 from pipeline.media.kinds import extension_of
 from pipeline.runtime.context import Context, Report, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.joining.join import overwritten_by_join
 from pipeline.stages.per_sample import Converter
-from pipeline.storage.access import load_object, open_file
+from pipeline.storage.access import load_object
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
-from pipeline.storage.reads.content import Content
 from pipeline.storage.remote.transport import in_background
 from pipeline.storage.urls import LOCAL, site_of
 
@@ -75,9 +83,12 @@ class fetch(BuiltinStage):
         storage: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.field, self.prefix = _checked(field), prefix and str(prefix).rstrip("/") + "/"
+        self.field = _checked(field)
+        self.prefix = str(prefix).rstrip("/") + "/" if prefix else None
         self.columns = [self.field] if isinstance(self.field, str) else self.field or []
-        self.traits = Traits(has_payload=True, keeps_sizes=True, fetches=(*self.columns,) or ("",))
+        self.traits = Traits(
+            has_payload=True, keeps_sizes=True, fetches=tuple(self.columns or [""])
+        )
         self.missing = one_of("missing", missing, ("error", "replace"))
         self.concurrency = check_int("concurrency", concurrency)
         self.max_bytes = check_int("max_bytes", max_bytes)
@@ -129,17 +140,24 @@ class _Fetcher(Converter):
     def __iter__(self) -> Iterator[Any]:
         for pending in self._in_order((item, self.upstream.reports()) for item in self.upstream):
             self.context.pass_on(pending.reports)
-            if (item := self.convert_item(pending.item, self.convert)) is not None:
+            item = self.convert_item(pending.item, self.convert)
+            if item is not None:
                 yield item
         self.context.pass_on(self.upstream.reports())
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         items = self.upstream.restore_samples(addresses)
         loaded = self._in_order((item, []) for item in items if item is not None)
-        return [item and for_each_sample(next(loaded).item, self.convert_again) for item in items]
+        restored = []
+        for item in items:
+            if item is not None:
+                item = for_each_sample(next(loaded).item, self.convert_again)
+            restored.append(item)
+        return restored
 
     def convert_out_of_turn(self, sample: Sample) -> Sample:
-        current, self._loads = self._loads, self._begin(sample, []).loads
+        current = self._loads
+        self._loads = self._begin(sample, []).loads
         try:
             return self.convert(sample)
         finally:
@@ -152,8 +170,7 @@ class _Fetcher(Converter):
             while True:
                 # Refill in groups, which takes less CPU time than starting samples one by one.
                 if len(window) <= 3 * self._stage.concurrency // 2:
-                    while self._has_room(window) and (coming := next(items, None)):
-                        window.append(self._begin(*coming))
+                    self._refill(window, items)
                 if not window:
                     return
                 self._loads = window[0].loads
@@ -164,20 +181,32 @@ class _Fetcher(Converter):
                 for load in pending.loads.values():
                     load.cancel()
 
+    def _refill(self, window: deque[_Pending], items: Iterator[tuple[Any, list[Report]]]) -> None:
+        if self._has_room(window):
+            for item, reports in items:
+                window.append(self._begin(item, reports))
+                if not self._has_room(window):
+                    return
+
     def _has_room(self, window: deque[_Pending]) -> bool:
         if not window:
             return True
-        stage, lengths = self._stage, [length for pending in window for length in pending.lengths]
-        loads, expected = len(lengths), sum(lengths)
-        expected += lengths.count(0) * (self._largest or stage.max_bytes)
+        stage = self._stage
+        lengths = [length for pending in window for length in pending.lengths]
+        expected = sum(lengths) + lengths.count(0) * (self._largest or stage.max_bytes)
         # Queue twice `concurrency` loads, so that requests continue while the consumer waits for
         # the oldest item and processes it.
-        return loads < 2 * stage.concurrency and expected * (1 + 1 / len(window)) <= stage.max_bytes
+        if len(lengths) >= 2 * stage.concurrency:
+            return False
+        return expected * (1 + 1 / len(window)) <= stage.max_bytes
 
     def _begin(self, item: Any, reports: list[Report]) -> _Pending:
         samples = [as_sample(s, "fetch()") for s in (item if isinstance(item, list) else [item])]
         columns: Sequence[str | None] = self._stage.columns or (None,)
-        loads = {(id(s), c): in_background(self._load(s, c)) for s in samples for c in columns}
+        loads: _Loads = {}
+        for sample in samples:
+            for column in columns:
+                loads[id(sample), column] = in_background(self._load(sample, column))
         lengths = [0] * len(loads)
         if self._stage.field is None:
             lengths = [address[2] if address else 0 for address in map(address_of, samples)]
@@ -191,14 +220,14 @@ class _Fetcher(Converter):
             address = address_of(sample)
             if address and address[0].folder:
                 return await address[0].folder.load(address)
-            if not address or address[0].indexed is None:
+            loader = loader_of(sample)
+            if loader is None:
                 raise ArgumentError(
                     f"fetch() does not know where the bytes of {label(sample)} are. Put it after "
                     "read_addresses() or files(), or name the column of paths with field=, one of "
                     f"{field_names(sample)}"
                 )
-            SAMPLE_BYTES.check(address[2], f"The bytes of {label(sample)}")
-            return await address[0].indexed.load(address)
+            return await loader.load(sample)
 
     def _location_of(self, sample: Sample, column: str) -> Location:
         stage = self._stage
@@ -217,13 +246,16 @@ class _Fetcher(Converter):
         return holder.resolve(path, stage.prefix or start)
 
     def convert(self, sample: Sample) -> Sample:
-        stage, files = self._stage, {}
+        stage = self._stage
         if stage.field is None:
-            loaded = self._loaded(sample, None)
-            if not address_of(sample)[0].folder:
-                return _with_members(sample, _members_in(loaded, sample))
-            self._largest = max(self._largest, payload_bytes(loaded))
-            return _with_members(sample, loaded)
+            members = self._loaded(sample, None)
+            address = sample[ADDRESS]
+            if address[0].loader:
+                members = address[0].loader.members(sample, members)
+            if not address[2]:
+                self._largest = max(self._largest, payload_bytes(members))
+            return _with_members(sample, members)
+        files = {}
         for column in stage.columns:
             location, data = self._loaded(sample, column)
             self._largest = max(self._largest, len(data))
@@ -256,28 +288,11 @@ def _written_in(sample: Sample, column: str) -> tuple[Location, str | None]:
     if shard is None:  # a stock stage has read the sample
         url = str(sample.get("__url__", ""))
         return Location("list" if site_of(url) == LOCAL else url), None
-    joined = address[0].joined.get(column)
+    origin = address[0].origins.get(column)
     # A column that may replace a field keeps the shard's own value where its cell is null.
-    if joined is None or (joined.may_replace and site_of(joined.table.url) == LOCAL):
+    if origin is None or (origin.may_replace and site_of(origin.place.url) == LOCAL):
         return shard, None
-    return Location(joined.table.url, shard.bound_storage), shard.url
-
-
-def _members_in(data: bytes, sample: Sample) -> Sample:
-    """Parses the sample's byte range of a tar, and returns its key and its members."""
-    address = address_of(sample)
-    shard, offset = address[:2]
-    url = shard.location.name
-
-    def read_link(target: str, before: int) -> bytes:
-        return Content(open_file(shard.location)).hard_links()(target, before)
-
-    try:
-        found = sample_at(data, url, address, read_link)
-    except DataError as error:
-        raise shard.indexed.mismatch(str(error).rstrip(".")) from None
-    shard.indexed.check(offset, found)
-    return {name: found[name] for name in ("__key__", *field_names(found))}
+    return Location(origin.place.url, shard.bound_storage), shard.url
 
 
 def _with_members(sample: Sample, members: Sample) -> Sample:
@@ -286,17 +301,16 @@ def _with_members(sample: Sample, members: Sample) -> Sample:
     A field that the user has set takes precedence, as it would after `read_tars`. A member does
     replace an unchanged entry from the sample's JSON, and a null from a joined table.
     """
-    shard, offset = address_of(sample)[:2]
-
-    def takes_member(name: str) -> bool:
+    shard: ShardPass = sample[ADDRESS][0]
+    whole = sample.copy()
+    for name, member in members.items():
         if name not in sample:
-            return True
-        if name not in shard.joined:
-            return bool(
-                shard.indexed and shard.indexed.is_unchanged_entry(offset, name, sample[name])
-            )
-        if not shard.joined[name].may_replace:
-            raise overwritten_by_join(name, sample)
-        return sample[name] is None
-
-    return sample | {name: value for name, value in members.items() if takes_member(name)}
+            whole[name] = member
+        elif name in shard.origins:
+            if not shard.origins[name].may_replace:
+                raise overwritten_by_join(name, sample)
+            if sample[name] is None:
+                whole[name] = member
+        elif shard.loader and shard.loader.is_placeholder(sample, name):
+            whole[name] = member
+    return whole

@@ -1,6 +1,7 @@
 """The `read_addresses` stage."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, count, repeat
@@ -18,16 +19,21 @@ from pipeline.base.sample import (
     is_reserved,
 )
 from pipeline.chain.declarations import State
-from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar
-from pipeline.formats.tar.header import BLOCK
+from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar, row_of
+from pipeline.formats.tar.header import BLOCK, damaged
+from pipeline.formats.tar.skim import LARGE_BYTES
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.half_samples import check_headers
-from pipeline.stages.reading.indexed import FromSidecar, check_unchanged, stale_sidecar
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
-from pipeline.stages.reading.scanning import ScannedTar
 from pipeline.stages.reading.shard import Shard, range_among
-from pipeline.stages.reading.tar_shard import Tar
+from pipeline.stages.reading.tar_loaders import (
+    SidecarLoader,
+    TarLoader,
+    check_unchanged,
+    stale_sidecar,
+)
+from pipeline.stages.reading.tar_shard import SkimmedTar, Tar
 from pipeline.storage.access import load_object
 from pipeline.storage.location import Location
 from pipeline.storage.remote.transport import in_background
@@ -96,7 +102,9 @@ class read_addresses(ReadingStage):
         self._fields = None if fields is None else list(fields)
 
     def config(self) -> State:
-        return super().config() | ({"scan": True, "fields": self._fields} if self.scan else {})
+        if self.scan:
+            return super().config() | {"scan": True, "fields": self._fields}
+        return super().config()
 
     def run(self, items: Any, context: Context) -> Runner:
         if self.scan and any(traits.splits for traits in context.link.later):
@@ -108,21 +116,22 @@ class read_addresses(ReadingStage):
 
     def open_shard(self, location: Location, head_bytes: int, known: Known) -> Shard:
         if self.scan:
-            return ScannedTar(location, head_bytes, known, self._fields)
+            return _ScannedTar(location, head_bytes, known, self._fields)
         if self._folder is not None:
             name = redacted(location.url).rpartition("/")[2]
             storage = location.storage.given_with(self._folder)
             sidecar = Location(f"{self._folder}/{name}{SUFFIX}", storage)
             return _IndexedTar(location, head_bytes, known, sidecar)
         beside = [place.with_suffix(SUFFIX) for place in location.places()]
-        sidecar = location.sidecar or replace(beside[0], fallbacks=(*beside[1:],))
+        sidecar = location.sidecar or replace(beside[0], fallbacks=tuple(beside[1:]))
         return _IndexedTar(location, head_bytes, known, sidecar)
 
 
 class _IndexedTar(Tar):
     """A tar whose samples are listed from its sidecar."""
 
-    burst_bytes, has_payload = 1 << 40, False
+    burst_bytes = 1 << 40
+    has_payload = False
 
     def __init__(
         self, location: Location, head_bytes: int, known: Known, sidecar: Location
@@ -134,10 +143,10 @@ class _IndexedTar(Tar):
         if not known.has("sidecar"):
             self._loading = in_background(load_object(sidecar, DOCUMENT_BYTES))
 
-    def _load(self) -> tuple[Sidecar, FromSidecar]:
+    def _load(self) -> tuple[Sidecar, SidecarLoader]:
         return self.known.once("sidecar", self._parse)
 
-    def _parse(self) -> tuple[Sidecar, FromSidecar]:
+    def _parse(self) -> tuple[Sidecar, SidecarLoader]:
         assert self._loading is not None
         self.check_fetchable("split late")
         try:
@@ -147,8 +156,8 @@ class _IndexedTar(Tar):
                 f"{error}. Write the sidecars with `wds-pipeline index`, or use "
                 "read_addresses(scan=True) after split()."
             ) from None
-        stamp, (size, _, head) = sidecar.stamp, self.file.info
-        if not self.file.is_local and size > len(head):
+        stamp, info = sidecar.stamp, self.file.info
+        if not self.file.is_local and info.size > len(info.head):
             # The ends would cost every reader requests, and `fetch` checks each sample's bytes.
             stamp = stamp._replace(ends="")
         check_unchanged(self.file, stamp)
@@ -156,23 +165,23 @@ class _IndexedTar(Tar):
         if sidecar.shard_ends is None and len(set(sidecar.keys)) < len(sidecar.keys):
             check_headers(self.file, Known())
         self.known.nbytes += _BYTES_PER_ROW * len(sidecar.keys)
-        return sidecar, FromSidecar(self.file, sidecar)
+        return sidecar, SidecarLoader(self.file, sidecar)
 
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
-        _, indexed = self._load()
-        row = indexed.row_at(offset)
+        _, loader = self._load()
+        row = loader.row_at(offset)
         numbers = chain(_NUMBERS[row:], count(max(row, len(_NUMBERS))))
         return self._rows(shard_pass, slice(row, None), numbers)
 
     def samples_in(self, shard_pass: ShardPass, start: int, stop: int) -> Iterator[Sample]:
-        sidecar, indexed = self._load()
-        rows = slice(indexed.row_at(start), indexed.row_at(stop))
+        sidecar, loader = self._load()
+        rows = slice(loader.row_at(start), loader.row_at(stop))
         return self._rows(shard_pass, rows, [offset // BLOCK for offset in sidecar.offsets[rows]])
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
-        _, indexed = self._load()
+        _, loader = self._load()
         for address in addresses:
-            row = indexed.row_at(address[1])
+            row = loader.row_at(address[1])
             sample = next(self._rows(shard_pass, slice(row, row + 1), [address[3]]), None)
             if sample is None or sample[ADDRESS] != address:
                 raise stale_sidecar(self.file.name, f"it has no sample at byte {address[1]}")
@@ -192,7 +201,7 @@ class _IndexedTar(Tar):
         return len(sidecar.keys)
 
     def _rows(self, shard_pass: ShardPass, rows: slice, numbers: Iterable[int]) -> Iterator[Sample]:
-        sidecar, shard_pass.indexed = self._load()
+        sidecar, shard_pass.loader = self._load()
         # A buffer may hold a million samples, so equal numbers share one object.
         share = self._shared_numbers.setdefault
         lengths, heights, widths = (
@@ -220,3 +229,53 @@ class _IndexedTar(Tar):
         if self._loading is not None:
             self._loading.cancel()
         super().close()
+
+
+class _ScannedTar(SkimmedTar):
+    """A tar without a sidecar, whose samples are measured as it is skimmed."""
+
+    def __init__(
+        self, location: Location, head_bytes: int, known: Known, fields: Sequence[str] | None
+    ) -> None:
+        super().__init__(location, head_bytes, known)
+        self._fields = fields
+        self.finish = self._without_bytes
+
+    def _begin(self, shard_pass: ShardPass) -> None:
+        self.check_fetchable("be scanned")
+        shard_pass.loader = TarLoader(self.file)
+
+    def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
+        self._begin(shard_pass)
+        return super().samples(shard_pass, offset, first)
+
+    def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
+        self._begin(shard_pass)
+        are_small = sum(address[2] for address in addresses) < len(addresses) * LARGE_BYTES
+        read = super().samples_at if are_small else self._skim_at
+        return map(self._without_bytes, read(shard_pass, addresses))
+
+    def _skim_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
+        window, links = self.content.window(0), self.content.hard_links()
+        for address in addresses:
+            sample = next(self._scan(window, links, shard_pass, address[1], address[3]), None)
+            if sample is None or sample[ADDRESS] != address:
+                raise damaged(self.file.name, address[1], "the saved sample is no longer there")
+            yield sample
+
+    def _without_bytes(self, sample: Sample) -> Sample:
+        shard_pass, offset = sample[ADDRESS][:2]
+        loader: TarLoader = shard_pass.loader
+        row = row_of(sample, None, with_json=self._fields != [])
+        loader.note_row(offset, row)
+        if self._fields is None:
+            # Intern the names, or each sample would keep its own copies of them.
+            fields = {sys.intern(n): v for n, v in row.metadata.items() if not is_reserved(n)}
+            loader.optional_fields.update(fields)
+        else:
+            fields = {name: row.metadata.get(name) for name in self._fields}
+        for name in fields.keys() & sample.keys():
+            loader.note_entry(offset, name, fields[name])
+        own = {name: sample[name] for name in ("__key__", "__url__", ADDRESS)}
+        height, width = row.size
+        return fields | own | {"height": height, "width": width}

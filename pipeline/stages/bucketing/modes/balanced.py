@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import Sample, Size
-from pipeline.media.shape import Clip
+from pipeline.base.sample import Sample
+from pipeline.media.shape import Shape
 from pipeline.runtime.context import Context
 from pipeline.stages.bucketing.modes.queue import Queue
 from pipeline.stages.bucketing.modes.queues import Options
@@ -50,7 +50,7 @@ class Balancing(Scheduled):
         self._pace = min(need, _READ_PER_STEP)  # samples to read for each sample yielded
         return turns
 
-    def queue_for(self, lane: BucketKey, size: Size | Clip | None, can_crop: bool) -> Queue | str:
+    def queue_for(self, lane: BucketKey, size: Shape | None, can_crop: bool) -> Queue | str:
         return self.queues.get(lane, "not in the survey")
 
     def __iter__(self) -> Iterator[list[Sample]]:

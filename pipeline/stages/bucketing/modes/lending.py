@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.base.sample import Size
 from pipeline.media.crop import enlargement
-from pipeline.media.shape import Clip
-from pipeline.media.sizes import flat
+from pipeline.media.shape import Shape
 from pipeline.stages.bucketing.rules import BucketKey, Rules, crop_in
 
 MOVE_CROP = 0.3  # the most that a move may crop, unless the user gives max_crop
@@ -70,7 +68,7 @@ class Lending:
         nearest: list[int] = numbers[may_move][order].tolist()
         return nearest + [number for number in itself if number not in nearest]
 
-    def fits(self, size: Size | Clip | None, own: BucketKey, other: BucketKey) -> bool:
+    def fits(self, size: Shape | None, own: BucketKey, other: BucketKey) -> bool:
         """Whether a sample of this size may move from `own` to `other`.
 
         It must stay within `max_crop`. Without that, it may lose `MOVE_CROP`, or as much as in its
@@ -85,10 +83,10 @@ class Lending:
         if crop_in(other.bucket, size) > most_crop:
             return False
         source, target = _shape(own), _shape(other)
-        if enlargement(flat(size), target) <= self._max_upscale:
+        if enlargement(size.size, target) <= self._max_upscale:
             return True
         is_no_larger = math.prod(target[-2:]) <= _SAME_AREA * math.prod(source[-2:])
-        return is_no_larger and enlargement(flat(size), source) > self._max_upscale
+        return is_no_larger and enlargement(size.size, source) > self._max_upscale
 
 
 def _shape(lane: BucketKey) -> Any:

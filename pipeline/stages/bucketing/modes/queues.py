@@ -21,14 +21,15 @@ from pipeline.base.sample import (
 )
 from pipeline.base.threads import lazy
 from pipeline.interop.global_random import StageRandom
-from pipeline.media.shape import Clip
-from pipeline.media.sizes import size_of_image
+from pipeline.media.description import describe
+from pipeline.media.image.header import upright_size
+from pipeline.media.kinds import IMAGE
+from pipeline.media.shape import Shape
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import FailureRun, StarvationGuard
 from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.modes.queue import Queue, Slots
 from pipeline.stages.bucketing.rules import BucketKey, Rules, crop_in
-from pipeline.stages.bucketing.size_lookup import unsized
 from pipeline.stages.bucketing.tables.buckets import Bucket
 from pipeline.stages.per_sample import seed_of
 
@@ -52,7 +53,7 @@ class Placement(NamedTuple):
     """The queue in which samples of one size and group wait, and what they have in common."""
 
     queue: Queue
-    size: Size | Clip | None
+    size: Shape | None
     crop: float
     own_lane: BucketKey  # differs from `queue.lane` if the sample's own lane is not scheduled
     can_crop: bool
@@ -116,7 +117,7 @@ class Holding(Runner):
         most, max_bytes = self.options.buffer, self.options.max_bytes
         flow = self.context.flow
         without_payload = _size_of_record if flow.may_have_payload else _STATED_SIZE
-        quick_size = size_of_image if flow.has_payload else without_payload
+        quick_size = _size_of_image if flow.has_payload else without_payload
         size_decides = self._size_decides
         slot, follows_drop, is_bare = None, False, buffer.holds_bare_addresses
         for sample in samples:
@@ -168,8 +169,10 @@ class Holding(Runner):
         lane = self._draw_lane(sample, self._lanes[group, size])
         can_crop = size is None or not self.moves_samples or self.can_crop(sample)
         if lane == "unsized" and not self.rules.skip_unsized:
-            raise unsized(sample)
-        key = size if self._size_decides and can_crop else (lane, size, can_crop)
+            raise describe(sample).unsized()
+        key: Hashable = (lane, size, can_crop)
+        if self._size_decides and can_crop and size:
+            key = size.size
         if key not in self._placements:
             self._placements[key] = self._placement(lane, size, can_crop)
         if not isinstance(placement := self._placements[key], str):
@@ -199,14 +202,14 @@ class Holding(Runner):
         return lanes[bisect_right(bounds, seed / 2**64)][0]
 
     def _placement(
-        self, lane: BucketKey | str, size: Size | Clip | None, can_crop: bool
+        self, lane: BucketKey | str, size: Shape | None, can_crop: bool
     ) -> Placement | str:
         queue = lane if isinstance(lane, str) else self.queue_for(lane, size, can_crop)
         if isinstance(lane, str) or isinstance(queue, str):
             return str(queue)
         return Placement(queue, size, crop_in(queue.lane.bucket, size), lane, can_crop)
 
-    def queue_for(self, lane: BucketKey, size: Size | Clip | None, can_crop: bool) -> Queue | str:
+    def queue_for(self, lane: BucketKey, size: Shape | None, can_crop: bool) -> Queue | str:
         """Returns the queue for a lane's samples, or the reason for dropping them."""
         return self.queues.get(lane) or self.new_queue(lane)
 
@@ -275,7 +278,13 @@ def _mark_copies(samples: list[Sample], slots: Slots) -> None:
 
 
 def _size_of_record(sample: Sample) -> Any:
-    return (has_table_payload(sample) and size_of_image(sample)) or _STATED_SIZE(sample)
+    return _size_of_image(sample) if has_table_payload(sample) else _STATED_SIZE(sample)
+
+
+def _size_of_image(sample: Sample) -> Size | None:
+    """A shortcut for `describe(sample).shape()`, if the sample has exactly one image."""
+    fields = IMAGE.fields_in(sample)
+    return upright_size(sample[fields[0]]) if len(fields) == 1 else None
 
 
 def _identity(sample: Sample, slot: int) -> Hashable:

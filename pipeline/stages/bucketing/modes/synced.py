@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.base.errors import DataError
-from pipeline.base.sample import REPEAT, Sample, Size
+from pipeline.base.sample import REPEAT, Sample
 from pipeline.base.threads import lazy
-from pipeline.media.shape import Clip
+from pipeline.media.shape import Shape
 from pipeline.runtime.context import Context
 from pipeline.stages.bucketing.modes.lending import Lending, lanes_to_schedule
 from pipeline.stages.bucketing.modes.queue import Queue, Slots
@@ -46,7 +46,7 @@ class Borrowing(Scheduled):
         self._surplus.set_shares(self.shares)
         return turns
 
-    def queue_for(self, lane: BucketKey, size: Size | Clip | None, can_crop: bool) -> Queue | str:
+    def queue_for(self, lane: BucketKey, size: Shape | None, can_crop: bool) -> Queue | str:
         if lane in self.queues:
             return self.queues[lane]
         # This lane is not scheduled, so its samples wait in the nearest lane that may take them.

@@ -6,15 +6,15 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from pipeline.base.sample import ShardPass, Size
-from pipeline.media.shape import Clip, as_clip
+from pipeline.base.sample import ShardPass
+from pipeline.media.shape import Shape
 from pipeline.stages.bucketing.measure import Finding
 
 LONGEST_RUN = 32
 _STANDARD_ERRORS = 5  # so that well-mixed data is practically never taken for clumped
 _OPEN_SHARDS = 4
 
-Seen = tuple[Hashable, Size | Clip]  # a sample's group and size
+Seen = tuple[Hashable, Shape]  # a sample's group and size
 
 
 class Neighbours(NamedTuple):
@@ -30,12 +30,12 @@ def neighbours_in(findings: Iterable[Finding]) -> Neighbours:
     for _, same_place in groupby(findings, lambda finding: id(finding.address[0])):
         own = list(same_place)
         shard: ShardPass = own[0].address[0]
-        if shard.folder:  # loose files come shuffled, so put them back in the folder's order
+        if shard.is_folder:  # loose files come shuffled, so put them back in the folder's order
             own.sort(key=lambda finding: finding.address[3])
         seen = [(f.group, size) for f in own if (size := f.full_size or f.size)]
         for start in range(0, len(seen), LONGEST_RUN):
             runs.append(seen[start : start + LONGEST_RUN])
-            lengths.append(shard.size if shard.folder else shard.samples)
+            lengths.append(shard.size if shard.is_folder else shard.samples)
     return Neighbours(sum(lengths) // max(1, len(lengths)), runs)
 
 
@@ -74,10 +74,10 @@ def is_clumped(neighbours: Neighbours) -> bool:
     return correlation([[_rough_shape(*seen) for seen in run] for run in neighbours.runs]) > 0
 
 
-def _rough_shape(group: Hashable, size: Size | Clip) -> Hashable:
-    frames, _, height, width = as_clip(size)
+def _rough_shape(group: Hashable, size: Shape) -> Hashable:
+    height, width = size.size
     ratio = (height**4 // width**4).bit_length() - (width**4 // height**4).bit_length()
-    return group, frames.bit_length(), ratio, (height * width).bit_length()
+    return group, size.frames.bit_length(), ratio, (height * width).bit_length()
 
 
 def expected_misfits(lanes: Sequence[Sequence[Hashable]], shard_samples: int, buffer: int) -> float:

@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 
 from pipeline.base.arguments import check_int
 from pipeline.base.errors import ArgumentError, DataError
-from pipeline.base.sample import Size
 from pipeline.base.seeds import digest
 from pipeline.base.text import check_version, parse_json, whole_text
-from pipeline.media.shape import Clip
-from pipeline.media.sizes import size_from_row
+from pipeline.media.shape import Shape
 from pipeline.stages.bucketing.measure import as_group
 from pipeline.stages.bucketing.survey.clumping import Neighbours
 from pipeline.storage.access import read_document, write_file
@@ -19,7 +17,7 @@ from pipeline.storage.location import Location
 
 _MARKER, _VERSION = "wds_pipeline_survey", 1
 
-Counts = Mapping[tuple[Hashable, Size | Clip], int]  # by group and size
+Counts = Mapping[tuple[Hashable, Shape], int]  # by group and size
 _Convert = Callable[[Any], Any]  # between a group and its stored form
 
 
@@ -94,7 +92,9 @@ class Survey:
             document["neighbours"] = {
                 path: {
                     "shard_samples": own.shard_samples,
-                    "runs": [[[stored_group(g), *size] for g, size in run] for run in own.runs],
+                    "runs": [
+                        [[stored_group(g), *size.stored()] for g, size in run] for run in own.runs
+                    ],
                 }
                 for path, own in self._neighbours.items()
             }
@@ -111,7 +111,7 @@ class Survey:
             neighbours = {
                 path: Neighbours(
                     check_int("shard_samples", own["shard_samples"], minimum=0),
-                    [[(group_in(g), size_from_row(s)) for g, *s in run] for run in own["runs"]],
+                    [[(group_in(g), Shape.from_stored(s)) for g, *s in run] for run in own["runs"]],
                 )
                 for path, own in document["neighbours"].items()
             }
@@ -174,14 +174,16 @@ class Survey:
 
 
 def _rows(counts: Counts, stored_group: _Convert) -> list[list[Any]]:
-    return [[stored_group(group), *size, count] for (group, size), count in counts.items()]
+    return [[stored_group(group), *size.stored(), count] for (group, size), count in counts.items()]
 
 
 def _counts_in(stored: Any, group_in: _Convert) -> tuple[Counts, Counts | None]:
     """Returns the stored counts for tables without frames, and any others for tables with."""
 
     def parsed(rows: Any) -> Counts:
-        return {(group_in(g), size_from_row(size)): check_int("count", n) for g, *size, n in rows}
+        return {
+            (group_in(g), Shape.from_stored(size)): check_int("count", n) for g, *size, n in rows
+        }
 
     full_counts = parsed(stored["with_frames"]) if "with_frames" in stored else None
     return parsed(stored["counts"]), full_counts

@@ -18,6 +18,7 @@ from pipeline.chain.process_group import from_first_member
 from pipeline.chain.traits import BATCHES, SHARDS
 from pipeline.formats.tar.skim import LARGE_BYTES
 from pipeline.interop.linking import link_up, stages_of
+from pipeline.media.shape import Shape
 from pipeline.runtime.context import Environment
 from pipeline.runtime.stream import Stream, open_chain
 from pipeline.stages.bucketing.measure import Finding, Grouping, Measure, SizeSource
@@ -174,7 +175,7 @@ def _neighbours(links: list[Link], findings: list[Finding]) -> dict[str, Neighbo
 
 def _has_clumps(links: list[Link], findings: list[Finding]) -> bool:
     """Loose files do not count, since a survey takes them one by one anyway."""
-    from_shards = [f for f in findings if f.address and not f.address[0].folder]
+    from_shards = [f for f in findings if f.address and not f.address[0].is_folder]
     return any(map(is_clumped, _neighbours(links, from_shards).values()))
 
 
@@ -231,9 +232,11 @@ def _from_index(links: list[Link]) -> Survey | None:
     if totals is None or not is_index_current(source.root):
         return None
     return Survey(
-        {(None, size): count for size, count in totals.sizes.items()},
+        {(None, Shape.from_stored(row)): count for row, count in totals.sizes.items()},
         is_grouped=False,
         is_whole=True,
-        full_counts={(None, size): count for size, count in totals.full_sizes.items()},
+        full_counts={
+            (None, Shape.from_stored(row)): count for row, count in totals.full_sizes.items()
+        },
         can_crop=totals.can_crop,
     )

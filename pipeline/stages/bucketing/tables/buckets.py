@@ -10,11 +10,11 @@ from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Size
 from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
-from pipeline.media.shape import Clip, as_clip
+from pipeline.media.shape import Shape
 from pipeline.stages.bucketing.tables import presets
-from pipeline.stages.bucketing.tables.levels import Layers, Level, Shape
+from pipeline.stages.bucketing.tables.levels import BucketShape, Layers, Level
 
-Bucket = Shape | str
+Bucket = BucketShape | str
 
 # Each rule maps a size to a number. An image is assigned the bucket whose number is nearest.
 _SCALES: dict[str, Callable[[int, int], float]] = {
@@ -196,10 +196,10 @@ class Buckets:
     def _has_frames(self) -> bool:
         return self._layers.has_frames
 
-    def _choices(self, size: Size | Clip) -> Sequence[tuple[Bucket, float]]:
+    def _choices(self, size: Shape) -> Sequence[tuple[Bucket, float]]:
         """Returns the buckets that a sample of this size may get, each with its probability."""
         # This calls the public method, because a user's subclass may override it.
-        return [(self.nearest(height=size[-2], width=size[-1]), 1.0)]
+        return [(self.nearest(height=size.height, width=size.width), 1.0)]
 
     def _pick(self, height: int, width: int) -> Bucket:
         keys, value = self._keys, _SCALES[self._rule](height, width)
@@ -288,11 +288,11 @@ class _Layered(Buckets):
     def __init__(self, layers: Layers, may_be_cropped_to: bool) -> None:
         self._layers, self._may_be_cropped_to = layers, may_be_cropped_to
 
-    def _choices(self, size: Size | Clip) -> Sequence[tuple[Bucket, float]]:
-        return self._layers.choices(as_clip(size))
+    def _choices(self, size: Shape) -> Sequence[tuple[Bucket, float]]:
+        return self._layers.choices(size)
 
     def _nearest(self, frames: int, size: Size) -> Bucket | None:
-        return next((bucket for bucket, _ in self._choices(Clip(frames, None, *size))), None)
+        return next((bucket for bucket, _ in self._choices(Shape(*size, frames))), None)
 
     def _identity(self) -> str:
         kind = f"{len(self._layers.levels)} level(s){' with frames' * self._has_frames}"

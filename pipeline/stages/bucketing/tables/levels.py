@@ -12,9 +12,9 @@ from pipeline.base.arguments import check_int, number
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Size
 from pipeline.media.crop import enlargement
-from pipeline.media.shape import Clip
+from pipeline.media.shape import Shape
 
-Shape = tuple[int, ...]  # (height, width) or (frames, height, width)
+BucketShape = tuple[int, ...]  # (height, width) or (frames, height, width)
 
 
 class Level(NamedTuple):
@@ -27,11 +27,11 @@ class Level(NamedTuple):
     identity: str
 
     @property
-    def shapes(self) -> list[Shape]:
+    def shapes(self) -> list[BucketShape]:
         with_frames = [(frames, *size) for frames in self.lengths for size in self.sizes]
         return [*(with_frames or self.sizes)]
 
-    def shape_for(self, frames: int, size: Size) -> Shape | None:
+    def shape_for(self, frames: int, size: Size) -> BucketShape | None:
         """Returns the bucket at this level, or None if the clip is too short for every length."""
         picked: Size = self.pick(*size)
         if not self.lengths:
@@ -73,7 +73,7 @@ class Layers:
     def has_frames(self) -> bool:
         return bool(self.levels[0].lengths)
 
-    def choices(self, clip: Clip) -> list[tuple[Shape, float]]:
+    def choices(self, clip: Shape) -> list[tuple[BucketShape, float]]:
         """Returns the buckets that the clip may get, largest first, each with its probability."""
         frames, size = clip.frames_at(self.fps), clip.size
         fitting = [

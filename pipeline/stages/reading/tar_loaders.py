@@ -1,0 +1,249 @@
+"""Describes and loads the samples that `read_addresses` yields without their bytes.
+
+What a sidecar or a scan has recorded is kept once for each shard, so that the samples stay small.
+"""
+
+import asyncio
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.base.errors import BrokenSample, DataError
+from pipeline.base.limits import SAMPLE_BYTES
+from pipeline.base.sample import ADDRESS, Address, Sample, field_extension, field_names, label
+from pipeline.formats.indexes.index import Stamp
+from pipeline.formats.indexes.sidecar import (
+    BROKEN,
+    BROKEN_CLIP,
+    UNPROBED_CLIP,
+    Sidecar,
+    SidecarRow,
+    checksum,
+    stored_shape,
+    with_key,
+)
+from pipeline.formats.tar.samples import sample_at
+from pipeline.media.description import Describer, Description, sizes_differ
+from pipeline.media.kinds import VIDEO_EXTENSIONS, has_header, is_array
+from pipeline.media.shape import AmbiguousSize, Shape
+from pipeline.media.stated import size_in, stated_shape
+from pipeline.media.video.track import pyav
+from pipeline.storage.access import load_range, open_file
+from pipeline.storage.file import File
+from pipeline.storage.reads.content import Content
+from pipeline.storage.remote.transport import wait_for
+from pipeline.storage.stamps import why_changed
+
+
+class TarLoader(Describer):
+    """The loader of a scanned tar. What it knows of a sample is keyed by the sample's offset."""
+
+    knows_clips = knows_arrays = True  # False for a sidecar written by release 0.1
+
+    def __init__(self, file: File) -> None:
+        self.name, self._tag = file.name, file.info.tag
+        self._local = file if file.is_local else None  # reading through it detects a replaced file
+        self.differing_sizes: dict[int, dict[str, Shape]] = defaultdict(dict)
+        self.clips: dict[int, Shape] = {}
+        self.field_sizes: dict[str, dict[int, Shape]] = defaultdict(dict)
+        self.no_picture: set[int] = set()
+        self.optional_fields: set[str] = set()
+        self._distinct_shapes: dict[Shape, Shape] = {}  # lets equal shapes share an object
+        # Hashes of the JSON entries that have the same name as a member. Keeping the values
+        # themselves would take far more memory.
+        self._hashes: dict[tuple[int, str], int] = {}
+
+    def note_row(self, offset: int, row: SidecarRow) -> None:
+        for field, shape in row.field_sizes.items():
+            self._note_field_size(offset, field, shape)
+        if row.clip:
+            self.clips[offset] = row.clip
+        if not row.has_picture:
+            self.no_picture.add(offset)
+        if row.differing_sizes:
+            self.differing_sizes[offset] = row.differing_sizes
+
+    def note_entry(self, offset: int, name: str, value: Any) -> None:
+        self._hashes[offset, name] = hash(repr(value))
+
+    def _note_field_size(self, offset: int, field: str, shape: Shape) -> None:
+        self.field_sizes[field][offset] = self._distinct_shapes.setdefault(shape, shape)
+
+    def describe(self, sample: Sample) -> Description:
+        return _Recorded(sample, self)
+
+    def has_picture(self, address: Address) -> bool:
+        return address[1] not in self.no_picture
+
+    def check_length_was_known(self, sample: Sample) -> None:
+        if not self.knows_clips:
+            raise DataError(
+                f"The sidecar of {label(sample)} does not record its length, so the clip was taken "
+                "for an image. Run `wds-pipeline index` again."
+            )
+
+    async def load(self, sample: Sample) -> bytes:
+        shard, offset, length = sample[ADDRESS][:3]
+        SAMPLE_BYTES.check(length, f"The bytes of {label(sample)}")
+        if self._local is not None:
+            return await asyncio.to_thread(self._local.read, offset, length)
+        return await load_range(shard.location, shard.size, self._tag, offset, length)
+
+    def members(self, sample: Sample, loaded: bytes) -> Sample:
+        address = sample[ADDRESS]
+        location = address[0].location
+
+        def read_link(target: str, before: int) -> bytes:
+            return Content(open_file(location)).hard_links()(target, before)
+
+        try:
+            found = sample_at(loaded, location.name, address, read_link)
+        except DataError as error:
+            raise self._mismatch(str(error).rstrip(".")) from None
+        self._check(address[1], found)
+        return {name: found[name] for name in ("__key__", *field_names(found))}
+
+    def is_placeholder(self, sample: Sample, field: str) -> bool:
+        return self._hashes.get((sample[ADDRESS][1], field)) == hash(repr(sample[field]))
+
+    def _check(self, offset: int, found: Sample) -> None:
+        """Raises if the fetched sample differs from the indexed one. A scan has no checksums."""
+
+    def _mismatch(self, why: str) -> DataError:
+        return DataError(f"{self.name} has changed since it was scanned: {why}.")
+
+
+class SidecarLoader(TarLoader):
+    """The loader of a tar that has a sidecar."""
+
+    def __init__(self, file: File, sidecar: Sidecar) -> None:
+        super().__init__(file)
+        self._local = None  # the checksums already detect a replaced file
+        self._offsets = offsets = array("Q", sidecar.offsets)
+        # `fetch` keeps the key that came from the sidecar, so the checksum covers the key too.
+        self._checksums = array("I", map(with_key, sidecar.keys, sidecar.checksums))
+        self._columns = {}
+        for name, column in sidecar.fields.items():
+            self._columns[name] = array("q", map(hash, map(repr, column)))
+        rows = range(len(offsets))
+        for row, name, height, width in sidecar.differing_sizes:
+            if row in rows:
+                self.differing_sizes[offsets[row]][name] = Shape(height, width)
+        for row, *clip in sidecar.clips:
+            if row in rows:
+                self.clips[offsets[row]] = stored_shape(clip)
+        for row, name, *shape in sidecar.field_sizes or ():
+            if row in rows:
+                self._note_field_size(offsets[row], name, stored_shape(shape))
+        self.no_picture = {offsets[row] for row in sidecar.no_picture or () if row in rows}
+        self.knows_arrays = sidecar.field_sizes is not None
+        self.knows_clips = sidecar.no_picture is not None
+        self._first_length = sidecar.lengths[0] if rows else 0
+        self._first_has_picture: bool | None = None
+
+    def has_picture(self, address: Address) -> bool:
+        if self.knows_clips:
+            return super().has_picture(address)
+        # Release 0.1 did not record this. Load the first sample, and take the rest to be alike.
+        if self._first_has_picture is None:
+            first = address[0], self._offsets[0], self._first_length, 0
+            loaded = wait_for(self.load({ADDRESS: first}))
+            sample = sample_at(loaded, self.name, first, lambda *_: b"")
+            self._first_has_picture = Description(sample).holds_picture()
+        return self._first_has_picture
+
+    def row_at(self, offset: int) -> int:
+        return bisect_left(self._offsets, offset)
+
+    def is_placeholder(self, sample: Sample, field: str) -> bool:
+        if field not in self._columns:
+            return False
+        return self._columns[field][self.row_at(sample[ADDRESS][1])] == hash(repr(sample[field]))
+
+    def _check(self, offset: int, found: Sample) -> None:
+        if with_key(found["__key__"], checksum(found)) != self._checksums[self.row_at(offset)]:
+            raise self._mismatch(f"{found['__key__']!r} has different bytes or a different key")
+
+    def _mismatch(self, why: str) -> DataError:
+        return stale_sidecar(self.name, why)
+
+
+class _Recorded(Description):
+    """A sample without its bytes. Its `height` and `width` stand for its image."""
+
+    def __init__(self, sample: Sample, loader: TarLoader) -> None:
+        super().__init__(sample)
+        self._loader = loader
+        self._offset = sample[ADDRESS][1]
+        self._differing = loader.differing_sizes.get(self._offset, {})
+
+    def will_get_picture(self, fetched: Sequence[str]) -> bool:
+        if any(fetched):
+            return super().will_get_picture(fetched)
+        return self._loader.has_picture(self.sample[ADDRESS])
+
+    def of_image(self) -> Shape | None:
+        if self._loader.knows_clips and self._offset not in self._loader.no_picture:
+            return stated_shape(self.sample, with_frames=False)
+        return None
+
+    def of_clip(self, with_frames: bool) -> Shape | None:
+        clip = self._loader.clips.get(self._offset) if with_frames else None
+        if clip == BROKEN_CLIP:
+            raise BrokenSample("its clip is broken")
+        if clip == UNPROBED_CLIP:
+            pyav()
+            raise AmbiguousSize(
+                f"The length of a clip in {self._loader.name} is not known. Run `wds-pipeline "
+                "index` again, with --size if a sample has several clips."
+            )
+        return clip
+
+    def of_field(self, field: str, with_frames: bool) -> Shape | None:
+        if self.sample.get(field) is not None:
+            return super().of_field(field, with_frames)
+        loader, extension = self._loader, field_extension(field)
+        shape = loader.field_sizes.get(field, {}).get(self._offset)
+        if shape == BROKEN:
+            raise BrokenSample(f"its {field} is broken")
+        if shape:
+            return shape
+        if is_array(field):
+            if field in loader.field_sizes or (loader.knows_arrays and has_header(field)):
+                return None
+            raise AmbiguousSize(
+                f"The size of {field} in {loader.name} is not known before it is fetched. Write "
+                f"sidecars with `wds-pipeline index --size {field}`."
+            )
+        if extension in VIDEO_EXTENSIONS or (extension == "gif" and with_frames):
+            shape = self.of_clip(with_frames=True)
+            if shape:
+                return shape
+        if self._differing:
+            return self._differing.get(field)
+        size = size_in(self.sample)
+        return Shape(*size) if size else None
+
+    def files(self) -> set[str]:
+        sized = {name for name, own in self._loader.field_sizes.items() if self._offset in own}
+        return super().files() | sized | set(self._differing)
+
+    def is_record_of_clip(self) -> bool:
+        return False
+
+    def unsized(self) -> DataError:
+        return sizes_differ(self.sample, self._differing) if self._differing else super().unsized()
+
+
+def stale_sidecar(shard: str, why: str) -> DataError:
+    return DataError(
+        f"{shard} no longer matches its sidecar: {why}. Run `wds-pipeline index` again."
+    )
+
+
+def check_unchanged(file: File, stamp: Stamp) -> None:
+    why = why_changed(file, stamp)
+    if why:
+        raise stale_sidecar(file.name, why)
