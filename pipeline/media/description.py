@@ -221,7 +221,8 @@ def describe(sample: Sample) -> Description:
     return own
 
 
-def sizes_differ(sample: Sample, sizes: Mapping[str, Shape]) -> DataError:
+def sizes_differ(sample: Sample, shapes: Mapping[str, Shape]) -> DataError:
+    sizes = {field: shape.size for field, shape in shapes.items()}
     return AmbiguousSize(
         f"The images in {label(sample)} differ in size: {sizes}. "
         "Say which one counts, with size='<field>'."

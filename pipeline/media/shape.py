@@ -83,12 +83,6 @@ class Shape(NamedTuple):
         # the clip's duration times `fps`, which can be larger if the clip's own rate is lower.
         return max(int((self.frames - 0.5) * ratio) + 1, int(round(self.frames * ratio, 1)))
 
-    def __repr__(self) -> str:
-        """Saved states hold a hash of this text, so it must not change."""
-        if not self.is_clip:
-            return repr(self.size)
-        return "Clip(frames={!r}, fps={!r}, height={!r}, width={!r})".format(*self.stored())
-
 
 class Aperture(NamedTuple):
     """The margins that a container tells a player to cut off each frame, in stored pixels."""

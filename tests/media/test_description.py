@@ -13,7 +13,6 @@ from PIL import Image
 
 import pipeline as wp
 from pipeline.media.description import describe
-from pipeline.media.shape import Shape
 from tests.support.clips import clip_bytes
 from tests.support.data import encoded, image_bytes, tar_bytes, write_index
 
@@ -129,9 +128,3 @@ def test_size_of_enters_at_most_eight_files(samples):
         finally:
             sys.setprofile(None)
         assert 3 <= len(entered) <= 8, (key, entered)
-
-
-def test_the_text_that_saved_states_have_hashed():
-    assert repr(Shape(20, 30)) == "(20, 30)"
-    clip = Shape.from_stored([5, 10.0, 32, 64])
-    assert repr(clip) == "Clip(frames=5, fps=10.0, height=32, width=64)"

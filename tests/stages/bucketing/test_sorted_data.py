@@ -13,6 +13,7 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 
 import pipeline as wp
+from pipeline.media.shape import Shape
 from pipeline.stages.bucketing import preparing
 from tests.support import sorted_data
 from tests.support.data import (
@@ -305,7 +306,7 @@ def test_balancing_finds_a_shape_that_this_reader_never_gets(tmp_path):
 
 
 def share_of(size, survey):
-    return survey._counts.get((None, size), 0) / sum(survey._counts.values())
+    return survey._counts.get((None, Shape(*size)), 0) / sum(survey._counts.values())
 
 
 def test_a_survey_has_no_bias_towards_large_files_or_short_shards(tmp_path):

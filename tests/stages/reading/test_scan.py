@@ -286,7 +286,7 @@ def test_a_survey_reads_only_headers_unless_a_function_may_need_more(tmp_path):
         ]:
             server.bytes_sent = 0
             survey = wp.survey(chain, 64, **options)
-            assert sorted(size for _, size in survey._counts) == [(800, 1000), (1100, 750)]
+            assert sorted(shape.size for _, shape in survey._counts) == [(800, 1000), (1100, 750)]
             assert set(survey._counts.values()) == {32}
             assert {group for group, _ in survey._counts} <= {None, "a", True}
             costs.append(server.bytes_sent)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import namedtuple
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ _MARKER, _VERSION = "wds_pipeline_survey", 1
 
 Counts = Mapping[tuple[Hashable, Shape], int]  # by group and size
 _Convert = Callable[[Any], Any]  # between a group and its stored form
+_HashedClip = namedtuple("Clip", "frames fps height width")  # type: ignore[name-match]
 
 
 class Source(NamedTuple):
@@ -51,10 +53,10 @@ class Survey:
         sources: Mapping[str, Source] | None = None,
         neighbours: Mapping[str, Neighbours] | None = None,
     ) -> None:
-        self._counts: Counts = dict(sorted(counts.items(), key=repr))
+        self._counts: Counts = _in_order(counts)
         # These counts are for tables with frames, and `_counts` is for tables without.
         full_counts = counts if full_counts is None else full_counts
-        self._full_counts: Counts = dict(sorted(full_counts.items(), key=repr))
+        self._full_counts: Counts = _in_order(full_counts)
         self._is_grouped = is_grouped
         self._is_whole = is_whole  # whether it counts every sample of the dataset once
         # The schedule depends on `can_crop` only if the survey covers the whole dataset.
@@ -166,11 +168,22 @@ class Survey:
         parts = [
             (n, own.draws, own.survey._identity(has_frames)) for n, own in self._sources.items()
         ]
-        identity = digest(counts, self._is_whole, *parts)[:8]
+        identity = digest(dict(map(_as_hashed, counts.items())), self._is_whole, *parts)[:8]
         return f"Survey({sum(counts.values())} samples, {identity})"
 
     def __repr__(self) -> str:
         return self._identity(has_frames=not self._counts)
+
+
+def _as_hashed(entry: tuple[tuple[Hashable, Shape], int]) -> tuple[Hashable, int]:
+    """Returns an entry of the counts in the form whose text saved states have hashed."""
+    (group, shape), count = entry
+    shape = Shape(*shape)
+    return (group, _HashedClip(*shape.stored()) if shape.is_clip else shape.size), count
+
+
+def _in_order(counts: Counts) -> Counts:
+    return dict(sorted(counts.items(), key=lambda entry: repr(_as_hashed(entry))))
 
 
 def _rows(counts: Counts, stored_group: _Convert) -> list[list[Any]]:
