@@ -4,6 +4,7 @@ import csv
 import gc
 import gzip
 import io
+import pickle
 import random
 import weakref
 from collections import Counter
@@ -15,6 +16,8 @@ import webdataset as wds
 
 import pipeline as wp
 from pipeline.stages.joining import join as joining
+from pipeline.stages.joining import large_tar, opening
+from tests.support.breadth import LONG
 from tests.support.data import (
     assert_balanced,
     in_order,
@@ -97,7 +100,12 @@ def test_tables_on_s3_with_workers_that_are_spawned(every, s3, tmp_path):
     url = s3.new_bucket(tmp_path)
     one = wp.join(f"{url}/new/all.parquet", storage=s3.storage)
     each = wp.join(f"{url}/web/{{shard}}.parquet", fields=["caption"], storage=s3.storage)
-    loader = wp.Loader(samples_of("web", one, each, passes=1), 1, multiprocessing_context="spawn")
+    data = samples_of("web", one, each, passes=1)
+    one.config()  # loads the table, as a Loader does before it starts its workers
+    if LONG:
+        loader = wp.Loader(data, 1, multiprocessing_context="spawn")
+    else:  # a spawned worker gets such a copy
+        loader = wp.Loader(pickle.loads(pickle.dumps(data)), 1)
     found = {s["__key__"]: (s["tags"], s["caption"]) for s in loader}
     assert found == {key: ([key], f"alt text {key}") for key in every}
 
@@ -275,8 +283,8 @@ def test_a_strict_resume_notices_a_changed_table(every, name, world_size):
     assert {s["new"] for s in rest} == {"new"} and sorted(seen + keys(rest)) == sorted(every)
 
 
-def latent(key):
-    return random.Random(key).randbytes(300_000)
+def latent(key, size=30_000):
+    return random.Random(key).randbytes(size)
 
 
 def latents(keys):
@@ -286,6 +294,9 @@ def latents(keys):
 @pytest.mark.parametrize("order", ["same", "reversed"])
 @pytest.mark.parametrize("place", ["disk", "store"])
 def test_a_large_tar_of_latents(tmp_path, monkeypatch, order, place):
+    monkeypatch.setattr(opening, "_SMALL_BYTES", 800_000)  # a tenth of the real sizes
+    monkeypatch.setattr(opening, "_FIRST_BYTES", 200_000)
+    monkeypatch.setattr(large_tar, "_STRETCH_BYTES", 400_000)
     every = write_img2dataset(tmp_path / "web", [75])
     rows = every if order == "same" else every[::-1]
     table = latents(rows)
@@ -296,12 +307,12 @@ def test_a_large_tar_of_latents(tmp_path, monkeypatch, order, place):
         assert [sample["z"] for sample in data] == [*map(latent, every)]
         assert server.bytes_sent <= len(table)
 
-        monkeypatch.setenv("WDS_PIPELINE_MAX_READ_AHEAD_BYTES", "1000000")  # too little to hold it
+        monkeypatch.setenv("WDS_PIPELINE_MAX_READ_AHEAD_BYTES", "100000")  # too little to hold it
         server.bytes_sent = 0
         assert [sample["z"] for sample in data] == [*map(latent, every)]
         assert (server.bytes_sent > 1.3 * len(table)) == ((order, place) == ("reversed", "store"))
 
-        held = addresses(wp.join(url), wp.shuffle(50, max_bytes=10**6), url=tmp_path / "web")
+        held = addresses(wp.join(url), wp.shuffle(50, max_bytes=10**5), url=tmp_path / "web")
         loader, resumed = wp.Loader(held), wp.Loader(held)
         take(samples := iter(loader), 9)
         assert loader.stats()["held"] == 3
@@ -316,7 +327,8 @@ def test_a_large_tar_of_latents(tmp_path, monkeypatch, order, place):
 
 def test_of_a_large_parquet_table_only_the_columns_are_read(tmp_path):
     every = write_img2dataset(tmp_path / "web", [75])
-    table = parquet({"key": every, "large": [*map(latent, every)], "n": range(60)})
+    large = [latent(key, 300_000) for key in every]
+    table = parquet({"key": every, "large": large, "n": range(60)})
     with Files(write_files(tmp_path, {"t.parquet": table})) as server:
         data = in_order(tmp_path / "web").compose(wp.join(f"{server.url}/t.parquet", fields=["n"]))
         assert [sample["n"] for sample in data] == [*range(60)]

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import pipeline as wp
 from pipeline.stages.sources.folder import grouping
+from tests.support.breadth import LONG
 from tests.support.clips import clip_bytes
 from tests.support.data import (
     TABLE,
@@ -300,7 +301,8 @@ def test_files_and_pack_stop_where_data_would_be_lost(
     assert cause in command("pack", folder, tmp_path / "out", status=1)
     assert keys(loose(folder, skip_unmatched=True)) == ["images/a"]
     assert f"Left out {len(others)} file(s) that belong to no image" in caplog.text
-    assert cause in " ".join(command("inspect", folder).split())
+    if LONG or others == ["captions.csv"]:  # it is slow, and shows the same message for each
+        assert cause in " ".join(command("inspect", folder).split())
     if has_no_captions:
         assert keys(loose(folder, caption_field="")) == ["images/a"]
         command("pack", folder, tmp_path / "out", "--caption-field", "", "--jobs", 1)

@@ -15,6 +15,8 @@ import webdataset as wds
 import pipeline as wp
 from pipeline.cli.index import writing
 from pipeline.cli.pack import command as packing
+from pipeline.cli.parallel import in_parallel
+from tests.support.breadth import LONG
 from tests.support.data import in_order, keys, tar_bytes, write_index, write_shards
 from tests.support.folders import LENGTH_FILES, found, touch, write_lengths
 from tests.support.layouts import write_image_folder
@@ -167,8 +169,14 @@ def kill_while_stalled(server, arguments, victim):
     return process.returncode, errors
 
 
+def test_a_killed_worker_is_an_error():
+    with pytest.raises(wp.PipelineError, match="worker process died"):
+        list(in_parallel(signal.raise_signal, [signal.SIGCONT, signal.SIGKILL], 2))
+
+
+@pytest.mark.skipif(not LONG, reason="three new processes import torch")
 @pytest.mark.skipif(not Path("/proc/thread-self/children").exists(), reason="needs Linux's /proc")
-def test_a_killed_worker_is_an_error(folder, tmp_path):
+def test_a_killed_worker_ends_the_command(folder, tmp_path):
     program = "import sys; from pipeline.cli.main import main; sys.exit(main())"
     with Files(folder, fault=lambda request: "stall") as server:
         index = "index", f"{server.url}/00{{0,1}}.tar", "--output", tmp_path / "out", "--jobs", 2
