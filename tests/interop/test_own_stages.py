@@ -18,6 +18,7 @@ from examples.pack_tokens import pack_tokens
 from examples.pair_up import pair_up
 from pipeline.base.batch_address import real_samples, samples_at
 from pipeline.checkpoint.stored import decode
+from tests.support.breadth import LONG
 from tests.support.chains import roll, tagged, write_everything
 from tests.support.data import (
     TABLE,
@@ -84,9 +85,14 @@ def placed(root, place, stage, passes=None):
 
 
 PLACES = ("after the early split", "before the early split", "after the late split")
-everywhere = pytest.mark.parametrize(
-    ("name", "place"), [(name, place) for name in EXAMPLES for place in PLACES]
-)
+EVERYWHERE = [(name, place) for name in EXAMPLES for place in PLACES]
+
+
+def each_once(shift):
+    """Pairs each example with one place. The three shifts together give all pairs."""
+    if LONG:
+        return EVERYWHERE
+    return [(name, PLACES[(at + shift) % 3]) for at, name in enumerate(EXAMPLES)]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -114,24 +120,37 @@ def test_the_examples_do_what_they_say(root):
     assert all(t + tokens(b[0]) > 12 for t, b in zip(totals, batches[1:], strict=False))
 
 
-@everywhere
-@pytest.mark.parametrize("passes", [None, 1], ids=["endless", "epochs"])
+@pytest.mark.parametrize(
+    ("name", "place", "passes"),
+    [(name, place, 1) for name, place in EVERYWHERE]
+    + [(name, place, None) for name, place in each_once(0)],
+)
 def test_an_example_resumes_at_every_step(root, name, place, passes):
-    assert_resumes(placed(root, place, EXAMPLES[name], passes), 24, rank=1, world_size=2)
+    data = placed(root, place, EXAMPLES[name], passes)
+    if LONG:
+        steps, every = 24, 1
+    else:  # 24 steps reach the second epoch
+        steps, every = (24, 2) if passes else (10, 1)
+    assert_resumes(data, steps, every, rank=1, world_size=2)
 
 
-@everywhere
+@pytest.mark.parametrize(("name", "place"), each_once(1))
 def test_an_example_resumes_at_every_step_with_workers(root, name, place):
-    wp.check_resume(placed(root, place, EXAMPLES[name]), 8, num_workers=2, rank=0, world_size=2)
+    steps = 8 if LONG else 5
+    wp.check_resume(placed(root, place, EXAMPLES[name]), steps, num_workers=2, rank=0, world_size=2)
 
 
-@everywhere
-@pytest.mark.parametrize(("world_size", "workers"), [(1, 0), (3, 2)])
+@pytest.mark.parametrize(
+    ("name", "place", "world_size", "workers"),
+    [(name, place, 1, 0) for name, place in EVERYWHERE]
+    # Only the pairer's counts depend on the new layout.
+    + [(name, place, 3, 2) for name, place in EVERYWHERE if LONG or name == "pair_up"],
+)
 def test_an_example_loses_and_repeats_nothing_on_another_layout(
     root, name, place, world_size, workers
 ):
     data = placed(root, place, EXAMPLES[name], passes=3)
-    old = ranks(data, 2, num_workers=2)
+    old = ranks(data, 2, num_workers=2 if LONG or workers else 0)
     items = [take(loader, 3 + at) for at, loader in enumerate(old)]
     states = json.loads(json.dumps([loader.state_dict() for loader in old]))
     new, padding = ranks(data, world_size, num_workers=workers), 0
@@ -168,7 +187,7 @@ def same(item):
     return item
 
 
-@everywhere
+@pytest.mark.parametrize(("name", "place"), each_once(2))
 def test_an_example_gives_the_same_items_under_a_plain_dataloader(root, name, place):
     data = placed(root, place, EXAMPLES[name], passes=1)
     found = DataLoader(data, batch_size=None, num_workers=2, collate_fn=same)
@@ -193,7 +212,7 @@ class numbered_on(numbered):
 
 def test_each_worker_has_its_own_state_after_the_late_split(root):
     data = late(root, numbered_on())
-    assert_resumes(data, 8, every=2, num_workers=3, rank=0, world_size=2)
+    assert_resumes(data, 8, every=2 if LONG else 4, num_workers=3, rank=0, world_size=2)
     old, whole = ranks(data, 2, num_workers=3, steps=5), take(wp.Loader(data), 9)
     assert [[batch[0]["number"] for batch in loader] for loader in old] == [[1, 1, 1, 2, 2]] * 2
     new = wp.Loader(data, steps=4)

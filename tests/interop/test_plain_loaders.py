@@ -1,5 +1,7 @@
 """A plain DataLoader refuses a chain without a split, unless something else may be the split."""
 
+import traceback
+from contextlib import contextmanager
 from itertools import islice
 
 import pytest
@@ -10,6 +12,15 @@ import pipeline as wp
 from tests.support.data import keys, samples_of
 from tests.support.plain_loaders import as_rank, plainly, same
 from tests.support.versions import needs_nesting
+
+
+@contextmanager
+def refused(message):
+    with pytest.raises(wp.PipelineError, match=message) as caught:
+        yield
+    # The traceback holds the DataLoader's iterator. Left to the garbage collector, that waits five
+    # seconds for each worker.
+    traceback.clear_frames(caught.tb)
 
 
 def unsplit(folder, *stages):
@@ -28,14 +39,14 @@ def is_mine(sample):
 @pytest.mark.parametrize("loader", [DataLoader, wds.WebLoader])
 def test_workers_without_a_split_are_refused(folder, loader):
     data = unsplit(folder, wds.shuffle(5), wds.decode(), wds.map(same), wds.to_tuple("txt"))
-    with pytest.raises(wp.PipelineError, match="no split, so all 2 workers"):
+    with refused("no split, so all 2 workers"):
         list(loader(data, batch_size=None, num_workers=2))
 
 
 def test_ranks_without_a_split_are_refused(folder, all_keys, monkeypatch):
     as_rank(monkeypatch, 0)
     for data in (unsplit(folder), unsplit(folder, wds.split_by_worker)):
-        with pytest.raises(wp.PipelineError, match="no split, so all 2 ranks"):
+        with refused("no split, so all 2 ranks"):
             list(plainly(data))
     for whole in (unsplit(folder), wp.Loader(unsplit(folder), allow_unsplit=True)):
         assert sorted(keys(whole)) == sorted(all_keys)
@@ -46,7 +57,7 @@ def test_each_source_of_a_mix_needs_a_split(folder, all_keys, monkeypatch):
         sources = {"a": samples_of(folder, passes=1), "b": unsplit(folder)}
         return wds.DataPipeline(wp.mix(sources, weights), *stages)
 
-    with pytest.raises(wp.PipelineError, match="In source 'b': The chain has no split"):
+    with refused("In source 'b': The chain has no split"):
         list(plainly(mixed(None), 2))
     assert sorted(keys(plainly(mixed({"a": 1, "b": 0}), 2))) == sorted(all_keys)
     after = wds.DataPipeline(wp.mix({"a": unsplit(folder), "b": unsplit(folder)}), wp.split())
@@ -62,7 +73,7 @@ def test_a_later_stock_stage_may_be_the_split(folder, all_keys, split):
 def test_an_outer_chain_is_checked_as_a_whole(folder, all_keys):
     outer = wds.DataPipeline(unsplit(folder), wp.split())
     assert sorted(keys(plainly(outer, 2))) == sorted(all_keys)
-    with pytest.raises(wp.PipelineError, match="no split"):
+    with refused("no split"):
         list(plainly(wds.DataPipeline(unsplit(folder), wp.shuffle(3)), 2))
 
 

@@ -6,6 +6,7 @@ import pytest
 import webdataset as wds
 
 import pipeline as wp
+from tests.support.breadth import LONG
 from tests.support.chains import roll
 from tests.support.data import TABLE, keys, plain, samples_of, take, write_shards
 from tests.support.plain_loaders import as_rank, plainly, same
@@ -31,10 +32,17 @@ needs_seed = needs("webdataset", "0.2.111", "wds.shuffle takes no seed")
 FLAT_AND_NESTED = [False, pytest.param(True, marks=needs_nesting)]
 
 
-@pytest.mark.parametrize("nested", FLAT_AND_NESTED)
-@pytest.mark.parametrize(
-    "between", [pytest.param(name, marks=[needs_seed] * ("seed" in name)) for name in BETWEEN]
-)
+def stock_stages_between():
+    """Each one in a flat or a nested chain by turns, or in a long run in both."""
+    for at, name in enumerate(BETWEEN):
+        for nested in (False, True) if LONG else (at % 2 == 1,):
+            marks = [needs_seed] if "seed" in name else []
+            if nested:
+                marks.append(needs_nesting)
+            yield pytest.param(name, nested, marks=marks)
+
+
+@pytest.mark.parametrize(("between", "nested"), list(stock_stages_between()))
 def test_stages_after_a_stock_one_know_their_place(folder, monkeypatch, between, nested):
     as_rank(monkeypatch, 1)
 
@@ -49,7 +57,10 @@ def test_stages_after_a_stock_one_know_their_place(folder, monkeypatch, between,
     assert expected[0] != expected[1]
     assert sum(sample["roll"] == sample["again"] for sample in expected[0]) < 3
     web = wds.WebLoader(build(), batch_size=None, num_workers=2, collate_fn=same)
-    for other in (plainly(build(), 2), web):
+    others = [plainly(build(), 2)]
+    if LONG or between == "two":
+        others.append(web)
+    for other in others:
         assert [plain(list(other)) for _ in range(2)] == expected
 
 
@@ -116,7 +127,7 @@ def test_such_draws_resume_exactly(folder):
     wp.check_resume(samples_of(folder, wds.map(rebuilt), wp.map_samples(roll)), 6)
     stages = wp.bucket(TABLE, global_batch_size=2), wp.split_batches(), wds.map(each_rebuilt)
     late = wds.DataPipeline(wp.shards(folder), wp.read_tars(), *stages, wp.map_samples(roll))
-    wp.check_resume(late, 5, num_workers=3)
+    wp.check_resume(late, 5 if LONG else 3, num_workers=3 if LONG else 2)
 
 
 def test_a_generator_is_not_taken_for_a_stage_of_its_name(folder):

@@ -7,6 +7,7 @@ import webdataset as wds
 
 import pipeline as wp
 from examples.pair_up import pair_up
+from tests.support.breadth import LONG
 from tests.support.data import (
     TABLE,
     assert_balanced,
@@ -65,7 +66,8 @@ def test_borrowed_and_repeated_samples_are_restored_unchanged(folder):
     samples, pairs = samples_of(folder), pair_up(lambda sample: sample["__key__"][-1])
     for options in ({"buffer": 5}, {"buffer": 15, "temperature": 9}):
         synced = wp.bucket(TABLE, 3, wp.survey(samples), **options)
-        assert_resumes(samples.compose(synced, wp.decode_images("random"), pairs), 30)
+        data = samples.compose(synced, wp.decode_images("random"), pairs)
+        assert_resumes(data, 30, every=1 if LONG else 4)
 
 
 def test_a_takedown_removes_its_samples_from_held_batches(tmp_path):

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import pipeline as wp
 from pipeline.stages import stacking
+from tests.support.breadth import LONG
 from tests.support.clips import clip_bytes, numbers_in
 from tests.support.data import encoded, members_of, samples_of, take, tar_bytes
 from tests.support.versions import pretend_to_pin
@@ -109,7 +110,7 @@ def test_memory_is_used_again_but_never_while_any_view_is_held(shards, chain):
     assert len(blocks) <= len(held) + 7  # the other blocks are queued, being written or being read
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", "spawn"] if LONG else ["fork"])
 def test_more_batches_can_be_held_than_a_worker_keeps_and_it_then_lets_go(shards, start):
     data = job(shards, wp.map_samples(with_pid))
     loader = wp.Loader(data, num_workers=1, multiprocessing_context=start)

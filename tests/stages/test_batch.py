@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline as wp
+from tests.support.breadth import LONG
 from tests.support.data import (
     TABLE,
     assert_balanced,
@@ -52,7 +53,8 @@ def test_the_fix_that_the_error_about_wds_batched_names_resumes(folder):
     list(loader)
     with pytest.raises(wp.PipelineError, match=r"wds\.batched .*Use batch\(\) and collate\(\)"):
         loader.state_dict()
-    wp.check_resume(samples_of(folder, wp.shuffle(5), wp.batch(4), wp.collate()), 6, num_workers=2)
+    collated = samples_of(folder, wp.shuffle(5), wp.batch(4), wp.collate())
+    wp.check_resume(collated, 6 if LONG else 3, num_workers=2)
     wp.check_resume(tuples := samples_of(folder, wds.to_tuple("txt"), wp.batch(4)), 6)
     assert [type(sample) for sample in next(iter(tuples))] == [tuple] * 4
 
@@ -84,7 +86,7 @@ def test_before_the_late_split_the_size_is_that_of_the_global_batch(tmp_path):
 )
 def test_batches_are_99_percent_full_and_never_over(budget, draw):
     rng = random.Random(0)
-    loader = packer([draw(rng) for _ in range(5000)], budget)
+    loader = packer([draw(rng) for _ in range(5000 if LONG else 2000)], budget)
     loads = [load(batch) for batch in loader]
     assert max(loads) <= budget and sum(loads[:-1]) / len(loads[:-1]) >= 0.99 * budget
     assert assert_balanced(loader)["fill"] == pytest.approx(sum(loads) / len(loads) / budget)
@@ -120,7 +122,7 @@ def test_drop_last_drops_only_a_last_batch_that_is_not_full():
 def test_ranks_carry_the_same_load(folder):
     data = samples_of(folder, wp.shuffle(30), wp.batch(300, tokens))
     for loader in ranks(data, 3):
-        assert all(297 <= load(batch, tokens) <= 300 for batch in take(loader, 20))
+        assert all(297 <= load(batch, tokens) <= 300 for batch in take(loader, 20 if LONG else 6))
 
 
 def test_an_endless_stream_in_which_nothing_fits_is_an_error(tmp_path):

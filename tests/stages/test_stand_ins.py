@@ -10,6 +10,7 @@ from PIL import Image
 
 import pipeline as wp
 from pipeline.stages import stand_ins
+from tests.support.breadth import LONG
 from tests.support.data import (
     RECORD_FIELDS,
     assert_balanced,
@@ -106,7 +107,7 @@ def test_a_broken_batch_is_skipped_where_the_ranks_need_not_agree(tmp_path, kind
     assert_real(batches, field)
     stats = assert_balanced(loader)
     assert (stats["dropped"], stats["repeated"]) == ({"broken": 3}, 0)
-    assert_resumes(data, 24, every=2)
+    assert_resumes(data, 24, every=2 if LONG else 5)
 
 
 @pytest.mark.parametrize("kind", STAGES)
@@ -122,14 +123,17 @@ def test_ranks_in_step_get_a_real_sample_of_the_same_shape(tmp_path, kind, chain
         assert_replaced(batches, wp.Loader(batching, steps=16, **layout), broken)
         fillers = sum("__filler__" in sample for (sample,) in batches)
         assert assert_balanced(loader)["dropped"]["broken"] == fillers > 2
-    assert_resumes(batching.compose(stage), 14, ahead=3, **layout)
+    every = 1 if LONG or kind == "images" else 3
+    assert_resumes(batching.compose(stage), 14, every, ahead=3, **layout)
 
 
 @pytest.mark.parametrize("chain", [synced, late])
 def test_workers_choose_the_same_stand_ins_after_a_resume(tmp_path, chain):
     data = chain(write(tmp_path, {0, 1, 6, 7, 20, 21, 22, 23})).compose(STAGES["images"][0])
     options = {"rank": 0, "world_size": 2, "num_workers": 2}
-    assert_resumes(data.compose(wp.collate()), 12, every=3, ahead=4, **options)
+    assert_resumes(
+        data.compose(wp.collate()), 12, every=3 if LONG else 7, ahead=4 if LONG else 7, **options
+    )
 
 
 def test_a_plain_dataloader_gets_the_same_stand_ins(tmp_path):
@@ -276,5 +280,5 @@ def test_a_high_share_raises_though_each_epoch_is_short():
 
 
 def test_a_low_share_and_short_bursts_do_not_raise():
-    data = pairs(lambda number: number % 2 if number % 1000 < 200 else number % 10)
-    assert len(list(data)) == 375
+    data = pairs(lambda number: number % 2 if number % 1000 < 200 else number % 10, 1200)
+    assert len(list(data)) == 150

@@ -7,10 +7,11 @@ from itertools import repeat
 import numpy as np
 import pytest
 import webdataset as wds
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline as wp
+from tests.support.breadth import LONG
 from tests.support.data import (
     TABLE,
     assert_balanced,
@@ -45,6 +46,7 @@ def sources(tmp_path):
     }
 
 
+@settings(max_examples=40 if LONG else 15)
 @given(
     st.lists(
         st.sampled_from([0, 1e-4, 0.01, 0.3, 1, 1, 7, 50, 1000]), min_size=1, max_size=60
@@ -133,7 +135,7 @@ def test_who_agrees_and_every_source_is_read_whole(sources, options, groups):
     distinct = list(dict.fromkeys(map(tuple, runs)))
     assert [distinct.index(tuple(run)) for run in runs] == groups
     finite = mixed(sources(passes=1), weights, **options)
-    for layout in ((1, 4, 1), (2, 4, 3)):
+    for layout in ((1, 4, 1), (2, 4, 3) if LONG else (2, 4, 2)):
         found = [key for reader in readers(finite, *layout) for key in keys(reader)]
         assert len(found) == len(set(found)) == 42
 

@@ -8,6 +8,7 @@ import webdataset as wds
 import pipeline as wp
 from pipeline.cli.main import main
 from pipeline.media.crop import cropped_share
+from tests.support.breadth import LONG
 from tests.support.data import (
     RECORD_FIELDS,
     SHAPES,
@@ -58,7 +59,7 @@ def test_global_batches_are_the_same_on_any_layout(indexed):
         return [[sample for part in step for sample in part] for step in zip(*runs, strict=True)]
 
     expected = global_batches(1, 0)
-    for layout in ((1, 3), (2, 2), (4, 0), (8, 1)):
+    for layout in ((1, 3), (2, 2), (4, 0), (8, 1 if LONG else 0)):
         assert [*map(keys, global_batches(*layout))] == [*map(keys, expected)]
     for batch in expected:
         assert {TABLE.nearest(height=s["height"], width=s["width"]) for s in batch} == {
