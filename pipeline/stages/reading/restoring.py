@@ -132,7 +132,7 @@ class Restorer:
             return {}
         location = self._opener.location_of(item)
         with closing(self._opener.open_shard(location, HEAD_BYTES, Known())) as shard:
-            early = [] if shard.content.is_seekable else self._also_held(wanted)
+            early = [] if shard.can_seek else self._also_held(wanted)
             samples = _read_samples(shard, item, wanted + early)
         for address in early:
             self._early[address] = samples.pop(address, None)

@@ -43,6 +43,11 @@ class Shard(ABC):
     def content(self) -> Content:
         return Content(self.file, read_ahead=self.read_ahead)
 
+    @property
+    def can_seek(self) -> bool:
+        """If not, every call of `samples_at` reads the shard from its start."""
+        return self.content.is_seekable
+
     @abstractmethod
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
         """Yields the samples from `offset` on. The one at `offset` has sample number `first`."""
