@@ -10,10 +10,27 @@ import webdataset as wds
 
 import pipeline as wp
 from pipeline.storage.reads.read_ahead import budget
+from tests.support.breadth import LONG
 from tests.support.data import TABLE, keys, plain, samples_of, take, write_shards
 from tests.support.servers import Files
 
 SAMPLE_BYTES = 150_000
+
+
+class SteadyFiles(Files):
+    """Reads each file only once, since these tests make thousands of requests."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._files = {f"/{path.name}": path.read_bytes() for path in self.folder.iterdir()}
+
+    def answer(self, request):
+        data = self._files[request.path]
+        headers = {"etag": '"1"', "accept-ranges": "bytes", "content-length": len(data)}
+        if "range" not in request.headers:
+            return 200, headers, data
+        first, last = request.headers["range"].removeprefix("bytes=").split("-")
+        return self.ranged(data, int(first), int(last), headers)
 
 
 @pytest.fixture
@@ -47,9 +64,11 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    "shape", SHAPES if LONG else ["random", "a schedule", "nested", "filtered"]
+)
 def test_the_next_draws_are_read_at_once_in_one_request_each(crowded, shape):
-    with Files(crowded) as server:
+    with SteadyFiles(crowded) as server:
         stream = iter(wp.Loader(SHAPES[shape](server.url)))
         found = take(stream, 200)
         server.requests.clear()
@@ -66,7 +85,7 @@ def test_the_next_draws_are_read_at_once_in_one_request_each(crowded, shape):
 @pytest.mark.parametrize("is_resumed", [False, True])
 def test_a_few_sources_make_their_first_requests_together_too(tmp_path, is_resumed):
     write_shards(tmp_path, [12] * 4, padding=SAMPLE_BYTES)
-    with Files(tmp_path) as server:
+    with SteadyFiles(tmp_path) as server:
         loader, crowds = wp.Loader(data := mix_of(server.url, 7)), []
         if is_resumed:
             take(before := wp.Loader(data), 60)
@@ -79,7 +98,7 @@ def test_a_few_sources_make_their_first_requests_together_too(tmp_path, is_resum
 
 def test_shards_that_wait_for_their_turn_hold_no_sample(crowded, monkeypatch):
     monkeypatch.setenv("WDS_PIPELINE_MAX_READ_AHEAD_BYTES", str(1 << 20))
-    with Files(crowded) as server:
+    with SteadyFiles(crowded) as server:
         take(mix_of(server.url, 1), 1)  # so that imports do not count as held memory
         tracemalloc.start()
         stream = iter(wp.Loader(mix_of(server.url, 20)))
@@ -94,7 +113,7 @@ def test_shards_that_wait_for_their_turn_hold_no_sample(crowded, monkeypatch):
 
 
 def test_reading_ahead_changes_no_state_and_no_end(crowded):
-    with Files(crowded) as server:
+    with SteadyFiles(crowded) as server:
         data = mix_of(server.url, 6, passes=1).compose(wp.shuffle(5), wp.bucket(TABLE, 7))
         take(stream := iter(loader := wp.Loader(data)), 12)
         assert budget.is_crowded()
@@ -113,7 +132,7 @@ def test_damage_that_is_read_ahead_is_raised_at_its_turn(crowded):
             found.extend(wp.Loader(mix_of(root, 8)))
         return keys(found)
 
-    with Files(crowded) as server:
+    with SteadyFiles(crowded) as server:
         assert until_the_error(server.url) == until_the_error(crowded) != []
 
 
@@ -126,7 +145,7 @@ def test_errors_that_a_handler_keeps_take_nothing_from_the_budget(crowded):
         errors.append(error)
         return True
 
-    with Files(crowded) as server:
+    with SteadyFiles(crowded) as server:
         source = wp.shards(f"{server.url}/002.tar", passes=3)
         list(wds.DataPipeline(source, wp.read_tars(handler=keep)))
     assert len(errors) == 3 and set(budget.claims) <= before
@@ -136,7 +155,7 @@ def test_closing_ends_the_threads_that_wait_for_a_stalled_store(crowded):
     def workers():
         return [thread for thread in threading.enumerate() if "(_serve)" in thread.name]
 
-    with Files(crowded) as server:
+    with SteadyFiles(crowded) as server:
         take(stream := iter(mix_of(server.url, 20)), 90)
         server.fault = lambda request: "stall" if random.random() < 0.3 else None
         take(stream, 8)
@@ -160,7 +179,7 @@ def test_sources_are_restored_at_once_and_users_functions_one_at_a_time(tmp_path
         return sample | {"roll": rng and random.random()}
 
     functions = wds.map(slow), wp.map_samples(slow)
-    with Files(tmp_path) as server:
+    with SteadyFiles(tmp_path) as server:
         if where == "in each source":
             data = mix_of(server.url, 24, *functions, wp.shuffle(4))
         else:

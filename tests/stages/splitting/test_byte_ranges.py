@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline as wp
+from tests.support.breadth import LONG
 from tests.support.chains import roll
 from tests.support.data import (
     in_order,
@@ -86,14 +87,14 @@ def random_shard(folder, rng, **options):
     return folder / "a.tar"
 
 
-@settings(max_examples=60)
+@settings(max_examples=60 if LONG else 25)
 @given(st.integers(0, 1 << 30), st.integers(1, 24))
 def test_the_ranges_add_up_to_the_whole_read(tmp_path_factory, seed, count):
     path = random_shard(tmp_path_factory.mktemp("data"), random.Random(seed))
     assert placed(in_parts(cut(path), count)) == placed(in_order(path))
 
 
-@settings(max_examples=10)
+@settings(max_examples=10 if LONG else 5)
 @given(st.integers(0, 1 << 30), st.integers(2, 9), st.sampled_from(sorted(READING_STAGES)))
 def test_the_ranges_add_up_on_a_server_for_every_reading_stage(
     tmp_path_factory, seed, count, reader
@@ -111,7 +112,7 @@ def test_the_ranges_add_up_on_a_server_for_every_reading_stage(
 
 def test_tars_inside_tars_are_read_right_or_refused(tmp_path):
     outcomes = set()
-    for seed in range(60):
+    for seed in range(60 if LONG else 25):
         rng = random.Random(seed)
         path = random_shard(tmp_path, rng, inner_tars=rng.choice([0.05, 0.5]))
         # The handler must not hide the error.

@@ -6,7 +6,7 @@ import json
 import random
 import tarfile
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pyarrow
 import pyarrow.parquet
@@ -20,6 +20,7 @@ from pipeline.chain.position import Position
 from pipeline.stages.reading import measuring
 from pipeline.stages.sources.order import SpreadOrder
 from pipeline.stages.sources.tree import Tree
+from tests.support.breadth import LONG
 from tests.support.data import (
     assert_balanced,
     in_order,
@@ -101,10 +102,15 @@ def by_key(samples):
     return sorted(map(members, samples), key=lambda sample: sample["__key__"])
 
 
-@pytest.mark.parametrize("name", CHAINS)
-@pytest.mark.parametrize("count", [1, 3, 120])
+# 120 readers are more than there are slices.
+READER_COUNTS = [(name, 3) for name in CHAINS] + [("tars", 1), ("tars", 120), ("parquet", 120)]
+if LONG:
+    READER_COUNTS = list(product(CHAINS, [1, 3, 120]))
+
+
+@pytest.mark.parametrize(("name", "count"), READER_COUNTS)
 def test_the_slices_hold_what_whole_shards_hold(root, name, count):
-    whole = wds.DataPipeline(*CHAINS[name](root, wp.split()))
+    whole = list(wds.DataPipeline(*CHAINS[name](root, wp.split())))
     data = wds.DataPipeline(*CHAINS[name](root, wp.split(slice_samples=4)))
     found = [sample for reader in readers(data, count, 1, 1) for sample in reader]
     assert by_key(found) == by_key(whole) and keys(found) != keys(whole)
@@ -204,27 +210,30 @@ def test_a_remote_slice_takes_at_most_three_requests(tmp_path, kind):
             assert list(samples) and len(server.requests) <= 3
 
 
-@pytest.mark.parametrize("is_cached", [False, True])
-def test_slices_from_s3_in_spawned_workers(root, s3, tmp_path, is_cached):
+@pytest.mark.parametrize(
+    ("start", "is_cached"), [("spawn", False), ("spawn" if LONG else "fork", True)]
+)
+def test_slices_from_s3_in_workers(root, s3, tmp_path, start, is_cached):
     storage = s3.storage | ({"cache_dir": str(tmp_path)} if is_cached else {})
     source = wp.shards(s3.new_bucket(root / "tars"), passes=1, storage=storage)
     data = wds.DataPipeline(source, wp.split(slice_samples=16), wp.read_tars())
-    found = wp.Loader(data, num_workers=2, multiprocessing_context="spawn")
+    workers = 2 if LONG or start == "fork" else 1
+    found = wp.Loader(data, num_workers=workers, multiprocessing_context=start)
     assert by_key(found) == by_key(in_order(root / "tars"))
 
 
 def test_further_slices_of_a_remote_shard_take_one_request_each(tmp_path):
-    write_shards(tmp_path, [1600], padding=5000)
+    write_shards(tmp_path, [800], padding=5000)
     with Files(tmp_path) as server:
         samples = iter(wp.Loader(sliced(f"{server.url}/000.tar", samples=16)))
         server.requests.clear()
         server.bytes_sent = 0
-        assert len(list(samples)) == 1600
-    assert 90 < len(server.requests) < 120
+        assert len(list(samples)) == 800
+    assert 45 < len(server.requests) < 60
     assert server.bytes_sent < 1.6 * (tmp_path / "000.tar").stat().st_size
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(8 if LONG else 4))
 def test_tars_of_any_format_with_members_of_any_size(tmp_path, seed):
     rng = random.Random(seed)
     names = [f"{'long/' * rng.choice([0, 25])}{number}" for number in range(80)]
