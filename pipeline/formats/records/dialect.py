@@ -55,16 +55,19 @@ class Dialect:
         """Yields (offset, length, cells) for each record in `lines`, which start at `offset`."""
         lines = iter(lines)
         width = len(self.columns)
+        trusts_quotes = self.may_be_quoted and (self.is_csv or self.quoting)
         for line in lines:
             length = len(line)
             text = decoded_line(line, offset)
-            cells = list(map(str.strip, text.split(self.delimiter)))
-            if '"' in text and self._has_quoted_cell(cells):
-                taken = [line]
-                cells = self._quoted_row(taken, lines, offset)
-                length = sum(map(len, taken))
-            elif len(cells) > width:
-                cells = self._unquoted_row(text)
+            cells = self._as_one_line(text) if trusts_quotes and '"' in text else []
+            if len(cells) != width:
+                cells = list(map(str.strip, text.split(self.delimiter)))
+                if '"' in text and self._has_quoted_cell(cells):
+                    taken = [line]
+                    cells = self._quoted_row(taken, lines, offset)
+                    length = sum(map(len, taken))
+                elif len(cells) > width:
+                    cells = self._unquoted_row(text)
             if any(cells) and not (self.has_header and self._is_header(cells, offset)):
                 if len(cells) != width:
                     cells = self._without_padding(cells, offset)
@@ -115,6 +118,13 @@ class Dialect:
         """The parser's settings. Checking them again for each row takes as long as the parsing."""
         return csv.reader((), delimiter=self.delimiter, skipinitialspace=True, strict=True).dialect
 
+    def _as_one_line(self, text: str) -> list[str]:
+        """A short cut for the usual quoted row. Returns [] if the line is not a whole row."""
+        try:
+            return list(map(str.strip, next(csv.reader([text], self._csv))))
+        except csv.Error:
+            return []
+
     def _quoted_row(self, taken: list[bytes], rest: Iterator[bytes], offset: int) -> list[str]:
         """Parses the row whose first line is in `taken`, and appends its other lines."""
         try:
@@ -161,14 +171,18 @@ class Dialect:
 
     @cached_property
     def _names(self) -> frozenset[str]:
-        return frozenset(plain_name(column) for column in self.columns if column)
+        """The columns' names in lower case, with each usual way of joining their words."""
+        names = {column.lower() for column in self.columns if column}
+        for joint in "_ -":
+            names |= {plain_name(name).replace("_", joint) for name in names}
+        return frozenset(names)
 
     def _is_header(self, cells: list[str], offset: int) -> bool:
         """Whether the header comes again, as in concatenated files. Raises if it differs.
 
         Another header cannot be followed, since a reader that starts below it never sees it.
         """
-        if self._names.isdisjoint(map(plain_name, cells)) and not "".join(cells).isidentifier():
+        if self._names.isdisjoint(map(str.lower, cells)) and not "".join(cells).isidentifier():
             return False  # a quick answer for nearly all records
         if list(map(plain_name, cells)) == list(map(plain_name, self.columns)):
             return True

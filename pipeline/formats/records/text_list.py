@@ -21,6 +21,7 @@ LinesFrom = Callable[[int], Iterator[bytes]]  # yields the lines from an offset 
 
 _LINES_TRIED = 64
 _RECORDS_CHECKED = 8
+_parse_json = json.JSONDecoder().raw_decode  # twice as fast as `loads` on short rows
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class ListFormat:
     ) -> Iterator[tuple[int, int, Record]]:
         """Yields (offset, length, record) for `lines`, which begin at byte `start`."""
         if self.dialect is None:
-            records = json_records(lines, start, self.wanted)
+            records = self._json_records(lines, start)
         else:
             records = self._delimited_records(self.dialect, lines, start, doubt)
         for offset, length, record in records:
@@ -45,6 +46,21 @@ class ListFormat:
                         record[side] = as_side(side, record[side])
                     except ValueError as error:
                         raise RecordError(offset, error) from None
+            yield offset, length, record
+
+    def _json_records(
+        self, lines: Iterable[bytes], start: int
+    ) -> Iterator[tuple[int, int, Record]]:
+        for offset, length, record in json_objects(lines, start):
+            keys = tuple(record)
+            names = spellings(keys, self.wanted)
+            if names != keys:
+                record = dict(zip(names, record.values(), strict=True))
+            if self.wanted is not None:
+                try:
+                    record = {name: record[name] for name in self.wanted}
+                except KeyError as error:
+                    raise RecordError(offset, f"no field {error} among {list(record)}") from None
             yield offset, length, record
 
     def _delimited_records(
@@ -111,32 +127,16 @@ class ListFormat:
         return True
 
 
-def json_records(
-    lines: Iterable[bytes], offset: int, wanted: tuple[str, ...] | None
-) -> Iterator[tuple[int, int, Record]]:
-    """Yields (offset, length, record) for JSON Lines that begin at `offset`."""
+def json_objects(lines: Iterable[bytes], offset: int) -> Iterator[tuple[int, int, Record]]:
+    """Yields (offset, length, object) for JSON Lines that begin at `offset`."""
     for line in lines:
-        text = decoded_line(line, offset)
-        if text.strip():
+        text = decoded_line(line, offset).strip()
+        if text:
             try:
-                record = _json_record(text, wanted)
+                record, end = _parse_json(text)
             except (ValueError, RecursionError) as error:
                 raise RecordError(offset, error) from None
+            if type(record) is not dict or end < len(text):
+                raise RecordError(offset, "expected a JSON object, and nothing else on its line")
             yield offset, len(line), record
         offset += len(line)
-
-
-def _json_record(text: str, wanted: tuple[str, ...] | None) -> Record:
-    record = json.loads(text)
-    if not isinstance(record, dict):
-        raise ValueError("expected a JSON object")
-    keys = tuple(record)
-    names = spellings(keys, wanted)
-    if names != keys:
-        record = dict(zip(names, record.values(), strict=True))
-    if wanted is None:
-        return record
-    try:
-        return {name: record[name] for name in wanted}
-    except KeyError as error:
-        raise ValueError(f"no field {error} among {list(record)}") from None

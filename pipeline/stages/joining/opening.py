@@ -21,7 +21,7 @@ from pipeline.formats.records.records import (
     columns_for,
     spellings,
 )
-from pipeline.formats.records.text_list import json_records
+from pipeline.formats.records.text_list import json_objects
 from pipeline.formats.tar.header import has_magic
 from pipeline.stages.joining.large_tar import LargeTar
 from pipeline.stages.joining.table import KEY, HeldTable, Table, sample_place
@@ -96,7 +96,7 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
 
     def rows() -> Iterator[tuple[int, int, Any]]:
         if dialect is None:
-            return json_records(listed.lines(start), start, None)
+            return json_objects(listed.lines(start), start)
         return dialect.rows(listed.lines(start), start)
 
     def offset_of(row: int) -> int:
