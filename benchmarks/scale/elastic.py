@@ -80,7 +80,8 @@ class _Source:
 
     def reader(self, reader, count, rng):
         """Returns one reader's stage states and `count` held addresses, mostly recent ones."""
-        stages, lined_up = dict(self._places[rng.integers(1, 4)]), self._slices + _OPEN
+        stages = dict(self._places[rng.integers(1, 4)])
+        lined_up = self._slices + _OPEN
         backlog = len(stages["split"].buffers["backlog"])
         slices = [self._slice(reader, turn) for turn in range(lined_up + backlog)]
         stages["split"] = stages["split"]._replace(buffers={"backlog": slices[lined_up:]})
@@ -105,16 +106,19 @@ class _Source:
 
 def _states(job):
     """Yields made-up states for all ranks, because running 8,192 readers would take hours."""
-    rng, is_mix = np.random.default_rng(0), len(JOBS[job]) > 1
-    sources = [_Source(f"s{n}" * is_mix, *size) for n, size in enumerate(JOBS[job])]
+    rng = np.random.default_rng(0)
+    is_mix = len(JOBS[job]) > 1
+    sources = [_Source(f"s{n}" if is_mix else "", *size) for n, size in enumerate(JOBS[job])]
     (fresh,) = decode(wp.Loader(_chain(job), WORKERS, rank=0, world_size=RANKS).state_dict())
 
     def reader(number):
         stages, held = {}, []
         for source in sources:
             own, samples = source.reader(number, -(-HELD // len(sources)), rng)
-            stages, held = stages | own, held + samples
-        held, drawn = [held[at] for at in rng.permutation(HELD).tolist()], int(rng.integers(10**4))
+            stages |= own
+            held += samples
+        held = [held[at] for at in rng.permutation(HELD).tolist()]
+        drawn = int(rng.integers(10**4))
         if is_mix:
             credits = {f"s{n}": int(rng.integers(1 << 40)) for n in range(len(sources))}
             state = {"clock": drawn * WORKERS, "draws": drawn, "ended": []}
@@ -135,7 +139,8 @@ def _load(job, path, world_size):
     before = megabytes("VmRSS")
     with open(path) as lines:
         states = list(map(json.loads, lines))
-    listed, started, cpu = megabytes("VmRSS"), time.perf_counter(), time.process_time()
+    listed = megabytes("VmRSS")
+    started, cpu = time.perf_counter(), time.process_time()
     loader.load_state_dict(states)
     times = time.perf_counter() - started, time.process_time() - cpu
     return *times, megabytes() - before, listed - before
@@ -151,7 +156,9 @@ def _saved_states(job):
 
 
 def elastic():
-    for job, ranks in (*((job, 1000) for job in JOBS), (next(iter(JOBS)), RANKS)):
+    cases = [(job, 1000) for job in JOBS]
+    cases.append(("100,000 shards", RANKS))  # the same layout
+    for job, ranks in cases:
         gc.disable()  # it would scan millions of addresses and find no cycle
         path = _saved_states(job)
         gc.enable()
@@ -192,7 +199,8 @@ def _times_read(server, size, new_ranks):
 def gzip():
     with tempfile.TemporaryDirectory() as folder, Files(folder) as server:
         for name in "abcd":
-            _write_gzip_shard(path := Path(folder, f"{name}.tgz"), 8000)
+            path = Path(folder, f"{name}.tgz")
+            _write_gzip_shard(path, 8000)
         for ranks in (1, 3):
             reads = list(_times_read(server, path.stat().st_size, ranks))
             yield Row(
