@@ -66,7 +66,7 @@ def test_the_list_of_chains_is_whole(root):
 
 def test_a_scepter_mix_resumes_at_every_step(root, monkeypatch):
     monkeypatch.chdir(root)
-    assert_resumes(scepter_job(), 28, rank=1, world_size=2)
+    assert_resumes(scepter_job(), 28, 1 if LONG else 2, rank=1, world_size=2)
 
 
 @pytest.mark.parametrize("passes", [None, 1], ids=["endless", "epochs"])
@@ -95,7 +95,7 @@ PER_SAMPLE = st.one_of(
 )
 
 
-@settings(max_examples=15 if LONG else 6)
+@settings(max_examples=15 if LONG else 4)
 @given(st.data())
 def test_random_chains_resume(root, choose):
     def source(depth):

@@ -9,12 +9,11 @@ import pytest
 import pipeline as wp
 from tests.programs.gathered_states import STEPS, jobs, resumed
 from tests.support.data import keys, ranks, samples_of, take, write_index, write_shards
-from tests.support.processes import python, torchrun
+from tests.support.processes import run_ranks
 
 
 def launch(folder, action, world_size):
-    python(*torchrun("-m", "tests.programs.gathered_states", folder, action, ranks=world_size))
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world_size)]
+    return run_ranks("gathered_states", folder, action, ranks=world_size)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
