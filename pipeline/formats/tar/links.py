@@ -11,7 +11,7 @@ from pipeline.base.errors import DataError
 _KEPT_BYTES = 128 << 20
 
 
-class _Target(NamedTuple):
+class _LinkTarget(NamedTuple):
     offset: int
     size: int
     data: bytes | None  # if it was kept
@@ -36,7 +36,7 @@ class HardLinks:
         self._read = read
         self._room = _KEPT_BYTES if keep_data else 0  # seeking back in compressed data is slow
         self._archive: tarfile.TarFile | None = None
-        self._targets: dict[str, list[_Target]] = {}
+        self._targets: dict[str, list[_LinkTarget]] = {}
 
     def __call__(self, target: str, before: int) -> bytes:
         """Returns the data of the last member named `target` before byte `before`."""
@@ -69,4 +69,4 @@ class HardLinks:
                 data = file.read()
                 self._room -= member.size
             places = self._targets.setdefault(member.name.removeprefix("./"), [])
-            places.append(_Target(member.offset_data, member.size, data))
+            places.append(_LinkTarget(member.offset_data, member.size, data))

@@ -16,12 +16,12 @@ _MOST_AHEAD, _MOST_AHEAD_BYTES = 16, 4 << 20
 
 def read_in_order(file: File, spans: Sequence[tuple[int, int]]) -> Iterator[bytes]:
     """Yields the bytes of each (offset, length). The spans must be sorted."""
-    plan = _Plan(file, spans, _LARGE_PIECE, reads_all=True)
+    reader = _SpanReader(file, spans, _LARGE_PIECE, reads_all=True)
     try:
         for offset, length in spans:
-            yield plan.read(offset, length)
+            yield reader.read(offset, length)
     finally:
-        plan.cancel()
+        reader.cancel()
 
 
 def planned_reads(
@@ -31,7 +31,7 @@ def planned_reads(
 
     It can read any range in any order, but it is fast only if each byte of the spans is read once.
     """
-    return _Plan(file, spans, piece_bytes, reads_all=False).read
+    return _SpanReader(file, spans, piece_bytes, reads_all=False).read
 
 
 @dataclass
@@ -44,7 +44,7 @@ class _Piece:
     data: Future[bytes] | None = None
 
 
-class _Plan:
+class _SpanReader:
     def __init__(
         self, file: File, spans: Sequence[tuple[int, int]], piece_bytes: int, reads_all: bool
     ) -> None:

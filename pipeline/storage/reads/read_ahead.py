@@ -22,7 +22,7 @@ _MOST_REQUESTS = 8  # of one stream at a time
 
 
 @dataclass(eq=False)
-class _Stream:
+class _StreamKey:
     """Identifies one run through a file, of which there may be several at once."""
 
     file: File
@@ -37,13 +37,13 @@ class _Budget:
     """Tracks, in `claims`, the bytes that each active stream has requested ahead."""
 
     def __init__(self) -> None:
-        self.claims: dict[_Stream, int] = {}
+        self.claims: dict[_StreamKey, int] = {}
         os.register_at_fork(after_in_child=self.claims.clear)
 
     def even_share(self) -> int:
         return READ_AHEAD_BYTES.value // max(1, len(self.claims))
 
-    def left_for(self, stream: _Stream) -> int:
+    def left_for(self, stream: _StreamKey) -> int:
         """Returns the part of the budget that the other streams have not claimed.
 
         This can be less than an even share, because a stream that started when there were few
@@ -112,7 +112,7 @@ class ReadAhead:
         pending: deque[_Request] = deque()
         position = max(offset, len(head))
         self.requested = position
-        stream = _Stream(file)
+        stream = _StreamKey(file)
         budget.claims[stream] = 0
         try:
             if offset < len(head):
@@ -137,7 +137,7 @@ class ReadAhead:
             for request in pending:
                 request.data.cancel()
 
-    def _spare_bytes(self, stream: _Stream, position: int, used: int) -> int:
+    def _spare_bytes(self, stream: _StreamKey, position: int, used: int) -> int:
         """Returns how many bytes may be requested beyond those that are needed."""
         if not self.is_on:
             return 0
