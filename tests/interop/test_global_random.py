@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import pipeline as wp
 from pipeline.interop.global_random import may_draw
+from tests.support.breadth import LONG
 from tests.support.data import TABLE, keys, plain, ranks, samples_of, take
 
 
@@ -103,7 +104,8 @@ def test_a_resume_is_exact(folder, name):
     for item in loader:
         expected.append(plain(item))
         states.append(loader.state_dict())
-    for step in (0, 5, len(states) - 4, len(states) - 2):
+    last = len(states) - 1
+    for step in (0, 5, last - 3, last - 1) if LONG else (5, last - 1):
         assert plain(list(resumed(data, states[step]))) == expected[step + 1 :]
 
 
