@@ -80,25 +80,6 @@ def as_batch(address: Any, is_collated: bool = False) -> BatchAddress:
     return BatchAddress(members, is_collated)
 
 
-def form_of(item: Any, was_batched: bool) -> dict[str, Any]:
-    """Describes the items that pass a stage, so that `in_form` can give it back the like."""
-    if isinstance(item, list):
-        return {"batches": "lists"}
-    if isinstance(item, dict) and BATCH_ADDRESS in item:
-        return {"batches": "collated"}
-    return {"marked": True} if was_batched else {}
-
-
-def in_form(address: Any, forms: Sequence[dict[str, Any]]) -> list[Any]:
-    """Returns a held item as one batch or as its samples, as the readers' `form_of` has found."""
-    kinds = {form["batches"] for form in forms if "batches" in form}
-    if kinds:
-        return [as_batch(address, is_collated="collated" in kinds)]
-    samples = real_samples(address)
-    is_marked = any("marked" in form for form in forms)
-    return samples if is_marked else list(map(unmarked, samples))
-
-
 def restore_members(addresses: Sequence[Any], restore: Restore, mark: bool = True) -> list[Any]:
     """Restores samples and batches, with a single call to `restore`.
 

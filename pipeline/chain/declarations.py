@@ -3,6 +3,7 @@
 Four classes share the work. `Contract` has the three methods that a user writes, and `Stage` adds
 the way in which webdataset calls them. `DeclaredStage` adds what Loader needs to know, so that it
 need not know any stage by name. `BuiltinStage` is both a `Stage` and a `DeclaredStage`.
+What only a few stages do is in `roles.py`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -57,11 +58,6 @@ class Probing(NamedTuple):
     def first_look(self) -> int:
         """The survey may stop after this many samples, to start again with shorter runs."""
         return self.samples // 8
-
-
-class Branch(NamedTuple):
-    pipeline: Any
-    has_weight: bool  # its weight is above 0 at some point in the run
 
 
 class Contract:
@@ -121,14 +117,6 @@ class DeclaredStage(Contract):
         """
         return Change.KEEP
 
-    def after_reset(self, state: State, delivered: int) -> State:
-        """Returns the state to start from after a reset. `delivered` is the rank's sample count."""
-        return {}
-
-    def relaxed(self, state: State) -> State:
-        """Returns the saved state, modified for loading with strict=False."""
-        return state
-
     def renamed(self, state: State, new_name: Callable[[str], str]) -> State:
         """Returns the saved state, with new names for the sources that it mentions."""
         return state
@@ -150,79 +138,3 @@ class DeclaredStage(Contract):
 
     def merge_states(self, states: list[State]) -> State:
         return {}
-
-    def branches(self) -> dict[str, Branch]:
-        """For a mix: returns its sources by name."""
-        return {}
-
-    def branch_shares(self, states: list[State]) -> Sequence[float]:
-        """For a mix: returns each source's wanted share, given the workers' current states."""
-        return []
-
-    def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
-        """For a reading stage, a split or a mix: takes back an item that was held in a state.
-
-        Returns the name of the buffer through which the item re-enters the chain, and the addresses
-        to put there.
-
-        A plain address must map to exactly one address, with the same shard and offset. All plain
-        addresses of one source must go to the same buffer. `states` holds this stage's distinct
-        saved states if its items may nest, and is otherwise empty.
-        """
-        raise NotImplementedError
-
-    def knows_form(self, source: str, states: list[State]) -> bool:
-        """For a mix: whether `states` show if that source yields samples or batches."""
-        raise NotImplementedError
-
-    def progress(self, state: State) -> int:
-        """For a split: returns how many input items it has assigned to readers."""
-        raise NotImplementedError
-
-    def is_level(self, states: dict[int, State], layout: Position) -> bool:
-        """For a split: whether no reader still has to get an item that another one has passed."""
-        return len({self.progress(state) for state in states.values()}) == 1
-
-    def replay(
-        self, items: Iterator[Any], states: list[State], layout: Position, decided: State
-    ) -> Iterator[list[tuple[int, Any]]]:
-        """For a split: works out how the old `layout` would have assigned `items`.
-
-        It starts from `states[0]`, the slowest reader's state, and yields a list of (reader,
-        address) pairs for each item. `decided` is the stage's entry in the decisions.
-        """
-        raise NotImplementedError
-
-
-class ListingStage(DeclaredStage):
-    """A source that passes over a list."""
-
-    @staticmethod
-    def list_in(config: State) -> tuple[str, str] | None:
-        """Returns what identifies the list, if this is the `config()` of such a source."""
-        return (config["entries"], config["location"]) if "entries" in config else None
-
-    def listed(self) -> Hashes:
-        raise NotImplementedError
-
-    def has_same_options(self, then: State) -> bool:
-        """Whether its `config()` equals a saved one, apart from the list."""
-        raise NotImplementedError
-
-    def has_lower_lists(self) -> bool:
-        """Whether it has further lists, which `config()` does not describe."""
-        return False
-
-    def likeness(
-        self, then: State, opened: list[ShardPass], listed: Callable[[], Hashes | None]
-    ) -> Likeness:
-        """Compares it with a saved source, given that one's `config()`, shards and list."""
-        raise NotImplementedError
-
-    def relocated(self, context: Any, listed: Callable[[], Hashes | None]) -> State | None:
-        """Returns `context.state` as a place in the current lists, or None if they are the same."""
-        raise NotImplementedError
-
-    def place(self, state: State) -> Any:
-        """Returns the place in a state, in a form that does not depend on the other entries."""
-        raise NotImplementedError

@@ -125,7 +125,7 @@ def is_within(path: str, source: str) -> bool:
 
 
 @runtime_checkable
-class Deciding(Protocol):
+class DecidingStage(Protocol):
     """A stage that settles something once for a whole run."""
 
     def decide(self, link: Link, decisions: Decisions) -> None:
@@ -140,7 +140,7 @@ def decide(links: list[Link], kept: Decisions | None = None) -> Decisions:
     """Lets each stage make its decisions. Those in `kept` stay as they are."""
     decisions = dict(kept or {})
     for link in all_links(links):
-        if isinstance(link.stage, Deciding) and not link.is_dormant:
+        if isinstance(link.stage, DecidingStage) and not link.is_dormant:
             link.stage.decide(link, decisions)
     return decisions
 

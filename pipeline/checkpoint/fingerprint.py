@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.chain.roles import ListingStage
 from pipeline.base.threads import concurrently
-from pipeline.chain.declarations import Hashes, ListingStage
+from pipeline.chain.declarations import Hashes
 from pipeline.chain.links import Link, all_links, routes
 from pipeline.chain.position import Position
 from pipeline.checkpoint.stored import Checkpoint, Fingerprint

@@ -6,6 +6,7 @@ from typing import Any
 
 import webdataset as wds
 
+from pipeline.chain.roles import MixingStage
 from pipeline.base.errors import ArgumentError
 from pipeline.chain.declarations import Contract, DeclaredStage
 from pipeline.chain.links import Flow, Link
@@ -45,6 +46,7 @@ def link_up(
     for at, stage in enumerate(declared):
         traits = stage.traits
         after = tuple(other.traits for other in declared[at + 1 :]) + later
+        sources = stage.branches() if at == 0 and isinstance(stage, MixingStage) else {}
         branches = [
             link_up(
                 stages_of(branch.pipeline),
@@ -53,7 +55,7 @@ def link_up(
                 is_restarted or traits.is_endless,
                 after,
             )
-            for name, branch in stage.branches().items()
+            for name, branch in sources.items()
         ]
         ends = [branch[-1] for branch in branches if is_dormant or not branch[-1].is_dormant]
         if ends:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.chain.roles import MixingStage
 from pipeline.chain.links import Link, all_links, routes
 from pipeline.checkpoint.tracking import RankState
 from pipeline.runtime.context import LARGEST, NO_STATE, OBSERVATIONS, OBSERVED, Counts
@@ -41,9 +42,11 @@ def _sources(rank_state: RankState, links: list[Link]) -> dict[str, dict[str, fl
     counts, workers = rank_state.counts, rank_state.workers
     sources = {}
     for link in all_links(links):
-        wanted = link.stage.branch_shares(
-            [w.stages.get(link.name, NO_STATE).state for w in workers]
-        )
+        if not link.branches:
+            continue
+        assert isinstance(link.stage, MixingStage)
+        states = [worker.stages.get(link.name, NO_STATE).state for worker in workers]
+        wanted = link.stage.branch_shares(states)
         drawn = [counts.get(("source", branch[0].source), 0) for branch in link.branches]
         for branch, share, count in zip(link.branches, wanted, drawn, strict=True):
             passes = [counts.get(("passes", route[0].source), 0) for route in routes(branch)]

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from pipeline.chain.roles import MixingStage
+from pipeline.chain.roles import ListingStage
 from pipeline.base.errors import StateError
 from pipeline.base.threads import lazy
-from pipeline.chain.declarations import Change, Decisions, Hashes, ListingStage, State
+from pipeline.chain.declarations import Change, Decisions, Hashes, State
 from pipeline.chain.links import Link, all_links, is_within, routes, source_of
 from pipeline.checkpoint.fingerprint import differences, whole_lists
 from pipeline.checkpoint.resharding.matching import saved_sources
@@ -142,6 +144,6 @@ class Changes:
                 if old is None and not self.carries_over(link.name):
                     raise StateError(f"the old {link.name} cannot be made again")
                 stage = old or stage
-            if len(branches) != len(stage.branches()):
+            if isinstance(stage, MixingStage) and len(branches) != len(stage.branches()):
                 raise StateError(f"{link.name} has lost a source")
             yield replace(link, stage=stage, branches=branches, is_dormant=False)

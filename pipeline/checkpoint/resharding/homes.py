@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from pipeline.base.batch_address import first_leaf, form_of, members_of, samples_at, unmarked
+from pipeline.chain.roles import MixingStage, ReadmittingStage
+from pipeline.chain.roles import form_of
+from pipeline.base.batch_address import first_leaf, members_of, samples_at, unmarked
 from pipeline.base.sample import ShardSlice
 from pipeline.chain.declarations import State
 from pipeline.chain.links import Link, all_links, is_within, routes, source_of
@@ -42,6 +44,10 @@ class Home(NamedTuple):
     link: Link
     may_nest: bool = False  # it may have to yield the item as a batch
     branch: str = ""  # for a mix, the source that the item came from
+
+    @property
+    def stage(self) -> ReadmittingStage:
+        return cast(ReadmittingStage, self.link.stage)  # isinstance is too slow for each item
 
 
 def buffers_in(checkpoint: Checkpoint, staying: Collection[str]) -> Iterator[Held]:
@@ -105,7 +111,7 @@ class Homes:
         for part, home in parts_by_home(item, home_of):
             if home:
                 states = self._states[epoch, home.link.name] if home.may_nest else []
-                buffer, addresses = home.link.stage.readmit(part, states)
+                buffer, addresses = home.stage.readmit(part, states)
                 found.append((BufferPlace(epoch, home.link.name, buffer), addresses))
             elif samples_at(part):
                 found.append((BufferPlace(epoch), [part]))
@@ -126,6 +132,7 @@ class Homes:
             if not last.output.may_nest:
                 return True
             states = self._states[epoch, link.name]
+            assert isinstance(link.stage, MixingStage)
             return self._may_stay_a_batch(last) and link.stage.knows_form(source, states)
 
         route = self._routes.get(source, [])

@@ -6,10 +6,12 @@ from functools import cache, partial
 from itertools import chain
 from typing import Any
 
+from pipeline.chain.roles import VersionedStage, list_in
+from pipeline.chain.roles import ListingStage
 from pipeline.base.batch_address import members_of, unmarked
 from pipeline.base.errors import StateError
 from pipeline.base.sample import ShardPass
-from pipeline.chain.declarations import DORMANT, ORIGINS, Decisions, Likeness, ListingStage
+from pipeline.chain.declarations import DORMANT, ORIGINS, Decisions, Likeness
 from pipeline.chain.links import Link, all_links, routes, source_of
 from pipeline.checkpoint.fingerprint import whole_lists
 from pipeline.checkpoint.stored import Checkpoint, Checkpoints, Fingerprint, Relaxing
@@ -22,7 +24,7 @@ _Rule = Callable[[str, Link], bool]  # whether the saved source with this name i
 
 def saved_sources(checkpoint: Checkpoint) -> Fingerprint:
     return {
-        name: then for name, then in checkpoint.known_stages.items() if ListingStage.list_in(then)
+        name: then for name, then in checkpoint.known_stages.items() if list_in(then)
     }
 
 
@@ -47,7 +49,7 @@ def match_sources(
         return link.stage.likeness(olds[name], shards, lambda: lists().get(name))
 
     def has_same_list(name: str, link: Link) -> bool:
-        return ListingStage.list_in(olds[name]) == ListingStage.list_in(fingerprint[link.name])
+        return list_in(olds[name]) == list_in(fingerprint[link.name])
 
     def has_same_name(name: str, link: Link) -> bool:
         return source_of(name) == link.source
@@ -186,7 +188,10 @@ def _converted(
             state = own.state
             if name in by_name:
                 stage = by_name[name].stage
-                state = stage.relaxed(stage.renamed(state, new_source) if sources else state)
+                if sources:
+                    state = stage.renamed(state, new_source)
+                if isinstance(stage, VersionedStage):
+                    state = stage.relaxed(state)
             buffers = {}
             for buffer, addresses in own.buffers.items():
                 _, colon, source = buffer.partition(":")

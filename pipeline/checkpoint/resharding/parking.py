@@ -183,7 +183,7 @@ def _hand_back(
     for number, (home, item) in enumerate(_downstream_items(parked, source)):
         link = home.link
         forms = forms_at(link, readers) if home.may_nest else []
-        buffer, addresses = link.stage.readmit(item, forms)
+        buffer, addresses = home.stage.readmit(item, forms)
         workers: Iterable[int] = range(len(readers))  # before the split, all read everything
         if link.flow.is_split or link.traits.splits:
             is_ours = parked.rank % position.world_size == position.rank

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
+from pipeline.chain.roles import ScheduledStage
 from pipeline.base.errors import StateError
 from pipeline.chain.declarations import Change, Decisions
 from pipeline.chain.links import Link, all_links
@@ -91,7 +92,7 @@ class Resharder:
             state = None
             if change is Change.REASSIGN and name in old:
                 state = changes.relocated(link, old, alone.epoch, self._decisions)
-            elif not changes.carries_over(name):
+            elif not changes.carries_over(name) and isinstance(link.stage, ScheduledStage):
                 saved = old.get(name, NO_STATE)
                 state = link.stage.after_reset(saved.state, int(counts["delivered"]))
             if state:

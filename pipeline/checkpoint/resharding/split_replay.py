@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from pipeline.chain.roles import SplittingStage
+from pipeline.chain.roles import ListingStage
 from pipeline.base.batch_address import members_of, with_leaves
 from pipeline.base.errors import PipelineError, StateError, log
 from pipeline.base.sample import ShardSlice, without_version
-from pipeline.chain.declarations import Decisions, ListingStage, State
+from pipeline.chain.declarations import Decisions, State
 from pipeline.chain.links import Link, all_links
 from pipeline.chain.position import Position
 from pipeline.checkpoint.resharding.changes import Changes
@@ -66,7 +68,9 @@ class SplitReplay:
         self, link: Link, changes: Changes, checkpoints: Sequence[Checkpoint], decisions: Decisions
     ) -> None:
         """`checkpoints` has one state for each old rank, with its buffers."""
+        assert isinstance(link.stage, SplittingStage)
         self.link = link
+        self._stage = link.stage
         self._changes = changes
         self._checkpoints = checkpoints
         self._decisions = decisions
@@ -82,7 +86,7 @@ class SplitReplay:
         for reader, old in enumerate(olds):
             if old is not None:
                 states[reader] = old.get(self.link.name, NO_STATE).state
-        order = sorted(states, key=lambda reader: self.link.stage.progress(states[reader]))
+        order = sorted(states, key=lambda reader: self._stage.progress(states[reader]))
         return {reader: states[reader] for reader in order}
 
     def furthest(self, olds: list[ReaderState | None]) -> ReaderState:
@@ -107,7 +111,7 @@ class SplitReplay:
         ranks = len(self._checkpoints)
         layout = Position(world_size=ranks, workers=len(olds) // ranks)
         to_its_end = to_its_end and self._has_an_end()
-        if not to_its_end and self.link.stage.is_level(self._states(olds), layout):
+        if not to_its_end and self._stage.is_level(self._states(olds), layout):
             return []
         try:
             return list(self._replayed(olds, epoch, layout, to_its_end))
@@ -124,7 +128,7 @@ class SplitReplay:
     def _replayed(
         self, olds: list[ReaderState | None], epoch: int, layout: Position, to_its_end: bool
     ) -> Iterator[Any]:
-        stage = self.link.stage
+        stage = self._stage
         states = self._states(olds)
         seen = {reader: stage.progress(state) for reader, state in states.items()}
         slowest = next(iter(seen))

@@ -5,10 +5,12 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
+from pipeline.chain.roles import MixingStage
+from pipeline.chain.roles import Branch, in_form
 from pipeline.base.arguments import check_int, check_optional_int, known_names, one_of
-from pipeline.base.batch_address import first_leaf, in_form
+from pipeline.base.batch_address import first_leaf
 from pipeline.base.errors import ArgumentError
-from pipeline.chain.declarations import Branch, Hashes, Probing, State
+from pipeline.chain.declarations import Hashes, Probing, State
 from pipeline.chain.traits import SOURCE_TRAITS
 from pipeline.interop.linking import stages_of
 from pipeline.runtime.context import Context, Runner
@@ -19,7 +21,7 @@ from pipeline.stages.mixing.weights import Weight, WeightCurves
 from pipeline.stages.round_robin import normalised
 
 
-class mix(BuiltinStage):
+class mix(BuiltinStage, MixingStage):
     """Draws from several named chains by weight, and sets `__source__` to the name.
 
     It must be the first stage of its chain. All ranks draw from the same source at each step,

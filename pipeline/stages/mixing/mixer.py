@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.base.batch_address import first_leaf, form_of, restore_members
+from pipeline.chain.roles import form_of
+from pipeline.base.batch_address import first_leaf, restore_members
 from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.limits import READ_AHEAD_BYTES
 from pipeline.base.sample import SOURCE, count_samples

@@ -7,12 +7,13 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
+from pipeline.chain.roles import ListingStage
 from pipeline.base.arguments import check_int, check_optional_int
 from pipeline.base.errors import StateError
 from pipeline.base.sample import ADDRESS, Sample, ShardPass, ShardSlice
 from pipeline.base.seeds import derive
 from pipeline.base.threads import lazy
-from pipeline.chain.declarations import Change, Likeness, ListingStage, Probing, State
+from pipeline.chain.declarations import Change, Likeness, Probing, State
 from pipeline.chain.links import source_of
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
@@ -36,7 +37,7 @@ class Entries(Protocol):
 E = TypeVar("E", bound=Entries)
 
 
-class Source(ListingStage, BuiltinStage, Generic[E]):
+class Source(BuiltinStage, ListingStage, Generic[E]):
     probing: Probing | None = None  # set in a survey
     old_list: Keys | None = None  # set to pass over the top-level list as a state has saved it
 
@@ -82,6 +83,9 @@ class Source(ListingStage, BuiltinStage, Generic[E]):
 
     def has_same_options(self, then: State) -> bool:
         return all(then[name] == getattr(self, name) for name in ("shuffle", "seed", "passes"))
+
+    def has_lower_lists(self) -> bool:
+        return False
 
     def likeness(
         self, then: State, opened: list[ShardPass], listed: Callable[[], Keys | None]

@@ -6,12 +6,14 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+from pipeline.chain.roles import SplittingStage
+from pipeline.chain.roles import form_of, in_form
 from pipeline.base.arguments import check_optional_int, one_of
-from pipeline.base.batch_address import form_of, in_form, nested_address_of
+from pipeline.base.batch_address import nested_address_of
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
 from pipeline.chain.declarations import Change, Decisions, State
-from pipeline.chain.links import Deciding, Link
+from pipeline.chain.links import DecidingStage, Link
 from pipeline.chain.position import Position
 from pipeline.chain.traits import EVERY_READER, HOLDER_TRAITS
 from pipeline.interop.stock import SHARED_SHARDS
@@ -23,7 +25,7 @@ from pipeline.stages.sources.slices import Slices
 from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
 
 
-class split(BuiltinStage, Deciding):
+class split(BuiltinStage, SplittingStage, DecidingStage):
     """Yields this reader's share of the shards or samples. This is the early split.
 
     Put it straight after the source. In each pass, every sample goes to exactly one reader. With
@@ -103,6 +105,9 @@ class split(BuiltinStage, Deciding):
 
     def progress(self, state: State) -> int:
         return int(state.get("dealer", {}).get("seen", 0))
+
+    def is_level(self, states: dict[int, State], layout: Position) -> bool:
+        return len({self.progress(state) for state in states.values()}) == 1
 
     def replay(
         self, items: Iterator[Any], states: list[State], layout: Position, decided: State

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from pipeline.chain.roles import SplittingStage
 from pipeline.base.batch_address import as_batch, nested_address_of, was_read
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample
@@ -17,7 +18,7 @@ from pipeline.runtime.stream import Stream
 from pipeline.stages.builtin_stage import BuiltinStage
 
 
-class split_batches(BuiltinStage):
+class split_batches(BuiltinStage, SplittingStage):
     """Yields this rank's equal slice of each global batch. This is the late split.
 
     Put it after `bucket(global_batch_size=)` or `batch`, and after any `mix`. Put `fetch` after it.
