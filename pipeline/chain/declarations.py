@@ -6,15 +6,14 @@ need not know any stage by name. `BuiltinStage` is both a `Stage` and a `Declare
 What only a few stages do is in `roles.py`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.base.sample import Sample, ShardPass
-from pipeline.chain.position import Position
+from pipeline.base.sample import Sample
 from pipeline.chain.traits import Traits
 
 State = dict[str, Any]

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.chain.roles import ListingStage
 from pipeline.base.threads import concurrently
 from pipeline.chain.declarations import Hashes
 from pipeline.chain.links import Link, all_links, routes
 from pipeline.chain.position import Position
+from pipeline.chain.roles import ListingStage
 from pipeline.checkpoint.stored import Checkpoint, Fingerprint
 
 # Stored arguments that change nothing. "size_rules" only explains another difference to a stage.

@@ -6,10 +6,10 @@ from typing import Any
 
 import webdataset as wds
 
-from pipeline.chain.roles import MixingStage
 from pipeline.base.errors import ArgumentError
 from pipeline.chain.declarations import Contract, DeclaredStage
 from pipeline.chain.links import Flow, Link
+from pipeline.chain.roles import MixingStage
 from pipeline.chain.traits import NOTHING, Traits
 from pipeline.interop.stock import StockStage
 from pipeline.interop.user import UserStage

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.chain.roles import MixingStage
 from pipeline.chain.links import Link, all_links, routes
+from pipeline.chain.roles import MixingStage
 from pipeline.checkpoint.tracking import RankState
 from pipeline.runtime.context import LARGEST, NO_STATE, OBSERVATIONS, OBSERVED, Counts
 

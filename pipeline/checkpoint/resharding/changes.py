@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pipeline.chain.roles import MixingStage
-from pipeline.chain.roles import ListingStage
 from pipeline.base.errors import StateError
 from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Change, Decisions, Hashes, State
 from pipeline.chain.links import Link, all_links, is_within, routes, source_of
+from pipeline.chain.roles import ListingStage, MixingStage
 from pipeline.checkpoint.fingerprint import differences, whole_lists
 from pipeline.checkpoint.resharding.matching import saved_sources
 from pipeline.checkpoint.stored import Checkpoint, Fingerprint

@@ -9,12 +9,11 @@ from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
-from pipeline.chain.roles import MixingStage, ReadmittingStage
-from pipeline.chain.roles import form_of
 from pipeline.base.batch_address import first_leaf, members_of, samples_at, unmarked
 from pipeline.base.sample import ShardSlice
 from pipeline.chain.declarations import State
 from pipeline.chain.links import Link, all_links, is_within, routes, source_of
+from pipeline.chain.roles import MixingStage, ReadmittingStage, form_of
 from pipeline.chain.traits import BATCHES
 from pipeline.checkpoint.resharding.changes import Changes
 from pipeline.checkpoint.stored import Checkpoint

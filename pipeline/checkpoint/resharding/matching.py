@@ -6,13 +6,12 @@ from functools import cache, partial
 from itertools import chain
 from typing import Any
 
-from pipeline.chain.roles import VersionedStage, list_in
-from pipeline.chain.roles import ListingStage
 from pipeline.base.batch_address import members_of, unmarked
 from pipeline.base.errors import StateError
 from pipeline.base.sample import ShardPass
 from pipeline.chain.declarations import DORMANT, ORIGINS, Decisions, Likeness
 from pipeline.chain.links import Link, all_links, routes, source_of
+from pipeline.chain.roles import ListingStage, VersionedStage, list_in
 from pipeline.checkpoint.fingerprint import whole_lists
 from pipeline.checkpoint.stored import Checkpoint, Checkpoints, Fingerprint, Relaxing
 from pipeline.checkpoint.tracking import ReaderState
@@ -23,9 +22,7 @@ _Rule = Callable[[str, Link], bool]  # whether the saved source with this name i
 
 
 def saved_sources(checkpoint: Checkpoint) -> Fingerprint:
-    return {
-        name: then for name, then in checkpoint.known_stages.items() if list_in(then)
-    }
+    return {name: then for name, then in checkpoint.known_stages.items() if list_in(then)}
 
 
 def match_sources(

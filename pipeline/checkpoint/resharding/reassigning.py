@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
-from pipeline.chain.roles import ScheduledStage
 from pipeline.base.errors import StateError
 from pipeline.chain.declarations import Change, Decisions
 from pipeline.chain.links import Link, all_links
 from pipeline.chain.position import Position
+from pipeline.chain.roles import ScheduledStage
 from pipeline.checkpoint.resharding.changes import Changes
 from pipeline.checkpoint.resharding.homes import UNASSIGNED, BufferPlace, Held, Homes, buffers_in
 from pipeline.checkpoint.resharding.parking import PARKED, park, park_downstream, without_downstream

@@ -9,14 +9,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from pipeline.chain.roles import SplittingStage
-from pipeline.chain.roles import ListingStage
 from pipeline.base.batch_address import members_of, with_leaves
 from pipeline.base.errors import PipelineError, StateError, log
 from pipeline.base.sample import ShardSlice, without_version
 from pipeline.chain.declarations import Decisions, State
 from pipeline.chain.links import Link, all_links
 from pipeline.chain.position import Position
+from pipeline.chain.roles import ListingStage, SplittingStage
 from pipeline.checkpoint.resharding.changes import Changes
 from pipeline.checkpoint.stored import Checkpoint
 from pipeline.checkpoint.tracking import ReaderState, WorkerState, start_of_next_epoch

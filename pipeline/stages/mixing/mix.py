@@ -5,12 +5,11 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from pipeline.chain.roles import MixingStage
-from pipeline.chain.roles import Branch, in_form
 from pipeline.base.arguments import check_int, check_optional_int, known_names, one_of
 from pipeline.base.batch_address import first_leaf
 from pipeline.base.errors import ArgumentError
 from pipeline.chain.declarations import Hashes, Probing, State
+from pipeline.chain.roles import Branch, MixingStage, in_form
 from pipeline.chain.traits import SOURCE_TRAITS
 from pipeline.interop.linking import stages_of
 from pipeline.runtime.context import Context, Runner

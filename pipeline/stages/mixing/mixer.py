@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.chain.roles import form_of
 from pipeline.base.batch_address import first_leaf, restore_members
 from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.limits import READ_AHEAD_BYTES
@@ -18,6 +17,7 @@ from pipeline.base.seeds import derive
 from pipeline.base.threads import concurrently
 from pipeline.chain.declarations import Probing, State
 from pipeline.chain.links import Link, all_links, for_survey, routes
+from pipeline.chain.roles import form_of
 from pipeline.runtime.buffer import BACKLOG, is_backlog
 from pipeline.runtime.context import NO_STATE, Context, Environment
 from pipeline.runtime.look_ahead import Expecting, last_expecting

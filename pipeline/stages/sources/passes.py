@@ -7,7 +7,6 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from pipeline.chain.roles import ListingStage
 from pipeline.base.arguments import check_int, check_optional_int
 from pipeline.base.errors import StateError
 from pipeline.base.sample import ADDRESS, Sample, ShardPass, ShardSlice
@@ -15,6 +14,7 @@ from pipeline.base.seeds import derive
 from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Change, Likeness, Probing, State
 from pipeline.chain.links import source_of
+from pipeline.chain.roles import ListingStage
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.sources.order import Keys, sort_keys

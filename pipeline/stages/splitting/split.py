@@ -6,8 +6,6 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from pipeline.chain.roles import SplittingStage
-from pipeline.chain.roles import form_of, in_form
 from pipeline.base.arguments import check_optional_int, one_of
 from pipeline.base.batch_address import nested_address_of
 from pipeline.base.errors import ArgumentError
@@ -15,6 +13,7 @@ from pipeline.base.sample import ADDRESS, address_of, count_samples, is_shard, s
 from pipeline.chain.declarations import Change, Decisions, State
 from pipeline.chain.links import DecidingStage, Link
 from pipeline.chain.position import Position
+from pipeline.chain.roles import SplittingStage, form_of, in_form
 from pipeline.chain.traits import EVERY_READER, HOLDER_TRAITS
 from pipeline.interop.stock import SHARED_SHARDS
 from pipeline.runtime.buffer import BACKLOG

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pipeline.chain.roles import SplittingStage
 from pipeline.base.batch_address import as_batch, nested_address_of, was_read
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample
 from pipeline.chain.declarations import State
 from pipeline.chain.position import Position
+from pipeline.chain.roles import SplittingStage
 from pipeline.chain.traits import BATCHES, EVERY_READER, MAP_TRAITS
 from pipeline.chain.validation import wrong_items
 from pipeline.runtime.buffer import BACKLOG
