@@ -19,7 +19,7 @@ def test_two_ranks(tmp_path, folder, all_keys, s3):
 
     for how in ("fork", "spawn", "plain"):
         assert sorted(zero[how] + one[how]) == sorted(all_keys), how
-        assert zero[how] == zero["fork"]
+        assert zero[how] == zero["fork"] and one[how] == one["fork"], how
     assert sorted(zero["alone"]) == sorted(all_keys)
 
     assert all(ours == theirs for ours, theirs in zero["shapes"])

@@ -3,6 +3,7 @@
 Arguments: the output folder, shards on S3, and local shards of 10, 10 and 3 samples.
 """
 
+import os
 import sys
 
 import torch
@@ -68,9 +69,11 @@ def through_dcp(data, folder):
 def main(output, url, uneven_url):
     one_pass = samples_of(url, wp.shuffle(8), wp.bucket(TABLE, 3), passes=1)
     wp.survey(one_pass)  # the parent uses S3 before it forks
+    # Spawning is slow, so only rank 1 does it. A worker that lost its rank would act as rank 0.
+    spawn = "spawn" if os.environ["RANK"] == "1" else "fork"
     early = {
         "fork": wp.Loader(one_pass, num_workers=2, multiprocessing_context="fork"),
-        "spawn": wp.Loader(one_pass, num_workers=2, multiprocessing_context="spawn"),
+        "spawn": wp.Loader(one_pass, num_workers=2, multiprocessing_context=spawn),
         "plain": DataLoader(one_pass, batch_size=None, num_workers=2),
     }
     dist.init_process_group("gloo")
