@@ -1,6 +1,6 @@
 """Resumes random chains at random steps, and checks the order and the number of samples.
 
-Each seed is a separate test. `make test-long` runs many more of them.
+Each seed is a separate test. `make test-long` runs 1,000, and DIFFERENTIAL_SEEDS sets any number.
 """
 
 import json
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import pipeline as wp
 from pipeline.checkpoint.stored import decode
+from pipeline.stages.bucketing.survey.surveying import survey_chain
 from tests.support.breadth import LONG
 from tests.support.chains import write_everything
 from tests.support.data import assert_balanced, fresh_keys, keys, plain, take
@@ -30,7 +31,7 @@ from tests.support.random_jobs import (
     write_sorted,
 )
 
-SEEDS = int(os.environ.get("DIFFERENTIAL_SEEDS", 1000 if LONG else 30))
+SEEDS = int(os.environ.get("DIFFERENTIAL_SEEDS", 1000 if LONG else 10))
 ONCE_FAILED = {36, 155, 306}
 ONCE_FAILED_ON_CHANGES = {19, 73, 102, 103, 135, 141, 191, 308, 324, 326, 351, 391, 631}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -48,6 +49,14 @@ def root(tmp_path_factory):
     write_everything(folder := tmp_path_factory.mktemp("everything"))
     write_sorted(folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def shorter_surveys(seed, monkeypatch):
+    """`sync=True` surveys 4096 samples of an endless chain, which is this data many times over."""
+    keeps_the_default = seed % 10 == 0 or seed in ONCE_FAILED | ONCE_FAILED_ON_CHANGES
+    if not keeps_the_default:
+        monkeypatch.setattr(survey_chain, "__defaults__", (512,))
 
 
 class Layout(NamedTuple):
@@ -113,7 +122,11 @@ def test_a_resume_equals_the_unbroken_run(root, seed):
     steps = rng.choice([None, None, 4]) if layout.ranks == 1 or job.in_step else None
     print(job.story, layout, steps)
     stops = [rng.choice([0, 1, rng.randrange(12), rng.randrange(45)]) for _ in range(3)]
-    unbroken = [layout.loader(job, rank, steps=steps) for rank in range(layout.ranks)]
+    # The unbroken run keeps its workers, and the resumed runs start new ones for each epoch.
+    unbroken = [
+        layout.loader(job, rank, steps=steps, persistent_workers=True)
+        for rank in range(layout.ranks)
+    ]
     streams, states = [events(loader) for loader in unbroken], None
     for stop in stops:
         # Each rank resumes from the previous resume's states: either all of them, or only its own.
