@@ -88,7 +88,8 @@ def test_a_docstring_has_every_argument(name):
 
 @pytest.mark.parametrize("name", wp.__all__)
 def test_a_docstrings_example_runs(name, beside_the_data):
-    text, names = getattr(wp, name).__doc__, {"wp": wp, "wds": wds, "Path": Path}
+    text = getattr(wp, name).__doc__
+    names = {"wp": wp, "wds": wds, "Path": Path}
     result = doctest.DocTestRunner().run(
         doctest.DocTestParser().get_doctest(text, names, name, None, None)
     )

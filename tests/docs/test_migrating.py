@@ -91,7 +91,8 @@ def test_kohyas_repeats_and_regularisation_images(beside_the_data):
 
 
 def test_kohyas_caption_flags(beside_the_data):
-    vary, rng = ran("kohya")["vary_caption"], np.random.default_rng(0)
+    vary = ran("kohya")["vary_caption"]
+    rng = np.random.default_rng(0)
     captions = Counter(vary({"txt": b"sks, a,b\n"}, rng)["txt"] for _ in range(1000))
     assert set(captions) == {"", "sks, a, b", "sks, b, a"} and 70 < captions[""] < 130
 
@@ -217,11 +218,12 @@ def test_unshuffled_batches_are_the_stock_batches(folder, partial):
     stages = wp.split(), wp.read_tars(interleave=1), wp.batch(5, drop_last=not partial)
     expected = stock(folder).to_tuple("__key__", "jpg").batched(5, partial=partial)
     found = wds.DataPipeline(source, *stages, wp.collate())
-    assert [(b["__key__"], b["jpg"]) for b in found] == [*map(tuple, expected)]
+    assert [(b["__key__"], b["jpg"]) for b in found] == list(map(tuple, expected))
 
 
 def test_steps_continue_the_stream_where_with_epoch_starts_again(folder, all_keys):
-    theirs, ours = stock(folder).with_epoch(24), wp.Loader(samples_of(folder), steps=24)
+    theirs = stock(folder).with_epoch(24)
+    ours = wp.Loader(samples_of(folder), steps=24)
     assert keys(theirs) == keys(theirs) and len(set(keys(ours) + keys(ours))) > 24
 
 
@@ -442,7 +444,8 @@ def clip_source(*clips):
 
 
 def test_open_soras_buckets():
-    small, large = wp.Buckets([(16, 32)]), wp.Buckets([(36, 72)])
+    small = wp.Buckets([(16, 32)])
+    large = wp.Buckets([(36, 72)])
     tables = [small.with_frames([1, 5, 9], 15), large.with_frames([5], 15)]
     table = wp.Buckets.levels(tables, max_upscale=1.118)
     clips = clip_source((20, (34, 68)), (20, (32, 64)), (4, (34, 68)))  # 89% and 79% of the pixels

@@ -29,17 +29,27 @@ from tests.support.processes import ROOT
 
 PAGE = ROOT / "docs/recipes.md"
 RECIPES = programs_in(PAGE)
+FOLDER = "Fine-tuning from a folder"
+RECAPTIONED = "New captions and a score filter"
+RESOLUTIONS = "Several resolutions"
+VIDEO = "Video"
+PAIRS = "Pairs and masks"
+LATENTS = "Cached latents"
+CLIP = "CLIP"
+PACKING = "Token packing"
+VALIDATION = "A validation split"
+TAKEDOWN = "A takedown on resume"
 JOBS = [
-    FOLDER := "Fine-tuning from a folder",
-    RECAPTIONED := "New captions and a score filter",
-    RESOLUTIONS := "Several resolutions",
-    VIDEO := "Video",
-    PAIRS := "Pairs and masks",
-    LATENTS := "Cached latents",
-    CLIP := "CLIP",
-    PACKING := "Token packing",
-    VALIDATION := "A validation split",
-    TAKEDOWN := "A takedown on resume",
+    FOLDER,
+    RECAPTIONED,
+    RESOLUTIONS,
+    VIDEO,
+    PAIRS,
+    LATENTS,
+    CLIP,
+    PACKING,
+    VALIDATION,
+    TAKEDOWN,
 ]
 KEYS = [f"data-{number}" for number in range(80)]
 REMOVED = set(KEYS[::5])
@@ -170,7 +180,8 @@ def test_a_mask_gets_the_size_of_its_image_and_keeps_its_values(is_loose):
 
 def test_latents_and_embeddings_are_stacked_in_one_order():
     batch = ran(LATENTS)["batch"]
-    latents, embeddings = batch["latent.npy"], batch["text.safetensors"]["embedding"]
+    latents = batch["latent.npy"]
+    embeddings = batch["text.safetensors"]["embedding"]
     assert latents.shape == (8, 4, *batch["__bucket__"]) and embeddings.dtype == torch.bfloat16
     numbers = [int(key.removeprefix("latents-")) for key in batch["__key__"]]
     assert latents[:, 0, 0, 0].tolist() == embeddings[:, 0, 0].tolist() == numbers
@@ -220,7 +231,8 @@ def test_validation_crops_are_fixed(crop):
 
 def test_a_takedown_removes_buffered_samples_and_loses_no_others():
     names = ran(TAKEDOWN)
-    before, after = printed_keys(names, "before"), printed_keys(names, "after")
+    before = printed_keys(names, "before")
+    after = printed_keys(names, "after")
     # The buffer held the whole rest of the first pass, and the first sample of the second.
     buffered = REMOVED - set(before)
     assert names["printed"][-1][0]["gone on resume"] - len(buffered) in (0, 1) and buffered
@@ -236,15 +248,18 @@ def test_a_takedown_removes_buffered_samples_and_loses_no_others():
 def test_a_takedown_in_the_middle_of_a_pass(what, world_size):
     def chain(removed, urls="data/", has_filter=True):
         _, split, read, select, _, batch = undecoded(ran(TAKEDOWN)["chain"](removed)).pipeline
-        stages = [split, read, *[select] * has_filter, wp.shuffle(10), batch]
+        filters = [select] if has_filter else []
+        stages = [split, read, *filters, wp.shuffle(10), batch]
         return wds.DataPipeline(wp.shards(urls, passes=1), *stages)
 
     old = ranks(chain(set(), has_filter="new filter" not in what), 2)
     before = keys(take(loader, 1) for loader in old)
     if what == "a shard":
-        removed, data = set(KEYS[60:]), chain(set(), "data/{000..002}.tar")
+        removed = set(KEYS[60:])
+        data = chain(set(), "data/{000..002}.tar")
     else:
-        removed, data = REMOVED, chain(REMOVED)
+        removed = REMOVED
+        data = chain(REMOVED)
     new = ranks(data, world_size)
     for loader in new:
         loader.load_state_dict([each.state_dict() for each in old], strict=False)

@@ -18,7 +18,8 @@ def steps(url, uneven, **options):
 
 
 if __name__ == "__main__":
-    url, results = sys.argv[2], {}
+    url = sys.argv[2]
+    results = {}
     dist.init_process_group(sys.argv[3] or None)
     results["world"] = {uneven: steps(url, uneven) for uneven in ("stop", "pad")}
     pair = dist.new_group([0, 2], backend=sys.argv[3] or None)

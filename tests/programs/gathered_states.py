@@ -28,8 +28,13 @@ def break_some(sample, rng):
 def jobs(folder):
     early = samples_of(folder / "data", wp.shuffle(4), wp.bucket(TABLE, 2), passes=2)
     late = wds.DataPipeline(
-        *(wp.shards(folder / "data", passes=2), wp.read_addresses(), wp.shuffle(40)),
-        *(wp.batch(12, drop_last=True), wp.split_batches(), wp.fetch(), wp.map_samples(break_some)),
+        wp.shards(folder / "data", passes=2),
+        wp.read_addresses(),
+        wp.shuffle(40),
+        wp.batch(12, drop_last=True),
+        wp.split_batches(),
+        wp.fetch(),
+        wp.map_samples(break_some),
     )
     return {"early": early, "late": late}
 
@@ -55,7 +60,8 @@ def save(folder):
     results = {}
     for name, data in jobs(folder).items():
         loader = wp.Loader(data, num_workers=2, gather_state=True)
-        seen = keys(take(batches := iter(loader), STEPS))
+        batches = iter(loader)
+        seen = keys(take(batches, STEPS))
         dcp.save({"loader": loader}, checkpoint_id=folder / name)
         results[name] = {
             "seen": seen,
@@ -68,7 +74,8 @@ def save(folder):
     if dist.get_rank() == 0:  # with world_size=1, gathering must not wait for rank 1
         results["alone"] = wp.Loader(samples, rank=0, world_size=1, gather_state=True).state_dict()
     unsavable = samples.compose(wds.map(without_address_on_rank_1), wp.shuffle(4))
-    take(loader := wp.Loader(unsavable, gather_state=True), 1)
+    loader = wp.Loader(unsavable, gather_state=True)
+    take(loader, 1)
     results["unsavable"] = error_of(loader.state_dict)
     other_seed = samples.compose(wp.shuffle(4, seed=dist.get_rank()))
     results["other chain"] = error_of(wp.Loader(other_seed, gather_state=True).state_dict)
@@ -79,14 +86,18 @@ def load(folder):
     results = {name: resumed(data, folder / name) for name, data in jobs(folder).items()}
 
     # Processes 0 and 1 are model-parallel peers.
-    data, process, pair = jobs(folder)["early"], dist.get_rank(), dist.new_group([0, 2])
+    data = jobs(folder)["early"]
+    process = dist.get_rank()
+    pair = dist.new_group([0, 2])
     loader = wp.Loader(data, rank=process // 2, world_size=2, gather_state=True)
-    take(batches := iter(loader), STEPS)
+    batches = iter(loader)
+    take(batches, STEPS)
     results["peers"] = loader.state_dict()
     take(batches, process % 2)
     results["peers apart"] = error_of(loader.state_dict)
     if process != 1:
-        take(loader := wp.Loader(data, group=pair, gather_state=True), STEPS)
+        loader = wp.Loader(data, group=pair, gather_state=True)
+        take(loader, STEPS)
         results["group"] = loader.state_dict()
     return results
 

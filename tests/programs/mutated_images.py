@@ -30,7 +30,8 @@ def originals():
     for frame, bits in product(FRAMES, (2, 12, 16)):
         yield flat_jpeg(frame, size=SIZE, bits=bits)
     # A lossless frame hidden in a fake segment before a safe frame, and one after a safe frame.
-    safe, lossless = flat_jpeg(BASELINE, size=SIZE)[2:], flat_jpeg(LOSSLESS, size=SIZE)[2:]
+    safe = flat_jpeg(BASELINE, size=SIZE)[2:]
+    lossless = flat_jpeg(LOSSLESS, size=SIZE)[2:]
     for marker in (0x00, 0x01, 0xD0, 0xD8, 0xD9, 0xFF):
         yield b"\xff\xd8" + segment(marker, lossless) + safe
     yield b"\xff\xd8" + safe[:-2] + lossless
@@ -69,7 +70,8 @@ if __name__ == "__main__":
     faulthandler.enable()
     logging.disable()
     warnings.simplefilter("ignore")
-    rng, outcomes = random.Random(0), Counter()
+    rng = random.Random(0)
+    outcomes = Counter()
     for data in originals():
         outcomes.update(outcome(data, side) for side in (8, 30, 64, 136))  # each scale of decoding
         for _ in range(int(sys.argv[1])):

@@ -30,7 +30,8 @@ def trace(batch):
 
 def main(output, url, hang_at):
     dist.init_process_group("gloo")
-    loader, seen = wp.Loader(job(url), num_workers=2, steps=STEPS), []
+    loader = wp.Loader(job(url), num_workers=2, steps=STEPS)
+    seen = []
     checkpoint = Path(output, f"checkpoint-{dist.get_rank()}")
     if checkpoint.exists():
         state, seen = json.loads(checkpoint.read_text())

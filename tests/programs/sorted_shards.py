@@ -34,7 +34,8 @@ def traced(loader):
 
 def main(folder):
     dist.init_process_group("gloo")
-    loader, resumed = new_loader(folder), new_loader(folder)
+    loader = new_loader(folder)
+    resumed = new_loader(folder)
     first = traced(loader)
     resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
     second = traced(loader)

@@ -50,7 +50,8 @@ def cases(url):
     def anew(sample):
         return {"jpg": sample["jpg"]}
 
-    third, rare = wds.select(is_not_third), (wp.map_samples(roll), wds.select(is_lucky))
+    third = wds.select(is_not_third)
+    rare = (wp.map_samples(roll), wds.select(is_lucky))
     lists = wds.DataPipeline(
         wp.walk_index(f"{url}/lists/root.json"), wp.read_records(RECORD_FIELDS)
     )
@@ -102,7 +103,9 @@ def outcome(data, **options):
 
 def main(url):
     dist.init_process_group("gloo")
-    world, rank, results = dist.group.WORLD, dist.get_rank(), {}
+    world = dist.group.WORLD
+    rank = dist.get_rank()
+    results = {}
     for name, (data, options) in cases(url).items():
         results[name] = outcome(data, **options), outcome(data, **options, group=world)
     pair = dist.new_group([0, 2])

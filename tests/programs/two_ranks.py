@@ -39,7 +39,8 @@ def evened(url, uneven):
     data = samples_of(
         url, wp.bucket(wp.Buckets([(8, 8)]), 2), wp.collate(), passes=1, shuffle=False
     )
-    loader, steps = wp.Loader(data, uneven=uneven), []
+    loader = wp.Loader(data, uneven=uneven)
+    steps = []
     for batch in loader:
         dist.all_reduce(torch.ones(1))
         steps.append(
@@ -60,9 +61,12 @@ def mismatch(data):
 
 
 def through_dcp(data, folder):
-    take(stream := iter(loader := wp.Loader(data)), 3)
+    loader = wp.Loader(data)
+    stream = iter(loader)
+    take(stream, 3)
     dcp.save({"loader": loader}, checkpoint_id=folder)
-    dcp.load({"loader": (resumed := wp.Loader(data))}, checkpoint_id=folder)
+    resumed = wp.Loader(data)
+    dcp.load({"loader": resumed}, checkpoint_id=folder)
     return keys(take(resumed, 3)), keys(take(stream, 3))
 
 
@@ -80,7 +84,8 @@ def main(output, url, uneven_url):
     results = {name: keys(loader) for name, loader in early.items()}
     if dist.get_rank() == 0:
         results["alone"] = keys(wp.Loader(one_pass, rank=0, world_size=1))
-    results["shapes"] = gathered_shapes(data := synchronised(url))
+    data = synchronised(url)
+    results["shapes"] = gathered_shapes(data)
     results |= {uneven: evened(uneven_url, uneven) for uneven in ("stop", "pad")}
     results |= {"mismatch": mismatch(data), "dcp": through_dcp(data, f"{output}/dcp")}
     finish(results)

@@ -49,7 +49,8 @@ def mutations(data, reach=None):
             mutated[at : at + removed] = inserted
         return bytes(mutated)
 
-    place, byte = st.integers(0, reach or len(data)), st.binary(min_size=1, max_size=1)
+    place = st.integers(0, reach or len(data))
+    byte = st.binary(min_size=1, max_size=1)
     edit = st.tuples(place, st.just(1), byte) | st.tuples(
         place, st.integers(0, 600), st.binary(max_size=4)
     )
@@ -109,7 +110,8 @@ def test_no_image_makes_a_native_decoder_kill_the_process():
 
 @pytest.fixture(scope="module")
 def indexed(tmp_path_factory):
-    write_shards(folder := tmp_path_factory.mktemp("indexed"), [3, 2])
+    folder = tmp_path_factory.mktemp("indexed")
+    write_shards(folder, [3, 2])
     write_index(folder)
     return folder, {sample["__key__"]: members(sample) for sample in in_order(folder)}
 
@@ -140,7 +142,8 @@ def test_a_mutated_index_never_gives_wrong_bytes(indexed, choose, name, keep_it_
         mutated = json.dumps(with_one_value_replaced(choose, json.loads(original))).encode()
     else:
         # The sidecar holds a timestamp, so the draws must not depend on its bytes.
-        at, byte = choose.draw(st.integers(0, 400)), choose.draw(st.binary(max_size=1))
+        at = choose.draw(st.integers(0, 400))
+        byte = choose.draw(st.binary(max_size=1))
         mutated = original[:at] + byte + original[at + 1 :]
     (folder / name).write_bytes(mutated)
     addresses = wds.DataPipeline(
@@ -159,8 +162,11 @@ def test_a_mutated_index_never_gives_wrong_bytes(indexed, choose, name, keep_it_
 @given(st.integers(0, 900), st.text(max_size=2), st.integers(0, 2))
 def test_a_mutated_state_resumes_rightly_or_is_refused(indexed, at, inserted, removed):
     data = samples_of(indexed[0], wp.shuffle(2))
-    take(stream := iter(loader := wp.Loader(data)), 2)
-    text, resumed = json.dumps(loader.state_dict()), wp.Loader(data)
+    loader = wp.Loader(data)
+    stream = iter(loader)
+    take(stream, 2)
+    text = json.dumps(loader.state_dict())
+    resumed = wp.Loader(data)
     with suppress(json.JSONDecodeError, wp.PipelineError):
         resumed.load_state_dict(json.loads(text[:at] + inserted + text[at + removed :]))
         assert keys(take(resumed, 4)) == keys(take(stream, 4))
@@ -219,7 +225,8 @@ def test_past_a_default_limit_the_refusal_fits_in_2_gb(tmp_path):
     for level in range(40):
         (tmp_path / f"{level}.lst").write_text(f"{level + 1}.lst")
     (tmp_path / "patterns.txt").write_text("{a,b}" * 40)
-    (tmp_path / "small.tar").write_bytes(small := tar_bytes(members_of("a-0", (8, 8))))
+    small = tar_bytes(members_of("a-0", (8, 8)))
+    (tmp_path / "small.tar").write_bytes(small)
     packed = gzip.compress(small)
     (tmp_path / "zeros inside.tgz").write_bytes(packed + gzip.compress(bytes(16 << 20)) * 3840)
     for name, data in (("zeros behind.tgz", packed), ("zeros behind.tar", small)):
@@ -277,7 +284,8 @@ def test_a_state_that_compresses_unusually_well_still_loads(folder, monkeypatch)
 @given(st.lists(st.sampled_from([*"{},a", "{1..3}", "{9..0..4}", "{a..c}", "{x,y}"]), max_size=9))
 def test_patterns_are_counted_rightly_before_they_are_expanded(parts):
     with suppress(ValueError):
-        count = _count(pattern := "".join(parts))
+        pattern = "".join(parts)
+        count = _count(pattern)
         assert count == len(list(braceexpand(pattern, escape=False)))
 
 

@@ -46,7 +46,8 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    write_everything(folder := tmp_path_factory.mktemp("everything"))
+    folder = tmp_path_factory.mktemp("everything")
+    write_everything(folder)
     write_sorted(folder)
     return folder
 
@@ -118,7 +119,8 @@ def rounded(stats):
 
 def test_a_resume_equals_the_unbroken_run(root, seed):
     rng = random.Random(f"resume {seed}")
-    job, layout = random_job(root, rng, rng.random() < 0.3), Layout.random(rng)
+    job = random_job(root, rng, rng.random() < 0.3)
+    layout = Layout.random(rng)
     steps = rng.choice([None, None, 4]) if layout.ranks == 1 or job.in_step else None
     print(job.story, layout, steps)
     stops = [rng.choice([0, 1, rng.randrange(12), rng.randrange(45)]) for _ in range(3)]
@@ -127,7 +129,8 @@ def test_a_resume_equals_the_unbroken_run(root, seed):
         layout.loader(job, rank, steps=steps, persistent_workers=True)
         for rank in range(layout.ranks)
     ]
-    streams, states = [events(loader) for loader in unbroken], None
+    streams = [events(loader) for loader in unbroken]
+    states = None
     for stop in stops:
         # Each rank resumes from the previous resume's states: either all of them, or only its own.
         relays = [
@@ -136,9 +139,11 @@ def test_a_resume_equals_the_unbroken_run(root, seed):
         ]
         for loader, stream, relay in zip(unbroken, streams, relays, strict=True):
             if steps:  # a state taken at the last step resumes with a whole new iteration
-                expected, found = take(steps_in(stream), stop), take(steps_in(events(relay)), stop)
+                expected = take(steps_in(stream), stop)
+                found = take(steps_in(events(relay)), stop)
             else:
-                expected, found = take(stream, stop), take(events(relay), stop)
+                expected = take(stream, stop)
+                found = take(events(relay), stop)
             assert plain(found) == plain(expected)
             if expected and expected[-1] is STARVED:
                 return
@@ -157,7 +162,9 @@ def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
     while (job := random_job(root, rng, is_endless=False)).epoch is None:
         pass
     print(job.story)
-    seen, lost, states = Counter(), 0, None
+    seen = Counter()
+    lost = 0
+    states = None
 
     def run(loader, events_of):
         nonlocal lost
@@ -169,7 +176,8 @@ def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
 
     def some(count):
         def events_of(loader):
-            found, stream = [], events(loader)
+            found = []
+            stream = events(loader)
             while len(found) < count and sum(event is END for event in found) < 2:
                 found.append(next(stream))
             return found
@@ -177,13 +185,14 @@ def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
         return events_of
 
     for _ in range(rng.randint(1, 3)):
-        layout, stop = Layout.random(rng), rng.choice([0, 2, rng.randrange(30)])
+        layout = Layout.random(rng)
+        stop = rng.choice([0, 2, rng.randrange(30)])
         is_skewed = not job.is_late and rng.random() < 0.5
         loaders = layout.loaders(job, states)
         for loader in loaders:
             run(loader, some(rng.randrange(stop + 1) if is_skewed else stop))
         states = [loader.state_dict() for loader in loaders]
-        print(layout, stop, is_skewed, [*map(epoch_of, loaders)])
+        print(layout, stop, is_skewed, list(map(epoch_of, loaders)))
 
     layout = Layout.random(rng)
     loaders = layout.loaders(job, states)
@@ -210,7 +219,8 @@ def test_ranks_agree_on_shapes_before_and_after_a_change_of_layout(root, seed):
     print(job.story)
     states = None
     for _ in range(2):
-        layout, steps = Layout.random(rng)._replace(ranks=rng.randint(2, 3)), rng.randrange(1, 15)
+        layout = Layout.random(rng)._replace(ranks=rng.randint(2, 3))
+        steps = rng.randrange(1, 15)
         print(layout, steps)
         loaders = layout.loaders(job, states)
         assert len({tuple(map(shape, take(events(loader), steps))) for loader in loaders}) == 1
@@ -230,9 +240,11 @@ def test_quick_changes_of_layout_keep_batches_whole_and_ranks_in_step(root, seed
     rng = random.Random(f"quick {seed}")
     job = job_that_splits_batches(root, rng, is_endless=False)
     print(job.story)
-    runs, states = [], None
+    runs = []
+    states = None
     for _ in range(rng.randint(3, 5)):
-        layout, steps = Layout(rng.randint(1, 3), rng.choice([0, 0, 0, 0, 2])), rng.randrange(3)
+        layout = Layout(rng.randint(1, 3), rng.choice([0, 0, 0, 0, 2]))
+        steps = rng.randrange(3)
         print(layout, steps)
         items, loaders = some_steps(job, layout, states, [steps] * 3)
         runs.append(items)
@@ -254,8 +266,11 @@ def test_changes_of_the_chain_lose_and_repeat_nothing(root, seed):
     rng = random.Random(f"changes {seed}")
     while random_job(root, Variant(chain := rng.random(), 0), is_endless=False).epoch is None:
         pass
-    seen, states, counted = Counter(), None, Counter()
-    layout, phases = Layout.random(rng), rng.randint(2, 4)
+    seen = Counter()
+    states = None
+    counted = Counter()
+    layout = Layout.random(rng)
+    phases = rng.randint(2, 4)
     for phase in range(phases):
         is_last = phase == phases - 1
         variant = Variant(chain, rng.randrange(100), may_omit=0 < phase < phases - 1)
@@ -281,8 +296,10 @@ def test_changes_of_the_chain_lose_and_repeat_nothing(root, seed):
 
 
 def test_all_that_has_left_a_mix_is_delivered_though_its_sources_end(root, seed):
-    rng, left_the_mix = random.Random(f"ending {seed}"), set()
-    chain, on_end = rng.random(), rng.choice(["continue", "stop"])
+    rng = random.Random(f"ending {seed}")
+    left_the_mix = set()
+    chain = rng.random()
+    on_end = rng.choice(["continue", "stop"])
     fading = rng.choice([1, [(0, 1), (rng.randint(2, 30), 0)]])
     is_batched = rng.random() < 0.3
 
@@ -299,9 +316,12 @@ def test_all_that_has_left_a_mix_is_delivered_though_its_sources_end(root, seed)
         mix = wp.mix(sources, {"a": fading, "b": 1}, on_end=on_end)
         return Job(wds.DataPipeline(mix, wds.map(note)), None, "").then(a_shuffle(variant))
 
-    seen, states, layout = [], None, Layout(rng.randint(1, 3), 0)
+    seen = []
+    states = None
+    layout = Layout(rng.randint(1, 3), 0)
     for _ in range(rng.randint(1, 3)):
-        job, noted = job_of(Variant(chain, rng.randrange(100))), set(left_the_mix)
+        job = job_of(Variant(chain, rng.randrange(100)))
+        noted = set(left_the_mix)
         items, loaders = some_steps(job, layout, states, [rng.randrange(1, 6)] * 3, strict=False)
         if not items:
             left_the_mix &= noted
@@ -329,9 +349,11 @@ def outcome(loader):
 
 def test_a_plain_dataloader_gives_what_loader_gives(root, seed, monkeypatch):
     rng = random.Random(f"plain {seed}")
-    job, layout = random_job(root, rng, rng.random() < 0.5), Layout.random(rng)
+    job = random_job(root, rng, rng.random() < 0.5)
+    layout = Layout.random(rng)
     print(job.story, layout)
-    monkeypatch.setenv("RANK", str(rank := rng.randrange(layout.ranks)))
+    rank = rng.randrange(layout.ranks)
+    monkeypatch.setenv("RANK", str(rank))
     monkeypatch.setenv("WORLD_SIZE", str(layout.ranks))
     found = DataLoader(job.data, batch_size=None, num_workers=layout.workers, collate_fn=as_it_is)
     assert outcome(found) == outcome(layout.loader(job, rank))

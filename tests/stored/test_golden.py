@@ -25,7 +25,8 @@ from tests.support.stored_runs import (
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
-    golden.unpack(GOLDEN, folder := tmp_path_factory.mktemp("golden"))
+    folder = tmp_path_factory.mktemp("golden")
+    golden.unpack(GOLDEN, folder)
     return folder
 
 
@@ -40,7 +41,8 @@ CROPPED_TOO_MUCH = "sync"
 
 @pytest.mark.parametrize("name", stored("runs.json"))
 def test_stored_orders_and_states(name):
-    data, run = chains(HERE)[name], stored("runs.json")[name]
+    data = chains(HERE)[name]
+    run = stored("runs.json")[name]
     if name == CROPPED_TOO_MUCH:
         assert_continued(data, run)
     else:
@@ -50,7 +52,7 @@ def test_stored_orders_and_states(name):
 def test_max_crop_of_1_gives_the_order_from_before_moves_were_limited():
     samples = samples_of(HERE / "a")
     data = samples.compose(wp.shuffle(6), wp.bucket(TABLE, 3, wp.survey(samples), 8, max_crop=1))
-    orders = [[*map(trace, loader)] for loader in layout(data)]
+    orders = [list(map(trace, loader)) for loader in layout(data)]
     assert orders == stored("runs.json")[CROPPED_TOO_MUCH]["orders"]
 
 
@@ -60,7 +62,8 @@ def test_a_stored_scepter_mix():
 
 @pytest.mark.parametrize("name", stored("finite.json"))
 def test_a_stored_state_yields_exactly_the_remaining_samples_on_any_layout(name):
-    run, data = stored("finite.json")[name], chains(HERE, passes=2)[name]
+    run = stored("finite.json")[name]
+    data = chains(HERE, passes=2)[name]
     for world_size, workers in ((1, 2), (3, 0)):
         assert_delivers(resumed(data, run["states"], world_size, num_workers=workers), run["owed"])
 
@@ -118,7 +121,8 @@ def test_released_signatures_still_take_every_call(folder):
         assert name in current
         if released is None:
             continue
-        by_keyword, now = ("KEYWORD_ONLY", "VAR_KEYWORD"), current[name]
+        by_keyword = ("KEYWORD_ONLY", "VAR_KEYWORD")
+        now = current[name]
         positional = [parameter for parameter in released if parameter[1] not in by_keyword]
         assert now[: len(positional)] == positional, name
         assert all(parameter in now for parameter in released), name
@@ -153,14 +157,15 @@ print(json.dumps([orders, keys(ranks(finite["mix of samples"], 2)[rank])]))
 
 
 def test_new_processes_agree_whatever_their_hash_seeds(unpacked):
-    runs, shares = stored("runs.json"), []
+    runs = stored("runs.json")
+    shares = []
     names = list(runs) if LONG else [CROPPED_TOO_MUCH, "mix of samples", "index walk", "late mix"]
     for rank in (0, 1):
         orders, share = json.loads(
             new_python("-c", ONE_RANK, rank, *names, cwd=unpacked, PYTHONHASHSEED=str(rank + 1))
         )
         expected = {name: runs[name]["orders"][rank] for name in names}
-        expected[CROPPED_TOO_MUCH] = [*map(trace, layout(chains(HERE)[CROPPED_TOO_MUCH])[rank])]
+        expected[CROPPED_TOO_MUCH] = list(map(trace, layout(chains(HERE)[CROPPED_TOO_MUCH])[rank]))
         assert orders == expected
         shares += share
     assert sorted(shares) == sorted(keys(in_order([unpacked / "a", unpacked / "b"])))

@@ -23,7 +23,8 @@ GOLDEN = ROOT / "tests/golden/2"
 
 @pytest.fixture(scope="module", autouse=True)
 def in_the_data_folder(tmp_path_factory):
-    golden.unpack(GOLDEN, folder := tmp_path_factory.mktemp("golden"))
+    folder = tmp_path_factory.mktemp("golden")
+    golden.unpack(GOLDEN, folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         yield
@@ -40,7 +41,8 @@ CROPPED_TOO_MUCH = ("clips", "scanned clips", "changing weights")
 
 @pytest.mark.parametrize("name", stored("runs.json", GOLDEN))
 def test_stored_orders_and_states(name, chains):
-    data, run = chains[None][name], stored("runs.json", GOLDEN)[name]
+    data = chains[None][name]
+    run = stored("runs.json", GOLDEN)[name]
     if name in CROPPED_TOO_MUCH:
         assert_continued(data, run)
     else:
@@ -60,7 +62,7 @@ def test_a_stored_gathered_state(name, run):
     data = jobs(Path())[name]
     assert run["state"]["wds_pipeline_state"] == 2
     same = resumed(data, run["state"], 2, num_workers=2)
-    assert [[*map(keys, loader)] for loader in same] == run["rest"]
+    assert [list(map(keys, loader)) for loader in same] == run["rest"]
     if name == "early":
         remaining = sorted(key for rank in run["rest"] for batch in rank for key in batch)
         assert sorted(keys(map(list, resumed(data, run["state"], 3)))) == remaining

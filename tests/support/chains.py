@@ -84,7 +84,8 @@ def chains(root, passes=None):
     def lists(*stages):
         return wds.DataPipeline(wp.walk_index(root / "lists/root.json", passes=passes), *stages)
 
-    survey, records = wp.survey(a()), wp.read_records(RECORD_FIELDS)
+    survey = wp.survey(a())
+    records = wp.read_records(RECORD_FIELDS)
     global_batches = wp.bucket(TABLE, global_batch_size=6)
     return {
         "read_tars": a(),
@@ -119,14 +120,13 @@ def chains(root, passes=None):
             wp.collate(),
         ),
         "stock stages": a(
-            *(
-                wds.select(is_not_third),
-                wds.decode(),
-                wp.shuffle(5),
-                wds.rename(caption="txt"),
-                wds.map(tagged),
-            ),
-            *(wp.bucket(TABLE, 3), wds.map(itemgetter(slice(None)))),
+            wds.select(is_not_third),
+            wds.decode(),
+            wp.shuffle(5),
+            wds.rename(caption="txt"),
+            wds.map(tagged),
+            wp.bucket(TABLE, 3),
+            wds.map(itemgetter(slice(None))),
         ),
         "mix of samples": mix(
             wp.shuffle(6),
@@ -161,8 +161,13 @@ def chains(root, passes=None):
             wp.split(), records, wp.fetch("img_path", concurrency=2), wp.shuffle(4)
         ),
         "shuffled batches": a(
-            *(wp.bucket(TABLE, 3), wp.map_samples(roll), wp.decode_images("random")),
-            *(wds.map(list), wp.shuffle(3), wp.collate(), wp.shuffle(2)),
+            wp.bucket(TABLE, 3),
+            wp.map_samples(roll),
+            wp.decode_images("random"),
+            wds.map(list),
+            wp.shuffle(3),
+            wp.collate(),
+            wp.shuffle(2),
         ),
         "shuffled mix of batches": mix(
             wp.shuffle(3), sources={"a": a(wp.bucket(TABLE, 3)), "b": b(wp.bucket(TABLE, 2))}
@@ -172,12 +177,20 @@ def chains(root, passes=None):
         ),
         "byte ranges": wds.DataPipeline(
             wp.shards(root / "a/001.tar", passes=passes),
-            *(wp.split(byte_ranges=True), wp.read_tars(), wp.map_samples(roll), wp.shuffle(4)),
+            wp.split(byte_ranges=True),
+            wp.read_tars(),
+            wp.map_samples(roll),
+            wp.shuffle(4),
         ),
         "scan": wds.DataPipeline(
             wp.shards(root / "a", passes=passes),
-            *(wp.split(), wp.read_addresses(scan=True), wp.shuffle(9), wp.bucket(TABLE, 3)),
-            *(wp.fetch(concurrency=4), wp.decode_images("random"), wp.collate()),
+            wp.split(),
+            wp.read_addresses(scan=True),
+            wp.shuffle(9),
+            wp.bucket(TABLE, 3),
+            wp.fetch(concurrency=4),
+            wp.decode_images("random"),
+            wp.collate(),
         ),
         "late": addresses(
             "a",
@@ -196,9 +209,30 @@ def chains(root, passes=None):
 
 
 NAMES = (
-    *("read_tars", "gzip", "split after reading", "shuffled shards", "shuffle that fits"),
-    *("shuffle at its byte cap", "bucket", "merged leftovers", "sync", "balanced", "whole job"),
-    *("stock stages", "mix of samples", "mix of batches", "nested mix", "mix of shards"),
-    *("mix of many", "index walk", "fetch before buffers", "late", "late mix"),
-    *("shuffled batches", "shuffled mix of batches", "split batches early", "byte ranges", "scan"),
+    "read_tars",
+    "gzip",
+    "split after reading",
+    "shuffled shards",
+    "shuffle that fits",
+    "shuffle at its byte cap",
+    "bucket",
+    "merged leftovers",
+    "sync",
+    "balanced",
+    "whole job",
+    "stock stages",
+    "mix of samples",
+    "mix of batches",
+    "nested mix",
+    "mix of shards",
+    "mix of many",
+    "index walk",
+    "fetch before buffers",
+    "late",
+    "late mix",
+    "shuffled batches",
+    "shuffled mix of batches",
+    "split batches early",
+    "byte ranges",
+    "scan",
 )

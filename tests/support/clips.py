@@ -81,7 +81,8 @@ def encode(
                 dst_colorspace={1: "ITU709"}.get(tags.get("colorspace")),
                 dst_color_range=tags.get("color_range"),
             )
-            frame.pts, frame.time_base = times[at] if times else at, encoder.time_base
+            frame.pts = times[at] if times else at
+            frame.time_base = encoder.time_base
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
     return output.getvalue()
@@ -93,7 +94,8 @@ def clip_bytes(frames, size=(32, 64), *arguments, **options):
 
 
 def sound_only(container="mp4"):
-    with av.open(output := io.BytesIO(), "w", container) as file:
+    output = io.BytesIO()
+    with av.open(output, "w", container) as file:
         stream = file.add_stream("aac", 8000, layout="mono")
         frame = av.AudioFrame.from_ndarray(np.zeros((1, 4096), np.float32), "fltp", "mono")
         frame.sample_rate = 8000
@@ -103,7 +105,8 @@ def sound_only(container="mp4"):
 
 def joined(parts, container="mpegts"):
     """Copies the packets of these clips into one file."""
-    with av.open(output := io.BytesIO(), "w", container) as file:
+    output = io.BytesIO()
+    with av.open(output, "w", container) as file:
         sources = [av.open(io.BytesIO(part)) for part in parts]
         stream = file.add_stream_from_template(sources[0].streams.video[0])
         for packet in (packet for source in sources for packet in source.demux() if packet.size):
@@ -124,7 +127,8 @@ def plainly_decoded(source, numbers):
     with av.open(source) as file:
         graph = av.filter.Graph()
         steps = ("scale", "flags=bicubic+accurate_rnd+full_chroma_int"), ("format", "rgb24")
-        source, filters = graph.add_buffer(file.streams.video[0]), [graph.add(*s) for s in steps]
+        source = graph.add_buffer(file.streams.video[0])
+        filters = [graph.add(*s) for s in steps]
         graph.link_nodes(source, *filters, graph.add("buffersink")).configure()
         for number, frame in enumerate(file.decode(video=0)):
             if number in numbers:
@@ -139,11 +143,13 @@ def size_of(data, field="mp4"):
 def write_clips(folder, counts, with_sizes=False):
     """Writes shards of images and of 20 fps clips in mp4 and mkv. Returns each key's size."""
     folder.mkdir(parents=True, exist_ok=True)
-    rng, sizes = random.Random(0), {}
+    rng = random.Random(0)
+    sizes = {}
     for shard, samples in enumerate(counts):
         members = []
         for key in (f"v{shard}-{number}" for number in range(samples)):
-            frames, size = rng.choice([1, 12, 24, 24]), rng.choice(SHAPES)
+            frames = rng.choice([1, 12, 24, 24])
+            size = rng.choice(SHAPES)
             field, container = rng.choice([("mp4", "mp4"), ("mp4", "mp4"), ("mkv", "matroska")])
             if frames == 1:
                 members.append((f"{key}.jpg", image_bytes(*size)))
@@ -165,7 +171,8 @@ def clip_chains(root, passes=None):
     def addresses(*stages):
         return wds.DataPipeline(wp.shards(root / "clips", passes=passes), *stages)
 
-    survey, decoding = wp.survey(samples("clips")), wp.decode_videos(crop="random")
+    survey = wp.survey(samples("clips"))
+    decoding = wp.decode_videos(crop="random")
     weights = {"a": [(0, 1), (40, 0)], "clips": [(10, 0), (30, 1)]}
     ramp = wds.DataPipeline(wp.mix({name: samples(name) for name in weights}, weights))
     ramps_survey = wp.survey(ramp, n=60)
@@ -175,12 +182,18 @@ def clip_chains(root, passes=None):
             "clips", wp.bucket(CLIP_TABLE, 2), wp.shuffle(2), decoding, wp.collate(), wp.shuffle(2)
         ),
         "scanned clips": addresses(
-            *(wp.split(), wp.read_addresses(scan=True), wp.bucket(CLIP_TABLE, 2, survey, 6)),
-            *(wp.fetch(concurrency=2), decoding),
+            wp.split(),
+            wp.read_addresses(scan=True),
+            wp.bucket(CLIP_TABLE, 2, survey, 6),
+            wp.fetch(concurrency=2),
+            decoding,
         ),
         "late clips": addresses(
-            *(wp.read_addresses(), wp.bucket(CLIP_TABLE, global_batch_size=2)),
-            *(wp.split_batches(), wp.fetch(concurrency=2), decoding),
+            wp.read_addresses(),
+            wp.bucket(CLIP_TABLE, global_batch_size=2),
+            wp.split_batches(),
+            wp.fetch(concurrency=2),
+            decoding,
         ),
         "levels": samples("a", wp.bucket(LEVELS, 3, wp.survey(samples("a")), 7, max_crop=0.2)),
         "changing weights": ramp.compose(wp.bucket(CLIP_TABLE, 2, ramps_survey, 6)),
@@ -191,6 +204,11 @@ def clip_chains(root, passes=None):
 
 
 CLIP_CHAINS = (
-    *("clips", "held batches of clips", "scanned clips", "late clips", "levels"),
-    *("changing weights", "balanced changing weights"),
+    "clips",
+    "held batches of clips",
+    "scanned clips",
+    "late clips",
+    "levels",
+    "changing weights",
+    "balanced changing weights",
 )

@@ -20,7 +20,8 @@ TABLE = wp.Buckets([(16, 16), (12, 24), (24, 12)])
 
 
 def encoded(image, format="JPEG", **options):
-    image.save(output := io.BytesIO(), format, **options)
+    output = io.BytesIO()
+    image.save(output, format, **options)
     return output.getvalue()
 
 
@@ -56,7 +57,8 @@ def write_shards(folder, counts, shapes=SHAPES, name="s", padding=0):
     `shapes` may be a function of the shard's number.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    rng, keys = random.Random(0), []
+    rng = random.Random(0)
+    keys = []
     for shard, samples in enumerate(counts):
         own = [f"{name}{shard}-{number}" for number in range(samples)]
         choices = shapes(shard) if callable(shapes) else shapes

@@ -32,8 +32,8 @@ LENGTH_FILES = {
     "timm": {
         "_info.json": {
             "splits": {
-                "train": timm_split("train", [*LENGTHS][:4]),
-                "validation": timm_split("validation", [*LENGTHS][4:]),
+                "train": timm_split("train", list(LENGTHS)[:4]),
+                "validation": timm_split("validation", list(LENGTHS)[4:]),
             }
         }
     },

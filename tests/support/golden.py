@@ -54,17 +54,20 @@ def layout(data):
 def endless_run(data, trace=trace):
     run = {"orders": [], "states": []}
     for loader in layout(data):
-        order = take(batches := iter(loader), SAVED_AT)
+        batches = iter(loader)
+        order = take(batches, SAVED_AT)
         run["states"].append(loader.state_dict())
-        run["orders"].append([*map(trace, [*order, *batches])])
+        run["orders"].append(list(map(trace, [*order, *batches])))
     return run
 
 
 def finite_run(data, stops=(1, 3)):
     """Returns each rank's state after `stops` steps, and the keys that all ranks yield later."""
-    states, owed = [], []
+    states = []
+    owed = []
     for loader, stop in zip(ranks(data, 2, num_workers=2), stops, strict=True):
-        take(batches := iter(loader), stop)
+        batches = iter(loader)
+        take(batches, stop)
         assert getgeneratorstate(batches) != GEN_CLOSED, "the epoch is over already"
         states.append(loader.state_dict())
         owed += keys(batches)
@@ -222,7 +225,8 @@ DOCUMENTS = {
 
 def write(folder, write_data, documents):
     folder.mkdir(parents=True, exist_ok=True)
-    if not (path := folder / "data.tar.xz").exists():
+    path = folder / "data.tar.xz"
+    if not path.exists():
         with TemporaryDirectory() as scratch, tarfile.open(path, "w:xz") as archive:
             os.chdir(scratch)
             write_data()
@@ -236,7 +240,8 @@ def write(folder, write_data, documents):
 
 
 if __name__ == "__main__":
-    (folder := Path(sys.argv[1]).resolve()).mkdir(parents=True, exist_ok=True)
+    folder = Path(sys.argv[1]).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "turned.tar").exists():
         (folder / "turned.tar").write_bytes(turned_shard())
     write(folder, write_data, DOCUMENTS)

@@ -34,8 +34,13 @@ from tests.support.processes import ROOT, python, torchrun
 TRACED = ("__key__", "__bucket__", "__fps__", "crop_box", "flipped", "start_seconds", "score")
 # These chains skip, repeat or drop samples depending on which reader gets them.
 DEPEND_ON_LAYOUT = (
-    *("clips", "scanned clips", "levels", "changing weights", "balanced changing weights"),
-    *("latents", "stage with buffers"),
+    "clips",
+    "scanned clips",
+    "levels",
+    "changing weights",
+    "balanced changing weights",
+    "latents",
+    "stage with buffers",
 )
 
 
@@ -79,7 +84,7 @@ def indexed():
     return {
         name: {
             "count": wp.count(HERE / name / "index.json"),
-            "sizes": {s["__key__"]: [*wp.size_of(s, field)] for s in addresses(name)},
+            "sizes": {s["__key__"]: list(wp.size_of(s, field)) for s in addresses(name)},
         }
         for name, field in fields.items()
     }
@@ -122,7 +127,8 @@ def states_for_later_defaults():
     for name, data in (("shared", shared_shard()), ("surveyed", partly_surveyed())):
         runs[name] = run = {"states": [], "rest": []}
         for loader, stop in zip(ranks(data, 2, num_workers=3), (1, 5), strict=True):
-            take(batches := iter(loader), stop)
+            batches = iter(loader)
+            take(batches, stop)
             run["states"].append(loader.state_dict())
             run["rest"].append(keys(batches))
     return runs
@@ -135,13 +141,17 @@ def fading_source():
 
 
 def state_of_a_short_epoch():
-    take(samples := iter(loader := wp.Loader(fading_source(), steps=200)), 10)
+    loader = wp.Loader(fading_source(), steps=200)
+    samples = iter(loader)
+    take(samples, 10)
     return {"state": loader.state_dict(), "rest": keys(samples)}
 
 
 def state_with_seeded_globals():
     data = samples_of(HERE / "a", wp.map_samples(roll, seed_globals=True), passes=1)
-    take(samples := iter(loader := wp.Loader(data)), 10)
+    loader = wp.Loader(data)
+    samples = iter(loader)
+    take(samples, 10)
     return {"state": loader.state_dict(), "rest": keys(samples)}
 
 

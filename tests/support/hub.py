@@ -14,7 +14,8 @@ class Cdn(Files):
 
     def __init__(self, folder, methods=("GET", "HEAD"), **behaviour):
         super().__init__(folder, **behaviour)
-        self.methods, self.signed = methods, {}
+        self.methods = methods
+        self.signed = {}
 
     def sign(self, name, request):
         query = f"name=UTF-8%27%27a%2Fb&Signature=secret%7E{time.monotonic_ns()}"
@@ -102,13 +103,15 @@ class Hub(Redirector):
             self.used += 1
             if self.used - 1 == self.quota:
                 self.closed_until = time.monotonic() + 1
-            if is_over := time.monotonic() < self.closed_until:
+            is_over = time.monotonic() < self.closed_until
+            if is_over:
                 self.used, self.refused = 0, self.refused + 1
             return is_over
 
     def _tree(self, root, folder, url):
         query = dict(parse_qsl(url.query))
-        deep, start = query.get("recursive", "").lower() == "true", int(query.get("cursor", 0))
+        deep = query.get("recursive", "").lower() == "true"
+        start = int(query.get("cursor", 0))
         paths = sorted(folder.glob("**/*" if deep else "*"))
         page = [
             {

@@ -37,11 +37,13 @@ def png(values):
 def write_samples(folder, counts, members_of):
     """Writes shards, and returns the keys. `members_of(number, size)` makes a sample's members."""
     folder.mkdir(parents=True, exist_ok=True)
-    rng, keys = random.Random(0), []
+    rng = random.Random(0)
+    keys = []
     for shard, count in enumerate(counts):
         members = []
         for number in range(len(keys), len(keys) + count):
-            keys.append(key := f"{folder.name}-{number}")
+            key = f"{folder.name}-{number}"
+            keys.append(key)
             fields = members_of(number, rng.choice(SHAPES)) | {"txt": key.encode()}
             members += [(f"{key}.{name}", data) for name, data in fields.items()]
         (folder / f"{shard:03}.tar").write_bytes(tar_bytes(members))
@@ -66,7 +68,8 @@ def write_loose_pairs(folder, count):
 
 
 def saved(save, *arguments, **named):
-    save(file := io.BytesIO(), *arguments, **named)
+    file = io.BytesIO()
+    save(file, *arguments, **named)
     return file.getvalue()
 
 
@@ -110,59 +113,105 @@ def job_chains(root, passes=None):
     kohya = wp.files(root / "kohya/img", passes=passes, kohya_repeats=True)
     scores = wp.join(root / "scores/{shard}.parquet", missing="drop")
     pack = wp.batch(40, tokens, buffer=5)
-    exact, size, tensors = wp.Buckets.exact(), {"size": "latent.npy"}, wp.decode_tensors()
+    exact = wp.Buckets.exact()
+    size = {"size": "latent.npy"}
+    tensors = wp.decode_tensors()
     survey = wp.survey(samples("latents"), 60, **size)
     return {
         "latents": samples(
-            *("latents", wp.bucket(exact, 3, survey, 12, **size), tensors, wp.collate())
+            "latents", wp.bucket(exact, 3, survey, 12, **size), tensors, wp.collate()
         ),
         "latents in buffers": samples(
-            *("latents", tensors, wp.shuffle(4), wp.bucket(exact, 2, **size), wp.collate()),
+            "latents",
+            tensors,
+            wp.shuffle(4),
+            wp.bucket(exact, 2, **size),
+            wp.collate(),
             wp.shuffle(2),
         ),
         "late latents": addresses(
-            *("latents", wp.bucket(exact, global_batch_size=6, **size), wp.split_batches()),
-            *(wp.fetch(concurrency=4), tensors),
+            "latents",
+            wp.bucket(exact, global_batch_size=6, **size),
+            wp.split_batches(),
+            wp.fetch(concurrency=4),
+            tensors,
         ),
         "pairs": samples("pairs", wp.bucket(TABLE, 3, size="jpg"), pairs, wp.shuffle(2)),
         "late pairs": addresses(
-            *("pairs", wp.bucket(TABLE, global_batch_size=6, size="jpg"), wp.split_batches()),
-            *(wp.fetch(concurrency=4), pairs, wp.collate()),
+            "pairs",
+            wp.bucket(TABLE, global_batch_size=6, size="jpg"),
+            wp.split_batches(),
+            wp.fetch(concurrency=4),
+            pairs,
+            wp.collate(),
         ),
         "loose pairs": wds.DataPipeline(
-            *(wp.shards(root / "pairs/list.csv", passes=passes), wp.split(), wp.read_records()),
-            *(wp.fetch(["image", "mask"], concurrency=2), wp.shuffle(3), wp.batch(2), pairs),
+            wp.shards(root / "pairs/list.csv", passes=passes),
+            wp.split(),
+            wp.read_records(),
+            wp.fetch(["image", "mask"], concurrency=2),
+            wp.shuffle(3),
+            wp.batch(2),
+            pairs,
         ),
         "random resized crops": samples(
-            *("a", wp.decode_images("random", size=8, scale=(0.2, 1), flip=0.5), wp.shuffle(4)),
-            *(wp.batch(3), wp.collate(), wp.shuffle(2)),
+            "a",
+            wp.decode_images("random", size=8, scale=(0.2, 1), flip=0.5),
+            wp.shuffle(4),
+            wp.batch(3),
+            wp.collate(),
+            wp.shuffle(2),
         ),
         "late batches": addresses(
             "a", wp.shuffle(5), wp.batch(6, drop_last=True), wp.split_batches(), wp.fetch()
         ),
         "packed": samples(
-            *("a", wp.shuffle(4), wp.batch(15, tokens, buffer=4), wp.decode_images(size=TABLE)),
-            *(wp.collate(stack=False), wp.shuffle(2)),
+            "a",
+            wp.shuffle(4),
+            wp.batch(15, tokens, buffer=4),
+            wp.decode_images(size=TABLE),
+            wp.collate(stack=False),
+            wp.shuffle(2),
         ),
         "files": wds.DataPipeline(
-            *(kohya, wp.split(), wp.shuffle(3), wp.fetch(concurrency=2), wp.bucket(TABLE, 2)),
-            *(wp.decode_images("random"), wp.collate(["image", "txt"]), wp.shuffle(2)),
+            kohya,
+            wp.split(),
+            wp.shuffle(3),
+            wp.fetch(concurrency=2),
+            wp.bucket(TABLE, 2),
+            wp.decode_images("random"),
+            wp.collate(["image", "txt"]),
+            wp.shuffle(2),
         ),
         "late files": wds.DataPipeline(
-            *(kohya, wp.batch(4, drop_last=True), wp.split_batches(), wp.fetch(concurrency=2))
+            kohya, wp.batch(4, drop_last=True), wp.split_batches(), wp.fetch(concurrency=2)
         ),
         "parquet": wds.DataPipeline(
-            *(wp.shards(root / "hub", passes=passes), wp.split(), wp.read_records()),
-            *(wp.shuffle(9, max_bytes=5000), wp.bucket(TABLE, 2), wp.decode_images("random")),
+            wp.shards(root / "hub", passes=passes),
+            wp.split(),
+            wp.read_records(),
+            wp.shuffle(9, max_bytes=5000),
+            wp.bucket(TABLE, 2),
+            wp.decode_images("random"),
         ),
         "joined samples": samples(
-            *("a", wp.shuffle(4), scores, wp.join(root / "scores/{shard}.tar"), wp.shuffle(4)),
-            *(wp.batch(2), wp.join(root / "scores/all.csv", fields={"new": "txt"}, missing="keep")),
+            "a",
+            wp.shuffle(4),
+            scores,
+            wp.join(root / "scores/{shard}.tar"),
+            wp.shuffle(4),
+            wp.batch(2),
+            wp.join(root / "scores/all.csv", fields={"new": "txt"}, missing="keep"),
             wp.shuffle(2),
         ),
         "late join": addresses(
-            *("a", scores, wp.shuffle(5), wp.bucket(TABLE, global_batch_size=4, drop_last=True)),
-            *(wp.split_batches(), wp.join(root / "scores/{shard}.tar"), wp.fetch(concurrency=4)),
+            "a",
+            scores,
+            wp.shuffle(5),
+            wp.bucket(TABLE, global_batch_size=4, drop_last=True),
+            wp.split_batches(),
+            wp.join(root / "scores/{shard}.tar"),
+            wp.fetch(concurrency=4),
         ),
         "packed addresses": addresses("a", wp.split(), pack, wp.fetch(concurrency=4)),
         "split packed batches": addresses("a", pack, wp.split(), wp.fetch(concurrency=4)),
@@ -173,8 +222,21 @@ def job_chains(root, passes=None):
 
 
 JOB_CHAINS = (
-    *("pairs", "late pairs", "random resized crops", "late batches", "packed", "packed addresses"),
-    *("split packed batches", "mix of packed batches"),
-    *("loose pairs", "latents", "latents in buffers", "late latents"),
-    *("files", "late files", "parquet", "joined samples", "late join"),
+    "pairs",
+    "late pairs",
+    "random resized crops",
+    "late batches",
+    "packed",
+    "packed addresses",
+    "split packed batches",
+    "mix of packed batches",
+    "loose pairs",
+    "latents",
+    "latents in buffers",
+    "late latents",
+    "files",
+    "late files",
+    "parquet",
+    "joined samples",
+    "late join",
 )

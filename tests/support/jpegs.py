@@ -7,8 +7,23 @@ import simplejpeg
 FRAMES = [marker for marker in range(0xC0, 0xD0) if marker not in (0xC4, 0xC8, 0xCC)]
 BASELINE, EXTENDED, PROGRESSIVE, LOSSLESS = FRAMES[:4]
 SAMPLINGS = [
-    *("11", "22", "111111", "211111", "221111", "121111", "411111", "141111", "311111"),
-    *("121212", "221212", "222112", "112222", "421111", "11111111", "22111122", "1111"),
+    "11",
+    "22",
+    "111111",
+    "211111",
+    "221111",
+    "121111",
+    "411111",
+    "141111",
+    "311111",
+    "121212",
+    "221212",
+    "222112",
+    "112222",
+    "421111",
+    "11111111",
+    "22111122",
+    "1111",
 ]
 
 
@@ -22,14 +37,17 @@ def flat_jpeg(frame, sampling="111111", size=(512, 512), bits=8):
     With Huffman coding the image is mid grey: each table has one code, a zero bit for "no change".
     An arithmetic decoder accepts any bytes, so it decodes the same scan to some other picture.
     """
-    factors, is_lossless, is_progressive = bytes.fromhex(sampling), frame & 3 == 3, frame & 3 == 2
+    factors = bytes.fromhex(sampling)
+    is_lossless = frame & 3 == 3
+    is_progressive = frame & 3 == 2
     names = b"RGB" if is_lossless and len(factors) == 3 else bytes(range(1, len(factors) + 1))
     components = b"".join(bytes([name, own, 0]) for name, own in zip(names, factors, strict=True))
     one_code = bytes([1, *[0] * 15, 0])
     band = [1, 0, 0] if is_lossless else [0, 0 if is_progressive else 63, 0]
     scan = bytes([len(names), *(byte for name in names for byte in (name, 0)), *band])
 
-    across, down = [f >> 4 for f in factors], [f & 15 for f in factors]
+    across = [f >> 4 for f in factors]
+    down = [f & 15 for f in factors]
     if len(factors) == 1:
         across = down = [1]
     side = 1 if is_lossless else 8
@@ -51,10 +69,12 @@ def flat_jpeg(frame, sampling="111111", size=(512, 512), bits=8):
 
 def decoded_heights(monkeypatch):
     """Returns a list that collects the height of each JPEG that simplejpeg decodes."""
-    heights, decode = [], simplejpeg.decode_jpeg
+    heights = []
+    decode = simplejpeg.decode_jpeg
 
     def noting_the_height(*arguments, **options):
-        heights.append(len(pixels := decode(*arguments, **options)))
+        pixels = decode(*arguments, **options)
+        heights.append(len(pixels))
         return pixels
 
     monkeypatch.setattr(simplejpeg, "decode_jpeg", noting_the_height)

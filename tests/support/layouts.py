@@ -14,7 +14,8 @@ IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 def write_files(folder, files):
     for name, data in files.items():
-        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data.encode() if isinstance(data, str) else data)
     return folder
 
@@ -26,7 +27,8 @@ def jsonl(*records):
 def parquet(table, **options):
     """Returns the bytes of a Parquet file, from a dict of columns, a list of rows or a table."""
     table = pa.Table.from_pylist(table) if isinstance(table, list) else pa.table(table)
-    pq.write_table(table, output := pa.BufferOutputStream(), **options)
+    output = pa.BufferOutputStream()
+    pq.write_table(table, output, **options)
     return output.getvalue().to_pybytes()
 
 
@@ -38,7 +40,8 @@ def write_hub_parquet(folder, counts):
     """Writes a dataset with an Image column, as `push_to_hub` does. Returns the keys."""
     keys = []
     for part, count in enumerate(counts):
-        name, numbers = f"train-{part:05}-of-{len(counts):05}.parquet", range(count)
+        name = f"train-{part:05}-of-{len(counts):05}.parquet"
+        numbers = range(count)
         columns = {
             "image": pa.array([{"bytes": jpeg(n), "path": f"{n}.jpg"} for n in numbers], IMAGE),
             "text": pa.array([f"row {n} of part {part}" for n in numbers], pa.string()),
@@ -58,10 +61,12 @@ def write_img2dataset(folder, counts):
     folder.mkdir(parents=True, exist_ok=True)
     keys = []
     for shard, count in enumerate(counts):
-        rows, successes = [], 0
+        rows = []
+        successes = 0
         with wds.TarWriter(str(folder / f"{shard:05}.tar")) as writer:
             for number in random.Random(shard).sample(range(count), count):
-                key, has_failed = f"{shard:05}{number:04}", number % 5 == 4
+                key = f"{shard:05}{number:04}"
+                has_failed = number % 5 == 4
                 height, width = (None, None) if has_failed else SHAPES[number % len(SHAPES)]
                 row = {"caption": f"alt text {key}", "url": f"http://127.0.0.1:9/{key}", "key": key}
                 row |= {"status": "failed_to_download" if has_failed else "success"}

@@ -27,20 +27,26 @@ def read_mix(folder, sources, descriptors, *schemes):
 
 
 def _source(scheme, port, number):
-    host, proxy = f"http://127.0.0.1:{port}", None
+    host = f"http://127.0.0.1:{port}"
+    proxy = None
     if number % 4:  # most sources also get their own host name, with the server as the proxy
         host, proxy = f"http://{number}.localhost:{port}", host
     if scheme == "s3":
-        root, storage = "s3:/", storage_at(port, key=f"key-{number}", endpoint_url=host)
+        root = "s3:/"
+        storage = storage_at(port, key=f"key-{number}", endpoint_url=host)
         storage["config_kwargs"] = {"proxies": {"http": proxy}} if proxy else {}
     else:
-        root, storage = host, {"headers": {"Authorization": f"Bearer {number}"}, "proxy": proxy}
+        root = host
+        storage = {"headers": {"Authorization": f"Bearer {number}"}, "proxy": proxy}
     return samples_of(f"{root}/data/{{000..001}}.tar", passes=1, storage=storage | {"deadline": 80})
 
 
 def _measure(scheme, port, sources):
-    process, started = psutil.Process(), time.perf_counter()
-    memory, samples, most = process.memory_info().rss, 0, 0
+    process = psutil.Process()
+    started = time.perf_counter()
+    memory = process.memory_info().rss
+    samples = 0
+    most = 0
     mix = wp.mix({str(number): _source(scheme, port, number) for number in range(sources)})
     for _ in wp.Loader(wds.DataPipeline(mix)):
         samples, most = samples + 1, max(most, process.num_fds())

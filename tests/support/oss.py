@@ -10,7 +10,8 @@ class Oss(Files):
 
     def __init__(self, folder, key):
         super().__init__(folder)
-        self.key, self.violations = key, []
+        self.key = key
+        self.violations = []
         self.storage = {
             "endpoint_url": f"http://localhost:{self.port}",
             "key": key,

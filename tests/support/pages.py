@@ -23,7 +23,8 @@ def programs_in(page):
     _, *sections = re.split(r"^## (.*)", page.read_text(), flags=re.M)
     programs = {}
     for heading, text in zip(sections[::2], sections[1::2], strict=True):
-        if blocks := code_in(text):
+        blocks = code_in(text)
+        if blocks:
             (programs[heading],) = blocks
     assert len(programs) == len(code_in(page.read_text()))
     return programs

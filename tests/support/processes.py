@@ -79,9 +79,21 @@ def results_in(folder, ranks):
 def torchrun(*program, ranks=2, nodes=1, node=0, port=None):
     """Returns the arguments for `python` that run a program under torchrun, on loopback."""
     return [
-        *("-m", "torch.distributed.run", "--nproc-per-node", ranks, "--nnodes", nodes),
-        *("--node-rank", node, "--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"),
-        *("--master-port", port or free_port(), *program),
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        "--nnodes",
+        nodes,
+        "--node-rank",
+        node,
+        "--master-addr",
+        "127.0.0.1",
+        "--local-addr",
+        "127.0.0.1",
+        "--master-port",
+        port or free_port(),
+        *program,
     ]
 
 
@@ -94,7 +106,8 @@ def _run_forked(arguments, cwd, environments):
 
     arguments = [str(argument) for argument in arguments]
     with ExitStack() as stack:
-        outputs, running = [], {}
+        outputs = []
+        running = {}
         for variables in environments:
             output = Path(stack.enter_context(TemporaryDirectory()))
             outputs.append(output)

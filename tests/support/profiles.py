@@ -36,7 +36,9 @@ def srgb_curve(points=1024):
 
 def profile(channels, tags, kind=b"mntr", connection=b"XYZ "):
     tags = {b"wtpt": xyz(D50)} | tags
-    start, table, body = 132 + 12 * len(tags), b"", b""
+    start = 132 + 12 * len(tags)
+    table = b""
+    body = b""
     for name, tag in tags.items():
         table += name + struct.pack(">II", start + len(body), len(tag))
         body += tag + bytes(-len(tag) % 4)
@@ -61,7 +63,8 @@ def cmyk_profile():
     corners = []
     for c, m, y, k in product((0, 1), repeat=4):
         lightness = (100 - 35 * c - 40 * m - 10 * y) * (1 - k)
-        a, b = (1 - k) * (-30 * c + 55 * m), (1 - k) * (-35 * c + 60 * y)
+        a = (1 - k) * (-30 * c + 55 * m)
+        b = (1 - k) * (-35 * c + 60 * y)
         corners += [round(lightness * 2.55), 128 + a, 128 + b]
     ramp = bytes(range(256))
     table = b"mft1\0\0\0\0" + bytes([4, 3, 2, 0]) + fixed(*np.eye(3).flat)

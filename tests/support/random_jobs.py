@@ -188,23 +188,27 @@ class Builder:
 
     def joined(self, job):
         """Adds a join half of the time. The job must yield the samples of `a` or `b`."""
-        rng, tables = self.rng, self.root / "scores"
+        rng = self.rng
+        tables = self.root / "scores"
         if rng.random() < 0.5:
             return job
         job = job.then(a_shuffle(rng)) if rng.random() < 0.5 else job
         return job.then(wp.join(tables / "{shard}.parquet", missing="keep"))
 
     def mixed(self, make, in_step_only=False):
-        rng, jobs = self.rng, {name: make() for name in "xy"}
-        strategies = ["weighted", "random", "turn"] + ["staggered"] * (not in_step_only)
-        strategy, weight = rng.choice(strategies), rng.choice([1, 2.5, [(0, 1), (20, 4)]])
+        rng = self.rng
+        jobs = {name: make() for name in "xy"}
+        strategies = ["weighted", "random", "turn"]
+        if not in_step_only:
+            strategies.append("staggered")
+        strategy = rng.choice(strategies)
+        weight = rng.choice([1, 2.5, [(0, 1), (20, 4)]])
         on_end = rng.choice(["continue", "continue", "continue", "stop"])
         x, y = jobs.values()
-        first, second = varied(rng, "x", "p"), varied(rng, "y", "q")
-        sources, weights = (
-            {first: x.data, second: y.data},
-            {first: varied(rng, 1, 3), second: weight},
-        )
+        first = varied(rng, "x", "p")
+        second = varied(rng, "y", "q")
+        sources = {first: x.data, second: y.data}
+        weights = {first: varied(rng, 1, 3), second: weight}
         if varied(rng, False, True) and rng.may_omit:
             weights = {first: weight, second: 0}  # a schedule stays, as it limits later choices
             if varied(rng, True, False):
@@ -223,7 +227,8 @@ class Builder:
 
     def samples(self, depth=1):
         """Returns a job that splits early, and yields samples with their bytes."""
-        rng, tars = self.rng, wp.read_tars(interleave=self.rng.choice([1, 2, 4]))
+        rng = self.rng
+        tars = wp.read_tars(interleave=self.rng.choice([1, 2, 4]))
         split = wp.split(byte_ranges=rng.random() < 0.5)
         # Compressed shards and UTF-16 lists cannot be sliced, so they keep the split above.
         slicing = wp.split(byte_ranges=split.byte_ranges, slice_samples=rng.choice([None, 1, 3]))
@@ -250,12 +255,15 @@ class Builder:
             ),
             lambda: self.mixed(self.shards, in_step_only=True).then(split, tars),
         ]
-        mixes = [lambda: self.mixed(lambda: self.samples(depth - 1))] * 3 * bool(depth)
-        return with_sample_stages(rng.choice(ways + mixes)(), rng)
+        if depth:
+            ways += [lambda: self.mixed(lambda: self.samples(depth - 1))] * 3
+        return with_sample_stages(rng.choice(ways)(), rng)
 
     def batches(self, depth=1):
-        rng, job = self.rng, self.samples(depth)
-        size, buffer = varied(rng, rng.randint(1, 4), 2, 3), varied(rng, rng.randint(12, 30), 15)
+        rng = self.rng
+        job = self.samples(depth)
+        size = varied(rng, rng.randint(1, 4), 2, 3)
+        buffer = varied(rng, rng.randint(12, 30), 15)
         way = rng.choice(
             ["full", "full", "drop_last", "sync", "sync", "balanced", "levels", "plain", "packed"]
         )

@@ -17,7 +17,8 @@ def reader_at(data, position, decisions=None):
 
 def readers(data, nodes, ranks_per_node, workers):
     """Returns each reader's stream, ordered by rank and then by worker."""
-    world_size, decisions = nodes * ranks_per_node, decisions_of(data)
+    world_size = nodes * ranks_per_node
+    decisions = decisions_of(data)
     return [
         reader_at(data, Position(rank, world_size, ranks_per_node, worker, workers), decisions)
         for rank in range(world_size)

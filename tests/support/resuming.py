@@ -16,7 +16,8 @@ from tests.support.data import (
 
 def on_layout(data, world_size, steps, states=None, strict=True, workers=0):
     """Returns each rank's items and final state. `steps` may be a function of the rank."""
-    loaders, items = ranks(data, world_size, num_workers=workers), []
+    loaders = ranks(data, world_size, num_workers=workers)
+    items = []
     for rank, loader in enumerate(loaders):
         if states:
             loader.load_state_dict(states, strict)
@@ -27,7 +28,8 @@ def on_layout(data, world_size, steps, states=None, strict=True, workers=0):
 
 def in_phases(*phases):
     """Runs each (chain, ranks, steps) from the states of the one before. Returns all samples."""
-    samples, states = [], None
+    samples = []
+    states = None
     for data, world_size, steps in phases:
         runs, states = on_layout(data, world_size, steps, states, strict=False)
         samples += [sample for run in runs for sample in run]
@@ -47,7 +49,10 @@ def assert_resumes(data, until, every=1, ahead=5, **options):
 
     Most resumes load the previous resume's state. Every third step loads the unbroken run's.
     """
-    unbroken, states, expected, counts = wp.Loader(data, **options), [], [], []
+    unbroken = wp.Loader(data, **options)
+    states = []
+    expected = []
+    counts = []
     stream = epochs(unbroken)
     for _ in range(until + ahead):
         states.append(unbroken.state_dict())
@@ -55,7 +60,8 @@ def assert_resumes(data, until, every=1, ahead=5, **options):
         counts.append(assert_balanced(unbroken))
     state = states[0]
     for step in range(0, until, every):
-        relay, resumed = wp.Loader(data, **options), wp.Loader(data, **options)
+        relay = wp.Loader(data, **options)
+        resumed = wp.Loader(data, **options)
         relay.load_state_dict(json.loads(json.dumps(state if step % 3 else states[step])))
         resumed.load_state_dict(relay.state_dict())
         stream = epochs(resumed)

@@ -21,7 +21,9 @@ class Buckets(Files):
 
     def __init__(self, folder, may_list=True, **behaviour):
         super().__init__(folder, **behaviour)
-        self.may_list, self.listed, self.storage = may_list, [], storage_at(self.port)
+        self.may_list = may_list
+        self.listed = []
+        self.storage = storage_at(self.port)
 
     def answer(self, request):
         url = urlsplit(request.path)
@@ -36,7 +38,8 @@ class Buckets(Files):
         return refusal(403, "AccessDenied") if is_hidden else found
 
     def listing(self, bucket, query):
-        prefix, root = query["prefix"], self.folder / bucket
+        prefix = query["prefix"]
+        root = self.folder / bucket
         if bucket.endswith("--x-s3") and prefix[-1:] not in ("", "/"):
             return refusal(400, "InvalidRequest")
         names = {str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()}
@@ -44,7 +47,8 @@ class Buckets(Files):
         if "delimiter" in query:
             names = {name[: name.find("/", len(prefix)) + 1 or None] for name in names}
         start = int(query.get("continuation-token", 0))
-        self.listed += (page := sorted(names)[start : start + 50])
+        page = sorted(names)[start : start + 50]
+        self.listed += page
         body = "".join(
             f"<CommonPrefixes><Prefix>{name}</Prefix></CommonPrefixes>"
             if name.endswith("/")

@@ -37,10 +37,13 @@ class Server(ThreadingHTTPServer):
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.fault, self.latency, self.bytes_per_second = fault, latency, bytes_per_second
         self.port = self.server_address[1]
-        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.port}"
-        self.requests, self.faults = [], []
+        scheme = "https" if tls else "http"
+        self.url = f"{scheme}://127.0.0.1:{self.port}"
+        self.requests = []
+        self.faults = []
         self.bytes_sent = self.in_flight = self.most_in_flight = 0
-        self.closing, self.lock = threading.Event(), threading.Lock()
+        self.closing = threading.Event()
+        self.lock = threading.Lock()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -88,7 +91,8 @@ class Files(Server):
 
     def __init__(self, folder, ranges=True, **behaviour):
         super().__init__(**behaviour)
-        self.folder, self.ranges = Path(folder), ranges
+        self.folder = Path(folder)
+        self.ranges = ranges
 
     def answer(self, request):
         path = self.folder / unquote(urlsplit(request.path).path).lstrip("/")
@@ -138,7 +142,8 @@ class _Handler(BaseHTTPRequestHandler):
             server.requests.append(request)
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)
-            if fault := server.fault(request):
+            fault = server.fault(request)
+            if fault:
                 server.faults.append(fault)
         time.sleep(server.latency)
         with server.lock:
@@ -186,7 +191,9 @@ class _Handler(BaseHTTPRequestHandler):
                     break
 
     def send(self, body):
-        rate, step, started = self.server.bytes_per_second, 256 << 10, time.monotonic()
+        rate = self.server.bytes_per_second
+        step = 256 << 10
+        started = time.monotonic()
         for at in range(0, len(body), step):
             part = memoryview(body)[at : at + step]
             if rate:

@@ -14,7 +14,8 @@ import pipeline as wp
 from tests.support.data import assert_balanced
 
 SDXL = wp.Buckets.preset("sdxl")
-LANDSCAPE, PORTRAIT = (768, 1344), (1344, 768)
+LANDSCAPE = (768, 1344)
+PORTRAIT = (1344, 768)
 SIX_SHAPES = [(640, 1536), LANDSCAPE, (896, 1152), (1024, 1024), (1152, 896), PORTRAIT]
 
 
@@ -46,7 +47,8 @@ def write_tars(folder, shards, image=png_header, suffix=".tar"):
     for shard, sizes in enumerate(shards):
         with tarfile.open(folder / f"{shard:04}{suffix}", mode) as archive:
             for place, size in enumerate(sizes):
-                data, header = image(*size), tarfile.TarInfo(f"{shard}-{place}.png")
+                data = image(*size)
+                header = tarfile.TarInfo(f"{shard}-{place}.png")
                 header.size = len(data)
                 archive.addfile(header, io.BytesIO(data))
     return [size for sizes in shards for size in sizes]
@@ -119,10 +121,14 @@ def outcome_of(data, sizes, steps, world_size=2, table=SDXL):
     """Runs the first two ranks."""
     nearest = {size: table.nearest(height=size[0], width=size[1]) for size in set(sizes)}
     in_data = Counter(map(nearest.get, sizes))
-    dropped, repeated, errors, buckets = [], [], [], []
+    dropped = []
+    repeated = []
+    errors = []
+    buckets = []
     for rank in range(2):
         loader = wp.Loader(data, steps=steps, rank=rank, world_size=world_size)
-        delivered, order = Counter(), []
+        delivered = Counter()
+        order = []
         for batch in loader:
             order.append(batch[0]["__bucket__"])
             delivered.update(nearest[wp.size_of(sample)] for sample in batch)

@@ -22,10 +22,11 @@ def resumed(data, states, world_size, **options):
 
 
 def assert_reproduced(data, run, trace):
-    fresh, restored = layout(data)[1], layout(data)[1]
+    fresh = layout(data)[1]
+    restored = layout(data)[1]
     restored.load_state_dict(run["states"][1])
-    assert [*map(trace, fresh)] == run["orders"][1]
-    assert [*map(trace, restored)] == run["orders"][1][SAVED_AT:]
+    assert list(map(trace, fresh)) == run["orders"][1]
+    assert list(map(trace, restored)) == run["orders"][1][SAVED_AT:]
     (elastic,) = resumed(data, run["states"], 1, steps=3)
     assert len(list(elastic)) == 3
 
@@ -51,7 +52,8 @@ def assert_delivers(loaders, owed, passes=2):
     """
     before = sum(loader.stats()["dropped"].get("balance", 0) for loader in loaders)
     # The stored keys are joined by spaces, and some have spaces of their own.
-    owed, found = Counter(owed.split()), Counter(" ".join(fresh_keys(map(list, loaders))).split())
+    owed = Counter(owed.split())
+    found = Counter(" ".join(fresh_keys(map(list, loaders))).split())
     stats = [assert_balanced(loader) for loader in loaders]
     assert all(own["held"] == 0 for own in stats)
     assert (owed - found).total() == sum(s["dropped"].get("balance", 0) for s in stats) - before

@@ -14,4 +14,4 @@ benchmarks.workers.timers.install()
 
 def test_the_benchmarks_find_all_that_they_import_and_time():
     pytest.importorskip("cv2")
-    assert {"benchmarks.__main__", "benchmarks.scale.elastic"} < {*python("-c", PROGRAM).split()}
+    assert {"benchmarks.__main__", "benchmarks.scale.elastic"} < set(python("-c", PROGRAM).split())

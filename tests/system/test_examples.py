@@ -66,7 +66,7 @@ def test_images_and_clips_train_together_and_resume(example, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setitem(sys.modules, "common", common)
     assert_unbroken(first | second, 24, import_module("train_video").training_data)
-    shapes = [[*map(int, size.split("x"))] for size, _, _ in (first | second).values()]
+    shapes = [list(map(int, size.split("x"))) for size, _, _ in (first | second).values()]
     assert {frames for frames, _, _ in shapes} == {1, 5, 9}
     assert {height * width > 2000 for _, height, width in shapes} == {False, True}
     before, after = (fmean(loss for _, _, loss in run.values()) for run in (first, second))
@@ -92,7 +92,7 @@ def test_hugging_faces_trainer_resumes_exactly_with_gradient_accumulation(exampl
     second = batches_by_rank()
     seen = {}
     for rank, (before, after) in enumerate(zip(first, second, strict=True)):
-        assert [int(line[1]) for line in after] == sorted([*range(6, 16)] * 2)
+        assert [int(line[1]) for line in after] == sorted(list(range(6, 16)) * 2)
         assert after[:10] == before[10:], "steps 6 to 10 should have the same batches and losses"
         seen |= {(rank, at): line[2:] for at, line in enumerate(before[:10] + after, 1)}
     assert_unbroken(seen, 30)

@@ -97,7 +97,8 @@ def versions(requirements, operator):
 
 def test_the_lowest_pins_equal_the_lower_bounds():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    project, extras = settings["project"], settings["project"]["optional-dependencies"]
+    project = settings["project"]
+    extras = settings["project"]["optional-dependencies"]
     required = settings["build-system"]["requires"] + project["dependencies"]
     pins = re.findall(r"^\S+==\S+", (ROOT / "requirements-lowest.txt").read_text(), re.M)
     assert versions(pins, "==") == versions(required + extras["parquet"] + extras["video"], ">=")

@@ -12,7 +12,8 @@ from tests.support.s3 import free_port
 
 
 def test_two_nodes_of_two_ranks(tmp_path):
-    every, port = write_shards(tmp_path / "data", [5, 3, 6, 4, 2]), free_port()
+    every = write_shards(tmp_path / "data", [5, 3, 6, 4, 2])
+    port = free_port()
     program = "-m", "tests.programs.two_nodes", tmp_path, tmp_path / "data"
     with start(*torchrun(*program, nodes=2, node=1, port=port)) as other_node:
         python(*torchrun(*program, nodes=2, node=0, port=port))
@@ -32,7 +33,8 @@ def test_two_nodes_of_two_ranks(tmp_path):
 
 def test_a_job_on_s3_is_killed_and_restarted(tmp_path, folder, s3, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3.storage["endpoint_url"])
-    program = "-m", "tests.programs.preemptible", tmp_path, (url := s3.new_bucket(folder))
+    url = s3.new_bucket(folder)
+    program = "-m", "tests.programs.preemptible", tmp_path, url
     with start(*torchrun(*program, 17), stdout=subprocess.PIPE) as launcher:
         assert "hanging" in launcher.stdout.readline()
         for process in [psutil.Process(launcher.pid), *psutil.Process(launcher.pid).children(True)]:
