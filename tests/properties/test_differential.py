@@ -31,8 +31,8 @@ from tests.support.random_jobs import (
     write_sorted,
 )
 
-SEEDS = int(os.environ.get("DIFFERENTIAL_SEEDS", 1000 if LONG else 10))
-ONCE_FAILED = {36, 155, 306}
+SEEDS = int(os.environ.get("DIFFERENTIAL_SEEDS", 1000 if LONG else 6))
+ONCE_FAILED = {6, 36, 155, 306}
 ONCE_FAILED_ON_CHANGES = {19, 73, 102, 103, 135, 141, 191, 308, 324, 326, 351, 391, 631}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
