@@ -27,6 +27,7 @@ from tests.support.data import (
     write_index,
 )
 from tests.support.jobs import latent, npy, pt, saved, source, write_samples
+from tests.support.processes import python
 from tests.support.servers import Files
 from tests.support.versions import needs_pt
 
@@ -82,6 +83,17 @@ def test_safetensors_come_out_as_the_library_loads_them():
     assert found.keys() == {*tensors, "none", "one"} and found["none"].shape == (0, 2)
     for name, expected in (tensors | {"one": torch.tensor(2.5)}).items():
         assert_same(found[name], expected)
+
+
+def test_safetensors_keep_the_order_of_their_header():
+    names = list("qwertyui")
+    data = described(**{name: ([8], [8 * n, 8 * n + 8]) for n, name in enumerate(names)})
+    assert list(decoded("safetensors", data)) == names
+
+
+def test_measuring_needs_no_torch():
+    program = "import sys, pipeline.media.description; print('torch' in sys.modules)"
+    assert python("-c", program).strip() == "False"
 
 
 @needs_pt

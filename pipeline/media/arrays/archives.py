@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
-import torch
-
 from pipeline.base.errors import BrokenSample, PipelineError
 from pipeline.base.limits import MEMBER_BYTES, VALUE_BYTES, check_expansion
 from pipeline.media.arrays import npy
@@ -42,7 +40,8 @@ def _read(archive: ZipFile, member: ZipInfo) -> bytes:
 
 
 def npz_members(data: bytes) -> Iterator[tuple[str, bytes]]:
-    archive, memory, of_text = _opened(data), 0, 0
+    archive = _opened(data)
+    memory = of_text = 0
     for member in archive.infolist():
         with archive.open(member) as file:
             start = file.read(npy.START_BYTES)
@@ -61,6 +60,8 @@ def load_npz(data: bytes) -> dict[str, Any]:
 
 
 def load_pt(data: bytes) -> Any:
+    import torch
+
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 6):
         raise PipelineError(
             f"A pt file can run code in torch {torch.__version__}, even in its weights-only loader "
@@ -111,9 +112,12 @@ class _PlainCopy:
     """
 
     def __init__(self) -> None:
-        self._bytes, self._most = 0, MEMBER_BYTES.value
+        self._bytes = 0
+        self._most = MEMBER_BYTES.value
 
     def of(self, value: Any) -> Any:
+        import torch
+
         is_tensor = isinstance(value, torch.Tensor)
         self._bytes += _BYTES_OF_A_VALUE + (value.nbytes if is_tensor else 0)
         if self._bytes > self._most:

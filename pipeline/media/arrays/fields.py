@@ -1,5 +1,8 @@
 """Loads the tensors in a sample's field, and finds their height and width."""
 
+import json
+import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -7,19 +10,62 @@ from typing import Any
 from pipeline.base.errors import BrokenSample, PipelineError
 from pipeline.base.limits import HEADER_BYTES
 from pipeline.base.sample import field_extension
-from pipeline.media.arrays import archives, npy, safetensors
+from pipeline.media.arrays import archives, npy
 from pipeline.media.shape import AmbiguousSize, Shape
 
 Dimensions = tuple[int, ...]
 
+
+def _safetensors_header_length(start: bytes) -> int:
+    return 8 + int.from_bytes(start[:8], "little")
+
+
+def _safetensors_shapes(start: bytes, file_bytes: int) -> dict[str, Dimensions]:
+    """Reads the shapes from the header alone, which the safetensors library cannot do.
+
+    Raises if the header is invalid, or claims more than the file has.
+    """
+    end = _safetensors_header_length(start)
+    if start[8:9] != b"{":
+        raise ValueError("it does not begin with a safetensors header")
+    if end > file_bytes:
+        raise ValueError(f"it claims a header of {end:,} bytes, and has {file_bytes:,} in all")
+    HEADER_BYTES.check(end, "the bytes of its header", BrokenSample)
+    tensors = json.loads(start[8:end])
+    tensors.pop("__metadata__", None)
+    used = 0
+    for tensor in sorted(tensors.values(), key=lambda tensor: tensor["data_offsets"]):
+        shape = tuple(tensor["shape"])
+        first, stop = tensor["data_offsets"]
+        digits = re.search(r"\d+", tensor["dtype"])  # as in F32 and F8_E4M3. BOOL has none.
+        bits = int(digits[0]) if digits else 8
+        are_counts = all(type(number) is int and number >= 0 for number in (*shape, first, stop))
+        if not are_counts or math.prod(shape) * bits != 8 * (stop - first):
+            raise ValueError(f"its header claims the shape {shape} for {stop - first:,} bytes")
+        if first != used:
+            raise ValueError("its tensors overlap, or have gaps between them")
+        used = stop
+    if end + used != file_bytes:
+        raise ValueError(f"its header claims {end + used:,} bytes, and it has {file_bytes:,}")
+    return {name: tuple(tensor["shape"]) for name, tensor in tensors.items()}
+
+
+def _load_safetensors(data: bytes) -> dict[str, Any]:
+    import safetensors.torch
+
+    names = _safetensors_shapes(data, len(data))
+    tensors = safetensors.torch.load(data)
+    return {name: tensors[name] for name in names}  # the library's order differs from run to run
+
+
 _LOADERS: dict[str, Callable[[bytes], Any]] = {
     "npy": npy.load,
     "npz": archives.load_npz,
-    "safetensors": safetensors.load,
+    "safetensors": _load_safetensors,
     "pt": archives.load_pt,
     "pth": archives.load_pt,
 }
-_HEADER_LENGTHS = {"npy": npy.header_length, "safetensors": safetensors.header_length}
+_HEADER_LENGTHS = {"npy": npy.header_length, "safetensors": _safetensors_header_length}
 EXTENSIONS = frozenset(_LOADERS)
 ARCHIVES = EXTENSIONS - set(_HEADER_LENGTHS)
 
@@ -32,7 +78,7 @@ class Tensors(dict[str, Any]):
         return dict, (dict(self),)
 
 
-class Head(bytes):
+class _SkimmedArray(bytes):
     """An array file's header, used in place of the file where only the array's size is needed."""
 
     file_bytes: int  # the length of the whole file
@@ -44,9 +90,11 @@ def skim(field: str, read: Callable[[int, int], bytes], start: bytes, size: int)
     if extension in ARCHIVES:
         return start
     length = _HEADER_LENGTHS[extension](start)
-    head = Head(read(0, length) if len(start) < length <= HEADER_BYTES.value else start)
-    head.file_bytes = size
-    return head
+    if len(start) < length <= HEADER_BYTES.value:
+        start = read(0, length)
+    skimmed = _SkimmedArray(start)
+    skimmed.file_bytes = size
+    return skimmed
 
 
 @contextmanager
@@ -65,8 +113,9 @@ def tensors_in(field: str, data: bytes) -> Any:
 
 
 def _marked(value: Any) -> Any:
-    is_dict = isinstance(value, dict)
-    return Tensors({name: _marked(own) for name, own in value.items()}) if is_dict else value
+    if not isinstance(value, dict):
+        return value
+    return Tensors({name: _marked(own) for name, own in value.items()})
 
 
 def measure(field: str, value: Any) -> Shape:
@@ -84,9 +133,10 @@ def measure(field: str, value: Any) -> Shape:
             f"Cannot find a single height and width in {field}, whose shapes are {shapes}. Put "
             "decode_tensors() first, and pass a function as size=."
         )
-    *frames, height, width = size = sizes.pop()
+    size = sizes.pop()
     if not all(size):
         raise BrokenSample(f"its {field} is empty")
+    *frames, height, width = size
     if frames and frames != [1]:
         return Shape(height, width, frames[0], is_clip=True)
     return Shape(height, width)
@@ -101,11 +151,12 @@ def _without_batch(shape: Dimensions) -> Dimensions:
 def _shapes_in(field: str, value: Any) -> dict[str, Dimensions]:
     if not isinstance(value, bytes):
         return dict(_shapes_of_loaded(field, value))
-    length, kind = getattr(value, "file_bytes", len(value)), field_extension(field)
+    length = getattr(value, "file_bytes", len(value))
+    kind = field_extension(field)
     if kind == "npy":
         return {field: npy.header_of(value, length).shape}
     if kind == "safetensors":
-        return {name: entry.shape for name, entry in safetensors.header_of(value, length).items()}
+        return _safetensors_shapes(value, length)
     if kind == "npz":
         members = archives.npz_members(value)
         return {name: npy.header_of(data, len(data)).shape for name, data in members}

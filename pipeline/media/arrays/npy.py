@@ -8,7 +8,6 @@ from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import MEMBER_BYTES, VALUE_BYTES
@@ -19,7 +18,7 @@ MOST_HEADER = 1 << 16
 _BFLOAT16 = np.dtype("V2")  # NumPy has no bfloat16, so JAX and ml_dtypes save it as this type
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     shape: tuple[int, ...]
     is_fortran: bool
     dtype: np.dtype[Any]
@@ -39,14 +38,15 @@ def header_length(start: bytes) -> int:
     return 8 + width + int.from_bytes(start[8 : 8 + width], "little")
 
 
-def header_of(start: bytes, file_bytes: int) -> Header:
+def header_of(start: bytes, file_bytes: int) -> NpyHeader:
     """Parses the header in `start`. Raises ValueError if it claims more data than the file has."""
     if not start.startswith(MAGIC):
         raise ValueError("it does not begin with an npy header")
     header = _parsed(start[: min(header_length(start), MOST_HEADER)])
     if header.dtype.hasobject:
         raise ValueError("it holds Python objects, and those are never unpickled")
-    claimed, held = math.prod(header.shape) * header.dtype.itemsize, file_bytes - header.length
+    claimed = math.prod(header.shape) * header.dtype.itemsize
+    held = file_bytes - header.length
     if claimed > held or min(header.shape, default=0) < 0:
         raise ValueError(
             f"its header claims the shape {header.shape}, or {claimed:,} bytes, and it has {held:,}"
@@ -55,15 +55,20 @@ def header_of(start: bytes, file_bytes: int) -> Header:
 
 
 @lru_cache(maxsize=256)  # NumPy parses a header as Python source, the slowest part of a load
-def _parsed(header: bytes) -> Header:
-    file, npy = io.BytesIO(header), np.lib.format
-    read = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
-    return Header(*read(file), len(header))
+def _parsed(header: bytes) -> NpyHeader:
+    file = io.BytesIO(header)
+    version, _ = np.lib.format.read_magic(file)
+    if version == 1:
+        return NpyHeader(*np.lib.format.read_array_header_1_0(file), len(header))
+    return NpyHeader(*np.lib.format.read_array_header_2_0(file), len(header))
 
 
 def load(data: bytes) -> Any:
     """Returns a tensor. For an array of text, returns a string or nested lists of strings."""
-    shape, is_fortran, dtype, offset = header = header_of(data, len(data))
+    import torch
+
+    header = header_of(data, len(data))
+    shape, is_fortran, dtype, offset = header
     MEMBER_BYTES.check(header.loaded_bytes, "the memory of its values", BrokenSample)
     stored = np.dtype("<i2") if dtype == _BFLOAT16 else dtype
     array = np.ndarray(shape, stored, data, offset, order="F" if is_fortran else "C")
