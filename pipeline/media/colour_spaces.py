@@ -88,7 +88,8 @@ def to_srgb(space: Space, planes: NDArray[np.uint8 | np.uint16]) -> Pixels:
     levels = planes.reshape(3, -1)
     light_by_level = _light_by_level(space, 8 * planes.itemsize)
     peak = _peak(space, light_by_level, levels) if space.curve in ("PQ", "HLG") else None
-    matrix, converted = _matrix_to_srgb(space.primaries), new_pixels(levels.shape)
+    matrix = _matrix_to_srgb(space.primaries)
+    converted = new_pixels(levels.shape)
     for start in range(0, levels.shape[1], _PIXELS_AT_ONCE):
         part = slice(start, start + _PIXELS_AT_ONCE)
         light = matrix @ light_by_level.take(levels[:, part])
@@ -115,7 +116,8 @@ def _dimming(brightness: Floats, peak: float) -> Floats:
     Above the knee, it follows Reinhard's curve. With a peak of 1 that is a straight line.
     """
     brightness = brightness.clip(_KNEE)
-    excess, most = (brightness - _KNEE) / (1 - _KNEE), (peak - _KNEE) / (1 - _KNEE)
+    excess = (brightness - _KNEE) / (1 - _KNEE)
+    most = (peak - _KNEE) / (1 - _KNEE)
     compressed = excess * (1 + excess / most**2) / (1 + excess)
     return np.asarray((_KNEE + (1 - _KNEE) * compressed.clip(max=1)) / brightness)
 
@@ -133,9 +135,8 @@ def _light_by_level(space: Space, bits: int) -> Floats:
         light = ratio ** (1 / 0.1593017578125) * 10_000 / _HDR_WHITE
     elif space.curve == "HLG":
         bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-        light = np.where(signal <= 0.5, signal**2 / 3, bright) * (1000 / _HDR_WHITE) ** (
-            1 / _HLG_GAMMA
-        )
+        scene = np.where(signal <= 0.5, signal**2 / 3, bright)
+        light = scene * (1000 / _HDR_WHITE) ** (1 / _HLG_GAMMA)
     else:
         light = signal ** float(space.curve)
     return np.asarray(light, np.float32)

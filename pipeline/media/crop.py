@@ -19,6 +19,14 @@ class Framing(NamedTuple):
     is_flipped: bool = False
 
 
+class Turns(NamedTuple):
+    """The steps that make stored pixels upright, in order: two mirrorings and a transposition."""
+
+    left_right: bool
+    top_bottom: bool
+    transpose: bool
+
+
 class Crop(NamedTuple):
     """A crop: `box` is cut from the upright picture, scaled to `size`, and flipped if asked."""
 
@@ -31,14 +39,16 @@ class Crop(NamedTuple):
     @property
     def top_left(self) -> Size:
         """The crop's offset in the scaled and flipped picture, as SDXL's conditioning takes it."""
-        (height, width), (left, top, right, bottom) = self.size, self.box
+        height, width = self.size
+        left, top, right, bottom = self.box
         margin = self.original_size[1] - right if self.is_flipped else left
         return round(top * height / (bottom - top)), round(margin * width / (right - left))
 
 
 def crop_of(original_size: Size, size: Size | None, framing: Framing) -> Crop:
     """Returns the crop that fills `size`. With no size, the output has the original size."""
-    (height, width), size = original_size, size or original_size
+    height, width = original_size
+    size = size or original_size
     scale = min(height / size[0], width / size[1]) * math.sqrt(framing.area)
     rows, columns = (max(1, round(side * scale)) for side in size)
     top = min(height - rows, int((height - rows + 1) * framing.down))
@@ -76,8 +86,9 @@ def aligned(box: Box, size: Size, factor: int) -> Box:
         first = min(round(start / factor), side // factor - length)
         return first * factor, (first + length) * factor
 
-    left, right = span(box[0], box[2], size[1])
-    top, bottom = span(box[1], box[3], size[0])
+    left, top, right, bottom = box
+    left, right = span(left, right, size[1])
+    top, bottom = span(top, bottom, size[0])
     return left, top, right, bottom
 
 
@@ -93,12 +104,11 @@ def in_proportion(box: Box, size: Size, other: Size) -> Region:
     return left, top, right, bottom
 
 
-def turns(orientation: int, is_flipped: bool) -> tuple[bool, bool, bool]:
-    """Whether to mirror left-right, mirror top-bottom and transpose the stored pixels."""
+def turns(orientation: int, is_flipped: bool) -> Turns:
     left_right, top_bottom, transpose = TURNS[orientation]
     if transpose:
-        return left_right, top_bottom != is_flipped, True
-    return left_right != is_flipped, top_bottom, False
+        return Turns(left_right, top_bottom != is_flipped, True)
+    return Turns(left_right != is_flipped, top_bottom, False)
 
 
 def stored_box(upright: Box, stored_size: Size, orientation: int) -> Box:
@@ -110,7 +120,8 @@ def upright_box(stored: Box, stored_size: Size, orientation: int) -> Box:
 
 
 def _transposed(box: Box, orientation: int) -> Box:
-    return (box[1], box[0], box[3], box[2]) if TURNS[orientation][2] else box
+    left, top, right, bottom = box
+    return (top, left, bottom, right) if orientation > 4 else box
 
 
 def _mirrored(box: Box, size: Size, orientation: int) -> Box:

@@ -42,7 +42,8 @@ def resize_into(
         # torch's filter sees no pixels outside the crop. Cut them off, so that the kernel matches.
         pixels = inside(pixels, region)
         region = 0, 0, pixels.shape[1], pixels.shape[0]
-    (left, top, right, bottom), (_, height, width) = region, planes.shape
+    left, top, right, bottom = region
+    _, height, width = planes.shape
     suits_kernel = max((bottom - top) / height, (right - left) / width) <= _MOST_REDUCTION
     method = kernel if kernel and suits_kernel else _with_torch
     method(pixels, region, planes, left_right, top_bottom)

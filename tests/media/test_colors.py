@@ -12,7 +12,7 @@ from PIL import Image, ImageCms, features
 
 import pipeline as wp
 from pipeline.media import resize
-from pipeline.media.image import icc
+from pipeline.media.image import colour_tags
 from tests.support import profiles
 from tests.support.data import encoded
 from tests.support.images import decoded, gradient, pixels, source
@@ -184,8 +184,8 @@ def test_hdr_and_wide_gamut_stills(format):
 def test_an_srgb_profile_is_examined_once_and_converts_nothing(monkeypatch, profile):
     picture = gradient(40, 56).convert("L" if b"GRAY" in profile else "RGB")
     assert_unchanged(encoded(picture, icc_profile=profile))
-    monkeypatch.setattr(icc, "ImageCms", None)
-    monkeypatch.setattr(icc, "to_srgb", None)
+    monkeypatch.setattr(colour_tags, "ImageCms", None)
+    monkeypatch.setattr(colour_tags, "_transformed", None)
     for format in ("JPEG", "PNG", "TIFF"):
         assert_unchanged(encoded(picture, format, icc_profile=profile))
 
@@ -240,5 +240,5 @@ def test_floating_point_tables_are_never_unpacked():
 
 def test_only_so_many_transforms_are_kept():
     for number in range(70):
-        assert icc.transform_for(profiles.grey_profile(gamma(1 + number / 256)))
-    assert len(icc._transforms) <= 64
+        assert colour_tags.transform_for(profiles.grey_profile(gamma(1 + number / 256)))
+    assert len(colour_tags._transforms) <= 64

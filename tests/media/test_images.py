@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageOps
 import pipeline as wp
 from benchmarks import data as photos
 from pipeline.media import resize
-from pipeline.media.image import scaled_decoding, webp
+from pipeline.media.image import jpeg, webp
 from tests.support.data import TABLE, assert_balanced, encoded, image_bytes, keys, take
 from tests.support.images import decoded, gradient, pixels, source
 from tests.support.jpegs import (
@@ -197,7 +197,7 @@ def test_a_guess_at_the_scale_never_moves_the_crop(monkeypatch, name):
     image = photos.jpeg(name, 300_000, 0.7)[0]
 
     def boxes(guess):
-        monkeypatch.setattr(scaled_decoding, "_is_likely_to_blur", lambda *_: guess)
+        monkeypatch.setattr(jpeg, "_is_likely_to_blur", lambda *_: guess)
         samples = [
             decoded(image, wp.Buckets([(side, side)]), crop="random", seed=side, scale=scale)
             for side in range(40, 230, 27)

@@ -16,7 +16,7 @@ from pipeline.cli.inspect.reading import Findings
 from pipeline.formats.indexes.index import Entry, Index
 from pipeline.media.crop import Framing
 from pipeline.media.kinds import IMAGE, VIDEO
-from pipeline.media.video.decoding import decode_chosen
+from pipeline.media.video.decoding import decode
 from pipeline.media.video.track import Track, why_no_pyav
 from pipeline.stages.sources.tree import Listing
 from pipeline.stages.sources.walk import WalkStage
@@ -92,7 +92,7 @@ def _with_strip(sample: Sample) -> Sample | None:
     size = sample[BUCKET][-2:]
     height, width = (max(1, side * THUMBNAIL_SIDE // max(size)) for side in size)
     try:
-        clip = decode_chosen(sample["clip.mp4"], _evenly_spaced_frames, (height, width), Framing())
+        clip = decode(sample["clip.mp4"], _evenly_spaced_frames, (height, width), Framing())
     except wp.BrokenSample:
         return None
     frames = clip.video.unbind(1)

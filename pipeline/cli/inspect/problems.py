@@ -64,7 +64,9 @@ def complaints_about(sample: Sample, decode_pixels: bool) -> Iterator[str]:
         yield f"it has several clips, {clips}, so decode_videos() needs field="
     for field in clips if decode_pixels else ():
         try:
-            decoding.decode(sample[field], decoding.Window(1, None, 1.0), (16, 16), Framing())
+            decoding.decode(
+                sample[field], decoding.Excerpt(1, None, 1.0).choose, (16, 16), Framing()
+            )
         except (BrokenSample, NeedsPyAV) as error:
             yield str(error)
     for field in images if decode_pixels else ():

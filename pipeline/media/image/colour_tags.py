@@ -1,14 +1,23 @@
-"""Finds what an image file says about its colours, and chooses the conversion to sRGB."""
+"""Finds what an image file says about its colours, and converts them to sRGB.
 
+Little CMS converts from an ICC profile, and `colour_spaces` from primaries and a curve.
+"""
+
+import hashlib
+import io
 import struct
 import zlib
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
+
+import numpy as np
+from PIL import Image, ImageCms
+from PIL.ImageCms import ImageCmsTransform
 
 from pipeline.media import colour_spaces
 from pipeline.media.colour_spaces import Space, from_code_points, from_png_chunks
-from pipeline.media.image import icc
 from pipeline.media.image.header import JPEG, PNG, START_OF_SCAN, colour_chunks
 from pipeline.media.resize import Pixels
 
@@ -18,6 +27,12 @@ Conversion = Callable[[Pixels], Pixels]
 _ICC_IN_JPEG = b"ICC_PROFILE\0"
 # As in browsers, a profile that was made for other channels is ignored. An RGB profile suits grey.
 _PROFILE_MODES = {"L": ("L", "RGB"), "P": ("RGB",), "RGB": ("RGB",), "CMYK": ("CMYK",)}
+_MODES = {b"GRAY": "L", b"RGB ": "RGB", b"CMYK": "CMYK"}
+# The largest profiles in use, for printing, have under 4 MB. libpng ignores those over this size.
+_MOST_PROFILE_BYTES = 8_000_000
+_TAG_TABLE_END = 132 + 12 * 100  # Little CMS reads at most 100 tags
+_MOST_TRANSFORMS = 64
+_transforms: dict[bytes, ImageCmsTransform | None] = {}  # by the profile's digest
 
 
 def conversion_for(data: bytes, mode: str, profile: Any = None) -> Conversion | None:
@@ -33,16 +48,17 @@ def conversion_for(data: bytes, mode: str, profile: Any = None) -> Conversion | 
     else:
         stated = profile or _in_avif(data)
     if isinstance(stated, bytes):
-        transform = icc.transform_for(stated)
+        transform = transform_for(stated)
         if transform and transform.input_mode in _PROFILE_MODES[mode]:
-            return partial(icc.to_srgb, transform)
+            return partial(_transformed, transform)
     elif isinstance(stated, Space) and stated != Space():
         return partial(colour_spaces.to_srgb, stated)
     return None
 
 
 def _in_jpeg(data: bytes) -> bytes | None:
-    at, parts = 2, []
+    at = 2
+    parts = []
     while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != START_OF_SCAN:
         if data[at + 1] == 0xFF:  # padding
             at += 1
@@ -64,7 +80,7 @@ def _in_png(data: bytes) -> bytes | Space | None:
     if b"iCCP" in chunks:
         packed = chunks[b"iCCP"].partition(b"\0")[2][1:]  # after the name and the method
         try:
-            return zlib.decompressobj().decompress(packed, icc.MOST_BYTES + 1)
+            return zlib.decompressobj().decompress(packed, _MOST_PROFILE_BYTES + 1)
         except zlib.error:
             pass
     if b"sRGB" in chunks:
@@ -88,3 +104,50 @@ def _in_avif(data: bytes) -> Space | None:
     end = properties - 4 + int.from_bytes(data[properties - 4 : properties], "big")
     at = data.find(b"colrnclx", properties, min(end, len(data) - 4))
     return None if at < 0 else from_code_points(*struct.unpack_from(">HH", data, at + 8))
+
+
+def transform_for(profile: bytes) -> ImageCmsTransform | None:
+    """Returns None if the profile is sRGB. Also if it is damaged, since viewers then ignore it."""
+    digest = hashlib.sha256(profile).digest()
+    try:
+        return _transforms[digest]
+    except KeyError:
+        if len(_transforms) >= _MOST_TRANSFORMS:
+            _transforms.clear()
+        transform = _transforms[digest] = _new_transform(profile)
+        return transform
+
+
+def _new_transform(profile: bytes) -> ImageCmsTransform | None:
+    mode = _MODES.get(profile[16:20])
+    if mode is None or len(profile) > _MOST_PROFILE_BYTES:
+        return None
+    # Hide the optional floating-point tables. Their parts may overlap, so they can unpack to
+    # thousands of times the profile's size.
+    profile = profile[:_TAG_TABLE_END].replace(b"D2B", b"d2b") + profile[_TAG_TABLE_END:]
+    try:
+        srgb = ImageCms.createProfile("sRGB")
+        transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    return None if _changes_nothing(transform) else transform
+
+
+def _changes_nothing(transform: ImageCmsTransform) -> bool:
+    """Recognises sRGB by its effect, as it comes in many profiles that differ in their rounding."""
+    if transform.input_mode == "CMYK":
+        return False
+    colours: list[tuple[int, ...]] = [(level,) * 3 for level in range(256)]
+    if transform.input_mode == "RGB":
+        # Next to a bright channel, a dark one magnifies the rounding. So none of these is dark.
+        colours += product((64, 128, 192, 255), repeat=3)
+    planes = np.array(colours, np.uint8).T[:, None]
+    return bool(np.abs(_transformed(transform, planes).astype(int) - planes).max() <= 2)
+
+
+def _transformed(transform: ImageCmsTransform, planes: Pixels) -> Pixels:
+    """Converts [channels, height, width] to three channels. Grey is read from the first."""
+    mode = transform.input_mode
+    bands = [Image.fromarray(plane) for plane in planes[: Image.getmodebands(mode)]]
+    converted = transform.apply(Image.merge(mode, bands))
+    return np.stack([np.asarray(band) for band in converted.split()])

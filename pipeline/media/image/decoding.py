@@ -1,26 +1,27 @@
 """Decodes an image to upright pixels, cropped and scaled."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
 from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import PIXELS, check_expansion
 from pipeline.base.sample import Size
 from pipeline.media import crop, resize
-from pipeline.media.crop import Crop, Framing, Region
-from pipeline.media.image import mask, scaled_decoding, webp
+from pipeline.media.crop import Crop, Framing, Region, Turns
+from pipeline.media.image import jpeg, webp
 from pipeline.media.image.colour_tags import Conversion, conversion_for
-from pipeline.media.image.deep_grey import as_8_bits, is_deep_grey
-from pipeline.media.image.header import Header, opened, read_header
-from pipeline.media.image.jpeg import reduced
-from pipeline.media.image.scaled_decoding import Scaled
+from pipeline.media.image.header import opened, read_header
 from pipeline.media.resize import Allocate, Pixels, new_pixels
 from pipeline.media.shape import turned
 
 Colour = tuple[int, int, int]
+
+_BITS_PER_SAMPLE, _SAMPLE_FORMAT, _SIGNED = 258, 339, 2  # from TIFF
+_HIGHLIGHTS = 16  # a float image's highlights may be up to this many times as bright as white
 
 
 class Method(NamedTuple):
@@ -43,9 +44,9 @@ def decode(
     method: Method,
     allocate: Allocate = new_pixels,
 ) -> Decoded:
-    header = read_header(data)
-    wanted = crop.crop_of(turned(*header), size, framing)
-    return _cut_out(data, header, wanted, method, allocate, may_move=True)
+    stored, orientation = read_header(data)
+    wanted = crop.crop_of(turned(stored, orientation), size, framing)
+    return _cut_out(data, stored, orientation, wanted, method, allocate, may_move=True)
 
 
 def decode_like(first: Decoded, data: bytes, method: Method, allocate: Allocate) -> torch.Tensor:
@@ -63,42 +64,45 @@ def decode_like(first: Decoded, data: bytes, method: Method, allocate: Allocate)
             f"it is {own} and the first image is {upright}, so the same crop would stretch it. To "
             "crop it separately, give it its own decode_images(field=)"
         )
-    header = Header(stored, orientation)
-    return _cut_out(data, header, first.crop, method, allocate, may_move=False).image
+    return _cut_out(data, stored, orientation, first.crop, method, allocate, may_move=False).image
 
 
 def _cut_out(
-    data: bytes, header: Header, wanted: Crop, method: Method, allocate: Allocate, may_move: bool
+    data: bytes,
+    stored: Size,
+    orientation: int,
+    wanted: Crop,
+    method: Method,
+    allocate: Allocate,
+    may_move: bool,
 ) -> Decoded:
     """Decodes the `wanted` crop of an image.
 
     With `may_move`, the box moves to the nearest whole pixels of a scaled JPEG decode. The result
     holds the box that was used.
     """
-    stored, orientation = header
     PIXELS.check(stored[0] * stored[1], "Its pixels", BrokenSample)
     # Crop and resize in the stored orientation. Rotate last, when there are far fewer pixels.
-    frame, size = (turned(s, orientation) for s in (wanted.original_size, wanted.size))
+    frame = turned(wanted.original_size, orientation)
+    size = turned(wanted.size, orientation)
     box = crop.stored_box(wanted.box, frame, orientation)
     region = crop.in_proportion(box, frame, stored)
     turns = crop.turns(orientation, wanted.is_flipped)
     if method.filter == "nearest":
         _check_memory(data, stored, 1)
-        values = _checked(mask.values_in(data), stored, 1)
-        image = _turned(mask.nearest(values, region, size), turns)
-    else:
-        (pixels, factor, grid), conversion = _pixels(data, stored, region, size, method)
-        if may_move:
-            region = box = crop.aligned(box, stored, grid)
-            wanted = wanted._replace(box=crop.upright_box(box, stored, orientation))
-        _checked(pixels, stored, factor)
-        region = crop.reduced_region(region, factor)
-        planes = allocate((3, *wanted.size))
-        resized = _bicubic(pixels, region, turns, planes)
-        if conversion:  # last, when there are the fewest pixels
-            planes[...] = conversion(resized)
-        image = torch.from_numpy(planes)
-    return Decoded(image, wanted, orientation)
+        values = _stored_values(data)
+        _check_size(values, stored, 1)
+        return Decoded(_nearest(values, region, size, turns), wanted, orientation)
+    scaled, conversion = _pixels(data, stored, region, size, method)
+    if may_move:
+        region = box = crop.aligned(box, stored, scaled.grid)
+        wanted = wanted._replace(box=crop.upright_box(box, stored, orientation))
+    _check_size(scaled.pixels, stored, scaled.factor)
+    planes = allocate((3, *wanted.size))
+    resized = _bicubic(scaled.pixels, crop.reduced_region(region, scaled.factor), turns, planes)
+    if conversion:  # last, when there are the fewest pixels
+        planes[...] = conversion(resized)
+    return Decoded(torch.from_numpy(planes), wanted, orientation)
 
 
 def _check_memory(data: bytes, stored: Size, channels: int) -> None:
@@ -106,40 +110,39 @@ def _check_memory(data: bytes, stored: Size, channels: int) -> None:
     check_expansion(memory, len(data), "The memory for its pixels", BrokenSample)
 
 
-def _checked(pixels: Pixels, stored: Size, factor: int) -> Pixels:
-    if pixels.shape[:2] != reduced(stored, factor):
+def _check_size(pixels: Pixels, stored: Size, factor: int) -> None:
+    if pixels.shape[:2] != jpeg.reduced(stored, factor):
         raise BrokenSample(f"its header says {stored}, but it decodes to {pixels.shape[:2]}")
-    return pixels
 
 
 def _pixels(
     data: bytes, stored: Size, region: Region, size: Size, method: Method
-) -> tuple[Scaled, Conversion | None]:
+) -> tuple[jpeg.Scaled, Conversion | None]:
     """Returns the pixels of the whole image, and the conversion that they still need."""
     left, top, right, bottom = region
     reduction = min((bottom - top) / size[0], (right - left) / size[1])
-    jpeg = scaled_decoding.decode(data, stored, region, reduction if method.scaled_decode else 1)
+    scaled = jpeg.decode(data, stored, region, reduction if method.scaled_decode else 1)
     converts = method.colors == "srgb"
-    if jpeg:
-        mode = "L" if jpeg.pixels.shape[2] == 1 else "RGB"
-        return jpeg, conversion_for(data, mode) if converts else None
+    if scaled:
+        mode = "L" if scaled.pixels.shape[2] == 1 else "RGB"
+        return scaled, conversion_for(data, mode) if converts else None
     with opened(data) as image:
         channels = 1 if Image.getmodebase(image.mode) == "L" else 3
         _check_memory(data, stored, 4 if image.has_transparency_data else channels)
         mode = image.mode if image.mode == "CMYK" else Image.getmodebase(image.mode)
         conversion = conversion_for(data, mode, image.info.get("icc_profile")) if converts else None
         if not image.has_transparency_data:
-            return Scaled(_opaque(data, image, keeps_inks=bool(conversion))), conversion
+            return jpeg.Scaled(_opaque(data, image, keeps_inks=bool(conversion))), conversion
         layer = _as_rgba(image)
         if conversion and layer.getchannel("A").getextrema() == (255, 255):  # as in screenshots
-            return Scaled(np.asarray(layer.convert("RGB"))), conversion
-        return Scaled(_over(method.background, layer, conversion)), None
+            return jpeg.Scaled(np.asarray(layer.convert("RGB"))), conversion
+        return jpeg.Scaled(_over(method.background, layer, conversion)), None
 
 
 def _as_rgba(image: Image.Image) -> Image.Image:
-    if not is_deep_grey(image):
+    if not _is_deep_grey(image):
         return image.convert("RGBA")
-    layer = Image.fromarray(as_8_bits(image)).convert("RGBA")
+    layer = Image.fromarray(_as_8_bits(image)).convert("RGBA")
     layer.putalpha(Image.fromarray(np.asarray(image) != image.info["transparency"]))
     return layer
 
@@ -157,9 +160,10 @@ def _over(background: Colour, layer: Image.Image, conversion: Conversion | None)
 
 def _opaque(data: bytes, image: Image.Image, keeps_inks: bool) -> Pixels:
     """Decodes a whole image to RGB, to one channel of grey, or with `keeps_inks` to CMYK."""
-    if is_deep_grey(image):
-        return as_8_bits(image)[..., None]
-    if image.format == "WEBP" and (still := webp.decode(data, image.size[::-1])) is not None:
+    if _is_deep_grey(image):
+        return _as_8_bits(image)[..., None]
+    still = webp.decode(data, image.size[::-1]) if image.format == "WEBP" else None
+    if still is not None:
         return still
     image.load()  # the mode is not final until the image is loaded
     if image.mode == "1":
@@ -168,23 +172,77 @@ def _opaque(data: bytes, image: Image.Image, keeps_inks: bool) -> Pixels:
     return np.atleast_3d(np.asarray(image if is_plain else image.convert("RGB")))
 
 
-def _bicubic(
-    pixels: Pixels, region: Region, turns: tuple[bool, bool, bool], planes: Pixels
-) -> Pixels:
+def _bicubic(pixels: Pixels, region: Region, turns: Turns, planes: Pixels) -> Pixels:
     """Resizes into `planes` and returns them. For CMYK it returns a copy, with black added."""
     if pixels.shape[2] == 4:
         inks, black = (np.ascontiguousarray(part) for part in np.split(pixels, [3], axis=2))
         black = _bicubic(black, region, turns, new_pixels(planes.shape))
         return np.concatenate([_bicubic(inks, region, turns, planes), black[:1]])
-    left_right, top_bottom, transpose = turns
-    as_stored = new_pixels(planes.swapaxes(1, 2).shape) if transpose else planes
-    resize.resize_into(as_stored, pixels, region, left_right, top_bottom)
-    if transpose:
+    as_stored = new_pixels(planes.swapaxes(1, 2).shape) if turns.transpose else planes
+    resize.resize_into(as_stored, pixels, region, turns.left_right, turns.top_bottom)
+    if turns.transpose:
         planes[...] = as_stored.swapaxes(1, 2)
     return planes
 
 
-def _turned(image: torch.Tensor, turns: tuple[bool, bool, bool]) -> torch.Tensor:
-    left_right, top_bottom, transpose = turns
-    image = resize.mirrored(image, left_right, top_bottom)
-    return image.transpose(1, 2) if transpose else image
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _as_8_bits(image: Image.Image) -> Pixels:
+    """Scales a deep grey image down. Pillow's `convert` would clip it instead."""
+    values = np.asarray(image)
+    tags = getattr(image, "tag_v2", {})
+    bits = tags.get(_BITS_PER_SAMPLE, (16,))[0]
+    is_signed = tags.get(_SAMPLE_FORMAT, (1,))[0] == _SIGNED
+    largest = 2 ** (bits - 1 if is_signed else bits) - 1
+    if image.mode == "F":
+        # A float image does not say which value is white, so guess among 1, 255 and 65535.
+        values = np.nan_to_num(values, nan=0, posinf=0, neginf=0)
+        white = next((w for w in (1, 255) if values.max() <= _HIGHLIGHTS * w), 65535)
+    elif bits == 32:
+        values = values if is_signed else values.view(np.uint32)
+        # Pillow saves 16-bit data in 32 bits, so assume 16 bits unless a value needs more.
+        white = 65535 if values.max() <= 65535 else largest
+    else:
+        white = largest
+    levels: Pixels = np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8)
+    return levels
+
+
+def _stored_values(data: bytes) -> NDArray[Any]:
+    """Decodes a mask or a depth map, as [height, width, channels]. A palette gives its indices."""
+    with opened(data) as image:
+        complaint = _why_values_would_change(image)
+        # One bit becomes 0 and 255, because PNG optimisers store a mask of 0 and 255 in one bit.
+        values = np.asarray(image.convert("L") if image.mode == "1" else image)
+    if complaint:
+        raise BrokenSample(f"{complaint}, so its values cannot be kept. Save it as a grey PNG")
+    return np.atleast_3d(values)
+
+
+def _why_values_would_change(image: Image.Image) -> str | None:
+    for codec, _, _, arguments in getattr(image, "tile", ()):
+        raw_mode, *more = arguments if isinstance(arguments, tuple) else (arguments,)
+        has_channels = len(image.getbands()) > 1
+        if has_channels and ";16" in str(raw_mode):
+            return "it has several channels of 16 bits"
+        kept = (255,) if has_channels else (255, 65535)
+        if codec.startswith("ppm") and more and more[-1] not in kept:
+            return f"Pillow rescales a PGM or PPM whose largest value is {more[-1]}"
+    return None
+
+
+def _nearest(values: NDArray[Any], region: Region, size: Size, turns: Turns) -> torch.Tensor:
+    """Resizes to [channels, height, width]. Each pixel takes the value under its centre."""
+
+    def centres(start: float, stop: float, count: int) -> NDArray[np.intp]:
+        return (start + (np.arange(count) + 0.5) * ((stop - start) / count)).astype(np.intp)
+
+    left, top, right, bottom = region
+    picked = values.take(centres(top, bottom, size[0]), 0).take(centres(left, right, size[1]), 1)
+    if picked.dtype.kind in "iu" and picked.itemsize > 1:
+        picked = picked.astype(np.int32)  # torch has few operations for uint16
+    image = torch.from_numpy(picked).permute(2, 0, 1)
+    image = resize.mirrored(image, turns.left_right, turns.top_bottom)
+    return image.transpose(1, 2) if turns.transpose else image

@@ -1,20 +1,24 @@
-"""Reads an image's size and orientation from its header, and skims a file for that header."""
+"""Reads an image's size and orientation from its header, and skims a file for that header.
+
+The orientation comes from the same places as in Pillow's `exif_transpose`, where EXIF takes
+priority over XMP. It is 1 to 8, or None if a block does not state one.
+"""
 
 import io
 import re
 import struct
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
 
 from PIL import Image, UnidentifiedImageError
 
 from pipeline.base.errors import BrokenSample
+from pipeline.base.limits import HEADER_BYTES
 from pipeline.base.sample import Size
 from pipeline.media.file_types import UNDECODABLE_IMAGES, cannot_decode, media_extension
-from pipeline.media.image.orientation import ORIENTATION_TAG, in_exif, in_png_text, in_xmp
 from pipeline.media.shape import Shape
 
 EXTENSIONS = frozenset(
@@ -26,16 +30,13 @@ PNG = b"\x89PNG\r\n\x1a\n"
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 START_OF_SCAN = 0xDA
 _XMP_IN_JPEG = b"http://ns.adobe.com/xap/1.0/\0"
+_XMP_KEYWORD, _RAW_EXIF_KEYWORD = b"XML:com.adobe.xmp", b"Raw profile type exif"
+_IN_XMP = re.compile(rb'tiff:Orientation(?:="|>)(\d)')
+_ORIENTATION_TAG = 0x0112
 _CHUNK = struct.Struct(">I4s")  # a PNG chunk's length and type. Data and a 4-byte CRC follow.
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _WEBP_HAS_MORE = 0b1110  # the VP8X flags for EXIF, XMP and animation
-_chunk_start = _CHUNK.unpack_from
 _two_shorts = struct.Struct(">HH").unpack_from
-
-
-class Header(NamedTuple):
-    size: Size  # as stored
-    orientation: int
 
 
 def measure(field: str, data: bytes) -> Shape:
@@ -43,92 +44,131 @@ def measure(field: str, data: bytes) -> Shape:
 
 
 def upright_size(data: bytes) -> Size:
-    height, width, orientation = _read(data)
-    return (width, height) if orientation > 4 else (height, width)
+    size, orientation = read_header(data)
+    return size[::-1] if orientation > 4 else size
 
 
-def read_header(data: bytes) -> Header:
-    height, width, orientation = _read(data)
-    return Header((height, width), orientation)
-
-
-def _read(data: bytes) -> tuple[int, int, int]:
+def read_header(data: bytes) -> tuple[Size, int]:
+    """Returns the size as stored, and the orientation."""
     try:
         found = _jpeg(data) if data.startswith(JPEG) else _png(data)
     except (IndexError, struct.error):
         found = None
-    if found and found[0] and found[1]:
+    if found:
         return found
     with opened(data) as image:
-        # Pillow rotates a TIFF as it decodes, so report orientation 1. Later versions also obey
-        # XMP, but `image.size` allows only for the TIFF's own tag.
-        if image.format == "TIFF" and (turn := image.getexif().get(ORIENTATION_TAG)):
-            has_tag = ORIENTATION_TAG in getattr(image, "tag_v2", ())
-            is_swapped = turn in (5, 6, 7, 8) and not has_tag
-            return (*(image.size if is_swapped else image.size[::-1]), 1)
-        return image.height, image.width, _orientation_of(image)
+        size = image.height, image.width
+        turn = image.getexif().get(_ORIENTATION_TAG) if image.format == "TIFF" else None
+        if turn:
+            # Pillow rotates a TIFF as it decodes, so report orientation 1. Later versions also obey
+            # XMP, but `image.size` allows only for the TIFF's own tag.
+            if turn in (5, 6, 7, 8) and _ORIENTATION_TAG not in getattr(image, "tag_v2", ()):
+                size = size[::-1]
+            return size, 1
+        exif, xmp = image.info.get("exif"), image.info.get("xmp")
+        orientation = _in_exif(exif) if exif else None
+        if orientation is None and isinstance(xmp, bytes):
+            orientation = _in_xmp(xmp)
+        return size, orientation or 1
 
 
-def _orientation_of(image: Image.Image) -> int:
-    exif, xmp = image.info.get("exif"), image.info.get("xmp")
-    return (exif and in_exif(exif)) or (isinstance(xmp, bytes) and in_xmp(xmp)) or 1
-
-
-def _jpeg(data: bytes) -> tuple[int, int, int] | None:
-    at, size, exif, xmp = 2, None, None, None
-    while data[at] == 0xFF and (marker := data[at + 1]) != START_OF_SCAN:
+def _jpeg(data: bytes) -> tuple[Size, int] | None:
+    at = 2
+    size = exif = xmp = None
+    while data[at] == 0xFF:
+        marker = data[at + 1]
+        if marker == START_OF_SCAN:
+            break
         if marker == 0xFF:  # padding
             at += 1
             continue
         stop = at + 2 + (data[at + 2] << 8 | data[at + 3])
         if marker == 0xE1:
             if data.startswith(b"Exif\0\0", at + 4):
-                exif = exif or in_exif(data[at + 4 : stop])
+                exif = exif or _in_exif(data[at + 4 : stop])
             elif data.startswith(_XMP_IN_JPEG, at + 4):
-                xmp = in_xmp(data[at + 4 : stop])
+                xmp = _in_xmp(data[at + 4 : stop])
         elif size is None and marker in _FRAME_MARKERS:
             size = _two_shorts(data, at + 5)
         at = stop
         if at + 4 > len(data):  # truncated, which the decoder will report
             break
-    return None if size is None else (size[0], size[1], exif or xmp or 1)
+    if size is None or 0 in size:
+        return None
+    return size, exif or xmp or 1
 
 
-def _scan_start(data: bytes) -> int | None:
-    """Returns the offset of a JPEG's first scan, which is where its header ends.
-
-    If `data` ends within the header, returns the offset of the next segment to read. Returns None
-    if `_jpeg` finds no size in the header, so that Pillow must parse the file.
-    """
-    at = 2
-    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != START_OF_SCAN:
-        at += 1 if data[at + 1] == 0xFF else 2 + (data[at + 2] << 8 | data[at + 3])
-    return at if at + 4 > len(data) or all((_jpeg(data) or (0,))[:2]) else None
-
-
-def _png(data: bytes) -> tuple[int, int, int] | None:
+def _png(data: bytes) -> tuple[Size, int] | None:
     if not data.startswith(PNG) or data[12:16] != b"IHDR":
         return None
     width, height = struct.unpack_from(">II", data, 16)
-    at, exif, xmp = len(PNG), None, None
+    at = len(PNG)
+    exif = xmp = None
     while at + 8 <= len(data):  # to the end, since metadata may follow the pixels
-        length, kind = _chunk_start(data, at)
+        length, kind = _CHUNK.unpack_from(data, at)
         if kind == b"eXIf":
-            exif = in_exif(data[at + 8 : at + 8 + length])
+            exif = _in_exif(data[at + 8 : at + 8 + length])
         elif kind in (b"tEXt", b"zTXt", b"iTXt"):
-            as_exif, as_xmp = in_png_text(kind, data[at + 8 : at + 8 + length])
+            as_exif, as_xmp = _in_png_text(kind, data[at + 8 : at + 8 + length])
             exif, xmp = exif or as_exif, xmp or as_xmp
         elif kind == b"IEND":
             break
         at += length + 12
-    return height, width, exif or xmp or 1
+    return ((height, width), exif or xmp or 1) if height and width else None
+
+
+def _valid(value: int) -> int:
+    return value if 1 <= value <= 8 else 1
+
+
+def _in_exif(block: bytes) -> int | None:
+    """Returns None for a damaged block too. Those are common, and the image is still usable."""
+    tiff = block.removeprefix(b"Exif\0\0")
+    order = "<" if tiff.startswith(b"II") else ">"
+    try:
+        (directory,) = struct.unpack_from(order + "I", tiff, 4)
+        (entries,) = struct.unpack_from(order + "H", tiff, directory)
+        for at in range(directory + 2, directory + 2 + 12 * entries, 12):
+            tag, kind = struct.unpack_from(order + "HH", tiff, at)
+            if tag == _ORIENTATION_TAG:
+                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), tiff, at + 8)
+                return _valid(value)
+    except struct.error:
+        pass
+    return None
+
+
+def _in_xmp(packet: bytes) -> int | None:
+    match = _IN_XMP.search(packet)
+    return _valid(int(match[1])) if match else None
+
+
+def _in_png_text(kind: bytes, chunk: bytes) -> tuple[int | None, int | None]:
+    """Returns the EXIF orientation and the XMP orientation in a tEXt, zTXt or iTXt chunk."""
+    keyword, _, text = chunk.partition(b"\0")
+    if keyword not in (_XMP_KEYWORD, _RAW_EXIF_KEYWORD, b"exif"):
+        return None, None
+    try:
+        is_compressed = kind == b"zTXt" or (kind == b"iTXt" and text[0] == 1)
+        if kind == b"zTXt":  # after a flag
+            text = text[1:]
+        elif kind == b"iTXt":  # after two flags, a language and a translation
+            text = text[2:].split(b"\0", 2)[2]
+        if is_compressed:
+            text = zlib.decompressobj().decompress(text, HEADER_BYTES.value)
+        if keyword == _RAW_EXIF_KEYWORD:  # ImageMagick writes three header lines, then hex digits
+            text = bytes.fromhex(text.split(b"\n", 3)[3].decode())
+    except (IndexError, ValueError, zlib.error):
+        return None, None
+    return (None, _in_xmp(text)) if keyword == _XMP_KEYWORD else (_in_exif(text), None)
 
 
 def colour_chunks(data: bytes) -> dict[bytes, slice]:
     """Returns where a PNG's chunks about its colour space are, by their kind."""
-    at, found = len(PNG), dict[bytes, slice]()
+    at = len(PNG)
+    found: dict[bytes, slice] = {}
     while data.startswith(PNG) and at + 8 <= len(data):
-        length, kind = _chunk_start(data, at)
+        length, kind = _CHUNK.unpack_from(data, at)
         if kind == b"IDAT":
             break
         if kind in (b"cICP", b"iCCP", b"sRGB", b"gAMA", b"cHRM"):
@@ -165,7 +205,8 @@ def opened(data: bytes) -> Iterator[Image.Image]:
             with Image.open(io.BytesIO(_without_colour_chunks(data)), formats=_formats()) as image:
                 yield image
     except UnidentifiedImageError:
-        if (extension := media_extension(data) or "") in UNDECODABLE_IMAGES:
+        extension = media_extension(data) or ""
+        if extension in UNDECODABLE_IMAGES:
             raise BrokenSample(f"it is {cannot_decode(extension)}") from None
         raise BrokenSample(f"not a readable image; it begins with {data[:16]!r}") from None
     except Exception as error:  # Pillow's decoders raise nearly anything
@@ -188,13 +229,18 @@ def skim(field: str, read: Callable[[int, int], bytes], start: bytes, size: int)
 
 def _skim_jpeg(read: Callable[[int, int], bytes], start: bytes, size: int) -> bytes | None:
     """Returns the file up to its first scan. That part holds the size and the orientation."""
-    while (at := _scan_start(start)) is not None:
-        if at + 4 <= len(start):
-            return start
-        if len(start) == size:
-            break
-        start = read(0, at + 4096)
-    return None
+    at = 2
+    while True:
+        if at + 4 > len(start):
+            if len(start) == size:
+                return None
+            start = read(0, at + 4096)
+        elif start[at] != 0xFF or start[at + 1] == START_OF_SCAN:
+            return start if _jpeg(start) else None  # else Pillow must parse the whole file
+        elif start[at + 1] == 0xFF:  # padding
+            at += 1
+        else:
+            at += 2 + (start[at + 2] << 8 | start[at + 3])
 
 
 def _skim_png(read: Callable[[int, int], bytes], size: int) -> bytes | None:
@@ -204,17 +250,21 @@ def _skim_png(read: Callable[[int, int], bytes], size: int) -> bytes | None:
     starts, and check that only IEND follows it.
     """
     at = len(PNG)
-    while (chunk := _CHUNK.unpack(read(at, 8)))[1] != b"IDAT":
-        at += chunk[0] + 12
-    start, end = read(0, at), size - len(_PNG_END)
-    last = end - 1 - (end - 1 - at) % (chunk[0] + 12)
+    while True:
+        length, kind = _CHUNK.unpack(read(at, 8))
+        if kind == b"IDAT":
+            break
+        at += length + 12
+    start = read(0, at)
+    end = size - len(_PNG_END)
+    last = end - 1 - (end - 1 - at) % (length + 12)
     is_last = read(last, 8) == _CHUNK.pack(end - last - 12, b"IDAT")
     return start if is_last and read(end, 12) == _PNG_END else None
 
 
 def _skim_webp(start: bytes, size: int) -> bytes | None:
     """Returns a PNG header with the WebP's size, because Pillow cannot open part of a WebP."""
-    kind, (length,) = start[12:16], struct.unpack_from("<I", start, 4)
+    length, kind = struct.unpack_from("<I4x4s", start, 4)
     if not start.startswith(b"RIFF") or length + 8 != size:
         return None
     if kind == b"VP8 " and start[23:26] == b"\x9d\x01\x2a":

@@ -3,8 +3,12 @@
 simplejpeg sizes its buffer for the scale that we ask for. A lossless JPEG ignores that scale and
 overruns the buffer, which kills the process. So only the kinds listed here as safe go to
 simplejpeg, and Pillow decodes the rest.
+
+A JPEG is reduced while it is decoded, as far as that causes no visible loss. The choice depends
+only on the file and the crop, so a sample looks the same after a resume.
 """
 
+import math
 import struct
 from typing import NamedTuple
 
@@ -13,6 +17,8 @@ import simplejpeg
 from numpy.typing import NDArray
 
 from pipeline.base.sample import Size
+from pipeline.media.crop import Region, reduced_region
+from pipeline.media.resize import Pixels, inside
 
 # Baseline, extended and progressive: the DCT frames with Huffman coding.
 _SCALABLE_FRAMES = (0xC0, 0xC1, 0xC2)
@@ -28,9 +34,16 @@ _SAMPLINGS = {
         *("121212", "221212"),  # 4:4:4 and 4:2:2 as ffmpeg writes them
     )
 }
+_TOLERATED_ERROR = 255**2 / 10**3.55  # 35.5 dB PSNR. It is the unit of the estimated errors.
 
 
-class Frame(NamedTuple):
+class Scaled(NamedTuple):
+    pixels: Pixels  # of the whole image
+    factor: int = 1  # by which the pixels are reduced
+    grid: int = 1  # the largest acceptable factor. The crop may be aligned to multiples of it.
+
+
+class _JpegFrame(NamedTuple):
     start: int  # the offset of the frame header in the file
     size: Size
     is_grey: bool
@@ -42,11 +55,12 @@ def reduced(size: Size, factor: int) -> Size:
     return -(-size[0] // factor), -(-size[1] // factor)
 
 
-def scalable_frame(data: bytes, size: Size) -> Frame | None:
+def _scalable_frame(data: bytes, size: Size) -> _JpegFrame | None:
     """Returns the JPEG's frame header if it is of a safe kind and states `size`, else None."""
     if not data.startswith(b"\xff\xd8"):
         return None
-    at, table = 2, b""
+    at = 2
+    table = b""
     try:
         while True:
             lead, marker, length = struct.unpack_from(">BBH", data, at)
@@ -69,10 +83,10 @@ def scalable_frame(data: bytes, size: Size) -> Frame | None:
     ):
         return None
     bits_per_pixel = 8 * (len(data) - at) / (height * width)
-    return Frame(at, size, components == 1, bits_per_pixel, sum(table) / 64)
+    return _JpegFrame(at, size, components == 1, bits_per_pixel, sum(table) / 64)
 
 
-def starts_grey(data: bytes, frame: Frame) -> bool:
+def _starts_grey(data: bytes, frame: _JpegFrame) -> bool:
     """Whether the first rows have no colour. Grey scans are often saved with three channels."""
     if frame.is_grey:
         return True
@@ -88,12 +102,97 @@ def starts_grey(data: bytes, frame: Frame) -> bool:
     return bool((top == top[..., :1]).all())
 
 
-def decode_scaled(data: bytes, frame: Frame, factor: int) -> NDArray[np.uint8]:
+def _decode_scaled(data: bytes, frame: _JpegFrame, factor: int) -> Pixels:
     """Returns RGB or grey pixels, reduced by 1, 2, 4 or 8. Raises ValueError on any damage."""
     height, width = reduced(frame.size, factor)
-    pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(
+    pixels: Pixels = simplejpeg.decode_jpeg(
         data, "GRAY" if frame.is_grey else "RGB", min_height=height, min_width=width
     )
     if pixels.shape[:2] != (height, width):
         raise ValueError("the decoder chose a different scale")
     return pixels
+
+
+def decode(data: bytes, stored: Size, region: Region, reduction: float) -> Scaled | None:
+    """Decodes a JPEG at a reduced size, as far as the estimated error allows.
+
+    `reduction` is the total factor from `region` to the output. Returns None if the file is
+    damaged, or is not a kind of JPEG that is safe to decode this way.
+    """
+    frame = _scalable_frame(data, stored)
+    if frame is None:
+        return None
+    # A small crop may have far more detail than the whole image, so it is measured on its own.
+    left, top, right, bottom = region
+    is_close_up = max((bottom - top) / stored[0], (right - left) / stored[1]) < 0.9
+    decoded: dict[int, Pixels] = {}
+
+    def at(factor: int) -> Pixels:
+        if factor not in decoded:
+            decoded[factor] = _decode_scaled(data, frame, factor)
+        return decoded[factor]
+
+    def error_at(factor: int, step: int) -> float:
+        """Estimates the error at `factor`, from a decode with `step` times that resolution."""
+        seen = at(factor // step)
+        if is_close_up:
+            left, top, right, bottom = (int(e) * step for e in reduced_region(region, factor))
+            seen = inside(seen, (left, top, right, bottom))
+        return _curvature(seen, step) * factor / 150 / (reduction / factor) ** 4 / _TOLERATED_ERROR
+
+    error = 0.0
+    try:
+        for factor in (8, 4, 2):
+            error /= 10  # halving the factor leaves about a tenth of the error
+            if factor > reduction or error > 1:
+                continue
+            # A decode costs nearly the same at any scale. So if this factor is likely to fail,
+            # decode at twice the resolution, and estimate the error from those pixels.
+            is_risky = factor not in decoded and _is_likely_to_blur(data, frame, factor, reduction)
+            step = 2 if is_risky else 1
+            error = error_at(factor, step)
+            if is_risky and 0.85 < error < 1.05:  # too close to call from the finer pixels
+                error = error_at(factor, 1)
+            if error <= 1:
+                return Scaled(at(factor // step), factor // step, factor)
+        return Scaled(at(1))
+    except ValueError:
+        return None
+
+
+def _is_likely_to_blur(data: bytes, frame: _JpegFrame, factor: int, reduction: float) -> bool:
+    """Guesses, before decoding, whether `factor` will fail the error estimate.
+
+    The constants are fitted on the same images as those in `error_at`. A wrong guess never costs
+    detail, because the estimate still runs.
+    """
+    detail = frame.bits_per_pixel * math.sqrt(frame.quantisation_step)  # similar at any quality
+    error: float = (detail / 8) ** 2 * (factor / 2) ** 1.2 / (reduction / factor) ** 4
+    # A grey image may be text, which blurs four times as much as its file size suggests.
+    return error > 1 or (4 * error > 1 and _starts_grey(data, frame))
+
+
+def _curvature(pixels: Pixels, step: int) -> float:
+    """The mean squared second difference between neighbouring squares of `step` x `step` pixels.
+
+    This measures the fine detail that scaled decoding blurs. The constants in `error_at` turn it
+    into a cautious estimate of the error. They are fitted on photos, textures and text, and
+    docs/performance.md#quality has the results.
+    """
+    green = pixels[..., pixels.shape[2] // 2]
+    height, width = (side // step for side in green.shape)
+    if min(height, width) < 3:
+        return math.inf
+
+    def squares(down: int, across: int) -> NDArray[np.float32]:
+        """Sums the squares in every seventh row and fifth column, from this offset on."""
+        part = green[down * step :, across * step :][: (height - 2) * step, : (width - 2) * step]
+        total = part[:: 7 * step, :: 5 * step].astype(np.float32)
+        for row, column in list(np.ndindex(step, step))[1:]:
+            total += part[row :: 7 * step, column :: 5 * step]
+        return total
+
+    twice = 2 * squares(1, 1)
+    down = twice - squares(0, 1) - squares(2, 1)
+    across = twice - squares(1, 0) - squares(1, 2)
+    return float((down * down + across * across).mean()) / step**4

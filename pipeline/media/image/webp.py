@@ -33,7 +33,8 @@ def decode(data: bytes, size: Size) -> Pixels | None:
 
     A wrong `size` is safe, because libwebp never writes past the buffer length that it is passed.
     """
-    if (decode_into := _decoder()) is None:
+    decode_into = _decoder()
+    if decode_into is None:
         return None
     pixels = np.empty((*size, 3), np.uint8)
     done = decode_into(data, len(data), pixels.ctypes.data, pixels.nbytes, 3 * size[1])

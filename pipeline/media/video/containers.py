@@ -4,15 +4,17 @@ Only self-contained formats are accepted. FFmpeg would also open playlists and s
 to other files and URLs.
 """
 
+import io
 import re
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from pipeline.base.errors import BrokenSample
+from pipeline.base.errors import BrokenSample, PipelineError
 from pipeline.base.sample import field_extension
 from pipeline.media.image import header
 from pipeline.media.shape import Aperture, Shape
 from pipeline.media.video import matroska, mp4
-from pipeline.media.video.track import Track, open_track, pyav
+from pipeline.media.video.track import Track, most_pixels, pyav
 
 EXTENSIONS = frozenset(("mp4", "m4v", "webm", "mkv", "mov", "avi"))
 _SOUND_EXTENSIONS = ("m4a", "mka", "weba")  # audio in the same containers
@@ -76,9 +78,29 @@ def skim(field: str, read: mp4.Read, start: bytes, size: int) -> bytes | None:
     return mp4.without_frames(read, size) if container == "mov" else None
 
 
-def opened(data: bytes, wants_alpha: bool = False) -> AbstractContextManager[Track]:
-    pyav()  # without PyAV, that is the error to report, even for a broken clip
-    return open_track(data, _whole_container(data), _apertures(data) or [], wants_alpha)
+@contextmanager
+def opened(data: bytes, wants_alpha: bool = False) -> Iterator[Track]:
+    """Opens a clip. Any decoding error inside the `with` block becomes a BrokenSample."""
+    av = pyav()  # without PyAV, that is the error to report, even for a broken clip
+    container = _whole_container(data)
+    options = {
+        "format_whitelist": container,
+        "protocol_whitelist": "none",
+        # These two are for the decoders that FFmpeg tries out as it opens a file.
+        "max_pixels": most_pixels(),
+        "skip_frame": "all",
+    }
+    try:
+        with av.open(
+            io.BytesIO(data), format=container, options=options, metadata_errors="replace"
+        ) as file:
+            yield Track(file, container, _apertures(data) or [], wants_alpha)
+    except av.FFmpegError as error:
+        raise BrokenSample(f"a broken clip ({error.strerror})") from None
+    except (ValueError, OverflowError) as error:  # such as a seek to a negative offset
+        if isinstance(error, PipelineError):
+            raise
+        raise BrokenSample(f"a broken clip ({error})") from None
 
 
 def _whole_container(data: bytes) -> str:

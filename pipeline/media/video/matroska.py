@@ -9,7 +9,7 @@ _TRACKS, _TRACK, _TRACK_TYPE, _VIDEO = 0x1654AE6B, 0xAE, 0x83, 0xE0
 _MARGINS = (0x54CC, 0x54BB, 0x54DD, 0x54AA)  # left, top, right, bottom
 _MOST_ELEMENTS = 256
 
-Span = tuple[int, int]  # the start and stop of an element's contents
+Extent = tuple[int, int]  # the start and stop of an element's contents
 
 
 def least_bytes(data: bytes) -> int:
@@ -34,7 +34,7 @@ def apertures(data: bytes) -> list[Aperture] | None:
     return found
 
 
-def _elements(data: bytes, parent: Span) -> Iterator[tuple[int, Span]]:
+def _elements(data: bytes, parent: Extent) -> Iterator[tuple[int, Extent]]:
     at, end = parent[0], min(parent[1], len(data))
     for _ in range(_MOST_ELEMENTS):
         # A type and a length each begin with as many zero bits as they have further bytes.
@@ -50,11 +50,11 @@ def _elements(data: bytes, parent: Span) -> Iterator[tuple[int, Span]]:
         at = stop
 
 
-def _first(data: bytes, parent: Span | None, kind: int) -> Span | None:
+def _first(data: bytes, parent: Extent | None, kind: int) -> Extent | None:
     children = _elements(data, parent) if parent else ()
     return next((span for found, span in children if found == kind), None)
 
 
-def _number(data: bytes, parent: Span | None, kind: int) -> int:
+def _number(data: bytes, parent: Extent | None, kind: int) -> int:
     start, stop = _first(data, parent, kind) or (0, 0)
     return int.from_bytes(data[start : min(stop, start + 8)], "big")

@@ -38,16 +38,19 @@ def top_boxes(read: Read, size: int, most: int) -> list[tuple[bytes, int, int]]:
     found: list[tuple[bytes, int, int]] = []
     at = 0
     while at + 8 <= size and len(found) < most:
-        length, kind = _HEADER.unpack_from(head := read(at, 16))
+        head = read(at, 16)
+        length, kind = _HEADER.unpack_from(head)
         start = at + 8
         if length == 1:
-            length, start = int.from_bytes(head[8:], "big"), at + 16
+            length = int.from_bytes(head[8:], "big")
+            start += 8
         stop = at + length if length else size
         if not start <= stop <= size:
             if kind in _NEEDED:
                 raise BrokenSample(f"the clip is cut short, at {size:,} bytes of {stop:,}")
             break
-        found.append((kind, start, at := stop))
+        found.append((kind, start, stop))
+        at = stop
     return found
 
 
@@ -66,7 +69,8 @@ def without_frames(read: Read, size: int) -> bytes | None:
 
 def probe(data: bytes) -> Shape | None:
     try:
-        return _clip(_children(memoryview(_movie(lambda at, n: data[at : at + n], len(data)))))
+        movie = _movie(lambda at, length: data[at : at + length], len(data))
+        return _clip(_children(memoryview(movie)))
     except _UNREADABLE:
         return None
 
@@ -129,7 +133,8 @@ def _clip(movie: Boxes) -> Shape:
     _require(b"mvex" not in movie)  # the frames of a fragmented file are listed elsewhere
     ((track, media),) = _video_tracks(movie)
     tables = _tables(media)
-    header, rate = movie[b"mvhd"], _time_scale(media[b"mdhd"])
+    header = movie[b"mvhd"]
+    rate = _time_scale(media[b"mdhd"])
     _require(_MATRIX.unpack_from(header, 48 if header[0] else 36) == (_ONE, 0, 0, _ONE))
     times = _times(tables)
     if b"edts" in track:
@@ -169,8 +174,9 @@ def _for_each_frame(table: memoryview, frames: int) -> np.ndarray:
     """Expands a table of (count, value) runs to one value for each frame."""
     (rows,) = struct.unpack_from(">I", table, 4)
     runs = np.frombuffer(table, ">i4", 2 * rows, 8).astype(np.int64)
-    _require(np.add.reduce(counts := runs[::2]) == frames)
-    return runs[1::2].repeat(counts)  # repeat() raises ValueError for a negative count
+    counts, values = runs[::2], runs[1::2]
+    _require(np.add.reduce(counts) == frames)
+    return values.repeat(counts)  # repeat() raises ValueError for a negative count
 
 
 def _shown_span(edits: memoryview, rate: int, movie_rate: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pipeline.base.sample import Size
 from pipeline.media import crop
-from pipeline.media.crop import Crop, Framing
+from pipeline.media.crop import Crop, Framing, Turns
 from pipeline.media.shape import Box, size_of_box, turned
 from pipeline.media.video.track import Geometry, Track, pyav
 
@@ -26,7 +26,9 @@ class Scaler:
     """Crops, scales, converts and rotates frames with one graph of FFmpeg filters."""
 
     def __init__(self, track: Track, size: Size, framing: Framing) -> None:
-        self._track, self._size, self._framing = track, size, framing
+        self._track = track
+        self._size = size
+        self._framing = framing
         self._kind: tuple[Any, ...] = ()
         self._graph: Any = None
 
@@ -63,7 +65,7 @@ class Scaler:
                 f":colorspace={frame.colorspace}:range={frame.color_range}",
             ),
             *_to_rgb(frame, box, size, pixels, self._track.has_alpha(frame)),
-            *_turning(*crop.turns(geometry.orientation, self._framing.is_flipped)),
+            *_turning(crop.turns(geometry.orientation, self._framing.is_flipped)),
             ("buffersink", None),
         ]
         self._graph = graph = pyav().filter.Graph()
@@ -73,7 +75,8 @@ class Scaler:
 
 def placed(geometry: Geometry, size: Size, framing: Framing) -> tuple[Crop, Box]:
     """Returns the crop that fills `size`, and its box in the stored frame."""
-    stored, turn = size_of_box(geometry.visible), geometry.orientation
+    stored = size_of_box(geometry.visible)
+    turn = geometry.orientation
     square = turned(geometry.size, turn)  # as stored, but in square pixels
     wanted = crop.crop_of(geometry.size, size, framing)
     box = _scaled(crop.stored_box(wanted.box, square, turn), square, stored)
@@ -82,7 +85,8 @@ def placed(geometry: Geometry, size: Size, framing: Framing) -> tuple[Crop, Box]
     if size_of_box(box) != turned(size, turn) and min(size_of_box(box)) >= _LEAST_ALIGNED_SIDE:
         box = crop.aligned(box, stored, 2)
     used = wanted._replace(box=crop.upright_box(_scaled(box, stored, square), square, turn))
-    (left, top, right, bottom), (x, y, _, _) = box, geometry.visible
+    left, top, right, bottom = box
+    x, y, _, _ = geometry.visible
     return used, (x + left, y + top, x + right, y + bottom)
 
 
@@ -100,7 +104,8 @@ def _to_rgb(frame: Any, box: Box, size: Size, pixels: str, has_alpha: bool) -> l
         return [*_cut_out(frame, box, "gbrap", may_hurry=False), *_OVER_WHITE, *scaling]
     if size_of_box(box) == size:
         return _cut_out(frame, box, pixels, may_hurry=True)
-    if box[0] % 2 or box[1] % 2:
+    left, top, _, _ = box
+    if left % 2 or top % 2:
         return [*_cut_out(frame, box, pixels, may_hurry=False), *scaling]
     return [_cropping(box), *scaling]
 
@@ -130,11 +135,11 @@ def _cropping(box: Box) -> Filter:
     return "crop", f"{right - left}:{bottom - top}:{left}:{top}:exact=1"
 
 
-def _turning(left_right: bool, top_bottom: bool, transpose: bool) -> list[Filter]:
-    filters: list[Filter] = [("hflip", None)] if left_right else []
+def _turning(turns: Turns) -> list[Filter]:
+    filters: list[Filter] = [("hflip", None)] if turns.left_right else []
     # Mirror vertically with two transposes, because vflip returns a negative row stride.
-    if top_bottom:
+    if turns.top_bottom:
         filters.append(("transpose", "clock"))
-    if top_bottom != transpose:
+    if turns.top_bottom != turns.transpose:
         filters.append(("transpose", "cclock_flip"))
     return filters

@@ -1,9 +1,7 @@
 """A clip's video stream, read through PyAV: the times of its frames, and access to any frame."""
 
-import io
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,33 +48,7 @@ class Geometry(NamedTuple):
     size: Size  # as it is shown: upright, and in square pixels
 
 
-@contextmanager
-def open_track(
-    data: bytes, container: str, apertures: Sequence[Aperture], wants_alpha: bool
-) -> Iterator["Track"]:
-    """Opens a clip. Any decoding error inside the `with` block becomes a BrokenSample."""
-    av = pyav()
-    options = {
-        "format_whitelist": container,
-        "protocol_whitelist": "none",
-        # These two are for the decoders that FFmpeg tries out as it opens a file.
-        "max_pixels": _most_pixels(),
-        "skip_frame": "all",
-    }
-    try:
-        with av.open(
-            io.BytesIO(data), format=container, options=options, metadata_errors="replace"
-        ) as file:
-            yield Track(file, container, apertures, wants_alpha)
-    except av.FFmpegError as error:
-        raise BrokenSample(f"a broken clip ({error.strerror})") from None
-    except (ValueError, OverflowError) as error:  # such as a seek to a negative offset
-        if isinstance(error, PipelineError):
-            raise
-        raise BrokenSample(f"a broken clip ({error})") from None
-
-
-def _most_pixels() -> str:
+def most_pixels() -> str:
     """A loose limit for FFmpeg, whose decoders count padding too. `Track` checks the exact one."""
     return str(min(2 * PIXELS.value + (1 << 20), 2**31 - 1))
 
@@ -94,7 +66,7 @@ class Track:
         self._decoder = decoder = _decoder_for(stream, wants_alpha)
         PIXELS.check(decoder.height * decoder.width, "Its pixels", BrokenSample)
         decoder.thread_count = 1  # threads hang in forked workers, which are parallel already
-        decoder.options = {"max_pixels": _most_pixels()}
+        decoder.options = {"max_pixels": most_pixels()}
         if codec == "hevc":  # other decoders raise, or mark a damaged frame, by default
             decoder.options["err_detect"] = "explode"
         # A GIF's decoder makes transparent pixels white. In a raw AVI, a fourth byte is padding.
@@ -108,7 +80,8 @@ class Track:
         self._has_times = container != "avi" and are_distinct
         if self._has_times:
             shown.sort(key=lambda at: packets[at].pts)
-            if shown and (first := self._first_stamp(packets[shown[0]].pts)) is not None:
+            first = self._first_stamp(packets[shown[0]].pts) if shown else None
+            if first is not None:
                 shown = [at for at in shown if packets[at].pts >= first]
             stamps = [packets[at].pts for at in shown]
         else:
@@ -128,7 +101,7 @@ class Track:
             return earliest
         frame = next(self._decoded(range(len(self._packets)), None), None)
         self._decoder.flush_buffers()
-        return frame and frame.pts
+        return None if frame is None else frame.pts
 
     @property
     def codec_tag(self) -> str:
@@ -158,7 +131,8 @@ class Track:
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
         """Yields the frames with these numbers, which must be in ascending order."""
-        done, errors = 0, (pyav().FFmpegError, BrokenSample)
+        done = 0
+        errors = pyav().FFmpegError, BrokenSample
         if self._has_times:
             try:
                 for frame in self._from_a_keyframe(numbers):
@@ -168,19 +142,18 @@ class Track:
             except errors:
                 # A packet may be wrongly marked as a keyframe, so try again from the start.
                 self._decoder.flush_buffers()
-        yield from self._from_the_start(numbers[done:])
+        yield from self._picked(numbers[done:], range(len(self._packets)), None)
 
     def _from_a_keyframe(self, numbers: Sequence[int]) -> Iterator[Any]:
-        packets, places = self._packets, [self._places[number] for number in numbers]
-        start, first = places[0], packets[places[0]].pts
+        packets = self._packets
+        places = [self._places[number] for number in numbers]
+        start = places[0]
+        first = packets[start].pts
         while start and not (packets[start].is_keyframe and (packets[start].pts or 0) <= first):
             start -= 1
         # Skip unwanted frames that no other frame refers to. Only H.264 marks those reliably.
         wanted = set(places) if self._decoder.name == "h264" else None
         return self._picked(numbers, range(start, max(places) + 1), wanted)
-
-    def _from_the_start(self, numbers: Sequence[int]) -> Iterator[Any]:
-        return self._picked(numbers, range(len(self._packets)), None)
 
     def _picked(
         self, numbers: Sequence[int], span: range, wanted: set[int] | None
@@ -188,16 +161,21 @@ class Track:
         frames = enumerate(self._decoded(span, wanted))
         for number in numbers:
             pts = self._packets[self._places[number]].pts
-            found = (f for at, f in frames if (f.pts == pts if self._has_times else at == number))
-            if (frame := next(found, None)) is None:
+            for at, frame in frames:
+                is_it = frame.pts == pts if self._has_times else at == number
+                if is_it:
+                    yield frame
+                    break
+            else:
                 raise BrokenSample(f"frame {number} of the clip cannot be decoded")
-            yield frame
 
     def _decoded(self, span: range, wanted: set[int] | None) -> Iterator[Any]:
-        decoder, pixels, most = self._decoder, 0, DECODED_PIXELS.value
+        decoder = self._decoder
+        pixels, most = 0, DECODED_PIXELS.value
         for at in span:
             decoder.skip_frame = "DEFAULT" if wanted is None or at in wanted else "NONREF"
-            if (pixels := pixels + decoder.height * decoder.width) > most:
+            pixels += decoder.height * decoder.width
+            if pixels > most:
                 DECODED_PIXELS.check(pixels, "The pixels decoded to reach its frames", BrokenSample)
             yield from map(_undamaged, decoder.decode(self._packets[at]))
         yield from map(_undamaged, decoder.decode(None))
@@ -235,7 +213,8 @@ def _decoder_for(stream: Any, wants_alpha: bool) -> Any:
 
 def _packets(file: Any, stream: Any) -> list[Any]:
     """Returns the stream's packets, from the first keyframe on."""
-    packets, most = list[Any](), FRAMES.value
+    packets: list[Any] = []
+    most = FRAMES.value
     for packet in file.demux(stream):
         if packet.is_corrupt:
             raise BrokenSample(f"the clip is damaged or cut short after {len(packets)} frames")
@@ -243,7 +222,8 @@ def _packets(file: Any, stream: Any) -> list[Any]:
             packets.append(packet)
         if len(packets) > most:
             FRAMES.check(len(packets), "Its frames", BrokenSample)
-    return packets[next((at for at, packet in enumerate(packets) if packet.is_keyframe), 0) :]
+    first = next((at for at, packet in enumerate(packets) if packet.is_keyframe), 0)
+    return packets[first:]
 
 
 def _is_shown(packet: Any, codec: str) -> bool:

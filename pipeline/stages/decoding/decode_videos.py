@@ -13,7 +13,7 @@ from pipeline.media.crop import Crop, Framing, crop_of
 from pipeline.media.description import Describer
 from pipeline.media.image import decoding as image
 from pipeline.media.kinds import IMAGE, VIDEO
-from pipeline.media.video.decoding import Window, decode
+from pipeline.media.video.decoding import Excerpt, decode
 from pipeline.media.video.track import pyav
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage, size_to_fill
@@ -94,8 +94,8 @@ class _VideoDecoder(Decoder):
             place = (
                 self.chance(sample, "start") if self._start == "random" else _PLACES[self._start]
             )
-            window = Window(frames, sample.get(FPS), place, start)
-            clip = decode(data, window, size, framing, allocate, self._colors)
+            excerpt = Excerpt(frames, sample.get(FPS), place, start)
+            clip = decode(data, excerpt.choose, size, framing, allocate, self._colors)
             return {"video": clip.video, "start_seconds": clip.start_seconds}, clip.crop
         if frames not in (None, 1):
             raise BrokenSample(f"it is an image, and its bucket needs {frames} frames")
