@@ -18,7 +18,7 @@ from benchmarks.scale.store import serving
 from benchmarks.timing import Row, paired, rate, versus
 from pipeline.base.sample import IN_SLICES
 from pipeline.chain.position import Position
-from pipeline.stages.bucketing.modes import synced as borrowing
+from pipeline.stages.bucketing.modes import synced
 from tests.support import sorted_data
 from tests.support.data import keys, ranks
 from tests.support.readers import decisions_of, reader_at
@@ -122,7 +122,7 @@ def _batches_a_second(steps, buffer):
     samples, table = wds.DataPipeline(sizes), wp.Buckets.no_upscale(1024, step=8)
     stage = wp.bucket(table, 16, wp.survey(samples, n=30_000), buffer)
     # With the small buffer, the run would soon raise for dropping so much. Let it go on.
-    with mock.patch.object(borrowing, "_FORGIVEN", math.inf):
+    with mock.patch.object(synced, "_FORGIVEN", math.inf):
         return rate(wp.Loader(samples.compose(stage), steps=4000), skip=1000)
 
 

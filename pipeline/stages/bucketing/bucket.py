@@ -14,10 +14,10 @@ from pipeline.chain.traits import BATCHES, SAMPLES, Traits
 from pipeline.media.description import SIZE_RULES
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource
-from pipeline.stages.bucketing.modes.balanced import Balancing
+from pipeline.stages.bucketing.modes.balanced import Balanced
 from pipeline.stages.bucketing.modes.queues import Options
-from pipeline.stages.bucketing.modes.synced import Borrowing
-from pipeline.stages.bucketing.modes.when_full import Filling
+from pipeline.stages.bucketing.modes.synced import Synced
+from pipeline.stages.bucketing.modes.when_full import WhenFull
 from pipeline.stages.bucketing.preparing import (
     as_decision,
     check_ranks_survey_alike,
@@ -206,7 +206,7 @@ class bucket(BuiltinStage):
         return Change.UPGRADE if is_same else Change.RESET
 
     def after_reset(self, state: State, delivered: int) -> State:
-        """Keeps the position in a mix's weight schedule, so that `Forecast` can continue.
+        """Keeps the position in a mix's weight schedule, so that `ExpectedShares` can continue.
 
         Without saved clocks, the number of delivered samples serves instead. That number is the
         same on all ranks only if the old stage followed a schedule, which saves `credits`.
@@ -249,8 +249,8 @@ class bucket(BuiltinStage):
         if self._needs_survey and mix and shapes_matter and not self.rules.follows_weights(context):
             raise ArgumentError(_STALE_SURVEY.format(context.name, mix))
         if self.options.temperature is not None:
-            return Balancing(self.rules, self.options, context)
-        return (Borrowing if self._is_synced else Filling)(self.rules, self.options, context)
+            return Balanced(self.rules, self.options, context)
+        return (Synced if self._is_synced else WhenFull)(self.rules, self.options, context)
 
 
 class _Unsurveyed(Runner):

@@ -20,7 +20,7 @@ _READ_PER_STEP = 4
 _SEARCH_FACTOR = 8
 
 
-class Balancing(Scheduled):
+class Balanced(Scheduled):
     """Gives each lane an equal part of the buffer.
 
     A lane uses its part for fresh samples first. Delivered samples fill the rest, as its reservoir.

@@ -66,7 +66,7 @@ class Released(NamedTuple):
     placements: list[Placement]
 
 
-class Holding(Runner):
+class QueueRunner(Runner):
     """Sorts incoming samples into queues. Subclasses choose the next batch.
 
     A state holds only the buffer. A resume rebuilds the queues by sorting the samples again.

@@ -10,11 +10,11 @@ from pipeline.runtime.buffer import RESERVOIR
 from pipeline.runtime.context import Context
 from pipeline.runtime.guards import StarvationGuard
 from pipeline.stages.bucketing.modes.queue import Queue, Slots
-from pipeline.stages.bucketing.modes.queues import Holding, Options, Released
+from pipeline.stages.bucketing.modes.queues import Options, QueueRunner, Released
 from pipeline.stages.bucketing.modes.repeat_pool import RepeatPool, Used
 from pipeline.stages.bucketing.modes.spares import Spares
 from pipeline.stages.bucketing.rules import BucketKey, Rules
-from pipeline.stages.bucketing.survey.expected_shares import Forecast
+from pipeline.stages.bucketing.survey.expected_shares import ExpectedShares
 from pipeline.stages.mixing.weights import tempered
 from pipeline.stages.round_robin import Shares, WeightedRoundRobin, normalised
 
@@ -23,7 +23,7 @@ SHORT_SEARCH = 128  # samples to read in search of a lane's first, before lookin
 _LONGEST_SEARCH = 1_000_000
 
 
-class Scheduled(Holding):
+class Scheduled(QueueRunner):
     """Draws each batch's lane by weight. Subclasses fill the batch if that lane is short.
 
     Both subclasses may repeat samples from the reservoir, and drop others as `balance`.
@@ -39,7 +39,7 @@ class Scheduled(Holding):
         self.forecast = None
         rates = list(counts.values())
         if rules.follows_weights(context):
-            self.forecast = Forecast(rules, list(counts), context)
+            self.forecast = ExpectedShares(rules, list(counts), context)
             rates = self.forecast.rates.tolist() if self.forecast.rates.any() else rates
         # A rank's workers take turns, so an offset by worker keeps successive steps from having
         # the same bucket. There is no offset by rank, because ranks must agree.

@@ -26,7 +26,7 @@ _NOT_SURVEYED = "not in the survey"
 _MOST_DROPPED, _FORGIVEN = 0.1, 1000
 
 
-class Borrowing(Scheduled):
+class Synced(Scheduled):
     moves_samples = True
 
     def __init__(self, rules: Rules, options: Options, context: Context) -> None:

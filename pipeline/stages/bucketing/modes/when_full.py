@@ -11,11 +11,11 @@ from pipeline.runtime.context import Context
 from pipeline.runtime.guards import StarvationGuard
 from pipeline.stages.bucketing.modes.lending import Lending
 from pipeline.stages.bucketing.modes.queue import Queue, Slots
-from pipeline.stages.bucketing.modes.queues import Holding, Options, Released
+from pipeline.stages.bucketing.modes.queues import Options, QueueRunner, Released
 from pipeline.stages.bucketing.rules import Rules
 
 
-class Filling(Holding):
+class WhenFull(QueueRunner):
     """Needs no state beyond the held samples, since they determine which batch is next."""
 
     def __init__(self, rules: Rules, options: Options, context: Context) -> None:

@@ -30,7 +30,7 @@ class _Mix(NamedTuple):
     sources: list["Shares | tuple[_Mix, float]"]
 
 
-class Forecast:
+class ExpectedShares:
     """`rates` holds the expected number of samples for each lane from one draw of the top mix."""
 
     def __init__(self, rules: Rules, lanes: Sequence[BucketKey], context: Context) -> None:

@@ -12,7 +12,7 @@ from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
 from pipeline.media.shape import Shape
 from pipeline.stages.bucketing.tables import presets
-from pipeline.stages.bucketing.tables.levels import BucketShape, Layers, Level
+from pipeline.stages.bucketing.tables.levels import BucketShape, Layers, TableLevel
 
 Bucket = BucketShape | str
 
@@ -190,7 +190,7 @@ class Buckets:
 
     @lazy
     def _layers(self) -> Layers:
-        return Layers([Level(self._pick, self._sizes, (), 1.0, self._identity())])
+        return Layers([TableLevel(self._pick, self._sizes, (), 1.0, self._identity())])
 
     @property
     def _has_frames(self) -> bool:

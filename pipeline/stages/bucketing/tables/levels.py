@@ -17,7 +17,7 @@ from pipeline.media.shape import Shape
 BucketShape = tuple[int, ...]  # (height, width) or (frames, height, width)
 
 
-class Level(NamedTuple):
+class TableLevel(NamedTuple):
     """One resolution of a table."""
 
     pick: Callable[[int, int], Any]  # maps an image's height and width to its bucket's size
@@ -42,7 +42,7 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True)
 class Layers:
-    levels: Sequence[Level]  # the smallest first
+    levels: Sequence[TableLevel]  # the smallest first
     fps: float | None = None
     max_upscale: float = 1.0
 
