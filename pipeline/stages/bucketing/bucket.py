@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from copy import copy
-from dataclasses import replace
 from typing import Any
 
 from pipeline.base.arguments import check_int, check_optional_int, function_name, number
@@ -15,20 +13,13 @@ from pipeline.media.description import SIZE_RULES
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource
 from pipeline.stages.bucketing.modes.balanced import Balanced
-from pipeline.stages.bucketing.modes.queues import Options
 from pipeline.stages.bucketing.modes.synced import Synced
 from pipeline.stages.bucketing.modes.when_full import WhenFull
-from pipeline.stages.bucketing.preparing import (
-    as_decision,
-    check_ranks_survey_alike,
-    from_decision,
-    own_survey,
-    slice_if_clumped,
-)
+from pipeline.stages.bucketing.preparing import check_ranks_survey_alike, prepare, with_own_survey
 from pipeline.stages.bucketing.rules import BatchSize, Rules
-from pipeline.stages.bucketing.survey.result import Survey
+from pipeline.stages.bucketing.survey.result import SizeCounts, Survey, counts_of
 from pipeline.stages.bucketing.survey.surveying import SURVEY_RULES
-from pipeline.stages.bucketing.tables.buckets import Buckets, Orientation
+from pipeline.stages.bucketing.tables.buckets import Buckets, table_of
 from pipeline.stages.builtin_stage import BuiltinStage
 
 _STALE_SURVEY = (
@@ -118,36 +109,32 @@ class bucket(BuiltinStage):
                 "bucket() needs exactly one of batch_size, which is per rank, and "
                 "global_batch_size, which is for use before split_batches()"
             )
-        self._is_synced, is_global = sync is not None and sync is not False, batch_size is None
         if survey is None and not isinstance(sync, bool):
             survey = sync
-        table = buckets if isinstance(buckets, Buckets) else Buckets(buckets)
-        self.rules = rules = Rules(
-            table,
-            Measure(size, by, table._has_frames),
-            _checked_batch_size(global_batch_size if is_global else batch_size),
-            check_optional_int("min_side", min_side),
-            None if max_crop is None else number("max_crop", max_crop, 0, 1),
-            None if min_share is None else number("min_share", min_share, 0, 1),
-            survey,
-            bool(skip_unsized),
-        )
         if temperature is not None:
             temperature = number("temperature", temperature, 1e-3, math.inf)
-        _check_survey(rules)
-        self._needs_survey = self._is_synced or temperature is not None or bool(min_share)
-        self._buffer = check_optional_int("buffer", buffer)
-        self.options = Options(
-            self._buffer or _default_buffer(rules, is_global),
-            check_int("max_bytes", max_bytes),
-            bool(drop_last),
-            bool(merge_leftovers),
-            is_global,
-            temperature,
+        is_global = batch_size is None
+        self.rules = rules = Rules(
+            table=table_of(buckets),
+            measure=Measure(size, by),
+            batch_size=_checked_batch_size(global_batch_size if is_global else batch_size),
+            is_global=is_global,
+            is_synced=sync is not None and sync is not False,
+            temperature=temperature,
+            survey=_checked_survey(survey, by),
+            min_side=check_optional_int("min_side", min_side),
+            max_crop=None if max_crop is None else number("max_crop", max_crop, 0, 1),
+            min_share=None if min_share is None else number("min_share", min_share, 0, 1),
+            skip_unsized=bool(skip_unsized),
+            given_buffer=check_optional_int("buffer", buffer),
+            max_bytes=check_int("max_bytes", max_bytes),
+            drop_last=bool(drop_last),
+            merge_leftovers=bool(merge_leftovers),
         )
-        self._check_combination()
+        self.options = rules  # for inspect, until it reads `rules`
+        _check_combination(rules)
         # With global batches, it is `split_batches` that keeps the ranks in step.
-        is_in_step = (self._is_synced or temperature is not None) and not is_global
+        is_in_step = rules.has_schedule and not is_global
         self.traits = Traits(
             takes=SAMPLES,
             yields=BATCHES,
@@ -158,29 +145,13 @@ class bucket(BuiltinStage):
             is_surveyed=False,
         )
 
-    def _check_combination(self) -> None:
-        rules, options = self.rules, self.options
-        if options.merge_leftovers and not isinstance(rules.buckets, Orientation):
-            raise ArgumentError(
-                "merge_leftovers needs Buckets.orientation(), because buckets of different sizes "
-                "cannot share a batch"
-            )
-        if isinstance(rules.batch_size, int) and options.buffer < rules.batch_size:
-            raise ArgumentError(
-                f"buffer={options.buffer} cannot hold a batch of {rules.batch_size}"
-            )
-        if self._is_synced and options.is_global and options.temperature is None:
-            raise ArgumentError(
-                "With global_batch_size, all ranks already get the same shape. Remove sync=."
-            )
-
     def config(self) -> State:
-        rules, options, size = self.rules, self.options, self.rules.batch_size
+        rules = self.rules
         return {
-            "buckets": rules.buckets._identity(),
-            "batch_size": repr(_named(size)),
-            "sync": self._is_synced,
-            "survey": rules.survey and rules.survey._identity(rules.buckets._has_frames),
+            "buckets": repr(rules.table),
+            "batch_size": repr(_named(rules.batch_size)),
+            "sync": rules.is_synced,
+            "survey": rules.survey.identity(rules.table.has_frames) if rules.survey else None,
             **({} if rules.survey is None else _RULES),
             "min_side": rules.min_side,
             "max_crop": rules.max_crop,
@@ -188,12 +159,12 @@ class bucket(BuiltinStage):
             "skip_unsized": rules.skip_unsized,
             "size": _named(rules.measure.size),
             "by": _named(rules.measure.by),
-            "buffer": options.buffer,
-            "max_bytes": options.max_bytes,
-            "drop_last": options.drop_last,
-            "merge_leftovers": options.merge_leftovers,
-            "is_global": options.is_global,
-            "temperature": str(options.temperature),  # JSON has no infinity
+            "buffer": rules.buffer,
+            "max_bytes": rules.max_bytes,
+            "drop_last": rules.drop_last,
+            "merge_leftovers": rules.merge_leftovers,
+            "is_global": rules.is_global,
+            "temperature": str(rules.temperature),  # JSON has no infinity
         }
 
     def on_change(self, then: State, now: State) -> Change:
@@ -201,7 +172,9 @@ class bucket(BuiltinStage):
         # the default buffer. The user cannot undo that, so it counts as an upgrade.
         if not (then.get("survey") and now["survey"]) or _RULES.items() <= then.items():
             return Change.RESET
-        ignored = {"survey", *_RULES} if self._buffer else {"survey", "buffer", *_RULES}
+        ignored = {"survey", *_RULES}
+        if not self.rules.given_buffer:
+            ignored.add("buffer")
         is_same = all(now.get(name) == then[name] for name in then.keys() - ignored)
         return Change.UPGRADE if is_same else Change.RESET
 
@@ -212,45 +185,31 @@ class bucket(BuiltinStage):
         same on all ranks only if the old stage followed a schedule, which saves `credits`.
         """
         survey = self.rules.survey
-        if not self._needs_survey or (survey and not survey._sources):
+        if not self.rules.needs_survey or (survey and not survey.sources):
             return {}
         if "clocks" in state:
             return {"clocks": state["clocks"]}
         return {"delivered": delivered if "credits" in state else 0}
 
     def decide(self, link: Link, decisions: Decisions) -> None:
-        if not self._needs_survey:
-            return
-        survey = self.rules.survey
-        if survey is None:
-            survey = own_survey(link, self.rules)
-            decisions[link.name] = as_decision(survey, self.rules)
-        if self._is_synced or self.options.temperature is not None:
-            buffer = self._with(survey).options.buffer
-            slice_if_clumped(link, survey, self.rules, buffer, decisions)
-
-    def _with(self, survey: Survey) -> "bucket":
-        """Returns the stage as it would be if it had been given the survey."""
-        twin = copy(self)
-        twin.rules = replace(self.rules, survey=survey)
-        buffer = self._buffer or _default_buffer(twin.rules, self.options.is_global)
-        twin.options = replace(self.options, buffer=buffer)
-        return twin
+        if self.rules.needs_survey:
+            prepare(link, self.rules, decisions)
 
     def run(self, items: Any, context: Context) -> Runner:
-        if self._needs_survey and self.rules.survey is None:
+        rules = self.rules
+        if rules.needs_survey and rules.survey is None:
             if context.position.world_size > 1:
                 check_ranks_survey_alike(context.link)
             if not context.decided:
                 return _Unsurveyed(context)
-            return self._with(from_decision(context.decided)).run(items, context)
+            rules = with_own_survey(rules, context.decided)
         mix = context.flow.scheduled_by
-        shapes_matter = self.rules.only_bucket is None or self.rules.measure.by is not None
-        if self._needs_survey and mix and shapes_matter and not self.rules.follows_weights(context):
+        shapes_matter = rules.only_bucket is None or rules.measure.by is not None
+        if rules.needs_survey and mix and shapes_matter and not rules.follows_weights(context):
             raise ArgumentError(_STALE_SURVEY.format(context.name, mix))
-        if self.options.temperature is not None:
-            return Balanced(self.rules, self.options, context)
-        return (Synced if self._is_synced else WhenFull)(self.rules, self.options, context)
+        if rules.temperature is not None:
+            return Balanced(rules, context)
+        return Synced(rules, context) if rules.is_synced else WhenFull(rules, context)
 
 
 class _Unsurveyed(Runner):
@@ -275,30 +234,30 @@ def _checked_batch_size(batch_size: Any) -> BatchSize:
     return batch_size if callable(batch_size) else check_int("batch_size", batch_size)
 
 
-def _check_survey(rules: Rules) -> None:
-    survey = rules.survey
+def _checked_survey(survey: Any, by: Grouping) -> SizeCounts | None:
     if survey is None:
-        return
+        return None
     if not isinstance(survey, Survey):
         raise ArgumentError(
             f"sync takes True, and sync and survey take the result of wp.survey(), not {survey!r}"
         )
-    if survey._is_grouped != (rules.measure.by is not None):
+    if counts_of(survey).is_grouped != (by is not None):
         raise ArgumentError("survey() and bucket() must be given the same by=")
-    _ = rules.surveyed  # fail early if the filters leave no bucket
+    return counts_of(survey)
 
 
-def _default_buffer(rules: Rules, is_global: bool) -> int:
-    """Returns a size that lets every bucket of a typical table fill.
-
-    The late split holds only addresses, which are small, so it gets a much larger buffer.
-    """
-    given = rules.batch_size
-    if rules.survey is not None:
-        sizes = [rules.batch_size_of(lane) for lane in rules.surveyed]
-    elif callable(given):
-        sizes = [given(size) for size in rules.buckets.sizes]
-    else:
-        sizes = [*given.values()] if isinstance(given, Mapping) else [given]
-    usual = max(2000, max(sizes, default=0) * max(64, 2 * len(sizes)))
-    return max(usual, 1_000_000) if is_global and rules.survey is None else usual
+def _check_combination(rules: Rules) -> None:
+    if rules.survey:
+        _ = rules.surveyed  # fail early if the filters leave no bucket
+    buffer = rules.buffer  # or if a bucket has no batch size
+    if rules.merge_leftovers and not rules.table.is_orientation:
+        raise ArgumentError(
+            "merge_leftovers needs Buckets.orientation(), because buckets of different sizes "
+            "cannot share a batch"
+        )
+    if isinstance(rules.batch_size, int) and buffer < rules.batch_size:
+        raise ArgumentError(f"buffer={buffer} cannot hold a batch of {rules.batch_size}")
+    if rules.is_synced and rules.is_global and rules.temperature is None:
+        raise ArgumentError(
+            "With global_batch_size, all ranks already get the same shape. Remove sync=."
+        )

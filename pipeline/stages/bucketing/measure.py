@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeline.base.errors import ArgumentError, BrokenSample, DataError
@@ -33,11 +33,10 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Measure:
-    """The `size=` and `by=` arguments, and whether the bucket table has frames."""
+    """The `size=` and `by=` arguments."""
 
     size: SizeSource = None
     by: Grouping = None
-    with_frames: bool = False
 
     def __post_init__(self) -> None:
         for name, value in (("size", self.size), ("by", self.by)):
@@ -63,11 +62,12 @@ class Measure:
         """Returns a measure whose functions answer alike when a resume sorts a sample again."""
         size = random.around(self.size, "size") if callable(self.size) else self.size
         by = random.around(self.by, "by") if callable(self.by) else self.by
-        return replace(self, size=size, by=by)
+        return Measure(size, by)
 
     def look_at_each(self, items: Iterable[Any]) -> Iterator[Finding]:
         """Yields the same findings on every rank, even if a function draws random numbers."""
-        generators, is_random = Generators(), may_draw(self.size) or may_draw(self.by)
+        generators = Generators()
+        is_random = may_draw(self.size) or may_draw(self.by)
         for number, item in enumerate(items):
             if is_random:
                 yield generators.call(number, self._look_at, item)
@@ -98,22 +98,23 @@ class Measure:
         can_crop = description.can_crop(self._field)
         return Finding(group, size, full, why, address_of(sample), can_crop, sample.get(SOURCE))
 
-    def size_of(self, sample: Sample) -> Shape | None:
+    def size_of(self, sample: Sample, with_frames: bool) -> Shape | None:
         """Returns the shape, or None if the sample has none. Raises BrokenSample for bad data."""
         if not callable(self.size):
-            return describe(sample).shape(self.size, self.with_frames)
+            return describe(sample).shape(self.size, with_frames)
         shape = _shape_from(self.size, sample)
-        return shape.still if shape and not self.with_frames else shape
+        return shape.still if shape and not with_frames else shape
 
     def group_of(self, sample: Sample) -> Hashable:
         if self.by is None:
             return None
-        if isinstance(self.by, str) and self.by not in sample:
+        if callable(self.by):
+            return as_group(_called(self.by, "by=", sample))
+        if self.by not in sample:
             raise DataError(
                 f"{label(sample)} has no {self.by!r} to group by. Its fields are {list(sample)}."
             )
-        by = self.by
-        return as_group(sample[by] if isinstance(by, str) else _called(by, "by=", sample))
+        return as_group(sample[self.by])
 
 
 def _called(function: Callable[[Sample], Any], argument: str, sample: Sample) -> Any:

@@ -14,18 +14,27 @@ from pipeline.chain.declarations import Decisions, State
 from pipeline.chain.links import Link, all_links, routes
 from pipeline.interop.linking import link_up
 from pipeline.interop.stock import StockStage
-from pipeline.stages.bucketing.measure import Measure
 from pipeline.stages.bucketing.rules import BucketKey, Rules
-from pipeline.stages.bucketing.survey.clumping import Neighbours, expected_misfits
-from pipeline.stages.bucketing.survey.result import Source, Survey
+from pipeline.stages.bucketing.survey.clumping import Neighbours, Seen, expected_misfits
+from pipeline.stages.bucketing.survey.result import SizeCounts
 from pipeline.stages.bucketing.survey.surveying import find_neighbours, survey_chain
 from pipeline.stages.reading.reading_stage import ReadingStage
 from pipeline.stages.reading.slicing import decide_slices
 from pipeline.stages.sources.files import files
 
-SLICE_SAMPLES = 16
+_SLICE_SAMPLES = 16
 # By the share of samples that whole shards are expected to drop or move.
 _WORTH_SLICING, _TOO_CLUMPED = 0.002, 0.08
+
+
+def prepare(link: Link, rules: Rules, decisions: Decisions) -> None:
+    """Surveys the chain if the stage has no survey, and has clumped data read in slices."""
+    if rules.survey is None:
+        survey = survey_chain(_chain_before(link), rules.measure)
+        decisions[link.name] = {"survey": _condensed(survey, rules).document(_literal)}
+        rules = replace(rules, survey=survey)
+    if rules.has_schedule:
+        _slice_if_clumped(link, rules, decisions)
 
 
 def _chain_before(link: Link) -> list[Link]:
@@ -33,12 +42,8 @@ def _chain_before(link: Link) -> list[Link]:
     return link_up([earlier.stage for earlier in link.earlier])
 
 
-def _measure_of(rules: Rules) -> Measure:
-    return replace(rules.measure, with_frames=False)  # a survey serves both kinds of table
-
-
-def own_survey(link: Link, rules: Rules) -> Survey:
-    return survey_chain(_chain_before(link), _measure_of(rules))
+def with_own_survey(rules: Rules, decided: State) -> Rules:
+    return replace(rules, survey=SizeCounts.from_document(decided["survey"], ast.literal_eval))
 
 
 def check_ranks_survey_alike(link: Link) -> None:
@@ -57,33 +62,22 @@ def check_ranks_survey_alike(link: Link) -> None:
             )
 
 
-def as_decision(survey: Survey, rules: Rules) -> State:
-    """Returns the survey in the form that a state keeps."""
-    return {"survey": _condensed(survey, rules)._document(_literal)}
+def _condensed(survey: SizeCounts, rules: Rules) -> SizeCounts:
+    """Returns a much smaller survey that gives this table the same number of samples for each key.
 
-
-def from_decision(decided: State) -> Survey:
-    return Survey._from_document(decided["survey"], ast.literal_eval)
-
-
-def _condensed(survey: Survey, rules: Rules) -> Survey:
-    """Returns a much smaller survey that gives this table the same number of samples in each lane.
-
-    One size stands for all that have the same lanes. The sizes in a lane that cannot fill a batch
+    One size stands for all that have the same keys. The sizes in a bucket that cannot fill a batch
     are all kept, because they decide whether it is merged into another.
     """
-    in_lanes, counts = rules.counts_in(survey), Counter[Any]()
-    stand_ins: dict[Hashable, Any] = {}
-    for seen, count in survey._counts_for(rules.buckets._has_frames).items():
+    by_key = rules.counts_in(survey)
+    counts: Counter[Seen] = Counter()
+    stand_ins: dict[Hashable, Seen] = {}
+    for seen, count in survey.counts_for(rules.table.has_frames).items():
         outcomes = tuple(rules.by_shape(*seen))
-        lanes = [lane for lane, _ in outcomes if isinstance(lane, BucketKey)]
-        is_tiny = survey._is_whole and any(in_lanes[n] < rules.batch_size_of(n) for n in lanes)
+        keys = [key for key, _ in outcomes if isinstance(key, BucketKey)]
+        is_tiny = survey.is_whole and any(by_key[key] < rules.batch_size_of(key) for key in keys)
         counts[seen if is_tiny else stand_ins.setdefault(outcomes, seen)] += count
-    sources = {
-        path: Source(source.draws, _condensed(source.survey, rules))
-        for path, source in survey._sources.items()
-    }
-    return Survey(counts, survey._is_grouped, survey._is_whole, None, survey._can_crop, sources)
+    sources = {path: _condensed(source, rules) for path, source in survey.sources.items()}
+    return replace(survey, counts=counts, full_counts=counts, sources=sources, neighbours=None)
 
 
 def _literal(group: Any) -> str:
@@ -106,26 +100,26 @@ def _plain(group: Any) -> Any:
     return group.item() if isinstance(group, np.generic) else group
 
 
-def slice_if_clumped(
-    link: Link, survey: Survey, rules: Rules, buffer: int, decisions: Decisions
-) -> None:
+def _slice_if_clumped(link: Link, rules: Rules, decisions: Decisions) -> None:
     """Has each source whose shapes are clumped yield slices. Raises if it must, but cannot."""
     readers = {}
     for earlier in all_links(list(link.earlier)):
-        if earlier.traits.reads and not earlier.is_dormant and not _is_shuffled(earlier):
+        is_shuffled = isinstance(earlier.stage, files) and earlier.stage.shuffle
+        if earlier.traits.reads and not earlier.is_dormant and not is_shuffled:
             readers[earlier.source.removeprefix(link.source).removeprefix("/")] = earlier
     if not readers:
         return
-    neighbours = survey._neighbours
+    assert rules.survey is not None
+    neighbours = rules.survey.neighbours
     if neighbours is None:
-        neighbours = find_neighbours(_chain_before(link), _measure_of(rules))
+        neighbours = find_neighbours(_chain_before(link), rules.measure)
     for path, reader in readers.items():
-        misfits = _misfits(neighbours[path], rules, buffer) if path in neighbours else 0
+        misfits = _misfits(neighbours[path], rules) if path in neighbours else 0
         if misfits < _WORTH_SLICING:
             continue
         why_not = "files(shuffle=False) yields them in that order. Pass shuffle=True"
         if isinstance(reader.stage, ReadingStage):
-            why_not = decide_slices(reader.stage, reader, SLICE_SAMPLES, decisions)
+            why_not = decide_slices(reader.stage, reader, _SLICE_SAMPLES, decisions)
         if why_not and misfits > _TOO_CLUMPED:
             where = f" of source {reader.source!r}" if reader.source else ""
             raise DataError(
@@ -135,17 +129,13 @@ def slice_if_clumped(
             )
 
 
-def _is_shuffled(reader: Link) -> bool:
-    return isinstance(reader.stage, files) and reader.stage.shuffle
-
-
-def _misfits(neighbours: Neighbours, rules: Rules, buffer: int) -> float:
-    lanes = []
+def _misfits(neighbours: Neighbours, rules: Rules) -> float:
+    runs = []
     for run in neighbours.runs:
-        own = []
+        keys = []
         for group, size in run:
-            lane, _ = rules.by_shape(group, size if rules.buckets._has_frames else size.still)[0]
-            if isinstance(lane, BucketKey):
-                own.append(lane)
-        lanes.append(own)
-    return expected_misfits(lanes, neighbours.shard_samples, buffer)
+            key, _ = rules.by_shape(group, size)[0]
+            if isinstance(key, BucketKey):
+                keys.append(key)
+        runs.append(keys)
+    return expected_misfits(runs, neighbours.shard_samples, rules.buffer)

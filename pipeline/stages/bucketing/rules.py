@@ -1,25 +1,34 @@
-"""Which lane a sample belongs in, and how large that lane's batches are."""
+"""Which bucket a sample belongs in, which others it may move to, and how large batches are."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from pipeline.base.arguments import check_int
 from pipeline.base.errors import ArgumentError
 from pipeline.base.threads import lazy
-from pipeline.media.crop import cropped_share
+from pipeline.media.crop import cropped_share, enlargement
 from pipeline.media.shape import Shape
 from pipeline.runtime.context import Context
 from pipeline.stages.bucketing.measure import Measure
-from pipeline.stages.bucketing.survey.result import Survey
-from pipeline.stages.bucketing.tables.buckets import Bucket, Buckets
+from pipeline.stages.bucketing.survey.result import SizeCounts
+from pipeline.stages.bucketing.tables.table import Bucket, BucketTable
 
 BatchSize = int | Mapping[Any, int] | Callable[[Any], int]
 
+_MOVE_CROP = 0.3  # the most that a move may crop, unless the user gives max_crop
+# When buckets are ranked, a lower level or a shorter length costs as much as this share of crop.
+_STEP_DOWN = 0.15
+_SAME_AREA = 1.25  # the areas of buckets at one resolution differ by less than this factor
+_NEAREST = 64  # an open-ended table has thousands of buckets, but only the nearest are of use
+
 
 class BucketKey(NamedTuple):
-    """A `by=` group and a bucket. Only samples of the same lane belong in one batch."""
+    """A `by=` group and a bucket. Only samples with the same key belong in one batch."""
 
     group: Hashable
     bucket: Bucket
@@ -31,115 +40,198 @@ class BucketKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Rules:
-    """The arguments of `bucket` that decide a sample's lane and that lane's batch size."""
+    """The arguments of `bucket`, and what follows from them."""
 
-    buckets: Buckets
+    table: BucketTable
     measure: Measure
     batch_size: BatchSize
+    is_global: bool
+    is_synced: bool
+    temperature: float | None
+    survey: SizeCounts | None
     min_side: int | None
     max_crop: float | None
     min_share: float | None
-    survey: Survey | None
     skip_unsized: bool
+    given_buffer: int | None
+    max_bytes: int
+    drop_last: bool
+    merge_leftovers: bool
+
+    @property
+    def has_schedule(self) -> bool:
+        return self.is_synced or self.temperature is not None
+
+    @property
+    def needs_survey(self) -> bool:
+        return self.has_schedule or bool(self.min_share)
+
+    @lazy
+    def buffer(self) -> int:
+        """The default lets every bucket of a typical table fill.
+
+        The late split holds only addresses, which are small, so it gets a much larger buffer.
+        """
+        if self.given_buffer:
+            return self.given_buffer
+        given = self.batch_size
+        if self.survey:
+            sizes = [self.batch_size_of(key) for key in self.surveyed]
+        elif callable(given):
+            sizes = [given(size) for size in self.table.sizes]
+        else:
+            sizes = list(given.values()) if isinstance(given, Mapping) else [given]
+        usual = max(2000, max(sizes, default=0) * max(64, 2 * len(sizes)))
+        return max(usual, 1_000_000) if self.is_global and not self.survey else usual
 
     @lazy
     def only_bucket(self) -> Bucket | None:
         """The bucket of every sample if sizes make no difference, and None otherwise."""
-        sizes = self.buckets.sizes
+        sizes = self.table.sizes
         has_filter = self.min_side is not None or self.max_crop is not None
-        return None if len(sizes) != 1 or has_filter or self.buckets._has_frames else sizes[0]
-
-    @lazy
-    def is_random(self) -> bool:
-        """Whether `keep` may send a sample to a smaller level."""
-        return any(level.keep < 1 for level in self.buckets._layers.levels)
+        return None if len(sizes) != 1 or has_filter or self.table.has_frames else sizes[0]
 
     @lazy
     def is_plain(self) -> bool:
         """Whether buckets differ only in aspect ratio, and `max_crop` filters nothing."""
-        table = self.buckets
-        is_flat = bool(table.sizes) and not table._has_frames and len(table._layers.levels) == 1
+        table = self.table
+        is_flat = bool(table.sizes) and not table.has_frames and len(table.levels) == 1
         return is_flat and self.max_crop in (None, 1) and self.measure.by is None
 
     def follows_weights(self, context: Context) -> bool:
         """Whether the chain starts with a mix, and the survey has counts for each source."""
         earlier = context.link.earlier
-        return bool(self.survey and self.survey._sources and earlier and earlier[0].branches)
-
-    def lanes_of(self, group: Hashable, size: Shape | None) -> list[tuple[BucketKey | str, float]]:
-        """Returns the lanes that such a sample may be assigned, each with its probability.
-
-        A string in place of a lane is the reason for dropping the sample.
-        """
-        return [
-            ("min_share" if self._is_too_rare(lane) else lane, chance)
-            for lane, chance in self.by_shape(group, size)
-        ]
-
-    def _is_too_rare(self, lane: BucketKey | str) -> bool:
-        return bool(self.min_share) and isinstance(lane, BucketKey) and lane not in self.surveyed
+        return bool(self.survey and self.survey.sources and earlier and earlier[0].branches)
 
     def by_shape(self, group: Hashable, size: Shape | None) -> list[tuple[BucketKey | str, float]]:
-        """Like `lanes_of`, but before `min_share`."""
+        """Returns the keys that such a sample may get before `min_share`, with their probabilities.
+
+        A string in place of a key is the reason for dropping the sample.
+        """
         if size is None:
-            return [
-                ("unsized" if self.only_bucket is None else BucketKey(group, self.only_bucket), 1)
-            ]
+            return [(BucketKey(group, self.only_bucket) if self.only_bucket else "unsized", 1)]
         if self.min_side and min(size.size) < self.min_side:
             return [("min_side", 1)]
-        return [
-            (
-                BucketKey(group, bucket) if self.is_within_max_crop(bucket, size) else "max_crop",
-                chance,
-            )
-            for bucket, chance in self.buckets._choices(size)
-        ] or [(self._why_too_short(size), 1)]
-
-    def _why_too_short(self, clip: Shape) -> str:
-        if self.buckets._choices(clip._replace(fps=None)):
-            return f"too short at the frame rate ({self.buckets._layers.fps:g} fps)"
-        return "too short"
-
-    def is_within_max_crop(self, bucket: Bucket, size: Shape | None) -> bool:
-        return self.max_crop is None or crop_in(bucket, size) <= self.max_crop
+        keys: list[tuple[BucketKey | str, float]] = []
+        for bucket, chance in self.table.choices(size):
+            is_allowed = self.max_crop is None or crop_in(bucket, size) <= self.max_crop
+            keys.append((BucketKey(group, bucket) if is_allowed else "max_crop", chance))
+        if keys:
+            return keys
+        if self.table.choices(size._replace(fps=None)):
+            return [(f"too short at the frame rate ({self.table.fps:g} fps)", 1)]
+        return [("too short", 1)]
 
     @lazy
     def surveyed(self) -> dict[BucketKey, float]:
-        """The number of surveyed samples in each lane that passes the filters, in a fixed order."""
+        """The number of surveyed samples for each key that passes the filters, in a fixed order."""
         assert self.survey is not None
         counts = self.counts_in(self.survey)
         least = (self.min_share or 0) * sum(counts.values())
-        kept = sorted((lane for lane in counts if counts[lane] >= least), key=repr)
+        kept = sorted((key for key in counts if counts[key] >= least), key=repr)
         if not kept:
-            raise ArgumentError(
-                "No bucket in the survey passes min_side, max_crop and min_share"
-                + ", or no sample reaches the shortest length" * self.buckets._has_frames
-            )
-        return {lane: counts[lane] for lane in kept}
+            why = "No bucket in the survey passes min_side, max_crop and min_share"
+            if self.table.has_frames:
+                why += ", or no sample reaches the shortest length"
+            raise ArgumentError(why)
+        return {key: counts[key] for key in kept}
 
-    def counts_in(self, survey: Survey) -> dict[BucketKey, float]:
-        """Returns the expected number of the survey's samples in each lane, before `min_share`."""
+    def counts_in(self, survey: SizeCounts) -> dict[BucketKey, float]:
+        """Returns the expected number of the survey's samples for each key, before `min_share`."""
         counts: dict[BucketKey, float] = defaultdict(float)
-        for (group, size), count in survey._counts_for(self.buckets._has_frames).items():
-            for lane, chance in self.by_shape(group, size):
-                if isinstance(lane, BucketKey):
-                    counts[lane] += count * chance
+        for (group, size), count in survey.counts_for(self.table.has_frames).items():
+            for key, chance in self.by_shape(group, size):
+                if isinstance(key, BucketKey):
+                    counts[key] += count * chance
         return counts
 
-    def batch_size_of(self, lane: BucketKey) -> int:
+    def batch_size_of(self, key: BucketKey) -> int:
         given = self.batch_size
         if isinstance(given, Mapping):
-            key = lane.bucket if self.measure.by is None else lane.group
-            if key not in given:
+            name = key.bucket if self.measure.by is None else key.group
+            if name not in given:
                 raise ArgumentError(
-                    f"The dict of batch sizes has no entry for {key!r}. Its keys are {list(given)}."
+                    f"The dict of batch sizes has no entry for {name!r}. "
+                    f"Its keys are {list(given)}."
                 )
-            return given[key]
-        return (
-            check_int(f"The batch size of {lane.bucket}", given(lane.bucket))
-            if callable(given)
-            else given
-        )
+            return given[name]
+        if callable(given):
+            return check_int(f"The batch size of {key.bucket}", given(key.bucket))
+        return given
+
+
+class Lending:
+    """A sample may move within its group, but never to a longer length or a higher level."""
+
+    def __init__(self, rules: Rules, keys: Sequence[BucketKey]) -> None:
+        self._max_crop = rules.max_crop
+        self._max_upscale = math.inf if rules.is_plain else rules.table.max_upscale
+        self._is_open_ended = not rules.table.sizes
+        self._numbers = {key: number for number, key in enumerate(keys)}
+        self._levels: dict[Bucket, int] = {}
+        for number, level in enumerate(rules.table.levels):
+            for bucket in level.buckets:
+                self._levels.setdefault(bucket, number)
+        # For each group, the columns: the key's number, level, frames, height and width.
+        rows = defaultdict(list)
+        if rules.table.allows_moves:
+            for number, key in enumerate(keys):
+                rows[key.group].append((number, *self._row(key.bucket)))
+        self._groups = {group: np.array(own, np.int64).T.copy() for group, own in rows.items()}
+
+    def _row(self, bucket: Bucket) -> tuple[int, int, int, int]:
+        """Returns the bucket's level, frames, height and width."""
+        frames = bucket[0] if len(bucket) == 3 else 1
+        return self._levels.get(bucket, 0), frames, bucket[-2], bucket[-1]
+
+    def lenders(self, key: BucketKey) -> list[int]:
+        """Returns the numbers of the keys that may lend to `key`, the nearest first."""
+        return self._nearest_first(key, direction=1)
+
+    def hosts(self, key: BucketKey) -> list[int]:
+        """Returns the numbers of the keys that `key` may lend to, the nearest first."""
+        return self._nearest_first(key, direction=-1)
+
+    def _nearest_first(self, key: BucketKey, direction: int) -> list[int]:
+        itself = [self._numbers[key]] if key in self._numbers else []
+        if key.group not in self._groups:
+            return itself
+        numbers, levels, frames, heights, widths = self._groups[key.group]
+        level, length, height, width = self._row(key.bucket)
+        level_falls = direction * (levels - level)
+        length_falls = direction * (frames - length)
+        may_move = (level_falls >= 0) & (length_falls >= 0)
+        if self._is_open_ended:
+            # Under no_upscale, only the images of the largest buckets are larger than their bucket.
+            covers = (direction * (heights - height) >= 0) & (direction * (widths - width) >= 0)
+            lending_areas = heights * widths if direction > 0 else height * width
+            may_move &= covers | (lending_areas * _SAME_AREA >= (heights * widths).max())
+        ratios = heights * width / (widths * height)
+        crops = 1 - np.where(ratios < 1, ratios, 1 / ratios)
+        costs = crops + _STEP_DOWN * (np.sign(level_falls) + np.sign(length_falls))
+        order = costs[may_move].argsort(kind="stable")[:_NEAREST]
+        nearest: list[int] = numbers[may_move][order].tolist()
+        return nearest + [number for number in itself if number not in nearest]
+
+    def fits(self, size: Shape | None, own: BucketKey, other: BucketKey) -> bool:
+        """Whether a sample of this size may move from `own` to `other`.
+
+        It must stay within `max_crop`. Without that, it may lose `_MOVE_CROP`, or as much as in its
+        own bucket. It may be enlarged beyond `max_upscale` only if its own bucket enlarges it that
+        much too, and the other bucket is of no higher resolution.
+        """
+        if size is None:
+            return False
+        most_crop = self._max_crop
+        if most_crop is None:
+            most_crop = max(_MOVE_CROP, crop_in(own.bucket, size))
+        if crop_in(other.bucket, size) > most_crop:
+            return False
+        if enlargement(size.size, other.bucket) <= self._max_upscale:
+            return True
+        if math.prod(other.bucket[-2:]) > _SAME_AREA * math.prod(own.bucket[-2:]):
+            return False
+        return enlargement(size.size, own.bucket) > self._max_upscale
 
 
 def crop_in(bucket: Bucket, size: Shape | None) -> float:

@@ -110,13 +110,3 @@ def test_a_strip_is_cropped_to_the_budget_and_not_stretched():
 def test_a_budget_that_no_bucket_can_keep_is_refused():
     with pytest.raises(wp.PipelineError, match="less than step=64 squared"):
         wp.Buckets.no_upscale(32)
-
-
-def test_a_subclass_may_pick_in_its_own_way():
-    class AlwaysTall(wp.Buckets):
-        def nearest(self, *, height, width):
-            return self.sizes[1]
-
-    samples = iter([{"__key__": "a", "height": 8, "width": 16}])
-    ((sample,),) = wp.bucket(AlwaysTall([(8, 16), (16, 8)]), 1)(samples)
-    assert sample["__bucket__"] == (16, 8)

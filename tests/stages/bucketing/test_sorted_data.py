@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import pipeline as wp
 from pipeline.media.shape import Shape
 from pipeline.stages.bucketing import preparing
+from pipeline.stages.bucketing.survey.result import counts_of
 from tests.support import sorted_data
 from tests.support.data import (
     SHAPES,
@@ -306,7 +307,8 @@ def test_balancing_finds_a_shape_that_this_reader_never_gets(tmp_path):
 
 
 def share_of(size, survey):
-    return survey._counts.get((None, Shape(*size)), 0) / sum(survey._counts.values())
+    counts = counts_of(survey).counts
+    return counts.get((None, Shape(*size)), 0) / sum(counts.values())
 
 
 def test_a_survey_has_no_bias_towards_large_files_or_short_shards(tmp_path):

@@ -42,7 +42,7 @@ def drawn(seed, weights):
 
 def shares(survey):
     counts = wp.bucket(TABLE, 1, sync=survey).rules.surveyed
-    return {lane.bucket: count / sum(counts.values()) for lane, count in counts.items()}
+    return {key.bucket: count / sum(counts.values()) for key, count in counts.items()}
 
 
 def test_a_survey_sees_many_shards_and_is_the_same_on_every_rank(tmp_path, monkeypatch):

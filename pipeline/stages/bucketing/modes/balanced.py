@@ -5,127 +5,130 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample
-from pipeline.media.shape import Shape
 from pipeline.runtime.context import Context
-from pipeline.stages.bucketing.modes.queue import Queue
-from pipeline.stages.bucketing.modes.queues import Options
+from pipeline.stages.bucketing.modes.queues import Queue
 from pipeline.stages.bucketing.modes.scheduled import SHORT_SEARCH, Scheduled
-from pipeline.stages.bucketing.rules import BucketKey, Rules
+from pipeline.stages.bucketing.rules import Rules
 from pipeline.stages.round_robin import Shares, normalised
 
 # A step reads at most this many batches' worth of samples. Repeats fill the rest of its batch.
 _READ_PER_STEP = 4
-# A lane's first step searches the stream for a whole batch. It gives up after this many times the
-# number of samples that the lane's share predicts.
+# A queue's first step searches the stream for a whole batch. It gives up after this many times the
+# number of samples that the queue's share predicts.
 _SEARCH_FACTOR = 8
 
 
 class Balanced(Scheduled):
-    """Gives each lane an equal part of the buffer.
+    """Gives each queue an equal part of the buffer.
 
-    A lane uses its part for fresh samples first. Delivered samples fill the rest, as its reservoir.
+    A queue uses its part for fresh samples first. Delivered samples fill the rest, to be repeated.
     """
 
-    def __init__(self, rules: Rules, options: Options, context: Context) -> None:
-        super().__init__(rules, options, context, rules.surveyed)
-        self._room = options.buffer // len(self.lanes)
-        self._byte_room = options.max_bytes // len(self.lanes)
-        largest = max(queue.batch_size for queue in self.lanes)
+    def __init__(self, rules: Rules, context: Context) -> None:
+        super().__init__(rules, context, rules.surveyed)
+        queues = len(self.queues)
+        self._room = rules.buffer // queues
+        self._byte_room = rules.max_bytes // queues
+        largest = max(queue.batch_size for queue in self.numbered)
         if self._room < largest:
             raise ArgumentError(
-                f"Balancing {len(self.lanes)} buckets needs buffer={largest * len(self.lanes)} or "
-                "more, to hold one batch for each. Or drop rare buckets with min_share=."
+                f"Balancing {queues} buckets needs buffer={largest * queues} or more, to hold one "
+                "batch for each. Or drop rare buckets with min_share=."
             )
-        self._fresh_bytes: Counter[BucketKey] = Counter()
+        self._fresh_bytes: Counter[Queue] = Counter()
         # These keys are stored. `owed` is the number of samples read minus the number delivered.
-        # `searched` lists the lanes that have had their first step. `due`, used only with a
-        # forecast, is the number of samples that must still be read to keep the pace.
+        # `searched` lists the queues that have had their first step. `due`, used only when
+        # weights change, is the number of samples that must still be read to keep the pace.
         self._state = context.state
         self._state.update({"steps": 0, "owed": 0, "searched": []} | context.state)
 
     def update_shares(self, rates: Sequence[float]) -> Shares:
         turns = super().update_shares(rates)
-        wanted = normalised(turns * [queue.batch_size for queue in self.lanes]).tolist()
+        wanted = normalised(turns * [queue.batch_size for queue in self.numbered]).tolist()
         need = max(own / share for own, share in zip(wanted, self.shares, strict=True) if share)
         self._pace = min(need, _READ_PER_STEP)  # samples to read for each sample yielded
         return turns
 
-    def queue_for(self, lane: BucketKey, size: Shape | None, can_crop: bool) -> Queue | str:
-        return self.queues.get(lane, "not in the survey")
-
     def __iter__(self) -> Iterator[list[Sample]]:
         self.sort_restored()
-        self._fresh_bytes = Counter({q.lane: self.buffer.bytes_in(q.waiting) for q in self.lanes})
+        for queue in self.numbered:
+            self._fresh_bytes[queue] = self.buffer.bytes_in(queue.waiting)
         arrivals = self.sort(self.upstream)
         while True:
             number = self.schedule.draw()
-            queue = self.lanes[number]
+            queue = self.numbered[number]
             has_ended = not self._read_for(number, arrivals)
             if has_ended and self._state["owed"] < queue.batch_size:
                 break  # yield no more samples than a finite stream had
-            if queue.waiting or self.reservoir.used[queue.lane]:
+            if queue.waiting or self.pool.used[queue]:
                 yield self._emit(queue)
         self._state["owed"] = 0
-        for queue in self.lanes:
+        for queue in self.numbered:
             self.release(queue.take_oldest(), "leftover")
 
     def _read_for(self, number: int, arrivals: Iterator[Queue]) -> bool:
-        """Reads samples for the next batch of lane `number`. Returns False if the stream ends."""
-        queue, state = self.lanes[number], self._state
-        used, size = self.reservoir.used[queue.lane], queue.batch_size
-        budget, search = _READ_PER_STEP * size, 0
-        if self.forecast:
+        """Reads samples for the next batch of queue `number`. Returns False if the stream ends."""
+        state = self._state
+        queue = self.numbered[number]
+        used = self.pool.used[queue]
+        size = queue.batch_size
+        budget = _READ_PER_STEP * size
+        search = 0
+        if self.expected:
             # A mix's clock counts the samples read, so all ranks must read at one known pace.
-            state["due"], budget = state.get("due", 0) + self._pace * size, 0
+            budget = 0
+            state["due"] = state.get("due", 0) + self._pace * size
             while state["due"] >= 1:
                 if not self._admit_next(arrivals):
                     return False
         if number not in state["searched"]:
             state["searched"] = [*state["searched"], number]
-            search = 0 if self.forecast else int(_SEARCH_FACTOR * size / self.shares[number])
+            if not self.expected:
+                search = int(_SEARCH_FACTOR * size / self.shares[number])
         searching = self.search(queue, arrivals)
-        until_spares = max(search, SHORT_SEARCH)
+        read = 0
         while len(queue.waiting) < size:
-            if until_spares == 0 and not queue.waiting and not used:
+            if read == max(search, SHORT_SEARCH) and not queue.waiting and not used:
                 for spare in self.spares_for(queue):
-                    self.reservoir.add(spare)
+                    self.pool.add(spare)
             distinct = len(queue.waiting) + len(used)
-            if budget <= 0 and distinct and (distinct >= size or search <= 0):
+            if read >= budget and distinct and (distinct >= size or read >= search):
                 break
             if not self._admit_next(arrivals if distinct else searching):
                 return False
-            budget, search, until_spares = budget - 1, search - 1, until_spares - 1
+            read += 1
         return True
 
     def _admit_next(self, arrivals: Iterator[Queue]) -> bool:
         """Reads one sample, and makes room for it or skips it. Returns False if the stream ends."""
-        if (queue := next(arrivals, None)) is None:
+        queue = next(arrivals, None)
+        if queue is None:
             return False
         self._state["owed"] += 1
-        if self.forecast:
+        if self.expected:
             self._state["due"] -= 1
-        lane, used, slot = queue.lane, self.reservoir.used[queue.lane], queue.newest
-        nbytes, identity = self.buffer.bytes_in([slot]), queue.waiting[slot]
-        self._fresh_bytes[lane] += nbytes
-        self.reservoir.discard(lane, identity)
-        while used and self._is_overfull(queue):
-            self.reservoir.discard_oldest(lane)
+        slot = queue.newest
+        nbytes = self.buffer.bytes_in([slot])
+        self._fresh_bytes[queue] += nbytes
+        self.pool.discard(queue, queue.waiting[slot])
+        while self.pool.used[queue] and self._is_overfull(queue):
+            self.pool.discard_oldest(queue)
         if queue.copies or self._is_overfull(queue):
-            self._fresh_bytes[lane] -= nbytes
-            self.release(queue.take({slot: identity}), "balance")
+            self._fresh_bytes[queue] -= nbytes
+            self.release(queue.take_newest(), "balance")
         return True
 
     def _is_overfull(self, queue: Queue) -> bool:
-        """Whether the lane exceeds its part of the buffer. It may always hold one batch."""
-        count = len(queue.waiting) + len(self.reservoir.used[queue.lane])
-        nbytes = self._fresh_bytes[queue.lane] + self.reservoir.nbytes[queue.lane]
+        """Whether the queue exceeds its part of the buffer. It may always hold one batch."""
+        count = len(queue.waiting) + len(self.pool.used[queue])
+        nbytes = self._fresh_bytes[queue] + self.pool.nbytes[queue]
         return count > self._room or (nbytes > self._byte_room and count > queue.batch_size)
 
     def _emit(self, queue: Queue) -> list[Sample]:
-        lane, size = queue.lane, queue.batch_size
+        size = queue.batch_size
         slots = queue.take_oldest(size)
-        self._fresh_bytes[lane] -= self.buffer.bytes_in(slots)
-        released = self.with_repeats(size, self.use(slots), [*self.reservoir.used[lane].values()])
+        self._fresh_bytes[queue] -= self.buffer.bytes_in(slots)
+        released = self.with_repeats(size, self.use(slots), list(self.pool.used[queue].values()))
         self._state["owed"] -= size
         self.follow_weights(self._pace * size)
-        return self.batch(lane.bucket, released)
+        return self.batch(queue.key.bucket, released)

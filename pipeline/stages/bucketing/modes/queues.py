@@ -1,9 +1,7 @@
-"""The base of `bucket`'s runners. It holds samples in one buffer, with a queue for each lane."""
+"""The base of `bucket`'s runners. It holds samples in one buffer, with a queue for each key."""
 
-from bisect import bisect_right
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, count
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from itertools import count, islice
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -19,7 +17,6 @@ from pipeline.base.sample import (
     as_sample,
     has_table_payload,
 )
-from pipeline.base.threads import lazy
 from pipeline.interop.global_random import StageRandom
 from pipeline.media.description import describe
 from pipeline.media.image.header import upright_size
@@ -28,25 +25,91 @@ from pipeline.media.shape import Shape
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import FailureRun, StarvationGuard
 from pipeline.stages.bucketing.measure import Measure
-from pipeline.stages.bucketing.modes.queue import Queue, Slots
 from pipeline.stages.bucketing.rules import BucketKey, Rules, crop_in
-from pipeline.stages.bucketing.tables.buckets import Bucket
+from pipeline.stages.bucketing.tables.table import Bucket
 from pipeline.stages.per_sample import seed_of
 
+NOT_SURVEYED = "not in the survey"
 _MAX_CACHED_SIZES = 50_000
 _STATED_SIZE: Any = itemgetter("height", "width")
 
+# Maps each sample's slot in the buffer to its identity, the oldest first. A sample has the same
+# identity in every pass. An object for each sample would double the garbage collector's work.
+Slots = dict[int, Hashable]
 
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `bucket` that control how batches are formed. `Rules` has the others."""
 
-    buffer: int
-    max_bytes: int
-    drop_last: bool
-    merge_leftovers: bool
-    is_global: bool
-    temperature: float | None
+class Queue:
+    """The samples that wait for a batch of one key."""
+
+    __slots__ = ("batch_size", "identities", "key", "waiting")
+
+    def __init__(self, key: BucketKey, batch_size: int) -> None:
+        self.key = key
+        self.batch_size = batch_size
+        self.waiting: Slots = {}
+        self.identities: set[Hashable] = set()
+
+    @property
+    def fullness(self) -> float:
+        return len(self.waiting) / self.batch_size
+
+    @property
+    def copies(self) -> int:
+        """The number of waiting samples that duplicate another, as from a later pass."""
+        return len(self.waiting) - len(self.identities)
+
+    @property
+    def newest(self) -> int:
+        """The slot of the sample that arrived last."""
+        return next(reversed(self.waiting))
+
+    def is_due(self, patience: float) -> bool:
+        """Whether it can fill a batch, or has copies and holds at least `patience` batches."""
+        if len(self.identities) >= self.batch_size:
+            return True
+        return self.copies > 0 and len(self.waiting) >= patience * self.batch_size
+
+    def take_newest(self) -> Slots:
+        return self._take({self.newest: self.waiting[self.newest]})
+
+    def take_oldest(self, count: int | None = None) -> Slots:
+        if count is not None and count < len(self.waiting):
+            return self._take(dict(islice(self.waiting.items(), count)))
+        taken = self.waiting
+        self.waiting = {}
+        self.identities = set()
+        return taken
+
+    def take_distinct(
+        self,
+        count: int,
+        excluding: Collection[Hashable] = (),
+        accepts: Callable[[int], bool] | None = None,
+    ) -> Slots:
+        """Takes up to `count` distinct samples, the oldest first.
+
+        It skips the identities in `excluding`, and the slots for which `accepts` returns False.
+        """
+        if not (excluding or self.copies or accepts):
+            return self.take_oldest(count)
+        slots: Slots = {}
+        taken = set(excluding)
+        for slot, identity in self.waiting.items():
+            if len(slots) >= count:
+                break
+            if identity not in taken and (accepts is None or accepts(slot)):
+                slots[slot] = identity
+                taken.add(identity)
+        return self._take(slots)
+
+    def _take(self, slots: Slots) -> Slots:
+        had_copies = self.copies
+        for slot in slots:
+            del self.waiting[slot]
+        self.identities.difference_update(slots.values())
+        if had_copies:
+            self.identities.update(self.waiting.values())
+        return slots
 
 
 class Placement(NamedTuple):
@@ -55,7 +118,7 @@ class Placement(NamedTuple):
     queue: Queue
     size: Shape | None
     crop: float
-    own_lane: BucketKey  # differs from `queue.lane` if the sample's own lane is not scheduled
+    own_key: BucketKey  # differs from `queue.key` if the sample's own bucket is not scheduled
     can_crop: bool
 
 
@@ -74,74 +137,77 @@ class QueueRunner(Runner):
 
     moves_samples = False  # whether a sample may end up in a bucket other than its own
 
-    def __init__(self, rules: Rules, options: Options, context: Context) -> None:
+    def __init__(self, rules: Rules, context: Context) -> None:
         super().__init__(context)
-        self.rules, self.options = rules, options
-        self._measure = rules.measure.seeded(StageRandom(context))
+        self.rules = rules
         self.buffer = context.buffer("held", restore=False)
         if context.flow.batch_size:
             context.why_not_restorable = (
                 "overwrites the __bucket__ that an earlier bucket() set. Use only one bucket()."
             )
         self.queues: dict[BucketKey, Queue] = {}
-        self._slots, self._draws = count(), count()
         self.placed: dict[int, Placement] = {}  # by slot
-        # Two caches, for speed. In both, a string is the reason for dropping such samples.
-        self._placements: dict[Any, Placement | str] = {}
-        self._lanes: dict[Any, list[tuple[BucketKey | str, float]]] = {}
+        self._measure = rules.measure.seeded(StageRandom(context))
+        self._slots = count()
+        self._draws = count()
+        # What becomes of each kind of sample: a placement, the reason for dropping it, or a list
+        # of these with their probabilities.
+        self._outcomes: dict[Hashable, Any] = {}
         self._fetched = [field for traits in context.link.later for field in traits.fetches]
-        self._fps = rules.buckets._layers.fps
         self._failures = FailureRun()
         self._starvation = StarvationGuard("bucket() drops every sample")
-
-    @property
-    def is_full(self) -> bool:
-        options = self.options
-        return len(self.buffer.items) >= options.buffer or self.buffer.nbytes > options.max_bytes
-
-    @lazy
-    def _size_decides(self) -> bool:
-        """Whether the size alone, from an image's header or an address, decides the placement."""
-        rules = self.rules
-        if self.moves_samples and not self.context.flow.has_payload:
-            return False  # an address may point to a latent, which must not be moved
-        return rules.measure == Measure() and not (rules.only_bucket or rules.is_random)
+        # Whether the size alone, from an image's header or an address, decides the placement. An
+        # address may point to a latent, which must not be moved.
+        self._size_decides = (
+            rules.measure == Measure()
+            and not (rules.only_bucket or rules.table.has_frames or rules.table.is_random)
+            and (context.flow.has_payload or not self.moves_samples)
+        )
 
     def sort(self, samples: Iterable[Any], patience: float | None = None) -> Iterator[Queue]:
         """Puts each sample in its queue, and yields that queue.
 
         With `patience`, it yields only if the queue is due or the buffer is full. The speed of the
-        late split depends on this loop, so `Queue.is_due` and `is_full` are inlined.
+        late split depends on this loop, so it uses local names, and inlines those two checks.
         """
-        placements, placed, buffer, slots = self._placements, self.placed, self.buffer, self._slots
-        most, max_bytes = self.options.buffer, self.options.max_bytes
+        outcomes, placed, buffer, slots = self._outcomes, self.placed, self.buffer, self._slots
+        most, max_bytes = self.rules.buffer, self.rules.max_bytes
         flow = self.context.flow
         without_payload = _size_of_record if flow.may_have_payload else _STATED_SIZE
         quick_size = _size_of_image if flow.has_payload else without_payload
         size_decides = self._size_decides
-        slot, follows_drop, is_bare = None, False, buffer.holds_bare_addresses
+        is_bare = buffer.holds_bare_addresses
+        slot = None
+        follows_drop = False
         for sample in samples:
             try:
-                placement = placements.get(quick_size(sample)) if size_decides else None
+                placement = outcomes.get(quick_size(sample)) if size_decides else None
             except (LookupError, TypeError, AttributeError, DataError):  # _place() handles these
                 placement = None
-            if type(placement) is not Placement and (placement := self._place(sample)) is None:
-                follows_drop = True
-                continue
+            if type(placement) is not Placement:
+                placement = self._place(sample)
+                if placement is None:
+                    follows_drop = True
+                    continue
             if follows_drop:
-                self._failures.length, self._starvation.misses, follows_drop = 0, 0, False
-            slot, address = next(slots), sample.get(ADDRESS, ())
+                self._failures.length = self._starvation.misses = 0
+                follows_drop = False
+            slot = next(slots)
+            address = sample.get(ADDRESS, ())
             if is_bare:
-                buffer.items[slot], buffer.delta[slot] = sample, address
+                buffer.items[slot] = sample
+                buffer.delta[slot] = address
             else:
                 buffer.put(slot, sample)
-            placed[slot], queue = placement, placement.queue
+            placed[slot] = placement
+            queue = placement.queue
             identity = address[0].uid + address[3] if address else _identity(sample, slot)
             queue.waiting[slot] = identity
             queue.identities.add(identity)
+            distinct = len(queue.identities)
             if (
                 patience is None
-                or (distinct := len(queue.identities)) >= queue.batch_size
+                or distinct >= queue.batch_size
                 or distinct < len(queue.waiting) >= patience * queue.batch_size
                 or len(placed) >= most
                 or buffer.nbytes > max_bytes
@@ -152,37 +218,69 @@ class QueueRunner(Runner):
 
     def _place(self, sample: Any) -> Placement | None:
         """Returns the sample's placement. Returns None if the sample is dropped, and counts it."""
-        measure, sample = self._measure, as_sample(sample, "bucket()")
+        rules = self.rules
+        sample = as_sample(sample, "bucket()")
+        size = None
         try:
-            size = None if self.rules.only_bucket else measure.size_of(sample)
-            group = measure.group_of(sample)
+            if not rules.only_bucket:
+                size = self._measure.size_of(sample, rules.table.has_frames)
+            group = self._measure.group_of(sample)
         except BrokenSample as error:
             self._failures.add(sample, error)
             self.context.drop("broken")
             return None
-        if (group, size) not in self._lanes:
-            if len(self._lanes) >= _MAX_CACHED_SIZES:
-                self._lanes.clear()
-                self._placements.clear()
-                self.forget_empty_queues()
-            self._lanes[group, size] = self.rules.lanes_of(group, size)
-        lane = self._draw_lane(sample, self._lanes[group, size])
         can_crop = size is None or not self.moves_samples or self.can_crop(sample)
-        if lane == "unsized" and not self.rules.skip_unsized:
+        kind = size.size if self._size_decides and can_crop and size else (group, size, can_crop)
+        if kind not in self._outcomes:
+            if len(self._outcomes) >= _MAX_CACHED_SIZES:
+                self._outcomes.clear()
+                self.forget_empty_queues()
+            outcomes = [
+                (self._outcome(key, size, can_crop), chance)
+                for key, chance in rules.by_shape(group, size)
+            ]
+            self._outcomes[kind] = outcomes if len(outcomes) > 1 else outcomes[0][0]
+        outcome = self._outcomes[kind]
+        if isinstance(outcome, list):
+            outcome = self._draw(sample, outcome)
+        if isinstance(outcome, Placement):
+            return outcome
+        if outcome == "unsized" and not rules.skip_unsized:
             raise describe(sample).unsized()
-        key: Hashable = (lane, size, can_crop)
-        if self._size_decides and can_crop and size:
-            key = size.size
-        if key not in self._placements:
-            self._placements[key] = self._placement(lane, size, can_crop)
-        if not isinstance(placement := self._placements[key], str):
-            return placement
         self._failures.length = 0
-        self.drop(placement, 1)
+        self.drop(outcome, 1)
         if not self._starvation.misses:
-            self._starvation.complaint = f"bucket() drops every sample, the first as {placement!r}"
+            self._starvation.complaint = f"bucket() drops every sample, the first as {outcome!r}"
         self._starvation.miss(sample)
         return None
+
+    def _outcome(self, key: BucketKey | str, size: Shape | None, can_crop: bool) -> Placement | str:
+        if isinstance(key, str):
+            return key
+        if self.rules.min_share and key not in self.rules.surveyed:
+            return "min_share"
+        queue = self.queues.get(key) or self.queue_for_new(key, size, can_crop)
+        if queue is None:
+            return NOT_SURVEYED
+        return Placement(queue, size, crop_in(queue.key.bucket, size), key, can_crop)
+
+    def _draw(self, sample: Sample, outcomes: list[tuple[Any, float]]) -> Any:
+        # The count is not saved. `seed_of` uses it only for samples without an address or a pass,
+        # and such a chain cannot resume anyway.
+        drawn = seed_of(sample, self.context, next(self._draws), "level") / 2**64
+        bound = 0.0
+        for outcome, chance in outcomes:
+            bound += chance
+            if drawn < bound:
+                return outcome
+        return outcomes[-1][0]  # rounding has left the sum just below 1
+
+    def queue_for_new(self, key: BucketKey, size: Shape | None, can_crop: bool) -> Queue | None:
+        """Returns where the samples of a key without a queue wait, or None to drop them."""
+        return None
+
+    def forget_empty_queues(self) -> None:
+        """A hook to free memory, for subclasses whose number of queues is unbounded."""
 
     def drop(self, reason: str, samples: int) -> None:
         self.context.drop(reason, samples=samples)
@@ -190,44 +288,10 @@ class QueueRunner(Runner):
     def can_crop(self, sample: Sample) -> bool:
         return self.rules.measure.can_crop(sample, self._fetched)
 
-    def _draw_lane(
-        self, sample: Sample, lanes: list[tuple[BucketKey | str, float]]
-    ) -> BucketKey | str:
-        if len(lanes) == 1:
-            return lanes[0][0]
-        # The count is not saved. `seed_of` uses it only for samples without an address or a pass,
-        # and such a chain cannot resume anyway.
-        seed = seed_of(sample, self.context, next(self._draws), "level")
-        bounds = list(accumulate(chance for _, chance in lanes[:-1]))
-        return lanes[bisect_right(bounds, seed / 2**64)][0]
-
-    def _placement(
-        self, lane: BucketKey | str, size: Shape | None, can_crop: bool
-    ) -> Placement | str:
-        queue = lane if isinstance(lane, str) else self.queue_for(lane, size, can_crop)
-        if isinstance(lane, str) or isinstance(queue, str):
-            return str(queue)
-        return Placement(queue, size, crop_in(queue.lane.bucket, size), lane, can_crop)
-
-    def queue_for(self, lane: BucketKey, size: Shape | None, can_crop: bool) -> Queue | str:
-        """Returns the queue for a lane's samples, or the reason for dropping them."""
-        return self.queues.get(lane) or self.new_queue(lane)
-
-    def new_queue(self, lane: BucketKey) -> Queue:
-        queue = self.queues[lane] = Queue(lane, self.rules.batch_size_of(lane))
-        return queue
-
     def by_age(self) -> list[Queue]:
         """Returns the non-empty queues, ordered by their oldest sample."""
         filled = [queue for queue in self.queues.values() if queue.waiting]
         return sorted(filled, key=lambda queue: next(iter(queue.waiting)))
-
-    def forget_empty_queues(self) -> None:
-        """A hook to free memory, for subclasses whose number of lanes is unbounded."""
-
-    def sort_restored(self) -> None:
-        for _ in self.sort(self.context.buffer("held").refill()):
-            pass
 
     def release(self, slots: Slots, dropped_as: str | None = None) -> Released:
         """Removes samples from the buffer. The caller has already taken them from their queues."""
@@ -239,20 +303,21 @@ class QueueRunner(Runner):
         return Released(samples, list(map(self.placed.pop, slots)))
 
     def count_moved(self, queue: Queue, released: Released) -> None:
-        """Counts the samples from other lanes, and gives them their crops in this one."""
+        """Counts the samples from other buckets, and gives them their crops in this one."""
         for at, placement in enumerate(released.placements):
             if placement.queue is not queue:
-                crop = crop_in(queue.lane.bucket, placement.size)
+                crop = crop_in(queue.key.bucket, placement.size)
                 released.placements[at] = placement._replace(crop=crop)
-            if placement.own_lane != queue.lane:
+            if placement.own_key != queue.key:
                 self.context.counts["borrowed"] += 1
 
     def batch(self, bucket: Bucket, released: Released) -> list[Sample]:
         """Labels the samples with their bucket, and records their crops for `stats()`."""
+        fps = self.rules.table.fps
         for sample in released.samples:
             sample[BUCKET] = bucket
-            if self._fps:
-                sample[FPS] = self._fps
+            if fps:
+                sample[FPS] = fps
             elif FPS in sample:  # set by an earlier bucket()
                 del sample[FPS]
         crops = list(map(attrgetter("crop"), released.placements))

@@ -26,13 +26,18 @@ class Neighbours(NamedTuple):
 
 def neighbours_in(findings: Iterable[Finding]) -> Neighbours:
     """Groups one reading stage's findings into runs. Each run has its own `ShardPass` object."""
-    runs, lengths = [], []
+    runs = []
+    lengths = []
     for _, same_place in groupby(findings, lambda finding: id(finding.address[0])):
         own = list(same_place)
         shard: ShardPass = own[0].address[0]
         if shard.is_folder:  # loose files come shuffled, so put them back in the folder's order
             own.sort(key=lambda finding: finding.address[3])
-        seen = [(f.group, size) for f in own if (size := f.full_size or f.size)]
+        seen = []
+        for finding in own:
+            size = finding.full_size or finding.size
+            if size:
+                seen.append((finding.group, size))
         for start in range(0, len(seen), LONGEST_RUN):
             runs.append(seen[start : start + LONGEST_RUN])
             lengths.append(shard.size if shard.is_folder else shard.samples)
@@ -47,7 +52,8 @@ def correlation(runs: Sequence[Sequence[Hashable]]) -> float:
     """
     shares = _shares(runs)
     by_chance = math.fsum(share**2 for share in shares.values())
-    excess, pairs = 0.0, 0
+    excess = 0.0
+    pairs = 0
     for run in runs:
         first, second = run[: len(run) // 2], run[len(run) // 2 :]
         in_second = Counter(second)
@@ -80,13 +86,13 @@ def _rough_shape(group: Hashable, size: Shape) -> Hashable:
     return group, size.frames.bit_length(), ratio, (height * width).bit_length()
 
 
-def expected_misfits(lanes: Sequence[Sequence[Hashable]], shard_samples: int, buffer: int) -> float:
+def expected_misfits(runs: Sequence[Sequence[Hashable]], shard_samples: int, buffer: int) -> float:
     """Estimates the share of samples that a reader of whole shards would drop or move.
 
-    `lanes` has the lanes of the samples in each run.
+    `runs` has the bucket keys of the samples in each run.
     """
-    alike = correlation(lanes)
-    spread = math.fsum(math.sqrt(share * (1 - share)) for share in _shares(lanes).values())
+    alike = correlation(runs)
+    spread = math.fsum(math.sqrt(share * (1 - share)) for share in _shares(runs).values())
     # With long shards, that is whatever the open shards have too much of. The factor is
     # half the mean absolute value of a standard normal.
     with_long_shards = 0.4 * spread * math.sqrt(alike / _OPEN_SHARDS)

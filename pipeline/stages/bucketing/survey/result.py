@@ -4,7 +4,8 @@ import json
 import os
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from pipeline.base.arguments import check_int
 from pipeline.base.errors import ArgumentError, DataError
@@ -12,22 +13,87 @@ from pipeline.base.seeds import digest
 from pipeline.base.text import check_version, parse_json, whole_text
 from pipeline.media.shape import Shape
 from pipeline.stages.bucketing.measure import as_group
-from pipeline.stages.bucketing.survey.clumping import Neighbours
+from pipeline.stages.bucketing.survey.clumping import Neighbours, Seen
 from pipeline.storage.access import read_document, write_file
 from pipeline.storage.location import Location
 
 _MARKER, _VERSION = "wds_pipeline_survey", 1
 
-Counts = Mapping[tuple[Hashable, Shape], int]  # by group and size
+Counts = Mapping[Seen, int]
 _Convert = Callable[[Any], Any]  # between a group and its stored form
 _HashedClip = namedtuple("Clip", "frames fps height width")  # type: ignore[name-match]
 
 
-class Source(NamedTuple):
-    """What a survey found in one source of a mix."""
+@dataclass
+class SizeCounts:
+    """What is behind a `Survey`."""
 
-    draws: int  # how often the mix drew this source, before any later filter
-    survey: "Survey"  # empty if the source is itself a mix
+    counts: Counts  # for tables without frames
+    full_counts: Counts  # for tables with frames
+    is_grouped: bool = False
+    is_whole: bool = False  # whether it counts every sample of the dataset once
+    can_crop: bool = True
+    # Empty unless the chain has a mix whose weights change. A nested mix has no counts of its own.
+    sources: Mapping[str, "SizeCounts"] = field(default_factory=dict)
+    draws: int = 0  # of one of those sources: how often the mix drew it, before any later filter
+    # By the source that each reading stage is in. None if the survey has not looked at the order
+    # of the data: it came from an index's totals, or was saved by an earlier release.
+    neighbours: Mapping[str, Neighbours] | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        self.counts = _in_order(self.counts)
+        self.full_counts = _in_order(self.full_counts)
+        self.sources = dict(sorted(self.sources.items()))
+        # The schedule depends on `can_crop` only if the survey covers the whole dataset.
+        self.can_crop = self.can_crop or not self.is_whole
+
+    def counts_for(self, has_frames: bool) -> Counts:
+        return self.full_counts if has_frames else self.counts
+
+    def identity(self, has_frames: bool) -> str:
+        """Describes the counts that a table with or without frames uses.
+
+        Saved states hold this text, so it must not change.
+        """
+        counts = self.counts_for(has_frames)
+        parts = [(path, own.draws, own.identity(has_frames)) for path, own in self.sources.items()]
+        identity = digest(dict(map(_as_hashed, counts.items())), self.is_whole, *parts)[:8]
+        return f"Survey({sum(counts.values())} samples, {identity})"
+
+    def document(self, stored_group: _Convert) -> dict[str, Any]:
+        stored: dict[str, Any] = {_MARKER: _VERSION, "grouped": self.is_grouped}
+        stored |= {"whole": self.is_whole, **_stored_counts(self, stored_group)}
+        if not self.can_crop:
+            stored["can_crop"] = False
+        if self.sources:
+            stored["sources"] = {
+                path: {"draws": source.draws, **_stored_counts(source, stored_group)}
+                for path, source in self.sources.items()
+            }
+        if self.neighbours is not None:
+            stored["neighbours"] = {}
+            for path, own in self.neighbours.items():
+                runs = [[_row(seen, stored_group) for seen in run] for run in own.runs]
+                stored["neighbours"][path] = {"shard_samples": own.shard_samples, "runs": runs}
+        return stored
+
+    @staticmethod
+    def from_document(document: Any, group_in: _Convert) -> "SizeCounts":
+        is_grouped = bool(document["grouped"])
+        sources = {}
+        for path, own in document.get("sources", {}).items():
+            draws = check_int("draws", own["draws"])
+            sources[path] = SizeCounts(*_counts_in(own, group_in), is_grouped, draws=draws)
+        is_whole = bool(document["whole"])
+        can_crop = bool(document.get("can_crop", True))
+        found = SizeCounts(*_counts_in(document, group_in), is_grouped, is_whole, can_crop, sources)
+        if "neighbours" in document:
+            found.neighbours = neighbours = {}
+            for path, own in document["neighbours"].items():
+                runs = [[_seen_in(row, group_in) for row in run] for run in own["runs"]]
+                shard_samples = check_int("shard_samples", own["shard_samples"], minimum=0)
+                neighbours[path] = Neighbours(shard_samples, runs)
+        return found
 
 
 class Survey:
@@ -43,83 +109,13 @@ class Survey:
         True
     """
 
-    def __init__(
-        self,
-        counts: Mapping[Any, int],
-        is_grouped: bool,
-        is_whole: bool,
-        full_counts: Mapping[Any, int] | None = None,
-        can_crop: bool = True,
-        sources: Mapping[str, Source] | None = None,
-        neighbours: Mapping[str, Neighbours] | None = None,
-    ) -> None:
-        self._counts: Counts = _in_order(counts)
-        # These counts are for tables with frames, and `_counts` is for tables without.
-        full_counts = counts if full_counts is None else full_counts
-        self._full_counts: Counts = _in_order(full_counts)
-        self._is_grouped = is_grouped
-        self._is_whole = is_whole  # whether it counts every sample of the dataset once
-        # The schedule depends on `can_crop` only if the survey covers the whole dataset.
-        self._can_crop = can_crop or not is_whole
-        # Empty unless the chain has a mix whose weights change.
-        self._sources = dict(sorted((sources or {}).items()))
-        # By the source that each reading stage is in. None if the survey has not looked at the
-        # order of the data: it came from an index's totals, or was saved by an earlier release.
-        self._neighbours = neighbours
+    def __init__(self, found: Any, is_grouped: bool = False, is_whole: bool = False) -> None:
+        if not isinstance(found, SizeCounts):  # for inspect, until it passes SizeCounts
+            counts = {(group, Shape(*size)): count for (group, size), count in found.items()}
+            found = SizeCounts(counts, counts, is_grouped, is_whole)
+        self._found: SizeCounts = found
 
-    def _counts_for(self, has_frames: bool) -> Counts:
-        return self._full_counts if has_frames else self._counts
-
-    def _stored_counts(self, stored_group: _Convert) -> dict[str, Any]:
-        stored = {"counts": _rows(self._counts, stored_group)}
-        if self._full_counts != self._counts:
-            stored["with_frames"] = _rows(self._full_counts, stored_group)
-        return stored
-
-    def _document(self, stored_group: _Convert = as_group) -> dict[str, Any]:
-        document: dict[str, Any] = {
-            _MARKER: _VERSION,
-            "grouped": self._is_grouped,
-            "whole": self._is_whole,
-            **self._stored_counts(stored_group),
-        }
-        if not self._can_crop:
-            document["can_crop"] = False
-        if self._sources:
-            document["sources"] = {
-                path: {"draws": source.draws, **source.survey._stored_counts(stored_group)}
-                for path, source in self._sources.items()
-            }
-        if self._neighbours is not None:
-            document["neighbours"] = {
-                path: {
-                    "shard_samples": own.shard_samples,
-                    "runs": [
-                        [[stored_group(g), *size.stored()] for g, size in run] for run in own.runs
-                    ],
-                }
-                for path, own in self._neighbours.items()
-            }
-        return document
-
-    @staticmethod
-    def _from_document(document: Any, group_in: _Convert = as_group) -> "Survey":
-        is_grouped, sources, neighbours = bool(document["grouped"]), {}, None
-        for path, own in document.get("sources", {}).items():
-            counts, full_counts = _counts_in(own, group_in)
-            survey = Survey(counts, is_grouped, False, full_counts)
-            sources[path] = Source(check_int("draws", own["draws"]), survey)
-        if "neighbours" in document:
-            neighbours = {
-                path: Neighbours(
-                    check_int("shard_samples", own["shard_samples"], minimum=0),
-                    [[(group_in(g), Shape.from_stored(s)) for g, *s in run] for run in own["runs"]],
-                )
-                for path, own in document["neighbours"].items()
-            }
-        counts, full_counts = _counts_in(document, group_in)
-        is_whole, can_crop = bool(document["whole"]), bool(document.get("can_crop", True))
-        return Survey(counts, is_grouped, is_whole, full_counts, can_crop, sources, neighbours)
+    _counts = property(lambda self: self._found.counts)  # for a test, until it calls `counts_of`
 
     def save(
         self, url: str | os.PathLike[str], *, storage: Mapping[str, Any] | None = None
@@ -131,7 +127,7 @@ class Survey:
             storage: Options for the store, such as `endpoint_url`.
         """
         try:
-            text = json.dumps(self._document())
+            text = json.dumps(self._found.document(as_group))
         except TypeError as error:
             raise ArgumentError(f"A saved survey needs JSON values from by=: {error}") from None
         write_file(Location.of_file(url, storage), text.encode())
@@ -148,34 +144,25 @@ class Survey:
         document = parse_json(whole_text(data, found.name), found.name)
         check_version(document, _MARKER, _VERSION, found.name)
         try:
-            return Survey._from_document(document)
+            return Survey(SizeCounts.from_document(document, as_group))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise DataError(f"{found.name} is a damaged survey: {error!r}") from None
 
     def __eq__(self, other: object) -> bool:
-        ignored = {"_neighbours": None}
-        return isinstance(other, Survey) and vars(self) | ignored == vars(other) | ignored
+        return isinstance(other, Survey) and self._found == other._found
 
     def __hash__(self) -> int:
         return hash(repr(self))
 
-    def _identity(self, has_frames: bool) -> str:
-        """Describes the counts that a table with or without frames uses.
-
-        Saved states hold this text, so it must not change.
-        """
-        counts = self._counts_for(has_frames)
-        parts = [
-            (n, own.draws, own.survey._identity(has_frames)) for n, own in self._sources.items()
-        ]
-        identity = digest(dict(map(_as_hashed, counts.items())), self._is_whole, *parts)[:8]
-        return f"Survey({sum(counts.values())} samples, {identity})"
-
     def __repr__(self) -> str:
-        return self._identity(has_frames=not self._counts)
+        return self._found.identity(has_frames=not self._found.counts)
 
 
-def _as_hashed(entry: tuple[tuple[Hashable, Shape], int]) -> tuple[Hashable, int]:
+def counts_of(survey: Survey) -> SizeCounts:
+    return survey._found
+
+
+def _as_hashed(entry: tuple[Seen, int]) -> tuple[Hashable, int]:
     """Returns an entry of the counts in the form whose text saved states have hashed."""
     (group, shape), count = entry
     shape = Shape(*shape)
@@ -186,17 +173,29 @@ def _in_order(counts: Counts) -> Counts:
     return dict(sorted(counts.items(), key=lambda entry: repr(_as_hashed(entry))))
 
 
-def _rows(counts: Counts, stored_group: _Convert) -> list[list[Any]]:
-    return [[stored_group(group), *size.stored(), count] for (group, size), count in counts.items()]
+def _row(seen: Seen, stored_group: _Convert) -> list[Any]:
+    group, shape = seen
+    return [stored_group(group), *shape.stored()]
 
 
-def _counts_in(stored: Any, group_in: _Convert) -> tuple[Counts, Counts | None]:
-    """Returns the stored counts for tables without frames, and any others for tables with."""
+def _seen_in(row: Any, group_in: _Convert) -> Seen:
+    group, *shape = row
+    return group_in(group), Shape.from_stored(shape)
+
+
+def _stored_counts(found: SizeCounts, stored_group: _Convert) -> dict[str, Any]:
+    def rows(counts: Counts) -> list[list[Any]]:
+        return [[*_row(seen, stored_group), count] for seen, count in counts.items()]
+
+    if found.full_counts == found.counts:
+        return {"counts": rows(found.counts)}
+    return {"counts": rows(found.counts), "with_frames": rows(found.full_counts)}
+
+
+def _counts_in(stored: Any, group_in: _Convert) -> tuple[Counts, Counts]:
+    """Returns the stored counts for tables without frames, and those for tables with."""
 
     def parsed(rows: Any) -> Counts:
-        return {
-            (group_in(g), Shape.from_stored(size)): check_int("count", n) for g, *size, n in rows
-        }
+        return {_seen_in(row, group_in): check_int("count", count) for *row, count in rows}
 
-    full_counts = parsed(stored["with_frames"]) if "with_frames" in stored else None
-    return parsed(stored["counts"]), full_counts
+    return parsed(stored["counts"]), parsed(stored.get("with_frames", stored["counts"]))

@@ -28,7 +28,7 @@ from pipeline.stages.bucketing.survey.clumping import (
     is_clumped,
     neighbours_in,
 )
-from pipeline.stages.bucketing.survey.result import Source, Survey
+from pipeline.stages.bucketing.survey.result import Counts, SizeCounts, Survey
 from pipeline.stages.counting.recorded import is_index_current
 from pipeline.stages.mixing.mix import mix
 from pipeline.stages.sources.walk import WalkStage
@@ -67,32 +67,39 @@ def survey(
         >>> wp.survey(samples, n=100) == wp.survey(samples, n=100)
         True
     """
-    links, measure = link_up(stages_of(samples)), Measure(size, by)
-    run = partial(survey_chain, links, measure, check_int("n", n))
+    run = partial(survey_chain, link_up(stages_of(samples)), Measure(size, by), check_int("n", n))
     if group is None:
-        return run()
+        return Survey(run())
     if not isinstance(group, dist.ProcessGroup):
         raise ArgumentError(f"group must be a process group that this rank is in, not {group!r}")
-    return from_first_member(run, group)
+    return Survey(from_first_member(run, group))
 
 
-def survey_chain(links: list[Link], measure: Measure, n: int = SAMPLES) -> Survey:
-    if measure == Measure() and (found := _from_index(links)):
+def survey_chain(links: list[Link], measure: Measure, n: int = SAMPLES) -> SizeCounts:
+    found = _from_index(links) if measure == Measure() else None
+    if found:
         return found
     if _has_weights_to_follow(links):
-        found = _survey(evenly(links), measure, n, by_source=True)
-        if found._sources:
+        found = _survey(_evenly(links), measure, n, by_source=True)
+        if found.sources:
             return found
     return _survey(links, measure, n, by_source=False)
 
 
 def find_neighbours(links: list[Link], measure: Measure) -> Mapping[str, Neighbours]:
     """Looks only at the order of the data, for a survey that has not."""
-    first = _take(evenly(links), measure, _in_long_runs(SAMPLES), stops_if_clumped=True)
+    first = _take(_evenly(links), measure, _in_long_runs(SAMPLES), stops_if_clumped=True)
     return _neighbours(links, first.findings)
 
 
-def probed(links: list[Link], measure: Measure, probing: Probing, tracked: bool = False) -> Stream:
+def look_all_over(links: list[Link], measure: Measure) -> Generator[Finding, None, None]:
+    """Yields findings from short runs in all sources, for as long as the chain has samples."""
+    stream = _probed(_evenly(links), measure, _in_short_runs(SAMPLES))
+    with closing(_closable(stream)) as items:
+        yield from measure.look_at_each(items)
+
+
+def _probed(links: list[Link], measure: Measure, probing: Probing, tracked: bool = False) -> Stream:
     surveyed = for_survey(links, probing, measure.needs_only_headers)
     return open_chain(surveyed, Environment(is_tracked=tracked, decisions={}))
 
@@ -102,7 +109,7 @@ def _in_long_runs(n: int) -> Probing:
     return Probing(n, run=min(LONGEST_RUN, max(1, n // 4)), shards=min(256, max(4, n // 32)))
 
 
-def in_short_runs(n: int) -> Probing:
+def _in_short_runs(n: int) -> Probing:
     """On clumped data a run tells little more than its first sample, so more places are better."""
     return Probing(n, run=_SHORT_RUN, shards=min(1024, max(4, n // _SHORT_RUN)))
 
@@ -113,38 +120,52 @@ class _Taken(NamedTuple):
     draws: Counter[str]  # how often a mix drew each source
 
 
-def _survey(links: list[Link], measure: Measure, n: int, by_source: bool) -> Survey:
+def _survey(links: list[Link], measure: Measure, n: int, by_source: bool) -> SizeCounts:
     taken = _take(links, measure, _in_long_runs(n), stops_if_clumped=True)
     looked_at = taken.findings
     if not taken.is_whole and _has_clumps(links, looked_at):
         # Finding a place among large samples takes several requests, so look at half as many.
         lengths = [finding.address[2] for finding in looked_at if finding.address]
         are_large = sum(lengths) >= LARGE_BYTES * len(lengths)
-        taken = _take(links, measure, in_short_runs(n // 2 if are_large else n))
+        taken = _take(links, measure, _in_short_runs(n // 2 if are_large else n))
         looked_at = looked_at + taken.findings
 
-    findings, is_grouped, sources = taken.findings, measure.by is not None, {}
+    findings = taken.findings
     if not findings:
         raise DataError("survey() found no samples. Check the filters.")
     if all(finding.why_unsized for finding in findings):
         raise findings[-1].why_unsized  # type: ignore[misc]
+    is_grouped = measure.by is not None
+    sources = {}
     # A stage that drops `__source__` leaves no way to tell the sources apart.
     if by_source and all(finding.source for finding in findings):
-        found = defaultdict(list)
+        in_source = defaultdict(list)
         for finding in findings:
-            found[finding.source].append(finding)
+            in_source[finding.source].append(finding)
         for path, draws in taken.draws.items():
-            sources[path] = Source(draws, _summed(found[path], is_grouped))
-    is_whole = taken.is_whole and not sources
-    return _summed(findings, is_grouped, is_whole, sources, _neighbours(links, looked_at))
+            sources[path] = SizeCounts(*_counted(in_source[path]), is_grouped, draws=draws)
+    return SizeCounts(
+        *_counted(findings),
+        is_grouped,
+        is_whole=taken.is_whole and not sources,
+        can_crop=all(finding.can_crop for finding in findings if not finding.why_unsized),
+        sources=sources,
+        neighbours=_neighbours(links, looked_at),
+    )
+
+
+def _counted(findings: list[Finding]) -> tuple[Counts, Counts]:
+    """Returns the counts for tables without frames, and those for tables with."""
+    counts = Counter((own.group, own.size) for own in findings if own.size)
+    return counts, Counter((own.group, own.full_size) for own in findings if own.full_size)
 
 
 def _take(
     links: list[Link], measure: Measure, probing: Probing, stops_if_clumped: bool = False
 ) -> _Taken:
-    stream = probed(links, measure, probing, tracked=bool(links[0].branches))
+    stream = _probed(links, measure, probing, tracked=bool(links[0].branches))
     draws: Counter[str] = Counter()
-    with closing(closable(stream)) as items:
+    with closing(_closable(stream)) as items:
         each = measure.look_at_each(items)
         findings = list(islice(each, probing.first_look))
         if stops_if_clumped and _has_clumps(links, findings):
@@ -190,40 +211,21 @@ def _has_weights_to_follow(links: list[Link]) -> bool:
     return counts_samples and any(link.traits.has_schedule for link in mixes)
 
 
-def evenly(links: list[Link]) -> list[Link]:
+def _evenly(links: list[Link]) -> list[Link]:
     """Returns the chain with every mix changed to draw from its sources in turn."""
     first = links[0]
     if not isinstance(first.stage, mix):
         return links
-    branches = list(map(evenly, first.branches))
+    branches = list(map(_evenly, first.branches))
     return [replace(first, stage=first.stage.evenly(), branches=branches), *links[1:]]
 
 
-def closable(items: Iterable[Any]) -> Generator[Any, None, None]:
+def _closable(items: Iterable[Any]) -> Generator[Any, None, None]:
     """Adds `close`, which the iterator of a stock source may lack."""
     yield from items
 
 
-def _summed(
-    findings: Iterable[Finding],
-    is_grouped: bool,
-    is_whole: bool = False,
-    sources: dict[str, Source] | None = None,
-    neighbours: dict[str, Neighbours] | None = None,
-) -> Survey:
-    sized = [finding for finding in findings if not finding.why_unsized]
-    return Survey(
-        Counter((finding.group, finding.size) for finding in sized if finding.size),
-        is_grouped,
-        is_whole,
-        Counter((finding.group, finding.full_size) for finding in sized if finding.full_size),
-        can_crop=all(finding.can_crop for finding in sized),
-        sources=sources,
-        neighbours=neighbours,
-    )
-
-
-def _from_index(links: list[Link]) -> Survey | None:
+def _from_index(links: list[Link]) -> SizeCounts | None:
     """Returns the survey from an index's totals, or None if the samples must be read."""
     source = links[0].stage
     if not isinstance(source, WalkStage) or not all(link.traits.keeps_sizes for link in links[1:]):
@@ -231,12 +233,6 @@ def _from_index(links: list[Link]) -> Survey | None:
     totals = source.root.totals
     if totals is None or not is_index_current(source.root):
         return None
-    return Survey(
-        {(None, Shape.from_stored(row)): count for row, count in totals.sizes.items()},
-        is_grouped=False,
-        is_whole=True,
-        full_counts={
-            (None, Shape.from_stored(row)): count for row, count in totals.full_sizes.items()
-        },
-        can_crop=totals.can_crop,
-    )
+    counts: Counts = {(None, Shape.from_stored(row)): n for row, n in totals.sizes.items()}
+    full: Counts = {(None, Shape.from_stored(row)): n for row, n in totals.full_sizes.items()}
+    return SizeCounts(counts, full, is_whole=True, can_crop=totals.can_crop)

@@ -1,26 +1,75 @@
-"""Bucket tables: the sizes that batches may have, and which of them an image is assigned to."""
+"""`Buckets`, with which a user builds a bucket table or picks a published one."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 from pipeline.base.arguments import check_int, number, one_of
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Size
-from pipeline.base.seeds import digest
-from pipeline.base.threads import lazy
 from pipeline.media.shape import Shape
-from pipeline.stages.bucketing.tables import presets
-from pipeline.stages.bucketing.tables.levels import BucketShape, Layers, TableLevel
+from pipeline.stages.bucketing.tables.table import (
+    EXACT,
+    ORIENTATION,
+    BucketTable,
+    listed_level,
+    no_upscale_level,
+)
 
-Bucket = BucketShape | str
+# The published tables. Every size is (height, width), and keys are height / width. Their sources:
+# - SDXL: Podell et al. 2023, Appendix I. It equals PixArt's table for 1024.
+# - PixArt: diffusion/data/datasets/utils.py in PixArt-alpha (cac2fd3) and PixArt-sigma (1ce521a).
+# - LongCat: longcat_image/dataset/data_utils.py in meituan-longcat/LongCat-Image (af39f67).
+# - NovelAI: bucketmanager.py in NovelAI/novelai-aspect-ratio-bucketing (6e977c5), by default.
+# fmt: off
+_SDXL = {
+    0.25: (512, 2048), 0.26: (512, 1984), 0.27: (512, 1920), 0.28: (512, 1856),
+    0.32: (576, 1792), 0.33: (576, 1728), 0.35: (576, 1664), 0.4: (640, 1600),
+    0.42: (640, 1536), 0.48: (704, 1472), 0.5: (704, 1408), 0.52: (704, 1344),
+    0.57: (768, 1344), 0.6: (768, 1280), 0.68: (832, 1216), 0.72: (832, 1152),
+    0.78: (896, 1152), 0.82: (896, 1088), 0.88: (960, 1088), 0.94: (960, 1024),
+    1.0: (1024, 1024), 1.07: (1024, 960), 1.13: (1088, 960), 1.21: (1088, 896),
+    1.29: (1152, 896), 1.38: (1152, 832), 1.46: (1216, 832), 1.67: (1280, 768),
+    1.75: (1344, 768), 2.0: (1408, 704), 2.09: (1472, 704), 2.4: (1536, 640),
+    2.5: (1600, 640), 2.89: (1664, 576), 3.0: (1728, 576), 3.11: (1792, 576),
+    3.62: (1856, 512), 3.75: (1920, 512), 3.88: (1984, 512), 4.0: (2048, 512),
+}
+_PIXART_2880 = {
+    0.25: (1408, 5760), 0.26: (1408, 5568), 0.27: (1408, 5376), 0.28: (1408, 5184),
+    0.32: (1600, 4992), 0.33: (1600, 4800), 0.34: (1600, 4672), 0.4: (1792, 4480),
+    0.42: (1792, 4288), 0.47: (1920, 4096), 0.49: (1920, 3904), 0.51: (1920, 3776),
+    0.55: (2112, 3840), 0.59: (2112, 3584), 0.68: (2304, 3392), 0.72: (2304, 3200),
+    0.78: (2496, 3200), 0.83: (2496, 3008), 0.89: (2688, 3008), 0.93: (2688, 2880),
+    1.0: (2880, 2880), 1.07: (2880, 2688), 1.12: (3008, 2688), 1.21: (3008, 2496),
+    1.28: (3200, 2496), 1.39: (3200, 2304), 1.47: (3392, 2304), 1.7: (3584, 2112),
+    1.82: (3840, 2112), 2.03: (3904, 1920), 2.13: (4096, 1920), 2.39: (4288, 1792),
+    2.5: (4480, 1792), 2.92: (4672, 1600), 3.0: (4800, 1600), 3.12: (4992, 1600),
+    3.68: (5184, 1408), 3.82: (5376, 1408), 3.95: (5568, 1408), 4.0: (5760, 1408),
+}
+_NOVELAI = [
+    (1024, 256), (1024, 320), (1024, 384), (960, 384), (896, 384), (832, 448), (768, 512),
+    (704, 512), (512, 512), (640, 576), (576, 640), (512, 704), (512, 768), (448, 832),
+    (384, 896), (384, 960), (384, 1024), (320, 1024), (256, 1024),
+]
+# fmt: on
 
-# Each rule maps a size to a number. An image is assigned the bucket whose number is nearest.
-_SCALES: dict[str, Callable[[int, int], float]] = {
-    "crop": lambda height, width: math.log(height / width),
-    "height/width": lambda height, width: height / width,
-    "width/height": lambda height, width: width / height,
+
+def _scaled(side: int, low: float = 0.25, high: float = 4.0) -> dict[float, Size]:
+    return {
+        ratio: (height * side // 1024, width * side // 1024)
+        for ratio, (height, width) in _SDXL.items()
+        if low <= ratio <= high
+    }
+
+
+_KEYED: dict[str, dict[float, Size]] = {
+    "sdxl": _SDXL,
+    **{f"pixart-{side}": _scaled(side) for side in (256, 512, 1024, 2048)},
+    "pixart-2880": _PIXART_2880,
+    **{f"longcat-{side}": _scaled(side, 0.5, 2.0) for side in (256, 512, 1024)},
 }
 
 
@@ -39,30 +88,20 @@ class Buckets:
         (512, 768)
     """
 
-    # False if a bucket is only a name, or is the exact size of its samples.
-    _may_be_cropped_to = True
-
     def __init__(self, sizes: Iterable[Sequence[int]] | Mapping[Any, Sequence[int]]) -> None:
         if isinstance(sizes, Mapping):
-            table = [_size(size) for size in sizes.values()]
-            self._set(table, "height/width", [_ratio_key(key) for key in sizes])
+            keys = [_ratio_key(key) for key in sizes]
+            level = listed_level([_size(size) for size in sizes.values()], "height/width", keys)
         elif isinstance(sizes, Iterable) and not isinstance(sizes, str):
-            self._set([_size(size) for size in sizes], "crop")
+            level = listed_level([_size(size) for size in sizes], "crop")
         else:
             raise ArgumentError(
                 f"Buckets takes a list of (height, width), not {sizes!r}. "
                 "For a published table, use Buckets.preset(name)."
             )
-
-    def _set(self, sizes: list[Size], rule: str, keys: list[float] | None = None) -> None:
-        if not sizes:
+        if not level.sizes:
             raise ArgumentError("Buckets needs at least one size")
-        self._sizes, self._rule = list(dict.fromkeys(sizes)), rule
-        by_key: dict[float, list[Size]] = {}
-        for key, size in zip(keys or [_SCALES[rule](*size) for size in sizes], sizes, strict=True):
-            by_key.setdefault(key, []).append(size)
-        self._keys = sorted(by_key)
-        self._candidates = [by_key[key] for key in self._keys]
+        self._table = BucketTable([level])
 
     @staticmethod
     def preset(name: str) -> "Buckets":
@@ -72,8 +111,9 @@ class Buckets:
             name: One of "sdxl", "pixart-256/512/1024/2048/2880", "longcat-256/512/1024" and
                 "novelai".
         """
-        one_of("The preset", name, [*presets.KEYED, "novelai"])
-        return _by_width(presets.NOVELAI) if name == "novelai" else Buckets(presets.KEYED[name])
+        if one_of("The preset", name, [*_KEYED, "novelai"]) == "novelai":
+            return _public(BucketTable([listed_level(_NOVELAI, "width/height")]))
+        return Buckets(_KEYED[name])
 
     @staticmethod
     def generate(
@@ -89,7 +129,8 @@ class Buckets:
             step: Bucket sides are multiples of this.
         """
         height, width = _resolution(resolution)
-        low, step = check_int("min_side", min_side), check_int("step", step)
+        low = check_int("min_side", min_side)
+        step = check_int("step", step)
         high = max(1024, height, width) if max_side is None else check_int("max_side", max_side)
         if not max(low, step) <= min(height, width) <= max(height, width) <= high:
             raise ArgumentError(
@@ -102,7 +143,8 @@ class Buckets:
             other = min(high, height * width // side // step * step)
             if other >= low:
                 sizes |= {(side, other), (other, side)}
-        return _by_width(sorted(sizes, key=lambda size: size[::-1]))
+        by_width = sorted(sizes, key=lambda size: size[::-1])
+        return _public(BucketTable([listed_level(by_width, "width/height")]))
 
     @staticmethod
     def no_upscale(resolution: int | Size, step: int = 64) -> "Buckets":
@@ -112,7 +154,11 @@ class Buckets:
             resolution: The pixel budget, as the side of a square or as (height, width).
             step: Sides are rounded down to a multiple of this.
         """
-        return _NoUpscale(math.prod(_resolution(resolution)), check_int("step", step))
+        budget = math.prod(_resolution(resolution))
+        step = check_int("step", step)
+        if budget < step**2:
+            raise ArgumentError(f"A budget of {budget} pixels is less than step={step} squared")
+        return _public(BucketTable([no_upscale_level(budget, step)]))
 
     @staticmethod
     def orientation() -> "Buckets":
@@ -120,12 +166,12 @@ class Buckets:
 
         Images are only grouped, and are not resized.
         """
-        return Orientation()
+        return _public(BucketTable([ORIENTATION]))
 
     @staticmethod
     def exact() -> "Buckets":
         """Returns a table with a bucket for every size that occurs. Use it for cached latents."""
-        return _Exact()
+        return _public(BucketTable([EXACT]))
 
     @staticmethod
     def levels(
@@ -146,11 +192,25 @@ class Buckets:
         """
         if not isinstance(tables, Sequence) or isinstance(tables, str) or not tables:
             raise ArgumentError(f"levels() takes a list of tables, not {tables!r}")
-        tables = [table if isinstance(table, Buckets) else Buckets(table) for table in tables]
-        if odd := [table for table in tables if not table.sizes or len(table._layers.levels) > 1]:
-            raise ArgumentError(f"Each level must be one table of fixed sizes, not {odd[0]!r}")
-        layers = Layers.stacked([table._layers for table in tables], keep, max_upscale)
-        return _Layered(layers, may_be_cropped_to=True)
+        parts = [table_of(table) for table in tables]
+        for part in parts:
+            if not part.sizes or len(part.levels) > 1:
+                raise ArgumentError(f"Each level must be one table of fixed sizes, not {part!r}")
+        if len({(part.has_frames, part.fps) for part in parts}) > 1:
+            raise ArgumentError("Either no level may have frames, or all must, at the same fps")
+        levels = [
+            part.levels[0]._replace(keep=chance)
+            for part, chance in zip(parts, _chances(keep, len(parts)), strict=True)
+        ]
+        areas = [round(fmean(map(math.prod, level.sizes))) for level in levels]
+        if any(smaller >= larger for smaller, larger in pairwise(areas)):
+            raise ArgumentError(
+                f"The smallest level comes first, but the levels have mean areas of {areas} pixels"
+            )
+        max_upscale = number("max_upscale", max_upscale, 1, math.inf)
+        return _public(
+            BucketTable(levels, is_combined=True, fps=parts[0].fps, max_upscale=max_upscale)
+        )
 
     def with_frames(self, lengths: Iterable[int], fps: float | None = None) -> "Buckets":
         """Returns this table with lengths added, so that a bucket is (frames, height, width).
@@ -162,14 +222,21 @@ class Buckets:
             lengths: The allowed numbers of frames. An image is one frame, so list 1 to keep images.
             fps: The rate at which frames are taken and counted. None takes consecutive frames.
         """
-        if self._has_frames or isinstance(self, Orientation):
+        table = self._table
+        if table.has_frames or table.is_orientation:
             raise ArgumentError(f"with_frames() needs sizes of (height, width), not {self!r}")
-        return _Layered(self._layers.with_frames(lengths, fps), self._may_be_cropped_to)
+        listed = lengths if isinstance(lengths, Iterable) else ()
+        rising = sorted({check_int("A length", length) for length in listed})
+        if not rising:
+            raise ArgumentError(f"lengths must list one or more numbers of frames, not {lengths!r}")
+        levels = [level._replace(lengths=tuple(rising)) for level in table.levels]
+        fps = None if fps is None else number("fps", fps, 1e-3)
+        return _public(replace(table, levels=levels, is_combined=True, fps=fps))
 
     @property
     def sizes(self) -> list[Any]:
         """The table's sizes. The list is empty for `no_upscale`, `exact` and `orientation`."""
-        return list(dict.fromkeys(shape for level in self._layers.levels for shape in level.shapes))
+        return self._table.sizes
 
     def nearest(self, *, height: int, width: int, frames: int = 1) -> Any:
         """Returns the bucket for an image or a clip, or None if it is too short for every length.
@@ -183,127 +250,43 @@ class Buckets:
             frames: The number of frames, counted at the table's `fps`.
         """
         size = check_int("height", height), check_int("width", width)
-        return self._nearest(check_int("frames", frames), size)
-
-    def _nearest(self, frames: int, size: Size) -> Bucket | None:
-        return self._pick(*size)
-
-    @lazy
-    def _layers(self) -> Layers:
-        return Layers([TableLevel(self._pick, self._sizes, (), 1.0, self._identity())])
-
-    @property
-    def _has_frames(self) -> bool:
-        return self._layers.has_frames
-
-    def _choices(self, size: Shape) -> Sequence[tuple[Bucket, float]]:
-        """Returns the buckets that a sample of this size may get, each with its probability."""
-        # This calls the public method, because a user's subclass may override it.
-        return [(self.nearest(height=size.height, width=size.width), 1.0)]
-
-    def _pick(self, height: int, width: int) -> Bucket:
-        keys, value = self._keys, _SCALES[self._rule](height, width)
-        at = min(bisect_left(keys, value), len(keys) - 1)
-        if at and value - keys[at - 1] <= keys[at] - value:
-            at -= 1
-        sizes = self._candidates[at]
-        if len(sizes) == 1 or self._rule != "crop":
-            return (height, width) if (height, width) in sizes else sizes[0]
-        # Sizes with the same aspect ratio crop equally, so take the one that scales least.
-        return min(sizes, key=lambda size: abs(math.log(size[0] / height)))
+        for bucket, _ in self._table.choices(Shape(*size, check_int("frames", frames))):
+            return bucket
+        return None
 
     def __repr__(self) -> str:
-        return self._identity()
+        return repr(self._table)
 
-    def _identity(self) -> str:
-        """Describes the table. Saved states hold this text, so it must not change."""
-        identity = digest(self._keys, self._candidates)[:8]
-        return f"Buckets({len(self._sizes)} sizes by {self._rule}, {identity})"
-
-
-class _Derived(Buckets):
-    """A table that has no list of sizes, and computes each bucket from the image's size."""
-
-    def __init__(self) -> None:
-        self._sizes = []
+    # For decode_images and inspect, until they call `table_of`.
+    _layers = property(lambda self: self._table)
+    _has_frames = property(lambda self: self._table.has_frames or self._table.is_orientation)
+    _choices = property(lambda self: self._table.choices)
 
 
-class _Exact(_Derived):
-    _may_be_cropped_to = False
-
-    def _pick(self, height: int, width: int) -> Bucket:
-        return height, width
-
-    def _identity(self) -> str:
-        return "Buckets.exact()"
+class Orientation(Buckets):
+    """For decode_images, until it calls `table_of`."""
 
 
-class Orientation(_Derived):
-    _may_be_cropped_to = False
-
-    def _pick(self, height: int, width: int) -> Bucket:
-        return "portrait" if width < height else "landscape"
-
-    def _identity(self) -> str:
-        return "Buckets.orientation()"
+def table_of(buckets: Any) -> BucketTable:
+    """Returns the table behind a `Buckets`, or behind what its constructor takes."""
+    return buckets._table if isinstance(buckets, Buckets) else Buckets(buckets)._table
 
 
-class _NoUpscale(_Derived):
-    def __init__(self, budget: int, step: int) -> None:
-        super().__init__()
-        if budget < step**2:
-            raise ArgumentError(f"A budget of {budget} pixels is less than step={step} squared")
-        self._budget, self._step = budget, step
-
-    def _pick(self, height: int, width: int) -> Bucket:
-        if height * width > self._budget:
-            height, width = self._shrunk(width / height)
-        height, width = self._snap(height), self._snap(width)
-        # Rounding may have enlarged the short side. The long side then gives way, and is cropped.
-        short = min(height, width, math.isqrt(self._budget) // self._step * self._step)
-        long = min(max(height, width), self._budget // short // self._step * self._step)
-        return (short, long) if height < width else (long, short)
-
-    def _shrunk(self, ratio: float) -> Size:
-        """Rounds the ideal width or height to `step`, whichever better keeps the aspect ratio."""
-        ideal_width = math.sqrt(self._budget * ratio)
-        width, height = self._snap(ideal_width), self._snap(self._budget / ideal_width)
-        width_led_error = abs(width / self._snap(width / ratio) - ratio)
-        height_led_error = abs(self._snap(height * ratio) / height - ratio)
-        if width_led_error < height_led_error:
-            return int(width / ratio + 0.5), width
-        return height, int(height * ratio + 0.5)
-
-    def _snap(self, side: float) -> int:
-        # A side shorter than one step is enlarged, because rounding down would make it 0.
-        return max(self._step, int(side + 0.5) // self._step * self._step)
-
-    def _identity(self) -> str:
-        return f"Buckets.no_upscale({self._budget} pixels, step={self._step})"
+def _public(table: BucketTable) -> Buckets:
+    buckets = Buckets.__new__(Buckets)
+    buckets._table = table
+    return buckets
 
 
-class _Layered(Buckets):
-    """The result of `levels` and `with_frames`."""
-
-    def __init__(self, layers: Layers, may_be_cropped_to: bool) -> None:
-        self._layers, self._may_be_cropped_to = layers, may_be_cropped_to
-
-    def _choices(self, size: Shape) -> Sequence[tuple[Bucket, float]]:
-        return self._layers.choices(size)
-
-    def _nearest(self, frames: int, size: Size) -> Bucket | None:
-        return next((bucket for bucket, _ in self._choices(Shape(*size, frames))), None)
-
-    def _identity(self) -> str:
-        kind = f"{len(self._layers.levels)} level(s){' with frames' * self._has_frames}"
-        return f"Buckets({kind}, {digest(repr(self._layers))[:8]})"
-
-
-def _by_width(sizes: list[Size]) -> Buckets:
-    """Returns a table that assigns by nearest width / height, as kohya and NovelAI do."""
-    table = Buckets(sizes)
-    table._set(sizes, "width/height")
-    return table
+def _chances(keep: Any, levels: int) -> list[float]:
+    if keep is None:
+        return [1.0] * levels
+    if not isinstance(keep, Sequence) or len(keep) != levels:
+        raise ArgumentError(f"keep needs a probability for each of {levels} tables, not {keep!r}")
+    chances = [number("A probability in keep", chance, 0, 1) for chance in keep]
+    if chances[0] != 1:
+        raise ArgumentError("keep must start with 1, because the smallest level has none below it")
+    return chances
 
 
 def _size(size: Any) -> Size:
