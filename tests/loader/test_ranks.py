@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.support.chains import write_everything
-from tests.support.data import SHAPES, write_shards
+from tests.support.data import write_shards
 from tests.support.processes import run_ranks
 from tests.support.servers import Files
 
@@ -36,21 +36,6 @@ def test_two_ranks(tmp_path, folder, all_keys, s3):
     assert zero["dcp"][0] == zero["dcp"][1] != one["dcp"][0] == one["dcp"][1]
 
 
-def test_the_readmes_chain_on_tars_that_are_sorted_by_shape(tmp_path):
-    shapes = [SHAPES[0]] * 3 + [SHAPES[1]] * 2 + [SHAPES[2]]
-    write_shards(tmp_path / "data", [1500] * 6, lambda shard: [shapes[shard]])
-    zero, one = run_ranks("sorted_shards", tmp_path, tmp_path / "data")
-
-    orders = [[tuple(step[0]) for step in rank["first"] + rank["second"]] for rank in (zero, one)]
-    shares = {shape[2:]: count / 300 for shape, count in Counter(orders[0]).items()}
-    assert orders[0] == orders[1]
-    assert shares == pytest.approx({(16, 16): 3 / 6, (12, 24): 2 / 6, (24, 12): 1 / 6}, abs=0.02)
-    for rank in (zero, one):
-        stats = rank["stats"]
-        assert rank["resumed"] == rank["second"] and stats["worst_crop"] == 0
-        assert max(stats["repeated"], sum(stats["dropped"].values())) <= 0.05 * stats["delivered"]
-
-
 # The first rank raises these errors themselves, and can send the others only their text.
 CANNOT_BE_PICKLED = ("error: a function", "error: in a user's stage")
 
@@ -64,16 +49,15 @@ def test_the_first_rank_surveys_for_a_group_which_gets_what_one_process_gets(tmp
     with Files(tmp_path) as server:
         seen = run_ranks("surveys", tmp_path, server.url, ranks=3)
 
-    assert seen[0].pop("shapes") == seen[1].pop("shapes") == seen[2].pop("shapes")
-    first, outsider, third = (rank.pop("pair") for rank in seen)
-    assert first == third == seen[0]["a part"][0] and "that this rank is in" in outsider
-    for rank, cases in enumerate(seen):
-        for name, (alone, shared) in cases.items():
-            assert alone.startswith("error") == name.startswith("error"), (name, alone)
-            if rank > 0 and name in CANNOT_BE_PICKLED:
-                assert shared == "error: The first rank of the group failed with Local: as planned"
-            else:
-                assert shared == alone, (rank, name)
+    assert seen[0]["shapes"] == seen[1]["shapes"] == seen[2]["shapes"]
+    first, outsider, third = (rank["pair"] for rank in seen)
+    assert first == third == seen[0]["alone"]["a part"] and "that this rank is in" in outsider
+    for name, alone in seen[0]["alone"].items():
+        assert alone.startswith("error") == name.startswith("error"), (name, alone)
+        received = alone
+        if name in CANNOT_BE_PICKLED:
+            received = "error: The first rank of the group failed with Local: as planned"
+        assert [rank["shared"][name] for rank in seen] == [alone, received, received], name
 
     readers = Counter(request.headers.get("x-reader") for request in server.requests)
     del readers[None]

@@ -1,4 +1,4 @@
-"""Programs that the tests start as processes. Under torchrun, each rank writes a JSON result."""
+"""Programs that the tests start as processes. In a job, each rank writes a JSON result."""
 
 import json
 import os

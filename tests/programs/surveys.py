@@ -1,4 +1,4 @@
-"""Surveys many chains under torchrun, each once alone and once with `group=`.
+"""Surveys many chains on three ranks with `group=`, and on the first rank alone.
 
 Arguments: the output folder, and the URL of a server with the data of `write_everything`.
 """
@@ -105,9 +105,11 @@ def main(url):
     dist.init_process_group("gloo")
     world = dist.group.WORLD
     rank = dist.get_rank()
-    results = {}
+    results = {"alone": {}, "shared": {}}
     for name, (data, options) in cases(url).items():
-        results[name] = outcome(data, **options), outcome(data, **options, group=world)
+        if rank == 0:
+            results["alone"][name] = outcome(data, **options)
+        results["shared"][name] = outcome(data, **options, group=world)
     pair = dist.new_group([0, 2])
     results["pair"] = outcome(cases(url)["a part"][0], n=23, group=pair)
 

@@ -29,7 +29,7 @@ from tests.support.data import (
 )
 from tests.support.golden import HERE
 from tests.support.jobs import job_chains, write_jobs
-from tests.support.processes import ROOT, python, torchrun
+from tests.support.processes import ROOT, run_ranks
 
 TRACED = ("__key__", "__bucket__", "__fps__", "crop_box", "flipped", "start_seconds", "score")
 # These chains skip, repeat or drop samples depending on which reader gets them.
@@ -91,9 +91,8 @@ def indexed():
 
 
 def gathered_runs():
-    """Runs under torchrun, because gathering a state needs real ranks."""
-    python(*torchrun("-m", "tests.programs.gathered_states", HERE, "save"), cwd=HERE)
-    ranks = [json.loads((HERE / f"{rank}.json").read_text()) for rank in (0, 1)]
+    """Gathering a state needs real ranks."""
+    ranks = run_ranks("gathered_states", HERE, "save", cwd=HERE)
     return {
         name: {
             "state": ranks[0][name]["state"],

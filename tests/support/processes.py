@@ -11,10 +11,10 @@ import os
 import runpy
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
 from multiprocessing import connection, forkserver
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import ModuleType
 from unittest.mock import patch
 
@@ -78,23 +78,10 @@ def results_in(folder, ranks):
 
 def torchrun(*program, ranks=2, nodes=1, node=0, port=None):
     """Returns the arguments for `python` that run a program under torchrun, on loopback."""
-    return [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        ranks,
-        "--nnodes",
-        nodes,
-        "--node-rank",
-        node,
-        "--master-addr",
-        "127.0.0.1",
-        "--local-addr",
-        "127.0.0.1",
-        "--master-port",
-        port or free_port(),
-        *program,
-    ]
+    options = f"--nproc-per-node {ranks} --nnodes {nodes} --node-rank {node}"
+    options += " --master-addr 127.0.0.1 --local-addr 127.0.0.1"
+    options += f" --master-port {port or free_port()}"
+    return ["-m", "torch.distributed.run", *options.split(), *program]
 
 
 def _run_forked(arguments, cwd, environments):
@@ -109,7 +96,7 @@ def _run_forked(arguments, cwd, environments):
         outputs = []
         running = {}
         for variables in environments:
-            output = Path(stack.enter_context(TemporaryDirectory()))
+            output = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             outputs.append(output)
             process = context.Process(target=_main, args=(arguments, cwd, variables, output))
             process.start()
@@ -138,6 +125,7 @@ def _main(arguments, cwd, variables, output):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)
+    tempfile.tempdir = None  # so that it follows TMPDIR
     multiprocessing.set_start_method(None, force=True)  # or its workers would use a forkserver
 
     if arguments[0] == "-m":

@@ -12,7 +12,7 @@ from nbclient import NotebookClient
 
 from examples import common
 from tests.support.data import ranks, take
-from tests.support.processes import ROOT, python, torchrun
+from tests.support.processes import ROOT, new_python, torchrun
 from tests.support.s3 import free_port
 
 
@@ -22,7 +22,7 @@ def example(scratch_folder):
         program = [f"examples/{name}.py", *arguments]
         launch = torchrun(*program, ranks=processes) if processes else program
         hub = {"HF_HUB_OFFLINE": "1", "HF_ENDPOINT": "http://127.0.0.1:1", "HF_TOKEN": "dummy"}
-        return python(*launch, TMPDIR=str(scratch_folder), MASTER_PORT=str(free_port()), **hub)
+        return new_python(*launch, TMPDIR=str(scratch_folder), MASTER_PORT=str(free_port()), **hub)
 
     return example
 

@@ -1,12 +1,13 @@
-"""Jobs under the real torchrun: its variables on several nodes, and a restart after SIGKILL."""
+"""Jobs under the real torchrun: on several nodes, restarted after SIGKILL, and at full size."""
 
 import subprocess
 from collections import Counter
 
 import psutil
+import pytest
 
 from tests.programs import preemptible
-from tests.support.data import ranks, write_shards
+from tests.support.data import SHAPES, ranks, write_shards
 from tests.support.processes import python, results_in, start, torchrun
 from tests.support.s3 import free_port
 
@@ -43,3 +44,19 @@ def test_a_job_on_s3_is_killed_and_restarted(tmp_path, folder, s3, monkeypatch):
     unbroken = ranks(preemptible.job(url), 2, num_workers=2, steps=preemptible.STEPS)
     for found, loader in zip(results_in(tmp_path, 2), unbroken, strict=True):
         assert found == {"resumed_at": 14, "seen": [preemptible.trace(batch) for batch in loader]}
+
+
+def test_the_readmes_chain_on_tars_that_are_sorted_by_shape(tmp_path):
+    shapes = [SHAPES[0]] * 3 + [SHAPES[1]] * 2 + [SHAPES[2]]
+    write_shards(tmp_path / "data", [1500] * 6, lambda shard: [shapes[shard]])
+    python(*torchrun("-m", "tests.programs.sorted_shards", tmp_path, tmp_path / "data"))
+    zero, one = results_in(tmp_path, 2)
+
+    orders = [[tuple(step[0]) for step in rank["first"] + rank["second"]] for rank in (zero, one)]
+    shares = {shape[2:]: count / 300 for shape, count in Counter(orders[0]).items()}
+    assert orders[0] == orders[1]
+    assert shares == pytest.approx({(16, 16): 3 / 6, (12, 24): 2 / 6, (24, 12): 1 / 6}, abs=0.02)
+    for rank in (zero, one):
+        stats = rank["stats"]
+        assert rank["resumed"] == rank["second"] and stats["worst_crop"] == 0
+        assert max(stats["repeated"], sum(stats["dropped"].values())) <= 0.05 * stats["delivered"]
