@@ -1,25 +1,11 @@
 """Decodes text files: UTF-8, UTF-16 or UTF-32, with any byte-order mark and any line ending."""
 
-import codecs
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from pipeline.base.errors import BrokenSample, DataError
 from pipeline.base.limits import LINE_BYTES, MEMBER_BYTES, VALUE_BYTES, check_expansion
-
-
-def wide_encoding(head: bytes) -> str | None:
-    """Returns the codec if `head` starts a UTF-16 or UTF-32 file, and otherwise None."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(head) >= 4 and not any(head[1:4:2]) and all(head[0:4:2]):
-        return "utf-16-le"
-    if len(head) >= 4 and not any(head[0:4:2]) and all(head[1:4:2]):
-        return "utf-16-be"
-    return None
 
 
 def encoding_of(head: bytes) -> str:

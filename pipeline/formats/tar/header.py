@@ -5,7 +5,7 @@ import struct
 from dataclasses import dataclass
 
 from pipeline.base.errors import DataError
-from pipeline.base.text import wide_encoding
+from pipeline.base.text import encoding_of
 from pipeline.media.kinds import other_kind
 
 BLOCK = 512
@@ -102,7 +102,7 @@ def not_a_header(url: str, offset: int, data: bytes) -> DataError:
 
 
 def _kind_of_text(data: bytes, url: str) -> str | None:
-    text = data.decode(wide_encoding(data) or "utf-8", "replace").lstrip("\ufeff \r\n")
+    text = data.decode(encoding_of(data), "replace").lstrip("\ufeff \r\n")
     if text.startswith(("{", "[")) and not re.match(r"\{\d", text):
         return "JSON. An index is read by walk_index(), and a list by read_records()"
     # A tar that is cut inside its first name has no zero byte either. Unlike text, it has no
