@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.errors import ArgumentError
 from pipeline.base.threads import concurrently
 from pipeline.formats.indexes.index import looks_like_index, looks_like_tar
 from pipeline.formats.records.head import Given
 from pipeline.formats.tar.header import has_magic
 from pipeline.stages.counting.recorded import Recorded, checked, recorded_in, with_folder_files
-from pipeline.stages.reading.lists import ParquetList, open_list, without_arguments
+from pipeline.stages.reading.lists import ParquetList, open_list
 from pipeline.stages.sources.files import files
 from pipeline.stages.sources.order import spread
 from pipeline.stages.sources.shards import shards
@@ -148,15 +148,12 @@ def _read(shard: Location) -> int:
         is_tar = looks_like_tar(shard.url) or scheme_of(shard.url) == "pipe"
         if is_tar or has_magic(next(Content(file).chunks(), b"")):
             return sum(1 for _ in outlines_of(file))
-        try:
-            listed = open_list(file, Given())
-            if isinstance(listed, ParquetList):
-                return listed.parquet.num_rows
-            with listed.naming_the_place():
-                return sum(1 for _ in listed.records(0, partial(_warn, file.name)))
-        except DataError as error:
-            raise DataError(without_arguments(str(error))) from None
+        listed = open_list(file, Given())
+        if isinstance(listed, ParquetList):
+            return listed.parquet.num_rows
+        with listed.naming_the_place():
+            return sum(1 for _ in listed.records(0, partial(_warn, file.name)))
 
 
 def _warn(name: str, doubt: str) -> None:
-    warnings.warn(f"{name}: {without_arguments(doubt)}", stacklevel=1)
+    warnings.warn(f"{name}: {doubt}", stacklevel=1)

@@ -4,7 +4,6 @@ This module must not import torch, so that `pack` starts quickly.
 """
 
 import codecs
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,20 +28,7 @@ from pipeline.storage.reads.content import Content, Span
 from pipeline.storage.reads.planned import planned_reads
 from pipeline.storage.reads.windows import HeldWindow
 
-_NAMES_AN_ARGUMENT = re.compile(r"\. [^.]*\b(quoting|header|fields|delimiter|path_field)=[^.]*\.?$")
 _SLICE_ROWS, _SLICE_BYTES = 128, 16 << 20
-
-
-def without_arguments(message: str) -> str:
-    """Replaces a message's last sentence if it recommends an argument such as `header=`.
-
-    This is for callers, such as `join`, that do not have those arguments.
-    """
-    advice = _NAMES_AN_ARGUMENT.search(message)
-    if advice is None:
-        return message
-    instead = "" if "path_field=" in advice[0] else ". Correct it, or save it as JSON Lines"
-    return message[: advice.start()] + instead
 
 
 def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenList":
