@@ -24,10 +24,8 @@ from pipeline.chain.declarations import State
 from pipeline.chain.traits import Traits
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
-from pipeline.stages.joining import versions
-from pipeline.stages.joining.opening import Wanted, open_table
-from pipeline.stages.joining.table import HeldTable, Table
-from pipeline.stages.joining.template import SHARD, shared_name, table_for
+from pipeline.stages.joining.opening import SHARD, Wanted, open_table, shared_name, table_for
+from pipeline.stages.joining.table import HeldTable, Table, Versions, merged_versions
 from pipeline.stages.per_sample import Converter
 from pipeline.storage.access import open_file
 from pipeline.storage.location import Location
@@ -114,7 +112,7 @@ class join(BuiltinStage):
         return state | {"tables": ""}
 
     def merge_states(self, states: list[State]) -> State:
-        return {"tables": versions.merged(state.get("tables", "") for state in states)}
+        return {"tables": merged_versions(state.get("tables", "") for state in states)}
 
     def run(self, items: Any, context: Context) -> Runner:
         return _Joiner(self, context)
@@ -165,7 +163,7 @@ class _Joiner(Converter):
 
     def __init__(self, stage: join, context: Context) -> None:
         super().__init__(context)
-        self._stage, self._versions = stage, versions.Versions(context.state.get("tables", ""))
+        self._stage, self._versions = stage, Versions(context.state.get("tables", ""))
         self._recent = Recent[Table](_KEPT if context.flow.has_passes else _KEPT_FOR_STOCK)
         self._only: Table | None = None
         self._attached: dict[int, _Joined] = {}  # by the id of a ShardPass, for as long as it lives

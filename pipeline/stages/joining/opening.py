@@ -1,13 +1,15 @@
-"""Detects the format of a joined table, and opens it."""
+"""Finds a shard's joined table, detects its format, and opens it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 from zlib import crc32
 
-from pipeline.base.errors import DataError
+from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.limits import TABLE_BYTES, TABLE_ROWS, check_expansion
 from pipeline.base.sample import Sample, field_names, is_reserved
 from pipeline.base.seeds import digest
@@ -29,11 +31,14 @@ from pipeline.stages.reading.lists import ParquetList, TextList, open_list
 from pipeline.storage.access import in_memory, open_file
 from pipeline.storage.file import File
 from pipeline.storage.location import Location
+from pipeline.storage.reach import OutOfReach, is_chain, is_inside
 from pipeline.storage.reads.content import Content
+from pipeline.storage.urls import as_path, is_web, scheme_of, shard_name
 
 T = TypeVar("T")
 Columns = dict[str, Sequence[Any]]
 
+SHARD = "{shard}"
 _SMALL_BYTES = 8 << 20  # a table up to this size is read whole, in any format
 _FIRST_BYTES = 2 << 20  # a typical table then needs only one request
 
@@ -194,3 +199,23 @@ def _copy(value: Any) -> Any:
     if type(value) is list:
         return list(map(_copy, value))
     return {k: _copy(v) for k, v in value.items()} if type(value) is dict else value
+
+
+def table_for(template: Location, name: str) -> Location:
+    is_encoded = is_web(template.url) or scheme_of(template.url) == "file"
+    url = template.url.replace(SHARD, quote(name) if is_encoded else name)
+    if not scheme_of(template.url):
+        url = as_path(url)
+    before = template.url.partition(SHARD)[0]
+    # An index can give a shard any name, such as "..".
+    if is_chain(name, url) or not is_inside(url, before[: before.rfind("/") + 1] or "./"):
+        raise OutOfReach(f"A shard is named {name!r}, which leads out of {template.name}")
+    return replace(template, url=url)
+
+
+def shared_name(template: Location, url: str) -> ArgumentError:
+    table = table_for(template, shard_name(url))
+    return ArgumentError(
+        f"{url} and another shard have the same name, so both would be joined with {table.name}. "
+        "Make each folder a source of mix(), with its own join()."
+    )
