@@ -6,7 +6,7 @@ import pytest
 import webdataset as wds
 
 import pipeline as wp
-from pipeline.stages.reading import measuring
+from pipeline.stages.reading import slicing
 from tests.support.data import in_order, ranks, take, tar_bytes
 from tests.support.layouts import jpeg, write_files
 
@@ -71,7 +71,7 @@ def test_a_table_whose_key_column_stays_in_its_place(tmp_path):
 def test_no_reader_of_a_part_yields_a_swapped_row(tmp_path, monkeypatch, how):
     write_files(tmp_path, {"a.csv": concatenated()})
     if how == "slices":
-        monkeypatch.setattr(measuring, "_COUNTED_BYTES", 0)
+        monkeypatch.setattr(slicing, "_COUNTED_BYTES", 0)
     split = {"slice_samples": 8} if "slices" in how else {"byte_ranges": how == "ranges"}
     errors = 0
     for loader in ranks(records(tmp_path / "a.csv", **split), 5):
@@ -85,7 +85,7 @@ def test_no_reader_of_a_part_yields_a_swapped_row(tmp_path, monkeypatch, how):
 
 
 def test_a_row_that_only_looks_swapped_is_read_in_slices(tmp_path, monkeypatch):
-    monkeypatch.setattr(measuring, "_COUNTED_BYTES", 0)
+    monkeypatch.setattr(slicing, "_COUNTED_BYTES", 0)
     write_files(tmp_path, {"a.csv": concatenated(second="")})
     assert len(list(records(tmp_path / "a.csv", slice_samples=8))) == 400
 

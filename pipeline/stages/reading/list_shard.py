@@ -24,9 +24,8 @@ from pipeline.base.sample import (
 from pipeline.base.threads import lazy
 from pipeline.formats.records.head import HEAD_LINES, Given
 from pipeline.formats.records.records import Record, RecordError
-from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.lists import OpenList, ParquetList, TextList, open_list
-from pipeline.stages.reading.shard import Shard, range_among
+from pipeline.stages.reading.shard import Known, Shard, range_among
 from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location
 from pipeline.storage.reads.windows import HeldWindow
@@ -150,6 +149,11 @@ class ListShard(Shard):
                 offsets.append(offset)
         self.known.nbytes += offsets.itemsize * len(offsets)
         return offsets
+
+    @property
+    def can_seek(self) -> bool:
+        listed = self._list
+        return listed.content.is_seekable if isinstance(listed, TextList) else super().can_seek
 
     def why_not_sliceable(self) -> str:
         listed = self._list

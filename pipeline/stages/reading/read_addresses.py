@@ -24,9 +24,8 @@ from pipeline.formats.tar.header import BLOCK, damaged
 from pipeline.formats.tar.skim import LARGE_BYTES
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.half_samples import check_headers
-from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
-from pipeline.stages.reading.shard import Shard, range_among
+from pipeline.stages.reading.shard import Known, Shard, range_among
 from pipeline.stages.reading.tar_loaders import (
     SidecarLoader,
     TarLoader,
@@ -258,7 +257,7 @@ class _ScannedTar(SkimmedTar):
     def _skim_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         window, links = self.content.window(0), self.content.hard_links()
         for address in addresses:
-            sample = next(self._scan(window, links, shard_pass, address[1], address[3]), None)
+            sample = next(self.parse(window, links, shard_pass, address[1], address[3]), None)
             if sample is None or sample[ADDRESS] != address:
                 raise damaged(self.file.name, address[1], "the saved sample is no longer there")
             yield sample

@@ -6,10 +6,9 @@ from typing import Any
 
 from pipeline.chain.declarations import State
 from pipeline.formats.records.head import Given
-from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.list_shard import ListShard
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
-from pipeline.stages.reading.shard import Shard
+from pipeline.stages.reading.shard import Known, Shard
 from pipeline.storage.location import Location
 
 _WORDING = {

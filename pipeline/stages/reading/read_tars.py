@@ -5,9 +5,8 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
-from pipeline.stages.reading.shard import Shard
+from pipeline.stages.reading.shard import Known, Shard
 from pipeline.stages.reading.tar_shard import SkimmedTar, Tar
 from pipeline.storage.location import Location
 

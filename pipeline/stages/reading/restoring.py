@@ -24,8 +24,7 @@ from pipeline.base.threads import concurrently, lazy
 from pipeline.chain.declarations import Likeness
 from pipeline.chain.links import is_within, source_of
 from pipeline.runtime.context import Context
-from pipeline.stages.reading.known import Known
-from pipeline.stages.reading.shard import Shard, ShardOpener
+from pipeline.stages.reading.shard import Known, Shard, ShardOpener
 from pipeline.storage.file import HEAD_BYTES, File
 
 _NO_VERSION = digest("")[:8]

@@ -17,11 +17,10 @@ from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Probing
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import StarvationGuard
-from pipeline.stages.reading.known import KnownShards
-from pipeline.stages.reading.measuring import Measured, cut_for, measure, windows
 from pipeline.stages.reading.restoring import stamped
-from pipeline.stages.reading.shard import SHORT_HEAD, SWEPT_BYTES, Shard, ShardOpener
+from pipeline.stages.reading.shard import SHORT_HEAD, SWEPT_BYTES, KnownShards, Shard, ShardOpener
 from pipeline.stages.reading.slice_reader import SliceReader
+from pipeline.stages.reading.slicing import Measured, cut_for, measure, windows
 from pipeline.stages.sources.order import golden_step
 
 _MOST_AT_ONCE, _BYTES_AT_ONCE = 32, 256 << 20

@@ -12,8 +12,7 @@ from pipeline.formats.tar.header import BLOCK
 from pipeline.formats.tar.samples import LinkReader, Window, after_member, sample_at, scan
 from pipeline.formats.tar.skim import LARGE_BYTES, skim
 from pipeline.stages.reading.half_samples import HalfSamples
-from pipeline.stages.reading.known import Known
-from pipeline.stages.reading.shard import SHORT_HEAD, Shard
+from pipeline.stages.reading.shard import SHORT_HEAD, Known, Shard
 from pipeline.storage.location import Location
 from pipeline.storage.reads.content import Content
 from pipeline.storage.reads.read_ahead import LEAST_BYTES, ReadAhead
@@ -30,9 +29,9 @@ class Tar(Shard):
 
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
         window = self._held or self.content.window(offset)
-        return self._scan(window, self.content.hard_links(), shard_pass, offset, first)
+        return self.parse(window, self.content.hard_links(), shard_pass, offset, first)
 
-    def _scan(
+    def parse(
         self, window: Window, links: LinkReader, shard_pass: ShardPass, offset: int, first: int
     ) -> Iterator[Sample]:
         check = HalfSamples(self.file, self.known, self.content.is_seekable).check

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import pipeline as wp
 from pipeline.chain.position import Position
-from pipeline.stages.reading import measuring
+from pipeline.stages.reading import slicing
 from pipeline.stages.sources.order import SpreadOrder
 from pipeline.stages.sources.tree import Tree
 from tests.support.breadth import LONG
@@ -267,7 +267,7 @@ def write_untidy_list(path, kind):
 def test_lists_with_line_breaks_in_cells_and_blank_rows(tmp_path, monkeypatch, kind, is_large):
     write_untidy_list(path := tmp_path / "list.txt", kind)
     if is_large:
-        monkeypatch.setattr(measuring, "_COUNTED_BYTES", 0)
+        monkeypatch.setattr(slicing, "_COUNTED_BYTES", 0)
     whole = {r["path"]: r for r in wds.DataPipeline(wp.shards(path, passes=1), wp.read_records())}
     loader = wp.Loader(data := sliced(path, wp.read_records(), wp.shuffle(50), samples=3))
     found = take(records := iter(loader), 100)
@@ -282,7 +282,7 @@ def test_lists_with_line_breaks_in_cells_and_blank_rows(tmp_path, monkeypatch, k
 
 
 def test_a_large_list_keeps_its_keys_for_a_join(tmp_path, monkeypatch):
-    monkeypatch.setattr(measuring, "_COUNTED_BYTES", 0)
+    monkeypatch.setattr(slicing, "_COUNTED_BYTES", 0)
     write_list(tmp_path / "list.csv", [LANDSCAPE] * 100)
     (tmp_path / "scores.jsonl").write_text(
         "".join(f'{{"key": "list.csv:{n}", "score": {n}}}\n' for n in range(100))
@@ -294,7 +294,7 @@ def test_a_large_list_keeps_its_keys_for_a_join(tmp_path, monkeypatch):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_a_bad_row_is_reported_with_its_line(tmp_path, monkeypatch, is_large):
     if is_large:
-        monkeypatch.setattr(measuring, "_COUNTED_BYTES", 0)
+        monkeypatch.setattr(slicing, "_COUNTED_BYTES", 0)
     write_list(path := tmp_path / "list.csv", [LANDSCAPE] * 300)
     path.write_text(path.read_text().replace("list/200.jpg,768", "list/200.jpg,tall"))
     with pytest.raises(wp.PipelineError, match="line 202"):
