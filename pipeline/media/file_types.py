@@ -30,17 +30,11 @@ _MEDIA_STARTS = {
 }
 _OTHER_STARTS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
-    rb"/annex/objects/": "a git-annex pointer, not the data. Run `git annex get`",
-    rb"(?i)<!doctype html|<html": "an HTML page. Check the URL, and whether it needs a login",
-    rb"<\?xml": "an XML document, perhaps a store's error message saved in its place",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bz2 or xz",
-    rb"PK\x03\x04": "a zip archive, or a spreadsheet. Unpack it, or save it as CSV",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype )?html": (
+        "an HTML page. Check the URL, and whether it needs a login"
+    ),
     PARQUET_START: "a Parquet file. Read it with shards() and read_records()",
-    rb"ARROW1\0|\xff{4}": "an Arrow file. Save it as Parquet, for read_records()",
 }
-_YAML_NAME = re.compile(r"\.ya?ml(\.gz)?$", re.I)
-# After any comments: a document marker, a list of tars, or a key with a nested block below it.
-_YAML_START = re.compile(rb"(#[^\n]*\n\s*)*(---\s|- \S+\.tar\b|[\w-]+: *\r?\n(- | +\S))")
 
 
 def extension_of(path: str) -> str:
@@ -51,9 +45,10 @@ def extension_of(path: str) -> str:
 
 def media_extension(data: bytes) -> str | None:
     """Returns the usual extension of the image or video format that `data` begins with."""
-    return next(
-        (name for name, start in _MEDIA_STARTS.items() if re.match(start, data, re.S)), None
-    )
+    for extension, start in _MEDIA_STARTS.items():
+        if re.match(start, data, re.S):
+            return extension
+    return None
 
 
 def cannot_decode(extension: str) -> str:
@@ -68,15 +63,9 @@ def undecodable_image(sample: Sample) -> str | None:
     return None
 
 
-def other_kind(head: bytes, url: str) -> str | None:
-    """Says what a file is and how to use it, if it is clearly neither a tar nor a text list.
-
-    The text is written to follow "it is" in an error message.
-    """
-    if extension := media_extension(head):
-        what = "a video" if extension in ("mp4", "avi", "mkv") else "an image"
-        return f"{what}. Read its folder with files(), or make shards with `wds-pipeline pack`"
-    text = head[:512].removeprefix(b"\xef\xbb\xbf").lstrip()
-    if _YAML_START.match(text) or (_YAML_NAME.search(url) and not text.startswith((b"{", b"["))):
-        return "YAML. Load it yourself and pass its URLs to shards(), or list one URL on each line"
-    return next((what for start, what in _OTHER_STARTS.items() if re.match(start, text)), None)
+def other_kind(head: bytes) -> str | None:
+    """Names a file that is often found in place of a tar or a list, to follow "it is"."""
+    for start, what in _OTHER_STARTS.items():
+        if re.match(start, head):
+            return what
+    return None

@@ -8,7 +8,8 @@ from pipeline.cli.main import main
 from tests.support.data import TABLE, image_bytes, in_order, tar_bytes
 
 HEIC, JXL = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", b"\xff\x0a\xfa\x1f"
-PARQUET, YAML = b"PAR1\x15\x04\x15\xb8" * 99, b"# data\ndatasets:\n  - url: a.tar\n"
+PARQUET = b"PAR1\x15\x04\x15\xb8" * 99
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
 CHAINS = {
     "tars": lambda path: [wp.shards(path, passes=1), wp.read_tars()],
     "records": lambda path: [wp.shards(path, passes=1), wp.read_records()],
@@ -19,18 +20,21 @@ CHAINS = {
 @pytest.mark.parametrize(
     ("name", "data", "chains", "message"),
     [
-        ("list.txt", b"000.tar\n001.tar\n", ["tars", "records"], "shards. Read it with walk_index"),
-        ("list.txt", b"000.tar\n" * 999, ["tars"], "a list of shards"),
-        ("list.txt", "000.tar\r\n".encode("utf-16"), ["tars"], "a list of shards"),
-        ("list.csv", b"path,text\na.jpg,x\n", ["tars"], "it is text.*read_records"),
+        ("list.txt", b"000.tar\n001.tar\n", ["tars", "records"], "shards.*with walk_index"),
+        ("list.txt", b"000.tar\n" * 999, ["tars"], "not a tar.*000.tar.*walk_index"),
+        ("list.csv", b"path,text\na.jpg,x\n", ["tars"], "not a tar.*path,text.*read_records"),
         ("list.txt", b"a.jpg,a cat\n", ["index"], "holds records.*shards"),
-        ("cat.txt", b"a cat", ["tars"], "it is text.*pack"),
-        ("cat.jpg", image_bytes(8, 8), CHAINS, "it is an image.*pack"),
+        ("cat.jpg", image_bytes(8, 8), ["tars"], "not a tar.*JFIF.*loose files"),
         ("list.parquet", PARQUET, ["tars", "index"], "it is a Parquet file.*read_records"),
-        ("list.arrow", b"ARROW1\0\0", CHAINS, "it is an Arrow file.*Parquet"),
-        ("list.yaml", b"name: x\n", CHAINS, "it is YAML"),
-        ("list.txt", YAML, CHAINS, "it is YAML"),
-        ("list.xlsx", b"PK\x03\x04\x14\0", CHAINS, "spreadsheet"),
+        ("a.tar", LFS_POINTER, CHAINS, "it is a Git LFS pointer.*git lfs pull"),
+        ("a.tar", b"\n<!DOCTYPE html><p>Sign in", CHAINS, "it is an HTML page.*login"),
+        ("cat.jpg", image_bytes(8, 8), ["records", "index"], "UTF-8"),
+        (
+            "list.xlsx",
+            b"PK\x03\x04\x14\0\x06\0\x08\0\0\0!\0b\xee\x9dh",
+            ["records", "index"],
+            "UTF-8",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

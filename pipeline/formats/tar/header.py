@@ -1,12 +1,10 @@
 """The rarely needed parts of ustar, GNU and pax headers, and the errors for a bad tar."""
 
-import re
 import struct
 from dataclasses import dataclass
 
 from pipeline.base.errors import DataError
-from pipeline.base.text import encoding_of
-from pipeline.media.kinds import other_kind
+from pipeline.media.file_types import other_kind
 
 BLOCK = 512
 MAGIC_AT = 257
@@ -85,9 +83,15 @@ def has_valid_checksum(header: bytes) -> bool:
 def not_a_header(url: str, offset: int, data: bytes) -> DataError:
     """Returns the error that best explains why `data`, read at `offset`, is not a header."""
     if offset == 0:
-        what = other_kind(data, url) or _kind_of_text(data, url)
+        what = other_kind(data)
         if what:
             return DataError(f"{url} is not a tar: it is {what}.")
+        # A short file may be a tar that is cut inside its first header, which has no line break.
+        if len(data) >= BLOCK or b"\n" in data:
+            return DataError(
+                f"{url} is not a tar: it begins with {data[:16]!r}. Read a list of shards with "
+                "walk_index(), a list of records with read_records(), and loose files with files()."
+            )
     if offset and not data:
         return DataError(
             f"{url} is cut short, or its writer left out the end-of-archive marker: it ends at "
@@ -96,26 +100,7 @@ def not_a_header(url: str, offset: int, data: bytes) -> DataError:
         )
     if len(data) < BLOCK:
         return cut_short(url, offset + len(data), "inside a header" if data else "so it is empty")
-    if offset == 0:
-        return DataError(f"{url} is not a tar: it begins with {data[:16]!r}.")
     return damaged(url, offset, "a header with the wrong checksum")
-
-
-def _kind_of_text(data: bytes, url: str) -> str | None:
-    text = data.decode(encoding_of(data), "replace").lstrip("\ufeff \r\n")
-    if text.startswith(("{", "[")) and not re.match(r"\{\d", text):
-        return "JSON. An index is read by walk_index(), and a list by read_records()"
-    # A tar that is cut inside its first name has no zero byte either. Unlike text, it has no
-    # line break.
-    is_text = "\0" not in text and ("\n" in text or not re.search(r"\.t(ar|gz)\b", url))
-    if not text or not is_text or text.count("\ufffd") > len(text) // 8:
-        return None
-    if re.search(r"\.(tar|tgz)(\.\w+)?\s*$", text, re.M):
-        return "a list of shards. Read it with walk_index(), not shards()"
-    return (
-        "text. Read a list of records with read_records(), and make shards of loose files with "
-        "`wds-pipeline pack`"
-    )
 
 
 def cut_short(url: str, offset: int, where: str) -> DataError:

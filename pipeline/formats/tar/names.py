@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 
 from pipeline.base.errors import DataError
-from pipeline.base.sample import Sample, field_names
-from pipeline.media.kinds import MEDIA_EXTENSIONS, field_extension
+from pipeline.base.sample import Sample, field_extension, field_names
+from pipeline.media.kinds import MEDIA_EXTENSIONS
 
 _METADATA = re.compile(r"(\./)?__[^/]*__($|/)|(.*/)?(__MACOSX|PaxHeaders?[^/]*)/")
 _KEYS_REMEMBERED, _KINDS_REMEMBERED = 100_000, 1000

@@ -16,7 +16,7 @@ from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.formats.tar import header, names
 from pipeline.formats.tar.header import BLOCK, Overrides, until_nul
 from pipeline.formats.tar.names import decoded, is_metadata
-from pipeline.media.kinds import media_extension
+from pipeline.media.file_types import media_extension
 
 # (offset, need) -> (buffer, the offset at which it starts). The buffer covers the bytes needed
 # unless the data ends first. `scan` never goes backwards.

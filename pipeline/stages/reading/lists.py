@@ -21,7 +21,7 @@ from pipeline.formats.records.parquet import Choose, Parquet, is_parquet
 from pipeline.formats.records.records import Record, RecordError, columns_for, spellings
 from pipeline.formats.records.text_list import Doubt, ListFormat
 from pipeline.formats.tar.header import has_magic
-from pipeline.media.kinds import other_kind
+from pipeline.media.file_types import other_kind
 from pipeline.storage.access import in_memory
 from pipeline.storage.file import File, InlineFile
 from pipeline.storage.reads.content import Content, Span
@@ -44,10 +44,16 @@ def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenLi
         return ParquetList(file, given, choose or partial(_columns, file.name, given.fields))
     if has_magic(head):
         raise DataError(f"{file.name} is a tar, not a list. Read it with read_tars().")
-    what = other_kind(head, file.name)
+    what = other_kind(head)
     if what:
         raise DataError(f"{file.name} is not a list of records: it is {what}.")
-    return TextList(file, given, encoding_of(head))
+    encoding = encoding_of(head)
+    if encoding == "utf-8" and b"\0" in head[:16]:
+        raise DataError(
+            f"{file.name} is not UTF-8 text or Parquet: it begins with {head[:16]!r}. Save it as "
+            "CSV, JSON Lines or Parquet."
+        )
+    return TextList(file, given, encoding)
 
 
 def _columns(name: str, fields: Sequence[str] | None, present: list[str]) -> dict[str, str]:
