@@ -19,7 +19,7 @@ REPEAT = "__repeat__"
 SOURCE = "__source__"
 
 
-class Place(Protocol):
+class FileLocation(Protocol):
     """Where a file is. The storage layer has the class, which also knows how to reach the file."""
 
     @property
@@ -51,7 +51,7 @@ class SampleLoader(ABC):
 class FieldOrigin(NamedTuple):
     """The file that a field has come from, if that is not the sample's shard."""
 
-    place: Place  # which files the field may name depends on this
+    place: FileLocation  # which files the field may name depends on this
     may_replace: bool  # whether the field may replace one of the sample's own files
 
 
@@ -84,7 +84,7 @@ class ShardPass:
         pass_number: int,
         size: int = -1,
         tag: str = "",
-        location: Any = None,
+        location: FileLocation | None = None,
         number: int = 0,
         loader: SampleLoader | None = None,
         folder: Any = None,
@@ -216,7 +216,7 @@ def slice_of(shard: Sample, source: str) -> ShardSlice:
 
 def as_sample(item: Any, stage: str) -> Sample:
     if is_shard(item):
-        raise ArgumentError(f"{stage} takes samples but got a shard. Put read_tars() before it.")
+        raise ArgumentError(f"{stage} takes samples but got a shard. Put it after the reader.")
     if not isinstance(item, dict):
         raise ArgumentError(f"{stage} takes samples, which are dicts, not {type(item).__name__}")
     return item

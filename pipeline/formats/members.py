@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from pipeline.base.errors import BrokenSample
-from pipeline.base.sample import Sample
+from pipeline.base.sample import Sample, field_extension
 from pipeline.base.text import check_json_member, encoding_of, why_undecodable
 from pipeline.media.arrays import npy
-from pipeline.media.kinds import field_extension
 
 
 def _text(data: bytes) -> str:

@@ -8,7 +8,8 @@ from functools import partial
 
 from pipeline.base.errors import ArgumentError, DataError, NotFound, StorageError
 from pipeline.formats.indexes.index import looks_like_tar
-from pipeline.media.kinds import MEDIA_EXTENSIONS, PICTURE_EXTENSIONS, extension_of
+from pipeline.media.file_types import extension_of
+from pipeline.media.kinds import MEDIA_EXTENSIONS, PICTURE_EXTENSIONS
 from pipeline.storage.local import named_errors
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage

@@ -33,7 +33,7 @@ def test_imports_point_upward_only():
         for layer in imports_of(path)
     }
     downward = {(f, to) for f, to in edges if LAYERS.index(to) > LAYERS.index(f.split("/")[0])}
-    assert downward == {("chain/declarations.py", "runtime")}
+    assert not downward
 
 
 @pytest.mark.parametrize("layer", ["checkpoint", "loader"])

@@ -13,8 +13,8 @@ from pipeline.base.limits import DOCUMENT_BYTES, INDEX_ENTRIES, LINE_BYTES
 from pipeline.base.text import check_version, parse_json, whole_text
 from pipeline.formats.braces import expanded
 from pipeline.formats.tar.header import has_magic
-from pipeline.media.kinds import other_kind
-from pipeline.media.sizes import size_from_row
+from pipeline.media.file_types import other_kind
+from pipeline.media.shape import Shape
 
 _MARKER, _VERSION = "wds_pipeline_index", 1
 _SIZES_KEPT = 8192  # in a file
@@ -48,7 +48,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Totals:
-    """How many of a dataset's samples have each size."""
+    """How many of a dataset's samples have each shape, in its stored form."""
 
     sizes: Counter[Any] = field(default_factory=Counter)
     full_sizes: Counter[Any] = field(default_factory=Counter)  # with clips' lengths, for bucketing
@@ -83,7 +83,7 @@ def looks_like_index(name: str) -> bool:
 def parse_index(data: bytes, url: str, depth: int = BY_NAME) -> Index:
     if has_magic(data):
         raise DataError(f"{url} is a tar, where a list was expected. Is the index level wrong?")
-    what = other_kind(data, url)
+    what = other_kind(data)
     if what:
         raise DataError(f"{url} is not an index: it is {what}.")
     text = whole_text(data, url)
@@ -226,7 +226,7 @@ def _length(noted: Any) -> int | None:
 
 
 def _counts_in(rows: Any) -> Counter[Any]:
-    return Counter({size_from_row(size): int(count) for *size, count in rows})
+    return Counter({Shape.from_stored(size).stored(): int(count) for *size, count in rows})
 
 
 def dump_index(key: str, entries: list[dict[str, Any]], totals: Totals | None) -> bytes:

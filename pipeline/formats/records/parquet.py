@@ -13,7 +13,7 @@ from pipeline.base.errors import DataError, PipelineError
 from pipeline.base.limits import TABLE_BYTES
 from pipeline.formats.records.parquet_memory import MemoryGuard, decoded_bytes, span_of
 from pipeline.formats.records.records import SIDES, Record, RecordError, as_side
-from pipeline.media.kinds import PARQUET_START
+from pipeline.media.file_types import PARQUET_START
 
 Read = Callable[[int, int], bytes]
 # Takes the (offset, length) of all upcoming reads, and returns the function that does them.

@@ -7,7 +7,8 @@ from typing import Any
 
 from pipeline.base.errors import DataError
 from pipeline.base.text import why_undecodable
-from pipeline.media.kinds import MEDIA_EXTENSIONS, extension_of
+from pipeline.media.file_types import extension_of
+from pipeline.media.kinds import MEDIA_EXTENSIONS
 
 Record = dict[str, Any]
 SIDES = ("width", "height")

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from cachetools import LRUCache
+
 from pipeline.base.arguments import one_of
 from pipeline.base.batch_address import for_each_sample
 from pipeline.base.errors import ArgumentError, BrokenSample, DataError
@@ -29,7 +31,6 @@ from pipeline.stages.joining.table import HeldTable, Table, Versions, merged_ver
 from pipeline.stages.per_sample import Converter
 from pipeline.storage.access import open_file
 from pipeline.storage.location import Location
-from pipeline.storage.remote.recent import Recent
 from pipeline.storage.urls import local_path, shard_name
 
 # How many recently used tables stay cached. More are cached if a stock stage reads the shards,
@@ -163,8 +164,10 @@ class _Joiner(Converter):
 
     def __init__(self, stage: join, context: Context) -> None:
         super().__init__(context)
-        self._stage, self._versions = stage, Versions(context.state.get("tables", ""))
-        self._recent = Recent[Table](_KEPT if context.flow.has_passes else _KEPT_FOR_STOCK)
+        self._stage = stage
+        self._versions = Versions(context.state.get("tables", ""))
+        kept = _KEPT if context.flow.has_passes else _KEPT_FOR_STOCK
+        self._recent: LRUCache[Any, Table] = LRUCache(kept)
         self._only: Table | None = None
         self._attached: dict[int, _Joined] = {}  # by the id of a ShardPass, for as long as it lives
         self._urls: dict[str, str] = {}  # the URL of each shard seen so far, by name
@@ -239,21 +242,25 @@ class _Joiner(Converter):
     def _table_of(self, sample: Sample, pass_number: int) -> Table:
         stage = self._stage
         if not stage.is_by_shard:
-            table = self._only or self._recent.get(pass_number, stage.only_table)
-            self._only = table if isinstance(table, HeldTable) else None
+            if self._only is not None:
+                return self._only
+            if pass_number not in self._recent:
+                self._recent[pass_number] = stage.only_table()
+            table = self._recent[pass_number]
+            if isinstance(table, HeldTable):
+                self._only = table
             return table
-        if not isinstance(url := sample.get("__url__"), str):
+        url = sample.get("__url__")
+        if not isinstance(url, str):
             raise ArgumentError(f"{SHARD} needs a __url__, and {label(sample)} has none")
         name = shard_name(url)
         if self._urls.setdefault(name, url) != url:
             raise shared_name(stage.location, url)
-
-        def opened() -> Table:
+        if (name, pass_number) not in self._recent:
             table = open_table(table_for(stage.location, name), stage.wanted)
             self._versions.note(name, table)
-            return table
-
-        return self._recent.get((name, pass_number), opened)
+            self._recent[name, pass_number] = table
+        return self._recent[name, pass_number]
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         """Joins one shard at a time, because a large buffer's tables may not all fit in memory."""

@@ -24,7 +24,7 @@ from pipeline.base.sample import (
 )
 from pipeline.chain.declarations import State
 from pipeline.chain.traits import Traits
-from pipeline.media.kinds import extension_of
+from pipeline.media.file_types import extension_of
 from pipeline.runtime.context import Context, Report, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.joining.join import overwritten_by_join
@@ -217,9 +217,6 @@ class _Fetcher(Converter):
             if column is not None:
                 location = self._location_of(sample, column)
                 return location, await load_object(location, MEMBER_BYTES)
-            address = address_of(sample)
-            if address and address[0].folder:
-                return await address[0].folder.load(address)
             loader = loader_of(sample)
             if loader is None:
                 raise ArgumentError(
@@ -248,11 +245,10 @@ class _Fetcher(Converter):
     def convert(self, sample: Sample) -> Sample:
         stage = self._stage
         if stage.field is None:
-            members = self._loaded(sample, None)
-            address = sample[ADDRESS]
-            if address[0].loader:
-                members = address[0].loader.members(sample, members)
-            if not address[2]:
+            loaded = self._loaded(sample, None)
+            shard, _, length = sample[ADDRESS][:3]
+            members = shard.loader.members(sample, loaded)
+            if not length:
                 self._largest = max(self._largest, payload_bytes(members))
             return _with_members(sample, members)
         files = {}

@@ -52,9 +52,11 @@ class ReadingStage(BuiltinStage):
 
     def location_of(self, shard: Sample) -> Location:
         url = str(shard["url"])
-        listed: Location | None = slice_of(shard, "").shard_pass.location
-        if listed is None or listed.url != url:  # from a stock source, or rewritten by a map
-            listed = Location(url, listed.storage if listed else Storage())
+        listed = slice_of(shard, "").shard_pass.location
+        if not isinstance(listed, Location):  # from a stock source
+            listed = Location(url)
+        elif listed.url != url:  # rewritten by a map
+            listed = Location(url, listed.storage)
         return listed if self._storage is None else listed.with_storage(self._storage)
 
     def config(self) -> State:

@@ -72,7 +72,7 @@ class TarLoader(Describer):
         self.field_sizes[field][offset] = self._distinct_shapes.setdefault(shape, shape)
 
     def describe(self, sample: Sample) -> Description:
-        return _Recorded(sample, self)
+        return _RecordedSample(sample, self)
 
     def has_picture(self, address: Address) -> bool:
         return address[1] not in self.no_picture
@@ -170,7 +170,7 @@ class SidecarLoader(TarLoader):
         return stale_sidecar(self.name, why)
 
 
-class _Recorded(Description):
+class _RecordedSample(Description):
     """A sample without its bytes. Its `height` and `width` stand for its image."""
 
     def __init__(self, sample: Sample, loader: TarLoader) -> None:

@@ -127,7 +127,13 @@ class _Files(Passes[FolderEntries]):
         entries = self.stage.root
         version = len(entries.hashes), entries.digest
         return ShardPass(
-            self.source, ("folder",), pass_number, *version, entries.location, folder=entries
+            self.source,
+            ("folder",),
+            pass_number,
+            *version,
+            entries.location,
+            loader=entries,
+            folder=True,
         )
 
     def _sample(self, shard_pass: ShardPass, number: int, entry: int) -> Sample:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.base.errors import ArgumentError
 from pipeline.formats.records.records import Record, kind_of, names_text, plain_name
-from pipeline.media.kinds import extension_of, media_extension
+from pipeline.media.file_types import extension_of, media_extension
 
 _PATH_FIELDS = [
     "img_path",

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.base.errors import DataError, log
 from pipeline.base.limits import FOLDER_SAMPLES
-from pipeline.base.sample import Address
+from pipeline.base.sample import ADDRESS, Address, Sample, SampleLoader
 from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
 from pipeline.stages.sources.folder.folder import Folder
@@ -61,7 +61,7 @@ def _concepts_in(folder: Folder) -> dict[str, Concept]:
     return concepts
 
 
-class FolderEntries:
+class FolderEntries(SampleLoader):
     """Finds and loads a folder's samples by address.
 
     In place of an offset, an address holds the sample's id. The id is a hash of the key, so it
@@ -107,8 +107,8 @@ class FolderEntries:
         number = int(numbers.take(ids.searchsorted(wanted), mode="clip"))
         return number if self.id_of(number) == wanted else None
 
-    async def load(self, address: Address) -> dict[str, bytes]:
-        number = self.find(address)
+    async def load(self, sample: Sample) -> dict[str, bytes]:
+        number = self.find(sample[ADDRESS])
         assert number is not None
         members = self.folder.members(number)
         if self._concepts and members["txt"] == b"":

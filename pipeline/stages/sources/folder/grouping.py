@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.base.errors import DataError
-from pipeline.media.kinds import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, extension_of
+from pipeline.media.file_types import extension_of
+from pipeline.media.kinds import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 from pipeline.stages.sources.folder.packed import is_among
 
 CAPTION_EXTENSIONS = ("txt", "caption")

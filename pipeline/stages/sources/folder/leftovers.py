@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.base.errors import DataError
 from pipeline.formats.indexes.index import looks_like_tar
-from pipeline.media import kinds
-from pipeline.media.kinds import extension_of
+from pipeline.media.file_types import UNDECODABLE_IMAGES, cannot_decode, extension_of
+from pipeline.media.kinds import MEDIA_EXTENSIONS
 from pipeline.stages.sources.folder.grouping import CAPTION_EXTENSIONS, stem_of
 from pipeline.stages.sources.folder.metadata import Metadata
 from pipeline.storage.location import Location
@@ -64,7 +64,7 @@ class Leftovers:
         why = _why_unusable([file for file in self.files if stems & {file, stem_of(file)}])
         if why:
             return f"A caption would be left out with its file{why}"
-        images = [file for file in self.files if extension_of(file) in kinds.UNDECODABLE_IMAGES]
+        images = [file for file in self.files if extension_of(file) in UNDECODABLE_IMAGES]
         if images:
             why = _why_unusable(images)
             return f"{len(images)} image(s) in {self._folder} would be left out{why}"
@@ -83,8 +83,8 @@ class Leftovers:
 def _why_unusable(files: Sequence[str]) -> str:
     for file in files:
         extension = extension_of(file)
-        if extension in kinds.UNDECODABLE_IMAGES:
-            return f": {posixpath.basename(file)} is {kinds.cannot_decode(extension)}"
-        if extension in kinds.MEDIA_EXTENSIONS:
+        if extension in UNDECODABLE_IMAGES:
+            return f": {posixpath.basename(file)} is {cannot_decode(extension)}"
+        if extension in MEDIA_EXTENSIONS:
             return f": {posixpath.basename(file)} is not an image or clip. Put it in a list"
     return ""

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from pipeline.base.errors import ArgumentError, DataError, NotFound
 from pipeline.base.limits import MEMBER_BYTES, SAMPLE_BYTES
-from pipeline.base.sample import is_reserved
+from pipeline.base.sample import field_extension, is_reserved
 from pipeline.base.text import whole_text
 from pipeline.formats.records.head import Given
 from pipeline.formats.records.records import Record, RecordError
-from pipeline.media.kinds import extension_of, field_extension, media_extension
+from pipeline.media.file_types import extension_of, media_extension
 from pipeline.stages.reading.lists import open_list
 from pipeline.stages.sources.folder.columns import ColumnRoles, bytes_in, texts_in
 from pipeline.storage.access import load_object, open_file

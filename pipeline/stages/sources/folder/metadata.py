@@ -10,7 +10,8 @@ from importlib.util import find_spec
 
 from pipeline.base.errors import DataError
 from pipeline.formats.records.records import Record
-from pipeline.media.kinds import PICTURE_EXTENSIONS, extension_of
+from pipeline.media.file_types import extension_of
+from pipeline.media.kinds import PICTURE_EXTENSIONS
 from pipeline.stages.sources.folder.members import (
     ListOptions,
     Members,
