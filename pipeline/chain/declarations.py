@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.base.sample import Sample
 from pipeline.chain.traits import Traits
 
 State = dict[str, Any]
@@ -131,9 +130,6 @@ class DeclaredStage(Contract):
     def for_sizes(self) -> "DeclaredStage":
         """Returns the stage to run in its place, if later stages need only the images' sizes."""
         return self
-
-    def restore_sample(self, sample: Sample) -> Sample | None:
-        return sample
 
     def merge_states(self, states: list[State]) -> State:
         return {}

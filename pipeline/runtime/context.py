@@ -199,11 +199,9 @@ class Runner:
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         """Returns this stage's output for each address, or None if the item is gone.
 
-        Restored items are not counted again.
+        Override it if the stage changes its items. Restored items are not counted again.
         """
-        items = self.upstream.restore_samples(addresses)
-        restore = self.context.link.stage.restore_sample
-        return [None if item is None else restore(item) for item in items]
+        return self.upstream.restore_samples(addresses)
 
     def warm_up(self) -> None:
         """Prepares what the first item needs. A mix warms up many sources concurrently."""
