@@ -51,6 +51,7 @@ class Probing(NamedTuple):
     run: int  # the consecutive samples to read at each place
     shards: int  # how many shards to spread the runs over
     is_in_mix: bool = False
+    only_sizes: bool = False  # the later stages need nothing but the images' sizes
 
     @property
     def first_look(self) -> int:
@@ -125,10 +126,6 @@ class DeclaredStage(Contract):
 
     def for_survey(self, probing: Probing) -> "DeclaredStage":
         """Returns the stage to run in its place in a survey."""
-        return self
-
-    def for_sizes(self) -> "DeclaredStage":
-        """Returns the stage to run in its place, if later stages need only the images' sizes."""
         return self
 
     def merge_states(self, states: list[State]) -> State:

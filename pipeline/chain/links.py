@@ -151,9 +151,8 @@ def for_survey(links: list[Link], probing: Probing, only_sizes: bool = False) ->
     for link in links:
         if not link.traits.is_surveyed:
             continue
-        stage = link.stage.for_survey(probing)
-        if only_sizes and all(later.keeps_sizes or not later.is_surveyed for later in link.later):
-            stage = stage.for_sizes()
+        are_kept = all(later.keeps_sizes or not later.is_surveyed for later in link.later)
+        stage = link.stage.for_survey(probing._replace(only_sizes=only_sizes and are_kept))
         branches = []
         for branch in link.branches:
             branches.append(for_survey(branch, _share_of(probing, len(link.branches)), only_sizes))

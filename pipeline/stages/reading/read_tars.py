@@ -1,7 +1,6 @@
 """The `read_tars` stage."""
 
 from collections.abc import Mapping
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +32,6 @@ class read_tars(ReadingStage):
 
     kind = "read_tars"
     traits = replace(ReadingStage.traits, has_payload=True)
-    _kind_of_shard = Tar
 
     def __init__(
         self,
@@ -44,10 +42,7 @@ class read_tars(ReadingStage):
     ) -> None:
         super().__init__(interleave, handler, storage)
 
-    def for_sizes(self) -> "read_tars":
-        skimmer = copy(self)
-        skimmer._kind_of_shard = SkimmedTar
-        return skimmer
-
     def open_shard(self, location: Location, head_bytes: int, known: Known) -> Shard:
-        return self._kind_of_shard(location, head_bytes, known)
+        if self.probing and self.probing.only_sizes:
+            return SkimmedTar(location, head_bytes, known)
+        return Tar(location, head_bytes, known)

@@ -35,7 +35,7 @@ class ReadingStage(BuiltinStage):
         holds=True,
         keeps_sizes=True,
     )
-    _probing: Probing | None = None  # set in a survey
+    probing: Probing | None = None  # set in a survey
 
     def __init__(
         self, interleave: int, handler: Handler | None, storage: Mapping[str, Any] | None
@@ -81,7 +81,7 @@ class ReadingStage(BuiltinStage):
 
     def for_survey(self, probing: Probing) -> "ReadingStage":
         sampler = copy(self)
-        sampler._probing = probing
+        sampler.probing = probing
         return sampler
 
     def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
@@ -89,6 +89,6 @@ class ReadingStage(BuiltinStage):
         return buffer, [unmarked(member) for member in real_samples(address)]
 
     def run(self, items: Any, context: Context) -> Runner:
-        if self._probing:
-            return Probes(self, self._probing, context)
+        if self.probing:
+            return Probes(self, self.probing, context)
         return Interleave(self, context)
