@@ -1,1 +1,0 @@
-"""Batches without buckets: by count, or up to a budget."""
