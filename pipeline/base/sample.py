@@ -70,7 +70,7 @@ class ShardPass:
         "location",
         "number",
         "loader",
-        "folder",
+        "is_folder",
         "has_payload",
         "origins",
         "samples",
@@ -87,7 +87,7 @@ class ShardPass:
         location: FileLocation | None = None,
         number: int = 0,
         loader: SampleLoader | None = None,
-        folder: Any = None,
+        is_folder: bool = False,
         has_payload: bool = False,
         origins: Mapping[str, FieldOrigin] | None = None,
         samples: int = 0,
@@ -100,15 +100,11 @@ class ShardPass:
         self.location = location
         self.number = number  # the shard's number, which is the same in every pass
         self.loader = loader
-        self.folder = folder
+        self.is_folder = is_folder  # of loose files, which count as one shard
         self.has_payload = has_payload  # its samples have bytes from a column, without a loader
         self.origins = origins or {}  # by field
         self.samples = samples  # about how many samples it has, if that has been estimated
         self.uid = uid_of(source, name)
-
-    @property
-    def is_folder(self) -> bool:
-        return self.folder is not None
 
     @property
     def version(self) -> str:

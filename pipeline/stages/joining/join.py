@@ -5,6 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
@@ -23,7 +24,7 @@ from pipeline.base.sample import (
 )
 from pipeline.base.seeds import digest
 from pipeline.chain.declarations import State
-from pipeline.chain.traits import Traits
+from pipeline.chain.traits import MAP_TRAITS
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.joining.opening import SHARD, Wanted, open_table, shared_name, table_for
@@ -64,7 +65,7 @@ class join(BuiltinStage):
     """
 
     kind = "join"
-    traits = Traits(may_add_payload=True, needs_keys=True)
+    traits = replace(MAP_TRAITS, may_add_payload=True, needs_keys=True)
 
     def __init__(
         self,

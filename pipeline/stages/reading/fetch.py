@@ -23,7 +23,7 @@ from pipeline.base.sample import (
     payload_bytes,
 )
 from pipeline.chain.declarations import State
-from pipeline.chain.traits import Traits
+from pipeline.chain.traits import MAP_TRAITS
 from pipeline.media.file_types import extension_of
 from pipeline.runtime.context import Context, Report, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
@@ -86,8 +86,8 @@ class fetch(BuiltinStage):
         self.field = _checked(field)
         self.prefix = str(prefix).rstrip("/") + "/" if prefix else None
         self.columns = [self.field] if isinstance(self.field, str) else self.field or []
-        self.traits = Traits(
-            has_payload=True, keeps_sizes=True, fetches=tuple(self.columns or [""])
+        self.traits = replace(
+            MAP_TRAITS, has_payload=True, keeps_sizes=True, fetches=tuple(self.columns or [""])
         )
         self.missing = one_of("missing", missing, ("error", "replace"))
         self.concurrency = check_int("concurrency", concurrency)

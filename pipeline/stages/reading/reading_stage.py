@@ -10,7 +10,7 @@ from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample, ShardSlice, slice_of
 from pipeline.chain.declarations import Decisions, Hashes, Probing, State
 from pipeline.chain.links import Link, all_links
-from pipeline.chain.traits import SAMPLES, SHARDS, Traits
+from pipeline.chain.traits import READER_TRAITS
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
@@ -27,14 +27,7 @@ Handler = Callable[[Exception], Any]
 class ReadingStage(BuiltinStage):
     """A subclass defines `open_shard`."""
 
-    traits = Traits(
-        takes=SHARDS,
-        yields=SAMPLES,
-        has_payload=False,
-        reads_whole_shards=True,
-        holds=True,
-        keeps_sizes=True,
-    )
+    traits = READER_TRAITS
     probing: Probing | None = None  # set in a survey
 
     def __init__(

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pipeline.base.batch_address import real_samples, restore_members, unmarked
 from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.chain.declarations import State
-from pipeline.chain.traits import NOTHING, SAMPLES, Traits
+from pipeline.chain.traits import SAMPLES, SOURCE_TRAITS
 from pipeline.formats.records.head import Given
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
@@ -77,7 +78,9 @@ class files(Source[FolderEntries]):
         self.kohya_repeats = bool(kohya_repeats)
         self.caption_field = caption_field
         self._skip_unmatched = bool(skip_unmatched)
-        self.traits = Traits(NOTHING, SAMPLES, has_payload=False, is_endless=passes is None)
+        self.traits = replace(
+            SOURCE_TRAITS, yields=SAMPLES, has_payload=False, is_endless=passes is None
+        )
 
     def read_root(self) -> FolderEntries:
         options = ListOptions(Given(wording=_WORDING), caption_field=self.caption_field)
@@ -133,7 +136,7 @@ class _Files(Passes[FolderEntries]):
             *version,
             entries.location,
             loader=entries,
-            folder=True,
+            is_folder=True,
         )
 
     def _sample(self, shard_pass: ShardPass, number: int, entry: int) -> Sample:

@@ -203,7 +203,7 @@ class _Split(Runner):
             address = slice_of(item, "") if is_shard(item) else address_of(item)
             if not address:
                 raise ArgumentError(f"split(by={self._by!r}) must come straight after shards()")
-            number = address[3] if address[0].folder else address[0].number
+            number = address[3] if address[0].is_folder else address[0].number
             if number % self._slot.owners == self._slot.owner:
                 guard.misses = 0
                 yield item
