@@ -17,6 +17,8 @@ from pipeline.checkpoint.stored import Checkpoint, Fingerprint
 
 # Stored arguments that change nothing. "size_rules" only explains another difference to a stage.
 _IGNORED = ("size_rules", "seed_globals")
+# Arguments for which None means "detect it". A run may go on with the value spelt out.
+_DETECTED = ("delimiter",)
 
 
 def fingerprint_of(links: list[Link]) -> Fingerprint:
@@ -34,7 +36,8 @@ def differences(saved: Fingerprint, current: Fingerprint) -> list[str]:
         # Compare only the saved arguments, so that a later release can add new ones.
         for argument, then in saved.get(name, {}).items():
             now = current[name].get(argument)
-            if now != then and argument not in _IGNORED:
+            was_detected = then is None and argument in _DETECTED
+            if now != then and argument not in _IGNORED and not was_detected:
                 found.append(f"{name}: {argument} was {then!r} and is {now!r}")
     if not found and list(saved) != list(current):
         found.append(f"the stages were in the order {list(saved)}")

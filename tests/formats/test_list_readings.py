@@ -256,3 +256,14 @@ def test_a_run_that_stopped_at_a_quote_goes_on_with_the_argument(path):
     resumed = wp.Loader(data.compose(wp.shuffle(5)))
     resumed.load_state_dict(stopped.state_dict(), strict=False)
     assert sorted(s["path"] for s in (*seen, *resumed)) == sorted(s["path"] for s in data)
+
+
+def test_a_state_whose_delimiter_was_detected_loads_with_any(path):
+    text = f"path\ttext\n{FILLER}"
+    take(stopped := wp.Loader(listed(path, text)), 99)
+    source = wp.shards(path, passes=1)
+    resumed = wp.Loader(wds.DataPipeline(source, wp.read_records(delimiter="\t")))
+    resumed.load_state_dict(stopped.state_dict())
+    assert [sample["path"] for sample in resumed] == ["99.jpg"]
+    with pytest.raises(wp.PipelineError, match="delimiter was"):
+        stopped.load_state_dict(resumed.state_dict())
