@@ -204,10 +204,12 @@ class QueueRunner(Runner):
             identity = address[0].uid + address[3] if address else _identity(sample, slot)
             queue.waiting[slot] = identity
             queue.identities.add(identity)
+            if patience is None:
+                yield queue
+                continue
             distinct = len(queue.identities)
             if (
-                patience is None
-                or distinct >= queue.batch_size
+                distinct >= queue.batch_size
                 or distinct < len(queue.waiting) >= patience * queue.batch_size
                 or len(placed) >= most
                 or buffer.nbytes > max_bytes
