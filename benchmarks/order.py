@@ -54,7 +54,8 @@ def _classes(folder, **split):
 def _dealing():
     """Returns the seconds for each slice of one reader's first pass, including its start."""
     urls = [f"s3://bucket/{number:06}.tar" for number in range(100_000)]
-    chain = wds.DataPipeline(source := wp.shards(urls, passes=1), wp.split())
+    source = wp.shards(urls, passes=1)
+    chain = wds.DataPipeline(source, wp.split())
     _ = source.leaves  # the trainer lists the shards, once for all its workers
     decisions = {"shards": {"usual": 63, "others": {}, "cut": IN_SLICES}}  # 1,000 samples a shard
     started = time.perf_counter()
@@ -69,7 +70,8 @@ def _requests_per_slice(path):
         store.counts()
         read = list(islice(samples, 3200))
         slices = len({id(sample["__address__"][0]) for sample in read})
-        stored, counts = sum(sample["__address__"][2] for sample in read), store.counts()
+        stored = sum(sample["__address__"][2] for sample in read)
+        counts = store.counts()
         return counts["requests"] / slices, counts["bytes"] / stored
 
 
@@ -119,7 +121,8 @@ def _batches_a_second(steps, buffer):
         for key, size in enumerate(_random_sizes(steps)):
             yield {"__key__": str(key), "png": sorted_data.png_header(*size)}
 
-    samples, table = wds.DataPipeline(sizes), wp.Buckets.no_upscale(1024, step=8)
+    samples = wds.DataPipeline(sizes)
+    table = wp.Buckets.no_upscale(1024, step=8)
     stage = wp.bucket(table, 16, wp.survey(samples, n=30_000), buffer)
     # With the small buffer, the run would soon raise for dropping so much. Let it go on.
     with mock.patch.object(synced, "_FORGIVEN", math.inf):

@@ -53,13 +53,16 @@ def stated_size(sample):
 
 def second_half_of_a_run(samples, sync):
     """Returns (share in the nearest bucket, mean crop) for sdxl, batch 16 and buffer 2,000."""
-    table, source = wp.Buckets.preset("sdxl"), wds.DataPipeline(partial(web_sizes, 0))
+    table = wp.Buckets.preset("sdxl")
+    source = wds.DataPipeline(partial(web_sizes, 0))
     other_data = wds.DataPipeline(partial(web_sizes, 1))
     survey = wp.survey(other_data, size=stated_size) if sync else None
     chain = source.compose(wp.bucket(table, 16, survey, buffer=2000, size=stated_size))
-    nearest, crops = [], []
+    nearest = []
+    crops = []
     for sample in islice((s for batch in chain for s in batch), samples // 2, samples):
-        (height, width), (rows, columns) = sample["size"], sample["__bucket__"]
+        height, width = sample["size"]
+        rows, columns = sample["__bucket__"]
         nearest.append(table.nearest(height=height, width=width) == (rows, columns))
         areas = height * columns, width * rows
         crops.append(1 - min(areas) / max(areas))
@@ -67,7 +70,8 @@ def second_half_of_a_run(samples, sync):
 
 
 def borrowing():
-    (share, crop), (_, free_crop) = (second_half_of_a_run(10**6, sync) for sync in (True, False))
+    share, crop = second_half_of_a_run(10**6, sync=True)
+    _, free_crop = second_half_of_a_run(10**6, sync=False)
     yield Row("In their nearest bucket under sync=", f"{share:.1%}", "of 500,000 samples")
     detail = f"{crop:.2%} against {free_crop:.2%} of the area"
     yield Row("Extra crop under sync=", f"{100 * (crop - free_crop):.2f} points", detail)

@@ -1,7 +1,6 @@
 """How many samples `sync=` moves or repeats, for each kind of table, on well-mixed sizes."""
 
 import random
-from collections import Counter
 from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
@@ -92,16 +91,21 @@ def chain(case, seed=0):
 
 def shares(case, samples, seed=0):
     """Counts over the second half of a run. A repeat does not count as being in its own bucket."""
-    counts, run = Counter(), (sample for batch in chain(case, seed) for sample in batch)
+    counts = dict.fromkeys(["bucket", "part", "repeats", "enlarged"], 0)
+    run = (sample for batch in chain(case, seed) for sample in batch)
     for sample in islice(run, samples // 2, samples):
         *frames, height, width = sample["size"]
-        own = case.table.nearest(height=height, width=width, frames=(*frames, 1)[0])
-        given, is_repeat = sample["__bucket__"], "__repeat__" in sample
-        counts["bucket"] += own == given and not is_repeat
-        counts["part"] += case.part_of(own) == case.part_of(given) and not is_repeat
-        counts["repeats"] += is_repeat
+        own = case.table.nearest(height=height, width=width, frames=frames[0] if frames else 1)
+        given = sample["__bucket__"]
+        if "__repeat__" in sample:
+            counts["repeats"] += 1
+        elif case.part_of(own) == case.part_of(given):
+            counts["part"] += 1
+            if own == given:
+                counts["bucket"] += 1
         is_enlarged = given[-2] > height or given[-1] > width
-        counts["enlarged"] += is_enlarged and own[-2] <= height and own[-1] <= width
+        if is_enlarged and own[-2] <= height and own[-1] <= width:
+            counts["enlarged"] += 1
     return {name: count / (samples - samples // 2) for name, count in counts.items()}
 
 
@@ -109,6 +113,6 @@ def schedules():
     for work, case in CASES.items():
         runs = [shares(case, 400_000, seed) for seed in range(3)]
         mean = {name: sum(run[name] for run in runs) / len(runs) for name in runs[0]}
-        part = f"; {mean['part']:.1%} in own {case.part}" * bool(case.part)
+        part = f"; {mean['part']:.1%} in own {case.part}" if case.part else ""
         detail = f"{mean['repeats']:.1%} repeats, {mean['enlarged']:.1%} enlarged by a move"
         yield Row(work, f"{mean['bucket']:.1%} in own bucket{part}", detail)
