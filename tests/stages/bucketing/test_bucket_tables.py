@@ -1,6 +1,7 @@
 """Bucket tables assign images as the trainers that published them do."""
 
 import json
+from pathlib import Path
 
 import pytest
 import webdataset as wds
@@ -8,34 +9,29 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pipeline as wp
-from tests.support.data import image_bytes
+from tests.support.breadth import LONG
+from tests.support.data import image_bytes, sized
 
 sides = st.integers(1, 5000)
 any_side = st.integers(1, 200) | sides | st.integers(1, 10**7)
 steps = st.sampled_from([1, 8, 16, 32, 64])
 
 
-def load(shared, name):
-    return json.loads((shared / "buckets" / f"{name}.json").read_text())
+def published(name):
+    return json.loads((Path(__file__).parent / "published" / f"{name}.json").read_text())
 
 
-def test_presets_are_the_published_tables(shared):
-    tables = load(shared, "tables")
-    origins = {"sdxl": "sdxl_paper", "novelai": "novelai_default"}
-    origins |= {f"pixart-{side}": f"pixart_{side}" for side in (256, 512, 1024, 2048, 2880)}
-    origins |= {f"longcat-{side}": f"longcat_{side}" for side in (256, 512, 1024)}
-    for preset, origin in origins.items():
-        assert sorted(wp.Buckets.preset(preset).sizes) == sorted(
-            map(tuple, tables[origin]["sizes_hw"])
-        )
+def test_presets_are_the_published_tables():
+    tables = published("tables")
+    assert len(tables) == 10
+    for preset, sizes in tables.items():
+        assert sorted(wp.Buckets.preset(preset).sizes) == sorted(map(tuple, sizes))
 
 
-def test_generate_gives_kohyas_lists(shared):
-    for case in load(shared, "generated")["sets"]:
-        table = wp.Buckets.generate(
-            case["max_reso_hw"], case["min_size"], case["max_size"], case["step"]
-        )
-        assert table.sizes == [tuple(size) for size in case["kohya_sizes_hw"]]
+def test_generate_gives_kohyas_lists():
+    for case in published("generated"):
+        sizes = case.pop("sizes")
+        assert wp.Buckets.generate(**case).sizes == [tuple(size) for size in sizes]
 
 
 @pytest.mark.parametrize(
@@ -48,11 +44,10 @@ def test_generate_gives_kohyas_lists(shared):
         ("kohya_no_upscale", wp.Buckets.no_upscale(1024)),
     ],
 )
-def test_tables_pick_as_their_origins(shared, origin, table):
-    columns, compared = load(shared, "assignments")["columns"], 0
-    rows = zip(
-        columns["image_hw"], columns["exact_tie_in"], columns[f"{origin}_bucket_hw"], strict=True
-    )
+def test_tables_pick_as_their_origins(origin, table):
+    columns = published("assignments")
+    rows = zip(columns["images"], columns["ties"], columns[origin], strict=True)
+    compared = 0
     for (height, width), ties, expected in rows:
         picked = table.nearest(height=height, width=width)
         assert min(picked) > 0
@@ -85,7 +80,7 @@ def test_derived_tables():
     assert picks == ["portrait", "landscape", "landscape"]
 
 
-@settings(max_examples=500)
+@settings(max_examples=500 if LONG else 60)
 @given(any_side, any_side, st.integers(64, 2048), st.integers(64, 2048), steps)
 @example(100, 10_000, 512, 512, 64)
 @example(10, 20_000, 512, 512, 64)
@@ -110,3 +105,13 @@ def test_a_strip_is_cropped_to_the_budget_and_not_stretched():
 def test_a_budget_that_no_bucket_can_keep_is_refused():
     with pytest.raises(wp.PipelineError, match="less than step=64 squared"):
         wp.Buckets.no_upscale(32)
+
+
+def test_tables_and_surveys_show_only_their_documented_members():
+    def shown(value):
+        return {name for name in dir(value) if not name.startswith("_")}
+
+    builders = {"preset", "generate", "no_upscale", "orientation", "exact", "levels", "with_frames"}
+    for table in (wp.Buckets.preset("sdxl"), wp.Buckets.exact().with_frames([1])):
+        assert shown(table) == builders | {"sizes", "nearest"}
+    assert shown(wp.survey(sized([(8, 8)]))) == {"save", "load"}
