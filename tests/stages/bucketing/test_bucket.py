@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline as wp
+from tests.support.breadth import LONG
 from tests.support.data import (
     SHAPES,
     TABLE,
@@ -153,7 +154,8 @@ def test_a_small_dataset_is_seen_evenly_and_never_twice_in_a_batch(tmp_path, syn
     every = write_shards(tmp_path, [100] * 3, shapes=[SQUARE] * 30 + [WIDE] * 9 + [TALL])
     samples = samples_of(tmp_path)
     stage = wp.bucket(TABLE, 16, sync=sync, max_crop=max_crop)
-    batches = take(wp.Loader(samples.compose(wp.shuffle(2000), stage), num_workers=4), 700)
+    workers, held, steps = (4, 2000, 700) if LONG else (0, 300, 180)
+    batches = take(wp.Loader(samples.compose(wp.shuffle(held), stage), num_workers=workers), steps)
     with_copies = {b[0]["__bucket__"] for b in batches if len(set(keys(b))) < len(b)}
     # There are too few tall images for a batch, and by default they may not move to the squares.
     assert with_copies == ({(24, 12)} if sync and max_crop is None else set())
@@ -169,7 +171,7 @@ def test_with_drop_last_a_sample_that_comes_round_again_waits_for_the_next_batch
 
     def run(drop_last):
         data = samples_of(tmp_path, wp.shuffle(70), wp.bucket(TABLE, 32, drop_last=drop_last))
-        loaders = ranks(data, 4, steps=30)
+        loaders = ranks(data, 4, steps=30 if LONG else 10)
         return [batch for loader in loaders for batch in loader], loaders
 
     assert min(lengths(run(False)[0])) < 32

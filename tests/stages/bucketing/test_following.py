@@ -3,12 +3,13 @@
 import json
 import math
 from functools import partial
-from itertools import repeat
+from itertools import product, repeat
 
 import pytest
 import webdataset as wds
 
 import pipeline as wp
+from tests.support.breadth import LONG
 from tests.support.data import SHAPES, TABLE, assert_balanced, ranks, sized, take, write_shards
 
 _, WIDE, TALL = SHAPES
@@ -81,8 +82,10 @@ def job(samples, **options):
     return samples.compose(wp.bucket(TABLE, 4, wp.survey(samples, 400), 20, **options))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("name", CHAINS)
+SOME_JOBS = [("split after the mix", 2), ("filter after the mix", 0), ("beside another source", 0)]
+
+
+@pytest.mark.parametrize(("name", "workers"), list(product(CHAINS, [0, 2])) if LONG else SOME_JOBS)
 def test_ranks_agree_and_keep_pace_with_the_mix(root, name, workers):
     make, turn = CHAINS[name]
     runs = [take(own, turn // 2) for own in ranks(job(make(root)), 2, num_workers=workers)]
@@ -100,20 +103,26 @@ def test_each_source_of_a_mix_of_batches_follows_its_own_weights(root):
 def test_balanced_buckets_follow_too(root):
     weights = {"tall": 1, "wide": [(600, 0), (700, 0.5), (2000, 0.5), (2100, 0)]}
     data = job(mixed(weights, sources(root, wp.split())), temperature=math.inf)
-    runs = [take(own, 600) for own in ranks(data, 2)]
-    assert len({tuple(batch[0]["__bucket__"] for batch in run) for run in runs}) == 1
-    shares = [wide_share(runs[0][start:stop]) for start, stop in ((0, 150), (180, 340), (420, 600))]
+    first, second = ranks(data, 2)
+    run = take(first, 600)
+    others = [batch[0]["__bucket__"] for batch in take(second, 600 if LONG else 200)]
+    assert others == [batch[0]["__bucket__"] for batch in run[: len(others)]]
+    shares = [wide_share(run[start:stop]) for start, stop in ((0, 150), (180, 340), (420, 600))]
     assert shares == pytest.approx([0, 0.5, 0], abs=0.01)
 
 
 @pytest.mark.parametrize("change", ["layout", "batch size", "weights"])
 def test_the_clock_continues_after_a_change(root, change):
     samples = early(root)
+    workers = 2 if LONG or change == "batch size" else 0
     first = job(mixed({"tall": 1, "wide": 0.01}, sources(root, wp.split())))
-    before = ranks(first if change == "weights" else job(samples), 2, num_workers=2)
-    states = [(take(loader, 140), loader.state_dict())[1] for loader in before]
-    stage = wp.bucket(TABLE, 4 + (change == "batch size"), wp.survey(samples, 400), 20)
-    loaders = ranks(samples.compose(stage), 3 if change == "layout" else 2, num_workers=2)
+    before = ranks(first if change == "weights" else job(samples), 2, num_workers=workers)
+    states = []
+    for loader in before:
+        take(loader, 140)
+        states.append(loader.state_dict())
+    stage = wp.bucket(TABLE, 5 if change == "batch size" else 4, wp.survey(samples, 400), 20)
+    loaders = ranks(samples.compose(stage), 3 if change == "layout" else 2, num_workers=workers)
     for rank, loader in enumerate(loaders):
         loader.load_state_dict(states if change == "layout" else states[rank], strict=False)
     runs = [take(loader, 100) for loader in loaders]

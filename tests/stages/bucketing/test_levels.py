@@ -4,7 +4,7 @@ import json
 import random
 from collections import Counter
 from functools import partial
-from itertools import repeat
+from itertools import cycle, product, repeat
 
 import pytest
 import webdataset as wds
@@ -15,6 +15,7 @@ import pipeline as wp
 from benchmarks import schedules
 from pipeline.checkpoint.stored import decode
 from pipeline.stages.bucketing.modes import scheduled
+from tests.support.breadth import LONG
 from tests.support.data import (
     SHAPES,
     TABLE,
@@ -144,12 +145,14 @@ def assert_allowed(way, batch):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@settings(max_examples=6)
+@settings(max_examples=6 if LONG else 3)
 @given(weights, weights, st.integers(3, 60))
 def test_ranks_agree_and_no_sample_goes_where_it_may_not(way, one, other, buffer):
     runs = []
     for seed, own in enumerate((one, other), 1):
-        loader = wp.Loader(synced(way, partial(stream, seed, own), buffer), steps=120)
+        loader = wp.Loader(
+            synced(way, partial(stream, seed, own), buffer), steps=120 if LONG else 60
+        )
         batches = list(loader)
         for batch in batches:
             assert_allowed(way, batch)
@@ -162,8 +165,10 @@ def test_ranks_agree_and_no_sample_goes_where_it_may_not(way, one, other, buffer
     assert runs[0] == runs[1]
 
 
-@pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("way", "drop_last"),
+    list(product(WAYS, [False, True]) if LONG else zip(WAYS, cycle([False, True]))),
+)
 def test_a_finite_stream_that_fits_the_buffer_goes_out_once(way, drop_last):
     source = partial(stream, 1, [1, 9, 1, 5, 1, 1], passes=150)
     loader = wp.Loader(synced(way, source, 200, drop_last=drop_last))
@@ -180,9 +185,10 @@ def test_a_finite_stream_that_fits_the_buffer_goes_out_once(way, drop_last):
     ("case", "own_bucket", "own_part", "repeats"),
     [(0, 97.3, 0, 0.9), (1, 97.3, 0, 2.6), (2, 94.5, 97.9, 1.0), (3, 90.8, 96.6, 1.3)],
 )
-def test_well_mixed_data_stays_in_its_own_bucket(case, own_bucket, own_part, repeats):
+def test_well_mixed_data_stays_in_its_own_bucket(case, own_bucket, own_part, repeats, full_surveys):
     """The expected percentages come from a model of the schedule, and may be missed by 2."""
-    shares = schedules.shares([*schedules.CASES.values()][case], 30_000 if case == 3 else 80_000)
+    samples = (80_000, 80_000, 80_000, 30_000) if LONG else (8000, 8000, 12_000, 4000)
+    shares = schedules.shares(list(schedules.CASES.values())[case], samples[case])
     assert 100 * shares["bucket"] >= own_bucket - 2 and 100 * shares["part"] >= own_part - 2
     assert 100 * shares["repeats"] <= repeats + 2 and not shares["enlarged"]
 
@@ -190,27 +196,28 @@ def test_well_mixed_data_stays_in_its_own_bucket(case, own_bucket, own_part, rep
 @pytest.mark.parametrize("case", schedules.CASES.values(), ids=range(4))
 def test_readers_of_other_well_mixed_data_agree_at_every_step(case):
     _, stage = schedules.chain(case).pipeline
-    runs = (take(wds.DataPipeline(partial(case.source, seed), stage), 300) for seed in (1, 2))
+    steps = 300 if LONG else 90
+    runs = (take(wds.DataPipeline(partial(case.source, seed), stage), steps) for seed in (1, 2))
     one, other = ([(len(batch), batch[0]["__bucket__"]) for batch in run] for run in runs)
     assert one == other and len(set(one)) > 10
 
 
 def test_max_crop_holds_on_well_mixed_data():
     case = next(iter(schedules.CASES.values()))._replace(options={"max_crop": 0.2, "buffer": 300})
-    for batch in (loader := wp.Loader(schedules.chain(case), steps=600)):
+    for batch in (loader := wp.Loader(schedules.chain(case), steps=600 if LONG else 300)):
         for sample in batch:
             (height, width), (rows, columns) = sample["size"], sample["__bucket__"]
             assert 0.8 <= height * columns / (width * rows) <= 1 / 0.8
     assert loader.stats()["borrowed"] > 100 and 0.19 < loader.stats()["worst_crop"] <= 0.2
 
 
-@pytest.mark.parametrize("max_crop", [None, 0.2, 1])
+@pytest.mark.parametrize("max_crop", [None, 0.2, 1] if LONG else [None, 1])
 def test_max_crop_holds_on_shards_of_one_shape(tmp_path, max_crop):
     write_shards(tmp_path, [30] * 6, shapes=lambda shard: [SHAPES[shard % 3]])
     samples = wds.DataPipeline(wp.shards(tmp_path), wp.split(), wp.read_tars(interleave=1))
     stage = wp.bucket(TABLE, 4, wp.survey(samples), buffer=10, max_crop=max_crop)
     for data in (samples.compose(stage), samples.compose(stage, wp.decode_images())):
-        loaders = ranks(data, 2, steps=60, num_workers=2)
+        loaders = ranks(data, 2, steps=60, num_workers=2 if LONG else 0)
         assert len({tuple(batch[0]["__bucket__"] for batch in own) for own in loaders}) == 1
         stats = assert_balanced(loaders[0])
         assert stats["worst_crop"] == (0.75 if max_crop == 1 else 0)

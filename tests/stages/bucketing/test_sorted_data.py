@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 
 import pyarrow
 import pyarrow.parquet
@@ -17,6 +18,7 @@ from pipeline.media.shape import Shape
 from pipeline.stages.bucketing import preparing
 from pipeline.stages.bucketing.survey.result import counts_of
 from tests.support import sorted_data
+from tests.support.breadth import LONG
 from tests.support.data import (
     SHAPES,
     TABLE,
@@ -47,21 +49,21 @@ from tests.support.sorted_data import (
 SQUARE, WIDE, TALL = SHAPES
 
 
-@pytest.mark.parametrize(
-    "write",
-    [
-        partial(sorted_data.one_shape_a_shard, samples=1500),
-        sorted_data.sorted_within_shards,
-        partial(sorted_data.sorted_within_shards, shards=4, samples=5000),
-        partial(sorted_data.sorted_across_shards, samples=30_000),
-        sorted_data.one_sorted_list,
-        partial(sorted_data.index_grouped_by_shape, more_lists=1),
-    ],
-    ids=["a shape a shard", "within", "within long shards", "across", "a list", "an index"],
-)
-def test_sorted_data_is_delivered_in_its_own_shares(tmp_path, write):
-    samples, sizes = write(tmp_path)
-    outcome = outcome_of(synchronised(samples), sizes, steps=700)
+WRITERS = {
+    "a shape a shard": partial(sorted_data.one_shape_a_shard, samples=1500),
+    "within": sorted_data.sorted_within_shards,
+    "within long shards": partial(sorted_data.sorted_within_shards, shards=4, samples=5000),
+    "across": partial(sorted_data.sorted_across_shards, samples=30_000 if LONG else 8000),
+    "a list": sorted_data.one_sorted_list,
+    "an index": partial(sorted_data.index_grouped_by_shape, more_lists=1),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS if LONG else ["across", "an index"])
+def test_sorted_data_is_delivered_in_its_own_shares(tmp_path, name, full_surveys):
+    samples, sizes = WRITERS[name](tmp_path)
+    sync = True if LONG else wp.survey(samples)  # one survey for both ranks
+    outcome = outcome_of(synchronised(samples, sync=sync), sizes, steps=700 if LONG else 150)
     assert outcome.dropped <= 0.05 and outcome.repeated <= 0.05
     assert outcome.share_error <= 0.04 and outcome.differing_steps == 0
 
@@ -203,7 +205,8 @@ def test_clumped_data_that_cannot_be_sliced_is_refused_at_the_start(root, tmp_pa
 
     write_tars(tmp_path / "across", [[size] * 600 for size in SIX_SHAPES], suffix=".tgz")
     refused("Store the shards uncompressed", tars_in(tmp_path / "across"))
-    write_tars(tmp_path / "within", [[LANDSCAPE] * 3000 + [PORTRAIT] * 2000] * 2, suffix=".tgz")
+    shard = [LANDSCAPE] * 3000 + [PORTRAIT] * 2000
+    write_tars(tmp_path / "within", [shard] * (2 if LONG else 1), suffix=".tgz")
     refused("Store the shards uncompressed", tars_in(tmp_path / "within"))
     with Files(root / "sorted", ranges=False) as server:
         refused("a store that has ranges", tars_in(f"{server.url}/{{0000..0005}}.tar"))
@@ -214,8 +217,11 @@ def test_clumped_data_that_cannot_be_sliced_is_refused_at_the_start(root, tmp_pa
     records = wds.DataPipeline(wp.shards(path), wp.split(), wp.read_records())
     refused("row_group_size=", records)
     pyarrow.parquet.write_table(table, path, row_group_size=5000)
-    sizes = list(zip(heights, widths, strict=True))
-    assert outcome_of(synchronised(records), sizes, steps=300).share_error < 0.04
+    if LONG:
+        sizes = list(zip(heights, widths, strict=True))
+        assert outcome_of(synchronised(records), sizes, steps=300).share_error < 0.04
+    else:
+        iter(wp.Loader(synchronised(records)))
 
 
 def test_a_sorted_folder_in_its_own_order_is_refused(tmp_path):
@@ -232,8 +238,9 @@ def test_a_sorted_folder_in_its_own_order_is_refused(tmp_path):
 
 
 def test_compressed_shards_work_if_their_clumps_fit_in_the_buffers(tmp_path):
-    sizes = write_tars(tmp_path, [[LANDSCAPE] * 60 + [PORTRAIT] * 40] * 130, suffix=".tgz")
-    outcome = outcome_of(synchronised(tars_in(tmp_path)), sizes, steps=500)
+    shards = 130 if LONG else 20
+    sizes = write_tars(tmp_path, [[LANDSCAPE] * 60 + [PORTRAIT] * 40] * shards, suffix=".tgz")
+    outcome = outcome_of(synchronised(tars_in(tmp_path)), sizes, steps=500 if LONG else 100)
     assert outcome.dropped < 0.05 and outcome.share_error < 0.04
 
 
@@ -260,9 +267,12 @@ def test_ranks_agree_when_steps_run_past_the_end_of_a_finite_source(tmp_path):
         list(wp.Loader(mixed, steps=600, rank=0, world_size=2))
 
 
-@pytest.mark.parametrize("every", [20, 4])
-@pytest.mark.parametrize("temperature", [None, 1])
-def test_a_shape_that_recurs_at_a_fixed_interval_reaches_every_rank(tmp_path, every, temperature):
+@pytest.mark.parametrize(
+    ("every", "temperature"), list(product([20, 4], [None, 1])) if LONG else [(20, None)]
+)
+def test_a_shape_that_recurs_at_a_fixed_interval_reaches_every_rank(
+    tmp_path, every, temperature, full_surveys
+):
     for number in range(400):
         size = SQUARE if number % every else WIDE
         (tmp_path / f"{number:04}.jpg").write_bytes(image_bytes(*size))
@@ -273,7 +283,7 @@ def test_a_shape_that_recurs_at_a_fixed_interval_reaches_every_rank(tmp_path, ev
         assert assert_balanced(loader)["repeated"] < 20  # without the shape, it would be 40 or 200
 
 
-@pytest.mark.parametrize("rank", [0, 77, 255])
+@pytest.mark.parametrize("rank", [0, 77, 255] if LONG else [255])
 def test_two_samples_feed_256_readers(tmp_path, rank):
     every = write_shards(tmp_path, [2])
     data = samples_of(tmp_path, wds.select(lambda sample: sample["__key__"].endswith("0")))
@@ -283,7 +293,9 @@ def test_two_samples_feed_256_readers(tmp_path, rank):
     assert keys(wp.Loader(data, steps=3, rank=rank, world_size=256)) == every[:1] * 3
 
 
-def test_a_rare_bucket_takes_samples_from_elsewhere_rather_than_drop_thousands(tmp_path):
+def test_a_rare_bucket_takes_samples_from_elsewhere_rather_than_drop_thousands(
+    tmp_path, full_surveys
+):
     """With by="node", the second node never gets the shard with the portraits."""
     write_tars(tmp_path, [[LANDSCAPE] * 1990 + [PORTRAIT] * 10, [LANDSCAPE] * 2000])
     samples = wds.DataPipeline(wp.shards(tmp_path), wp.split("node"), wp.read_tars())
@@ -311,15 +323,18 @@ def share_of(size, survey):
     return counts.get((None, Shape(*size)), 0) / sum(counts.values())
 
 
-def test_a_survey_has_no_bias_towards_large_files_or_short_shards(tmp_path):
+def test_a_survey_has_no_bias_towards_large_files_or_short_shards(tmp_path, full_surveys):
     def image(height, width):
         return sorted_data.png_header(height, width) + bytes(12_000 if height > width else 0)
 
-    write_tars(tmp_path / "within", [[LANDSCAPE] * 1500 + [PORTRAIT] * 500] * 5, image)
-    write_tars(tmp_path / "across", [[LANDSCAPE] * 7500] + [[PORTRAIT] * 25] * 100, image)
-    rng = random.Random(0)
-    shuffled = [rng.choices([LANDSCAPE, PORTRAIT], [3, 1], k=2000) for _ in range(5)]
-    write_tars(tmp_path / "shuffled", shuffled, image)
+    parts = 5 if LONG else 3  # of 2,000 samples each, so that there are more than a survey takes
+    write_tars(tmp_path / "within", [[LANDSCAPE] * 1500 + [PORTRAIT] * 500] * parts, image)
+    across = [[LANDSCAPE] * 1500 * parts] + [[PORTRAIT] * 25] * 20 * parts
+    write_tars(tmp_path / "across", across, image)
+    if LONG:
+        rng = random.Random(0)
+        shuffled = [rng.choices([LANDSCAPE, PORTRAIT], [3, 1], k=2000) for _ in range(5)]
+        write_tars(tmp_path / "shuffled", shuffled, image)
     for folder in tmp_path.iterdir():
         assert share_of(PORTRAIT, wp.survey(tars_in(folder))) == pytest.approx(0.25, abs=0.025)
 

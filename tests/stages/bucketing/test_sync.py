@@ -9,11 +9,12 @@ from itertools import cycle
 
 import pytest
 import webdataset as wds
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline as wp
 from benchmarks.quality import second_half_of_a_run
+from tests.support.breadth import LONG
 from tests.support.data import (
     SHAPES,
     TABLE,
@@ -82,7 +83,7 @@ def test_a_survey_is_saved_and_loaded(tmp_path, s3):
         wp.Survey.load(tmp_path / "survey.json")
 
 
-@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("workers", [0, 3] if LONG else [0])
 def test_eight_ranks_agree_though_some_have_no_portrait(tmp_path, workers):
     write_shards(
         tmp_path, [60] * 24, shapes=lambda shard: SHAPES if shard % 8 > 1 else [SQUARE, WIDE]
@@ -105,6 +106,7 @@ def test_eight_ranks_agree_though_some_have_no_portrait(tmp_path, workers):
 weights = st.lists(st.integers(0, 9), min_size=3, max_size=3).filter(any)
 
 
+@settings(max_examples=40 if LONG else 5)
 @given(weights, weights, st.integers(1, 5), st.integers(5, 40))
 def test_sync_that_may_crop_freely_loses_nothing_holds_nothing_for_ever_and_reads_within_the_cap(
     surveyed, real, size, buffer
@@ -127,9 +129,9 @@ def test_sync_on_a_finite_stream_delivers_everything(folder, all_keys, max_crop,
     assert sum(len(batch) < 5 for batch in batches) <= short
 
 
-def test_well_mixed_data_lands_in_its_nearest_bucket():
+def test_well_mixed_data_lands_in_its_nearest_bucket(full_surveys):
     (nearest, crop), (_, free_crop) = (
-        second_half_of_a_run(200_000, sync) for sync in (True, False)
+        second_half_of_a_run(200_000 if LONG else 10_000, sync) for sync in (True, False)
     )
     assert nearest >= 0.96 and crop - free_crop < 0.01
 
@@ -137,21 +139,22 @@ def test_well_mixed_data_lands_in_its_nearest_bucket():
 @pytest.mark.parametrize("real", [(8, 1, 1), (0, 0, 1)], ids=["skewed", "not surveyed"])
 def test_a_run_that_keeps_dropping_raises_unless_it_has_a_temperature(real):
     survey, samples = wp.survey(sized([SQUARE, WIDE])), sized(partial(drawn, 0, real))
+    steps = 2000 if LONG else 400
     with pytest.raises(wp.PipelineError, match=r"has dropped [\d,]+ of the last .* sync=True"):
-        take(samples.compose(wp.bucket(TABLE, 8, survey, 50)), 2000)
+        take(samples.compose(wp.bucket(TABLE, 8, survey, 50)), steps)
     if real[0]:
-        assert (
-            len(take(samples.compose(wp.bucket(TABLE, 8, survey, 50, temperature=1)), 2000)) == 2000
-        )
+        balanced = samples.compose(wp.bucket(TABLE, 8, survey, 50, temperature=1))
+        assert len(take(balanced, steps)) == steps
 
 
 def test_drops_of_under_a_tenth_and_drops_by_a_filter_do_not_raise():
     survey = wp.survey(sized([SQUARE, WIDE]))
     stage = wp.bucket(TABLE, 8, survey, 50, min_side=20)
-    tiny = [(8, 8)] * 9
-    sizes = partial(cycle, [SQUARE] * 11 + [WIDE] * 9 + tiny)
-    loader = wp.Loader(sized(sizes).compose(stage), steps=5000)
-    assert len(list(loader)) == 5000 and loader.stats()["dropped"]["balance"] > 1500
+    tiny = [(8, 8)] * 5
+    sizes = partial(cycle, [SQUARE] * 7 + [WIDE] * 5 + tiny)
+    steps = 5000 if LONG else 2400
+    loader = wp.Loader(sized(sizes).compose(stage), steps=steps)
+    assert len(list(loader)) == steps and loader.stats()["dropped"]["balance"] > 1500
 
 
 @pytest.mark.parametrize(
