@@ -8,9 +8,8 @@ from dataclasses import replace
 from pipeline.base.compression import whole_content
 from pipeline.base.limits import DOCUMENT_BYTES, Limit
 from pipeline.storage.file import HEAD_BYTES, File, InlineFile
-from pipeline.storage.local import LocalFile, named_errors, write_local
+from pipeline.storage.local import LocalFile, PipeFile, named_errors, write_local
 from pipeline.storage.location import Location
-from pipeline.storage.pipe import PipeFile
 from pipeline.storage.remote.remote_file import RemoteFile, RemoteObject, read_object
 from pipeline.storage.remote.retry import RetryPolicy
 from pipeline.storage.remote.transfer import Version

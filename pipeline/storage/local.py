@@ -1,14 +1,17 @@
-"""Files on this machine, or on a mounted file system."""
+"""Files that this machine provides: on a file system, or as the output of a `pipe:` command."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import signal
+import subprocess
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from typing import NamedTuple
 from zlib import crc32
 
 from pipeline.base.errors import NotFound, StorageError
 from pipeline.base.threads import lazy
-from pipeline.storage.file import HEAD_BYTES, File, Info, replaced
+from pipeline.storage.file import HEAD_BYTES, File, Info, from_offset, replaced
 from pipeline.storage.location import Location
 from pipeline.storage.urls import local_path
 
@@ -85,3 +88,59 @@ def write_local(location: Location, path: str, data: bytes) -> None:
         with open(partial, "wb") as file:
             file.write(data)
         os.replace(partial, path)
+
+
+class PipeFile(File):
+    """The output of a command. Only the user can name one, never an index."""
+
+    has_ranges = False
+    _started: Generator[bytes, None, None] | None = None
+
+    @lazy
+    def info(self) -> Info:
+        self._started = self._run()
+        return Info(-1, "", next(self._started, b""))
+
+    def chunks(self, offset: int = 0) -> Iterator[bytes]:
+        head = self.info.head
+        output = self._started
+        self._started = None
+        if output is None:  # going back means running the command again
+            output = self._run()
+            head = b""
+        with closing(output):
+            yield from from_offset(chain([head], output), offset)
+
+    def read(self, offset: int, length: int) -> bytes:
+        data = bytearray()
+        for chunk in self.chunks(offset):
+            data += chunk
+            if len(data) >= length:
+                break
+        return bytes(data[:length])
+
+    def close(self) -> None:
+        if self._started is not None:
+            self._started.close()
+
+    def _run(self) -> Generator[bytes, None, None]:
+        # pipefail, so that `curl ... | gunzip` fails when curl does.
+        command = ["bash", "-o", "pipefail", "-c", self.location.url.removeprefix("pipe:")]
+        with subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
+        ) as process:
+            assert process.stdout is not None
+            try:
+                while len(chunk := process.stdout.read(HEAD_BYTES)) == HEAD_BYTES:
+                    yield chunk
+                # Check the status before yielding the last bytes. Otherwise the parser would report
+                # a failed command as a damaged tar.
+                status = process.wait()
+                if status:
+                    raise StorageError(f"{self.name} failed with exit status {status}")
+                if chunk:
+                    yield chunk
+            finally:
+                if process.poll() is None:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)

@@ -10,7 +10,7 @@ import webdataset as wds
 import pipeline as wp
 from pipeline.storage.access import write_file
 from pipeline.storage.location import Location
-from pipeline.storage.remote.clients import options_for
+from pipeline.storage.remote.transport import options_for
 from tests.support.data import (
     image_bytes,
     in_order,

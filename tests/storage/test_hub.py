@@ -144,7 +144,7 @@ def test_the_version_is_the_hubs_hash_whatever_the_cdn_says(hub, main, tmp_path,
         return status, headers | {"etag": f'"{len(hub.cdn.requests)}"'}, body
 
     answer, hub.cdn.answer = hub.cdn.answer, with_another_etag
-    monkeypatch.setattr("pipeline.storage.remote.redirects._FRESH_SECONDS", 0)
+    monkeypatch.setattr("pipeline.storage.stores.http._FRESH_SECONDS", 0)
     data = in_order(f"{REPO}/train/000.tar", {"cache_dir": tmp_path / "cache"})
     take(loader := wp.Loader(data), 1)
     assert len(list(data)) == 3 and len(hub.cdn.gets()) == 1

@@ -10,8 +10,13 @@ import webdataset as wds
 
 import pipeline as wp
 from pipeline.storage.location import Location
-from pipeline.storage.remote.clients import options_for, transport_for
-from pipeline.storage.remote.transport import HttpStatusError, Reply, Transport
+from pipeline.storage.remote.transport import (
+    HttpStatusError,
+    Reply,
+    Transport,
+    options_for,
+    transport_for,
+)
 from pipeline.storage.schemes import STORES, Store
 from tests.support.data import in_order, keys, samples_of, write_index, write_shards
 from tests.support.processes import ROOT

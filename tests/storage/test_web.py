@@ -66,7 +66,7 @@ def test_an_open_follows_a_changed_redirect_once_the_old_one_is_stale(folder, mo
         server.moves = {"/latest.tar": "000.tar"}
         assert keys(take(data, 1)) == ["s0-0"]
         server.moves = {"/latest.tar": "001.tar"}
-        monkeypatch.setattr("pipeline.storage.remote.redirects._FRESH_SECONDS", 0)
+        monkeypatch.setattr("pipeline.storage.stores.http._FRESH_SECONDS", 0)
         assert keys(take(data, 1)) == ["s1-0"]
 
 

@@ -14,9 +14,8 @@ from fsspec.asyn import get_loop
 
 from pipeline.base.errors import NotFound
 from pipeline.base.threads import lazy
-from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache
+from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache, identity
 from pipeline.storage.file import HEAD_BYTES, File, Info
-from pipeline.storage.identity import identity
 from pipeline.storage.location import Location
 from pipeline.storage.reads.read_ahead import ReadAhead, budget
 from pipeline.storage.remote.transfer import Transfer, Version, find_version

@@ -15,8 +15,14 @@ from typing import TypeVar
 from pipeline.base.errors import NotFound, PipelineError, StorageError, log
 from pipeline.storage.file import replaced
 from pipeline.storage.location import Location
-from pipeline.storage.remote.clients import options_for, transport_for
-from pipeline.storage.remote.transport import Denied, HttpStatusError, RetryAnyway, Transport
+from pipeline.storage.remote.transport import (
+    Denied,
+    HttpStatusError,
+    RetryAnyway,
+    Transport,
+    options_for,
+    transport_for,
+)
 
 # `asyncio.wait_for` is avoided because it starts a task, which costs as much as the read itself.
 if sys.version_info >= (3, 11):

@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin
 
 from pipeline.base.errors import ArgumentError
-from pipeline.storage.remote.redirects import Route
 from pipeline.storage.remote.transport import HttpStatusError, Page, Reply, range_header
 from pipeline.storage.schemes import hub_endpoint
 from pipeline.storage.stores.fsspec_store import FsspecStore
-from pipeline.storage.stores.http import Web
+from pipeline.storage.stores.http import Route, Web
 from pipeline.storage.urls import is_web
 
 _URL = re.compile(
