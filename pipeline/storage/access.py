@@ -4,11 +4,12 @@ import asyncio
 import os
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 from pipeline.base.compression import whole_content
 from pipeline.base.limits import DOCUMENT_BYTES, Limit
 from pipeline.storage.file import HEAD_BYTES, File, InlineFile
-from pipeline.storage.local import LocalFile, PipeFile, named_errors, write_local
+from pipeline.storage.local import LocalFile, PipeFile, named_errors
 from pipeline.storage.location import Location
 from pipeline.storage.remote.remote_file import RemoteFile, RemoteObject, read_object
 from pipeline.storage.remote.retry import RetryPolicy
@@ -51,16 +52,13 @@ async def load_object(location: Location, limit: Limit) -> bytes:
         data = await read_object(location, most + 1)
     else:
         data = await asyncio.to_thread(LocalFile(location).read, 0, most + 1)
-    if len(data) > most:  # checked here first, to avoid building the message for every file
-        limit.check(len(data), f"The bytes of {location.name}")
+    limit.check(len(data), f"The bytes of {location.name}")
     return data
 
 
 async def load_range(location: Location, size: int, tag: str, offset: int, length: int) -> bytes:
-    """Returns a range of a file whose version is already known, in one request."""
-    if local_path(location.url) is None:
-        return await RemoteObject(location, Version(size, tag, True)).read(offset, length)
-    return await asyncio.to_thread(LocalFile(location).read, offset, length)
+    """Returns a range of a remote file whose version is already known, in one request."""
+    return await RemoteObject(location, Version(size, tag, True)).read(offset, length)
 
 
 def read_document(location: Location) -> tuple[bytes, Location]:
@@ -83,16 +81,22 @@ def _read_whole(file: File, limit: Limit) -> bytes:
 def write_file(location: Location, data: bytes) -> None:
     """Writes the file atomically: either all of `data` appears, or none of it."""
     path = local_path(location.url)
-    if path is not None:
-        write_local(location, path, data)
+    if path is None:
+        wait_for(_upload(location, data))
         return
+    folder, name = os.path.split(path)
+    # A kill leaves at most this hidden file, which the next try overwrites.
+    partial = Path(folder, f".{name}.partial")
+    with named_errors(location):
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(data)
+        partial.replace(path)
 
-    async def upload() -> None:
-        retries = RetryPolicy(location)
-        seconds = retries.stall + len(data) / (1 << 20)
-        await retries.attempt(lambda: retries.transport.put(location.url, data), seconds)
 
-    wait_for(upload())
+async def _upload(location: Location, data: bytes) -> None:
+    retries = RetryPolicy(location)
+    seconds = retries.stall + len(data) / (1 << 20)
+    await retries.attempt(lambda: retries.transport.put(location.url, data), seconds)
 
 
 def delete_file(location: Location) -> None:

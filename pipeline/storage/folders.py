@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
@@ -181,9 +180,6 @@ def shards_among(files: list[str], folder: str) -> list[str]:
             f"{problem}, only loose files such as {os.path.basename(media[0])}. Read them with "
             "files(), or make shards of them with `wds-pipeline pack`."
         )
-    kinds = [f".{kind}" for kind, _ in Counter(map(extension_of, files)).most_common(3) if kind]
-    if kinds:
-        problem += f", only {' and '.join(kinds)} files"
     raise NotFound(problem)
 
 

@@ -37,13 +37,12 @@ _WRAPPING_PROTOCOL = re.compile(r"(simple|file|block)cache|cached|(zip|tar|libar
 
 def patterns_in(urls: Urls) -> list[str]:
     """Checks the `urls` argument, and returns its patterns. `a::b` counts as two patterns."""
-    patterns: Any = [urls] if isinstance(urls, (str, os.PathLike)) else urls
-    if not isinstance(patterns, Iterable) or isinstance(patterns, bytes):
-        raise ArgumentError(f"urls must be a path, a URL or a list of them, not {urls!r}")
+    is_many = isinstance(urls, Iterable) and not isinstance(urls, (str, bytes, os.PathLike))
+    patterns: Any = urls if is_many else [urls]
     found: list[str] = []
     for pattern in patterns:
         if not isinstance(pattern, (str, os.PathLike)) or not os.fspath(pattern):
-            raise ArgumentError(f"Every URL must be a path or a string, not {pattern!r}")
+            raise ArgumentError(f"urls must be a path, a URL or a list of them, not {pattern!r}")
         # The lookahead skips the :: in an IPv6 address.
         parts = re.split(r"::(?![0-9a-f:]*\])", _with_variables(os.fspath(pattern)))
         if parts[1:] and _WRAPPING_PROTOCOL.fullmatch(parts[0]) and not os.path.exists(parts[0]):

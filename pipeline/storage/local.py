@@ -6,7 +6,6 @@ import subprocess
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
-from typing import NamedTuple
 from zlib import crc32
 
 from pipeline.base.errors import NotFound, StorageError
@@ -27,11 +26,6 @@ def named_errors(location: Location) -> Iterator[None]:
         raise StorageError(f"{location.name}: {error}{location.trail}") from None
 
 
-class _Stat(NamedTuple):
-    size: int
-    mtime_ns: int
-
-
 class LocalFile(File):
     """Reopens the file for each read, so that hundreds of sources do not use up the descriptors."""
 
@@ -42,14 +36,13 @@ class LocalFile(File):
         return local_path(self.location.url) or ""
 
     @lazy
-    def _version(self) -> _Stat:
+    def _status(self) -> os.stat_result:
         with named_errors(self.location):
-            status = os.stat(self._path)
-        return _Stat(status.st_size, status.st_mtime_ns)
+            return os.stat(self._path)
 
     @lazy
     def info(self) -> Info:
-        size = self._version.size
+        size = self._status.st_size
         head = self.read(0, HEAD_BYTES)
         # The tag is a checksum of the file's two ends, not its time, so that a fresh copy on
         # another node has the same version.
@@ -58,8 +51,9 @@ class LocalFile(File):
         return Info(size, f"{tag:08x}", head)
 
     def read(self, offset: int, length: int) -> bytes:
-        length = min(length, self._version.size - offset)
-        try:
+        first = self._status
+        length = min(length, first.st_size - offset)
+        with named_errors(self.location):
             descriptor = os.open(self._path, os.O_RDONLY)
             try:
                 data = b""
@@ -68,26 +62,13 @@ class LocalFile(File):
                     if not more:
                         break
                     data += more
-                status = os.fstat(descriptor)
+                now = os.fstat(descriptor)
             finally:
                 os.close(descriptor)
-        except OSError:
-            with named_errors(self.location):  # entered only here, to keep the normal path fast
-                raise
-        if (status.st_size, status.st_mtime_ns) != self._version or len(data) < length:
+        has_changed = now.st_size != first.st_size or now.st_mtime_ns != first.st_mtime_ns
+        if has_changed or len(data) < length:
             raise replaced(self.location)
         return data
-
-
-def write_local(location: Location, path: str, data: bytes) -> None:
-    """Writes atomically. A kill leaves at most a hidden file, which the next try overwrites."""
-    folder, name = os.path.split(path)
-    partial = os.path.join(folder, f".{name}.partial")
-    with named_errors(location):
-        os.makedirs(folder or ".", exist_ok=True)
-        with open(partial, "wb") as file:
-            file.write(data)
-        os.replace(partial, path)
 
 
 class PipeFile(File):
@@ -112,12 +93,7 @@ class PipeFile(File):
             yield from from_offset(chain([head], output), offset)
 
     def read(self, offset: int, length: int) -> bytes:
-        data = bytearray()
-        for chunk in self.chunks(offset):
-            data += chunk
-            if len(data) >= length:
-                break
-        return bytes(data[:length])
+        raise StorageError(f"{self.name} can be read only from start to end")
 
     def close(self) -> None:
         if self._started is not None:

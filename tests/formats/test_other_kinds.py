@@ -47,7 +47,7 @@ def test_a_file_of_another_kind(tmp_path, name, data, chains, message):
 
 def test_a_folder_of_loose_images_or_of_tables(tmp_path, capsys):
     (tmp_path / "part.arrow").write_bytes(b"ARROW1")
-    with pytest.raises(wp.PipelineError, match=r"only \.arrow files"):
+    with pytest.raises(wp.PipelineError, match="holds no tar shards or record lists"):
         list(in_order(tmp_path))
     for name in ("cat.jpg", "cat.txt", "dog.PNG", "dog.PNG.txt"):
         (tmp_path / name).write_bytes(b"a pet")

@@ -17,11 +17,7 @@ _MOST_AHEAD, _MOST_AHEAD_BYTES = 16, 4 << 20
 def read_in_order(file: File, spans: Sequence[tuple[int, int]]) -> Iterator[bytes]:
     """Yields the bytes of each (offset, length). The spans must be sorted."""
     reader = _SpanReader(file, spans, _LARGE_PIECE, reads_all=True)
-    try:
-        for offset, length in spans:
-            yield reader.read(offset, length)
-    finally:
-        reader.cancel()
+    return (reader.read(offset, length) for offset, length in spans)
 
 
 def planned_reads(
@@ -91,11 +87,6 @@ class _SpanReader:
             if room < 0:
                 break
         return due
-
-    def cancel(self) -> None:
-        for piece in self._pieces:
-            if piece.data is not None:
-                piece.data.cancel()
 
 
 def _pieces_of(spans: Sequence[tuple[int, int]], piece_bytes: int, size: int) -> list[_Piece]:

@@ -13,7 +13,6 @@ from email.utils import parsedate_to_datetime
 from fsspec.asyn import get_loop
 
 from pipeline.base.errors import NotFound
-from pipeline.base.threads import lazy
 from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache, identity
 from pipeline.storage.file import HEAD_BYTES, File, Info
 from pipeline.storage.location import Location
@@ -63,19 +62,12 @@ class RemoteObject:
         """Whether the object has a size, and a tag that any replacement would change."""
         if not self.version.tag:
             store = "/".join(self.location.name.split("/")[:3])
-            message = (
-                f"Files from {store} are not cached, because they have no ETag or other version"
-            )
-            warnings.warn(message, stacklevel=1)
+            warnings.warn(f"Files from {store} have no version, so are not cached", stacklevel=1)
             return False
         return self.version.size >= 0 and not _is_now(self.version.tag)
 
-    @lazy
-    def _identity(self) -> object:
-        return identity(self.location)
-
     async def _block(self, cache: DiskCache, number: int) -> bytes:
-        key = self._identity, self.version.size, self.version.tag, number
+        key = identity(self.location), self.version.size, self.version.tag, number
         # The lock makes reads that share a block download it only once.
         async with self._block_locks.setdefault(number, asyncio.Lock()):
             data = await asyncio.to_thread(cache.get, key)
@@ -91,19 +83,14 @@ class RemoteObject:
                 return await transfer.read(stop - offset)
         # The server has no ranges, so keep one reply open while the reads are consecutive.
         async with self._stream_lock:
-            stream = self._streaming
-            self._streaming = None
-            if stream is None or stream.offset != offset:
-                if stream is not None:
-                    stream.close()
-                stream = Transfer(self.location, self.version, offset, None)
+            if self._streaming is None or self._streaming.offset != offset:
+                self.close()
+                self._streaming = Transfer(self.location, self.version, offset, None)
             try:
-                data = await stream.read(stop - offset)
+                return await self._streaming.read(stop - offset)
             except BaseException:
-                stream.close()
+                self.close()
                 raise
-            self._streaming = stream
-            return data
 
     def close(self) -> None:
         if self._streaming is not None:

@@ -49,6 +49,7 @@ _HARMLESS_HEADERS = {"accept", "accept-language", "referer", "user-agent"}
 # Shared by all transports. A signed target takes about 2 KB. Keyed by process id, because a fork
 # may come while the I/O thread is in the middle of an update.
 _routes: dict[int, LRUCache[object, "Route"]] = defaultdict(lambda: LRUCache(16_384))
+
 # Sends one request, given its method, URL and headers. Raises for a status of 400 or more.
 Send = Callable[[str, str, dict[str, str]], Awaitable[ClientResponse]]
 
@@ -124,9 +125,8 @@ class Route:
         for _ in range(_MOST_HOPS):
             # Do not send Range or If-Match to the server that signs. The Hub may include the Range
             # in its signature, and that target would then be useless for other ranges.
-            is_signer = old is not None and site_of(target.url) == site_of(self._url) != site_of(
-                old.url
-            )
+            home = site_of(self._url)
+            is_signer = old is not None and site_of(target.url) == home != site_of(old.url)
             try:
                 response = await send(method, target.url, {} if is_signer else headers)
             except BaseException as error:  # a stall arrives as a CancelledError
@@ -208,9 +208,8 @@ class Web(Transport):
         response, target = await route.request(
             method, partial(self.send, url), headers, knows_version
         )
-        return Reply(
-            response.status, response.headers, response.content.read, response.close
-        ), target
+        reply = Reply(response.status, response.headers, response.content.read, response.close)
+        return reply, target
 
     async def send(
         self, named: str, method: str, url: str, headers: dict[str, str]
