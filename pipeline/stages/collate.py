@@ -76,20 +76,22 @@ class collate(BuiltinStage):
 class _Collator(Converter):
     def __init__(self, stage: collate, context: Context) -> None:
         super().__init__(context)
-        self._fields, self._stacks = stage.fields, stage.stack
+        self._fields = stage.fields
+        self._stacks = stage.stack
         self._keeps_address = context.link.may_be_held_later
 
     def __iter__(self) -> Iterator[Sample]:
         for batch in self.upstream:
             if not isinstance(batch, list) or not batch:
                 raise wrong_items("collate", BATCHES, f"a {type(batch).__name__}")
-            if batch := self.convert_item(batch, self.convert):
+            batch = self.convert_item(batch, self.convert)
+            if batch:
                 yield self._collated(batch)
             del batch  # free its pixels before the next batch is decoded
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         batches = super().restore_samples(list(map(as_batch, addresses)))
-        return [batch and self._collated(batch) for batch in batches]
+        return [self._collated(batch) if batch else batch for batch in batches]
 
     def convert(self, sample: Sample) -> Sample:
         return with_decoded_members(sample, self._fields or sample)
@@ -97,22 +99,22 @@ class _Collator(Converter):
     def _collated(self, samples: list[Sample]) -> Sample:
         samples = _with_optional_fields(samples)
         first = samples[0]
-        fields = self._fields or field_names(first)
         names = Counter(chain.from_iterable(samples))
         _check_fields(samples, names, self._fields)
-        marks = dict.fromkeys(("__key__", *filter(is_reserved, names)))
-        batch = {n: [s.get(n) for s in samples] for n in marks if n != ADDRESS}
+        batch: Sample = {"__key__": [None] * len(samples)}
+        for name in names:
+            if is_reserved(name) and name != ADDRESS:
+                batch[name] = [sample.get(name) for sample in samples]
         # An orientation bucket does not fix the size, so its tensors always stay in lists.
         stacks = self._stacks and not isinstance(first.get(BUCKET), str)
-        columns = {
-            name: _column(name, [s[name] for s in samples], samples, stacks) for name in fields
-        }
-        shared = {name: first[name] for name in (BUCKET, FPS) if name in first}
+        for name in self._fields or field_names(first):
+            batch[name] = _column(name, [sample[name] for sample in samples], samples, stacks)
+        batch.update({name: first[name] for name in (BUCKET, FPS) if name in first})
         if self._keeps_address:
-            shared[BATCH_ADDRESS] = as_batch(nested_address_of(samples), is_collated=True)
-        filler = torch.tensor([bool(sample.get(FILLER)) for sample in samples])
-        repeat = torch.tensor([REPEAT in sample for sample in samples])
-        return {**batch, **columns, **shared, FILLER: filler, REPEAT: repeat}
+            batch[BATCH_ADDRESS] = as_batch(nested_address_of(samples), is_collated=True)
+        batch[FILLER] = torch.tensor([bool(sample.get(FILLER)) for sample in samples])
+        batch[REPEAT] = torch.tensor([REPEAT in sample for sample in samples])
+        return batch
 
 
 def _with_optional_fields(samples: list[Sample]) -> list[Sample]:
@@ -173,7 +175,8 @@ def _check_alike(what: str, found: list[tuple[Any, ...]], samples: list[Sample],
 def _as_tensor(name: str, value: Any, sample: Sample) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
-    if why := why_no_tensor(name, value):
+    why = why_no_tensor(name, value)
+    if why:
         raise DataError(f"Cannot use {label(sample)}: {why}.")
     return torch.tensor(value)
 

@@ -1,7 +1,7 @@
 """Puts a batch's tensors in one block of memory.
 
-A decoding stage can write its pixels straight into such a block, through `Rows`. `stacked` then
-recognises the block and returns it without a copy.
+A decoding stage can write its pixels straight into such a block, through `Rows`. `stacked`
+then recognises the block and returns it without a copy.
 """
 
 import math
@@ -16,14 +16,13 @@ from torch.utils.data import default_collate, get_worker_info
 from pipeline.media.resize import new_pixels
 from pipeline.runtime.shared_memory import allocate
 
-Shape = tuple[int, ...]
-
 
 class _Stack:
     """A uint8 block with a row for each sample. It lives as long as any NumPy view of it."""
 
-    def __init__(self, shape: Shape) -> None:
-        self.shape, self.memory = shape, allocate(math.prod(shape))
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+        self.memory = allocate(math.prod(shape))
         self.__array_interface__ = self.memory.to_write.reshape(shape).__array_interface__
         _unclaimed[self.memory.to_write.ctypes.data] = self
 
@@ -35,10 +34,11 @@ class Rows:
     """Allocates one field of a batch row by row in one block, so that `stacked` need not copy."""
 
     def __init__(self, count: int) -> None:
-        self._count, self._given = count, 0
+        self._count = count
+        self._given = 0
         self._rows: NDArray[np.uint8] | None = None
 
-    def __call__(self, shape: Shape) -> NDArray[np.uint8]:
+    def __call__(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
         if self._rows is None:
             self._rows = np.asarray(_Stack((self._count, *shape)))
         if self._rows.shape[1:] != shape:
@@ -57,7 +57,8 @@ def stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
             dtype = torch.promote_types(dtype, tensor.dtype)
         whole: torch.Tensor = default_collate([tensor.to(dtype) for tensor in tensors])
         return whole
-    if (stack := _claim(tensors)) is not None:
+    stack = _claim(tensors)
+    if stack is not None:
         return stack.memory.to_send.view(stack.shape)
     if get_worker_info() is None:
         return torch.stack(tensors)
@@ -75,7 +76,8 @@ def in_one_block(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     if get_worker_info() is None or not _are_plain(tensors):
         return tensors
     to_write, to_send = _block_for(tensors)
-    start, parts = 0, []
+    start = 0
+    parts = []
     for tensor in tensors:
         stop = start + tensor.numel()
         to_write[start:stop].view(tensor.shape).copy_(tensor)
@@ -85,11 +87,13 @@ def in_one_block(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _are_plain(tensors: Sequence[torch.Tensor]) -> bool:
-    plain = (torch.Tensor, tensors[0].dtype, torch.strided, True, False, False)
-    return any(t.numel() for t in tensors) and all(
-        (type(t), t.dtype, t.layout, t.is_cpu, t.requires_grad, t.is_quantized) == plain
-        for t in tensors
-    )
+    dtype = tensors[0].dtype
+    for tensor in tensors:
+        if type(tensor) is not torch.Tensor or tensor.dtype != dtype or not tensor.is_cpu:
+            return False
+        if tensor.layout != torch.strided or tensor.requires_grad or tensor.is_quantized:
+            return False
+    return any(tensor.numel() for tensor in tensors)
 
 
 def _block_for(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:

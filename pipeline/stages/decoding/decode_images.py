@@ -15,7 +15,6 @@ from pipeline.media.crop import Crop, Framing
 from pipeline.media.image.decoding import Colour, Method, decode, decode_like
 from pipeline.media.image.header import upright_size
 from pipeline.media.kinds import IMAGE
-from pipeline.media.stated import size_in
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.bucketing.tables.buckets import Buckets, Orientation
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage, size_to_fill
@@ -92,8 +91,8 @@ class decode_images(DecodingStage):
 
     def config(self) -> State:
         return super().config() | {
-            "fields": self.fields and list(self.fields.items()),  # a list, since order matters
-            "size": self.table and repr(self.table),
+            "fields": list(self.fields.items()) if self.fields else None,  # their order matters
+            "size": repr(self.table) if self.table else None,
             "flip": self.flip,
             "scale": self.scale,
         }
@@ -105,11 +104,16 @@ class decode_images(DecodingStage):
 class _ImageDecoder(Decoder):
     def __init__(self, stage: decode_images, context: Context) -> None:
         names = tuple(stage.fields or ())
-        inputs = Inputs("decode_images()", "image", "image", IMAGE.fields_in, stage.field, names)
+        has_payload = context.flow.has_payload
+        inputs = Inputs(
+            "decode_images()", "image", "image", IMAGE.fields_in, has_payload, stage.field, names
+        )
         super().__init__(stage, inputs, context)
         self._stage = stage
-        earlier = (link.stage for link in all_links([*context.link.earlier]))
-        self._twins = sum(isinstance(s, decode_images) and s.seed == stage.seed for s in earlier)
+        self._twins = 0
+        for link in all_links(list(context.link.earlier)):
+            if isinstance(link.stage, decode_images) and link.stage.seed == stage.seed:
+                self._twins += 1
 
     def chance(self, sample: Sample, purpose: str) -> float:
         """Differs from the draws of any earlier `decode_images`, even if it has the same seed."""
@@ -118,9 +122,11 @@ class _ImageDecoder(Decoder):
     def decode(
         self, sample: Sample, found: dict[str, str], framing: Framing
     ) -> tuple[Sample, Crop]:
-        images, first = {}, None
+        images = {}
+        first = None
         for name, method in self._stage.methods.items():
-            data, allocate = sample[found[name]], self.allocator(name)
+            data = sample[found[name]]
+            allocate = self.allocator(name)
             try:
                 if first is None:
                     first = decode(data, self._size_for(sample, data), framing, method, allocate)
@@ -128,13 +134,14 @@ class _ImageDecoder(Decoder):
                 else:
                     images[name] = decode_like(first, data, method, allocate)
             except BrokenSample as error:
-                where = f"in its {found[name]}: " * (len(found) > 1)
+                where = f"in its {found[name]}: " if len(found) > 1 else ""
                 raise BrokenSample(f"{where}{error}") from None
         assert first is not None
         return images, first.crop
 
     def _size_for(self, sample: Sample, data: bytes) -> Size | None:
-        if (size := size_to_fill(sample)) or self._stage.table is None:
+        size = size_to_fill(sample)
+        if size or self._stage.table is None:
             return size
         height, width = upright_size(data)
         nearest: Size = self._stage.table.nearest(height=height, width=width)
@@ -143,12 +150,13 @@ class _ImageDecoder(Decoder):
     def is_cropped(self, sample: Sample) -> bool:
         return bool(self._stage.table or self._stage.scale) or super().is_cropped(sample)
 
-    def wrong_size(self, sample: Sample, size: Size) -> str | None:
-        if (complaint := super().wrong_size(sample, size)) and self._stage.fields:
+    def wrong_size(self, sample: Sample, size: Size) -> Size | None:
+        stated = super().wrong_size(sample, size)
+        if stated and self._stage.fields:
             with suppress(BrokenSample):  # the stated size may be that of another of its images
-                sizes = [upright_size(sample[name]) for name in IMAGE.fields_in(sample)]
-                return None if size_in(sample) in sizes else complaint
-        return complaint
+                if stated in [upright_size(sample[name]) for name in IMAGE.fields_in(sample)]:
+                    return None
+        return stated
 
 
 def _checked_fields(fields: Any) -> dict[str, str]:
@@ -156,9 +164,11 @@ def _checked_fields(fields: Any) -> dict[str, str]:
         raise ArgumentError(
             f'fields must be a dict such as {{"jpg": "bicubic", "mask": "nearest"}}, not {fields!r}'
         )
-    if taken := [name for name in fields if name in (*GEOMETRY, "flipped") or is_reserved(name)]:
-        raise ArgumentError(f"fields cannot include {taken[0]!r}, which is a reserved name")
-    return {n: one_of(f"fields[{n!r}]", f, ("bicubic", "nearest")) for n, f in fields.items()}
+    for name, filter in fields.items():
+        if name in GEOMETRY or name == "flipped" or is_reserved(name):
+            raise ArgumentError(f"fields cannot include {name!r}, which is a reserved name")
+        one_of(f"fields[{name!r}]", filter, ("bicubic", "nearest"))
+    return dict(fields)
 
 
 def _as_table(size: Any) -> Buckets:

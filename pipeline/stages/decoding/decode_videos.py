@@ -1,5 +1,6 @@
 """The `decode_videos` stage."""
 
+import math
 from typing import Any
 
 import torch
@@ -79,21 +80,27 @@ class _VideoDecoder(Decoder):
     notes = (*GEOMETRY, "start_seconds")
 
     def __init__(self, stage: decode_videos, context: Context) -> None:
-        inputs = Inputs("decode_videos()", "video", "image or clip", _encoded_fields, stage.field)
+        has_payload = context.flow.has_payload
+        inputs = Inputs(
+            "decode_videos()", "video", "image or clip", _encoded_fields, has_payload, stage.field
+        )
         super().__init__(stage, inputs, context)
-        self._start, self._colors = stage.start, stage.colors
+        self._start = stage.start
+        self._colors = stage.colors
 
     def decode(
         self, sample: Sample, found: dict[str, str], framing: Framing
     ) -> tuple[Sample, Crop]:
-        data, size, frames = sample[found["video"]], size_to_fill(sample), _frames_to_fill(sample)
+        data = sample[found["video"]]
+        size = size_to_fill(sample)
+        frames = _frames_to_fill(sample)
         allocate = self.allocator("video")
         start = self._earlier_start(sample)
         if VIDEO.fields_in({found["video"]: data}):
-            _check_length_was_known(sample, frames)
-            place = (
-                self.chance(sample, "start") if self._start == "random" else _PLACES[self._start]
-            )
+            loader = loader_of(sample)
+            if frames == 1 and isinstance(loader, Describer):
+                loader.check_length_was_known(sample)
+            place = _PLACES[self._start] if self._start in _PLACES else self.chance(sample, "start")
             excerpt = Excerpt(frames, sample.get(FPS), place, start)
             clip = decode(data, excerpt.choose, size, framing, allocate, self._colors)
             return {"video": clip.video, "start_seconds": clip.start_seconds}, clip.crop
@@ -133,17 +140,12 @@ class _VideoDecoder(Decoder):
 
 def _place_of_crop(sample: Sample) -> float:
     """Returns where the sample's `crop_box` lies, from 0 to 1, on the axis where it can move."""
-    size, (left, top, _, _) = sample["original_size"], sample["crop_box"]
-    _, _, columns, rows = crop_of(size, size_to_fill(sample), Framing(0, 0)).box
-    if size[0] - rows > size[1] - columns:
-        return float((top + 0.5) / (size[0] - rows + 1))
-    return float((left + 0.5) / (size[1] - columns + 1))
-
-
-def _check_length_was_known(sample: Sample, frames: int | None) -> None:
-    loader = loader_of(sample)
-    if frames == 1 and isinstance(loader, Describer):
-        loader.check_length_was_known(sample)
+    height, width = sample["original_size"]
+    left, top, _, _ = sample["crop_box"]
+    _, _, columns, rows = crop_of((height, width), size_to_fill(sample), Framing(0, 0)).box
+    if height - rows > width - columns:
+        return float((top + 0.5) / (height - rows + 1))
+    return float((left + 0.5) / (width - columns + 1))
 
 
 def _encoded_fields(sample: Sample) -> list[str]:
@@ -154,6 +156,7 @@ def _frames_to_fill(sample: Sample) -> int | None:
     bucket = sample.get(BUCKET)
     if bucket is None or isinstance(bucket, str) or len(bucket) < 3:
         return None
-    if (pixels := bucket[0] * bucket[1] * bucket[2]) > CLIP_PIXELS.value:
+    pixels = math.prod(bucket)
+    if pixels > CLIP_PIXELS.value:
         CLIP_PIXELS.check(pixels, f"The pixels of {bucket}, the bucket of {label(sample)}")
     return int(bucket[0])

@@ -2,8 +2,8 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pipeline.base.arguments import check_int, one_of
@@ -18,7 +18,6 @@ from pipeline.media.stated import size_in
 from pipeline.runtime.context import Context
 from pipeline.runtime.guards import LastingShare
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
-from pipeline.stages.decoding.missing_images import MissingImages
 from pipeline.stages.per_sample import Converter, SeededStage
 from pipeline.stages.stacking import Rows
 
@@ -28,28 +27,15 @@ class DecodingStage(SeededStage):
     flip: float | None = None
     scale: tuple[float, float] | None = None
 
-    def __init__(self, crop: str, field: str | None, seed: int, colors: str = "srgb") -> None:
+    def __init__(self, crop: str, field: str | None, seed: int, colors: str) -> None:
         super().__init__()
-        self.crop, self.field = one_of("crop", crop, ("center", "random")), field
+        self.crop = one_of("crop", crop, ("center", "random"))
+        self.field = field
         self.seed = check_int("seed", seed, minimum=None)
         self.colors = one_of("colors", colors, ("srgb", "stored"))
 
     def config(self) -> State:
         return {"crop": self.crop, "field": self.field, "seed": self.seed, "colors": self.colors}
-
-    def framing(self, chance: Callable[[str], float]) -> Framing:
-        """Chooses a sample's crop and flip.
-
-        `chance(purpose)` returns a random number from 0 to 1, seeded by the sample and the purpose.
-        """
-        down = across = chance("crop") if self.crop == "random" else 0.5
-        area = 1.0
-        if self.scale:
-            low, high = self.scale
-            area = low + (high - low) * chance("scale")
-            # A full-sized box can move along one axis only. A smaller box needs a second number.
-            across = chance("across") if self.crop == "random" else 0.5
-        return Framing(down, across, area, bool(self.flip and chance("flip") < self.flip))
 
 
 class Decoder(Converter):
@@ -57,10 +43,13 @@ class Decoder(Converter):
 
     def __init__(self, stage: DecodingStage, inputs: Inputs, context: Context) -> None:
         super().__init__(context)
-        self._base, self.inputs, self._missing = stage, inputs, MissingImages(inputs)
-        self.notes += ("flipped",) * (stage.flip is not None)
-        self._has_warned, self._is_stacked = False, context.link.is_stacked_later
-        self._rows: dict[str, Rows] | None = None  # by output, while a batch is being decoded
+        self._base = stage
+        self.inputs = inputs
+        if stage.flip is not None:
+            self.notes += ("flipped",)
+        self._has_warned = False
+        self._is_stacked = context.link.is_stacked_later
+        self._blocks: dict[str, Rows] | None = None  # by output, during a batch
         self._misplaced = LastingShare("lost much of their area because of a wrong size")
 
     def decode(
@@ -71,82 +60,94 @@ class Decoder(Converter):
 
     def allocator(self, output: str) -> Allocate:
         """Returns the allocator for an output. If possible, it returns rows of the final batch."""
-        return new_pixels if self._rows is None else self._rows[output]
+        return new_pixels if self._blocks is None else self._blocks[output]
 
     def is_cropped(self, sample: Sample) -> bool:
         return not isinstance(sample.get(BUCKET), str | None)
 
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
-        is_batch, has_payload = isinstance(item, list), self.context.flow.has_payload
+        is_batch = isinstance(item, list)
         samples = [as_sample(s, self.inputs.stage) for s in (item if is_batch else [item])]
-        found = [bool(self.inputs.find(sample, has_payload)) for sample in samples]
-        self._missing.check(samples, found, is_batch)
+        self.inputs.check_supply(samples, is_batch)
         # Without a size to fill, the outputs may differ in shape, so they cannot share a block.
         if self._is_stacked and is_batch and samples and self.is_cropped(samples[0]):
-            self._rows = defaultdict(lambda: Rows(len(samples)))
+            self._blocks = defaultdict(lambda: Rows(len(samples)))
         try:
-            return super().convert_item(item, self._convert_and_count)
+            return super().convert_item(item, partial(self.convert, is_counted=True))
         finally:
-            self._rows = None
+            self._blocks = None
 
-    def _convert_and_count(self, sample: Sample) -> Sample:
-        """Decodes a sample, and counts its crop in the stats.
+    def convert_out_of_turn(self, sample: Sample) -> Sample:
+        self._blocks = None  # the broken samples may have used up their rows
+        return self.convert(sample)
 
-        Only decoding reveals the true size. `bucket` may have used a stated size, or none.
-        """
-        decoded, crop = self._decoded(sample)
-        if not self.is_cropped(sample):
-            return decoded
+    def convert(self, sample: Sample, is_counted: bool = False) -> Sample:
+        found = self.inputs.find(sample)
+        if found is None:
+            raise BrokenSample(self.inputs.why_missing(sample))
+        self.inputs.check_names_are_free(sample, found.values(), self.notes)
+        outputs, crop = self.decode(sample, found, self._framing(sample))
+        if is_counted and self.is_cropped(sample):
+            self._count(sample, crop)
+        decoded = {name: value for name, value in sample.items() if name not in found.values()}
+        decoded.update(
+            outputs,
+            original_size=crop.original_size,
+            crop_top_left=crop.top_left,
+            crop_box=crop.box,
+        )
+        if self._base.flip is not None:
+            decoded["flipped"] = crop.is_flipped
+        return decoded
+
+    def chance(self, sample: Sample, purpose: str) -> float:
+        """Returns a random number from 0 to 1, seeded by the sample and the purpose."""
+        return self.seed_for(sample, self._base.seed, purpose) / 2**64
+
+    def _framing(self, sample: Sample) -> Framing:
+        stage = self._base
+        down = across = self.chance(sample, "crop") if stage.crop == "random" else 0.5
+        area = 1.0
+        if stage.scale:
+            low, high = stage.scale
+            area = low + (high - low) * self.chance(sample, "scale")
+            # A full-sized box can move along one axis only. A smaller box needs a second number.
+            across = self.chance(sample, "across") if stage.crop == "random" else 0.5
+        is_flipped = self.chance(sample, "flip") < stage.flip if stage.flip else False
+        return Framing(down, across, area, is_flipped)
+
+    def _count(self, sample: Sample, crop: Crop) -> None:
+        """Only decoding reveals the true size. `bucket` may have used a stated size, or none."""
         self.context.counts["decoded"] += 1
         self.context.counts["decoded_crop"] += crop.lost_share
         self.context.note_largest("decoded_crop", crop.lost_share)
-        complaint = self.wrong_size(sample, crop.original_size)
-        if complaint and _is_in_a_wrong_bucket(sample, crop):
+        size = crop.original_size
+        stated = self.wrong_size(sample, size)
+        if stated is None:
+            self._misplaced.add(1)
+            return
+        complaint = (
+            f"The height and width of {label(sample)} are given as {stated}, but its "
+            f"{self.inputs.output} is {size}. A wrong size can select a bucket that crops more. "
+            "Check the order of the columns in read_records(fields=), or index the data again."
+        )
+        loses_much = size_to_fill(sample) and cropped_share(size, crop.size) > 0.3
+        if loses_much and not have_one_shape(stated, size):
             self._misplaced.add(1, 1, complaint)
         else:
             self._misplaced.add(1)
-        if complaint:
-            self.context.counts["wrong_size"] += 1
-            if not self._has_warned:
-                self._has_warned = True
-                warnings.warn(
-                    f"{complaint} stats() counts such samples as wrong_size.", stacklevel=1
-                )
-        return decoded
+        self.context.counts["wrong_size"] += 1
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{complaint} stats() counts such samples as wrong_size.", stacklevel=1)
 
-    def wrong_size(self, sample: Sample, size: Size) -> str | None:
-        """Returns a warning if the sample's stated size differs from `size`, its true size."""
-        with suppress(BrokenSample):
-            if (stated := size_in(sample)) and stated != size:
-                return (
-                    f"The height and width of {label(sample)} are given as {stated}, but its "
-                    f"{self.inputs.output} is {size}. A wrong size can select a bucket that "
-                    "crops more. Check the order of the columns in read_records(fields=), or index "
-                    "the data again."
-                )
-        return None
-
-    def convert(self, sample: Sample) -> Sample:
-        return self._decoded(sample)[0]
-
-    def convert_out_of_turn(self, sample: Sample) -> Sample:
-        self._rows = None  # the broken samples may have used them up
-        return self.convert(sample)
-
-    def _decoded(self, sample: Sample) -> tuple[Sample, Crop]:
-        if (found := self.inputs.find(sample, self.context.flow.has_payload)) is None:
-            raise BrokenSample(self.inputs.why_missing(sample))
-        self.inputs.check_names_are_free(sample, found.values(), self.notes)
-        framing = self._base.framing(lambda purpose: self.chance(sample, purpose))
-        outputs, crop = self.decode(sample, found, framing)
-        return _without(sample, found.values()) | outputs | self._notes_on(crop), crop
-
-    def chance(self, sample: Sample, purpose: str) -> float:
-        return self.seed_for(sample, self._base.seed, purpose) / 2**64
-
-    def _notes_on(self, crop: Crop) -> Sample:
-        notes = dict(zip(GEOMETRY, (crop.original_size, crop.top_left, crop.box), strict=True))
-        return notes if self._base.flip is None else notes | {"flipped": crop.is_flipped}
+    def wrong_size(self, sample: Sample, size: Size) -> Size | None:
+        """Returns the sample's stated size if it differs from `size`, its true size."""
+        try:
+            stated = size_in(sample)
+        except BrokenSample:
+            return None
+        return None if stated == size else stated
 
 
 def size_to_fill(sample: Sample) -> Size | None:
@@ -154,18 +155,7 @@ def size_to_fill(sample: Sample) -> Size | None:
     bucket = sample.get(BUCKET)
     if bucket is None or isinstance(bucket, str):
         return None
-    if (pixels := bucket[-2] * bucket[-1]) > PIXELS.value:
-        PIXELS.check(pixels, f"The pixels of {bucket}, the bucket of {label(sample)}")
-    return bucket[-2], bucket[-1]
-
-
-def _is_in_a_wrong_bucket(sample: Sample, crop: Crop) -> bool:
-    """Whether the sample states a wrong aspect ratio, and its bucket crops over 30% of it."""
-    if size_to_fill(sample) and cropped_share(crop.original_size, crop.size) > 0.3:
-        with suppress(BrokenSample):
-            return not have_one_shape(size_in(sample) or crop.original_size, crop.original_size)
-    return False
-
-
-def _without(sample: Sample, fields: Collection[str]) -> Sample:
-    return {name: value for name, value in sample.items() if name not in fields}
+    height, width = bucket[-2:]
+    if height * width > PIXELS.value:
+        PIXELS.check(height * width, f"The pixels of {bucket}, the bucket of {label(sample)}")
+    return height, width

@@ -1,95 +1,143 @@
-"""Finds the fields that a decoding stage reads, and checks that it overwrites no others."""
+"""Finds the fields that a decoding stage reads, and raises if they show a wrong chain."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from PIL.Image import Image
 
 from pipeline.base.errors import ArgumentError, DataError
-from pipeline.base.sample import Sample, field_names, has_table_payload, label
-from pipeline.media.file_types import undecodable_image
-from pipeline.media.kinds import (
-    ARRAY_EXTENSIONS,
-    IMAGE_EXTENSIONS,
+from pipeline.base.sample import (
+    SOURCE,
+    Sample,
     field_extension,
-    fields_named,
+    field_names,
+    has_table_payload,
+    label,
 )
+from pipeline.media.file_types import undecodable_image
+from pipeline.media.kinds import ARRAY_EXTENSIONS, IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, fields_named
 
 GEOMETRY = ("original_size", "crop_top_left", "crop_box")
+_SAMPLES_TO_GIVE_UP = 16  # from a source that has never supplied an image
 
 
-@dataclass(frozen=True)
+@dataclass
 class Inputs:
     stage: str  # the stage's name in messages
     output: str  # the field that the stage writes, unless `names` are given
     takes: str  # what messages call the stage's input
     recognise: Callable[[Sample], list[str]]  # finds the input if no argument names it
+    has_payload: bool  # whether an earlier stage loads the samples' bytes
     field: str | None = None
     names: Sequence[str] = ()  # the keys of `fields=`
 
-    @property
-    def outputs(self) -> Sequence[str]:
-        return self.names or (self.output,)
+    def __post_init__(self) -> None:
+        self._outputs = self.names or [self.output]
+        self._sources_with_images: set[Any] = set()
+        self._lacking: Counter[Any] = Counter()  # by source
 
-    def candidates(self, sample: Sample, output: str) -> list[str]:
+    def find(self, sample: Sample) -> dict[str, str] | None:
+        """Maps each output to its encoded field. Returns None if the sample lacks one of them."""
+        found = {}
+        for output in self._outputs:
+            fields = self._candidates(sample, output)
+            if len(fields) != 1 or not isinstance(sample[fields[0]], bytes):
+                self._check_is_only_missing(sample, output, fields)
+                return None
+            found[output] = fields[0]
+        return found
+
+    def _candidates(self, sample: Sample, output: str) -> list[str]:
         if self.names:
             # A string is a path for fetch(). It is a candidate only if no loaded field matches.
             loaded = [name for name, value in sample.items() if not isinstance(value, str | None)]
-            return fields_named(output, loaded) or [output] * (sample.get(output) is not None)
+            paths = [] if sample.get(output) is None else [output]
+            return fields_named(output, loaded) or paths
         if self.field is None:
             return self.recognise(sample)
-        return [self.field] * (self.field in sample)
+        return [self.field] if self.field in sample else []
 
-    def find(self, sample: Sample, has_payload: bool) -> dict[str, str] | None:
-        """Maps each output to its encoded field. Returns None if the sample lacks one of them."""
-        found = {}
-        for output in self.outputs:
-            if (field := self._find(sample, output, has_payload)) is None:
-                return None
-            found[output] = field
-        return found
-
-    def _find(self, sample: Sample, output: str, has_payload: bool) -> str | None:
-        found = self.candidates(sample, output)
-        if len(found) > 1:
-            fix = "Choose one with field=" + ", or all with fields=" * (self.output == "image")
-            fix = f"Add the extension to {output!r} in fields=" if self.names else fix
-            raise DataError(f"{label(sample)} has several {self.output}s, {found}. {fix}.")
-        if found and isinstance(sample[found[0]], bytes):
-            return found[0]
-        has_payload = has_payload or has_table_payload(sample)
-        if not has_payload or (found and isinstance(sample[found[0]], str)):
+    def _check_is_only_missing(self, sample: Sample, output: str, fields: list[str]) -> None:
+        """Raises if the input is ambiguous, has not been fetched, or has been decoded already."""
+        if len(fields) > 1:
+            fix = "Choose one with field="
+            if self.names:
+                fix = f"Add the extension to {output!r} in fields="
+            elif self.output == "image":
+                fix += ", or all with fields="
+            raise DataError(f"{label(sample)} has several {self.output}s, {fields}. {fix}.")
+        has_payload = self.has_payload or has_table_payload(sample)
+        if not has_payload or (fields and isinstance(sample[fields[0]], str)):
             raise ArgumentError(
                 f"{self.stage} needs encoded bytes, and {label(sample)} has none. Put fetch() "
                 "before it. If you name a field, name the one that holds the bytes, not the path."
             )
-        if early := found or ([] if self.field or self.names else self._decoded_fields(sample)):
+        if not (fields or self.field or self.names):
+            fields = [name for name, value in sample.items() if self._is_decoded(name, value)]
+        if fields:
             raise ArgumentError(
-                f"{self.stage} needs encoded bytes, but the {early[0]} of {label(sample)} is "
-                f"a {type(sample[early[0]]).__name__} already. Remove the stage that decodes it "
+                f"{self.stage} needs encoded bytes, but the {fields[0]} of {label(sample)} is "
+                f"a {type(sample[fields[0]]).__name__} already. Remove the stage that decodes it "
                 "earlier, such as wds.decode()."
             )
-        return None
 
-    def _decoded_fields(self, sample: Sample) -> list[str]:
-        return [
-            name
-            for name, value in sample.items()
-            if isinstance(value, Image)
-            or (
-                isinstance(value, (torch.Tensor, np.ndarray))
-                and (name in ("image", self.output) or field_extension(name) in IMAGE_EXTENSIONS)
-            )
-        ]
+    def _is_decoded(self, name: str, value: Any) -> bool:
+        if isinstance(value, torch.Tensor | np.ndarray):
+            return name in ("image", self.output) or field_extension(name) in IMAGE_EXTENSIONS
+        return isinstance(value, Image)
 
     def why_missing(self, sample: Sample) -> str:
-        if not (self.field or self.names) and (why := undecodable_image(sample)):
-            return why
-        lacking = (name for name in self.names if not self.candidates(sample, name))
-        wanted = next(lacking, self.field or self.takes)
+        undecodable = undecodable_image(sample)
+        if undecodable and not (self.field or self.names):
+            return undecodable
+        lacking = [name for name in self.names if not self._candidates(sample, name)]
+        wanted = lacking[0] if lacking else self.field or self.takes
         return f"it has no encoded {wanted} among {field_names(sample)}"
+
+    def check_supply(self, samples: Sequence[Sample], is_batch: bool) -> None:
+        """Takes a batch or one sample. Raises if so many lack an image that the chain is wrong.
+
+        It raises when the first 16 samples from a source have no image. It also raises when a whole
+        batch has no image, and at least two of these signs are present:
+
+        - The source has never supplied an image.
+        - The batch has more than one sample.
+        - All samples of the batch have a video.
+
+        One sign is not enough, because in weeks of training bad data produces each by chance.
+        """
+        lacking = []
+        for sample in samples:
+            if self.find(sample):
+                self._sources_with_images.add(sample.get(SOURCE))
+            else:
+                lacking.append(sample)
+        for sample in lacking:
+            source = sample.get(SOURCE)
+            is_unproven = source not in self._sources_with_images
+            if is_unproven:
+                self._lacking[source] += 1
+                if self._lacking[source] >= _SAMPLES_TO_GIVE_UP:
+                    raise self._no_supply(sample)
+            signs = [is_unproven, len(samples) > 1, all(map(_has_video, lacking))]
+            if is_batch and len(lacking) == len(samples) and signs.count(True) > 1:
+                raise self._no_supply(sample)
+
+    def _no_supply(self, sample: Sample) -> ArgumentError:
+        where = f" from source {sample[SOURCE]!r}" if SOURCE in sample else ""
+        has_clip = self.takes == "image" and _has_video(sample)
+        for_clips = " For clips, use decode_videos()." if has_clip else ""
+        argument = "fields=" if self.names else "field="
+        return ArgumentError(
+            f"{self.stage} gets samples without an {self.takes}{where}, such as "
+            f"{label(sample)}: {self.why_missing(sample)}. Check {argument}. "
+            "If only some samples have images, decode those in a separate source before mix(), "
+            f"or filter out the others before bucket().{for_clips}"
+        )
 
     def check_names_are_free(
         self, sample: Sample, read: Collection[str], notes: Sequence[str]
@@ -99,16 +147,13 @@ class Inputs:
         `read` are the encoded fields that the stage replaces. `notes` are the fields that it adds
         to describe its output, such as `crop_box`.
         """
-        # A string under an output's name is the path that fetch() loaded, and may be replaced.
-        taken = [
-            name
-            for name in self.outputs
-            if name not in read and not isinstance(sample.get(name), str | None)
-        ]
-        if (noted := [name for name in notes if name in sample]) and not _was_decoded(sample):
-            taken += noted
-        if taken:
-            raise self.would_overwrite(sample, taken[0])
+        for name in self._outputs:
+            # A string under an output's name is the path that fetch() loaded, and may be replaced.
+            if name not in read and not isinstance(sample.get(name), str | None):
+                raise self.would_overwrite(sample, name)
+        for name in notes:
+            if name in sample and not _was_decoded(sample):
+                raise self.would_overwrite(sample, name)
 
     def would_overwrite(self, sample: Sample, field: str) -> ArgumentError:
         return ArgumentError(
@@ -124,6 +169,10 @@ def decoded_tensors(sample: Sample) -> list[torch.Tensor]:
         for name, value in sample.items()
         if torch.is_tensor(value) and field_extension(name) not in ARRAY_EXTENSIONS
     ]
+
+
+def _has_video(sample: Sample) -> bool:
+    return any(field_extension(name) in VIDEO_EXTENSIONS for name in sample)
 
 
 def _was_decoded(sample: Sample) -> bool:
