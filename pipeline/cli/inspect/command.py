@@ -6,9 +6,8 @@ from argparse import Namespace
 import pipeline as wp
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import ADDRESS
-from pipeline.cli.inspect.batches import batches_to_show
 from pipeline.cli.inspect.page import as_page
-from pipeline.cli.inspect.reading import Findings, read_folder, read_shards
+from pipeline.cli.inspect.reading import Findings
 from pipeline.cli.inspect.summary import summarize
 from pipeline.cli.inspect.text import as_text
 from pipeline.formats.indexes.index import looks_like_index
@@ -28,17 +27,19 @@ def run(arguments: Namespace) -> None:
     findings = _read(arguments)
     summary = summarize(findings, table, arguments)
     if arguments.report:
-        batches = batches_to_show(findings, table, arguments)
-        page = as_page(redacted(arguments.url), summary, batches)
+        page = as_page(summary, findings.examples, table, arguments)
         write_file(Location(arguments.report), page.encode(errors="replace"))
     print(json.dumps(summary, indent=2) if arguments.json else as_text(summary))
 
 
 def _read(arguments: Namespace) -> Findings:
     url, storage = arguments.url, arguments.storage
+    findings = Findings(arguments.all, keeps_examples=bool(arguments.report))
     is_index = looks_like_index(redacted(url))
     if not is_index and loose_files_in(url, Storage.parse(storage)):
-        return read_folder(url, storage, arguments.all)
-    source = (wp.walk_index if is_index else wp.shards)(url, False, 1, storage=storage)
-    leaves = wp.Loader(source, rank=0, world_size=1)
-    return read_shards([leaf[ADDRESS].shard_pass.location for leaf in leaves], arguments.all)
+        findings.read_folder(url, storage)
+    else:
+        source = wp.walk_index if is_index else wp.shards
+        leaves = wp.Loader(source(url, False, 1, storage=storage), rank=0, world_size=1)
+        findings.read_shards([leaf[ADDRESS].shard_pass.location for leaf in leaves])
+    return findings
