@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from pipeline.cli.demo.costs import Costs, describe
+from pipeline.cli.demo.command import Costs, account
 from tests.support.data import write_shards
 
 SMALL = ("--batch-size", 2, "--buckets", "pixart-256")
@@ -41,7 +41,7 @@ def test_a_workers_memory_grows_with_the_samples_that_it_holds(command, tmp_path
 def test_start_up_is_left_out_of_the_rate():
     warm = Costs(32, 3.0, {"read_tars": 5.0, "decode_images": 1.0})
     final = Costs(1032, 5.5, {"read_tars": 6.0, "decode_images": 5.0})
-    assert describe(warm, final, 900, 300_000_000, 1200).splitlines() == [
+    assert account(warm, final, 900, 300_000_000, 1200).splitlines() == [
         "Start-up took 3.0 s. Where the time went after that:",
         "  read_tars        1.000 ms per image   20%",
         "  decode_images    4.000 ms per image   80%",

@@ -401,7 +401,7 @@ def test_an_unavailable_size_is_an_error_that_names_the_fix(tmp_path, command):
 
     sidecar, by_latent = tmp_path / "000.tar.index.json", wp.bucket(EXACT, 1, size="latent.npy")
     older = {n: value for n, value in json.loads(sidecar.read_text()).items() if n != "field_sizes"}
-    sidecar.write_text(json.dumps(older))
+    sidecar.write_text(json.dumps(older | {"shard_tag": older["shard_tag"].partition(" ")[0]}))
     with pytest.raises(wp.PipelineError, match=r"index --size latent\.npy"):
         list(addresses(tmp_path, by_latent))
     write_index(tmp_path)

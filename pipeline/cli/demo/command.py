@@ -1,5 +1,6 @@
 """`wds-pipeline demo`: streams some batches, and reports where the time went."""
 
+import math
 import time
 from argparse import Namespace
 from collections import Counter
@@ -7,15 +8,29 @@ from contextlib import closing
 from multiprocessing import active_children
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import webdataset as wds
 from tqdm import tqdm
 
 import pipeline as wp
 from pipeline.base.errors import ArgumentError
-from pipeline.cli.demo.costs import Costs, describe, private_bytes
 from pipeline.cli.demo.data import write_demo_data
 from pipeline.media import resize
+
+_PRIVATE = ("Private_Clean:", "Private_Dirty:")
+
+
+class Costs(NamedTuple):
+    """What a Loader has delivered so far, and the seconds that it took."""
+
+    images: int
+    waiting: float
+    stages: dict[str, float]
+
+    @classmethod
+    def of(cls, loader: wp.Loader) -> "Costs":
+        return cls(loader.stats()["delivered"], **loader.timings())
 
 
 def run(arguments: Namespace) -> None:
@@ -51,15 +66,19 @@ def _stream(loader: wp.Loader, workers: int, wanted_rate: int) -> None:
     # A worker's first batch includes filling its buffers, which says nothing of its later rate.
     first_batches = max(1, workers)
     warm_up = first_batches if len(loader) > first_batches else 0
-    shapes, warm, others = Counter[tuple[int, ...]](), Costs.of(loader), set(active_children())
-    started, most_held = time.perf_counter(), 0
+    shapes: Counter[tuple[int, ...]] = Counter()
+    warm = Costs.of(loader)
+    others = set(active_children())
+    most_held = 0
+    started = time.perf_counter()
     for step, batch in enumerate(tqdm(loader, unit="batch"), 1):
         shapes[tuple(batch["image"].shape)] += 1
         most_held = max(most_held, loader.stats()["held"])
         if step == warm_up:
             warm = Costs.of(loader)
-    seconds, stats = time.perf_counter() - started, loader.stats()
-    memory = [private_bytes(worker.pid) for worker in set(active_children()) - others]
+    seconds = time.perf_counter() - started
+    stats = loader.stats()
+    memory = [_private_bytes(worker.pid) for worker in set(active_children()) - others]
 
     for shape, count in shapes.most_common():
         print(f"{count:5} batches of uint8 {list(shape)}")
@@ -69,4 +88,48 @@ def _stream(loader: wp.Loader, workers: int, wanted_rate: int) -> None:
     )
     print(f"Resized by {resize.in_use()}\n")
     held = most_held // first_batches
-    print(describe(warm, Costs.of(loader), wanted_rate, max(memory, default=0), held))
+    print(account(warm, Costs.of(loader), wanted_rate, max(memory, default=0), held))
+
+
+def _private_bytes(process: int | None) -> int:
+    """Returns the memory that a process shares with no other, or 0 if the system does not say.
+
+    That is what one more worker costs. Its resident size would also count torch and everything
+    else that it shares with its parent.
+    """
+    try:
+        lines = Path(f"/proc/{process}/smaps").read_text(errors="replace").splitlines()
+    except OSError:
+        return 0
+    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(_PRIVATE))
+
+
+def account(warm: Costs, final: Costs, wanted_rate: int, worker_bytes: int, held: int) -> str:
+    """Describes the work between two moments. A worker held up to `held` samples."""
+    images = final.images - warm.images
+    stages = {name: seconds - warm.stages[name] for name, seconds in final.stages.items()}
+    total = sum(stages.values())
+    width = max(map(len, stages))
+    if warm.images:
+        lines = [f"Start-up took {warm.waiting:.1f} s. Where the time went after that:"]
+    else:
+        lines = ["Where the time went, start-up included (run more --steps to leave it out):"]
+    for name, seconds in [*stages.items(), ("total", total)]:
+        each = 1000 * seconds / images
+        lines.append(f"  {name:{width}} {each:8.3f} ms per image {seconds / total:5.0%}")
+
+    rate = images / total
+    workers = math.ceil(wanted_rate / rate)
+    lines += [
+        f"At that pace, one worker delivers about {rate:,.0f} images/s.",
+        f"For {wanted_rate:,} images/s on a rank (--rate), use "
+        f"num_workers={workers} with a core for each.",
+    ]
+    if worker_bytes:
+        lines.append(
+            f"That takes about {workers * worker_bytes / 1e6:,.0f} MB of memory: "
+            f"{worker_bytes / 1e6:,.0f} MB for each worker, which held up to {held:,} samples."
+        )
+    else:
+        lines.append("Memory is measured only on Linux, and with --workers 1 or more.")
+    return "\n".join(lines)

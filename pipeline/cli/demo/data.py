@@ -37,7 +37,8 @@ def _sample(key: str, rng: random.Random) -> Sample:
     radius = min(height, width) * rng.uniform(0.25, 0.4)
     centre = [rng.uniform(radius, side - radius) for side in (width, height)]
     ImageDraw.Draw(image).regular_polygon((*centre, radius), _FIGURES[figure], fill=colour)
-    image.save(encoded := io.BytesIO(), "JPEG", quality=90)
+    encoded = io.BytesIO()
+    image.save(encoded, "JPEG", quality=90)
     return {
         "__key__": key,
         "jpg": encoded.getvalue(),

@@ -38,40 +38,37 @@ def run(arguments: Namespace) -> None:
     _check_may_replace(writer.at(INDEX_NAME), [Location(url) for url in urls])
 
     names = [url[len(folder) :].lstrip("/").replace("://", "/") for url in shown]
-    tasks = [
-        (Location(u, storage), writer.at(n + SUFFIX)) for u, n in zip(urls, names, strict=True)
-    ]
-    results = in_parallel(
-        partial(_try_shard, arguments.fields, arguments.size), tasks, arguments.jobs
-    )
-    damaged, unseekable, filled = [], 0, set[str]()
-    differing, sized = set[str](), set[str]()
+    tasks = []
+    for url, name in zip(urls, names, strict=True):
+        tasks.append((Location(url, storage), writer.at(name + SUFFIX)))
+    work = partial(_try_shard, arguments.fields, arguments.size)
+    results = in_parallel(work, tasks, arguments.jobs)
+    damaged = []
     for result, url, name in zip(results, shown, names, strict=True):
         if isinstance(result, DataError):
             damaged.append(result)
-            continue
-        writer.add(url if arguments.output else name, name + SUFFIX, result)
-        unseekable += not result.can_split_late
-        filled |= result.filled_fields
-        differing |= result.differing_images
-        sized |= result.sized_fields
+        else:
+            writer.add(url if arguments.output else name, name + SUFFIX, result)
     for error in damaged[1:]:
         print(error, file=sys.stderr)
     if damaged:
         raise DataError(
             f"Wrote no index, because {len(damaged)} shard(s) are damaged. {damaged[0]}"
         )
-    if empty := [name for name in arguments.fields if name not in filled]:
+    found = writer.found
+    empty = [name for name in arguments.fields if name not in found.filled_fields]
+    if empty:
         raise ArgumentError(f"No sample has {empty} in its JSON. Check --fields.")
-    if arguments.size and not fields_named(arguments.size, differing | sized):
+    differing = found.differing_images
+    if arguments.size and not fields_named(arguments.size, differing | found.sized_fields):
         if is_array(arguments.size):
             raise ArgumentError(f"No sample has a {arguments.size}. Check --size.")
         if differing:
             raise ArgumentError(f"--size must name one of the image fields: {sorted(differing)}")
     print(writer.write())
-    if unseekable:
+    if found.unseekable:
         print(
-            f"{unseekable} shard(s) cannot be used with the late split, because they are "
+            f"{found.unseekable} shard(s) cannot be used with the late split, because they are "
             "compressed or their server does not support ranges"
         )
 

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from pipeline.base.errors import DataError, NotFound
 from pipeline.formats.indexes.index import Stamp, Totals, dump_index
@@ -31,18 +31,33 @@ INDEX_NAME = "index.json"
 
 
 @dataclass
-class Summary:
-    """The facts about one shard that go into the index, or into the command's messages."""
+class Contents:
+    """What one or more shards hold, for the index or for the command's messages."""
+
+    totals: Totals = field(default_factory=Totals)
+    broken: int = 0
+    unprobed: int = 0  # clips whose length is not known
+    unseekable: int = 0  # shards that the late split cannot use
+    filled_fields: set[str] = field(default_factory=set)  # those of --fields that a sample has
+    differing_images: set[str] = field(default_factory=set)  # fields that differ within a sample
+    sized_fields: set[str] = field(default_factory=set)  # with a size of their own in the sidecar
+
+    def add(self, other: "Contents") -> None:
+        self.totals.add(other.totals)
+        self.broken += other.broken
+        self.unprobed += other.unprobed
+        self.unseekable += other.unseekable
+        self.filled_fields |= other.filled_fields
+        self.differing_images |= other.differing_images
+        self.sized_fields |= other.sized_fields
+
+
+class Summary(NamedTuple):
+    """The result of indexing one shard."""
 
     samples: int
     stamp: Stamp
-    totals: Totals
-    broken: int
-    unprobed: int  # clips whose length is not known
-    filled_fields: set[str]  # the JSON fields from --fields that at least one sample has
-    can_split_late: bool
-    differing_images: set[str]  # the image fields of samples whose images differ in size
-    sized_fields: set[str]  # the fields that have a size of their own in the sidecar
+    contents: Contents
 
 
 def index_shard(
@@ -59,18 +74,20 @@ def index_shard(
     """
     with closing(open_file(shard)) as file:
         size, version, _ = file.info
-        if path := local_path(shard.url):
+        path = local_path(shard.url)
+        if path:
             # A local file's version covers only its two ends, so add the modification time.
             version += f"-{os.stat(path).st_mtime_ns}"
         tag = f"{version} {SIZE_RULES} {main or ''}".rstrip()
-        sidecar, content = _existing(sidecar_at), Content(file)
+        sidecar = _existing(sidecar_at)
+        content = Content(file)
         # Without a version, there is no way to know that the shard is unchanged.
         if not (version and sidecar and _is_current(sidecar, size, tag, fields)):
             source = content if data is None else Content(open_file(replace(shard, content=data)))
             sidecar = Sidecar(size, tag, shard_ends=checksum_of_ends(file))
             sidecar.add(source.samples(), fields, main)
             write_file(sidecar_at, sidecar.dumps())
-    return _summary_of(sidecar, content.is_seekable)
+    return Summary(len(sidecar.keys), sidecar.stamp, _contents_of(sidecar, content.is_seekable))
 
 
 def _is_current(sidecar: Sidecar, size: int, tag: str, fields: Sequence[str]) -> bool:
@@ -78,40 +95,33 @@ def _is_current(sidecar: Sidecar, size: int, tag: str, fields: Sequence[str]) ->
         (sidecar.shard_bytes, sidecar.shard_tag) == (size, tag)
         and list(sidecar.fields) == list(fields)
         and UNPROBED_CLIP not in _clips_in(sidecar).values()  # PyAV may have been installed since
-        and None not in (sidecar.field_sizes, sidecar.shard_ends)  # from an earlier release
+        and sidecar.shard_ends is not None  # read_addresses may refuse a sidecar without them
     )
 
 
-def _summary_of(sidecar: Sidecar, can_split_late: bool) -> Summary:
-    clips, no_picture = _clips_in(sidecar), set(sidecar.no_picture or ())
-    totals, broken, unprobed = Totals(), 0, 0
+def _contents_of(sidecar: Sidecar, is_seekable: bool) -> Contents:
+    found = Contents(unseekable=0 if is_seekable else 1)
+    clips = _clips_in(sidecar)
+    no_picture = set(sidecar.no_picture or ())
     for row, (height, width) in enumerate(zip(sidecar.heights, sidecar.widths, strict=True)):
         still = None if height is None or width is None else Shape(height, width)
         if still and all(still.size):
-            totals.sizes[still.stored()] += 1
+            found.totals.sizes[still.stored()] += 1
             if row in no_picture:
-                totals.can_crop = False
+                found.totals.can_crop = False
         shape = clips.get(row, still)
         if shape in (BROKEN, BROKEN_CLIP):
-            broken += 1
+            found.broken += 1
         elif shape == UNPROBED_CLIP:
-            unprobed += 1
+            found.unprobed += 1
         elif shape and all(shape.size):
-            totals.full_sizes[shape.stored()] += 1
-    filled = {name for name, column in sidecar.fields.items() if any(v is not None for v in column)}
-    differing = {name for _, name, _, _ in sidecar.differing_sizes}
-    sized = {name for _, name, *_ in sidecar.field_sizes or ()}
-    return Summary(
-        len(sidecar.keys),
-        sidecar.stamp,
-        totals,
-        broken,
-        unprobed,
-        filled,
-        can_split_late,
-        differing,
-        sized,
-    )
+            found.totals.full_sizes[shape.stored()] += 1
+    for name, column in sidecar.fields.items():
+        if any(value is not None for value in column):
+            found.filled_fields.add(name)
+    found.differing_images = {name for _, name, _, _ in sidecar.differing_sizes}
+    found.sized_fields = {name for _, name, *_ in sidecar.field_sizes or ()}
+    return found
 
 
 def _clips_in(sidecar: Sidecar) -> dict[int, Shape]:
@@ -128,10 +138,10 @@ class IndexWriter:
     """Collects the summaries of shards, and writes the index for them into `folder`."""
 
     def __init__(self, folder: str, storage: Storage) -> None:
-        self._folder, self._storage = folder.rstrip("/"), storage
+        self._folder = folder.rstrip("/")
+        self._storage = storage
         self._entries: list[dict[str, Any]] = []
-        self._totals = Totals()
-        self._broken = self._unprobed = 0
+        self.found = Contents()
 
     def at(self, name: str) -> Location:
         return Location(f"{self._folder}/{name}", self._storage)
@@ -140,9 +150,7 @@ class IndexWriter:
         self._entries.append(
             {"url": url, "sidecar": sidecar, "samples": summary.samples, "stamp": summary.stamp}
         )
-        self._totals.add(summary.totals)
-        self._broken += summary.broken
-        self._unprobed += summary.unprobed
+        self.found.add(summary.contents)
 
     def write(self) -> str:
         """Writes the index, and returns a message for the user.
@@ -156,14 +164,14 @@ class IndexWriter:
                 read_document(self.at(INDEX_NAME))  # a first run needs no permission to delete
                 delete_file(self.at(INDEX_NAME))
             key, entries = "parts", list(self._parts())
-        write_file(self.at(INDEX_NAME), dump_index(key, entries, self._totals))
+        write_file(self.at(INDEX_NAME), dump_index(key, entries, self.found.totals))
         samples = sum(entry["samples"] for entry in entries)
-        broken = f", {self._broken} of them broken" if self._broken else ""
+        broken = f", {self.found.broken} of them broken" if self.found.broken else ""
         name, shards = self.at(INDEX_NAME).name, len(self._entries)
         line = f"{name}: {shards:,} shards, {samples:,} samples{broken}"
-        if self._unprobed:
+        if self.found.unprobed:
             why = why_no_pyav() or _SEVERAL_CLIPS
-            line += f"\nThe length of {self._unprobed:,} clip(s) is not known. {why}"
+            line += f"\nThe length of {self.found.unprobed:,} clip(s) is not known. {why}"
         return line
 
     def _parts(self) -> Iterable[dict[str, Any]]:
