@@ -143,8 +143,8 @@ class Findings:
         self.fields.update(field_names(sample))
         if describe(sample).holds_picture():
             self.pictures += 1
-            if self._keeps_examples:
-                self._keep_example(sample)
+        if self._keeps_examples:
+            self._keep_example(sample)
         complaints = list(_complaints_about(sample, decodes or self._reads_everything))
         try:
             size = _size_of(sample)
@@ -162,8 +162,10 @@ class Findings:
     def _keep_example(self, sample: Sample) -> None:
         """Keeps the sample's caption, and its first clip or else its first image."""
         kind = VIDEO if VIDEO.fields_in(sample) else IMAGE
-        if len(self.examples[kind]) < _MOST_EXAMPLES and self._example_bytes[kind] < _EXAMPLE_BYTES:
-            kept = ["__key__", "txt", *kind.fields_in(sample)[:1]]
+        fields = kind.fields_in(sample)
+        has_room = self._example_bytes[kind] < _EXAMPLE_BYTES
+        if fields and has_room and len(self.examples[kind]) < _MOST_EXAMPLES:
+            kept = ("__key__", "__url__", "txt", fields[0])
             example = {name: sample[name] for name in kept if name in sample}
             self.examples[kind].append(example)
             self._example_bytes[kind] += payload_bytes(example)

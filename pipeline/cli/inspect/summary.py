@@ -20,6 +20,8 @@ from pipeline.cli.inspect.reading import Findings
 from pipeline.media.crop import enlargement
 from pipeline.media.shape import Shape
 from pipeline.stages.bucketing.rules import crop_in
+from pipeline.stages.bucketing.survey.result import Counts, SizeCounts
+from pipeline.stages.bucketing.tables.buckets import table_of
 from pipeline.stages.splitting.assigner import MOST_WHOLE_READS
 
 _PROBLEMS_LISTED = 50
@@ -43,7 +45,7 @@ def summarize(findings: Findings, table: wp.Buckets, arguments: Namespace) -> di
         "fields": dict(findings.fields.most_common()),
         "sizes": _sizes_in(sizes),
         "lengths": _lengths_in(sizes),
-        "too_short": sum(n for size, n in sizes.items() if not table._choices(size)),
+        "too_short": sum(n for size, n in sizes.items() if not table_of(table).choices(size)),
         "table": arguments.buckets,
         **_in_buckets(sizes, table),
         "problem_count": len(overall) + findings.problems.total(),
@@ -116,8 +118,7 @@ def _in_buckets(sizes: Counter[Shape], table: wp.Buckets) -> dict[str, Any]:
     crops: dict[Any, list[float]] = defaultdict(list)
     upscaled = twofold = 0
     for size, samples in sizes.items():
-        for bucket, _ in table._choices(size):
-            assert not isinstance(bucket, str)  # a preset's buckets are sizes
+        for bucket, _ in table_of(table).choices(size):
             crops[bucket] += [crop_in(bucket, size)] * samples
             factor = enlargement(size.size, bucket)
             if factor > 1:
@@ -152,8 +153,8 @@ def _expected_borrowing(sizes: Counter[Shape], table: wp.Buckets, batch_size: in
         for key in count():
             yield {"__key__": str(key), "jpg": b"", "size": rng.choice(every)}
 
-    counts = {(None, size): n for size, n in sizes.items()}
-    survey = wp.Survey(counts, is_grouped=False, is_whole=False)
+    counts: Counts = {(None, size): n for size, n in sizes.items()}
+    survey = wp.Survey(SizeCounts(counts, counts, is_grouped=False, is_whole=False))
     data = wds.DataPipeline(samples, wp.bucket(table, batch_size, survey, size=itemgetter("size")))
     loader = wp.Loader(data, steps=_SIMULATED_SAMPLES // batch_size + 1, rank=0, world_size=1)
     deque(loader, maxlen=0)
@@ -162,9 +163,9 @@ def _expected_borrowing(sizes: Counter[Shape], table: wp.Buckets, batch_size: in
 
 def _memory_per_node(findings: Findings, table: wp.Buckets, arguments: Namespace) -> int:
     """Returns the bytes for the buffers, read-ahead and three decoded batches of all workers."""
-    options = wp.bucket(table, arguments.batch_size).options
+    rules = wp.bucket(table, arguments.batch_size).rules
     sample = findings.sample_bytes // findings.samples
-    held = sum(min(size * sample, options.max_bytes) for size in (_SHUFFLE_SIZE, options.buffer))
+    held = sum(min(size * sample, rules.max_bytes) for size in (_SHUFFLE_SIZE, rules.buffer))
     decoded = 3 * arguments.batch_size * 3 * max(map(math.prod, table.sizes))
     workers = min(arguments.ranks, arguments.ranks_per_node) * max(1, arguments.workers)
     return int(workers * (held + READ_AHEAD_BYTES.value + decoded))
@@ -203,7 +204,7 @@ def _advice(summary: dict[str, Any], findings: Findings, arguments: Namespace) -
     if too_short:
         yield f"{too_short:,} of the samples read are too short for every length of --frames."
     if summary["lengths"]:
-        fitting = wp.bucket(wp.Buckets.exact(), 1).options.max_bytes // summary["mean_sample_bytes"]
+        fitting = wp.bucket(wp.Buckets.exact(), 1).rules.max_bytes // summary["mean_sample_bytes"]
         if fitting < _SHUFFLE_SIZE and findings.shards:
             yield (
                 f"A buffer's default cap holds only about {fitting:,} of these samples. "

@@ -16,7 +16,7 @@ from pipeline.media.image.decoding import Colour, Method, decode, decode_like
 from pipeline.media.image.header import upright_size
 from pipeline.media.kinds import IMAGE
 from pipeline.runtime.context import Context, Runner
-from pipeline.stages.bucketing.tables.buckets import Buckets, Orientation
+from pipeline.stages.bucketing.tables.buckets import Buckets, table_of
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage, size_to_fill
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 
@@ -173,16 +173,16 @@ def _checked_fields(fields: Any) -> dict[str, str]:
 
 def _as_table(size: Any) -> Buckets:
     sides: Any = (size, size) if isinstance(size, Integral) else size
-    table = size if isinstance(size, Buckets) else Buckets([sides])
-    levels = table._layers.levels
-    if isinstance(table, Orientation) or table._has_frames or any(lv.keep < 1 for lv in levels):
+    buckets = size if isinstance(size, Buckets) else Buckets([sides])
+    table = table_of(buckets)
+    if table.is_orientation or table.has_frames or table.is_random:
         raise ArgumentError(
             f"size= needs a bucket table that maps each image to one (height, width), but got "
             f"{table!r}. Orientations, frames and keep= are for bucket()."
         )
     for height, width in table.sizes:
         PIXELS.check(height * width, f"The pixels of size={height, width}")
-    return table
+    return buckets
 
 
 def _checked_scale(scale: Any) -> tuple[float, float]:
