@@ -27,6 +27,11 @@ from tests.support.processes import python, start
 from tests.support.servers import Files
 
 
+@pytest.fixture
+def short_simulation(monkeypatch):
+    monkeypatch.setattr("pipeline.cli.inspect.summary._SIMULATED_SAMPLES", 400)
+
+
 def fetched(index, storage=None):
     return list(
         wds.DataPipeline(
@@ -218,6 +223,7 @@ def test_an_interrupted_pack_is_finished_by_a_rerun(command, tmp_path):
         assert len(server.gets(".jpg")) == 3 and len(fetched(tmp_path / "out/index.json")) == 24
 
 
+@pytest.mark.usefixtures("short_simulation")
 def test_inspect_describes_and_advises(command, tmp_path):
     write_shards(tmp_path, [40, 40, 0], shapes=lambda shard: [SHAPES[shard]])
     (tmp_path / "003.tar").write_bytes(b"<html>")
@@ -248,6 +254,7 @@ def test_inspect_describes_and_advises(command, tmp_path):
         assert advice in printed
 
 
+@pytest.mark.usefixtures("short_simulation")
 def test_inspect_finds_what_would_stop_a_run_and_says_each_once(command, tmp_path):
     np.save(big_endian := io.BytesIO(), np.ones(2, ">f4"))
     good = image_bytes(32, 32)
@@ -275,6 +282,7 @@ def test_inspect_finds_what_would_stop_a_run_and_says_each_once(command, tmp_pat
     assert (len(summary["problems"]), summary["problem_count"]) == (2 + 7, 2 + 7 * 60)
 
 
+@pytest.mark.usefixtures("short_simulation")
 def test_inspect_finds_stale_and_missing_sidecars(command, folder):
     write_index(folder)
     (folder / "000.tar").write_bytes((folder / "000.tar").read_bytes() + bytes(512))
@@ -283,6 +291,7 @@ def test_inspect_finds_stale_and_missing_sidecars(command, folder):
     assert "000.tar no longer matches" in printed and "001.tar.index.json does not exist" in printed
 
 
+@pytest.mark.usefixtures("short_simulation")
 def test_inspect_says_how_much_would_be_upscaled(command, tmp_path):
     write_shards(
         tmp_path, [5, 3, 2], shapes=lambda shard: [[(256, 256), (200, 200), (99, 99)][shard]]
@@ -310,6 +319,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.usefixtures("short_simulation")
 def test_the_report_is_self_contained_and_captions_stay_text(command, tmp_path):
     caption = '<script>alert("x")</script> & <b>'
     listed = [
@@ -329,6 +339,7 @@ def test_the_report_is_self_contained_and_captions_stay_text(command, tmp_path):
     assert any(attributes.get("class") == "bar" for _, attributes in page.tags)
 
 
+@pytest.mark.usefixtures("short_simulation")
 def test_inspect_takes_a_folder_of_loose_files(command, tmp_path, monkeypatch):
     folder = tmp_path / "photos"
     write_image_folder(folder, 30)

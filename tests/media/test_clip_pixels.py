@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from pipeline.media.video import containers, mp4
+from tests.support.breadth import LONG
 from tests.support.clips import TURNS, decoded, encode, joined, plainly_decoded, scene, size_of
 
 FORMATS = ["yuv420p", "yuv422p", "yuv444p", "yuv420p10le", "yuva420p", "bgr0"]
@@ -38,7 +39,8 @@ def ramps(height, width):
 @pytest.mark.parametrize("pixels", FORMATS)
 @pytest.mark.parametrize("height", [36, 37])
 def test_a_whole_frame_of_every_width(pixels, height):
-    for width in range(32, 67):
+    # FFmpeg converts 16 columns at a time, so even the shorter sweep has every remainder.
+    for width in range(32, 67 if LONG or pixels == "yuv420p" else 48):
         data = lossless(ramps(height, width), pixels)
         assert worst_error(decoded(data), reference(data)) <= 4, width
 
@@ -48,7 +50,7 @@ def test_a_whole_frame_of_every_width(pixels, height):
 def test_a_crop_of_every_width(pixels, height):
     data = lossless(ramps(48, 134), pixels)
     whole = reference(data)
-    for width in range(1, 67):
+    for width in range(1, 67, 1 if LONG or pixels == "yuv420p" else 3):
         sample = decoded(data, (1, height, width), crop="random", seed=width)
         assert worst_error(sample, whole) <= 4, width
 

@@ -20,6 +20,7 @@ from PIL import Image
 
 import pipeline as wp
 from pipeline.media.video import containers, mp4
+from tests.support.breadth import LONG
 from tests.support.clips import (
     TURNS,
     clip_bytes,
@@ -306,7 +307,7 @@ def test_a_bucket_over_the_limit_is_an_error():
         decoded(of_kind("mp4"), (40, 8000, 8000))
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", "spawn"] if LONG else ["fork"])
 def test_memory_is_flat_over_a_thousand_clips(tmp_path, context):
     kinds = [{"matrix": (-1, 0, 0, 1)}, {"container": "matroska"}]
     clips = [(f"{n}.mp4", clip_bytes(6, (96, 192), **kinds[n % 2])) for n in range(100)]

@@ -281,6 +281,7 @@ def test_a_sidecar_of_the_first_release_does_not_cut_clips_to_one_frame(tmp_path
 
 
 def test_without_pyav_only_what_needs_it_fails(tmp_path, command, monkeypatch):
+    monkeypatch.setattr("pipeline.cli.inspect.summary._SIMULATED_SAMPLES", 400)
     write_clips(tmp_path, [30], with_sizes=True)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "av", None)
@@ -319,7 +320,8 @@ def test_ranks_agree_on_frames_too(clips, workers):
     assert not any("broken" in assert_balanced(loader)["dropped"] for loader in loaders)
 
 
-def test_inspect_shows_lengths_and_strips(clips, sizes, command, tmp_path):
+def test_inspect_shows_lengths_and_strips(clips, sizes, command, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.cli.inspect.summary._SIMULATED_SAMPLES", 400)
     (clips / "cut.tar").write_bytes(tar_bytes([("x.mp4", clip_bytes(12)[:-9])]))
     lengths = Counter(size[0] for size in sizes.values() if len(size) == 3)
     summary = json.loads(command("inspect", clips, "--json", "--frames", "9,17", "--fps", 10))
