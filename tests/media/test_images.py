@@ -188,7 +188,7 @@ def test_a_grey_scan_is_decoded_once(monkeypatch, name, mode):
     scan = Image.open(io.BytesIO(photos.jpeg(name, 400_000, 1)[0]))
     image, heights = encoded(scan.convert(mode), quality=92), decoded_heights(monkeypatch)
     assert psnr(decoded(image, wp.Buckets([(272, 272)])), image) > 45
-    assert [height for height in heights if height > 2] == [632]  # ignoring `starts_grey`
+    assert [height for height in heights if height > 2] == [632]  # ignoring the look for grey
 
 
 @pytest.mark.parametrize("name", photos.PHOTOS + photos.SCANS)

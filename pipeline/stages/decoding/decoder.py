@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import PIXELS
 from pipeline.base.sample import BUCKET, Sample, Size, as_sample, label
 from pipeline.chain.declarations import State
-from pipeline.chain.traits import Traits
+from pipeline.chain.traits import MAP_TRAITS
 from pipeline.media.crop import Crop, Framing, cropped_share, have_one_shape
 from pipeline.media.resize import Allocate, new_pixels
 from pipeline.media.stated import size_in
@@ -23,7 +24,7 @@ from pipeline.stages.stacking import Rows
 
 
 class DecodingStage(SeededStage):
-    traits = Traits(is_surveyed=False)
+    traits = replace(MAP_TRAITS, is_surveyed=False)
     flip: float | None = None
     scale: tuple[float, float] | None = None
 
