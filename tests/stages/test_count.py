@@ -66,8 +66,8 @@ def test_shards_without_a_recorded_length_are_read(folder):
     [
         ("sizes.json", '{"000.tar": -1}', "'-1' is not a number"),
         ("sizes.json", "[", "not valid JSON"),
-        ("_info.json", '{"splits": {"a": {"filenames": [], "shard_lengths": [1]}}}', "not match"),
-        ("001_stats.json", '{"count": 3}', "no 'successes'"),
+        ("_info.json", '{"splits": {"a": {"filenames": [], "shard_lengths": [1]}}}', "is longer"),
+        ("001_stats.json", '{"count": 3}', "'successes'"),
         ("001.tar.index.json", "{}", "is not a wds-pipeline sidecar"),
     ],
 )

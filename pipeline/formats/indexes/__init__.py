@@ -1,1 +1,1 @@
-"""Parses the files that describe shards: indexes, sidecars and recorded counts."""
+"""Parses the files that describe shards: indexes and sidecars."""

@@ -5,6 +5,7 @@ import posixpath
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
@@ -128,15 +129,9 @@ def _read_all(shards: Sequence[Location]) -> list[int]:
 def _with_progress(
     work: Callable[[Any], T], shards: Sequence[Any], title: str, delay: float = 0
 ) -> list[T]:
-    with tqdm(total=len(shards), desc=title, unit="shard", leave=False, delay=delay) as progress:
-
-        def one(shard: Any) -> T:
-            result = work(shard)
-            with progress.get_lock():
-                progress.update()
-            return result
-
-        return concurrently(one, shards, at_once=_AT_ONCE)
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        results = pool.map(work, shards)
+        return list(tqdm(results, title, len(shards), unit="shard", leave=False, delay=delay))
 
 
 def _may_be_recorded(shard: Location) -> bool:

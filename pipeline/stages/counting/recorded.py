@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 from pipeline.base.errors import DataError, NotFound
 from pipeline.base.text import parse_json, whole_text
 from pipeline.base.threads import concurrently
-from pipeline.formats.indexes import counts
 from pipeline.formats.indexes.index import Stamp
 from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar
 from pipeline.stages.sources.order import spread
@@ -26,11 +25,6 @@ from pipeline.storage.urls import beside, file_name, local_path, shard_name
 T = TypeVar("T")
 
 _INDEXES = ("index.json", "wids-meta.json", "shardindex.json")  # wds-pipeline's and wids's
-_OF_A_FOLDER = {
-    "sizes.json": counts.in_open_clip_sizes,
-    "_info.json": counts.in_timm_info,
-    "info.json": counts.in_timm_info,
-}
 # Without permission to list, a store answers 403 for a file that does not exist.
 _ABSENT = (NotFound, Denied)
 # Every rank surveys, so the checks of an index's totals must not grow with the dataset.
@@ -86,15 +80,14 @@ def with_folder_files(shards: Sequence[Location]) -> list[Recorded]:
     # own. A file written together with a shard is more likely to be right.
     if not unknown or _from_own_files(found[unknown[0]]).samples is not None:
         return found
-    for name, parse in _OF_A_FOLDER.items():
-        by_name = _parsed(_sibling(first, name), parse)
-        if not by_name:
-            continue
-        for at in unknown:
-            found[at] = Recorded(shards[at], by_name.get(file_name(shards[at].name)))
-        unknown = [at for at in unknown if found[at].samples is None]
-        if not unknown:
-            break
+    by_name = (
+        _parsed(_sibling(first, "sizes.json"), _in_open_clip_sizes)
+        or _parsed(_sibling(first, "_info.json"), _in_timm_info)
+        or _parsed(_sibling(first, "info.json"), _in_timm_info)
+        or {}
+    )
+    for at in unknown:
+        found[at] = found[at]._replace(samples=by_name.get(file_name(shards[at].name)))
     return found
 
 
@@ -120,7 +113,8 @@ def _from_own_files(recorded: Recorded) -> Recorded:
         if recorded.samples is not None:
             return recorded
         stats = _sibling(shard, f"{shard_name(shard.name)}_stats.json")
-        return Recorded(shard, _parsed(stats, counts.in_img2dataset_stats))
+        # Its `count` includes failed downloads.
+        return Recorded(shard, _parsed(stats, lambda document: _as_count(document["successes"])))
     except DataError as error:
         warnings.warn(f"Ignored a sidecar: {error}", stacklevel=1)
         return Recorded(shard)
@@ -131,9 +125,28 @@ def _parsed(location: Location, parse: Callable[[Any], T]) -> T | None:
         return parse(parse_json(whole_text(read_document(location)[0], location.name), "it"))
     except _ABSENT:
         return None
-    except (DataError, ValueError) as error:
-        warnings.warn(f"count() ignores {location.name}: {error}", stacklevel=1)
+    except (DataError, ValueError, KeyError, TypeError, AttributeError) as error:
+        warnings.warn(f"count() ignores {location.name}: {error!r}", stacklevel=1)
         return None
+
+
+def _in_open_clip_sizes(document: Any) -> dict[str, int]:
+    return {name.removeprefix("./"): _as_count(count) for name, count in document.items()}
+
+
+def _in_timm_info(document: Any) -> dict[str, int]:
+    counts: dict[str, Any] = {}
+    for split in document["splits"].values():
+        counts.update(zip(split["filenames"], split["shard_lengths"], strict=True))
+    return _in_open_clip_sizes(counts)
+
+
+def _as_count(value: Any) -> int:
+    """Like open_clip it accepts text, because shell scripts write these files."""
+    text = str(value).strip().removesuffix(".0")
+    if not text.isdecimal():
+        raise ValueError(f"{text[:40]!r} is not a number of samples")
+    return int(text)
 
 
 def _sibling(shard: Location, name: str) -> Location:
