@@ -22,13 +22,6 @@ from pipeline.media.video.track import NeedsPyAV
 SUFFIX = ".index.json"
 _MARKER, _VERSION = "wds_pipeline_sidecar", 1
 _LOCAL_VERSION = re.compile(r"([0-9a-f]{8})-\d{16,}")  # the checksum of its ends, and its time
-_OPTIONAL: dict[str, Any] = {
-    "differing_sizes": [],
-    "clips": [],
-    "no_picture": None,
-    "field_sizes": None,
-    "shard_ends": None,
-}
 # What a sidecar holds in place of a shape.
 BROKEN = Shape(0, 0)
 BROKEN_CLIP = Shape(0, 0, frames=0, is_clip=True)
@@ -111,23 +104,21 @@ class Sidecar:
         array("Q", self.offsets), array("Q", self.lengths), array("I", self.checksums)
         columns: list[Any] = [self.keys, self.offsets, self.lengths, self.checksums]
         columns += [self.heights, self.widths, *self.fields.values()]
+        notes = self.differing_sizes + self.clips + (self.field_sizes or [])
+        rows = [note[0] for note in notes] + (self.no_picture or [])
         return (
             all(type(column) is list and len(column) == len(self.keys) for column in columns)
             and type(self.shard_tag) is str
             and all(map(lt, self.offsets, self.offsets[1:]))
             and set(map(type, self.keys)) <= {str}
             and {*map(type, self.heights), *map(type, self.widths)} <= {int, type(None)}
-            and type(self.differing_sizes) is list
+            and all(type(row) is int and 0 <= row < len(self.keys) for row in rows)
+            and all(stored_shape(clip).is_clip for _, *clip in self.clips)
             and all(
-                [*map(type, row)] == [int, str, int, int] and min(row[2:]) > 0
-                for row in self.differing_sizes
+                type(name) is str and Shape.from_stored([height, width])
+                for _, name, height, width in self.differing_sizes
             )
-            and all(type(row) is int and stored_shape(clip).is_clip for row, *clip in self.clips)
-            and set(map(type, self.no_picture or ())) <= {int}
-            and all(
-                (type(row), type(name)) == (int, str) and stored_shape(size)
-                for row, name, *size in self.field_sizes or ()
-            )
+            and all(type(name) is str and stored_shape(s) for _, name, *s in self.field_sizes or ())
         )
 
     def dumps(self) -> bytes:
@@ -138,9 +129,9 @@ class Sidecar:
         document = parse_json(whole_text(data, url), url)
         check_version(document, _MARKER, _VERSION, url)
         try:
-            document = _OPTIONAL | document
-            sidecar = Sidecar(**{name: document[name] for name in Sidecar.__annotations__})
-            if sidecar._is_sound():
+            known = document.keys() & Sidecar.__annotations__
+            sidecar = Sidecar(**{name: document[name] for name in known})
+            if "keys" in known and sidecar._is_sound():
                 return sidecar
         except (KeyError, TypeError, AttributeError, OverflowError, IndexError, ValueError):
             pass

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, count, repeat
+from itertools import chain, count
 from typing import Any
 
 from pipeline.base.errors import ArgumentError, NotFound
@@ -167,21 +167,21 @@ class _IndexedTar(Tar):
         return sidecar, SidecarLoader(self.file, sidecar)
 
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
-        _, loader = self._load()
+        sidecar, loader = self._load()
         row = loader.row_at(offset)
         numbers = chain(_NUMBERS[row:], count(max(row, len(_NUMBERS))))
-        return self._rows(shard_pass, slice(row, None), numbers)
+        return self._rows(shard_pass, range(row, len(sidecar.keys)), numbers)
 
     def samples_in(self, shard_pass: ShardPass, start: int, stop: int) -> Iterator[Sample]:
         sidecar, loader = self._load()
-        rows = slice(loader.row_at(start), loader.row_at(stop))
-        return self._rows(shard_pass, rows, [offset // BLOCK for offset in sidecar.offsets[rows]])
+        rows = range(loader.row_at(start), loader.row_at(stop))
+        return self._rows(shard_pass, rows, [sidecar.offsets[row] // BLOCK for row in rows])
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
-        _, loader = self._load()
+        sidecar, loader = self._load()
         for address in addresses:
-            row = loader.row_at(address[1])
-            sample = next(self._rows(shard_pass, slice(row, row + 1), [address[3]]), None)
+            rows = range(loader.row_at(address[1]), len(sidecar.keys))
+            sample = next(self._rows(shard_pass, rows, [address[3]]), None)
             if sample is None or sample[ADDRESS] != address:
                 raise stale_sidecar(self.file.name, f"it has no sample at byte {address[1]}")
             yield sample
@@ -199,30 +199,22 @@ class _IndexedTar(Tar):
         sidecar, _ = self._load()
         return len(sidecar.keys)
 
-    def _rows(self, shard_pass: ShardPass, rows: slice, numbers: Iterable[int]) -> Iterator[Sample]:
+    def _rows(self, shard_pass: ShardPass, rows: range, numbers: Iterable[int]) -> Iterator[Sample]:
         sidecar, shard_pass.loader = self._load()
         # A buffer may hold a million samples, so equal numbers share one object.
         share = self._shared_numbers.setdefault
-        lengths, heights, widths = (
-            map(share, column, column)
-            for column in (sidecar.lengths[rows], sidecar.heights[rows], sidecar.widths[rows])
-        )
         url = self.file.name
-        addresses = zip(repeat(shard_pass), sidecar.offsets[rows], lengths, numbers)
-        samples = (
-            {"__key__": key, "__url__": url, "height": height, "width": width, ADDRESS: address}
-            for key, height, width, address in zip(
-                sidecar.keys[rows], heights, widths, addresses, strict=True
-            )
-        )
-        if not sidecar.fields:
-            return samples
-        names = list(sidecar.fields)
-        values = zip(*(column[rows] for column in sidecar.fields.values()), strict=True)
-        return (
-            dict(zip(names, own, strict=True)) | sample
-            for sample, own in zip(samples, values, strict=True)
-        )
+        for row, number in zip(rows, numbers, strict=False):
+            height, width, length = sidecar.heights[row], sidecar.widths[row], sidecar.lengths[row]
+            sample = {}
+            for name, column in sidecar.fields.items():
+                sample[name] = column[row]
+            sample["__key__"] = sidecar.keys[row]
+            sample["__url__"] = url
+            sample["height"] = share(height, height)
+            sample["width"] = share(width, width)
+            sample[ADDRESS] = shard_pass, sidecar.offsets[row], share(length, length), number
+            yield sample
 
     def close(self) -> None:
         if self._loading is not None:

@@ -98,21 +98,11 @@ class TarLoader(Describer):
         def read_link(target: str, before: int) -> bytes:
             return Content(open_file(location)).hard_links()(target, before)
 
-        try:
-            found = sample_at(loaded, location.name, address, read_link)
-        except DataError as error:
-            raise self._mismatch(str(error).rstrip(".")) from None
-        self._check(address[1], found)
+        found = sample_at(loaded, location.name, address, read_link)
         return {name: found[name] for name in ("__key__", *field_names(found))}
 
     def is_placeholder(self, sample: Sample, field: str) -> bool:
         return self._hashes.get((sample[ADDRESS][1], field)) == hash(repr(sample[field]))
-
-    def _check(self, offset: int, found: Sample) -> None:
-        """Raises if the fetched sample differs from the indexed one. A scan has no checksums."""
-
-    def _mismatch(self, why: str) -> DataError:
-        return DataError(f"{self.name} has changed since it was scanned: {why}.")
 
 
 class SidecarLoader(TarLoader):
@@ -127,20 +117,16 @@ class SidecarLoader(TarLoader):
         self._columns = {}
         for name, column in sidecar.fields.items():
             self._columns[name] = array("q", map(hash, map(repr, column)))
-        rows = range(len(offsets))
         for row, name, height, width in sidecar.differing_sizes:
-            if row in rows:
-                self.differing_sizes[offsets[row]][name] = Shape(height, width)
+            self.differing_sizes[offsets[row]][name] = Shape(height, width)
         for row, *clip in sidecar.clips:
-            if row in rows:
-                self.clips[offsets[row]] = stored_shape(clip)
+            self.clips[offsets[row]] = stored_shape(clip)
         for row, name, *shape in sidecar.field_sizes or ():
-            if row in rows:
-                self._note_field_size(offsets[row], name, stored_shape(shape))
-        self.no_picture = {offsets[row] for row in sidecar.no_picture or () if row in rows}
+            self._note_field_size(offsets[row], name, stored_shape(shape))
+        self.no_picture = {offsets[row] for row in sidecar.no_picture or ()}
         self.knows_arrays = sidecar.field_sizes is not None
         self.knows_clips = sidecar.no_picture is not None
-        self._first_length = sidecar.lengths[0] if rows else 0
+        self._first_length = sidecar.lengths[0] if offsets else 0
         self._first_has_picture: bool | None = None
 
     def has_picture(self, address: Address) -> bool:
@@ -162,12 +148,15 @@ class SidecarLoader(TarLoader):
             return False
         return self._columns[field][self.row_at(sample[ADDRESS][1])] == hash(repr(sample[field]))
 
-    def _check(self, offset: int, found: Sample) -> None:
-        if with_key(found["__key__"], checksum(found)) != self._checksums[self.row_at(offset)]:
-            raise self._mismatch(f"{found['__key__']!r} has different bytes or a different key")
-
-    def _mismatch(self, why: str) -> DataError:
-        return stale_sidecar(self.name, why)
+    def members(self, sample: Sample, loaded: bytes) -> Sample:
+        try:
+            found = super().members(sample, loaded)
+        except DataError as error:
+            raise stale_sidecar(self.name, str(error).rstrip(".")) from None
+        key = found["__key__"]
+        if with_key(key, checksum(found)) != self._checksums[self.row_at(sample[ADDRESS][1])]:
+            raise stale_sidecar(self.name, f"{key!r} has different bytes or a different key")
+        return found
 
 
 class _RecordedSample(Description):
