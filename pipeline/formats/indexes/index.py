@@ -149,8 +149,6 @@ def _checked(entries: list[Entry], url: str) -> Index:
 
 
 def _from_json(document: Any, url: str) -> Index:
-    if not isinstance(document, (dict, list)):
-        raise DataError(f"{url} is not an index: it holds only {str(document)[:80]!r}")
     try:
         if isinstance(document, list):
             return _listing(document, BY_NAME, url)
@@ -160,10 +158,10 @@ def _from_json(document: Any, url: str) -> Index:
             return scepter_index(document, url)
         if "shardlist" in document or "datasets" in document:
             return _checked(_wids_entries(document, ""), url)
+        if any(isinstance(entry, dict) and "data_name" in entry for entry in document.values()):
+            raise DataError(f"{url} is a multi-source root. Read it with scepter_mix().")
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise DataError(f"{url} is not a well-formed index: {error!r}") from None
-    if any(isinstance(entry, dict) and "data_name" in entry for entry in document.values()):
-        raise DataError(f"{url} is a multi-source root. Read it with scepter_mix().")
     raise DataError(f"{url} is not an index of a known kind. Its keys are {list(document)[:10]}.")
 
 

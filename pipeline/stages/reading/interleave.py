@@ -112,7 +112,7 @@ class Interleave(Expecting):
         return SliceReader(part, self._stage.location_of(shard), shard.get(SOURCE))
 
     def _start(self, shard: SliceReader) -> None:
-        if shard.is_started:
+        if shard.shard is not None:
             return
         part = shard.part
         if part.cut in (BY_TURNS, IN_RANGES):

@@ -40,9 +40,7 @@ def stamped(shard: ShardPass, file: File) -> tuple[ShardPass, bool]:
     current = shard.replace(size=file.info.size, tag=_tag_of(file), location=file.location)
     is_same = shard.size < 0 or _likeness(shard, current) is not Likeness.OTHER
     if shard.version and not (is_same and _may_be_the_same(shard.version, current.version)):
-        if current.size == shard.size:
-            raise _replaced(file, "different content")
-        raise _replaced(file, f"{current.size} bytes, not {shard.size}")
+        raise _replaced(file, "different content")
     return current, is_same
 
 

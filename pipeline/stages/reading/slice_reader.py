@@ -118,25 +118,18 @@ class SliceReader:
         self.shard: Shard | None = None
         self.last: Address | None = None  # the address of the last sample yielded
 
-    @property
-    def is_started(self) -> bool:
-        return self.shard is not None
-
-    @property
-    def is_remote(self) -> bool:
-        return self.shard is not None and not self.shard.file.is_local
-
     def start(self, shard: Shard) -> None:
         self.shard = shard
+        is_remote = not shard.file.is_local
         self._progress = _Progress()
         self._parsed = _Prefetcher(_bursts(shard, self.part, self._progress))
         self.samples = iter(self._parsed)
         # Skimming, and finding the ends of a byte range, each need a series of dependent requests.
         # Start them in the background, so that the open shards wait concurrently.
-        if shard.is_skimmed and self.is_remote:
+        if shard.is_skimmed and is_remote:
             self._parsed.expect(1)
             self.samples = map(_stay_ahead, self.samples, repeat(self._parsed), count())
-        elif self.part.cut and self.is_remote:
+        elif self.part.cut and is_remote:
             self._parsed.start()
         # These are maps, because a generator would keep the last sample in memory.
         if shard.finish is not None:
@@ -147,7 +140,7 @@ class SliceReader:
     @property
     def sample_bytes(self) -> int:
         """The estimated bytes to download for one sample, or 0 if none are downloaded."""
-        if self.shard is None or not self.is_remote or not self.shard.has_payload:
+        if self.shard is None or self.shard.file.is_local or not self.shard.has_payload:
             return 0
         if self._progress.spacing:
             SliceReader._usual_spacing = self._progress.spacing
@@ -170,7 +163,7 @@ class SliceReader:
 
     def skim_all(self) -> None:
         """Skims the whole slice in the background. Each sample takes a request, and no memory."""
-        if self.shard is not None and self.shard.is_skimmed and self.is_remote:
+        if self.shard is not None and self.shard.is_skimmed and not self.shard.file.is_local:
             self._parsed.expect(_MOST_SKIMMED)
 
     def rest(self) -> ShardSlice:
