@@ -24,6 +24,7 @@ from pipeline.formats.tar.header import BLOCK, damaged
 from pipeline.formats.tar.skim import LARGE_BYTES
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.half_samples import check_headers
+from pipeline.stages.reading.read_tars import SkimmedTar, Tar
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.shard import Known, Shard, range_among
 from pipeline.stages.reading.tar_loaders import (
@@ -32,7 +33,6 @@ from pipeline.stages.reading.tar_loaders import (
     check_unchanged,
     stale_sidecar,
 )
-from pipeline.stages.reading.tar_shard import SkimmedTar, Tar
 from pipeline.storage.access import load_object
 from pipeline.storage.location import Location
 from pipeline.storage.remote.transport import in_background
