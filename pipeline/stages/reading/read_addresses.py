@@ -206,14 +206,15 @@ class _IndexedTar(Tar):
         url = self.file.name
         for row, number in zip(rows, numbers, strict=False):
             height, width, length = sidecar.heights[row], sidecar.widths[row], sidecar.lengths[row]
-            sample = {}
-            for name, column in sidecar.fields.items():
-                sample[name] = column[row]
-            sample["__key__"] = sidecar.keys[row]
-            sample["__url__"] = url
-            sample["height"] = share(height, height)
-            sample["width"] = share(width, width)
-            sample[ADDRESS] = shard_pass, sidecar.offsets[row], share(length, length), number
+            sample = {
+                "__key__": sidecar.keys[row],
+                "__url__": url,
+                "height": share(height, height),
+                "width": share(width, width),
+                ADDRESS: (shard_pass, sidecar.offsets[row], share(length, length), number),
+            }
+            if sidecar.fields:
+                sample = {name: column[row] for name, column in sidecar.fields.items()} | sample
             yield sample
 
     def close(self) -> None:
