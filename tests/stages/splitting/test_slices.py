@@ -116,7 +116,8 @@ def test_the_slices_hold_what_whole_shards_hold(root, name, count):
     assert by_key(found) == by_key(whole) and keys(found) != keys(whole)
 
 
-@pytest.mark.parametrize("name", CHAINS)
+# The mix resumes tars and lists too.
+@pytest.mark.parametrize("name", [name for name in CHAINS if LONG or name not in ("tars", "lists")])
 def test_a_resume_is_exact_and_on_another_layout_loses_and_repeats_nothing(root, name):
     data = wds.DataPipeline(*CHAINS[name](root, wp.split(slice_samples=4)), wp.shuffle(20))
     seen, states = [], []
