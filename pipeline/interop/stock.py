@@ -48,7 +48,7 @@ _MAPS = (
     "associate decode extract_keys map map_dict map_tuple rename rename_keys to_tuple xdecode info "
     "log_keys"
 )
-# Stock stages declare no traits, so they are listed here instead. A stage without an obstacle
+# Stock stages declare no traits, so they are listed here instead. One without `why_not_resumable`
 # handles one item at a time and keeps nothing, so a resume can simply apply it again. A survey
 # skips the stages that would make its result differ between ranks.
 _STOCK = {
@@ -213,7 +213,7 @@ def _with_origin(item: Any, origin: Sample | None) -> Any:
 
 
 def _check_batch(address: Any, output: Any, context: Context) -> None:
-    """Records an obstacle if a resume could not give the function the same batch again."""
+    """Sets `why_not_restorable` if a resume could not give the function the same batch again."""
     if context.link.may_be_regrouped_later or nested_address_of(output) != address:
         context.why_not_restorable = (
             "works on whole batches, which a resume cannot rebuild. Use map_samples() instead."

@@ -115,7 +115,7 @@ class StageContext:
             self._arrived.setdefault(origin, []).append(dict(sample))
 
     def _check(self, sample: Any) -> None:
-        """Records an obstacle if a sample that enters a buffer could not be restored as it is."""
+        """Sets `why_not_resumable` if a sample that enters a buffer cannot be restored as it is."""
         if self._is_idle:
             self._context.why_not_resumable = _IN_LOCALS
         # Repeats share an address, so the sample may match any input with that address.
@@ -245,9 +245,9 @@ class _UserRunner(Runner):
         return context.state | {"json": text}
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
-        obstacle = self.context.link.traits.why_not_restorable
-        if obstacle:
-            raise StateError(f"{self.context.name} {obstacle}")
+        why = self.context.link.traits.why_not_restorable
+        if why:
+            raise StateError(f"{self.context.name} {why}")
         items = restore_members(addresses, self.upstream.restore_samples, mark=False)
         restore: Callable[[Any], Any] = partial(for_each_sample, change=self._stage.restore_sample)
         if self.context.flow.items == BATCHES:
