@@ -10,7 +10,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from cachetools import LRUCache
 
@@ -85,11 +85,6 @@ class LookAhead(Stream):
             at += 1
 
 
-class _Usable(NamedTuple):
-    sample: Sample
-    converted: Sample
-
-
 class StandIns:
     def __init__(self, context: Context, convert: Callable[[Sample], Sample | None]) -> None:
         self._context = context
@@ -106,13 +101,12 @@ class StandIns:
 
     def find(self, broken: Sample, coming: Iterator[Any]) -> Sample | None:
         """Returns a converted sample that fits the batch of `broken`, or None if there is none."""
-        found = self._first_usable(broken, coming)
-        if found:
-            return found.converted
-        key = broken.get(BUCKET), self._group_of(broken)
-        if key not in self._from_the_start:
-            self._from_the_start[key] = self._search_from_the_start(broken)
-        sample = self._from_the_start[key]
+        sample = self._first_usable(broken, coming)
+        if sample is None:
+            key = broken.get(BUCKET), self._group_of(broken)
+            if key not in self._from_the_start:
+                self._from_the_start[key] = self._search_from_the_start(broken)
+            sample = self._from_the_start[key]
         return None if sample is None else self._converted(sample)
 
     def _search_from_the_start(self, broken: Sample) -> Sample | None:
@@ -130,15 +124,14 @@ class StandIns:
             for _ in range(_WINDOWS_FROM_THE_START):
                 found = self._first_usable(broken, batches)
                 if found:
-                    return found.sample
+                    return found
         return None
 
-    def _first_usable(self, broken: Sample, batches: Iterator[Any]) -> _Usable | None:
+    def _first_usable(self, broken: Sample, batches: Iterator[Any]) -> Sample | None:
         """Returns the first sound candidate in the next window."""
         for sample in islice(self._candidates(broken, batches), _TRIES_IN_A_WINDOW):
-            converted = self._converted(sample)
-            if converted is not None:
-                return _Usable(sample, converted)
+            if self._converted(sample) is not None:
+                return sample
         return None
 
     def _converted(self, sample: Sample) -> Sample | None:
