@@ -1,8 +1,7 @@
 """The base class of the built-in stages."""
 
 from pipeline.chain.declarations import DeclaredStage
-from pipeline.interop.stage import Stage
-from pipeline.interop.without_loader import Standalone
+from pipeline.interop.stage import Stage, Standalone
 
 
 class BuiltinStage(Standalone, DeclaredStage, Stage):
