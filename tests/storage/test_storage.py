@@ -4,6 +4,7 @@ import json
 import logging
 import random
 import ssl
+import threading
 import time
 import traceback
 from datetime import datetime, timedelta, timezone
@@ -11,8 +12,12 @@ from itertools import chain, pairwise, repeat
 
 import pytest
 import webdataset as wds
+from fsspec.asyn import get_loop
 
 import pipeline as wp
+from pipeline.storage.access import open_file
+from pipeline.storage.location import Location
+from pipeline.storage.remote.transfer import Transfer
 from tests.support.breadth import LONG
 from tests.support.data import (
     TABLE,
@@ -177,6 +182,22 @@ def test_a_server_that_mishandles_ranges_never_yields_wrong_bytes(large):
         pytest.raises(wp.PipelineError, match="reply from offset"),
     ):
         list(in_order(f"{server.url}/000.tar", {"deadline": 0.5}))
+
+
+def test_closing_a_file_without_ranges_starts_no_new_request(large, monkeypatch):
+    with Files(large.parent, ranges=False) as server:
+        file = open_file(Location(f"{server.url}/000.tar"))
+        offset = len(file.info.head)
+        connects = []
+        monkeypatch.setattr(Transfer, "_connect", lambda *_: connects.append(1))
+        # Hold the I/O thread, so that the read has not begun when the file is closed.
+        closed = threading.Event()
+        get_loop().call_soon_threadsafe(closed.wait, 5)
+        file.submit(offset, 1 << 20)
+        file.close()
+        closed.set()
+        time.sleep(0.05)
+    assert not connects
 
 
 @pytest.mark.parametrize("store", ["disk", "s3", "deaf"])

@@ -10,8 +10,6 @@ from copy import copy
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 
-from fsspec.asyn import get_loop
-
 from pipeline.base.errors import NotFound
 from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache, identity
 from pipeline.storage.file import HEAD_BYTES, File, Info
@@ -96,6 +94,11 @@ class RemoteObject:
         if self._streaming is not None:
             self._streaming.close()
 
+    async def close_after_reads(self) -> None:
+        """A cancelled read may still start. If it found the reply closed, it would ask again."""
+        async with self._stream_lock:
+            self.close()
+
 
 def _is_now(tag: str) -> bool:
     """Whether the tag is a time so recent that another write could get the same one."""
@@ -164,7 +167,7 @@ class RemoteFile(File):
             future.cancel()
         if not self._opening.cancel() and not self.has_ranges:
             remote, _ = self._opening.result()
-            get_loop().call_soon_threadsafe(remote.close)
+            in_background(remote.close_after_reads())
 
 
 async def read_object(location: Location, limit: int) -> bytes:
