@@ -44,6 +44,7 @@ class TarLoader(Describer):
 
     def __init__(self, file: File) -> None:
         self.name, self._tag = file.name, file.info.tag
+        self._is_local = file.is_local
         self._local = file if file.is_local else None  # reading through it detects a replaced file
         self.differing_sizes: dict[int, dict[str, Shape]] = defaultdict(dict)
         self.clips: dict[int, Shape] = {}
@@ -87,8 +88,9 @@ class TarLoader(Describer):
     async def load(self, sample: Sample) -> bytes:
         shard, offset, length = sample[ADDRESS][:3]
         SAMPLE_BYTES.check(length, f"The bytes of {label(sample)}")
-        if self._local is not None:
-            return await asyncio.to_thread(self._local.read, offset, length)
+        if self._is_local:
+            file = self._local or open_file(shard.location)
+            return await asyncio.to_thread(file.read, offset, length)
         return await load_range(shard.location, shard.size, self._tag, offset, length)
 
     def members(self, sample: Sample, loaded: bytes) -> Sample:
