@@ -42,10 +42,8 @@ def read(path, text, fields=None, **options):
 UNAMBIGUOUS = [
     ("1girl, solo\ta.jpg\na dog, wet\tb.jpg\n", CAPTION_FIRST, [["a dog, wet", "b.jpg"]]),
     ("1girl,solo\ta.jpg\n", CAPTION_FIRST, [["1girl,solo", "a.jpg"]]),
-    ("1girl, solo|a.jpg\n", CAPTION_FIRST, [["1girl, solo", "a.jpg"]]),
     ("a.jpg#;#a cat, asleep\ndog, wet.jpg#;#a dog\n", PATH_FIRST, [["dog, wet.jpg", "a dog"]]),
     ("a.jpg,x|y; z\n", PATH_FIRST, [["a.jpg", "x|y; z"]]),
-    ("k1|a photo, 2020\n", PATH_FIRST, [["k1", "a photo, 2020"]]),
     ("a.jpg,a\tcat\nb.jpg,a dog\n", PATH_FIRST, [["a.jpg", "a\tcat"], ["b.jpg", "a dog"]]),
     ('a.jpg,"a dog, asleep"\n', PATH_FIRST, [["a.jpg", "a dog, asleep"]]),
     ('"a.jpg","a dog"\n', PATH_FIRST, [["a.jpg", "a dog"]]),
@@ -70,7 +68,7 @@ UNAMBIGUOUS = [
     ("File Name,What it shows\ndata/0.bin,Image\n", None, [["data/0.bin", "Image"]]),
     ("http://h/0?w=1,2\ta cat, asleep\n", PATH_FIRST, [["http://h/0?w=1,2", "a cat, asleep"]]),
     ("a cat\tdog, wet.jpg\n", CAPTION_FIRST, [["a cat", "dog, wet.jpg"]]),
-    ("foo;bar\nx;1,2,3,4\n", None, [["x", "1,2,3,4"]]),
+    ("Bild;Motiv\na.jpg;1,2,3,4\n", None, [["a.jpg", "1,2,3,4"]]),
     ("Export, v2, final\npath\ttext\na.jpg\tx, y, z\n", None, [["a.jpg", "x, y, z"]]),
     ('prompt\n"a cat, asleep"\na dog, wet\n', ["prompt"], [["a cat, asleep"], ["a dog, wet"]]),
     ('"Hello, world"\n', ["prompt"], [['"Hello, world"']]),
@@ -122,6 +120,10 @@ def test_stray_quotes_swallow_no_row_of_a_list_that_is_otherwise_csv(path, delim
         ("a.jpg,cat\nfoo,bar\nb.jpg,dog\n", None, {"fields": PATH_FIRST}, ["a.jpg", "cat"]),
         ("http://h/0?w=1,2;cat\n", PATH_FIRST, {"delimiter": ";"}, ["http://h/0?w=1,2", "cat"]),
         ("k1,a|b\nk2,c|d\n", PATH_FIRST, {"delimiter": "|"}, ["k1,a", "b"]),
+        ("1girl, solo|a.jpg\n", CAPTION_FIRST, {"delimiter": "|"}, ["1girl, solo", "a.jpg"]),
+        ("k1|a photo, 2020\n", PATH_FIRST, {"delimiter": "|"}, ["k1", "a photo, 2020"]),
+        ("foo;bar\nx;1,2,3,4\n", None, {"header": True}, ["x", "1,2,3,4"]),
+        ("ant,no\nbee,no\ncat,4\ndog,4\n", None, {"header": True}, ["bee", "no"]),
         ("URL,Caption\na.jpg,x\n", PATH_FIRST, {"header": False}, ["URL", "Caption"]),
         ("path,2020\na.jpg,x\n", None, {"header": True}, ["a.jpg", "x"]),
         ("path,text\na.jpg,1girl,solo\n", None, {"quoting": False}, ["a.jpg", "1girl,solo"]),
@@ -230,13 +232,21 @@ def test_a_clear_title_is_skipped_without_a_warning(path, text, fields):
         ("a.jpg,a cat\npath,text\nz.jpg,a dog\n", PATH_FIRST),  # sorted with its header
         ("ant,small\nkey,text\nzebra,large\n", ["key", "text"]),
         ("a.jpg\nb.jpg\ta dog\n", PATH_FIRST),
-        ("ant,unknown\nbee,none\ncat,4\ndog,4\n", None),
         ('"two\nlines",a.jpg\n', CAPTION_FIRST),
     ],
 )
 def test_a_record_is_never_skipped_as_a_title(path, text, fields):
     with pytest.raises(wp.PipelineError, match=r"line 1: .* is a title or a record"):
         read(path, text, fields)
+
+
+@pytest.mark.parametrize("title", ["Export, March", "Exported by,Ann", "Exported,2024"])
+@pytest.mark.parametrize("fields", [None, PATH_FIRST])
+@pytest.mark.parametrize("name", ["{}.jpg", "n0144076{}", "00000000{}"])
+def test_a_title_of_two_cells_is_neither_a_header_nor_a_record(path, title, fields, name):
+    rows = "".join(f"{name.format(number)},a cat\n" for number in range(3))
+    with pytest.raises(wp.PipelineError, match=r"line 1: .*header="):
+        read(path, f"{title}\n{rows}", fields)
 
 
 def test_columns_named_like_our_own_fields_are_kept(path):

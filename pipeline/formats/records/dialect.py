@@ -82,20 +82,17 @@ class Dialect:
         """Below a header or with `quoting=True`, extra cells mean damage, unless they are prose."""
         cells = self._split(text)
         is_counted = self.may_be_quoted and (self.has_header or self.quoting)
-        if not is_counted or len(cells) == 1:
+        if not is_counted or len(cells) == 1 or (not self.quoting and self._ends_in_prose(cells)):
             return cells
-        every = [cell.strip() for cell in text.split(self.delimiter)]
-        if any(every[len(cells) :]) and not self.quoting and self._ends_in_prose(cells):
-            return cells
-        return every
+        return [cell.strip() for cell in text.split(self.delimiter)]
 
     def _ends_in_prose(self, cells: list[str]) -> bool:
         """Whether the extra delimiters can only be part of a caption in the last cell."""
         *others, caption = cells
-        if not names_text(self.columns[-1]) or not all(map(kind_of, filter(None, others))):
-            return False
+        _, *extra = caption.split(self.delimiter)
         is_scepters = any(name.lower().endswith(":file") for name in self.columns)
-        return is_scepters or all(part[:1] in " " for part in caption.split(self.delimiter)[1:])
+        is_prose = any(extra) and (is_scepters or all(part[:1] in " " for part in extra))
+        return is_prose and names_text(self.columns[-1]) and all(map(kind_of, filter(None, others)))
 
     def _without_padding(self, cells: list[str], offset: int) -> list[str]:
         width = len(self.columns)

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, islice, zip_longest
+from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 from pipeline.base.errors import ArgumentError
@@ -82,10 +82,10 @@ def detect_format(content: Iterable[bytes], given: Given) -> ListFormat:
     if not lines:
         raise RecordError(0, "the list is empty")
     first = lines[0]
-    if re.match(r"\s*\[\s*(\{|$)", first.text):
-        raise RecordError(first.offset, "this is a JSON array. Save it as JSON Lines")
     if _JSON_OBJECT.match(first.text):
         return ListFormat(0, given.fields)
+    if re.match(r"\s*\[\s*(\{|$)", first.text):
+        raise RecordError(first.offset, "this is a JSON array. Save it as JSON Lines")
     if len(lines) > 1 and _JSON_OBJECT.match(lines[1].text) and '"' not in first.text:
         return ListFormat(lines[1].offset, given.fields)  # below a title
     header = None if given.header is False else _find_header(lines, given)
@@ -93,10 +93,8 @@ def detect_format(content: Iterable[bytes], given: Given) -> ListFormat:
         return _with_header(lines, *header, given)
     if given.fields is not None:
         return _without_header(lines, given.fields, given)
-    if all(re.search(r"\.(tar|tgz|tar\.\w+)\s*$", line.text) for line in lines[-2:]):
-        raise RecordError(first.offset, "this lists shards. Read it with walk_index()")
     cure = "Name the columns with {fields}, or pass {header} if the first line names them"
-    raise RecordError(first.offset, "found no header that fits the rows below it", cure)
+    raise RecordError(first.offset, "found no header with a usual name, such as path", cure)
 
 
 def _first_lines(content: Iterable[bytes]) -> list[_Line]:
@@ -122,105 +120,77 @@ def _cells(line: _Line, delimiter: str, given: Given) -> list[str]:
     return rough_rows([line.text], delimiter, given.quoting)[0]
 
 
-def _names(line: _Line, delimiter: str, given: Given) -> tuple[str, ...]:
-    return tuple(spelt(cell.lower(), given.fields) for cell in _cells(line, delimiter, given))
+def _has_file(cells: Iterable[str]) -> bool:
+    return any(kind_of(cell.strip(' "\r\n')) == "file" for cell in cells)
 
 
-def _used_width(cells: Sequence[str]) -> int:
-    """Returns the number of cells, not counting empty cells at the end."""
-    return max((at + 1 for at, cell in enumerate(cells) if cell), default=0)
+def _is_unlike(cells: list[str], rows: list[list[str]]) -> bool:
+    """Whether the cells have other text in a column where most rows have a file, number or id."""
+    for cell, *below in zip(cells, *rows, strict=False):
+        if cell and not is_data(cell) and 2 * sum(map(is_data, below)) > len(below):
+            return True
+    return False
 
 
-def _data_columns(rows: list[list[str]]) -> list[bool]:
-    """Says for each column whether it mostly holds files, numbers or ids."""
-    return [2 * sum(map(is_data, cells)) > len(cells) for cells in zip(*rows, strict=False)]
-
-
-class _Fit(NamedTuple):
-    """How well a delimiter splits the lines. An earlier field counts more than all later ones."""
-
-    is_scepters: bool
-    lines_with_a_file: int  # a wrong delimiter leaves the file's name joined to other text
-    is_tab: bool  # captions rarely contain one
-    tight_lines: int  # those without the space that follows a comma in prose
-
-
-def _find_delimiter(lines: Sequence[_Line], width: int, choices: Sequence[str]) -> str:
-    """Returns the choice that best splits the lines into `width` cells."""
-    splits = {}
-    for delimiter in choices:
+def _find_delimiter(lines: Sequence[_Line], width: int) -> str:
+    """Returns the delimiter that splits at least half of the lines into `width` cells."""
+    fitting, with_files = [], []
+    for delimiter in _DELIMITERS:
         rows = [line.text.split(delimiter, width - 1) for line in lines]
-        splits[delimiter] = [row for row in rows if len(row) == width]
-    most = max(map(len, splits.values()))
-    if not most:  # parsing the first line will raise, and say what is missing
-        return max(choices, key=lambda choice: sum(line.text.count(choice) for line in lines))
-    fits = {}
-    for delimiter, rows in splits.items():
-        if 2 * len(rows) >= most:  # a few lines may be a title, or damaged
-            files = sum("file" in [kind_of(cell.strip(' "\r\n')) for cell in row] for row in rows)
-            tight = sum(not row[1].startswith(" ") for row in rows)
-            fits[delimiter] = _Fit(delimiter == "#;#", files, delimiter == "\t", tight)
-    best, *equals = [delimiter for delimiter in fits if fits[delimiter] == max(fits.values())]
-    if equals:
-        problem = f"the lines can be split at {best!r} or at {equals[0]!r}"
+        rows = [row for row in rows if len(row) == width]
+        if 2 * len(rows) >= len(lines):  # the others may be a title, or damaged
+            fitting.append(delimiter)
+        # A wrong delimiter leaves the file's name joined to other text.
+        if 2 * sum(map(_has_file, rows)) >= len(lines):
+            with_files.append(delimiter)
+    if not fitting:  # parsing the lines will raise, and say what is missing
+        return next((own for own in _DELIMITERS if own in lines[-1].text), ",")
+    if "#;#" in fitting:
+        return "#;#"
+    best, *others = with_files or fitting
+    if others and best != "\t":  # captions rarely contain a tab
+        problem = f"the lines can be split at {best!r} or at {others[0]!r}"
         raise RecordError(lines[0].offset, problem, "Choose one with {delimiter}")
     return best
 
 
 def _find_header(lines: list[_Line], given: Given) -> tuple[int, str] | None:
     """Returns the header's place among the lines, and its delimiter."""
-    delimiters = _DELIMITERS if given.delimiter is None else (given.delimiter,)
-    misfit = None
     for at, line in enumerate(lines[: 1 if given.header else _TITLE_LINES]):
-        if given.fields is not None:
-            for delimiter in delimiters:
-                if set(given.fields) <= set(_names(line, delimiter, given)):
+        for delimiter in [given.delimiter] if given.delimiter else _DELIMITERS:
+            names = list(filter(None, _cells(line, delimiter, given)))
+            if given.fields is not None:
+                if set(given.fields) <= {spelt(name, given.fields) for name in names}:
                     return at, delimiter
-            continue
-        present = [delimiter for delimiter in delimiters if delimiter in line.text]
-        delimiter = _find_delimiter(lines[at:], 2, present or delimiters[:1])
-        if given.header:
-            return at, delimiter
-        cells = _cells(line, delimiter, given)
-        named = list(filter(None, cells))
-        if len(named) > 1 and "file" in map(kind_of, named):
-            break  # the records have begun
-        if len(named) < 2 or any(map(kind_of, named)):
-            continue
-        rows = _rows(lines[at + 1 :], delimiter, given)
-        fits = not rows or _used_width(rows[0]) <= _used_width(cells) <= len(rows[0])
-        if any(map(is_usual_name, named)):
-            if fits:
-                return at, delimiter
-            misfit = misfit or (at, delimiter)  # the first record may be at fault
-        elif fits and rows and _stands_out(cells, rows):
-            return at, delimiter
-    return misfit
+            elif given.header or _are_a_header(names, lines[at:], delimiter):
+                return at, given.delimiter or _find_delimiter([line], 2)
+            elif len(names) > 1 and _has_file(names):
+                return None  # the records have begun
+    return None
 
 
-def _stands_out(cells: list[str], rows: list[list[str]]) -> bool:
-    """Whether the cells are short, and one of them is above a column of data without being such."""
-    of_data = _data_columns(rows)
-    is_above_data = any(map(is_data, compress(rows[0], of_data)))
-    are_short = all(len(cell.split()) <= 3 for cell in cells)
-    return is_above_data and are_short and not any(map(is_data, compress(cells, of_data)))
+def _are_a_header(names: list[str], lines: list[_Line], delimiter: str) -> bool:
+    """Whether `names`, the cells of the first line, have a usual name or are words above a file."""
+    if len(names) < 2 or any(map(kind_of, names)):
+        return False
+    if any(map(is_usual_name, names)):
+        return True
+    are_words = " " not in lines[0].text.strip() and not any(map(is_data, names))
+    return are_words and len(lines) > 1 and _has_file(lines[1].text.split(delimiter))
 
 
 def _with_header(lines: list[_Line], at: int, delimiter: str, given: Given) -> ListFormat:
     header = lines[at]
-    columns = _names(header, delimiter, given)
+    columns = tuple(spelt(cell.lower(), given.fields) for cell in _cells(header, delimiter, given))
     named = list(filter(None, columns))
     if len(set(named)) < len(named):
         raise RecordError(header.offset, f"the header names a column twice: {str(named)[:200]}")
     if len(columns) == 1:  # it is never split, but quoting needs a delimiter of one character
         delimiter = given.delimiter or ","
     rows = _rows(lines[at + 1 :], delimiter, given)
-    kinds = _kinds(rows, len(columns))
-    # A header that only stands out from numbers may be a record, and so may the lines above it.
-    is_sure = given.fields or any(map(is_usual_name, named)) or "file" in kinds
-    _check_title(lines[:at], rows if is_sure else [], len(named), delimiter, given)
+    _check_title(lines[:at], rows, len(named), delimiter, given)
     dialect = _dialect(lines[at:], delimiter, columns, True, given)
-    return ListFormat(header.end, given.fields, dialect, kinds)
+    return ListFormat(header.end, given.fields, dialect, _kinds(rows, len(columns)))
 
 
 def _without_header(lines: list[_Line], columns: tuple[str, ...], given: Given) -> ListFormat:
@@ -228,22 +198,19 @@ def _without_header(lines: list[_Line], columns: tuple[str, ...], given: Given) 
         delimiter = given.delimiter or ("," if given.quoting else "#;#")
         dialect = Dialect(delimiter, columns, False, bool(given.quoting), False)
         return ListFormat(0, None, dialect, (None,))
-    delimiter = given.delimiter or _find_delimiter(lines, max(2, len(columns)), _DELIMITERS)
+    delimiter = given.delimiter or _find_delimiter(lines, max(2, len(columns)))
     at = next((at for at, line in enumerate(lines[:_TITLE_LINES]) if delimiter in line.text), 0)
-    first = lines[at]
+    start = lines[at].offset
     rows = _rows(lines[at:], delimiter, given)
     _check_title(lines[:at], rows, 1, delimiter, given)
     if given.header is not False and rows:
-        _check_first_record(first.offset, rows, columns, given)
+        _check_first_record(start, rows, columns, given)
     is_padded = all(len(row) > len(columns) and not row[-1] for row in rows)
     if is_padded and len(rows) > 1 and delimiter != "\t" and given.quoting is None:
-        cure = (
-            "If that marks an empty column, add a name for it to {fields}, and if it is part of "
-            "the last column, pass {no_quoting}"
-        )
-        raise RecordError(first.offset, f"every line ends with {delimiter!r}", cure)
+        cure = "Add a name for the empty column to {fields}, or pass {no_quoting} to keep it"
+        raise RecordError(start, f"every line ends with {delimiter!r}", cure)
     dialect = _dialect(lines[at:], delimiter, columns, False, given)
-    return ListFormat(first.offset, None, dialect, _kinds(rows, len(columns)))
+    return ListFormat(start, None, dialect, _kinds(rows, len(columns)))
 
 
 def _dialect(
@@ -251,21 +218,17 @@ def _dialect(
 ) -> Dialect:
     if given.quoting and len(delimiter) > 1:
         raise RecordError(0, f"quoting needs a delimiter of one character, not {delimiter!r}")
-    is_csv = _look_like_csv(lines, delimiter, has_header)
-    return Dialect(delimiter, columns, has_header, given.quoting, is_csv)
-
-
-def _look_like_csv(lines: list[_Line], delimiter: str, has_header: bool) -> bool:
+    # Only a CSV writer quotes a cell in every line, quotes two neighbours, or doubles a quote.
     texts = [delimiter + line.text for line in lines]
     opening = re.escape(f'{delimiter}"')
+    is_csv = (
+        (has_header and delimiter in (",", ";"))
+        or (len(texts) > 1 and all(re.search(opening, text) for text in texts))
+        or any(re.search(rf'"{opening}|{opening}[^"]*""', text) for text in texts)
+    )
     if any(re.search(rf'{opening}[^"]*" +\w', text) for text in texts):
-        return False  # as in `"Night" by a painter`
-    if has_header and delimiter in (",", ";"):
-        return True
-    # Only a CSV writer quotes a cell in every line, quotes two neighbours, or doubles a quote.
-    if len(texts) > 1 and all(re.search(opening, text) for text in texts):
-        return True
-    return any(re.search(rf'"{opening}|{opening}[^"]*""', text) for text in texts)
+        is_csv = False  # as in `"Night" by a painter`
+    return Dialect(delimiter, columns, has_header, given.quoting, is_csv)
 
 
 def _kinds(rows: list[list[str]], width: int) -> tuple[str | None, ...]:
@@ -281,14 +244,10 @@ def _kinds(rows: list[list[str]], width: int) -> tuple[str | None, ...]:
 def _check_title(
     title: list[_Line], rows: list[list[str]], least_cells: int, delimiter: str, given: Given
 ) -> None:
-    """Raises if a line that would be skipped as a title may be a record.
-
-    Such a line names a file, or has `least_cells` with an id or a number wherever `rows` do.
-    """
+    """Raises if a line that would be skipped as a title names a file, or is like the `rows`."""
     for line in title:
         cells = _cells(line, delimiter, given)
-        is_alike = all(map(is_data, compress(cells, _data_columns(rows))))
-        if (is_alike and _used_width(cells) >= least_cells) or "file" in map(kind_of, cells):
+        if _has_file(cells) or (any(cells[least_cells - 1 :]) and not _is_unlike(cells, rows)):
             raise RecordError(
                 line.offset,
                 f"cannot tell whether {line.text.strip()[:80]!r} is a title or a record. If it is "
@@ -299,14 +258,13 @@ def _check_title(
 def _check_first_record(
     offset: int, rows: list[list[str]], columns: tuple[str, ...], given: Given
 ) -> None:
-    """Raises if the first row may be a header whose names differ from `fields`."""
+    """Raises if the first row may be a title, or a header whose names differ from `fields`."""
     cells, *below = rows
-    if any(map(kind_of, cells)) and not given.header:
-        return
     names = list(map(plain_name, cells))
     missing = [column for column in columns if plain_name(column) not in names]
-    is_above_files = bool(below) and all("file" in map(kind_of, row) for row in below[:8])
     is_named = len(missing) < len(columns) or all(map(is_usual_name, cells))
-    if given.header or is_named or is_above_files:
+    is_unlike = _is_unlike(cells, below) or "file" in _kinds(below, len(columns))
+    if given.header or (not _has_file(cells) and (is_named or is_unlike)):
         problem = f"the header lacks {missing}. It has {str(names)[:200]}"
-        raise RecordError(offset, problem, "If this line is a record, pass {no_header}")
+        cure = "If this line is a title, remove it. If it is a record, pass {no_header}"
+        raise RecordError(offset, problem, cure)

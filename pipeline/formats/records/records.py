@@ -83,10 +83,9 @@ def names_text(name: str) -> bool:
 
 
 def is_usual_name(cell: str) -> bool:
-    """Whether the cell is a common column name, such as `image_path` or `caption`."""
-    if len(cell.split()) != 1:
-        return False
-    return bool(names_text(cell) or _USUAL_NAME.search(plain_name(cell))) and not is_data(cell)
+    """Whether the cell is a common column name, such as `image_path` or `File Name`."""
+    are_usual = [names_text(word) or _USUAL_NAME.search(plain_name(word)) for word in cell.split()]
+    return bool(are_usual) and all(are_usual) and not is_data(cell)
 
 
 def spelt(name: str, wanted: Sequence[str] | None) -> str:
