@@ -6,28 +6,20 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from pipeline.base.errors import DataError
 from pipeline.base.limits import DECOMPRESSED_BYTES, DOCUMENT_BYTES, PADDING_BYTES, Limit
 from pipeline.base.text import within_expansion
 
-_OPENERS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b\x08": gzip.open,
-    rb"BZh[1-9]1AY&SY": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
-_ANY_MAGIC = re.compile(b"|".join(_OPENERS))
+_MAGIC = re.compile(rb"\x1f\x8b\x08|BZh[1-9]1AY&SY|\xfd7zXZ\x00")
+_OPENERS: dict[bytes, Any] = {b"\x1f": gzip.open, b"B": bz2.open, b"\xfd": lzma.open}
 _CHUNK = 64 << 10
 
 
-def _opener(head: bytes) -> Callable[[Any], Any] | None:
-    return next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), None)
-
-
 def is_compressed(head: bytes) -> bool:
-    return _ANY_MAGIC.match(head) is not None
+    return _MAGIC.match(head) is not None
 
 
 class ChunkFile(io.RawIOBase):
@@ -70,10 +62,10 @@ def _within_padding(chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
 
 def decompressed(chunks: Iterator[bytes], head: bytes, url: str) -> Iterator[bytes]:
     """Yields the content of `chunks`, decompressed if necessary. `head` is their first bytes."""
-    opener = _opener(head)
-    if opener is None:
+    if not is_compressed(head):
         yield from chunks
         return
+    opener = _OPENERS[head[:1]]
     total = 0
     try:
         # The buffer makes an error appear at the same byte, whatever the sizes of the chunks.

@@ -26,15 +26,11 @@ _BAD_VALUE = (ValueError, OverflowError, LookupError)  # such as text that is no
 _BUFFER_BYTES = 1 << 20  # for each column, so that a large row group is never in memory at once
 
 
-class NeedsPyArrow(PipelineError):
-    pass
-
-
 def pyarrow() -> Any:
     try:
         import pyarrow.parquet
     except ImportError:
-        raise NeedsPyArrow("Parquet needs pyarrow: pip install 'pyarrow>=17'") from None
+        raise PipelineError("Parquet needs pyarrow: pip install 'pyarrow>=17'") from None
     return pyarrow
 
 
@@ -239,7 +235,7 @@ def _values_of(field: str, column: Any, first: int) -> Sequence[Any]:
     # pandas writes nanoseconds, which datetime cannot hold.
     if pa.types.is_timestamp(kind) and kind.unit == "ns":
         column = column.cast(pa.timestamp("us", kind.tz), safe=False)
-    convert = (lambda value: as_side(field, value)) if field in SIDES else _unwrapper(kind)
+    convert = (lambda value: as_side(field, value, first)) if field in SIDES else _unwrapper(kind)
     cells = _ArrowCells(field, column, first, convert)
     return cells if pa.types.is_nested(kind) else list(cells)
 

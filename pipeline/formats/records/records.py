@@ -59,8 +59,8 @@ def is_data(cell: str) -> bool:
     return bool(kind_of(cell) or (" " not in cell and _IDENTIFIER.search(cell[:200])))
 
 
-def as_side(name: str, value: Any) -> int | None:
-    """Parses a width or a height. Returns None if the cell marks it as unknown."""
+def as_side(name: str, value: Any, offset: int) -> int | None:
+    """Parses the width or height of the record at `offset`. Returns None if it is unknown."""
     if type(value) is int and value >= 0:
         return value
     text = str(value).strip()
@@ -69,7 +69,7 @@ def as_side(name: str, value: Any) -> int | None:
         return int(match[1] or match[2])
     if _UNKNOWN.fullmatch(text):
         return None
-    raise ValueError(f"{name} must be a whole number of pixels, such as 1024, not {value!r}")
+    raise RecordError(offset, f"{name} must be a whole number, such as 1024, not {value!r}")
 
 
 def plain_name(name: str) -> str:

@@ -42,10 +42,7 @@ class ListFormat:
         for offset, length, record in records:
             for side in SIDES:
                 if side in record:
-                    try:
-                        record[side] = as_side(side, record[side])
-                    except ValueError as error:
-                        raise RecordError(offset, error) from None
+                    record[side] = as_side(side, record[side], offset)
             yield offset, length, record
 
     def _json_records(
@@ -76,6 +73,7 @@ class ListFormat:
                     f"kept a row with {record[path][:40]!r} as its {path}, which is not a file "
                     "name. If the row holds totals or units, remove it"
                 )
+                doubt = None  # once is enough
             yield offset, length, record
 
     def may_be_reordered(self, line: bytes) -> bool:

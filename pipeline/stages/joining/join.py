@@ -211,7 +211,7 @@ class _Joiner(Converter):
     def _without_row(self, sample: Sample, table: Table) -> Sample | None:
         if self._stage.missing == "drop":
             return None
-        other = table.some_key()
+        other = next(iter(table.keys), None)
         hint = "The table is empty" if other is None else f"Its keys look like {other!r}"
         raise DataError(
             f"{table.name} has no row for {label(sample)}. {hint}. If some samples have no row, "

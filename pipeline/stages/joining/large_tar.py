@@ -34,6 +34,7 @@ class LargeTar(Table):
         self._content = Content(file)
         self._links = self._content.hard_links()
         self._addresses: dict[str, Address] = {}
+        self.keys = self._addresses
         self._waiting: dict[str, Sample] = {}  # the oldest first
         self._waiting_bytes = 0
         self._members: dict[str, str] = {}  # maps each member name seen so far to itself
@@ -95,6 +96,3 @@ class LargeTar(Table):
             self._read_more()  # detects a duplicate key at the very end of the tar
         sample.update({field: row.get(member) for field, member in self._columns.items()})
         return True
-
-    def some_key(self) -> str | None:
-        return next(iter(self._addresses), None)

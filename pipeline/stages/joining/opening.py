@@ -1,5 +1,6 @@
 """Finds a shard's joined table, detects its format, and opens it."""
 
+import marshal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -78,7 +79,8 @@ def _held(file: File, wanted: Wanted) -> HeldTable:
     if not any(file.info.head):  # an empty tar is all zeros
         return _from_columns(file.name, {}, wanted, str)
     if has_magic(file.info.head):
-        return _from_tar(file, wanted)
+        columns = _as_columns(_within_limit(file.name, _sharing_members(file)), file)
+        return _from_columns(file.name, columns, wanted._replace(on=KEY), sample_place, True)
     # In a text list, the line that names the key column is the header.
     listed = open_list(file, Given((wanted.on,)), partial(wanted.columns, file.name))
     with listed.naming_the_place():
@@ -104,9 +106,9 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
             return json_objects(listed.lines(start), start)
         return dialect.rows(listed.lines(start), start)
 
-    def offset_of(row: int) -> int:
+    def place(row: int) -> str:
         offset, _, _ = next(islice(rows(), row, None))
-        return offset
+        return listed.place(offset)
 
     found = _within_limit(name, (row for _, _, row in rows()))
     columns: Columns = {}
@@ -116,10 +118,7 @@ def _from_text(listed: TextList, wanted: Wanted) -> HeldTable:
         for column, cells in zip(dialect.columns, zip(*found, strict=True), strict=False):
             if column:  # an empty cell is the only way to write null in CSV
                 columns[column] = [cell or None for cell in cells]
-    try:
-        return _from_columns(name, columns, wanted, lambda row: listed.place(offset_of(row)))
-    except RecordError as error:
-        raise RecordError(offset_of(error.offset), error) from None
+    return _from_columns(name, columns, wanted, place)
 
 
 def _as_columns(records: Sequence[Record], file: File) -> Columns:
@@ -131,15 +130,6 @@ def _as_columns(records: Sequence[Record], file: File) -> Columns:
     TABLE_BYTES.check(memory, what)
     check_expansion(memory, file.info.size, what)
     return {name: [record.get(name) for record in records] for name in names}
-
-
-def _from_tar(file: File, wanted: Wanted) -> HeldTable:
-    samples = _within_limit(file.name, _sharing_members(file))
-    try:
-        columns = _as_columns(samples, file)
-        return _from_columns(file.name, columns, wanted._replace(on=KEY), sample_place, True)
-    except RecordError as error:
-        raise DataError(f"{file.name}, {sample_place(error.offset)}: {error}") from None
 
 
 def _sharing_members(file: File) -> Iterator[Sample]:
@@ -169,20 +159,16 @@ def _from_columns(
 ) -> HeldTable:
     columns = columns or dict.fromkeys((wanted.on, *(wanted.fields or ())), ())
     chosen: Columns = {}
-    for field, column in wanted.columns(name, list(columns)).items():
-        cells = columns[column]
-        if field in SIDES:
-            cells = [_side(field, cell, row) for row, cell in enumerate(cells)]
-        is_flat = {list, dict}.isdisjoint(map(type, cells))
-        chosen[field] = cells if is_flat else _CopyingColumn(cells)
-    return HeldTable(name, chosen, place, has_bytes)
-
-
-def _side(field: str, cell: Any, row: int) -> int | None:
     try:
-        return as_side(field, cell)
-    except ValueError as error:
-        raise RecordError(row, error) from None
+        for field, column in wanted.columns(name, list(columns)).items():
+            cells = columns[column]
+            if field in SIDES:
+                cells = [as_side(field, cell, row) for row, cell in enumerate(cells)]
+            is_flat = {list, dict}.isdisjoint(map(type, cells))
+            chosen[field] = cells if is_flat else _CopyingColumn(cells)
+        return HeldTable(name, chosen, place, has_bytes)
+    except RecordError as error:
+        raise DataError(f"{name}, {place(error.offset)}: {error}") from None
 
 
 class _CopyingColumn(list[Any]):
@@ -192,13 +178,7 @@ class _CopyingColumn(list[Any]):
     """
 
     def __getitem__(self, row: Any) -> Any:
-        return _copy(super().__getitem__(row))
-
-
-def _copy(value: Any) -> Any:
-    if type(value) is list:
-        return list(map(_copy, value))
-    return {k: _copy(v) for k, v in value.items()} if type(value) is dict else value
+        return marshal.loads(marshal.dumps(super().__getitem__(row)))  # a quick deep copy
 
 
 def table_for(template: Location, name: str) -> Location:

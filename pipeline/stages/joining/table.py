@@ -21,6 +21,7 @@ class Table(ABC):
     name: str
     version: str  # changes when the content does
     fields: Collection[str]  # the fields that it adds to samples
+    keys: Collection[str]  # of the rows that were read so far
     has_bytes: bool
 
     @abstractmethod
@@ -29,10 +30,6 @@ class Table(ABC):
 
         Lists and dicts are copied.
         """
-
-    @abstractmethod
-    def some_key(self) -> str | None:
-        """Returns an example key for an error message, or None if the table is empty."""
 
 
 class HeldTable(Table):
@@ -61,6 +58,7 @@ class HeldTable(Table):
         if self._are_integers:
             texts = [text.removesuffix(".0") for text in texts]
         self._numbers = dict(zip(texts, range(len(texts)), strict=True))
+        self.keys = self._numbers
         if len(self._numbers) < len(texts):
             firsts: dict[str, int] = {}
             for number, text in enumerate(texts):
@@ -86,9 +84,6 @@ class HeldTable(Table):
         if self._are_integers and text.isdecimal():
             return text.lstrip("0") or "0"
         return text
-
-    def some_key(self) -> str | None:
-        return next(iter(self._numbers), None)
 
 
 def sample_place(number: int) -> str:

@@ -109,7 +109,6 @@ class TextList(OpenList):
         super().__init__(file, given)
         self._encoding = encoding
         self.is_recoded = not encoding.startswith("utf-8")  # its offsets then count UTF-8 bytes
-        self._has_doubted = False
         recode = partial(_recoded, encoding, file.name) if self.is_recoded else None
         self.content = Content(file, recode)
         self.held: HeldWindow | None = None  # a slice, from which `lines` then reads
@@ -132,16 +131,11 @@ class TextList(OpenList):
         return detect_format(self.lines(), self.given)
 
     def records(self, offset: int, doubt: Doubt | None = None) -> Iterator[tuple[int, int, Record]]:
-        def doubt_once(warning: str) -> None:
-            if doubt and not self._has_doubted:
-                self._has_doubted = True
-                doubt(warning)
-
         start = max(offset, self.list_format.start)
         lines = self.lines(start)
         first = list(islice(lines, 1))
         self._check_column_order(first)
-        yield from self.list_format.records(chain(first, lines), start, doubt_once)
+        yield from self.list_format.records(chain(first, lines), start, doubt)
 
     def _check_column_order(self, lines: list[bytes]) -> None:
         """Looks for a second header, which a slice or a resume may have started below.
