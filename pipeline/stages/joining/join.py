@@ -39,6 +39,11 @@ from pipeline.storage.urls import local_path, shard_name
 _KEPT, _KEPT_FOR_STOCK = 4, 16
 
 
+class _Cached(NamedTuple):
+    stamp: object  # changes when the table's file does
+    table: Table
+
+
 class join(BuiltinStage):
     """Adds a table's columns to each sample, from the row whose column `on` equals its `__key__`.
 
@@ -79,10 +84,12 @@ class join(BuiltinStage):
         super().__init__()
         if not isinstance(on, str) or not on:
             raise ArgumentError(f"on must be the name of a column, not {on!r}")
-        self.location, self.wanted = Location.of_file(url, storage), Wanted(on, _checked(fields))
-        self.is_by_shard, self.may_replace = SHARD in self.location.url, isinstance(fields, Mapping)
+        self.location = Location.of_file(url, storage)
+        self.wanted = Wanted(on, _checked(fields))
+        self.is_by_shard = SHARD in self.location.url
+        self.may_replace = isinstance(fields, Mapping)
         self.missing = one_of("missing", missing, ("error", "drop", "keep"))
-        self._only: tuple[Any, Table] | None = None
+        self._cached: _Cached | None = None
 
     def only_table(self) -> Table:
         """Returns the table for a URL without `{shard}`.
@@ -92,12 +99,12 @@ class join(BuiltinStage):
         with closing(open_file(self.location, head_bytes=0)) as file:
             size, tag, _ = file.info
         path = local_path(self.location.url)
-        stamp = size, tag, path and os.stat(path).st_mtime_ns
-        if self._only and tag and self._only[0] == stamp:
-            return self._only[1]
+        stamp = size, tag, os.stat(path).st_mtime_ns if path else None
+        if self._cached and tag and self._cached.stamp == stamp:
+            return self._cached.table
         table = open_table(self.location, self.wanted)
         # A large tar is not cached, because its open stream cannot be shared with a worker.
-        self._only = (stamp, table) if isinstance(table, HeldTable) else None
+        self._cached = _Cached(stamp, table) if isinstance(table, HeldTable) else None
         return table
 
     def config(self) -> State:
@@ -106,7 +113,7 @@ class join(BuiltinStage):
             "location": digest(self.location.name)[:8],
             "version": None if self.is_by_shard else self.only_table().version,
             "on": on,
-            "fields": fields and [*map(list, fields.items())],
+            "fields": [list(pair) for pair in fields.items()] if fields else fields,
             "missing": self.missing,
         }
 
@@ -120,7 +127,7 @@ class join(BuiltinStage):
         return _Joiner(self, context)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_only": None}  # rereading is as fast as unpickling
+        return {**super().__getstate__(), "_cached": None}  # reading is as fast as unpickling
 
     def __repr__(self) -> str:
         return f"join({self.location.name!r})"
@@ -129,22 +136,29 @@ class join(BuiltinStage):
 def _checked(fields: Any) -> dict[str, str] | None:
     if fields is None:
         return None
-    pairs = [(name, name) for name in fields] if isinstance(fields, list | tuple) else None
-    pairs = list(fields.items()) if isinstance(fields, Mapping) else pairs
-    if pairs is None or not all(isinstance(name, str) and name for pair in pairs for name in pair):
+    names = list(fields.values()) if isinstance(fields, Mapping) else fields
+    is_list = isinstance(names, list | tuple)
+    if not is_list or not all(isinstance(name, str) and name for name in (*fields, *names)):
         raise ArgumentError(f"fields must be a list, or {{column: field}}, not {fields!r}")
-    names = [field for _, field in pairs]
     if len(set(names)) < len(names) or any(map(is_reserved, names)):
         raise ArgumentError(
             f"The new fields must be distinct, and names like __x__ are reserved. Got {names}"
         )
-    return dict(pairs)
+    return dict(zip(fields, names, strict=True))
 
 
 def overwritten_by_join(name: str, sample: Sample) -> ArgumentError:
     return ArgumentError(
         f"join() would overwrite the {name} of {label(sample)}. Choose other columns with fields=. "
         f"To overwrite it on purpose, pass a dict: fields={{{name!r}: {name!r}}}."
+    )
+
+
+def _no_row(sample: Sample, table: Table) -> DataError:
+    hint = f"Its keys look like {next(iter(table.keys))!r}" if table.keys else "The table is empty"
+    return DataError(
+        f"{table.name} has no row for {label(sample)}. {hint}. If some samples have no row, pass "
+        "missing='drop' or missing='keep'."
     )
 
 
@@ -178,17 +192,21 @@ class _Joiner(Converter):
         convert, guard = self.convert, self._starvation
         has_yielded = bool(self.context.environment.saved)
         for item in self.upstream:
-            if type(item) is dict and "__key__" in item and (joined := convert(item)):
+            joined = convert(item) if type(item) is dict and "__key__" in item else None
+            if joined:
                 guard.misses = 0
-            elif not (joined := self.convert_item(item, convert)):
-                continue
-            has_yielded = True
-            yield joined
+            else:
+                joined = self.convert_item(item, convert)
+            if joined:
+                has_yielded = True
+                yield joined
         if not has_yielded:
             guard.at_the_end()
 
     def convert(self, sample: Sample) -> Sample | None:
-        stage, address, joined = self._stage, sample.get(ADDRESS), sample.copy()
+        stage = self._stage
+        address = sample.get(ADDRESS)
+        joined = sample.copy()
         # A ShardPass without a location was unpickled from another process. Such objects are cached
         # for a long time, so do not attach a table to them.
         if address and address[0].location:
@@ -197,8 +215,10 @@ class _Joiner(Converter):
         else:
             table = self._table_of(sample, 0)
         if not table.fill(joined, sample.get("__key__")):
-            if stage.missing != "keep":
-                return self._without_row(sample, table)
+            if stage.missing == "drop":
+                return None
+            if stage.missing == "error":
+                raise _no_row(sample, table)
             joined.update(dict.fromkeys(table.fields))
         for name in table.fields:
             if name in sample:
@@ -208,21 +228,12 @@ class _Joiner(Converter):
                     joined[name] = sample[name]
         return joined
 
-    def _without_row(self, sample: Sample, table: Table) -> Sample | None:
-        if self._stage.missing == "drop":
-            return None
-        other = next(iter(table.keys), None)
-        hint = "The table is empty" if other is None else f"Its keys look like {other!r}"
-        raise DataError(
-            f"{table.name} has no row for {label(sample)}. {hint}. If some samples have no row, "
-            "pass missing='drop' or missing='keep'."
-        )
-
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
         return super().convert_item(item, self._in_a_batch if type(item) is list else convert)
 
     def _in_a_batch(self, sample: Sample) -> Sample:
-        if (joined := self.convert(sample)) is None:
+        joined = self.convert(sample)
+        if joined is None:
             raise BrokenSample(f"{self._stage.location.name} has no row for it")
         return joined
 
