@@ -72,7 +72,7 @@ def test_further_path_columns_become_members_if_their_files_are_there(pack):
         {"a.jpg": JPG, "edges/a.png": MASK, "l.jsonl": jsonl(record)}, source="l.jsonl"
     )
     (sample,) = samples.values()
-    assert sample.pop("json") and "['was', 'url'] were not found" in said
+    assert sample.pop("json") and "['was', 'url'] are outside the dataset or missing" in said
     assert sample == {"jpg": JPG, "conditioning_image.png": MASK, "views_1.png": MASK, "txt": b"x"}
 
 

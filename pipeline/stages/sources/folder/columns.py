@@ -45,14 +45,11 @@ class ColumnRoles:
     def __init__(self, records: Iterable[Record], list_name: str) -> None:
         self._list_name = list_name
         self.texts: dict[str, list[str]] = defaultdict(list)  # the first strings in each column
-        self.with_lists: set[str] = set()
         embedded: dict[str, bytes] = {}  # the first embedded file in each column
         for record in records:
             for name, value in record.items():
                 if len(self.texts[name]) < _VALUES_INSPECTED:
                     self.texts[name] += texts_in(value)
-                if type(value) is list:
-                    self.with_lists.add(name)
                 if type(value) in (bytes, list):
                     for file in bytes_in(value):
                         embedded.setdefault(name, file)

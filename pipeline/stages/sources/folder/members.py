@@ -107,7 +107,6 @@ class RecordMembers:
         self._named = set(options.given.fields or ())  # the columns that the user asked for
         if options.path_field is not None:
             self._named.update(self.paths)
-        self._outside: set[str] = set()  # columns that were seen to name files out of reach
         self._further = [name for name in columns.of_files if self._holds_further_files(name)]
 
     def _locate(self, path: str, column: str) -> Location:
@@ -128,11 +127,11 @@ class RecordMembers:
         for path in self.columns.texts[column][:_FILES_LOOKED_FOR]:
             if scheme_of(path) and site_of(path) not in sites:
                 continue
-            try:
-                if _exists(self._locate(path, column)):
-                    return True
-            except OutOfReach:
-                self._outside.add(column)
+            with (
+                suppress(OutOfReach, NotFound),
+                closing(open_file(self._locate(path, column))) as f,
+            ):
+                return bool(f.info)
         return False
 
     def check_caption_column_is_known(self) -> None:
@@ -208,17 +207,11 @@ class RecordMembers:
         return members
 
     def notes(self) -> Iterator[str]:
-        if self.columns.with_lists.intersection(self._captions):
-            yield "Where a row has several captions, the first became the txt. All are in the json"
         unread = [c for c in self.columns.of_files if c not in (*self.paths, *self._further)]
-        missing = [column for column in unread if column not in self._outside]
-        outside = [column for column in unread if column in self._outside]
-        if missing:
-            yield f"The files in {missing} were not found, so only their names are in the json"
-        if outside:
+        if unread:
             yield (
-                f"The files in {outside} are outside the dataset, so only their names are in the "
-                "json. To read them, add their folder to storage['trusted']"
+                f"The files in {unread} are outside the dataset or missing, so only their names "
+                "are in the json. To read those outside, add their folder to storage['trusted']"
             )
 
 
@@ -234,14 +227,6 @@ def _first_of(columns: list[str], record: Record) -> Any:
         if name in record:
             return record[name]
     return None
-
-
-def _exists(file: Location) -> bool:
-    try:
-        with closing(open_file(file)) as opened:
-            return bool(opened.info)
-    except NotFound:
-        return False
 
 
 def _with_values(value: Any, change: Callable[[Any], Any]) -> Any:
