@@ -97,7 +97,7 @@ def test_a_resume_below_the_second_header_is_refused(tmp_path, monkeypatch, save
     write_files(tmp_path, {"a.csv": save(concatenated())})
     data = records(tmp_path / "a.csv", wp.shuffle(held))
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.formats.records.dialect._is_another_header", lambda *_: False)
+        patch.setattr("pipeline.formats.records.text_list._is_another_header", lambda *_: False)
         with pytest.warns(UserWarning, match="not a file name"):
             take(old := wp.Loader(data), 300)
     (resumed := wp.Loader(data)).load_state_dict(old.state_dict())

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from pipeline.base.errors import ArgumentError
 from pipeline.base.limits import LINE_BYTES
-from pipeline.formats.records.dialect import Dialect, rough_rows
 from pipeline.formats.records.records import (
     RecordError,
     is_data,
@@ -22,7 +21,7 @@ from pipeline.formats.records.records import (
     plain_name,
     spelt,
 )
-from pipeline.formats.records.text_list import ListFormat
+from pipeline.formats.records.text_list import Dialect, ListFormat, rough_rows
 
 HEAD_LINES = 64
 _TITLE_LINES = 8  # the header or the first record must be within this many non-blank lines

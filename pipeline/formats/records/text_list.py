@@ -1,18 +1,31 @@
-"""Parses the records of a text list whose format is known, from its start or from any offset."""
+"""Parses the records of a text list whose format is known, from its start or from any offset.
 
+A cell that begins with a quote is CSV, and `csv.reader` parses its row. But a caption in raw text
+may begin with a quote too. So unless the user passes `quoting=`, a row that makes sense in both
+ways is an error.
+"""
+
+import csv
 import json
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
+from typing import Any
 
-from pipeline.formats.records.dialect import Dialect, rough_rows
+from pipeline.base.limits import LINE_BYTES
 from pipeline.formats.records.records import (
     SIDES,
     Record,
     RecordError,
     as_side,
     decoded_line,
+    is_usual_name,
     kind_of,
+    names_text,
+    plain_name,
     spellings,
 )
 
@@ -22,6 +35,198 @@ LinesFrom = Callable[[int], Iterator[bytes]]  # yields the lines from an offset 
 _LINES_TRIED = 64
 _RECORDS_CHECKED = 8
 _parse_json = json.JSONDecoder().raw_decode  # twice as fast as `loads` on short rows
+_SAY_WHETHER_QUOTED = "Say whether the list uses CSV quoting, with {quoting} or {no_quoting}"
+_IF_NOT_QUOTED = "If the quotes are part of the text, pass {no_quoting}"
+# Spaces after a line's closing quote are harmless, but the strict parser rejects them.
+_QUOTE_AND_SPACES = re.compile(r'" +(?=\r?\n?$)')
+
+
+def rough_rows(lines: Sequence[str], delimiter: str, quoting: bool | None) -> list[list[str]]:
+    """Splits lines without any check. That is enough to tell what their columns hold."""
+    rows = [line.split(delimiter) for line in lines]
+    if len(delimiter) == 1 and quoting is not False:
+        with suppress(csv.Error):
+            rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+    return [list(map(str.strip, row)) for row in rows]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    columns: tuple[str, ...]  # "" for a column without a name
+    has_header: bool
+    quoting: bool | None  # the user's argument
+    is_csv: bool  # whether the first lines show that a CSV writer made the list
+
+    @property
+    def may_be_quoted(self) -> bool:
+        return len(self.delimiter) == 1 and self.quoting is not False
+
+    def rows(self, lines: Iterable[bytes], offset: int) -> Iterator[tuple[int, int, list[str]]]:
+        """Yields (offset, length, cells) for each record in `lines`, which start at `offset`."""
+        lines = iter(lines)
+        width = len(self.columns)
+        trusts_quotes = self.may_be_quoted and (self.is_csv or self.quoting)
+        for line in lines:
+            length = len(line)
+            text = decoded_line(line, offset)
+            cells = self._as_one_line(text) if trusts_quotes and '"' in text else []
+            if len(cells) != width:
+                cells = list(map(str.strip, text.split(self.delimiter)))
+                if '"' in text and self._has_quoted_cell(cells):
+                    taken = [line]
+                    cells = self._quoted_row(taken, lines, offset)
+                    length = sum(map(len, taken))
+                elif len(cells) > width:
+                    cells = self._unquoted_row(text)
+            if any(cells) and not (self.has_header and self._is_header(cells, offset)):
+                if len(cells) != width:
+                    cells = self._without_padding(cells, offset)
+                yield offset, length, cells
+            offset += length
+
+    def _split(self, text: str) -> list[str]:
+        """Splits a line so that the last cell keeps any extra delimiters."""
+        return [cell.strip() for cell in text.split(self.delimiter, len(self.columns) - 1)]
+
+    def _unquoted_row(self, text: str) -> list[str]:
+        """Below a header or with `quoting=True`, extra cells mean damage, unless they are prose."""
+        cells = self._split(text)
+        is_counted = self.may_be_quoted and (self.has_header or self.quoting)
+        if not is_counted or len(cells) == 1 or (not self.quoting and self._ends_in_prose(cells)):
+            return cells
+        return [cell.strip() for cell in text.split(self.delimiter)]
+
+    def _ends_in_prose(self, cells: list[str]) -> bool:
+        """Whether the extra delimiters can only be part of a caption in the last cell."""
+        *others, caption = cells
+        _, *extra = caption.split(self.delimiter)
+        is_scepters = any(name.lower().endswith(":file") for name in self.columns)
+        is_prose = any(extra) and (is_scepters or all(part[:1] in " " for part in extra))
+        return is_prose and names_text(self.columns[-1]) and all(map(kind_of, filter(None, others)))
+
+    def _without_padding(self, cells: list[str], offset: int) -> list[str]:
+        width = len(self.columns)
+        if len(cells) >= width and not any(cells[width:]):
+            return cells[:width]
+        problem = (
+            f"expected {', '.join(filter(None, self.columns))} separated by {self.delimiter!r}, "
+            f"but found {len(cells)} cell(s): {str(cells)[:200]}"
+        )
+        if len(cells) < width:
+            raise RecordError(offset, problem)
+        cure = "To keep the extra cells in the last column, pass {no_quoting}"
+        raise RecordError(offset, problem, cure)
+
+    def _has_quoted_cell(self, cells: list[str]) -> bool:
+        return self.may_be_quoted and '"' in [cell[:1] for cell in cells[: len(self.columns)]]
+
+    @cached_property
+    def _csv(self) -> Any:
+        """The parser's settings. Checking them again for each row takes as long as the parsing."""
+        return csv.reader((), delimiter=self.delimiter, skipinitialspace=True, strict=True).dialect
+
+    def _as_one_line(self, text: str) -> list[str]:
+        """A short cut for the usual quoted row. Returns [] if the line is not a whole row."""
+        try:
+            return list(map(str.strip, next(csv.reader([text], self._csv))))
+        except csv.Error:
+            return []
+
+    def _quoted_row(self, taken: list[bytes], rest: Iterator[bytes], offset: int) -> list[str]:
+        """Parses the row whose first line is in `taken`, and appends its other lines."""
+        try:
+            row = next(csv.reader(_row_lines(taken, rest, offset), self._csv))
+        except csv.Error as error:
+            text = decoded_line(taken[0], offset)
+            if self.quoting is None and len(taken) == 1 and self._has_only_quotations(text):
+                return self._unquoted_row(text)
+            problem = f"the quotes in {text.strip()[:80]!r} are not valid CSV ({error})"
+            raise RecordError(offset, problem, _IF_NOT_QUOTED) from None
+        cells = list(map(str.strip, row))
+        if self.quoting is None and (len(taken) > 1 or not self.is_csv):
+            texts = [decoded_line(line, offset) for line in taken]
+            if self._may_be_raw_text(texts, cells):
+                problem = f"the quotes in {texts[0].strip()[:80]!r} may be CSV quoting or just text"
+                raise RecordError(offset, problem, _SAY_WHETHER_QUOTED)
+        return cells
+
+    def _has_only_quotations(self, text: str) -> bool:
+        """Whether each cell that begins with a quote is like `"Night" by a painter`."""
+        quoted = [cell for cell in self._split(text) if cell.startswith('"')]
+        return all(cell.count('"') % 2 == 0 and not cell.endswith('"') for cell in quoted)
+
+    def _may_be_raw_text(self, texts: list[str], cells: list[str]) -> bool:
+        """Whether the lines of a valid CSV row also make sense if their quotes are just text."""
+        first, *further = texts
+        if not further:  # like `"Night"`, whose quotes a CSV writer need not have added
+            return first.count('"') == 2 and not any(self.delimiter in cell for cell in cells)
+
+        # The lines may be separate records between two stray quotes. Those have a file where this
+        # row has one. In a list without files, they have no space after the delimiter as prose has.
+        files = [at for at, cell in enumerate(cells) if kind_of(cell) == "file"]
+        is_spaced = f'{self.delimiter} "' in first
+
+        def may_be_record(text: str) -> bool:
+            own = self._split(text)
+            if len(own) < len(self.columns):
+                return False
+            if files:
+                return any(kind_of(cell) == "file" for at, cell in enumerate(own) if at in files)
+            return text is first or is_spaced or text.partition(self.delimiter)[2][:1] != " "
+
+        return len(self.columns) > 1 and may_be_record(first) and any(map(may_be_record, further))
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        """The columns' names in lower case, with each usual way of joining their words."""
+        names = {column.lower() for column in self.columns if column}
+        for joint in "_ -":
+            names |= {plain_name(name).replace("_", joint) for name in names}
+        return frozenset(names)
+
+    def _is_header(self, cells: list[str], offset: int) -> bool:
+        """Whether the header comes again, as in concatenated files. Raises if it differs.
+
+        Another header cannot be followed, since a reader that starts below it never sees it.
+        """
+        if self._names.isdisjoint(map(str.lower, cells)) and not "".join(cells).isidentifier():
+            return False  # a quick answer for nearly all records
+        if list(map(plain_name, cells)) == list(map(plain_name, self.columns)):
+            return True
+        if _is_another_header(cells, self._names):
+            raise RecordError(
+                offset,
+                f"this is a second header, {str(cells)[:200]}, which differs from the first, "
+                f"{list(self.columns)}. Keep such lists in separate files, or give them the same "
+                "columns in the same order",
+            )
+        return False
+
+
+def _row_lines(taken: list[bytes], rest: Iterator[bytes], offset: int) -> Iterator[str]:
+    """Yields the line in `taken`, and then moves lines there from `rest` as they are asked for."""
+    length = 0
+    for line in taken:
+        text = decoded_line(line, offset + length)
+        length += len(line)
+        if len(taken) > 1 and length > LINE_BYTES.value:
+            problem = (
+                f"a quoted row goes on for over {LINE_BYTES.value:,} bytes. If that is expected, "
+                f"raise {LINE_BYTES.variable}"
+            )
+            raise RecordError(offset, problem, _IF_NOT_QUOTED)
+        yield _QUOTE_AND_SPACES.sub('"', text) if '" ' in text else text
+        taken.extend(islice(rest, 1))
+
+
+def _is_another_header(cells: list[str], first_header: frozenset[str]) -> bool:
+    """Whether the row consists of column names: mostly the first header's, or usual ones."""
+    names = [plain_name(cell) for cell in cells if cell]
+    new = [name for name in names if name not in first_header]
+    if 2 * len(new) >= len(names) and not all(map(is_usual_name, new)):
+        return False
+    return len(set(names)) > 1 and not any(map(kind_of, cells))
 
 
 @dataclass(frozen=True)

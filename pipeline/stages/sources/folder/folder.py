@@ -9,11 +9,10 @@ import numpy as np
 from pipeline.base.errors import NotFound
 from pipeline.base.seeds import derive
 from pipeline.formats.tar.names import is_metadata
-from pipeline.stages.sources.folder.grouping import Group, grouped, independent_runs
+from pipeline.stages.sources.folder.grouping import Group, grouped, independent_runs, is_among
 from pipeline.stages.sources.folder.leftovers import Leftovers
 from pipeline.stages.sources.folder.members import ListOptions, Members
-from pipeline.stages.sources.folder.metadata import NO_ROW, Metadata
-from pipeline.stages.sources.folder.packed import Packed, is_among
+from pipeline.stages.sources.folder.metadata import NO_ROW, Metadata, Packed
 from pipeline.storage.folders import names_under, with_slash
 from pipeline.storage.location import Location
 from pipeline.storage.urls import local_path

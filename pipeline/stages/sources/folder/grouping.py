@@ -12,7 +12,6 @@ import numpy as np
 from pipeline.base.errors import DataError
 from pipeline.media.file_types import extension_of
 from pipeline.media.kinds import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
-from pipeline.stages.sources.folder.packed import is_among
 
 CAPTION_EXTENSIONS = ("txt", "caption")
 _RUN_FILES = 1000
@@ -31,6 +30,11 @@ class Group(NamedTuple):
 def stem_of(file: str) -> str:
     stem, dot, extension = file.rpartition(".")
     return stem if dot and "/" not in extension else file
+
+
+def is_among(in_order: np.ndarray, value: int) -> bool:
+    place = in_order.searchsorted(in_order.dtype.type(value))
+    return bool(place < len(in_order) and int(in_order[place]) == value)
 
 
 def independent_runs(files: Sequence[str]) -> list[range]:

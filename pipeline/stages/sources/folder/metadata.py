@@ -19,7 +19,6 @@ from pipeline.stages.sources.folder.members import (
     as_json,
     records_in,
 )
-from pipeline.stages.sources.folder.packed import Packed
 from pipeline.storage.location import Location
 from pipeline.storage.reach import OutOfReach
 from pipeline.storage.urls import beside, redacted
@@ -35,6 +34,27 @@ def _metadata_among(names: Sequence[str]) -> Iterator[int]:
     for number, name in enumerate(names):
         if name.lower().endswith(known) and posixpath.basename(name).lower() in known:
             yield number
+
+
+class Packed:
+    """Strings in one block of memory.
+
+    A list of `str` would take 60 bytes more for each, and every forked worker would copy it.
+    """
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+        self._ends = array("Q", [0])
+
+    def append(self, text: str) -> None:
+        self.data += text.encode(errors="surrogatepass")
+        self._ends.append(len(self.data))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, number: int) -> str:
+        return self.data[self._ends[number] : self._ends[number + 1]].decode(errors="surrogatepass")
 
 
 class MetadataRows:
