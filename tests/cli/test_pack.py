@@ -48,7 +48,9 @@ def test_the_columns_are_recognised_by_their_names_and_values(pack, header):
 @pytest.mark.parametrize("columns", ["text_en,text_zh", "label,note"])
 def test_an_ambiguous_caption_column_is_an_error(pack, columns):
     files = {"a.jpg": JPG, "list.csv": f"path,score,{columns}\na.jpg,0.5,one,two\n"}
-    assert f"{columns.split(',')} with --caption-field" in pack(files, source="list.csv", status=1)
+    assert f"{columns.split(',')} with caption_field= (--caption-field)" in pack(
+        files, source="list.csv", status=1
+    )
     second = columns.partition(",")[2].upper()
     assert captions(pack(files, "--caption-field", second, source="list.csv")[0]) == ["two"]
     samples, said = pack(files, "--caption-field", "", source="list.csv")
@@ -95,7 +97,7 @@ def test_an_ambiguous_list_is_refused_with_the_flag_that_settles_it(pack):
     files = {"a.jpg": JPG, "l.tsv": 'path\ttext\na.jpg\t"Night"\n'}
     assert "--quoting or --no-quoting" in pack(files, source="l.tsv", status=1)
     assert captions(pack(files, "--no-quoting", source="l.tsv")[0]) == ['"Night"']
-    assert "with --fields" in pack({"l.tsv": "a.jpg\tx\n"}, source="l.tsv", status=1)
+    assert "(--fields)" in pack({"l.tsv": "a.jpg\tx\n"}, source="l.tsv", status=1)
 
 
 @pytest.mark.parametrize("name", ["metadata.jsonl", "metadata.csv", "metadata.parquet"])

@@ -46,17 +46,6 @@ _RECEIPT = "pack.json"
 _OUTPUT_NAMES = re.compile(r"\d{5,}\.tar(\.index\.json)?|index(-\d+)?\.json|pack\.json")
 _SHARD_BYTES = 256 << 20
 _ITEMS_AT_ONCE = 32
-_WORDING = {
-    "fields": "--fields",
-    "delimiter": "--delimiter",
-    "quoting": "--quoting",
-    "no_quoting": "--no-quoting",
-    "header": "--header",
-    "no_header": "--no-header",
-    "path_field": "--path-field",
-    "caption_field": "--caption-field",
-    "no_captions": "--caption-field ''",
-}
 
 
 class Item(NamedTuple):
@@ -96,9 +85,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _items_in(source: Location, arguments: Namespace) -> tuple[list[Item], list[str]]:
-    given = Given.of(
-        arguments.fields, arguments.delimiter, arguments.quoting, arguments.header, _WORDING
-    )
+    given = Given.of(arguments.fields, arguments.delimiter, arguments.quoting, arguments.header)
     options = ListOptions(given, arguments.path_field, arguments.caption_field)
     if is_folder(source.url, source.storage):
         items, notes = _from_folder(Folder(source, options), arguments.skip_unmatched)

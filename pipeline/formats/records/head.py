@@ -6,8 +6,7 @@ the option that settles it.
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
@@ -29,21 +28,16 @@ _DELIMITERS = ("#;#", "\t", ",", ";", "|")
 _JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
 
 
-@dataclass(frozen=True)
-class Given:
+class Given(NamedTuple):
     """The user's options for a list. An option that is None is detected."""
 
     fields: tuple[str, ...] | None = None
     delimiter: str | None = None
     quoting: bool | None = None
     header: bool | None = None
-    # How the user writes each option that the caller has, such as {"no_header": "header=False"}.
-    wording: Mapping[str, str] = field(default_factory=dict)
 
     @staticmethod
-    def of(
-        fields: Any, delimiter: Any, quoting: Any, header: Any, wording: Mapping[str, str]
-    ) -> "Given":
+    def of(fields: Any, delimiter: Any, quoting: Any, header: Any) -> "Given":
         """Validates the user's arguments. Raises ArgumentError for a bad one."""
         if fields is not None and not _are_names(fields):
             raise ArgumentError(f"fields must be a list of distinct names, not {fields!r}")
@@ -54,14 +48,7 @@ class Given:
         for name, value in (("quoting", quoting), ("header", header)):
             if not isinstance(value, bool | None):
                 raise ArgumentError(f"{name} must be True, False or None, not {value!r}")
-        return Given(tuple(fields) if fields else None, delimiter, quoting, header, wording)
-
-    def advice(self, cure: str, otherwise: str = "") -> str:
-        """Fills in the options that `cure` names. Returns `otherwise` if the caller lacks one."""
-        try:
-            return cure.format_map(self.wording)
-        except KeyError:
-            return otherwise
+        return Given(tuple(fields) if fields else None, delimiter, quoting, header)
 
 
 def _are_names(fields: Any) -> bool:
@@ -92,7 +79,7 @@ def detect_format(content: Iterable[bytes], given: Given) -> ListFormat:
         return _with_header(lines, *header, given)
     if given.fields is not None:
         return _without_header(lines, given.fields, given)
-    cure = "Name the columns with {fields}, or pass {header} if the first line names them"
+    cure = "Name the columns with fields= (--fields), or pass header=True (--header)"
     raise RecordError(first.offset, "found no header with a usual name, such as path", cure)
 
 
@@ -149,7 +136,7 @@ def _find_delimiter(lines: Sequence[_Line], width: int) -> str:
     best, *others = with_files or fitting
     if others and best != "\t":  # captions rarely contain a tab
         problem = f"the lines can be split at {best!r} or at {others[0]!r}"
-        raise RecordError(lines[0].offset, problem, "Choose one with {delimiter}")
+        raise RecordError(lines[0].offset, problem, "Choose one with delimiter= (--delimiter)")
     return best
 
 
@@ -206,7 +193,7 @@ def _without_header(lines: list[_Line], columns: tuple[str, ...], given: Given) 
         _check_first_record(start, rows, columns, given)
     is_padded = all(len(row) > len(columns) and not row[-1] for row in rows)
     if is_padded and len(rows) > 1 and delimiter != "\t" and given.quoting is None:
-        cure = "Add a name for the empty column to {fields}, or pass {no_quoting} to keep it"
+        cure = "Name one more column in fields= (--fields), or pass quoting=False (--no-quoting)"
         raise RecordError(start, f"every line ends with {delimiter!r}", cure)
     dialect = _dialect(lines[at:], delimiter, columns, False, given)
     return ListFormat(start, None, dialect, _kinds(rows, len(columns)))
@@ -265,5 +252,7 @@ def _check_first_record(
     is_unlike = _is_unlike(cells, below) or "file" in _kinds(below, len(columns))
     if given.header or (not _has_file(cells) and (is_named or is_unlike)):
         problem = f"the header lacks {missing}. It has {str(names)[:200]}"
-        cure = "If this line is a title, remove it. If it is a record, pass {no_header}"
+        cure = (
+            "If this line is a title, remove it. If it is a record, pass header=False (--no-header)"
+        )
         raise RecordError(offset, problem, cure)

@@ -30,13 +30,17 @@ _UNKNOWN = re.compile(r"|-?nan|<?na>?|#?n/a|none|null|\\n|-|-1(\.0*)?", re.I)
 class RecordError(ValueError):
     """A problem with the record at `offset`. The caller adds the file's name and the line.
 
-    `cure` is a sentence that names options in braces. See `Given.advice`.
+    `cure` names the option that settles an ambiguous list.
     """
 
     def __init__(self, offset: int, problem: object, cure: str = "") -> None:
+        if cure:
+            problem = (
+                f"{problem}. {cure}. Outside read_records() and pack, which have these options, "
+                "correct the list or save it as JSON Lines"
+            )
         super().__init__(str(problem))
         self.offset = offset
-        self.cure = cure
 
 
 def decoded_line(line: bytes, offset: int) -> str:

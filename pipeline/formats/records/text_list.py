@@ -35,8 +35,8 @@ LinesFrom = Callable[[int], Iterator[bytes]]  # yields the lines from an offset 
 _LINES_TRIED = 64
 _RECORDS_CHECKED = 8
 _parse_json = json.JSONDecoder().raw_decode  # twice as fast as `loads` on short rows
-_SAY_WHETHER_QUOTED = "Say whether the list uses CSV quoting, with {quoting} or {no_quoting}"
-_IF_NOT_QUOTED = "If the quotes are part of the text, pass {no_quoting}"
+_SAY_WHETHER_QUOTED = "Say which, with quoting=True or quoting=False (--quoting or --no-quoting)"
+_IF_NOT_QUOTED = "If the quotes are part of the text, pass quoting=False (--no-quoting)"
 # Spaces after a line's closing quote are harmless, but the strict parser rejects them.
 _QUOTE_AND_SPACES = re.compile(r'" +(?=\r?\n?$)')
 
@@ -102,8 +102,9 @@ class Dialect:
         *others, caption = cells
         _, *extra = caption.split(self.delimiter)
         is_scepters = any(name.lower().endswith(":file") for name in self.columns)
-        is_prose = any(extra) and (is_scepters or all(part[:1] in " " for part in extra))
-        return is_prose and names_text(self.columns[-1]) and all(map(kind_of, filter(None, others)))
+        is_prose = is_scepters or all(part[:1] in " " for part in extra)
+        is_caption = names_text(self.columns[-1]) and all(map(kind_of, filter(None, others)))
+        return is_prose and is_caption and any(map(str.strip, extra))  # and not just padding
 
     def _without_padding(self, cells: list[str], offset: int) -> list[str]:
         width = len(self.columns)
@@ -115,7 +116,7 @@ class Dialect:
         )
         if len(cells) < width:
             raise RecordError(offset, problem)
-        cure = "To keep the extra cells in the last column, pass {no_quoting}"
+        cure = "To keep the extra cells in the last column, pass quoting=False (--no-quoting)"
         raise RecordError(offset, problem, cure)
 
     def _has_quoted_cell(self, cells: list[str]) -> bool:

@@ -41,7 +41,7 @@ def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenLi
     if is_parquet(head):
         if not content.is_seekable or file.info.size < 0:
             file = in_memory(file, TABLE_BYTES)
-        return ParquetList(file, given, choose or partial(_columns, file.name, given.fields))
+        return ParquetList(file, choose or partial(_columns, file.name, given.fields))
     if has_magic(head):
         raise DataError(f"{file.name} is a tar, not a list. Read it with read_tars().")
     what = other_kind(head)
@@ -69,11 +69,8 @@ def _recoded(encoding: str, url: str, chunks: Iterator[bytes]) -> Iterator[bytes
 
 
 class OpenList(ABC):
+    file: File
     has_bytes = False  # whether its cells can hold embedded files
-
-    def __init__(self, file: File, given: Given) -> None:
-        self.file = file
-        self.given = given
 
     @abstractmethod
     def records(self, offset: int, doubt: Doubt | None = None) -> Iterator[tuple[int, int, Record]]:
@@ -97,16 +94,14 @@ class OpenList(ABC):
         try:
             yield
         except RecordError as error:
-            message = f"{self.file.name}, {self.place(error.offset)}: {error}"
-            if error.cure:
-                advice = self.given.advice(error.cure, "Correct it, or save it as JSON Lines")
-                message = f"{message}. {advice}"
-            raise DataError(f"{message}{self.file.location.trail}") from None
+            place = f"{self.file.name}, {self.place(error.offset)}"
+            raise DataError(f"{place}: {error}{self.file.location.trail}") from None
 
 
 class TextList(OpenList):
     def __init__(self, file: File, given: Given, encoding: str) -> None:
-        super().__init__(file, given)
+        self.file = file
+        self._given = given
         self._encoding = encoding
         self.is_recoded = not encoding.startswith("utf-8")  # its offsets then count UTF-8 bytes
         recode = partial(_recoded, encoding, file.name) if self.is_recoded else None
@@ -115,7 +110,7 @@ class TextList(OpenList):
         self._is_in_order = Event()  # shared by the readers of all slices
 
     def reopened(self, file: File) -> "TextList":
-        twin = TextList(file, self.given, self._encoding)
+        twin = TextList(file, self._given, self._encoding)
         twin.list_format = self.list_format
         twin._is_in_order = self._is_in_order
         return twin
@@ -128,7 +123,7 @@ class TextList(OpenList):
 
     @lazy
     def list_format(self) -> ListFormat:
-        return detect_format(self.lines(), self.given)
+        return detect_format(self.lines(), self._given)
 
     def records(self, offset: int, doubt: Doubt | None = None) -> Iterator[tuple[int, int, Record]]:
         start = max(offset, self.list_format.start)
@@ -174,8 +169,8 @@ class TextList(OpenList):
 class ParquetList(OpenList):
     """A Parquet file. The offset of a row is its row number, and its length is 1."""
 
-    def __init__(self, file: File, given: Given, choose: Choose) -> None:
-        super().__init__(file, given)
+    def __init__(self, file: File, choose: Choose) -> None:
+        self.file = file
         self.parquet = Parquet(file.name, file.info.size, partial(planned_reads, file), choose)
         self.has_bytes = self.parquet.has_bytes
 

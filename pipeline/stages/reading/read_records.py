@@ -11,15 +11,6 @@ from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.shard import Known, Shard
 from pipeline.storage.location import Location
 
-_WORDING = {
-    "fields": "fields=",
-    "delimiter": "delimiter=",
-    "quoting": "quoting=True",
-    "no_quoting": "quoting=False",
-    "header": "header=True",
-    "no_header": "header=False",
-}
-
 
 class read_records(ReadingStage):
     """Yields one sample for each row of a record list, such as Parquet, JSON Lines, CSV or TSV.
@@ -69,7 +60,7 @@ class read_records(ReadingStage):
         storage: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(interleave, handler, storage)
-        self._given = Given.of(fields, delimiter, quoting, header, _WORDING)
+        self._given = Given.of(fields, delimiter, quoting, header)
 
     def config(self) -> State:
         given = self._given

@@ -10,7 +10,6 @@ from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.chain.declarations import State
 from pipeline.chain.traits import SAMPLES, SOURCE_TRAITS
-from pipeline.formats.records.head import Given
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.sources.folder.entries import FolderEntries
@@ -18,8 +17,6 @@ from pipeline.stages.sources.folder.folder import Folder
 from pipeline.stages.sources.folder.members import ListOptions
 from pipeline.stages.sources.passes import Level, Passes, Source
 from pipeline.storage.location import Location
-
-_WORDING = {"caption_field": "caption_field=", "no_captions": "caption_field=''"}
 
 
 class files(Source[FolderEntries]):
@@ -83,7 +80,7 @@ class files(Source[FolderEntries]):
         )
 
     def read_root(self) -> FolderEntries:
-        options = ListOptions(Given(wording=_WORDING), caption_field=self.caption_field)
+        options = ListOptions(caption_field=self.caption_field)
         folder = Folder(self._location, options)
         entries = FolderEntries(folder, self.kohya_repeats)
         why = None if self._skip_unmatched else folder.leftovers.lost_captions()

@@ -346,7 +346,7 @@ def test_of_a_large_parquet_table_only_the_columns_are_read(tmp_path):
         ("t.jsonl", jsonl({"key": 1.5, "n": 1}), ", line 1: a key must be text or a whole number"),
         ("t.csv", "key,n\na,1\n,2\n", ", line 3: a key must"),
         ("t.jsonl", '{"key": "a", "n": 1}\n{"key": \n', ", line 2: Expecting value"),
-        ("t.csv", "key,n\na,1\nb,2,3\n", r", line 3: expected key, n .*'3'\]\. Correct it.*Lines$"),
+        ("t.csv", "key,n\na,1\nb,2,3\n", r", line 3: expected key, n .*'3'\]\. .*JSON Lines$"),
         ("t.csv", b"key,n\na,caf\xe9\n", ", line 2: .* is not UTF-8"),
         ("t.csv", "id,n\na,1\n", " has no column 'key'. It begins with 'id,n'"),
         ("t.jsonl", jsonl({"id": 1, "n": 1}), r" has no column 'key' among \['id', 'n'\]"),

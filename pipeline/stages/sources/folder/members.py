@@ -61,7 +61,7 @@ def _with_extension(field: str, data: bytes) -> str:
 class ListOptions(NamedTuple):
     """The user's options for a record list. None means that the value is detected."""
 
-    given: Given
+    given: Given = Given()
     path_field: str | None = None
     caption_field: str | None = None
 
@@ -100,7 +100,6 @@ class RecordMembers:
         self.source = source
         self._folder = folder or beside(source.url, ".")
         self._may_name_web = folder is None
-        self._given = options.given
         self.columns = columns = ColumnRoles(records, source.name)
         self.paths = columns.for_paths(options.path_field)
         self._captions, self._unsure = columns.for_captions(options.caption_field, self.paths)
@@ -127,20 +126,17 @@ class RecordMembers:
         for path in self.columns.texts[column][:_FILES_LOOKED_FOR]:
             if scheme_of(path) and site_of(path) not in sites:
                 continue
-            with (
-                suppress(OutOfReach, NotFound),
-                closing(open_file(self._locate(path, column))) as f,
-            ):
-                return bool(f.info)
+            with suppress(OutOfReach, NotFound):
+                location = self._locate(path, column)
+                with closing(open_file(location)) as file:
+                    return bool(file.info)  # it raises if the file is missing
         return False
 
     def check_caption_column_is_known(self) -> None:
         if self._unsure:
-            wording = self._given.wording
             raise ArgumentError(
                 f"Cannot tell which column of {self.source.name} holds the captions. Name one of "
-                f"{self._unsure} with {wording['caption_field']}, or pass "
-                f"{wording['no_captions']} if none does."
+                f"{self._unsure} with caption_field= (--caption-field), or pass '' if none does."
             )
 
     def file_of(self, record: Record, number: int) -> str | bytes:
@@ -148,9 +144,9 @@ class RecordMembers:
         file = _first_of(self.paths, record)
         if isinstance(file, (str, bytes)) and file:
             return file
-        advice = self._given.advice(" Name the column with {path_field}.")
         raise ArgumentError(
-            f"Record {number + 1} of {self.source.name} has no path among {list(record)}.{advice}"
+            f"Record {number + 1} of {self.source.name} has no path among {list(record)}. "
+            "In pack, name its column with --path-field."
         )
 
     def member(self, file: str | bytes, column: str | None = None) -> tuple[str, str | bytes]:
@@ -165,8 +161,7 @@ class RecordMembers:
         except OutOfReach as error:
             if column or self.paths[0] in self._named:
                 raise
-            advice = self._given.advice(" Or name its column with {path_field}.")
-            raise OutOfReach(f"{error}{advice}") from None
+            raise OutOfReach(f"{error} Or, in pack, name its column with --path-field.") from None
         extension = extension_of(location.name)
         is_valid = extension.isalnum() and not extension.isdigit()
         return extension if is_valid else UNKNOWN_EXTENSION, location.url
