@@ -68,6 +68,7 @@ def joined(table):
 
 
 LONG, DELTA = "x" * 50_000, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+LONG_TEXT = b"x" * 9**6
 ZEROS = np.broadcast_to(np.int8(0), 10_000_000)
 LISTS = {
     "a long list": lambda: parquet({"key": in_one_list(ZEROS)}),
@@ -82,7 +83,7 @@ LISTS = {
     "wide nulls": lambda: parquet({"key": pa.nulls(100, pa.binary(1_000_000))}),
     "many rows": lambda: parquet({"key": ZEROS[:2_000_000]}),
     "nested JSON": lambda: gzip.compress(b'{"key": [%s[]]}\n' % (b"[]," * 200_000)) * 50,
-    "long lines": lambda: bz2.compress(b"key,text\n") + bz2.compress(b"a,%b\n" % bytes(9**6)) * 999,
+    "long lines": lambda: bz2.compress(b"key,text\n") + bz2.compress(b"a,%b\n" % LONG_TEXT) * 999,
 }
 
 
