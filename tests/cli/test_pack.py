@@ -48,9 +48,8 @@ def test_the_columns_are_recognised_by_their_names_and_values(pack, header):
 @pytest.mark.parametrize("columns", ["text_en,text_zh", "label,note"])
 def test_an_ambiguous_caption_column_is_an_error(pack, columns):
     files = {"a.jpg": JPG, "list.csv": f"path,score,{columns}\na.jpg,0.5,one,two\n"}
-    assert f"{columns.split(',')} with caption_field= (--caption-field)" in pack(
-        files, source="list.csv", status=1
-    )
+    said = pack(files, source="list.csv", status=1)
+    assert f"{columns.split(',')} with caption_field= (--caption-field)" in said
     second = columns.partition(",")[2].upper()
     assert captions(pack(files, "--caption-field", second, source="list.csv")[0]) == ["two"]
     samples, said = pack(files, "--caption-field", "", source="list.csv")

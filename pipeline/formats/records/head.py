@@ -79,6 +79,8 @@ def detect_format(content: Iterable[bytes], given: Given) -> ListFormat:
         return _with_header(lines, *header, given)
     if given.fields is not None:
         return _without_header(lines, given.fields, given)
+    if all(re.search(r"\.(tar|tgz|tar\.\w+)\s*$", line.text) for line in lines[-2:]):
+        raise RecordError(first.offset, "this lists shards. Read it with walk_index()")
     cure = "Name the columns with fields= (--fields), or pass header=True (--header)"
     raise RecordError(first.offset, "found no header with a usual name, such as path", cure)
 
@@ -252,7 +254,5 @@ def _check_first_record(
     is_unlike = _is_unlike(cells, below) or "file" in _kinds(below, len(columns))
     if given.header or (not _has_file(cells) and (is_named or is_unlike)):
         problem = f"the header lacks {missing}. It has {str(names)[:200]}"
-        cure = (
-            "If this line is a title, remove it. If it is a record, pass header=False (--no-header)"
-        )
+        cure = "Remove it if it is a title. If it is a record, pass header=False (--no-header)"
         raise RecordError(offset, problem, cure)
