@@ -68,6 +68,7 @@ UNAMBIGUOUS = [
     ("File Name,What it shows\ndata/0.bin,Image\n", None, [["data/0.bin", "Image"]]),
     ("http://h/0?w=1,2\ta cat, asleep\n", PATH_FIRST, [["http://h/0?w=1,2", "a cat, asleep"]]),
     ("a cat\tdog, wet.jpg\n", CAPTION_FIRST, [["a cat", "dog, wet.jpg"]]),
+    ("Bild, Breite, Motiv\na.jpg, 8, x\n", None, [["a.jpg", "8", "x"]]),
     ("Bild;Motiv\na.jpg;1,2,3,4\n", None, [["a.jpg", "1,2,3,4"]]),
     ("Export, v2, final\npath\ttext\na.jpg\tx, y, z\n", None, [["a.jpg", "x, y, z"]]),
     ('prompt\n"a cat, asleep"\na dog, wet\n', ["prompt"], [["a cat, asleep"], ["a dog, wet"]]),

@@ -163,7 +163,9 @@ def _are_a_header(names: list[str], lines: list[_Line], delimiter: str) -> bool:
         return False
     if any(map(is_usual_name, names)):
         return True
-    are_words = " " not in lines[0].text.strip() and not any(map(is_data, names))
+    if len(names) == 2 and " " in lines[0].text.strip():
+        return False  # like the title `Export, March`
+    are_words = not any(" " in name or is_data(name) for name in names)
     return are_words and len(lines) > 1 and _has_file(lines[1].text.split(delimiter))
 
 
