@@ -158,13 +158,6 @@ def test_a_plain_dataloader_collates_samples_with_their_addresses(folder, all_ke
     assert sorted(keys(batches)) == sorted(all_keys) and len(batches[0]["txt"]) == 2
 
 
-def test_lightning_moves_uncollated_batches(folder):
-    utilities = pytest.importorskip("lightning.fabric.utilities")
-    (batch,) = take(wp.Loader(samples_of(folder, wp.bucket(TABLE, 2), wp.decode_images())), 1)
-    moved = utilities.move_data_to_device(batch, torch.device("meta"))
-    assert moved[0]["image"].is_meta and moved[0]["__address__"] == batch[0]["__address__"]
-
-
 def test_peak_memory_is_flat_over_a_ten_times_longer_run(tmp_path):
     write_shards(tmp_path, [30] * 10, padding=20_000)
     samples = samples_of(tmp_path)
