@@ -11,7 +11,12 @@ from pipeline.chain.position import Position
 from pipeline.chain.traits import NOTHING
 from pipeline.checkpoint.fingerprint import differences
 from pipeline.checkpoint.resharding.changes import Changes
-from pipeline.checkpoint.resharding.matching import match_sources, relaxing, saved_sources
+from pipeline.checkpoint.resharding.matching import (
+    match_sources,
+    new_names_for,
+    relaxing,
+    saved_sources,
+)
 from pipeline.checkpoint.resharding.parking import PutBack, parked_in, states_in, with_source
 from pipeline.checkpoint.resharding.reassigning import Resharder
 from pipeline.checkpoint.stored import Checkpoint, Checkpoints, Fingerprint, decode, progress_of
@@ -31,7 +36,7 @@ def resume(
 
     `if_new` holds the Loader's own decisions, for a state from before the first batch.
     """
-    checkpoints = decode(states, None if strict else relaxing(links))
+    checkpoints = decode(states, None if strict else relaxing(links, {}, {}))
     at = _own_place(checkpoints, links, position)
     own = checkpoints[at]  # often the only one decoded
     checkpoints.check_one_run(own)
@@ -43,7 +48,7 @@ def resume(
         if not matches and not put_back:
             _refuse_other_data(links, own)
         if any(name not in matches or matches[name].name != name for name in saved_sources(own)):
-            checkpoints = checkpoints.relaxed(relaxing(links, own, matches))
+            checkpoints = checkpoints.relaxed(relaxing(links, *new_names_for(links, own, matches)))
             own = checkpoints[at]
 
     changes = Changes(links, fingerprint, own, checkpoints)

@@ -13,12 +13,7 @@ from typing import Any, NamedTuple
 from pipeline.base.errors import StateError
 from pipeline.base.sample import ShardPass, without_version
 from pipeline.chain.declarations import DORMANT, Decisions
-from pipeline.checkpoint.stored_buffers import (
-    SIGNS_OF_DAMAGE,
-    SavedBuffer,
-    stored_buffer,
-    with_quoted_columns,
-)
+from pipeline.checkpoint.stored_buffers import SIGNS_OF_DAMAGE, SavedBuffer, stored_buffer
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.runtime.context import Counts, StageState
 
@@ -113,14 +108,8 @@ def as_gathered_state(texts: Sequence[str]) -> dict[str, Any]:
     return {_MARKER: _GATHERED_VERSION, "ranks": " ".join(texts)}
 
 
-def as_text(checkpoint: Checkpoint, omit_readers: bool = False) -> str:
-    """Returns one rank's state as a checksum and compressed JSON, in one string.
-
-    `omit_readers` leaves out the readers' states and the lists. Use it only in a gathered state,
-    where decoding takes them from rank 0.
-    """
-    if omit_readers:
-        checkpoint = checkpoint._replace(readers=[], lists={})
+def as_text(checkpoint: Checkpoint) -> str:
+    """Returns one rank's state as a checksum and compressed JSON, in one string."""
     shards: dict[ShardPass, int] = {}
     document = {key: getattr(checkpoint, key) for key in _PLAIN_KEYS}
     document["counts"] = list(checkpoint.counts.items())
@@ -140,13 +129,7 @@ def as_text(checkpoint: Checkpoint, omit_readers: bool = False) -> str:
 
 def _as_json(value: Any) -> bytes:
     # A stage may keep a long list of numbers as an `array`, which is quicker to report.
-    return json.dumps(value, separators=(",", ":"), default=_as_list).encode()
-
-
-def _as_list(value: Any) -> list[int]:
-    if not isinstance(value, array):
-        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
-    return value.tolist()
+    return json.dumps(value, separators=(",", ":"), default=array.tolist).encode()
 
 
 def _stored_reader(reader: ReaderState, shards: dict[ShardPass, int]) -> dict[str, Any]:
@@ -265,7 +248,7 @@ def _decoded(rank: int, stored: str, relax: Relaxing | None) -> Checkpoint:
         body = unpacker.decompress(packed, _largest_body(packed))
         if unpacker.unconsumed_tail:
             raise ValueError("it unpacks to far more than a state of its size can hold")
-        checkpoint = _from_document(json.loads(with_quoted_columns(body)), relax)
+        checkpoint = _from_document(json.loads(body), relax)
         if checkpoint.rank != rank or not _is_sound(checkpoint):
             raise ValueError("it has an invalid rank, counter or fingerprint")
         return relax.convert(checkpoint) if relax else checkpoint

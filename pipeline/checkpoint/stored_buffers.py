@@ -1,7 +1,5 @@
 """How a state stores the addresses in a buffer: as columns, which are parsed only when needed."""
 
-import json
-import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,11 +12,9 @@ from pipeline.runtime.buffer import NO_ADDRESS_HELD
 
 # What parsing a damaged state may raise.
 SIGNS_OF_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, StopIteration)
-_SAMPLE_COLUMNS = 4  # a shard's address has more; those added after release 0.1 have defaults
+_SAMPLE_COLUMNS = 4
+_MOST_COLUMNS = 6  # of a shard's address; those added after release 0.1 have defaults
 _LENGTH_BITS = 40  # a sample's checksum, if it has one, is stored above these bits of its length
-# Matches the buffers that can grow large. Nothing else in a state has lists of numbers under these
-# names.
-_LARGE_BUFFER = re.compile(rb'("(?:held|backlog|reservoir|user:\w*)":)\[\[(\d[^"]*)\]\]')
 
 
 def stored_buffer(stage: str, addresses: Sequence[Any], shards: dict[ShardPass, int]) -> Any:
@@ -56,16 +52,6 @@ def _as_row(address: Any) -> Any:
     return shard, offset, length | checksum << _LENGTH_BITS, number
 
 
-def with_quoted_columns(body: bytes) -> bytes:
-    """Turns the long columns in a state's JSON into strings, so that loading it skips them."""
-
-    def quoted(match: re.Match[bytes]) -> bytes:
-        key, columns = match.groups()
-        return b'%b["%b"]' % (key, columns.replace(b"],[", b'","'))
-
-    return _LARGE_BUFFER.sub(quoted, body)
-
-
 class SavedBuffer(Sequence[Any]):
     """The addresses in one stored buffer.
 
@@ -80,9 +66,8 @@ class SavedBuffer(Sequence[Any]):
             self._length = len(self._nests)
         else:
             self._nests, self._columns = None, stored
-            first = stored[0]
-            self._length = first.count(",") + 1 if isinstance(first, str) else len(first)
-        if not _SAMPLE_COLUMNS <= len(self._columns) <= len(ShardSlice._fields):
+            self._length = len(stored[0])
+        if not _SAMPLE_COLUMNS <= len(self._columns) <= _MOST_COLUMNS:
             raise ValueError(f"a buffer has {len(self._columns)} columns")
 
     def __len__(self) -> int:
@@ -110,16 +95,11 @@ class SavedBuffer(Sequence[Any]):
 
 
 def _parsed(columns: list[Any], shards: list[ShardPass]) -> list[Any]:
-    numbers, *others = map(_integers, columns)
+    numbers, *others = [array("q", column) for column in columns]  # refuses all but integers
     rows = zip([shards[number] for number in numbers], *others, strict=True)
     if len(columns) > _SAMPLE_COLUMNS:
         return [ShardSlice(*row) for row in rows]
     return [_sample_address(*row) for row in rows]
-
-
-def _integers(column: list[int] | str) -> Sequence[int]:
-    """Raises unless all values are integers."""
-    return array("q", json.loads(f"[{column}]") if isinstance(column, str) else column)
 
 
 def _sample_address(shard: ShardPass, offset: int, stored_length: int, number: int) -> Any:

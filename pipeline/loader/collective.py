@@ -11,7 +11,7 @@ import torch.distributed as dist
 from pipeline.base.errors import ArgumentError, StateError
 from pipeline.base.sample import FILLER
 from pipeline.chain.position import Position
-from pipeline.chain.process_group import all_gather, broadcast, has_process_group
+from pipeline.chain.process_group import all_gather, has_process_group
 from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text, progress_of
 
 
@@ -53,21 +53,13 @@ def on_the_cpu(group: Any, needed_by: str) -> Any:
     return _SIDE_GROUPS[group]
 
 
-class RankSync:
-    """Finds out, at each step of a finite run, which ranks still have data."""
-
-    def __init__(self, uneven: str, group: Any) -> None:
-        self._group = on_the_cpu(group, f"uneven={uneven!r}")
-        self._device = "cpu" if _has_cpu_backend(self._group) else "cuda"
-
-    def who_has_data(self, has_item: bool) -> list[bool]:
-        present = torch.zeros(dist.get_world_size(self._group), device=self._device)
-        present[dist.get_rank(self._group)] = has_item
-        dist.all_reduce(present, group=self._group)
-        return [bool(flag) for flag in present.tolist()]
-
-    def broadcast(self, value: Any, member: int) -> Any:
-        return broadcast(value, member, self._group)
+def who_has_data(has_item: bool, group: Any) -> list[bool]:
+    """Finds out which members of the group still have data at this step of a finite run."""
+    device = "cpu" if _has_cpu_backend(group) else "cuda"
+    present = torch.zeros(dist.get_world_size(group), device=device)
+    present[dist.get_rank(group)] = has_item
+    dist.all_reduce(present, group=group)
+    return [bool(flag) for flag in present.tolist()]
 
 
 def as_filler(item: Any) -> Any:
@@ -102,8 +94,10 @@ def gathered_state(
     senders = {theirs: member for member, (theirs, _) in enumerate(members)}
     is_sender = senders[rank] == dist.get_rank(group)
     # The late split has the same large buffers on all ranks, so only rank 0's copy is stored.
-    is_like_rank_0 = shares_state and rank > 0 and progress[rank] == progress[0]
-    texts = _from_all(lambda: as_text(own(), is_like_rank_0) if is_sender else "", group)
+    sent = own()
+    if shares_state and rank > 0 and progress[rank] == progress[0]:
+        sent = sent._replace(readers=[], lists={})
+    texts = _from_all(lambda: as_text(sent) if is_sender else "", group)
     return as_gathered_state([texts[member] for _, member in sorted(senders.items())])
 
 

@@ -20,7 +20,7 @@ from pipeline.checkpoint.resuming import resume
 from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text, encode
 from pipeline.checkpoint.tracking import RankState, check_resumable
 from pipeline.interop.linking import link_up, stages_of
-from pipeline.loader.collective import RankSync, check_group, gathered_state, on_the_cpu
+from pipeline.loader.collective import check_group, gathered_state, on_the_cpu
 from pipeline.loader.run import Run
 from pipeline.loader.stats import own_seconds, summarize
 from pipeline.loader.workers import Workers, checked_options
@@ -116,7 +116,7 @@ class Loader:
         if self._steps is not None and position.world_size > 1:
             self._links = _in_one_epoch(self._links)
         workers = Workers(self._links, position, self._num_workers, self._options)
-        return Run(self._links, position, workers, has_steps=self._steps is not None)
+        return Run(self._links, position, workers, self._uneven, has_steps=self._steps is not None)
 
     def __len__(self) -> int:
         if self._steps is None:
@@ -139,7 +139,7 @@ class Loader:
         if run.decisions is None:
             run.follow(decisions)
         if self._uneven != "allow" and run.position.world_size > 1:
-            run.keep_even(self._uneven, RankSync(self._uneven, self._group))
+            run.even_group = on_the_cpu(self._group, f"uneven={self._uneven!r}")
         return self._one_epoch(run) if self._steps is None else self._some_steps(run, self._steps)
 
     def _decisions(self) -> Decisions:

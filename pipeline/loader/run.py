@@ -12,6 +12,7 @@ from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Decisions
 from pipeline.chain.links import Link, all_links
 from pipeline.chain.position import Position
+from pipeline.chain.process_group import broadcast
 from pipeline.checkpoint.fingerprint import fingerprint_of, share_of_lists
 from pipeline.checkpoint.stored import Parked
 from pipeline.checkpoint.tracking import (
@@ -20,7 +21,7 @@ from pipeline.checkpoint.tracking import (
     start_of_next_epoch,
     why_not_resumable,
 )
-from pipeline.loader.collective import RankSync, as_filler
+from pipeline.loader.collective import as_filler, who_has_data
 from pipeline.loader.stats import dropped_in
 from pipeline.loader.workers import Delivery, Workers
 from pipeline.runtime.context import STAND_INS, Counts, Environment, Report
@@ -32,7 +33,7 @@ _END: Any = object()
 
 class Run:
     def __init__(
-        self, links: list[Link], position: Position, workers: Workers, has_steps: bool
+        self, links: list[Link], position: Position, workers: Workers, uneven: str, has_steps: bool
     ) -> None:
         self._links = links
         self.position = position
@@ -48,17 +49,14 @@ class Run:
         self.is_restored = False
         self.waiting = 0.0
         self.seconds: dict[str, float] = defaultdict(float)
-        self._uneven = "allow"
-        self._sync: RankSync | None = None
+        self._uneven = uneven
+        self.even_group: Any = None  # the ranks that must end together, if any
         self._batches: Generator[Any, None, None] | None = None
 
     def follow(self, decisions: Decisions) -> None:
         # Opening the chain here raises its errors early, and lets workers inherit what it loads.
         open_chain(self._links, Environment(self.position, decisions=decisions))
         self.decisions = decisions
-
-    def keep_even(self, uneven: str, sync: RankSync) -> None:
-        self._uneven, self._sync = uneven, sync
 
     @property
     def epoch(self) -> int:
@@ -162,13 +160,13 @@ class Run:
 
     def _agreed(self, delivery: Delivery | None) -> tuple[Any, Counts]:
         """Applies `uneven=`. Returns what this rank yields at this step, and the counts to add."""
-        sync = self._sync
-        present = sync.who_has_data(delivery is not None) if sync else [delivery is not None]
+        group, has_item = self.even_group, delivery is not None
+        present = [has_item] if group is None else who_has_data(has_item, group)
         if not any(present) or (self._uneven == "stop" and not all(present)):
             return _END, {}
-        if sync and not all(present):
+        if not all(present):
             offer = (delivery.item, delivery.samples) if delivery else None
-            item, samples = sync.broadcast(offer, present.index(True))
+            item, samples = broadcast(offer, present.index(True), group)
             filler = as_filler(item)  # on every rank, so that all raise if one does
             if delivery is None:
                 return filler, {"repeated": samples, "delivered": samples}

@@ -116,10 +116,6 @@ class _Readers(IterableDataset[Delivery]):
             yield Delivery(worker, [], {}, error=error)
 
 
-def _as_it_is(delivery: Any) -> Any:
-    return delivery
-
-
 class Workers:
     def __init__(
         self, links: list[Link], position: Position, count: int, options: dict[str, Any]
@@ -141,9 +137,7 @@ class Workers:
         readers.decisions = decisions
         self._generator.manual_seed(derive(readers.position.rank, epoch))
         if self._loader is None:
-            self._loader = DataLoader(
-                readers, batch_size=None, collate_fn=_as_it_is, **self._options
-            )
+            self._loader = DataLoader(readers, batch_size=None, **self._options)
         deliveries = iter(self._loader)
         readers.saved, readers.turn = [], 0
         try:

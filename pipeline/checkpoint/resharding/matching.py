@@ -103,19 +103,13 @@ def _opened_shards(checkpoint: Checkpoint) -> dict[str, list[ShardPass]]:
     return {source: list(by_name.values()) for source, by_name in shards.items()}
 
 
-def relaxing(
-    links: list[Link], own: Checkpoint | None = None, matches: dict[str, Link] | None = None
-) -> Relaxing:
-    """Returns how to load a state with strict=False, under the names of the matched sources."""
+def relaxing(links: list[Link], sources: dict[str, str], stages: dict[str, str]) -> Relaxing:
+    """Returns how to load a state with strict=False, with new names for some sources and stages."""
     by_name = {link.name: link for link in all_links(links)}
-    sources: dict[str, str] = {}
-    stages: dict[str, str] = {}
-    if own is not None and matches is not None:
-        sources, stages = _new_names(links, own, matches)
     return Relaxing(sources, partial(_converted, by_name, sources, stages))
 
 
-def _new_names(
+def new_names_for(
     links: list[Link], own: Checkpoint, matches: dict[str, Link]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Returns the new names of the sources and the stages that must have one."""

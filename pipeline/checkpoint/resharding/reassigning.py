@@ -228,7 +228,6 @@ def _is_kept_by(position: Position, parked: Parked) -> bool:
 
 def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpoint:
     """Returns a rank's state with empty buffers. Equal states, as most are, share one object."""
-
     readers = []
     for old in checkpoint.readers:
         reader = {}
