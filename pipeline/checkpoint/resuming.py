@@ -10,8 +10,8 @@ from pipeline.chain.links import Link, all_links, decide, routes, source_of
 from pipeline.chain.position import Position
 from pipeline.chain.traits import NOTHING
 from pipeline.checkpoint.fingerprint import differences
-from pipeline.checkpoint.resharding.changes import Changes
-from pipeline.checkpoint.resharding.matching import (
+from pipeline.checkpoint.resharding.changes import (
+    Changes,
     match_sources,
     new_names_for,
     relaxing,

@@ -1,20 +1,22 @@
-"""The base of `shards` and `walk_index`: passes over the shards at the leaves of a tree."""
+"""The base of `shards` and `walk_index`: passes over a tree's shards, or over slices of them."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import count, islice
+from itertools import accumulate, count, islice
 
-from pipeline.base.sample import Sample, ShardPass, ShardSlice
-from pipeline.base.seeds import digest
+from pipeline.base.errors import StateError
+from pipeline.base.sample import ADDRESS, Sample, ShardPass, ShardSlice
+from pipeline.base.seeds import derive, digest
 from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Likeness, Probing, State
+from pipeline.chain.links import source_of
 from pipeline.chain.traits import SOURCE_TRAITS
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.restoring import likeness_of
-from pipeline.stages.sources.order import spread
-from pipeline.stages.sources.passes import Level, Passes, Source
-from pipeline.stages.sources.slices import Slices
+from pipeline.stages.sources.order import SpreadOrder, spread
+from pipeline.stages.sources.passes import Level, Passes, Source, has_changed
 from pipeline.stages.sources.tree import Listing, Node, Tree
 from pipeline.storage.access import open_file
 from pipeline.storage.urls import redacted
@@ -96,3 +98,88 @@ class _Walk(Passes[Listing]):
     def restore_samples(self, addresses: Sequence[ShardSlice]) -> list[Sample | None]:
         shards = self._tree.restore(addresses, self.source)
         return [shard or self.in_place_of(at) for shard, at in zip(shards, addresses, strict=True)]
+
+
+class Slices(Runner):
+    """Yields the same slices on every reader. The split may `skip` those of the other readers.
+
+    The source's decision holds the `usual` number of slices in a shard, the number for any `others`
+    by name, and the kind of `cut`.
+    """
+
+    def __init__(self, stage: Source[Listing], leaves: list[Node], context: Context) -> None:
+        super().__init__(context)
+        self._stage = stage
+        self._leaves = leaves
+        self._tree = Tree(stage.root)
+        self._pass_number: int = context.state.get("pass", 0)
+        self._marks = context.state.get("marks", [])  # one mark, in the form that `Passes` saves
+        self._place = 0  # slices yielded in this pass
+        self._saved_digest = ""
+        if self._marks:
+            self._place, _, self._saved_digest = self._marks[0]
+        self._has_begun = False
+
+    def keep_only(self, owner: int, owners: int) -> None:
+        """Leaves out the shards of other nodes or local ranks. Call it before iterating."""
+        owned = [leaf for leaf in self._leaves if leaf.number % owners == owner]
+        self._leaves = owned or self._leaves  # the split reports an owner without shards
+
+    def skip(self, count: int) -> int:
+        """Passes over up to `count` slices within this pass. Returns how many."""
+        count = min(count, self._firsts[-1] - self._place)
+        self._place += count
+        return count
+
+    @lazy
+    def _firsts(self) -> list[int]:
+        """The number of each shard's first slice, and lastly the number of all slices."""
+        usual, others = self.context.decided["usual"], self.context.decided["others"]
+        return [0, *accumulate(others.get("/".join(leaf.names), usual) for leaf in self._leaves)]
+
+    @lazy
+    def _digest(self) -> str:
+        listings = dict.fromkeys(leaf.listing for leaf in self._leaves)
+        return digest([listing.digest for listing in listings])[:8]
+
+    def relocate(self, listed: object = None) -> bool:
+        if self._marks and has_changed(self._saved_digest, self._digest, self._stage.root.location):
+            raise StateError(
+                f"{self.context.name} is read in slices, so all its shards are partly read, and it "
+                "cannot resume with a changed list. Keep the old list. You can add new shards as "
+                "another source of a mix, and remove samples with a filter."
+            )
+        return False
+
+    def __iter__(self) -> Iterator[Sample]:
+        stage, link = self._stage, self.context.link
+        self.relocate()
+        self._has_begun = True
+        passes = None if link.is_restarted else stage.passes
+        while passes is None or self._pass_number < passes:
+            seed = derive(stage.seed, source_of(self.context.origin))
+            if stage.shuffle:
+                seed = derive(seed, self.context.epoch, self._pass_number)
+            order = SpreadOrder(self._firsts[-1], seed)
+            while self._place < self._firsts[-1]:
+                self._place += 1
+                yield self._slice(order[self._place - 1], seed)
+            self._pass_number += 1
+            self._place = 0
+
+    def _slice(self, number: int, seed: int) -> Sample:
+        at = bisect_right(self._firsts, number) - 1
+        slices = self._firsts[at + 1] - self._firsts[at]
+        # Each shard starts at a different slice, in case all shards are sorted alike.
+        phase = (number + derive(seed, at)) % slices
+        shard = self._tree.shard(self._leaves[at], self.context.link.source, self._pass_number)
+        cut = self.context.decided["cut"]
+        shard[ADDRESS] = ShardSlice(shard[ADDRESS].shard_pass, phase=phase, stride=slices, cut=cut)
+        return shard
+
+    def restore_samples(self, addresses: Sequence[ShardSlice]) -> list[Sample | None]:
+        return self._tree.restore(addresses, self.context.link.source)
+
+    def state_dict(self) -> State:
+        marks = [[self._place, 0, self._digest]] if self._has_begun else self._marks
+        return {"pass": self._pass_number, "marks": marks}

@@ -20,7 +20,7 @@ from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import StarvationGuard
 from pipeline.stages.builtin_stage import BuiltinStage
-from pipeline.stages.sources.slices import Slices
+from pipeline.stages.sources.walk import Slices
 from pipeline.stages.splitting.assigner import ShardAssigner, slot_of
 
 
