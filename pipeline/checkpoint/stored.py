@@ -27,15 +27,14 @@ _ALWAYS_ALLOWED_BYTES = 16 << 20
 _LARGEST_RATIO = 64
 # The fields of a `Checkpoint` that need no conversion. `check_one_run` relies on their order.
 _PLAIN_KEYS = ("rank", "world_size", "ranks_per_node", "fingerprint", "epoch", "step", "turn")
-
-
-# Maps each stage's name to the arguments that decide the order. A mix's sources precede the mix.
-Fingerprint = dict[str, dict[str, Any]]
 # What parsing a damaged state may raise.
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, StopIteration)
 _SAMPLE_COLUMNS = 4
 _MOST_COLUMNS = 6  # of a shard's address; those added after release 0.1 have defaults
 _LENGTH_BITS = 40  # a sample's checksum, if it has one, is stored above these bits of its length
+
+# Maps each stage's name to the arguments that decide the order. A mix's sources precede the mix.
+Fingerprint = dict[str, dict[str, Any]]
 
 
 class Parked(NamedTuple):
@@ -347,7 +346,7 @@ def _as_row(address: Any) -> Any:
 class _SavedBuffer(Sequence[Any]):
     """The addresses in one stored buffer.
 
-    Its length is known without parsing them. On a new layout, a rank needs nothing else from the
+    Its length is known without building them. On a new layout, a rank needs nothing else from the
     buffers that go to other ranks.
     """
 

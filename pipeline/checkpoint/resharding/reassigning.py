@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, cycle, pairwise
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any
 
 from pipeline.base.batch_address import BatchAddress, Marked, members_of, unmarked
 from pipeline.base.errors import StateError
@@ -28,6 +28,7 @@ from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import GONE, NO_STATE, Counts, StageState
 
 BuffersOf = Callable[[int], Iterable[Held]]  # decodes the buffers of an old rank
+Assigned = tuple[int, BufferPlace, list[Any]]  # a worker, and the addresses that it takes over
 
 
 class Resharder:
@@ -134,7 +135,7 @@ class Resharder:
         outlines, sizes, parked = [], [], []
         for checkpoint in checkpoints:
             outlines.append(_outline(checkpoint, distinct))
-            sizes.append(sizes_of(buffers_in(checkpoint, staying)))
+            sizes.append(_sizes_of(buffers_in(checkpoint, staying)))
             parked += self._parked_by(position, checkpoint, counts)
 
         start, unassigned = self._levelled(splits, outlines, checkpoints[0])
@@ -147,7 +148,7 @@ class Resharder:
                 parked.append(part)
 
         # What the splits had not assigned is shared out like the buffers of one more rank.
-        sizes.append(sizes_of(unassigned))
+        sizes.append(_sizes_of(unassigned))
 
         def buffers_of(rank: int) -> Iterable[Held]:
             return unassigned if rank == ranks else buffers_in(checkpoints[rank], staying)
@@ -155,9 +156,9 @@ class Resharder:
         homes = Homes(changes, outlines)
         if self._links[-1].flow.is_split_late:
             buffers = chain.from_iterable(map(buffers_of, range(ranks + 1)))
-            share = global_batches_cut_again(buffers, ranks, homes, position)
+            share = _global_batches_cut_again(buffers, ranks, homes, position)
         else:
-            share = own_slices(sizes, buffers_of, homes, position)
+            share = _own_slices(sizes, buffers_of, homes, position)
         readers = [dict(start.readers[0]) for _ in range(position.workers)]
         for worker, to, addresses in share:
             if to.stage:
@@ -239,25 +240,17 @@ def _outline(checkpoint: Checkpoint, distinct: dict[str, StageState]) -> Checkpo
     return bare_checkpoint(checkpoint.epoch, readers)
 
 
-class Assigned(NamedTuple):
-    """Addresses that one of this rank's workers takes over."""
-
-    worker: int
-    to: BufferPlace
-    addresses: list[Any]
-
-
-def sizes_of(buffers: Iterable[Held]) -> Counter[BufferPlace]:
+def _sizes_of(buffers: Iterable[Held]) -> Counter[BufferPlace]:
     sizes: Counter[BufferPlace] = Counter()
     for held in buffers:
         sizes[held.place] += len(held.addresses)
     return sizes
 
 
-def own_slices(
+def _own_slices(
     sizes: list[Counter[BufferPlace]], buffers_of: BuffersOf, homes: Homes, position: Position
 ) -> Iterator[Assigned]:
-    """Yields this rank's share, latest epoch first. `sizes` has `sizes_of` each old rank.
+    """Yields this rank's share, latest epoch first. `sizes` has `_sizes_of` each old rank.
 
     The old readers' buffers at one place in the chain are laid end to end, and new reader r of N
     takes the r-th of N equal slices. Only the old ranks in this rank's slices are decoded.
@@ -278,7 +271,7 @@ def own_slices(
                     taken[worker].append(held._replace(addresses=own))
     for worker, buffers in enumerate(taken):
         for to, addresses in homes.sent_back(buffers):
-            yield Assigned(worker, to, addresses)
+            yield worker, to, addresses
 
 
 def _slices(sizes: list[Counter[BufferPlace]], position: Position) -> dict[BufferPlace, list[int]]:
@@ -301,10 +294,10 @@ def _overlaps(edges: list[int], start: int, size: int) -> bool:
     return max(edges[0], start) < min(edges[-1], start + size)
 
 
-def global_batches_cut_again(
+def _global_batches_cut_again(
     buffers: Iterable[Held], old_ranks: int, homes: Homes, position: Position
 ) -> Iterator[Assigned]:
-    """Like `own_slices`, for the late split. `buffers` has those of all old ranks, in order.
+    """Like `_own_slices`, for the late split. `buffers` has those of all old ranks, in order.
 
     Its readers hold slices of global batches, but only a few, and only if a user's stage follows
     it. Sharing those out one by one would give the ranks different shapes, and different numbers of
@@ -321,7 +314,7 @@ def global_batches_cut_again(
                     batch = by_batch[-to.epoch, held.worker, number, slot]
                     batch += [(to, address) for address in addresses]
                 elif position.rank == 0:
-                    yield Assigned(0, to, addresses)
+                    yield 0, to, addresses
 
     alike: dict[tuple[BufferPlace, int, Any, Any], list[Any]] = defaultdict(list)
     for key in sorted(by_batch):
@@ -337,7 +330,7 @@ def global_batches_cut_again(
         for start in range(0, len(samples), size):
             whole = _filled(samples[start : start + size], size)
             own = whole[position.rank * length : (position.rank + 1) * length]
-            yield Assigned(next(workers), to, [BatchAddress(tuple(own))])
+            yield next(workers), to, [BatchAddress(tuple(own))]
 
 
 def _marks_of(address: Any) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class WalkStage(Source[Listing]):
         if self.probing:
             return self._from_all_over(self.probing, context)
         if context.decided:
-            return Slices(self, self.leaves, context)
+            return Slices(self, context)
         return _Walk(self, context)
 
     def _from_all_over(self, probing: Probing, context: Context) -> Iterator[Sample]:
@@ -107,10 +107,10 @@ class Slices(Runner):
     by name, and the kind of `cut`.
     """
 
-    def __init__(self, stage: Source[Listing], leaves: list[Node], context: Context) -> None:
+    def __init__(self, stage: WalkStage, context: Context) -> None:
         super().__init__(context)
         self._stage = stage
-        self._leaves = leaves
+        self._leaves = stage.leaves
         self._tree = Tree(stage.root)
         self._pass_number: int = context.state.get("pass", 0)
         self._marks = context.state.get("marks", [])  # one mark, in the form that `Passes` saves
