@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pipeline.base.errors import ArgumentError
 from pipeline.base.seeds import derive
@@ -17,6 +17,17 @@ FILLER = "__filler__"
 FPS = "__fps__"
 REPEAT = "__repeat__"
 SOURCE = "__source__"
+
+
+class FileLocation(Protocol):
+    """Where a file is. The storage layer has the class, which also knows how to reach the file."""
+
+    @property
+    def url(self) -> str: ...
+
+    @property
+    def name(self) -> str:
+        """The URL without its secrets."""
 
 
 class SampleLoader(ABC):
@@ -40,7 +51,7 @@ class SampleLoader(ABC):
 class FieldOrigin(NamedTuple):
     """The file that a field has come from, if that is not the sample's shard."""
 
-    place: Any  # a Location; which files the field may name depends on it
+    place: FileLocation  # which files the field may name depends on this
     may_replace: bool  # whether the field may replace one of the sample's own files
 
 
@@ -50,6 +61,22 @@ class ShardPass:
     It is not a dataclass, because Lightning takes dataclasses apart to look for tensors.
     """
 
+    _FIELDS = (
+        "source",
+        "name",
+        "pass_number",
+        "size",
+        "tag",
+        "location",
+        "number",
+        "loader",
+        "is_folder",
+        "has_payload",
+        "origins",
+        "samples",
+    )
+    __slots__ = (*_FIELDS, "uid", "__weakref__")
+
     def __init__(
         self,
         source: str,
@@ -57,7 +84,7 @@ class ShardPass:
         pass_number: int,
         size: int = -1,
         tag: str = "",
-        location: Any = None,
+        location: FileLocation | None = None,
         number: int = 0,
         loader: SampleLoader | None = None,
         is_folder: bool = False,
@@ -70,14 +97,14 @@ class ShardPass:
         self.pass_number = pass_number
         self.size = size  # `size` and `tag` identify the shard's version, once it is opened
         self.tag = tag  # the store's version, and after a colon a checksum of the file's start
-        self.location = location  # a Location of the storage layer, or None
+        self.location = location
         self.number = number  # the shard's number, which is the same in every pass
         self.loader = loader
         self.is_folder = is_folder  # of loose files, which count as one shard
         self.has_payload = has_payload  # its samples have bytes from a column, without a loader
         self.origins = origins or {}  # by field
         self.samples = samples  # about how many samples it has, if that has been estimated
-        self.uid = derive(source, name)
+        self.uid = uid_of(source, name)
 
     @property
     def version(self) -> str:
@@ -89,7 +116,7 @@ class ShardPass:
         return self.source, self.name, self.pass_number, self.size, self.tag
 
     def replace(self, **changes: Any) -> "ShardPass":
-        fields = {name: value for name, value in vars(self).items() if name != "uid"}
+        fields = {name: getattr(self, name) for name in self._FIELDS}
         return ShardPass(**fields | changes)
 
     def __eq__(self, other: object) -> bool:
@@ -112,6 +139,11 @@ def without_version(tag: str) -> str:
     return "".join(tag.partition(":")[1:])
 
 
+@lru_cache(maxsize=1 << 12)  # the same shards recur in many slices, passes and ranks
+def uid_of(source: str, name: tuple[str, ...]) -> int:
+    return derive(source, name)
+
+
 @lru_cache(maxsize=1 << 14)
 def _received(*fields: Any) -> ShardPass:
     return ShardPass(*fields)
@@ -122,6 +154,7 @@ def _received(*fields: Any) -> ShardPass:
 # If the shard's version could miss a change in its middle, a checksum of the sample follows.
 Address = tuple[Any, ...]
 
+NO_ADDRESS: tuple[Any, ...] = ()
 NO_PASS = ShardPass("", (), 0)  # for parsing a tar whose samples do not enter a chain
 
 
@@ -160,7 +193,7 @@ def is_reserved(name: Any) -> bool:
 
 
 def address_of(item: Any) -> tuple[Any, ...]:
-    return item.get(ADDRESS, ()) if isinstance(item, dict) else ()
+    return item.get(ADDRESS, NO_ADDRESS) if isinstance(item, dict) else NO_ADDRESS
 
 
 def loader_of(sample: Sample) -> SampleLoader | None:

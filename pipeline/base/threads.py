@@ -1,15 +1,47 @@
 """Helpers for code that uses threads to wait on several slow operations at once."""
 
+import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+_IDLE_SECONDS = 0.25
 
 
-def on_a_thread(work: Callable[[], None]) -> None:
-    Thread(target=work, daemon=True).start()
+class _Helpers:
+    """Threads for short jobs that must start at once. A thread ends after a short idle time."""
+
+    def __init__(self) -> None:
+        self._idle: list[SimpleQueue[Callable[[], None]]] = []  # the idle threads' mailboxes
+        os.register_at_fork(after_in_child=self._idle.clear)
+
+    def run(self, work: Callable[[], None]) -> None:
+        try:
+            self._idle.pop().put(work)
+        except IndexError:
+            mailbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+            mailbox.put(work)
+            Thread(target=self._serve, args=(mailbox,), daemon=True).start()
+
+    def _serve(self, mailbox: SimpleQueue[Callable[[], None]]) -> None:
+        while True:
+            try:
+                work = mailbox.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                with suppress(ValueError):  # `run` has just taken this mailbox, so work is coming
+                    self._idle.remove(mailbox)
+                    return
+            else:
+                work()
+                del work
+                self._idle.append(mailbox)
+
+
+on_a_thread = _Helpers().run
 
 
 def concurrently(work: Callable[..., T], *arguments: Iterable[Any], at_once: int = 16) -> list[T]:

@@ -1,5 +1,6 @@
 """Runs stock webdataset stages, and users' plain generators, as links of a chain."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -177,13 +178,15 @@ class _PerItem(Runner):
     def _drop(self, item: Any) -> None:
         context = self.context
         cause = context.flow.kept_in_step_by
-        position = context.position
-        workers_share_batches = context.flow.is_split_late and position.workers > 1
-        if cause and (position.world_size > 1 or workers_share_batches):
-            raise DataError(
+        if cause:
+            message = (
                 f"{context.name} left out a batch after {cause}, which puts ranks out of step. "
                 f"Filter before {cause}, or raise wp.BrokenSample in map_samples()."
             )
+            position = context.position
+            if position.world_size > 1 or (context.flow.is_split_late and position.workers > 1):
+                raise DataError(message)
+            warnings.warn(message, stacklevel=1)
         if context.last_size:
             context.drop(self._stage.kind, samples=context.last_size)
         self._guard.miss(item)

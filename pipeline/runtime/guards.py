@@ -24,8 +24,11 @@ class StarvationGuard:
         self._passes = max(passes, _PATIENCE)
         self._since: ShardPass | None = None
         self.misses = 0  # the stage resets this to 0 whenever it yields
+        self._fields: list[str] = []  # the fields of the first sample that was dropped
 
     def miss(self, item: Any) -> None:
+        if not self.misses and isinstance(item, dict):
+            self._fields = field_names(item)
         address = address_of(item)
         if address:
             self.miss_in(address[0])
@@ -40,13 +43,18 @@ class StarvationGuard:
         is_hopeless = passes >= 2 and self.misses > 50_000
         if shard.source == self._since.source and (is_starved or is_hopeless):
             where = f" of source {shard.source!r}" if shard.source else ""
-            raise DataError(f"{passes} passes{where} in a row yielded no sample: {self.complaint}")
+            raise DataError(f"{passes} passes{where} in a row yielded no sample: {self._why()}")
 
     def at_the_end(self) -> None:
         """Warns that a finite stream yielded nothing. Other readers may still have had data."""
         if self.misses:
-            message = f"This reader's {self.misses} item(s) yielded no sample: {self.complaint}"
+            message = f"This reader's {self.misses} item(s) yielded no sample: {self._why()}"
             warnings.warn(message, stacklevel=1)
+
+    def _why(self) -> str:
+        if self._fields:
+            return f"{self.complaint}. The fields seen are {self._fields}"
+        return self.complaint
 
 
 class FailureRun:

@@ -164,7 +164,8 @@ def test_skipping_a_batch_that_all_ranks_count_on_is_an_error(folder, monkeypatc
     data = (wds.DataPipeline(wp.shards(folder), *stages) if is_late else synced).compose(
         SKIPPING[how]
     )
-    take(wp.Loader(data), 200)  # one rank cannot be out of step
+    with pytest.warns(UserWarning, match="left out a batch"):  # with one rank, it only warns
+        take(wp.Loader(data), 200)
     as_rank(monkeypatch, 0)
     for loader in (wp.Loader(data), plainly(data.compose(wp.collate()))):
         with pytest.raises(wp.PipelineError, match=r"wds\.map left out a batch.*out of step"):

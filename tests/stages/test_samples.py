@@ -176,9 +176,9 @@ def test_an_exception_in_a_users_function_keeps_its_type_and_names_the_sample(
         wp.bucket(TABLE, 2, min_side=999),
     ],
 )
-def test_a_filter_that_rejects_everything_is_named(tmp_path, stage):
+def test_a_filter_that_rejects_everything_shows_the_fields(tmp_path, stage):
     write_shards(tmp_path, [2])
-    seen = r"yielded no sample: (wds\.select|map_samples|bucket\(\)) drops every"
+    seen = r"fields seen are \['jpg', 'txt', 'json'\]"
     with pytest.raises(wp.PipelineError, match=seen):
         take(wp.Loader(samples_of(tmp_path, stage)), 1)
     with pytest.warns(UserWarning, match=seen):

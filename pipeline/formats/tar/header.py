@@ -1,7 +1,7 @@
 """The rarely needed parts of ustar, GNU and pax headers, and the errors for a bad tar."""
 
+import struct
 from dataclasses import dataclass
-from zlib import adler32
 
 from pipeline.base.errors import DataError
 from pipeline.media.file_types import other_kind
@@ -68,17 +68,16 @@ def _not_negative(value: int) -> int:
     return value
 
 
-def has_valid_checksum(block: bytes) -> bool:
-    """The low half of Adler-32 is 1 plus the sum of the bytes, and is much faster than sum().
-
-    Tar's checksum is the same sum, but with its own field counted as eight spaces.
-    """
-    field = block[148:156]
+def has_valid_checksum(header: bytes) -> bool:
+    """Accepts a sum of signed bytes too, which some old writers used."""
     try:
-        expected = (number(field) - 8 * ord(" ") + sum(field) + 1) % 65521
+        stated = number(header[148:156])
     except ValueError:
         return False
-    return adler32(block) & 0xFFFF == expected
+    own_field = 8 * ord(" ")  # the checksum's own field counts as spaces
+    unsigned = sum(struct.unpack("148B8x356B", header))
+    signed = sum(struct.unpack("148b8x356b", header))
+    return stated - own_field in (unsigned, signed)
 
 
 def not_a_header(url: str, offset: int, data: bytes) -> DataError:

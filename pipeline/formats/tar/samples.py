@@ -34,7 +34,7 @@ _WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
 _ZEROS = bytes(BLOCK)
 _NO_STEM = b"\0."
 _MAGIC_BYTES = 16  # enough to recognise an image or a clip
-# The low half of a valid header's Adler-32, by its checksum field, which has few possible values.
+# A cache of `_expected_adler`. It stays small, because a header has few possible checksums.
 _checksums: dict[bytes, int] = {}
 # Recent pax headers that held only an mtime. All scans share them, because a slice's scan is short.
 _mtime_headers: deque[bytes] = deque(maxlen=4)
@@ -93,6 +93,7 @@ def scan(
                 raise header.not_a_header(url, here, block)
         name, size_field, checksum, kind, has_prefix = unpack(block)
 
+        # Adler-32 contains the sum of the bytes, and is much faster than sum().
         if adler32(block) & 0xFFFF != checksums.get(checksum):
             here = base + at
             if block == _ZEROS:
@@ -109,9 +110,11 @@ def scan(
                 stem = _NO_STEM
                 start = end = following
                 continue
-            if not header.has_valid_checksum(block):
+            expected = _expected_adler(checksum)
+            if adler32(block) & 0xFFFF == expected:
+                checksums[checksum] = expected
+            elif not header.has_valid_checksum(block):
                 raise header.not_a_header(url, here, block)
-            checksums[checksum] = adler32(block) & 0xFFFF
         try:
             size = int(size_field[:11], 8) if size_field[11] <= 32 else -1
         except ValueError:
@@ -225,7 +228,8 @@ def after_member(window: Window, offset: int) -> int:
     """
     while True:
         block = bytes_at(window, offset, BLOCK)
-        if len(block) < BLOCK or not header.has_valid_checksum(block):
+        is_known = adler32(block) & 0xFFFF == _checksums.get(block[148:156])
+        if len(block) < BLOCK or not (is_known or header.has_valid_checksum(block)):
             raise ValueError("not a header")
         kind = block[156:157]
         size = 0 if kind in _WITHOUT_DATA else header.number(block[124:136])
@@ -242,6 +246,18 @@ def bytes_at(window: Window, offset: int, length: int) -> bytes:
 def no_bytes(*_: object) -> bytes:
     """A `Skim` or a `LinkReader`, for a scan that needs only names and offsets."""
     return b""
+
+
+def _expected_adler(checksum: bytes) -> int:
+    """Returns the low half of the Adler-32 of any valid header with this checksum field.
+
+    That half is 1 plus the sum of the bytes. Tar's checksum is the same sum, but with the checksum
+    field counted as eight spaces.
+    """
+    try:
+        return (header.number(checksum) - 8 * ord(" ") + sum(checksum) + 1) % 65521
+    except ValueError:
+        return -1
 
 
 def _name_size_and_link(

@@ -153,7 +153,7 @@ def test_errors_that_a_handler_keeps_take_nothing_from_the_budget(crowded):
 
 def test_closing_ends_the_threads_that_wait_for_a_stalled_store(crowded):
     def workers():
-        return [thread for thread in threading.enumerate() if "(_work)" in thread.name]
+        return [thread for thread in threading.enumerate() if "(_serve)" in thread.name]
 
     with SteadyFiles(crowded) as server:
         take(stream := iter(mix_of(server.url, 20)), 90)
