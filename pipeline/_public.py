@@ -12,7 +12,7 @@ from pipeline.stages.bucketing.survey.result import Survey as Survey
 from pipeline.stages.bucketing.survey.surveying import survey as survey
 from pipeline.stages.bucketing.tables.buckets import Buckets as Buckets
 from pipeline.stages.collate import collate as collate
-from pipeline.stages.counting.count import count as count
+from pipeline.stages.count import count as count
 from pipeline.stages.decoding.decode_images import decode_images as decode_images
 from pipeline.stages.decoding.decode_tensors import decode_tensors as decode_tensors
 from pipeline.stages.decoding.decode_videos import decode_videos as decode_videos

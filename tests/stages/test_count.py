@@ -8,7 +8,7 @@ import pytest
 
 import pipeline as wp
 from pipeline.cli.index import writing
-from pipeline.stages.counting import count as counting
+from pipeline.stages import count as counting
 from pipeline.storage.reads.content import outlines_of
 from tests.support.data import tar_bytes, write_index, write_shards
 from tests.support.folders import LENGTH_FILES, LENGTHS, write_lengths

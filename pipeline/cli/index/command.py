@@ -15,7 +15,7 @@ from pipeline.formats.indexes.index import is_our_index
 from pipeline.formats.indexes.sidecar import SUFFIX
 from pipeline.media.kinds import fields_named, is_array
 from pipeline.media.shape import AmbiguousSize
-from pipeline.stages.counting.recorded import plain_url, recorded_in
+from pipeline.stages.count import plain_url, recorded_in
 from pipeline.stages.sources.tree import Listing
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.listing import expand, patterns_in

@@ -21,10 +21,9 @@ from pipeline.base.sample import (
 from pipeline.chain.declarations import State
 from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar, row_of
 from pipeline.formats.tar.header import BLOCK, damaged
-from pipeline.formats.tar.skim import LARGE_BYTES
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.half_samples import check_headers
-from pipeline.stages.reading.read_tars import SkimmedTar, Tar
+from pipeline.stages.reading.read_tars import LARGE_BYTES, SkimmedTar, Tar
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.shard import Known, Shard, range_among
 from pipeline.stages.reading.tar_loaders import (

@@ -11,8 +11,9 @@ from pipeline.base.errors import DataError
 from pipeline.base.sample import ADDRESS, IN_RANGES, Address, Sample, ShardPass, ShardSlice
 from pipeline.formats.tar.byte_ranges import Cutter
 from pipeline.formats.tar.header import BLOCK
-from pipeline.formats.tar.samples import LinkReader, Window, after_member, sample_at, scan
-from pipeline.formats.tar.skim import LARGE_BYTES, skim
+from pipeline.formats.tar.samples import LinkReader, Window, after_member, bytes_at, sample_at, scan
+from pipeline.media.kinds import skimmed
+from pipeline.media.stated import is_json
 from pipeline.stages.reading.half_samples import HalfSamples
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.shard import SHORT_HEAD, Known, Shard
@@ -21,6 +22,7 @@ from pipeline.storage.reads.content import Content
 from pipeline.storage.reads.read_ahead import LEAST_BYTES, ReadAhead
 from pipeline.storage.reads.windows import HeldWindow
 
+LARGE_BYTES = 64 << 10  # a member of this size is worth skipping
 _SHORT_RANGE = 256 << 10
 _LONGEST_HELD = 32 << 20  # a longer slice is streamed
 _SAMPLES_PER_PLACE = 4
@@ -78,7 +80,7 @@ class Tar(Shard):
         check = HalfSamples(self.file, self.known, self.content.is_seekable).check
         skip = None
         if self.is_skimmed and self.content.is_seekable:
-            skip = partial(skim, window, self.file.info.size)
+            skip = partial(_skim, window, self.file.info.size)
         name = self.file.name
         return scan(window, name, shard_pass, links, offset, first, skim=skip, on_new_kind=check)
 
@@ -197,3 +199,14 @@ class SkimmedTar(Tar):
 
     def __init__(self, location: Location, head_bytes: int, known: Known) -> None:
         super().__init__(location, min(head_bytes, SHORT_HEAD), known)
+
+
+def _skim(window: Window, shard_bytes: int, field: str, offset: int, size: int) -> bytes | None:
+    """Returns a few bytes in place of the member, or None if the whole member must be read."""
+    if size < LARGE_BYTES or offset + size > shard_bytes or is_json(field):
+        return None
+
+    def read(at: int, length: int) -> bytes:
+        return bytes_at(window, offset + at, max(0, min(length, size - at)))
+
+    return skimmed(field, read, size)

@@ -16,7 +16,6 @@ from pipeline.chain.declarations import Probing
 from pipeline.chain.links import Link, all_links, for_survey, routes
 from pipeline.chain.process_group import from_first_member
 from pipeline.chain.traits import BATCHES, SHARDS
-from pipeline.formats.tar.skim import LARGE_BYTES
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.media.shape import Shape
 from pipeline.runtime.context import Environment
@@ -29,8 +28,9 @@ from pipeline.stages.bucketing.survey.clumping import (
     neighbours_in,
 )
 from pipeline.stages.bucketing.survey.result import Counts, SizeCounts, Survey
-from pipeline.stages.counting.recorded import is_index_current
+from pipeline.stages.count import is_index_current
 from pipeline.stages.mixing.mix import mix
+from pipeline.stages.reading.read_tars import LARGE_BYTES
 from pipeline.stages.sources.walk import WalkStage
 
 SAMPLES = 4096
