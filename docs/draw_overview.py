@@ -8,7 +8,7 @@ import webdataset as wds
 from matplotlib.patches import Rectangle
 
 import pipeline as wp
-from pipeline.cli.demo.data import write_demo_data
+from pipeline.cli.demo import write_demo_data
 
 RANKS, STEPS, STOP = 3, 9, 5
 TABLE = wp.Buckets([(64, 64), (48, 80), (80, 48)])

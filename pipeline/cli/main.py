@@ -123,7 +123,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        import_module(f"pipeline.cli.{arguments.command}.command").run(arguments)
+        import_module(f"pipeline.cli.{arguments.command}").run(arguments)
     except PipelineError as error:
         print(f"wds-pipeline: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1

@@ -1,7 +1,7 @@
 """Puts a batch's tensors in one block of memory.
 
-A decoding stage can write its pixels straight into such a block, through `Rows`. `stacked`
-then recognises the block and returns it without a copy.
+A decoding stage can write its pixels straight into such a block, through `RowAllocator`.
+`stacked` then recognises the block and returns it without a copy.
 """
 
 import math
@@ -30,7 +30,7 @@ class _Stack:
 _unclaimed: WeakValueDictionary[int, _Stack] = WeakValueDictionary()  # by memory address
 
 
-class Rows:
+class RowAllocator:
     """Allocates one field of a batch row by row in one block, so that `stacked` need not copy."""
 
     def __init__(self, count: int) -> None:

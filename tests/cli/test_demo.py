@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from pipeline.cli.demo.command import Costs, account
+from pipeline.cli.demo import Costs, account
 from tests.support.data import write_shards
 
 SMALL = ("--batch-size", 2, "--buckets", "pixart-256")

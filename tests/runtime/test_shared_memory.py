@@ -235,7 +235,7 @@ def test_two_fields_with_one_image_do_not_share_memory(shards):
 
 def test_rows_that_are_reordered_turned_or_missing_are_copied():
     def rows():
-        room = stacking.Rows(3)
+        room = stacking.RowAllocator(3)
         return [
             torch.from_numpy(room((2, 2))).copy_(torch.arange(n, n + 4).view(2, 2))
             for n in (0, 4, 8)

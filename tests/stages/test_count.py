@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import pipeline as wp
-from pipeline.cli.index import writing
+from pipeline.cli import index_writing as writing
 from pipeline.stages import count as counting
 from pipeline.storage.reads.content import outlines_of
 from tests.support.data import tar_bytes, write_index, write_shards

@@ -20,7 +20,7 @@ from pipeline.runtime.context import Context
 from pipeline.runtime.guards import LastingShare
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 from pipeline.stages.per_sample import Converter, SeededStage
-from pipeline.stages.stacking import Rows
+from pipeline.stages.stacking import RowAllocator
 
 
 class DecodingStage(SeededStage):
@@ -50,7 +50,7 @@ class Decoder(Converter):
             self.notes += ("flipped",)
         self._has_warned = False
         self._is_stacked = context.link.is_stacked_later
-        self._blocks: dict[str, Rows] | None = None  # by output, during a batch
+        self._blocks: dict[str, RowAllocator] | None = None  # by output, during a batch
         self._misplaced = LastingShare("lost much of their area because of a wrong size")
 
     def decode(
@@ -72,7 +72,7 @@ class Decoder(Converter):
         self.inputs.check_supply(samples, is_batch)
         # Without a size to fill, the outputs may differ in shape, so they cannot share a block.
         if self._is_stacked and is_batch and samples and self.is_cropped(samples[0]):
-            self._blocks = defaultdict(lambda: Rows(len(samples)))
+            self._blocks = defaultdict(lambda: RowAllocator(len(samples)))
         try:
             return super().convert_item(item, partial(self.convert, is_counted=True))
         finally:

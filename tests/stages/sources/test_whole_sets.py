@@ -13,8 +13,8 @@ import pytest
 import webdataset as wds
 
 import pipeline as wp
-from pipeline.cli.index import writing
-from pipeline.cli.pack import command as packing
+from pipeline.cli import index_writing as writing
+from pipeline.cli import pack as packing
 from pipeline.cli.parallel import in_parallel
 from tests.support.breadth import LONG
 from tests.support.data import in_order, keys, tar_bytes, write_index, write_shards

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import takewhile
 
 from pipeline.base.errors import ArgumentError, DataError, NotFound
-from pipeline.cli.index.writing import INDEX_NAME, IndexWriter, Summary, index_shard
+from pipeline.cli.index_writing import INDEX_NAME, IndexWriter, Summary, index_shard
 from pipeline.cli.parallel import in_parallel
 from pipeline.formats.indexes.index import is_our_index
 from pipeline.formats.indexes.sidecar import SUFFIX

@@ -17,7 +17,7 @@ from zlib import crc32
 from pipeline.base.errors import ArgumentError, DataError, NotFound
 from pipeline.base.seeds import derive, digest
 from pipeline.base.text import whole_text
-from pipeline.cli.index.writing import IndexWriter, Summary, index_shard
+from pipeline.cli.index_writing import IndexWriter, Summary, index_shard
 from pipeline.cli.parallel import in_parallel
 from pipeline.formats.indexes.index import looks_like_tar
 from pipeline.formats.indexes.sidecar import SUFFIX

@@ -1,1 +1,0 @@
-"""`wds-pipeline index`."""
