@@ -131,7 +131,6 @@ class bucket(BuiltinStage):
             drop_last=bool(drop_last),
             merge_leftovers=bool(merge_leftovers),
         )
-        self.options = rules  # for inspect, until it reads `rules`
         _check_combination(rules)
         # With global batches, it is `split_batches` that keeps the ranks in step.
         is_in_step = rules.has_schedule and not is_global

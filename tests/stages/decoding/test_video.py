@@ -227,8 +227,8 @@ def test_bytes_sidecars_scans_and_surveys_agree(tmp_path, with_sizes):
     assert all(wp.survey(data) == survey for data in ways)
     survey.save(tmp_path / "survey.json")
     assert wp.Survey.load(tmp_path / "survey.json") == survey
-    lanes = wp.bucket(CLIP_TABLE, 1, survey).rules.surveyed
-    assert {lane.bucket: n for lane, n in lanes.items()} == Counter(found[0].values())
+    surveyed = wp.bucket(CLIP_TABLE, 1, survey).rules.surveyed
+    assert {key.bucket: n for key, n in surveyed.items()} == Counter(found[0].values())
 
 
 def test_an_image_is_one_frame_whatever_its_json_says(tmp_path):

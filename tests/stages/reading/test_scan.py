@@ -14,6 +14,7 @@ import webdataset as wds
 from PIL import Image
 
 import pipeline as wp
+from pipeline.stages.bucketing.survey.result import counts_of
 from tests.support.data import (
     TABLE,
     assert_balanced,
@@ -285,9 +286,9 @@ def test_a_survey_reads_only_headers_unless_a_function_may_need_more(tmp_path):
             (samples, {"by": lambda sample: len(sample["jpg"]) > 400_000}),
         ]:
             server.bytes_sent = 0
-            survey = wp.survey(chain, 64, **options)
-            assert sorted(shape.size for _, shape in survey._counts) == [(800, 1000), (1100, 750)]
-            assert set(survey._counts.values()) == {32}
-            assert {group for group, _ in survey._counts} <= {None, "a", True}
+            counts = counts_of(wp.survey(chain, 64, **options)).counts
+            assert sorted(shape.size for _, shape in counts) == [(800, 1000), (1100, 750)]
+            assert set(counts.values()) == {32}
+            assert {group for group, _ in counts} <= {None, "a", True}
             costs.append(server.bytes_sent)
     assert max(costs[:2]) < 64 * 500_000 / 10 and min(costs[2:]) > 64 * 450_000

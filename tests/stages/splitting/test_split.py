@@ -11,8 +11,7 @@ from torch.utils.data import DataLoader
 
 import pipeline as wp
 from pipeline.chain.position import Position, find_position
-from pipeline.media.shape import Shape
-from tests.support.data import TABLE, keys, plain, ranks, samples_of, take, write_shards
+from tests.support.data import TABLE, keys, plain, ranks, samples_of, sized, take, write_shards
 from tests.support.readers import reader_at, readers
 
 BY = ("rank", "node", "local_rank")
@@ -167,7 +166,7 @@ def test_peers_with_one_data_parallel_rank_get_identical_batches(monkeypatch, fo
     assert runs[0] == runs[1] != runs[2] == runs[3]
 
 
-SYNCED = wp.Survey({(None, Shape(8, 8)): 1}, False, False)
+SYNCED = wp.survey(sized([(8, 8)]))
 
 
 @pytest.mark.parametrize("in_a_mix", [False, True])

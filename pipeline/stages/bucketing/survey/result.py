@@ -109,13 +109,8 @@ class Survey:
         True
     """
 
-    def __init__(self, found: Any, is_grouped: bool = False, is_whole: bool = False) -> None:
-        if not isinstance(found, SizeCounts):  # for inspect, until it passes SizeCounts
-            counts = {(group, Shape(*size)): count for (group, size), count in found.items()}
-            found = SizeCounts(counts, counts, is_grouped, is_whole)
-        self._found: SizeCounts = found
-
-    _counts = property(lambda self: self._found.counts)  # for a test, until it calls `counts_of`
+    def __init__(self, found: SizeCounts) -> None:
+        self._found = found
 
     def save(
         self, url: str | os.PathLike[str], *, storage: Mapping[str, Any] | None = None
@@ -165,7 +160,6 @@ def counts_of(survey: Survey) -> SizeCounts:
 def _as_hashed(entry: tuple[Seen, int]) -> tuple[Hashable, int]:
     """Returns an entry of the counts in the form whose text saved states have hashed."""
     (group, shape), count = entry
-    shape = Shape(*shape)
     return (group, _HashedClip(*shape.stored()) if shape.is_clip else shape.size), count
 
 

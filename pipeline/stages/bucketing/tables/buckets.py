@@ -257,15 +257,6 @@ class Buckets:
     def __repr__(self) -> str:
         return repr(self._table)
 
-    # For decode_images and inspect, until they call `table_of`.
-    _layers = property(lambda self: self._table)
-    _has_frames = property(lambda self: self._table.has_frames or self._table.is_orientation)
-    _choices = property(lambda self: self._table.choices)
-
-
-class Orientation(Buckets):
-    """For decode_images, until it calls `table_of`."""
-
 
 def table_of(buckets: Any) -> BucketTable:
     """Returns the table behind a `Buckets`, or behind what its constructor takes."""
