@@ -1,11 +1,8 @@
 """Decodes a sample's captions, JSON, class numbers and arrays from their bytes."""
 
-import io
 import json
 from collections.abc import Callable, Iterable
 from typing import Any
-
-import numpy as np
 
 from pipeline.base.errors import BrokenSample
 from pipeline.base.sample import Sample, field_extension
@@ -33,17 +30,11 @@ def _class_number(data: bytes) -> int:
         ) from None
 
 
-def _array(data: bytes) -> Any:
-    # Check the header first, because NumPy allocates the stated size before it reads the data.
-    npy.header_of(data, len(data))
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-
-
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     "txt": _text,
     "json": _json,
     "cls": _class_number,
-    "npy": _array,
+    "npy": npy.load,
 }
 
 
@@ -59,15 +50,3 @@ def with_decoded_members(sample: Sample, fields: Iterable[str]) -> Sample:
                 why = why_undecodable(error) if isinstance(error, UnicodeDecodeError) else error
                 raise BrokenSample(f"its {name} cannot be decoded ({why})") from None
     return decoded
-
-
-def why_no_tensor(field: str, array: Any) -> str | None:
-    """Returns why torch cannot hold this numeric array, or None if it can."""
-    if not array.dtype.isnative:
-        return (
-            f"its {field} is a big-endian array ({array.dtype.str}), which torch cannot hold. "
-            "Save it again after array.astype(array.dtype.newbyteorder('<'))"
-        )
-    if array.dtype.type in (np.longdouble, np.clongdouble):
-        return f"its {field} is an array of long doubles, which torch cannot hold"
-    return None

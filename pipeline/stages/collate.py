@@ -25,7 +25,7 @@ from pipeline.base.sample import (
 )
 from pipeline.chain.traits import BATCHES, MAP_TRAITS, UNKNOWN
 from pipeline.chain.validation import wrong_items
-from pipeline.formats.members import why_no_tensor, with_decoded_members
+from pipeline.formats.members import with_decoded_members
 from pipeline.media.arrays.fields import Tensors
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
@@ -175,10 +175,10 @@ def _check_alike(what: str, found: list[tuple[Any, ...]], samples: list[Sample],
 def _as_tensor(name: str, value: Any, sample: Sample) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
-    why = why_no_tensor(name, value)
-    if why:
-        raise DataError(f"Cannot use {label(sample)}: {why}.")
-    return torch.tensor(value)
+    try:
+        return torch.tensor(value)
+    except (TypeError, ValueError) as error:  # such as a big-endian array, or long doubles
+        raise DataError(f"torch cannot hold the {name} of {label(sample)}: {error}") from None
 
 
 def _is_numeric_array(value: Any) -> bool:

@@ -256,12 +256,12 @@ def test_inspect_describes_and_advises(command, tmp_path):
 
 @pytest.mark.usefixtures("short_simulation")
 def test_inspect_finds_what_would_stop_a_run_and_says_each_once(command, tmp_path):
-    np.save(big_endian := io.BytesIO(), np.ones(2, ">f4"))
+    np.save(dates := io.BytesIO(), np.ones(2, "M8[s]"))
     good = image_bytes(32, 32)
     faults = {
         "is not UTF-8": [("jpg", good), ("txt", "café".encode("cp1252"))],
         "is not a class number": [("jpg", good), ("cls", b"tabby")],
-        "big-endian": [("jpg", good), ("npy", big_endian.getvalue())],
+        "torch has no type": [("jpg", good), ("npy", dates.getvalue())],
         "its json cannot be decoded": [("jpg", good), ("json", b"{")],
         "several images": [("jpg", good), ("mask.png", image_bytes(32, 32, "PNG"))],
         "a broken image": [("jpg", good[:-200])],

@@ -133,7 +133,7 @@ def test_collate_names_the_odd_one_out_wherever_it_stands(odd):
     [
         ({"txt": "café".encode("cp1252")}, r"its txt .*xe9' at byte 3 is not UTF-8"),
         ({"cls": b"tabby\n"}, "its cls .*'tabby' is not a class number"),
-        ({"npy": npy(np.ones(2, ">f4"))}, "its npy is a big-endian array"),
+        ({"npy": npy(np.ones(2, "M8[s]"))}, "its npy .*torch has no type"),
         ({"npy": b""}, "its npy cannot be decoded"),
     ],
 )

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-import numpy as np
 import webdataset as wds
 from tqdm import tqdm
 
@@ -17,7 +16,7 @@ from pipeline.base.limits import PIXELS
 from pipeline.base.sample import Sample, field_names, label, payload_bytes
 from pipeline.base.seeds import derive
 from pipeline.formats.indexes.sidecar import Sidecar
-from pipeline.formats.members import why_no_tensor, with_decoded_members
+from pipeline.formats.members import with_decoded_members
 from pipeline.media.crop import Framing
 from pipeline.media.description import describe
 from pipeline.media.file_types import undecodable_image
@@ -185,13 +184,9 @@ def _complaints_about(sample: Sample, decodes: bool) -> Iterator[str]:
     """Yields the sample's problems, using the same code as `collate` and the decoding stages."""
     for field in field_names(sample):
         try:
-            value = with_decoded_members(sample, [field])[field]
+            with_decoded_members(sample, [field])
         except BrokenSample as error:
             yield str(error)
-            continue
-        why = why_no_tensor(field, value) if isinstance(value, np.ndarray) else None
-        if why:
-            yield why
     images, clips = IMAGE.fields_in(sample), VIDEO.fields_in(sample)
     if len(images) > 1:
         yield f"it has several images, {images}, so decode_images() needs field= or fields="
