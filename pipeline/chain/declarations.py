@@ -103,7 +103,7 @@ class DeclaredStage(Contract):
     """The stage of a link: a built-in stage, or the wrapper of a stock stage or a user's stage."""
 
     kind: str  # stored states and seeds depend on it
-    traits = Traits()
+    traits: Traits
 
     def config(self) -> State:
         """Returns the arguments that decide the order. States store them, so omit secrets."""

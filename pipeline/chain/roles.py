@@ -46,11 +46,8 @@ class ReadmittingStage(Protocol):
         """Takes back an item that was held in a state.
 
         Returns the name of the buffer through which the item re-enters the chain, and the addresses
-        to put there.
-
-        A plain address must map to exactly one address, with the same shard and offset. All plain
-        addresses of one source must go to the same buffer. `states` holds this stage's distinct
-        saved states if its items may nest, and is otherwise empty.
+        to put there. `states` holds this stage's distinct saved states if its items may nest, and
+        is otherwise empty.
         """
 
 

@@ -12,15 +12,21 @@ NOTHING = "nothing"
 EVERY_READER = ("ranks", "workers")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Traits:
     """The facts about a stage that other stages, the chain checks and Loader rely on.
 
     A stage takes the nearest of the presets below, and changes what differs with `replace`.
     """
 
-    takes: str | None = None  # None if it takes anything, NOTHING if it is a source
-    yields: str | None = None  # None if it yields the kind that it takes
+    # These have no default, because a wrong one would give wrong data without an error.
+    takes: str | None  # None if it takes anything, NOTHING if it is a source
+    yields: str | None  # None if it yields the kind that it takes
+    reorders: bool  # it may drop or reorder items
+    holds: bool  # it has a buffer, so the stages before it must be able to restore
+    is_surveyed: bool  # False if a survey leaves it out
+    keeps_sizes: bool  # a survey finds the same sizes with or without it
+
     has_payload: bool | None = None  # whether its samples have their bytes; None if unchanged
     may_add_payload: bool = False  # it reads columns, which may turn out to hold bytes
     fetches: tuple[str, ...] = ()  # the path fields that it loads; "" stands for the address
@@ -32,12 +38,8 @@ class Traits:
     slice_samples: int = 0  # the size of the slices that the user has asked for
     splits: tuple[str, ...] = ()  # among "ranks", "workers" or both
     keeps_in_step: str = ""  # its name in errors, if it gives all ranks the same batch shape
-    reorders: bool = False  # it may drop or reorder items
-    holds: bool = False  # it has a buffer, so the stages before it must be able to restore
     may_regroup: bool = False  # it is a user's stage, which may hold, merge, divide or drop items
     runs_users_code: bool = False  # which may drop items, and may change without a trace
-    is_surveyed: bool = True  # False if a survey leaves it out
-    keeps_sizes: bool = False  # a survey finds the same sizes with or without it
     differs_by_reader: bool = False  # readers get different output, so no split may follow
     ties_to_nodes: bool = False  # it assigns data to nodes, so a resume needs the same layout
     is_stock: bool = False  # it is unaware of passes, and of the rank given to Loader

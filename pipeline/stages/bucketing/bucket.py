@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from pipeline.base.arguments import check_int, check_optional_int, function_name, number
 from pipeline.base.errors import ArgumentError
 from pipeline.chain.declarations import Change, Decisions, State
 from pipeline.chain.links import Link
-from pipeline.chain.traits import BATCHES, SAMPLES, Traits
+from pipeline.chain.traits import BATCHER_TRAITS
 from pipeline.media.description import SIZE_RULES
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.bucketing.measure import Grouping, Measure, SizeSource
@@ -134,14 +135,10 @@ class bucket(BuiltinStage):
         _check_combination(rules)
         # With global batches, it is `split_batches` that keeps the ranks in step.
         is_in_step = rules.has_schedule and not is_global
-        self.traits = Traits(
-            takes=SAMPLES,
-            yields=BATCHES,
+        self.traits = replace(
+            BATCHER_TRAITS,
             batch_size="global" if is_global else "per rank",
             keeps_in_step="a synchronised bucket()" if is_in_step else "",
-            reorders=True,
-            holds=True,
-            is_surveyed=False,
         )
 
     def config(self) -> State:
