@@ -10,8 +10,7 @@ import pipeline as wp
 from benchmarks import chains, data
 from benchmarks.timing import Row, batch_size, overhead, paired, rate
 from pipeline.interop.linking import link_up, stages_of
-from pipeline.runtime.context import Environment
-from pipeline.runtime.stream import open_chain
+from pipeline.runtime.context import Environment, open_chain
 
 _SMALL_TABLE = wp.Buckets.preset("pixart-256")
 

@@ -32,8 +32,7 @@ from pipeline.chain.position import Position, find_position
 from pipeline.chain.validation import check_chain, check_split
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.interop.stock import StockStage
-from pipeline.runtime.context import Environment
-from pipeline.runtime.stream import open_chain
+from pipeline.runtime.context import Environment, open_chain
 
 # Lets DataLoader(batch_size=) collate samples with addresses. torch documents this hook.
 default_collate_fn_map[ShardPass] = lambda shards, **_: list(shards)

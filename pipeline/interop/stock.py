@@ -14,9 +14,8 @@ from pipeline.base.sample import ADDRESS, SOURCE, Sample, address_of, count_samp
 from pipeline.chain.declarations import DeclaredStage, State
 from pipeline.chain.traits import MAP_TRAITS, SOURCE_TRAITS, UNKNOWN, Traits
 from pipeline.interop.global_random import ONE_AT_A_TIME, StageRandom, may_draw, merged_calls
-from pipeline.runtime.context import Context, Runner
+from pipeline.runtime.context import Context, Runner, Stream
 from pipeline.runtime.guards import StarvationGuard, note_sample
-from pipeline.runtime.stream import Stream
 
 SHARED_SHARDS = (
     "There are fewer shards than readers, so split() divides each shard's samples among them. "

@@ -24,8 +24,7 @@ from pipeline.loader.collective import check_group, gathered_state, on_the_cpu
 from pipeline.loader.run import Run
 from pipeline.loader.stats import own_seconds, summarize
 from pipeline.loader.workers import Workers, checked_options
-from pipeline.runtime.context import Environment
-from pipeline.runtime.stream import open_chain
+from pipeline.runtime.context import Environment, open_chain
 
 
 class Loader:

@@ -24,9 +24,8 @@ from pipeline.checkpoint.tracking import (
 from pipeline.loader.collective import as_filler, who_has_data
 from pipeline.loader.stats import dropped_in
 from pipeline.loader.workers import Delivery, Workers
-from pipeline.runtime.context import STAND_INS, Counts, Environment, Report
+from pipeline.runtime.context import STAND_INS, Counts, Environment, Report, open_chain
 from pipeline.runtime.guards import LastingShare
-from pipeline.runtime.stream import open_chain
 
 _END: Any = object()
 

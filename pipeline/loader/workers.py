@@ -18,8 +18,7 @@ from pipeline.chain.links import Link, all_links
 from pipeline.chain.position import Position
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.interop.global_random import Generators
-from pipeline.runtime.context import Environment, Report
-from pipeline.runtime.stream import open_chain
+from pipeline.runtime.context import Environment, Report, open_chain
 
 # DataLoader refuses these without workers. We ignore them then, so that num_workers=0 just works.
 _FOR_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")

@@ -3,8 +3,7 @@
 import math
 from abc import abstractmethod
 
-from pipeline.runtime.context import Runner
-from pipeline.runtime.stream import Stream
+from pipeline.runtime.context import Runner, Stream
 
 
 class Expecting(Runner):

@@ -8,8 +8,7 @@ from pipeline.base.sample import ADDRESS, address_of
 from pipeline.base.seeds import derive, draws
 from pipeline.chain.declarations import Change, Hashes, State
 from pipeline.chain.traits import HOLDER_TRAITS
-from pipeline.runtime.context import Context
-from pipeline.runtime.stream import Stream
+from pipeline.runtime.context import Context, Stream
 from pipeline.stages.builtin_stage import BuiltinStage
 
 

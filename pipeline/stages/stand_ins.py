@@ -19,8 +19,7 @@ from pipeline.base.sample import BUCKET, SOURCE, Sample, payload_bytes
 from pipeline.chain.links import all_links
 from pipeline.chain.position import Position
 from pipeline.media.crop import cropped_share
-from pipeline.runtime.context import Context, Environment, Report
-from pipeline.runtime.stream import Stream, open_chain
+from pipeline.runtime.context import Context, Environment, Report, Stream, open_chain
 from pipeline.stages.bucketing.rules import Rules
 
 # A search goes through windows of batches. One window may be in memory at once.

@@ -3,8 +3,7 @@
 from pipeline.chain.links import decide
 from pipeline.chain.position import Position
 from pipeline.interop.linking import link_up, stages_of
-from pipeline.runtime.context import Environment
-from pipeline.runtime.stream import open_chain
+from pipeline.runtime.context import Environment, open_chain
 
 
 def decisions_of(data):

@@ -20,8 +20,7 @@ from pipeline.checkpoint.resharding.changes import Changes
 from pipeline.checkpoint.stored import Checkpoint
 from pipeline.checkpoint.tracking import ReaderState, WorkerState, start_of_next_epoch
 from pipeline.runtime.buffer import NO_ADDRESS_HELD
-from pipeline.runtime.context import NO_STATE, Environment
-from pipeline.runtime.stream import open_chain
+from pipeline.runtime.context import NO_STATE, Environment, open_chain
 
 # The most whole epochs of a slower rank's share that a resume delivers. Ranks with unequal shares
 # drift further apart with every epoch. Without a limit, the job would train for a long time on only

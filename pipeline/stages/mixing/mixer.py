@@ -21,9 +21,8 @@ from pipeline.chain.links import Link, all_links, for_survey, routes
 from pipeline.chain.position import Position
 from pipeline.chain.roles import form_of
 from pipeline.runtime.buffer import BACKLOG, is_backlog
-from pipeline.runtime.context import NO_STATE, Context, Environment
+from pipeline.runtime.context import NO_STATE, Context, Environment, open_chain
 from pipeline.runtime.look_ahead import Expecting, last_expecting
-from pipeline.runtime.stream import open_chain
 from pipeline.stages.mixing.weights import WeightCurves
 from pipeline.stages.round_robin import Shares, WeightedRoundRobin, normalised
 from pipeline.storage.reads.read_ahead import budget

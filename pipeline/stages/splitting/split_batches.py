@@ -13,8 +13,7 @@ from pipeline.chain.roles import SplittingStage
 from pipeline.chain.traits import BATCHES, EVERY_READER, MAP_TRAITS
 from pipeline.chain.validation import wrong_items
 from pipeline.runtime.buffer import BACKLOG
-from pipeline.runtime.context import Context
-from pipeline.runtime.stream import Stream
+from pipeline.runtime.context import Context, Stream
 from pipeline.stages.builtin_stage import BuiltinStage
 
 

@@ -14,9 +14,8 @@ from pipeline.chain.declarations import State
 from pipeline.chain.links import all_links
 from pipeline.interop.linking import link_up
 from pipeline.runtime.buffer import RESERVOIR
-from pipeline.runtime.context import Context
+from pipeline.runtime.context import Context, open_chain
 from pipeline.runtime.guards import StarvationGuard
-from pipeline.runtime.stream import open_chain
 from pipeline.stages.bucketing.modes.queues import Placement, Queue, QueueRunner, Released, Slots
 from pipeline.stages.bucketing.rules import BucketKey, Rules
 from pipeline.stages.bucketing.survey.expected_shares import ExpectedShares

@@ -18,8 +18,7 @@ from pipeline.chain.process_group import from_first_member
 from pipeline.chain.traits import BATCHES, SHARDS
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.media.shape import Shape
-from pipeline.runtime.context import Environment
-from pipeline.runtime.stream import Stream, open_chain
+from pipeline.runtime.context import Environment, Stream, open_chain
 from pipeline.stages.bucketing.measure import Finding, Grouping, Measure, SizeSource
 from pipeline.stages.bucketing.survey.clumping import (
     LONGEST_RUN,
