@@ -5,18 +5,21 @@ import json
 import re
 import zlib
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from pipeline.base.batch_address import BatchAddress, Marked, unmarked
 from pipeline.base.errors import StateError
-from pipeline.base.sample import BUCKET, ShardPass, ShardSlice, without_version
-from pipeline.base.threads import lazy
+from pipeline.base.sample import ShardPass, without_version
 from pipeline.chain.declarations import DORMANT, Decisions
+from pipeline.checkpoint.stored_buffers import (
+    SIGNS_OF_DAMAGE,
+    SavedBuffer,
+    stored_buffer,
+    with_quoted_columns,
+)
 from pipeline.checkpoint.tracking import ReaderState
-from pipeline.runtime.buffer import NO_ADDRESS_HELD
 from pipeline.runtime.context import Counts, StageState
 
 # A rank's own state keeps the older version, so that earlier releases can still load it.
@@ -27,11 +30,6 @@ _ALWAYS_ALLOWED_BYTES = 16 << 20
 _LARGEST_RATIO = 64
 # The fields of a `Checkpoint` that need no conversion. `check_one_run` relies on their order.
 _PLAIN_KEYS = ("rank", "world_size", "ranks_per_node", "fingerprint", "epoch", "step", "turn")
-# What parsing a damaged state may raise.
-_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, StopIteration)
-_SAMPLE_COLUMNS = 4
-_MOST_COLUMNS = 6  # of a shard's address; those added after release 0.1 have defaults
-_LENGTH_BITS = 40  # a sample's checksum, if it has one, is stored above these bits of its length
 
 # Maps each stage's name to the arguments that decide the order. A mix's sources precede the mix.
 Fingerprint = dict[str, dict[str, Any]]
@@ -141,7 +139,7 @@ def _as_json(value: Any) -> bytes:
 def _stored_reader(reader: ReaderState, shards: dict[ShardPass, int]) -> dict[str, Any]:
     stages = {}
     for name, own in reader.items():
-        buffers = {key: _stored_buffer(name, held, shards) for key, held in own.buffers.items()}
+        buffers = {key: stored_buffer(name, held, shards) for key, held in own.buffers.items()}
         state = own.state | {"held": own.held} if buffers else own.state
         stages[name] = [state, buffers]
     return stages
@@ -254,11 +252,11 @@ def _decoded(rank: int, stored: str, relax: Relaxing | None) -> Checkpoint:
         body = unpacker.decompress(packed, _largest_body(packed))
         if unpacker.unconsumed_tail:
             raise ValueError("it unpacks to far more than a state of its size can hold")
-        checkpoint = _from_document(json.loads(body), relax)
+        checkpoint = _from_document(json.loads(with_quoted_columns(body)), relax)
         if checkpoint.rank != rank or not _is_sound(checkpoint):
             raise ValueError("it has an invalid rank, counter or fingerprint")
         return relax.convert(checkpoint) if relax else checkpoint
-    except (*_DAMAGE, zlib.error) as error:
+    except (*SIGNS_OF_DAMAGE, zlib.error) as error:
         raise StateError(f"The state of rank_{rank} is damaged: {error}") from None
     except (RecursionError, MemoryError):
         raise StateError(
@@ -291,7 +289,7 @@ def _shards_in(columns: list[list[Any]], relax: Relaxing | None) -> list[ShardPa
 def _reader(stages: dict[str, Any], shards: Callable[[], list[ShardPass]]) -> ReaderState:
     reader = {}
     for name, (state, stored) in stages.items():
-        buffers = {key: _SavedBuffer(held, shards) if held else [] for key, held in stored.items()}
+        buffers = {key: SavedBuffer(held, shards) if held else [] for key, held in stored.items()}
         num_held = state.pop("held", 0)
         reader[name] = StageState(state, buffers, num_held)
     return reader
@@ -306,105 +304,3 @@ def _is_sound(saved: Checkpoint) -> bool:
         and all(isinstance(arguments, dict) for arguments in saved.fingerprint.values())
         and all(isinstance(decided, dict) for decided in (saved.decisions or {}).values())
     )
-
-
-def _stored_buffer(stage: str, addresses: Sequence[Any], shards: dict[ShardPass, int]) -> Any:
-    """Returns a buffer as plain data. It adds the buffer's shards to `shards`, with a number."""
-    if set(map(type, addresses)).isdisjoint((BatchAddress, Marked)):
-        return _columns(stage, addresses, shards)
-    leaves: list[Any] = []
-    nests = [_stored_nest(address, leaves) for address in addresses]
-    return {"nests": nests, "columns": _columns(stage, leaves, shards)}
-
-
-def _stored_nest(address: Any, leaves: list[Any]) -> dict[str, Any]:
-    if type(address) is BatchAddress:
-        members = [_stored_nest(member, leaves) for member in address.members]
-        return {"collated" if address.is_collated else "list": members}
-    leaves.append(unmarked(address))
-    return address.marks if type(address) is Marked else {}
-
-
-def _columns(stage: str, addresses: Sequence[Any], shards: dict[ShardPass, int]) -> list[Any]:
-    if not all(addresses):
-        raise StateError(f"{stage} {NO_ADDRESS_HELD}")
-    if not addresses:
-        return []
-    first, *others = zip(*map(_as_row, addresses), strict=True)
-    by_identity = {id(shard): shard for shard in first}  # hashing each one would be slow
-    numbers = {key: shards.setdefault(shard, len(shards)) for key, shard in by_identity.items()}
-    return [[numbers[id(shard)] for shard in first], *others]
-
-
-def _as_row(address: Any) -> Any:
-    if type(address) is ShardSlice or len(address) == _SAMPLE_COLUMNS:
-        return address
-    shard, offset, length, number, checksum = address
-    return shard, offset, length | checksum << _LENGTH_BITS, number
-
-
-class _SavedBuffer(Sequence[Any]):
-    """The addresses in one stored buffer.
-
-    Its length is known without building them. On a new layout, a rank needs nothing else from the
-    buffers that go to other ranks.
-    """
-
-    def __init__(self, stored: Any, shards: Callable[[], list[ShardPass]]) -> None:
-        self._shards = shards
-        if isinstance(stored, dict):
-            self._nests, self._columns = stored["nests"], stored["columns"]
-            self._length = len(self._nests)
-        else:
-            self._nests, self._columns = None, stored
-            self._length = len(stored[0])
-        if not _SAMPLE_COLUMNS <= len(self._columns) <= _MOST_COLUMNS:
-            raise ValueError(f"a buffer has {len(self._columns)} columns")
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, at: Any) -> Any:
-        return self._addresses[at]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._addresses)
-
-    def __repr__(self) -> str:
-        return repr(self._addresses)
-
-    @lazy
-    def _addresses(self) -> list[Any]:
-        try:
-            addresses = _parsed(self._columns, self._shards())
-            if self._nests is None:
-                return addresses
-            leaves = iter(addresses)
-            return [_nest(nest, leaves) for nest in self._nests]
-        except (*_DAMAGE, RecursionError) as error:
-            raise StateError(f"The state is damaged: {error}") from None
-
-
-def _parsed(columns: list[Any], shards: list[ShardPass]) -> list[Any]:
-    numbers, *others = [array("q", column) for column in columns]  # refuses all but integers
-    rows = zip([shards[number] for number in numbers], *others, strict=True)
-    if len(columns) > _SAMPLE_COLUMNS:
-        return [ShardSlice(*row) for row in rows]
-    return [_sample_address(*row) for row in rows]
-
-
-def _sample_address(shard: ShardPass, offset: int, stored_length: int, number: int) -> Any:
-    checksum, length = divmod(stored_length, 1 << _LENGTH_BITS)
-    if checksum > 0:
-        return shard, offset, length, number, checksum
-    return shard, offset, stored_length, number
-
-
-def _nest(stored: dict[str, Any], leaves: Iterator[Any]) -> Any:
-    members = stored.get("list", stored.get("collated"))
-    if members is not None:
-        nested = [_nest(member, leaves) for member in members]
-        return BatchAddress(tuple(nested), is_collated="collated" in stored)
-    if isinstance(stored.get(BUCKET), list):
-        stored[BUCKET] = tuple(stored[BUCKET])
-    return Marked(next(leaves), stored) if stored else next(leaves)

@@ -14,7 +14,7 @@ import webdataset as wds
 import pipeline as wp
 from pipeline.base.batch_address import BatchAddress, Marked
 from pipeline.base.sample import BUCKET, REPEAT, ShardPass, ShardSlice
-from pipeline.checkpoint import stored
+from pipeline.checkpoint import stored, stored_buffers
 from pipeline.checkpoint.stored import decode, encode
 from pipeline.runtime.context import StageState
 from tests.support.breadth import LONG
@@ -155,14 +155,14 @@ def test_a_rank_parses_only_the_buffers_in_its_slice(data, shards, decoded, monk
     states, loader = list(states_of(data, by_rank)), wp.Loader(data, rank=20, world_size=49)
     loader.load_state_dict(states)  # warm up, because some modules are imported lazily
     decoded.clear()
-    parsed, parse = [], stored._parsed
+    parsed, parse = [], stored_buffers._parsed
 
     def noting(*given):
         addresses = parse(*given)
         parsed.append(len(addresses))
         return addresses
 
-    monkeypatch.setattr(stored, "_parsed", noting)
+    monkeypatch.setattr(stored_buffers, "_parsed", noting)
     tracemalloc.start()
     loader.load_state_dict(states)
     _, peak = tracemalloc.get_traced_memory()
