@@ -5,15 +5,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.base.sample import Sample
-from pipeline.base.sample import field_extension as field_extension
+from pipeline.base.sample import Sample, field_extension
 from pipeline.media.arrays import fields as arrays
-from pipeline.media.file_types import PARQUET_START as PARQUET_START
-from pipeline.media.file_types import UNDECODABLE_IMAGES as UNDECODABLE_IMAGES
-from pipeline.media.file_types import cannot_decode as cannot_decode
-from pipeline.media.file_types import extension_of as extension_of
-from pipeline.media.file_types import media_extension as media_extension
-from pipeline.media.file_types import other_kind as other_kind
+from pipeline.media.file_types import (
+    UNDECODABLE_IMAGES,
+)
 from pipeline.media.image import header as images
 from pipeline.media.shape import Shape
 from pipeline.media.video import containers as clips

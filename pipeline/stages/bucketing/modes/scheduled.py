@@ -93,8 +93,8 @@ class _Spares:
     def samples_for(self, key: BucketKey) -> list[Sample]:
         # The earlier stages must be able to yield a sample again, given its address.
         traits = [link.traits for link in all_links(self._earlier)]
-        has_obstacle = any(own.why_not_resumable or own.why_not_restorable for own in traits)
-        if has_obstacle or self._context.flow.batch_size:
+        is_unrestorable = any(own.why_not_resumable or own.why_not_restorable for own in traits)
+        if is_unrestorable or self._context.flow.batch_size:
             return []
         if not self._has_enough(key):
             self._look_for(key)
