@@ -21,7 +21,7 @@ from pipeline.cli.index_writing import IndexWriter, Summary, index_shard
 from pipeline.cli.parallel import in_parallel
 from pipeline.formats.indexes.index import looks_like_tar
 from pipeline.formats.indexes.sidecar import SUFFIX
-from pipeline.formats.records.head import Given
+from pipeline.formats.records.detection import Given
 from pipeline.stages.sources.folder.folder import Folder
 from pipeline.stages.sources.folder.leftovers import note_on_missing_captions
 from pipeline.stages.sources.folder.members import (

@@ -19,7 +19,7 @@ from pipeline.base.text import parse_json, whole_text
 from pipeline.base.threads import concurrently
 from pipeline.formats.indexes.index import Stamp, looks_like_index, looks_like_tar
 from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar
-from pipeline.formats.records.head import Given
+from pipeline.formats.records.detection import Given
 from pipeline.formats.tar.header import has_magic
 from pipeline.stages.reading.lists import ParquetList, open_list
 from pipeline.stages.sources.files import files

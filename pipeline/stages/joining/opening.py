@@ -14,7 +14,7 @@ from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.limits import TABLE_BYTES, TABLE_ROWS, check_expansion
 from pipeline.base.sample import Sample, field_names, is_reserved
 from pipeline.base.seeds import digest
-from pipeline.formats.records.head import Given
+from pipeline.formats.records.detection import Given
 from pipeline.formats.records.parquet import is_parquet
 from pipeline.formats.records.records import (
     SIDES,

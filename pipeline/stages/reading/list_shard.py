@@ -22,7 +22,7 @@ from pipeline.base.sample import (
     is_reserved,
 )
 from pipeline.base.threads import lazy
-from pipeline.formats.records.head import HEAD_LINES, Given
+from pipeline.formats.records.detection import HEAD_LINES, Given
 from pipeline.formats.records.records import Record, RecordError
 from pipeline.stages.reading.lists import OpenList, ParquetList, TextList, open_list
 from pipeline.stages.reading.shard import Known, Shard, range_among

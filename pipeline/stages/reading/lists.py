@@ -16,7 +16,7 @@ from pipeline.base.errors import DataError
 from pipeline.base.limits import TABLE_BYTES
 from pipeline.base.text import encoding_of, split_lines, within_expansion
 from pipeline.base.threads import lazy
-from pipeline.formats.records.head import Given, detect_format
+from pipeline.formats.records.detection import Given, detect_format
 from pipeline.formats.records.parquet import Choose, Parquet, is_parquet
 from pipeline.formats.records.records import Record, RecordError, columns_for, spellings
 from pipeline.formats.records.text_list import Doubt, ListFormat

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.chain.declarations import State
-from pipeline.formats.records.head import Given
+from pipeline.formats.records.detection import Given
 from pipeline.stages.reading.list_shard import ListShard
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.shard import Known, Shard

@@ -10,7 +10,7 @@ from pipeline.base.errors import ArgumentError, DataError, NotFound
 from pipeline.base.limits import MEMBER_BYTES, SAMPLE_BYTES
 from pipeline.base.sample import field_extension, is_reserved
 from pipeline.base.text import whole_text
-from pipeline.formats.records.head import Given
+from pipeline.formats.records.detection import Given
 from pipeline.formats.records.records import Record, RecordError
 from pipeline.media.file_types import extension_of, media_extension
 from pipeline.stages.reading.lists import open_list
