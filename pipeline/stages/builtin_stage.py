@@ -1,7 +1,8 @@
 """The base class of the built-in stages."""
 
 from pipeline.chain.declarations import DeclaredStage
-from pipeline.interop.stage import Stage, Standalone
+from pipeline.interop.stage import Stage
+from pipeline.interop.without_loader import Standalone
 
 
 class BuiltinStage(Standalone, DeclaredStage, Stage):
