@@ -52,7 +52,7 @@ class Converter(Runner):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._failures = FailureRun()
-        self._starvation = StarvationGuard(f"{context.name} drops everything")
+        self.starvation = StarvationGuard(f"{context.name} drops everything")
         self._share = LastingShare(
             f"in {context.name} were replaced by stand-ins. Filter them out before the batching"
         )
@@ -77,7 +77,7 @@ class Converter(Runner):
                 yield converted
             del converted  # free this batch's pixels before the next batch is made
         if not has_yielded:
-            self._starvation.at_the_end()
+            self.starvation.at_the_end()
 
     def seed_for(self, sample: Sample, *parts: object) -> int:
         return seed_of(sample, self.context, self.context.state.get("items"), *parts)
@@ -104,7 +104,7 @@ class Converter(Runner):
             return None
         self._failures.length = 0
         if converted is not None:
-            self._starvation.misses = 0
+            self.starvation.misses = 0
         elif in_batch:
             raise DataError(
                 f"{self.context.name} returned None for {label(sample)}, but a batch may not "
@@ -112,7 +112,7 @@ class Converter(Runner):
             )
         else:
             self.context.drop(self.filter_reason)
-            self._starvation.miss(sample)
+            self.starvation.miss(sample)
         return converted
 
     def _with_stand_ins(

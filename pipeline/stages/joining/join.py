@@ -189,7 +189,7 @@ class _Joiner(Converter):
 
     def __iter__(self) -> Iterator[Any]:
         """Bypasses `convert_item` for plain samples, because it costs as much as the join."""
-        convert, guard = self.convert, self._starvation
+        convert, guard = self.convert, self.starvation
         has_yielded = bool(self.context.environment.saved)
         for item in self.upstream:
             joined = convert(item) if type(item) is dict and "__key__" in item else None

@@ -76,7 +76,7 @@ class Hub(HubLinks):
         # The other options are HfFileSystem's, and only the writer can use them.
         known = "token", "headers", "client_kwargs", "proxy", "ssl"
         super().__init__({name: options[name] for name in known if name in options})
-        self._endpoint = (options.get("endpoint") or hub_endpoint()).rstrip("/")
+        self._hub_url = (options.get("endpoint") or hub_endpoint()).rstrip("/")
         self._writer = FsspecStore(options)
 
     @staticmethod
@@ -87,7 +87,7 @@ class Hub(HubLinks):
         return kept
 
     def _parse(self, url: str) -> _HubPath:
-        if not is_web(self._endpoint):
+        if not is_web(self._hub_url):
             raise ArgumentError("The Hub's endpoint must start with https:// or http://.")
         match = _URL.fullmatch(url)
         if not match:
@@ -101,7 +101,7 @@ class Hub(HubLinks):
     def _link(self, url: str) -> str:
         file = self._parse(url)
         section = "" if file.kind == "model" else f"/{file.kind}s"
-        return f"{self._endpoint}{section}/{file.repo}/resolve/{file.revision}/{quote(file.path)}"
+        return f"{self._hub_url}{section}/{file.repo}/resolve/{file.revision}/{quote(file.path)}"
 
     async def _read(self, method: str, url: str, headers: dict[str, str], tag: str = "") -> Reply:
         reply, target = await self.request(method, self._link(url), headers, bool(tag))
@@ -120,7 +120,7 @@ class Hub(HubLinks):
 
     async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
         root, kind, repo, revision, path = self._parse(prefix[: prefix.rindex("/")])
-        tree = f"{self._endpoint}/api/{kind}s/{repo}/tree/{revision}/{quote(path, safe='')}"
+        tree = f"{self._hub_url}/api/{kind}s/{repo}/tree/{revision}/{quote(path, safe='')}"
         first = f"{tree.rstrip('/')}?recursive={str(deep).lower()}"
         page = token or first
         try:
