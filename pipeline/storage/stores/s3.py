@@ -21,7 +21,6 @@ from aiobotocore.httpsession import AIOHTTPSession
 from aiobotocore.session import AioSession
 from aiohttp import ClientResponse
 from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
 from botocore.exceptions import (
     ClientError,
     NoCredentialsError,
@@ -264,6 +263,21 @@ def _ssl_context(authorities: bool | str) -> ssl.SSLContext:
     return context
 
 
+class _Signer(S3SigV4Auth):  # type: ignore[misc]
+    """botocore's signer, for headers in a plain dict. Its own containers double the time."""
+
+    def sign_get(self, url: str, headers: dict[str, str]) -> None:
+        self.add_auth(
+            SimpleNamespace(method="GET", url=url, headers=headers, params={}, body=b"", context={})
+        )
+
+    def headers_to_sign(self, request: Any) -> dict[str, str]:
+        return {name.lower(): value for name, value in request.headers.items()}
+
+    def canonical_headers(self, headers: dict[str, str]) -> str:
+        return "\n".join(f"{name}:{' '.join(headers[name].split())}" for name in sorted(headers))
+
+
 @dataclass(frozen=True)
 class _DirectBucket:
     """Sends plain GETs without botocore's client, which multiplies the CPU time of a request.
@@ -318,9 +332,7 @@ class _DirectBucket:
             headers["if-match"] = tag
         if self.credentials is not None:
             credentials = await self.credentials.get_frozen_credentials()
-            request = AWSRequest("GET", url, headers)
-            S3SigV4Auth(credentials, "s3", self.region).add_auth(request)
-            headers = dict(request.headers.items())
+            _Signer(credentials, "s3", self.region).sign_get(url, headers)
         headers["user-agent"] = self.user_agent
         response = await self.connections.request("GET", url, headers)
         if response.status < 300:
