@@ -40,7 +40,7 @@ test-asan: setup
 
 # The tests of `make test`, each with all the cases of which that runs a sample.
 test-long: setup
-	LONG_TESTS=1 IMAGE_MUTATIONS=400 $(BIN)/$(PYTEST) --numprocesses auto --timeout 1800 \
+	LONG_TESTS=1 $(BIN)/$(PYTEST) --numprocesses auto --timeout 1800 \
 		--ignore tests/system
 
 # The build is not isolated, so that it uses the lowest setuptools too.

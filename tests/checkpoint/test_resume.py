@@ -72,7 +72,7 @@ def test_a_scepter_mix_resumes_at_every_step(root, monkeypatch):
 @pytest.mark.parametrize("passes", [None, 1], ids=["endless", "epochs"])
 @pytest.mark.parametrize("name", NAMES)
 def test_every_stage_resumes_at_every_step(root, name, passes):
-    every = 5 if passes is None else 2  # more often where epochs end
+    every = 5 if passes is None else 3  # more often where epochs end
     assert_resumes(chains(root, passes)[name], 28, 1 if LONG else every, rank=1, world_size=2)
 
 

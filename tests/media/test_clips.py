@@ -3,7 +3,6 @@
 import csv
 import io
 import math
-import os
 import random
 import struct
 import sys
@@ -263,7 +262,7 @@ def test_damaged_frames_are_not_patched_up():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_mutated_clip_decodes_or_is_broken(kind):
     rng, original, outcomes = random.Random(kind), of_kind(kind, 14), set()
-    for _ in range(int(os.environ.get("IMAGE_MUTATIONS", 25))):
+    for _ in range(400 if LONG else 25):
         data = bytearray(original)
         for _ in range(rng.choice([1, 2, 30])):
             data[rng.randrange(len(data))] = rng.choice([0, 1, 127, 255, rng.randrange(256)])

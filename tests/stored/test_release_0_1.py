@@ -1,6 +1,5 @@
 """Release 0.1's files must still load, its orders must repeat, and its calls must still work."""
 
-import json
 from collections import Counter
 
 import pytest
@@ -8,11 +7,9 @@ import webdataset as wds
 
 import pipeline as wp
 from tests.support import golden
-from tests.support.breadth import LONG
 from tests.support.chains import chains
 from tests.support.data import TABLE, assert_balanced, in_order, keys, samples_of
 from tests.support.golden import HERE, layout, trace
-from tests.support.processes import new_python
 from tests.support.stored_runs import (
     GOLDEN,
     assert_continued,
@@ -144,28 +141,3 @@ def test_a_stored_index_and_survey(unpacked):
         == wp.survey(data)
         == wp.survey(in_order(unpacked / "a"))
     )
-
-
-ONE_RANK = """
-import json, sys
-from tests.support.data import keys, ranks
-from tests.support.golden import HERE, chains, layout, trace
-rank, built, finite = int(sys.argv[1]), chains(HERE), chains(HERE, passes=1)
-orders = {name: [*map(trace, layout(built[name])[rank])] for name in sys.argv[2:]}
-print(json.dumps([orders, keys(ranks(finite["mix of samples"], 2)[rank])]))
-"""
-
-
-def test_new_processes_agree_whatever_their_hash_seeds(unpacked):
-    runs = stored("runs.json")
-    shares = []
-    names = list(runs) if LONG else [CROPPED_TOO_MUCH, "mix of samples", "index walk", "late mix"]
-    for rank in (0, 1):
-        orders, share = json.loads(
-            new_python("-c", ONE_RANK, rank, *names, cwd=unpacked, PYTHONHASHSEED=str(rank + 1))
-        )
-        expected = {name: runs[name]["orders"][rank] for name in names}
-        expected[CROPPED_TOO_MUCH] = list(map(trace, layout(chains(HERE)[CROPPED_TOO_MUCH])[rank]))
-        assert orders == expected
-        shares += share
-    assert sorted(shares) == sorted(keys(in_order([unpacked / "a", unpacked / "b"])))

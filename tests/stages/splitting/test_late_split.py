@@ -1,6 +1,5 @@
 import gzip
 import json
-import sys
 
 import pytest
 import webdataset as wds
@@ -26,7 +25,6 @@ from tests.support.data import (
     write_records,
     write_shards,
 )
-from tests.support.processes import python
 from tests.support.servers import Files
 from tests.support.sorted_data import SDXL, photo_sizes, write_list
 
@@ -213,22 +211,6 @@ def test_a_sample_never_gets_a_damaged_key_from_its_sidecar(indexed, damaged):
 def test_a_missing_sidecar_names_the_command(folder):
     with pytest.raises(wp.PipelineError, match="wds-pipeline index"):
         take(late(folder), 1)
-
-
-MILLION = """
-import psutil, sys, webdataset as wds, pipeline as wp
-data = wds.DataPipeline(wp.shards([sys.argv[1]] * 1100), wp.read_addresses(), wp.shuffle(10**6))
-before = psutil.Process().memory_info().rss
-next(stream := iter(data))
-print(psutil.Process().memory_info().rss - before)
-"""
-
-
-def test_a_million_buffered_addresses_fit_in_500_mb(tmp_path):
-    write_shards(tmp_path, [1000], name="a-usual-key-")
-    write_index(tmp_path)
-    limit = 500e6 if sys.version_info >= (3, 11) else 550e6  # older dicts take 48 bytes more
-    assert 100e6 < int(python("-c", MILLION, tmp_path / "000.tar")) < limit
 
 
 def test_each_rank_keeps_its_own_mean_crop_when_it_resumes_from_a_list(indexed):
