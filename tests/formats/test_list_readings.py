@@ -70,6 +70,10 @@ UNAMBIGUOUS = [
     ("a cat\tdog, wet.jpg\n", CAPTION_FIRST, [["a cat", "dog, wet.jpg"]]),
     ("Bild, Breite, Motiv\na.jpg, 8, x\n", None, [["a.jpg", "8", "x"]]),
     ("Bild;Motiv\na.jpg;1,2,3,4\n", None, [["a.jpg", "1,2,3,4"]]),
+    ("foo;bar\nx;1,2,3,4\n", None, [["x", "1,2,3,4"]]),
+    ("sha256,nsfw_prob\nab12,0.1\ncd34,0.2\n", None, [["cd34", "0.2"]]),
+    ("Scores\nuid\taesthetic\nk1\t5.5\n", None, [["k1", "5.5"]]),
+    ("Photo Name,Shot By,Year Taken\na.jpg,Ann,2020\n", None, [["a.jpg", "Ann", "2020"]]),
     ("Export, v2, final\npath\ttext\na.jpg\tx, y, z\n", None, [["a.jpg", "x, y, z"]]),
     ('prompt\n"a cat, asleep"\na dog, wet\n', ["prompt"], [["a cat, asleep"], ["a dog, wet"]]),
     ('"Hello, world"\n', ["prompt"], [['"Hello, world"']]),
@@ -123,7 +127,6 @@ def test_stray_quotes_swallow_no_row_of_a_list_that_is_otherwise_csv(path, delim
         ("k1,a|b\nk2,c|d\n", PATH_FIRST, {"delimiter": "|"}, ["k1,a", "b"]),
         ("1girl, solo|a.jpg\n", CAPTION_FIRST, {"delimiter": "|"}, ["1girl, solo", "a.jpg"]),
         ("k1|a photo, 2020\n", PATH_FIRST, {"delimiter": "|"}, ["k1", "a photo, 2020"]),
-        ("foo;bar\nx;1,2,3,4\n", None, {"header": True}, ["x", "1,2,3,4"]),
         ("ant,no\nbee,no\ncat,4\ndog,4\n", None, {"header": True}, ["bee", "no"]),
         ("URL,Caption\na.jpg,x\n", PATH_FIRST, {"header": False}, ["URL", "Caption"]),
         ("path,2020\na.jpg,x\n", None, {"header": True}, ["a.jpg", "x"]),
@@ -248,6 +251,13 @@ def test_a_title_of_two_cells_is_neither_a_header_nor_a_record(path, title, fiel
     rows = "".join(f"{name.format(number)},a cat\n" for number in range(3))
     with pytest.raises(wp.PipelineError, match=r"line 1: .*header="):
         read(path, f"{title}\n{rows}", fields)
+
+
+def test_a_quoted_cell_may_be_longer_than_the_csv_module_allows(path):
+    caption = "x, " * 70_000 + "y"
+    path.write_text(f'path,caption\na.jpg,"{caption}"\n')
+    (record,) = wds.DataPipeline(wp.shards(path, passes=1), wp.read_records())
+    assert record["caption"] == caption
 
 
 def test_columns_named_like_our_own_fields_are_kept(path):

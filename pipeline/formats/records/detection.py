@@ -82,7 +82,7 @@ def detect_format(content: Iterable[bytes], given: Given) -> ListFormat:
     if all(re.search(r"\.(tar|tgz|tar\.\w+)\s*$", line.text) for line in lines[-2:]):
         raise RecordError(first.offset, "this lists shards. Read it with walk_index()")
     cure = "Name the columns with fields= (--fields), or pass header=True (--header)"
-    raise RecordError(first.offset, "found no header with a usual name, such as path", cure)
+    raise RecordError(first.offset, "found no header that names two or more columns", cure)
 
 
 def _first_lines(content: Iterable[bytes]) -> list[_Line]:
@@ -150,23 +150,26 @@ def _find_header(lines: list[_Line], given: Given) -> tuple[int, str] | None:
             if given.fields is not None:
                 if set(given.fields) <= {spelt(name, given.fields) for name in names}:
                     return at, delimiter
-            elif given.header or _are_a_header(names, lines[at:], delimiter):
+            elif given.header or _are_a_header(names, lines, at, delimiter):
                 return at, given.delimiter or _find_delimiter([line], 2)
             elif len(names) > 1 and _has_file(names):
                 return None  # the records have begun
     return None
 
 
-def _are_a_header(names: list[str], lines: list[_Line], delimiter: str) -> bool:
-    """Whether `names`, the cells of the first line, have a usual name or are words above a file."""
+def _are_a_header(names: list[str], lines: list[_Line], at: int, delimiter: str) -> bool:
+    """Whether `names`, the cells of line `at`, have a usual name or are words above data."""
     if len(names) < 2 or any(map(kind_of, names)):
         return False
     if any(map(is_usual_name, names)):
         return True
-    if len(names) == 2 and " " in lines[0].text.strip():
+    if any(map(is_data, names)) or (len(names) == 2 and " " in lines[at].text.strip()):
         return False  # like the title `Export, March`
-    are_words = not any(" " in name or is_data(name) for name in names)
-    return are_words and len(lines) > 1 and _has_file(lines[1].text.split(delimiter))
+    if any(all(row) and len(row) == len(names) for row in _rows(lines[:at], delimiter, Given())):
+        return False  # an earlier line could be the header just as well
+    cells, *rows = _rows(lines[at:], delimiter, Given())
+    # A title would have the real header below it.
+    return _is_unlike(cells, rows) and _is_unlike(cells, rows[:1]) and len(rows[0]) == len(cells)
 
 
 def _with_header(lines: list[_Line], at: int, delimiter: str, given: Given) -> ListFormat:

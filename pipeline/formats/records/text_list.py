@@ -125,6 +125,8 @@ class Dialect:
     @cached_property
     def _csv(self) -> Any:
         """The parser's settings. Checking them again for each row takes as long as the parsing."""
+        # csv's limit on a cell holds for the whole process, so only ever raise it.
+        csv.field_size_limit(max(csv.field_size_limit(), LINE_BYTES.value))
         return csv.reader((), delimiter=self.delimiter, skipinitialspace=True, strict=True).dialect
 
     def _as_one_line(self, text: str) -> list[str]:
