@@ -66,7 +66,8 @@ class Sidecar:
     @property
     def stamp(self) -> Stamp:
         version = self.shard_tag.partition(" ")[0]
-        if local := _LOCAL_VERSION.fullmatch(version):
+        local = _LOCAL_VERSION.fullmatch(version)
+        if local:
             return Stamp(self.shard_bytes, local[1], local[1])
         return Stamp(self.shard_bytes, version, self.shard_ends or "")
 
