@@ -7,9 +7,7 @@ from typing import Any
 
 from pipeline.base.sample import Sample, field_extension
 from pipeline.media.arrays import fields as arrays
-from pipeline.media.file_types import (
-    UNDECODABLE_IMAGES,
-)
+from pipeline.media.file_types import UNDECODABLE_IMAGES
 from pipeline.media.image import header as images
 from pipeline.media.shape import Shape
 from pipeline.media.video import containers as clips

@@ -18,14 +18,7 @@ from tests.support.chains import NAMES as IMAGE_CHAINS
 from tests.support.chains import chains as image_chains
 from tests.support.chains import is_not_third, roll, tagged, write_everything
 from tests.support.clips import CLIP_CHAINS, clip_chains, write_clips
-from tests.support.data import (
-    TABLE,
-    keys,
-    samples_of,
-    take,
-    write_index,
-    write_shards,
-)
+from tests.support.data import TABLE, keys, samples_of, take, write_index, write_shards
 from tests.support.golden import scepter_job
 from tests.support.jobs import JOB_CHAINS, job_chains, write_jobs
 from tests.support.resuming import assert_resumes

@@ -8,15 +8,7 @@ import webdataset as wds
 import pipeline as wp
 from examples.pair_up import pair_up
 from tests.support.breadth import LONG
-from tests.support.data import (
-    TABLE,
-    assert_balanced,
-    keys,
-    ranks,
-    samples_of,
-    take,
-    write_shards,
-)
+from tests.support.data import TABLE, assert_balanced, keys, ranks, samples_of, take, write_shards
 from tests.support.random_jobs import delay
 from tests.support.resuming import assert_resumes
 

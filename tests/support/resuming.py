@@ -6,12 +6,7 @@ from itertools import chain, repeat
 import pytest
 
 import pipeline as wp
-from tests.support.data import (
-    assert_balanced,
-    plain,
-    ranks,
-    take,
-)
+from tests.support.data import assert_balanced, plain, ranks, take
 
 
 def on_layout(data, world_size, steps, states=None, strict=True, workers=0):

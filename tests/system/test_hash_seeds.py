@@ -7,10 +7,7 @@ from tests.support.chains import chains
 from tests.support.data import in_order, keys
 from tests.support.golden import HERE, layout, trace
 from tests.support.processes import new_python
-from tests.support.stored_runs import (
-    GOLDEN,
-    stored,
-)
+from tests.support.stored_runs import GOLDEN, stored
 
 CROPPED_TOO_MUCH = "sync"  # its order has been corrected since it was stored
 ONE_RANK = """

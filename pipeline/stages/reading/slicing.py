@@ -8,14 +8,7 @@ from itertools import groupby, islice
 from typing import Any
 
 from pipeline.base.errors import DataError
-from pipeline.base.sample import (
-    IN_COUNTED_SLICES,
-    IN_SLICES,
-    SOURCE,
-    Sample,
-    ShardPass,
-    slice_of,
-)
+from pipeline.base.sample import IN_COUNTED_SLICES, IN_SLICES, SOURCE, Sample, ShardPass, slice_of
 from pipeline.base.threads import concurrently
 from pipeline.chain.declarations import Decisions, Probing
 from pipeline.chain.links import Link, for_survey, routes

@@ -15,13 +15,7 @@ import webdataset as wds
 from PIL import Image
 
 import pipeline as wp
-from tests.support.clips import (
-    CLIP_TABLE,
-    clip_bytes,
-    encode,
-    numbers_in,
-    write_clips,
-)
+from tests.support.clips import CLIP_TABLE, clip_bytes, encode, numbers_in, write_clips
 from tests.support.data import (
     TABLE,
     assert_balanced,
