@@ -53,7 +53,7 @@ class LocalFile(File):
     def read(self, offset: int, length: int) -> bytes:
         first = self._status
         length = min(length, first.st_size - offset)
-        with named_errors(self.location):
+        try:
             descriptor = os.open(self._path, os.O_RDONLY)
             try:
                 data = b""
@@ -65,6 +65,9 @@ class LocalFile(File):
                 now = os.fstat(descriptor)
             finally:
                 os.close(descriptor)
+        except OSError:
+            with named_errors(self.location):  # entered only here, to keep the normal path fast
+                raise
         has_changed = now.st_size != first.st_size or now.st_mtime_ns != first.st_mtime_ns
         if has_changed or len(data) < length:
             raise replaced(self.location)
