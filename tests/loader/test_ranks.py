@@ -1,5 +1,6 @@
 """Real ranks over gloo, each in its own process. Their programs are in tests/programs."""
 
+import sys
 from collections import Counter
 
 import pytest
@@ -57,6 +58,8 @@ def test_the_first_rank_surveys_for_a_group_which_gets_what_one_process_gets(tmp
         received = alone
         if name in CANNOT_BE_PICKLED:
             received = "error: The first rank of the group failed with Local: as planned"
+            if sys.version_info < (3, 11):  # without add_note, the note is part of the message
+                received += "\n" + alone.partition("\n")[2]
         assert [rank["shared"][name] for rank in seen] == [alone, received, received], name
 
     readers = Counter(request.headers.get("x-reader") for request in server.requests)

@@ -77,6 +77,7 @@ def test_each_format_gives_its_tensor_and_its_size(kind):
 
 def test_safetensors_come_out_as_the_library_loads_them():
     names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 float8_e4m3fn"
+    names += " uint16 complex64"
     tensors = {n: (torch.rand(3, 5) * 9).to(getattr(torch, n)) for n in names.split()}
     data = safetensors.torch.save(tensors | {"none": torch.ones(0, 2), "one": torch.tensor(2.5)})
     found = decoded("safetensors", data)
