@@ -14,7 +14,8 @@ from pipeline.chain.traits import SOURCE_TRAITS
 from pipeline.interop.linking import stages_of
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
-from pipeline.stages.mixing.mixer import STRATEGIES, Mixer, Plan, backlog_of
+from pipeline.stages.mixing.mixer import Mixer, backlog_of
+from pipeline.stages.mixing.plan import STRATEGIES, Plan
 from pipeline.stages.mixing.weights import Weight, WeightCurves
 from pipeline.stages.round_robin import normalised
 
