@@ -27,7 +27,7 @@ from pipeline.media.video.track import NeedsPyAV, why_no_pyav
 
 # Increase this whenever a change may give a sample a different size. Sidecars and states record
 # it, so that sizes found under older rules are detected.
-SIZE_RULES = 4
+SIZE_RULES = 5
 
 _LATENT_EXTENSIONS = kinds.ARRAY_EXTENSIONS | {"bin", "h5", "pkl", "pickle"}
 

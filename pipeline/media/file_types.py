@@ -1,8 +1,17 @@
 """Tells the type of a file from its name or its first bytes."""
 
 import re
+from collections.abc import Mapping
 
 from pipeline.base.sample import Sample, field_extension
+
+
+def starts(patterns: Mapping[str, bytes]) -> re.Pattern[bytes]:
+    """Joins the patterns of formats' first bytes. A match's `lastgroup` is its format's key."""
+    # The groups come last, so that `re` can pass over a pattern by its first byte.
+    named = [b"(?:%b)(?P<%b>)" % (start, name.encode()) for name, start in patterns.items()]
+    return re.compile(b"|".join(named), re.S)
+
 
 UNDECODABLE_IMAGES = {
     **dict.fromkeys(("heic", "heif", "hif"), "a HEIC image"),
@@ -12,22 +21,18 @@ UNDECODABLE_IMAGES = {
     "psd": "a Photoshop image",
     "svg": "an SVG drawing",
 }
+_UNDECODABLE_START = starts(
+    {
+        "heic": rb"\0...ftyp(?:hei[cxms]|hev[cx]|mif1|msf1)",
+        "cr3": rb"\0...ftypcrx ",
+        "jxl": rb"\xff\x0a|\0\0\0\x0cJXL ",
+        "exr": rb"v/1\x01",
+        "psd": rb"8BPS\0[\1\2]",
+        "svg": rb"(?:<\?xml[^>]*>\s*)?(?:<!DOCTYPE svg|<svg\s)",
+    }
+)
 
 PARQUET_START = rb"PAR1[\x00-\x1f]"
-_MEDIA_STARTS = {
-    "jpg": rb"\xff\xd8\xff",
-    "png": rb"\x89PNG\r\n",
-    "gif": rb"GIF8[79]a",
-    "webp": rb"RIFF....WEBP",
-    "tif": rb"II\*\0|MM\0\*",
-    "bmp": rb"BM....\0\0\0\0",
-    "avif": rb"....ftypavi[fs]",
-    "heic": rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)",
-    "jxl": rb"\xff\x0a|\0\0\0\x0cJXL ",
-    "mp4": rb"\0...ftyp",
-    "avi": rb"RIFF....AVI ",
-    "mkv": rb"\x1aE\xdf\xa3",
-}
 _OTHER_STARTS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype )?html": (
@@ -43,12 +48,9 @@ def extension_of(path: str) -> str:
     return extension.lower() if stem else ""
 
 
-def media_extension(data: bytes) -> str | None:
-    """Returns the usual extension of the image or video format that `data` begins with."""
-    for extension, start in _MEDIA_STARTS.items():
-        if re.match(start, data, re.S):
-            return extension
-    return None
+def undecodable_extension(data: bytes) -> str | None:
+    match = _UNDECODABLE_START.match(data)
+    return match.lastgroup if match else None
 
 
 def cannot_decode(extension: str) -> str:
@@ -58,8 +60,10 @@ def cannot_decode(extension: str) -> str:
 def undecodable_image(sample: Sample) -> str | None:
     """If the sample has an image in a format that we cannot decode, returns a message about it."""
     for name, value in sample.items():
-        if field_extension(name) in UNDECODABLE_IMAGES and isinstance(value, bytes):
-            return f"its {name} is {cannot_decode(field_extension(name))}"
+        if isinstance(value, bytes):
+            extension = undecodable_extension(value) or field_extension(name)
+            if extension in UNDECODABLE_IMAGES:
+                return f"its {name} is {cannot_decode(extension)}"
     return None
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from pipeline.base.sample import Sample, field_extension
 from pipeline.media.arrays import fields as arrays
-from pipeline.media.file_types import UNDECODABLE_IMAGES
+from pipeline.media.file_types import UNDECODABLE_IMAGES, undecodable_extension
 from pipeline.media.image import header as images
 from pipeline.media.shape import Shape
 from pipeline.media.video import containers as clips
 
 Read = Callable[[int, int], bytes]  # takes an offset in a file, and a length
 
-_START_BYTES = 4 << 10
+START_BYTES = 4 << 10  # enough to recognise any file
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,8 @@ class Kind:
     # names them.
     can_crop: bool
     has_frames: bool = False
-    # Matches the first bytes, for a file whose name does not give its kind.
+    # Recognises a file whose name does not give its kind. `starts` makes it from a pattern for each
+    # format, keyed by the usual extension.
     start: re.Pattern[bytes] | None = None
     # Takes the files that look like this kind, by field, and returns the fields that really are.
     confirm: Callable[[dict[str, bytes]], list[str]] = list
@@ -68,6 +69,7 @@ ARRAY = Kind(
     arrays.EXTENSIONS,
     arrays.measure,
     can_crop=False,
+    start=arrays.START,
     skim=arrays.skim,
     without_header=arrays.ARCHIVES,
 )
@@ -85,6 +87,18 @@ _KNOWN_EXTENSIONS = PICTURE_EXTENSIONS | ARRAY_EXTENSIONS | set(UNDECODABLE_IMAG
 MEDIA_EXTENSIONS = _KNOWN_EXTENSIONS | {"wav", "mp3", "flac", "ogg"}
 # `fetch` puts a file whose path has no extension under "bin".
 _MAY_HAVE_A_SIZE = _KNOWN_EXTENSIONS | {"bin"}
+
+
+def extension_for(data: bytes) -> str | None:
+    """Returns the usual extension for a file of any kind, or for an image that we cannot decode.
+
+    `data` is the file, or its first `START_BYTES`.
+    """
+    for kind in KINDS:
+        match = kind.start.match(data) if kind.start else None
+        if match and kind.confirm({"": data}):
+            return match.lastgroup
+    return undecodable_extension(data)
 
 
 def kind_of(field: str, value: Any, with_frames: bool) -> Kind:
@@ -113,8 +127,8 @@ def skimmed(field: str, read: Read, length: int) -> bytes | None:
 
     Returns None if the whole file must be read.
     """
-    start = read(0, _START_BYTES)
-    kinds = [kind for kind in KINDS if kind.start and kind.start.match(start)]
+    start = read(0, START_BYTES)
+    kinds = [kind for kind in KINDS if kind.can_crop and kind.start and kind.start.match(start)]
     kinds += [kind for kind in KINDS if field_extension(field) in kind.extensions]
     if not kinds:
         return start

@@ -20,11 +20,15 @@ def skim(field, read, start, size):
 """
 THE_ROW = """
 from pipeline.media import farbfeld
-FARBFELD = Kind(frozenset(["ff"]), farbfeld.measure, can_crop=True, skim=farbfeld.skim)
+from pipeline.media.file_types import starts
+FARBFELD = Kind(
+    frozenset(["ff"]), farbfeld.measure, True, start=starts({"ff": b"farbfeld"}), skim=farbfeld.skim
+)
 KINDS = (FARBFELD, """
 PROGRAM = """
 import pipeline as wp, webdataset as wds
 from pipeline.cli.main import main
+from pipeline.media.kinds import extension_for
 
 assert main(["index", "data", "--jobs", "1"]) == 0
 for reader in wp.read_tars(), wp.read_addresses(), wp.read_addresses(scan=True):
@@ -37,6 +41,7 @@ for reader in wp.read_tars(), wp.read_addresses(), wp.read_addresses(scan=True):
     }
 loose = wds.DataPipeline(wp.files("loose", passes=1), wp.split(), wp.fetch())
 assert [wp.size_of(sample) for sample in loose] == [(3, 4)]
+assert extension_for(open("loose/a.ff", "rb").read()) == "ff"
 """
 
 
@@ -52,7 +57,7 @@ def test_a_new_kind_is_measured_indexed_scanned_and_bucketed(tmp_path):
     )
     for folder in ("data", "loose"):
         (tmp_path / folder).mkdir()
-    members = [("wide.ff", farbfeld(100, 200)), ("tall.ff", farbfeld(200, 100))]
+    members = [("wide.ff", farbfeld(100, 200)), ("tall.data", farbfeld(200, 100))]
     (tmp_path / "data/0.tar").write_bytes(tar_bytes(members))
     (tmp_path / "loose/a.ff").write_bytes(farbfeld(3, 4))
     new_python("-c", PROGRAM, cwd=tmp_path)

@@ -45,7 +45,7 @@ def check_symlink(url: str, name: str, target: str) -> None:
 
 def lacks_extension(url: str, name: str) -> DataError:
     return DataError(
-        f"{url} holds the image or clip {name}, which is in no sample because its name has no "
+        f"{url} holds the media file {name}, which is in no sample because its name has no "
         "extension. Rename it, and pack the shard again."
     )
 

@@ -16,7 +16,7 @@ from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.formats.tar import header, names
 from pipeline.formats.tar.header import BLOCK, Overrides, until_nul
 from pipeline.formats.tar.names import decoded, is_metadata
-from pipeline.media.file_types import media_extension
+from pipeline.media.kinds import START_BYTES, extension_for
 
 # (offset, need) -> (buffer, the offset at which it starts). The buffer covers the bytes needed
 # unless the data ends first. `scan` never goes backwards.
@@ -33,7 +33,6 @@ _EXTENDED = (b"x", b"g", b"X", b"L", b"K")
 _WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
 _ZEROS = bytes(BLOCK)
 _NO_STEM = b"\0."
-_MAGIC_BYTES = 16  # enough to recognise an image or a clip
 # A cache of `_expected_adler`. It stays small, because a header has few possible checksums.
 _checksums: dict[bytes, int] = {}
 # Recent pax headers that held only an mtime. All scans share them, because a slice's scan is short.
@@ -163,10 +162,11 @@ def scan(
                 dot = name.find(b".", name_start)
             key = name[:dot].decode("utf-8", "surrogateescape")
             if dot <= name_start or (("__" in key or "Pax" in key) and is_metadata(key)):
-                if dot < 0 and size >= _MAGIC_BYTES and not is_metadata(key):
+                if dot < 0 and size and not is_metadata(key):
                     where = f"inside {decoded(until_nul(name))}"
-                    buffer, base, at = _covering(window, url, base + at, _MAGIC_BYTES, where)
-                    if media_extension(buffer[at : at + _MAGIC_BYTES]):
+                    head = min(size, START_BYTES)
+                    buffer, base, at = _covering(window, url, base + at, head, where)
+                    if extension_for(buffer[at : at + head]):
                         raise names.lacks_extension(url, decoded(until_nul(name)))
                 at += size + -size % BLOCK
                 continue

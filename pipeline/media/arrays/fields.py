@@ -11,6 +11,7 @@ from pipeline.base.errors import BrokenSample, PipelineError
 from pipeline.base.limits import HEADER_BYTES
 from pipeline.base.sample import field_extension
 from pipeline.media.arrays import archives, npy
+from pipeline.media.file_types import starts
 from pipeline.media.shape import AmbiguousSize, Shape
 
 Dimensions = tuple[int, ...]
@@ -68,6 +69,15 @@ _LOADERS: dict[str, Callable[[bytes], Any]] = {
 _HEADER_LENGTHS = {"npy": npy.header_length, "safetensors": _safetensors_header_length}
 EXTENSIONS = frozenset(_LOADERS)
 ARCHIVES = EXTENSIONS - set(_HEADER_LENGTHS)
+START = starts(
+    {
+        "npy": npy.MAGIC,
+        "safetensors": rb'....\0\0\0\0\{"',
+        # Both are zip archives, which differ in the name of their first member.
+        "npz": rb"PK\x03\x04.{26}[^\0-\x1f]{1,255}\.npy",
+        "pt": rb"PK\x03\x04.{26}[^\0-\x1f]{1,255}/data\.pkl",
+    }
+)
 
 
 class Tensors(dict[str, Any]):

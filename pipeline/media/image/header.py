@@ -18,13 +18,31 @@ from PIL import Image, UnidentifiedImageError
 from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import HEADER_BYTES
 from pipeline.base.sample import Size
-from pipeline.media.file_types import UNDECODABLE_IMAGES, cannot_decode, media_extension
+from pipeline.media.file_types import cannot_decode, starts, undecodable_extension
 from pipeline.media.shape import Shape
 
 EXTENSIONS = frozenset(
-    "jpg jpeg jpe jfif mpo png apng webp gif bmp tif tiff avif jp2 ppm pgm pbm".split()  # noqa: SIM905
+    "jpg jpeg jpe jfif jif pjpeg pjp mpo png apng webp gif bmp tif tiff avif "  # noqa: SIM905
+    "jp2 j2k jpf jpx ppm pgm pbm pnm".split()
 )
-START = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n\x1a\n|GIF8[79]a|II\*\0|MM\0\*|.{8}WEBP", re.S)
+_NETPBM_SIZE = rb"\n(?:#[^\n]*\n)*\d+\s\d+\n"
+START = starts(
+    {
+        "jpg": rb"\xff\xd8\xff",
+        "png": rb"\x89PNG\r\n\x1a\n",
+        "gif": rb"GIF8[79]a",
+        "webp": rb"RIFF....WEBP",
+        "tif": rb"II\*\0|MM\0\*|II\+\0\x08\0\0\0",
+        "bmp": rb"BM....\0\0\0\0",
+        # An AVIF may have HEIF's general brand, and list its own among the others.
+        "avif": rb"\0...ftyp(?:m[is]f1(?:....){1,6}?)?avi[fs]",
+        "jp2": rb"\0\0\0\x0cjP  \r\n",
+        "j2k": rb"\xff\x4f\xff\x51\0",
+        "pbm": b"P4" + _NETPBM_SIZE,
+        "pgm": b"P5" + _NETPBM_SIZE,
+        "ppm": b"P6" + _NETPBM_SIZE,
+    }
+)
 JPEG = b"\xff\xd8\xff"
 PNG = b"\x89PNG\r\n\x1a\n"
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -205,8 +223,8 @@ def opened(data: bytes) -> Iterator[Image.Image]:
             with Image.open(io.BytesIO(_without_colour_chunks(data)), formats=_formats()) as image:
                 yield image
     except UnidentifiedImageError:
-        extension = media_extension(data) or ""
-        if extension in UNDECODABLE_IMAGES:
+        extension = undecodable_extension(data)
+        if extension:
             raise BrokenSample(f"it is {cannot_decode(extension)}") from None
         raise BrokenSample(f"not a readable image; it begins with {data[:16]!r}") from None
     except Exception as error:  # Pillow's decoders raise nearly anything

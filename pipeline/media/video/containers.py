@@ -5,12 +5,12 @@ to other files and URLs.
 """
 
 import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from pipeline.base.errors import BrokenSample, PipelineError
 from pipeline.base.sample import field_extension
+from pipeline.media.file_types import starts
 from pipeline.media.image import header
 from pipeline.media.shape import Aperture, Shape
 from pipeline.media.video import matroska, mp4
@@ -18,23 +18,27 @@ from pipeline.media.video.track import Track, most_pixels, pyav
 
 EXTENSIONS = frozenset(("mp4", "m4v", "webm", "mkv", "mov", "avi"))
 _SOUND_EXTENSIONS = ("m4a", "mka", "weba")  # audio in the same containers
-# Each container's first bytes, by FFmpeg's name for it. Old QuickTime files begin with a box other
-# than ftyp, such as "wide". No pattern may match text, such as a caption that begins "the wide".
-_STARTS = {
-    "mov": rb"\0...(ftyp(?!avi[fs]|hei[cxms]|mif1|crx )|moov|wide|free|skip)|[\0-\x1f]...mdat",
-    "matroska": rb"\x1aE\xdf\xa3",
-    "avi": rb"RIFF....AVI ",
-    "gif": rb"GIF8[79]a",
-    "mpegts": rb"(?=.{0,376}\0)(G.{187}){2}G",
-}
-START = re.compile(b"|".join(b"(?P<%b>%b)" % (n.encode(), s) for n, s in _STARTS.items()), re.S)
+# Old QuickTime files begin with a box other than ftyp, such as "wide". No pattern may match text,
+# such as a caption that begins "the wide".
+START = starts(
+    {
+        "mp4": rb"\0...ftyp(?!avi[fs]|hei[cxms]|m[is]f1|hev[cx]|crx )",
+        "mov": rb"\0...(?:moov|wide|free|skip)|[\0-\x1f]...mdat",
+        "mkv": rb"\x1aE\xdf\xa3",
+        "avi": rb"RIFF....AVI ",
+        "gif": rb"GIF8[79]a",
+        "ts": rb"(?=.{0,376}\0)(?:G.{187}){2}G",
+    }
+)
+_FFMPEG_NAMES = {"mp4": "mov", "mkv": "matroska", "ts": "mpegts"}
 _TS_PACKET = 188
 _MOST_BOXES = 1 << 20  # a fragmented file may have two for each frame
 
 
 def container_of(data: bytes) -> str | None:
     match = START.match(data)
-    return match.lastgroup if match else None
+    extension = match.lastgroup if match else None
+    return extension and _FFMPEG_NAMES.get(extension, extension)
 
 
 def clips_among(files: dict[str, bytes]) -> list[str]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from pipeline.base.errors import ArgumentError
 from pipeline.formats.records.records import Record, kind_of, names_text, plain_name
-from pipeline.media.file_types import extension_of, media_extension
+from pipeline.media.file_types import extension_of
+from pipeline.media.kinds import ARRAY_EXTENSIONS, extension_for
 
 _PATH_FIELDS = [
     "img_path",
@@ -54,7 +55,11 @@ class ColumnRoles:
                     for file in bytes_in(value):
                         embedded.setdefault(name, file)
         self.of_bytes = list(embedded)
-        self._of_pictures = [name for name, data in embedded.items() if media_extension(data)]
+        self._of_pictures = [
+            name
+            for name, data in embedded.items()
+            if extension_for(data) not in (None, *ARRAY_EXTENSIONS)
+        ]
         self.of_files = self._mostly("file")
         self._of_text = self._mostly("")
 

@@ -12,7 +12,8 @@ from pipeline.base.sample import field_extension, is_reserved
 from pipeline.base.text import whole_text
 from pipeline.formats.records.detection import Given
 from pipeline.formats.records.records import Record, RecordError
-from pipeline.media.file_types import extension_of, media_extension
+from pipeline.media.file_types import extension_of
+from pipeline.media.kinds import extension_for
 from pipeline.stages.reading.lists import open_list
 from pipeline.stages.sources.folder.columns import ColumnRoles, bytes_in, texts_in
 from pipeline.storage.access import load_object, open_file
@@ -55,7 +56,7 @@ def is_text(field: str) -> bool:
 def _with_extension(field: str, data: bytes) -> str:
     if field_extension(field) != UNKNOWN_EXTENSION:
         return field
-    return field.removesuffix(UNKNOWN_EXTENSION) + (media_extension(data) or "bin")
+    return field.removesuffix(UNKNOWN_EXTENSION) + (extension_for(data) or "bin")
 
 
 class ListOptions(NamedTuple):
