@@ -1,8 +1,38 @@
-"""The package's exceptions and its logger."""
+"""The package's exceptions, its warnings and its logger. All three keep their messages short."""
 
 import logging
+import warnings
+
+_LONGEST_WORD, _LONGEST_LINE = 300, 1500
+_LONGEST_MESSAGE = 15_000  # torch puts a worker's traceback into the message of its error
+
+
+def shortened(message: str) -> str:
+    """Cuts the middle out of what is too long, since a message may quote anything in the data."""
+    words = [_cut(word, _LONGEST_WORD) for word in message.split(" ")]
+    lines = [_cut(line, _LONGEST_LINE) for line in " ".join(words).split("\n")]
+    return _cut("\n".join(lines), _LONGEST_MESSAGE)
+
+
+def _cut(text: str, most: int) -> str:
+    kept = most // 3
+    return text if len(text) <= most else f"{text[:kept]}[...]{text[-kept:]}"
+
+
+def warn(message: str) -> None:
+    warnings.warn(shortened(message), stacklevel=2)
+
+
+def _shorten_entry(entry: logging.LogRecord) -> bool:
+    message = entry.getMessage()
+    short = shortened(message)
+    if short != message:
+        entry.msg, entry.args = short, ()
+    return True
+
 
 log = logging.getLogger("pipeline")
+log.addFilter(_shorten_entry)
 
 
 class PipelineError(Exception):
@@ -17,6 +47,9 @@ class PipelineError(Exception):
         ...     print(error)
         size must be at least 1, not 0
     """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(shortened(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class ArgumentError(PipelineError, ValueError):

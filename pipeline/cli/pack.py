@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 from zlib import crc32
 
-from pipeline.base.errors import ArgumentError, DataError, NotFound
+from pipeline.base.errors import ArgumentError, DataError, NotFound, shortened
 from pipeline.base.seeds import derive, digest
 from pipeline.base.text import whole_text
 from pipeline.cli.index_writing import IndexWriter, Summary, index_shard
@@ -81,7 +81,7 @@ def run(arguments: Namespace) -> None:
     written = writer.write()
     if is_unfinished:
         mark_finished(arguments.dest, storage)
-    print(written, *notes, sep="\n")
+    print(written, *map(shortened, notes), sep="\n")
 
 
 def _items_in(source: Location, arguments: Namespace) -> tuple[list[Item], list[str]]:

@@ -1,6 +1,5 @@
 """Runs stock webdataset stages, and users' plain generators, as links of a chain."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import webdataset as wds
 
 from pipeline.base.arguments import function_name
 from pipeline.base.batch_address import nested_address_of
-from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.errors import ArgumentError, DataError, warn
 from pipeline.base.sample import ADDRESS, SOURCE, Sample, address_of, count_samples, is_shard
 from pipeline.chain.declarations import DeclaredStage, State
 from pipeline.chain.traits import MAP_TRAITS, SOURCE_TRAITS, UNKNOWN, Traits
@@ -185,7 +184,7 @@ class _PerItem(Runner):
             position = context.position
             if position.world_size > 1 or (context.flow.is_split_late and position.workers > 1):
                 raise DataError(message)
-            warnings.warn(message, stacklevel=1)
+            warn(message)
         if context.last_size:
             context.drop(self._stage.kind, samples=context.last_size)
         self._guard.miss(item)

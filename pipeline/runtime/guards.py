@@ -2,10 +2,9 @@
 
 import math
 import sys
-import warnings
 from typing import Any
 
-from pipeline.base.errors import DataError, PipelineError, log
+from pipeline.base.errors import DataError, PipelineError, log, shortened, warn
 from pipeline.base.limits import FAILURE_PERCENT, FAILURES_IN_A_ROW
 from pipeline.base.sample import Sample, ShardPass, address_of, field_names, label
 from pipeline.chain.links import Link
@@ -48,8 +47,7 @@ class StarvationGuard:
     def at_the_end(self) -> None:
         """Warns that a finite stream yielded nothing. Other readers may still have had data."""
         if self.misses:
-            message = f"This reader's {self.misses} item(s) yielded no sample: {self._why()}"
-            warnings.warn(message, stacklevel=1)
+            warn(f"This reader's {self.misses} item(s) yielded no sample: {self._why()}")
 
     def _why(self) -> str:
         if self._fields:
@@ -117,7 +115,7 @@ def note_sample(error: Exception, function: str, item: Any) -> None:
         what = f"{label(item)}, whose fields are {field_names(item)}"
     else:
         return
-    note = f"Raised in {function}, on {what}"
+    note = shortened(f"Raised in {function}, on {what}")
     if sys.version_info >= (3, 11):
         error.add_note(note)
     elif len(error.args) == 1 and error.args[0] == str(error):

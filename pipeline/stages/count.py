@@ -2,19 +2,17 @@
 
 import os
 import posixpath
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
-from pipeline.base.errors import ArgumentError, DataError, NotFound
+from pipeline.base.errors import ArgumentError, DataError, NotFound, warn
 from pipeline.base.text import parse_json, whole_text
 from pipeline.base.threads import concurrently
 from pipeline.formats.indexes.index import Stamp, looks_like_index, looks_like_tar
@@ -166,11 +164,7 @@ def _read(shard: Location) -> int:
         if isinstance(listed, ParquetList):
             return listed.parquet.num_rows
         with listed.naming_the_place():
-            return sum(1 for _ in listed.records(0, partial(_warn, file.name)))
-
-
-def _warn(name: str, doubt: str) -> None:
-    warnings.warn(f"{name}: {doubt}", stacklevel=1)
+            return sum(1 for _ in listed.records(0, lambda doubt: warn(f"{file.name}: {doubt}")))
 
 
 def recorded_in(root: Listing) -> Iterator[Recorded]:
@@ -250,7 +244,7 @@ def _from_own_files(recorded: Recorded) -> Recorded:
         # Its `count` includes failed downloads.
         return Recorded(shard, _parsed(stats, lambda document: _as_count(document["successes"])))
     except DataError as error:
-        warnings.warn(f"Ignored a sidecar: {error}", stacklevel=1)
+        warn(f"Ignored a sidecar: {error}")
         return Recorded(shard)
 
 
@@ -260,7 +254,7 @@ def _parsed(location: Location, parse: Callable[[Any], T]) -> T | None:
     except _ABSENT:
         return None
     except (DataError, ValueError, KeyError, TypeError, AttributeError) as error:
-        warnings.warn(f"count() ignores {location.name}: {error!r}", stacklevel=1)
+        warn(f"count() ignores {location.name}: {error!r}")
         return None
 
 

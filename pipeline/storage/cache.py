@@ -3,7 +3,6 @@
 import fcntl
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -13,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from zlib import crc32
 
+from pipeline.base.errors import warn
 from pipeline.storage.location import Location
 from pipeline.storage.schemes import STORES
 from pipeline.storage.urls import SECRET_OPTION, is_web, signing_parameters
@@ -54,7 +54,7 @@ class DiskCache:
                 self._store(self._path(key), data + _checksum(data))
             except OSError as error:
                 self._writable = False
-                warnings.warn(f"Stopped caching in {self._folder}: {error}", stacklevel=1)
+                warn(f"Stopped caching in {self._folder}: {error}")
 
     def _store(self, path: Path, stored: bytes) -> None:
         partial = self._folder / "block.partial"

@@ -1,16 +1,26 @@
 """A URL together with the options that are needed to reach it."""
 
 import os
+import re
+from base64 import urlsafe_b64decode
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.base.errors import ArgumentError, DataError, NotFound
+from pipeline.media.kinds import extension_for
 from pipeline.storage.options import Storage
 from pipeline.storage.reach import OutOfReach, is_chain, is_in_reach
 from pipeline.storage.urls import beside, is_web, redacted, scheme_of, shared_signature, site_of
 
 _DEFAULT_STORAGE = Storage()
+_SHORT_PATH = 80  # no image is this short in base64
+_BASE64 = re.compile(r"(?:data:[^,]*,|b')?([A-Za-z0-9+/_-]{64})[A-Za-z0-9+/_-]*=*'?")
+
+
+def _is_base64_file(text: str) -> bool:
+    match = _BASE64.fullmatch(text)
+    return match is not None and extension_for(urlsafe_b64decode(match[1])) is not None
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,6 +89,11 @@ class Location:
         A relative path starts beside this file, or beside `start`, whose folder is then in reach
         too. For `within` and `or_web`, see `is_in_reach`.
         """
+        if len(path) > _SHORT_PATH and _is_base64_file(path):
+            raise DataError(
+                f"{self.name} has a file in base64 where a path should be: {path[:30]}... Read it "
+                "with read_records(), and decode that cell with map_samples() in place of fetch()."
+            )
         places = (*self.storage.trusted, beside(start, ".")) if start else self.storage.trusted
         start = start or self.url
         try:

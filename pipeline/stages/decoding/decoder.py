@@ -1,6 +1,5 @@
 """The base classes of `decode_images` and `decode_videos`: crop choices, crop fields and stats."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from pipeline.base.arguments import check_int, one_of
-from pipeline.base.errors import BrokenSample
+from pipeline.base.errors import BrokenSample, warn
 from pipeline.base.limits import PIXELS
 from pipeline.base.sample import BUCKET, Sample, Size, as_sample, label
 from pipeline.chain.declarations import State
@@ -140,7 +139,7 @@ class Decoder(Converter):
         self.context.counts["wrong_size"] += 1
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"{complaint} stats() counts such samples as wrong_size.", stacklevel=1)
+            warn(f"{complaint} stats() counts such samples as wrong_size.")
 
     def wrong_size(self, sample: Sample, size: Size) -> Size | None:
         """Returns the sample's stated size if it differs from `size`, its true size."""

@@ -5,13 +5,12 @@ slice may never meet both. But the two halves have no field in common. So when a
 such kinds of sample, all its headers are checked before reading goes on.
 """
 
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
 
-from pipeline.base.errors import DataError
+from pipeline.base.errors import DataError, warn
 from pipeline.base.sample import ADDRESS, Sample, field_names
 from pipeline.formats.tar.byte_ranges import Cutter
 from pipeline.formats.tar.names import Fields, HalfSample, has_media, why_merged
@@ -41,7 +40,7 @@ class HalfSamples:
             self._compare_ends(sample[ADDRESS][2])
         why = why_merged(self._file.name, sample["__key__"], fields)
         if why:
-            self._known.once("warned", lambda: warnings.warn(why, stacklevel=1))
+            self._known.once("warned", lambda: warn(why))
 
     def _compare(self, fields: Fields) -> None:
         if fields in self._kinds:

@@ -4,13 +4,13 @@ A record's number is its row. In a slice of a text list whose rows were not coun
 minus the record's offset instead.
 """
 
-import warnings
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
+from pipeline.base.errors import warn
 from pipeline.base.sample import (
     ADDRESS,
     IN_COUNTED_SLICES,
@@ -63,7 +63,7 @@ class ListShard(Shard):
         return opened
 
     def _warn(self, doubt: str) -> None:
-        warnings.warn(f"{self.file.name}: {doubt}", stacklevel=1)
+        warn(f"{self.file.name}: {doubt}")
 
     def samples(self, shard_pass: ShardPass, offset: int, first: int) -> Iterator[Sample]:
         listed = self._list

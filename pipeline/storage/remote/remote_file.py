@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
@@ -10,7 +9,7 @@ from copy import copy
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 
-from pipeline.base.errors import NotFound
+from pipeline.base.errors import NotFound, warn
 from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache, identity
 from pipeline.storage.file import HEAD_BYTES, File, Info
 from pipeline.storage.location import Location
@@ -60,7 +59,7 @@ class RemoteObject:
         """Whether the object has a size, and a tag that any replacement would change."""
         if not self.version.tag:
             store = "/".join(self.location.name.split("/")[:3])
-            warnings.warn(f"Files from {store} have no version, so are not cached", stacklevel=1)
+            warn(f"Files from {store} have no version, so are not cached")
             return False
         return self.version.size >= 0 and not _is_now(self.version.tag)
 

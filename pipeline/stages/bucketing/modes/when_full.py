@@ -1,11 +1,10 @@
 """The default mode of `bucket`: it yields a batch as soon as a bucket is full."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from operator import attrgetter
 
-from pipeline.base.errors import ArgumentError
+from pipeline.base.errors import ArgumentError, warn
 from pipeline.base.sample import REPEAT, Sample
 from pipeline.media.shape import Shape
 from pipeline.runtime.context import Context
@@ -89,11 +88,10 @@ class WhenFull(QueueRunner):
         self.release(dropped, "leftover")
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 "bucket() is full, but no bucket holds a whole batch, so drop_last=True drops "
                 "waiting samples. stats() counts them as leftover. Raise buffer= and max_bytes=, "
-                "or use a smaller table or batch size.",
-                stacklevel=1,
+                "or use a smaller table or batch size."
             )
 
     def _leftovers(self) -> Iterator[list[Sample]]:

@@ -2,12 +2,11 @@
 
 import os
 import re
-import warnings
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.base.errors import DataError, log
+from pipeline.base.errors import DataError, log, warn
 from pipeline.base.limits import FOLDER_SAMPLES
 from pipeline.base.sample import ADDRESS, Address, Sample, SampleLoader
 from pipeline.base.seeds import digest
@@ -53,10 +52,9 @@ def _concepts_in(folder: Folder) -> dict[str, Concept]:
             "kohya_repeats=True needs. Pass the folder that you would give kohya as train_data_dir"
         )
     if left_out:
-        warnings.warn(
+        warn(
             f"Left out the images in {len(left_out)} folder(s), such as {left_out[0]}. Like kohya, "
-            "kohya_repeats=True uses only the images directly in folders named like 10_name",
-            stacklevel=1,
+            "kohya_repeats=True uses only the images directly in folders named like 10_name"
         )
     return concepts
 
