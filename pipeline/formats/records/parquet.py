@@ -3,7 +3,7 @@
 import io
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from itertools import accumulate, groupby, product
@@ -11,8 +11,9 @@ from typing import Any
 
 from pipeline.base.errors import DataError, PipelineError
 from pipeline.base.limits import TABLE_BYTES
+from pipeline.formats.records.parquet_cells import values_of
 from pipeline.formats.records.parquet_memory import MemoryGuard, decoded_bytes, span_of
-from pipeline.formats.records.records import SIDES, Record, RecordError, as_side
+from pipeline.formats.records.records import SIDES, Record, RecordError, as_side, plain_name
 from pipeline.media.file_types import PARQUET_START
 
 Read = Callable[[int, int], bytes]
@@ -20,9 +21,7 @@ Read = Callable[[int, int], bytes]
 Plan = Callable[[Sequence[tuple[int, int]]], Read]
 # Takes the file's column names, and returns {field: column} for the columns to read.
 Choose = Callable[[list[str]], dict[str, str]]
-Convert = Callable[[Any], Any]
 
-_BAD_VALUE = (ValueError, OverflowError, LookupError)  # such as text that is not UTF-8
 _BUFFER_BYTES = 1 << 20  # for each column, so that a large row group is never in memory at once
 
 
@@ -64,9 +63,14 @@ class _ArrowFile(io.RawIOBase):
 
 
 class Parquet:
-    """Reads the chosen columns of one file. Only one iterator over its rows may be in use."""
+    """Reads the chosen columns of one file. Only one iterator over its rows may be in use.
 
-    def __init__(self, name: str, size: int, plan: Plan, choose: Choose) -> None:
+    `partitions` are further columns, with one value for all rows. The file's own come first.
+    """
+
+    def __init__(
+        self, name: str, size: int, plan: Plan, choose: Choose, partitions: Mapping[str, Any]
+    ) -> None:
         self._name = name
         self._plan = plan
         self._source = _ArrowFile(name, size, plan(()))
@@ -76,7 +80,14 @@ class Parquet:
             schema = self._file.schema
             groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
             self._starts = [0, *accumulate(group.num_rows for group in groups)]
-            self._fields = choose(self._file.schema_arrow.names)
+            self._names = self._file.schema_arrow.names
+            taken = set(map(plain_name, self._names))
+            added = [name for name in partitions if plain_name(name) not in taken]
+            chosen = choose([*self._names, *added])
+            self._fields = {field: own for field, own in chosen.items() if own not in added}
+            self.constants = {
+                field: partitions[own] for field, own in chosen.items() if own in added
+            }
             paths = enumerate(self._file.reader.column_paths)
             self._leaves = [number for number, path in paths if path[0] in self._fields.values()]
             self.has_bytes = any(_is_binary(schema.column(number)) for number in self._leaves)
@@ -93,6 +104,7 @@ class Parquet:
             buffer_size=_BUFFER_BYTES,
             pre_buffer=False,
             page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # in nanoseconds, dates after 2262 wrap around
         )
 
     def reopened(self, plan: Plan) -> "Parquet":
@@ -166,15 +178,22 @@ class Parquet:
             total += decoded_bytes(batch)
             TABLE_BYTES.check(total, f"The bytes in the columns of {self._name}")
         if not batches:
-            return dict.fromkeys(self._fields, ())
+            return dict.fromkeys([*self._fields, *self.constants], ())
         return self._columns(pyarrow().Table.from_batches(batches), 0)
 
     def _columns(self, table: Any, first: int) -> dict[str, Sequence[Any]]:
-        return {field: _values_of(field, table[own], first) for field, own in self._fields.items()}
+        columns = {
+            field: values_of(field, table[own], first) for field, own in self._fields.items()
+        }
+        for field, value in self.constants.items():
+            cell = as_side(field, value, first) if field in SIDES else value
+            columns[field] = [cell] * table.num_rows
+        return columns
 
     def _records(self, batch: Any, first: int) -> Iterator[Record]:
-        rows = zip(*self._columns(batch, first).values(), strict=True)
-        return (dict(zip(self._fields, row, strict=True)) for row in rows)
+        columns = self._columns(batch, first)
+        rows = zip(*columns.values(), strict=True)
+        return (dict(zip(columns, row, strict=True)) for row in rows)
 
     def _group_of(self, row: int) -> int:
         return bisect_right(self._starts, row) - 1
@@ -226,69 +245,3 @@ def _translating_errors(error_for: Callable[[str], Exception]) -> Iterator[None]
 
 def _is_binary(column: Any) -> bool:
     return "BYTE_ARRAY" in column.physical_type and str(column.logical_type.type) == "NONE"
-
-
-def _values_of(field: str, column: Any, first: int) -> Sequence[Any]:
-    """Returns a column's values. `first` is the number of its first row, for error messages."""
-    pa = pyarrow()
-    kind = column.type
-    # pandas writes nanoseconds, which datetime cannot hold.
-    if pa.types.is_timestamp(kind) and kind.unit == "ns":
-        column = column.cast(pa.timestamp("us", kind.tz), safe=False)
-    convert = (lambda value: as_side(field, value, first)) if field in SIDES else _unwrapper(kind)
-    cells = _ArrowCells(field, column, first, convert)
-    return cells if pa.types.is_nested(kind) else list(cells)
-
-
-class _ArrowCells(Sequence[Any]):
-    """A column that converts a cell each time it is accessed.
-
-    Nested values stay in Arrow's form, because an embedding takes eight times the memory as a list
-    of floats.
-    """
-
-    def __init__(self, field: str, column: Any, first: int, convert: Convert | None) -> None:
-        self._field = field
-        self._column = column
-        self._first = first
-        self._convert = convert
-
-    def __len__(self) -> int:
-        return len(self._column)
-
-    def __getitem__(self, row: Any) -> Any:
-        cell = self._column[row]
-        try:
-            return self._convert(cell.as_py()) if self._convert else cell.as_py()
-        except _BAD_VALUE as error:
-            problem = error if self._field in SIDES else f"cannot read its {self._field}: {error}"
-            raise RecordError(self._first + row, problem) from None
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            values = self._column.to_pylist()
-            return iter(list(map(self._convert, values)) if self._convert else values)
-        except _BAD_VALUE:  # convert cell by cell, so that the error names the row
-            return map(self.__getitem__, range(len(self)))
-
-
-def _unwrapper(kind: Any) -> Convert | None:
-    """Returns a function that replaces each embedded file by its bytes, or else by its path.
-
-    Hugging Face stores an image, a clip or a sound as {"bytes": ..., "path": ...}. Returns None if
-    a column of this type holds no such cells.
-    """
-    pa = pyarrow()
-    if pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}:
-        return _bytes_or_path
-    is_list = pa.types.is_nested(kind) and hasattr(kind, "value_type")
-    unwrap = _unwrapper(kind.value_type) if is_list else None
-    if unwrap is None:
-        return None
-    return lambda cell: None if cell is None else list(map(unwrap, cell))
-
-
-def _bytes_or_path(cell: dict[str, Any] | None) -> Any:
-    if cell is None:
-        return None
-    return cell["path"] if cell["bytes"] is None else cell["bytes"]

@@ -22,10 +22,13 @@ from pipeline.base.sample import (
     is_reserved,
 )
 from pipeline.base.threads import lazy
+from pipeline.chain.links import Link, routes
 from pipeline.formats.records.detection import HEAD_LINES, Given
+from pipeline.formats.records.partitions import partitions_of_text
 from pipeline.formats.records.records import Record, RecordError
-from pipeline.stages.reading.lists import OpenList, ParquetList, TextList, open_list
+from pipeline.stages.reading.lists import OpenList, ParquetList, TextList, open_list, path_in
 from pipeline.stages.reading.shard import Known, Shard, range_among
+from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location
 from pipeline.storage.reads.windows import HeldWindow
@@ -38,13 +41,33 @@ _RENAMED = {"__key__": "original_key", "__url__": "original_url"}
 _FOOTER_GROWTH = 8  # a parsed footer is about this many times as large as the stored one
 
 
+class Surroundings:
+    """What the other stages of a chain mean for its lists. Outside a run, `link` is None."""
+
+    def __init__(self, link: Link | None) -> None:
+        self._link = link
+
+    @lazy
+    def text_partitions(self) -> set[str]:
+        """A partition must have one type in all shards, so this looks at the whole listing."""
+        paths = []
+        for route in routes(list(self._link.earlier)) if self._link else ():
+            source = route[0]
+            if isinstance(source.stage, WalkStage) and not source.is_dormant:
+                paths += [entry.path for entry in source.stage.root.entries]
+        return partitions_of_text(map(path_in, paths))
+
+
 class ListShard(Shard):
     _row_offsets: Sequence[int] | None = None
 
-    def __init__(self, location: Location, head_bytes: int, known: Known, given: Given) -> None:
+    def __init__(
+        self, location: Location, head_bytes: int, known: Known, given: Given, chain: Surroundings
+    ) -> None:
         # The first lines are needed to detect the format.
         super().__init__(location, max(head_bytes, HEAD_BYTES // 2), known)
         self._given = given
+        self._chain = chain
 
     @lazy
     def _list(self) -> OpenList:
@@ -54,7 +77,9 @@ class ListShard(Shard):
         return opened
 
     def _open_first(self) -> OpenList:
-        opened = open_list(self.file, self._given)
+        may_be_partition = "=" in path_in(self.file.name)  # a listing may be very long
+        of_text = self._chain.text_partitions if may_be_partition else ()
+        opened = open_list(self.file, self._given, text_partitions=of_text)
         if isinstance(opened, ParquetList):
             self.known.nbytes += _FOOTER_GROWTH * opened.parquet.footer_bytes
         elif isinstance(opened, TextList):
@@ -114,9 +139,11 @@ class ListShard(Shard):
                 yield _as_sample(record, prefix, url, address)
 
     def identity_of(self, sample: Sample) -> str:
-        """A record's key is only its number, so its first text serves instead."""
+        """A record's key is only its number, so the first text in the file serves instead."""
+        listed = self._list
+        constants = listed.parquet.constants if isinstance(listed, ParquetList) else ()
         for name, value in sample.items():
-            if type(value) is str and not is_reserved(name):
+            if type(value) is str and not is_reserved(name) and name not in constants:
                 return value
         return ""
 

@@ -5,12 +5,14 @@ This module must not import torch, so that `pack` starts quickly.
 
 import codecs
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
 from itertools import chain, count, islice, repeat
 from threading import Event
+from typing import Any
+from urllib.parse import unquote
 
 from pipeline.base.errors import DataError
 from pipeline.base.limits import TABLE_BYTES
@@ -18,6 +20,7 @@ from pipeline.base.text import encoding_of, split_lines, within_expansion
 from pipeline.base.threads import lazy
 from pipeline.formats.records.detection import Given, detect_format
 from pipeline.formats.records.parquet import Choose, Parquet, is_parquet
+from pipeline.formats.records.partitions import partitions_of
 from pipeline.formats.records.records import Record, RecordError, columns_for, spellings
 from pipeline.formats.records.text_list import Doubt, ListFormat
 from pipeline.formats.tar.header import has_magic
@@ -27,21 +30,26 @@ from pipeline.storage.file import File, InlineFile
 from pipeline.storage.reads.content import Content, Span
 from pipeline.storage.reads.planned import planned_reads
 from pipeline.storage.reads.windows import HeldWindow
+from pipeline.storage.urls import is_web, local_path
 
 _SLICE_ROWS, _SLICE_BYTES = 128, 16 << 20
 
 
-def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenList":
+def open_list(
+    file: File, given: Given, choose: Choose | None = None, text_partitions: Collection[str] = ()
+) -> "OpenList":
     """Detects the list's format and opens it.
 
-    For Parquet, `choose` selects the columns in place of `given.fields`.
+    For Parquet, `choose` selects the columns in place of `given.fields`. `text_partitions` are the
+    columns of its folders that stay text, even if they look like numbers.
     """
     content = Content(file)
     head = next(content.chunks(), b"")
     if is_parquet(head):
         if not content.is_seekable or file.info.size < 0:
             file = in_memory(file, TABLE_BYTES)
-        return ParquetList(file, choose or partial(_columns, file.name, given.fields))
+        partitions = partitions_of(path_in(file.name), text_partitions)
+        return ParquetList(file, choose or partial(_columns, file.name, given.fields), partitions)
     if has_magic(head):
         raise DataError(f"{file.name} is a tar, not a list. Read it with read_tars().")
     what = other_kind(head)
@@ -54,6 +62,10 @@ def open_list(file: File, given: Given, choose: Choose | None = None) -> "OpenLi
             "CSV, JSON Lines or Parquet."
         )
     return TextList(file, given, encoding)
+
+
+def path_in(url: str) -> str:
+    return unquote(url.partition("?")[0]) if is_web(url) else local_path(url) or url
 
 
 def _columns(name: str, fields: Sequence[str] | None, present: list[str]) -> dict[str, str]:
@@ -169,9 +181,10 @@ class TextList(OpenList):
 class ParquetList(OpenList):
     """A Parquet file. The offset of a row is its row number, and its length is 1."""
 
-    def __init__(self, file: File, choose: Choose) -> None:
+    def __init__(self, file: File, choose: Choose, partitions: Mapping[str, Any]) -> None:
         self.file = file
-        self.parquet = Parquet(file.name, file.info.size, partial(planned_reads, file), choose)
+        plan = partial(planned_reads, file)
+        self.parquet = Parquet(file.name, file.info.size, plan, choose, partitions)
         self.has_bytes = self.parquet.has_bytes
 
     def records(self, offset: int, doubt: Doubt | None = None) -> Iterator[tuple[int, int, Record]]:

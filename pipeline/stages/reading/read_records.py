@@ -1,12 +1,14 @@
 """The `read_records` stage."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from pipeline.chain.declarations import State
 from pipeline.formats.records.detection import Given
-from pipeline.stages.reading.list_shard import ListShard
+from pipeline.runtime.context import Context, Runner
+from pipeline.stages.reading.list_shard import ListShard, Surroundings
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.shard import Known, Shard
 from pipeline.storage.location import Location
@@ -61,6 +63,7 @@ class read_records(ReadingStage):
     ) -> None:
         super().__init__(interleave, handler, storage)
         self._given = Given.of(fields, delimiter, quoting, header)
+        self._chain = Surroundings(None)
 
     def config(self) -> State:
         given = self._given
@@ -72,4 +75,9 @@ class read_records(ReadingStage):
         }
 
     def open_shard(self, location: Location, head_bytes: int, known: Known) -> Shard:
-        return ListShard(location, head_bytes, known, self._given)
+        return ListShard(location, head_bytes, known, self._given, self._chain)
+
+    def run(self, items: Any, context: Context) -> Runner:
+        placed = copy(self)  # one stage may be part of several chains
+        placed._chain = Surroundings(context.link)
+        return ReadingStage.run(placed, items, context)
