@@ -110,14 +110,21 @@ def _from_folder(folder: Folder, skip_unmatched: bool) -> tuple[list[Item], list
 def _from_records(source: Location, options: ListOptions) -> tuple[list[Item], list[str]]:
     doubts: list[str] = []
     records = list(records_in(source, options.given, doubts))
+    if not records:
+        raise DataError(f"Nothing to pack. {doubts[0]}")
     listed = RecordMembers(source, records, options)
+    embedded = [column for column in listed.paths if column in listed.columns.of_bytes]
     items = []
     for number, record in enumerate(records):
+        if embedded and not record[embedded[0]]:
+            continue
         file = listed.file_of(record, number)
         texts = listed.text_members(record)
         field, member = listed.member(file)
         own = {f"file.{field}" if field in texts else field: member}
         items.append(Item(f"{number:09}", {**own, **listed.further_files(record, file), **texts}))
+    if len(items) < len(records):
+        doubts.append(f"Left out {len(records) - len(items):,} row(s) with no {embedded[0]}")
     listed.check_caption_column_is_known()
     return items, [*doubts, *listed.notes()]
 

@@ -161,9 +161,9 @@ def _read(shard: Location) -> int:
         if is_tar or has_magic(next(Content(file).chunks(), b"")):
             return sum(1 for _ in outlines_of(file))
         listed = open_list(file, Given())
-        if isinstance(listed, ParquetList):
-            return listed.parquet.num_rows
         with listed.naming_the_place():
+            if isinstance(listed, ParquetList):
+                return listed.parquet.count_downloads()
             return sum(1 for _ in listed.records(0, lambda doubt: warn(f"{file.name}: {doubt}")))
 
 

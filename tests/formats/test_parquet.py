@@ -90,7 +90,7 @@ def test_a_hugging_face_set_reaches_the_decoders(tmp_path, s3):
 def test_a_row_without_its_image_is_bad_data_and_not_a_wrong_chain(tmp_path):
     write_files(tmp_path, {"a.parquet": parquet({"jpg": [jpeg(0), None, b"junk", jpeg(1)]})})
     loader = wp.Loader(records(tmp_path, wp.decode_images()))
-    assert len(list(loader)) == 2 and loader.stats()["dropped"] == {"broken": 2}
+    assert len(list(loader)) == 2 and loader.stats()["dropped"] == {"no file": 1, "broken": 1}
     write_files(tmp_path, {"a.parquet": parquet({"path": ["a.jpg"]})})
     with pytest.raises(ValueError, match=r"Put fetch\(\) before it"):
         list(records(tmp_path, wp.decode_images()))

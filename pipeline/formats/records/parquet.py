@@ -3,7 +3,7 @@
 import io
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from itertools import accumulate, groupby, product
@@ -15,6 +15,7 @@ from pipeline.formats.records.parquet_cells import values_of
 from pipeline.formats.records.parquet_memory import MemoryGuard, decoded_bytes, span_of
 from pipeline.formats.records.records import SIDES, Record, RecordError, as_side, plain_name
 from pipeline.media.file_types import PARQUET_START
+from pipeline.media.kinds import PICTURE_EXTENSIONS
 
 Read = Callable[[int, int], bytes]
 # Takes the (offset, length) of all upcoming reads, and returns the function that does them.
@@ -89,11 +90,49 @@ class Parquet:
                 field: partitions[own] for field, own in chosen.items() if own in added
             }
             paths = enumerate(self._file.reader.column_paths)
-            self._leaves = [number for number, path in paths if path[0] in self._fields.values()]
+            self._owners = {leaf: path[0] for leaf, path in paths}  # each leaf's top column
+            self._leaves = self._leaves_of(self._fields.values())
             self.has_bytes = any(_is_binary(schema.column(number)) for number in self._leaves)
             self.num_rows = self._starts[-1]
             self._check_footer()
         self._guard = MemoryGuard(name, size, self._metadata, self._leaves)
+
+    def _leaves_of(self, columns: Collection[str]) -> list[int]:
+        return [leaf for leaf, column in self._owners.items() if column in columns]
+
+    def file_fields(self) -> list[str]:
+        """Returns the chosen columns that can hold files. Bytes of a fixed length are ids."""
+        columns = set()
+        for leaf in self._leaves:
+            described = self._metadata.schema.column(leaf)
+            if _is_binary(described) and described.physical_type == "BYTE_ARRAY":
+                columns.add(self._owners[leaf])
+        return [field for field, column in self._fields.items() if column in columns]
+
+    def download_field(self) -> str | None:
+        """In img2dataset's output, returns the chosen column that is null if a download failed."""
+        if "status" in self._names and "error_message" in self._names:
+            for field, column in self._fields.items():
+                if column in PICTURE_EXTENSIONS:
+                    return field
+        return None
+
+    def count_downloads(self) -> int:
+        """Returns the number of rows, without img2dataset's failed downloads."""
+        field = self.download_field()
+        if field is None:
+            return self.num_rows
+        leaf = self._leaves_of([self._fields[field]])[0]
+        failed = 0
+        for group in range(len(self._starts) - 1):
+            chunk = self._metadata.row_group(group).column(leaf)
+            # pyarrow aborts the process if it is asked for statistics of the wrong type.
+            kinds = {chunk.physical_type, self._metadata.schema.column(leaf).physical_type}
+            statistics = chunk.statistics if kinds == {"BYTE_ARRAY"} else None
+            if statistics is None or not statistics.has_null_count:
+                return sum(1 for record in self.records() if record[field])
+            failed += statistics.null_count
+        return self.num_rows - failed
 
     def _opened(self, footer: Any, as_dictionaries: Sequence[int] | None = None) -> Any:
         # Pre-buffering is off, because its threads would call into Python and outlive the read.

@@ -8,14 +8,30 @@ from typing import Any
 
 from pipeline.base.batch_address import restore_members
 from pipeline.base.errors import DataError, log
-from pipeline.base.sample import ADDRESS, BY_TURNS, IN_RANGES, SOURCE, Sample, ShardSlice, slice_of
+from pipeline.base.sample import (
+    ADDRESS,
+    BY_TURNS,
+    IN_RANGES,
+    SOURCE,
+    Sample,
+    ShardSlice,
+    label,
+    slice_of,
+)
 from pipeline.base.threads import lazy
 from pipeline.chain.declarations import State
 from pipeline.runtime.context import Context
 from pipeline.runtime.guards import StarvationGuard
 from pipeline.runtime.look_ahead import Expecting
 from pipeline.stages.reading.restoring import START_BYTES, Restorer
-from pipeline.stages.reading.shard import SHORT_HEAD, Known, KnownShards, ShardOpener, as_shard
+from pipeline.stages.reading.shard import (
+    LACKS_FILE,
+    SHORT_HEAD,
+    Known,
+    KnownShards,
+    ShardOpener,
+    as_shard,
+)
 from pipeline.stages.reading.slice_reader import SliceReader
 from pipeline.storage.file import HEAD_BYTES
 
@@ -67,6 +83,10 @@ class Interleave(Expecting):
                 shard.last = latest[0][ADDRESS]
                 self.num_yielded += 1
                 shards.rotate(-1)
+                if LACKS_FILE in latest[0]:
+                    self._drop(latest.pop(), guard)
+                    continue
+                guard.misses = 0
                 yield latest.pop()
         finally:
             for shard in shards + self._waiting:
@@ -138,6 +158,14 @@ class Interleave(Expecting):
             self._waiting[0].expect(lacking)
         return items * each
 
+    def _drop(self, sample: Sample, guard: StarvationGuard) -> None:
+        if not self.context.dropped:  # a plain DataLoader has no stats()
+            log.warning("Rows without a file are left out, such as %s", label(sample))
+        self.context.counts["read"] += 1
+        self.context.drop("no file")
+        guard.complaint = "no row that this reader gets has a file"
+        guard.miss(sample)
+
     def _retire(self, guard: StarvationGuard) -> None:
         """Closes the shard that has just ended, and opens the next."""
         shard = self._open.popleft()
@@ -145,8 +173,6 @@ class Interleave(Expecting):
         done = shard.part.shard_pass
         if shard.last is None:
             guard.miss_in(done)
-        else:
-            guard.misses = 0
         while self._stopped and self._open:
             self._open.pop().close()
         self._fill()

@@ -8,7 +8,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, repeat
 
 from pipeline.base.errors import warn
 from pipeline.base.sample import (
@@ -26,8 +26,9 @@ from pipeline.chain.links import Link, routes
 from pipeline.formats.records.detection import HEAD_LINES, Given
 from pipeline.formats.records.partitions import partitions_of_text
 from pipeline.formats.records.records import Record, RecordError
+from pipeline.stages.decoding.decoder import DecodingStage
 from pipeline.stages.reading.lists import OpenList, ParquetList, TextList, open_list, path_in
-from pipeline.stages.reading.shard import Known, Shard, range_among
+from pipeline.stages.reading.shard import LACKS_FILE, Known, Shard, range_among
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location
@@ -56,6 +57,18 @@ class Surroundings:
             if isinstance(source.stage, WalkStage) and not source.is_dormant:
                 paths += [entry.path for entry in source.stage.root.entries]
         return partitions_of_text(map(path_in, paths))
+
+    @lazy
+    def needs_files(self) -> bool:
+        """Whether a later stage decodes pictures, and no stage before it could supply one."""
+        for traits in self._link.later if self._link else ():
+            if traits == DecodingStage.traits:
+                return True
+            is_filter = traits.is_stock and traits.yields is None  # wds.select
+            may_change = (traits.runs_users_code or traits.is_stock) and not is_filter
+            if may_change or traits.fetches or traits.may_add_payload:
+                return False
+        return False
 
 
 class ListShard(Shard):
@@ -94,7 +107,7 @@ class ListShard(Shard):
         listed = self._list
         with listed.naming_the_place():
             rows = enumerate(listed.records(offset, self._warn), first)
-            yield from self._as_samples(shard_pass, rows, is_start=first == 0)
+            yield from self._marked(self._as_samples(shard_pass, rows, is_start=first == 0))
 
     def samples_in(self, shard_pass: ShardPass, start: int, stop: int) -> Iterator[Sample]:
         listed = self._list
@@ -108,7 +121,7 @@ class ListShard(Shard):
             else:
                 records = listed.records(start, self._warn)
                 rows = ((-1 - at, (at, length, record)) for at, length, record in records)
-            for sample in self._as_samples(shard_pass, rows, is_start=start == 0):
+            for sample in self._marked(self._as_samples(shard_pass, rows, is_start=start == 0)):
                 if sample[ADDRESS][1] >= stop:  # only blank lines were left before it
                     return
                 yield sample
@@ -128,6 +141,19 @@ class ListShard(Shard):
         # rows were lost.
         if is_start and isinstance(self._list, TextList):
             raise RecordError(0, "the list has no records")
+
+    def _marked(self, samples: Iterator[Sample]) -> Iterator[Sample]:
+        """Marks failed downloads, and the rows in which a later stage would find nothing to decode.
+
+        In any other case, a row without a file may be one that the user wants.
+        """
+        if not isinstance(self._list, ParquetList):
+            return samples
+        download = self._list.parquet.download_field()
+        fields = [download] if download else []
+        if not download and self._chain.needs_files:
+            fields = self._list.parquet.file_fields()
+        return map(_marked_if_empty, samples, repeat(fields)) if fields else samples
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         prefix, url = "/".join(shard_pass.name), self.file.name
@@ -215,12 +241,19 @@ class ListShard(Shard):
         # Arrow passes over the other rows so quickly that the whole file is within reach.
         rows = self._list.parquet.num_rows
         wanted = sorted(row for phase in phases for row in range(phase, rows, stride))
-        return self.samples_at(shard_pass, [(shard_pass, row, 1, row) for row in wanted])
+        addresses = [(shard_pass, row, 1, row) for row in wanted]
+        return self._marked(self.samples_at(shard_pass, addresses))
 
     def count_sweep(self, shard_pass: ShardPass, n: int) -> int:
         if isinstance(self._list, ParquetList):
             return self._list.parquet.num_rows
         return super().count_sweep(shard_pass, n)
+
+
+def _marked_if_empty(sample: Sample, fields: list[str]) -> Sample:
+    if not any(map(sample.get, fields)):
+        sample[LACKS_FILE] = True
+    return sample
 
 
 def _as_sample(record: Record, prefix: str, url: str, address: Address) -> Sample:

@@ -22,6 +22,10 @@ class read_records(ReadingStage):
     to numbers. Other cells keep their type, which in CSV is always text. Columns named
     `__key__` and `__url__` become `original_key` and `original_url`.
 
+    A failed download in img2dataset's Parquet is dropped, and counted as `no file`. So is any other
+    Parquet row without a file, if a later stage would have to decode it. See
+    docs/indexes.md#rows-without-a-file.
+
     If a list could be parsed in more than one way, the error names the argument that settles it.
     See docs/indexes.md#record-lists.
 

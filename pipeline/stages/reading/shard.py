@@ -29,6 +29,9 @@ SHORT_HEAD = LEAST_BYTES  # for a file of which only slices are read
 # How far a survey goes into a shard that cannot seek, for each sample that the survey takes.
 _SWEPT_SAMPLES, SWEPT_BYTES = 32, 512 << 10
 _CHECKSUMS = list(range(1, 4096))  # shared objects, since a buffer may hold millions of addresses
+# A shard sets this field on a row whose file is missing. The reading stage drops such a row, since
+# only that stage can count it and save a position after it.
+LACKS_FILE = "__lacks_file__"
 
 
 class Known:

@@ -18,7 +18,14 @@ from pipeline.chain.declarations import Probing
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import StarvationGuard
 from pipeline.stages.reading.restoring import stamped
-from pipeline.stages.reading.shard import SHORT_HEAD, SWEPT_BYTES, KnownShards, Shard, ShardOpener
+from pipeline.stages.reading.shard import (
+    LACKS_FILE,
+    SHORT_HEAD,
+    SWEPT_BYTES,
+    KnownShards,
+    Shard,
+    ShardOpener,
+)
 from pipeline.stages.reading.slice_reader import SliceReader
 from pipeline.stages.reading.slicing import Measured, cut_for, measure, windows
 from pipeline.stages.sources.order import golden_step
@@ -58,6 +65,8 @@ class Probes(Runner):
             can_slice = not any(shard.why_not_sliceable for shard in window)
             samples = self._in_slices(window) if can_slice else self._in_sweeps(window)
             for sample in samples:
+                if LACKS_FILE in sample:
+                    continue
                 guard.misses = 0
                 self._yielded += 1
                 yield sample

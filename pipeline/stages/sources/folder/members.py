@@ -14,7 +14,7 @@ from pipeline.formats.records.detection import Given
 from pipeline.formats.records.records import Record, RecordError
 from pipeline.media.file_types import extension_of
 from pipeline.media.kinds import extension_for
-from pipeline.stages.reading.lists import open_list
+from pipeline.stages.reading.lists import ParquetList, open_list
 from pipeline.stages.sources.folder.columns import ColumnRoles, bytes_in, texts_in
 from pipeline.storage.access import load_object, open_file
 from pipeline.storage.location import Location
@@ -71,16 +71,23 @@ def records_in(source: Location, given: Given, doubts: list[str]) -> Iterator[Re
     """Yields the list's records. Appends a note to `doubts` for each guess or omitted column."""
     record = None
     left_out: set[str] = set()
+    failed = 0
     with closing(open_file(source)) as file:
         listed = open_list(file, given)
+        download = listed.parquet.download_field() if isinstance(listed, ParquetList) else None
         with listed.naming_the_place():
             for _, _, record in listed.records(0, lambda why: doubts.append(f"{file.name}: {why}")):
+                if download and not record[download]:
+                    failed += 1
+                    continue
                 if "__" in "".join(record):
                     left_out.update(filter(is_reserved, record))
                     record = {name: cell for name, cell in record.items() if name not in left_out}
                 yield record
             if record is None:
                 raise RecordError(0, "the list has no records")
+    if failed:
+        doubts.append(f"{file.name}: left out {failed:,} row(s) whose download failed")
     if left_out:
         doubts.append(f"{file.name}: left out {sorted(left_out)}. Rename them to keep them")
 
