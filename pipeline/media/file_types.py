@@ -13,7 +13,17 @@ def starts(patterns: Mapping[str, bytes]) -> re.Pattern[bytes]:
     return re.compile(b"|".join(named), re.S)
 
 
+_UNDECODABLE_CLIPS = {
+    **dict.fromkeys(("rm", "rmvb"), "a RealMedia clip"),
+    **dict.fromkeys(("h264", "h265", "hevc", "ivf", "y4m"), "a bare stream of video"),
+    **dict.fromkeys(("r3d", "braw"), "a camera's raw clip"),
+    "dv": "a DV clip",
+    "mxf": "an MXF clip",
+    "ogm": "an OGM clip",
+    "wtv": "a WTV recording",
+}
 UNDECODABLE_IMAGES = {
+    **_UNDECODABLE_CLIPS,
     **dict.fromkeys(("heic", "heif", "hif"), "a HEIC image"),
     **dict.fromkeys(("cr2", "cr3", "nef", "arw", "dng"), "a camera's raw image"),
     "jxl": "a JPEG XL image",
@@ -29,6 +39,10 @@ _UNDECODABLE_START = starts(
         "exr": rb"v/1\x01",
         "psd": rb"8BPS\0[\1\2]",
         "svg": rb"(?:<\?xml[^>]*>\s*)?(?:<!DOCTYPE svg|<svg\s)",
+        "rm": rb"\.RMF\0",
+        "ivf": rb"DKIF\0",
+        "y4m": rb"YUV4MPEG2 ",
+        "mxf": rb"\x06\x0e\x2b\x34\x02\x05\x01\x01",
     }
 )
 
@@ -54,7 +68,17 @@ def undecodable_extension(data: bytes) -> str | None:
 
 
 def cannot_decode(extension: str) -> str:
-    return f"{UNDECODABLE_IMAGES[extension]}, which we cannot decode. Convert it to JPEG or PNG"
+    cure = "mp4" if extension in _UNDECODABLE_CLIPS else "JPEG or PNG"
+    return f"{UNDECODABLE_IMAGES[extension]}, which we cannot decode. Convert it to {cure}"
+
+
+def why_unreadable(data: bytes, wanted: str) -> str:
+    """Says what is known of a file that is in no format of an "image" or a "clip"."""
+    extension = undecodable_extension(data)
+    if extension:
+        return f"it is {cannot_decode(extension)}"
+    why = f"it begins with {data[:16]!r}" if data else "it is empty"
+    return f"not a readable {wanted}; {why}"
 
 
 def undecodable_image(sample: Sample) -> str | None:

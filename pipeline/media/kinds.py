@@ -31,8 +31,8 @@ class Kind:
     # Recognises a file whose name does not give its kind. `starts` makes it from a pattern for each
     # format, keyed by the usual extension.
     start: re.Pattern[bytes] | None = None
-    # Takes the files that look like this kind, by field, and returns the fields that really are.
-    confirm: Callable[[dict[str, bytes]], list[str]] = list
+    # Takes the fields that look like this kind and their sample. Returns those that really are.
+    confirm: Callable[[list[str], Sample], list[str]] = lambda fields, _: fields
     # Takes a field's name, a way to read its file, the file's start and its length. Returns a few
     # bytes that `measure` finds the same shape in, or None if the whole file must be read.
     skim: Callable[[str, Read, bytes, int], bytes | None] | None = None
@@ -40,22 +40,41 @@ class Kind:
     without_header: frozenset[str] = frozenset()
 
     def fields_in(self, sample: Sample) -> list[str]:
-        """Returns the fields that hold a file of this kind: by extension, or else by its bytes."""
-        named = {}
+        """Returns the fields that hold a file of this kind, by their extensions or their bytes.
+
+        Beside a bare extension such as `jpg`, bytes do not count. Beside `mask.png` they do.
+        """
+        named = []
         for name, value in sample.items():
             if type(value) is bytes and name.rpartition(".")[2] in self.extensions:
-                named[name] = value
-        found = self.confirm(named) if named else []
-        if found or self.start is None:
+                named.append(name)
+        found = self.confirm(named, sample) if named else []
+        if self.start is None or not self.extensions.isdisjoint(found):
             return found
-        alike = {}
+        alike = []
         for name, value in sample.items():
-            if type(value) is bytes and self.start.match(value):
-                alike[name] = value
-        return self.confirm(alike) if alike else []
+            if type(value) is bytes and (name in found or self.start.match(value)):
+                alike.append(name)
+        return found if alike == found else self.confirm(alike, sample)
 
 
-IMAGE = Kind(images.EXTENSIONS, images.measure, can_crop=True, start=images.START, skim=images.skim)
+def _images_among(fields: list[str], sample: Sample) -> list[str]:
+    """Leaves out a clip that has an image's name. Anything else with one is a broken image."""
+    found = []
+    for field in fields:
+        if images.START.match(sample[field]) or not clips.START.match(sample[field]):
+            found.append(field)
+    return found
+
+
+IMAGE = Kind(
+    images.EXTENSIONS,
+    images.measure,
+    can_crop=True,
+    start=images.START,
+    confirm=_images_among,
+    skim=images.skim,
+)
 VIDEO = Kind(
     clips.EXTENSIONS,
     clips.measure,
@@ -96,7 +115,7 @@ def extension_for(data: bytes) -> str | None:
     """
     for kind in KINDS:
         match = kind.start.match(data) if kind.start else None
-        if match and kind.confirm({"": data}):
+        if match and kind.confirm([""], {"": data}):
             return match.lastgroup
     return undecodable_extension(data)
 

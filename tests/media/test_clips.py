@@ -55,6 +55,16 @@ KINDS = {
     "AVI": {"container": "avi", "options": X264},
     "AVI with MPEG-4": {"container": "avi", "codec": "mpeg4", "options": (("bf", "2"),)},
     "MPEG-TS": {"container": "mpegts", "options": X264},
+    "M2TS": {"container": "mpegts", "options": X264, "muxer": (("mpegts_m2ts_mode", "1"),)},
+    "3GP": {"container": "3gp", "codec": "mpeg4"},
+    "MPEG-1": {"container": "mpeg", "codec": "mpeg1video", "options": (("bf", "2"),)},
+    "VOB": {"container": "vob", "codec": "mpeg2video", "options": (("bf", "2"),)},
+    "MPEG-PS with H.264": {"container": "mpeg", "options": X264},
+    "FLV": {"container": "flv", "options": X264},
+    "FLV with Sorenson": {"container": "flv", "codec": "flv"},
+    "WMV": {"container": "asf", "codec": "wmv2"},
+    "ASF with H.264": {"container": "asf", "options": X264},
+    "Ogg": {"container": "ogg", "codec": "libvpx", "options": (("g", "12"),)},
     "GIF": {"container": "gif", "codec": "gif", "pixels": "rgb8"},
 }
 
@@ -235,7 +245,7 @@ def assert_broken(data, cause, caplog):
 
 def test_a_file_that_is_not_a_clip_is_a_broken_sample(caplog):
     assert_broken(sound_only(), "no video stream", caplog)
-    assert_broken(b"", "not an mp4", caplog)
+    assert_broken(b"", "not a readable clip; it is empty", caplog)
     assert_broken(b"<html>Not found</html>", "it begins with b'<html>", caplog)
 
 
@@ -282,8 +292,10 @@ def test_a_clip_can_make_us_open_nothing_else(tmp_path, monkeypatch):
         for target in ("other.ts", f"{server.url}/other.ts"):
             playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{target}\n#EXT-X-ENDLIST\n"
             script = f"ffconcat version 1.0\nfile '{target}'\n"
-            for text in (playlist, script, "\0\0\0\x08free" + script):
-                assert decoded(text.encode()) is None
+            for text in (playlist.encode(), script.encode()):
+                assert decoded(text) is None and decoded(text, field="ts") is None
+                for start in (b"\0\0\0\x08free", *(of_kind(kind)[:40] for kind in KINDS)):
+                    assert decoded(start + text) is None
         assert not server.requests
     with av.open(io.BytesIO(b"ffconcat version 1.0\nfile other.ts\n"), format="concat") as plain:
         assert len(list(plain.decode(video=0))) == 40  # plain FFmpeg does follow the script

@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+import webdataset as wds
 from PIL import features
 
+import pipeline as wp
+from pipeline.cli.main import main
 from pipeline.media.kinds import START_BYTES, extension_for
-from tests.support.clips import clip_bytes, sound_only
+from tests.support.clips import clip_bytes, numbers_in, sound_only
+from tests.support.data import tar_bytes
 from tests.support.images import gradient
 
 
@@ -43,6 +47,12 @@ CLIPS = {
     "mkv": clip_bytes(9, container="matroska"),
     "avi": clip_bytes(9, container="avi", codec="mpeg4"),
     "ts": clip_bytes(9, container="mpegts"),
+    "m2ts": clip_bytes(9, container="mpegts", muxer=(("mpegts_m2ts_mode", "1"),)),
+    "mpg": clip_bytes(9, container="mpeg", codec="mpeg1video"),
+    "m2v": clip_bytes(9, container="mpeg2video", codec="mpeg2video"),
+    "flv": clip_bytes(9, container="flv"),
+    "wmv": clip_bytes(9, container="asf", codec="wmv2"),
+    "ogv": clip_bytes(9, container="ogg", codec="libvpx"),
 }
 OTHERS = {
     "npy": written(lambda file: np.save(file, np.zeros(3))),
@@ -64,4 +74,56 @@ def test_the_usual_extension_follows_from_the_first_bytes(extension):
 
 def test_text_and_sound_get_no_extension():
     texts = [b"", b"BMW 320 in red", b"P5 10 20 255 ", b"the wide sea", b"G" * 999, b'{"a": 1}']
-    assert {extension_for(data) for data in [*texts, sound_only()]} == {None}
+    assert {extension_for(data) for data in [*texts, sound_only(), sound_only("asf")]} == {None}
+
+
+def reading(folder, reader):
+    """Returns a chain that reads the folder's tars, and the stages that it needs after `bucket`."""
+    if reader == "sidecar":
+        assert main(["index", str(folder), "--jobs", "1"]) == 0
+    stage = wp.read_tars() if reader == "bytes" else wp.read_addresses(scan=reader == "scan")
+    chain = wds.DataPipeline(wp.shards(folder, passes=1), wp.split(), stage)
+    return chain, [] if reader == "bytes" else [wp.fetch()]
+
+
+@pytest.mark.parametrize("reader", ["bytes", "scan", "sidecar"])
+@pytest.mark.parametrize("name", ["bin", "image", "0.data", "jpg", "mp4", "ts"])
+def test_a_picture_under_any_name_is_measured_bucketed_and_decoded(tmp_path, name, reader):
+    files = IMAGES | CLIPS
+    # A scan skims only large files.
+    files["large"] = IMAGES["jpg"] + bytes(1 << 20)
+    files["large clip"] = CLIPS["mp4"] + (1 << 20).to_bytes(4, "big") + b"free".ljust(2**20 - 4)
+    members = [(f"{key}.{name}", data) for key, data in files.items()]
+    (tmp_path / "0.tar").write_bytes(tar_bytes(members))
+    lengths = {key: 9 if key in CLIPS or key == "large clip" else 1 for key in files}
+    chain, fetching = reading(tmp_path, reader)
+    for sample in chain:
+        expected = (9, 32, 64) if lengths[sample["__key__"]] == 9 else (32, 64)
+        assert wp.size_of(sample) == wp.size_of(sample, name) == expected
+    table = wp.Buckets([(16, 32), (32, 16)])
+    flat = chain.compose(wp.bucket(table, 1))
+    assert [sample["__bucket__"] for (sample,) in flat] == [(16, 32)] * len(files)
+    data = chain.compose(wp.bucket(table.with_frames([1, 9]), 1), *fetching, wp.decode_videos())
+    videos = {sample["__key__"]: sample["video"] for (sample,) in data}
+    assert {key: video.shape[1] for key, video in videos.items()} == lengths
+    assert all(numbers_in(videos[key]) == list(range(9)) for key in CLIPS)
+
+
+@pytest.mark.parametrize("extension", ["jfif", "jpe", "pjpeg", "apng", "pnm", "j2k"])
+def test_rarer_extensions_of_images(tmp_path, extension):
+    (tmp_path / f"a.{extension}").write_bytes(IMAGES["jpg"])
+    (tmp_path / "a.txt").write_text("a gradient")
+    data = wds.DataPipeline(wp.files(tmp_path, passes=1), wp.fetch(), wp.decode_images())
+    assert [sample["image"].shape for sample in data] == [(3, 32, 64)]
+
+
+@pytest.mark.parametrize(
+    ("stage", "files"),
+    [
+        (wp.decode_images(), {"bin": IMAGES["jpg"], "mask.png": IMAGES["png"]}),
+        (wp.decode_videos(), {"bin": CLIPS["mkv"], "mask.mp4": CLIPS["mp4"]}),
+    ],
+)
+def test_a_mask_is_not_preferred_to_a_picture_without_an_extension(stage, files):
+    with pytest.raises(wp.PipelineError, match=r"has several .*'bin', 'mask"):
+        list(stage(iter([{"__key__": "a", **files}])))

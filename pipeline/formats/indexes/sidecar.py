@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from pipeline.base.errors import BrokenSample, DataError
-from pipeline.base.sample import ADDRESS, Sample, field_names
+from pipeline.base.sample import ADDRESS, Sample, field_extension, field_names
 from pipeline.base.text import check_version, parse_json, whole_text
 from pipeline.formats.indexes.index import Stamp
 from pipeline.media import kinds
@@ -34,7 +34,9 @@ class SidecarRow(NamedTuple):
     size: tuple[int | None, int | None]  # Nones if it is unknown
     differing_sizes: dict[str, Shape]  # by field, if the sample's images differ in size
     clip: Shape | None
-    field_sizes: dict[str, Shape]  # of arrays, and of pictures too if `main` is an array
+    field_sizes: dict[
+        str, Shape
+    ]  # of arrays, and of pictures that the other entries leave in doubt
     has_picture: bool
     metadata: dict[str, Any]
 
@@ -158,7 +160,13 @@ def row_of(sample: Sample, main: str | None, with_json: bool) -> SidecarRow:
     field_sizes = _field_sizes(description, main)
     is_sized_by_array = kinds.is_array(main)
     differing: dict[str, Shape] = {}
-    clip = None if is_sized_by_array else _clip_in(sample, main)
+    clips = [name for kind in kinds.CLIP_KINDS for name in kind.fields_in(sample)]
+    clips = _main_fields(clips, main) or clips
+    clip = None if is_sized_by_array else _clip_in(sample, clips)
+    if clip and clip.frames > 0:
+        for name in clips:
+            if field_extension(name) not in kinds.VIDEO_EXTENSIONS:  # `size=` may name it
+                field_sizes[name] = clip
     try:
         if is_sized_by_array:
             shape = field_sizes.get(main or "")
@@ -207,13 +215,12 @@ def _main_fields(fields: Collection[str], main: str | None) -> list[str]:
     return [name for name in fields if "." not in name]
 
 
-def _clip_in(sample: Sample, main: str | None) -> Shape | None:
-    fields = [name for kind in kinds.CLIP_KINDS for name in kind.fields_in(sample)]
-    if not fields and any(kind.fields_in(sample) for kind in kinds.IMAGE_KINDS):
+def _clip_in(sample: Sample, fields: list[str]) -> Shape | None:
+    """Measures the clips in these fields. Without any, the sample may state a length."""
+    if fields:
+        sample = {name: sample[name] for name in fields}
+    elif any(kind.fields_in(sample) for kind in kinds.IMAGE_KINDS):
         return None
-    chosen = _main_fields(fields, main)
-    if chosen:
-        sample = {name: sample[name] for name in chosen}
     try:
         shape = Description(sample).shape(with_frames=True)
     except BrokenSample:

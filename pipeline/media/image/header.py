@@ -18,7 +18,7 @@ from PIL import Image, UnidentifiedImageError
 from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import HEADER_BYTES
 from pipeline.base.sample import Size
-from pipeline.media.file_types import cannot_decode, starts, undecodable_extension
+from pipeline.media.file_types import starts, why_unreadable
 from pipeline.media.shape import Shape
 
 EXTENSIONS = frozenset(
@@ -223,10 +223,7 @@ def opened(data: bytes) -> Iterator[Image.Image]:
             with Image.open(io.BytesIO(_without_colour_chunks(data)), formats=_formats()) as image:
                 yield image
     except UnidentifiedImageError:
-        extension = undecodable_extension(data)
-        if extension:
-            raise BrokenSample(f"it is {cannot_decode(extension)}") from None
-        raise BrokenSample(f"not a readable image; it begins with {data[:16]!r}") from None
+        raise BrokenSample(why_unreadable(data, "image")) from None
     except Exception as error:  # Pillow's decoders raise nearly anything
         raise BrokenSample(f"a broken image ({error})") from None
 

@@ -5,21 +5,28 @@ to other files and URLs.
 """
 
 import io
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from pipeline.base.errors import BrokenSample, PipelineError
-from pipeline.base.sample import field_extension
-from pipeline.media.file_types import starts
+from pipeline.base.sample import Sample, field_extension, field_names
+from pipeline.media.file_types import starts, why_unreadable
 from pipeline.media.image import header
 from pipeline.media.shape import Aperture, Shape
 from pipeline.media.video import matroska, mp4
 from pipeline.media.video.track import Track, most_pixels, pyav
 
-EXTENSIONS = frozenset(("mp4", "m4v", "webm", "mkv", "mov", "avi"))
-_SOUND_EXTENSIONS = ("m4a", "mka", "weba")  # audio in the same containers
+EXTENSIONS = frozenset(
+    "mp4 m4v mov qt 3gp 3g2 3gpp f4v webm mkv avi divx ts mts m2ts m2t "  # noqa: SIM905
+    "mpg mpeg mpe vob m1v m2v flv wmv asf ogv".split()
+)
+# Other files have these too: TypeScript, timestamps and sound recordings.
+_SHARED_EXTENSIONS = ("ts", "mts", "3gp", "3gpp", "asf")
+_SOUND_EXTENSIONS = ("m4a", "mka", "weba", "wma")  # audio in the same containers
 # Old QuickTime files begin with a box other than ftyp, such as "wide". No pattern may match text,
-# such as a caption that begins "the wide".
+# such as a caption that begins "the wide", or the raw numbers of an array.
 START = starts(
     {
         "mp4": rb"\0...ftyp(?!avi[fs]|hei[cxms]|m[is]f1|hev[cx]|crx )",
@@ -27,38 +34,70 @@ START = starts(
         "mkv": rb"\x1aE\xdf\xa3",
         "avi": rb"RIFF....AVI ",
         "gif": rb"GIF8[79]a",
-        "ts": rb"(?=.{0,376}\0)(?:G.{187}){2}G",
+        "ts": rb"G(?=.{0,375}\0)(?:.{187}G){2}",
+        "m2ts": rb"....G(?=.{0,383}\0)(?:.{191}G){2}",  # a time precedes each packet
+        "mpg": rb"\0\0\x01\xba.{8,64}?\0\0\x01[\xbb-\xef]",
+        "m2v": rb"\0\0\x01\xb3.{8,136}?\0\0\x01[\xb2\xb5\xb8]",
+        "flv": rb"FLV\x01.\0\0\0",
+        "wmv": re.escape(bytes.fromhex("3026b2758e66cf11")),
+        "ogv": rb"OggS\0\x02.{22,512}?(?:\x80theora|OVP80)",
     }
 )
-_FFMPEG_NAMES = {"mp4": "mov", "mkv": "matroska", "ts": "mpegts"}
-_TS_PACKET = 188
+_FFMPEG_NAMES = {
+    "mp4": "mov",
+    "mkv": "matroska",
+    "ts": "mpegts",
+    "m2ts": "mpegts",
+    "mpg": "mpeg",
+    "m2v": "mpegvideo",
+    "wmv": "asf",
+    "ogv": "ogg",
+}
+_ASF_VIDEO = bytes.fromhex("c0ef19bc4d5bcf11a8fd00805f5c442b")  # the type of a video stream
 _MOST_BOXES = 1 << 20  # a fragmented file may have two for each frame
+_PACKET_OF_A_PROGRAM = re.compile(rb"\0\0\x01[\xbb-\xff](..)", re.S)  # with its length
 
 
-def container_of(data: bytes) -> str | None:
+def _format_of(data: bytes) -> str:
+    """Returns the usual extension for these bytes, or "" if they are in no known container."""
     match = START.match(data)
-    extension = match.lastgroup if match else None
-    return extension and _FFMPEG_NAMES.get(extension, extension)
+    return (match and match.lastgroup) or ""
 
 
-def clips_among(files: dict[str, bytes]) -> list[str]:
+def container_of(data: bytes) -> str:
+    """Returns FFmpeg's name for the container, or ""."""
+    extension = _format_of(data)
+    return _FFMPEG_NAMES.get(extension, extension)
+
+
+def clips_among(fields: list[str], sample: Sample) -> list[str]:
     """An animated GIF is both an image and a clip. Beside another clip, it is a preview."""
-    clips = [field for field, data in files.items() if _is_clip(field, data)]
-    return [field for field in clips if container_of(files[field]) != "gif"] or clips
+    clips = [field for field in fields if _is_clip(field, sample)]
+    return [field for field in clips if container_of(sample[field]) != "gif"] or clips
 
 
-def _is_clip(field: str, data: bytes) -> bool:
+def _is_clip(field: str, sample: Sample) -> bool:
+    data, extension = sample[field], field_extension(field)
     container = container_of(data)
     if container == "gif":
         with suppress(BrokenSample), header.opened(data) as image:
             return bool(getattr(image, "is_animated", False))
         return False
-    if field_extension(field) in _SOUND_EXTENSIONS:
+    if extension in _SOUND_EXTENSIONS or header.START.match(data):
         return False
-    if field_extension(field) in EXTENSIONS:
-        return not header.START.match(data)
+    is_in_doubt = extension in _SHARED_EXTENSIONS and not _is_only_file(field, sample)
+    if extension in EXTENSIONS and not is_in_doubt:
+        return True  # even if it is broken
     # A file with no video track holds sound. One whose tracks are unreadable is a broken clip.
-    return _apertures(data) != []
+    if container == "asf":
+        header_bytes = int.from_bytes(data[16:24], "little")
+        return header_bytes > len(data) or data.find(_ASF_VIDEO, 0, header_bytes) >= 0
+    return bool(container) and _apertures(data) != []
+
+
+def _is_only_file(field: str, sample: Sample) -> bool:
+    others = [name for name in field_names(sample) if name != field]
+    return all(field_extension(name) in ("txt", "json") for name in others)
 
 
 def measure(field: str, data: bytes) -> Shape:
@@ -77,7 +116,7 @@ def measure(field: str, data: bytes) -> Shape:
 def skim(field: str, read: mp4.Read, start: bytes, size: int) -> bytes | None:
     """Returns an mp4 without its frames, or None for a clip whose packets must be counted."""
     container = container_of(start)
-    if container is None or field_extension(field) in _SOUND_EXTENSIONS:
+    if not container or field_extension(field) in _SOUND_EXTENSIONS:
         return start
     return mp4.without_frames(read, size) if container == "mov" else None
 
@@ -86,7 +125,10 @@ def skim(field: str, read: mp4.Read, start: bytes, size: int) -> bytes | None:
 def opened(data: bytes, wants_alpha: bool = False) -> Iterator[Track]:
     """Opens a clip. Any decoding error inside the `with` block becomes a BrokenSample."""
     av = pyav()  # without PyAV, that is the error to report, even for a broken clip
-    container = _whole_container(data)
+    container = container_of(data)
+    if not container:
+        raise BrokenSample(why_unreadable(data, "clip"))
+    _check_is_whole(data)
     options = {
         "format_whitelist": container,
         "protocol_whitelist": "none",
@@ -107,31 +149,23 @@ def opened(data: bytes, wants_alpha: bool = False) -> Iterator[Track]:
         raise BrokenSample(f"a broken clip ({error})") from None
 
 
-def _whole_container(data: bytes) -> str:
-    """Returns the container's name. Raises BrokenSample if it is unknown or the file is truncated.
-
-    FFmpeg would silently read most truncated files as shorter clips.
-    """
-    container = container_of(data)
-    if container is None:
-        raise BrokenSample(
-            f"not an mp4, mov, WebM, mkv, AVI, MPEG-TS or GIF clip; it begins with {data[:16]!r}"
-        )
-    if container == "mov":
-        boxes = mp4.top_boxes(lambda at, length: data[at : at + length], len(data), _MOST_BOXES)
-        if not any(kind == b"moov" for kind, _, _ in boxes):
-            raise BrokenSample("the clip has no moov box, so it may be cut short")
-    elif _LEAST_BYTES[container](data) > len(data):
-        raise BrokenSample(f"the clip is cut short, at {len(data):,} bytes")
-    return container
-
-
 def _apertures(data: bytes) -> list[Aperture] | None:
     """Returns an Aperture for each video track, or None if we do not read the file's tracks."""
     container = container_of(data)
     if container == "mov":
         return mp4.apertures(data)
     return matroska.apertures(data) if container == "matroska" else None
+
+
+def _check_is_whole(data: bytes) -> None:
+    """FFmpeg would silently read most truncated files as shorter clips."""
+    extension = _format_of(data)
+    if extension in ("mp4", "mov"):
+        boxes = mp4.top_boxes(lambda at, length: data[at : at + length], len(data), _MOST_BOXES)
+        if not any(kind == b"moov" for kind, _, _ in boxes):
+            raise BrokenSample("the clip has no moov box, so it may be cut short")
+    elif extension in _LEAST_BYTES and _LEAST_BYTES[extension](data) > len(data):
+        raise BrokenSample(f"the clip is cut short, at {len(data):,} bytes")
 
 
 def _avi(data: bytes) -> int:
@@ -155,10 +189,47 @@ def _gif(data: bytes) -> int:
     return at
 
 
-def _mpegts(data: bytes) -> int:
-    return -(-len(data) // _TS_PACKET) * _TS_PACKET
+def _whole_packets(length: int, data: bytes) -> int:
+    return -(-len(data) // length) * length
 
 
-# For each container, a function that returns the least length of the complete file, as far as the
-# file states it.
-_LEAST_BYTES = {"matroska": matroska.least_bytes, "avi": _avi, "gif": _gif, "mpegts": _mpegts}
+def _program_stream(data: bytes) -> int:
+    at = 0
+    while packet := _PACKET_OF_A_PROGRAM.search(data, at):
+        at = packet.end() + int.from_bytes(packet[1], "big")
+    return at
+
+
+def _flv(data: bytes) -> int:
+    at = int.from_bytes(data[5:9], "big") + 4
+    while at < len(data) and data[at] in (8, 9, 18):  # a tag of sound, of video or of metadata
+        at += 15 + int.from_bytes(data[at + 1 : at + 4], "big")
+    return at - 4  # the last tag may lack the copy of its length
+
+
+def _asf(data: bytes) -> int:
+    """The header is followed by an object with all the packets. A live stream's has no length."""
+    header = int.from_bytes(data[16:24], "little")
+    return header + int.from_bytes(data[header + 16 : header + 24], "little")
+
+
+def _ogg(data: bytes) -> int:
+    at = 0
+    while data.startswith(b"OggS", at):
+        segments = sum(data[at + 26 : at + 27])
+        at += 27 + segments + sum(data[at + 27 : at + 27 + segments])
+    return at
+
+
+# Each returns the least length of the complete file, as far as the file states it.
+_LEAST_BYTES: dict[str, Callable[[bytes], int]] = {
+    "mkv": matroska.least_bytes,
+    "avi": _avi,
+    "gif": _gif,
+    "ts": partial(_whole_packets, 188),
+    "m2ts": partial(_whole_packets, 192),
+    "mpg": _program_stream,
+    "flv": _flv,
+    "wmv": _asf,
+    "ogv": _ogg,
+}

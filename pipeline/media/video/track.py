@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,10 @@ from pipeline.base.sample import Size
 from pipeline.media.shape import Aperture, Box, Shape, orientation_of, shown_size, size_of_box
 
 _LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+# MPEG's streams need not give each frame a timestamp, and their clock may start again.
+_MPEG_STREAMS = ("mpegts", "mpeg", "mpegvideo")
+_LONGEST_PAUSE = 10  # in seconds. FFmpeg's own program also takes a longer one for a new clock.
+_MOST_LEADING_FRAMES = 16
 _STATED_BY_THE_CONTAINER = (
     "height",
     "width",
@@ -72,18 +77,23 @@ class Track:
         # A GIF's decoder makes transparent pixels white. In a raw AVI, a fourth byte is padding.
         is_opaque = codec == "gif" or (container, codec) == ("avi", "rawvideo")
         self._uses_alpha = wants_alpha and not is_opaque
-        self._packets = packets = _packets(file, stream)
+        packets = _packets(file, stream)
+        if codec == "h264" and container in _MPEG_STREAMS:
+            packets = _with_fields_joined(packets, stream)
+        self._packets = packets
         shown = [at for at, packet in enumerate(packets) if _is_shown(packet, codec)]
-        stamps = [packets[at].pts for at in shown]
         # Without usable timestamps, a frame is identified by its place in the decoder's output.
-        are_distinct = None not in stamps and len(set(stamps)) == len(stamps)
-        self._has_times = container != "avi" and are_distinct
+        self._has_times = _are_timed([packets[at] for at in shown], stream, container)
         if self._has_times:
             shown.sort(key=lambda at: packets[at].pts)
             first = self._first_stamp(packets[shown[0]].pts) if shown else None
             if first is not None:
                 shown = [at for at in shown if packets[at].pts >= first]
             stamps = [packets[at].pts for at in shown]
+        elif container in _MPEG_STREAMS:
+            shown = shown[self._undecodable_frames() :]
+            usual = 1 / ((stream.guessed_rate or 25) * stream.time_base)
+            stamps = [0, *accumulate(packets[at].duration or usual for at in shown[:-1])]
         else:
             stamps = sorted(packets[at].dts or 0 for at in shown)
         if not shown:
@@ -102,6 +112,13 @@ class Track:
         frame = next(self._decoded(range(len(self._packets)), None), None)
         self._decoder.flush_buffers()
         return None if frame is None else frame.pts
+
+    def _undecodable_frames(self) -> int:
+        """Counts the frames that refer to frames that were cut off, without using timestamps."""
+        span = range(min(len(self._packets), 1 + _MOST_LEADING_FRAMES))
+        decoded = sum(1 for _ in self._decoded(span, None))
+        self._decoder.flush_buffers()
+        return max(0, len(span) - decoded)
 
     @property
     def codec_tag(self) -> str:
@@ -224,6 +241,41 @@ def _packets(file: Any, stream: Any) -> list[Any]:
             FRAMES.check(len(packets), "Its frames", BrokenSample)
     first = next((at for at, packet in enumerate(packets) if packet.is_keyframe), 0)
     return packets[first:]
+
+
+def _with_fields_joined(packets: list[Any], stream: Any) -> list[Any]:
+    """Camcorders and broadcasts code a frame's two fields apart. FFmpeg gives each a packet."""
+    rate = stream.codec_context.framerate
+    longest_field = 0.75 / (rate * stream.time_base) if rate else 0
+    joined = []
+    following = iter(packets)
+    for packet in following:
+        second = next(following, None) if 0 < (packet.duration or 0) < longest_field else None
+        if second is None:
+            joined.append(packet)
+            continue
+        frame = pyav().Packet(bytes(packet) + bytes(second))
+        frame.pts, frame.dts, frame.is_keyframe = packet.pts, packet.dts, packet.is_keyframe
+        frame.duration = 2 * packet.duration
+        joined.append(frame)
+    return joined
+
+
+def _are_timed(packets: list[Any], stream: Any, container: str) -> bool:
+    """Whether each packet's timestamp says when its frame is shown."""
+    # These have no such timestamps, or only a few. FFmpeg guesses them, and is often wrong.
+    if container in ("avi", "mpeg", "mpegvideo"):
+        return False
+    if container == "asf" and stream.codec_context.codec.reorder:
+        return False
+    stamps = {packet.pts for packet in packets}
+    if None in stamps or len(stamps) < len(packets):
+        return False
+    if container == "mpegts":
+        longest = int(_LONGEST_PAUSE / stream.time_base)
+        clock = [packet.dts for packet in packets if packet.dts is not None]
+        return all(0 < later - earlier <= longest for earlier, later in pairwise(clock))
+    return True
 
 
 def _is_shown(packet: Any, codec: str) -> bool:
