@@ -88,7 +88,7 @@ def test_the_last_field_keeps_its_delimiters_and_quotes_keep_line_breaks(read):
         (b"path,Path\na,b\n", None, "line 1: .*twice"),
         (b'{"a": 1}\n{"a": \n', None, "line 2"),
         (b'{"a": 1}\n{"a": 2}{"a": 3}\n', None, "line 2: .*nothing else"),
-        (b'[\n{"a": 1}]', None, "line 1: .*JSON Lines"),
+        (b'[\n{"a": 1},]', None, "line 2"),
         (b"path,caption\na.jpg,x\n", ["path", "text"], r"line 1: the header lacks \['text'\]"),
         (b"\n", RECORD_FIELDS, "line 1: the list is empty"),
     ],

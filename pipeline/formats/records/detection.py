@@ -70,8 +70,6 @@ def detect_format(content: Iterable[bytes], given: Given) -> ListFormat:
     first = lines[0]
     if _JSON_OBJECT.match(first.text):
         return ListFormat(0, given.fields)
-    if re.match(r"\s*\[\s*(\{|$)", first.text):
-        raise RecordError(first.offset, "this is a JSON array. Save it as JSON Lines")
     if len(lines) > 1 and _JSON_OBJECT.match(lines[1].text) and '"' not in first.text:
         return ListFormat(lines[1].offset, given.fields)  # below a title
     header = None if given.header is False else _find_header(lines, given)

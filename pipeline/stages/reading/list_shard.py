@@ -27,7 +27,14 @@ from pipeline.formats.records.detection import HEAD_LINES, Given
 from pipeline.formats.records.partitions import partitions_of_text
 from pipeline.formats.records.records import Record, RecordError
 from pipeline.stages.decoding.decoder import DecodingStage
-from pipeline.stages.reading.lists import OpenList, ParquetList, TextList, open_list, path_in
+from pipeline.stages.reading.lists import (
+    JsonList,
+    OpenList,
+    ParquetList,
+    TextList,
+    open_list,
+    path_in,
+)
 from pipeline.stages.reading.shard import LACKS_FILE, Known, Shard, range_among
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.file import HEAD_BYTES
@@ -98,6 +105,8 @@ class ListShard(Shard):
         elif isinstance(opened, TextList):
             with opened.naming_the_place():
                 _ = opened.list_format  # detect it now, for all slices
+        if isinstance(opened, JsonList):
+            self.known.nbytes += opened.file.info.size
         return opened
 
     def _warn(self, doubt: str) -> None:
@@ -180,23 +189,23 @@ class ListShard(Shard):
         assert isinstance(listed, TextList)
         if part.cut == IN_RANGES or listed.is_recoded or self.why_not_seekable():
             return None
-        size = self.file.info.size
+        size = listed.file.info.size
         list_format = listed.list_format
         if part.cut == IN_COUNTED_SLICES:
             self._row_offsets = self.known.once("rows", lambda: self._count_rows(listed))
             low, high = range_among(self._row_offsets, size, part)
         else:
             low, high = part.share_of(size)
-        listed.held = HeldWindow(self.file, low, high, margin=high - low + (4 << 10))
+        listed.held = HeldWindow(listed.file, low, high, margin=high - low + (4 << 10))
         if part.cut == IN_COUNTED_SLICES:
             return low, high
         return list_format.cut_after(low, listed.lines), list_format.cut_after(high, listed.lines)
 
     def _count_rows(self, listed: TextList) -> Sequence[int]:
         offsets = array("Q")
-        size = self.file.info.size
+        size = listed.file.info.size
         if size <= _READ_AT_ONCE:
-            listed.held = HeldWindow(self.file, 0, size, margin=0)
+            listed.held = HeldWindow(listed.file, 0, size, margin=0)
         with suppress(RecordError):  # the last slice goes on to the damage, and reports it
             for offset, _, _ in listed.records(0):
                 offsets.append(offset)
@@ -233,7 +242,7 @@ class ListShard(Shard):
             first = list(islice(listed.records(0), HEAD_LINES))
         if len(first) < HEAD_LINES:
             return len(first)
-        return self.file.info.size * len(first) / sum(length for _, length, _ in first)
+        return listed.file.info.size * len(first) / sum(length for _, length, _ in first)
 
     def sweep(self, phases: range, stride: int, shard_pass: ShardPass, n: int) -> Iterator[Sample]:
         if not isinstance(self._list, ParquetList):

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import chain, count, islice, repeat
 from threading import Event
@@ -19,6 +20,7 @@ from pipeline.base.limits import TABLE_BYTES
 from pipeline.base.text import encoding_of, split_lines, within_expansion
 from pipeline.base.threads import lazy
 from pipeline.formats.records.detection import Given, detect_format
+from pipeline.formats.records.json_document import JSON_START, as_json_lines
 from pipeline.formats.records.parquet import Choose, Parquet, is_parquet
 from pipeline.formats.records.partitions import partitions_of
 from pipeline.formats.records.records import Record, RecordError, columns_for, spellings
@@ -61,7 +63,12 @@ def open_list(
             f"{file.name} is not UTF-8 text or Parquet: it begins with {head[:16]!r}. Save it as "
             "CSV, JSON Lines or Parquet."
         )
-    return TextList(file, given, encoding)
+    listed = TextList(file, given, encoding)
+    if JSON_START.match(head.decode(encoding, "ignore")):
+        lines = as_json_lines(listed.chunks(), file.name, given.fields or ())
+        if lines is not None:
+            return JsonList(InlineFile(replace(file.location, content=lines)), given, "utf-8")
+    return listed
 
 
 def path_in(url: str) -> str:
@@ -122,16 +129,19 @@ class TextList(OpenList):
         self._is_in_order = Event()  # shared by the readers of all slices
 
     def reopened(self, file: File) -> "TextList":
-        twin = TextList(file, self._given, self._encoding)
+        twin = type(self)(file, self._given, self._encoding)
         twin.list_format = self.list_format
         twin._is_in_order = self._is_in_order
         return twin
 
-    def lines(self, offset: int = 0) -> Iterator[bytes]:
+    def chunks(self, offset: int = 0) -> Iterator[bytes]:
         chunks = (self.held or self.content).chunks(offset)
         if not self.content.is_verbatim:
             chunks = within_expansion(chunks, self.file.info.size, self.file.name)
-        return split_lines(chunks, self.file.name)
+        return chunks
+
+    def lines(self, offset: int = 0) -> Iterator[bytes]:
+        return split_lines(self.chunks(offset), self.file.name)
 
     @lazy
     def list_format(self) -> ListFormat:
@@ -176,6 +186,20 @@ class TextList(OpenList):
                 break
             number += 1
         return f"line {number}"
+
+
+class JsonList(TextList):
+    """A list that was one JSON value. Its `file` is a copy in memory, as JSON Lines."""
+
+    def reopened(self, file: File) -> TextList:
+        return super().reopened(self.file)
+
+    @lazy
+    def list_format(self) -> ListFormat:
+        return ListFormat(0, self._given.fields)
+
+    def place(self, offset: int) -> str:
+        return super().place(offset).replace("line", "entry")
 
 
 class ParquetList(OpenList):

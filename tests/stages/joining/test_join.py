@@ -354,7 +354,7 @@ def test_of_a_large_parquet_table_only_the_columns_are_read(tmp_path):
         ("t.tar", tar_bytes([("a.m", b"")]), " has no column 'n'"),
         ("t.tar", tar_bytes([("a.n", b"x" * 999)])[:900], " is cut short"),
         ("t.parquet", parquet({"key": ["a"]})[:-9], " is cut short or damaged"),
-        ("t.json", '[{"key": "a"}]', ", line 1: this is a JSON array"),
+        ("t.json", '[{"key": "a"}, 1]', ", entry 2: expected a JSON object"),
         ("t.csv", "<!DOCTYPE html>", " is not a list of records: it is an HTML page"),
         (
             "t.parquet",
