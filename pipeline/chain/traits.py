@@ -30,6 +30,7 @@ class Traits:
     has_payload: bool | None = None  # whether its samples have their bytes; None if unchanged
     may_add_payload: bool = False  # it reads columns, which may turn out to hold bytes
     fetches: tuple[str, ...] = ()  # the path fields that it loads; "" stands for the address
+    decodes: bool = False  # it needs an image or a clip in each sample
     batch_size: str = ""  # "per rank" or "global", if it makes batches
     packs: bool = False  # it fills batches up to a budget, so their lengths vary
     stacks: bool = False  # it makes one tensor of each field of a batch

@@ -23,7 +23,7 @@ from pipeline.stages.stacking import RowAllocator
 
 
 class DecodingStage(SeededStage):
-    traits = replace(MAP_TRAITS, is_surveyed=False)
+    traits = replace(MAP_TRAITS, is_surveyed=False, decodes=True)
     flip: float | None = None
     scale: tuple[float, float] | None = None
 

@@ -26,7 +26,6 @@ from pipeline.chain.links import Link, routes
 from pipeline.formats.records.detection import HEAD_LINES, Given
 from pipeline.formats.records.partitions import partitions_of_text
 from pipeline.formats.records.records import Record, RecordError
-from pipeline.stages.decoding.decoder import DecodingStage
 from pipeline.stages.reading.lists import (
     JsonList,
     OpenList,
@@ -69,7 +68,7 @@ class Surroundings:
     def needs_files(self) -> bool:
         """Whether a later stage decodes pictures, and no stage before it could supply one."""
         for traits in self._link.later if self._link else ():
-            if traits == DecodingStage.traits:
+            if traits.decodes:
                 return True
             is_filter = traits.is_stock and traits.yields is None  # wds.select
             may_change = (traits.runs_users_code or traits.is_stock) and not is_filter
