@@ -152,6 +152,17 @@ def _find_header(lines: list[_Line], given: Given) -> tuple[int, str] | None:
                 return at, given.delimiter or _find_delimiter([line], 2)
             elif len(names) > 1 and _has_file(names):
                 return None  # the records have begun
+    return _find_lone_name(lines, given) if given.fields is None else None
+
+
+def _find_lone_name(lines: list[_Line], given: Given) -> tuple[int, str] | None:
+    """Finds a header such as `file_name`, above lines that each name one file and no more."""
+    for at, line in enumerate(lines[:_TITLE_LINES]):
+        below = lines[at + 1 :]
+        if below and is_usual_name(line.text.strip('" \r\n')):
+            rows = _rows(below, ",", given)
+            if all(len(row) == 1 and _has_file(row) for row in rows):
+                return at, ","
     return None
 
 
