@@ -14,6 +14,15 @@ def _text(data: bytes) -> str:
     return data.decode(encoding_of(data))
 
 
+def as_caption(text: str) -> str:
+    """Returns the same caption whichever editor and operating system saved it."""
+    return text.replace("\r\n", "\n").rstrip("\r\n")
+
+
+def _caption(data: bytes) -> str:
+    return as_caption(_text(data))
+
+
 def _json(data: bytes) -> Any:
     check_json_member(data)
     return json.loads(_text(data))
@@ -31,7 +40,7 @@ def _class_number(data: bytes) -> int:
 
 
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
-    "txt": _text,
+    "txt": _caption,
     "json": _json,
     "cls": _class_number,
     "npy": npy.load,

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from pipeline.base.errors import BrokenSample, DataError
-from pipeline.base.sample import ADDRESS, Sample, field_extension, field_names
+from pipeline.base.sample import ADDRESS, Sample, field_extension
 from pipeline.base.text import check_version, parse_json, whole_text
 from pipeline.formats.indexes.index import Stamp
+from pipeline.formats.tar.list_members import files_in
 from pipeline.media import kinds
 from pipeline.media.description import Description
 from pipeline.media.shape import AmbiguousSize, Shape
@@ -248,8 +249,8 @@ def _metadata(sample: Sample) -> dict[str, Any]:
 def checksum(sample: Sample) -> int:
     """Returns the CRC-32 of the key and then the members, in the shard's order."""
     value = with_key(sample["__key__"], 0)
-    for name in field_names(sample):
-        value = crc32(sample[name], value)
+    for data in files_in(sample):
+        value = crc32(data, value)
     return value
 
 

@@ -12,8 +12,9 @@ from contextlib import suppress
 from itertools import islice
 
 from pipeline.base.errors import DataError
-from pipeline.base.sample import ADDRESS, NO_PASS, Sample, field_names
+from pipeline.base.sample import ADDRESS, NO_PASS, Sample
 from pipeline.formats.tar.header import BLOCK, MAGIC_AT, has_magic
+from pipeline.formats.tar.list_members import files_in
 from pipeline.formats.tar.samples import Skim, Window, after_member, bytes_at, no_bytes, scan
 
 
@@ -57,7 +58,7 @@ class Cutter:
         with suppress(DataError, StopIteration):
             if has_magic(bytes_at(self._window, 0, BLOCK)):
                 first = next(self._samples(0, start_of))
-                return not any(has_magic(first[name]) for name in field_names(first))
+                return not any(map(has_magic, files_in(first)))
         return False
 
     def search(self, offset: int) -> int:

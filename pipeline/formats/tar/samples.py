@@ -15,6 +15,7 @@ from pipeline.base.limits import HEADER_BYTES, MEMBER_BYTES, SAMPLE_BYTES
 from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.formats.tar import header, names
 from pipeline.formats.tar.header import BLOCK, Overrides, until_nul
+from pipeline.formats.tar.list_members import with_lists
 from pipeline.formats.tar.names import decoded, is_metadata
 from pipeline.media.kinds import START_BYTES, extension_for
 
@@ -62,6 +63,7 @@ def scan(
     header_limit = HEADER_BYTES.value
     checksums = _checksums
     fields: dict[bytes, str] = {}
+    has_lists = False
     buffer, base, at = b"", offset, 0  # `at` counts from the start of the buffer
     sample: Sample | None = None
     done: list[Sample] = []  # yielding from here leaves no local that keeps the sample in memory
@@ -72,6 +74,8 @@ def scan(
     mtime_headers = tuple(_mtime_headers.copy())
 
     def finished(sample: Sample) -> Sample:
+        if has_lists:
+            sample = with_lists(sample)
         sample[ADDRESS] = (shard_pass, start, end - start, number)
         check_names(bare_key, sample)
         return sample
@@ -175,6 +179,7 @@ def scan(
                 if len(fields) > 1000:
                     fields.clear()
                 field = fields[name[dot + 1 :]] = decoded(until_nul(name[dot + 1 :])).lower()
+                has_lists = has_lists or "]" in field
             stem = name[: dot + 1]
             if sample is None or key.removeprefix("./") != bare_key:
                 if sample is not None:

@@ -12,7 +12,7 @@ from zlib import crc32
 
 from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.limits import TABLE_BYTES, TABLE_ROWS, check_expansion
-from pipeline.base.sample import Sample, field_names, is_reserved
+from pipeline.base.sample import Sample, is_reserved, payload_bytes
 from pipeline.base.seeds import digest
 from pipeline.formats.records.detection import Given
 from pipeline.formats.records.parquet import is_parquet
@@ -137,9 +137,10 @@ def _sharing_members(file: File) -> Iterator[Sample]:
     kept: dict[bytes, bytes] = {}
     total = 0
     for sample in Content(file).samples():
-        for name in field_names(sample):
-            sample[name] = kept.setdefault(sample[name], sample[name])
-            total += len(sample[name])
+        for name, value in sample.items():
+            if isinstance(value, bytes):
+                sample[name] = kept.setdefault(value, value)
+        total += payload_bytes(sample)
         TABLE_BYTES.check(total, f"The bytes in the members of {file.name}")
         yield sample
 
