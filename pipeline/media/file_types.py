@@ -62,6 +62,12 @@ def extension_of(path: str) -> str:
     return extension.lower() if stem else ""
 
 
+def extension_named(path: str) -> str:
+    """Like `extension_of`, but "" where the dot is just part of the name, as in `v1.2`."""
+    extension = extension_of(path)
+    return extension if extension.isalnum() and not extension.isdigit() else ""
+
+
 def undecodable_extension(data: bytes) -> str | None:
     match = _UNDECODABLE_START.match(data)
     return match.lastgroup if match else None

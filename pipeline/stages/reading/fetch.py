@@ -1,38 +1,33 @@
 """The `fetch` stage."""
 
-import asyncio
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from pipeline.base.arguments import check_int, one_of
-from pipeline.base.batch_address import for_each_sample
 from pipeline.base.errors import ArgumentError, BrokenSample, DataError, NotFound
-from pipeline.base.limits import MEMBER_BYTES
+from pipeline.base.limits import SAMPLE_BYTES
 from pipeline.base.sample import (
     ADDRESS,
     Sample,
     ShardPass,
     address_of,
-    as_sample,
     field_names,
     label,
     loader_of,
-    payload_bytes,
 )
 from pipeline.chain.declarations import State
 from pipeline.chain.traits import MAP_TRAITS
-from pipeline.media.file_types import extension_of
-from pipeline.runtime.context import Context, Report, Runner
+from pipeline.media.file_types import extension_named
+from pipeline.media.kinds import extension_for
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.joining.join import overwritten_by_join
+from pipeline.stages.loading_ahead import CONCURRENCY, MAX_BYTES, LoadsAhead
 from pipeline.stages.per_sample import Converter
-from pipeline.storage.access import load_object
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
-from pipeline.storage.remote.transport import in_background
+from pipeline.storage.spellings import load_listed
 from pipeline.storage.urls import LOCAL, site_of
 
 
@@ -51,8 +46,9 @@ class fetch(BuiltinStage):
 
     Args:
         field: The column that holds a record's path. The bytes go into a field named after the
-            file's extension, such as `png`. With a list of columns, each file goes into
-            `COLUMN.EXT`, such as `mask.png`.
+            file's extension, such as `png`, or else after its format. With a list of columns, each
+            file goes into `COLUMN.EXT`, such as `mask.png`. A cell that holds a list of paths is
+            replaced by a list of their bytes.
         prefix: With `field`, the folder that relative paths start from. The default is the record
             list's folder.
         missing: What to do if a file does not exist. "error" raises. "replace" drops the sample, or
@@ -78,8 +74,8 @@ class fetch(BuiltinStage):
         *,
         prefix: str | None = None,
         missing: str = "error",
-        concurrency: int = 32,
-        max_bytes: int = 256 << 20,
+        concurrency: int = CONCURRENCY,
+        max_bytes: int = MAX_BYTES,
         storage: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
@@ -110,125 +106,77 @@ def _checked(field: Any) -> str | list[str] | None:
     return list(dict.fromkeys(columns))
 
 
-_Loads = dict[tuple[int, str | None], Future[Any]]  # keyed by (id(sample), column)
-
-
-class _Pending(NamedTuple):
-    item: Any
-    loads: _Loads
-    lengths: list[int]  # the bytes of each load, or 0 if unknown
-    reports: list[Report]
-
-
 class _Fetcher(Converter):
-    """Loads items ahead of the one that it yields.
-
-    The upstream reports for an item are held back until that item is yielded. Otherwise a saved
-    state would skip the items that were only loaded ahead.
-    """
-
     reason = "missing"
 
     def __init__(self, stage: fetch, context: Context) -> None:
         super().__init__(context)
-        context.due = []
         self._stage = stage
-        self._requests = asyncio.Semaphore(stage.concurrency)
-        self._largest = 0  # bytes of the largest file so far: the estimate for an unknown size
-        self._loads: _Loads = {}
+        caps = stage.concurrency, stage.max_bytes
+        if stage.field is None:
+            self._loads = LoadsAhead(context, _load_at_address, *caps, _length_at_address)
+        else:
+            self._loads = LoadsAhead(context, self._load_columns, *caps)
 
     def __iter__(self) -> Iterator[Any]:
-        for pending in self._in_order((item, self.upstream.reports()) for item in self.upstream):
-            self.context.pass_on(pending.reports)
-            item = self.convert_item(pending.item, self.convert)
+        for item in self._loads:
+            item = self.convert_item(item, self.convert)
             if item is not None:
                 yield item
-        self.context.pass_on(self.upstream.reports())
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
-        items = self.upstream.restore_samples(addresses)
-        loaded = self._in_order((item, []) for item in items if item is not None)
-        restored = []
-        for item in items:
-            if item is not None:
-                item = for_each_sample(next(loaded).item, self.convert_again)
-            restored.append(item)
-        return restored
+        return self._loads.restored(self.upstream.restore_samples(addresses), self.convert_again)
 
-    def convert_out_of_turn(self, sample: Sample) -> Sample:
-        current = self._loads
-        self._loads = self._begin(sample, []).loads
+    def convert(self, sample: Sample) -> Sample:
         try:
-            return self.convert(sample)
-        finally:
-            self._loads = current
-
-    def _in_order(self, items: Iterator[tuple[Any, list[Report]]]) -> Iterator[_Pending]:
-        """Yields each item once its loads have started. Loads ahead as far as the caps allow."""
-        window: deque[_Pending] = deque()
-        try:
-            while True:
-                # Refill in groups, which takes less CPU time than starting samples one by one.
-                if len(window) <= 3 * self._stage.concurrency // 2:
-                    self._refill(window, items)
-                if not window:
-                    return
-                self._loads = window[0].loads
-                yield window[0]
-                window.popleft()
-        finally:
-            for pending in window:
-                for load in pending.loads.values():
-                    load.cancel()
-
-    def _refill(self, window: deque[_Pending], items: Iterator[tuple[Any, list[Report]]]) -> None:
-        if self._has_room(window):
-            for item, reports in items:
-                window.append(self._begin(item, reports))
-                if not self._has_room(window):
-                    return
-
-    def _has_room(self, window: deque[_Pending]) -> bool:
-        if not window:
-            return True
-        stage = self._stage
-        lengths = [length for pending in window for length in pending.lengths]
-        expected = sum(lengths) + lengths.count(0) * (self._largest or stage.max_bytes)
-        # Queue twice `concurrency` loads, so that requests continue while the consumer waits for
-        # the oldest item and processes it.
-        if len(lengths) >= 2 * stage.concurrency:
-            return False
-        return expected * (1 + 1 / len(window)) <= stage.max_bytes
-
-    def _begin(self, item: Any, reports: list[Report]) -> _Pending:
-        samples = [as_sample(s, "fetch()") for s in (item if isinstance(item, list) else [item])]
-        columns: Sequence[str | None] = self._stage.columns or (None,)
-        loads: _Loads = {}
-        for sample in samples:
-            for column in columns:
-                loads[id(sample), column] = in_background(self._load(sample, column))
-        lengths = [0] * len(loads)
+            loaded = self._loads.result(sample)
+        except NotFound as error:
+            if self._stage.missing == "replace":
+                raise BrokenSample(str(error)) from None
+            raise NotFound(
+                f"{error}. To continue without it, pass fetch(missing='replace')."
+            ) from None
         if self._stage.field is None:
-            lengths = [address[2] if address else 0 for address in map(address_of, samples)]
-        return _Pending(item, loads, lengths, reports)
+            return _with_members(sample, sample[ADDRESS][0].loader.members(sample, loaded))
+        files: Sample = loaded
+        return sample | files
 
-    async def _load(self, sample: Sample, column: str | None) -> Any:
-        async with self._requests:
-            if column is not None:
-                location = self._location_of(sample, column)
-                return location, await load_object(location, MEMBER_BYTES)
-            loader = loader_of(sample)
-            if loader is None:
-                raise ArgumentError(
-                    f"fetch() does not know where the bytes of {label(sample)} are. Put it after "
-                    "read_addresses() or files(), or name the column of paths with field=, one of "
-                    f"{field_names(sample)}"
-                )
-            return await loader.load(sample)
-
-    def _location_of(self, sample: Sample, column: str) -> Location:
+    async def _load_columns(self, sample: Sample) -> Sample:
+        """Returns the new fields."""
         stage = self._stage
-        path = sample.get(column)
+        files: Sample = {}
+        for column in stage.columns:
+            cell = sample.get(column)
+            if isinstance(cell, list):
+                files[column] = await self._load_list(sample, column)
+                continue
+            location = self._location_of(sample, column, cell)
+            data = await load_listed(location)
+            extension = extension_named(location.name) or extension_for(data) or "bin"
+            name = f"{column}.{extension}" if isinstance(stage.field, list) else extension
+            if name in sample and name != column:
+                raise ArgumentError(
+                    f"fetch({stage.field!r}) would overwrite the {name} of {label(sample)}. "
+                    "First rename that field with wds.rename(), or inside batches with "
+                    "map_samples()."
+                )
+            files[name] = data
+        return files
+
+    async def _load_list(self, sample: Sample, column: str) -> list[bytes | None]:
+        """A missing entry stays None, since another column may list something in its place."""
+        files: list[bytes | None] = []
+        total = 0
+        for entry in sample[column]:
+            if entry and not isinstance(entry, bytes):
+                entry = await load_listed(self._location_of(sample, column, entry))
+                total += len(entry)
+                SAMPLE_BYTES.check(total, f"The bytes in the {column} of {label(sample)}")
+            files.append(entry or None)
+        return files
+
+    def _location_of(self, sample: Sample, column: str, path: Any) -> Location:
+        stage = self._stage
         if not isinstance(path, str) or not path:
             raise DataError(
                 f"{label(sample)} has no path in {column!r}. Its fields are {field_names(sample)}"
@@ -242,39 +190,21 @@ class _Fetcher(Converter):
             holder = replace(holder, storage=holder.storage.trusting(stage.prefix))
         return holder.resolve(path, stage.prefix or start)
 
-    def convert(self, sample: Sample) -> Sample:
-        stage = self._stage
-        if stage.field is None:
-            loaded = self._loaded(sample, None)
-            shard, _, length = sample[ADDRESS][:3]
-            members = shard.loader.members(sample, loaded)
-            if not length:
-                self._largest = max(self._largest, payload_bytes(members))
-            return _with_members(sample, members)
-        files = {}
-        for column in stage.columns:
-            location, data = self._loaded(sample, column)
-            self._largest = max(self._largest, len(data))
-            extension = extension_of(location.name) or "bin"
-            name = f"{column}.{extension}" if isinstance(stage.field, list) else extension
-            if name in sample and name != column:
-                raise ArgumentError(
-                    f"fetch({stage.field!r}) would overwrite the {name} of {label(sample)}. "
-                    "First rename that field with wds.rename(), or inside batches with "
-                    "map_samples()."
-                )
-            files[name] = data
-        return sample | files
 
-    def _loaded(self, sample: Sample, column: str | None) -> Any:
-        try:
-            return self._loads[id(sample), column].result()
-        except NotFound as error:
-            if self._stage.missing == "replace":
-                raise BrokenSample(str(error)) from None
-            raise NotFound(
-                f"{error}. To continue without it, pass fetch(missing='replace')."
-            ) from None
+async def _load_at_address(sample: Sample) -> Any:
+    loader = loader_of(sample)
+    if loader is None:
+        raise ArgumentError(
+            f"fetch() does not know where the bytes of {label(sample)} are. Put it after "
+            "read_addresses() or files(), or name the column of paths with field=, one of "
+            f"{field_names(sample)}"
+        )
+    return await loader.load(sample)
+
+
+def _length_at_address(sample: Sample) -> int:
+    address = address_of(sample)
+    return int(address[2]) if address else 0
 
 
 def _written_in(sample: Sample, column: str) -> tuple[Location, str | None]:
@@ -295,7 +225,8 @@ def _with_members(sample: Sample, members: Sample) -> Sample:
     """Returns the sample with its members added.
 
     A field that the user has set takes precedence, as it would after `read_tars`. A member does
-    replace an unchanged entry from the sample's JSON, and a null from a joined table.
+    replace an unchanged entry from the sample's JSON, and a null from a joined table. An empty
+    member, such as the `txt` of a loose image without a caption, gives way to a joined value.
     """
     shard: ShardPass = sample[ADDRESS][0]
     whole = sample.copy()
@@ -303,7 +234,7 @@ def _with_members(sample: Sample, members: Sample) -> Sample:
         if name not in sample:
             whole[name] = member
         elif name in shard.origins:
-            if not shard.origins[name].may_replace:
+            if not shard.origins[name].may_replace and member != b"":
                 raise overwritten_by_join(name, sample)
             if sample[name] is None:
                 whole[name] = member

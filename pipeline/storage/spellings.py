@@ -1,0 +1,51 @@
+"""Finds a file whose path was written into a list on another operating system."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from pipeline.base.errors import NotFound
+from pipeline.base.limits import MEMBER_BYTES
+from pipeline.storage.access import load_object
+from pipeline.storage.location import Location
+from pipeline.storage.urls import beside
+
+_HOST = re.compile(r"[^/]*://[^/]*/")
+
+
+def spellings_of(url: str) -> Iterator[str]:
+    """Yields the URL, and then the others that it may stand for, some of them twice.
+
+    Windows writes backslashes, and macOS stores an accent apart from its letter. The host never
+    changes, and the rule on what a dataset can reach already takes a backslash for a slash.
+    """
+    yield url
+    host = _HOST.match(url)
+    if "://" in url and not host:
+        return
+    start = host.end() if host else 0
+    backslash = url.find("\\", start)
+    if backslash >= 0:
+        cut = url.rfind("/", 0, backslash) + 1
+        url = beside(url[:cut] + "x", "./" + url[cut:].replace("\\", "/"))
+        yield url
+    # The outer folders were named by the user, and may be in the other form.
+    for at in range(len(url) - 1, start - 1, -1):
+        is_first_letter = at == start or url[at - 1] == "/"
+        if is_first_letter and not url[at:].partition("/")[0].isascii():
+            yield url[:at] + unicodedata.normalize("NFD", url[at:])
+            yield url[:at] + unicodedata.normalize("NFC", url[at:])
+
+
+async def load_listed(location: Location) -> bytes:
+    """Returns a file that a list names. Other spellings cost nothing if it exists as written."""
+    try:
+        return await load_object(location, MEMBER_BYTES)
+    except NotFound:
+        for url in dict.fromkeys(spellings_of(location.url)):
+            if url != location.url:
+                with suppress(NotFound):
+                    return await load_object(replace(location, url=url), MEMBER_BYTES)
+        raise
