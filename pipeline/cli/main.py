@@ -108,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     pack("--header", action=switch, help="whether the list has a header (default: detected)")
     pack("--path-field", metavar="NAME", help="the list's column of paths")
     pack("--caption-field", metavar="NAME", help="the list's column of captions; '' for none")
-    pack("--skip-unmatched", action="store_true", help="leave out captions that match no image")
+    pack("--skip-unmatched", action="store_true", help="leave out the files that would stop it")
 
     for add in (index, pack):
         add(

@@ -38,6 +38,7 @@ from pipeline.storage.folders import is_folder, names_under
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
 from pipeline.storage.remote.transport import wait_for
+from pipeline.storage.spellings import spellings_of
 from pipeline.storage.unfinished import MARKER, mark_finished, mark_unfinished
 from pipeline.storage.urls import local_path
 
@@ -88,7 +89,7 @@ def _items_in(source: Location, arguments: Namespace) -> tuple[list[Item], list[
     given = Given.of(arguments.fields, arguments.delimiter, arguments.quoting, arguments.header)
     options = ListOptions(given, arguments.path_field, arguments.caption_field)
     if is_folder(source.url, source.storage):
-        items, notes = _from_folder(Folder(source, options), arguments.skip_unmatched)
+        items, notes = _from_folder(Folder(source, options, arguments.skip_unmatched))
     else:
         items, notes = _from_records(source, options)
     if not any("txt" in item.members for item in items):
@@ -99,10 +100,8 @@ def _items_in(source: Location, arguments: Namespace) -> tuple[list[Item], list[
     return items, notes
 
 
-def _from_folder(folder: Folder, skip_unmatched: bool) -> tuple[list[Item], list[str]]:
-    why = None if skip_unmatched else folder.leftovers.lost_captions()
-    if why:
-        raise DataError(f"{why}. To pack the rest anyway, pass --skip-unmatched.")
+def _from_folder(folder: Folder) -> tuple[list[Item], list[str]]:
+    folder.check()
     items = [Item(folder.key(number), folder.members(number)) for number in range(len(folder))]
     return items, list(folder.leftovers.notes())
 
@@ -116,13 +115,10 @@ def _from_records(source: Location, options: ListOptions) -> tuple[list[Item], l
     embedded = [column for column in listed.paths if column in listed.columns.of_bytes]
     items = []
     for number, record in enumerate(records):
-        if embedded and not record[embedded[0]]:
+        if embedded and record[embedded[0]] in (None, b""):
             continue
-        file = listed.file_of(record, number)
-        texts = listed.text_members(record)
-        field, member = listed.member(file)
-        own = {f"file.{field}" if field in texts else field: member}
-        items.append(Item(f"{number:09}", {**own, **listed.further_files(record, file), **texts}))
+        members = listed.files_of(record, number) | listed.text_members(record)
+        items.append(Item(f"{number:09}", members))
     if len(items) < len(records):
         doubts.append(f"Left out {len(records) - len(items):,} row(s) with no {embedded[0]}")
     listed.check_caption_column_is_known()
@@ -140,7 +136,8 @@ def _with_checksums(item: Item) -> Item:
 
 
 def _modification_times(item: Item) -> list[int]:
-    paths = [local_path(url) for url in item.members.values() if isinstance(url, str)]
+    urls = [url for url in item.members.values() if isinstance(url, str)]
+    paths = [local_path(spelling) for url in urls for spelling in spellings_of(url)]
     return [os.stat(path).st_mtime_ns for path in paths if path and os.path.exists(path)]
 
 

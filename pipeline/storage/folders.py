@@ -20,6 +20,11 @@ from pipeline.storage.urls import is_web, local_path, redacted, scheme_of
 _NEVER_DATA = re.compile(
     r"lost\+found|System Volume Information|\$RECYCLE\.BIN|.*\.(md|log|lock|pid|html|py|sh)"
 )
+_NO_SAMPLE = re.compile(rf"{_NEVER_DATA.pattern}|.*\.(json|ya?ml|toml)|_.*|LICEN[CS]E|README")
+# macOS and network drives keep thumbnails, deleted files and snapshots in these, and hide them.
+_HIDDEN_FOLDERS = r"__MACOSX|@eaDir|#recycle|#snapshot|@Recycle|@Recently-Snapshot|\$RECYCLE\.BIN"
+_HIDDEN = re.compile(rf"/(\.|({_HIDDEN_FOLDERS})/)")
+_SUFFIXES = re.compile(r"(\.|_\d+x\d+)[^/]*$")  # as in `a.latent.npy` and `a_0640x0480_flux.npz`
 _TEXT_LIST = re.compile(r"\.(csv|tsv|jsonl|ndjson|txt)(\.(gz|bz2|xz))?$", re.I)
 _PARQUET = re.compile(r"\.(parquet(\.gzip)?|parq|pq)$", re.I)
 _NOTES = re.compile(r"/(readme|licen[cs]e|notice|(md5|sha\d+)sums?)\.txt$", re.I)
@@ -30,7 +35,7 @@ _ABOUT_A_SHARD = re.compile(r"json|idx|index|md5(sum)?|sha\d*(sum)?|crc|lock|log
 # Spark, Hive and Delta Lake keep drafts and logs in folders that begin with an underscore. One with
 # an equals sign is a partition.
 _WORKING_FOLDER = re.compile(r"(^|/)_[^/=]*/")
-_DRAFTS = re.compile(r"(^|/)_temporary/")
+_DRAFTS = re.compile(rf"(^|/)(_temporary|{_HIDDEN_FOLDERS})/")
 
 
 def files_under(folder: str, storage: Storage) -> list[str]:
@@ -59,8 +64,11 @@ def is_folder(url: str, storage: Storage) -> bool:
     return not is_web(url) and bool(list_remote(with_slash(url), storage, deep=False))
 
 
-def loose_files_in(url: str, storage: Storage) -> list[str]:
-    """Returns the names under `url` if it is a folder with images or clips and no tars, else []."""
+def loose_files_in(url: str, storage: Storage, with_metadata: bool = False) -> list[str]:
+    """Returns the names under `url` if it is a folder for `files` rather than `shards`, else [].
+
+    A `metadata.jsonl` beside files that are no images is a shard, unless `with_metadata`.
+    """
     is_pattern = re.search(r"[*?\[{]|::", url) and not os.path.exists(url)
     if is_pattern or is_web(url) or looks_like_tar(url) or scheme_of(url) == "pipe":
         return []
@@ -68,8 +76,28 @@ def loose_files_in(url: str, storage: Storage) -> list[str]:
         names = names_under(url, storage)
     except Denied:  # the URL may name a file, and a role may be allowed to read but not to list
         return []
-    has_pictures = any(extension_of(name) in PICTURE_EXTENSIONS for name in names)
-    return names if has_pictures and not any(map(looks_like_tar, names)) else []
+    if any(map(looks_like_tar, names)):
+        return []
+    if any(extension_of(name) in PICTURE_EXTENSIONS for name in names):
+        return names
+    # Arrays, and images with other names, are samples unless a list describes them.
+    others = [name for name in names if not is_named_like_shard(name)]
+    others = [name for name in others if not _NO_SAMPLE.fullmatch(name.rpartition("/")[2])]
+    lists = [name for name in names if is_named_like_shard(name) and not _NOTES.search(f"/{name}")]
+    if not _captions_of(others).isdisjoint(lists):
+        lists = [name for name in lists if extension_of(name) != "txt"]
+    if with_metadata:
+        lists = [name for name in lists if "/metadata." not in f"/{name.lower()}"]
+    return names if others and not lists else []
+
+
+def _captions_of(files: list[str]) -> set[str]:
+    """Returns the names that the captions of these files may have."""
+    captions = set()
+    for file in files:
+        for stem in (file, os.path.splitext(file)[0], _SUFFIXES.sub("", file)):
+            captions.add(f"{stem}.txt")
+    return captions
 
 
 def is_reachable(path: str) -> bool:
@@ -109,6 +137,8 @@ def _local_names(root: str, within: str, above: tuple[str, ...]) -> Iterator[str
             is_file = os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
             if is_file:
                 yield within + entry.name
+            elif _HIDDEN.match(f"/{entry.name}/"):
+                continue
             elif is_reachable(entry.path) and os.path.isdir(entry):
                 folders.append(f"{within}{entry.name}/")
     for folder in folders:
@@ -137,7 +167,8 @@ def list_remote(prefix: str, storage: Storage, deep: bool = True) -> list[str]:
                 return urls
 
     below = prefix.rindex("/")
-    return sorted(u for u in wait_for(pages()) if u.startswith(prefix) and "/." not in u[below:])
+    urls = wait_for(pages())
+    return sorted(url for url in urls if url.startswith(prefix) and not _HIDDEN.search(url, below))
 
 
 def is_named_like_shard(url: str) -> bool:
@@ -146,8 +177,9 @@ def is_named_like_shard(url: str) -> bool:
 
 def is_in_working_folder(name: str) -> bool:
     """Those tools do not write tars, so a tar in a folder such as `_extra` is data."""
-    folders = _DRAFTS if looks_like_tar(name) else _WORKING_FOLDER
-    return bool(folders.search(name))
+    if _DRAFTS.search(name):
+        return True
+    return not looks_like_tar(name) and bool(_WORKING_FOLDER.search(name))
 
 
 def shards_among(files: list[str], folder: str) -> list[str]:
@@ -160,7 +192,7 @@ def shards_among(files: list[str], folder: str) -> list[str]:
         return tars
 
     media = [file for file in files if extension_of(file) in MEDIA_EXTENSIONS]
-    captions = {f"{stem}.txt" for file in media for stem in (file, os.path.splitext(file)[0])}
+    captions = _captions_of(media)
     texts = [file for file in filter(_TEXT_LIST.search, files) if not _NOTES.search(file)]
     texts = [file for file in texts if file not in captions]
     tables = list(filter(_PARQUET.search, files))

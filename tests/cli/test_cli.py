@@ -348,7 +348,7 @@ def test_inspect_takes_a_folder_of_loose_files(command, tmp_path, monkeypatch):
     assert (summary["shards"], summary["samples"], summary["fields"]["json"]) == (0, 31, 30)
     assert sum(bucket["samples"] for bucket in summary["buckets"]) == 30
     problems = "\n".join(summary["problems"])
-    assert "'train/0007'" in problems and "lost.txt" in problems
+    assert "train/0007.jpg" in problems and "lost.txt" in problems
     assert "Too few shards" not in str(summary["advice"])
 
     monkeypatch.setattr("pipeline.cli.inspect.reading._MOST_LOOSE", 20)

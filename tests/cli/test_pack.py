@@ -74,7 +74,7 @@ def test_further_path_columns_become_members_if_their_files_are_there(pack):
     )
     (sample,) = samples.values()
     assert sample.pop("json") and "['was', 'url'] are outside the dataset or missing" in said
-    assert sample == {"jpg": JPG, "conditioning_image.png": MASK, "views_1.png": MASK, "txt": b"x"}
+    assert sample == {"jpg": JPG, "conditioning_image.png": MASK, "views": [JPG, MASK], "txt": b"x"}
 
 
 def test_the_path_of_a_caption_is_not_taken_for_the_caption(pack):

@@ -36,8 +36,8 @@ def _read(arguments: Namespace) -> Findings:
     url, storage = arguments.url, arguments.storage
     findings = Findings(arguments.all, keeps_examples=bool(arguments.report))
     is_index = looks_like_index(redacted(url))
-    if not is_index and loose_files_in(url, Storage.parse(storage)):
-        findings.read_folder(url, storage)
+    if not is_index and loose_files_in(url, Storage.parse(storage), with_metadata=True):
+        findings.read_folder(Location.of_file(url, storage))
     else:
         source = wp.walk_index if is_index else wp.shards
         leaves = wp.Loader(source(url, False, 1, storage=storage), rank=0, world_size=1)

@@ -1,43 +1,63 @@
 """Reads a selection of shards or loose files, and records sizes, fields and problems."""
 
+import dataclasses
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from typing import Any
+from dataclasses import dataclass
 
-import webdataset as wds
 from tqdm import tqdm
 
-import pipeline as wp
-from pipeline.base.errors import ArgumentError, BrokenSample, DataError, NotFound
+from pipeline.base.errors import (
+    ArgumentError,
+    BrokenSample,
+    DataError,
+    NotFound,
+    PipelineError,
+    shortened,
+)
 from pipeline.base.limits import PIXELS
-from pipeline.base.sample import Sample, field_names, label, payload_bytes
+from pipeline.base.sample import Sample, field_extension, field_names, label, payload_bytes
 from pipeline.base.seeds import derive
 from pipeline.formats.indexes.sidecar import Sidecar
 from pipeline.formats.members import with_decoded_members
+from pipeline.formats.tar.list_members import with_lists
+from pipeline.media.arrays.fields import tensors_in
 from pipeline.media.crop import Framing
 from pipeline.media.description import describe
 from pipeline.media.file_types import undecodable_image
 from pipeline.media.image import decoding as image
 from pipeline.media.kinds import IMAGE, VIDEO, Kind
-from pipeline.media.shape import Shape
+from pipeline.media.shape import AmbiguousSize, Shape
 from pipeline.media.video import decoding as video
 from pipeline.media.video.track import NeedsPyAV
 from pipeline.stages.reading.tar_loaders import check_unchanged
+from pipeline.stages.sources.folder.folder import Folder
+from pipeline.stages.sources.folder.members import ListOptions, load_members
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.location import Location
 from pipeline.storage.reads.content import Content
+from pipeline.storage.remote.transport import in_background
 
 _BUDGET_BYTES, _LEAST_SHARDS, _MOST_SHARDS = 2 << 30, 4, 500
 _DECODED_PER_SHARD = 16  # for the other samples, only the image's header is read
-_MOST_LOOSE, _LOOSE_DECODED = 20_000, 256
+_MOST_LOOSE, _LOOSE_DECODED, _LOOSE_AT_ONCE = 20_000, 256, 16
+_MOST_NAMED = 100  # files or samples for one kind of problem, unless everything is read
 _MOST_EXAMPLES, _EXAMPLE_BYTES = 1000, 512 << 20  # of images, and again of clips
 # The parts that vary within one kind of complaint: quoted values, paths, file names and numbers.
 _PARTICULARS = re.compile(
     r"""b?'(?:[^'\\]|\\.)*'(?!\w)|b?"(?:[^"\\]|\\.)*"|\S*(?:/|\w\.[\w*]|\d)\S*"""
 )
+
+
+@dataclass
+class _ProblemKind:
+    complaint: str  # the first one
+    count: int = 0
+    names: list[str] = dataclasses.field(default_factory=list)
 
 
 class Findings:
@@ -54,8 +74,9 @@ class Findings:
         self.unsized = 0
         self.fields: Counter[str] = Counter()
         self.sizes: Counter[Shape] = Counter()
-        self.problems: Counter[str] = Counter()  # by the first complaint of each kind
-        self._first_of_kind: dict[str, str] = {}
+        self.array_sizes: Counter[Shape] = Counter()  # of the samples that have no other size
+        self.array_fields: Counter[str] = Counter()
+        self._problems: dict[str, _ProblemKind] = {}
         self.examples: dict[Kind, list[Sample]] = {IMAGE: [], VIDEO: []}  # for the report
         self._example_bytes: Counter[Kind] = Counter()
 
@@ -75,35 +96,56 @@ class Findings:
             raise DataError(next(iter(self.problem_lines()), "The shards hold no samples"))
         self.all_samples = round(self.samples * self.shards / self.shards_read)
 
-    def read_folder(self, url: str, storage: Mapping[str, Any] | None) -> None:
+    def read_folder(self, location: Location) -> None:
         with self._noting_warnings():
             try:
-                source = wp.files(url, passes=1, storage=storage)
-                self.all_samples = wp.count(source)
-            except (ArgumentError, DataError) as error:
+                folder = Folder(location, ListOptions(), skips=True)
+            except ArgumentError as error:  # the column of captions is unclear
                 self._note(str(error))
-                captions = "" if isinstance(error, ArgumentError) else None
-                source = wp.files(
-                    url, passes=1, caption_field=captions, skip_unmatched=True, storage=storage
-                )
-                self.all_samples = wp.count(source)
-        samples = wp.Loader(wds.DataPipeline(source, wp.fetch()), rank=0, world_size=1)
-        for sample in tqdm(iter(samples), total=self.all_samples, leave=False, disable=None):
-            self._add(sample, decodes=self.samples < _LOOSE_DECODED)
+                folder = Folder(location, ListOptions(caption_field=""), skips=True)
+        for problem in folder.problems:
+            self._note(f"{problem.message}.", problem.files)
+        self.all_samples = len(folder)
+        scattered = sorted(range(len(folder)), key=folder.hashes.__getitem__)
+        loads = _loaded(folder, scattered)
+        for number, load in tqdm(loads, total=len(folder), leave=False, disable=None):
+            with self._noting_errors():
+                place = {"__key__": folder.key(number), "__url__": location.name}
+                sample = place | with_lists(load.result())
+                file = folder.location.name + folder.main_file(number)
+                self._add(sample, file, decodes=self.samples < _LOOSE_DECODED)
             has_enough = self.sample_bytes > _BUDGET_BYTES or self.samples >= _MOST_LOOSE
             if has_enough and not self._reads_everything:
                 break
+        if not self.samples:
+            raise DataError(self.problem_lines()[0])
+
+    @property
+    def problem_count(self) -> int:
+        return sum(kind.count for kind in self._problems.values())
 
     def problem_lines(self) -> list[str]:
-        """Returns the first complaint of each kind with its count, most common kind first."""
-        return [
-            f"{complaint} ({count:,} like this)" if count > 1 else complaint
-            for complaint, count in self.problems.most_common()
-        ]
+        """Returns one line for each kind of problem, the most common first.
 
-    def _note(self, complaint: str) -> None:
-        first = self._first_of_kind.setdefault(_PARTICULARS.sub("", complaint), complaint)
-        self.problems[first] += 1
+        It has the first complaint, and then names the other files or samples.
+        """
+        lines = []
+        for kind in sorted(self._problems.values(), key=lambda kind: -kind.count):
+            line = kind.complaint
+            if kind.names[1:]:
+                more = ", ..." if len(kind.names) < kind.count else ""
+                line = f"{line.removesuffix('.')}. Also {', '.join(kind.names[1:])}{more}"
+            lines.append(f"{line} ({kind.count:,} like this)" if kind.count > 1 else line)
+        return lines
+
+    def _note(self, complaint: str, names: Sequence[str] = (), kind: str = "") -> None:
+        """`names` are the files or samples that have the problem. The complaint names the first."""
+        kind = _PARTICULARS.sub("", kind or complaint)
+        problems = self._problems.setdefault(kind, _ProblemKind(complaint))
+        problems.count += len(names) or 1
+        problems.names += names or [shortened(_subject_of(complaint))]
+        if not self._reads_everything:
+            del problems.names[_MOST_NAMED:]
 
     @contextmanager
     def _noting_errors(self) -> Iterator[None]:
@@ -132,11 +174,11 @@ class Findings:
                     sidecar = Sidecar.loads(read_document(shard.sidecar)[0], shard.sidecar.name)
                     check_unchanged(file, sidecar.stamp)
             for number, sample in enumerate(content.samples()):
-                self._add(sample, decodes=number < _DECODED_PER_SHARD)
+                self._add(sample, label(sample), decodes=number < _DECODED_PER_SHARD)
         if self.samples == before:
             self._note(f"{shard.name} holds no samples")
 
-    def _add(self, sample: Sample, decodes: bool) -> None:
+    def _add(self, sample: Sample, name: str, decodes: bool) -> None:
         self.samples += 1
         self.sample_bytes += payload_bytes(sample)
         self.fields.update(field_names(sample))
@@ -144,19 +186,33 @@ class Findings:
             self.pictures += 1
         if self._keeps_examples:
             self._keep_example(sample)
-        complaints = list(_complaints_about(sample, decodes or self._reads_everything))
+        broken = list(_decoding_errors(sample)) if decodes or self._reads_everything else []
+        complaints = [*_complaints_about(sample), *broken]
         try:
-            size = _size_of(sample)
-            if size:
-                self.sizes[size] += 1
-                if IMAGE.fields_in(sample):
-                    PIXELS.check(size.height * size.width, "Its pixels")
-            elif not undecodable_image(sample):
-                self.unsized += 1
+            self._measure(sample)
         except (DataError, NeedsPyAV) as error:
-            complaints.append(str(error))
+            # Measuring and decoding have different words for one broken file.
+            if isinstance(error, AmbiguousSize) or not broken:
+                complaints.append(str(error).replace(label(sample), "it"))
         for complaint in dict.fromkeys(complaints):
-            self._note(f"{label(sample)}: {complaint}")
+            self._note(f"{name}: {complaint}", [name], kind=complaint)
+
+    def _measure(self, sample: Sample) -> None:
+        size = _size_of(sample)
+        arrays = describe(sample).arrays()
+        if size:
+            self.sizes[size] += 1
+            if IMAGE.fields_in(sample):
+                PIXELS.check(size.height * size.width, "Its pixels")
+        elif arrays:
+            # Of `vae.npz` and `vae_te.npz`, the second is likely to hold text embeddings.
+            field = min(arrays, key=lambda name: ("latent" not in name, len(name)))
+            size = describe(sample).shape(field, with_frames=True)
+            assert size is not None
+            self.array_sizes[size] += 1
+            self.array_fields[field] += 1
+        elif not undecodable_image(sample):
+            self.unsized += 1
 
     def _keep_example(self, sample: Sample) -> None:
         """Keeps the sample's caption, and its first clip or else its first image."""
@@ -170,6 +226,19 @@ class Findings:
             self._example_bytes[kind] += payload_bytes(example)
 
 
+def _loaded(folder: Folder, numbers: list[int]) -> Iterator[tuple[int, Future[dict[str, bytes]]]]:
+    storage = folder.location.storage
+    for start in range(0, len(numbers), _LOOSE_AT_ONCE):
+        group = numbers[start : start + _LOOSE_AT_ONCE]
+        yield from [(n, in_background(load_members(folder.members(n), storage))) for n in group]
+
+
+def _subject_of(complaint: str) -> str:
+    """Returns the file that an error or a warning is about."""
+    paths = [word for word in complaint.split() if "/" in word]
+    return paths[0].rstrip(":,.") if paths else complaint
+
+
 def _size_of(sample: Sample) -> Shape | None:
     try:
         return describe(sample).shape(with_frames=True)
@@ -180,8 +249,8 @@ def _size_of(sample: Sample) -> Shape | None:
         return shape
 
 
-def _complaints_about(sample: Sample, decodes: bool) -> Iterator[str]:
-    """Yields the sample's problems, using the same code as `collate` and the decoding stages."""
+def _complaints_about(sample: Sample) -> Iterator[str]:
+    """Yields the problems that show without decoding an image or a clip."""
     for field in field_names(sample):
         try:
             with_decoded_members(sample, [field])
@@ -195,15 +264,23 @@ def _complaints_about(sample: Sample, decodes: bool) -> Iterator[str]:
         yield why
     if len(clips) > 1:
         yield f"it has several clips, {clips}, so decode_videos() needs field="
-    if not decodes:
-        return
+
+
+def _decoding_errors(sample: Sample) -> Iterator[str]:
+    """Uses the same code as the decoding stages."""
+    for field in describe(sample).arrays():
+        try:
+            if field_extension(field) != "npy":  # that is loaded like a caption, as `collate` does
+                tensors_in(field, sample[field])
+        except PipelineError as error:
+            yield str(error)
     last_frame = video.Excerpt(frames=1, fps=None, place=1.0)
-    for field in clips:
+    for field in VIDEO.fields_in(sample):
         try:
             video.decode(sample[field], last_frame.choose, (16, 16), Framing())
         except (BrokenSample, NeedsPyAV) as error:
             yield str(error)
-    for field in images:
+    for field in IMAGE.fields_in(sample):
         try:
             image.decode(sample[field], (16, 16), Framing(), image.Method())
         except BrokenSample as error:

@@ -43,12 +43,12 @@ def summarize(findings: Findings, table: wp.Buckets, arguments: Namespace) -> di
         "samples_read": findings.samples,
         "mean_sample_bytes": findings.sample_bytes // findings.samples,
         "fields": dict(findings.fields.most_common()),
-        "sizes": _sizes_in(sizes),
-        "lengths": _lengths_in(sizes),
+        "sizes": _sizes_in(sizes or findings.array_sizes),
+        "lengths": _lengths_in(sizes or findings.array_sizes),
         "too_short": sum(n for size, n in sizes.items() if not table_of(table).choices(size)),
         "table": arguments.buckets,
         **_in_buckets(sizes, table),
-        "problem_count": len(overall) + findings.problems.total(),
+        "problem_count": len(overall) + findings.problem_count,
         "problems": problems[:_PROBLEMS_LISTED],
         "problems_not_listed": max(0, len(problems) - _PROBLEMS_LISTED),
         "expected_borrowing": None,
@@ -184,6 +184,12 @@ def _advice(summary: dict[str, Any], findings: Findings, arguments: Namespace) -
                 f"Too few shards: {findings.shards} for {readers} readers, so each shard is read "
                 f"{sharers} times per pass. {cure}, or pack the data into more shards."
             )
+    for field, samples in findings.array_fields.most_common(1):
+        yield (
+            f"{samples:,} samples get their size from the array in {field}. To batch them, use "
+            f"bucket(Buckets.exact(), batch_size, size={field!r}), which makes "
+            f"{len(findings.array_sizes):,} bucket(s), and then decode_tensors()."
+        )
     if summary["buckets"]:
         share, twofold = summary["upscaled_share"], summary["upscaled_over_2x_share"]
         fix = " To avoid that, use a smaller table, min_side= or Buckets.no_upscale()."
@@ -203,7 +209,7 @@ def _advice(summary: dict[str, Any], findings: Findings, arguments: Namespace) -
         yield f"With sync=, expect borrowing of about {borrowing:.1%} of samples."
     if too_short:
         yield f"{too_short:,} of the samples read are too short for every length of --frames."
-    if summary["lengths"]:
+    if summary["lengths"] and findings.sizes:
         fitting = wp.bucket(wp.Buckets.exact(), 1).rules.max_bytes // summary["mean_sample_bytes"]
         if fitting < _SHUFFLE_SIZE and findings.shards:
             yield (

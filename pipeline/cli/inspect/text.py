@@ -44,6 +44,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield from _spreads("Sizes", summary["sizes"], ("height", "width", "ratio"))
         if summary["lengths"]:
             yield from _spreads("Lengths", summary["lengths"], ("frames", "fps", "seconds"))
+    if summary["buckets"]:
         yield ""
         yield f"{'Buckets of ' + summary['table']:24}{'samples':>9}{'share':>8}{'crop':>8}"
     for bucket in summary["buckets"]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.base.batch_address import real_samples, restore_members, unmarked
-from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass
 from pipeline.chain.declarations import State
 from pipeline.chain.traits import SAMPLES, SOURCE_TRAITS
@@ -25,10 +25,10 @@ class files(Source[FolderEntries]):
     It is the first stage of a chain. Put `split` and `fetch` after it. Each pass is a full
     permutation of the folder.
 
-    A sample is an image or a clip, plus the files that begin with its name, such as `cat.txt` for
-    `cat.jpg`. It also gets its row from a Hugging Face `metadata.jsonl` or `metadata.csv`. After
-    `fetch`, it equals the sample that `wds-pipeline pack` would write. See
-    docs/tables.md#loose-files.
+    A sample is an image, a clip or an array, plus the files that begin with its name, such as
+    `cat.txt` for `cat.jpg`. It also gets its row from a Hugging Face `metadata.jsonl` or
+    `metadata.csv`. After `fetch`, it equals the sample that `wds-pipeline pack` would write. To add
+    masks or captions from a parallel folder, use `join`. See docs/tables.md#loose-files.
 
     Args:
         url: A folder on disk, or on a store that supports listing.
@@ -38,11 +38,10 @@ class files(Source[FolderEntries]):
         kohya_repeats: Whether to follow kohya's folder names. An image in `10_cat` is then yielded
             10 times in each pass, and gets the caption "cat" if it has none. As in kohya, only
             the images directly in such folders are used.
-        caption_field: The metadata column that holds the captions, or "" if there are no captions.
-            By default it is detected from the column names.
-        skip_unmatched: Whether to go on without captions that match no image while some image has
-            none, and without images that cannot be decoded, such as HEIC. By default these are an
-            error.
+        caption_field: The metadata column that holds the captions, or "" if the images are meant
+            to have none. By default it is detected from the column names.
+        skip_unmatched: Whether to go on without the files that would otherwise stop it, such as
+            captions that match no image, masks, or images that cannot be decoded.
         storage: Options for the store, such as `endpoint_url`. The later stages use them too. See
             docs/storage.md.
 
@@ -81,11 +80,9 @@ class files(Source[FolderEntries]):
 
     def read_root(self) -> FolderEntries:
         options = ListOptions(caption_field=self.caption_field)
-        folder = Folder(self._location, options)
+        folder = Folder(self._location, options, self._skip_unmatched, self.kohya_repeats)
         entries = FolderEntries(folder, self.kohya_repeats)
-        why = None if self._skip_unmatched else folder.leftovers.lost_captions()
-        if why:
-            raise DataError(f"{why}. To read the rest anyway, pass skip_unmatched=True to files().")
+        folder.check()
         entries.report_leftovers()
         return entries
 

@@ -309,7 +309,7 @@ def test_files_and_pack_stop_where_data_would_be_lost(
 
 
 def test_a_caption_is_not_given_to_an_image_whose_name_only_begins_alike(tmp_path):
-    with pytest.raises(wp.PipelineError, match=r"have no caption, such as St_ Louis.*St\.txt"):
+    with pytest.raises(wp.PipelineError, match=r"have no caption, such as St. Louis.*St\.txt"):
         list(loose(write_files(tmp_path, {"St. Louis.jpg": JPG, "St.txt": "a saint"})))
 
 

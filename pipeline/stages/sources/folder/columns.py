@@ -1,5 +1,6 @@
 """Detects which columns of a record list hold its files, and which hold its captions."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ _PATH_FIELDS = [
     "video",
 ]
 _CAPTION_FIELDS = ("prompt", "caption", "text", "txt")
+_HUGGING_FACE_NAME = re.compile(r"(^|_)file_names?$")
 _VALUES_INSPECTED = 200  # in each column
 
 
@@ -55,13 +57,15 @@ class ColumnRoles:
                     for file in bytes_in(value):
                         embedded.setdefault(name, file)
         self.of_bytes = list(embedded)
-        self._of_pictures = [
+        self.of_pictures = [
             name
             for name, data in embedded.items()
             if extension_for(data) not in (None, *ARRAY_EXTENSIONS)
         ]
-        self.of_files = self._mostly("file")
-        self._of_text = self._mostly("")
+        # Hugging Face marks columns of files by their names, so these need no extensions.
+        marked = [name for name in self.texts if _HUGGING_FACE_NAME.search(plain_name(name))]
+        self.of_files = list(dict.fromkeys(self._mostly("file") + marked))
+        self._of_text = [name for name in self._mostly("") if name not in marked]
 
     def _mostly(self, kind: str) -> list[str]:
         columns = []
@@ -88,9 +92,9 @@ class ColumnRoles:
             return self._given(given)
         named = self._named(*_PATH_FIELDS)
         # Prefer embedded pictures. A path beside them only says where they came from.
-        if self._of_pictures:
-            named = [name for name in named if name in self._of_pictures]
-        return named or _if_only_one(self._of_pictures or self.of_files)
+        if self.of_pictures:
+            named = [name for name in named if name in self.of_pictures]
+        return named or _if_only_one(self.of_pictures or self.of_files)
 
     def for_captions(self, given: str | None, paths: Sequence[str]) -> tuple[list[str], list[str]]:
         """Returns the caption columns, in order of preference, and a list of candidates.

@@ -1,22 +1,21 @@
 """The entries of one pass over a folder. A sample has one entry for each of its repeats."""
 
 import os
-import re
 from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.base.errors import DataError, log, warn
 from pipeline.base.limits import FOLDER_SAMPLES
-from pipeline.base.sample import ADDRESS, Address, Sample, SampleLoader
+from pipeline.base.sample import ADDRESS, Address, Sample, SampleLoader, loader_of
 from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
+from pipeline.formats.tar.list_members import with_lists
 from pipeline.stages.sources.folder.folder import Folder
+from pipeline.stages.sources.folder.grouping import KOHYA_NAME
 from pipeline.stages.sources.folder.leftovers import note_on_missing_captions
 from pipeline.stages.sources.folder.members import load_members
 from pipeline.storage.urls import local_path
-
-_KOHYA_NAME = re.compile(r"(\d+)(?:_(.*))?", re.S)
 
 
 class Concept(NamedTuple):
@@ -34,10 +33,10 @@ def _concepts_in(folder: Folder) -> dict[str, Concept]:
     """
     url, name = folder.location.url, folder.location.name
     subfolders = list(dict.fromkeys(map(folder.subfolder, range(len(folder)))))
-    names = {own: _KOHYA_NAME.fullmatch(own) for own in subfolders if "/" not in own}
+    names = {own: KOHYA_NAME.fullmatch(own) for own in subfolders if "/" not in own}
     if not any(names.values()):
         path = os.path.abspath(url) if local_path(url) else url
-        names = {"": _KOHYA_NAME.fullmatch(path.rstrip("/").rpartition("/")[2])}
+        names = {"": KOHYA_NAME.fullmatch(path.rstrip("/").rpartition("/")[2])}
     concepts, left_out = {}, []
     for subfolder in subfolders:
         match = names.get(subfolder)
@@ -105,11 +104,21 @@ class FolderEntries(SampleLoader):
         number = int(numbers.take(ids.searchsorted(wanted), mode="clip"))
         return number if self.id_of(number) == wanted else None
 
-    async def load(self, sample: Sample) -> dict[str, bytes]:
+    async def load(self, sample: Sample) -> Sample:
         number = self.find(sample[ADDRESS])
         assert number is not None
         members = self.folder.members(number)
         if self._concepts and members["txt"] == b"":
             caption = self._concepts[self.folder.subfolder(number)].caption
             members["txt"] = caption.encode(errors="replace")
-        return await load_members(members, self.location.storage)
+        return with_lists(await load_members(members, self.location.storage))
+
+
+def plain_key_of(sample: Sample) -> str:
+    """Returns the sample's key, without the underscores that a folder added to make it distinct."""
+    key, loader = str(sample.get("__key__")), loader_of(sample)
+    if key.endswith("_") and isinstance(loader, FolderEntries):
+        number = loader.find(sample[ADDRESS])
+        if number is not None and loader.folder.key(number) == key:
+            return loader.folder.plain_key(number)
+    return key

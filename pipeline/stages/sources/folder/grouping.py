@@ -10,11 +10,28 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.base.errors import DataError
-from pipeline.media.file_types import extension_of
-from pipeline.media.kinds import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
+from pipeline.formats.tar.names import is_metadata
+from pipeline.media.file_types import extension_named, extension_of
+from pipeline.media.kinds import (
+    IMAGE_EXTENSIONS,
+    MEDIA_EXTENSIONS,
+    PICTURE_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+)
+from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION
 
 CAPTION_EXTENSIONS = ("txt", "caption")
+KOHYA_NAME = re.compile(r"(\d+)(?:_(.*))?", re.S)
+SIZE = re.compile(r"\d{2,5}x\d{2,5}")
+# In lower case, the words that mark an image as being about another one, or a copy of some size.
+ROLE = re.compile(
+    r"(?<![a-z])(?:mask[a-z]*|[a-z]*labels?|segment[a-z]*|segm?s?|annotations?|mattes?|trimaps?"
+    r"|depths?|normals|canny|edges|(?:open)?poses?|control(?:s|net)?|cond|condition[a-z]*"
+    rf"|thumb(?:s|nails?)?|previews?|{SIZE.pattern})(?![a-z])"
+)
 _RUN_FILES = 1000
+_SEPARATOR = re.compile(r"[._ -]")
+_SUFFIX = re.compile(rf"(?:{SIZE.pattern}(?:[._-]|$))?((?:[a-z]+\d{{0,3}}(?:[._-]|$))*)")
 # What follows a dot that is just part of an image's name: `v1.2 final.jpg`, `Wait...what.jpg`.
 _NO_FIELD = re.compile(r"\W|\d+[.\s]")
 
@@ -30,6 +47,33 @@ class Group(NamedTuple):
 def stem_of(file: str) -> str:
     stem, dot, extension = file.rpartition(".")
     return stem if dot and "/" not in extension else file
+
+
+def key_for(stem: str) -> str:
+    # In a tar, a key ends at the first dot, and a name like __x__ is skipped as metadata.
+    key = stem.replace(".", "_")
+    return f"x{key}" if ("__" in key or "Pax" in key) and is_metadata(key) else key
+
+
+def owners_by_suffix(file: str) -> list[tuple[str, str]]:
+    """Returns the stems that the file may belong to, the longest first, each with its field.
+
+    For `a_0640x0480_flux.npz` they are its own stem with `npz`, `a_0640x0480` with `flux.npz`, and
+    `a` with `flux.npz`. A size is no part of a field, and nor is the `jpg` in `a.jpg.txt`.
+    """
+    extension = extension_named(file)
+    stem = stem_of(file) if extension else file
+    extension = extension or UNKNOWN_EXTENSION
+    owners = [(stem, extension)]
+    if extension_of(stem) in PICTURE_EXTENSIONS:
+        return [*owners, (stem_of(stem), extension)]
+    for separator in reversed(list(_SEPARATOR.finditer(stem, stem.rfind("/") + 2))):
+        suffix = _SUFFIX.fullmatch(stem[separator.end() :].lower())
+        if not suffix or not suffix[0]:
+            break
+        field = f"{suffix[1]}.{extension}" if suffix[1] else extension
+        owners.append((stem[: separator.start()], field))
+    return owners
 
 
 def is_among(in_order: np.ndarray, value: int) -> bool:
@@ -74,7 +118,7 @@ def grouped(files: Sequence[str], described: Collection[str] = ()) -> list[Group
     An image whose name extends another's is still a separate sample in three cases:
 
     - It has its own caption file.
-    - It is in `described`, which holds the files that have a metadata row.
+    - It is in `described`, which holds the files that are samples whatever their names are.
     - What it adds is not a field's name, as in `v1.2.jpg` or `St. Louis.jpg`.
 
     Clips follow the same rules, except that `0.mp4` and its thumbnail `0.jpg` are one sample.
@@ -125,18 +169,24 @@ def _pictures(kinds: dict[str, str], described: Collection[str]) -> list[str]:
     """
     clips = [file for file, kind in kinds.items() if kind in VIDEO_EXTENSIONS]
     led_by_clips = {stem_of(clip) for clip in clips if clip in described}
-    images = [
-        file
-        for file, kind in kinds.items()
-        if kind in IMAGE_EXTENSIONS and (file in described or stem_of(file) not in led_by_clips)
-    ]
+    images = []
+    for file, kind in kinds.items():
+        if file in described:
+            if kind not in VIDEO_EXTENSIONS:
+                images.append(file)
+        elif kind in IMAGE_EXTENSIONS and stem_of(file) not in led_by_clips:
+            images.append(file)
     taken = {*images, *map(stem_of, images)} if clips else ()
     return images + [clip for clip in clips if clip in described or stem_of(clip) not in taken]
 
 
 def _group_of(image: str, kind: str, belongings: dict[str, dict[str, str]]) -> Group:
     stem = stem_of(image)
-    shared, own = belongings.get(stem, {}), belongings.get(image, {})
+    if kind not in MEDIA_EXTENSIONS:
+        kind = UNKNOWN_EXTENSION
+        stem = stem if extension_named(image) else image
+    shared = belongings.get(stem, {})
+    own = belongings.get(image, {}) if image != stem else {}
     if own:  # if `cat.jpg.txt` exists too, `cat.txt` becomes the field `shared.txt`
         shared = {f"shared.{name}" if name in own else name: file for name, file in shared.items()}
     return Group(stem, image, {kind: image, **shared, **own})

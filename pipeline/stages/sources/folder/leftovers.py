@@ -1,21 +1,32 @@
-"""Reports files and metadata rows that belong to no image, and images without a caption."""
+"""Says what would be lost or misread in a folder, and what the user can do about it."""
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from pipeline.base.errors import DataError
 from pipeline.formats.indexes.index import looks_like_tar
 from pipeline.media.file_types import UNDECODABLE_IMAGES, cannot_decode, extension_of
 from pipeline.media.kinds import MEDIA_EXTENSIONS
-from pipeline.stages.sources.folder.grouping import CAPTION_EXTENSIONS, stem_of
+from pipeline.stages.sources.folder.companions import Companions, closest
+from pipeline.stages.sources.folder.grouping import CAPTION_EXTENSIONS, owners_by_suffix, stem_of
 from pipeline.stages.sources.folder.metadata import Metadata
+from pipeline.stages.sources.folder.second_look import (
+    ARCHIVE_EXTENSIONS,
+    TABLE_EXTENSIONS,
+    says_nothing,
+)
 from pipeline.storage.location import Location
 
-_TABLES = ("csv", "tsv", "json", "jsonl", "ndjson", "parquet", "xls", "xlsx", "ods")
-_MAY_HOLD_CAPTIONS = (*CAPTION_EXTENSIONS, *_TABLES)
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$")
 _HOLD_NO_CAPTIONS = ("readme", "license", "licence", "classes")
+
+
+class FolderProblem(NamedTuple):
+    message: str  # it names the first of `files`, and the cure
+    files: list[str]
+    can_skip: bool = True  # whether the rest of the folder is certain without these files
 
 
 def note_on_missing_captions(count: int) -> str:
@@ -23,68 +34,143 @@ def note_on_missing_captions(count: int) -> str:
 
 
 class Leftovers:
-    def __init__(self, folder: Location, metadata: Metadata, needs_captions: bool) -> None:
-        self._needs_captions = needs_captions
+    """The files and metadata rows that are in no sample, and the samples without a caption."""
+
+    def __init__(self, folder: Location, metadata: Metadata) -> None:
         self.files: list[str] = []
+        self.extensions: dict[str, str] = {}  # of the files that were recognised by their bytes
+        self.companions: list[Companions] = []
         self.without_caption = 0
-        self._first_without = ""
+        self.first_without = ""  # the main file of a sample without a caption
         self._folder = folder.name
         self._notes = metadata.notes
         self._rows = metadata.unmatched
-        self._first_row = metadata.first_unmatched
-
-    def note_no_caption(self, key: str) -> None:
-        self.without_caption += 1
-        self._first_without = self._first_without or key
-
-    def check_not_empty(self, samples: int) -> None:
-        if not samples:
-            shard = next(filter(looks_like_tar, self.files), None)
-            why = f": {shard} is a shard. Read it with shards()" if shard else ""
-            why = why or _why_unusable(self.files)
-            raise DataError(f"{self._folder} holds no images or clips{why}")
 
     def notes(self) -> Iterator[str]:
         yield from self._notes
+        for companions in self.companions:
+            count, example = len(companions.files), self._folder + companions.example
+            if companions.are_secondary:
+                yield f"Left out {count} image(s) that seem to belong to others, such as {example}"
         if self.files:
             example = self._folder + min(self.files)
             yield f"Left out {len(self.files)} file(s) that belong to no image, such as {example}"
         if self._rows:
-            yield f"Left out {self._rows} row(s) that match no image, such as {self._first_row}"
+            count, example = len(self._rows), self._rows[0]
+            yield f"Left out {count} row(s) that match no image, such as the row of {example}"
 
-    def lost_captions(self) -> str | None:
-        """Returns a message if captions or images appear to be lost, and otherwise None."""
-        captions = [
-            file
-            for file in self.files
-            if extension_of(_COMPRESSED.sub("", file)) in _MAY_HOLD_CAPTIONS
-            and posixpath.basename(stem_of(file)).lower() not in _HOLD_NO_CAPTIONS
-        ]
-        stems = set(map(stem_of, captions))
-        why = _why_unusable([file for file in self.files if stems & {file, stem_of(file)}])
-        if why:
-            return f"A caption would be left out with its file{why}"
-        images = [file for file in self.files if extension_of(file) in UNDECODABLE_IMAGES]
-        if images:
-            why = _why_unusable(images)
-            return f"{len(images)} image(s) in {self._folder} would be left out{why}"
+    def why_empty(self, fields: set[str]) -> str:
+        shard = next(filter(looks_like_tar, self.files), None)
+        if shard:
+            return f": {shard} is a shard. Read it with shards()"
+        problems = [*self._unreadable(fields), *self._packed()]
+        return f". {problems[0].message}" if problems else ""
+
+    def problems(self, fields: set[str], needs_captions: bool) -> list[FolderProblem]:
+        """Returns every reason to stop. `fields` are those that the samples have."""
+        problems = [*map(self._about, self.companions), *self._unreadable(fields)]
+        explained = {stem_of(file) for problem in problems for file in problem.files}
+        captions = [file for file in self._captions() if stem_of(file) not in explained]
+        if self._rows or any(extension_of(file) in CAPTION_EXTENSIONS for file in captions):
+            problems += self._packed()
         # A caption without an image is harmless, because the image may have been deleted. It is
         # suspicious only if some image also lacks a caption.
-        if not (self._needs_captions and self.without_caption and (captions or self._rows)):
-            return None
-        example = self._folder + captions[0] if captions else self._first_row
-        return (
-            f"{self.without_caption} image(s) have no caption, such as {self._first_without}, and "
-            f"{len(captions) + self._rows} file(s) or row(s) have no image, such as {example}. Put "
-            "each caption beside its image under the same name, or list both in a metadata.jsonl"
+        if needs_captions and self.without_caption and (captions or self._rows):
+            problems.append(self._lost(captions))
+        return problems
+
+    def _captions(self) -> list[str]:
+        """Returns the files that may hold captions."""
+        found = []
+        for file in self.files:
+            extension = extension_of(_COMPRESSED.sub("", file))
+            is_text = extension in CAPTION_EXTENSIONS or extension in TABLE_EXTENSIONS
+            if is_text and posixpath.basename(stem_of(file)).lower() not in _HOLD_NO_CAPTIONS:
+                found.append(file)
+        return found
+
+    def _unreadable(self, fields: set[str]) -> Iterator[FolderProblem]:
+        """Finds images that we cannot decode, and other files that someone has captioned."""
+        captions = self._captions()
+        described = set(map(stem_of, captions))
+        captioned = {stem_of(file) for file in captions if extension_of(file) in CAPTION_EXTENSIONS}
+        by_reason: dict[str, list[str]] = defaultdict(list)
+        for file in self.files:
+            extension, names = self.extensions.get(file, extension_of(file)), {file, stem_of(file)}
+            # What other samples have beside their image was left behind by a deleted one.
+            is_unknown = says_nothing(file) and extension not in fields
+            if extension in UNDECODABLE_IMAGES:
+                by_reason[f"is {cannot_decode(extension)}"].append(file)
+            elif (extension in MEDIA_EXTENSIONS and names & described) or (
+                is_unknown and names & captioned
+            ):
+                reason = "is not an image, a clip or an array that we know, but has a caption"
+                by_reason[f"{reason}. Convert it, or name it in a list"].append(file)
+        for reason, files in by_reason.items():
+            yield FolderProblem(f"{self._folder}{files[0]} {reason}", files)
+
+    def _packed(self) -> Iterator[FolderProblem]:
+        captions = set(self._captions())
+        archives = [f for f in self.files if extension_of(f) in ARCHIVE_EXTENSIONS]
+        archives = [file for file in archives if file not in captions]
+        if archives:
+            why = "is an archive, and its files are not read. Unpack it"
+            yield FolderProblem(f"{self._folder}{archives[0]} {why}", archives)
+
+    def _lost(self, captions: list[str]) -> FolderProblem:
+        image = self.first_without
+        name = posixpath.basename(stem_of(image))
+        namesakes = [file for file in captions if _suffix_after(name, file)]
+        tables = [file for file in captions if extension_of(file) not in CAPTION_EXTENSIONS]
+        if namesakes:
+            example = closest(image, namesakes)
+            cure = self._how_to_pair(image, example)
+        elif tables and not self._rows:
+            example = tables[0]
+            cure = "If it lists the images, read it with read_records() and fetch(), or pack it"
+        else:
+            example = captions[0] if captions else ""
+            cure = "Give each caption the name of its image"
+        files = sorted(captions, key=lambda file: file != example) + self._rows
+        shown = self._folder + example if example else f"the row of {self._rows[0]}"
+        return FolderProblem(
+            f"{self.without_caption} image(s) have no caption, such as {image}, and {len(files)} "
+            f"file(s) or row(s) have no image, such as {shown}. {cure}",
+            files,
         )
 
+    def _about(self, companions: Companions) -> FolderProblem:
+        files, example, owner, are_named_so, are_secondary = companions
+        otherwise = "give them captions" if are_named_so else "pass caption_field=''"
+        seen = f"{example}, whose image is missing"
+        if owner:
+            seen = f"{example} to {owner}. {self._how_to_pair(owner, example)}"
+        message = (
+            f"{len(files)} image(s) in {self._folder} seem to belong to others, as masks or "
+            f"thumbnails do, such as {seen}. To train on them as samples, {otherwise}"
+        )
+        return FolderProblem(message, sorted(files, key=lambda f: f != example), are_secondary)
 
-def _why_unusable(files: Sequence[str]) -> str:
-    for file in files:
-        extension = extension_of(file)
-        if extension in UNDECODABLE_IMAGES:
-            return f": {posixpath.basename(file)} is {cannot_decode(extension)}"
-        if extension in MEDIA_EXTENSIONS:
-            return f": {posixpath.basename(file)} is not an image or clip. Put it in a list"
-    return ""
+    def _how_to_pair(self, image: str, other: str) -> str:
+        field = _suffix_after(posixpath.basename(stem_of(image)), other)
+        own, others = image.split("/")[:-1], other.split("/")[:-1]
+        if field is None or (own == others and "." not in field):
+            example = f"{posixpath.basename(stem_of(image))}.mask.{extension_of(other)}"
+            return f"To pair them, put each beside its image under a name like {example}"
+        while own and others and own[-1] == others[-1]:
+            own.pop()
+            others.pop()
+        source, joined = (repr(self._folder + "/".join(parts)) for parts in (own, others))
+        if others[: len(own)] == own:
+            source += ", skip_unmatched=True"
+        if own[: len(others)] == others:
+            joined += f", fields={[field]}"
+        return f"To pair them, use files({source}) with join({joined})"
+
+
+def _suffix_after(name: str, file: str) -> str | None:
+    """Returns the field that the file would be, in the sample whose main file has this name."""
+    for owner, field in owners_by_suffix(posixpath.basename(file)):
+        if owner == name:
+            return field
+    return None

@@ -2,24 +2,28 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pipeline.base.errors import ArgumentError, DataError, NotFound
-from pipeline.base.limits import MEMBER_BYTES, SAMPLE_BYTES
+from pipeline.base.limits import SAMPLE_BYTES
 from pipeline.base.sample import field_extension, is_reserved
 from pipeline.base.text import whole_text
+from pipeline.formats.members import as_caption
 from pipeline.formats.records.detection import Given
 from pipeline.formats.records.records import Record, RecordError
-from pipeline.media.file_types import extension_of
+from pipeline.formats.tar.list_members import as_members
+from pipeline.media.file_types import extension_named
 from pipeline.media.kinds import extension_for
 from pipeline.stages.reading.lists import ParquetList, open_list
 from pipeline.stages.sources.folder.columns import ColumnRoles, bytes_in, texts_in
-from pipeline.storage.access import load_object, open_file
+from pipeline.storage.access import open_file
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
 from pipeline.storage.reach import OutOfReach
+from pipeline.storage.spellings import load_listed, spellings_of
 from pipeline.storage.urls import LOCAL, beside, scheme_of, site_of, unsigned
 
 Members = dict[str, str | bytes]  # by field: a URL to read, or the bytes themselves
@@ -39,12 +43,13 @@ async def load_members(members: Members, storage: Storage) -> dict[str, bytes]:
     for field, data in members.items():
         if isinstance(data, str):
             location = Location(data, storage)
-            data = await load_object(location, MEMBER_BYTES)
+            data = await load_listed(location)
             total += len(data)
             SAMPLE_BYTES.check(total, f"The bytes of the sample that {location.name} is part of")
             if is_text(field):
                 with suppress(DataError):
-                    data = whole_text(data, location.name).encode()
+                    text = whole_text(data, location.name)
+                    data = (as_caption(text) if field_extension(field) == "txt" else text).encode()
         loaded[_with_extension(field, data)] = data
     return loaded
 
@@ -115,6 +120,10 @@ class RecordMembers:
         if options.path_field is not None:
             self._named.update(self.paths)
         self._further = [name for name in columns.of_files if self._holds_further_files(name)]
+        # Where no column is the main one, several are equals, such as an input and an output.
+        self.has_files = bool(self.paths) or len(self._further + columns.of_pictures) > 1
+        if not self.has_files:
+            self._further = []
 
     def _locate(self, path: str, column: str) -> Location:
         if column in self._named:
@@ -127,17 +136,17 @@ class RecordMembers:
         A column of missing files, or of files in some other place, only records where the data came
         from.
         """
-        if not self.paths or column == self.paths[0]:
+        if column in self.paths[:1]:
             return False
-        urls = (p if scheme_of(p) else self.source.url for p in self.columns.texts[self.paths[0]])
-        sites = {LOCAL, *map(site_of, urls)}
+        sites = {LOCAL}
+        for path in self.columns.texts[self.paths[0]] if self.paths else [""]:
+            sites.add(site_of(path if scheme_of(path) else self.source.url))
         for path in self.columns.texts[column][:_FILES_LOOKED_FOR]:
             if scheme_of(path) and site_of(path) not in sites:
                 continue
-            with suppress(OutOfReach, NotFound):
-                location = self._locate(path, column)
-                with closing(open_file(location)) as file:
-                    return bool(file.info)  # it raises if the file is missing
+            with suppress(OutOfReach):
+                if _exists(self._locate(path, column)):
+                    return True
         return False
 
     def check_caption_column_is_known(self) -> None:
@@ -147,17 +156,38 @@ class RecordMembers:
                 f"{self._unsure} with caption_field= (--caption-field), or pass '' if none does."
             )
 
-    def file_of(self, record: Record, number: int) -> str | bytes:
-        """Returns the record's main file: its path as written, or its bytes if it is embedded."""
+    def main_file(self, record: Record) -> str | bytes | None:
+        """Returns its path as written, or its bytes. A list or a pair of files has no main one."""
         file = _first_of(self.paths, record)
-        if isinstance(file, (str, bytes)) and file:
-            return file
-        raise ArgumentError(
+        return file if isinstance(file, (str, bytes)) and file else None
+
+    def first_path(self, record: Record, number: int) -> str:
+        """Returns the path of the main file, or else of the record's first file."""
+        cells = [_first_of(self.paths, record), *map(record.get, self._further)]
+        for cell in cells[:1] if self.paths else cells:
+            for path in texts_in(cell):
+                return path
+        raise self._no_path(record, number)
+
+    def files_of(self, record: Record, number: int) -> Members:
+        """Returns all the record's files. The main one comes first, as its bare extension."""
+        main, further = self.main_file(record), self.further_files(record)
+        if main is not None:
+            extension, file = self._member(main)
+            is_taken = extension == "json" or (extension == "txt" and self._captions)
+            return {f"file.{extension}" if is_taken else extension: file, **further}
+        is_list = isinstance(_first_of(self.paths, record), list)
+        if not (further and self.has_files) or (self.paths and not is_list):
+            raise self._no_path(record, number)
+        return further
+
+    def _no_path(self, record: Record, number: int) -> ArgumentError:
+        return ArgumentError(
             f"Record {number + 1} of {self.source.name} has no path among {list(record)}. "
             "In pack, name its column with --path-field."
         )
 
-    def member(self, file: str | bytes, column: str | None = None) -> tuple[str, str | bytes]:
+    def _member(self, file: str | bytes, column: str | None = None) -> tuple[str, str | bytes]:
         """Returns the file's extension, and either its URL or its bytes.
 
         The default for `column` is the column of main files.
@@ -170,26 +200,29 @@ class RecordMembers:
             if column or self.paths[0] in self._named:
                 raise
             raise OutOfReach(f"{error} Or, in pack, name its column with --path-field.") from None
-        extension = extension_of(location.name)
-        is_valid = extension.isalnum() and not extension.isdigit()
-        return extension if is_valid else UNKNOWN_EXTENSION, location.url
+        return extension_named(location.name) or UNKNOWN_EXTENSION, location.url
 
-    def further_files(self, record: Record, own: str | bytes) -> Members:
-        """Returns the record's files other than its main file `own`, each as `COLUMN.EXT`."""
+    def further_files(self, record: Record) -> Members:
+        """Returns the files other than the main one, as `COLUMN.EXT` or as a list's members."""
+        main = self.main_file(record)
         found: Members = {}
-        for column in (*self._further, *self.columns.of_bytes):
+        for column in dict.fromkeys((*self.paths[:1], *self._further, *self.columns.of_bytes)):
             name = re.sub(r"[^\w-]", "_", column.lower())
-            value = record.get(column)
-            files: Sequence[str | bytes] = bytes_in(value)
-            if not files and column in self._further:
-                files = texts_in(value)
-            for at, written in enumerate(files):
-                extension, file = self.member(written, column)
-                # Compare embedded files by identity. Two cells may hold equal bytes, such as an
-                # image and an edit that changed nothing.
-                if file is not own and (isinstance(file, bytes) or file != self.member(own)[1]):
-                    numbered = f"{name}_{at}" if isinstance(value, list) else name
-                    found[f"{numbered}.{extension}"] = file
+            cell = record.get(column)
+            if isinstance(cell, list):
+                entries = []
+                for entry in cell:
+                    is_file = bytes_in(entry) or texts_in(entry)
+                    entries.append(self._member(entry, column) if is_file else None)
+                found |= as_members(name, entries)
+            # Compare embedded files by identity. Two cells may hold equal bytes, such as an image
+            # and an edit that changed nothing.
+            elif isinstance(cell, bytes) and cell is not main:
+                found[f"{name}.{UNKNOWN_EXTENSION}"] = cell
+            elif column in self._further and texts_in(cell):
+                extension, url = self._member(record[column], column)
+                if main is None or url != self._member(main)[1]:
+                    found[f"{name}.{extension}"] = url
         return found
 
     def caption_of(self, record: Record) -> str:
@@ -216,6 +249,13 @@ class RecordMembers:
                 f"The files in {unread} are outside the dataset or missing, so only their names "
                 "are in the json. To read those outside, add their folder to storage['trusted']"
             )
+
+
+def _exists(location: Location) -> bool:
+    for url in dict.fromkeys(spellings_of(location.url)):
+        with suppress(NotFound), closing(open_file(replace(location, url=url))) as file:
+            return bool(file.info)  # it raises if the file is missing
+    return False
 
 
 def as_json(record: Record) -> str:

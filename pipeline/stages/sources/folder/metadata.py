@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pipeline.base.errors import DataError
 from pipeline.formats.records.records import Record
 from pipeline.media.file_types import extension_of
-from pipeline.media.kinds import PICTURE_EXTENSIONS
+from pipeline.media.kinds import ARRAY_EXTENSIONS, PICTURE_EXTENSIONS
 from pipeline.stages.sources.folder.members import (
     ListOptions,
     Members,
@@ -19,8 +19,10 @@ from pipeline.stages.sources.folder.members import (
     as_json,
     records_in,
 )
+from pipeline.stages.sources.folder.second_look import says_nothing
 from pipeline.storage.location import Location
 from pipeline.storage.reach import OutOfReach
+from pipeline.storage.spellings import spellings_of
 from pipeline.storage.urls import beside, redacted
 
 NO_ROW = -1
@@ -34,6 +36,11 @@ def _metadata_among(names: Sequence[str]) -> Iterator[int]:
     for number, name in enumerate(names):
         if name.lower().endswith(known) and posixpath.basename(name).lower() in known:
             yield number
+
+
+def _may_be_sample(file: str) -> bool:
+    extension = extension_of(file)
+    return extension in PICTURE_EXTENSIONS or extension in ARRAY_EXTENSIONS or says_nothing(file)
 
 
 class Packed:
@@ -96,12 +103,13 @@ class MetadataRows:
         A caption file takes precedence over the row's caption, which stays available in `json`.
         """
         listed, record = self.list_of(row), self.record(row)
-        added = listed.further_files(record, listed.file_of(record, row))
-        added |= listed.text_members(record)
+        added = listed.further_files(record) | listed.text_members(record)
         caption = added.pop("txt", b"")
         members = dict(files)
+        if listed.main_file(record) is None:  # the first file only gives the sample its name
+            del members[next(iter(files))]
         for field, member in added.items():
-            members[f"metadata.{field}" if field in files else field] = member
+            members[f"metadata.{field}" if field in members else field] = member
         members.setdefault("txt", caption)
         return members
 
@@ -115,8 +123,7 @@ class Metadata:
         self.own_files: set[int] = set()  # the numbers of the metadata files
         self.is_further = bytearray(len(names))  # by file: a row names it as an extra file
         self.has_caption = bytearray()  # by row
-        self.unmatched = 0
-        self.first_unmatched = ""
+        self.unmatched: list[str] = []  # for each such row, its list and its path
         self._names = names
         self._start = beside(folder.url, "x")[:-1]  # of the URL of every file in the folder
         # Each file's rows form a linked list, from its last row backwards.
@@ -129,7 +136,7 @@ class Metadata:
             count = len(self.rows.texts) - first
             self.has_caption += bytes(count)
             self._row_before += array("i", [NO_ROW]) * count
-            if listed.paths:
+            if listed.has_files:
                 self.own_files.add(number)
                 self.notes += (*doubts, *listed.notes())
                 self._match(listed, names[number][: names[number].rfind("/") + 1], first)
@@ -137,20 +144,18 @@ class Metadata:
     def _match(self, listed: RecordMembers, within: str, first: int) -> None:
         for row in range(first, len(self.rows.texts)):
             record = self.rows.record(row)
-            path = str(listed.file_of(record, row - first))
+            path = listed.first_path(record, row - first)
             image = self._number_of(within + path)  # the fast path, for a plain name
             if image is None:
                 with suppress(OutOfReach):  # the row then matches no image
                     image = self._number_at(listed.source.resolve(path).url)
-            if image is None or extension_of(self._names[image]) not in PICTURE_EXTENSIONS:
-                self.unmatched += 1
-                where = f"the row of {listed.source.name} for {redacted(path)}"
-                self.first_unmatched = self.first_unmatched or where
+            if image is None or not _may_be_sample(self._names[image]):
+                self.unmatched.append(f"{listed.source.name} for {redacted(path)}")
                 continue
             self._row_before[row] = self._last_row[image]
             self._last_row[image] = row
             self.has_caption[row] = bool(listed.caption_of(record))
-            for further in listed.further_files(record, path).values():
+            for further in listed.further_files(record).values():
                 number = self._number_at(str(further))
                 if number is not None:
                     self.is_further[number] = True
@@ -160,7 +165,7 @@ class Metadata:
         return number if number < len(self._names) and self._names[number] == name else None
 
     def _number_at(self, url: str) -> int | None:
-        for spelling in (url, url.replace("\\", "/")):
+        for spelling in spellings_of(url):
             if spelling.startswith(self._start):
                 number = self._number_of(spelling.removeprefix(self._start))
                 if number is not None:
