@@ -42,6 +42,8 @@ def write_everything(root):
     write_image_folder(root / "loose", 13)
     write_hub_parquet(root / "hub", [11, 0, 6])
     write_tables(root / "scores", every)
+    noted = [*every, *(f"train/{number:04}" for number in range(13))]
+    write_files(root / "notes", {f"{key}.note": key for key in noted if key[-1] != "5"})
     return every
 
 

@@ -19,7 +19,7 @@ from tests.support.data import (
     tar_bytes,
     write_index,
 )
-from tests.support.layouts import write_kohya
+from tests.support.layouts import jsonl, write_kohya
 
 PAIR = {"image": "bicubic", "mask": "nearest"}
 
@@ -94,6 +94,8 @@ def write_jobs(root):
     write_samples(root / "pairs", [9, 14, 7], pair)
     write_index(root / "pairs", "--size", "jpg")
     write_loose_pairs(root / "pairs", 11)
+    rows = [{"refs": [f"{n}.jpg" for n in range(number % 3)]} for number in range(11)]
+    (root / "pairs/lists.jsonl").write_text(jsonl(*rows))
     write_kohya(root / "kohya")
 
 
@@ -213,6 +215,23 @@ def job_chains(root, passes=None):
             wp.join(root / "scores/{shard}.tar"),
             wp.fetch(concurrency=4),
         ),
+        "joined folder": samples(
+            "a", wp.shuffle(3), wp.join(root / "notes", missing="drop"), wp.shuffle(4), wp.batch(2)
+        ),
+        "late joined folder": addresses(
+            "a",
+            wp.bucket(TABLE, global_batch_size=4, drop_last=True),
+            wp.split_batches(),
+            wp.join(root / "notes", missing="drop"),
+            wp.fetch(concurrency=4),
+        ),
+        "lists of files": wds.DataPipeline(
+            wp.shards(root / "pairs/lists.jsonl", passes=passes),
+            wp.split(),
+            wp.read_records(),
+            wp.fetch("refs", concurrency=2),
+            wp.shuffle(3),
+        ),
         "packed addresses": addresses("a", wp.split(), pack, wp.fetch(concurrency=4)),
         "split packed batches": addresses("a", pack, wp.split(), wp.fetch(concurrency=4)),
         "mix of packed batches": wds.DataPipeline(
@@ -239,4 +258,7 @@ JOB_CHAINS = (
     "parquet",
     "joined samples",
     "late join",
+    "joined folder",
+    "late joined folder",
+    "lists of files",
 )

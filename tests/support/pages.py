@@ -50,6 +50,8 @@ def write_datasets(root):
     write_samples(root / "pairs", [12] * 4, pair)
     write_loose_pairs(root / "pairs", 24)
     write_samples(root / "latents", [40] * 4, latent)
+    parallel = {"image/x/1.jpg": jpeg(0), "mask/x/1.png": pair(0, (24, 48))["mask.png"]}
+    write_files(root / "edits", parallel | {"captions/x/1.txt": "a cat"})
     write_kohya(root / "kohya")
     write_files(root, {f"kohya/reg/1_dog/{number}.jpg": jpeg(number) for number in range(20)})
     write_image_folder(root / "imagefolder", 12)

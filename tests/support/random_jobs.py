@@ -184,16 +184,19 @@ class Builder:
 
     def loose_files(self):
         job = self.source(wp.files, "loose", [f"train/{number:04}" for number in range(13)])
+        if self.rng.random() < 0.3:
+            job = job.then(wp.join(self.root / "notes", missing="keep"))
         return replace(job, has_bytes=False)
 
     def joined(self, job):
         """Adds a join half of the time. The job must yield the samples of `a` or `b`."""
         rng = self.rng
-        tables = self.root / "scores"
-        if rng.random() < 0.5:
+        draw = rng.random()
+        if draw < 0.5:
             return job
+        table = self.root / ("scores/{shard}.parquet" if draw < 0.75 else "notes")
         job = job.then(a_shuffle(rng)) if rng.random() < 0.5 else job
-        return job.then(wp.join(tables / "{shard}.parquet", missing="keep"))
+        return job.then(wp.join(table, missing="keep"))
 
     def mixed(self, make, in_step_only=False):
         rng = self.rng

@@ -3,10 +3,10 @@
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
@@ -15,6 +15,7 @@ from pipeline.base.batch_address import for_each_sample
 from pipeline.base.errors import ArgumentError, BrokenSample, DataError
 from pipeline.base.sample import (
     ADDRESS,
+    Address,
     FieldOrigin,
     Sample,
     ShardPass,
@@ -23,16 +24,23 @@ from pipeline.base.sample import (
     label,
 )
 from pipeline.base.seeds import digest
+from pipeline.base.threads import lazy
 from pipeline.chain.declarations import State
 from pipeline.chain.traits import MAP_TRAITS
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
+from pipeline.stages.joining.folder_table import FolderTable
 from pipeline.stages.joining.opening import SHARD, Wanted, open_table, shared_name, table_for
 from pipeline.stages.joining.table import HeldTable, Table, Versions, merged_versions
+from pipeline.stages.loading_ahead import LoadsAhead
 from pipeline.stages.per_sample import Converter
 from pipeline.storage.access import open_file
+from pipeline.storage.folders import is_folder
 from pipeline.storage.location import Location
+from pipeline.storage.remote.transport import Denied
 from pipeline.storage.urls import local_path, shard_name
+
+T = TypeVar("T", Table, FolderTable)
 
 # How many recently used tables stay cached. More are cached if a stock stage reads the shards,
 # because it does not signal the end of a shard.
@@ -54,10 +62,12 @@ class join(BuiltinStage):
     Args:
         url: A table in Parquet, JSON Lines or CSV, or a tar whose members become fields. `{shard}`
             is replaced by the name of the sample's shard, without its extension. Without `{shard}`,
-            all samples use the same table.
-        on: The column that holds the keys, which are compared as text. It is ignored for a tar.
+            all samples use the same table. It may then be a folder, whose files become fields: in
+            `mask/`, the file `x/1.png` is the `mask.png` of the key `x/1`.
+        on: The column that holds the keys, which are compared as text. It is ignored for a tar or a
+            folder.
         fields: The columns to add. The default is all of them. Pass a dict of `{column: field}` to
-            rename them. Only a dict may replace a field that the sample already has.
+            rename them. Only a dict may replace a field that the sample has, unless it is empty.
         missing: What to do if a sample has no row. "error" raises. "drop" drops the sample, or in a
             batch replaces it with a stand-in. "keep" sets its new fields to None.
         storage: Options for the table's store, such as `endpoint_url`.
@@ -91,6 +101,15 @@ class join(BuiltinStage):
         self.missing = one_of("missing", missing, ("error", "drop", "keep"))
         self._cached: _Cached | None = None
 
+    @lazy
+    def folder(self) -> FolderTable | None:
+        """The folder that the URL names. It is listed once, and workers get it with the stage."""
+        is_a_folder = False
+        if not self.is_by_shard:
+            with suppress(Denied):  # a role may be allowed to read a table, but not to list
+                is_a_folder = is_folder(self.location.url, self.location.storage)
+        return FolderTable(self.location, self.wanted.fields) if is_a_folder else None
+
     def only_table(self) -> Table:
         """Returns the table for a URL without `{shard}`.
 
@@ -111,7 +130,7 @@ class join(BuiltinStage):
         on, fields = self.wanted
         return {
             "location": digest(self.location.name)[:8],
-            "version": None if self.is_by_shard else self.only_table().version,
+            "version": None if self.is_by_shard else (self.folder or self.only_table()).version,
             "on": on,
             "fields": [list(pair) for pair in fields.items()] if fields else fields,
             "missing": self.missing,
@@ -124,7 +143,7 @@ class join(BuiltinStage):
         return {"tables": merged_versions(state.get("tables", "") for state in states)}
 
     def run(self, items: Any, context: Context) -> Runner:
-        return _Joiner(self, context)
+        return _FolderJoiner(self, context) if self.folder else _TableJoiner(self, context)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cached": None}  # reading is as fast as unpickling
@@ -154,7 +173,7 @@ def overwritten_by_join(name: str, sample: Sample) -> ArgumentError:
     )
 
 
-def _no_row(sample: Sample, table: Table) -> DataError:
+def _no_row(sample: Sample, table: Table | FolderTable) -> DataError:
     hint = f"Its keys look like {next(iter(table.keys))!r}" if table.keys else "The table is empty"
     return DataError(
         f"{table.name} has no row for {label(sample)}. {hint}. If some samples have no row, pass "
@@ -162,14 +181,12 @@ def _no_row(sample: Sample, table: Table) -> DataError:
     )
 
 
-class _Joined(NamedTuple):
-    table: Table
-    # A copy of the ShardPass without the table. Output addresses use this copy, so that later
-    # buffers do not keep the table in memory.
-    twin: ShardPass
+def _is_empty(value: Any) -> bool:
+    """`files` gives an empty `txt` to an image without a caption."""
+    return isinstance(value, bytes) and not value
 
 
-class _Joiner(Converter):
+class _Joiner(Converter, Generic[T]):
     """Attaches each table to its `ShardPass`.
 
     The table therefore stays in memory for as long as an earlier stage holds that shard.
@@ -180,18 +197,25 @@ class _Joiner(Converter):
     def __init__(self, stage: join, context: Context) -> None:
         super().__init__(context)
         self._stage = stage
-        self._versions = Versions(context.state.get("tables", ""))
-        kept = _KEPT if context.flow.has_passes else _KEPT_FOR_STOCK
-        self._recent: LRUCache[Any, Table] = LRUCache(kept)
-        self._only: Table | None = None
-        self._attached: dict[int, _Joined] = {}  # by the id of a ShardPass, for as long as it lives
-        self._urls: dict[str, str] = {}  # the URL of each shard seen so far, by name
+        # By the id of a ShardPass, for as long as it lives. With the table comes a copy of the
+        # ShardPass. Output addresses use that, so that later buffers do not keep the table.
+        self._attached: dict[int, tuple[T, ShardPass]] = {}
+
+    def _items(self) -> Iterable[Any]:
+        return self.upstream
+
+    def _table_of(self, sample: Sample, pass_number: int) -> T:
+        raise NotImplementedError
+
+    def _fill(self, joined: Sample, sample: Sample, table: T) -> Collection[str] | None:
+        """Adds the sample's row to `joined`. Returns the new fields, or None without a row."""
+        raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
         """Bypasses `convert_item` for plain samples, because it costs as much as the join."""
         convert, guard = self.convert, self.starvation
         has_yielded = bool(self.context.environment.saved)
-        for item in self.upstream:
+        for item in self._items():
             joined = convert(item) if type(item) is dict and "__key__" in item else None
             if joined:
                 guard.misses = 0
@@ -205,7 +229,7 @@ class _Joiner(Converter):
 
     def convert(self, sample: Sample) -> Sample | None:
         stage = self._stage
-        address = sample.get(ADDRESS)
+        address: Address = sample.get(ADDRESS, ())
         joined = sample.copy()
         # A ShardPass without a location was unpickled from another process. Such objects are cached
         # for a long time, so do not attach a table to them.
@@ -214,15 +238,17 @@ class _Joiner(Converter):
             joined[ADDRESS] = twin, *address[1:]
         else:
             table = self._table_of(sample, 0)
-        if not table.fill(joined, sample.get("__key__")):
+        added = self._fill(joined, sample, table)
+        if added is None:
             if stage.missing == "drop":
                 return None
             if stage.missing == "error":
                 raise _no_row(sample, table)
             joined.update(dict.fromkeys(table.fields))
-        for name in table.fields:
+            added = table.fields
+        for name in added:
             if name in sample:
-                if not stage.may_replace:
+                if not stage.may_replace and not _is_empty(sample[name]):
                     raise overwritten_by_join(name, sample)
                 if joined[name] is None:
                     joined[name] = sample[name]
@@ -237,7 +263,7 @@ class _Joiner(Converter):
             raise BrokenSample(f"{self._stage.location.name} has no row for it")
         return joined
 
-    def _attach(self, sample: Sample, shard: ShardPass) -> _Joined:
+    def _attach(self, sample: Sample, shard: ShardPass) -> tuple[T, ShardPass]:
         stage = self._stage
         # A source adds the folder to a duplicate shard name. The slash reveals the clash even to a
         # reader that gets only that one shard.
@@ -247,9 +273,44 @@ class _Joiner(Converter):
         origin = FieldOrigin(stage.location, stage.may_replace)
         origins = {**shard.origins, **dict.fromkeys(table.fields, origin)}
         twin = shard.replace(has_payload=shard.has_payload or table.has_bytes, origins=origins)
-        self._attached[id(shard)] = _Joined(table, twin)
+        self._attached[id(shard)] = table, twin
         weakref.finalize(shard, self._attached.pop, id(shard), None)
         return self._attached[id(shard)]
+
+
+class _FolderJoiner(_Joiner[FolderTable]):
+    def __init__(self, stage: join, context: Context) -> None:
+        super().__init__(stage, context)
+        assert stage.folder is not None
+        self._folder = stage.folder
+        self._loads = LoadsAhead(context, self._folder.load)
+
+    def _items(self) -> Iterable[Any]:
+        return self._loads
+
+    def _table_of(self, sample: Sample, pass_number: int) -> FolderTable:
+        return self._folder
+
+    def _fill(self, joined: Sample, sample: Sample, table: FolderTable) -> Collection[str] | None:
+        row: Sample | None = self._loads.result(sample)
+        joined.update(row or {})
+        return row
+
+    def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
+        return self._loads.restored(self.upstream.restore_samples(addresses), self.convert_again)
+
+
+class _TableJoiner(_Joiner[Table]):
+    def __init__(self, stage: join, context: Context) -> None:
+        super().__init__(stage, context)
+        self._versions = Versions(context.state.get("tables", ""))
+        kept = _KEPT if context.flow.has_passes else _KEPT_FOR_STOCK
+        self._recent: LRUCache[Any, Table] = LRUCache(kept)
+        self._only: Table | None = None
+        self._urls: dict[str, str] = {}  # the URL of each shard seen so far, by name
+
+    def _fill(self, joined: Sample, sample: Sample, table: Table) -> Collection[str] | None:
+        return table.fields if table.fill(joined, sample.get("__key__")) else None
 
     def _table_of(self, sample: Sample, pass_number: int) -> Table:
         stage = self._stage
