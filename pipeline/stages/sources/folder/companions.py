@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
+from pipeline.base.threads import lazy
 from pipeline.media.file_types import extension_of
 from pipeline.stages.sources.folder.grouping import ROLE, stem_of
 
@@ -113,6 +114,7 @@ class _Series:
         self.words = _HALF_OF_PAIR.findall(name) + ROLE.findall(name)
         self._start = len(folder + subfolder)
 
+    @lazy
     def by_name(self) -> dict[str, str]:
         return {stem_of(picture.file)[self._start :]: picture.file for picture in self.pictures}
 
@@ -152,7 +154,7 @@ def _compared(main: _Series, other: _Series) -> Companions | None:
     # In one folder, `1.txt` is the caption of `1.jpg` and of `1.png` alike, and so proves nothing.
     if other.has_rows or (other.has_captions and (main.subfolder or other.subfolder)):
         return None
-    owners, files = main.by_name(), other.by_name()
+    owners, files = main.by_name, other.by_name
     shared = [name for name in files if name in owners]
     if len(shared) > 1 and 2 * len(shared) >= max(len(owners), len(files)):
         is_alike = (
