@@ -1,6 +1,7 @@
 """A clip's colours: HDR, other colour spaces and transparency, as a player shows them."""
 
 import io
+import struct
 
 import av
 import numpy as np
@@ -190,3 +191,68 @@ def test_a_still_image_is_converted_as_by_decode_images(colors, expected):
 def test_colors_is_checked():
     with pytest.raises(ValueError, match="colors must be one of"):
         wp.decode_videos(colors="hdr")
+
+
+RED = (200, 80, 60)
+TAGS = ("color_primaries", "color_trc", "colorspace")
+OTHER_MODELS = {11: "YDzDx", 14: "ICtCp", 15: "IPT", 16: "YCgCo-R", 17: "YCgCo-R"}
+
+
+def tagged(place, pixels="yuv420p", **tags):
+    """A red clip, coded with BT.601's matrix, that has these tags in its box or in its stream."""
+    frames = [
+        av.VideoFrame.from_ndarray(np.full((32, 32, 3), RED, np.uint8)).reformat(format=pixels)
+    ]
+    if place == "stream":
+        return from_frames(frames, "mpegts", "libx264", {"qp": "0"}, **tags)
+    options = {"qp": "0", "x264-params": "colorprim=undef:transfer=undef:colormatrix=undef"}
+    data = from_frames(frames, "mp4", "libx264", options, **dict.fromkeys(TAGS, 6))
+    at = data.index(b"colrnclx") + 8
+    return data[:at] + struct.pack(">3H", *(tags.get(tag, 2) for tag in TAGS)) + data[at + 6 :]
+
+
+@pytest.mark.parametrize("place", ["box", "stream"])
+@pytest.mark.parametrize("tag", TAGS)
+def test_every_value_of_every_tag_is_decoded(tag, place):
+    meaningful = {
+        "color_primaries": (4, 8, 9, 11, 12),
+        "color_trc": (4, 5, 8, 16, 17, 18),
+        "colorspace": (1, 7, 8, 9, 10, 12, 13),
+    }
+    for value in (*range(24), 255, 256):
+        if tag == "colorspace" and value in OTHER_MODELS:
+            continue
+        data = tagged(place, **{tag: value})
+        stored, shown = colours_in(data, colors="stored"), colours_in(data, (32, 32))
+        is_plain = value not in meaningful[tag]
+        assert np.abs(stored - RED).max() <= (2 if is_plain or tag != "colorspace" else 25), value
+        assert not is_plain or np.abs(shown - RED).max() <= 2, value
+
+
+@pytest.mark.parametrize("pixels", ["yuv420p", "yuv444p", "yuv420p10le"])
+def test_a_box_of_zeros_says_nothing(pixels):
+    data = tagged("box", pixels, **dict.fromkeys(TAGS, 0))
+    assert np.abs(colours_in(data) - RED).max() <= 2
+
+
+@pytest.mark.parametrize(("primaries", "matrix", "like"), [(9, 10, 9), (9, 12, 9), (1, 12, 1)])
+def test_a_matrix_that_swscale_lacks_is_replaced_by_its_nearest(primaries, matrix, like):
+    ours, other = (tagged("box", color_primaries=primaries, colorspace=m) for m in (matrix, like))
+    assert (colours_in(ours) == colours_in(other)).all()
+
+
+def test_ycgco():
+    red, green, blue = np.array(RED) / 255
+    luma = 16 + 219 * (red + 2 * green + blue) / 4
+    chroma = 128 + 224 * (2 * green - red - blue) / 4, 128 + 224 * (red - blue) / 2
+    frame = av.VideoFrame(32, 32, "yuv444p")
+    for plane, level in zip(frame.planes, (luma, *chroma), strict=True):
+        np.frombuffer(plane, np.uint8)[:] = round(level)
+    data = from_frames([frame], "mp4", "libx264", {"qp": "0"}, colorspace=8, color_range=1)
+    assert np.abs(colours_in(data) - RED).max() <= 3
+
+
+@pytest.mark.parametrize("matrix", OTHER_MODELS)
+def test_a_model_that_would_give_false_colours_is_named(matrix, caplog):
+    assert decoded(tagged("box", colorspace=matrix)) is None
+    assert f"stored as {OTHER_MODELS[matrix]}, which we cannot convert" in caplog.text

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.base.errors import BrokenSample
 from pipeline.base.sample import Size
 from pipeline.media import crop
 from pipeline.media.crop import Crop, Framing, Turns
@@ -21,6 +22,16 @@ _COLUMNS_AT_ONCE = 16  # in FFmpeg's shortcut for frames that are not scaled
 # Transparent pixels go over white, as in images. Premultiplying puts them over black.
 _OVER_WHITE: list[Filter] = [("negate", None), ("premultiply", "inplace=1"), ("negate", None)]
 
+# Matrices, by their numbers in ITU-T H.273.
+_RGB, _BT709, _UNSPECIFIED, _YCGCO, _BT2020, _BT2020_CONSTANT = 0, 1, 2, 8, 9, 10
+_SWSCALES_MATRICES = (_RGB, _BT709, _UNSPECIFIED, 4, 5, 6, 7, _BT2020)
+_BY_THE_PRIMARIES = (12, 13)
+_MATRIX_FOR_PRIMARIES = {4: 4, 5: 5, 6: 7, 7: 7, 9: _BT2020}
+_OTHER_MODELS = {11: "YDzDx", 14: "ICtCp", 15: "IPT", 16: "YCgCo-R", 17: "YCgCo-R"}
+# swscale refuses reserved primaries and log curves, even if it is not asked to convert them.
+_UNTAGGED: Filter = ("setparams", "color_primaries=unknown:color_trc=unknown")
+_FROM_YCGCO: Filter = ("colorspace", "iall=bt709:ispace=ycgco:all=bt709")
+
 
 class Scaler:
     """Crops, scales, converts and rotates frames with one graph of FFmpeg filters."""
@@ -33,6 +44,7 @@ class Scaler:
         self._graph: Any = None
 
     def write(self, frame: Any, output: NDArray[np.uint8 | np.uint16]) -> None:
+        frame.colorspace = _matrix_of(frame)
         kind = frame.height, frame.width, frame.format.name, frame.colorspace, frame.color_range
         if kind != self._kind:  # a screen recording or a call may change shape midway
             self.close()
@@ -64,6 +76,7 @@ class Scaler:
                 f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1"
                 f":colorspace={frame.colorspace}:range={frame.color_range}",
             ),
+            _FROM_YCGCO if frame.colorspace == _YCGCO else _UNTAGGED,
             *_to_rgb(frame, box, size, pixels, self._track.has_alpha(frame)),
             *_turning(crop.turns(geometry.orientation, self._framing.is_flipped)),
             ("buffersink", None),
@@ -71,6 +84,23 @@ class Scaler:
         self._graph = graph = pyav().filter.Graph()
         graph.threads = 1
         graph.link_nodes(*(graph.add(*each) for each in filters)).configure()
+
+
+def _matrix_of(frame: Any) -> int:
+    """Returns the frame's matrix, or the nearest that FFmpeg's filters take."""
+    matrix = int(frame.colorspace)
+    if matrix in _SWSCALES_MATRICES:
+        return matrix
+    if frame.format.is_rgb or len(frame.format.components) < 3:  # it needs none
+        return _UNSPECIFIED
+    if matrix in _OTHER_MODELS:  # any matrix would give false colours
+        raise BrokenSample(
+            f"its colours are stored as {_OTHER_MODELS[matrix]}, which we cannot convert. Convert "
+            "it to YCbCr"
+        )
+    if matrix in _BY_THE_PRIMARIES:
+        return _MATRIX_FOR_PRIMARIES.get(frame.color_primaries, _BT709)
+    return {_YCGCO: _YCGCO, _BT2020_CONSTANT: _BT2020}.get(matrix, _UNSPECIFIED)
 
 
 def placed(geometry: Geometry, size: Size, framing: Framing) -> tuple[Crop, Box]:

@@ -17,6 +17,7 @@ _LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _MPEG_STREAMS = ("mpegts", "mpeg", "mpegvideo")
 _LONGEST_PAUSE = 10  # in seconds. FFmpeg's own program also takes a longer one for a new clock.
 _MOST_LEADING_FRAMES = 16
+_UNSPECIFIED = 2  # in ITU-T H.273
 _STATED_BY_THE_CONTAINER = (
     "height",
     "width",
@@ -72,6 +73,9 @@ class Track:
         PIXELS.check(decoder.height * decoder.width, "Its pixels", BrokenSample)
         decoder.thread_count = 1  # threads hang in forked workers, which are parallel already
         decoder.options = {"max_pixels": most_pixels()}
+        if decoder.colorspace == decoder.color_primaries == 0:
+            # The container's tags were left at zero. As a matrix, that would mean RGB.
+            decoder.colorspace = _UNSPECIFIED
         if codec == "hevc":  # other decoders raise, or mark a damaged frame, by default
             decoder.options["err_detect"] = "explode"
         # A GIF's decoder makes transparent pixels white. In a raw AVI, a fourth byte is padding.
