@@ -44,12 +44,14 @@ class Kind:
 
         Beside a bare extension such as `jpg`, bytes do not count. Beside `mask.png` they do.
         """
-        named = []
+        named, extensions = [], self.extensions
         for name, value in sample.items():
-            if type(value) is bytes and name.rpartition(".")[2] in self.extensions:
+            if type(value) is not bytes:
+                continue
+            if name in extensions or ("." in name and name.rpartition(".")[2] in extensions):
                 named.append(name)
         found = self.confirm(named, sample) if named else []
-        if self.start is None or not self.extensions.isdisjoint(found):
+        if self.start is None or not extensions.isdisjoint(found):
             return found
         alike = []
         for name, value in sample.items():
@@ -121,7 +123,7 @@ def extension_for(data: bytes) -> str | None:
 
 
 def kind_of(field: str, value: Any, with_frames: bool) -> Kind:
-    """Returns the kind to measure a file as. An animated GIF is a clip only `with_frames`."""
+    """Returns the kind to measure a file as. An animation is a clip only `with_frames`."""
     for kind in ARRAY_KINDS:
         if field_extension(field) in kind.extensions:
             return kind

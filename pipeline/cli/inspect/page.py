@@ -22,7 +22,7 @@ from pipeline.media.crop import Framing
 from pipeline.media.image import decoding as image
 from pipeline.media.kinds import IMAGE, VIDEO, Kind
 from pipeline.media.video import decoding as video
-from pipeline.media.video.track import Track, why_no_pyav
+from pipeline.media.video.track import why_no_pyav
 from pipeline.storage.urls import redacted
 
 _HEAD = """<!doctype html>
@@ -150,6 +150,6 @@ def _figure(sample: Sample, kind: Kind) -> str:
     )
 
 
-def _evenly_spaced_frames(track: Track) -> Any:
-    frames = len(track.seconds)
+def _evenly_spaced_frames(seconds: Any) -> Any:
+    frames = len(seconds)
     return np.linspace(0, frames - 1, min(frames, _STRIP_FRAMES)).round().astype(np.intp)

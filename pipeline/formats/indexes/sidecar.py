@@ -40,6 +40,7 @@ class SidecarRow(NamedTuple):
     ]  # of arrays, and of pictures that the other entries leave in doubt
     has_picture: bool
     metadata: dict[str, Any]
+    why_broken: str  # if the size is BROKEN. A sidecar does not keep it.
 
 
 @dataclass
@@ -161,6 +162,7 @@ def row_of(sample: Sample, main: str | None, with_json: bool) -> SidecarRow:
     field_sizes = _field_sizes(description, main)
     is_sized_by_array = kinds.is_array(main)
     differing: dict[str, Shape] = {}
+    why_broken = ""
     clips = [name for kind in kinds.CLIP_KINDS for name in kind.fields_in(sample)]
     clips = _main_fields(clips, main) or clips
     clip = None if is_sized_by_array else _clip_in(sample, clips)
@@ -181,13 +183,13 @@ def row_of(sample: Sample, main: str | None, with_json: bool) -> SidecarRow:
             else:
                 shape = description.of_image() or description.stated(with_frames=False) or clip
         metadata = _metadata(sample) if with_json else {}
-    except BrokenSample:
-        shape, metadata = BROKEN, {}
+    except BrokenSample as error:
+        shape, metadata, why_broken = BROKEN, {}, str(error)
         if is_sized_by_array:
             clip = None
     size = (None, None) if shape is None or shape == UNPROBED_CLIP else shape.size
     has_picture = not is_sized_by_array and description.holds_picture()
-    return SidecarRow(size, differing, clip, field_sizes, has_picture, metadata)
+    return SidecarRow(size, differing, clip, field_sizes, has_picture, metadata, why_broken)
 
 
 def _field_sizes(description: Description, main: str | None) -> dict[str, Shape]:

@@ -114,7 +114,8 @@ def _reading(field: str) -> Iterator[None]:
     except Exception as error:  # these parsers raise nearly anything
         if isinstance(error, PipelineError) and not isinstance(error, BrokenSample):
             raise
-        raise BrokenSample(f"its {field} cannot be decoded ({error})") from None
+        why = str(error) or type(error).__name__
+        raise BrokenSample(f"its {field} cannot be decoded ({why})") from None
 
 
 def tensors_in(field: str, data: bytes) -> Any:

@@ -18,7 +18,7 @@ from PIL.ImageCms import ImageCmsTransform
 
 from pipeline.media import colour_spaces
 from pipeline.media.colour_spaces import Space, from_code_points, from_png_chunks
-from pipeline.media.image.header import JPEG, PNG, START_OF_SCAN, colour_chunks
+from pipeline.media.image.header import JPEG, PNG, START_OF_SCAN, png_chunks
 from pipeline.media.resize import Pixels
 
 # Turns planes, [3, height, width] or [4, height, width] for CMYK, into three planes of sRGB.
@@ -73,7 +73,12 @@ def _in_jpeg(data: bytes) -> bytes | None:
 
 def _in_png(data: bytes) -> bytes | Space | None:
     """Looks at the chunks in the order of priority that the PNG specification gives."""
-    chunks = {kind: data[place][8:-4] for kind, place in colour_chunks(data).items()}
+    chunks: dict[bytes, bytes] = {}
+    for kind, place in png_chunks(data):
+        if kind == b"IDAT":
+            break
+        if kind in (b"cICP", b"iCCP", b"sRGB", b"gAMA", b"cHRM"):
+            chunks.setdefault(kind, data[place][8:-4])
     if len(chunks.get(b"cICP", b"")) == 4:
         primaries, curve, _, is_full_range = chunks[b"cICP"]
         return from_code_points(primaries, curve, bool(is_full_range))

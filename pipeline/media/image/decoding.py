@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pipeline.base.errors import BrokenSample
-from pipeline.base.limits import PIXELS, check_expansion
+from pipeline.base.limits import CLIP_PIXELS, DECODED_PIXELS, PIXELS, check_expansion
 from pipeline.base.sample import Size
 from pipeline.media import crop, resize
 from pipeline.media.crop import Crop, Framing, Region, Turns
@@ -67,6 +67,42 @@ def decode_like(first: Decoded, data: bytes, method: Method, allocate: Allocate)
     return _cut_out(data, stored, orientation, first.crop, method, allocate, may_move=False).image
 
 
+def decode_frames(
+    data: bytes,
+    numbers: list[int],
+    size: Size | None,
+    framing: Framing,
+    method: Method,
+    allocate: Allocate,
+) -> Decoded:
+    """Decodes these frames of an animation, in ascending order, to [3, frames, height, width]."""
+    stored, orientation = read_header(data)
+    wanted = crop.crop_of(turned(stored, orientation), size, framing)
+    region = crop.stored_box(wanted.box, stored, orientation)
+    turns = crop.turns(orientation, wanted.is_flipped)
+    height, width = wanted.size
+    _check_pixels(stored)
+    CLIP_PIXELS.check(len(numbers) * height * width, "Its frames' pixels", BrokenSample)
+    decoded = (numbers[-1] + 1) * stored[0] * stored[1]
+    DECODED_PIXELS.check(decoded, "The pixels decoded to reach its frames", BrokenSample)
+    video = allocate((3, len(numbers), height, width))
+    planes = new_pixels((3, height, width))
+    convert, unconverted = None, []
+    with opened(data) as image:
+        first = 1 if image.info.get("default_image") else 0  # a PNG's still, for old viewers
+        for at, number in enumerate(numbers):
+            image.seek(first + number)
+            pixels, conversion = _pixels_of(data, image, method)
+            video[:, at] = _bicubic(pixels, region, turns, planes)
+            if conversion:
+                convert = conversion
+                unconverted.append(at)
+    if convert:  # all at once, or HDR would flicker
+        strip = convert(video[:, unconverted].reshape(3, -1, width))
+        video[:, unconverted] = strip.reshape(3, -1, height, width)
+    return Decoded(torch.from_numpy(video), wanted, orientation)
+
+
 def _cut_out(
     data: bytes,
     stored: Size,
@@ -81,7 +117,7 @@ def _cut_out(
     With `may_move`, the box moves to the nearest whole pixels of a scaled JPEG decode. The result
     holds the box that was used.
     """
-    PIXELS.check(stored[0] * stored[1], "Its pixels", BrokenSample)
+    _check_pixels(stored)
     # Crop and resize in the stored orientation. Rotate last, when there are far fewer pixels.
     frame = turned(wanted.original_size, orientation)
     size = turned(wanted.size, orientation)
@@ -105,8 +141,12 @@ def _cut_out(
     return Decoded(torch.from_numpy(planes), wanted, orientation)
 
 
+def _check_pixels(stored: Size) -> None:
+    PIXELS.check(stored[0] * stored[1], "Its pixels", BrokenSample)
+
+
 def _check_memory(data: bytes, stored: Size, channels: int) -> None:
-    memory = stored[0] * stored[1] * channels
+    memory = stored[0] * (stored[1] * channels + 8)  # Pillow keeps a pointer to each row
     check_expansion(memory, len(data), "The memory for its pixels", BrokenSample)
 
 
@@ -122,21 +162,27 @@ def _pixels(
     left, top, right, bottom = region
     reduction = min((bottom - top) / size[0], (right - left) / size[1])
     scaled = jpeg.decode(data, stored, region, reduction if method.scaled_decode else 1)
-    converts = method.colors == "srgb"
     if scaled:
         mode = "L" if scaled.pixels.shape[2] == 1 else "RGB"
-        return scaled, conversion_for(data, mode) if converts else None
+        return scaled, conversion_for(data, mode) if method.colors == "srgb" else None
     with opened(data) as image:
-        channels = 1 if Image.getmodebase(image.mode) == "L" else 3
-        _check_memory(data, stored, 4 if image.has_transparency_data else channels)
-        mode = image.mode if image.mode == "CMYK" else Image.getmodebase(image.mode)
-        conversion = conversion_for(data, mode, image.info.get("icc_profile")) if converts else None
-        if not image.has_transparency_data:
-            return jpeg.Scaled(_opaque(data, image, keeps_inks=bool(conversion))), conversion
-        layer = _as_rgba(image)
-        if conversion and layer.getchannel("A").getextrema() == (255, 255):  # as in screenshots
-            return jpeg.Scaled(np.asarray(layer.convert("RGB"))), conversion
-        return jpeg.Scaled(_over(method.background, layer, conversion)), None
+        pixels, conversion = _pixels_of(data, image, method)
+    return jpeg.Scaled(pixels), conversion
+
+
+def _pixels_of(data: bytes, image: Image.Image, method: Method) -> tuple[Pixels, Conversion | None]:
+    """Like `_pixels`, for the current frame of an image that Pillow has opened."""
+    channels = 1 if Image.getmodebase(image.mode) == "L" else 3
+    _check_memory(data, image.size[::-1], 4 if image.has_transparency_data else channels)
+    mode = image.mode if image.mode == "CMYK" else Image.getmodebase(image.mode)
+    converts = method.colors == "srgb"
+    conversion = conversion_for(data, mode, image.info.get("icc_profile")) if converts else None
+    if not image.has_transparency_data:
+        return _opaque(data, image, keeps_inks=bool(conversion)), conversion
+    layer = _as_rgba(image)
+    if conversion and layer.getchannel("A").getextrema() == (255, 255):  # as in screenshots
+        return np.asarray(layer.convert("RGB")), conversion
+    return _over(method.background, layer, conversion), None
 
 
 def _as_rgba(image: Image.Image) -> Image.Image:

@@ -12,11 +12,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 
 from PIL import Image, UnidentifiedImageError
 
-from pipeline.base.errors import BrokenSample
-from pipeline.base.limits import HEADER_BYTES
+from pipeline.base.errors import BrokenSample, PipelineError
+from pipeline.base.limits import PIXELS
 from pipeline.base.sample import Size
 from pipeline.media.file_types import starts, why_unreadable
 from pipeline.media.shape import Shape
@@ -52,6 +53,8 @@ _XMP_KEYWORD, _RAW_EXIF_KEYWORD = b"XML:com.adobe.xmp", b"Raw profile type exif"
 _IN_XMP = re.compile(rb'tiff:Orientation(?:="|>)(\d)')
 _ORIENTATION_TAG = 0x0112
 _CHUNK = struct.Struct(">I4s")  # a PNG chunk's length and type. Data and a 4-byte CRC follow.
+_CHUNKS_OF_PIXELS = (b"IDAT", b"tRNS", b"acTL", b"fcTL", b"fdAT")
+_MOST_TEXT_BYTES = 32 << 20  # Photoshop writes megabytes of XMP
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _WEBP_HAS_MORE = 0b1110  # the VP8X flags for EXIF, XMP and animation
 _two_shorts = struct.Struct(">HH").unpack_from
@@ -69,7 +72,7 @@ def upright_size(data: bytes) -> Size:
 def read_header(data: bytes) -> tuple[Size, int]:
     """Returns the size as stored, and the orientation."""
     try:
-        found = _jpeg(data) if data.startswith(JPEG) else _png(data)
+        found = _jpeg(data) if data.startswith(JPEG) else _png(data) or _webp(data, len(data))
     except (IndexError, struct.error):
         found = None
     if found:
@@ -135,6 +138,23 @@ def _png(data: bytes) -> tuple[Size, int] | None:
     return ((height, width), exif or xmp or 1) if height and width else None
 
 
+def _webp(start: bytes, size: int) -> tuple[Size, int] | None:
+    """Reads the start of a still WebP of `size` bytes. Leaves one with EXIF or XMP to Pillow."""
+    riff, length, webp, kind = struct.unpack_from("<4sI4s4s", start)
+    if (riff, length + 8, webp) != (b"RIFF", size, b"WEBP"):
+        return None
+    if kind == b"VP8 " and start[23:26] == b"\x9d\x01\x2a":
+        width, height = (side & 0x3FFF for side in struct.unpack_from("<HH", start, 26))
+    elif kind == b"VP8L" and start[20] == 0x2F:
+        (bits,) = struct.unpack_from("<I", start, 21)
+        width, height = (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+    elif kind == b"VP8X" and not start[20] & _WEBP_HAS_MORE:
+        width, height = (int.from_bytes(start[at : at + 3], "little") + 1 for at in (24, 27))
+    else:
+        return None
+    return ((height, width), 1) if height and width else None
+
+
 def _valid(value: int) -> int:
     return value if 1 <= value <= 8 else 1
 
@@ -173,7 +193,7 @@ def _in_png_text(kind: bytes, chunk: bytes) -> tuple[int | None, int | None]:
         elif kind == b"iTXt":  # after two flags, a language and a translation
             text = text[2:].split(b"\0", 2)[2]
         if is_compressed:
-            text = zlib.decompressobj().decompress(text, HEADER_BYTES.value)
+            text = zlib.decompressobj().decompress(text, _MOST_TEXT_BYTES)
         if keyword == _RAW_EXIF_KEYWORD:  # ImageMagick writes three header lines, then hex digits
             text = bytes.fromhex(text.split(b"\n", 3)[3].decode())
     except (IndexError, ValueError, zlib.error):
@@ -181,29 +201,31 @@ def _in_png_text(kind: bytes, chunk: bytes) -> tuple[int | None, int | None]:
     return (None, _in_xmp(text)) if keyword == _XMP_KEYWORD else (_in_exif(text), None)
 
 
-def colour_chunks(data: bytes) -> dict[bytes, slice]:
-    """Returns where a PNG's chunks about its colour space are, by their kind."""
+def png_chunks(data: bytes) -> Iterator[tuple[bytes, slice]]:
+    """Yields each chunk's kind, and where it is with its length and CRC."""
     at = len(PNG)
-    found: dict[bytes, slice] = {}
-    while data.startswith(PNG) and at + 8 <= len(data):
+    while at + 8 <= len(data):
         length, kind = _CHUNK.unpack_from(data, at)
-        if kind == b"IDAT":
-            break
-        if kind in (b"cICP", b"iCCP", b"sRGB", b"gAMA", b"cHRM"):
-            found.setdefault(kind, slice(at, at + length + 12))
+        if kind == b"IEND" or not kind.isalpha():
+            return
+        yield kind, slice(at, at + length + 12)
         at += length + 12
-    return found
 
 
-def _without_colour_chunks(data: bytes) -> bytes:
-    """Pillow refuses a PNG if one of these chunks is large or damaged, while viewers show it."""
-    places = list(colour_chunks(data).values())
-    if not places:
-        return data
-    head = bytearray(data[: places[-1].stop])
-    for place in reversed(places):
-        del head[place]
-    return b"".join((head, memoryview(data)[places[-1].stop :]))
+def _without_metadata(png: bytes) -> bytes:
+    """Pillow refuses a PNG if a profile or a text is large or damaged, while viewers show it.
+
+    We read the colours and the orientation ourselves, so Pillow needs none of these chunks.
+    """
+    view, kept, at = memoryview(png), io.BytesIO(), 0
+    for kind, place in png_chunks(png):
+        if kind not in _CHUNKS_OF_PIXELS and kind[:1].islower():  # which marks it as optional
+            kept.write(view[at : place.start])
+            at = place.stop
+    if at == 0:
+        return png
+    kept.write(view[at:])
+    return kept.getvalue()
 
 
 @cache
@@ -220,12 +242,38 @@ def opened(data: bytes) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # PIXELS is our limit
-            with Image.open(io.BytesIO(_without_colour_chunks(data)), formats=_formats()) as image:
+            file = io.BytesIO(_without_metadata(data) if data.startswith(PNG) else data)
+            with Image.open(file, formats=_formats()) as image:
+                _use_one_thread(image, data)
                 yield image
-    except UnidentifiedImageError:
-        raise BrokenSample(why_unreadable(data, "image")) from None
+    except PipelineError:
+        raise
     except Exception as error:  # Pillow's decoders raise nearly anything
-        raise BrokenSample(f"a broken image ({error})") from None
+        raise BrokenSample(_why_refused(data, error)) from None
+
+
+def _why_refused(data: bytes, error: Exception) -> str:
+    if isinstance(error, UnidentifiedImageError):
+        match = START.match(data)
+        if match is None:
+            return why_unreadable(data, "image")
+        if match.lastgroup == "avif" and "AVIF" not in _formats():
+            return "it is an AVIF image, which needs Pillow 11.3 or later"
+        return f"a broken image (Pillow cannot read its {match.lastgroup} header)"
+    if isinstance(error, MemoryError):  # also for a row of over 2**31 bits
+        return "it is too large or too wide for Pillow"
+    if isinstance(error, Image.DecompressionBombError):
+        return (
+            f"it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. If that is expected, "
+            f"raise PIL.Image.MAX_IMAGE_PIXELS and {PIXELS.variable}"
+        )
+    return f"a broken image ({str(error) or type(error).__name__})"
+
+
+def _use_one_thread(image: Image.Image, data: bytes) -> None:
+    """Pillow gives an AVIF a thread for each core. Its setting for that is the whole process's."""
+    if type(image).__module__ == "PIL.AvifImagePlugin":
+        vars(image)["_decoder"] = import_module("PIL._avif").AvifDecoder(data, "auto", 1)
 
 
 def skim(field: str, read: Callable[[int, int], bytes], start: bytes, size: int) -> bytes | None:
@@ -278,17 +326,9 @@ def _skim_png(read: Callable[[int, int], bytes], size: int) -> bytes | None:
 
 
 def _skim_webp(start: bytes, size: int) -> bytes | None:
-    """Returns a PNG header with the WebP's size, because Pillow cannot open part of a WebP."""
-    length, kind = struct.unpack_from("<I4x4s", start, 4)
-    if not start.startswith(b"RIFF") or length + 8 != size:
+    """Returns a PNG header with the WebP's size, because a WebP must have the length it states."""
+    found = _webp(start, size)
+    if found is None:
         return None
-    if kind == b"VP8 " and start[23:26] == b"\x9d\x01\x2a":
-        width, height = (side & 0x3FFF for side in struct.unpack_from("<HH", start, 26))
-    elif kind == b"VP8L" and start[20] == 0x2F:
-        (bits,) = struct.unpack_from("<I", start, 21)
-        width, height = (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
-    elif kind == b"VP8X" and not start[20] & _WEBP_HAS_MORE:
-        width, height = (int.from_bytes(start[at : at + 3], "little") + 1 for at in (24, 27))
-    else:
-        return None
+    (height, width), _ = found
     return PNG + _CHUNK.pack(13, b"IHDR") + struct.pack(">II", width, height)

@@ -15,7 +15,7 @@ from pipeline.base.sample import Sample, field_extension, field_names
 from pipeline.media.file_types import starts, why_unreadable
 from pipeline.media.image import header
 from pipeline.media.shape import Aperture, Shape
-from pipeline.media.video import matroska, mp4
+from pipeline.media.video import animations, matroska, mp4
 from pipeline.media.video.track import Track, most_pixels, pyav
 
 EXTENSIONS = frozenset(
@@ -41,8 +41,13 @@ START = starts(
         "flv": rb"FLV\x01.\0\0\0",
         "wmv": re.escape(bytes.fromhex("3026b2758e66cf11")),
         "ogv": rb"OggS\0\x02.{22,512}?(?:\x80theora|OVP80)",
+        # Images that may be animated. FFmpeg never gets these.
+        "png": re.escape(header.PNG) + rb"(?!.{29}IDAT)",
+        "webp": rb"RIFF....WEBPVP8X....[%b]" % re.escape(bytes(n for n in range(64) if n & 2)),
+        "avif": rb"\0...ftyp(?:avis|msf1(?:....){1,6}?avis)",
     }
 )
+_ANIMATIONS = ("png", "webp", "avif")
 _FFMPEG_NAMES = {
     "mp4": "mov",
     "mkv": "matroska",
@@ -67,13 +72,18 @@ def _format_of(data: bytes) -> str:
 def container_of(data: bytes) -> str:
     """Returns FFmpeg's name for the container, or ""."""
     extension = _format_of(data)
-    return _FFMPEG_NAMES.get(extension, extension)
+    return "" if extension in _ANIMATIONS else _FFMPEG_NAMES.get(extension, extension)
+
+
+def is_animation(data: bytes) -> bool:
+    """Whether it is an animated WebP, PNG or AVIF."""
+    return _format_of(data) in _ANIMATIONS and animations.moves(data)
 
 
 def clips_among(fields: list[str], sample: Sample) -> list[str]:
-    """An animated GIF is both an image and a clip. Beside another clip, it is a preview."""
+    """An animation is both an image and a clip. Beside another clip, it is a preview."""
     clips = [field for field in fields if _is_clip(field, sample)]
-    return [field for field in clips if container_of(sample[field]) != "gif"] or clips
+    return [field for field in clips if not header.START.match(sample[field])] or clips
 
 
 def _is_clip(field: str, sample: Sample) -> bool:
@@ -83,7 +93,9 @@ def _is_clip(field: str, sample: Sample) -> bool:
         with suppress(BrokenSample), header.opened(data) as image:
             return bool(getattr(image, "is_animated", False))
         return False
-    if extension in _SOUND_EXTENSIONS or header.START.match(data):
+    if header.START.match(data):
+        return is_animation(data)
+    if extension in _SOUND_EXTENSIONS:
         return False
     is_in_doubt = extension in _SHARED_EXTENSIONS and not _is_only_file(field, sample)
     if extension in EXTENSIONS and not is_in_doubt:
@@ -105,6 +117,8 @@ def measure(field: str, data: bytes) -> Shape:
 
     In other containers the headers are often wrong, so the packets are counted.
     """
+    if is_animation(data):
+        return animations.measure(data)
     shape = mp4.probe(data) if container_of(data) == "mov" else None
     if shape is not None:
         return shape

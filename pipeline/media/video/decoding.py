@@ -14,10 +14,12 @@ from pipeline.base.limits import CLIP_PIXELS
 from pipeline.base.sample import Size
 from pipeline.media.colour_spaces import Space, from_code_points, to_srgb
 from pipeline.media.crop import Crop, Framing
+from pipeline.media.image.decoding import Method, decode_frames
 from pipeline.media.resize import Allocate, new_pixels
-from pipeline.media.video.containers import opened
+from pipeline.media.shape import Shape
+from pipeline.media.video import animations
+from pipeline.media.video.containers import is_animation, opened
 from pipeline.media.video.scaling import Scaler, placed
-from pipeline.media.video.track import Track
 
 _DOLBY_VISION = ("dvh1", "dvhe")  # the profiles that any player can show also state a curve
 
@@ -25,7 +27,7 @@ _DOLBY_VISION = ("dvh1", "dvhe")  # the profiles that any player can show also s
 _UNSPECIFIED = 2
 _TELEVISION_PRIMARIES = (5, 6, 7, 22)  # BT.601's and their like, which are close to BT.709's
 _PAL = (5, 5)  # its curve is a gamma of 2.8 on paper, but it is made and shown like BT.709's
-_BT709_PRIMARIES, _BT2020_PRIMARIES, _BT2020_MATRIX = 1, 9, 9
+_BT709_PRIMARIES, _BT2020_PRIMARIES, _BT2020_MATRICES = 1, 9, (9, 10)
 
 
 class Excerpt(NamedTuple):
@@ -36,10 +38,9 @@ class Excerpt(NamedTuple):
     place: float  # where to start: 0 is the earliest possible frame, and 1 the latest
     start_seconds: float | None = None  # if given, it decides the start
 
-    def choose(self, track: Track) -> NDArray[np.intp]:
-        """Returns the numbers of the frames nearest to start + i / fps."""
-        seconds = track.seconds
-        clip = track.shape((0, 0))
+    def choose(self, seconds: NDArray[np.float64]) -> NDArray[np.intp]:
+        """Takes the frames' times. Returns the numbers of those nearest to start + i / fps."""
+        clip = Shape.of_clip((0, 0), len(seconds), float(seconds[-1]))
         available = clip.frames_at(self.fps)
         count = self.frames or available
         if count > available:
@@ -77,15 +78,21 @@ class DecodedClip(NamedTuple):
 
 def decode(
     data: bytes,
-    choose: Callable[[Track], NDArray[np.intp]],
+    choose: Callable[[NDArray[np.float64]], NDArray[np.intp]],
     size: Size | None,
     framing: Framing,
     allocate: Allocate = new_pixels,
     colors: str = "srgb",
 ) -> DecodedClip:
     """Decodes the frames whose numbers `choose` returns, in ascending order. They may repeat."""
+    if is_animation(data):
+        seconds = animations.frame_times(data)
+        chosen = choose(seconds)
+        method = Method(colors=colors)
+        pictures = decode_frames(data, chosen.tolist(), size, framing, method, allocate)
+        return DecodedClip(pictures.image, pictures.crop, float(seconds[chosen[0]]))
     with opened(data, wants_alpha=colors == "srgb") as track:
-        chosen = choose(track)
+        chosen = choose(track.seconds)
         numbers, firsts = np.unique(chosen, return_index=True)
         frames = track.frames(numbers.tolist())
         frame = next(frames)
@@ -124,7 +131,7 @@ def _space_of(frame: Any, codec_tag: str) -> Space | None:
         return None
     if primaries in _TELEVISION_PRIMARIES:
         primaries = _BT709_PRIMARIES
-    if primaries == _UNSPECIFIED and frame.colorspace == _BT2020_MATRIX:
+    if primaries == _UNSPECIFIED and frame.colorspace in _BT2020_MATRICES:
         primaries = _BT2020_PRIMARIES
     space = from_code_points(primaries, curve)
     return None if space == Space() else space

@@ -78,12 +78,29 @@ def probe(data: bytes) -> Shape | None:
 def apertures(data: bytes) -> list[Aperture] | None:
     """Returns an Aperture for each video track of any mp4 or mov, or None if it is unreadable."""
     try:
-        boxes = top_boxes(lambda at, length: data[at : at + length], len(data), _MOST_BOXES)
-        ((start, stop),) = [(start, stop) for kind, start, stop in boxes if kind == b"moov"]
-        tracks = _video_tracks(_children(memoryview(data)[start:stop]))
+        tracks = _video_tracks(_children(_moov_in(data)))
         return [_aperture(track[b"tkhd"], _tables(media)[b"stsd"]) for track, media in tracks]
     except (*_UNREADABLE, BrokenSample):
         return None
+
+
+def picture_durations(data: bytes) -> list[float]:
+    """Returns the seconds that each frame of an animated AVIF lasts, or [] if it lists none."""
+    try:
+        _, media = _video_tracks(_children(_moov_in(data)), b"pict")[0]
+        tables = _tables(media)
+        (frames,) = struct.unpack_from(">I", tables[b"stsz"], 8)
+        FRAMES.check(frames, "Its frames", BrokenSample)
+        rate = _time_scale(media[b"mdhd"])
+        return [ticks / rate for ticks in _for_each_frame(tables[b"stts"], frames).tolist()]
+    except _UNREADABLE:
+        return []
+
+
+def _moov_in(data: bytes) -> memoryview:
+    boxes = top_boxes(lambda at, length: data[at : at + length], len(data), _MOST_BOXES)
+    ((start, stop),) = [(start, stop) for kind, start, stop in boxes if kind == b"moov"]
+    return memoryview(data)[start:stop]
 
 
 def _box(kind: bytes, contents: bytes) -> bytes:
@@ -118,11 +135,11 @@ def _children(contents: memoryview) -> Boxes:
     raise _NotPlain
 
 
-def _video_tracks(movie: Boxes) -> list[tuple[Boxes, Boxes]]:
+def _video_tracks(movie: Boxes, handler: bytes = b"vide") -> list[tuple[Boxes, Boxes]]:
     """Returns the boxes of each video track, and those of its media."""
     tracks = [_children(movie[place]) for place in movie if type(place) is int]
     pairs = [(track, _children(track[b"mdia"])) for track in tracks]
-    return [(track, media) for track, media in pairs if bytes(media[b"hdlr"][8:12]) == b"vide"]
+    return [(track, media) for track, media in pairs if bytes(media[b"hdlr"][8:12]) == handler]
 
 
 def _tables(media: Boxes) -> Boxes:

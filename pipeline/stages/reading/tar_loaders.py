@@ -28,7 +28,7 @@ from pipeline.formats.tar.samples import sample_at
 from pipeline.media.description import Describer, Description, sizes_differ
 from pipeline.media.kinds import VIDEO_EXTENSIONS, has_header, is_array
 from pipeline.media.shape import AmbiguousSize, Shape
-from pipeline.media.stated import size_in, stated_shape
+from pipeline.media.stated import size_in
 from pipeline.media.video.track import pyav
 from pipeline.storage.access import load_range, open_file
 from pipeline.storage.file import File
@@ -50,6 +50,7 @@ class TarLoader(Describer):
         self.clips: dict[int, Shape] = {}
         self.field_sizes: dict[str, dict[int, Shape]] = defaultdict(dict)
         self.no_picture: set[int] = set()
+        self.why_broken: dict[int, str] = {}
         self.optional_fields: set[str] = set()
         self._distinct_shapes: dict[Shape, Shape] = {}  # lets equal shapes share an object
         # Hashes of the JSON entries that have the same name as a member. Keeping the values
@@ -59,6 +60,8 @@ class TarLoader(Describer):
     def note_row(self, offset: int, row: SidecarRow) -> None:
         for field, shape in row.field_sizes.items():
             self._note_field_size(offset, field, shape)
+        if row.why_broken:
+            self.why_broken[offset] = row.why_broken
         if row.clip:
             self.clips[offset] = row.clip
         if not row.has_picture:
@@ -177,13 +180,21 @@ class _RecordedSample(Description):
 
     def of_image(self) -> Shape | None:
         if self._loader.knows_clips and self._offset not in self._loader.no_picture:
-            return stated_shape(self.sample, with_frames=False)
+            return self.stated(with_frames=False)
         return None
+
+    def stated(self, with_frames: bool) -> Shape | None:
+        self._check_was_measured()
+        return super().stated(with_frames)
+
+    def _check_was_measured(self) -> None:
+        if (self.sample.get("height"), self.sample.get("width")) == BROKEN.size:
+            raise BrokenSample(self._loader.why_broken.get(self._offset) or _unmeasured("it"))
 
     def of_clip(self, with_frames: bool) -> Shape | None:
         clip = self._loader.clips.get(self._offset) if with_frames else None
         if clip == BROKEN_CLIP:
-            raise BrokenSample("its clip is broken")
+            raise BrokenSample(_unmeasured("its clip"))
         if clip == UNPROBED_CLIP:
             pyav()
             raise AmbiguousSize(
@@ -198,7 +209,7 @@ class _RecordedSample(Description):
         loader, extension = self._loader, field_extension(field)
         shape = loader.field_sizes.get(field, {}).get(self._offset)
         if shape == BROKEN:
-            raise BrokenSample(f"its {field} is broken")
+            raise BrokenSample(_unmeasured(f"its {field}"))
         if shape:
             return shape
         if is_array(field):
@@ -214,6 +225,7 @@ class _RecordedSample(Description):
                 return shape
         if self._differing:
             return self._differing.get(field)
+        self._check_was_measured()
         size = size_in(self.sample)
         return Shape(*size) if size else None
 
@@ -226,6 +238,10 @@ class _RecordedSample(Description):
 
     def unsized(self) -> DataError:
         return sizes_differ(self.sample, self._differing) if self._differing else super().unsized()
+
+
+def _unmeasured(what: str) -> str:
+    return f"{what} is broken or over a limit. `wds-pipeline inspect` says why"
 
 
 def stale_sidecar(shard: str, why: str) -> DataError:
