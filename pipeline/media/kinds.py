@@ -11,6 +11,7 @@ from pipeline.media.file_types import UNDECODABLE_IMAGES, undecodable_extension
 from pipeline.media.image import header as images
 from pipeline.media.shape import Shape
 from pipeline.media.video import containers as clips
+from pipeline.media.video.track import why_no_pyav
 
 Read = Callable[[int, int], bytes]  # takes an offset in a file, and a length
 
@@ -61,10 +62,14 @@ class Kind:
 
 
 def _images_among(fields: list[str], sample: Sample) -> list[str]:
-    """Leaves out a clip that has an image's name. Anything else with one is a broken image."""
+    """Leaves out a clip that has an image's name. Anything else with one is a broken image.
+
+    So is a clip if PyAV is missing, or one stray file would stop a run on images.
+    """
     found = []
     for field in fields:
-        if images.START.match(sample[field]) or not clips.START.match(sample[field]):
+        is_clip = not images.START.match(sample[field]) and clips.clips_among([field], sample)
+        if not is_clip or why_no_pyav():
             found.append(field)
     return found
 

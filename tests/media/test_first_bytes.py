@@ -1,6 +1,7 @@
 """A file is recognised by its bytes, whatever its name says."""
 
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -127,3 +128,11 @@ def test_rarer_extensions_of_images(tmp_path, extension):
 def test_a_mask_is_not_preferred_to_a_picture_without_an_extension(stage, files):
     with pytest.raises(wp.PipelineError, match=r"has several .*'bin', 'mask"):
         list(stage(iter([{"__key__": "a", **files}])))
+
+
+def test_what_has_an_images_name_and_is_no_usable_clip_is_a_broken_image(monkeypatch):
+    with pytest.raises(wp.BrokenSample, match="not a readable image"):
+        wp.size_of({"jpg": sound_only()})
+    monkeypatch.setitem(sys.modules, "av", None)
+    sample = {"__key__": "a", "jpg": CLIPS["mkv"]}
+    assert not list(wp.bucket(wp.Buckets([(8, 8), (8, 16)]), 1)(iter([sample])))

@@ -19,7 +19,7 @@ from pipeline.base.sample import (
     label,
 )
 from pipeline.media.file_types import undecodable_image
-from pipeline.media.kinds import ARRAY_EXTENSIONS, IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, fields_named
+from pipeline.media.kinds import ARRAY_EXTENSIONS, IMAGE_EXTENSIONS, VIDEO, fields_named
 
 GEOMETRY = ("original_size", "crop_top_left", "crop_box")
 _SAMPLES_TO_GIVE_UP = 16  # from a source that has never supplied an image
@@ -172,7 +172,7 @@ def decoded_tensors(sample: Sample) -> list[torch.Tensor]:
 
 
 def _has_video(sample: Sample) -> bool:
-    return any(field_extension(name) in VIDEO_EXTENSIONS for name in sample)
+    return bool(VIDEO.fields_in(sample))
 
 
 def _was_decoded(sample: Sample) -> bool:
