@@ -22,7 +22,7 @@ _UNDECODABLE_CLIPS = {
     "ogm": "an OGM clip",
     "wtv": "a WTV recording",
 }
-UNDECODABLE_IMAGES = {
+UNDECODABLE = {
     **_UNDECODABLE_CLIPS,
     **dict.fromkeys(("heic", "heif", "hif"), "a HEIC image"),
     **dict.fromkeys(("cr2", "cr3", "nef", "arw", "dng"), "a camera's raw image"),
@@ -75,7 +75,7 @@ def undecodable_extension(data: bytes) -> str | None:
 
 def cannot_decode(extension: str) -> str:
     cure = "mp4" if extension in _UNDECODABLE_CLIPS else "JPEG or PNG"
-    return f"{UNDECODABLE_IMAGES[extension]}, which we cannot decode. Convert it to {cure}"
+    return f"{UNDECODABLE[extension]}, which we cannot decode. Convert it to {cure}"
 
 
 def why_unreadable(data: bytes, wanted: str) -> str:
@@ -92,7 +92,7 @@ def undecodable_image(sample: Sample) -> str | None:
     for name, value in sample.items():
         if isinstance(value, bytes):
             extension = undecodable_extension(value) or field_extension(name)
-            if extension in UNDECODABLE_IMAGES:
+            if extension in UNDECODABLE:
                 return f"its {name} is {cannot_decode(extension)}"
     return None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.base.sample import Sample, field_extension
 from pipeline.media.arrays import fields as arrays
-from pipeline.media.file_types import UNDECODABLE_IMAGES, undecodable_extension
+from pipeline.media.file_types import UNDECODABLE, undecodable_extension
 from pipeline.media.image import header as images
 from pipeline.media.shape import Shape
 from pipeline.media.video import containers as clips
@@ -109,7 +109,7 @@ IMAGE_EXTENSIONS = {extension for kind in IMAGE_KINDS for extension in kind.exte
 VIDEO_EXTENSIONS = {extension for kind in CLIP_KINDS for extension in kind.extensions}
 ARRAY_EXTENSIONS = {extension for kind in ARRAY_KINDS for extension in kind.extensions}
 PICTURE_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
-_KNOWN_EXTENSIONS = PICTURE_EXTENSIONS | ARRAY_EXTENSIONS | set(UNDECODABLE_IMAGES)
+_KNOWN_EXTENSIONS = PICTURE_EXTENSIONS | ARRAY_EXTENSIONS | set(UNDECODABLE)
 MEDIA_EXTENSIONS = _KNOWN_EXTENSIONS | {"wav", "mp3", "flac", "ogg"}
 # `fetch` puts a file whose path has no extension under "bin".
 _MAY_HAVE_A_SIZE = _KNOWN_EXTENSIONS | {"bin"}

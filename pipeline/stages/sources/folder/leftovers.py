@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pipeline.formats.indexes.index import looks_like_tar
-from pipeline.media.file_types import UNDECODABLE_IMAGES, cannot_decode, extension_of
+from pipeline.media.file_types import UNDECODABLE, cannot_decode, extension_of
 from pipeline.media.kinds import MEDIA_EXTENSIONS
 from pipeline.stages.sources.folder.companions import Companions, closest
 from pipeline.stages.sources.folder.grouping import CAPTION_EXTENSIONS, owners_by_suffix, stem_of
@@ -99,7 +99,7 @@ class Leftovers:
             extension, names = self.extensions.get(file, extension_of(file)), {file, stem_of(file)}
             # What other samples have beside their image was left behind by a deleted one.
             is_unknown = says_nothing(file) and extension not in fields
-            if extension in UNDECODABLE_IMAGES:
+            if extension in UNDECODABLE:
                 by_reason[f"is {cannot_decode(extension)}"].append(file)
             elif (extension in MEDIA_EXTENSIONS and names & described) or (
                 is_unknown and names & captioned
