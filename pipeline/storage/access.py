@@ -2,11 +2,12 @@
 
 import asyncio
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from pipeline.base.compression import whole_content
+from pipeline.base.errors import NotFound
 from pipeline.base.limits import DOCUMENT_BYTES, Limit
 from pipeline.storage.file import HEAD_BYTES, File, InlineFile
 from pipeline.storage.local import LocalFile, PipeFile, named_errors
@@ -47,11 +48,10 @@ def open_file(location: Location, head_bytes: int = HEAD_BYTES) -> File:
 async def load_object(location: Location, limit: Limit) -> bytes:
     """Returns a whole file, in one request unless it has fallbacks or is cached."""
     location = _choose_place(location)
-    most = limit.value
     if local_path(location.url) is None:
-        data = await read_object(location, most + 1)
+        data = await read_object(location, limit)
     else:
-        data = await asyncio.to_thread(LocalFile(location).read, 0, most + 1)
+        data = await asyncio.to_thread(LocalFile(location).read, 0, limit.value + 1)
     limit.check(len(data), f"The bytes of {location.name}")
     return data
 
@@ -110,4 +110,5 @@ def delete_file(location: Location) -> None:
         retries = RetryPolicy(location)
         await retries.attempt(lambda: retries.transport.delete(location.url))
 
-    wait_for(delete())
+    with suppress(NotFound):  # a first try may have deleted it, although its reply was lost
+        wait_for(delete())

@@ -15,7 +15,7 @@ from zlib import crc32
 from pipeline.base.errors import warn
 from pipeline.storage.location import Location
 from pipeline.storage.schemes import STORES
-from pipeline.storage.urls import SECRET_OPTION, is_web, signing_parameters
+from pipeline.storage.urls import SECRET_OPTION, is_web, signing_parameters, store_of
 
 BLOCK_BYTES = 1 << 20
 _BLOCK_NAME = re.compile(r"[0-9a-f]{32}\.block")
@@ -122,8 +122,9 @@ def identity(location: Location) -> tuple[Any, ...]:
     """
     options = _without_credentials(location.storage.options)
     if not is_web(location.url):
-        # Those of every store, because an fsspec store may be built on another store's client.
-        variables = [name for store in STORES for name in store.endpoint_variables]
+        own = store_of(location.url)
+        stores = STORES if own.uses_fsspec else [own]  # it may be built on another store's client
+        variables = [name for store in stores for name in store.endpoint_variables]
         return location.url, options, [os.environ.get(name) for name in variables]
     url = urlsplit(location.url)
     left_out = signing_parameters(url.query)

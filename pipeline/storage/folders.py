@@ -54,6 +54,8 @@ def names_under(folder: str, storage: Storage) -> list[str]:
 
 def with_slash(folder: str) -> str:
     """Returns the prefix that the URLs of the folder's files start with."""
+    if folder.endswith("://"):  # the root of a store that has no buckets
+        return folder
     return (local_path(folder) or folder).rstrip("/") + "/"
 
 

@@ -5,7 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from fsspec.utils import glob_translate
@@ -13,6 +13,8 @@ from fsspec.utils import glob_translate
 from pipeline.base.errors import ArgumentError, NotFound
 from pipeline.base.limits import PATTERN_URLS
 from pipeline.formats.braces import expanded
+from pipeline.formats.indexes.index import looks_like_tar
+from pipeline.storage.access import open_file
 from pipeline.storage.folders import (
     files_under,
     is_in_working_folder,
@@ -21,6 +23,7 @@ from pipeline.storage.folders import (
     list_remote,
     shards_among,
 )
+from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
 from pipeline.storage.remote.transport import Denied
 from pipeline.storage.unfinished import MARKER, check_finished
@@ -30,6 +33,9 @@ Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 # With more matching folders than this, one recursive listing is likely to take fewer requests.
 _FOLDERS_ONE_BY_ONE = 100
+# A remote name such as `x.parquet` may be a folder, and it takes a request to tell. Once this many
+# have proved to be files, the rest are taken for files too.
+_LISTS_LOOKED_AT = 4
 _WILDCARD = re.compile(r"[*?\[]")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _WRAPPING_PROTOCOL = re.compile(r"(simple|file|block)cache|cached|(zip|tar|libarchive)(://.*)?")
@@ -43,8 +49,8 @@ def patterns_in(urls: Urls) -> list[str]:
     for pattern in patterns:
         if not isinstance(pattern, (str, os.PathLike)) or not os.fspath(pattern):
             raise ArgumentError(f"urls must be a path, a URL or a list of them, not {pattern!r}")
-        # The lookahead skips the :: in an IPv6 address.
-        parts = re.split(r"::(?![0-9a-f:]*\])", _with_variables(os.fspath(pattern)))
+        # The lookahead skips the :: in an IPv6 address, and in an ARN that has no region.
+        parts = re.split(r"::(?![0-9a-f:]*\]|\d{12}:)", _with_variables(os.fspath(pattern)))
         if parts[1:] and _WRAPPING_PROTOCOL.fullmatch(parts[0]) and not os.path.exists(parts[0]):
             raise ArgumentError(
                 f"{redacted(os.fspath(pattern))} uses fsspec's chains of protocols, which are not "
@@ -79,9 +85,16 @@ def _with_variables(pattern: str) -> str:
 def expand(patterns: Iterable[str], storage: Storage) -> list[str]:
     """Returns the files that the paths, URLs, brace patterns, globs and folders name, in order."""
     found: list[str] = []
+    lists_seen = 0
     for pattern in patterns:
         for url in _expand_braces(pattern):
-            found += _matches(url, storage)
+            if lists_seen < _LISTS_LOOKED_AT and _is_named_like_remote_list(url):
+                inside = _table_in(url, storage)
+                found += inside or [url]
+                if not inside:
+                    lists_seen += 1
+            else:
+                found += _matches(url, storage)
         PATTERN_URLS.check(len(found), "The number of URLs")
     check_finished(found)
     return found
@@ -119,6 +132,24 @@ def _matches(url: str, storage: Storage) -> list[str]:
     if path is not None:
         raise NotFound(f"{url} does not exist")
     return [url]
+
+
+def _is_named_like_remote_list(url: str) -> bool:
+    if local_path(url) is not None or is_web(url) or scheme_of(url) == "pipe":
+        return False
+    return is_named_like_shard(url) and not looks_like_tar(url) and not _WILDCARD.search(url)
+
+
+def _table_in(url: str, storage: Storage) -> list[str]:
+    """Returns the shards under `url` if it is a folder, as Spark's `x.parquet` is, else []."""
+    # Look for the file first, because a store may allow fewer listings than reads, or none.
+    with suppress(NotFound, Denied), closing(open_file(Location(url, storage), 0)) as file:
+        if file.info.size:  # some stores show a folder as an empty file
+            return []
+    inside = []
+    with suppress(NotFound, Denied):
+        inside = files_under(url, storage)
+    return _shards_in(url, inside) if inside else []
 
 
 def _shards_in(folder: str, files: list[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """The `storage=` argument."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from pipeline.base.arguments import check_int, number
 from pipeline.base.errors import ArgumentError
 from pipeline.storage.urls import SECRET_OPTION, Site, redacted, site_of
+
+_HOLDS_SECRET = re.compile(f"{SECRET_OPTION.pattern}|credential|connection_string", re.I)
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,6 @@ def _secrets(options: Mapping[str, Any]) -> list[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             found += _secrets(value)
-        elif isinstance(value, str) and value and SECRET_OPTION.search(name):
+        elif isinstance(value, str) and value and _HOLDS_SECRET.search(name):
             found.append(value)
     return found

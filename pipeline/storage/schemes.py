@@ -17,6 +17,8 @@ class Store:
     takes: Callable[[str], bool] = lambda url: True
     # False if a URL names only a bucket or a repository, and the user's settings choose the host.
     names_host: bool = True
+    # Whether a URL may still name a host, as in container@host. The container is not a secret.
+    may_name_account: bool = False
     uses_fsspec: bool = True  # fsspec would read a `::` in a path as a further URL
     # Whether the options that come with a list on disk may be for this store.
     gets_options_of_local_lists: bool = True
@@ -66,7 +68,20 @@ STORES = [
         uses_fsspec=False,
     ),
     WEB,
-    Store(("gs", "gcs"), names_host=False),
-    Store(("az", "abfs", "abfss"), names_host=False),
+    Store(
+        ("gs", "gcs"),
+        "pipeline.storage.stores.gcs:Gcs",
+        names_host=False,
+        uses_fsspec=False,
+        endpoint_variables=("STORAGE_EMULATOR_HOST",),
+    ),
+    Store(
+        ("az", "abfs", "abfss"),
+        "pipeline.storage.stores.azure:Azure",
+        names_host=False,
+        may_name_account=True,
+        uses_fsspec=False,
+        endpoint_variables=("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_CONNECTION_STRING"),
+    ),
     Store(("memory",), names_host=False),
 ]

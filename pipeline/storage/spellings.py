@@ -10,7 +10,7 @@ from pipeline.base.errors import NotFound
 from pipeline.base.limits import MEMBER_BYTES
 from pipeline.storage.access import load_object
 from pipeline.storage.location import Location
-from pipeline.storage.urls import beside
+from pipeline.storage.urls import beside, with_single_slashes
 
 _HOST = re.compile(r"[^/]*://[^/]*/")
 
@@ -31,6 +31,8 @@ def spellings_of(url: str) -> Iterator[str]:
         cut = url.rfind("/", 0, backslash) + 1
         url = beside(url[:cut] + "x", "./" + url[cut:].replace("\\", "/"))
         yield url
+    url = with_single_slashes(url)
+    yield url
     # The outer folders were named by the user, and may be in the other form.
     for at in range(len(url) - 1, start - 1, -1):
         is_first_letter = at == start or url[at - 1] == "/"

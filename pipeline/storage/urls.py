@@ -11,7 +11,10 @@ from pipeline.storage.schemes import STORES, WEB, Store
 
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][\w+.-]+)(?:://|::)")
 _AUTHORITY = re.compile(r"://([^/?#]*)")
-_USER = re.compile(r"(?<=://)[^/\s]*@")
+_NOT_BEFORE_CONTAINER = "".join(
+    rf"(?<!\b{scheme}://)" for store in STORES if store.may_name_account for scheme in store.schemes
+)
+_USER = re.compile(rf"(?<=://){_NOT_BEFORE_CONTAINER}[^/\s]*@")
 # A quote ends the URL, unless the query goes on after it, as in filename*=UTF-8''a.
 _QUERY = re.compile(r"(https?://[^\s?]*)\?([^\s'\"]|'+(?=[\w%&]))*", re.I)
 _PARAMETER = re.compile(r"(?<=[?&])([^=&#\s]*)=[^&#\s]*&?")
@@ -85,7 +88,8 @@ def _site(scheme: str, authority: str) -> Site:
     store = store_of(f"{scheme}://")
     if store is not WEB:  # http and https are not two spellings of one site
         scheme = store.schemes[0]
-    if not store.names_host and "@" not in authority:  # Azure also has container@host
+    has_account = store.may_name_account and ("@" in authority or "." in authority)
+    if not store.names_host and not has_account:
         return Site(scheme)
     try:
         parts = urlsplit(f"//{authority}")
@@ -102,8 +106,35 @@ def beside(url: str, path: str) -> str:
     if path.startswith("/"):
         return path
     prefix, mark, rest = url.rpartition("://")
+    if ("//" in rest or "//" in path) and _has_flat_names(url):
+        return prefix + mark + _without_dots(f"{rest.rpartition('/')[0]}/{path}")
     joined = prefix + mark + posixpath.normpath(posixpath.join(posixpath.dirname(rest), path))
     return joined if scheme_of(url) else as_path(joined)
+
+
+def _has_flat_names(url: str) -> bool:
+    """Whether the store has no real folders, so that `a//b` and `a/b` may be two objects."""
+    return local_path(url) is None and not is_web(url) and not store_of(url).uses_fsspec
+
+
+def _without_dots(path: str) -> str:
+    """Like `normpath`, but keeps double slashes."""
+    parts: list[str] = []
+    for part in path.split("/"):
+        if part == "..":
+            while parts and not parts.pop():
+                pass
+        elif part != ".":
+            parts.append(part)
+    return "/".join(parts).rstrip("/")
+
+
+def with_single_slashes(url: str) -> str:
+    """Returns the object that a URL with double slashes would name if it were a path on disk."""
+    prefix, mark, rest = url.partition("://")
+    if "//" not in rest or not _has_flat_names(url):
+        return url
+    return prefix + mark + re.sub("//+", "/", rest)
 
 
 def as_path(path: str) -> str:

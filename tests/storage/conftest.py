@@ -1,8 +1,12 @@
+import shutil
+import ssl
 from types import SimpleNamespace
 
 import pytest
 
+from tests.support.azurite import running_azurite
 from tests.support.servers import self_signed
+from tests.support.stores import Stores
 
 
 @pytest.fixture(scope="session")
@@ -10,6 +14,32 @@ def certificate(tmp_path_factory):
     """A server's `tls=`, and the file `pem` with which a client can trust it."""
     pem = str(tmp_path_factory.mktemp("tls") / "server.pem")
     return SimpleNamespace(pem=pem, tls=self_signed(pem))
+
+
+@pytest.fixture
+def trusted_tls(certificate, monkeypatch):
+    """A `tls=` that aiohttp trusts. It reads SSL_CERT_FILE only once, as it is imported."""
+    context = ssl.create_default_context(cafile=certificate.pem)
+    monkeypatch.setattr(
+        "aiohttp.TCPConnector._get_ssl_context",
+        lambda connector, request: context if request.is_ssl() else None,
+    )
+    return certificate.tls
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    if not shutil.which("azurite-blob"):
+        pytest.skip("Azurite is not on PATH")
+    with running_azurite(tmp_path_factory.mktemp("azurite")) as server:
+        yield server
+
+
+@pytest.fixture
+def store(request, tmp_path):
+    """An empty folder on the store that the test's parameter names."""
+    with Stores(tmp_path / "store", request.getfixturevalue) as stores:
+        yield getattr(stores, request.param)()
 
 
 @pytest.fixture

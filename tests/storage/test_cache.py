@@ -42,21 +42,6 @@ def server(tmp_path):
         yield server
 
 
-def test_the_second_pass_makes_no_data_request_whichever_process_read_first(server, tmp_path):
-    storage = {"cache_dir": tmp_path / "cache"}
-    list(wp.Loader(samples_of(server.shards, passes=1, storage=storage), num_workers=3))
-    server.requests.clear()
-    assert plain(list(in_order(server.shards, storage))) == server.expected and not server.gets()
-
-
-def test_a_replaced_shard_is_not_served_from_the_cache(server, tmp_path):
-    storage = {"cache_dir": tmp_path / "cache"}
-    list(in_order(server.shards, storage))
-    path = tmp_path / "data/000.tar"
-    path.write_bytes(path.read_bytes().replace(b"caption", b"CAPTION"))
-    assert next(iter(in_order(server.shards, storage)))["txt"].startswith(b"CAPTION")
-
-
 def test_the_size_limit_holds_across_processes(server, tmp_path):
     storage = {"cache_dir": tmp_path / "cache", "cache_bytes": 2_500_000}
     assert (

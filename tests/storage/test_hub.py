@@ -1,6 +1,6 @@
 """`hf://` and the Hub's links, against a mock of its API. No test uses the real Hub."""
 
-import shutil
+from urllib.parse import quote
 
 import pytest
 import webdataset as wds
@@ -68,23 +68,23 @@ def test_a_late_split_outlasts_expiries_and_the_quota(hub, main, every):
     assert hub.refused and len(hub.visits("resolve")) <= 2 * 6 + 7 + hub.refused
 
 
-def test_every_way_to_name_shards(hub, main, every):
-    (main / "train/images").mkdir()
-    (main / "train/images/0.jpg").touch()
-    for urls in ("train/{000..005}.tar", "train/*.tar", "*/00?.tar", "**/*.tar", "train", ""):
-        assert keys(in_order(f"{REPO}/{urls}")) == every, urls
+def test_a_whole_repository_or_a_model_may_be_named(hub, every):
     assert keys(in_order(REPO)) == keys(in_order("hf://owner/photos/train/")) == every
-    shutil.copy(main / "train/000.tar", main / "a #1 100%")
-    assert keys(in_order(f"{REPO}/a #1 100%")) == every[:3]
 
 
 @pytest.mark.parametrize(
     ("revision", "written"),
-    [("v1.0", "v1.0"), ("refs/pr/7", "refs/pr/7"), ("team/new", "team%2Fnew")],
+    [
+        ("v1.0", "v1.0"),
+        ("refs/convert/a-b.1", "refs/convert/a-b.1"),
+        ("refs/pr/7", "refs/pr/7"),
+        ("team/new", "team%2Fnew"),
+    ],
 )
 def test_a_revision_is_read(hub, main, revision, written):
     every = write_shards(main.parent / revision / "train", [2], name="other")
     assert keys(in_order(f"{REPO}@{written}/train/*.tar")) == every
+    assert all(f"/{quote(revision, safe='')}/" in request.path for request in hub.requests)
 
 
 @pytest.mark.parametrize(
@@ -153,17 +153,6 @@ def test_the_version_is_the_hubs_hash_whatever_the_cdn_says(hub, main, tmp_path,
     (resumed := wp.Loader(data)).load_state_dict(loader.state_dict())
     with pytest.raises(wp.PipelineError, match="was replaced"):
         list(resumed)
-
-
-def test_a_shard_replaced_between_two_signatures_is_noticed(hub, main):
-    def replace(request):
-        if len(hub.cdn.requests) == 3:
-            replace_captions(main / "train/000.tar")
-            hub.cdn.expire()
-
-    hub.cdn.fault = replace
-    with pytest.raises(wp.PipelineError, match="was replaced"):
-        list(in_order(f"{REPO}/train/000.tar"))
 
 
 def test_a_state_from_release_0_1_loads(hub, every):

@@ -9,8 +9,11 @@ import webdataset as wds
 from fsspec.implementations.local import LocalFileSystem
 
 import pipeline as wp
-from tests.support.data import in_order, keys, write_index
+from pipeline.storage.listing import patterns_in
+from tests.support.data import in_order, keys, write_index, write_shards
 from tests.support.folders import found, touch
+from tests.support.layouts import write_files
+from tests.support.oss import Oss
 from tests.support.s3_mock import Buckets
 from tests.support.servers import Files
 
@@ -43,6 +46,41 @@ def test_a_role_that_may_not_list_reads_what_is_named(folder, all_keys):
         for name in ("gone.tar", "*.tar", "", "folder"):
             with pytest.raises(wp.PipelineError, match="s3:ListBucket"):
                 list(in_order(f"s3://data/{name}", server.storage))
+
+
+def test_a_page_that_is_cut_off_from_the_next_does_not_end_the_listing(tmp_path):
+    touch(tmp_path / "bucket", "0.tar")
+    coming = ["body:<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>"]
+    with Buckets(tmp_path, fault=lambda request: coming.pop() if coming else None) as server:
+        assert found("s3://bucket", "", server.storage) == ["0.tar"]
+
+
+def test_a_long_list_of_tables_costs_few_requests_and_no_listing(tmp_path):
+    names = [f"{number:02}.parquet" for number in range(30)]
+    write_files(tmp_path / "bucket", dict.fromkeys(names, "PAR1"))
+    with Buckets(tmp_path) as server:
+        assert found("s3://bucket", "{00..29}.parquet", server.storage) == names
+    assert [request.method for request in server.requests] == ["HEAD"] * 4
+
+
+def test_a_role_that_may_not_list_reads_a_path_with_a_needless_slash(folder, all_keys):
+    with Buckets(folder.parent, may_list=False) as server:
+        server.fault = lambda request: "403 AccessDenied" if "//" in request.path else None
+        assert keys(in_order("s3://data//000.tar", server.storage)) == all_keys[:9]
+    assert server.faults
+
+
+def test_an_access_point_is_named_by_its_arn(tmp_path):
+    every = write_shards(tmp_path / "point-123456789012/d", [2, 3])
+    with Oss(tmp_path, key="k") as server:  # it takes the bucket from the host, as S3 does here
+        config = {"request_checksum_calculation": "when_required"}
+        config |= {"response_checksum_validation": "when_required"}
+        storage = server.storage | {"config_kwargs": server.storage["config_kwargs"] | config}
+        point = "s3://arn:aws:s3:us-east-1:123456789012:accesspoint/point"
+        for urls in (point, f"{point}/d/*.tar", f"{point}/d/{{000..001}}.tar"):
+            assert keys(in_order(urls, storage)) == every
+    without_region = "s3://arn:aws:s3::123456789012:accesspoint/point.mrap/a.tar"
+    assert patterns_in(f"{without_region}::b.tar") == [without_region, "b.tar"]
 
 
 class Slow(LocalFileSystem):

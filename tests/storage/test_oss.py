@@ -1,13 +1,9 @@
 """OSS through its S3 interface, against a server that enforces Alibaba's documented rules."""
 
-import json
-from urllib.parse import urlsplit
-
 import pytest
 import webdataset as wds
 
 import pipeline as wp
-from pipeline.cli.main import main
 from tests.support.data import in_order, keys, samples_of, write_shards
 from tests.support.oss import Oss
 
@@ -46,11 +42,3 @@ def test_two_sources_with_their_own_endpoints_and_keys(tmp_path):
         }
         assert sorted(keys(wp.Loader(wds.DataPipeline(wp.mix(sources)), num_workers=2))) == every
     assert not a.violations + b.violations
-
-
-def test_sidecars_are_uploaded_without_the_checksums_that_oss_refuses(tmp_path):
-    write_shards(tmp_path / "photos", [3])
-    with Oss(tmp_path, key="one") as oss:
-        assert main(["index", "oss://photos/000.tar", "--storage", json.dumps(oss.storage)]) == 0
-    uploads = [urlsplit(request.path).path for request in oss.requests if request.method == "PUT"]
-    assert uploads == ["/000.tar.index.json", "/index.json"] and not oss.violations

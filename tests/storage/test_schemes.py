@@ -99,8 +99,10 @@ def test_a_new_stores_endpoint_tells_cached_objects_apart(shelf, tmp_path, monke
 
 def test_only_the_table_and_the_stores_know_a_store():
     schemes = {scheme for store in STORES for scheme in store.schemes} - {"http", "https", "memory"}
-    special = re.compile(rf"({'|'.join(schemes)})(:.*)?|(AWS|OSS|HF)_\w+")
-    clients = re.compile(r"pipeline\.storage\.stores|(aio)?botocore|s3fs|huggingface_hub")
+    special = re.compile(rf"({'|'.join(schemes)})(:.*)?|(AWS|AZURE|GOOGLE|OSS|HF)_\w+")
+    clients = re.compile(
+        r"pipeline\.storage\.stores|(aio)?botocore|s3fs|gcsfs|adlfs|huggingface_hub"
+    )
     for path in ROOT.glob("pipeline/**/*.py"):
         text = path.read_text()
         may_know = path.name == "schemes.py" or path.parent.name == "stores"

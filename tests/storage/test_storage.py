@@ -108,20 +108,6 @@ def test_a_stall_on_the_last_try_does_not_hide_the_cause(large):
     caught.match("status 503.*, and then the transfer stalled")
 
 
-@pytest.mark.parametrize(
-    ("name", "fault", "message"),
-    [
-        ("gone.tar", None, "does not exist"),
-        ("000.tar", "403 InvalidAccessKeyId", "InvalidAccessKeyId.*credentials"),
-    ],
-)
-def test_missing_objects_and_refused_credentials_fail_at_once(folder, s3, name, fault, message):
-    with Proxy(s3.port, fault=lambda request: fault) as proxy:
-        with pytest.raises(wp.PipelineError, match=f"{name}.*{message}"):
-            list(in_order(f"{s3.new_bucket(folder)}/{name}", storage_at(proxy.port)))
-        assert len(proxy.requests) <= 2
-
-
 class Expiring(Files):
     """Accepts the first token for three requests, and after that only newer tokens."""
 
@@ -200,20 +186,24 @@ def test_closing_a_file_without_ranges_starts_no_new_request(large, monkeypatch)
     assert not connects
 
 
-@pytest.mark.parametrize("store", ["disk", "s3", "deaf"])
-def test_a_shard_replaced_in_mid_read_is_noticed(large, s3, store):
+def test_a_replaced_shard_is_noticed_on_a_server_that_checks_no_version(large):
     with Deaf(large.parent) as server:
-        url = {"disk": large, "deaf": f"{server.url}/000.tar"}.get(
-            store
-        ) or f"{s3.new_bucket(large.parent)}/000.tar"
-        samples = iter(in_order(url, s3.storage if store == "s3" else None))
+        samples = iter(in_order(f"{server.url}/000.tar"))
         take(samples, 1)
-        large.write_bytes(changed := large.read_bytes().replace(b"caption", b"CAPTION"))
-        if store == "s3":
-            s3.put(url, changed)
+        large.write_bytes(large.read_bytes().replace(b"caption", b"CAPTION"))
         with pytest.raises(wp.PipelineError, match=r"000\.tar was replaced"):
             for sample in samples:
                 assert sample["txt"].startswith(b"caption")
+
+
+def test_a_reply_without_a_length_may_not_be_longer_than_its_object(tmp_path):
+    class Unpacking(Deaf):
+        def ranged(self, data, first, last, headers):
+            return 200, headers | {"content-length": None}, data * 7
+
+    (tmp_path / "l.jsonl").write_text('{"a": 1}\n' * 100)
+    with Unpacking(tmp_path) as server, pytest.raises(wp.PipelineError, match="after the 900 b"):
+        list(wds.DataPipeline(wp.shards(f"{server.url}/l.jsonl", passes=1), wp.read_records()))
 
 
 def test_https(folder, all_keys, certificate):

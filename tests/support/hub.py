@@ -5,6 +5,7 @@ import json
 import re
 import time
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from zlib import crc32
 
 from tests.support.servers import Files
 
@@ -16,20 +17,27 @@ class Cdn(Files):
         super().__init__(folder, **behaviour)
         self.methods = methods
         self.signed = {}
+        self.etags = {}  # by query, for the links that name one version
 
-    def sign(self, name, request):
+    def sign(self, name, request, data=None):
         query = f"name=UTF-8%27%27a%2Fb&Signature=secret%7E{time.monotonic_ns()}"
         self.signed[query] = request.headers.get("range")
+        if data is not None:
+            self.etags[query] = f'"{crc32(data)}"'
         return f"{self.url}/{quote(name)}?{query}"
 
     def expire(self):
         self.signed = {}
 
     def answer(self, request):
-        bound = self.signed.get(urlsplit(request.path).query, "not signed")
+        query = urlsplit(request.path).query
+        bound = self.signed.get(query, "not signed")
         if bound not in (None, request.headers.get("range")) or request.method not in self.methods:
             return 403, {}, b""
-        return super().answer(request)
+        status, headers, body = super().answer(request)
+        if query in self.etags and status < 300 and headers["etag"] != self.etags[query]:
+            return 403, {}, b""  # a link of the Hub never gives a later version
+        return status, headers, body
 
 
 class Redirector(Files):
@@ -92,9 +100,10 @@ class Hub(Redirector):
             return self._tree(root, path, url)
         if asked.re is _CACHE:
             return Files.answer(self, request._replace(path=quote(name)))
-        linked = {"x-linked-etag": f'"{hashlib.sha256(path.read_bytes()).hexdigest()}"'}
+        data = path.read_bytes()
+        linked = {"x-linked-etag": f'"{hashlib.sha256(data).hexdigest()}"'}
         if path.suffix == ".tar":
-            return 302, linked | {"location": self.cdn.sign(name, request)}, b""
+            return 302, linked | {"location": self.cdn.sign(name, request, data)}, b""
         inside = "/api/resolve-cache/{repo}/{revision}/{path}".format_map(asked)
         return 307, linked | {"location": inside}, b""
 

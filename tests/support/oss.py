@@ -1,11 +1,11 @@
 """A mock of OSS's S3 interface, which enforces the rules that Alibaba documents."""
 
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
-from tests.support.servers import Files
+from tests.support.s3_mock import Buckets
 
 
-class Oss(Files):
+class Oss(Buckets):
     """Serves each folder as a bucket. It is also the clients' proxy, so hosts need no DNS."""
 
     def __init__(self, folder, key):
@@ -15,7 +15,7 @@ class Oss(Files):
         self.storage = {
             "endpoint_url": f"http://localhost:{self.port}",
             "key": key,
-            "secret": "dummy",
+            "secret": "dummy-oss-secret",
             "config_kwargs": {"proxies": {"http": self.url}},
         }
 
@@ -29,11 +29,16 @@ class Oss(Files):
             "checksum" in name or "aws-chunked" in value for name, value in request.headers.items()
         ):
             return self.refuse(400, "InvalidArgument")
-        path = f"/{bucket}{urlsplit(request.path).path}"
+        url = urlsplit(request.path)
+        file = self.folder / f"{bucket}{unquote(url.path)}"
         if request.method == "PUT":
-            (self.folder / path.lstrip("/")).write_bytes(request.body)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(request.body)
             return 200, {}, b""
-        return super().answer(request._replace(path=path))
+        if request.method == "DELETE":
+            file.unlink(missing_ok=True)
+            return 204, {}, b""
+        return super().answer(request._replace(path=f"/{bucket}{url.path}?{url.query}"))
 
     def ranged(self, data, first, last, headers):
         if last < len(data):

@@ -22,6 +22,18 @@ ENVIRONMENT = {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",  # keeps a client without an endpoint on loopback
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    # Keeps adlfs from looking for an identity, and on loopback if a test names no account.
+    "AZURE_STORAGE_ANON": "true",
+    "AZURE_STORAGE_CONNECTION_STRING": "BlobEndpoint=http://127.0.0.1:9/none",
+    # Keeps gcsfs from every host of Google's: it would ask about the machine and about a token.
+    "CLOUDSDK_CONFIG": os.devnull,
+    "FETCH_RAW_TOKEN_EXPIRY": "false",
+    "GCE_METADATA_HOST": "127.0.0.1:9",
+    "GCE_METADATA_IP": "127.0.0.1:9",
+    "GCSFS_NO_TELEMETRY": "1",
+    "GOOGLE_APPLICATION_CREDENTIALS": os.devnull,
+    "NO_GCE_CHECK": "true",
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
     "HF_ENDPOINT": "http://127.0.0.1:9",
     "HF_HOME": os.devnull,
     "HF_TOKEN": "",

@@ -55,6 +55,8 @@ class Buckets(Files):
             else f"<Contents><Key>{name}</Key></Contents>"
             for name in page
         )
-        if start + 50 < len(names):
+        is_truncated = start + 50 < len(names)
+        body += f"<IsTruncated>{str(is_truncated).lower()}</IsTruncated>"
+        if is_truncated:
             body += f"<NextContinuationToken>{start + 50}</NextContinuationToken>"
         return 200, {}, f"<ListBucketResult>{body}</ListBucketResult>".encode()

@@ -93,6 +93,7 @@ class Files(Server):
         super().__init__(**behaviour)
         self.folder = Path(folder)
         self.ranges = ranges
+        self.gzipped = set()  # the paths of the files that have this Content-Encoding
 
     def answer(self, request):
         path = self.folder / unquote(urlsplit(request.path).path).lstrip("/")
@@ -100,6 +101,8 @@ class Files(Server):
             return 404, {}, b""
         data = path.read_bytes()
         headers = {"etag": f'"{crc32(data)}"', "content-length": len(data)}
+        if path in self.gzipped:
+            headers["content-encoding"] = "gzip"
         if request.headers.get("if-match", headers["etag"]) != headers["etag"]:
             return 412, {}, b""
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("range", ""))
@@ -157,14 +160,18 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.reply(*self.spoilt(request, fault), fault)
 
-    do_GET = do_HEAD = do_PUT = do_DELETE = serve
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
 
     def spoilt(self, request, fault):
         if fault and fault[:3].isdigit():  # a status, perhaps with S3's code: "400 ExpiredToken"
             return int(fault[:3]), {}, f"<Error><Code>{fault[4:]}</Code></Error>".encode()
+        if fault and fault.startswith("body:"):  # status 200, with a page of another's
+            return 200, {}, fault.removeprefix("body:").encode()
         status, headers, body = self.server.answer(request)
         if fault == "short" and request.method == "GET" and status < 300:
             body = body[: len(body) // 2]  # the Content-Length will match the short body
+        if fault == "long" and request.method == "GET" and status < 300:
+            body = b"more" + body
         return status, headers, body
 
     def reply(self, status, headers, body, fault):
@@ -172,9 +179,14 @@ class _Handler(BaseHTTPRequestHandler):
             body = b""
         length = headers.get("content-length", 0) if self.command == "HEAD" else len(body)
         self.send_response_only(status)
-        for name, value in (headers | {"content-length": length}).items():
-            if name not in ("transfer-encoding", "connection"):
+        for name, value in headers.items():
+            if name not in ("content-length", "transfer-encoding", "connection"):
                 self.send_header(name, value)
+        if body and headers.get("content-length", 0) is None:  # `answer` wants no length
+            self.send_header("transfer-encoding", "chunked")
+            body = b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
+        else:
+            self.send_header("content-length", length)
         if fault:
             self.send_header("connection", "close")
         self.end_headers()

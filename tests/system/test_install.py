@@ -18,6 +18,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib  # pytest depends on it
 
+USERS_EXTRAS = "azure", "gcs", "parquet", "video"
 PIP = "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target"
 
 
@@ -101,7 +102,8 @@ def test_the_lowest_pins_equal_the_lower_bounds():
     extras = settings["project"]["optional-dependencies"]
     required = settings["build-system"]["requires"] + project["dependencies"]
     pins = re.findall(r"^\S+==\S+", (ROOT / "requirements-lowest.txt").read_text(), re.M)
-    assert versions(pins, "==") == versions(required + extras["parquet"] + extras["video"], ">=")
+    required += [requirement for name in USERS_EXTRAS for requirement in extras[name]]
+    assert versions(pins, "==") == versions(required, ">=")
     python_version = project["requires-python"].removeprefix(">=")
     assert f"LOWEST_PYTHON ?= python{python_version}\n" in (ROOT / "Makefile").read_text()
 
@@ -115,6 +117,5 @@ def test_no_hint_installs_this_package_by_name_or_an_extra_too_old():
     text = "\n".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
     assert not re.findall(r"(?:install|add)\s+(?:-\S+\s+)*\W*wds[-_]pipeline(?!\S*\s*@)", text)
     assert set(re.findall(r"pip install '(\w[^']*)'", text)) == {
-        *extras["video"],
-        *extras["parquet"],
+        requirement for name in USERS_EXTRAS for requirement in extras[name]
     }

@@ -1,22 +1,29 @@
 """A file on a remote store. It reads ranges of one version, through the disk cache if enabled."""
 
 import asyncio
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from copy import copy
+from dataclasses import replace
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from typing import TypeVar
 
+from pipeline.base.compression import whole_content
 from pipeline.base.errors import NotFound, warn
+from pipeline.base.limits import Limit
 from pipeline.storage.cache import BLOCK_BYTES, DiskCache, disk_cache, identity
 from pipeline.storage.file import HEAD_BYTES, File, Info
 from pipeline.storage.location import Location
 from pipeline.storage.reads.read_ahead import ReadAhead, budget
 from pipeline.storage.remote.transfer import Transfer, Version, find_version
-from pipeline.storage.remote.transport import in_background, result_of
+from pipeline.storage.remote.transport import Denied, in_background, result_of
+from pipeline.storage.urls import with_single_slashes
 
+T = TypeVar("T")
 _CLOCK_MARGIN = 60  # seconds, for a tick of the store's clock and for its difference from ours
 
 
@@ -28,13 +35,17 @@ class RemoteObject:
         self.version = version
         self._stream_lock = asyncio.Lock()
         self._streaming: Transfer | None = None
+        self._stream_end = math.inf
         self._block_locks: dict[int, asyncio.Lock] = {}
 
     @staticmethod
     async def find(location: Location) -> "RemoteObject":
+        async def at(place: Location) -> RemoteObject:
+            return RemoteObject(place, await find_version(place))
+
         for place in location.places():
             try:
-                return RemoteObject(place, await find_version(place))
+                return await _in_either_spelling(place, at)
             except NotFound:
                 if not location.fallbacks:
                     raise
@@ -80,14 +91,19 @@ class RemoteObject:
                 return await transfer.read(stop - offset)
         # The server has no ranges, so keep one reply open while the reads are consecutive.
         async with self._stream_lock:
+            if offset >= self._stream_end:  # reading ahead goes past an end that was not stated
+                return b""
             if self._streaming is None or self._streaming.offset != offset:
                 self.close()
                 self._streaming = Transfer(self.location, self.version, offset, None)
             try:
-                return await self._streaming.read(stop - offset)
+                data = await self._streaming.read(stop - offset)
             except BaseException:
                 self.close()
                 raise
+            if len(data) < stop - offset:
+                self._stream_end = offset + len(data)
+            return data
 
     def close(self) -> None:
         if self._streaming is not None:
@@ -97,6 +113,18 @@ class RemoteObject:
         """A cancelled read may still start. If it found the reply closed, it would ask again."""
         async with self._stream_lock:
             self.close()
+
+
+async def _in_either_spelling(location: Location, read: Callable[[Location], Awaitable[T]]) -> T:
+    """Reads the object `a//b`, or `a/b` if there is none. A careless join can make either one."""
+    other = with_single_slashes(location.url)
+    try:
+        return await read(location)
+    except (NotFound, Denied):  # a role that may not list is refused what does not exist
+        if other != location.url:
+            with suppress(NotFound):
+                return await read(replace(location, url=other))
+        raise
 
 
 def _is_now(tag: str) -> bool:
@@ -114,7 +142,8 @@ def _is_now(tag: str) -> bool:
 async def _open(location: Location, head_bytes: int) -> tuple[RemoteObject, bytes]:
     # A caller that wants only a short head will read little more, so a request is worth saving.
     # The reply with the head usually states the version too.
-    if 0 < head_bytes < HEAD_BYTES and not (location.fallbacks or location.storage.cache_dir):
+    has_one_place = not location.fallbacks and with_single_slashes(location.url) == location.url
+    if 0 < head_bytes < HEAD_BYTES and has_one_place and not location.storage.cache_dir:
         with closing(Transfer(location, None, 0, head_bytes)) as transfer:
             head = await transfer.read(head_bytes)
         version = transfer.version
@@ -169,10 +198,21 @@ class RemoteFile(File):
             in_background(remote.close_after_reads())
 
 
-async def read_object(location: Location, limit: int) -> bytes:
-    """Returns the whole object, or its first `limit` bytes if it is longer."""
+async def read_object(location: Location, limit: Limit) -> bytes:
+    """Returns the whole object, decompressed if it was compressed only to be stored."""
+    most = limit.value + 1
+
+    async def download(place: Location) -> tuple[bytes, Version | None]:
+        with closing(Transfer(place, None, 0, None)) as transfer:
+            return await transfer.read(most), transfer.version
+
+    version: Version | None
     if location.fallbacks or location.storage.cache_dir:
         with closing(await RemoteObject.find(location)) as remote:
-            return await remote.read(0, limit)
-    with closing(Transfer(location, None, 0, None)) as transfer:
-        return await transfer.read(limit)
+            data, version = await remote.read(0, most), remote.version
+    else:
+        data, version = await _in_either_spelling(location, download)
+    # Some servers give this encoding to every file that is named like a compressed one.
+    if version and version.is_gzipped and not location.name.endswith("gz"):
+        return await asyncio.to_thread(whole_content, iter([data]), data, location.name, limit)
+    return data

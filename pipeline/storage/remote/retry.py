@@ -39,7 +39,7 @@ _TRANSIENT_CODE = re.compile(
     "|RequestTimeout|InProgress|PriorRequestNotComplete"
 )
 # Errors in the user's set-up. They are matched by name, because several libraries have their own.
-_SETUP_ERRORS = ("TypeError", "InvalidURL")
+_SETUP_ERRORS = ("TypeError", "InvalidURL", "NonHttpUrlClientError", "UnicodeEncodeError")
 _STALL_SECONDS = 10.0
 _DEADLINES_OF_QUOTA = 4  # waiting for a quota extends the deadline by at most this many deadlines
 # This generator does not touch the user's random state, and it differs after a fork.
@@ -154,7 +154,8 @@ def _fatal(
         if error.status >= 500 or error.status in (408, 429) or _TRANSIENT_CODE.search(error.code):
             return None
         ending = location.trail
-        if options_for(location.url, location.storage) != location.storage.options:
+        sent = options_for(location.url, location.storage)
+        if any(sent.get(name) != value for name, value in location.storage.options.items()):
             ending += (
                 ". The credentials in storage= were not sent, because they were not given for this "
                 "host. If they are for it, add its URL to storage['trusted']"

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from pipeline.base.errors import StorageError
 from pipeline.storage.file import replaced
 from pipeline.storage.location import Location
 from pipeline.storage.remote.retry import RetryPolicy
@@ -15,26 +16,34 @@ from pipeline.storage.remote.transport import HttpStatusError, Reply
 
 # A transfer that receives less than this within the stall time counts as stalled, and reconnects.
 _HEALTHY_BYTES = 32 << 10
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
+# For an empty object, some servers give the last byte as -1.
+_CONTENT_RANGE = re.compile(r"bytes (?P<first>\d+)-(?P<last>\d+|-1)/(?P<size>\d+|\*)")
 
 
 class Version(NamedTuple):
     size: int  # -1 if the server does not say
     tag: str
     has_ranges: bool
+    is_gzipped: bool = False  # for storage only, as its Content-Encoding says
 
 
 def _version_in(reply: Reply) -> tuple[int, Version]:
     """Returns the offset at which the reply's body starts, and the version of the object."""
     headers = reply.headers
     tag = headers.get("etag") or headers.get("last-modified") or ""
+    is_gzipped = headers.get("content-encoding") == "gzip"
     if reply.status != 206:
         has_ranges = headers.get("accept-ranges") == "bytes"
-        return 0, Version(int(headers.get("content-length", -1)), tag, has_ranges)
+        return 0, Version(int(headers.get("content-length", -1)), tag, has_ranges, is_gzipped)
     match = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
     if match is None:
         raise OSError("got a partial reply without a Content-Range header")
-    return int(match[1]), Version(-1 if match[2] == "*" else int(match[2]), tag, True)
+    first, last = int(match["first"]), int(match["last"])
+    # A body that is too short shows when it ends. Of one that is too long, no part can be trusted.
+    if int(headers.get("content-length", 0)) > last + 1 - first:
+        raise OSError(f"got {headers['content-length']} bytes for the range {first}-{last}")
+    size = -1 if match["size"] == "*" else int(match["size"])
+    return first, Version(size, tag, True, is_gzipped)
 
 
 async def find_version(location: Location) -> Version:
@@ -76,6 +85,7 @@ class Transfer:
         self._location, self._stop = location, stop
         self._reply: Reply | None = None
         self._unwanted = 0  # bytes to discard before `offset`, if the server ignored the range
+        self._is_unmeasured = False  # the reply does not state the object's size
 
     async def read(self, count: int) -> bytes:
         """Returns the next `count` bytes, or fewer only at the end of the object."""
@@ -122,6 +132,10 @@ class Transfer:
             else:
                 parts.append(data)
                 self.offset += len(data)
+        if self._is_unmeasured and self.offset == size:
+            more = await retries.within(self._reply.read(1))
+            if more:
+                raise StorageError(f"The reply goes on after the {size} bytes that were stated.")
 
     async def _connect(self, retries: RetryPolicy) -> None:
         pinned = self.version
@@ -139,3 +153,4 @@ class Transfer:
             raise OSError(f"got a reply from offset {start} instead of {self.offset}")
         self.version = pinned or version
         self._unwanted = self.offset - start
+        self._is_unmeasured = version.size < 0

@@ -8,6 +8,7 @@ import asyncio
 import math
 import os
 import re
+import textwrap
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -44,6 +45,7 @@ class HttpStatusError(Exception):
     status: int
     code: str = ""
     until: float = 0  # when the pause that the store asked for ends, on the monotonic clock
+    detail: str = ""  # the store's own words
 
     @property
     def wait(self) -> float:
@@ -51,7 +53,10 @@ class HttpStatusError(Exception):
 
     def __str__(self) -> str:
         asked = f", which asks to wait {self.wait:.0f} s" if self.wait else ""
-        return f"status {self.status} {self.code}".strip() + asked
+        said = ""
+        if self.detail and self.status != 404:  # which only repeats the name
+            said = f" ({textwrap.shorten(self.detail, 400)})"
+        return f"status {self.status} {self.code}".strip() + said + asked
 
 
 @dataclass(eq=False)
@@ -114,12 +119,12 @@ class Transport(ABC):
         raise StorageError("This store cannot be written to.")
 
     def refusal(
-        self, host: str, status: int, code: str, headers: Mapping[str, str]
+        self, host: str, status: int, code: str, headers: Mapping[str, str], detail: str = ""
     ) -> HttpStatusError:
         """Returns the exception for an error status, and records any pause that it asks for."""
         seconds = _seconds_asked(headers) if status in (429, 503) else 0
         if seconds <= 0:
-            return HttpStatusError(status, code)
+            return HttpStatusError(status, code, detail=detail)
         self._pauses = {other: last for other, last in self._pauses.items() if last.wait}
         self._pauses[host] = HttpStatusError(status, code, time.monotonic() + seconds)
         return replace(self._pauses[host])
@@ -149,7 +154,7 @@ def transport_for(location: Location) -> Transport:
 
 def options_for(url: str, storage: Storage) -> Mapping[str, Any]:
     """Returns the options with which to request `url`."""
-    if not storage.options or _was_given_for(url, storage):
+    if _was_given_for(url, storage):
         return storage.options
     kind: type[Transport] = _imported(store_of(url).transport)
     return kind.harmless(storage.options)
@@ -176,6 +181,11 @@ def _seconds_asked(headers: Mapping[str, str]) -> float:
     if date:
         return mktime_tz(date) - time.time()
     return max(map(float, _QUOTA_SPENT.findall(headers.get("ratelimit", ""))), default=0)
+
+
+def bad_page() -> OSError:
+    """Returns the error for a reply that is not a listing, and must not pass for its last page."""
+    return OSError("got a reply that is not a whole page of the listing")
 
 
 def range_header(start: int, stop: int | None) -> str:

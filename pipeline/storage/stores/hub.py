@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin
 
 from pipeline.base.errors import ArgumentError
-from pipeline.storage.remote.transport import HttpStatusError, Page, Reply, range_header
+from pipeline.storage.remote.transport import HttpStatusError, Page, Reply, bad_page, range_header
 from pipeline.storage.schemes import hub_endpoint
 from pipeline.storage.stores.fsspec_store import FsspecStore
 from pipeline.storage.stores.http import Route, Web
@@ -24,7 +24,7 @@ from pipeline.storage.urls import is_web
 
 _URL = re.compile(
     r"(?P<root>hf://((?P<kind>dataset|model|space|kernel)s/|(?!(dataset|model|space|kernel)s/))"
-    r"(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(convert|pr)/\w+|[^/]+))?)(/(?P<path>.*))?"
+    r"(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?)(/(?P<path>.*))?"
 )
 _NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="next"')
 
@@ -132,6 +132,8 @@ class Hub(HubLinks):
             raise
         with closing(response):
             entries = json.loads(await response.read())
+        if not isinstance(entries, list):
+            raise bad_page()
         urls = []
         for entry in entries:
             if entry["type"] == "file":

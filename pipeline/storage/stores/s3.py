@@ -23,10 +23,12 @@ from aiohttp import ClientResponse
 from botocore.auth import S3SigV4Auth
 from botocore.exceptions import (
     ClientError,
+    MissingDependencyException,
     NoCredentialsError,
     ParamValidationError,
     PartialCredentialsError,
     ProfileNotFound,
+    UnsupportedS3AccesspointConfigurationError,
 )
 from botocore.httpsession import ProxyConfiguration, create_urllib3_context, get_cert_path
 from botocore.parsers import RestXMLParser
@@ -36,7 +38,14 @@ from yarl import URL
 
 from pipeline.base.errors import StorageError
 from pipeline.storage.remote.connections import shared_session
-from pipeline.storage.remote.transport import Page, Reply, RetryAnyway, Transport, range_header
+from pipeline.storage.remote.transport import (
+    Page,
+    Reply,
+    RetryAnyway,
+    Transport,
+    bad_page,
+    range_header,
+)
 
 _EXPIRED_CODES = (
     "ExpiredToken",
@@ -53,6 +62,7 @@ _PLAIN_HEADER = re.compile(
     "host|user-agent|accept|accept-encoding|range|if-match|authorization"
     "|x-amz-(date|content-sha256|security-token|checksum-mode)|amz-sdk-(invocation-id|request)"
 )
+_ACCESS_POINT = re.compile(r"arn:[^/]*:(outpost/[^/]+/)?accesspoint/[^/]+")
 _WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 
 
@@ -62,7 +72,13 @@ class S3(Transport):
         "listed, and a key that does not exist gets the same refusal"
     )
     variables: tuple[str, ...] = ("AWS_ACCESS_KEY_ID",)
-    setup_errors = (ParamValidationError, PartialCredentialsError, ProfileNotFound)
+    setup_errors = (
+        MissingDependencyException,
+        ParamValidationError,
+        PartialCredentialsError,
+        ProfileNotFound,
+        UnsupportedS3AccesspointConfigurationError,
+    )
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
@@ -87,7 +103,7 @@ class S3(Transport):
             self._direct.clear()
 
     async def _call(self, method: str, url: str, key: str = "Key", **arguments: Any) -> Any:
-        bucket, _, path = url.partition("://")[2].partition("/")
+        bucket, path = _split(url)
         self.check_pause(bucket)
         if self._connecting is None:
             self._connecting = asyncio.create_task(self._connect())
@@ -117,6 +133,8 @@ class S3(Transport):
             status = metadata.get("HTTPStatusCode", 500)
             headers = metadata.get("HTTPHeaders", {})
             code = str(error.response.get("Error", {}).get("Code") or "")
+        if code == "XMinioInvalidObjectName" and method == "get_object":  # such as a//b
+            status = 404
         refusal = self.refusal(bucket, status, "" if code.isdecimal() else code, headers)
         if code not in _EXPIRED_CODES:
             raise refusal
@@ -153,22 +171,34 @@ class S3(Transport):
         return reply
 
     async def list_page(self, prefix: str, deep: bool, token: str | None) -> Page:
-        bucket = "/".join(prefix.split("/")[:3])
+        bucket = f"{prefix.partition('://')[0]}://{_split(prefix)[0]}"
         if bucket.endswith(("--x-s3", "--xa-s3")):  # a directory bucket lists only whole folders
             prefix = prefix[: prefix.rindex("/") + 1]
         arguments = {} if deep else {"Delimiter": "/"}
         if token:
             arguments["ContinuationToken"] = token
         page = await self._call("list_objects_v2", prefix, key="Prefix", **arguments)
+        # botocore makes an empty page of any 200, such as a proxy's page of HTML.
+        token = page.get("NextContinuationToken")
+        if "IsTruncated" not in page or (page["IsTruncated"] and not token):
+            raise bad_page()
         names = [file["Key"] for file in page.get("Contents", ()) if file["Key"][-1] != "/"]
         names += [folder["Prefix"] for folder in page.get("CommonPrefixes", ())]
-        return [f"{bucket}/{name}" for name in names], page.get("NextContinuationToken")
+        return [f"{bucket}/{name}" for name in names], token or None
 
     async def put(self, url: str, data: bytes) -> None:
         await self._call("put_object", url, Body=data)
 
     async def delete(self, url: str) -> None:
         await self._call("delete_object", url)
+
+
+def _split(url: str) -> tuple[str, str]:
+    """Returns the S3 bucket, which may be an access point's ARN, and the key."""
+    rest = url.partition("://")[2]
+    access_point = _ACCESS_POINT.match(rest)
+    bucket = access_point[0] if access_point else rest.partition("/")[0]
+    return bucket, rest[len(bucket) + 1 :]
 
 
 def _extra_arguments(files: Any, client: Any, method: str) -> dict[str, Any]:
