@@ -109,6 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     pack("--path-field", metavar="NAME", help="the list's column of paths")
     pack("--caption-field", metavar="NAME", help="the list's column of captions; '' for none")
     pack("--skip-unmatched", action="store_true", help="leave out the files that would stop it")
+    pack("--all-images", action="store_true", help="take even what looks like a mask for a sample")
 
     for add in (index, pack):
         add(

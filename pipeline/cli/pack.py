@@ -87,9 +87,15 @@ def run(arguments: Namespace) -> None:
 
 def _items_in(source: Location, arguments: Namespace) -> tuple[list[Item], list[str]]:
     given = Given.of(arguments.fields, arguments.delimiter, arguments.quoting, arguments.header)
-    options = ListOptions(given, arguments.path_field, arguments.caption_field)
+    options = ListOptions(
+        given,
+        arguments.path_field,
+        arguments.caption_field,
+        arguments.skip_unmatched,
+        arguments.all_images,
+    )
     if is_folder(source.url, source.storage):
-        items, notes = _from_folder(Folder(source, options, arguments.skip_unmatched))
+        items, notes = _from_folder(Folder(source, options))
     else:
         items, notes = _from_records(source, options)
     if not any("txt" in item.members for item in items):

@@ -99,10 +99,10 @@ class Findings:
     def read_folder(self, location: Location) -> None:
         with self._noting_warnings():
             try:
-                folder = Folder(location, ListOptions(), skips=True)
+                folder = Folder(location, ListOptions())
             except ArgumentError as error:  # the column of captions is unclear
                 self._note(str(error))
-                folder = Folder(location, ListOptions(caption_field=""), skips=True)
+                folder = Folder(location, ListOptions(caption_field=""))
         for problem in folder.problems:
             self._note(f"{problem.message}.", problem.files)
         self.all_samples = len(folder)

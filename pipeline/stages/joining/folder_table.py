@@ -13,7 +13,7 @@ from pipeline.base.sample import Sample
 from pipeline.formats.records.records import columns_for
 from pipeline.media.file_types import extension_of
 from pipeline.media.kinds import PICTURE_EXTENSIONS
-from pipeline.stages.sources.folder.entries import plain_key_of
+from pipeline.stages.sources.folder.entries import other_keys_of
 from pipeline.stages.sources.folder.grouping import ROLE, key_for, owners_by_suffix, stem_of
 from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION, Members, load_members
 from pipeline.stages.sources.folder.metadata import Packed
@@ -104,7 +104,8 @@ class FolderTable:
 
     async def load(self, sample: Sample) -> Sample | None:
         """Returns the sample's new fields, or None if it has no row."""
-        row = self._row(plain_key_of(sample))
+        keys = other_keys_of(sample) or [str(sample.get("__key__"))]
+        row = self._row(keys[0])
         wanted = self._wanted
         if wanted is None:
             # In this order `txt` replaces `caption`, as it does in a folder of samples.

@@ -34,6 +34,7 @@ from pipeline.stages.joining.opening import SHARD, Wanted, open_table, shared_na
 from pipeline.stages.joining.table import HeldTable, Table, Versions, merged_versions
 from pipeline.stages.loading_ahead import LoadsAhead
 from pipeline.stages.per_sample import Converter
+from pipeline.stages.sources.folder.entries import other_keys_of
 from pipeline.storage.access import open_file
 from pipeline.storage.folders import is_folder
 from pipeline.storage.location import Location
@@ -310,7 +311,12 @@ class _TableJoiner(_Joiner[Table]):
         self._urls: dict[str, str] = {}  # the URL of each shard seen so far, by name
 
     def _fill(self, joined: Sample, sample: Sample, table: Table) -> Collection[str] | None:
-        return table.fields if table.fill(joined, sample.get("__key__")) else None
+        if table.fill(joined, sample.get("__key__")):
+            return table.fields
+        for key in other_keys_of(sample):
+            if table.fill(joined, key):
+                return table.fields
+        return None
 
     def _table_of(self, sample: Sample, pass_number: int) -> Table:
         stage = self._stage

@@ -38,10 +38,11 @@ class files(Source[FolderEntries]):
         kohya_repeats: Whether to follow kohya's folder names. An image in `10_cat` is then yielded
             10 times in each pass, and gets the caption "cat" if it has none. As in kohya, only
             the images directly in such folders are used.
-        caption_field: The metadata column that holds the captions, or "" if the images are meant
-            to have none. By default it is detected from the column names.
+        caption_field: The metadata column that holds the captions, or "" if there are no captions.
+            By default it is detected from the column names.
         skip_unmatched: Whether to go on without the files that would otherwise stop it, such as
             captions that match no image, masks, or images that cannot be decoded.
+        all_images: Whether images are samples even if their names suggest masks or thumbnails.
         storage: Options for the store, such as `endpoint_url`. The later stages use them too. See
             docs/storage.md.
 
@@ -63,6 +64,7 @@ class files(Source[FolderEntries]):
         *,
         caption_field: str | None = None,
         skip_unmatched: bool = False,
+        all_images: bool = False,
         storage: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(shuffle, passes, seed)
@@ -73,14 +75,18 @@ class files(Source[FolderEntries]):
         self._location = Location.of_file(url, storage)
         self.kohya_repeats = bool(kohya_repeats)
         self.caption_field = caption_field
-        self._skip_unmatched = bool(skip_unmatched)
+        self._options = ListOptions(
+            caption_field=caption_field,
+            skip_unmatched=bool(skip_unmatched),
+            all_images=bool(all_images),
+            kohya_repeats=self.kohya_repeats,
+        )
         self.traits = replace(
             SOURCE_TRAITS, yields=SAMPLES, has_payload=False, is_endless=passes is None
         )
 
     def read_root(self) -> FolderEntries:
-        options = ListOptions(caption_field=self.caption_field)
-        folder = Folder(self._location, options, self._skip_unmatched, self.kohya_repeats)
+        folder = Folder(self._location, self._options)
         entries = FolderEntries(folder, self.kohya_repeats)
         folder.check()
         entries.report_leftovers()

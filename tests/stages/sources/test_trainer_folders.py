@@ -123,6 +123,7 @@ PAIRS = {
     "masks": (each("image/x/#.jpg mask/x/#.png"), "mask.png"),
     "one mask of many": (each("images/#.png", "123") + " masks/1.png", "masks.png"),
     "captioned": (each("img/#.jpg img/#.txt other/#.jpg"), "other.jpg"),
+    "copied captions": (each("img/#.jpg img/#.txt masks/#.jpg masks/#.txt"), None),
     "controls": (each("#.jpg #.txt _controls/#.depth.jpg"), "depth.jpg"),
     "labels": (each("#.jpg #.txt #-masklabel.png"), "masklabel.png"),
     "nested labels": (each("x/#.jpg x/#_mask.png"), "mask.png"),
@@ -132,6 +133,10 @@ PAIRS = {
     "splits": (each("train/images/#.png train/ann/#.png"), "ann.png"),
     "prefixes": (each("img_#.jpg mask_#.png"), None),
     "a folder each": (each("#/image.jpg #/mask.png"), None),
+    "both named": (each("#_sat.jpg #_mask.png"), None),
+    "numbered depths": (each("r_#.png r_#_depth_0001.png"), None),
+    "any word": (each("#.png #_alpha.png"), "alpha.png"),
+    "a part's masks": (each("faces/#.jpg hair_masks/0#.png"), None),
     "unrelated names": (each("photos/#.jpg thumbs/x#x.jpg"), None),
 }
 
@@ -139,12 +144,14 @@ PAIRS = {
 @pytest.mark.parametrize(("names", "field"), PAIRS.values(), ids=PAIRS)
 def test_a_mask_or_thumbnail_is_never_a_sample(refusal, tmp_path, names, field):
     message = refusal(named(names))
-    assert "seem to belong to others" in message and "skip_unmatched=True (--skip" in message
+    assert "look like masks or thumbnails" in message and "skip_unmatched=True (--skip" in message
     owners = [name for name in names.split() if name.endswith(names.split()[0][-4:])]
     kept = list(loose(tmp_path / "in", skip_unmatched=True))
     assert len(kept) == (3 if "3" in names else 2)
     assert all(any(o.startswith(f"{sample['__key__']}.") for o in owners) for sample in kept)
-    assert not re.search("mask|other|control|thumb|150|Segm|ann", " ".join(keys(kept)))
+    assert not re.search("mask|other|control|thumb|150|Segm|ann|depth|alpha", " ".join(keys(kept)))
+    everything = wp.count(wp.files(tmp_path / "in", all_images=True))
+    assert everything == len([name for name in names.split() if not name.endswith("txt")])
     if field:
         source, joined = re.search(r"use (files\(.*\)) with (join\(.*?)\)\. ", message).groups()
         stages = eval(f"wp.{source}"), wp.fetch(), eval(f"wp.{joined}, missing='drop')")
@@ -159,25 +166,40 @@ def test_a_mask_or_thumbnail_is_never_a_sample(refusal, tmp_path, names, field):
         each("source/#.png target/#.png"),
         each("A/#.jpg B/#.jpg", UNLIKELY),
         each("#.jpg #.png #.txt"),
+        each("images/#.jpg images_2/#.jpg"),
+        each("dogs/#.jpg dogs_masks/#.jpg"),
+        each("train_HR/#.png train_LR/X2/#x2.png"),
     ],
 )
-def test_images_that_may_be_pairs_need_the_users_word(refusal, tmp_path, names):
-    assert "pass caption_field=''." in refusal(named(names))
-    with pytest.raises(wp.PipelineError, match="seem to belong"):  # which half would it skip?
+def test_images_that_may_be_pairs_need_the_users_word(refusal, tmp_path, command, names):
+    assert refusal(named(names)).endswith("pass all_images=True (--all-images).")
+    with pytest.raises(wp.PipelineError, match="halves of pairs"):  # which half would it skip?
         list(loose(tmp_path / "in", skip_unmatched=True))
     images = [name for name in names.split() if not name.endswith("txt")]
-    assert len(list(loose(tmp_path / "in", caption_field=""))) == len(images)
+    assert len(list(loose(tmp_path / "in", all_images=True))) == len(images)
+    command("pack", tmp_path / "in", tmp_path / "out", "--all-images", "--jobs", 1)
+    assert wp.count(tmp_path / "out") == len(images)
+
+
+def test_no_cure_for_masks_loses_the_captions_in_a_table(refusal, tmp_path):
+    rows = jsonl(*({"file_name": f"images/{n}.jpg", "text": "x"} for n in "12"))
+    files = named(each("images/#.jpg masks/#.png"))
+    assert "train.jsonl. If it lists the images" in refusal(files | {"train.jsonl": rows})
+    (tmp_path / "in/train.jsonl").unlink()
+    assert "in a column of the metadata" in refusal({"metadata.jsonl": rows})
+    found = loose(tmp_path / "in", all_images=True)
+    assert [sample["txt"] for sample in found] == [b"x", b"x", b"", b""]
 
 
 @pytest.mark.parametrize("names", ["a.jpg b.mask.png", "a.jpg a.txt b.txt b.mask.png"])
 def test_a_mask_whose_image_was_deleted_is_no_sample(refusal, tmp_path, names):
-    assert "b.mask.png, whose image is missing" in refusal(named(names))
+    assert "masks or thumbnails, such as b.mask.png" in refusal(named(names))
     assert keys(loose(tmp_path / "in", skip_unmatched=True)) == ["a"]
 
 
 def test_having_no_captions_does_not_make_masks_samples(tmp_path):
     write_files(tmp_path, named(each("image/#.jpg mask/#.png")))
-    with pytest.raises(wp.PipelineError, match="seem to belong"):
+    with pytest.raises(wp.PipelineError, match="look like masks"):
         list(loose(tmp_path, caption_field=""))
 
 
@@ -196,8 +218,12 @@ def test_a_mask_beside_its_image_stops_kohyas_folders_too(tmp_path):
         each("cat/#.jpg dog/#.png", "13") + " " + each("cat/#.png dog/#.jpg", "24"),
         each("with_mask/#.jpg without_mask/#.jpg"),
         each("#/front.jpg #/back.jpg"),
+        each("images/thumbs_up/#.jpg images/gas_mask/#.jpg images/fist/#.jpg"),
+        each("wall_#_1920x1080.jpg cat_#.jpg"),
         each("#/image.jpg", map(str, range(25))) + " 25/image.png",
-        each("images/#.jpg images/#.txt masks/#.png masks/#.txt"),
+        each("cat/#.jpg cat/#.txt dog/#.png dog/#.txt"),
+        each("backpack/#.jpg backpack_dog/#.jpg"),
+        each("10_cat/#.jpg 10_cat/#.txt 5_dog/#.png"),
         "gas_mask.jpg depth_of_field.jpg sky_1920x1080.jpg cat.jpg",
     ],
 )
@@ -218,7 +244,12 @@ def test_the_hidden_folders_of_network_drives_are_ignored(tmp_path, s3):
 
 
 @pytest.mark.parametrize(
-    "names", [each("images/x/#.jpg captions/x/#.txt"), each("#.jpg captions/#.caption")]
+    "names",
+    [
+        each("images/x/#.jpg captions/x/#.txt"),
+        each("#.jpg captions/#.caption"),
+        each("#.jpg #_caption.txt"),
+    ],
 )
 def test_captions_in_a_parallel_folder_are_refused_with_the_join(refusal, names):
     source, joined = re.search(r"use (.*) with (join.*?\))\. ", refusal(named(names))).groups()
@@ -226,9 +257,13 @@ def test_captions_in_a_parallel_folder_are_refused_with_the_join(refusal, names)
     assert [sample["txt"] for sample in take(data, 2)] == [b"text"] * 2
 
 
-def test_captions_in_one_file_are_refused_with_the_way_to_read_them(refusal):
-    message = refusal({"a.jpg": JPG, "captions.json": json.dumps({"a.jpg": ["a cat"]})})
-    assert "captions.json. If it lists the images, read it with read_records()" in message
+@pytest.mark.parametrize("key", ["x/a.jpg", "x/a"])
+def test_captions_in_one_file_are_refused_with_the_way_to_read_them(refusal, tmp_path, key):
+    message = refusal({"x/a.jpg": JPG, "captions.json": json.dumps({key: {"caption": "a cat"}})})
+    assert "captions.json. If it lists the images" in message and "or join() it" in message
+    captions = wp.join(tmp_path / "in/captions.json", "file_name", {"caption": "txt"})
+    (sample,) = loose(tmp_path / "in", captions, caption_field="")
+    assert sample["txt"] == "a cat"
 
 
 COMPOSED, APART = (unicodedata.normalize(form, "café.png") for form in ("NFC", "NFD"))
@@ -275,6 +310,7 @@ def test_backslashes_do_not_lead_out_of_the_folder(tmp_path):
         ("a.npz b.npz", {"a": "npz", "b": "npz"}),
         ("a.jpg b.npz b.txt a.txt c.npz", {"a": "jpg", "b": "npz"}),
         ("a.jpg a_0640x0480_flux.npz a_flux_te.npz", {"a": "flux.npz flux_te.npz jpg"}),
+        ("a.mp4 a_00000-025_0640x0480_wan.npz", {"a": "mp4 wan.npz"}),
         ("a.jpg a_1.jpg a_1_0640x0480_sd.npz", {"a": "jpg", "a_1": "jpg sd.npz"}),
         ("a.jpg a_64x48_sd.npz a_32x24_sd.npz", {"a": "32x24_sd.npz 64x48_sd.npz jpg"}),
         ("a.txt a_0640x0480_flux.npz a_flux_te.npz", {"a": "flux.npz flux_te.npz"}),
@@ -315,7 +351,7 @@ def test_a_state_still_loads_after_a_trainer_has_written_its_caches(tmp_path):
 def test_a_file_whose_name_says_nothing_is_known_by_its_bytes(read):
     files = {"a": JPG, "a.txt": "one", "b.image": PNG, "c.2020.05": clip_bytes(3), "d": npz()}
     files |= {"c.2020.05.txt": "three", "d.txt": "four", "e.jpg": JPG, "e.orig": JPG}
-    files |= {"LICENSE": "words", "f.jpg.part": JPG, "model.bin": npz()}
+    files |= {"LICENSE": "words", "f.jpg.part": JPG, "GL01.LRV": clip_bytes(3), "model.bin": npz()}
     assert read(files) == {
         "a": {"jpg": JPG, "txt": b"one"},
         "b": {"png": PNG, "txt": b""},

@@ -1,6 +1,7 @@
 """Finds images that may be masks, thumbnails or halves of pairs, rather than samples.
 
 Names cannot prove what an image is for. So nothing is paired here: the user is told what was seen.
+The signs are those of docs/tables.md#masks-and-thumbnails.
 """
 
 import re
@@ -11,14 +12,17 @@ from typing import NamedTuple
 
 from pipeline.base.threads import lazy
 from pipeline.media.file_types import extension_of
-from pipeline.stages.sources.folder.grouping import ROLE, stem_of
+from pipeline.stages.sources.folder.grouping import KOHYA_NAME, ROLE, SIZE, stem_of
 
 _IMAGE = re.compile(r"images?|imgs?|photos?|rgb|videos?|clips?")
-_HALF_OF_PAIR = re.compile(
-    r"(?<![a-z])(inputs?|outputs?|sources?|src|targets?|gt|[lh][qr]|refs?|before|after)(?![a-z])"
-)
+_SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|test|maps?")
+_INPUT = re.compile(r"(?<![a-z])(inputs?|sources?|src|l[qr]|low|refs?|before)(?![a-z])")
+_OUTPUT = re.compile(r"(?<![a-z])(outputs?|targets?|gt|h[qr]|high|after)(?![a-z])")
 _NUMBER = re.compile(r"\d+")
+_WORD = re.compile(r"[^\W\d_]+")
 _SEPARATORS = re.compile(r"[\W_]+")
+_BEFORE_A_WORD = re.compile(r"[._ -](?=[^\W\d_])")
+_USUAL_SHARE = 0.2  # a word in this share of all names is no accident
 # Parallel folders are few. Many folders with the same names in each are classes, views or frames.
 _MOST_PARALLEL = 20
 _FEWEST_UNLIKELY_NAMES = 10
@@ -31,72 +35,137 @@ class Picture(NamedTuple):
 
 
 class Companions(NamedTuple):
-    """Pictures that seem to belong to others. `example` is one of them, and `owner` its other.
-
-    `owner` is empty if that is missing.
-    """
+    """Pictures that seem to belong to others."""
 
     files: list[str]
-    example: str
-    owner: str
-    are_named_so: bool  # their names say that they are masks or the like
-    are_secondary: bool  # otherwise the owners could as well belong to them
+    owner: Picture | None  # the one that the first file belongs to, if that is known
+    are_secondary: bool = True  # otherwise the owners could as well belong to them
 
 
-def companions_among(pictures: Sequence[Picture], folder: str = "") -> list[Companions]:
-    """`pictures` are all below `folder`, whose own name is no sign of anything."""
-    found = list(_named_for_a_role(pictures, len(folder)))
-    known = {file for companions in found for file in companions.files}
-    if known:
+def companions_among(pictures: Sequence[Picture]) -> list[Companions]:
+    # The folders that hold all of them are no sign of anything.
+    first, last = min(pictures).file, max(pictures).file
+    folder = first[: first.rfind("/") + 1]
+    while not last.startswith(folder):
+        folder = folder[: folder.rfind("/", 0, -1) + 1]
+    found: list[Companions] = []
+    for search in (_named_for_a_role, _named_after_others, _in_parallel):
+        found += search(pictures, folder)
+        known = {file for companions in found for file in companions.files}
         pictures = [picture for picture in pictures if picture.file not in known]
-    return found + list(_in_parallel(pictures, folder))
-
-
-def _core(file: str) -> str:
-    """Returns what `img_01.jpg`, `01.jpg.png` and `01-mask.png` have in common."""
-    name = stem_of(file).rpartition("/")[2].lower().removesuffix(".jpg").removesuffix(".png")
-    return _SEPARATORS.sub("", _IMAGE.sub("", ROLE.sub("", name)))
-
-
-def _named_for_a_role(pictures: Sequence[Picture], start: int) -> Iterator[Companions]:
-    """Finds pictures without a caption, whose path is another's with a word such as "mask"."""
-    by_roles: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for file, has_caption, has_row in pictures:
-        words = [] if has_caption or has_row else ROLE.findall(file[start:].lower())
-        if words:
-            # All sizes count as one role, or each thumbnail would be reported alone.
-            by_roles[tuple(_NUMBER.sub("", word) for word in words)].append(file)
-    wanted = {_core(file) for files in by_roles.values() for file in files}
-    namesakes: dict[str, list[str]] = defaultdict(list)
-    for picture in pictures if wanted else ():
-        core = _core(picture.file)
-        if core in wanted:
-            namesakes[core].append(picture.file)
-
-    for roles, files in by_roles.items():
-        plainer: dict[str, list[str]] = {}
-        for file in files:
-            core = _core(file)
-            if core not in plainer:
-                plainer[core] = [n for n in namesakes[core] if _roles_in(n[start:]) < len(roles)]
-            if plainer[core]:
-                # The others count too: a mask whose image was deleted is still a mask.
-                yield Companions(files, file, closest(file, plainer[core]), True, True)
-                break
-        else:
-            strays = [file for file in files if extension_of(stem_of(file)) in roles]
-            if strays:  # such as `a.mask.png`
-                yield Companions(strays, strays[0], "", True, True)
-
-
-def _roles_in(path: str) -> int:
-    return len(ROLE.findall(path.lower()))
+    return found
 
 
 def closest(file: str, others: Sequence[str]) -> str:
     """Returns the path that has the most folders in common with `file`."""
     folders = set(file.split("/")[:-1])
     return max(others, key=lambda other: len(folders.intersection(other.split("/")[:-1])))
+
+
+def _is_called_image(file: str) -> bool:
+    return any(map(_IMAGE.fullmatch, file.lower().split("/")))
+
+
+def _name_of(file: str) -> str:
+    return stem_of(file).rpartition("/")[2].lower()
+
+
+def _core(file: str) -> str:
+    """Returns what `img_01.jpg`, `01.jpg.png` and `01-mask.png` have in common."""
+    name = _name_of(file).removesuffix(".jpg").removesuffix(".png")
+    return _SEPARATORS.sub("", _IMAGE.sub("", ROLE.sub("", name)))
+
+
+def _is_only_a_role(folder: str) -> bool:
+    """Whether the name is like `masks` or `train_depth_maps`, and unlike `gas_mask`."""
+    folder = SIZE.sub("", folder)
+    rest = _SPLIT.sub("", _IMAGE.sub("", ROLE.sub("", folder)))
+    return bool(ROLE.search(folder)) and not _WORD.search(rest)
+
+
+def _with_owner(files: list[str], owners: dict[str, list[Picture]]) -> Companions:
+    """`owners` are by `_core`. The first file that has one becomes the example."""
+    for file in files:
+        namesakes = {picture.file: picture for picture in owners.get(_core(file), ())}
+        if namesakes:
+            files.remove(file)
+            likeliest = sorted(namesakes, key=_is_called_image, reverse=True)
+            return Companions([file, *files], namesakes[closest(file, likeliest)])
+    return Companions(files, None)
+
+
+def _named_for_a_role(pictures: Sequence[Picture], folder: str) -> Iterator[Companions]:
+    """Finds pictures without a caption, whose path has a word such as "mask"."""
+    by_words: dict[str, list[str]] = defaultdict(list)
+    plain = []
+    for picture in pictures:
+        path = "" if picture.has_caption or picture.has_row else picture.file[len(folder) :]
+        roles = ROLE.findall(path.lower())
+        if roles:
+            by_words[SIZE.sub("size", " ".join(roles))].append(picture.file)
+        else:
+            plain.append(picture)
+    if not (by_words and plain):
+        return
+    owners: dict[str, list[Picture]] = defaultdict(list)
+    for picture in plain:
+        owners[_core(picture.file)].append(picture)
+    is_for_role = _RoleFolders(plain, folder).holds
+
+    for words, files in by_words.items():
+        in_names = [file for file in files if ROLE.search(_name_of(file))]
+        is_usual = words != "size" and len(in_names) >= max(2, _USUAL_SHARE * len(pictures))
+        if is_usual or any(_core(file) in owners for file in in_names):
+            named = set(in_names)  # a mask whose image was deleted is still a mask
+        else:
+            named = {file for file in in_names if extension_of(stem_of(file)).lower() == words}
+        files = [file for file in files if file in named or is_for_role(file)]
+        if files:
+            yield _with_owner(files, owners)
+
+
+class _RoleFolders:
+    """Tells `masks/` and `hair_masks/` from the class `gas_mask/`, by the other pictures."""
+
+    def __init__(self, others: list[Picture], folder: str) -> None:
+        self._start = len(folder)
+        self._extensions = {extension_of(picture.file) for picture in others}
+        self._have_captions = any(picture.has_caption or picture.has_row for picture in others)
+        folders = {picture.file[self._start :].rpartition("/")[0].lower() for picture in others}
+        self._are_called_images = any(map(_IMAGE.search, folders))
+
+    def holds(self, file: str) -> bool:
+        folders = file[self._start :].rpartition("/")[0].lower()
+        names = [name for name in folders.split("/") if ROLE.search(SIZE.sub("", name))]
+        if not names:
+            return False
+        return (
+            any(map(_is_only_a_role, names))
+            or self._have_captions
+            or extension_of(file) not in self._extensions
+            or (self._are_called_images and not _IMAGE.search(folders))
+        )
+
+
+def _named_after_others(pictures: Sequence[Picture], folder: str) -> Iterator[Companions]:
+    """Finds many pictures without a caption, whose names are those of others plus the same word."""
+    by_name: dict[str, Picture] = {}
+    by_words: dict[str, list[tuple[str, Picture]]] = defaultdict(list)
+    for picture in pictures:
+        if picture.has_caption or picture.has_row:
+            continue
+        name = _name_of(picture.file)
+        for separator in _BEFORE_A_WORD.finditer(name):
+            by_name = by_name or {_name_of(other.file): other for other in pictures}
+            owner = by_name.get(name[: separator.start()])
+            if owner:
+                words = " ".join(_WORD.findall(name, separator.end()))
+                by_words[words].append((picture.file, owner))
+                break
+    for pairs in by_words.values():
+        if len({owner for _, owner in pairs}) >= max(2, _USUAL_SHARE * len(pictures)):
+            _, owner = pairs[0]
+            yield Companions([file for file, _ in pairs], owner)
 
 
 class _Series:
@@ -110,19 +179,36 @@ class _Series:
         self.has_rows = 2 * sum(picture.has_row for picture in pictures) > len(pictures)
         name = subfolder.lower()
         self.is_for_images = bool(_IMAGE.search(name))
-        self.is_for_role = bool(ROLE.fullmatch(name.strip("_/")))
-        self.words = _HALF_OF_PAIR.findall(name) + ROLE.findall(name)
+        self.is_for_role = _is_only_a_role(name)
+        self.is_concept = "_" in name and bool(KOHYA_NAME.fullmatch(name[:-1]))
+        self.is_input, self.is_output = bool(_INPUT.search(name)), bool(_OUTPUT.search(name))
         self._start = len(folder + subfolder)
 
     @lazy
-    def by_name(self) -> dict[str, str]:
-        return {stem_of(picture.file)[self._start :]: picture.file for picture in self.pictures}
+    def by_name(self) -> dict[str, Picture]:
+        return {stem_of(picture.file)[self._start :]: picture for picture in self.pictures}
 
     @property
     def standing(self) -> tuple[bool, ...]:
         """The higher it is, the surer that these are the training images."""
         is_described = self.has_captions or self.has_rows
         return is_described, not self.is_for_role, not self.subfolder, self.is_for_images
+
+    def is_like(self, other: "_Series") -> bool:
+        """Whether the two could be classes."""
+        if self.is_concept and other.is_concept:
+            return True
+        # As `images_2/` and `dogs_masks/` are, but not `backpack_dog/`.
+        is_named_after = other.subfolder.startswith(self.subfolder[:-1] + "_") and (
+            self.is_for_images or ROLE.search(other.subfolder.lower())
+        )
+        return (
+            (self.has_captions, self.has_rows) == (other.has_captions, other.has_rows)
+            and self.is_for_images == other.is_for_images
+            and (self.is_input, self.is_output) == (other.is_input, other.is_output)
+            and not self.extensions.isdisjoint(other.extensions)
+            and not (is_named_after or other.is_for_role)
+        )
 
 
 def _in_parallel(pictures: Sequence[Picture], folder: str) -> Iterator[Companions]:
@@ -138,7 +224,8 @@ def _in_parallel(pictures: Sequence[Picture], folder: str) -> Iterator[Companion
     reported: set[_Series] = set()
     if 1 < len(groups) <= _MOST_PARALLEL:
         every = [_Series(folder, subfolder, own) for (subfolder, _), own in groups.items()]
-        every.sort(key=lambda own: (own.standing, "png" not in own.extensions), reverse=True)
+        # Among equals, this only decides which folder the message suggests as the source.
+        every.sort(key=lambda s: (s.standing, s.is_output, "png" not in s.extensions), reverse=True)
         for main, other in combinations(every, 2):
             companions = None if reported & {main, other} else _compared(main, other)
             if companions:
@@ -152,26 +239,21 @@ def _in_parallel(pictures: Sequence[Picture], folder: str) -> Iterator[Companion
 
 def _compared(main: _Series, other: _Series) -> Companions | None:
     # In one folder, `1.txt` is the caption of `1.jpg` and of `1.png` alike, and so proves nothing.
-    if other.has_rows or (other.has_captions and (main.subfolder or other.subfolder)):
+    # Nor do the copies of captions that some trainers want beside their masks.
+    is_captioned = other.has_captions and (main.subfolder or other.subfolder)
+    if other.has_rows or (is_captioned and not other.is_for_role):
         return None
-    owners, files = main.by_name, other.by_name
-    shared = [name for name in files if name in owners]
-    if len(shared) > 1 and 2 * len(shared) >= max(len(owners), len(files)):
-        is_alike = (
-            (main.has_captions, main.has_rows) == (other.has_captions, other.has_rows)
-            and (main.words, main.is_for_images) == (other.words, other.is_for_images)
-            and main.extensions & other.extensions
-        )
-        # Folders of classes are often numbered alike.
-        if is_alike and _may_agree_by_chance(shared):
-            return None
-        example, owner = files[shared[0]], owners[shared[0]]
-    elif other.is_for_role and not main.is_for_role:
-        example, owner = other.pictures[0].file, main.pictures[0].file
-    else:
+    shared = [name for name in other.by_name if name in main.by_name]
+    is_parallel = len(shared) > 1 and 2 * len(shared) >= max(len(main.by_name), len(other.by_name))
+    # Folders of classes are often numbered alike.
+    is_suspect = is_parallel and not (main.is_like(other) and _may_agree_by_chance(shared))
+    if not is_suspect and not (main.is_output and other.is_input):
         return None
-    every = [picture.file for picture in other.pictures if not picture.has_row]
-    return Companions(every, example, owner, False, main.standing > other.standing)
+    files = [picture.file for picture in other.pictures if not picture.has_row]
+    if shared:
+        files.sort(key=lambda file: file != other.by_name[shared[0]].file)
+    owner = main.by_name[shared[0]] if shared else None
+    return Companions(files, owner, main.standing > other.standing)
 
 
 def _may_agree_by_chance(names: list[str]) -> bool:

@@ -114,11 +114,14 @@ class FolderEntries(SampleLoader):
         return with_lists(await load_members(members, self.location.storage))
 
 
-def plain_key_of(sample: Sample) -> str:
-    """Returns the sample's key, without the underscores that a folder added to make it distinct."""
-    key, loader = str(sample.get("__key__")), loader_of(sample)
-    if key.endswith("_") and isinstance(loader, FolderEntries):
-        number = loader.find(sample[ADDRESS])
-        if number is not None and loader.folder.key(number) == key:
-            return loader.folder.plain_key(number)
-    return key
+def other_keys_of(sample: Sample) -> list[str]:
+    """Returns what else a table may call a loose sample, unless the user has changed its key.
+
+    That is its key without the underscores that made it distinct, and the path of its main file.
+    """
+    loader = loader_of(sample)
+    if isinstance(loader, FolderEntries):
+        number, folder = loader.find(sample[ADDRESS]), loader.folder
+        if number is not None and folder.key(number) == sample.get("__key__"):
+            return [folder.plain_key(number), folder.main_file(number)]
+    return []

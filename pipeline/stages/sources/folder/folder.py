@@ -44,11 +44,9 @@ class Folder:
     before using the samples.
     """
 
-    def __init__(
-        self, location: Location, options: ListOptions, skips: bool, is_kohya: bool = False
-    ) -> None:
+    def __init__(self, location: Location, options: ListOptions) -> None:
         self.location = Location(with_slash(location.url), location.storage)
-        self._skips = skips
+        self._skips = options.skip_unmatched
         # For each sample: key, field, file, field, file, ...
         self._samples = Packed()
         self._row_numbers = array("i")
@@ -70,11 +68,11 @@ class Folder:
             why = self.leftovers.why_empty(self._fields)
             raise DataError(f"{self.location.name} holds no images or clips{why}")
 
-        needs_captions = options.caption_field != ""
-        self._leave_out_companions(needs_captions, is_kohya)
+        if not options.all_images:
+            self._leave_out_companions(options.kohya_repeats)
         self._caches = self._caches_of_samples(cached)
         self._count_missing_captions()
-        self.problems = self.leftovers.problems(self._fields, needs_captions)
+        self.problems = self.leftovers.problems(self._fields, options.caption_field != "")
         self.hashes = array("Q")  # of the keys
         self._underscores = array("I", [0]) * len(self)  # appended to a key to make it distinct
         self._make_keys_distinct()
@@ -167,23 +165,21 @@ class Folder:
         self._fields.update(group.files)
         self._samples.append("\0".join((key_for(group.stem), *map("\0".join, group.files.items()))))
 
-    def _leave_out_companions(self, needs_captions: bool, is_kohya: bool) -> None:
+    def _leave_out_companions(self, is_kohya: bool) -> None:
         by_folder: dict[str, list[Picture]] = defaultdict(list)
         for number, row in enumerate(self._row_numbers):
             file = self.main_file(number)
             # kohya's folders are each a concept of their own, and it reads no others.
-            folder = file[: file.rfind("/") + 1] if is_kohya else ""
-            if not folder or (KOHYA_NAME.fullmatch(folder[:-1]) and folder.count("/") == 1):
+            folder = posixpath.dirname(file) if is_kohya else ""
+            if not folder or ("/" not in folder and KOHYA_NAME.fullmatch(folder)):
                 has_caption = bool(self._has_caption[number]) and number not in self._lone_fields
                 by_folder[folder].append(Picture(file, has_caption, row != NO_ROW))
         unwanted: set[str] = set()
-        for folder, pictures in by_folder.items():
-            for companions in companions_among(pictures, folder):
-                is_skipped = companions.are_secondary and self._skips
-                if companions.are_named_so or needs_captions or is_skipped:
-                    self.leftovers.companions.append(companions)
-                    if companions.are_secondary:
-                        unwanted.update(companions.files)
+        for pictures in by_folder.values():
+            for companions in companions_among(pictures):
+                self.leftovers.companions.append(companions)
+                if companions.are_secondary:
+                    unwanted.update(companions.files)
         if unwanted:
             self._keep([n for n in range(len(self)) if self.main_file(n) not in unwanted])
 

@@ -25,13 +25,17 @@ KOHYA_NAME = re.compile(r"(\d+)(?:_(.*))?", re.S)
 SIZE = re.compile(r"\d{2,5}x\d{2,5}")
 # In lower case, the words that mark an image as being about another one, or a copy of some size.
 ROLE = re.compile(
-    r"(?<![a-z])(?:mask[a-z]*|[a-z]*labels?|segment[a-z]*|segm?s?|annotations?|mattes?|trimaps?"
-    r"|depths?|normals|canny|edges|(?:open)?poses?|control(?:s|net)?|cond|condition[a-z]*"
-    rf"|thumb(?:s|nails?)?|previews?|{SIZE.pattern})(?![a-z])"
+    r"(?<![a-z])(?:mask[a-z]*|[a-z]*label(?:s|ids)?|segment[a-z]*|segm?s?|annotations?|mattes?"
+    r"|trimaps?|groundtruths?|gt(?:fine|coarse)|depths?|normals|canny|edges|(?:open|dense)?poses?"
+    rf"|control(?:s|net)?|cond|condition[a-z]*|thu?mb(?:s|nl|nails?)?|previews?|{SIZE.pattern})"
+    r"(?![a-z])"
 )
 _RUN_FILES = 1000
 _SEPARATOR = re.compile(r"[._ -]")
-_SUFFIX = re.compile(rf"(?:{SIZE.pattern}(?:[._-]|$))?((?:[a-z]+\d{{0,3}}(?:[._-]|$))*)")
+# A size, maybe after a range of frames, and then words.
+_SUFFIX = re.compile(
+    rf"(?:(?:\d+-\d+_)?{SIZE.pattern}(?:[._-]|$))?((?:[a-z]+\d{{0,3}}(?:[._-]|$))*)"
+)
 # What follows a dot that is just part of an image's name: `v1.2 final.jpg`, `Wait...what.jpg`.
 _NO_FIELD = re.compile(r"\W|\d+[.\s]")
 
@@ -69,10 +73,9 @@ def owners_by_suffix(file: str) -> list[tuple[str, str]]:
         return [*owners, (stem_of(stem), extension)]
     for separator in reversed(list(_SEPARATOR.finditer(stem, stem.rfind("/") + 2))):
         suffix = _SUFFIX.fullmatch(stem[separator.end() :].lower())
-        if not suffix or not suffix[0]:
-            break
-        field = f"{suffix[1]}.{extension}" if suffix[1] else extension
-        owners.append((stem[: separator.start()], field))
+        if suffix and suffix[0]:
+            field = f"{suffix[1]}.{extension}" if suffix[1] else extension
+            owners.append((stem[: separator.start()], field))
     return owners
 
 

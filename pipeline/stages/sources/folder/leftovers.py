@@ -20,7 +20,7 @@ from pipeline.stages.sources.folder.second_look import (
 from pipeline.storage.location import Location
 
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$")
-_HOLD_NO_CAPTIONS = ("readme", "license", "licence", "classes")
+_HOLDS_NO_CAPTIONS = re.compile(r"(readme|licen[cs]e|classes)\b", re.I)
 
 
 class FolderProblem(NamedTuple):
@@ -49,9 +49,9 @@ class Leftovers:
     def notes(self) -> Iterator[str]:
         yield from self._notes
         for companions in self.companions:
-            count, example = len(companions.files), self._folder + companions.example
+            count, example = len(companions.files), self._folder + companions.files[0]
             if companions.are_secondary:
-                yield f"Left out {count} image(s) that seem to belong to others, such as {example}"
+                yield f"Left out {count} image(s) that look like masks, such as {example}"
         if self.files:
             example = self._folder + min(self.files)
             yield f"Left out {len(self.files)} file(s) that belong to no image, such as {example}"
@@ -60,9 +60,9 @@ class Leftovers:
             yield f"Left out {count} row(s) that match no image, such as the row of {example}"
 
     def why_empty(self, fields: set[str]) -> str:
-        shard = next(filter(looks_like_tar, self.files), None)
-        if shard:
-            return f": {shard} is a shard. Read it with shards()"
+        for file in self.files:
+            if looks_like_tar(file) or extension_of(file) == "parquet":
+                return f": {file} is a shard. Read it with shards()"
         problems = [*self._unreadable(fields), *self._packed()]
         return f". {problems[0].message}" if problems else ""
 
@@ -76,7 +76,10 @@ class Leftovers:
         # A caption without an image is harmless, because the image may have been deleted. It is
         # suspicious only if some image also lacks a caption.
         if needs_captions and self.without_caption and (captions or self._rows):
-            problems.append(self._lost(captions))
+            lost = self._lost(captions)
+            # A table may well say how the images pair up, too.
+            is_table = extension_of(lost.files[0]) in TABLE_EXTENSIONS
+            problems.insert(0 if is_table else len(problems), lost)
         return problems
 
     def _captions(self) -> list[str]:
@@ -85,7 +88,7 @@ class Leftovers:
         for file in self.files:
             extension = extension_of(_COMPRESSED.sub("", file))
             is_text = extension in CAPTION_EXTENSIONS or extension in TABLE_EXTENSIONS
-            if is_text and posixpath.basename(stem_of(file)).lower() not in _HOLD_NO_CAPTIONS:
+            if is_text and not _HOLDS_NO_CAPTIONS.match(posixpath.basename(file)):
                 found.append(file)
         return found
 
@@ -125,13 +128,16 @@ class Leftovers:
         if namesakes:
             example = closest(image, namesakes)
             cure = self._how_to_pair(image, example)
-        elif tables and not self._rows:
-            example = tables[0]
-            cure = "If it lists the images, read it with read_records() and fetch(), or pack it"
+        elif self._rows:
+            example, cure = "", "Correct the paths in the rows"
         else:
-            example = captions[0] if captions else ""
-            cure = "Give each caption the name of its image"
-        files = sorted(captions, key=lambda file: file != example) + self._rows
+            example = (tables or captions)[0]
+            cure = (
+                "If it lists the images, read it with read_records() and fetch(), or join() it. If "
+                "they have no captions, pass caption_field='' (--caption-field)"
+            )
+        files = sorted(captions, key=lambda file: file != example)
+        files = files + self._rows if example else self._rows + files
         shown = self._folder + example if example else f"the row of {self._rows[0]}"
         return FolderProblem(
             f"{self.without_caption} image(s) have no caption, such as {image}, and {len(files)} "
@@ -140,31 +146,35 @@ class Leftovers:
         )
 
     def _about(self, companions: Companions) -> FolderProblem:
-        files, example, owner, are_named_so, are_secondary = companions
-        otherwise = "give them captions" if are_named_so else "pass caption_field=''"
-        seen = f"{example}, whose image is missing"
+        files, owner, are_secondary = companions
+        seen, cure = files[0], "To pair them, name each like its image, as in 1.mask.png"
         if owner:
-            seen = f"{example} to {owner}. {self._how_to_pair(owner, example)}"
+            seen += f" beside {owner.file}"
+            cure = self._how_to_pair(owner.file, files[0])
+            if owner.has_row:  # a join would need another folder, which lacks the metadata
+                cure = "To pair them, name them in a column of the metadata"
+        kind = "masks or thumbnails" if are_secondary else "halves of pairs"
         message = (
-            f"{len(files)} image(s) in {self._folder} seem to belong to others, as masks or "
-            f"thumbnails do, such as {seen}. To train on them as samples, {otherwise}"
+            f"{len(files)} image(s) in {self._folder} look like {kind}, such as {seen}. {cure}. If "
+            "they are samples, pass all_images=True (--all-images)"
         )
-        return FolderProblem(message, sorted(files, key=lambda f: f != example), are_secondary)
+        return FolderProblem(message, files, are_secondary)
 
     def _how_to_pair(self, image: str, other: str) -> str:
-        field = _suffix_after(posixpath.basename(stem_of(image)), other)
+        name = posixpath.basename(stem_of(image))
+        field = _suffix_after(name, other)
         own, others = image.split("/")[:-1], other.split("/")[:-1]
         if field is None or (own == others and "." not in field):
-            example = f"{posixpath.basename(stem_of(image))}.mask.{extension_of(other)}"
-            return f"To pair them, put each beside its image under a name like {example}"
+            return f"To pair them, put each beside its image, named like {name}.mask.png"
         while own and others and own[-1] == others[-1]:
             own.pop()
             others.pop()
         source, joined = (repr(self._folder + "/".join(parts)) for parts in (own, others))
-        if others[: len(own)] == own:
+        if others[: len(own)] == own:  # the images' folder holds the other files too
             source += ", skip_unmatched=True"
-        if own[: len(others)] == others:
-            joined += f", fields={[field]}"
+        is_caption = extension_of(other) in CAPTION_EXTENSIONS
+        if own[: len(others)] == others or (is_caption and "." in field):
+            joined += f", fields={ {field: 'txt'} if is_caption else [field] }"
         return f"To pair them, use files({source}) with join({joined})"
 
 

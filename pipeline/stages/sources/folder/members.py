@@ -65,11 +65,14 @@ def _with_extension(field: str, data: bytes) -> str:
 
 
 class ListOptions(NamedTuple):
-    """The user's options for a record list. None means that the value is detected."""
+    """The user's options for a record list or a folder. None means that the value is detected."""
 
     given: Given = Given()
     path_field: str | None = None
     caption_field: str | None = None
+    skip_unmatched: bool = False
+    all_images: bool = False
+    kohya_repeats: bool = False
 
 
 def records_in(source: Location, given: Given, doubts: list[str]) -> Iterator[Record]:

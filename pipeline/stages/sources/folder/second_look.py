@@ -19,7 +19,10 @@ from pipeline.storage.location import Location
 
 TABLE_EXTENSIONS = ("csv", "tsv", "json", "jsonl", "ndjson", "parquet", "xls", "xlsx", "ods")
 ARCHIVE_EXTENSIONS = ("zip", "7z", "rar", "tar", "tgz", "gz", "bz2", "xz", "zst")
-_NOTES_AND_COPIES = re.compile(r"md|toml|ya?ml|xm[lp]|log|py|sh|html|bak|tmp|part|crdownload")
+# The last three are the small copies that cameras write.
+_NOTES_AND_COPIES = re.compile(
+    r"md|toml|ya?ml|xm[lp]|log|py|sh|html|bak|tmp|part|crdownload|lrv|lrf|thm"
+)
 _ALL_LOOKED_AT, _SOME_LOOKED_AT = 256, 64
 
 
