@@ -225,6 +225,16 @@ def test_workers_read_loose_files(store):
     assert [sample["txt"].decode() for sample in samples] == ["", *list(images)[1:]]
 
 
+@on_stores("listing")
+def test_workers_join_a_folder_to_files_without_extensions(store):
+    store.put_all({f"image/{n}": jpeg(n) for n in range(4)})
+    store.put_all({f"captions/{n}.txt": f"of {n}" for n in range(4)})
+    loose = wp.files(f"{store.url}/image", passes=1, storage=store.storage)
+    captions = wp.join(f"{store.url}/captions", storage=store.storage)
+    samples = in_workers(loose, wp.split(), wp.fetch(), captions)
+    assert [(s["jpg"], s["txt"]) for s in samples] == [(jpeg(n), b"of %d" % n) for n in range(4)]
+
+
 @on_stores("listing", "requests", "pages")
 def test_a_page_that_is_not_the_stores_does_not_end_a_listing(store):
     names = [f"{number}.tar" for number in range(6)]
