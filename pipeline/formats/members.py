@@ -16,7 +16,7 @@ def _text(data: bytes) -> str:
 
 def as_caption(text: str) -> str:
     """Returns the same caption whichever editor and operating system saved it."""
-    return text.replace("\r\n", "\n").rstrip("\r\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n\t ")
 
 
 def _caption(data: bytes) -> str:

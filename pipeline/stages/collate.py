@@ -38,7 +38,8 @@ class collate(BuiltinStage):
 
     - Tensors, numeric NumPy arrays and `npy` members are stacked into tensors.
     - A dict from `decode_tensors` is collated entry by entry.
-    - `txt`, `json` and `cls` members are decoded, and become lists.
+    - `txt`, `json` and `cls` members are decoded, and become lists. Text loses the white space at
+      its end, and its line breaks become line feeds.
     - `__bucket__` and `__fps__` hold one value for the whole batch.
     - `__filler__` is a bool tensor that marks the stand-ins for broken samples.
     - `__repeat__` is a bool tensor that marks the samples that `bucket` has repeated.

@@ -159,9 +159,9 @@ def _find_lone_name(lines: list[_Line], given: Given) -> tuple[int, str] | None:
     """Finds a header such as `file_name`, above lines that each name one file and no more."""
     for at, line in enumerate(lines[:_TITLE_LINES]):
         below = lines[at + 1 :]
-        if below and is_usual_name(line.text.strip('" \r\n')):
+        if below and is_usual_name(line.text.strip('", \r\n')):
             rows = _rows(below, ",", given)
-            if all(len(row) == 1 and _has_file(row) for row in rows):
+            if all(_has_file(row) and not any(row[1:]) for row in rows):
                 return at, ","
     return None
 

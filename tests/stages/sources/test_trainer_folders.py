@@ -113,6 +113,11 @@ def test_rows_with_only_a_file_name(read, kind, names):
     assert found == {name[:-4]: {"jpg": JPG, "txt": b""} for name in names}
 
 
+def test_one_column_as_a_spreadsheet_pads_it(read):
+    found = read({"a.jpg": JPG, "metadata.csv": "File Name,\r\na.jpg,\r\n"})
+    assert found == {"a": {"jpg": JPG, "txt": b""}}
+
+
 def test_a_thumbnail_is_not_promoted_if_the_other_files_are_missing(tmp_path, command):
     rows = jsonl({"big": "gone.mp4", "small": "a.jpg", "text": "x"})
     write_files(tmp_path, {"a.jpg": JPG, "l.jsonl": rows})
@@ -404,7 +409,7 @@ def test_an_archive_that_the_rows_point_into_is_named(refusal, tmp_path, command
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", ["a\nb", "a\nb\n", "a\r\nb\r\n", "a\r\nb\r\n\r\n"])
+@pytest.mark.parametrize("text", ["a\nb", "a\nb\n", "a\r\nb\r\n", "a\r\nb\r\n \r\n", "a\rb\r"])
 def test_a_caption_is_the_same_whatever_its_line_ends(tmp_path, text, encoding):
     files = {"a.jpg": JPG, "a.txt": text.encode(encoding)}
     write_files(tmp_path, {"0.tar": tar_bytes(files.items())})
