@@ -13,7 +13,7 @@ def starts(patterns: Mapping[str, bytes]) -> re.Pattern[bytes]:
     return re.compile(b"|".join(named), re.S)
 
 
-_UNDECODABLE_CLIPS = {
+UNDECODABLE_CLIPS = {
     **dict.fromkeys(("rm", "rmvb"), "a RealMedia clip"),
     **dict.fromkeys(("h264", "h265", "hevc", "ivf", "y4m"), "a bare stream of video"),
     **dict.fromkeys(("r3d", "braw"), "a camera's raw clip"),
@@ -23,7 +23,7 @@ _UNDECODABLE_CLIPS = {
     "wtv": "a WTV recording",
 }
 UNDECODABLE = {
-    **_UNDECODABLE_CLIPS,
+    **UNDECODABLE_CLIPS,
     **dict.fromkeys(("heic", "heif", "hif"), "a HEIC image"),
     **dict.fromkeys(("cr2", "cr3", "nef", "arw", "dng"), "a camera's raw image"),
     "jxl": "a JPEG XL image",
@@ -74,7 +74,7 @@ def undecodable_extension(data: bytes) -> str | None:
 
 
 def cannot_decode(extension: str) -> str:
-    cure = "mp4" if extension in _UNDECODABLE_CLIPS else "JPEG or PNG"
+    cure = "mp4" if extension in UNDECODABLE_CLIPS else "JPEG or PNG"
     return f"{UNDECODABLE[extension]}, which we cannot decode. Convert it to {cure}"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.base.sample import Sample, field_extension
 from pipeline.media.arrays import fields as arrays
-from pipeline.media.file_types import UNDECODABLE, undecodable_extension
+from pipeline.media.file_types import UNDECODABLE, UNDECODABLE_CLIPS, undecodable_extension
 from pipeline.media.image import header as images
 from pipeline.media.shape import Shape
 from pipeline.media.video import containers as clips
@@ -83,7 +83,7 @@ IMAGE = Kind(
     skim=images.skim,
 )
 VIDEO = Kind(
-    clips.EXTENSIONS,
+    clips.EXTENSIONS.union(UNDECODABLE_CLIPS),
     clips.measure,
     can_crop=True,
     has_frames=True,
@@ -107,6 +107,7 @@ ARRAY_KINDS = [kind for kind in KINDS if not kind.can_crop]
 
 IMAGE_EXTENSIONS = {extension for kind in IMAGE_KINDS for extension in kind.extensions}
 VIDEO_EXTENSIONS = {extension for kind in CLIP_KINDS for extension in kind.extensions}
+VIDEO_EXTENSIONS -= set(UNDECODABLE_CLIPS)
 ARRAY_EXTENSIONS = {extension for kind in ARRAY_KINDS for extension in kind.extensions}
 PICTURE_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
 _KNOWN_EXTENSIONS = PICTURE_EXTENSIONS | ARRAY_EXTENSIONS | set(UNDECODABLE)

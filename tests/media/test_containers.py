@@ -67,6 +67,14 @@ def test_a_container_that_we_do_not_open_is_named(field):
         size_of(clip_bytes(3, fps=25, container="mxf", **MPEG_2), field)
 
 
+def test_a_thumbnail_does_not_stand_for_a_clip_that_we_do_not_open():
+    mxf, thumbnail = clip_bytes(3, fps=25, container="mxf", **MPEG_2), image_bytes(8, 8)
+    with pytest.raises(wp.BrokenSample, match="an MXF clip"):
+        wp.size_of({"jpg": thumbnail, "mxf": mxf})
+    assert wp.size_of({"jpg": thumbnail, "mxf": mxf, "mp4": clip_bytes(3)}) == (3, 32, 64)
+    assert wp.size_of({"jpg": thumbnail, "rm": b"0.7"}) == (8, 8)
+
+
 def copied(data, container, first=0, shift=lambda number: 0):
     """Copies a clip from its packet `first` on, and delays each packet by `shift` seconds."""
     with av.open(io.BytesIO(data)) as source, av.open(out := io.BytesIO(), "w", container) as copy:

@@ -12,7 +12,12 @@ from functools import partial
 
 from pipeline.base.errors import BrokenSample, PipelineError
 from pipeline.base.sample import Sample, field_extension, field_names
-from pipeline.media.file_types import starts, why_unreadable
+from pipeline.media.file_types import (
+    UNDECODABLE_CLIPS,
+    starts,
+    undecodable_extension,
+    why_unreadable,
+)
 from pipeline.media.image import header
 from pipeline.media.shape import Aperture, Shape
 from pipeline.media.video import animations, matroska, mp4
@@ -81,9 +86,26 @@ def is_animation(data: bytes) -> bool:
 
 
 def clips_among(fields: list[str], sample: Sample) -> list[str]:
-    """An animation is both an image and a clip. Beside another clip, it is a preview."""
+    """An animation is both an image and a clip. Beside another clip, it is a preview.
+
+    A clip that we cannot decode counts only beside a picture, which must not be taken for it.
+    """
     clips = [field for field in fields if _is_clip(field, sample)]
-    return [field for field in clips if not header.START.match(sample[field])] or clips
+    real = [field for field in clips if not header.START.match(sample[field])]
+    if not real and _has_picture(sample):
+        real = [field for field in fields if _is_undecodable_clip(field, sample[field])]
+    return real or clips
+
+
+def _has_picture(sample: Sample) -> bool:
+    return any(type(value) is bytes and header.START.match(value) for value in sample.values())
+
+
+def _is_undecodable_clip(field: str, data: bytes) -> bool:
+    extension: str | None = field_extension(field)
+    if extension in ("rm", "dv"):  # so short that they may stand for anything
+        extension = undecodable_extension(data)
+    return extension in UNDECODABLE_CLIPS
 
 
 def _is_clip(field: str, sample: Sample) -> bool:
