@@ -312,6 +312,7 @@ def test_backslashes_do_not_lead_out_of_the_folder(tmp_path):
     ("names", "expected"),
     [
         ("a.npz a.txt b.npz b.txt b.json", {"a": "npz", "b": "json npz"}),
+        ("gas.npz gas.txt gas_mask.npz gas_mask.txt", {"gas": "npz", "gas_mask": "npz"}),
         ("a.npz b.npz", {"a": "npz", "b": "npz"}),
         ("a.jpg b.npz b.txt a.txt c.npz", {"a": "jpg", "b": "npz"}),
         ("a.jpg a_0640x0480_flux.npz a_flux_te.npz", {"a": "flux.npz flux_te.npz jpg"}),

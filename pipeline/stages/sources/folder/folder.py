@@ -158,8 +158,10 @@ class Folder:
         if not has_caption and row != NO_ROW:
             self._rows.list_of(row).check_caption_column_is_known()
             has_caption = bool(metadata.has_caption[row])
-        if group.image is None and sum(map(_is_media, group.files)) == 1:
-            self._lone_fields.add(len(self))
+        if group.image is None:
+            media = list(filter(_is_media, group.files))
+            if len(media) == 1 and not is_array(media[0]):
+                self._lone_fields.add(len(self))
         self._has_caption.append(has_caption)
         self._row_numbers.append(row)
         self._fields.update(group.files)
