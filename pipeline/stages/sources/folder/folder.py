@@ -68,7 +68,7 @@ class Folder:
             why = self.leftovers.why_empty(self._fields)
             raise DataError(f"{self.location.name} holds no images or clips{why}")
 
-        if not options.all_images:
+        if not options.all_images and NO_ROW in self._row_numbers:  # a row vouches for its image
             self._leave_out_companions(options.kohya_repeats)
         self._caches = self._caches_of_samples(cached)
         self._count_missing_captions()
