@@ -133,6 +133,8 @@ def test_a_mask_is_not_preferred_to_a_picture_without_an_extension(stage, files)
 def test_what_has_an_images_name_and_is_no_usable_clip_is_a_broken_image(monkeypatch):
     with pytest.raises(wp.BrokenSample, match="not a readable image"):
         wp.size_of({"jpg": sound_only()})
+    damaged_avif = b"\0\0\0\x14ftypwvif\0\0\0\0avif\0\0\0\x0cmeta\0\0\0\0"
+    assert not list(wp.decode_images()(iter([[{"__key__": "a", "avif": damaged_avif}]])))
     monkeypatch.setitem(sys.modules, "av", None)
     sample = {"__key__": "a", "jpg": CLIPS["mkv"]}
     assert not list(wp.bucket(wp.Buckets([(8, 8), (8, 16)]), 1)(iter([sample])))

@@ -126,6 +126,8 @@ def _is_clip(field: str, sample: Sample) -> bool:
     if container == "asf":
         header_bytes = int.from_bytes(data[16:24], "little")
         return header_bytes > len(data) or data.find(_ASF_VIDEO, 0, header_bytes) >= 0
+    if container == "mov" and extension in header.EXTENSIONS:  # a damaged AVIF begins like this too
+        return bool(_apertures(data))
     return bool(container) and _apertures(data) != []
 
 
