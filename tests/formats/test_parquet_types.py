@@ -37,7 +37,7 @@ def own(samples):
         (pa.list_(pa.timestamp("ns", "+00:00")), [NANOSECONDS], [AT.replace(tzinfo=timezone.utc)]),
         (pa.large_list(SPAN), [NANOSECONDS, None], [LENGTH, None]),
         (pa.list_(STAMP, 1), [NANOSECONDS], [AT]),
-        (pa.map_(pa.string(), SPAN), [("a", NANOSECONDS)], [("a", LENGTH)]),
+        (pa.map_(pa.string(), STAMP), [("a", NANOSECONDS)], [("a", AT)]),
         (
             pa.list_(pa.struct([("at", STAMP), ("text", pa.string())])),
             [{"at": NANOSECONDS, "text": "a"}],
