@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 from pipeline.base.errors import NotFound
 from pipeline.base.limits import MEMBER_BYTES
@@ -16,12 +17,16 @@ _HOST = re.compile(r"[^/]*://[^/]*/")
 
 
 def spellings_of(url: str) -> Iterator[str]:
-    """Yields the URL, and then the others that it may stand for, some of them twice.
+    """Yields the URL, and then the others that it may stand for, each once.
 
     Windows writes backslashes, and macOS stores an accent apart from its letter. The host never
     changes, and the rule on what a dataset can reach already takes a backslash for a slash.
     """
     yield url
+    yield from dict.fromkeys(other for other in _other_spellings(url) if other != url)
+
+
+def _other_spellings(url: str) -> Iterator[str]:
     host = _HOST.match(url)
     if "://" in url and not host:
         return
@@ -46,8 +51,7 @@ async def load_listed(location: Location) -> bytes:
     try:
         return await load_object(location, MEMBER_BYTES)
     except NotFound:
-        for url in dict.fromkeys(spellings_of(location.url)):
-            if url != location.url:
-                with suppress(NotFound):
-                    return await load_object(replace(location, url=url), MEMBER_BYTES)
+        for url in islice(spellings_of(location.url), 1, None):
+            with suppress(NotFound):
+                return await load_object(replace(location, url=url), MEMBER_BYTES)
         raise

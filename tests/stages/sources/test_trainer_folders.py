@@ -12,6 +12,7 @@ import webdataset as wds
 
 import pipeline as wp
 from pipeline.stages.sources.folder import second_look
+from pipeline.storage.spellings import spellings_of
 from tests.support.clips import clip_bytes
 from tests.support.data import image_bytes, in_order, keys, members, take, tar_bytes
 from tests.support.layouts import jpeg, jsonl, parquet, write_files
@@ -299,6 +300,11 @@ def test_paths_from_another_operating_system(tmp_path, command, s3, written, sto
     command("pack", tmp_path / "données/metadata.jsonl", tmp_path / "out", "--jobs", 1)
     (packed,) = in_order(tmp_path / "out")
     assert (packed["png"], packed["mask.png"]) == (PNG, JPG)
+
+
+def test_no_spelling_is_tried_twice():
+    assert list(spellings_of("/data/a.png")) == ["/data/a.png"]
+    assert list(spellings_of(f"/data/{COMPOSED}")) == [f"/data/{COMPOSED}", f"/data/{APART}"]
 
 
 def test_backslashes_do_not_lead_out_of_the_folder(tmp_path):

@@ -255,7 +255,7 @@ class RecordMembers:
 
 
 def _exists(location: Location) -> bool:
-    for url in dict.fromkeys(spellings_of(location.url)):
+    for url in spellings_of(location.url):
         with suppress(NotFound), closing(open_file(replace(location, url=url))) as file:
             return bool(file.info)  # it raises if the file is missing
     return False
