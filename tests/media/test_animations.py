@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, PngImagePlugin, features
 import pipeline as wp
 from pipeline.cli.main import main
 from tests.support.breadth import LONG
-from tests.support.clips import clip_bytes, decoded, numbered, numbers_in, scene, size_of
+from tests.support.clips import clip_bytes, decoded, mutated, numbered, numbers_in, scene, size_of
 from tests.support.data import encoded, tar_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:This reader's .* yielded no sample")
@@ -122,9 +122,7 @@ def test_a_cut_animation_is_broken(format):
 def test_a_mutated_animation_decodes_or_is_broken(format):
     rng, original, outcomes = random.Random(format), animation(format, 6), set()
     for _ in range(2000 if LONG else 60):
-        data = bytearray(original)
-        for _ in range(rng.choice([1, 2, 30])):
-            data[rng.randrange(len(data))] = rng.choice([0, 1, 127, 255, rng.randrange(256)])
+        data = mutated(original, rng)
         with suppress(wp.BrokenSample):
             assert min(size_of(bytes(data), format)) > 0
         sample = decoded(bytes(data), (2, 8, 8), 12, format, start="random")

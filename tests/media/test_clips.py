@@ -26,6 +26,7 @@ from tests.support.clips import (
     decoded,
     encode,
     joined,
+    mutated,
     numbered,
     numbers_in,
     plainly_decoded,
@@ -273,9 +274,7 @@ def test_damaged_frames_are_not_patched_up():
 def test_a_mutated_clip_decodes_or_is_broken(kind):
     rng, original, outcomes = random.Random(kind), of_kind(kind, 14), set()
     for _ in range(400 if LONG else 25):
-        data = bytearray(original)
-        for _ in range(rng.choice([1, 2, 30])):
-            data[rng.randrange(len(data))] = rng.choice([0, 1, 127, 255, rng.randrange(256)])
+        data = mutated(original, rng)
         try:
             assert min(size_of(bytes(data))) > 0
         except wp.BrokenSample:

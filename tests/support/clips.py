@@ -212,3 +212,11 @@ CLIP_CHAINS = (
     "changing weights",
     "balanced changing weights",
 )
+
+
+def mutated(original, rng):
+    """Returns a copy with a few or many bytes changed."""
+    data = bytearray(original)
+    for _ in range(rng.choice([1, 2, 30])):
+        data[rng.randrange(len(data))] = rng.choice([0, 1, 127, 255, rng.randrange(256)])
+    return data

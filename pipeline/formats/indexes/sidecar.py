@@ -35,9 +35,7 @@ class SidecarRow(NamedTuple):
     size: tuple[int | None, int | None]  # Nones if it is unknown
     differing_sizes: dict[str, Shape]  # by field, if the sample's images differ in size
     clip: Shape | None
-    field_sizes: dict[
-        str, Shape
-    ]  # of arrays, and of pictures that the other entries leave in doubt
+    field_sizes: dict[str, Shape]  # of arrays, and of pictures that the rest leave in doubt
     has_picture: bool
     metadata: dict[str, Any]
     why_broken: str  # if the size is BROKEN. A sidecar does not keep it.

@@ -29,6 +29,7 @@ from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION, ListOption
 from pipeline.stages.sources.folder.metadata import NO_ROW, Metadata, Packed
 from pipeline.stages.sources.folder.second_look import (
     arrays_by_owner,
+    claimed_in,
     recognised_by_bytes,
     stems_of_arrays,
 )
@@ -129,10 +130,10 @@ class Folder:
         stems = self._stems_of_spare_captions()
         others = [file for file in self.leftovers.files if extension_of(file) != "txt"]
         if not self and not any(map(is_named_like_shard, others)):
-            claimed = _files_in(arrays_by_owner(arrays, stems))
+            claimed = claimed_in(arrays_by_owner(arrays, stems))
             stems |= stems_of_arrays([file for file in arrays if file not in claimed])
         by_owner = arrays_by_owner(arrays, taken | stems)
-        claimed = _files_in(by_owner)
+        claimed = claimed_in(by_owner)
         self.leftovers.files = [file for file in self.leftovers.files if file not in claimed]
         cached = {stem: by_owner.pop(stem) for stem in taken.intersection(by_owner)}
         # A made-up image for each stem collects the caption and the other files of that name.
@@ -266,7 +267,3 @@ class Folder:
 
 def _is_media(field: str) -> bool:
     return field == UNKNOWN_EXTENSION or field_extension(field) in MEDIA_EXTENSIONS
-
-
-def _files_in(by_owner: dict[str, dict[str, str]]) -> set[str]:
-    return {file for files in by_owner.values() for file in files.values()}

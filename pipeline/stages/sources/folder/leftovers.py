@@ -63,16 +63,18 @@ class Leftovers:
         for file in self.files:
             if looks_like_tar(file) or extension_of(file) == "parquet":
                 return f": {file} is a shard. Read it with shards()"
-        problems = [*self._unreadable(fields), *self._packed()]
+        texts = self._captions()
+        problems = [*self._unreadable(fields, texts), *self._packed(texts)]
         return f". {problems[0].message}" if problems else ""
 
     def problems(self, fields: set[str], needs_captions: bool) -> list[FolderProblem]:
         """Returns every reason to stop. `fields` are those that the samples have."""
-        problems = [*map(self._about, self.companions), *self._unreadable(fields)]
+        texts = self._captions()
+        problems = [*map(self._about, self.companions), *self._unreadable(fields, texts)]
         explained = {stem_of(file) for problem in problems for file in problem.files}
-        captions = [file for file in self._captions() if stem_of(file) not in explained]
+        captions = [file for file in texts if stem_of(file) not in explained]
         if self._rows or any(extension_of(file) in CAPTION_EXTENSIONS for file in captions):
-            problems += self._packed()
+            problems += self._packed(texts)
         # A caption without an image is harmless, because the image may have been deleted. It is
         # suspicious only if some image also lacks a caption.
         if needs_captions and self.without_caption and (captions or self._rows):
@@ -92,9 +94,8 @@ class Leftovers:
                 found.append(file)
         return found
 
-    def _unreadable(self, fields: set[str]) -> Iterator[FolderProblem]:
+    def _unreadable(self, fields: set[str], captions: list[str]) -> Iterator[FolderProblem]:
         """Finds images that we cannot decode, and other files that someone has captioned."""
-        captions = self._captions()
         described = set(map(stem_of, captions))
         captioned = {stem_of(file) for file in captions if extension_of(file) in CAPTION_EXTENSIONS}
         by_reason: dict[str, list[str]] = defaultdict(list)
@@ -112,8 +113,8 @@ class Leftovers:
         for reason, files in by_reason.items():
             yield FolderProblem(f"{self._folder}{files[0]} {reason}", files)
 
-    def _packed(self) -> Iterator[FolderProblem]:
-        captions = set(self._captions())
+    def _packed(self, texts: list[str]) -> Iterator[FolderProblem]:
+        captions = set(texts)  # a compressed table is no archive
         archives = [f for f in self.files if extension_of(f) in ARCHIVE_EXTENSIONS]
         archives = [file for file in archives if file not in captions]
         if archives:

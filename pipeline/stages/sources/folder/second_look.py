@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Container, Sequence
 from contextlib import closing
 
 from pipeline.base.threads import concurrently
@@ -83,7 +83,11 @@ def arrays_by_owner(arrays: Sequence[str], owners: Container[str]) -> dict[str, 
     return found
 
 
-def stems_of_arrays(arrays: Collection[str]) -> set[str]:
+def claimed_in(by_owner: dict[str, dict[str, str]]) -> set[str]:
+    return {file for files in by_owner.values() for file in files.values()}
+
+
+def stems_of_arrays(arrays: Sequence[str]) -> set[str]:
     """Returns the samples' stems in a folder that has only arrays.
 
     They are the files' own, except that `0.latent.npy` and `0_64x48_vae.npz` belong to `0`.
@@ -93,5 +97,5 @@ def stems_of_arrays(arrays: Collection[str]) -> set[str]:
         for owner, _ in owners_by_suffix(array)[1:]:
             if array[len(owner)] == "." or SIZE.match(array, len(owner) + 1):
                 shortened.add(owner)
-    claimed = {a for own in arrays_by_owner(list(arrays), shortened).values() for a in own.values()}
+    claimed = claimed_in(arrays_by_owner(arrays, shortened))
     return shortened | {stem_of(array) for array in arrays if array not in claimed}
