@@ -39,6 +39,7 @@ default_collate_fn_map[ShardPass] = lambda shards, **_: list(shards)
 
 _SLOTS = 256
 _TOKEN_BITS = 32
+_STATEFUL_DATALOADER = "torchdata.stateful_dataloader"
 
 
 class EpochCounter:
@@ -127,8 +128,11 @@ def run_alone(stage: Contract, items: Iterator[Any] | None) -> Iterator[Any]:
     links = link_up(stages)
     position = _position_of(stages).in_this_worker()
     check_chain(links[: at + 1], position, is_whole=False)
-    if at == 0:
-        _check_dataset_is_split(stage, caller, position)
+    fetching = _fetchers_frame(caller)
+    if fetching:
+        _refuse_stateful_dataloader(fetching)
+        if at == 0:
+            _check_dataset_is_split(stage, fetching.f_locals["self"].dataset, position)
     # A stage that is called directly cannot tell the stages before it what it has decided.
     decisions = {} if pipeline is stage else _decisions_of(pipeline, links)
     epoch = last.epoch
@@ -159,14 +163,35 @@ def _position_of(stages: list[Any]) -> Position:
     return find_position()
 
 
-def _check_dataset_is_split(source: Contract, frame: FrameType | None, position: Position) -> None:
+def _fetchers_frame(frame: FrameType | None) -> FrameType | None:
+    """Returns the frame in which a DataLoader reads its dataset, if one does."""
+    codes = _IterableDatasetFetcher.__init__.__code__, _IterableDatasetFetcher.fetch.__code__
+    while frame and not any(frame.f_code is code for code in codes):
+        frame = frame.f_back
+    return frame
+
+
+def _refuse_stateful_dataloader(fetching: FrameType) -> None:
+    """It resumes by skipping the batches that it has counted, but in the order of epoch 0."""
+    frame: FrameType | None = fetching
+    while frame and frame.f_globals.get("__name__", "").startswith("torch."):
+        frame = frame.f_back
+    if not frame or not frame.f_globals.get("__name__", "").startswith(_STATEFUL_DATALOADER):
+        return
+    fetcher = fetching.f_locals["self"]
+    holders = fetcher.dataset, getattr(fetcher, "dataset_iter", None)
+    if not any(hasattr(holder, "state_dict") for holder in holders):  # else the user resumes it
+        raise ArgumentError(
+            "torchdata's StatefulDataLoader cannot resume this chain, and would repeat samples. "
+            "Use wp.Loader, which has the same state_dict() and load_state_dict()."
+        )
+
+
+def _check_dataset_is_split(source: Contract, dataset: Any, position: Position) -> None:
     """Refuses a missing split, if a DataLoader reads the chain that starts with `source`.
 
     Any other code that iterates over a chain may divide the items itself, or want them all.
     """
-    while frame and frame.f_code is not _IterableDatasetFetcher.fetch.__code__:
-        frame = frame.f_back
-    dataset = frame.f_locals["self"].dataset if frame else None
     if not isinstance(dataset, wds.DataPipeline):
         return
     stages = stages_of(dataset, may_repeat=True)
