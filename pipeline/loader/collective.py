@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -29,37 +28,14 @@ def check_group(group: Any, position: Position, fingerprint: str, shares_state: 
         raise ArgumentError(f"world_size is {position.world_size}, but the group has ranks {ranks}")
 
 
-def _has_cpu_backend(group: Any) -> bool:
-    return "cpu:" in str(dist.get_backend_config(group))
-
-
-_SIDE_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-
-
 def on_the_cpu(group: Any, needed_by: str) -> Any:
-    """Returns the group, or a gloo group of the same ranks, since NCCL would wait for the GPU."""
     if not has_process_group():
         raise ArgumentError(f"{needed_by} needs a process group. Call init_process_group first.")
-    group = dist.group.WORLD if group is None else group
-    if _has_cpu_backend(group) or not dist.is_gloo_available():
-        return group
-    if group not in _SIDE_GROUPS:
-        _SIDE_GROUPS[group] = dist.new_group(
-            dist.get_process_group_ranks(group),
-            backend="gloo",
-            # Processes outside a subgroup do not make this call.
-            use_local_synchronization=group is not dist.group.WORLD,
-        )
-    return _SIDE_GROUPS[group]
+    return dist.group.WORLD if group is None else group
 
 
 def who_has_data(has_item: bool, group: Any) -> list[bool]:
-    """Finds out which members of the group still have data at this step of a finite run."""
-    device = "cpu" if _has_cpu_backend(group) else "cuda"
-    present = torch.zeros(dist.get_world_size(group), device=device)
-    present[dist.get_rank(group)] = has_item
-    dist.all_reduce(present, group=group)
-    return [bool(flag) for flag in present.tolist()]
+    return all_gather(has_item, group)
 
 
 def as_filler(item: Any) -> Any:
