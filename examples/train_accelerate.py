@@ -19,7 +19,7 @@ def main() -> None:
     model = Flow()
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), lr=3e-3))
 
-    # Do not prepare the loader. It is split already, and Accelerate would split it again.
+    # The loader is split already, so it needs no `prepare`, which would leave it as it is.
     loader = wp.Loader(training_data(), num_workers=2, steps=STEPS, gather_state=True)
     accelerator.register_for_checkpointing(loader)
     if CHECKPOINT.exists():
@@ -33,7 +33,7 @@ def main() -> None:
         optimizer.step()
         log(accelerator.process_index, step, batch, loss)
 
-    accelerator.save_state(CHECKPOINT)
+    accelerator.save_state(CHECKPOINT)  # on all ranks, since they gather their states
     loader.close()
 
 

@@ -23,26 +23,38 @@ FIGURES = ["triangle", "square", "hexagon", "circle"]
 
 
 class LoaderCheckpoint(TrainerCallback):
-    """Keeps the Loader's state in trainer_state.json, so that it is part of each checkpoint."""
-
     def on_train_begin(self, args, state, control, train_dataloader, **_) -> None:
         if state.global_step:
             train_dataloader.load_state_dict(state.stateful_callbacks["loader"])
 
-    def on_step_end(self, args, state, control, train_dataloader, **_) -> None:
-        # With save_strategy="best", Trainer decides to save only after it has evaluated.
-        if control.should_save or control.should_evaluate:
+    def on_optimizer_step(self, args, state, control, train_dataloader, **_) -> None:
+        # Each rank saves such a checkpoint when its own signal comes, even in the middle of a step.
+        if args.enable_jit_checkpoint:
             state.stateful_callbacks["loader"] = train_dataloader.state_dict()
 
-    on_epoch_end = on_step_end
 
+class LoaderTrainer(Trainer):
+    """Trains on a Loader, and keeps its state in each checkpoint's trainer_state.json."""
 
-class StreamingTrainer(Trainer):
+    def __init__(self, *arguments, loader: wp.Loader, **options) -> None:
+        super().__init__(*arguments, **options)
+        self.loader = loader
+        self.add_callback(LoaderCheckpoint())
+
     def get_train_dataloader(self) -> wp.Loader:
-        # Trainer uses this loader as it is, and so does not split it a second time.
-        batches = self.args.max_steps * self.args.gradient_accumulation_steps
-        return wp.Loader(training_data(), num_workers=2, steps=batches, gather_state=True)
+        return self.loader  # Trainer uses it as it is, and so does not split it a second time
 
+    def get_resumed_dataloader(self, dataloader: wp.Loader, num_batches: int) -> wp.Loader:
+        return dataloader  # it has its own state, so no batches must be skipped
+
+    def _save_checkpoint(self, *arguments, **options) -> None:
+        # No callback can do this, since a later one may still ask for a checkpoint.
+        if not self.args.enable_jit_checkpoint:
+            self.state.stateful_callbacks["loader"] = self.loader.state_dict()
+        super()._save_checkpoint(*arguments, **options)
+
+
+class FigureTrainer(LoaderTrainer):
     def compute_loss(self, model, batch: dict, **_) -> torch.Tensor:
         labels = [FIGURES.index(facts["figure"]) for facts in batch["json"]]
         pixels = batch["image"] / 127.5 - 1
@@ -58,8 +70,6 @@ def main() -> None:
         OUTPUT,
         max_steps=done + STEPS,
         gradient_accumulation_steps=ACCUMULATION,
-        # The Loader restores its own position, so Trainer must not skip batches as well.
-        ignore_data_skip=True,
         save_steps=5,
         learning_rate=3e-3,
         lr_scheduler_type="constant",
@@ -71,10 +81,11 @@ def main() -> None:
     config = ConvNextConfig(
         num_stages=2, hidden_sizes=[8, 16], depths=[1, 1], drop_path_rate=0.1, num_labels=4
     )
-    trainer = StreamingTrainer(
+    trainer = FigureTrainer(
         model_init=lambda: ConvNextForImageClassification(config),
         args=arguments,
-        callbacks=[LoaderCheckpoint()],
+        # `steps` is the number of batches that Trainer takes for an epoch.
+        loader=wp.Loader(training_data(), num_workers=2, steps=14, gather_state=True),
     )
     trainer.train(resume_from_checkpoint=checkpoint)
 
