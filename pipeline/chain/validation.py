@@ -1,7 +1,7 @@
 """Checks a chain's declarations, and refuses chains that would silently go wrong."""
 
 from pipeline.base.errors import ArgumentError
-from pipeline.chain.links import Flow, Link, routes
+from pipeline.chain.links import Flow, Link, all_links, routes
 from pipeline.chain.position import Position
 from pipeline.chain.traits import BATCHES, NOTHING, SAMPLES, SHARDS, UNKNOWN
 
@@ -48,6 +48,19 @@ def check_split(route: list[Link], position: Position) -> None:
                 f"{_where(route)}The chain has no split, so all {count} {among} would get the same "
                 "data. Add split() after shards(), or use Loader(allow_unsplit=True) if you intend "
                 "that."
+            )
+
+
+def check_next_epoch(links: list[Link], position: Position) -> None:
+    """Raises if a rank would leave the others' schedule by starting an epoch on its own."""
+    if position.world_size == 1:
+        return
+    for link in all_links(links):
+        if link.traits.follows_schedule:
+            raise ArgumentError(
+                "This rank's data has ended, and with steps= it would start the next epoch "
+                f"before the others, so {link.traits.keeps_in_step} could not keep them in "
+                "step. Make the source endless: remove passes=, or mix with on_end='restart'."
             )
 
 

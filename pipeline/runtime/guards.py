@@ -115,7 +115,10 @@ def note_sample(error: Exception, function: str, item: Any) -> None:
         what = f"{label(item)}, whose fields are {field_names(item)}"
     else:
         return
-    note = shortened(f"Raised in {function}, on {what}")
+    add_note(error, shortened(f"Raised in {function}, on {what}"))
+
+
+def add_note(error: Exception, note: str) -> None:
     if sys.version_info >= (3, 11):
         error.add_note(note)
     elif len(error.args) == 1 and error.args[0] == str(error):

@@ -10,7 +10,10 @@ import pytest
 import pipeline as wp
 from tests.support.processes import ROOT
 
-LAYERS = "base media formats storage chain runtime interop stages checkpoint loader cli".split()  # noqa: SIM905
+LAYERS = [
+    *("base", "media", "formats", "storage", "chain", "runtime", "interop", "stages"),
+    *("checkpoint", "loader", "planning", "cli"),
+]
 TREES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())
     for path in ROOT.glob("pipeline/*/**/*.py")

@@ -112,10 +112,15 @@ def _with_own_state(batches: Stream, context: Context) -> Iterator[list[Sample]]
 def _slice(batch: Any, rank: int, ranks: int) -> list[Sample]:
     if not isinstance(batch, list):
         raise wrong_items("split_batches", BATCHES, f"a {type(batch).__name__}")
-    size, rest = divmod(len(batch), ranks)
+    size = size_on_a_rank(len(batch), ranks)
+    return batch[rank * size : (rank + 1) * size]
+
+
+def size_on_a_rank(global_size: int, ranks: int) -> int:
+    size, rest = divmod(global_size, ranks)
     if rest:
         raise ArgumentError(
-            f"A global batch of {len(batch)} does not divide among {ranks} ranks. If it is the "
+            f"A global batch of {global_size} does not divide among {ranks} ranks. If it is the "
             "last batch from batch(), pass drop_last=True."
         )
-    return batch[rank * size : (rank + 1) * size]
+    return size

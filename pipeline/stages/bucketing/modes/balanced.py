@@ -12,7 +12,7 @@ from pipeline.stages.bucketing.rules import Rules
 from pipeline.stages.round_robin import Shares, normalised
 
 # A step reads at most this many batches' worth of samples. Repeats fill the rest of its batch.
-_READ_PER_STEP = 4
+READ_PER_STEP = 4
 # A queue's first step searches the stream for a whole batch. It gives up after this many times the
 # number of samples that the queue's share predicts.
 _SEARCH_FACTOR = 8
@@ -46,7 +46,7 @@ class Balanced(Scheduled):
         turns = super().update_shares(rates)
         wanted = normalised(turns * [queue.batch_size for queue in self.numbered]).tolist()
         need = max(own / share for own, share in zip(wanted, self.shares, strict=True) if share)
-        self._pace = min(need, _READ_PER_STEP)  # samples to read for each sample yielded
+        self._pace = min(need, READ_PER_STEP)  # samples to read for each sample yielded
         return turns
 
     def __iter__(self) -> Iterator[list[Sample]]:
@@ -72,7 +72,7 @@ class Balanced(Scheduled):
         queue = self.numbered[number]
         used = self.pool.used[queue]
         size = queue.batch_size
-        budget = _READ_PER_STEP * size
+        budget = READ_PER_STEP * size
         search = 0
         if self.expected:
             # A mix's clock counts the samples read, so all ranks must read at one known pace.
