@@ -1,6 +1,6 @@
 """`Traits`: the facts about a stage that the rest of its chain relies on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # The kinds of item. After a user's function the kind is unknown, and is checked as items arrive.
 SHARDS = "shards"
@@ -33,6 +33,9 @@ class Traits:
     decodes: bool = False  # it needs an image or a clip in each sample
     batch_size: str = ""  # "per rank" or "global", if it makes batches
     packs: bool = False  # it fills batches up to a budget, so their lengths vary
+    converts: bool = False  # it yields one batch for each list of samples that was not packed
+    maps: bool = False  # it is a stock stage that yields one item for each, of whatever kind
+    may_leave_out: bool = False  # such a stage may also yield nothing for an item
     stacks: bool = False  # it makes one tensor of each field of a batch
     reads_whole_shards: bool = False  # it reads all of a shard, even to keep every n-th sample
     needs_keys: bool = False  # it looks samples up by their `__key__`
@@ -83,6 +86,8 @@ READER_TRAITS = Traits(
 MAP_TRAITS = Traits(
     takes=None, yields=None, reorders=False, holds=False, is_surveyed=True, keeps_sizes=False
 )
+# Changes samples one by one, also inside batches.
+CONVERTER_TRAITS = replace(MAP_TRAITS, converts=True)
 # Yields its items unchanged, through a buffer.
 HOLDER_TRAITS = Traits(
     takes=None, yields=None, reorders=True, holds=True, is_surveyed=False, keeps_sizes=True

@@ -5,7 +5,7 @@ import json
 import re
 import zlib
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -20,7 +20,8 @@ from pipeline.checkpoint.stored_buffers import (
     with_quoted_columns,
 )
 from pipeline.checkpoint.tracking import ReaderState
-from pipeline.runtime.context import Counts, StageState
+from pipeline.runtime.context import StageState
+from pipeline.runtime.counts import Counts, samples_passed
 
 # A rank's own state keeps the older version, so that earlier releases can still load it.
 _OWN_VERSION, _GATHERED_VERSION = 1, 2
@@ -93,7 +94,7 @@ def bare_checkpoint(epoch: int, readers: list[ReaderState]) -> Checkpoint:
 
 
 def progress_of(checkpoint: Checkpoint) -> tuple[float, ...]:
-    return checkpoint.epoch, checkpoint.step, checkpoint.counts.get("delivered", 0)
+    return checkpoint.epoch, checkpoint.step, samples_passed(checkpoint.counts)
 
 
 def encode(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -180,6 +181,11 @@ class Checkpoints(Sequence[Checkpoint]):
             raise StateError(f"The state of rank_{rank} is damaged: it has no readers")
         first = self[0]
         return checkpoint._replace(readers=first.readers, lists=first.lists)
+
+    def as_stored(self) -> Iterator[Checkpoint]:
+        """Yields the states as they are stored, where only the first may have its readers."""
+        for rank in self.ranks:
+            yield _decoded(rank, self._texts[rank], self._relax)
 
     def check_one_run(self, known: Checkpoint) -> None:
         """Raises unless all states have the world size and the fingerprint of `known`.

@@ -1,7 +1,7 @@
 """The trainer's copy of its readers' states, as of the last batch that it received."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import RLock
 from typing import Any, NamedTuple
@@ -10,8 +10,10 @@ from pipeline.base.batch_address import samples_at
 from pipeline.base.errors import StateError
 from pipeline.chain.declarations import STEPS, Decisions, State
 from pipeline.chain.links import Link, all_links, routes
+from pipeline.checkpoint.by_source import sources_held
 from pipeline.runtime.buffer import is_backlog
-from pipeline.runtime.context import LARGEST, NO_STATE, Counts, Report, StageState
+from pipeline.runtime.context import NO_STATE, Report, StageState
+from pipeline.runtime.counts import LARGEST, Counts, count_dropped
 
 # One reader's state: the state of each stage, by name.
 ReaderState = dict[str, StageState]
@@ -91,6 +93,14 @@ class WorkerState:
         reader = {}
         for name, own in self.stages.items():
             buffers = {buffer: _in_order(slots) for buffer, slots in self._buffers[name].items()}
+            reader[name] = own._replace(buffers=buffers)
+        return reader
+
+    def view(self) -> ReaderState:
+        """Like `state_dict`, but it copies no buffer, and their addresses are in no order."""
+        reader = {}
+        for name, own in self.stages.items():
+            buffers = {buffer: slots.values() for buffer, slots in self._buffers[name].items()}
             reader[name] = own._replace(buffers=buffers)
         return reader
 
@@ -189,27 +199,23 @@ class RankState:
     def state_dict(self) -> list[ReaderState]:
         return [worker.state_dict() for worker in self.workers]
 
-    def in_epoch(
-        self,
-        epoch: int,
-        start: Callable[[list[ReaderState]], ReaderState],
-        reports: Sequence[tuple[int, list[Report]]] = (),
-        uneven: int = 0,
-    ) -> "RankState":
-        """Returns the state at the start of `epoch`, with the counts carried over.
+    def views(self) -> list[ReaderState]:
+        return [worker.view() for worker in self.workers]
 
-        Samples that the readers still hold after `reports` are counted as dropped. `start` turns
-        the readers' last states into the one that each begins with.
-        """
+    def after(self, reports: Sequence[tuple[int, list[Report]]], counts: Counts) -> "RankState":
+        """Returns a copy that has had these last reports of an epoch."""
         with self.up_to_date():
-            ended = RankState([], self.counts)
+            ended = RankState([], self.counts, self.epoch)
             ended.workers = [worker.copy() for worker in self.workers]
-        ended.record(reports, {("dropped", "uneven"): uneven} if uneven else {}, 0)
+        ended.record(reports, counts, self.step)
         with ended.up_to_date():
-            first = start([worker.stages for worker in ended.workers])
-            counts = defaultdict(int, ended.counts)
-            backlog = ended.backlog
-            if ended.held or backlog:
-                counts["read"] += backlog
-                counts["dropped", "epoch ended"] += ended.held + backlog
-        return RankState([first] * len(self.workers), counts, epoch=epoch, step=self.step)
+            return ended
+
+    def counts_without_buffers(self) -> Counts:
+        """Returns the counts, with the samples that the readers still hold counted as dropped."""
+        counts = defaultdict(int, self.counts)
+        backlog = self.backlog
+        if self.held or backlog:
+            counts["read"] += backlog
+            count_dropped(counts, "epoch ended", self.held + backlog, sources_held(self.views()))
+        return counts

@@ -15,6 +15,7 @@ from pipeline.chain.traits import MAP_TRAITS, SOURCE_TRAITS, UNKNOWN, Traits
 from pipeline.interop.global_random import ONE_AT_A_TIME, StageRandom, may_draw, merged_calls
 from pipeline.runtime.context import Context, Runner, Stream
 from pipeline.runtime.guards import StarvationGuard, note_sample
+from pipeline.runtime.skipping import is_drop_refused
 
 SHARED_SHARDS = (
     "There are fewer shards than readers, so split() divides each shard's samples among them. "
@@ -23,7 +24,7 @@ SHARED_SHARDS = (
 )
 
 
-_STOCK_MAP = replace(MAP_TRAITS, yields=UNKNOWN, is_stock=True, runs_users_code=True)
+_STOCK_MAP = replace(MAP_TRAITS, yields=UNKNOWN, is_stock=True, runs_users_code=True, maps=True)
 
 
 def _opaque(fix: str, **traits: Any) -> Traits:
@@ -44,7 +45,7 @@ _SOURCE = replace(
 )
 _ANY_OTHER = _opaque("wds.map, wds.select, map_samples() or a wp.Stage")
 _MAPS = (
-    "associate decode extract_keys map map_dict map_tuple rename rename_keys to_tuple xdecode info "
+    "associate decode extract_keys map_dict map_tuple rename rename_keys to_tuple xdecode info "
     "log_keys"
 )
 # Stock stages declare no traits, so they are listed here instead. One without `why_not_resumable`
@@ -52,7 +53,8 @@ _MAPS = (
 # skips the stages that would make its result differ between ranks.
 _STOCK = {
     **dict.fromkeys(_MAPS.split(), _STOCK_MAP),
-    "select": replace(_STOCK_MAP, yields=None, reorders=True),
+    "map": replace(_STOCK_MAP, may_leave_out=True),
+    "select": replace(_STOCK_MAP, yields=None, reorders=True, may_leave_out=True),
     **dict.fromkeys(
         ("shuffle", "detshuffle"), _opaque("shuffle()", reorders=True, is_surveyed=False)
     ),
@@ -61,6 +63,13 @@ _STOCK = {
     "tarfile_samples": _opaque("read_tars()"),
     "batched": _opaque("batch() and collate()"),
 }
+
+
+def _has_handler(stage: Any) -> bool:
+    """Whether the stage may answer an error by skipping the item."""
+    return (
+        getattr(stage, "kw", {}).get("handler", wds.reraise_exception) is not wds.reraise_exception
+    )
 
 
 class StockStage(DeclaredStage):
@@ -74,6 +83,8 @@ class StockStage(DeclaredStage):
         if self._stock_name == "shuffle":
             is_unseeded = stage.kw.get("seed") is None and stage.kw.get("rng") is None
             self.traits = replace(self.traits, differs_by_reader=is_unseeded)
+        if self.traits.maps and _has_handler(stage):
+            self.traits = replace(self.traits, may_leave_out=True)
 
     @property
     def may_split(self) -> bool:
@@ -110,6 +121,7 @@ class StockStage(DeclaredStage):
                 if opens_tars and getattr(address_of(item), "stride", 1) > 1:
                     raise ArgumentError(SHARED_SHARDS)
                 context.unbuffered += items.num_samples(item)
+                context.note_taken(item)
                 yield item
 
         output = self.invoke(feed(items)) if items else self.invoke()
@@ -118,6 +130,7 @@ class StockStage(DeclaredStage):
             context.last_size = size = len(item[0]) if are_columns else count_samples(item)
             context.counts["read"] += max(0, size - context.unbuffered)
             context.unbuffered = max(0, context.unbuffered - size)
+            context.note_given(item)
             yield item
 
 
@@ -147,6 +160,7 @@ class _PerItem(Runner):
                 shard = _origin_of(item)
                 batch = nested_address_of(item) if is_restored and type(item) is list else None
                 pending.append(item)
+                context.note_taken(item)
                 if self._may_draw:
                     random.seed_for(item)
                 yield item
@@ -162,6 +176,7 @@ class _PerItem(Runner):
                 has_yielded = True
                 if batch:
                     _check_batch(batch, item, context)
+                context.note_given(item)
                 yield _with_origin(item, shard)
         except Exception as error:
             note_sample(error, context.name, pending[0] if pending else None)
@@ -173,6 +188,14 @@ class _PerItem(Runner):
         if not has_yielded:
             guard.at_the_end()
 
+    def pass_over(self) -> Iterator[Any]:
+        for item in self.upstream:
+            self.context.last_size = self.upstream.num_samples(item)
+            if self._may_draw:
+                self._random.seed_for(item)
+                self._random.give_back()
+            yield item
+
     def _drop(self, item: Any) -> None:
         context = self.context
         cause = context.flow.kept_in_step_by
@@ -181,8 +204,7 @@ class _PerItem(Runner):
                 f"{context.name} left out a batch after {cause}, which puts ranks out of step. "
                 f"Filter before {cause}, or raise wp.BrokenSample in map_samples()."
             )
-            position = context.position
-            if position.world_size > 1 or (context.flow.is_split_late and position.workers > 1):
+            if is_drop_refused(context.link, context.position):
                 raise DataError(message)
             warn(message)
         if context.last_size:

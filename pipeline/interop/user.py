@@ -147,11 +147,14 @@ class HeldItems(Sequence[Any]):
 
     def append(self, item: Any) -> None:
         for_each_sample(item, self._owner._check)
+        self._owner._context.note_given(item)
         self._slots.append(self._buffer.append(item))
 
     def pop(self, index: int = -1) -> Any:
         self._owner._is_idle = False
-        return self._buffer.take([self._slots.pop(index)])[0]
+        (item,) = self._buffer.take([self._slots.pop(index)])
+        self._owner._context.note_taken(item)
+        return item
 
     def __getitem__(self, index: Any) -> Any:
         found = self._slots[index]
@@ -204,6 +207,7 @@ class _UserRunner(Runner):
         self._random.give_back()
         for item in self.upstream:
             self._inside += self.upstream.num_samples(item)
+            self.context.note_taken(item)
             dropped = self.context.dropped
             user_context._arrived.clear()
             for_each_sample(item, user_context._remember)
@@ -231,6 +235,7 @@ class _UserRunner(Runner):
         size = count_samples(item) if _is_countable(item) else max(0, unaccounted)
         repeated = max(0, size - unaccounted)
         context.last_size = size
+        context.note_given(item)
         context.counts["repeated"] += repeated
         context.unbuffered = unaccounted + repeated - size
         self._inside += repeated - size

@@ -28,14 +28,9 @@ def check_group(group: Any, position: Position, fingerprint: str, shares_state: 
         raise ArgumentError(f"world_size is {position.world_size}, but the group has ranks {ranks}")
 
 
-def on_the_cpu(group: Any, needed_by: str) -> Any:
+def require_process_group(needed_by: str) -> None:
     if not has_process_group():
         raise ArgumentError(f"{needed_by} needs a process group. Call init_process_group first.")
-    return dist.group.WORLD if group is None else group
-
-
-def who_has_data(has_item: bool, group: Any) -> list[bool]:
-    return all_gather(has_item, group)
 
 
 def as_filler(item: Any) -> Any:

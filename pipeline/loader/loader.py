@@ -20,7 +20,7 @@ from pipeline.checkpoint.resuming import resume
 from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text, encode
 from pipeline.checkpoint.tracking import RankState, check_resumable
 from pipeline.interop.linking import link_up, stages_of
-from pipeline.loader.collective import check_group, gathered_state, on_the_cpu
+from pipeline.loader.collective import check_group, gathered_state, require_process_group
 from pipeline.loader.run import Run
 from pipeline.loader.stats import own_seconds, summarize
 from pipeline.loader.workers import Workers, checked_options
@@ -113,7 +113,7 @@ class Loader:
         position = self._find_position()
         self._check(position)
         if self._steps is not None and position.world_size > 1:
-            self._links = _in_one_epoch(self._links)
+            self._links = in_one_epoch(self._links)
         workers = Workers(self._links, position, self._num_workers, self._options)
         return Run(self._links, position, workers, self._uneven, has_steps=self._steps is not None)
 
@@ -126,20 +126,23 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        run = self._ready_run()
+        return self._one_epoch(run) if self._steps is None else self._some_steps(run, self._steps)
+
+    def _ready_run(self) -> Run:
         run = self._run
         if self._group is not None and not self._has_met_group:
-            is_even = self._uneven != "allow"
-            group = on_the_cpu(self._group, "uneven=") if is_even else self._group
-            self._check_group(group)
-            decisions = from_first_member(self._decisions, group)
+            self._check_group()
+            decisions = from_first_member(self._decisions, self._group)
             self._has_met_group = True
         else:
             decisions = self._decisions()
         if run.decisions is None:
             run.follow(decisions)
         if self._uneven != "allow" and run.position.world_size > 1:
-            run.even_group = on_the_cpu(self._group, f"uneven={self._uneven!r}")
-        return self._one_epoch(run) if self._steps is None else self._some_steps(run, self._steps)
+            require_process_group(f"uneven={self._uneven!r}")
+            run.ends_together, run.group = True, self._group
+        return run
 
     def _decisions(self) -> Decisions:
         made = self._run.decisions
@@ -149,21 +152,58 @@ class Loader:
     def _first_decisions(self) -> Decisions:
         return {} if self._steps is None else {STEPS: {}}
 
-    def _check_group(self, group: Any) -> None:
-        run = self._run
+    def _check_group(self) -> None:
+        run, group = self._run, self._group
         check_group(group, run.position, digest(run.fingerprint), self._links[-1].shares_state)
 
     def _one_epoch(self, run: Run) -> Generator[Any, None, None]:
-        if run.has_begun:
-            run.start_epoch(run.epoch + 1 if self._chosen_epoch is None else self._chosen_epoch)
+        if run.has_begun or self._chosen_epoch is not None:
+            run.start_epoch(self._epoch_of_next_loop)
         self._chosen_epoch = None
         yield from run.batches()
 
+    @property
+    def _epoch_of_next_loop(self) -> int:
+        if self._chosen_epoch is not None:
+            return self._chosen_epoch
+        return self._run.epoch + 1 if self._run.has_begun else self._run.epoch
+
     def _some_steps(self, run: Run, steps: int) -> Generator[Any, None, None]:
-        for done in range(0 if self._has_stepped else run.rank_state.step, steps):
+        done = 0 if self._has_stepped else run.step
+        while done < steps:
             batch = run.next_batch((done + 1) % steps)
             self._has_stepped = True
+            skipped = run.skipped
             yield batch
+            done += 1 + run.skipped - skipped
+
+    def skip(self, n: int) -> None:
+        """Passes over the next `n` batches, and goes on exactly as if you had taken them.
+
+        You may call it before a loop or inside one. The batches count towards `steps`, and
+        `stats()` counts their samples as dropped, under `"skipped"`. Call it on every rank that
+        must stay in step. It neither fetches nor decodes a batch, unless a later stage could then
+        differ. See docs/operating.md#skipping.
+
+        Args:
+            n: The number of batches. If the epoch ends first, the rest come from the next one.
+        """
+        if check_int("n", n, minimum=0) == 0:
+            return
+        run = self._ready_run()
+        if self._chosen_epoch is not None and not run.is_in_loop:
+            run.start_epoch(self._chosen_epoch)
+            self._chosen_epoch = None
+        run.skip(n, self._steps)
+        self._has_stepped = False
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch. Without `steps`, an epoch lasts until its loop has ended."""
+        run = self._run
+        if self._steps is not None:
+            return run.epoch + 1 if run.is_at_end() else run.epoch
+        return run.epoch if run.is_in_loop else self._epoch_of_next_loop
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next iteration.
@@ -178,7 +218,8 @@ class Loader:
         epoch = check_int("epoch", epoch, minimum=0)
         if self._steps is not None and (run.has_begun or run.is_restored or run.epoch):
             return
-        if run.has_begun:
+        self._chosen_epoch = None
+        if run.has_begun or run.is_in_loop:
             self._chosen_epoch = epoch
         elif epoch != run.epoch:
             run.start_epoch(epoch)
@@ -199,11 +240,14 @@ class Loader:
         - `observed`: `{name: mean}` of the values that your own stages have observed.
         - `wrong_size`: the decoded samples whose stated size was wrong.
         - `skipped_shards`: the damaged shards that a handler skipped.
-        - `sources`: for each source of a mix, its current `wanted` share, its `delivered` share and
-          its completed `passes`.
+        - `sources`: for each source of a mix, its current `wanted` share, its `delivered` share,
+          the `samples` that you have received, those `dropped`, and its completed `passes`.
+
+        After a resume on a different layout, the sums over all ranks go on. See
+        docs/operating.md#a-dashboard.
         """
         with self._run.rank_state.up_to_date() as rank_state:
-            return summarize(rank_state, self._links)
+            return summarize(rank_state, self._links, self._run.position.world_size)
 
     def timings(self) -> dict[str, Any]:
         """Returns where the time went, as `{"waiting": seconds, "stages": {name: seconds}}`.
@@ -232,9 +276,9 @@ class Loader:
             return encode(self._checkpoint())
         if self._run.position.world_size == 1:
             return as_gathered_state([as_text(self._checkpoint())])
-        group = on_the_cpu(self._group, "gather_state=True")
-        self._check_group(group)
-        return gathered_state(self._checkpoint, self._links[-1].shares_state, group)
+        require_process_group("gather_state=True")
+        self._check_group()
+        return gathered_state(self._checkpoint, self._links[-1].shares_state, self._group)
 
     def _checkpoint(self) -> Checkpoint:
         run = self._run
@@ -289,7 +333,7 @@ class Loader:
             self.close()
 
 
-def _in_one_epoch(links: list[Link]) -> list[Link]:
+def in_one_epoch(links: list[Link]) -> list[Link]:
     """Makes the source endless if the ranks follow a schedule, for a run that counts steps.
 
     Otherwise each rank would start the next epoch, and so the schedule, when its own data ends.

@@ -2,32 +2,50 @@
 
 from collections import defaultdict
 from collections.abc import Generator
-from contextlib import closing
-from inspect import GEN_CLOSED, getgeneratorstate
+from dataclasses import replace
+from inspect import GEN_SUSPENDED, getgeneratorstate
+from threading import Lock
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
-from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.errors import DataError
 from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Decisions
-from pipeline.chain.links import Link, all_links
+from pipeline.chain.links import Link
 from pipeline.chain.position import Position
-from pipeline.chain.process_group import broadcast
+from pipeline.chain.process_group import all_gather, broadcast
+from pipeline.chain.validation import check_next_epoch
+from pipeline.checkpoint.by_source import passes_completed
 from pipeline.checkpoint.fingerprint import fingerprint_of, share_of_lists
 from pipeline.checkpoint.stored import Parked
 from pipeline.checkpoint.tracking import (
     RankState,
     ReaderState,
+    check_resumable,
     start_of_next_epoch,
     why_not_resumable,
 )
-from pipeline.loader.collective import as_filler, who_has_data
-from pipeline.loader.stats import dropped_in
+from pipeline.loader.collective import as_filler
 from pipeline.loader.workers import Delivery, Workers
-from pipeline.runtime.context import STAND_INS, Counts, Environment, Report, open_chain
+from pipeline.runtime.context import Environment, Report, open_chain
+from pipeline.runtime.counts import (
+    EARLIER_PASSES,
+    SKIPPED,
+    STAND_INS,
+    Counts,
+    count_delivered,
+    count_dropped,
+    dropped_in,
+)
 from pipeline.runtime.guards import LastingShare
+from pipeline.runtime.skipping import passable_stages
 
 _END: Any = object()
+
+
+class _Arrival(NamedTuple):
+    delivery: Delivery | None  # None once all workers have ended
+    reports: list[tuple[int, list[Report]]]  # all that came up to it, by worker
 
 
 class Run:
@@ -43,14 +61,19 @@ class Run:
         self.decisions: Decisions | None = None  # until the first iteration, or a resume
         readers = 1 if links[-1].shares_state else position.workers
         self.rank_state = RankState([{}] * readers, {})
-        self._step = 0  # what the state's step becomes with the next batch
         self.has_begun = False  # whether a batch was yielded since the epoch began or was restored
         self.is_restored = False
+        self.skipped = 0  # batches
         self.waiting = 0.0
         self.seconds: dict[str, float] = defaultdict(float)
         self._uneven = uneven
-        self.even_group: Any = None  # the ranks that must end together, if any
-        self._batches: Generator[Any, None, None] | None = None
+        self.ends_together = False  # with the other members of `group`
+        self.group: Any = None
+        self._loop: Generator[Any, None, None] | None = None  # over an epoch, without steps=
+        self._deliveries: Generator[Delivery, None, None] | None = None
+        self._passed_over: frozenset[str] = frozenset()  # during a skip
+        self._next: _Arrival | None = None  # it has arrived, but is not yet part of the state
+        self._receiving = Lock()
 
     def follow(self, decisions: Decisions) -> None:
         # Opening the chain here raises its errors early, and lets workers inherit what it loads.
@@ -61,18 +84,35 @@ class Run:
     def epoch(self) -> int:
         return self.rank_state.epoch
 
+    @property
+    def step(self) -> int:
+        with self.rank_state.up_to_date() as rank_state:
+            return rank_state.step
+
+    @property
+    def is_in_loop(self) -> bool:
+        return self._loop is not None and getgeneratorstate(self._loop) == GEN_SUSPENDED
+
     @lazy
     def lists(self) -> dict[str, Any]:
         return share_of_lists(self._links, self.position)
 
-    def _next_start(self, readers: list[ReaderState]) -> ReaderState:
-        if not any(readers):  # set_epoch() before the first batch
-            return {}
-        return start_of_next_epoch(self._links, readers, self.decisions or {}, self._has_steps)
-
     def start_epoch(self, epoch: int) -> None:
-        self._stop_batches()
-        self.rank_state = self.rank_state.in_epoch(epoch, self._next_start)
+        self._end_loop()
+        self._begin(epoch, self.rank_state.after([], {}))
+
+    def _begin(self, epoch: int, ended: RankState) -> None:
+        """Makes the state that at the start of `epoch`. Only counts and schedules carry over."""
+        self._stop_reading()
+        links, readers = self._links, ended.views()
+        first: ReaderState = {}
+        if any(readers):  # and not set_epoch() before the first batch
+            first = start_of_next_epoch(links, readers, self.decisions or {}, self._has_steps)
+        counts = ended.counts_without_buffers()
+        completed = passes_completed(links, readers, ended.counts, self.position.world_size)
+        for source, passes in completed.items():
+            counts[EARLIER_PASSES, source] = passes
+        self.rank_state = RankState([first] * len(readers), counts, epoch, ended.step)
         self.has_begun = self.is_restored = False
 
     def restore(self, rank_state: RankState) -> None:
@@ -82,101 +122,164 @@ class Run:
 
     def batches(self) -> Generator[Any, None, None]:
         """Yields the rest of the current epoch."""
-        self._stop_batches()
-        self._batches = self._rest_of_epoch()
-        return self._batches
+        self._end_loop()
+        self._loop = self._rest_of_epoch()
+        return self._loop
 
-    def next_batch(self, step: int) -> Any:
+    def _rest_of_epoch(self) -> Generator[Any, None, None]:
+        epoch = self.epoch
+        try:
+            while self.epoch == epoch:  # a skip may end it too
+                batch = self._take(step=0)
+                if batch is not _END:
+                    yield batch
+        finally:
+            self._stop_reading()
+
+    def next_batch(self, step: int, is_skipped: bool = False) -> Any:
         """Returns the next batch, starting a new epoch if needed, and records it as `step`."""
-        self._step = step
+        if self._deliveries is None and self.has_begun and not self._can_resume():
+            self._begin(self.epoch + 1, self.rank_state.after([], {}))
         while True:
-            if self._batches is None or getgeneratorstate(self._batches) == GEN_CLOSED:
-                if self.has_begun and not self._can_resume():
-                    self.start_epoch(self.epoch + 1)
-                self._batches = self._rest_of_epoch()
             is_whole_epoch = not (self.has_begun or self.is_restored)
-            batch = next(self._batches, _END)
+            batch = self._take(step, is_skipped)
             if batch is not _END:
                 return batch
             if is_whole_epoch:
                 dropped = dropped_in(self.rank_state.counts)
-                message = "The chain gives this rank nothing, so steps= cannot be met"
+                wanted = "skip()" if is_skipped else "steps="
+                message = f"The chain gives this rank nothing, so {wanted} cannot be met"
                 raise DataError(f"{message}. It has dropped {dropped}." if dropped else message)
-            self._check_next_epoch()
+            if self._has_steps:
+                check_next_epoch(self._links, self.position)
 
-    def _check_next_epoch(self) -> None:
-        """Raises if this rank would leave the others' schedule by starting an epoch on its own."""
-        if self.position.world_size == 1:
-            return
-        for link in all_links(self._links):
-            if link.traits.follows_schedule:
-                raise ArgumentError(
-                    "This rank's data has ended, and with steps= it would start the next epoch "
-                    f"before the others, so {link.traits.keeps_in_step} could not keep them in "
-                    "step. Make the source endless: remove passes=, or mix with on_end='restart'."
-                )
+    def skip(self, batches: int, steps: int | None) -> None:
+        """Passes over batches, with workers that leave out the stages which need not run.
+
+        The usual workers then resume from the state. A chain that cannot resume keeps its workers.
+        """
+        passable = passable_stages(self._links, self.position)
+        if passable and self._can_resume():
+            self._stop_reading()
+            self._passed_over = passable
+        try:
+            for _ in range(batches):
+                self.next_batch((self.step + 1) % steps if steps else 0, is_skipped=True)
+                self.skipped += 1
+                self.has_begun, self.is_restored = False, True
+        finally:
+            if self._passed_over:
+                self._stop_reading()
+                self._passed_over = frozenset()
+
+    def is_at_end(self) -> bool:
+        """Whether the epoch has no batch left. To find out, it may wait for the next one."""
+        is_under_way = self.has_begun or self.is_restored
+        first = self._links[0]
+        if first.traits.is_endless or first.is_restarted or not is_under_way:
+            return False
+        if self._deliveries is None and not self._can_resume():
+            return True
+        if not self._receiving.acquire(blocking=False):
+            return False  # this is a signal handler or another thread, and the loop is waiting
+        try:
+            self._next = self._next or self._receive()
+            return self._next.delivery is None
+        finally:
+            self._receiving.release()
 
     def _can_resume(self) -> bool:
         with self.rank_state.up_to_date() as rank_state:
             return not why_not_resumable(self._links, rank_state.state_dict())
 
-    def _rest_of_epoch(self) -> Generator[Any, None, None]:
-        with self.rank_state.up_to_date() as rank_state:
-            epoch, saved, turn = rank_state.epoch, rank_state.state_dict(), rank_state.turn
-        with closing(self._workers.run(epoch, saved, turn, self.decisions)) as deliveries:
-            while True:
-                delivery, reports = self._next_delivery(deliveries)
-                batch, counts = self._agreed(delivery)
-                if batch is _END:
-                    break
+    def _take(self, step: int, is_skipped: bool = False) -> Any:
+        """Returns the epoch's next batch and records it, or else begins the next epoch."""
+        try:
+            with self._receiving:
+                delivery, reports = self._next or self._receive()
+                self._next = None
+                agreed, is_padding = self._agreed(delivery)
+                counts: Counts = defaultdict(int)
+                if agreed is None:
+                    if delivery:
+                        count_dropped(counts, "uneven", delivery.samples, delivery.sources)
+                    self._end_epoch(self.rank_state.after(reports, counts))
+                    return _END
+                if is_padding:
+                    counts["repeated"] = agreed.samples
+                if is_skipped:
+                    count_dropped(counts, SKIPPED, agreed.samples, agreed.sources)
+                else:
+                    count_delivered(counts, agreed.samples, agreed.sources)
                 self.has_begun = True
-                rank_state.record(reports, counts, self._step)
-                yield batch
-        self.rank_state = rank_state.in_epoch(
-            rank_state.epoch + 1, self._next_start, reports, delivery.samples if delivery else 0
-        )
-        self._batches = None
-        self.has_begun = self.is_restored = False
+                self.rank_state.record(reports, counts, step)
+                return agreed.item
+        except BaseException:
+            self._stop_reading()  # new workers go on from the state
+            raise
+
+    def _end_epoch(self, ended: RankState) -> None:
+        self._begin(ended.epoch + 1, ended)
         # The stages check this too, but they start again with every epoch.
         counts = self.rank_state.counts
         share = LastingShare("were replaced by stand-ins. Filter them out before the batching")
         share.add(int(counts.get("delivered", 0)), int(counts.get(STAND_INS, 0)), "In all epochs,")
 
-    def _next_delivery(
-        self, deliveries: Generator[Delivery, None, None]
-    ) -> tuple[Delivery | None, list[tuple[int, list[Report]]]]:
-        """Returns the next delivery that holds an item, and all reports that arrived up to it."""
+    def _receive(self) -> _Arrival:
+        """Waits for the next delivery that holds an item. It starts the workers if need be."""
         started = perf_counter()
+        if self._deliveries is None:
+            self._deliveries = self._start_workers()
         reports = []
-        while delivery := next(deliveries, None):
-            reports.append((delivery.worker, delivery.reports))
-            for name, seconds in delivery.seconds.items():
-                self.seconds[name] += seconds
-            if not delivery.is_last:
-                break
+        try:
+            while delivery := next(self._deliveries, None):
+                reports.append((delivery.worker, delivery.reports))
+                for name, seconds in delivery.seconds.items():
+                    self.seconds[name] += seconds
+                if not delivery.is_last:
+                    break
+        except BaseException:
+            self._stop_reading()
+            raise
         self.waiting += perf_counter() - started
-        return delivery, reports
+        return _Arrival(delivery, reports)
 
-    def _agreed(self, delivery: Delivery | None) -> tuple[Any, Counts]:
-        """Applies `uneven=`. Returns what this rank yields at this step, and the counts to add."""
-        group, has_item = self.even_group, delivery is not None
-        present = [has_item] if group is None else who_has_data(has_item, group)
+    def _start_workers(self) -> Generator[Delivery, None, None]:
+        with self.rank_state.up_to_date() as old:
+            saved = old.state_dict()
+        if self.is_restored:
+            check_resumable(self._links, saved)
+        # The workers number their buffers' slots afresh, so our copy of them must too.
+        self.rank_state = RankState(saved, old.counts, old.epoch, old.step, old.turn)
+        return self._workers.run(old.epoch, saved, old.turn, self.decisions, self._passed_over)
+
+    def _agreed(self, delivery: Delivery | None) -> tuple[Delivery | None, bool]:
+        """Applies `uneven=`. Returns what this rank yields at this step, and if it is padding."""
+        has_item = delivery is not None
+        present = all_gather(has_item, self.group, self) if self.ends_together else [has_item]
         if not any(present) or (self._uneven == "stop" and not all(present)):
-            return _END, {}
+            return None, False
         if not all(present):
-            offer = (delivery.item, delivery.samples) if delivery else None
-            item, samples = broadcast(offer, present.index(True), group)
-            filler = as_filler(item)  # on every rank, so that all raise if one does
+            offer = replace(delivery, reports=[]) if delivery else None
+            padding: Delivery = broadcast(offer, present.index(True), self.group, self)
+            if not self._passed_over:
+                padding.item = as_filler(
+                    padding.item
+                )  # on every rank, so that all raise if one does
             if delivery is None:
-                return filler, {"repeated": samples, "delivered": samples}
-        assert delivery is not None
-        return delivery.item, {"delivered": delivery.samples}
+                return padding, True
+        return delivery, False
 
-    def _stop_batches(self) -> None:
-        if self._batches is not None:
-            self._batches.close()
-            self._batches = None
+    def _stop_reading(self) -> None:
+        deliveries, self._deliveries, self._next = self._deliveries, None, None
+        if deliveries is not None:
+            deliveries.close()
+
+    def _end_loop(self) -> None:
+        if self.is_in_loop and self._loop is not None:
+            self._loop.close()
 
     def close(self) -> None:
-        self._stop_batches()
+        self._end_loop()
+        self._stop_reading()
         self._workers.stop()

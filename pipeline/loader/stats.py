@@ -1,15 +1,25 @@
 """What `Loader.stats` and `Loader.timings` return."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from pipeline.chain.links import Link, all_links, routes
 from pipeline.chain.roles import MixingStage
-from pipeline.checkpoint.tracking import RankState
-from pipeline.runtime.context import LARGEST, NO_STATE, OBSERVATIONS, OBSERVED, Counts
+from pipeline.checkpoint.by_source import passes_completed
+from pipeline.checkpoint.tracking import RankState, states_of
+from pipeline.runtime.counts import (
+    DELIVERED_FROM,
+    DRAWN_FROM,
+    DROPPED_FROM,
+    LARGEST,
+    OBSERVATIONS,
+    OBSERVED,
+    dropped_in,
+)
 
 
-def summarize(rank_state: RankState, links: list[Link]) -> dict[str, Any]:
+def summarize(rank_state: RankState, links: list[Link], world_size: int) -> dict[str, Any]:
     counts = dict(rank_state.counts)
     # Samples that a resume has sent back must stay in sight until they are delivered or dropped.
     backlog = rank_state.backlog
@@ -30,30 +40,34 @@ def summarize(rank_state: RankState, links: list[Link]) -> dict[str, Any]:
         "worst_crop": float(counts.get((LARGEST, crop), 0)),
         "fill": observed.pop("fill", 0.0),
         "observed": observed,
-        "sources": _sources(rank_state, links),
+        "sources": _sources(rank_state, links, world_size),
     }
 
 
-def dropped_in(counts: Counts) -> dict[str, int]:
-    return {key[1]: int(n) for key, n in counts.items() if key[0] == "dropped" and n}
-
-
-def _sources(rank_state: RankState, links: list[Link]) -> dict[str, dict[str, float]]:
-    counts, workers = rank_state.counts, rank_state.workers
+def _sources(
+    rank_state: RankState, links: list[Link], world_size: int
+) -> dict[str, dict[str, float]]:
+    counts, readers = rank_state.counts, rank_state.views()
+    passes = passes_completed(links, readers, counts, world_size)
+    dropped: dict[str, float] = defaultdict(int)
+    for key, samples in counts.items():
+        if key[0] == DROPPED_FROM:
+            dropped[key[1]] += samples
     sources = {}
     for link in all_links(links):
         if not link.branches:
             continue
         assert isinstance(link.stage, MixingStage)
-        states = [worker.stages.get(link.name, NO_STATE).state for worker in workers]
-        wanted = link.stage.branch_shares(states)
-        drawn = [counts.get(("source", branch[0].source), 0) for branch in link.branches]
+        wanted = link.stage.branch_shares(states_of(readers, link.name))
+        drawn = [counts.get((DRAWN_FROM, branch[0].source), 0) for branch in link.branches]
         for branch, share, count in zip(link.branches, wanted, drawn, strict=True):
-            passes = [counts.get(("passes", route[0].source), 0) for route in routes(branch)]
+            inner = [route[0].source for route in routes(branch)]  # several, if it is a mix
             sources[branch[0].source] = {
                 "wanted": float(share),
                 "delivered": count / (sum(drawn) or 1),
-                "passes": max(passes) // len(workers),
+                "samples": int(sum(counts.get((DELIVERED_FROM, name), 0) for name in inner)),
+                "dropped": int(sum(dropped[name] for name in inner)),
+                "passes": max(passes[name] for name in inner),
             }
     return sources
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import UserList, deque
-from collections.abc import Generator, Iterator, Mapping, MutableMapping
+from collections.abc import Generator, Iterator, Mapping, MutableMapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from multiprocessing import RawValue
@@ -34,6 +34,7 @@ class Delivery:
     seconds: dict[str, float]
     item: Any = None
     samples: int = 0
+    sources: Sequence[str] = ()  # of each sample, if the chain has a mix
     is_last: bool = False
     error: PipelineError | None = None  # sent as data, since DataLoader would rewrite its message
 
@@ -80,6 +81,7 @@ class _Readers(IterableDataset[Delivery]):
         self.saved: list[ReaderState] = []
         self.turn = 0
         self.decisions: Decisions | None = None
+        self.passed_over: frozenset[str] = frozenset()
 
     def __iter__(self) -> Iterator[Delivery]:
         worker = get_worker_info()
@@ -93,9 +95,15 @@ class _Readers(IterableDataset[Delivery]):
         position = replace(position, worker=(position.worker + self.turn) % position.workers)
         saved = self.saved[position.worker % len(self.saved)] if self.saved else {}
         self.saved, self.turn = [], 0
-        return self._deliveries(
-            Environment(position, self.epoch.value, saved, True, decisions=self.decisions)
+        environment = Environment(
+            position,
+            self.epoch.value,
+            saved,
+            is_tracked=True,
+            decisions=self.decisions,
+            passed_over=self.passed_over,
         )
+        return self._deliveries(environment)
 
     def _deliveries(self, environment: Environment) -> Iterator[Delivery]:
         worker = environment.position.worker
@@ -109,7 +117,11 @@ class _Readers(IterableDataset[Delivery]):
         try:
             stream = open_chain(self.links, environment)
             for item in stream:
-                yield delivery(item=item, samples=stream.num_samples(item))
+                samples = stream.num_samples(item)
+                sources = stream.context.sources_of(item, samples)
+                if environment.passed_over:
+                    item = None  # the trainer would only discard it
+                yield delivery(item=item, samples=samples, sources=sources)
             yield delivery(is_last=True)
         except PipelineError as error:
             yield Delivery(worker, [], {}, error=error)
@@ -126,14 +138,19 @@ class Workers:
         self._loader: DataLoader[Delivery] | None = None
 
     def run(
-        self, epoch: int, saved: list[ReaderState], turn: int, decisions: Decisions | None
+        self,
+        epoch: int,
+        saved: list[ReaderState],
+        turn: int,
+        decisions: Decisions | None,
+        passed_over: frozenset[str],
     ) -> Generator[Delivery, None, None]:
         readers = self._readers
-        if any(saved) or turn:
+        if any(saved) or turn or passed_over != readers.passed_over:
             self.stop()  # only a new worker can receive a state
         readers.epoch.value = epoch
         readers.saved, readers.turn = saved, turn
-        readers.decisions = decisions
+        readers.decisions, readers.passed_over = decisions, passed_over
         self._generator.manual_seed(derive(readers.position.rank, epoch))
         if self._loader is None:
             self._loader = DataLoader(readers, batch_size=None, **self._options)

@@ -18,15 +18,17 @@ from pipeline.chain.declarations import ORIGINS, Decisions, State
 from pipeline.chain.links import Link, decide
 from pipeline.chain.position import Position
 from pipeline.runtime.buffer import BACKLOG, RESERVOIR, Buffer, is_backlog
+from pipeline.runtime.counts import (
+    GONE_ON_RESUME,
+    LARGEST,
+    OBSERVATIONS,
+    OBSERVED,
+    Counts,
+    Unlabelled,
+    count_dropped,
+    sources_in,
+)
 
-# A counter's name is a string, or a pair such as ("dropped", reason). Counters are summed across
-# reports, except that a pair that starts with LARGEST keeps its maximum.
-LARGEST = "largest"
-OBSERVED, OBSERVATIONS = "observed", "observations"  # a mean's sum and its count
-Counts = dict[Any, float]
-STAND_INS = "stand-ins"
-_GONE_REASON = "gone on resume"
-GONE = ("dropped", _GONE_REASON)
 _RESTORED_AT_ONCE = 256
 
 
@@ -61,6 +63,8 @@ class Environment:
     is_tracked: bool = False  # a Loader collects the stages' reports
     seconds: dict[str, float] = field(default_factory=dict)  # by stage, with upstream time
     decisions: Decisions | None = None  # if None, `open_chain` makes them
+    passed_over: frozenset[str] = frozenset()  # the stages that `Loader.skip` does not run
+    unlabelled: Unlabelled = field(default_factory=Unlabelled)
 
 
 class Context:
@@ -85,6 +89,7 @@ class Context:
         }
         self.counts: Counts = defaultdict(int)
         self.dropped = 0
+        self._is_mixed = environment.is_tracked and bool((*link.earlier, link)[0].branches)
         self.unbuffered = 0  # samples inside a stock or user's stage, but in no buffer
         # The number of samples in the last item yielded, if `count_samples` cannot work it out.
         self.last_size: int | None = None
@@ -131,9 +136,26 @@ class Context:
             return count(last + 1 + self.position.worker, self.position.workers)
         return count(last + 1)
 
-    def drop(self, reason: str, *, samples: int = 1) -> None:
-        self.counts["dropped", reason] += samples
+    def drop(self, reason: str, item: Any = None, *, samples: int = 1) -> None:
+        """Counts the samples in `item` as dropped. By default they are the last ones taken."""
+        count_dropped(self.counts, reason, samples, self.sources_of(item, samples, newest=True))
         self.dropped += samples
+
+    def sources_of(self, item: Any, samples: int, newest: bool = False) -> list[str]:
+        """Returns the source of each sample in an item that leaves the chain. Call it once."""
+        if not self._is_mixed:
+            return [self.link.source] * samples if self.link.source else []
+        shown = sources_in(item)
+        return shown + self.environment.unlabelled.claim(samples - len(shown), newest)
+
+    def note_taken(self, item: Any) -> None:
+        """For a stage whose output may not show the sources. It then calls `note_given`."""
+        if self._is_mixed:
+            self.environment.unlabelled.note(sources_in(item))
+
+    def note_given(self, item: Any) -> None:
+        if self._is_mixed:
+            self.environment.unlabelled.strike_off(sources_in(item))
 
     def observe(self, name: str, value: float) -> None:
         self.counts[OBSERVED, name] += value
@@ -173,7 +195,8 @@ class Context:
         if isinstance(address, ShardSlice):
             log.warning("%s is no longer in the shard list, so it is skipped", name)
         else:
-            self.drop(_GONE_REASON, samples=samples)
+            count_dropped(self.counts, GONE_ON_RESUME, samples, [address[0].source] * samples)
+            self.dropped += samples
 
 
 class Runner:
@@ -187,6 +210,10 @@ class Runner:
         self.context = context
 
     def __iter__(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def pass_over(self) -> Iterator[Any]:
+        """Yields the batches unchanged, and leaves the state that iterating would leave."""
         raise NotImplementedError
 
     @property
@@ -222,7 +249,8 @@ class Stream:
         output = context.link.stage.run(context.upstream, context)
         self.runner = output if isinstance(output, Runner) else Runner(context)
         self.restore_samples = self.runner.restore_samples
-        self._output: Iterable[Any] = output
+        self.is_passed_over = context.name in context.environment.passed_over
+        self._output: Iterable[Any] = self.runner.pass_over() if self.is_passed_over else output
         self.yielded = 0  # since the last report, like `_seconds`
         self._seconds = 0.0
 

@@ -121,7 +121,7 @@ class _Batcher(Runner):
         """Counts a finished batch as delivered or as dropped. Returns whether to yield it."""
         context = self.context
         if self._stage.drop_last and is_last and load < self._stage.size:
-            context.drop("leftover", samples=self._samples_leaving())
+            context.drop("leftover", members, samples=self._samples_leaving())
             return False
         context.observe("fill", load / self._stage.size)
         context.last_size = self._samples_leaving()
@@ -230,7 +230,7 @@ class _Packer(_Batcher):
 
     def _drop(self, sample: Sample, reason: str) -> None:
         check_may_drop(self.context.link)
-        self.context.drop(reason)
+        self.context.drop(reason, sample)
         self._starvation.miss(sample)
 
 

@@ -23,7 +23,7 @@ from pipeline.base.sample import (
     label,
     loader_of,
 )
-from pipeline.chain.traits import BATCHES, MAP_TRAITS, UNKNOWN
+from pipeline.chain.traits import BATCHES, CONVERTER_TRAITS, UNKNOWN
 from pipeline.chain.validation import wrong_items
 from pipeline.formats.members import with_decoded_members
 from pipeline.media.arrays.fields import Tensors
@@ -60,7 +60,7 @@ class collate(BuiltinStage):
     """
 
     kind = "collate"
-    traits = replace(MAP_TRAITS, takes=BATCHES, yields=UNKNOWN, is_surveyed=False)
+    traits = replace(CONVERTER_TRAITS, takes=BATCHES, yields=UNKNOWN, is_surveyed=False)
 
     def __init__(self, fields: Sequence[str] | None = None, *, stack: bool = True) -> None:
         super().__init__()

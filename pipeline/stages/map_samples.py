@@ -10,7 +10,7 @@ from pipeline.base.arguments import check_int, function_name
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample, is_reserved
 from pipeline.chain.declarations import State
-from pipeline.chain.traits import MAP_TRAITS
+from pipeline.chain.traits import CONVERTER_TRAITS
 from pipeline.interop.global_random import Generators
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import note_sample
@@ -40,7 +40,7 @@ class map_samples(SeededStage):
     """
 
     kind = "map_samples"
-    traits = replace(MAP_TRAITS, runs_users_code=True)
+    traits = replace(CONVERTER_TRAITS, runs_users_code=True)
 
     def __init__(
         self,

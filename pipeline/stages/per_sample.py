@@ -9,8 +9,10 @@ from pipeline.base.sample import ADDRESS, BUCKET, FILLER, REPEAT, Sample, as_sam
 from pipeline.base.seeds import derive
 from pipeline.chain.declarations import State
 from pipeline.interop.global_random import ONE_AT_A_TIME
-from pipeline.runtime.context import STAND_INS, Context, Runner
+from pipeline.runtime.context import Context, Runner
+from pipeline.runtime.counts import STAND_INS
 from pipeline.runtime.guards import FailureRun, LastingShare, StarvationGuard
+from pipeline.runtime.skipping import gets_batches
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.stand_ins import LookAhead, StandIns
 
@@ -40,9 +42,9 @@ class Converter(Runner):
     """Applies `convert` to each sample, and handles broken samples.
 
     A broken sample outside a batch is dropped. A batch must keep its size, so there a batch-mate
-    stands in. A packed batch shrinks instead, because a stand-in could exceed its budget. A batch
-    that is all broken is skipped, unless the ranks are in step. Then a sample of another batch
-    stands in.
+    stands in. A packed batch shrinks instead, because a stand-in could exceed its budget. If a
+    batch is all broken, a sample of another batch stands in, so that `Loader.skip` can count steps
+    without decoding. Only a batch of one is skipped instead, unless the ranks are in step.
     """
 
     # The reasons under which `stats()` counts the dropped samples.
@@ -58,7 +60,7 @@ class Converter(Runner):
         )
         self._stand_ins: StandIns | None = None
         self._ahead: LookAhead | None = None
-        if context.flow.kept_in_step_by:
+        if context.flow.kept_in_step_by or gets_batches(context.link):
             context.upstream = self._ahead = LookAhead(self.upstream)
 
     def convert(self, sample: Sample) -> Sample | None:
@@ -78,6 +80,25 @@ class Converter(Runner):
             del converted  # free this batch's pixels before the next batch is made
         if not has_yielded:
             self.starvation.at_the_end()
+
+    def pass_over(self) -> Iterator[Any]:
+        context = self.context
+        context.due = None  # nothing is loaded ahead
+        numbers = context.numbers_after(context.state.get("items", 0))
+        for item in self.upstream:
+            context.state["items"] = next(numbers)
+            if self._ahead and self._always_keeps(item):
+                self._ahead.begin_batch()
+            else:
+                item = self.convert_item(item, self.convert)
+            if item is not None:
+                yield item
+
+    def _always_keeps(self, item: Any) -> bool:
+        """Whether the item is a batch that takes its step even if it is all broken."""
+        if self._ahead is None or not isinstance(item, list):
+            return False
+        return len(item) > 1 or bool(self.context.flow.kept_in_step_by)
 
     def seed_for(self, sample: Sample, *parts: object) -> int:
         return seed_of(sample, self.context, self.context.state.get("items"), *parts)
@@ -100,7 +121,7 @@ class Converter(Runner):
             converted = convert(sample)
         except BrokenSample as error:
             self._failures.add(sample, error)
-            self.context.drop(self.reason)
+            self.context.drop(self.reason, sample)
             return None
         self._failures.length = 0
         if converted is not None:
@@ -111,7 +132,7 @@ class Converter(Runner):
                 "shrink. Filter before bucket() or batch()."
             )
         else:
-            self.context.drop(self.filter_reason)
+            self.context.drop(self.filter_reason, sample)
             self.starvation.miss(sample)
         return converted
 
@@ -122,7 +143,7 @@ class Converter(Runner):
         if len(good) == len(batch):
             self._share.add(len(batch))
             return good
-        if not good and self._ahead is None:
+        if not good and not self._always_keeps(batch):
             return None
         broken = len(batch) - len(good)
         self.context.counts["repeated"] += broken

@@ -1,4 +1,4 @@
-"""Finds a real sample to stand in for a batch that is all broken, but may not be skipped.
+"""Finds a real sample to stand in for a batch that is all broken.
 
 The choice depends only on the reader's stream of batches. It needs no state, so it is the same
 after any resume. The sample comes from the next batches, or else from the start of the stream.
@@ -139,25 +139,30 @@ class StandIns:
         return None
 
     def _candidates(self, broken: Sample, batches: Iterator[Any]) -> Iterator[Sample]:
-        """Yields the samples of the same bucket, and then those that lose least by moving to it."""
+        """Yields the samples of the same bucket, and then those that lose least by moving to it.
+
+        If no other rank expects that bucket, the remaining samples follow as they are.
+        """
         bucket = broken.get(BUCKET)
         group = self._group_of(broken)
-        others = []
+        others, unlike = [], []
         nbytes = 0
         for batch in islice(batches, _WINDOW_BATCHES):
             for sample in batch if isinstance(batch, list) else ():
-                if self._group_of(sample) != group:
-                    continue
-                if sample.get(BUCKET) == bucket:
+                is_in_group = self._group_of(sample) == group
+                if is_in_group and sample.get(BUCKET) == bucket:
                     yield sample
-                elif self._can_move(sample, bucket):
+                elif is_in_group and self._can_move(sample, bucket):
                     others.append(sample)
+                elif not self._context.flow.kept_in_step_by:
+                    unlike.append(sample)
             nbytes += payload_bytes(batch)
             if nbytes > _WINDOW_BYTES:
                 break
         others.sort(key=lambda other: cropped_share(other[BUCKET], broken[BUCKET]))
         for sample in others:
             yield sample | {BUCKET: bucket}
+        yield from unlike
 
     def _group_of(self, sample: Sample) -> Hashable:
         """What the ranks agree on besides the bucket."""

@@ -63,14 +63,14 @@ def test_2x2_to_3x1_to_1x3_loses_and_repeats_nothing(root, name):
 
 def test_under_sync_a_change_of_layout_loses_only_what_is_counted(root):
     data, states = chains(root, passes=3)["sync"], None
-    seen, dropped = Counter(), 0
+    seen = Counter()
     for world_size, workers, steps in ((2, 2, 5), (3, 1, 2), (1, 3, None)):
         loaders = ranks(data, world_size, num_workers=workers)
         for loader in loaders:
             if states:
                 loader.load_state_dict(states)
             seen.update(fresh_keys(take(loader, steps)))
-            dropped += sum(assert_balanced(loader)["dropped"].values())
+        dropped = sum(sum(assert_balanced(loader)["dropped"].values()) for loader in loaders)
         states = [loader.state_dict() for loader in loaders]
     assert max(seen.values()) == 3 and seen.total() + dropped == 3 * 40
 

@@ -55,8 +55,8 @@ def test_a_group_whose_ranks_are_not_sorted(job):
     assert [seen[rank] for rank in (2, 0, 1)] == expected(job, 3)
 
 
-def test_two_loaders_on_one_group(job):
-    each = {"in turn": [11] * 5}
+def test_two_loaders_on_one_group_in_turn_and_on_threads(job):
+    each = {"in turn": [11] * 5, "train": 5, "validation": 11, "state": 2}
     assert run_ranks("private_groups", job, "two_loaders") == [each, each]
 
 
@@ -72,6 +72,7 @@ def test_a_job_starts_again_on_the_same_store_however_far_it_got(job):
     assert [rank["last"] for rank in seen] == expected(job, 2)
     for rank in seen:
         assert rank["steps"] == [5] * 4
+        assert rank["uses"] == [1] * 4, "gloo could read the addresses of an earlier start"
         assert len(rank["errors"]) == 1 and "Every rank of the group" in rank["errors"][0]
         assert rank["threads"][-1] <= rank["threads"][0], "ours should end with the user's group"
 

@@ -320,17 +320,21 @@ def test_broken_images_are_dropped_before_bucket_and_stood_in_for_after(caplog):
     assert (stats["dropped"], stats["repeated"]) == ({"broken": 2}, 1)
 
 
-def test_a_wholly_broken_batch_is_skipped():
+def test_a_wholly_broken_batch_of_several_keeps_its_step():
     stages = wp.bucket(TABLE, 2), wp.decode_images(), wp.collate()
-    assert keys(source(CUT, CUT, GOOD, GOOD).compose(*stages)) == ["2", "3"]
+    batches = list(source(CUT, CUT, GOOD, GOOD).compose(*stages))
+    assert keys(batches) == ["2", "2", "2", "3"]
+    assert [batch["__filler__"].tolist() for batch in batches] == [[True, True], [False, False]]
 
 
 @pytest.mark.parametrize("image", [b"", CUT], ids=["header", "body"])
 def test_a_run_of_failures_is_fatal_but_scattered_ones_are_not(image):
     stages = wp.bucket(TABLE, 2), wp.decode_images()
     assert len(list(source(*[image, GOOD] * 120).compose(*stages))) >= 60
-    with pytest.raises(wp.PipelineError, match="in a row"):
+    with pytest.raises(wp.PipelineError, match="no sound sample" if image else "in a row"):
         list(source(*[image] * 120).compose(*stages))
+    with pytest.raises(wp.PipelineError, match="in a row"):
+        list(source(*[image] * 120).compose(wp.decode_images()))
 
 
 def test_several_images_need_a_field():

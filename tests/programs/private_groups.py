@@ -7,6 +7,7 @@ shards of 6, 2, 5 and 3 samples in `data`.
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from threading import Event
@@ -41,6 +42,10 @@ def error_of(call, *arguments):
         call(*arguments)
     except RuntimeError as error:
         return str(error)
+
+
+def watching_gloo():
+    return patch("torch.distributed.ProcessGroupGloo", wraps=dist.ProcessGroupGloo)
 
 
 class WaitingWriter(dcp.FileSystemWriter):
@@ -106,7 +111,17 @@ def two_loaders():
     dist.init_process_group("gloo", timeout=MINUTE)
     train = wp.Loader(SAMPLES, uneven="stop", gather_state=True)
     validation = wp.Loader(SAMPLES, uneven="pad")
-    return {"in turn": [len(keys(validation)) for _ in train]}
+    results = {"in turn": [len(keys(validation)) for _ in train]}
+
+    # As when a thread prefetches for training. The ranks reach the three calls in opposite orders.
+    calls = {
+        "train": lambda: len(keys(train)),
+        "validation": lambda: len(keys(validation)),
+        "state": lambda: len(wp.Loader(SAMPLES, gather_state=True).state_dict()["ranks"].split()),
+    }
+    with ThreadPoolExecutor(3) as pool:
+        running = {name: pool.submit(calls[name]) for name in sorted(calls, reverse=RANK == 1)}
+    return results | {name: future.result() for name, future in running.items()}
 
 
 def timeouts():
@@ -119,7 +134,7 @@ def timeouts():
 
     results = {"hours": []}
     for group in (dist.group.WORLD, longer):
-        with patch("torch.distributed.ProcessGroupGloo", wraps=dist.ProcessGroupGloo) as gloo:
+        with watching_gloo() as gloo:
             everything(group)
         results["hours"] += [call.args[-1] / timedelta(hours=1) for call in gloo.call_args_list]
 
@@ -155,7 +170,7 @@ def again():
     address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     store = dist.TCPStore(*address, 2, is_master=RANK == 0)
     loader = wp.Loader(SAMPLES, uneven="stop")
-    results = {"steps": [], "errors": [], "threads": []}
+    results = {"steps": [], "uses": [], "errors": [], "threads": []}
     for attempt, (first, is_alone) in enumerate(
         [(0, False), (1, False), (0, True), (1, False), (1, True), (0, False)]
     ):
@@ -168,7 +183,9 @@ def again():
             if first == RANK:
                 store.set(f"started {attempt}", "")
             store.wait([f"started {attempt}"])
-            results["steps"].append(len(keys(loader)))
+            with watching_gloo() as gloo:
+                results["steps"].append(len(keys(loader)))
+            results["uses"].append(gloo.call_args.args[0].add(f"uses on {RANK}", 1))
         dist.destroy_process_group()
         results["threads"].append(psutil.Process().num_threads())
         store.set(f"ended {attempt} {RANK}", "")

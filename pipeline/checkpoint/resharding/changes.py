@@ -22,6 +22,7 @@ from pipeline.checkpoint.stored import Checkpoint, Checkpoints, Fingerprint, Rel
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.runtime.buffer import BACKLOG, is_backlog
 from pipeline.runtime.context import Context, Environment
+from pipeline.runtime.counts import BY_SOURCE
 
 _OUT_OF_THE_WAY = " (old)"
 _Rule = Callable[[str, Link], bool]  # whether the saved source with this name is this link
@@ -333,9 +334,9 @@ def _converted(
 
     counts = {}
     for key, count in saved.counts.items():
-        if key[0] in ("source", "passes"):
-            counter, source = key
-            key = counter, new_source(source)
+        if key[0] in BY_SOURCE:
+            counter, source, *reason = key
+            key = counter, new_source(source), *reason
         counts[key] = count
     decisions: Decisions | None = saved.decisions
     if decisions is not None and stages:

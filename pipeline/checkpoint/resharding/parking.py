@@ -28,7 +28,8 @@ from pipeline.checkpoint.stored import (
 )
 from pipeline.checkpoint.tracking import RankState, ReaderState, put_first
 from pipeline.runtime.buffer import RESERVOIR, is_backlog
-from pipeline.runtime.context import GONE, NO_STATE, Counts
+from pipeline.runtime.context import NO_STATE
+from pipeline.runtime.counts import GONE, Counts
 
 # The counter (PARKED, key) has a parked source's part of the samples that count as gone. Only so
 # many may be taken off again when it comes back, or that would hide other losses.

@@ -6,7 +6,7 @@ from itertools import chain, cycle, pairwise
 from math import ceil
 from typing import Any
 
-from pipeline.base.batch_address import BatchAddress, Marked, members_of, unmarked
+from pipeline.base.batch_address import BatchAddress, Marked, first_leaf, members_of, unmarked
 from pipeline.base.errors import StateError
 from pipeline.base.sample import BUCKET, FPS, REPEAT
 from pipeline.chain.declarations import Change, Decisions
@@ -14,6 +14,7 @@ from pipeline.chain.links import Link, all_links
 from pipeline.chain.position import Position
 from pipeline.chain.roles import ScheduledStage
 from pipeline.checkpoint.resharding.changes import Changes
+from pipeline.checkpoint.resharding.counters import settle, share_of, up_to_date
 from pipeline.checkpoint.resharding.homes import UNASSIGNED, BufferPlace, Held, Homes, buffers_in
 from pipeline.checkpoint.resharding.parking import PARKED, park, park_downstream, without_downstream
 from pipeline.checkpoint.resharding.split_replay import (
@@ -25,7 +26,8 @@ from pipeline.checkpoint.resharding.split_replay import (
 from pipeline.checkpoint.stored import Checkpoint, Parked, bare_checkpoint
 from pipeline.checkpoint.tracking import RankState, ReaderState, put_first, states_of
 from pipeline.runtime.buffer import BACKLOG
-from pipeline.runtime.context import GONE, NO_STATE, Counts, StageState
+from pipeline.runtime.context import NO_STATE, StageState
+from pipeline.runtime.counts import GONE, GONE_ON_RESUME, Counts, count_dropped, samples_passed
 
 BuffersOf = Callable[[int], Iterable[Held]]  # decodes the buffers of an old rank
 Assigned = tuple[int, BufferPlace, list[Any]]  # a worker, and the addresses that it takes over
@@ -86,7 +88,7 @@ class Resharder:
                 put_first(addresses, kept, to.stage, to.buffer)
             else:
                 counts["read"] += len(addresses)
-                counts[GONE] += len(addresses)
+                _count_gone(counts, addresses)
         # Items that are sent back will be counted as read again, so subtract them here.
         counts["read"] -= sum(old[name].held for name in old.keys() - staying)
         for name, change in changes.by_stage.items():
@@ -96,7 +98,7 @@ class Resharder:
                 state = changes.relocated(link, old, alone.epoch, self._decisions)
             elif not changes.carries_over(name) and isinstance(link.stage, ScheduledStage):
                 saved = old.get(name, NO_STATE)
-                state = link.stage.after_reset(saved.state, int(counts["delivered"]))
+                state = link.stage.after_reset(saved.state, int(samples_passed(counts)))
             if state:
                 kept[name] = kept.get(name, NO_STATE)._replace(state=state)
         return kept
@@ -132,11 +134,19 @@ class Resharder:
         staying = self._shared | set(filter(changes.is_parked, changes.saved))
         counts: Counts = defaultdict(int)
         distinct: dict[str, StageState] = {}
-        outlines, sizes, parked = [], [], []
+        outlines, sizes, parked, old_counts = [], [], [], []
         for checkpoint in checkpoints:
             outlines.append(_outline(checkpoint, distinct))
             sizes.append(_sizes_of(buffers_in(checkpoint, staying)))
             parked += self._parked_by(position, checkpoint, counts)
+            old_counts.append(up_to_date(checkpoint, self._links))
+
+        if ranks == position.world_size:
+            inherited = old_counts[position.rank]
+        else:
+            inherited = share_of(old_counts, position.rank, position.world_size)
+        for key, count in inherited.items():
+            counts[key] += count
 
         start, unassigned = self._levelled(splits, outlines, checkpoints[0])
         if position.rank == 0:
@@ -164,8 +174,8 @@ class Resharder:
             if to.stage:
                 put_first(addresses, readers[worker], to.stage, to.buffer)
             else:
-                counts[GONE] += len(addresses)
-        counts["read"] = RankState(readers, {}).held + counts[GONE]
+                _count_gone(counts, addresses)
+        settle(counts, RankState(readers, {}).held, passed=0)
         return start._replace(
             turn=0, counts=counts, readers=readers, parked=list(dict.fromkeys(parked))
         )
@@ -222,6 +232,11 @@ class Resharder:
                 if state:
                     merged[name] = StageState(state, {})
         return merged
+
+
+def _count_gone(counts: Counts, addresses: list[Any]) -> None:
+    sources = [first_leaf(address)[0].source for address in addresses]
+    count_dropped(counts, GONE_ON_RESUME, len(addresses), sources)
 
 
 def _is_kept_by(position: Position, parked: Parked) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample, has_table_payload, label
-from pipeline.chain.traits import MAP_TRAITS
+from pipeline.chain.traits import CONVERTER_TRAITS
 from pipeline.media.arrays.fields import tensors_in
 from pipeline.media.kinds import is_array
 from pipeline.runtime.context import Context, Runner
@@ -30,7 +30,7 @@ class decode_tensors(BuiltinStage):
     """
 
     kind = "decode_tensors"
-    traits = MAP_TRAITS
+    traits = CONVERTER_TRAITS
 
     def run(self, items: Any, context: Context) -> Runner:
         return _TensorDecoder(context)

@@ -11,7 +11,7 @@ from pipeline.base.errors import BrokenSample, warn
 from pipeline.base.limits import PIXELS
 from pipeline.base.sample import BUCKET, Sample, Size, as_sample, label
 from pipeline.chain.declarations import State
-from pipeline.chain.traits import MAP_TRAITS
+from pipeline.chain.traits import CONVERTER_TRAITS
 from pipeline.media.crop import Crop, Framing, cropped_share, have_one_shape
 from pipeline.media.resize import Allocate, new_pixels
 from pipeline.media.stated import size_in
@@ -23,7 +23,7 @@ from pipeline.stages.stacking import RowAllocator
 
 
 class DecodingStage(SeededStage):
-    traits = replace(MAP_TRAITS, is_surveyed=False, decodes=True)
+    traits = replace(CONVERTER_TRAITS, is_surveyed=False, decodes=True)
     flip: float | None = None
     scale: tuple[float, float] | None = None
 

@@ -26,7 +26,7 @@ from pipeline.base.sample import (
 from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
 from pipeline.chain.declarations import State
-from pipeline.chain.traits import MAP_TRAITS
+from pipeline.chain.traits import CONVERTER_TRAITS
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.joining.folder_table import FolderTable
@@ -81,7 +81,7 @@ class join(BuiltinStage):
     """
 
     kind = "join"
-    traits = replace(MAP_TRAITS, may_add_payload=True, needs_keys=True)
+    traits = replace(CONVERTER_TRAITS, may_add_payload=True, needs_keys=True)
 
     def __init__(
         self,

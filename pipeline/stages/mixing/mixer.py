@@ -20,6 +20,7 @@ from pipeline.chain.links import Link, all_links, for_survey, routes
 from pipeline.chain.roles import form_of
 from pipeline.runtime.buffer import BACKLOG, is_backlog
 from pipeline.runtime.context import NO_STATE, Context, Environment, open_chain
+from pipeline.runtime.counts import DRAWN_FROM, EARLIER_PASSES, sources_in
 from pipeline.runtime.look_ahead import Expecting, last_expecting
 from pipeline.stages.mixing.plan import Plan
 from pipeline.stages.round_robin import WeightedRoundRobin, normalised
@@ -135,6 +136,8 @@ class Mixer(Expecting):
                     item[SOURCE] = label
                 else:
                     _label(item, label)
+                    if is_tracked and not sources_in(item):  # such as a tuple
+                        self._inner.unlabelled.note([label] * streams[source].num_samples(item))
             if is_tracked:
                 context.last_size = streams[source].num_samples(item)
             yield item
@@ -144,7 +147,7 @@ class Mixer(Expecting):
     def _items_of(self, source: int) -> Iterator[Any]:
         items = iter(self._streams[source])
         flow = self._branches[source][-1].output
-        if not flow.may_nest:
+        if not flow.may_nest or self._streams[source].is_passed_over:
             return items
 
         sources = [route[0].source for route in routes(self._branches[source])]
@@ -226,6 +229,10 @@ class Mixer(Expecting):
             alone = open_chain(probed, Environment(epoch=self.context.epoch, decisions={}))
             if next(iter(alone), _END) is _END:
                 raise DataError(f"The source {path!r} is empty. Give it a weight of 0.")
+        if links[0].traits.is_stock:  # it does not number its passes
+            is_late = any(later.splits_late for later in links[-1].later)
+            workers = 1 if is_late else self.context.position.workers
+            self.context.counts[EARLIER_PASSES, path] += 1 / workers
         if not links[0].is_restarted:
             self._ended = [*self._ended, path]
             return _END
@@ -282,7 +289,7 @@ class Mixer(Expecting):
         return restored
 
     def _report(self, source: int) -> None:
-        self.context.counts["source", self._paths[source]] += self._streams[source].yielded
+        self.context.counts[DRAWN_FROM, self._paths[source]] += self._streams[source].yielded
         self.context.pass_on(self._streams[source].reports())
 
     def state_dict(self) -> State:

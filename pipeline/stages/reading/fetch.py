@@ -17,7 +17,7 @@ from pipeline.base.sample import (
     loader_of,
 )
 from pipeline.chain.declarations import State
-from pipeline.chain.traits import MAP_TRAITS
+from pipeline.chain.traits import CONVERTER_TRAITS
 from pipeline.media.file_types import extension_named
 from pipeline.media.kinds import extension_for
 from pipeline.runtime.context import Context, Runner
@@ -83,7 +83,10 @@ class fetch(BuiltinStage):
         self.prefix = str(prefix).rstrip("/") + "/" if prefix else None
         self.columns = [self.field] if isinstance(self.field, str) else self.field or []
         self.traits = replace(
-            MAP_TRAITS, has_payload=True, keeps_sizes=True, fetches=tuple(self.columns or [""])
+            CONVERTER_TRAITS,
+            has_payload=True,
+            keeps_sizes=True,
+            fetches=tuple(self.columns or [""]),
         )
         self.missing = one_of("missing", missing, ("error", "replace"))
         self.concurrency = check_int("concurrency", concurrency)

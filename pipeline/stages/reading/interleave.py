@@ -48,7 +48,6 @@ class Interleave(Expecting):
         self._open: deque[SliceReader] = deque()  # the next sample comes from the first
         self._waiting: deque[SliceReader] = deque()
         self._is_warm = False
-        self._passes: dict[str, int] = context.state.get("passes", {})  # finished passes, by source
         self._stopped: bool = context.state.get("stopped", False)
         self._restorer = Restorer(stage, context)
         self._known = KnownShards()
@@ -108,15 +107,8 @@ class Interleave(Expecting):
             if any(_must_wait_for(coming, shard.part) for shard in self._open):
                 break
             self._open.append(self._waiting.popleft())
-            self._count_passes(coming.shard_pass.source, coming.shard_pass.pass_number)
         for shard in self._open:
             self._start(shard)
-
-    def _count_passes(self, source: str, finished: int) -> None:
-        more = finished - self._passes.get(source, 0)
-        if more > 0:
-            self._passes = {**self._passes, source: finished}
-            self.context.counts["passes", source] += more
 
     def _queue_up(self, count: int) -> bool:
         """Takes shards from upstream until `count` are waiting. Returns False if too few remain."""
@@ -162,7 +154,7 @@ class Interleave(Expecting):
         if not self.context.dropped:  # a plain DataLoader has no stats()
             log.warning("Rows without a file are left out, such as %s", label(sample))
         self.context.counts["read"] += 1
-        self.context.drop("no file")
+        self.context.drop("no file", sample)
         guard.complaint = "no row that this reader gets has a file"
         guard.miss(sample)
 
@@ -170,14 +162,11 @@ class Interleave(Expecting):
         """Closes the shard that has just ended, and opens the next."""
         shard = self._open.popleft()
         shard.close()
-        done = shard.part.shard_pass
         if shard.last is None:
-            guard.miss_in(done)
+            guard.miss_in(shard.part.shard_pass)
         while self._stopped and self._open:
             self._open.pop().close()
         self._fill()
-        if not self._open and not self._stopped:
-            self._count_passes(done.source, done.pass_number + 1)
         # Open shards in advance only once the first has ended, so that a rarely drawn source costs
         # little.
         self._queue_up(self._width)
@@ -200,7 +189,7 @@ class Interleave(Expecting):
         if self._is_warm:
             self.context.buffers[_OPEN].note_only([shard.rest() for shard in self._open])
             self.context.buffers[WAITING].note_only([shard.rest() for shard in self._waiting])
-        return {"passes": self._passes, "stopped": self._stopped}
+        return {"stopped": self._stopped}
 
 
 def _must_wait_for(coming: ShardSlice, current: ShardSlice) -> bool:

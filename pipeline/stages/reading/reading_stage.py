@@ -55,10 +55,6 @@ class ReadingStage(BuiltinStage):
     def config(self) -> State:
         return {"interleave": self.interleave}
 
-    def renamed(self, state: State, new_name: Callable[[str], str]) -> State:
-        passes = {new_name(source): count for source, count in state.get("passes", {}).items()}
-        return state | {"passes": passes}
-
     def as_saved(self, then: State, listed: Hashes | None) -> "ReadingStage":
         old = copy(self)
         old.interleave = then["interleave"]

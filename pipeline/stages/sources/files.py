@@ -124,7 +124,6 @@ class _Files(Passes[FolderEntries]):
     def end_pass(self) -> None:
         super().end_pass()
         self._current = None
-        self.context.counts["passes", self.source] += 1
 
     def _shard_pass(self, pass_number: int) -> ShardPass:
         entries = self.stage.root

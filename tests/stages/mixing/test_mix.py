@@ -92,8 +92,10 @@ def test_mixes_nest_and_report(sources):
     loader = wp.Loader(mixed({"a": ours["a"], "inner": inner}), steps=80)
     assert Counter(origins(loader)) == {"a": 40, "inner/b": 30, "inner/stock": 10}
     reported = assert_balanced(loader)["sources"]
-    assert reported["a"] == {"wanted": 0.5, "delivered": 0.5, "passes": 3}
-    assert reported["inner/b"] == {"wanted": 0.75, "delivered": 0.75, "passes": 1}
+    assert list(reported["a"]) == ["wanted", "delivered", "samples", "dropped", "passes"]
+    assert list(reported["a"].values()) == [0.5, 0.5, 40, 0, 3]
+    assert list(reported["inner/b"].values()) == [0.75, 0.75, 30, 0, 1]
+    assert list(reported["inner"].values()) == [0.5, 0.5, 40, 0, 1]
 
 
 def test_weights_from_sizes():

@@ -229,7 +229,7 @@ class QueueRunner(Runner):
             group = self._measure.group_of(sample)
         except BrokenSample as error:
             self._failures.add(sample, error)
-            self.context.drop("broken")
+            self.context.drop("broken", sample)
             return None
         can_crop = size is None or not self.moves_samples or self.can_crop(sample)
         kind = size.size if self._size_decides and can_crop and size else (group, size, can_crop)
@@ -250,7 +250,7 @@ class QueueRunner(Runner):
         if outcome == "unsized" and not rules.skip_unsized:
             raise describe(sample).unsized()
         self._failures.length = 0
-        self.drop(outcome, 1)
+        self.drop(outcome, [sample])
         if not self._starvation.misses:
             self._starvation.complaint = f"bucket() drops every sample, the first as {outcome!r}"
         self._starvation.miss(sample)
@@ -284,8 +284,8 @@ class QueueRunner(Runner):
     def forget_empty_queues(self) -> None:
         """A hook to free memory, for subclasses whose number of queues is unbounded."""
 
-    def drop(self, reason: str, samples: int) -> None:
-        self.context.drop(reason, samples=samples)
+    def drop(self, reason: str, samples: list[Sample]) -> None:
+        self.context.drop(reason, samples, samples=len(samples))
 
     def can_crop(self, sample: Sample) -> bool:
         return self.rules.measure.can_crop(sample, self._fetched)
@@ -297,9 +297,9 @@ class QueueRunner(Runner):
 
     def release(self, slots: Slots, dropped_as: str | None = None) -> Released:
         """Removes samples from the buffer. The caller has already taken them from their queues."""
-        if dropped_as and slots:
-            self.drop(dropped_as, len(slots))
         samples = self.buffer.take(slots)
+        if dropped_as and samples:
+            self.drop(dropped_as, samples)
         if len(set(slots.values())) < len(slots):
             _mark_copies(samples, slots)
         return Released(samples, list(map(self.placed.pop, slots)))

@@ -249,12 +249,12 @@ class Synced(Scheduled):
         for _ in range(min(samples, len(self.buffer.items))):
             self.release(self._surplus.fullest().take_oldest(1), "balance")
 
-    def drop(self, reason: str, samples: int) -> None:
+    def drop(self, reason: str, samples: list[Sample]) -> None:
         """Raises if this reader keeps dropping too many samples. A bad stretch is forgiven."""
         super().drop(reason, samples)
         if reason not in ("balance", NOT_SURVEYED):
             return
-        self._dropped += samples
+        self._dropped += len(samples)
         dropped = self._dropped
         read = dropped + self._kept
         excess = dropped - _MOST_DROPPED * read

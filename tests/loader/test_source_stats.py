@@ -1,0 +1,210 @@
+"""`stats()["sources"]` must say what the trainer has received, on any chain and layout."""
+
+from collections import Counter
+
+import pytest
+import webdataset as wds
+
+import pipeline as wp
+from tests.support.data import (
+    TABLE,
+    assert_balanced,
+    keys,
+    ranks,
+    samples_of,
+    take,
+    write_index,
+    write_records,
+    write_shards,
+)
+
+SIZES = {"a": 120, "b": 24}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    for name, size in SIZES.items():
+        write_shards(folder / name, [size // 12] * 12, name=name)
+        write_index(folder / name)
+    return folder
+
+
+def mixed(root, *stages, inside=(), passes=None, **options):
+    sources = {name: samples_of(root / name, *inside, passes=passes) for name in SIZES}
+    return wds.DataPipeline(wp.mix(sources, **options), *stages)
+
+
+def late(root, *stages):
+    sources = {
+        name: wds.DataPipeline(wp.shards(root / name), wp.read_addresses()) for name in SIZES
+    }
+    batching = wp.bucket(TABLE, global_batch_size=6), wp.split_batches()
+    return wds.DataPipeline(wp.mix(sources), wp.shuffle(100), *batching, *stages)
+
+
+def column(loader, name):
+    return {source: own[name] for source, own in assert_balanced(loader)["sources"].items()}
+
+
+def total(loaders, name):
+    return sum((Counter(column(loader, name)) for loader in loaders), Counter())
+
+
+def by_source(found):
+    return Counter(key[0] for key in found)
+
+
+def is_kept(sample):
+    return not sample["__key__"].endswith("-1")
+
+
+def test_no_pass_is_complete_just_because_a_buffer_holds_it(root):
+    loader = wp.Loader(mixed(root, wp.shuffle(2000)), steps=40)
+    assert column(loader, "passes") == column(loader, "samples") == {"a": 0, "b": 0}
+    received = by_source(keys(loader))
+    assert column(loader, "samples") == received
+    assert column(loader, "passes") == {"a": 0, "b": 0}
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "kept"),
+    [
+        (lambda root: mixed(root), {}, 1),
+        (lambda root: mixed(root, wp.shuffle(500)), {}, 1),
+        (lambda root: mixed(root, wp.shuffle(200), wp.bucket(TABLE, 4)), {"num_workers": 2}, 1),
+        (lambda root: mixed(root, inside=[wp.shuffle(90), wp.batch(3)]), {"world_size": 3}, 1),
+        (lambda root: mixed(root, wds.select(is_kept), wp.shuffle(300)), {}, None),
+        (late, {"world_size": 2, "num_workers": 2}, 1),
+    ],
+    ids=["plain", "shuffle", "workers", "ranks", "filter", "late"],
+)
+def test_passes_follow_the_samples_received(root, make, options, kept):
+    world_size = options.pop("world_size", 1)
+    sizes = SIZES if kept else {name: size - 12 for name, size in SIZES.items()}
+    loaders = ranks(make(root), world_size, steps=60, **options)
+    received = Counter()
+    for _ in range(8):
+        for loader in loaders:
+            received += by_source(keys(loader))
+        assert total(loaders, "samples") == received
+        for name, size in sizes.items():
+            passes = total(loaders, "passes")[name] / world_size
+            assert received[name] / size - 2 < passes <= received[name] / size
+    assert column(loaders[0], "passes")["b"] >= 8
+
+
+def test_passes_add_up_over_epochs(root, tmp_path):
+    write_records(tmp_path / "list.txt", 9)
+    (tmp_path / "list.txt").unlink()
+    sources = {
+        "a": samples_of(root / "a", passes=2),
+        "files": wds.DataPipeline(wp.files(tmp_path, passes=1), wp.split()),
+        "stock": wds.DataPipeline(lambda: iter([{"__key__": "x"}]), wp.split()),
+    }
+    loader = wp.Loader(wds.DataPipeline(wp.mix(sources, on_end="continue"), wp.shuffle(50)), 2)
+    for epoch in (1, 2, 3):
+        list(loader)
+        assert column(loader, "passes") == {"a": 2 * epoch, "files": epoch, "stock": epoch}
+
+
+class InPairs(wp.Stage):
+    """Yields pairs of keys, which show no source, and drops what `is_kept` refuses."""
+
+    def run(self, items, context):
+        waiting = context.buffer("waiting")
+        for sample in items:
+            if not is_kept(sample):
+                context.drop("unwanted")
+                continue
+            waiting.append(sample)
+            if len(waiting) == 5:
+                yield waiting.pop(0)["__key__"], waiting.pop(2)["__key__"]
+
+
+def only_key(sample):
+    return {"__key__": sample["__key__"]}
+
+
+def broken_unless_kept(sample, rng):
+    if not is_kept(sample):
+        raise wp.BrokenSample("it is unwanted")
+    return sample
+
+
+@pytest.mark.parametrize(
+    ("inside", "after", "keys_in"),
+    [
+        ([wds.select(is_kept)], [wp.shuffle(30)], keys),
+        ([], [wp.shuffle(30), wp.map_samples(broken_unless_kept), wp.batch(3)], keys),
+        ([], [wds.select(is_kept), wp.shuffle(30), wp.batch(3), wp.collate()], keys),
+        ([], [wds.map(only_key), wds.select(is_kept), wp.batch(3), wp.collate()], keys),
+        ([], [InPairs()], lambda pairs: [key for pair in pairs for key in pair]),
+        (
+            [wds.select(is_kept)],
+            [wp.shuffle(30), wp.batch(3), wp.collate(), wds.to_tuple("__key__")],
+            lambda batches: [key for (own,) in batches for key in own],
+        ),
+        (
+            [wds.select(is_kept), wds.to_tuple("__key__")],
+            [wds.batched(3)],
+            lambda batches: [key for (own,) in batches for key in own],
+        ),
+    ],
+    ids=["inside", "broken", "collated", "no label", "own stage", "tuples", "stock batches"],
+)
+def test_samples_are_traced_to_their_source(root, inside, after, keys_in):
+    loader = wp.Loader(mixed(root, *after, inside=inside, passes=1, on_end="continue"))
+    batches = iter(loader)
+    received = by_source(keys_in(take(batches, 7)))
+    assert column(loader, "samples") == received
+    received += by_source(keys_in(list(batches)))
+    assert column(loader, "samples") == received
+    assert column(loader, "dropped") == {name: SIZES[name] - received[name] for name in SIZES}
+
+
+def test_drops_by_bucket_and_at_the_end_of_an_epoch_have_a_source(root):
+    batching = wp.shuffle(20), wp.bucket(TABLE, 7, drop_last=True)
+    loader = wp.Loader(mixed(root, *batching, passes=1, on_end="continue"))
+    received = by_source(keys(loader))
+    assert column(loader, "dropped") == {name: SIZES[name] - received[name] for name in SIZES}
+    take(loader, 2)
+    loader.set_epoch(5)
+    take(loader, 1)
+    dropped = loader.stats()["dropped"]
+    assert set(dropped) == {"leftover", "epoch ended"}
+    assert sum(column(loader, "dropped").values()) == sum(dropped.values())
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["early", "late"])
+def test_the_counts_go_on_after_a_change_of_layout(root, is_late):
+    data = mixed(root, wp.shuffle(40), wp.bucket(TABLE, 3))
+    data = (late(root) if is_late else data).compose(wp.map_samples(broken_unless_kept))
+    received = Counter()
+    states = before = None
+    for world_size, workers in (2, 2), (3, 0), (3, 2), (1, 0):
+        loaders = ranks(data, world_size, num_workers=workers, steps=8)
+        for loader in loaders if states else ():
+            loader.load_state_dict(states)
+        if before:
+            assert [total(loaders, "samples"), total(loaders, "dropped")] == before
+        for loader in loaders:
+            received += by_source(keys(loader))
+            stats = loader.stats()
+            assert sum(column(loader, "samples").values()) == stats["delivered"]
+            assert sum(column(loader, "dropped").values()) == stats["dropped"]["broken"]
+        assert total(loaders, "samples") == received
+        assert abs(total(loaders, "passes")["b"] / world_size - received["b"] / SIZES["b"]) < 2
+        before = [received.copy(), total(loaders, "dropped")]
+        states = [loader.state_dict() for loader in loaders]
+    assert column(loaders[0], "passes")["b"] >= 2
+
+
+def test_a_renamed_source_keeps_its_counts(root):
+    old = wp.Loader(mixed(root, inside=[wds.select(is_kept)]), steps=100)
+    list(old)
+    sources = {name * 2: samples_of(root / name, wds.select(is_kept)) for name in SIZES}
+    new = wp.Loader(wds.DataPipeline(wp.mix(sources)), steps=100)
+    new.load_state_dict(old.state_dict(), strict=False)
+    assert new.stats()["sources"]["bb"] == old.stats()["sources"]["b"]
+    assert column(new, "passes")["bb"] == 4
