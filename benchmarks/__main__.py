@@ -30,7 +30,7 @@ GROUPS = {
     for group in (
         *(local.read, local.bucket, local.mix, local.late, remote.s3, remote.fetch),
         *(comparison.job, shares.profile, colours.colours),
-        *(resume.tracking, resume.timing, resume.resume),
+        *(resume.tracking, resume.timing, resume.resume, resume.skip),
         *(quality.psnr, quality.borrowing, schedules.schedules, video.video, video.probing),
         *(order.sorted_shapes, order.slices, order.many_shapes),
         *(jobs.crops, jobs.packing, tables.join, tables.listing, tables.count),

@@ -1,4 +1,4 @@
-"""What it costs to track the state, and to resume from it."""
+"""What it costs to track the state, to resume from it, and to skip batches."""
 
 import time
 from functools import partial
@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import pipeline as wp
 from benchmarks import chains, data
-from benchmarks.timing import Row, batch_size, overhead, paired, rate
+from benchmarks.timing import Row, batch_size, overhead, paired, rate, versus
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.runtime.context import Environment, open_chain
 
@@ -74,3 +74,27 @@ def resume():
     ratio, late, early = paired(*(partial(seconds_to_resume, s) for s in states[::-1]), rounds=15)
     detail = f"{late * 1000:.0f} against {early * 1000:.0f} ms to ten batches"
     yield Row("Resuming at step 1,000,000 against step 1,000", f"{ratio:.2f}x", detail)
+
+
+def skip():
+    """A skip's time includes restarting the workers twice, and so filling the buffers twice."""
+    for preset in ("pixart-512", "sdxl"):
+        yield _skipping_against_taking(preset)
+
+
+def _skipping_against_taking(preset, skipped=1000):
+    table = wp.Buckets.preset(preset)
+    loader = wp.Loader(chains.whole_job(data.photos(), passes=None, sync=True, table=table), 1)
+    batches = iter(loader)
+    next(batches)
+
+    def skipping():
+        started = time.perf_counter()
+        loader.skip(skipped)
+        next(batches)
+        return skipped * chains.BATCH / (time.perf_counter() - started)
+
+    def taking():
+        return rate(islice(batches, 24), batch_size, skip=4)
+
+    return versus(f"Skipping {skipped:,} batches of photos, {preset}", skipping, taking, rounds=5)

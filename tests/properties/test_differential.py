@@ -86,10 +86,17 @@ def events(loader):
     """Yields what a training loop sees: the batches, and END after each iteration."""
     while True:
         for batch in loader:
-            assert_balanced(loader)
+            assert_sources_add_up(assert_balanced(loader))
             yield batch
         assert_balanced(loader)
         yield END
+
+
+def assert_sources_add_up(stats):
+    outermost = [own for name, own in stats["sources"].items() if "/" not in name]
+    if outermost:
+        assert sum(own["samples"] for own in outermost) == stats["delivered"]
+        assert sum(own["dropped"] for own in outermost) == sum(stats["dropped"].values())
 
 
 def steps_in(stream):
@@ -149,6 +156,40 @@ def test_a_resume_equals_the_unbroken_run(root, seed):
                 return
             assert rounded(relay.stats()) == rounded(loader.stats())
         states = [relay.state_dict() for relay in relays]
+
+
+def test_a_skip_equals_as_many_steps(root, seed):
+    rng = random.Random(f"skip {seed}")
+    job = random_job(root, rng, rng.random() < 0.5)
+    layout = Layout.random(rng)
+    steps = rng.choice([None, 7]) if layout.ranks == 1 or job.in_step else None
+    rank = rng.randrange(layout.ranks)
+    print(job.story, layout, steps)
+    unbroken, loader = (layout.loader(job, rank, steps=steps) for _ in range(2))
+    expected, found = steps_in(events(unbroken)), steps_in(events(loader))
+    if steps is None and not take(layout.loader(job, rank), 1):
+        return  # a skip raises for an empty epoch
+    for _ in range(3):
+        skipped, taken = rng.choice([1, rng.randrange(12), rng.randrange(45)]), rng.randrange(4)
+        batches = take(expected, skipped + taken)
+        try:
+            loader.skip(skipped)
+        except wp.PipelineError as error:
+            assert STARVED in batches[:skipped] or "gives this rank nothing" in str(error)
+            return
+        if rng.random() < 0.3:
+            loader = layout.loader(job, rank, loader.state_dict(), steps=steps)
+            found = steps_in(events(loader))
+        assert plain(take(found, taken)) == plain(batches[skipped:])
+        if STARVED in batches:
+            return
+        assert per_source(loader.stats()) == per_source(unbroken.stats())
+
+
+def per_source(stats):
+    """Returns the counts that a skip leaves as they would be."""
+    sources = stats["sources"].items()
+    return {name: (own["samples"] + own["dropped"], own["passes"]) for name, own in sources}
 
 
 def by_bucket(loader):
@@ -268,7 +309,6 @@ def test_changes_of_the_chain_lose_and_repeat_nothing(root, seed):
         pass
     seen = Counter()
     states = None
-    counted = Counter()
     layout = Layout.random(rng)
     phases = rng.randint(2, 4)
     for phase in range(phases):
@@ -285,9 +325,7 @@ def test_changes_of_the_chain_lose_and_repeat_nothing(root, seed):
             assert any(refusal in str(error) for refusal in REFUSALS)
             return
         seen.update(fresh_keys(list(map(list, loaders)) if is_last else items))
-        # The counters may have started again, so their sum is only an upper bound.
-        for loader in loaders:
-            counted.update(assert_balanced(loader)["dropped"])
+        counted = sum((Counter(assert_balanced(own)["dropped"]) for own in loaders), Counter())
         states = [loader.state_dict() for loader in loaders]
     assert not seen - job.epoch
     missing = [key for key in (job.epoch - seen).elements() if not key.startswith(COMES_AND_GOES)]
