@@ -156,6 +156,7 @@ class RankState:
         self.step = step  # the number of batches so far, out of `steps=`
         self.turn = turn  # the reader whose batch comes next
         self._latest = _BatchUpdate((), {}, turn, step)
+        self.previous: RankState | None = None
         self._lock = RLock()  # re-entrant, because a signal handler may interrupt its holder
 
     @contextmanager
@@ -172,12 +173,23 @@ class RankState:
         self.counts.update(update.counts)
         self.turn, self.step = update.turn, update.step
 
+    def keep_previous(self) -> None:
+        """From the next `record` on, `previous` is the state before the last batch."""
+        if self.previous is None:
+            with self.up_to_date():
+                twin = RankState([], self.counts, self.epoch, self.step, self.turn)
+                twin.workers = [worker.copy() for worker in self.workers]
+            self.previous = twin
+
     def record(
         self, reports: Sequence[tuple[int, list[Report]]], counts: Counts, step: int
     ) -> None:
         """Records one batch: the workers' reports, and the counts made in the trainer."""
         with self._lock:
             self._apply(self._latest)
+            if self.previous is not None:
+                with self.previous.up_to_date():
+                    self.previous._latest = self._latest
             before = self.counts.get
             totals = {name: before(name, 0) + count for name, count in counts.items()}
             for _, own in reports:

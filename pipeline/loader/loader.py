@@ -21,6 +21,7 @@ from pipeline.checkpoint.stored import Checkpoint, as_gathered_state, as_text, e
 from pipeline.checkpoint.tracking import RankState, check_resumable
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.loader.collective import check_group, gathered_state, require_process_group
+from pipeline.loader.lightning import TrainingLoader, batches_for_caller
 from pipeline.loader.run import Run
 from pipeline.loader.stats import own_seconds, summarize
 from pipeline.loader.workers import Workers, checked_options
@@ -126,6 +127,13 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        run = self._run
+        # A subclass may gather the states in its own way.
+        gathers = self._gather_state or type(self).state_dict is not Loader.state_dict
+        is_enough = gathers or run.position.world_size == 1 or self._links[-1].shares_state
+        return batches_for_caller(TrainingLoader(self, run, self._iterate, self._steps, is_enough))
+
+    def _iterate(self) -> Iterator[Any]:
         run = self._ready_run()
         return self._one_epoch(run) if self._steps is None else self._some_steps(run, self._steps)
 
@@ -282,7 +290,7 @@ class Loader:
 
     def _checkpoint(self) -> Checkpoint:
         run = self._run
-        with run.rank_state.up_to_date() as rank_state:
+        with run.state_to_save().up_to_date() as rank_state:
             checkpoint = Checkpoint(
                 rank=run.position.rank,
                 world_size=run.position.world_size,

@@ -1,7 +1,7 @@
 """Yields one rank's batches, epoch after epoch, and updates its state with each batch."""
 
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from inspect import GEN_SUSPENDED, getgeneratorstate
 from threading import Lock
@@ -74,6 +74,9 @@ class Run:
         self._passed_over: frozenset[str] = frozenset()  # during a skip
         self._next: _Arrival | None = None  # it has arrived, but is not yet part of the state
         self._receiving = Lock()
+        # For a framework that may save in the middle of a step, and then takes that step again.
+        self.keeps_previous = False
+        self.is_batch_unused: Callable[[], bool] | None = None
 
     def follow(self, decisions: Decisions) -> None:
         # Opening the chain here raises its errors early, and lets workers inherit what it loads.
@@ -96,6 +99,10 @@ class Run:
     @lazy
     def lists(self) -> dict[str, Any]:
         return share_of_lists(self._links, self.position)
+
+    def state_to_save(self) -> RankState:
+        previous, is_unused = self.rank_state.previous, self.is_batch_unused
+        return previous if previous and is_unused and is_unused() else self.rank_state
 
     def start_epoch(self, epoch: int) -> None:
         self._end_loop()
@@ -212,6 +219,9 @@ class Run:
                 else:
                     count_delivered(counts, agreed.samples, agreed.sources)
                 self.has_begun = True
+                self.is_batch_unused = None
+                if self.keeps_previous:
+                    self.rank_state.keep_previous()
                 self.rank_state.record(reports, counts, step)
                 return agreed.item
         except BaseException:
