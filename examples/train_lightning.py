@@ -21,8 +21,7 @@ class Training(lightning.LightningModule):
         self.flow = Flow()
 
     def train_dataloader(self) -> wp.Loader:
-        # `steps` gives the loader a length. Without one, Lightning fetches a batch ahead, and its
-        # checkpoints would skip that batch.
+        # `steps` is the length of Lightning's epoch. Each epoch continues the stream.
         return wp.Loader(training_data(), num_workers=2, steps=7, gather_state=True)
 
     def training_step(self, batch: dict) -> torch.Tensor:
