@@ -8,7 +8,6 @@ from pipeline.base.batch_address import members_of, unmarked
 from pipeline.base.sample import ShardSlice
 from pipeline.chain.links import Link, all_links, routes
 from pipeline.chain.roles import ListingStage
-from pipeline.chain.traits import SHARDS
 from pipeline.runtime.buffer import RESERVOIR
 from pipeline.runtime.context import NO_STATE, StageState
 from pipeline.runtime.counts import (
@@ -52,7 +51,7 @@ def passes_read(links: list[Link], reader: Mapping[str, StageState]) -> dict[str
         if isinstance(first.stage, ListingStage):
             read[first.source], _ = first.stage.place(reader.get(first.name, NO_STATE).state)
     for link in all_links(links):
-        if SHARDS in (link.flow.items, link.output.items):
+        if any(traits.reads for traits in (link.traits, *link.later)):
             for address in _waiting_in(reader.get(link.name, NO_STATE)):
                 if type(address) is ShardSlice and address.shard_pass.source in read:
                     shard = address.shard_pass

@@ -8,14 +8,17 @@ import torch
 import webdataset as wds
 
 import pipeline as wp
+from pipeline.checkpoint.stored import as_gathered_state
 from pipeline.stages.decoding.decoder import Decoder
 from pipeline.stages.reading.fetch import _Fetcher
+from tests.support.breadth import LONG
 from tests.support.data import (
     TABLE,
     assert_balanced,
     image_bytes,
     keys,
     plain,
+    ranks,
     samples_of,
     take,
     tar_bytes,
@@ -267,3 +270,16 @@ def test_without_steps_epoch_is_that_of_the_running_loop_or_the_next(root):
         loader.set_epoch(3)
         assert loader.epoch == 7
     assert loader.epoch == 3 and {loader.epoch for _ in loader} == {3}
+
+
+def test_one_rank_of_many_is_rebuilt_from_the_gathered_state(root):
+    world_size = 256 if LONG else 40
+    data = samples_of(root / "a", wp.shuffle(3), wp.bucket(TABLE, 2), augment(), wp.collate())
+    job = ranks(data, world_size, steps=20)
+    for loader in job:
+        take(loader, 1)
+    gathered = as_gathered_state([loader.state_dict()[f"rank_{n}"] for n, loader in enumerate(job)])
+    laptop = wp.Loader(data, steps=20, rank=37, world_size=world_size)
+    laptop.load_state_dict(gathered)
+    laptop.skip(16)
+    assert plain(next(iter(laptop))) == plain(take(job[37], 17)[-1])

@@ -208,3 +208,14 @@ def test_a_renamed_source_keeps_its_counts(root):
     new.load_state_dict(old.state_dict(), strict=False)
     assert new.stats()["sources"]["bb"] == old.stats()["sources"]["b"]
     assert column(new, "passes")["bb"] == 4
+
+
+def test_a_chain_that_is_put_into_a_mix_keeps_its_counts(root):
+    alone = samples_of(root / "b", wds.select(is_kept), wp.shuffle(30))
+    old = wp.Loader(alone, steps=100)
+    list(old)
+    new = wp.Loader(wds.DataPipeline(wp.mix({"a": samples_of(root / "a"), "b": alone})))
+    new.load_state_dict(old.state_dict(), strict=False)
+    assert column(new, "samples") == {"a": 0, "b": 100}
+    assert column(new, "dropped") == {"a": 0, "b": old.stats()["dropped"]["wds.select"]}
+    assert column(new, "passes")["b"] in (7, 8)

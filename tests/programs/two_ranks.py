@@ -50,7 +50,11 @@ def evened(url, uneven):
                 if not filler
             ]
         )
-    return {"steps": steps, "stats": assert_balanced(loader)}
+    skipping = wp.Loader(data, uneven=uneven)
+    skipping.skip(len(steps) + 4)  # past the end, on which the ranks must agree
+    rest = {"epoch": skipping.epoch, "steps": len(list(skipping))}
+    assert_balanced(skipping)
+    return {"steps": steps, "stats": assert_balanced(loader), "after a skip": rest}
 
 
 def mismatch(data):

@@ -282,3 +282,13 @@ def test_a_high_share_raises_though_each_epoch_is_short():
 def test_a_low_share_and_short_bursts_do_not_raise():
     data = pairs(lambda number: number % 2 if number % 1000 < 200 else number % 10, 1200)
     assert len(list(data)) == 150
+
+
+def test_where_the_ranks_need_not_agree_any_sample_may_stand_in_for_a_batch(tmp_path):
+    write(tmp_path, {0, 1}, lambda number: SIZES[0 if number < 2 else 1])
+    reading = wp.shards(tmp_path, passes=1), wp.read_tars()
+    batching = wp.bucket(TABLE, 2, by=lambda sample: int(sample["txt"]) < 2)
+    first, *rest = wds.DataPipeline(*reading, batching, wp.decode_images(), wp.collate(["image"]))
+    assert first["__key__"] == ["2", "2"] and first["__filler__"].all()
+    assert first["__bucket__"] == first["image"].shape[2:] == SIZES[1]
+    assert keys(rest) == [str(number) for number in range(2, COUNT)]

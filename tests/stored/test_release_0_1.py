@@ -8,7 +8,7 @@ import webdataset as wds
 import pipeline as wp
 from tests.support import golden
 from tests.support.chains import chains
-from tests.support.data import TABLE, assert_balanced, in_order, keys, samples_of
+from tests.support.data import TABLE, assert_balanced, in_order, keys, samples_of, take
 from tests.support.golden import HERE, layout, trace
 from tests.support.stored_runs import (
     GOLDEN,
@@ -141,3 +141,14 @@ def test_a_stored_index_and_survey(unpacked):
         == wp.survey(data)
         == wp.survey(in_order(unpacked / "a"))
     )
+
+
+def test_a_stored_state_counts_its_sources_from_their_draws():
+    """It has delivered 15 samples, after 21 and 16 draws, and 4 passes of b on its 2 workers."""
+    data = chains(HERE)["mix of samples"]
+    restored, fresh = layout(data)[0], layout(data)[0]
+    restored.load_state_dict(stored("runs.json")["mix of samples"]["states"][0])
+    take(fresh, golden.SAVED_AT)
+    a, b = restored.stats()["sources"].values()
+    assert (a["samples"], b["samples"]) == (9, 6)
+    assert b["passes"] == fresh.stats()["sources"]["b"]["passes"] < 2

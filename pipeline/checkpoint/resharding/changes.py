@@ -18,11 +18,11 @@ from pipeline.chain.declarations import DORMANT, ORIGINS, Change, Decisions, Has
 from pipeline.chain.links import Link, all_links, is_within, routes, source_of
 from pipeline.chain.roles import ListingStage, MixingStage, VersionedStage, list_in
 from pipeline.checkpoint.fingerprint import differences, whole_lists
+from pipeline.checkpoint.resharding.counters import renamed_counts
 from pipeline.checkpoint.stored import Checkpoint, Checkpoints, Fingerprint, Relaxing
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.runtime.buffer import BACKLOG, is_backlog
 from pipeline.runtime.context import Context, Environment
-from pipeline.runtime.counts import BY_SOURCE
 
 _OUT_OF_THE_WAY = " (old)"
 _Rule = Callable[[str, Link], bool]  # whether the saved source with this name is this link
@@ -332,12 +332,6 @@ def _converted(
             new[name] = own._replace(state=state, buffers=buffers)
         return new
 
-    counts = {}
-    for key, count in saved.counts.items():
-        if key[0] in BY_SOURCE:
-            counter, source, *reason = key
-            key = counter, new_source(source), *reason
-        counts[key] = count
     decisions: Decisions | None = saved.decisions
     if decisions is not None and stages:
         origins = {old: old for old in stages} | decisions.get(ORIGINS, {})
@@ -345,7 +339,7 @@ def _converted(
         decisions = renamed(decisions) | {ORIGINS: renamed(origins), DORMANT: renamed(dormant)}
     return saved._replace(
         fingerprint=renamed(saved.fingerprint),
-        counts=counts,
+        counts=renamed_counts(saved.counts, sources),
         readers=list(map(reader, saved.readers)),
         decisions=decisions,
         lists=renamed(saved.lists),

@@ -1,4 +1,4 @@
-"""Carries the counters of `stats()` over to a new layout, and over from earlier releases."""
+"""Carries the counters of `stats()` over to a new layout or chain, and from earlier releases."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,8 +7,10 @@ from pipeline.chain.links import Link, all_links, routes
 from pipeline.checkpoint.by_source import passes_read
 from pipeline.checkpoint.stored import Checkpoint
 from pipeline.runtime.counts import (
+    BY_SOURCE,
     DELIVERED_FROM,
     DRAWN_FROM,
+    DROPPED_FROM,
     EARLIER_PASSES,
     INHERITED,
     LARGEST,
@@ -56,10 +58,25 @@ def settle(counts: Counts, held: int, passed: float) -> None:
     counts[INHERITED] += samples_passed(counts) - passed
 
 
+def renamed_counts(counts: Counts, sources: dict[str, str]) -> Counts:
+    renamed: Counts = {}
+    for key, count in counts.items():
+        if key[0] in BY_SOURCE:
+            family, source, *reason = key
+            key = family, sources.get(source, source), *reason
+        renamed[key] = count
+    if sources.get(""):  # the chain has become a source of a mix, so all that it counted is its own
+        renamed[DELIVERED_FROM, sources[""]] = counts.get("delivered", 0)
+        for reason, samples in dropped_in(counts).items():
+            renamed[DROPPED_FROM, sources[""], reason] = samples
+    return renamed
+
+
 def up_to_date(saved: Checkpoint, links: list[Link]) -> Counts:
     """Returns a state's counters. Release 0.2 counted only each source's draws, and passes read."""
     counts: Counts = defaultdict(int, saved.counts)
-    if not counts.get("delivered") or any(key[0] == DELIVERED_FROM for key in counts):
+    by_source = {key[0] for key in counts} & {DRAWN_FROM, DELIVERED_FROM}
+    if by_source != {DRAWN_FROM} or not counts.get("delivered"):
         return counts
     shares = {"": 1.0}
     for link in reversed(list(all_links(links))):
