@@ -6,6 +6,7 @@ from pipeline.interop.stage import Stage as Stage
 from pipeline.loader.check_resume import check_resume as check_resume
 from pipeline.loader.loader import Loader as Loader
 from pipeline.media.description import size_of as size_of
+from pipeline.planning.dry_run import dry_run as dry_run
 from pipeline.stages.batch import batch as batch
 from pipeline.stages.bucketing.bucket import bucket as bucket
 from pipeline.stages.bucketing.survey.result import Survey as Survey

@@ -7,7 +7,6 @@ import time
 from argparse import Namespace
 from collections import Counter
 from contextlib import closing
-from multiprocessing import active_children
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from PIL import Image, ImageDraw
 from tqdm import tqdm
 
 import pipeline as wp
-from pipeline.base.errors import ArgumentError
+from pipeline.base.errors import ArgumentError, StateError
 from pipeline.base.sample import Sample
 from pipeline.media import resize
 from pipeline.storage.access import write_file
@@ -28,7 +27,6 @@ _ASPECTS = {(1, 1): 5, (3, 4): 5, (2, 3): 4, (9, 16): 2, (4, 3): 3, (3, 2): 2, (
 _COLOURS = ("crimson", "orange", "gold", "seagreen", "royalblue", "purple")
 _GROUNDS = ("ivory", "lavender", "lightgray")
 _FIGURES = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 64}
-_PRIVATE = ("Private_Clean:", "Private_Dirty:")
 
 
 class Costs(NamedTuple):
@@ -55,12 +53,28 @@ def run(arguments: Namespace) -> None:
             write_demo_data(Path(url))
             print(f"Wrote a small dataset to {url}")
         if arguments.steps:
-            with closing(_loader(url, buckets, arguments)) as loader:
-                _stream(loader, arguments.workers, arguments.rate)
+            data, workers = _chain(url, buckets, arguments), arguments.workers
+            worker_bytes = _dry_run(data, workers)
+            with closing(wp.Loader(data, workers, arguments.steps, rank=0, world_size=1)) as loader:
+                _stream(loader, workers, arguments.rate, worker_bytes)
 
 
-def _loader(url: str, buckets: wp.Buckets, arguments: Namespace) -> wp.Loader:
-    data = wds.DataPipeline(
+def _dry_run(data: wds.DataPipeline, workers: int) -> int:
+    """Prints the length of a pass, and returns a worker's memory."""
+    try:
+        found = wp.dry_run(data, num_workers=workers)
+    except StateError as error:  # a pipe: URL can still be timed
+        print(f"No dry run. {error}")
+        return 0
+    images, steps = found["sources"][""]["samples"], found["steps_per_pass"]
+    print(f"One pass is {images:,} images in {steps:,} steps.")
+    for reason in found["estimated"]:
+        print(f"  Estimated: {reason}")
+    return int(found["worker_bytes"])
+
+
+def _chain(url: str, buckets: wp.Buckets, arguments: Namespace) -> wds.DataPipeline:
+    return wds.DataPipeline(
         wp.shards(url, storage=arguments.storage),
         wp.split(),
         wp.read_tars(),
@@ -69,26 +83,21 @@ def _loader(url: str, buckets: wp.Buckets, arguments: Namespace) -> wp.Loader:
         wp.decode_images(),
         wp.collate(fields=["image"]),
     )
-    return wp.Loader(data, arguments.workers, arguments.steps, rank=0, world_size=1)
 
 
-def _stream(loader: wp.Loader, workers: int, wanted_rate: int) -> None:
+def _stream(loader: wp.Loader, workers: int, wanted_rate: int, worker_bytes: int) -> None:
     # A worker's first batch includes filling its buffers, which says nothing of its later rate.
     first_batches = max(1, workers)
     warm_up = first_batches if len(loader) > first_batches else 0
     shapes: Counter[tuple[int, ...]] = Counter()
     warm = Costs.of(loader)
-    others = set(active_children())
-    most_held = 0
     started = time.perf_counter()
     for step, batch in enumerate(tqdm(loader, unit="batch"), 1):
         shapes[tuple(batch["image"].shape)] += 1
-        most_held = max(most_held, loader.stats()["held"])
         if step == warm_up:
             warm = Costs.of(loader)
     seconds = time.perf_counter() - started
     stats = loader.stats()
-    memory = [_private_bytes(worker.pid) for worker in set(active_children()) - others]
 
     for shape, count in shapes.most_common():
         print(f"{count:5} batches of uint8 {list(shape)}")
@@ -97,25 +106,11 @@ def _stream(loader: wp.Loader, workers: int, wanted_rate: int) -> None:
         f"{workers} worker(s), start-up included; mean crop {stats['mean_crop']:.1%}"
     )
     print(f"Resized by {resize.in_use()}\n")
-    held = most_held // first_batches
-    print(account(warm, Costs.of(loader), wanted_rate, max(memory, default=0), held))
+    print(account(warm, Costs.of(loader), wanted_rate, worker_bytes))
 
 
-def _private_bytes(process: int | None) -> int:
-    """Returns the memory that a process shares with no other, or 0 if the system does not say.
-
-    That is what one more worker costs. Its resident size would also count torch and everything
-    else that it shares with its parent.
-    """
-    try:
-        lines = Path(f"/proc/{process}/smaps").read_text(errors="replace").splitlines()
-    except OSError:
-        return 0
-    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(_PRIVATE))
-
-
-def account(warm: Costs, final: Costs, wanted_rate: int, worker_bytes: int, held: int) -> str:
-    """Describes the work between two moments. A worker held up to `held` samples."""
+def account(warm: Costs, final: Costs, wanted_rate: int, worker_bytes: int) -> str:
+    """Describes the work between two moments."""
     images = final.images - warm.images
     stages = {name: seconds - warm.stages[name] for name, seconds in final.stages.items()}
     total = sum(stages.values())
@@ -138,10 +133,8 @@ def account(warm: Costs, final: Costs, wanted_rate: int, worker_bytes: int, held
     if worker_bytes:
         lines.append(
             f"That takes about {workers * worker_bytes / 1e6:,.0f} MB of memory: "
-            f"{worker_bytes / 1e6:,.0f} MB for each worker, which held up to {held:,} samples."
+            f"{worker_bytes / 1e6:,.0f} MB for each worker, once its buffers are full."
         )
-    else:
-        lines.append("Memory is measured only on Linux, and with --workers 1 or more.")
     return "\n".join(lines)
 
 

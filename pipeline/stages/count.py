@@ -79,8 +79,7 @@ def count(
     source = urls if isinstance(urls, WalkStage | files) else _source_for(urls, storage)
     if isinstance(source, files):
         return len(source.root.hashes)
-    listed = _by_folders(recorded_in(source.root))
-    found = _with_progress(_checked, listed, "Checking shards", delay=2)
+    found = looked_up(recorded_in(source.root))
     stamped = [own.samples or 0 for own in found if own.stamp]
     claimed = [own for own in found if own.samples is not None and not own.stamp]
     unknown = [own.shard for own in found if own.samples is None]
@@ -100,6 +99,11 @@ def _source_for(urls: Urls, storage: Mapping[str, Any] | None) -> WalkStage | fi
             "count(shards(url)) or count(files(url))."
         )
     return files(url, storage=storage) if loose else shards(url, storage=storage)
+
+
+def looked_up(listed: Iterable[Recorded]) -> list[Recorded]:
+    """Returns the best record of each shard, without reading any."""
+    return _with_progress(_checked, _by_folders(listed), "Checking shards", delay=2)
 
 
 def _by_folders(listed: Iterable[Recorded]) -> list[Recorded]:
@@ -140,7 +144,7 @@ def _modified(recorded: Recorded) -> int:
 
 
 def _read_all(shards: Sequence[Location]) -> list[int]:
-    return _with_progress(_read, shards, "Counting samples") if shards else []
+    return _with_progress(count_by_reading, shards, "Counting samples") if shards else []
 
 
 def _with_progress(
@@ -155,12 +159,12 @@ def _may_be_recorded(shard: Location) -> bool:
     return looks_like_tar(shard.url) and scheme_of(shard.url) != "pipe"
 
 
-def _read(shard: Location) -> int:
+def count_by_reading(shard: Location, given: Given | None = None) -> int:
     with closing(open_file(shard)) as file:
         is_tar = looks_like_tar(shard.url) or scheme_of(shard.url) == "pipe"
         if is_tar or has_magic(next(Content(file).chunks(), b"")):
             return sum(1 for _ in outlines_of(file))
-        listed = open_list(file, Given())
+        listed = open_list(file, given or Given())
         with listed.naming_the_place():
             if isinstance(listed, ParquetList):
                 return listed.parquet.count_downloads()

@@ -25,7 +25,7 @@ def test_it_streams_the_given_shards_and_ends_with_their_costs(command, folder):
     workers, each = number("num_workers=N ", printed), number("N MB for each worker", printed)
     assert workers == pytest.approx(50 * number("total +N ms", printed), rel=0.02, abs=1)
     assert number("about N MB of memory", printed) == pytest.approx(workers * each, rel=0.1)
-    assert printed.endswith(" samples.\n")
+    assert "One pass is 48 images in 24 steps." in printed
 
 
 def test_a_workers_memory_grows_with_the_samples_that_it_holds(command, tmp_path):
@@ -34,25 +34,28 @@ def test_a_workers_memory_grows_with_the_samples_that_it_holds(command, tmp_path
         write_shards(folder := tmp_path / str(padding), [100], padding=padding)
         printed = command("demo", folder, "--steps", 4, "--workers", 1, *SMALL)
         found.append(number("N MB for each worker", printed))
-    held_megabytes = number("held up to N samples", printed) * 0.2
-    assert held_megabytes > 5 and found[1] - found[0] > 0.7 * held_megabytes
+    assert found[1] - found[0] > 0.7 * 100 * 0.2
 
 
 def test_start_up_is_left_out_of_the_rate():
     warm = Costs(32, 3.0, {"read_tars": 5.0, "decode_images": 1.0})
     final = Costs(1032, 5.5, {"read_tars": 6.0, "decode_images": 5.0})
-    assert account(warm, final, 900, 300_000_000, 1200).splitlines() == [
+    assert account(warm, final, 900, 300_000_000).splitlines() == [
         "Start-up took 3.0 s. Where the time went after that:",
         "  read_tars        1.000 ms per image   20%",
         "  decode_images    4.000 ms per image   80%",
         "  total            5.000 ms per image  100%",
         "At that pace, one worker delivers about 200 images/s.",
         "For 900 images/s on a rank (--rate), use num_workers=5 with a core for each.",
-        "That takes about 1,500 MB of memory: 300 MB for each worker, which held up to "
-        "1,200 samples.",
+        "That takes about 1,500 MB of memory: 300 MB for each worker, once its buffers are full.",
     ]
 
 
-def test_it_says_what_a_short_run_without_workers_cannot_measure(command, folder):
+def test_a_short_run_without_workers_says_that_it_includes_start_up(command, folder):
     printed = command("demo", folder, "--steps", 1, "--workers", 0, *SMALL)
-    assert "run more --steps" in printed and "with --workers 1 or more" in printed
+    assert "run more --steps" in printed and number("N MB for each worker", printed) > 0
+
+
+def test_shards_that_cannot_resume_are_still_timed(command, folder):
+    printed = command("demo", f"pipe:cat {folder}/001.tar", "--steps", 2, "--workers", 0, *SMALL)
+    assert "cannot resume" in printed and "ms per image" in printed and "MB" not in printed

@@ -69,6 +69,16 @@ class Plan:
         weights = self.curves.at(clock)
         return weights if self.strategy in ("weighted", "random") else np.sign(weights)
 
+    def weights_over_ranks(self, clock: float, position: Position) -> Shares:
+        """Like `weights`, except that a pinned source weighs as much as it has ranks on a node."""
+        weights = self.weights(clock)
+        if self.strategy != "pinned":
+            return weights
+        _, per_node = position.nodes("strategy='pinned'")
+        node = replace(position, world_size=per_node)
+        pins = [self.pin(replace(node, rank=rank))[0] for rank in range(per_node)]
+        return np.bincount(pins, minlength=len(weights)).astype(np.float64)
+
     def chooser(
         self, context: Context, worker: int, draws: int
     ) -> WeightedRoundRobin | CoinFlips | Rotation:

@@ -73,6 +73,10 @@ class WeightCurves:
                 raise ArgumentError(f"The weights of {list(weights)} are all zero{when}")
         self.constant = bool((self._table == self._table[0]).all())
 
+    def next_point(self, clock: float) -> float:
+        """Returns the clock of the first point that is at least half a draw ahead."""
+        return next((time for time in self._times if time >= clock + 0.5), math.inf)
+
     def at(self, clock: float) -> Shares:
         after = bisect_right(self._times, clock)
         before = max(after - 1, 0)

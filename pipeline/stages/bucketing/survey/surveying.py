@@ -93,7 +93,7 @@ def find_neighbours(links: list[Link], measure: Measure) -> Mapping[str, Neighbo
 
 def look_all_over(links: list[Link], measure: Measure) -> Generator[Finding, None, None]:
     """Yields findings from short runs in all sources, for as long as the chain has samples."""
-    stream = _probed(_evenly(links), measure, _in_short_runs(SAMPLES))
+    stream = _probed(_evenly(links), measure, in_short_runs(SAMPLES))
     with closing(_closable(stream)) as items:
         yield from measure.look_at_each(items)
 
@@ -108,7 +108,7 @@ def _in_long_runs(n: int) -> Probing:
     return Probing(n, run=min(LONGEST_RUN, max(1, n // 4)), shards=min(256, max(4, n // 32)))
 
 
-def _in_short_runs(n: int) -> Probing:
+def in_short_runs(n: int) -> Probing:
     """On clumped data a run tells little more than its first sample, so more places are better."""
     return Probing(n, run=_SHORT_RUN, shards=min(1024, max(4, n // _SHORT_RUN)))
 
@@ -126,7 +126,7 @@ def _survey(links: list[Link], measure: Measure, n: int, by_source: bool) -> Siz
         # Finding a place among large samples takes several requests, so look at half as many.
         lengths = [finding.address[2] for finding in looked_at if finding.address]
         are_large = sum(lengths) >= LARGE_BYTES * len(lengths)
-        taken = _take(links, measure, _in_short_runs(n // 2 if are_large else n))
+        taken = _take(links, measure, in_short_runs(n // 2 if are_large else n))
         looked_at = looked_at + taken.findings
 
     findings = taken.findings
