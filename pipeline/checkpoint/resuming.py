@@ -17,11 +17,11 @@ from pipeline.checkpoint.resharding.changes import (
     relaxing,
     saved_sources,
 )
-from pipeline.checkpoint.resharding.counters import settle, share_of, up_to_date
+from pipeline.checkpoint.resharding.counters import settle, share_of
 from pipeline.checkpoint.resharding.parking import PutBack, parked_in, states_in, with_source
 from pipeline.checkpoint.resharding.reassigning import Resharder
 from pipeline.checkpoint.stored import Checkpoint, Checkpoints, Fingerprint, decode, progress_of
-from pipeline.runtime.counts import Counts, samples_passed
+from pipeline.runtime.counts import samples_passed
 
 _PASS_ALL = "pass a list of all ranks' states, or save with Loader(gather_state=True)."
 
@@ -203,9 +203,7 @@ def _converted(
         has_one_place = is_shared or own.world_size * len(own.readers) == 1
         changed = [] if has_one_place else resharder.changed_before_splits()
         if not changed:
-            return resharder.adapt(
-                own._replace(counts=_counts(own, checkpoints, changes, position))
-            )
+            return resharder.adapt(_with_share_of_counts(own, checkpoints, position))
         if not is_whole:
             raise StateError(
                 f"{', '.join(changed)} may have changed before the split. The ranks are at "
@@ -221,25 +219,15 @@ def _converted(
     return resharder.reshard(checkpoints, position)
 
 
-def _counts(
-    own: Checkpoint, checkpoints: Checkpoints, changes: Changes, position: Position
-) -> Counts:
-    """Returns this rank's counters, if its state stays as it is."""
-    counts = up_to_date(own, changes.links)
+def _with_share_of_counts(own: Checkpoint, saved: Checkpoints, position: Position) -> Checkpoint:
+    """The late split keeps its state on any number of ranks. One state may stand for them all."""
     if own.world_size == position.world_size:
-        return counts
-    olds = [
-        counts
-    ] * own.world_size  # the late split needs only one state, which then stands for all
-    if len(checkpoints) == own.world_size:
-        olds = [
-            up_to_date(old._replace(readers=own.readers), changes.links)
-            for old in checkpoints.as_stored()
-        ]
+        return own
+    olds = saved.counts() if len(saved) == own.world_size else [own.counts] * own.world_size
     share = share_of(olds, position.rank, position.world_size)
     held = sum(stage.held for reader in own.readers for stage in reader.values())
-    settle(share, held, samples_passed(counts))
-    return share
+    settle(share, held, samples_passed(own.counts))
+    return own._replace(counts=share)
 
 
 def _splits_differently(saved: Checkpoint, links: list[Link]) -> bool:

@@ -21,7 +21,7 @@ from pipeline.checkpoint.stored_buffers import (
 )
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.runtime.context import StageState
-from pipeline.runtime.counts import Counts, samples_passed
+from pipeline.runtime.counts import PASSES_READ, Counts, samples_passed
 
 # A rank's own state keeps the older version, so that earlier releases can still load it.
 _OWN_VERSION, _GATHERED_VERSION = 1, 2
@@ -182,10 +182,9 @@ class Checkpoints(Sequence[Checkpoint]):
         first = self[0]
         return checkpoint._replace(readers=first.readers, lists=first.lists)
 
-    def as_stored(self) -> Iterator[Checkpoint]:
-        """Yields the states as they are stored, where only the first may have its readers."""
+    def counts(self) -> Iterator[Counts]:
         for rank in self.ranks:
-            yield _decoded(rank, self._texts[rank], self._relax)
+            yield _decoded(rank, self._texts[rank], self._relax).counts
 
     def check_one_run(self, known: Checkpoint) -> None:
         """Raises unless all states have the world size and the fingerprint of `known`.
@@ -274,12 +273,20 @@ def _from_document(document: dict[str, Any], relax: Relaxing | None) -> Checkpoi
     shards = cache(partial(_shards_in, document["visits"], relax))
     return Checkpoint(
         **{key: document[key] for key in _PLAIN_KEYS},
-        counts={tuple(key) if isinstance(key, list) else key: n for key, n in document["counts"]},
+        counts=_counts_in(document),
         readers=[_reader(stages, shards) for stages in document["readers"]],
         decisions=document.get("decisions", {}),
         lists=document.get("lists", {}),
         parked=[Parked(*entry) for entry in document.get("parked", ())],
     )
+
+
+def _counts_in(document: dict[str, Any]) -> Counts:
+    counts = {tuple(key) if isinstance(key, list) else key: n for key, n in document["counts"]}
+    for key in counts:
+        if key[0] == PASSES_READ:  # it is the sum over the readers
+            counts[key] /= len(document["readers"]) or 1
+    return counts
 
 
 def _shards_in(columns: list[list[Any]], relax: Relaxing | None) -> list[ShardPass]:

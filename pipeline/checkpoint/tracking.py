@@ -1,6 +1,6 @@
 """The trainer's copy of its readers' states, as of the last batch that it received."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import RLock
@@ -10,8 +10,8 @@ from pipeline.base.batch_address import samples_at
 from pipeline.base.errors import StateError
 from pipeline.chain.declarations import STEPS, Decisions, State
 from pipeline.chain.links import Link, all_links, routes
-from pipeline.checkpoint.by_source import sources_held
-from pipeline.runtime.buffer import is_backlog
+from pipeline.checkpoint.slots import FromPass, SlotsCopy
+from pipeline.runtime.buffer import RESERVOIR, is_backlog
 from pipeline.runtime.context import NO_STATE, Report, StageState
 from pipeline.runtime.counts import LARGEST, Counts, count_dropped
 
@@ -48,6 +48,12 @@ def why_not_resumable(links: list[Link], readers: Sequence[ReaderState] = ()) ->
     return None
 
 
+def has_all_addresses(readers: Sequence[ReaderState]) -> bool:
+    """A buffer may hold an item that has lost its address, which no resume could bring back."""
+    stages = [stage for reader in readers for stage in reader.values()]
+    return all(all(addresses) for stage in stages for addresses in stage.buffers.values())
+
+
 def check_resumable(links: list[Link], readers: Sequence[ReaderState] = ()) -> None:
     why = why_not_resumable(links, readers)
     if why:
@@ -75,34 +81,33 @@ class WorkerState:
 
     def __init__(self, saved: Mapping[str, StageState]) -> None:
         self.stages = {name: own._replace(buffers={}) for name, own in saved.items()}
-        self._buffers: dict[str, dict[str, dict[int, Any]]] = defaultdict(dict)
+        self._buffers: dict[str, dict[str, SlotsCopy]] = defaultdict(dict)
         for name, own in saved.items():
-            self._buffers[name] = {b: dict(enumerate(held)) for b, held in own.buffers.items()}
+            for buffer, held in own.buffers.items():
+                self._buffers[name][buffer] = SlotsCopy(dict(enumerate(held)))
 
     def apply(self, report: Report) -> None:
         self.stages[report.name] = report.now
         for name, delta in report.now.buffers.items():
-            slots = self._buffers[report.name].setdefault(name, {})
-            for slot, address in delta.items():
-                if address is None:
-                    slots.pop(slot, None)
-                else:
-                    slots[slot] = address
+            buffers = self._buffers[report.name]
+            if name not in buffers:
+                buffers.setdefault(name, SlotsCopy({}))  # a signal handler may have been quicker
+            buffers[name].apply(delta)
 
     def state_dict(self) -> ReaderState:
         reader = {}
         for name, own in self.stages.items():
-            buffers = {buffer: _in_order(slots) for buffer, slots in self._buffers[name].items()}
+            buffers = {buffer: slots.in_order() for buffer, slots in self._buffers[name].items()}
             reader[name] = own._replace(buffers=buffers)
         return reader
 
-    def view(self) -> ReaderState:
-        """Like `state_dict`, but it copies no buffer, and their addresses are in no order."""
-        reader = {}
-        for name, own in self.stages.items():
-            buffers = {buffer: slots.values() for buffer, slots in self._buffers[name].items()}
-            reader[name] = own._replace(buffers=buffers)
-        return reader
+    def waiting_in(self, stage: str) -> Counter[FromPass]:
+        """Counts the shards and samples that a stage has yet to pass on."""
+        waiting: Counter[FromPass] = Counter()
+        for name, slots in self._buffers.get(stage, {}).items():
+            if name != RESERVOIR:
+                waiting.update(slots.by_pass())
+        return waiting
 
     @property
     def backlog(self) -> int:
@@ -111,18 +116,15 @@ class WorkerState:
         for buffers in self._buffers.values():
             for name, slots in buffers.items():
                 if is_backlog(name):
-                    total += sum(map(samples_at, slots.values()))
+                    total += sum(map(samples_at, slots.addresses.values()))
         return total
 
     def copy(self) -> "WorkerState":
         twin = WorkerState(self.stages)
         for name, buffers in self._buffers.items():
-            twin._buffers[name] = {buffer: dict(slots) for buffer, slots in buffers.items()}
+            for buffer, slots in buffers.items():
+                twin._buffers[name][buffer] = SlotsCopy(dict(slots.addresses))
         return twin
-
-
-def _in_order(slots: dict[int, Any]) -> list[Any]:
-    return [slots[slot] for slot in sorted(slots)]
 
 
 class _BatchUpdate(NamedTuple):
@@ -176,10 +178,7 @@ class RankState:
     def keep_previous(self) -> None:
         """From the next `record` on, `previous` is the state before the last batch."""
         if self.previous is None:
-            with self.up_to_date():
-                twin = RankState([], self.counts, self.epoch, self.step, self.turn)
-                twin.workers = [worker.copy() for worker in self.workers]
-            self.previous = twin
+            self.previous = self.after()
 
     def record(
         self, reports: Sequence[tuple[int, list[Report]]], counts: Counts, step: int
@@ -211,23 +210,30 @@ class RankState:
     def state_dict(self) -> list[ReaderState]:
         return [worker.state_dict() for worker in self.workers]
 
-    def views(self) -> list[ReaderState]:
-        return [worker.view() for worker in self.workers]
-
-    def after(self, reports: Sequence[tuple[int, list[Report]]], counts: Counts) -> "RankState":
-        """Returns a copy that has had these last reports of an epoch."""
+    def after(
+        self, reports: Sequence[tuple[int, list[Report]]] = (), counts: Counts | None = None
+    ) -> "RankState":
+        """Returns a copy that has also had these reports and counts."""
         with self.up_to_date():
-            ended = RankState([], self.counts, self.epoch)
-            ended.workers = [worker.copy() for worker in self.workers]
-        ended.record(reports, counts, self.step)
-        with ended.up_to_date():
-            return ended
+            twin = RankState([], self.counts, self.epoch, self.step, self.turn)
+            twin.workers = [worker.copy() for worker in self.workers]
+        twin.record(reports, counts or {}, self.step)
+        with twin.up_to_date():
+            return twin
 
-    def counts_without_buffers(self) -> Counts:
+    def counts_without_buffers(self, has_mix: bool) -> Counts:
         """Returns the counts, with the samples that the readers still hold counted as dropped."""
         counts = defaultdict(int, self.counts)
         backlog = self.backlog
         if self.held or backlog:
             counts["read"] += backlog
-            count_dropped(counts, "epoch ended", self.held + backlog, sources_held(self.views()))
+            sources = self._sources_held() if has_mix else ()
+            count_dropped(counts, "epoch ended", self.held + backlog, sources)
         return counts
+
+    def _sources_held(self) -> Iterator[str]:
+        for worker in self.workers:
+            for stage in worker.stages:
+                for held in worker.waiting_in(stage).elements():
+                    if not held.is_shard:
+                        yield held.source

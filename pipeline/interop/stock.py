@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
 import webdataset as wds
@@ -66,10 +67,9 @@ _STOCK = {
 
 
 def _has_handler(stage: Any) -> bool:
-    """Whether the stage may answer an error by skipping the item."""
-    return (
-        getattr(stage, "kw", {}).get("handler", wds.reraise_exception) is not wds.reraise_exception
-    )
+    """Whether a stock map may answer an error by skipping the item."""
+    given = signature(stage.f).bind_partial(None, *stage.args, **stage.kw).arguments
+    return given.get("handler", wds.reraise_exception) is not wds.reraise_exception
 
 
 class StockStage(DeclaredStage):
@@ -121,7 +121,8 @@ class StockStage(DeclaredStage):
                 if opens_tars and getattr(address_of(item), "stride", 1) > 1:
                     raise ArgumentError(SHARED_SHARDS)
                 context.unbuffered += items.num_samples(item)
-                context.note_taken(item)
+                if not self.traits.reorders:  # a shuffle keeps the labels
+                    context.note_taken(item)
                 yield item
 
         output = self.invoke(feed(items)) if items else self.invoke()
@@ -130,7 +131,8 @@ class StockStage(DeclaredStage):
             context.last_size = size = len(item[0]) if are_columns else count_samples(item)
             context.counts["read"] += max(0, size - context.unbuffered)
             context.unbuffered = max(0, context.unbuffered - size)
-            context.note_given(item)
+            if not self.traits.reorders:
+                context.note_given(item)
             yield item
 
 

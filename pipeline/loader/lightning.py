@@ -33,10 +33,6 @@ class TrainingLoader(NamedTuple):
     steps: int | None
     one_state_is_enough: bool  # whether all ranks can resume from the state of rank 0
 
-    @property
-    def is_new(self) -> bool:
-        return not (self.run.has_begun or self.run.is_restored or self.run.epoch)
-
 
 def batches_for_caller(own: TrainingLoader) -> Iterator[Any]:
     """Iterates over a Loader, and joins the Trainer if Lightning trains on it."""
@@ -109,7 +105,7 @@ class _Hooks:
             return
         self._ours.append(own)
         old = self._replaced.pop(0) if self._replaced else None
-        if old and own.is_new and not old.is_new:
+        if old and own.run.is_new and not old.run.is_new:
             _take_over(old.loader, own.loader)
 
     def _load_saved(self, fit_loop: Any) -> None:
@@ -138,9 +134,9 @@ class _Hooks:
             return
         self._load_saved(trainer.fit_loop)
         for own in self._ours:
-            if trainer.checkpoint_callbacks or trainer.ckpt_path:
+            if trainer.ckpt_path or (trainer.checkpoint_callbacks and not trainer.fast_dev_run):
                 _check_can_resume(own, trainer)
-            if trainer.ckpt_path and trainer.global_step and own.is_new:
+            if trainer.ckpt_path and trainer.global_step and own.run.is_new:
                 raise StateError(
                     "The checkpoint gave the Loader no state, so the data would start again. To go "
                     "on with a new order, call set_epoch(n) on the Loader, with an n above 0."

@@ -22,7 +22,7 @@ from pipeline.checkpoint.tracking import RankState, check_resumable
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.loader.collective import check_group, gathered_state, require_process_group
 from pipeline.loader.lightning import TrainingLoader, batches_for_caller
-from pipeline.loader.run import Run
+from pipeline.loader.run import Phase, Run
 from pipeline.loader.stats import own_seconds, summarize
 from pipeline.loader.workers import Workers, checked_options
 from pipeline.runtime.context import Environment, open_chain
@@ -165,7 +165,7 @@ class Loader:
         check_group(group, run.position, digest(run.fingerprint), self._links[-1].shares_state)
 
     def _one_epoch(self, run: Run) -> Generator[Any, None, None]:
-        if run.has_begun or self._chosen_epoch is not None:
+        if run.phase is Phase.YIELDING or self._chosen_epoch is not None:
             run.start_epoch(self._epoch_of_next_loop)
         self._chosen_epoch = None
         yield from run.batches()
@@ -174,7 +174,8 @@ class Loader:
     def _epoch_of_next_loop(self) -> int:
         if self._chosen_epoch is not None:
             return self._chosen_epoch
-        return self._run.epoch + 1 if self._run.has_begun else self._run.epoch
+        run = self._run
+        return run.epoch + 1 if run.phase is Phase.YIELDING else run.epoch
 
     def _some_steps(self, run: Run, steps: int) -> Generator[Any, None, None]:
         done = 0 if self._has_stepped else run.step
@@ -188,10 +189,10 @@ class Loader:
     def skip(self, n: int) -> None:
         """Passes over the next `n` batches, and goes on exactly as if you had taken them.
 
-        You may call it before a loop or inside one. The batches count towards `steps`, and
-        `stats()` counts their samples as dropped, under `"skipped"`. Call it on every rank that
-        must stay in step. It neither fetches nor decodes a batch, unless a later stage could then
-        differ. See docs/operating.md#skipping.
+        It starts after the last batch that you received. The running loop, or else the next one,
+        goes on from there. The batches count towards `steps`, and `stats()` counts their samples as
+        dropped, under `"skipped"`. Call it on every rank that must stay in step. It neither fetches
+        nor decodes a batch, unless a later stage could then differ. See docs/operating.md#skipping.
 
         Args:
             n: The number of batches. If the epoch ends first, the rest come from the next one.
@@ -202,8 +203,8 @@ class Loader:
         if self._chosen_epoch is not None and not run.is_in_loop:
             run.start_epoch(self._chosen_epoch)
             self._chosen_epoch = None
-        run.skip(n, self._steps)
         self._has_stepped = False
+        run.skip(n, self._steps)
 
     @property
     def epoch(self) -> int:
@@ -224,10 +225,10 @@ class Loader:
         """
         run = self._run
         epoch = check_int("epoch", epoch, minimum=0)
-        if self._steps is not None and (run.has_begun or run.is_restored or run.epoch):
+        if self._steps is not None and not run.is_new:
             return
         self._chosen_epoch = None
-        if run.has_begun or run.is_in_loop:
+        if run.phase is Phase.YIELDING or run.is_in_loop:
             self._chosen_epoch = epoch
         elif epoch != run.epoch:
             run.start_epoch(epoch)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Generator
 from dataclasses import replace
+from enum import Enum, auto
 from inspect import GEN_SUSPENDED, getgeneratorstate
 from threading import Lock
 from time import perf_counter
@@ -11,17 +12,17 @@ from typing import Any, NamedTuple
 from pipeline.base.errors import DataError
 from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Decisions
-from pipeline.chain.links import Link
+from pipeline.chain.links import Link, routes
 from pipeline.chain.position import Position
 from pipeline.chain.process_group import all_gather, broadcast
 from pipeline.chain.validation import check_next_epoch
-from pipeline.checkpoint.by_source import passes_completed
 from pipeline.checkpoint.fingerprint import fingerprint_of, share_of_lists
+from pipeline.checkpoint.passes import carried_over, start_counting
 from pipeline.checkpoint.stored import Parked
 from pipeline.checkpoint.tracking import (
     RankState,
     ReaderState,
-    check_resumable,
+    has_all_addresses,
     start_of_next_epoch,
     why_not_resumable,
 )
@@ -29,11 +30,12 @@ from pipeline.loader.collective import as_filler
 from pipeline.loader.workers import Delivery, Workers
 from pipeline.runtime.context import Environment, Report, open_chain
 from pipeline.runtime.counts import (
-    EARLIER_PASSES,
+    DELIVERED_FROM,
+    LEFT_BUFFERS,
     SKIPPED,
     STAND_INS,
     Counts,
-    count_delivered,
+    count_by_source,
     count_dropped,
     dropped_in,
 )
@@ -41,6 +43,14 @@ from pipeline.runtime.guards import LastingShare
 from pipeline.runtime.skipping import passable_stages
 
 _END: Any = object()
+
+
+class Phase(Enum):
+    """Where a run is in its epoch."""
+
+    START = auto()
+    PLACED = auto()  # a load or a skip has put it somewhere, and the next loop goes on from there
+    YIELDING = auto()
 
 
 class _Arrival(NamedTuple):
@@ -61,8 +71,7 @@ class Run:
         self.decisions: Decisions | None = None  # until the first iteration, or a resume
         readers = 1 if links[-1].shares_state else position.workers
         self.rank_state = RankState([{}] * readers, {})
-        self.has_begun = False  # whether a batch was yielded since the epoch began or was restored
-        self.is_restored = False
+        self.phase = Phase.START
         self.skipped = 0  # batches
         self.waiting = 0.0
         self.seconds: dict[str, float] = defaultdict(float)
@@ -93,6 +102,10 @@ class Run:
             return rank_state.step
 
     @property
+    def is_new(self) -> bool:
+        return self.phase is Phase.START and self.epoch == 0
+
+    @property
     def is_in_loop(self) -> bool:
         return self._loop is not None and getgeneratorstate(self._loop) == GEN_SUSPENDED
 
@@ -106,30 +119,31 @@ class Run:
 
     def start_epoch(self, epoch: int) -> None:
         self._end_loop()
-        self._begin(epoch, self.rank_state.after([], {}))
+        self._begin(epoch, self.rank_state.after())
 
     def _begin(self, epoch: int, ended: RankState) -> None:
-        """Makes the state that at the start of `epoch`. Only counts and schedules carry over."""
+        """Goes to the start of `epoch`. Only the counts and the schedules carry over."""
         self._stop_reading()
-        links, readers = self._links, ended.views()
+        links, readers = self._links, [worker.stages for worker in ended.workers]
         first: ReaderState = {}
         if any(readers):  # and not set_epoch() before the first batch
             first = start_of_next_epoch(links, readers, self.decisions or {}, self._has_steps)
-        counts = ended.counts_without_buffers()
-        completed = passes_completed(links, readers, ended.counts, self.position.world_size)
-        for source, passes in completed.items():
-            counts[EARLIER_PASSES, source] = passes
+        counts = ended.counts_without_buffers(has_mix=bool(links[0].branches))
+        counts |= carried_over(links, ended, self.position.world_size)
         self.rank_state = RankState([first] * len(readers), counts, epoch, ended.step)
-        self.has_begun = self.is_restored = False
+        self.phase = Phase.START
 
     def restore(self, rank_state: RankState) -> None:
         self.close()
+        start_counting(self._links, rank_state)
         self.rank_state = rank_state
-        self.has_begun, self.is_restored = False, True
+        self.phase = Phase.PLACED
 
     def batches(self) -> Generator[Any, None, None]:
         """Yields the rest of the current epoch."""
         self._end_loop()
+        if self._has_lost_its_place():
+            self.start_epoch(self.epoch + 1)
         self._loop = self._rest_of_epoch()
         return self._loop
 
@@ -141,14 +155,15 @@ class Run:
                 if batch is not _END:
                     yield batch
         finally:
-            self._stop_reading()
+            if self.epoch == epoch:
+                self._stop_reading()
 
     def next_batch(self, step: int, is_skipped: bool = False) -> Any:
         """Returns the next batch, starting a new epoch if needed, and records it as `step`."""
-        if self._deliveries is None and self.has_begun and not self._can_resume():
-            self._begin(self.epoch + 1, self.rank_state.after([], {}))
+        if self._has_lost_its_place():
+            self._begin(self.epoch + 1, self.rank_state.after())
         while True:
-            is_whole_epoch = not (self.has_begun or self.is_restored)
+            is_whole_epoch = self.phase is Phase.START
             batch = self._take(step, is_skipped)
             if batch is not _END:
                 return batch
@@ -161,31 +176,39 @@ class Run:
                 check_next_epoch(self._links, self.position)
 
     def skip(self, batches: int, steps: int | None) -> None:
-        """Passes over batches, with workers that leave out the stages which need not run.
+        """Passes over batches, if possible with workers that leave out the chain's last stages.
 
-        The usual workers then resume from the state. A chain that cannot resume keeps its workers.
+        The usual workers then resume from the state. Where they could not, they take the batches.
         """
         passable = passable_stages(self._links, self.position)
-        if passable and self._can_resume():
+        if self._on_all_ranks(bool(passable) and self._can_resume()):
+            before = self.rank_state.after(), self.phase, self.skipped
             self._stop_reading()
             self._passed_over = passable
-        try:
-            for _ in range(batches):
-                self.next_batch((self.step + 1) % steps if steps else 0, is_skipped=True)
-                self.skipped += 1
-                self.has_begun, self.is_restored = False, True
-        finally:
-            if self._passed_over:
+            try:
+                self._discard(batches, steps)
+            finally:
                 self._stop_reading()
                 self._passed_over = frozenset()
+            # A stage of the user's may show only now that its state is incomplete.
+            if self._on_all_ranks(self._can_resume()):
+                return
+            self.rank_state, self.phase, self.skipped = before
+        self._discard(batches, steps)
+
+    def _discard(self, batches: int, steps: int | None) -> None:
+        for _ in range(batches):
+            self.next_batch((self.step + 1) % steps if steps else 0, is_skipped=True)
+            self.skipped += 1
+
+    def _on_all_ranks(self, is_true: bool) -> bool:
+        return all(all_gather(is_true, self.group, self)) if self.ends_together else is_true
 
     def is_at_end(self) -> bool:
         """Whether the epoch has no batch left. To find out, it may wait for the next one."""
-        is_under_way = self.has_begun or self.is_restored
-        first = self._links[0]
-        if first.traits.is_endless or first.is_restarted or not is_under_way:
+        if self.phase is Phase.START or self._uneven != "allow" or _never_ends(self._links):
             return False
-        if self._deliveries is None and not self._can_resume():
+        if self._has_lost_its_place():
             return True
         if not self._receiving.acquire(blocking=False):
             return False  # this is a signal handler or another thread, and the loop is waiting
@@ -195,9 +218,15 @@ class Run:
         finally:
             self._receiving.release()
 
+    def _has_lost_its_place(self) -> bool:
+        """Whether the workers have stopped within the epoch, and no new ones could go on."""
+        has_stopped = self._deliveries is None and self.phase is not Phase.START
+        return has_stopped and not self._can_resume()
+
     def _can_resume(self) -> bool:
         with self.rank_state.up_to_date() as rank_state:
-            return not why_not_resumable(self._links, rank_state.state_dict())
+            readers = rank_state.state_dict()
+        return not why_not_resumable(self._links, readers) and has_all_addresses(readers)
 
     def _take(self, step: int, is_skipped: bool = False) -> Any:
         """Returns the epoch's next batch and records it, or else begins the next epoch."""
@@ -206,27 +235,34 @@ class Run:
                 delivery, reports = self._next or self._receive()
                 self._next = None
                 agreed, is_padding = self._agreed(delivery)
-                counts: Counts = defaultdict(int)
                 if agreed is None:
+                    counts: Counts = defaultdict(int)
                     if delivery:
                         count_dropped(counts, "uneven", delivery.samples, delivery.sources)
                     self._end_epoch(self.rank_state.after(reports, counts))
                     return _END
-                if is_padding:
-                    counts["repeated"] = agreed.samples
-                if is_skipped:
-                    count_dropped(counts, SKIPPED, agreed.samples, agreed.sources)
-                else:
-                    count_delivered(counts, agreed.samples, agreed.sources)
-                self.has_begun = True
+                self.phase = Phase.PLACED if is_skipped else Phase.YIELDING
                 self.is_batch_unused = None
                 if self.keeps_previous:
                     self.rank_state.keep_previous()
-                self.rank_state.record(reports, counts, step)
+                self.rank_state.record(reports, self._counts(agreed, is_padding, is_skipped), step)
                 return agreed.item
         except BaseException:
             self._stop_reading()  # new workers go on from the state
             raise
+
+    def _counts(self, delivery: Delivery, is_padding: bool, is_skipped: bool) -> Counts:
+        counts: Counts = defaultdict(int)
+        if is_skipped:
+            count_dropped(counts, SKIPPED, delivery.samples, delivery.sources)
+        else:
+            count_by_source(counts, DELIVERED_FROM, delivery.sources)
+            counts["delivered"] = delivery.samples
+        if is_padding:
+            counts["repeated"] = delivery.samples
+        elif not self._links[-1].output.is_split_late:
+            count_by_source(counts, LEFT_BUFFERS, delivery.sources)
+        return counts
 
     def _end_epoch(self, ended: RankState) -> None:
         self._begin(ended.epoch + 1, ended)
@@ -257,8 +293,6 @@ class Run:
     def _start_workers(self) -> Generator[Delivery, None, None]:
         with self.rank_state.up_to_date() as old:
             saved = old.state_dict()
-        if self.is_restored:
-            check_resumable(self._links, saved)
         # The workers number their buffers' slots afresh, so our copy of them must too.
         self.rank_state = RankState(saved, old.counts, old.epoch, old.step, old.turn)
         return self._workers.run(old.epoch, saved, old.turn, self.decisions, self._passed_over)
@@ -272,10 +306,8 @@ class Run:
         if not all(present):
             offer = replace(delivery, reports=[]) if delivery else None
             padding: Delivery = broadcast(offer, present.index(True), self.group, self)
-            if not self._passed_over:
-                padding.item = as_filler(
-                    padding.item
-                )  # on every rank, so that all raise if one does
+            if not self._passed_over:  # on every rank, so that all raise if one does
+                padding.item = as_filler(padding.item)
             if delivery is None:
                 return padding, True
         return delivery, False
@@ -293,3 +325,10 @@ class Run:
         self._end_loop()
         self._stop_reading()
         self._workers.stop()
+
+
+def _never_ends(links: list[Link]) -> bool:
+    """A stock stage such as `wds.slice` could end any stream, but it could not resume either."""
+    sources = [route[0] for route in routes(links) if not route[0].is_dormant]
+    are_endless = all(source.traits.is_endless or source.is_restarted for source in sources)
+    return are_endless and not why_not_resumable(links)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.chain.links import Link, all_links, routes
 from pipeline.chain.roles import MixingStage
-from pipeline.checkpoint.by_source import passes_completed
+from pipeline.checkpoint.passes import passes_completed
 from pipeline.checkpoint.tracking import RankState, states_of
 from pipeline.runtime.counts import (
     DELIVERED_FROM,
@@ -47,8 +47,8 @@ def summarize(rank_state: RankState, links: list[Link], world_size: int) -> dict
 def _sources(
     rank_state: RankState, links: list[Link], world_size: int
 ) -> dict[str, dict[str, float]]:
-    counts, readers = rank_state.counts, rank_state.views()
-    passes = passes_completed(links, readers, counts, world_size)
+    counts, readers = rank_state.counts, [worker.stages for worker in rank_state.workers]
+    passes = passes_completed(links, rank_state, world_size)
     dropped: dict[str, float] = defaultdict(int)
     for key, samples in counts.items():
         if key[0] == DROPPED_FROM:

@@ -118,7 +118,7 @@ class _Readers(IterableDataset[Delivery]):
             stream = open_chain(self.links, environment)
             for item in stream:
                 samples = stream.num_samples(item)
-                sources = stream.context.sources_of(item, samples)
+                sources = stream.context.claim_sources(item, samples)
                 if environment.passed_over:
                     item = None  # the trainer would only discard it
                 yield delivery(item=item, samples=samples, sources=sources)

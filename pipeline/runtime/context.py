@@ -14,17 +14,21 @@ from typing import Any, NamedTuple
 from pipeline.base.batch_address import BatchAddress, Restore, first_leaf, samples_at
 from pipeline.base.errors import StateError, log
 from pipeline.base.sample import ShardSlice, count_samples
+from pipeline.base.threads import lazy
 from pipeline.chain.declarations import ORIGINS, Decisions, State
-from pipeline.chain.links import Link, decide
+from pipeline.chain.links import Link, all_links, decide
 from pipeline.chain.position import Position
+from pipeline.chain.traits import SHARDS
 from pipeline.runtime.buffer import BACKLOG, RESERVOIR, Buffer, is_backlog
 from pipeline.runtime.counts import (
     GONE_ON_RESUME,
     LARGEST,
+    LEFT_BUFFERS,
     OBSERVATIONS,
     OBSERVED,
     Counts,
     Unlabelled,
+    count_by_source,
     count_dropped,
     sources_in,
 )
@@ -89,7 +93,7 @@ class Context:
         }
         self.counts: Counts = defaultdict(int)
         self.dropped = 0
-        self._is_mixed = environment.is_tracked and bool((*link.earlier, link)[0].branches)
+        self.is_mixed = environment.is_tracked and bool((*link.earlier, link)[0].branches)
         self.unbuffered = 0  # samples inside a stock or user's stage, but in no buffer
         # The number of samples in the last item yielded, if `count_samples` cannot work it out.
         self.last_size: int | None = None
@@ -138,23 +142,33 @@ class Context:
 
     def drop(self, reason: str, item: Any = None, *, samples: int = 1) -> None:
         """Counts the samples in `item` as dropped. By default they are the last ones taken."""
-        count_dropped(self.counts, reason, samples, self.sources_of(item, samples, newest=True))
+        sources = self.claim_sources(item, samples, newest=True)
+        count_dropped(self.counts, reason, samples, sources)
+        if sources and self._follows_buffer:
+            count_by_source(self.counts, LEFT_BUFFERS, sources)
         self.dropped += samples
 
-    def sources_of(self, item: Any, samples: int, newest: bool = False) -> list[str]:
-        """Returns the source of each sample in an item that leaves the chain. Call it once."""
-        if not self._is_mixed:
+    @lazy
+    def _follows_buffer(self) -> bool:
+        """Whether its samples may have been held. The late split counts all that pass it."""
+        links = all_links([*self.link.earlier, self.link])
+        was_held = any(link.traits.holds and link.flow.items != SHARDS for link in links)
+        return was_held and not self.flow.is_split_late
+
+    def claim_sources(self, item: Any, samples: int, newest: bool = False) -> list[str]:
+        """Returns the source of each sample in an item that leaves the chain."""
+        if not self.is_mixed:
             return [self.link.source] * samples if self.link.source else []
         shown = sources_in(item)
         return shown + self.environment.unlabelled.claim(samples - len(shown), newest)
 
     def note_taken(self, item: Any) -> None:
         """For a stage whose output may not show the sources. It then calls `note_given`."""
-        if self._is_mixed:
+        if self.is_mixed:
             self.environment.unlabelled.note(sources_in(item))
 
     def note_given(self, item: Any) -> None:
-        if self._is_mixed:
+        if self.is_mixed:
             self.environment.unlabelled.strike_off(sources_in(item))
 
     def observe(self, name: str, value: float) -> None:

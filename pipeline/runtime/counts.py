@@ -15,9 +15,13 @@ OBSERVED, OBSERVATIONS = "observed", "observations"  # a mean's sum and its coun
 STAND_INS = "stand-ins"
 # Each of these is followed by the name of a source, and DROPPED_FROM then by the reason.
 DRAWN_FROM, DELIVERED_FROM, DROPPED_FROM = "source", "delivered from", "dropped from"
-EARLIER_PASSES = "passes in earlier epochs"
+# These three make up a source's completed passes. See `checkpoint/passes.py`.
+EARLIER_PASSES, FIRST_PASS, LEFT_BUFFERS = "earlier passes", "first pass", "left the buffers"
 PASSES_READ = "passes"  # only in the states of release 0.2 and earlier
-BY_SOURCE = DRAWN_FROM, DELIVERED_FROM, DROPPED_FROM, EARLIER_PASSES, PASSES_READ
+BY_SOURCE = (
+    *(DRAWN_FROM, DELIVERED_FROM, DROPPED_FROM),
+    *(EARLIER_PASSES, FIRST_PASS, LEFT_BUFFERS, PASSES_READ),
+)
 
 INHERITED = "inherited"  # what a change of layout has added to `samples_passed`
 SKIPPED = "skipped"
@@ -27,11 +31,10 @@ GONE = ("dropped", GONE_ON_RESUME)
 _MOST_UNLABELLED = 1 << 20
 
 
-def count_delivered(counts: Counts, samples: int, sources: Iterable[str]) -> None:
+def count_by_source(counts: Counts, counter: str, sources: Iterable[str]) -> None:
     """`sources` has an entry for each sample that came from a mix."""
-    counts["delivered"] += samples
     for source in sources:
-        counts[DELIVERED_FROM, source] += 1
+        counts[counter, source] += 1
 
 
 def count_dropped(counts: Counts, reason: str, samples: int, sources: Iterable[str]) -> None:

@@ -5,7 +5,16 @@ from typing import Any
 
 from pipeline.base.batch_address import for_each_sample
 from pipeline.base.errors import BrokenSample, DataError
-from pipeline.base.sample import ADDRESS, BUCKET, FILLER, REPEAT, Sample, as_sample, label
+from pipeline.base.sample import (
+    ADDRESS,
+    BUCKET,
+    FILLER,
+    REPEAT,
+    Sample,
+    as_sample,
+    count_samples,
+    label,
+)
 from pipeline.base.seeds import derive
 from pipeline.chain.declarations import State
 from pipeline.interop.global_random import ONE_AT_A_TIME
@@ -121,7 +130,7 @@ class Converter(Runner):
             converted = convert(sample)
         except BrokenSample as error:
             self._failures.add(sample, error)
-            self.context.drop(self.reason, sample)
+            self.context.drop(self.reason, sample, samples=count_samples(sample))
             return None
         self._failures.length = 0
         if converted is not None:
@@ -132,7 +141,7 @@ class Converter(Runner):
                 "shrink. Filter before bucket() or batch()."
             )
         else:
-            self.context.drop(self.filter_reason, sample)
+            self.context.drop(self.filter_reason, sample, samples=count_samples(sample))
             self.starvation.miss(sample)
         return converted
 

@@ -34,8 +34,8 @@ def test_two_ranks(tmp_path, folder, all_keys, s3):
     ) == sorted(uneven_keys)
 
     for rank in zero, one:
-        assert rank["stop"]["after a skip"] == {"epoch": 1, "steps": 1}
-        assert rank["pad"]["after a skip"] == {"epoch": 1, "steps": 3}
+        assert rank["stop"]["after a skip"] == {"epoch": 1, "steps": 1, "epochs": [0] * 5 + [1]}
+        assert rank["pad"]["after a skip"] == {"epoch": 1, "steps": 3, "epochs": [0] * 7 + [1]}
 
     assert zero["mismatch"] == one["mismatch"] and "num_workers must be the same" in one["mismatch"]
     assert zero["dcp"][0] == zero["dcp"][1] != one["dcp"][0] == one["dcp"][1]

@@ -9,6 +9,7 @@ import webdataset as wds
 
 import pipeline as wp
 from pipeline.checkpoint.stored import as_gathered_state
+from pipeline.checkpoint.tracking import RankState
 from pipeline.stages.decoding.decoder import Decoder
 from pipeline.stages.reading.fetch import _Fetcher
 from tests.support.breadth import LONG
@@ -58,6 +59,11 @@ def jitter(batch):
     return batch | {"jitter": torch.rand(1), "other": random.random()}
 
 
+def fail_if_high(rolls):
+    assert rolls[0] < 0.6
+    return rolls
+
+
 def chain(root, name, passes=None):
     def a(*stages):
         return samples_of(root / "a", wp.shuffle(10), *stages, passes=passes)
@@ -93,13 +99,19 @@ def chain(root, name, passes=None):
         "map to None": lambda: a(
             wp.bucket(TABLE, 3), *rest, wds.map(lambda b: b if b["image"].sum() % 3 else None)
         ),
+        "handler": lambda: a(
+            wp.bucket(TABLE, 3), *rest, wds.map_dict(wds.ignore_and_continue, roll=fail_if_high)
+        ),
         "held": lambda: a(wp.bucket(TABLE, 3), *rest, wp.shuffle(3)),
         "no resume": lambda: a(wp.bucket(TABLE, 3), wds.shuffle(3, initial=3, seed=1), *rest),
     }[name]()
 
 
 WITHOUT_DECODING = "bucket", "sync", "late", "addresses", "tuples"
-RUN_FOR_REAL = "broken singles", "broken first", "broken packed", "select", "map to None", "held"
+RUN_FOR_REAL = (
+    *("broken singles", "broken first", "broken packed"),
+    *("select", "map to None", "handler", "held"),
+)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -227,6 +239,64 @@ def test_a_chain_that_cannot_resume_skips_too(root, workers):
     assert plain(next(batches)) == expected[3]
     loader.skip(4)
     assert plain(list(batches)) == expected[8:]
+
+
+def test_a_chain_that_cannot_resume_skips_past_the_end_of_a_loop(root):
+    data = chain(root, "no resume", passes=1)
+    unbroken = wp.Loader(data)
+    first, second = keys(unbroken), list(unbroken)
+    loader = wp.Loader(data)
+    for _ in loader:
+        loader.skip(len(list(wp.Loader(data))) + 1)
+    assert keys(loader) == keys(second[2:]) != first
+    for _ in loader:
+        loader.skip(1)
+        break
+    assert sorted(keys(loader)) == sorted(first) and loader.epoch == 4
+
+
+class Swaps(wp.Stage):
+    """Keeps a sample in a variable, which shows only once it runs."""
+
+    def run(self, items, context):
+        for one in items:
+            yield next(items)
+            yield one
+
+
+def test_a_stage_that_turns_out_not_to_resume_gets_the_real_batches(root):
+    data = samples_of(root / "a", Swaps(), wp.batch(3), wp.decode_images(size=8), wp.collate())
+    loader = wp.Loader(data, steps=9)
+    loader.skip(3)
+    assert plain(list(loader)) == plain(list(wp.Loader(data, steps=9))[3:])
+    assert assert_balanced(loader)["dropped"] == {"skipped": 9}
+
+
+def test_it_passes_over_batches_that_a_changed_chain_has_sent_back(root):
+    data = chain(root, "by source")
+    old = wp.Loader(data.compose(wp.shuffle(4)), steps=10)
+    take(old, 2)
+    unbroken, loader = wp.Loader(data, steps=10), wp.Loader(data, steps=10)
+    for each in unbroken, loader:
+        each.load_state_dict(old.state_dict(), strict=False)
+    loader.skip(1)
+    assert plain(list(loader)) == plain(list(unbroken)[1:])
+
+
+def test_an_interrupted_skip_stays_in_its_epoch(root, monkeypatch):
+    data = chain(root, "bucket", passes=1)
+    loader = wp.Loader(data)
+    record = RankState.record
+
+    def interrupted(state, reports, *rest):
+        record(state, reports, *rest)
+        if reports:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RankState, "record", interrupted)
+        loader.skip(5)
+    assert plain(list(loader)) == plain(list(wp.Loader(data))[1:])
 
 
 @pytest.mark.parametrize("n", [-1, 1.5, None])

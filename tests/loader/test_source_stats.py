@@ -150,8 +150,13 @@ def broken_unless_kept(sample, rng):
             [wds.batched(3)],
             lambda batches: [key for (own,) in batches for key in own],
         ),
+        (
+            [],
+            [wds.shuffle(20, seed=1), wds.select(is_kept), wds.to_tuple("__key__"), wds.batched(3)],
+            lambda batches: [key for (own,) in batches for key in own],
+        ),
     ],
-    ids=["inside", "broken", "collated", "no label", "own stage", "tuples", "stock batches"],
+    ids=["inside", "broken", "collated", "no label", "own stage", "tuples", "batched", "stock"],
 )
 def test_samples_are_traced_to_their_source(root, inside, after, keys_in):
     loader = wp.Loader(mixed(root, *after, inside=inside, passes=1, on_end="continue"))
@@ -210,12 +215,38 @@ def test_a_renamed_source_keeps_its_counts(root):
     assert column(new, "passes")["bb"] == 4
 
 
-def test_a_chain_that_is_put_into_a_mix_keeps_its_counts(root):
-    alone = samples_of(root / "b", wds.select(is_kept), wp.shuffle(30))
+def test_a_chain_that_is_put_into_a_mix_keeps_its_passes(root):
+    alone = samples_of(root / "b", wp.shuffle(10))
     old = wp.Loader(alone, steps=100)
     list(old)
-    new = wp.Loader(wds.DataPipeline(wp.mix({"a": samples_of(root / "a"), "b": alone})))
+    data = wds.DataPipeline(wp.mix({"a": samples_of(root / "a"), "b": alone}))
+    new = wp.Loader(data, steps=120)
     new.load_state_dict(old.state_dict(), strict=False)
-    assert column(new, "samples") == {"a": 0, "b": 100}
-    assert column(new, "dropped") == {"a": 0, "b": old.stats()["dropped"]["wds.select"]}
-    assert column(new, "passes")["b"] in (7, 8)
+    assert column(new, "passes") == {"a": 0, "b": 100 // 24}
+    list(new)
+    assert column(new, "passes") == {"a": 0, "b": 160 // 24}
+
+
+def test_under_the_late_split_all_ranks_have_the_same_passes(root):
+    (alone,), many = ranks(late(root), 1, steps=60), ranks(late(root), 6, steps=60)
+    for loader in alone, *many:
+        list(loader)
+    assert column(alone, "passes")["b"] >= 5
+    assert [column(loader, "passes") for loader in many] == [column(alone, "passes")] * 6
+
+
+def test_passes_do_not_fall_behind_a_filter_that_follows_the_buffer(root):
+    loader = wp.Loader(mixed(root, wp.shuffle(300), wds.select(is_kept)), steps=600)
+    passes = [column(loader, "passes")["b"] for _ in loader]
+    gone = column(loader, "samples")["b"] + column(loader, "dropped")["b"]
+    assert passes == sorted(passes) and 0 <= gone // SIZES["b"] - passes[-1] <= 1
+
+
+def test_the_counts_do_not_depend_on_how_often_they_are_asked_for(root):
+    data = mixed(root, wp.shuffle(200), wp.bucket(TABLE, 4), wp.shuffle(3))
+    often, seldom = wp.Loader(data, steps=30), wp.Loader(data, steps=30)
+    for _ in range(5):
+        asked = [often.stats() for _ in often]
+        list(seldom)
+        assert seldom.stats() == asked[-1]
+    assert column(often, "passes")["b"] > 10

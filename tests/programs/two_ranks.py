@@ -54,6 +54,8 @@ def evened(url, uneven):
     skipping.skip(len(steps) + 4)  # past the end, on which the ranks must agree
     rest = {"epoch": skipping.epoch, "steps": len(list(skipping))}
     assert_balanced(skipping)
+    stepping = wp.Loader(data, steps=len(steps) + 1, uneven=uneven)
+    rest["epochs"] = [stepping.epoch for _ in stepping]
     return {"steps": steps, "stats": assert_balanced(loader), "after a skip": rest}
 
 

@@ -8,7 +8,7 @@ import webdataset as wds
 import pipeline as wp
 from tests.support import golden
 from tests.support.chains import chains
-from tests.support.data import TABLE, assert_balanced, in_order, keys, samples_of, take
+from tests.support.data import TABLE, assert_balanced, in_order, keys, samples_of
 from tests.support.golden import HERE, layout, trace
 from tests.support.stored_runs import (
     GOLDEN,
@@ -143,12 +143,14 @@ def test_a_stored_index_and_survey(unpacked):
     )
 
 
-def test_a_stored_state_counts_its_sources_from_their_draws():
-    """It has delivered 15 samples, after 21 and 16 draws, and 4 passes of b on its 2 workers."""
-    data = chains(HERE)["mix of samples"]
-    restored, fresh = layout(data)[0], layout(data)[0]
-    restored.load_state_dict(stored("runs.json")["mix of samples"]["states"][0])
-    take(fresh, golden.SAVED_AT)
-    a, b = restored.stats()["sources"].values()
-    assert (a["samples"], b["samples"]) == (9, 6)
-    assert b["passes"] == fresh.stats()["sources"]["b"]["passes"] < 2
+def test_a_stored_state_keeps_its_count_of_passes():
+    """Its two workers have each read two passes of b. It has no counts of samples by source."""
+    loader = layout(chains(HERE)["mix of samples"])[0]
+    loader.load_state_dict(stored("runs.json")["mix of samples"]["states"][0])
+    assert [own["passes"] for own in loader.stats()["sources"].values()] == [0, 2]
+    received = Counter(
+        sample["__source__"] for _ in range(4) for batch in loader for sample in batch
+    )
+    sources = loader.stats()["sources"]
+    assert {name: own["samples"] for name, own in sources.items()} == received
+    assert sources["b"]["passes"] > 2

@@ -14,7 +14,7 @@ from pipeline.chain.links import Link, all_links
 from pipeline.chain.position import Position
 from pipeline.chain.roles import ScheduledStage
 from pipeline.checkpoint.resharding.changes import Changes
-from pipeline.checkpoint.resharding.counters import settle, share_of, up_to_date
+from pipeline.checkpoint.resharding.counters import settle, share_of
 from pipeline.checkpoint.resharding.homes import UNASSIGNED, BufferPlace, Held, Homes, buffers_in
 from pipeline.checkpoint.resharding.parking import PARKED, park, park_downstream, without_downstream
 from pipeline.checkpoint.resharding.split_replay import (
@@ -139,7 +139,7 @@ class Resharder:
             outlines.append(_outline(checkpoint, distinct))
             sizes.append(_sizes_of(buffers_in(checkpoint, staying)))
             parked += self._parked_by(position, checkpoint, counts)
-            old_counts.append(up_to_date(checkpoint, self._links))
+            old_counts.append(checkpoint.counts)
 
         if ranks == position.world_size:
             inherited = old_counts[position.rank]

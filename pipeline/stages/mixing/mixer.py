@@ -20,7 +20,7 @@ from pipeline.chain.links import Link, all_links, for_survey, routes
 from pipeline.chain.roles import form_of
 from pipeline.runtime.buffer import BACKLOG, is_backlog
 from pipeline.runtime.context import NO_STATE, Context, Environment, open_chain
-from pipeline.runtime.counts import DRAWN_FROM, EARLIER_PASSES, sources_in
+from pipeline.runtime.counts import DRAWN_FROM, EARLIER_PASSES, LEFT_BUFFERS, sources_in
 from pipeline.runtime.look_ahead import Expecting, last_expecting
 from pipeline.stages.mixing.plan import Plan
 from pipeline.stages.round_robin import WeightedRoundRobin, normalised
@@ -290,6 +290,7 @@ class Mixer(Expecting):
 
     def _report(self, source: int) -> None:
         self.context.counts[DRAWN_FROM, self._paths[source]] += self._streams[source].yielded
+        self.context.counts[LEFT_BUFFERS, self._paths[source]] += 0  # marks that it is counted
         self.context.pass_on(self._streams[source].reports())
 
     def state_dict(self) -> State:

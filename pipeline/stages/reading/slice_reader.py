@@ -119,10 +119,10 @@ class SliceReader:
         self.last: Address | None = None  # the address of the last sample yielded
 
     def start(self, shard: Shard) -> None:
-        self.shard = shard
         is_remote = not shard.file.is_local
         self._progress = _Progress()
         self._parsed = _Prefetcher(_bursts(shard, self.part, self._progress))
+        self.shard = shard  # only now, since `close` may follow an interrupt
         self.samples = iter(self._parsed)
         # Skimming, and finding the ends of a byte range, each need a series of dependent requests.
         # Start them in the background, so that the open shards wait concurrently.

@@ -1,12 +1,13 @@
 """The `split_batches` stage."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from pipeline.base.batch_address import as_batch, nested_address_of, was_read
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import Sample
+from pipeline.base.sample import SOURCE, Sample
 from pipeline.chain.declarations import State
 from pipeline.chain.position import Position
 from pipeline.chain.roles import SplittingStage
@@ -14,6 +15,7 @@ from pipeline.chain.traits import BATCHES, EVERY_READER, MAP_TRAITS
 from pipeline.chain.validation import wrong_items
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Stream
+from pipeline.runtime.counts import LEFT_BUFFERS
 from pipeline.stages.builtin_stage import BuiltinStage
 
 
@@ -82,6 +84,7 @@ def _with_shared_state(batches: Stream, context: Context) -> Iterator[list[Sampl
         if turn == position.worker:
             context.pass_on(reports)
             context.counts["read"] -= len(batch) - len(own)
+            _count_sources(batch, context)
             yield own
         turn = (turn + 1) % position.workers
     if turn == position.worker:  # only the worker whose turn is next reports the end
@@ -106,7 +109,15 @@ def _with_own_state(batches: Stream, context: Context) -> Iterator[list[Sample]]
         context.counts["read"] -= len(batch)
         if seen % position.workers == position.worker:
             context.counts["read"] += len(own)
+            _count_sources(batch, context)
             yield own
+
+
+def _count_sources(batch: list[Sample], context: Context) -> None:
+    """Each rank counts an equal share of the global batch, so that all get the same passes."""
+    if context.is_mixed:
+        for source, samples in Counter(sample.get(SOURCE) for sample in batch).items():
+            context.counts[LEFT_BUFFERS, source] += samples / context.position.world_size
 
 
 def _slice(batch: Any, rank: int, ranks: int) -> list[Sample]:
