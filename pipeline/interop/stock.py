@@ -179,6 +179,7 @@ class _PerItem(Runner):
                 if batch:
                     _check_batch(batch, item, context)
                 context.note_given(item)
+                self._count_left_out(item)
                 yield _with_origin(item, shard)
         except Exception as error:
             note_sample(error, context.name, pending[0] if pending else None)
@@ -189,6 +190,15 @@ class _PerItem(Runner):
             self._drop(pending.pop())
         if not has_yielded:
             guard.at_the_end()
+
+    def _count_left_out(self, output: Any) -> None:
+        """A function may return only some of a batch's samples."""
+        context = self.context
+        if type(output) is list and output and all(map(address_of, output)):
+            left_out = (context.last_size or 0) - len(output)
+            if left_out > 0:
+                context.drop(self._stage.kind, samples=left_out)
+                context.last_size = len(output)
 
     def pass_over(self) -> Iterator[Any]:
         for item in self.upstream:

@@ -165,7 +165,7 @@ class Loader:
         check_group(group, run.position, digest(run.fingerprint), self._links[-1].shares_state)
 
     def _one_epoch(self, run: Run) -> Generator[Any, None, None]:
-        if run.phase is Phase.YIELDING or self._chosen_epoch is not None:
+        if self._chosen_epoch is not None or self._leaves_epoch:
             run.start_epoch(self._epoch_of_next_loop)
         self._chosen_epoch = None
         yield from run.batches()
@@ -174,8 +174,12 @@ class Loader:
     def _epoch_of_next_loop(self) -> int:
         if self._chosen_epoch is not None:
             return self._chosen_epoch
-        run = self._run
-        return run.epoch + 1 if run.phase is Phase.YIELDING else run.epoch
+        return self._run.epoch + 1 if self._leaves_epoch else self._run.epoch
+
+    @property
+    def _leaves_epoch(self) -> bool:
+        """Whether a new loop would give up the rest of the current epoch."""
+        return self._run.phase is Phase.YIELDING or self._run.has_lost_its_place()
 
     def _some_steps(self, run: Run, steps: int) -> Generator[Any, None, None]:
         done = 0 if self._has_stepped else run.step

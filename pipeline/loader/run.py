@@ -142,8 +142,6 @@ class Run:
     def batches(self) -> Generator[Any, None, None]:
         """Yields the rest of the current epoch."""
         self._end_loop()
-        if self._has_lost_its_place():
-            self.start_epoch(self.epoch + 1)
         self._loop = self._rest_of_epoch()
         return self._loop
 
@@ -160,7 +158,7 @@ class Run:
 
     def next_batch(self, step: int, is_skipped: bool = False) -> Any:
         """Returns the next batch, starting a new epoch if needed, and records it as `step`."""
-        if self._has_lost_its_place():
+        if self.has_lost_its_place():
             self._begin(self.epoch + 1, self.rank_state.after())
         while True:
             is_whole_epoch = self.phase is Phase.START
@@ -208,7 +206,7 @@ class Run:
         """Whether the epoch has no batch left. To find out, it may wait for the next one."""
         if self.phase is Phase.START or self._uneven != "allow" or _never_ends(self._links):
             return False
-        if self._has_lost_its_place():
+        if self.has_lost_its_place():
             return True
         if not self._receiving.acquire(blocking=False):
             return False  # this is a signal handler or another thread, and the loop is waiting
@@ -218,7 +216,7 @@ class Run:
         finally:
             self._receiving.release()
 
-    def _has_lost_its_place(self) -> bool:
+    def has_lost_its_place(self) -> bool:
         """Whether the workers have stopped within the epoch, and no new ones could go on."""
         has_stopped = self._deliveries is None and self.phase is not Phase.START
         return has_stopped and not self._can_resume()

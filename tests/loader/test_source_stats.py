@@ -250,3 +250,10 @@ def test_the_counts_do_not_depend_on_how_often_they_are_asked_for(root):
         list(seldom)
         assert seldom.stats() == asked[-1]
     assert column(often, "passes")["b"] > 10
+
+
+def test_a_map_that_shortens_its_batches_drops_samples(root):
+    shorten = wds.map(lambda batch: batch[:1])
+    loader = wp.Loader(mixed(root, wp.batch(3), shorten, wp.collate()), steps=4)
+    assert by_source(keys(loader)) == column(loader, "samples")
+    assert loader.stats()["dropped"] == {"wds.map": 8} and total([loader], "dropped").total() == 8
