@@ -112,9 +112,14 @@ class Forecast:
     def _scheduled(self, runner: Scheduled, loads: Amounts, found: Yield) -> Amounts:
         """Returns the batches into which the run's own schedule divides as many samples."""
         size_of = runner.rules.batch_size_of
-        arriving = [loads.get(key, 0) * size_of(key) for key in runner.queues]
-        follows_weights = runner.expected is not None and any(arriving)
-        turns = runner.update_shares(arriving if follows_weights else runner.shares)
+        name = runner.context.name
+        rates = np.zeros(len(runner.queues))
+        if runner.expected:  # it goes by each source's shapes in its own survey, even if they err
+            for path, passes in found.seen.items():
+                own = self.sources[path].loads.get(name, {})
+                samples = passes * sum(n * size_of(key) for key, n in own.items())
+                rates += samples * runner.expected.shares_in(path)
+        turns = runner.update_shares(rates.tolist() if rates.any() else runner.shares)
         wanted = turns * [size_of(key) for key in runner.queues]
         steps = sum(load * size_of(key) for key, load in loads.items()) / wanted.sum()
         batches = dict(zip(runner.queues, (turns * steps).tolist(), strict=True))
@@ -123,7 +128,7 @@ class Forecast:
             needs = wanted / wanted.sum() / np.maximum(runner.shares, _TINY)
             _scale(found.items, min(float(needs.max()), READ_PER_STEP))
             for path in found.seen:
-                own = self.sources[path].loads.get(runner.context.name, {})
+                own = self.sources[path].loads.get(name, {})
                 kept = [
                     n * size_of(k) * batches.get(k, 0) / loads.get(k, 1) for k, n in own.items()
                 ]

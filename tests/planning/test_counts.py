@@ -107,6 +107,7 @@ def chains(root, passes):
         "restart": mixed(abc, None, wp.batch(8), on_end="restart"),
         "schedule": mixed(abc, SCHEDULE, half, wp.shuffle(20), bucket),
         "synced schedule": mixed(abc, SCHEDULE, wp.bucket(TABLE, SIZES, sync=True, buffer=60)),
+        "balanced schedule": mixed(abc, SCHEDULE, wp.bucket(TABLE, SIZES, None, 48, temperature=3)),
         "staggered": mixed(abc, SCHEDULE, wp.batch(8), strategy="staggered"),
         "pinned": mixed(ab, None, bucket, strategy="pinned"),
         "nested": mixed({"inner": inner, "b": read("b")}, {"inner": 2, "b": 1}, wp.batch(8)),
@@ -166,6 +167,7 @@ ENDLESS += ["nested", "mix of batches", "packed mix", "mix of shards", "late spl
     ("name", "passes", "world_size"),
     [
         *[(name, None, ranks) for name in ENDLESS for ranks in ([1, 2, 3] if LONG else [2])],
+        ("balanced schedule", None, 1),
         ("pinned", None, 3),
         ("mix", 2, 1),
         ("stop", 1, 1),

@@ -39,6 +39,7 @@ class ExpectedShares:
         self._keys = keys
         self._position = position = context.position
         self._surveys = rules.survey.sources
+        self._shares: dict[str, Shares] = {}
         self._root = self._mix_in(context.link.earlier, prefix="", readers=1, draws=1.0)
         state = context.state
         self._set_clocks(state.get("clocks", {}))
@@ -79,8 +80,13 @@ class ExpectedShares:
                 counts = self._rules.counts_in(self._surveys[path])
                 found = np.array([counts.get(key, 0.0) for key in self._keys])
                 sources.append(found / self._draws_of(path))
+                self._shares[branch[0].source] = found / (math.fsum(found) or 1)
         tick = readers * (self._position.workers if first.flow.is_split else 1)
         return _Mix(first.name, first.stage, tick, draws, sources)
+
+    def shares_in(self, source: str) -> Shares:
+        """Returns each key's share of the samples that the survey found in a source."""
+        return self._shares[source]
 
     def _draws_of(self, path: str) -> int:
         return self._surveys[path].draws if path in self._surveys else 0
