@@ -103,8 +103,12 @@ def _predicted(job: Job, steps: int | None, has_workers: bool) -> dict[str, Any]
     buffers = FullBuffers(job, forecast, outcome, weighed)
     measured, held = run_worker(job, has_workers, buffers.items)
     for name, runner in job.buckets.items():
-        if forecast.is_finite and runner.rules.temperature is not None:
+        if runner.rules.temperature is None:
+            continue
+        if forecast.is_finite:
             estimated.append(f"{name} may repeat more samples than it skips before the data ends")
+        elif runner.context.flow.scheduled_by:
+            estimated.append(f"{name} balances samples that it has held since earlier weights")
     if not measured:
         held = {}
         estimated.append("worker_bytes counts only the buffers, as the rest needs Linux")

@@ -193,6 +193,7 @@ def test_a_nested_mix_has_an_entry_as_in_stats(root):
 
 def test_it_says_which_figures_are_estimates(root, monkeypatch):
     assert wp.dry_run(chains(root, None)["mix"])["estimated"] == []
+    assert "weights" in wp.dry_run(chains(root, None)["balanced schedule"])["estimated"][0]
     monkeypatch.setattr(census, "_MOST_SAMPLES", 1000)
     found = wp.dry_run(chains(root, None)["filter"])
     assert len(found["estimated"]) == 1 and "wds.select" in found["estimated"][0]
