@@ -1,7 +1,7 @@
 """Samples, and the addresses by which they can be read again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
@@ -232,6 +232,19 @@ def count_samples(item: Any) -> int:
     return len(item)
 
 
+class Hollow(bytes):
+    """The header of an image, in place of all its bytes. A buffer counts it as the whole."""
+
+    whole_length: int
+    read_whole: Callable[[], bytes]
+
+
+def filled(sample: Any) -> Any:
+    if not isinstance(sample, dict):
+        return sample
+    return {n: v.read_whole() if isinstance(v, Hollow) else v for n, v in sample.items()}
+
+
 def payload_bytes(item: Any) -> int:
     """Returns the memory used by an item's encoded members, arrays and decoded images."""
     if isinstance(item, dict):
@@ -239,7 +252,7 @@ def payload_bytes(item: Any) -> int:
     elif isinstance(item, (list, tuple)):
         return sum(map(payload_bytes, item))
     elif isinstance(item, bytes):
-        return len(item)
+        return item.whole_length if isinstance(item, Hollow) else len(item)
     elif hasattr(item, "getbands"):
         return int(4 * item.width * item.height)
     else:

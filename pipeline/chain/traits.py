@@ -33,6 +33,7 @@ class Traits:
     decodes: bool = False  # it needs an image or a clip in each sample
     batch_size: str = ""  # "per rank" or "global", if it makes batches
     packs: bool = False  # it fills batches up to a budget, so their lengths vary
+    needs_only_headers: bool = False  # it never looks at the rest of an image
     converts: bool = False  # it yields one batch for each list of samples that was not packed
     maps: bool = False  # it is a stock stage that yields one item for each, of whatever kind
     may_leave_out: bool = False  # such a stage may also yield nothing for an item
@@ -90,7 +91,13 @@ MAP_TRAITS = Traits(
 CONVERTER_TRAITS = replace(MAP_TRAITS, converts=True)
 # Yields its items unchanged, through a buffer.
 HOLDER_TRAITS = Traits(
-    takes=None, yields=None, reorders=True, holds=True, is_surveyed=False, keeps_sizes=True
+    takes=None,
+    yields=None,
+    reorders=True,
+    holds=True,
+    is_surveyed=False,
+    keeps_sizes=True,
+    needs_only_headers=True,
 )
 # Sorts samples into batches, through a buffer.
 BATCHER_TRAITS = Traits(

@@ -19,6 +19,7 @@ from pipeline.chain.position import Position
 from pipeline.checkpoint.tracking import ReaderState
 from pipeline.interop.global_random import Generators
 from pipeline.runtime.context import Environment, Report, open_chain
+from pipeline.runtime.skipping import readers_of_headers
 
 # DataLoader refuses these without workers. We ignore them then, so that num_workers=0 just works.
 _FOR_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
@@ -102,6 +103,7 @@ class _Readers(IterableDataset[Delivery]):
             is_tracked=True,
             decisions=self.decisions,
             passed_over=self.passed_over,
+            reads_headers=readers_of_headers(self.links, self.passed_over),
         )
         return self._deliveries(environment)
 

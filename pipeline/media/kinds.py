@@ -47,7 +47,7 @@ class Kind:
         """
         named, extensions = [], self.extensions
         for name, value in sample.items():
-            if type(value) is not bytes:
+            if not isinstance(value, bytes):
                 continue
             if name in extensions or ("." in name and name.rpartition(".")[2] in extensions):
                 named.append(name)
@@ -56,7 +56,7 @@ class Kind:
             return found
         alike = []
         for name, value in sample.items():
-            if type(value) is bytes and (name in found or self.start.match(value)):
+            if isinstance(value, bytes) and (name in found or self.start.match(value)):
                 alike.append(name)
         return found if alike == found else self.confirm(alike, sample)
 

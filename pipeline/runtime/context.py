@@ -68,6 +68,7 @@ class Environment:
     seconds: dict[str, float] = field(default_factory=dict)  # by stage, with upstream time
     decisions: Decisions | None = None  # if None, `open_chain` makes them
     passed_over: frozenset[str] = frozenset()  # the stages that `Loader.skip` does not run
+    reads_headers: frozenset[str] = frozenset()  # the reading stages that may then skip the pixels
     unlabelled: Unlabelled = field(default_factory=Unlabelled)
 
 

@@ -35,6 +35,18 @@ def passable_stages(links: list[Link], position: Position) -> frozenset[str]:
     return frozenset(passable)
 
 
+def readers_of_headers(links: list[Link], passed_over: frozenset[str]) -> frozenset[str]:
+    """Returns the reading stages after which no stage that runs looks beyond an image's header."""
+    readers = set()
+    for route in routes(links) if passed_over else ():
+        for link in reversed(route):
+            if link.traits.reads:
+                readers.add(link.name)
+            if not (link.branches or link.traits.needs_only_headers or link.name in passed_over):
+                break
+    return frozenset(readers)
+
+
 def _keeps_every_batch(link: Link, position: Position) -> bool:
     traits = link.traits
     if traits.converts:

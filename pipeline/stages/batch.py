@@ -74,7 +74,12 @@ class batch(BuiltinStage):
         self.drop_last = bool(drop_last)
         packs = cost is not None
         self.traits = replace(
-            BATCHER_TRAITS, packs=packs, holds=packs, reorders=False, may_regroup=True
+            BATCHER_TRAITS,
+            packs=packs,
+            holds=packs,
+            reorders=False,
+            may_regroup=True,
+            needs_only_headers=not packs,
         )
 
     def config(self) -> State:

@@ -13,6 +13,7 @@ from pipeline.base.sample import (
     Sample,
     as_sample,
     count_samples,
+    filled,
     label,
 )
 from pipeline.base.seeds import derive
@@ -99,7 +100,7 @@ class Converter(Runner):
             if self._ahead and self._always_keeps(item):
                 self._ahead.begin_batch()
             else:
-                item = self.convert_item(item, self.convert)
+                item = self.convert_item(for_each_sample(item, filled), self.convert)
             if item is not None:
                 yield item
 

@@ -3,19 +3,23 @@
 import json
 import random
 
+import numpy as np
 import pytest
 import torch
 import webdataset as wds
+from PIL import Image
 
 import pipeline as wp
 from pipeline.checkpoint.stored import as_gathered_state
 from pipeline.checkpoint.tracking import RankState
 from pipeline.stages.decoding.decoder import Decoder
 from pipeline.stages.reading.fetch import _Fetcher
+from pipeline.storage.local import LocalFile
 from tests.support.breadth import LONG
 from tests.support.data import (
     TABLE,
     assert_balanced,
+    encoded,
     image_bytes,
     keys,
     plain,
@@ -169,6 +173,80 @@ def test_after_read_addresses_it_requests_no_sample(tmp_path, workers):
         loader.skip(60)
         assert not fetched()
         assert len(list(loader)) == 1 and fetched()
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Files that are worth skimming, in every format and state that a folder of photos may have."""
+    rng = np.random.default_rng(0)
+
+    def noise(height, width):
+        return Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8))
+
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    frames = {"save_all": True, "append_images": [noise(200, 400)]}
+    jpeg, webp = encoded(noise(400, 400), quality=95), encoded(noise(200, 400), "WEBP", lossless=1)
+    files = [
+        ("jpg", jpeg),
+        ("jpg", jpeg[:-9000]),
+        ("jpg", encoded(noise(300, 600), quality=95, exif=turned)),
+        ("jpg", encoded(noise(400, 200), "PNG")),
+        ("jpg", rng.bytes(100_000)),
+        ("png", encoded(noise(200, 400), "PNG", exif=turned)),
+        ("png", encoded(noise(200, 400), "PNG")[:-9000]),
+        ("png", encoded(noise(200, 400), "PNG", **frames)),
+        ("webp", webp),
+        ("webp", webp[:-9000]),
+        ("webp", encoded(noise(200, 400), "WEBP", lossless=1, **frames)),
+        *[("jpg", encoded(noise(300, 300 + 20 * more), quality=95)) for more in range(12)],
+    ]
+    folder = tmp_path_factory.mktemp("large")
+    members = [(f"{n}.{extension}", data) for n, (extension, data) in enumerate(files)]
+    (folder / "0.tar").write_bytes(tar_bytes(members))
+    return folder
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("has_frames", [False, True])
+def test_headers_fill_the_same_buckets_and_caps_as_whole_images(
+    large, size, has_frames, monkeypatch
+):
+    if has_frames:
+        pytest.importorskip("av")
+    table = TABLE.with_frames([1, 2]) if has_frames else TABLE
+    batching = wp.shuffle(100, max_bytes=900_000), wp.bucket(table, size, max_bytes=1_000_000)
+    data = samples_of(large, *batching, wp.decode_videos() if has_frames else augment())
+    # These files are so small that several would fit in one read.
+    monkeypatch.setattr("pipeline.storage.reads.windows._LOCAL_WINDOW", 16 << 10)
+    loader = wp.Loader(data, steps=30)
+    loader.skip(12)
+    loader.skip(14)
+    assert plain(list(loader)) == plain(list(wp.Loader(data, steps=30))[26:])
+
+
+def test_on_a_disk_it_reads_only_the_headers_of_large_images(tmp_path, monkeypatch):
+    write_shards(tmp_path, [40], shapes=[(900, 900)])
+    loader = wp.Loader(samples_of(tmp_path, wp.shuffle(8), wp.bucket(TABLE, 4), augment()))
+    lengths = []
+    read = LocalFile.read
+    monkeypatch.setattr(LocalFile, "read", lambda *given: lengths.append(given[2]) or read(*given))
+    loader.skip(3)
+    loader.skip(3)
+    whole = len(image_bytes(900, 900))
+    assert whole not in lengths
+    next(iter(loader))
+    assert whole in lengths
+
+
+def test_a_function_before_the_batching_gets_whole_images(large):
+    is_odd = wds.select(lambda sample: sum(sample.get("jpg", b"1")[-50:]) % 2)
+    by_last_byte = wp.bucket(TABLE, 2, by=lambda sample: sample.get("jpg", b"111")[-3] % 2)
+    for stages in (is_odd, wp.bucket(TABLE, 2)), (by_last_byte,):
+        data = samples_of(large, *stages, wp.map_samples(roll))
+        loader = wp.Loader(data, steps=12)
+        loader.skip(9)
+        assert plain(list(loader)) == plain(list(wp.Loader(data, steps=12))[9:])
 
 
 def test_a_state_is_exact_after_the_workers_were_closed_and_started_again(root):

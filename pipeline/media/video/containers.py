@@ -98,7 +98,7 @@ def clips_among(fields: list[str], sample: Sample) -> list[str]:
 
 
 def _has_picture(sample: Sample) -> bool:
-    return any(type(value) is bytes and header.START.match(value) for value in sample.values())
+    return any(isinstance(own, bytes) and header.START.match(own) for own in sample.values())
 
 
 def _is_undecodable_clip(field: str, data: bytes) -> bool:

@@ -139,6 +139,7 @@ class bucket(BuiltinStage):
             BATCHER_TRAITS,
             batch_size="global" if is_global else "per rank",
             keeps_in_step="a synchronised bucket()" if is_in_step else "",
+            needs_only_headers=rules.measure.needs_only_headers,
         )
 
     def config(self) -> State:

@@ -20,10 +20,10 @@ from pipeline.base.sample import (
 )
 from pipeline.chain.declarations import State
 from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar, row_of
-from pipeline.formats.tar.header import BLOCK, damaged
+from pipeline.formats.tar.header import BLOCK
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.half_samples import check_headers
-from pipeline.stages.reading.read_tars import LARGE_BYTES, SkimmedTar, Tar
+from pipeline.stages.reading.read_tars import SkimmedTar, Tar
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.shard import Known, Shard, range_among
 from pipeline.stages.reading.tar_loaders import (
@@ -242,17 +242,7 @@ class _ScannedTar(SkimmedTar):
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         self._begin(shard_pass)
-        are_small = sum(address[2] for address in addresses) < len(addresses) * LARGE_BYTES
-        read = super().samples_at if are_small else self._skim_at
-        return map(self._without_bytes, read(shard_pass, addresses))
-
-    def _skim_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
-        window, links = self.content.window(0), self.content.hard_links()
-        for address in addresses:
-            sample = next(self.parse(window, links, shard_pass, address[1], address[3]), None)
-            if sample is None or sample[ADDRESS] != address:
-                raise damaged(self.file.name, address[1], "the saved sample is no longer there")
-            yield sample
+        return map(self._without_bytes, super().samples_at(shard_pass, addresses))
 
     def _without_bytes(self, sample: Sample) -> Sample:
         shard_pass, offset = sample[ADDRESS][:2]

@@ -2,18 +2,29 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from pipeline.base.errors import DataError
-from pipeline.base.sample import ADDRESS, IN_RANGES, Address, Sample, ShardPass, ShardSlice
+from pipeline.base.sample import (
+    ADDRESS,
+    IN_RANGES,
+    Address,
+    Hollow,
+    Sample,
+    ShardPass,
+    ShardSlice,
+    field_extension,
+)
 from pipeline.formats.tar.byte_ranges import Cutter
-from pipeline.formats.tar.header import BLOCK
+from pipeline.formats.tar.header import BLOCK, damaged
 from pipeline.formats.tar.samples import LinkReader, Window, after_member, bytes_at, sample_at, scan
-from pipeline.media.kinds import skimmed
+from pipeline.media.kinds import IMAGE_EXTENSIONS, skimmed
 from pipeline.media.stated import is_json
+from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.half_samples import HalfSamples
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
 from pipeline.stages.reading.shard import SHORT_HEAD, Known, Shard
@@ -21,6 +32,7 @@ from pipeline.storage.location import Location
 from pipeline.storage.reads.content import Content
 from pipeline.storage.reads.read_ahead import LEAST_BYTES, ReadAhead
 from pipeline.storage.reads.windows import HeldWindow
+from pipeline.storage.urls import local_path
 
 LARGE_BYTES = 64 << 10  # a member of this size is worth skipping
 _SHORT_RANGE = 256 << 10
@@ -51,6 +63,7 @@ class read_tars(ReadingStage):
 
     kind = "read_tars"
     traits = replace(ReadingStage.traits, has_payload=True)
+    _hollows = False
 
     def __init__(
         self,
@@ -61,7 +74,15 @@ class read_tars(ReadingStage):
     ) -> None:
         super().__init__(interleave, handler, storage)
 
+    def run(self, items: Any, context: Context) -> Runner:
+        stage = copy(self)
+        stage._hollows = context.name in context.environment.reads_headers
+        return ReadingStage.run(stage, items, context)
+
     def open_shard(self, location: Location, head_bytes: int, known: Known) -> Shard:
+        # On a store, a request for each header would take longer than streaming the shard.
+        if self._hollows and local_path(location.url):
+            return _HollowTar(location, head_bytes, known)
         if self.probing and self.probing.only_sizes:
             return SkimmedTar(location, head_bytes, known)
         return Tar(location, head_bytes, known)
@@ -80,9 +101,19 @@ class Tar(Shard):
         check = HalfSamples(self.file, self.known, self.content.is_seekable).check
         skip = None
         if self.is_skimmed and self.content.is_seekable:
-            skip = partial(_skim, window, self.file.info.size)
+            skip = partial(self.skim, window)
         name = self.file.name
         return scan(window, name, shard_pass, links, offset, first, skim=skip, on_new_kind=check)
+
+    def skim(self, window: Window, field: str, offset: int, size: int) -> bytes | None:
+        """Returns a few bytes in place of a member, or None if the whole member must be read."""
+        if size < LARGE_BYTES or offset + size > self.file.info.size or is_json(field):
+            return None
+
+        def read(at: int, length: int) -> bytes:
+            return bytes_at(window, offset + at, max(0, min(length, size - at)))
+
+        return skimmed(field, read, size)
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         url = self.file.name
@@ -200,13 +231,29 @@ class SkimmedTar(Tar):
     def __init__(self, location: Location, head_bytes: int, known: Known) -> None:
         super().__init__(location, min(head_bytes, SHORT_HEAD), known)
 
+    def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
+        are_small = sum(address[2] for address in addresses) < len(addresses) * LARGE_BYTES
+        read = super().samples_at if are_small or not self.can_seek else self._skim_at
+        return read(shard_pass, addresses)
 
-def _skim(window: Window, shard_bytes: int, field: str, offset: int, size: int) -> bytes | None:
-    """Returns a few bytes in place of the member, or None if the whole member must be read."""
-    if size < LARGE_BYTES or offset + size > shard_bytes or is_json(field):
-        return None
+    def _skim_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
+        window, links = self.content.window(0), self.content.hard_links()
+        for address in addresses:
+            sample = next(self.parse(window, links, shard_pass, address[1], address[3]), None)
+            if sample is None or sample[ADDRESS] != address:
+                raise damaged(self.file.name, address[1], "the saved sample is no longer there")
+            yield sample
 
-    def read(at: int, length: int) -> bytes:
-        return bytes_at(window, offset + at, max(0, min(length, size - at)))
 
-    return skimmed(field, read, size)
+class _HollowTar(SkimmedTar):
+    """For `Loader.skip`. It skims only images, and a stage that needs one can still read it."""
+
+    def skim(self, window: Window, field: str, offset: int, size: int) -> bytes | None:
+        is_image = field_extension(field) in IMAGE_EXTENSIONS
+        header = super().skim(window, field, offset, size) if is_image else None
+        if header is None:
+            return None
+        hollow = Hollow(header)
+        hollow.whole_length = size
+        hollow.read_whole = partial(self.file.read, offset, size)
+        return hollow
