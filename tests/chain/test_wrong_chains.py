@@ -123,14 +123,14 @@ def test_a_source_of_other_samples_and_a_misspelt_field_are_errors(folder):
 
 @pytest.mark.parametrize(
     ("size", "expected"),
-    [(1, [0] * 6), (2, [1, 0, 0, 0, 1, 0, 0, 0]), (5, [1, 0, 1, 1, 0, 0, 1, 0, 0, 0])],
+    [(1, [0] * 6), (2, [1, 0, 1, 1, 0, 0, 1, 0, 0, 0]), (5, [1, 0, 1, 1, 0, 0, 1, 0, 0, 0])],
 )
 def test_a_few_samples_without_their_image_are_just_broken(size, expected):
     bare, good = {"txt": b"x"}, {"txt": b"x", "jpg": WIDE}
     samples = of(bare, good, bare, bare, good, good, {"mp4": b"x"}, *[good] * 3)
     loader = wp.Loader(samples.compose(wp.bucket(ONE_SIZE, size), wp.decode_images()))
     fillers = [bool(sample.get("__filler__")) for batch in loader for sample in batch]
-    assert fillers == expected  # a batch without any image is skipped
+    assert fillers == expected  # a batch of one is skipped
     assert assert_balanced(loader)["dropped"] == {"broken": 4}
 
 
