@@ -67,6 +67,7 @@ class Run:
         self._workers = workers
         self.fingerprint = fingerprint_of(links)
         self._has_steps = has_steps
+        self._is_split_late = links[-1].output.is_split_late
         self.parked: list[Parked] = []
         self.decisions: Decisions | None = None  # until the first iteration, or a resume
         readers = 1 if links[-1].shares_state else position.workers
@@ -258,7 +259,7 @@ class Run:
             counts["delivered"] = delivery.samples
         if is_padding:
             counts["repeated"] = delivery.samples
-        elif not self._links[-1].output.is_split_late:
+        elif not self._is_split_late:  # which counts whole global batches itself
             count_by_source(counts, LEFT_BUFFERS, delivery.sources)
         return counts
 
