@@ -26,7 +26,7 @@ from pipeline.runtime.guards import add_note
 
 _RANKS_PER_NODE = 8
 _TRIAL_SAMPLES, _TRIAL_BYTES = 256, 256 << 20
-_JOINT_SAMPLES, _JOINT_BYTES = 4096, 1 << 30
+_JOINT_SAMPLES, _JOINT_BYTES = 16_384, 1 << 30
 
 
 def dry_run(
@@ -98,7 +98,7 @@ def _predicted(job: Job, steps: int | None, has_workers: bool) -> dict[str, Any]
 
     forecast = Forecast(job, sources)
     outcome = forecast.run(steps)
-    if _measure_shared_fills(job, forecast, outcome.passes):
+    if _measure_fills(job, forecast, outcome.passes):
         outcome = forecast.run(steps)
     buffers = FullBuffers(job, forecast, outcome, weighed)
     measured, held = run_worker(job, has_workers, buffers.items)
@@ -169,14 +169,18 @@ def _naming(sources: set[str]) -> Iterator[None]:
         raise
 
 
-def _measure_shared_fills(job: Job, forecast: Forecast, passes: Passes) -> bool:
-    """How well a mix fills its batches does not follow from how well each source does."""
+def _measure_fills(job: Job, forecast: Forecast, passes: Passes) -> bool:
+    """Measures batches that are not full over a longer stream, with all sources together.
+
+    One pass may have too few of them, and a mix does not fill its batches as its sources do.
+    """
     shared = []
     for link in job.live:
         each = [
             forecast.sources[path].fills.get(link.name, {}) for path in forecast.below[link.name]
         ]
-        if len(each) > 1 and any(fill < 0.99 for fills in each for fill in fills.values()):
+        are_short = any(fill < 0.99 for fills in each for fill in fills.values())
+        if are_short and (len(each) > 1 or link.name in job.buckets):
             shared.append(link)
     if not shared:
         return False

@@ -32,6 +32,7 @@ from pipeline.stages.splitting.split_batches import size_on_a_rank
 Weights = Mapping[str, float]  # by the path of a source. One that is not named is left out.
 _PATIENCE = 16  # times the budget, for a source that has yielded nothing yet, or that is failing
 _FIRST_BATCHES = 2
+_STIRRED = 256
 
 
 class Tap(DeclaredStage):
@@ -151,6 +152,7 @@ class Rehearsal:
         self._max_bytes = max_bytes
         self._omitted = omitted
         self._is_trial = is_trial
+        self._is_endless = is_endless
         self._last_of: dict[str, Tally] = {}  # the last stage of each source's own chain
         self._read = 0
         self._spent = 0.0  # as a share of the budget
@@ -185,6 +187,9 @@ class Rehearsal:
         probing = self._probing
         if len(self._weights) > 2:
             probing = probing._replace(shards=max(4, probing.shards // len(self._weights)))
+        if self._is_endless and isinstance(stage, bucket):
+            # Every pass is probed in the same order, and would give the same batches again.
+            return [shuffle(_STIRRED, max_bytes=self._max_bytes // 8), stage, tap]
         return [stage.for_survey(probing), tap]
 
     def _watch(self, link: Link, items: Stream, context: Context) -> Iterator[Any]:
