@@ -63,6 +63,11 @@ def jitter(batch):
     return batch | {"jitter": torch.rand(1), "other": random.random()}
 
 
+def in_reversed_threes(batches):
+    while three := take(batches, 3):
+        yield from reversed(three)
+
+
 def fail_if_high(rolls):
     assert rolls[0] < 0.6
     return rolls
@@ -107,7 +112,7 @@ def chain(root, name, passes=None):
             wp.bucket(TABLE, 3), *rest, wds.map_dict(wds.ignore_and_continue, roll=fail_if_high)
         ),
         "held": lambda: a(wp.bucket(TABLE, 3), *rest, wp.shuffle(3)),
-        "no resume": lambda: a(wp.bucket(TABLE, 3), wds.shuffle(3, initial=3, seed=1), *rest),
+        "no resume": lambda: a(wp.bucket(TABLE, 3), in_reversed_threes, *rest),
     }[name]()
 
 

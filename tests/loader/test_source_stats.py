@@ -1,5 +1,6 @@
 """`stats()["sources"]` must say what the trainer has received, on any chain and layout."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -152,7 +153,12 @@ def broken_unless_kept(sample, rng):
         ),
         (
             [],
-            [wds.shuffle(20, seed=1), wds.select(is_kept), wds.to_tuple("__key__"), wds.batched(3)],
+            [
+                wds.shuffle(20, rng=random.Random(1)),
+                wds.select(is_kept),
+                wds.to_tuple("__key__"),
+                wds.batched(3),
+            ],
             lambda batches: [key for (own,) in batches for key in own],
         ),
     ],
