@@ -135,7 +135,7 @@ ENCODERS = {
 @pytest.mark.parametrize("encoder", ENCODERS)
 @pytest.mark.parametrize("aspect", ["1", "4/3", "10/11", "7/5"])
 def test_a_pixel_shape_that_only_the_codec_states(encoder, aspect):
-    data = encode([scene(92, 122)] * 2, sample_aspect_ratio=Fraction(aspect), **ENCODERS[encoder])
+    data = encode([scene(92, 122)] * 3, sample_aspect_ratio=Fraction(aspect), **ENCODERS[encoder])
     data = without_pasp(data, 92, 122)
     assert mp4.probe(data)
     assert_one_size(data, (92, round(122 * Fraction(aspect))))

@@ -63,6 +63,8 @@ def encode(
     **tags,
 ):
     """`times` are in milliseconds, and `tags` are attributes of the encoder."""
+    if codec == "libx265" and len(pictures) < 3:
+        raise ValueError("x265 takes the timestamps of so short a clip from uninitialised memory")
     output = io.BytesIO()
     with av.open(output, "w", container, options=dict(muxer)) as file:
         stream = file.add_stream(codec, Fraction(fps), dict(options))
