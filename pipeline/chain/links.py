@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
 from pipeline.chain.declarations import Decisions, DeclaredStage, Probing
-from pipeline.chain.traits import NOTHING, UNKNOWN, Traits
+from pipeline.chain.traits import BATCHES, NOTHING, UNKNOWN, Traits
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Flow:
     is_split_late: bool = False
     kept_in_step_by: str = ""  # names the stage that gave all ranks one shape, for errors
     scheduled_by: str = ""  # the name of a mix whose weights change
+
+    @property
+    def has_batches(self) -> bool:
+        return self.items == BATCHES or bool(self.batch_size)
 
     def after(self, name: str, traits: Traits) -> "Flow":
         return Flow(
@@ -80,6 +84,28 @@ class Link:
     @property
     def output(self) -> Flow:
         return self.flow.after(self.name, self.traits)
+
+    @property
+    def is_before_late_split(self) -> bool:
+        return any(traits.splits_late for traits in self.later)
+
+    def states_on_a_rank(self, workers: int) -> int:
+        """Returns how many states a rank's workers report: one each, or one that they share."""
+        for traits in reversed(self.later):
+            if traits.may_regroup:
+                return workers
+            if traits.splits_late:
+                return 1
+        return 1 if self.shares_state else workers
+
+    def copies(self, ranks: int, workers: int) -> int:
+        """Returns how many of the job's states count each item. Before a split, that is several."""
+        copies = 1
+        if any("ranks" in traits.splits for traits in self.later):
+            copies *= ranks
+        if any("workers" in traits.splits for traits in self.later):
+            copies *= self.states_on_a_rank(workers)
+        return copies
 
     @property
     def may_be_regrouped_later(self) -> bool:

@@ -27,9 +27,7 @@ def passes_completed(links: list[Link], rank_state: RankState, world_size: int) 
         if not any(own.values()):
             continue
         for link in all_links(links):
-            # Before a split, every reader holds the samples of all.
-            is_shared = not link.flow.is_split and any(later.splits for later in link.later)
-            copies = world_size * len(workers) if is_shared else 1
+            copies = link.copies(world_size, len(workers))
             for (source, number, is_shard), samples in worker.waiting_in(link.name).items():
                 if number < own.get(source, 0) and not is_shard:
                     held[source] += samples / copies

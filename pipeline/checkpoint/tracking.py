@@ -13,10 +13,11 @@ from pipeline.chain.links import Link, all_links, routes
 from pipeline.checkpoint.slots import FromPass, SlotsCopy
 from pipeline.runtime.buffer import RESERVOIR, is_backlog
 from pipeline.runtime.context import NO_STATE, Report, StageState
-from pipeline.runtime.counts import LARGEST, Counts, count_dropped
+from pipeline.runtime.counts import LARGEST, Counts, count_dropped_from
 
 # One reader's state: the state of each stage, by name.
 ReaderState = dict[str, StageState]
+_EPOCH_ENDED = "epoch ended"
 
 
 def states_of(readers: Sequence[ReaderState | None], name: str) -> list[State]:
@@ -221,19 +222,20 @@ class RankState:
         with twin.up_to_date():
             return twin
 
-    def counts_without_buffers(self, has_mix: bool) -> Counts:
+    def counts_without_buffers(self, links: list[Link], world_size: int) -> Counts:
         """Returns the counts, with the samples that the readers still hold counted as dropped."""
         counts = defaultdict(int, self.counts)
         backlog = self.backlog
         if self.held or backlog:
             counts["read"] += backlog
-            sources = self._sources_held() if has_mix else ()
-            count_dropped(counts, "epoch ended", self.held + backlog, sources)
+            counts["dropped", _EPOCH_ENDED] += self.held + backlog
+            for link in all_links(links) if links[0].branches else ():
+                copies = link.copies(world_size, len(self.workers))
+                count_dropped_from(counts, _EPOCH_ENDED, self._sources_held(link.name), copies)
         return counts
 
-    def _sources_held(self) -> Iterator[str]:
+    def _sources_held(self, stage: str) -> Iterator[str]:
         for worker in self.workers:
-            for stage in worker.stages:
-                for held in worker.waiting_in(stage).elements():
-                    if not held.is_shard:
-                        yield held.source
+            for held in worker.waiting_in(stage).elements():
+                if not held.is_shard:
+                    yield held.source

@@ -260,7 +260,7 @@ class Loader:
         docs/operating.md#a-dashboard.
         """
         with self._run.rank_state.up_to_date() as rank_state:
-            return summarize(rank_state, self._links, self._run.position.world_size)
+            return summarize(rank_state, self._links, self._run.position)
 
     def timings(self) -> dict[str, Any]:
         """Returns where the time went, as `{"waiting": seconds, "stages": {name: seconds}}`.

@@ -129,7 +129,7 @@ class Run:
         first: ReaderState = {}
         if any(readers):  # and not set_epoch() before the first batch
             first = start_of_next_epoch(links, readers, self.decisions or {}, self._has_steps)
-        counts = ended.counts_without_buffers(has_mix=bool(links[0].branches))
+        counts = ended.counts_without_buffers(links, self.position.world_size)
         counts |= carried_over(links, ended, self.position.world_size)
         self.rank_state = RankState([first] * len(readers), counts, epoch, ended.step)
         self.phase = Phase.START

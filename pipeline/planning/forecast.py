@@ -189,7 +189,7 @@ class Forecast:
         )
         for link in self._job.live:
             stage = link.stage
-            is_global = any(later.splits_late for later in link.later)
+            is_global = link.is_before_late_split
             if isinstance(stage, batch) and is_global and is_exact and not stage.drop_last:
                 samples = round(sum(self.items_of(link.name, read).values()) * stage.size)
                 size_on_a_rank(samples % int(stage.size), self._job.position.world_size)

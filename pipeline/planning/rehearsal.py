@@ -245,7 +245,7 @@ class Rehearsal:
             tally.fills[key].append(sum(loads))
         if cost:
             return members
-        if any(later.splits_late for later in link.later):
+        if link.is_before_late_split:
             size = size_on_a_rank(int(size), self._job.position.world_size)
         return [copy(own) for own in islice(cycle(members), int(size))]
 

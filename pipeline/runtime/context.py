@@ -144,10 +144,14 @@ class Context:
     def drop(self, reason: str, item: Any = None, *, samples: int = 1) -> None:
         """Counts the samples in `item` as dropped. By default they are the last ones taken."""
         sources = self.claim_sources(item, samples, newest=True)
-        count_dropped(self.counts, reason, samples, sources)
+        count_dropped(self.counts, reason, samples, sources, self._copies)
         if sources and self._follows_buffer:
             count_by_source(self.counts, LEFT_BUFFERS, sources)
         self.dropped += samples
+
+    @lazy
+    def _copies(self) -> int:
+        return self.link.copies(self.position.world_size, self.position.workers)
 
     @lazy
     def _follows_buffer(self) -> bool:
@@ -210,7 +214,8 @@ class Context:
         if isinstance(address, ShardSlice):
             log.warning("%s is no longer in the shard list, so it is skipped", name)
         else:
-            count_dropped(self.counts, GONE_ON_RESUME, samples, [address[0].source] * samples)
+            sources = [address[0].source] * samples
+            count_dropped(self.counts, GONE_ON_RESUME, samples, sources, self._copies)
             self.dropped += samples
 
 

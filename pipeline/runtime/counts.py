@@ -13,13 +13,14 @@ Counts = dict[Any, float]
 LARGEST = "largest"
 OBSERVED, OBSERVATIONS = "observed", "observations"  # a mean's sum and its count
 STAND_INS = "stand-ins"
-# Each of these is followed by the name of a source, and DROPPED_FROM then by the reason.
+# Each of these four is followed by the name of a source, and DROPPED_FROM then by the reason.
 DRAWN_FROM, DELIVERED_FROM, DROPPED_FROM = "source", "delivered from", "dropped from"
+SHARED_DROPS = "shared drops"  # this rank's fraction of a source's drops before a split
 # These three make up a source's completed passes. See `checkpoint/passes.py`.
 EARLIER_PASSES, FIRST_PASS, LEFT_BUFFERS = "earlier passes", "first pass", "left the buffers"
 PASSES_READ = "passes"  # only in the states of release 0.2 and earlier
 BY_SOURCE = (
-    *(DRAWN_FROM, DELIVERED_FROM, DROPPED_FROM),
+    *(DRAWN_FROM, DELIVERED_FROM, DROPPED_FROM, SHARED_DROPS),
     *(EARLIER_PASSES, FIRST_PASS, LEFT_BUFFERS, PASSES_READ),
 )
 
@@ -37,10 +38,19 @@ def count_by_source(counts: Counts, counter: str, sources: Iterable[str]) -> Non
         counts[counter, source] += 1
 
 
-def count_dropped(counts: Counts, reason: str, samples: int, sources: Iterable[str]) -> None:
+def count_dropped(
+    counts: Counts, reason: str, samples: int, sources: Iterable[str], copies: int = 1
+) -> None:
     counts["dropped", reason] += samples
+    count_dropped_from(counts, reason, sources, copies)
+
+
+def count_dropped_from(counts: Counts, reason: str, sources: Iterable[str], copies: int) -> None:
+    """If `copies` readers drop the same samples, each counts a fraction of each sample."""
     for source in sources:
-        if source:
+        if source and copies > 1:
+            counts[SHARED_DROPS, source] += 1 / copies
+        elif source:
             counts[DROPPED_FROM, source, reason] += 1
 
 

@@ -6,11 +6,6 @@ hold. Each of them still counts the batches, since that number may seed its rand
 
 from pipeline.chain.links import Link, routes
 from pipeline.chain.position import Position
-from pipeline.chain.traits import BATCHES
-
-
-def gets_batches(link: Link) -> bool:
-    return link.flow.items == BATCHES or bool(link.flow.batch_size)
 
 
 def is_drop_refused(link: Link, position: Position) -> bool:
@@ -50,5 +45,5 @@ def readers_of_headers(links: list[Link], passed_over: frozenset[str]) -> frozen
 def _keeps_every_batch(link: Link, position: Position) -> bool:
     traits = link.traits
     if traits.converts:
-        return gets_batches(link) and not link.flow.is_packed
+        return link.flow.has_batches and not link.flow.is_packed
     return traits.maps and (not traits.may_leave_out or is_drop_refused(link, position))

@@ -22,7 +22,6 @@ from pipeline.interop.global_random import ONE_AT_A_TIME
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.counts import STAND_INS
 from pipeline.runtime.guards import FailureRun, LastingShare, StarvationGuard
-from pipeline.runtime.skipping import gets_batches
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.stand_ins import LookAhead, StandIns
 
@@ -70,7 +69,7 @@ class Converter(Runner):
         )
         self._stand_ins: StandIns | None = None
         self._ahead: LookAhead | None = None
-        if context.flow.kept_in_step_by or gets_batches(context.link):
+        if context.flow.kept_in_step_by or context.flow.has_batches:
             context.upstream = self._ahead = LookAhead(self.upstream)
 
     def convert(self, sample: Sample) -> Sample | None:
@@ -78,11 +77,8 @@ class Converter(Runner):
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
-        context = self.context
-        has_yielded = bool(context.environment.saved)
-        numbers = context.numbers_after(context.state.get("items", 0))
-        for item in self.upstream:
-            context.state["items"] = next(numbers)
+        has_yielded = bool(self.context.environment.saved)
+        for item in self._counted():
             converted = self.convert_item(item, self.convert)
             if converted is not None:
                 has_yielded = True
@@ -92,17 +88,22 @@ class Converter(Runner):
             self.starvation.at_the_end()
 
     def pass_over(self) -> Iterator[Any]:
-        context = self.context
-        context.due = None  # nothing is loaded ahead
-        numbers = context.numbers_after(context.state.get("items", 0))
-        for item in self.upstream:
-            context.state["items"] = next(numbers)
+        self.context.due = None  # nothing is loaded ahead
+        for item in self._counted():
             if self._ahead and self._always_keeps(item):
                 self._ahead.begin_batch()
             else:
                 item = self.convert_item(for_each_sample(item, filled), self.convert)
             if item is not None:
                 yield item
+
+    def _counted(self) -> Iterator[Any]:
+        """Yields the upstream's items, and keeps their number in the state for `seed_for`."""
+        context = self.context
+        numbers = context.numbers_after(context.state.get("items", 0))
+        for item in self.upstream:
+            context.state["items"] = next(numbers)
+            yield item
 
     def _always_keeps(self, item: Any) -> bool:
         """Whether the item is a batch that takes its step even if it is all broken."""

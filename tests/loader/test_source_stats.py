@@ -263,3 +263,76 @@ def test_a_map_that_shortens_its_batches_drops_samples(root):
     loader = wp.Loader(mixed(root, wp.batch(3), shorten, wp.collate()), steps=4)
     assert by_source(keys(loader)) == column(loader, "samples")
     assert loader.stats()["dropped"] == {"wds.map": 8} and total([loader], "dropped").total() == 8
+
+
+def filtered_before_the_split(root, *stages, passes=1):
+    sources = {
+        name: wds.DataPipeline(
+            wp.shards(root / name, passes=passes), wp.read_addresses(), wds.select(is_kept)
+        )
+        for name in SIZES
+    }
+    return wds.DataPipeline(wp.mix(sources, on_end="continue"), *stages)
+
+
+class PassOn(wp.Stage):
+    def run(self, items, context):
+        yield from items
+
+
+@pytest.mark.parametrize(
+    ("stages", "workers"),
+    [
+        ([wp.batch(10), wp.split_batches()], 0),
+        ([wp.batch(10), wp.split_batches()], 2),
+        ([wp.batch(10), wp.split_batches(), PassOn()], 2),
+        ([wp.split(), wp.batch(2)], 2),
+    ],
+    ids=["late", "late with workers", "late with a state for each worker", "early"],
+)
+def test_a_sample_that_all_readers_drop_counts_once(root, stages, workers):
+    loaders = ranks(filtered_before_the_split(root, *stages), 5, num_workers=workers)
+    received = by_source(key for loader in loaders for key in keys(loader))
+    assert total(loaders, "samples") == received
+    assert total(loaders, "dropped") == {"a": 12, "b": 12}
+
+
+def test_a_pinned_source_is_dropped_only_by_its_own_ranks(root):
+    stages = wp.read_addresses(), wds.select(is_kept), wp.split()
+    sources = {name: wds.DataPipeline(wp.shards(root / name, passes=1), *stages) for name in SIZES}
+    loaders = ranks(wds.DataPipeline(wp.mix(sources, strategy="pinned")), 4, ranks_per_node=4)
+    for loader in loaders:
+        list(loader)
+    assert total(loaders, "dropped") == {"a": 12, "b": 12}
+
+
+@pytest.mark.parametrize("saved", ["all states", "one state"])
+def test_the_late_split_drops_as_many_as_one_rank_would_on_any_layout(root, saved):
+    stages = wp.shuffle(30), wp.batch(30, drop_last=True), wp.split_batches()
+    data = filtered_before_the_split(root, *stages, passes=5)
+    alone, states = wp.Loader(data, steps=3), None
+    for world_size in 3, 5, 2:
+        loaders = ranks(data, world_size, steps=3)
+        for loader in loaders if states else ():
+            loader.load_state_dict(states if saved == "all states" else states[0])
+        for loader in alone, *loaders:
+            list(loader)
+        assert total(loaders, "dropped") == column(alone, "dropped")
+        states = [loader.state_dict() for loader in loaders]
+
+
+def test_what_the_late_split_holds_when_an_epoch_is_given_up_counts_once(root):
+    (alone,), many = ranks(late(root), 1), ranks(late(root), 3)
+    for loader in alone, *many:
+        take(loader, 2)
+        take(loader, 1)
+    assert total(many, "dropped") == column(alone, "dropped")
+    assert total(many, "dropped").total() > 90
+
+
+def test_a_stock_source_has_its_passes_under_the_late_split_with_a_state_for_each_worker():
+    stock = wds.DataPipeline(lambda: iter([{"__key__": str(number)} for number in range(8)]))
+    stages = wp.batch(2), wp.split_batches(), PassOn()
+    loader = wp.Loader(wds.DataPipeline(wp.mix({"stock": stock}), *stages), 2)
+    assert len(list(loader)) == 4
+    assert column(loader, "passes") == {"stock": 1}

@@ -14,16 +14,17 @@ from pipeline.runtime.counts import (
     OBSERVATIONS,
     OBSERVED,
     PASSES_READ,
+    SHARED_DROPS,
     Counts,
     dropped_in,
     samples_passed,
 )
 
 _NOT_SUMMED = LARGEST, EARLIER_PASSES, FIRST_PASS, PASSES_READ
-# These only make means and shares, so a rank may get a fraction of one.
+# These only make means and shares, or are rounded later, so a rank may get a fraction of one.
 _FRACTIONS = (
     *("crop", "bucketed", "decoded_crop", "decoded"),
-    *(OBSERVED, OBSERVATIONS, DRAWN_FROM, LEFT_BUFFERS),
+    *(OBSERVED, OBSERVATIONS, DRAWN_FROM, LEFT_BUFFERS, SHARED_DROPS),
 )
 
 

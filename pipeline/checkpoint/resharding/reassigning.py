@@ -88,7 +88,8 @@ class Resharder:
                 put_first(addresses, kept, to.stage, to.buffer)
             else:
                 counts["read"] += len(addresses)
-                _count_gone(counts, addresses)
+                copies = alone.world_size if self._links[-1].shares_state else 1
+                _count_gone(counts, addresses, copies)
         # Items that are sent back will be counted as read again, so subtract them here.
         counts["read"] -= sum(old[name].held for name in old.keys() - staying)
         for name, change in changes.by_stage.items():
@@ -234,9 +235,9 @@ class Resharder:
         return merged
 
 
-def _count_gone(counts: Counts, addresses: list[Any]) -> None:
+def _count_gone(counts: Counts, addresses: list[Any], copies: int = 1) -> None:
     sources = [first_leaf(address)[0].source for address in addresses]
-    count_dropped(counts, GONE_ON_RESUME, len(addresses), sources)
+    count_dropped(counts, GONE_ON_RESUME, len(addresses), sources, copies)
 
 
 def _is_kept_by(position: Position, parked: Parked) -> bool:

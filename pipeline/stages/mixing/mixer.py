@@ -230,9 +230,8 @@ class Mixer(Expecting):
             if next(iter(alone), _END) is _END:
                 raise DataError(f"The source {path!r} is empty. Give it a weight of 0.")
         if links[0].traits.is_stock:  # it does not number its passes
-            is_late = any(later.splits_late for later in links[-1].later)
-            workers = 1 if is_late else self.context.position.workers
-            self.context.counts[EARLIER_PASSES, path] += 1 / workers
+            states = self.context.link.states_on_a_rank(self.context.position.workers)
+            self.context.counts[EARLIER_PASSES, path] += 1 / states
         if not links[0].is_restarted:
             self._ended = [*self._ended, path]
             return _END
