@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from pipeline.base.errors import ArgumentError, StateError, log
-from pipeline.loader.run import Run
+from pipeline.loader.run import Phase, Run
 
 _PACKAGES = "lightning.pytorch", "pytorch_lightning"
 
@@ -106,7 +106,7 @@ class _Hooks:
         self._ours.append(own)
         old = self._replaced.pop(0) if self._replaced else None
         if old and own.run.is_new and not old.run.is_new:
-            _take_over(old.loader, own.loader)
+            _take_over(old, own.loader)
 
     def _load_saved(self, fit_loop: Any) -> None:
         """Loads the checkpoint's states, if Lightning has left them unused.
@@ -178,13 +178,15 @@ def _is_stateful(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
-def _take_over(old: Any, new: Any) -> None:
+def _take_over(old: TrainingLoader, new: Any) -> None:
     """Without this, each call of `train_dataloader` would start the stream again."""
     try:
-        new.load_state_dict(old.state_dict(), strict=False)
+        new.load_state_dict(old.loader.state_dict(), strict=False)
     except StateError as error:
-        log.warning("The new Loader starts from its beginning, not after the old one: %s", error)
-    old.close()
+        epoch = old.run.epoch if old.run.phase is Phase.START else old.run.epoch + 1
+        new.set_epoch(epoch)
+        log.warning("The new Loader starts epoch %d, as it cannot go on: %s", epoch, error)
+    old.loader.close()
 
 
 def _check_can_resume(own: TrainingLoader, trainer: Any) -> None:

@@ -303,8 +303,31 @@ def test_a_reloaded_chain_may_change(folder, data, caplog):
     fit(model, max_epochs=3, reload_dataloaders_every_n_epochs=1)
     seen = [key for batch in model.seen[:8] for key in batch]
     assert seen == keys(take(wp.Loader(samples_of(folder, wp.shuffle(6))), 20))
-    assert model.seen[8:] == stream(data, STEPS)
-    assert "starts from its beginning" in caplog.text
+    assert model.seen[8:] == stream(data, 7 + STEPS)[7:]
+    assert "starts epoch 1" in caplog.text
+
+
+def test_datasets_that_take_turns_do_not_replay_their_first_batches(data, folder):
+    model = model_of(lambda m: wp.Loader(chain(folder) if m.current_epoch % 2 else data, steps=2))
+    fit(model, max_epochs=3, reload_dataloaders_every_n_epochs=1)
+    assert model.seen[:2] == stream(data, 2)
+    assert model.seen[4:] == stream(data, 16)[14:]
+
+
+@pytest.mark.parametrize(("steps", "epoch"), [(STEPS, 1), (7, 1), (9, 2)])
+def test_a_reloaded_chain_that_cannot_resume_starts_the_next_epoch(data, steps, epoch):
+    model = model_of(lambda _: wp.Loader(data.compose(wds.slice(100)), steps=steps))
+    fit(model, max_epochs=2, reload_dataloaders_every_n_epochs=1, enable_checkpointing=False)
+    unbroken = stream(data, 28)
+    assert model.seen == unbroken[:steps] + unbroken[7 * epoch :][:steps]
+
+
+def test_without_steps_each_reload_of_such_a_chain_is_a_whole_epoch_in_a_new_order(data):
+    model = model_of(lambda _: wp.Loader(data.compose(wds.slice(100))))
+    fit(model, max_epochs=3, reload_dataloaders_every_n_epochs=1, enable_checkpointing=False)
+    seen = [key for batch in model.seen for key in batch]
+    epochs = {tuple(seen[start : start + 14]) for start in range(0, len(seen), 14)}
+    assert len(epochs) == 3 and all(len(set(epoch)) == 14 for epoch in epochs)
 
 
 def test_a_reloaded_loader_that_the_user_has_placed_stays_there(data):
