@@ -125,7 +125,7 @@ def _batches_a_second(steps, buffer):
     table = wp.Buckets.no_upscale(1024, step=8)
     stage = wp.bucket(table, 16, wp.survey(samples, n=30_000), buffer)
     # With the small buffer, the run would soon raise for dropping so much. Let it go on.
-    with mock.patch.object(synced, "_FORGIVEN", math.inf):
+    with mock.patch.object(synced, "FORGIVEN", math.inf):
         return rate(wp.Loader(samples.compose(stage), steps=4000), skip=1000)
 
 

@@ -21,6 +21,7 @@ from pipeline.planning.census import Census, after_the_counting
 from pipeline.planning.forecast import Forecast, Passes
 from pipeline.planning.memory import FullBuffers, run_worker
 from pipeline.planning.rehearsal import Job, Rehearsal
+from pipeline.planning.stale_surveys import try_surveys
 from pipeline.runtime.context import Environment, open_chain
 from pipeline.runtime.guards import add_note
 
@@ -102,6 +103,7 @@ def _predicted(job: Job, steps: int | None, has_workers: bool) -> dict[str, Any]
         outcome = forecast.run(steps)
     buffers = FullBuffers(job, forecast, outcome, weighed)
     measured, held = run_worker(job, has_workers, buffers.items)
+    try_surveys(job, forecast, outcome, has_steps=steps is not None)
     for name, runner in job.buckets.items():
         if runner.rules.temperature is None:
             continue

@@ -54,6 +54,7 @@ class Job:
     def __init__(self, links: list[Link], position: Position, decisions: Decisions) -> None:
         self.links = links
         self.position = position
+        self.decisions = decisions
         self.live = [link for link in all_links(links) if not link.is_dormant]
         # A bucket's runner has the survey and the schedule that the run will have.
         self.buckets: dict[str, QueueRunner] = {}

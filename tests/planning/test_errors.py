@@ -34,6 +34,7 @@ def root(tmp_path_factory):
     write_index(root / "web")
     write_shards(root / "wide", [60], [(24, 48)] * 14 + [(32, 32)], name="v")
     write_shards(root / "tall", [60], [(48, 24)] * 14 + [(32, 32)], name="t")
+    write_shards(root / "skewed", [60], [(32, 32)] * 8 + [(24, 48), (48, 24)], name="s")
     members = [(f"{number}.jpg", image_bytes(32, 32)[:-400]) for number in range(20)]
     (root / "cut.tar").write_bytes(tar_bytes(members))
     return root
@@ -179,6 +180,34 @@ def test_it_raises_the_error_of_the_real_run(root, number):
             loader.state_dict()
     with pytest.raises(real.type, match=message):
         wp.dry_run(data, world_size=4, steps=100)
+
+
+@pytest.mark.parametrize("place", ["alone", "in a late source", "after a mix"])
+def test_a_survey_of_other_data_fails_as_it_would_late_in_the_run(root, place):
+    web, skewed = samples_of(root / "web"), samples_of(root / "skewed")
+    stale = wp.bucket(TABLE, 8, wp.survey(web), 50)
+    data = {
+        "alone": skewed.compose(stale),
+        "in a late source": mixed(
+            {"web": web.compose(stale), "art": skewed.compose(stale)}, {"web": 1, "art": LATE}
+        ),
+        "after a mix": mixed({"skewed": skewed, "web": web}, {"skewed": 9, "web": 1}, stale),
+    }[place]
+    message = r"has dropped [\d,]+ of the last .* sync=True"
+    assert len(list(wp.Loader(data, steps=60, rank=1, world_size=2))) == 60
+    wp.dry_run(data, world_size=2, steps=60)
+    with pytest.raises(wp.PipelineError, match=message):
+        list(wp.Loader(data, steps=2000, rank=1, world_size=2))
+    for steps in 2000, None:
+        with pytest.raises(wp.PipelineError, match=message):
+            wp.dry_run(data, world_size=2, steps=steps)
+
+
+def test_a_survey_of_other_data_passes_if_borrowing_makes_up_for_it(root):
+    stale = wp.bucket(TABLE, 8, wp.survey(samples_of(root / "web")), 50, max_crop=1)
+    data = samples_of(root / "skewed", stale)
+    assert len(list(wp.Loader(data, steps=1000))) == 1000
+    assert wp.dry_run(data, steps=1000)["sources"][""]["samples"] == 60
 
 
 def test_workers_need_a_split_too(root):

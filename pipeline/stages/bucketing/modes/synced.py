@@ -20,8 +20,8 @@ from pipeline.stages.bucketing.rules import BucketKey, Lending, Rules
 from pipeline.stages.round_robin import Shares
 
 # A run raises once it has dropped this many samples more than this share of what it read.
-_FORGIVEN = 1000
-_MOST_DROPPED = 0.1
+FORGIVEN = 1000
+MOST_DROPPED = 0.1
 
 
 class _Surplus:
@@ -257,10 +257,10 @@ class Synced(Scheduled):
         self._dropped += len(samples)
         dropped = self._dropped
         read = dropped + self._kept
-        excess = dropped - _MOST_DROPPED * read
+        excess = dropped - MOST_DROPPED * read
         if excess <= 0:
             self._kept = self._dropped = 0
-        elif excess > _FORGIVEN:
+        elif excess > FORGIVEN:
             raise DataError(
                 f"{self.context.name} has dropped {dropped:,} of the last {read:,} samples to keep "
                 "the ranks in step, because this reader's shapes differ too much from the survey. "
