@@ -13,11 +13,11 @@ from pipeline.chain.links import Link, all_links, routes
 from pipeline.checkpoint.slots import FromPass, SlotsCopy
 from pipeline.runtime.buffer import RESERVOIR, is_backlog
 from pipeline.runtime.context import NO_STATE, Report, StageState
-from pipeline.runtime.counts import LARGEST, Counts, count_dropped_from
+from pipeline.runtime.counts import LARGEST, Counts, count_dropped
+from pipeline.runtime.shared_counts import as_shared
 
 # One reader's state: the state of each stage, by name.
 ReaderState = dict[str, StageState]
-_EPOCH_ENDED = "epoch ended"
 
 
 def states_of(readers: Sequence[ReaderState | None], name: str) -> list[State]:
@@ -113,12 +113,24 @@ class WorkerState:
     @property
     def backlog(self) -> int:
         """The samples that wait to enter the chain, most of them after a resume."""
+        return sum(map(self._backlog_of, self._buffers))
+
+    def _backlog_of(self, stage: str) -> int:
         total = 0
-        for buffers in self._buffers.values():
-            for name, slots in buffers.items():
-                if is_backlog(name):
-                    total += sum(map(samples_at, slots.addresses.values()))
+        for name, slots in self._buffers.get(stage, {}).items():
+            if is_backlog(name):
+                total += sum(map(samples_at, slots.addresses.values()))
         return total
+
+    def drop_all_in(self, stage: str, counts: Counts, has_mix: bool) -> None:
+        """Counts the samples in a stage as dropped, because the epoch has ended."""
+        backlog = self._backlog_of(stage)
+        samples = self.stages.get(stage, NO_STATE).held + backlog
+        if samples:
+            counts["read"] += backlog
+            waiting = self.waiting_in(stage).elements() if has_mix else ()
+            sources = [own.source for own in waiting if not own.is_shard]
+            count_dropped(counts, "epoch ended", samples, sources)
 
     def copy(self) -> "WorkerState":
         twin = WorkerState(self.stages)
@@ -225,17 +237,11 @@ class RankState:
     def counts_without_buffers(self, links: list[Link], world_size: int) -> Counts:
         """Returns the counts, with the samples that the readers still hold counted as dropped."""
         counts = defaultdict(int, self.counts)
-        backlog = self.backlog
-        if self.held or backlog:
-            counts["read"] += backlog
-            counts["dropped", _EPOCH_ENDED] += self.held + backlog
-            for link in all_links(links) if links[0].branches else ():
-                copies = link.copies(world_size, len(self.workers))
-                count_dropped_from(counts, _EPOCH_ENDED, self._sources_held(link.name), copies)
+        for link in all_links(links):
+            dropped: Counts = defaultdict(int)
+            for worker in self.workers:
+                worker.drop_all_in(link.name, dropped, has_mix=bool(links[0].branches))
+            copies = link.copies(world_size, len(self.workers))
+            for key, count in as_shared(dropped, copies).items():
+                counts[key] += count
         return counts
-
-    def _sources_held(self, stage: str) -> Iterator[str]:
-        for worker in self.workers:
-            for held in worker.waiting_in(stage).elements():
-                if not held.is_shard:
-                    yield held.source

@@ -40,6 +40,7 @@ from pipeline.runtime.counts import (
     dropped_in,
 )
 from pipeline.runtime.guards import LastingShare
+from pipeline.runtime.shared_counts import with_own_part
 from pipeline.runtime.skipping import passable_stages
 
 _END: Any = object()
@@ -167,7 +168,7 @@ class Run:
             if batch is not _END:
                 return batch
             if is_whole_epoch:
-                dropped = dropped_in(self.rank_state.counts)
+                dropped = dropped_in(with_own_part(self.rank_state.counts, self.position))
                 wanted = "skip()" if is_skipped else "steps="
                 message = f"The chain gives this rank nothing, so {wanted} cannot be met"
                 raise DataError(f"{message}. It has dropped {dropped}." if dropped else message)

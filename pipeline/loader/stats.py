@@ -16,13 +16,14 @@ from pipeline.runtime.counts import (
     LARGEST,
     OBSERVATIONS,
     OBSERVED,
-    SHARED_DROPS,
+    Counts,
     dropped_in,
 )
+from pipeline.runtime.shared_counts import with_own_part
 
 
 def summarize(rank_state: RankState, links: list[Link], position: Position) -> dict[str, Any]:
-    counts = dict(rank_state.counts)
+    counts = with_own_part(rank_state.counts, position)
     # Samples that a resume has sent back must stay in sight until they are delivered or dropped.
     backlog = rank_state.backlog
     counts["read"] = counts.get("read", 0) + backlog
@@ -42,18 +43,18 @@ def summarize(rank_state: RankState, links: list[Link], position: Position) -> d
         "worst_crop": float(counts.get((LARGEST, crop), 0)),
         "fill": observed.pop("fill", 0.0),
         "observed": observed,
-        "sources": _sources(rank_state, links, position),
+        "sources": _sources(rank_state, counts, links, position.world_size),
     }
 
 
 def _sources(
-    rank_state: RankState, links: list[Link], position: Position
+    rank_state: RankState, counts: Counts, links: list[Link], world_size: int
 ) -> dict[str, dict[str, float]]:
-    counts, readers = rank_state.counts, [worker.stages for worker in rank_state.workers]
-    passes = passes_completed(links, rank_state, position.world_size)
+    readers = [worker.stages for worker in rank_state.workers]
+    passes = passes_completed(links, rank_state, world_size)
     dropped: dict[str, float] = defaultdict(int)
     for key, samples in counts.items():
-        if key[0] in (DROPPED_FROM, SHARED_DROPS):
+        if key[0] == DROPPED_FROM:
             dropped[key[1]] += samples
     sources = {}
     for link in all_links(links):
@@ -68,15 +69,10 @@ def _sources(
                 "wanted": float(share),
                 "delivered": count / (sum(drawn) or 1),
                 "samples": int(sum(counts.get((DELIVERED_FROM, name), 0) for name in inner)),
-                "dropped": sum(_whole(dropped[name], position) for name in inner),
+                "dropped": int(sum(dropped[name] for name in inner)),
                 "passes": max(passes[name] for name in inner),
             }
     return sources
-
-
-def _whole(samples: float, position: Position) -> int:
-    """Rounds up on some ranks and down on the others, so that their equal fractions add up."""
-    return int(samples + (position.rank + 0.5) / position.world_size)
 
 
 def own_seconds(seconds: Mapping[str, float], links: list[Link]) -> dict[str, float]:

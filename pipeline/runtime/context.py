@@ -32,6 +32,7 @@ from pipeline.runtime.counts import (
     count_dropped,
     sources_in,
 )
+from pipeline.runtime.shared_counts import as_shared
 
 _RESTORED_AT_ONCE = 256
 
@@ -144,14 +145,10 @@ class Context:
     def drop(self, reason: str, item: Any = None, *, samples: int = 1) -> None:
         """Counts the samples in `item` as dropped. By default they are the last ones taken."""
         sources = self.claim_sources(item, samples, newest=True)
-        count_dropped(self.counts, reason, samples, sources, self._copies)
+        count_dropped(self.counts, reason, samples, sources)
         if sources and self._follows_buffer:
             count_by_source(self.counts, LEFT_BUFFERS, sources)
         self.dropped += samples
-
-    @lazy
-    def _copies(self) -> int:
-        return self.link.copies(self.position.world_size, self.position.workers)
 
     @lazy
     def _follows_buffer(self) -> bool:
@@ -214,8 +211,7 @@ class Context:
         if isinstance(address, ShardSlice):
             log.warning("%s is no longer in the shard list, so it is skipped", name)
         else:
-            sources = [address[0].source] * samples
-            count_dropped(self.counts, GONE_ON_RESUME, samples, sources, self._copies)
+            count_dropped(self.counts, GONE_ON_RESUME, samples, [address[0].source] * samples)
             self.dropped += samples
 
 
@@ -273,6 +269,7 @@ class Stream:
         self._output: Iterable[Any] = self.runner.pass_over() if self.is_passed_over else output
         self.yielded = 0  # since the last report, like `_seconds`
         self._seconds = 0.0
+        self._copies = context.link.copies(context.position.world_size, context.position.workers)
 
     def __iter__(self) -> Iterator[Any]:
         # Drop this reference, so that the stage closes its files as soon as its consumer ends.
@@ -320,7 +317,7 @@ class Stream:
             deltas[name] = buffer.take_delta()
             held += buffer.num_held
         now = StageState(state, deltas, held, context.why_not_resumable, context.why_not_restorable)
-        reports.append(Report(context.name, now, context.counts))
+        reports.append(Report(context.name, now, as_shared(context.counts, self._copies)))
         context.counts = defaultdict(int)
         return reports
 

@@ -13,9 +13,10 @@ Counts = dict[Any, float]
 LARGEST = "largest"
 OBSERVED, OBSERVATIONS = "observed", "observations"  # a mean's sum and its count
 STAND_INS = "stand-ins"
-# Each of these four is followed by the name of a source, and DROPPED_FROM then by the reason.
+# Each of these is followed by the name of a source, and DROPPED_FROM then by the reason.
 DRAWN_FROM, DELIVERED_FROM, DROPPED_FROM = "source", "delivered from", "dropped from"
-SHARED_DROPS = "shared drops"  # this rank's fraction of a source's drops before a split
+# Fractions of counts that several readers make alike. See `shared_counts.py`.
+SHARED, SHARED_DROPS = "shared", "shared drops"  # followed by a counter, or a source and a reason
 # These three make up a source's completed passes. See `checkpoint/passes.py`.
 EARLIER_PASSES, FIRST_PASS, LEFT_BUFFERS = "earlier passes", "first pass", "left the buffers"
 PASSES_READ = "passes"  # only in the states of release 0.2 and earlier
@@ -38,19 +39,10 @@ def count_by_source(counts: Counts, counter: str, sources: Iterable[str]) -> Non
         counts[counter, source] += 1
 
 
-def count_dropped(
-    counts: Counts, reason: str, samples: int, sources: Iterable[str], copies: int = 1
-) -> None:
+def count_dropped(counts: Counts, reason: str, samples: int, sources: Iterable[str]) -> None:
     counts["dropped", reason] += samples
-    count_dropped_from(counts, reason, sources, copies)
-
-
-def count_dropped_from(counts: Counts, reason: str, sources: Iterable[str], copies: int) -> None:
-    """If `copies` readers drop the same samples, each counts a fraction of each sample."""
     for source in sources:
-        if source and copies > 1:
-            counts[SHARED_DROPS, source] += 1 / copies
-        elif source:
+        if source:
             counts[DROPPED_FROM, source, reason] += 1
 
 

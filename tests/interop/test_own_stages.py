@@ -170,9 +170,7 @@ def test_an_example_loses_and_repeats_nothing_on_another_layout(
         assert set(missing) == {"a1-12", "a1-13"}
     else:
         unpaired = [loader.stats()["dropped"].get("no mate", 0) for loader in new]
-        # Before the split, every worker runs the same stage and counts its drops.
-        copies = world_size * max(1, workers) if place == "before the early split" else 1
-        assert len(keys(unbroken)) + padding - len(keys(items)) == sum(unpaired) / copies
+        assert len(keys(unbroken)) + padding - len(keys(items)) == sum(unpaired)
 
 
 def repeats_that_wait_in(loader):

@@ -295,6 +295,26 @@ def test_a_sample_that_all_readers_drop_counts_once(root, stages, workers):
     received = by_source(key for loader in loaders for key in keys(loader))
     assert total(loaders, "samples") == received
     assert total(loaders, "dropped") == {"a": 12, "b": 12}
+    assert summed(loaders, "read") == sum(SIZES.values())
+    for loader in loaders:
+        assert loader.stats()["dropped"] == {"wds.select": total([loader], "dropped").total()}
+
+
+def summed(loaders, name):
+    return sum(assert_balanced(loader)[name] for loader in loaders)
+
+
+def test_the_repeats_of_a_global_batch_count_once(tmp_path):
+    balanced = wp.bucket(TABLE, global_batch_size=6, temperature=9, buffer=30), wp.split_batches()
+    write_shards(tmp_path, [40], [(32, 32)] * 8 + [(24, 48), (48, 24)])
+    write_index(tmp_path)
+    data = wds.DataPipeline(wp.shards(tmp_path), wp.read_addresses(), *balanced)
+    alone, many = wp.Loader(data, steps=60), ranks(data, 6, steps=60)
+    for loader in alone, *many:
+        list(loader)
+    stats = alone.stats()
+    assert summed(many, "repeated") == stats["repeated"] > 20
+    assert summed(many, "read") - summed(many, "held") == stats["read"] - stats["held"]
 
 
 def test_a_pinned_source_is_dropped_only_by_its_own_ranks(root):

@@ -14,6 +14,7 @@ from pipeline.runtime.counts import (
     OBSERVATIONS,
     OBSERVED,
     PASSES_READ,
+    SHARED,
     SHARED_DROPS,
     Counts,
     dropped_in,
@@ -24,7 +25,7 @@ _NOT_SUMMED = LARGEST, EARLIER_PASSES, FIRST_PASS, PASSES_READ
 # These only make means and shares, or are rounded later, so a rank may get a fraction of one.
 _FRACTIONS = (
     *("crop", "bucketed", "decoded_crop", "decoded"),
-    *(OBSERVED, OBSERVATIONS, DRAWN_FROM, LEFT_BUFFERS, SHARED_DROPS),
+    *(OBSERVED, OBSERVATIONS, DRAWN_FROM, LEFT_BUFFERS, SHARED, SHARED_DROPS),
 )
 
 

@@ -88,8 +88,7 @@ class Resharder:
                 put_first(addresses, kept, to.stage, to.buffer)
             else:
                 counts["read"] += len(addresses)
-                copies = alone.world_size if self._links[-1].shares_state else 1
-                _count_gone(counts, addresses, copies)
+                _count_gone(counts, addresses)
         # Items that are sent back will be counted as read again, so subtract them here.
         counts["read"] -= sum(old[name].held for name in old.keys() - staying)
         for name, change in changes.by_stage.items():
@@ -235,9 +234,9 @@ class Resharder:
         return merged
 
 
-def _count_gone(counts: Counts, addresses: list[Any], copies: int = 1) -> None:
+def _count_gone(counts: Counts, addresses: list[Any]) -> None:
     sources = [first_leaf(address)[0].source for address in addresses]
-    count_dropped(counts, GONE_ON_RESUME, len(addresses), sources, copies)
+    count_dropped(counts, GONE_ON_RESUME, len(addresses), sources)
 
 
 def _is_kept_by(position: Position, parked: Parked) -> bool:
