@@ -6,6 +6,7 @@ Each seed is a separate test. `make test-long` runs 1,000, and DIFFERENTIAL_SEED
 import json
 import os
 import random
+import re
 from collections import Counter
 from itertools import islice
 from typing import NamedTuple
@@ -190,6 +191,39 @@ def per_source(stats):
     """Returns the counts that a skip leaves as they would be."""
     sources = stats["sources"].items()
     return {name: (own["samples"] + own["dropped"], own["passes"]) for name, own in sources}
+
+
+def after_an_epoch(job, layout):
+    """Returns each rank's stats."""
+    loaders = layout.loaders(job)
+    for loader in loaders:
+        list(loader)
+    return [assert_balanced(loader) for loader in loaders]
+
+
+def test_the_ranks_counts_add_up_to_those_of_a_single_reader(root, seed):
+    rng = random.Random(f"sums {seed}")
+    while (job := random_job(root, rng, is_endless=False)).epoch is None:
+        pass
+    layout = Layout.random(rng)._replace(ranks=rng.randint(2, 3))
+    print(job.story, layout)
+    (alone,), each = after_an_epoch(job, Layout(1, 0)), after_an_epoch(job, layout)
+    assert sum(own["read"] for own in each) == alone["read"]
+    filtered = [own["dropped"].get("wds.select", 0) for own in (alone, *each)]
+    assert filtered[0] == sum(filtered[1:])
+
+
+def test_a_dry_run_accepts_a_job_that_runs_and_counts_its_samples(root, seed, monkeypatch):
+    monkeypatch.setattr("pipeline.planning.dry_run._JOINT_SAMPLES", 512)  # it changes no count
+    rng = random.Random(f"dry {seed}")
+    job = random_job(root, rng, rng.random() < 0.3)
+    layout = Layout.random(rng)
+    print(job.story, layout)
+    found = wp.dry_run(job.data, world_size=layout.ranks, num_workers=layout.workers)
+    samples = sum(own["samples"] for name, own in found["sources"].items() if "/" not in name)
+    assert samples > 0
+    if job.epoch and not re.search(r" x ([23]|None)", job.story):  # each source has one pass
+        assert samples == job.epoch.total()
 
 
 def by_bucket(loader):
