@@ -22,7 +22,7 @@ TESTED_ELSEWHERE = ("recipes.md", "migrating.md")
 WITH_CODE = [p for p in PAGES if code_in(p.read_text()) and p.name not in TESTED_ELSEWHERE]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")  # a worker may come back to this file, and the bucket stays
 def demo_data(scratch_folder, tmp_path_factory, s3):
     """The indexed demo shards, with the other datasets beside them and a copy in S3."""
     folder = shutil.copytree(common.demo_shards(), tmp_path_factory.mktemp("docs") / "data")
