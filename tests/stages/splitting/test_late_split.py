@@ -71,7 +71,7 @@ def test_with_drop_last_leftovers_are_dropped_and_counted(indexed, workers):
     for loader in ranks(data, 2, num_workers=workers):
         assert [len(batch) for batch in loader] == [4] * 10
         stats = assert_balanced(loader)
-        assert (stats["dropped"], stats["held"]) == ({"leftover": 8}, 0)
+        assert (stats["dropped"], stats["held"]) == ({"leftover": 8 // 2}, 0)
 
 
 def test_every_image_of_a_finite_stream_comes(tmp_path):
@@ -87,7 +87,8 @@ def test_every_image_of_a_finite_stream_comes(tmp_path):
     assert [b["__bucket__"] for b in one] == [b["__bucket__"] for b in other]
     assert {len(batch["__key__"]) for batch in one + other} == {128}
     stats = assert_balanced(loaders[0])
-    assert not stats["dropped"] and stats["borrowed"] > 0 and stats["repeated"] < 2000
+    assert not stats["dropped"] and stats["borrowed"] > 0
+    assert sum(loader.stats()["repeated"] for loader in loaders) < 2000
     for batch in one + other:
         for size in zip(batch["height"], batch["width"], strict=True):
             own = SDXL.nearest(height=size[0], width=size[1])
