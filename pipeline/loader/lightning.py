@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from pipeline.base.errors import ArgumentError, StateError, log
-from pipeline.loader.run import Phase, Run
+from pipeline.loader.run import Run
 
 _PACKAGES = "lightning.pytorch", "pytorch_lightning"
 
@@ -42,7 +42,7 @@ def batches_for_caller(own: TrainingLoader) -> Iterator[Any]:
     combined = trainer.fit_loop._combined_loader
     if combined is None or not any(other is own.loader for other in combined.flattened):
         return _lazily(own)  # it is for validation, or Lightning only checks that it can iterate
-    _callback_of(trainer, package).follow(combined, own)
+    _callback_of(trainer, package).follow(combined, own, trainer.current_epoch)
     return _lazily(own) if own.steps is None else _one_epoch(own, trainer)
 
 
@@ -97,7 +97,7 @@ class _Hooks:
         self._ours: list[TrainingLoader] = []
         self._replaced: list[TrainingLoader] = []
 
-    def follow(self, combined: Any, own: TrainingLoader) -> None:
+    def follow(self, combined: Any, own: TrainingLoader, epoch: int) -> None:
         """If Lightning has replaced its loaders, lets each new one go on from an old one."""
         if combined is not self._combined:
             self._combined, self._replaced, self._ours = combined, self._ours, []
@@ -106,7 +106,7 @@ class _Hooks:
         self._ours.append(own)
         old = self._replaced.pop(0) if self._replaced else None
         if old and own.run.is_new and not old.run.is_new:
-            _take_over(old, own.loader)
+            _take_over(old.loader, own.loader, epoch)
 
     def _load_saved(self, fit_loop: Any) -> None:
         """Loads the checkpoint's states, if Lightning has left them unused.
@@ -178,15 +178,15 @@ def _is_stateful(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
-def _take_over(old: TrainingLoader, new: Any) -> None:
+def _take_over(old: Any, new: Any, epoch: int) -> None:
     """Without this, each call of `train_dataloader` would start the stream again."""
     try:
-        new.load_state_dict(old.loader.state_dict(), strict=False)
+        new.load_state_dict(old.state_dict(), strict=False)
     except StateError as error:
-        epoch = old.run.epoch if old.run.phase is Phase.START else old.run.epoch + 1
+        # This is Lightning's epoch, since the old Loader's may differ between the ranks.
         new.set_epoch(epoch)
         log.warning("The new Loader starts epoch %d, as it cannot go on: %s", epoch, error)
-    old.loader.close()
+    old.close()
 
 
 def _check_can_resume(own: TrainingLoader, trainer: Any) -> None:

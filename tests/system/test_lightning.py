@@ -303,8 +303,8 @@ def test_a_reloaded_chain_may_change(folder, data, caplog):
     fit(model, max_epochs=3, reload_dataloaders_every_n_epochs=1)
     seen = [key for batch in model.seen[:8] for key in batch]
     assert seen == keys(take(wp.Loader(samples_of(folder, wp.shuffle(6))), 20))
-    assert model.seen[8:] == stream(data, 7 + STEPS)[7:]
-    assert "starts epoch 1" in caplog.text
+    assert model.seen[8:] == stream(data, 14 + STEPS)[14:]
+    assert "starts epoch 2" in caplog.text
 
 
 def test_datasets_that_take_turns_do_not_replay_their_first_batches(data, folder):
@@ -314,12 +314,25 @@ def test_datasets_that_take_turns_do_not_replay_their_first_batches(data, folder
     assert model.seen[4:] == stream(data, 16)[14:]
 
 
-@pytest.mark.parametrize(("steps", "epoch"), [(STEPS, 1), (7, 1), (9, 2)])
-def test_a_reloaded_chain_that_cannot_resume_starts_the_next_epoch(data, steps, epoch):
+@pytest.mark.parametrize("steps", [STEPS, 7])
+def test_a_reloaded_chain_that_cannot_resume_starts_the_next_epoch(data, steps):
     model = model_of(lambda _: wp.Loader(data.compose(wds.slice(100)), steps=steps))
     fit(model, max_epochs=2, reload_dataloaders_every_n_epochs=1, enable_checkpointing=False)
-    unbroken = stream(data, 28)
-    assert model.seen == unbroken[:steps] + unbroken[7 * epoch :][:steps]
+    unbroken = stream(data, 14)
+    assert model.seen == unbroken[:steps] + unbroken[7 : 7 + steps]
+
+
+def test_ranks_that_are_in_different_epochs_start_other_data_in_the_same_one(folder, tmp_path):
+    write_shards(tmp_path / "uneven", [2, 12])
+    chains = chain(tmp_path / "uneven", passes=1, shuffle=False), chain(folder)
+    epochs = []
+    for rank in 0, 1:
+        loaders = [wp.Loader(data, steps=STEPS, rank=rank, world_size=2) for data in chains]
+        model = model_of(lambda model, loaders=loaders: loaders[model.current_epoch])
+        fit(model, max_epochs=2, reload_dataloaders_every_n_epochs=1, enable_checkpointing=False)
+        epochs.append([loader.epoch for loader in loaders])
+    (first_old, first_new), (second_old, second_new) = epochs
+    assert first_old != second_old and first_new == second_new == 1
 
 
 def test_without_steps_each_reload_of_such_a_chain_is_a_whole_epoch_in_a_new_order(data):
