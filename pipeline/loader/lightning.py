@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from pipeline.base.errors import ArgumentError, StateError, log
+from pipeline.checkpoint.stored import Fingerprint
 from pipeline.loader.run import Run
 
 _PACKAGES = "lightning.pytorch", "pytorch_lightning"
@@ -32,6 +33,7 @@ class TrainingLoader(NamedTuple):
     iterate: Callable[[], Iterator[Any]]  # as without Lightning
     steps: int | None
     one_state_is_enough: bool  # whether all ranks can resume from the state of rank 0
+    has_fixed_order: bool  # whether some source begins alike in every epoch
 
 
 def batches_for_caller(own: TrainingLoader) -> Iterator[Any]:
@@ -96,6 +98,8 @@ class _Hooks:
         self._combined: Any = None  # Lightning's holder of all the training loaders
         self._ours: list[TrainingLoader] = []
         self._replaced: list[TrainingLoader] = []
+        self._chains: list[Fingerprint] = []  # all that this Trainer has trained on
+        self._refusal = ""  # raised in a hook, since Lightning hides errors from `__iter__`
 
     def follow(self, combined: Any, own: TrainingLoader, epoch: int) -> None:
         """If Lightning has replaced its loaders, lets each new one go on from an old one."""
@@ -106,7 +110,26 @@ class _Hooks:
         self._ours.append(own)
         old = self._replaced.pop(0) if self._replaced else None
         if old and own.run.is_new and not old.run.is_new:
-            _take_over(old.loader, own.loader, epoch)
+            self._take_over(old.loader, own, epoch)
+        if own.run.fingerprint not in self._chains:
+            self._chains.append(own.run.fingerprint)
+
+    def _take_over(self, old: Any, new: TrainingLoader, epoch: int) -> None:
+        """Without this, each call of `train_dataloader` would start the stream again."""
+        try:
+            new.loader.load_state_dict(old.state_dict(), strict=False)
+        except StateError as error:
+            if new.has_fixed_order and new.steps and new.run.fingerprint in self._chains:
+                self._refusal = (
+                    "A source has shuffle=False, so the new Loader would repeat its first batches. "
+                    "Shuffle it, or return the same Loader for that data from each call of "
+                    f"train_dataloader. It cannot go on from the old one: {error}"
+                )
+            else:
+                # This is Lightning's epoch, since the old Loader's may differ between the ranks.
+                new.loader.set_epoch(epoch)
+                log.warning("The new Loader starts epoch %d, as it cannot go on: %s", epoch, error)
+        old.close()
 
     def _load_saved(self, fit_loop: Any) -> None:
         """Loads the checkpoint's states, if Lightning has left them unused.
@@ -142,6 +165,11 @@ class _Hooks:
                     "on with a new order, call set_epoch(n) on the Loader, with an n above 0."
                 )
 
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        refusal, self._refusal = self._refusal, ""
+        if refusal:
+            raise StateError(refusal)
+
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         # The Trainer keeps its loaders, and the garbage collector waits seconds for each worker.
         for own in self._ours:
@@ -176,17 +204,6 @@ def _callback_of(trainer: Any, package: str) -> _Hooks:
 
 def _is_stateful(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-
-
-def _take_over(old: Any, new: Any, epoch: int) -> None:
-    """Without this, each call of `train_dataloader` would start the stream again."""
-    try:
-        new.load_state_dict(old.state_dict(), strict=False)
-    except StateError as error:
-        # This is Lightning's epoch, since the old Loader's may differ between the ranks.
-        new.set_epoch(epoch)
-        log.warning("The new Loader starts epoch %d, as it cannot go on: %s", epoch, error)
-    old.close()
 
 
 def _check_can_resume(own: TrainingLoader, trainer: Any) -> None:

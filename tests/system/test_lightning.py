@@ -322,6 +322,22 @@ def test_a_reloaded_chain_that_cannot_resume_starts_the_next_epoch(data, steps):
     assert model.seen == unbroken[:steps] + unbroken[7 : 7 + steps]
 
 
+@pytest.mark.parametrize("why", ["cannot resume", "takes turns"])
+def test_a_reloaded_chain_in_a_fixed_order_is_refused_before_it_replays(folder, data, why):
+    fixed = chain(folder, shuffle=False)
+    turns = [fixed.compose(wds.slice(100))] if why == "cannot resume" else [fixed, data]
+    options = {"reload_dataloaders_every_n_epochs": 1, "enable_checkpointing": False}
+    model = model_of(lambda m: wp.Loader(turns[m.current_epoch % len(turns)], steps=STEPS))
+    with pytest.raises(wp.PipelineError, match=r"shuffle=False.*same Loader"):
+        fit(model, max_epochs=3, **options)
+    assert len(model.seen) == STEPS * len(turns)
+
+    kept = [wp.Loader(own, steps=STEPS) for own in turns]
+    model = model_of(lambda m: kept[m.current_epoch % len(kept)])
+    fit(model, max_epochs=3, **options)
+    assert model.seen[-STEPS:] == stream(fixed, STEPS * (4 - len(turns)))[-STEPS:]
+
+
 def test_ranks_that_are_in_different_epochs_start_other_data_in_the_same_one(folder, tmp_path):
     write_shards(tmp_path / "uneven", [2, 12])
     chains = chain(tmp_path / "uneven", passes=1, shuffle=False), chain(folder)

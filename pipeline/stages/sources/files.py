@@ -82,7 +82,11 @@ class files(Source[FolderEntries]):
             kohya_repeats=self.kohya_repeats,
         )
         self.traits = replace(
-            SOURCE_TRAITS, yields=SAMPLES, has_payload=False, is_endless=passes is None
+            SOURCE_TRAITS,
+            yields=SAMPLES,
+            has_payload=False,
+            is_endless=passes is None,
+            has_fixed_order=not shuffle,
         )
 
     def read_root(self) -> FolderEntries:
