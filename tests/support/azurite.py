@@ -8,7 +8,7 @@ from base64 import b64encode
 from contextlib import contextmanager, suppress
 from itertools import count
 
-from tests.support.s3 import free_port
+from tests.support.ports import free_port
 
 ACCOUNT, KEY = "dummy", b64encode(b"dummy-azure-key").decode()
 

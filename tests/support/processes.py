@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from unittest.mock import patch
 
-from tests.support.s3 import free_port
+from tests.support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 

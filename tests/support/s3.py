@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,8 @@ from pathlib import Path
 
 import botocore.session
 from botocore.config import Config
+
+from tests.support.ports import free_port
 
 KEY, SECRET = "dummy-key", "dummy-secret-value"
 ENVIRONMENT = {
@@ -40,12 +41,6 @@ ENVIRONMENT = {
     "NO_PROXY": "127.0.0.1",
     "no_proxy": "127.0.0.1",
 }
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class S3:

@@ -15,6 +15,8 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 from zlib import crc32
 
+from tests.support.ports import free_port
+
 FAULTS = ("reset", "cut", "short", "stall", "stall_in_body", "trickle", "500", "503")
 
 
@@ -32,7 +34,7 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, fault=lambda request: None, latency=0.0, bytes_per_second=None, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", free_port()), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.fault, self.latency, self.bytes_per_second = fault, latency, bytes_per_second

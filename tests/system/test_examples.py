@@ -12,8 +12,8 @@ from nbclient import NotebookClient
 
 from examples import common
 from tests.support.data import ranks, take
+from tests.support.ports import free_port
 from tests.support.processes import ROOT, new_python, torchrun
-from tests.support.s3 import free_port
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 
 from tests.programs import preemptible
 from tests.support.data import SHAPES, ranks, write_shards
+from tests.support.ports import free_port
 from tests.support.processes import python, results_in, start, torchrun
-from tests.support.s3 import free_port
 
 
 def test_two_nodes_of_two_ranks(tmp_path):
