@@ -13,7 +13,7 @@ from tests.support.data import (
     take,
     write_records,
 )
-from tests.support.servers import Files
+from tests.support.servers import Crowd, Files
 
 RECORDS = [
     {"img_path": "a.jpg", "width": 1024, "height": 768, "prompt": 'a cat, "asleep"'},
@@ -113,11 +113,12 @@ def test_fetch_is_concurrent_in_order_and_capped(tmp_path, max_bytes, least, mos
     every = write_records(tmp_path / "list.txt", 30, shapes=[(32, 32)])
     assert 1050 < len(image_bytes(32, 32)) <= 1400
     with Files(tmp_path, latency=0.05) as server:
+        server.crowd = Crowd(least, after=1)  # the first file shows how large they are
         stage = wp.fetch("img_path", prefix=server.url, concurrency=8, max_bytes=max_bytes)
         assert [
             s["prompt"] for s in listed(tmp_path / "list.txt", RECORD_FIELDS).compose(stage)
         ] == every
-    assert least <= server.most_in_flight <= most
+    assert server.crowd.has_formed and server.most_in_flight <= most
 
 
 def test_a_missing_object_is_an_error_or_replaced_in_its_batch(tmp_path):

@@ -191,10 +191,16 @@ def test_abandoning_a_loader_leaves_nothing_behind(tmp_path, s3):
         time.sleep(0.3)  # for cancelled requests to close
         return children, threading.active_count(), me.num_fds()
 
+    def is_tidy():
+        # Pooled connections stay open.
+        return threading.active_count() <= threads and me.num_fds() <= descriptors + 8
+
     children, threads, descriptors = after_abandoning(11)
-    now = after_abandoning(100 if LONG else 31)
-    assert now[0] == children and now[1] <= threads
-    assert now[2] <= descriptors + 8  # pooled connections stay open
+    assert after_abandoning(100 if LONG else 31)[0] == children
+    for _ in range(30):  # a busy machine takes longer to close them
+        if not is_tidy():
+            time.sleep(0.1)
+    assert is_tidy()
 
 
 def test_ctrl_c_ends_a_run_that_waits_for_the_store(folder, s3):

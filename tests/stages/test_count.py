@@ -22,7 +22,7 @@ from tests.support.layouts import (
     write_kohya,
 )
 from tests.support.s3 import storage_at
-from tests.support.servers import Files, Proxy
+from tests.support.servers import Crowd, Files, Proxy
 
 
 @pytest.mark.parametrize("kind", ["index", "sidecars", *LENGTH_FILES])
@@ -79,9 +79,10 @@ def test_a_damaged_file_of_lengths_is_named_and_ignored(folder, name, data, caus
 
 def test_headers_are_read_concurrently_under_a_progress_bar(tmp_path, capsys):
     write_shards(tmp_path, [4] * 6, padding=1_000_000)
-    with Files(tmp_path, latency=0.02) as server:
+    with Files(tmp_path) as server:
+        server.crowd = Crowd(3, suffix=".tar")
         assert wp.count(f"{server.url}/{{000..005}}.tar") == 24
-        assert server.most_in_flight >= 3 and server.bytes_sent < 24_000_000 / 10
+        assert server.crowd.has_formed and server.bytes_sent < 24_000_000 / 10
     assert "Counting samples" in capsys.readouterr().err
 
 

@@ -24,7 +24,7 @@ from tests.support.many_sources import SAMPLES, read_mix
 from tests.support.oss import Oss
 from tests.support.s3 import storage_at
 from tests.support.s3_mock import refusal
-from tests.support.servers import Files
+from tests.support.servers import Crowd, Files
 
 pytestmark = pytest.mark.usefixtures("quick_look_ups")
 
@@ -147,19 +147,14 @@ def test_many_sources_share_few_descriptors_and_little_memory(tmp_path):
 
 @pytest.mark.parametrize("scheme", ["http", "s3"])
 def test_128_requests_can_be_in_flight(tmp_path, scheme):
-    class Crowded(Files):
-        def answer(self, request):
-            crowd.wait()
-            return super().answer(request)
-
     write_shards(tmp_path / "data", [0])
-    crowd = threading.Barrier(128, timeout=8)
-    with Crowded(tmp_path) as server:
+    with Files(tmp_path) as server:
+        server.crowd = Crowd(128)
         shards = [Location(f"{server.url}/data/000.tar?{number}") for number in range(128)]
         if scheme == "s3":
             shards = [Location("s3://data/000.tar", Storage(storage_at(server.port)))] * 128
         opening = [in_background(find_version(shard)) for shard in shards]
-        assert all(version.result(10).size for version in opening) and not crowd.broken
+        assert all(version.result(10).size for version in opening) and server.crowd.has_formed
 
 
 def test_the_least_recently_used_clients_are_freed():

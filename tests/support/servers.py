@@ -27,6 +27,32 @@ class Request(NamedTuple):
     body: bytes
 
 
+class Crowd:
+    """Lets `after` requests pass, and holds the next back until `size` are in flight together.
+
+    A latency cannot show that, since a busy machine may take longer to send them. Only
+    requests whose path ends in `suffix` count.
+    """
+
+    def __init__(self, size, after=0, suffix=""):
+        self.has_formed = False
+        self._size, self._held, self._suffix = size, -after, suffix
+        self._lock, self._released = threading.Lock(), threading.Event()
+
+    def join(self, request):
+        if not request.path.endswith(self._suffix):
+            return
+        with self._lock:
+            self._held += 1
+            if self._held <= 0 or self._released.is_set():
+                return
+            if self._held == self._size:
+                self.has_formed = True
+                self._released.set()
+        self._released.wait(8)  # after 10 s, the client would join again with a retry
+        self._released.set()
+
+
 class Server(ThreadingHTTPServer):
     """A subclass's `answer` returns the correct reply. `fault(request)` may name a fault to add."""
 
@@ -43,6 +69,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"{scheme}://127.0.0.1:{self.port}"
         self.requests = []
         self.faults = []
+        self.crowd = None
         self.bytes_sent = self.in_flight = self.most_in_flight = 0
         self.closing = threading.Event()
         self.lock = threading.Lock()
@@ -58,6 +85,9 @@ class Server(ThreadingHTTPServer):
 
     def handle_error(self, request, address):
         pass  # clients hang up on faults, as they should
+
+    def delay(self):
+        time.sleep(self.latency)
 
     def gets(self, suffix=""):
         return [r for r in self.requests if r.method == "GET" and r.path.endswith(suffix)]
@@ -150,7 +180,9 @@ class _Handler(BaseHTTPRequestHandler):
             fault = server.fault(request)
             if fault:
                 server.faults.append(fault)
-        time.sleep(server.latency)
+        if server.crowd:
+            server.crowd.join(request)
+        server.delay()
         with server.lock:
             server.in_flight -= 1
         self.close_connection = bool(fault)

@@ -18,7 +18,7 @@ from tests.support.data import (
 )
 from tests.support.layouts import jpeg, jsonl, parquet, write_files
 from tests.support.s3 import storage_at
-from tests.support.servers import Proxy
+from tests.support.servers import Crowd, Proxy
 
 KEYS = [f"{folder}/{number}" for folder in "xy" for number in range(12)]
 
@@ -60,13 +60,14 @@ def test_masks_and_captions_from_parallel_folders(root, place):
 
 def test_a_folder_on_a_store_is_read_concurrently_and_listed_once(root, s3):
     url = s3.new_bucket(root)
-    with Proxy(s3.port, latency=0.02) as proxy:
+    with Proxy(s3.port) as proxy:
         stage = wp.join(f"{url}/mask", storage=storage_at(proxy.port))
         stage.config()
         proxy.requests.clear()
+        proxy.crowd = Crowd(2, after=1)  # the first file shows how large they are
         found = list(images(root, pickle.loads(pickle.dumps(stage))))
         assert all(sample["mask.png"] == mask(sample["__key__"]) for sample in found)
-        assert proxy.most_in_flight > 1 and len(proxy.requests) == len(KEYS)
+        assert proxy.crowd.has_formed and len(proxy.requests) == len(KEYS)
 
 
 def test_tars_are_joined_too(root):

@@ -23,7 +23,7 @@ from tests.support.data import (
     write_shards,
 )
 from tests.support.readers import readers
-from tests.support.servers import Files
+from tests.support.servers import Crowd, Files
 
 ENDLESS = sized(lambda: repeat((8, 8)))
 
@@ -214,10 +214,11 @@ def test_200_sources_start_together_and_share_one_read_ahead_budget(tmp_path, mo
     monkeypatch.setenv("WDS_PIPELINE_MAX_READ_AHEAD_BYTES", str(4 << 20))
     write_shards(tmp_path, [40], padding=10_000)
     with Files(tmp_path, latency=0.02) as server:
+        server.crowd = Crowd(11, after=2)  # one shard is opened ahead of the rest
         data = mixed({str(number): samples_of(f"{server.url}/000.tar") for number in range(200)})
         stream = iter(data)
         take(stream, 1)
-        assert server.most_in_flight > 10
+        assert server.crowd.has_formed
         take(stream, 1600)
         # On top of the budget, each open shard reads only its head and one minimal request.
         assert server.bytes_sent < (4 << 20) + 200 * 5 * 65536
@@ -229,14 +230,15 @@ def test_sources_are_listed_together(tmp_path):
     for path in paths:
         (tmp_path / path[1:]).write_text("000.tar")
     for run in (wp.Loader, iter):
-        with Files(tmp_path, latency=0.1) as server:
+        with Files(tmp_path) as server:
+            server.crowd = Crowd(8)
             walks = [wp.walk_index(server.url + path) for path in paths]
             take(
                 run(mixed({str(n): wds.DataPipeline(walks[n], wp.read_tars()) for n in range(8)})),
                 1,
             )
-        assert all(request.path in paths for request in server.requests[:8])
-        assert {request.method for request in server.requests[:4]} == {"HEAD"}
+        assert server.crowd.has_formed
+        assert sorted(request.path for request in server.requests[:8]) == paths
 
 
 def test_passes_are_counted_across_epochs(sources):

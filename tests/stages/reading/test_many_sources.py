@@ -4,6 +4,7 @@ import random
 import threading
 import time
 import tracemalloc
+from itertools import cycle
 
 import pytest
 import webdataset as wds
@@ -23,6 +24,11 @@ class SteadyFiles(Files):
     def __init__(self, folder):
         super().__init__(folder)
         self._files = {f"/{path.name}": path.read_bytes() for path in self.folder.iterdir()}
+
+    def delay(self):
+        # In short naps, so that a pause of the whole process uses up little of the latency.
+        for _ in range(round(self.latency / 0.01)):
+            time.sleep(0.01)
 
     def answer(self, request):
         data = self._files[request.path]
@@ -157,7 +163,8 @@ def test_closing_ends_the_threads_that_wait_for_a_stalled_store(crowded):
 
     with SteadyFiles(crowded) as server:
         take(stream := iter(mix_of(server.url, 20)), 90)
-        server.fault = lambda request: "stall" if random.random() < 0.3 else None
+        faults = cycle(["stall", None, None])
+        server.fault = lambda request: next(faults)
         take(stream, 8)
         assert workers()
         stream.close()

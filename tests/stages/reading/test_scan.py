@@ -30,7 +30,7 @@ from tests.support.data import (
     write_index,
     write_shards,
 )
-from tests.support.servers import Files
+from tests.support.servers import Crowd, Files
 
 
 def scanned(urls, *stages, passes=1, **options):
@@ -148,11 +148,11 @@ def test_small_samples_are_streamed(tmp_path):
 
 def test_open_shards_are_scanned_at_once(tmp_path):
     write_photos(tmp_path, 4, 6)
-    with Files(tmp_path, latency=0.05) as server:
+    with Files(tmp_path) as server:
         stream = iter(scanned(f"{server.url}/{{0..3}}.tar"))
         take(stream, 8)
-        server.most_in_flight = 0
-        assert len(list(stream)) == 16 and server.most_in_flight >= 3
+        server.crowd = Crowd(3)
+        assert len(list(stream)) == 16 and server.crowd.has_formed
 
 
 def test_large_samples_resume_without_their_bytes_and_on_a_new_layout(tmp_path):

@@ -28,7 +28,7 @@ from tests.support.data import (
 )
 from tests.support.layouts import jpeg, jsonl, write_files, write_image_folder, write_kohya
 from tests.support.s3 import storage_at
-from tests.support.servers import Proxy
+from tests.support.servers import Crowd, Proxy
 
 JPG, PNG = jpeg(0), image_bytes(6, 12, "PNG")
 EVERY_KIND = {
@@ -259,8 +259,10 @@ def test_fetch_keeps_to_its_caps_on_a_store(tmp_path, s3):
     url = s3.new_bucket(write_files(tmp_path, files))
     with Proxy(s3.port, latency=0.02) as proxy:
         storage = storage_at(proxy.port)
+        proxy.crowd = Crowd(2, after=1, suffix=".jpg")  # the first shows how large they are
         assert len(list(loose(url, wp.fetch(concurrency=4), storage=storage))) == 30
-        assert 1 < proxy.most_in_flight <= 4 and len(proxy.gets(".jpg")) == 30
+        assert proxy.crowd.has_formed and proxy.most_in_flight <= 4
+        assert len(proxy.gets(".jpg")) == 30
         proxy.requests.clear()
         take(loose(url, wp.fetch(max_bytes=40_000), storage=storage), 2)
         assert len(proxy.gets(".jpg")) <= 4
