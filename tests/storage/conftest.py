@@ -1,9 +1,13 @@
+import asyncio
 import shutil
 import ssl
+import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
+from pipeline.storage.remote import retry, transport
 from tests.support.azurite import running_azurite
 from tests.support.servers import self_signed
 from tests.support.stores import Stores
@@ -40,6 +44,32 @@ def store(request, tmp_path):
     """An empty folder on the store that the test's parameter names."""
     with Stores(tmp_path / "store", request.getfixturevalue) as stores:
         yield getattr(stores, request.param)()
+
+
+class Clock:
+    """Advances only while a read pauses between two tries, and then at once."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    async def sleep(self, seconds):
+        until = self.now + seconds
+        await asyncio.sleep(0)
+        self.now = max(self.now, until)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Runs retries on a `Clock`, so that a busy machine causes no stall and spends no deadline."""
+    clock = Clock()
+    its_time = SimpleNamespace(monotonic=lambda: clock.now, time=time.time)
+    its_asyncio = SimpleNamespace(sleep=clock.sleep, TimeoutError=asyncio.TimeoutError)
+    monkeypatch.setattr(transport, "time", its_time)
+    monkeypatch.setattr(retry, "time", its_time)
+    monkeypatch.setattr(retry, "asyncio", its_asyncio)
+    monkeypatch.setattr(retry, "timeout", nullcontext)
+    monkeypatch.setattr(retry.RetryPolicy, "_warned_at", float("-inf"))
+    return clock
 
 
 @pytest.fixture

@@ -97,6 +97,7 @@ def test_requests_in_flight_share_one_renewal(folder, all_keys, provider, late, 
     assert server.expired_at and at_the_start == [1] and provider.look_ups <= most
 
 
+@pytest.mark.usefixtures("clock")
 def test_a_token_that_is_never_renewed_ends_the_read(folder, provider):
     provider.token = lambda: "old"
     with Files(folder.parent, fault=lambda request: "400 ExpiredToken") as server:

@@ -78,6 +78,7 @@ def test_no_kind_of_credential_follows_a_redirect_or_an_index(hosts, tmp_path, s
     assert got_secret(own) and not got_secret(other)
 
 
+@pytest.mark.usefixtures("clock")
 def test_the_options_of_pack_are_for_its_destination_too(s3, tmp_path, command):
     fsspec.filesystem("memory").pipe("/to-pack/a.jpg", JPG)
     bucket, storage = s3.new_bucket(), json.dumps(s3.storage | {"deadline": 2})
@@ -210,6 +211,7 @@ def test_the_hub_gets_only_its_own_token_from_a_local_index(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("config", [{}, {"connector_args": {"force_close": False}}])
+@pytest.mark.usefixtures("clock")
 def test_a_redirect_from_s3_is_signed_again_for_the_same_endpoint(hosts, tmp_path, config):
     class Relocated(Files):
         region = "eu-west-1"

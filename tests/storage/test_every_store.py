@@ -316,6 +316,7 @@ def test_a_reply_of_the_wrong_length_or_none_is_asked_for_again(store, large):
 
 
 @on_stores("requests")
+@pytest.mark.usefixtures("clock")
 def test_replies_that_are_always_too_long_end_the_read(store, large):
     assert read(store, "000.tar")
     store.data_server.fault = lambda request: None if "fields=" in request.path else "long"

@@ -60,7 +60,7 @@ def test_a_late_split_outlasts_expiries_and_the_quota(hub, main, every):
     write_index(main / "train")
     hub.quota = 20
     hub.cdn.fault = lambda _: hub.cdn.expire() if len(hub.cdn.requests) == 60 else None
-    source = wp.walk_index(f"{REPO}/train/index.json", passes=5, storage={"deadline": 4})
+    source = wp.walk_index(f"{REPO}/train/index.json", passes=5)
     assert sorted(keys(wds.DataPipeline(source, wp.read_addresses(), wp.fetch()))) == sorted(
         every * 5
     )

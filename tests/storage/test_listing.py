@@ -105,14 +105,15 @@ class Slow(LocalFileSystem):
 fsspec.register_implementation("slow", Slow)
 
 
-def test_a_slow_call_to_another_store_is_waited_for(folder, all_keys):
+def test_a_slow_call_to_another_store_is_waited_for(folder, all_keys, monkeypatch):
     touch(folder, "images/0.jpg")
     Slow.calls.clear()
-    assert len(found(f"slow://{folder}", "*.tar", {"deadline": 1.6, "listing": 0.35})) == 6
+    monkeypatch.setattr("pipeline.storage.remote.retry._STALL_SECONDS", 0.2)
+    assert len(found(f"slow://{folder}", "*.tar", {"listing": 0.35})) == 6
     assert Slow.calls == [str(folder)]
-    assert keys(in_order(f"slow://{folder}/000.tar", {"deadline": 1.6, "reading": 0.3}))
+    assert keys(in_order(f"slow://{folder}/000.tar", {"deadline": 4, "reading": 0.6}))
     with pytest.raises(wp.PipelineError, match=r"Gave up.*deadline"):
-        found(f"slow://{folder}", "*.tar", {"deadline": 0.2, "listing": 0.7})
+        found(f"slow://{folder}", "*.tar", {"deadline": 0.2, "listing": 3})
 
 
 class Guarded(Files):

@@ -9,24 +9,26 @@ import pytest
 from botocore.retries.standard import ThrottledRetryableChecker, TransientRetryableChecker
 
 import pipeline as wp
-from pipeline.storage.remote.retry import RetryPolicy
 from tests.support.data import in_order, keys, write_shards
 from tests.support.s3 import storage_at
 from tests.support.servers import Files
+
+pytestmark = pytest.mark.usefixtures("clock")
 
 
 class Busy(Files):
     """After `after` requests, refuses every request for `seconds`, and counts the refusals."""
 
-    def __init__(self, folder, after, status, headers, seconds):
+    def __init__(self, folder, clock, after, status, headers, seconds):
         super().__init__(folder)
+        self.clock = clock
         self.after, self.status, self.headers = after, status, headers
         self.seconds, self.until, self.refused = seconds, None, 0
 
     def answer(self, request):
         if self.until is None and len(self.requests) > self.after:
-            self.until = time.monotonic() + self.seconds
-        if self.until and time.monotonic() < self.until:
+            self.until = self.clock.now + self.seconds
+        if self.until and self.clock.now < self.until:
             self.refused += 1
             return self.status, self.headers(), b""
         return super().answer(request)
@@ -45,8 +47,8 @@ def read(server, scheme, **storage):
 @pytest.mark.parametrize(
     ("scheme", "after", "status"), [("http", 0, 429), ("http", 1, 503), ("s3", 1, 429)]
 )
-def test_a_store_that_asks_for_a_pause_gets_it(folder, all_keys, scheme, after, status):
-    with Busy(folder.parent, after, status, lambda: {"retry-after": 0.25}, 0.25) as server:
+def test_a_store_that_asks_for_a_pause_gets_it(folder, all_keys, clock, scheme, after, status):
+    with Busy(folder.parent, clock, after, status, lambda: {"retry-after": 2.5}, 2.5) as server:
         assert read(server, scheme) == all_keys[:9]
     assert server.refused == 1
 
@@ -59,19 +61,16 @@ def test_a_store_that_asks_for_a_pause_gets_it(folder, all_keys, scheme, after, 
     ],
     ids=["date", "quota"],
 )
-def test_a_pause_may_be_given_as_a_date_or_a_quota(folder, status, headers):
-    with Busy(folder.parent, 1, status, headers, 95) as server:
+def test_a_pause_may_be_given_as_a_date_or_a_quota(folder, clock, status, headers):
+    with Busy(folder.parent, clock, 1, status, headers, 95) as server:
         with pytest.raises(wp.PipelineError, match=r"Gave up.*asks to wait 9[0-5] s"):
             read(server, "http", deadline=10, headers={"own": f"client {status}"})
         assert server.refused == 1
 
 
-def test_a_pause_holds_for_all_reads_and_spares_the_deadline(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(RetryPolicy, "_warned_at", float("-inf"))
-    # With this short deadline, 13 ms counts as a stall, so a busy machine would repeat a request.
-    monkeypatch.setattr(RetryPolicy, "within", lambda self, work, seconds=None: work)
+def test_a_pause_holds_for_all_reads_and_spares_the_deadline(tmp_path, caplog, clock):
     write_shards(tmp_path / "data", [1])
-    with Busy(tmp_path, 0, 429, lambda: {"retry-after": 1}, 1) as server:
+    with Busy(tmp_path, clock, 0, 429, lambda: {"retry-after": 1}, 1) as server:
         with pytest.raises(wp.PipelineError, match=r"Gave up.*429.*asks to wait 1 s"):
             read(server, "http", deadline=0.1, headers={"own": "client"})
         with caplog.at_level(logging.WARNING, "pipeline"):

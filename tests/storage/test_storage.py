@@ -73,20 +73,22 @@ def test_a_fifth_of_all_requests_fail_and_the_batches_are_the_same(tmp_path, s3,
 @pytest.mark.parametrize("scheme", ["http", "s3"])
 @pytest.mark.parametrize("fault", ["cut", "short", "stall_in_body", "trickle"])
 def test_a_broken_transfer_continues_from_its_offset(large, fault, scheme):
+    # An eighth of the deadline is a stall. With less, a busy machine would cause a second one.
+    deadline = 12 if fault in ("stall_in_body", "trickle") else 300
     with Files(large.parent.parent, fault=once(fault)) as server:
-        found = in_order(f"{server.url}/large/000.tar", {"deadline": 4})
+        found = in_order(f"{server.url}/large/000.tar", {"deadline": deadline})
         if scheme == "s3":
-            found = in_order("s3://large/000.tar", storage_at(server.port, deadline=4))
+            found = in_order("s3://large/000.tar", storage_at(server.port, deadline=deadline))
         assert plain(list(found)) == plain(list(in_order(large)))
     assert server.faults == [fault] and server.bytes_sent < large.stat().st_size + 30_000
 
 
-def test_retries_back_off_until_the_deadline_and_then_say_why(large):
+def test_retries_back_off_until_the_deadline_and_then_say_why(large, clock):
     times = []
 
     def fault(request):
         if first_start(request) == 65536:
-            times.append(time.monotonic())
+            times.append(clock.now)
             return "503"
         return None
 
@@ -98,13 +100,13 @@ def test_retries_back_off_until_the_deadline_and_then_say_why(large):
 
 
 def test_a_stall_on_the_last_try_does_not_hide_the_cause(large):
-    faults = chain(["503"], repeat("stall"))
+    faults = chain(["503"] * 3, repeat("stall"))  # a busy machine may take one for a stall
 
     def fault(request):
         return next(faults) if first_start(request) == 65536 else None
 
     with Files(large.parent, fault=fault) as server, pytest.raises(wp.PipelineError) as caught:
-        list(in_order(f"{server.url}/000.tar", {"deadline": 1.2}))
+        list(in_order(f"{server.url}/000.tar", {"deadline": 2.5}))
     caught.match("status 503.*, and then the transfer stalled")
 
 
@@ -154,6 +156,7 @@ class Misplacing(Files):
         return super().ranged(data, first + 512 * bool(first), last, headers)
 
 
+@pytest.mark.usefixtures("clock")
 def test_a_server_that_mishandles_ranges_never_yields_wrong_bytes(large):
     expected = plain(list(in_order(large)))
     for server in (

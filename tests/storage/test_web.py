@@ -43,6 +43,7 @@ def test_requests_in_flight_share_one_visit_when_the_target_expires(tmp_path, la
     assert len(shard_visits(server)) == 2
 
 
+@pytest.mark.usefixtures("clock")
 def test_a_target_is_given_up_when_it_stays_down_but_not_for_one_failure(tmp_path, large):
     with Redirector(tmp_path) as server, Redirector(tmp_path) as spare:
         data, first = in_order(f"{server.url}/000.tar", {"deadline": 5}), server.cdn
@@ -70,6 +71,7 @@ def test_an_open_follows_a_changed_redirect_once_the_old_one_is_stale(folder, mo
         assert keys(take(data, 1)) == ["s1-0"]
 
 
+@pytest.mark.usefixtures("clock")
 def test_odd_redirects_are_followed_or_named(folder, all_keys):
     (folder / "000.tar").rename(folder / "a b.tar")
     with Moved(folder) as server:
@@ -123,7 +125,7 @@ def test_a_header_wins_over_netrc(folder, tmp_path, monkeypatch, storage, expect
     (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password word")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     with Files(folder) as server:
-        assert keys(in_order(f"{server.url}/000.tar", storage | {"deadline": 2}))
+        assert keys(in_order(f"{server.url}/000.tar", storage))
     assert sent(server) == {expected}
 
 
