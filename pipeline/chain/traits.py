@@ -49,7 +49,8 @@ class Traits:
     ties_to_nodes: bool = False  # it assigns data to nodes, so a resume needs the same layout
     is_stock: bool = False  # it is unaware of passes, and of the rank given to Loader
     is_endless: bool = False
-    has_fixed_order: bool = False  # it is a source that every epoch reads in the same order
+    fixed_order: str = ""  # names the order, if it is a source that every epoch reads alike
+    unpacks_tars: bool = False  # it is a stock stage after which the items are no longer shards
     has_schedule: bool = False  # the shares of its sources change over time
     why_not_resumable: str = ""  # why a chain with this stage cannot resume, and the remedy
     why_not_restorable: str = ""  # why a buffer after this stage cannot be saved, and the remedy

@@ -11,8 +11,9 @@ from pipeline.base.arguments import function_name
 from pipeline.base.batch_address import nested_address_of
 from pipeline.base.errors import ArgumentError, DataError, warn
 from pipeline.base.sample import ADDRESS, SOURCE, Sample, address_of, count_samples, is_shard
+from pipeline.base.seeds import digest
 from pipeline.chain.declarations import DeclaredStage, State
-from pipeline.chain.traits import MAP_TRAITS, SOURCE_TRAITS, UNKNOWN, Traits
+from pipeline.chain.traits import MAP_TRAITS, NOTHING, SOURCE_TRAITS, UNKNOWN, Traits
 from pipeline.interop.global_random import ONE_AT_A_TIME, StageRandom, may_draw, merged_calls
 from pipeline.runtime.context import Context, Runner, Stream
 from pipeline.runtime.guards import StarvationGuard, note_sample
@@ -61,7 +62,8 @@ _STOCK = {
     ),
     "split_by_node": _opaque("split()", splits=("ranks",), is_surveyed=False),
     "split_by_worker": _opaque("split()", splits=("workers",), is_surveyed=False),
-    "tarfile_samples": _opaque("read_tars()"),
+    "tarfile_samples": _opaque("read_tars()", unpacks_tars=True),
+    "tar_file_expander": replace(_ANY_OTHER, unpacks_tars=True),
     "batched": _opaque("batch() and collate()"),
 }
 
@@ -80,16 +82,19 @@ class StockStage(DeclaredStage):
         self._stock_name = function_name(inner).lstrip("_") if is_stock else ""
         self.kind = f"wds.{self._stock_name}" if is_stock else function_name(inner)
         self.traits = _SOURCE if is_first else _STOCK.get(self._stock_name, _ANY_OTHER)
+        if is_first and type(stage) is wds.SimpleShardList:
+            self.traits = replace(self.traits, fixed_order=digest(stage.urls, stage.seed))
         if self._stock_name == "shuffle":
             is_unseeded = stage.kw.get("seed") is None and stage.kw.get("rng") is None
-            self.traits = replace(self.traits, differs_by_reader=is_unseeded)
+            has_buffer = stage.args[:1] != (0,)  # WebDataset(shardshuffle=False) adds one without
+            self.traits = replace(self.traits, differs_by_reader=is_unseeded, reorders=has_buffer)
         if self.traits.maps and _has_handler(stage):
             self.traits = replace(self.traits, may_leave_out=True)
 
     @property
     def may_split(self) -> bool:
         """Whether it could keep a different share of the data on each reader, without saying so."""
-        return self.traits is _SOURCE or self._stock_name in ("", "select")
+        return self.traits.takes == NOTHING or self._stock_name in ("", "select")
 
     def config(self) -> State:
         arguments = () if self.traits.why_not_resumable else self.stage.args

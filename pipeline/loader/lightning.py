@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from pipeline.base.errors import ArgumentError, StateError, log
+from pipeline.chain.links import Link, all_links
+from pipeline.chain.traits import SAMPLES
 from pipeline.checkpoint.stored import Fingerprint
 from pipeline.loader.run import Run
 
@@ -33,7 +35,25 @@ class TrainingLoader(NamedTuple):
     iterate: Callable[[], Iterator[Any]]  # as without Lightning
     steps: int | None
     one_state_is_enough: bool  # whether all ranks can resume from the state of rank 0
-    has_fixed_order: bool  # whether some source begins alike in every epoch
+    links: list[Link]
+
+    def fixed_orders(self) -> list[tuple[Fingerprint, str]]:
+        """Identifies each source that begins alike in every epoch."""
+        orders = []
+        for link in all_links(self.links):
+            if link.traits.fixed_order and not (link.traits.is_stock and _is_shuffled_later(link)):
+                orders.append((self.run.fingerprint, link.traits.fixed_order))
+        return orders
+
+
+def _is_shuffled_later(source: Link) -> bool:
+    """Whether a stock stage reorders the source's shards, which is how stock chains shuffle."""
+    for later in source.later:
+        if later.unpacks_tars or later.yields == SAMPLES:
+            break
+        if later.is_stock and later.reorders:
+            return True
+    return False
 
 
 def batches_for_caller(own: TrainingLoader) -> Iterator[Any]:
@@ -98,7 +118,7 @@ class _Hooks:
         self._combined: Any = None  # Lightning's holder of all the training loaders
         self._ours: list[TrainingLoader] = []
         self._replaced: list[TrainingLoader] = []
-        self._chains: list[Fingerprint] = []  # all that this Trainer has trained on
+        self._orders: list[tuple[Fingerprint, str]] = []  # the fixed ones trained on so far
         self._refusal = ""  # raised in a hook, since Lightning hides errors from `__iter__`
 
     def follow(self, combined: Any, own: TrainingLoader, epoch: int) -> None:
@@ -111,19 +131,19 @@ class _Hooks:
         old = self._replaced.pop(0) if self._replaced else None
         if old and own.run.is_new and not old.run.is_new:
             self._take_over(old.loader, own, epoch)
-        if own.run.fingerprint not in self._chains:
-            self._chains.append(own.run.fingerprint)
+        self._orders += [order for order in own.fixed_orders() if order not in self._orders]
 
     def _take_over(self, old: Any, new: TrainingLoader, epoch: int) -> None:
         """Without this, each call of `train_dataloader` would start the stream again."""
         try:
             new.loader.load_state_dict(old.state_dict(), strict=False)
         except StateError as error:
-            if new.has_fixed_order and new.steps and new.run.fingerprint in self._chains:
+            if new.steps and any(order in self._orders for order in new.fixed_orders()):
                 self._refusal = (
-                    "A source has shuffle=False, so the new Loader would repeat its first batches. "
-                    "Shuffle it, or return the same Loader for that data from each call of "
-                    f"train_dataloader. It cannot go on from the old one: {error}"
+                    "A source has shuffle=False, or is a wds.SimpleShardList, so the new Loader "
+                    "would repeat its first batches. Shuffle its shards, or return the same "
+                    "Loader for that data from each call of train_dataloader. It cannot go on "
+                    f"from the old one: {error}"
                 )
             else:
                 # This is Lightning's epoch, since the old Loader's may differ between the ranks.

@@ -12,7 +12,7 @@ from pipeline.base.errors import ArgumentError, StateError
 from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
 from pipeline.chain.declarations import STEPS, Decisions
-from pipeline.chain.links import Link, all_links, decide
+from pipeline.chain.links import Link, decide
 from pipeline.chain.position import Position, find_position
 from pipeline.chain.process_group import from_first_member
 from pipeline.chain.validation import check_chain
@@ -131,8 +131,7 @@ class Loader:
         # A subclass may gather the states in its own way.
         gathers = self._gather_state or type(self).state_dict is not Loader.state_dict
         is_enough = gathers or run.position.world_size == 1 or self._links[-1].shares_state
-        is_fixed = any(link.traits.has_fixed_order for link in all_links(self._links))
-        own = TrainingLoader(self, run, self._iterate, self._steps, is_enough, is_fixed)
+        own = TrainingLoader(self, run, self._iterate, self._steps, is_enough, self._links)
         return batches_for_caller(own)
 
     def _iterate(self) -> Iterator[Any]:

@@ -338,6 +338,50 @@ def test_a_reloaded_chain_in_a_fixed_order_is_refused_before_it_replays(folder, 
     assert model.seen[-STEPS:] == stream(fixed, STEPS * (4 - len(turns)))[-STEPS:]
 
 
+def listed(urls, *stages, **options):
+    return wds.DataPipeline(wds.SimpleShardList(urls, **options), *stages)
+
+
+def stock_dataset(urls, shardshuffle):
+    return wds.WebDataset(urls, shardshuffle=shardshuffle).shuffle(4)
+
+
+# Each builds a chain of samples from the shards and the epoch.
+REPLAYING = {
+    "listed": lambda urls, _: listed(urls, wp.read_tars(), wds.shuffle(4)),
+    "one seed": lambda urls, _: listed(urls, wds.tarfile_to_samples(), wds.shuffle(4), seed=1),
+    "dataset": lambda urls, _: stock_dataset(urls, False),
+}
+VARYING = {
+    "seeds": lambda urls, epoch: listed(urls, wp.read_tars(), seed=epoch),
+    "other shards": lambda urls, epoch: listed(urls[epoch], wp.read_tars()),
+    "shuffled": lambda urls, _: listed(urls, wds.shuffle(3), wp.read_tars()),
+    "dataset": lambda urls, _: stock_dataset(urls, 3),
+    "resampled": lambda urls, _: wds.DataPipeline(wds.ResampledShards(urls), wp.read_tars()),
+}
+
+
+def fit_on_stock(folder, build):
+    """Builds the chain anew for each of three epochs, and returns the batches of all."""
+    urls = [f"{folder}/00{number}.tar" for number in (0, 1, 4)]
+    model = model_of(
+        lambda m: wp.Loader(build(urls, m.current_epoch).compose(wp.batch(2)), steps=STEPS)
+    )
+    fit(model, max_epochs=3, reload_dataloaders_every_n_epochs=1, enable_checkpointing=False)
+    return model.seen
+
+
+@pytest.mark.parametrize("way", REPLAYING)
+def test_a_reloaded_stock_list_of_shards_is_refused_before_it_replays(folder, way):
+    with pytest.raises(wp.PipelineError, match=r"SimpleShardList.*same Loader"):
+        fit_on_stock(folder, REPLAYING[way])
+
+
+@pytest.mark.parametrize("way", VARYING)
+def test_a_reloaded_stock_source_whose_order_changes_goes_on(folder, way):
+    assert len(fit_on_stock(folder, VARYING[way])) == 3 * STEPS
+
+
 def test_ranks_that_are_in_different_epochs_start_other_data_in_the_same_one(folder, tmp_path):
     write_shards(tmp_path / "uneven", [2, 12])
     chains = chain(tmp_path / "uneven", passes=1, shuffle=False), chain(folder)

@@ -86,7 +86,7 @@ class files(Source[FolderEntries]):
             yields=SAMPLES,
             has_payload=False,
             is_endless=passes is None,
-            has_fixed_order=not shuffle,
+            fixed_order="" if shuffle else "listed",
         )
 
     def read_root(self) -> FolderEntries:

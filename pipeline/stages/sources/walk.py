@@ -27,7 +27,8 @@ _SHARDS_COMPARED = 4
 class WalkStage(Source[Listing]):
     def __init__(self, shuffle: bool, passes: int | None, seed: int) -> None:
         super().__init__(shuffle, passes, seed)
-        self.traits = replace(SOURCE_TRAITS, is_endless=passes is None, has_fixed_order=not shuffle)
+        order = "" if shuffle else "listed"
+        self.traits = replace(SOURCE_TRAITS, is_endless=passes is None, fixed_order=order)
 
     @lazy
     def leaves(self) -> list[Node]:
