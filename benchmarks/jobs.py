@@ -4,7 +4,7 @@ import io
 import math
 import random
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from operator import itemgetter
 
 import numpy as np
@@ -14,7 +14,7 @@ from PIL import Image
 
 import pipeline as wp
 from benchmarks import chains, data
-from benchmarks.timing import Row, rate, versus
+from benchmarks.timing import Row, paired, rate, versus
 
 _SAMPLES = 64
 
@@ -82,3 +82,43 @@ def packing():
         speed = rate(loader := wp.Loader(chain), len)
         fill = f"{loader.stats()['fill']:.1%} full"
         yield Row(f"Packing to 4,096, costs {name}", fill, f"{speed:,.0f} samples/s")
+    yield from _two_budgets()
+    yield from _large_buffers()
+
+
+def _image_or_clip(rng):
+    """Its tokens, and its seconds, as in the recipe for equal time on all ranks."""
+    tokens = rng.choice([1024, 4096] if rng.random() < 0.8 else [8190, 18720, 32760])
+    return tokens, 5e-5 * tokens + 2.5e-9 * tokens**2
+
+
+def _packed(budgets, draw, buffer=200, seed=0):
+    rng = random.Random(seed)
+    samples = ({"__key__": "", "cost": draw(rng)} for _ in count())
+    return wds.DataPipeline(lambda: samples, wp.batch(budgets, itemgetter("cost"), buffer))
+
+
+def _two_budgets():
+    """A counting model of 64 ranks, in which each step takes as long as its slowest rank."""
+    ways = {"tokens": (65_536, 1e9), "time": (1e9, 4.5), "both": (65_536, 4.5)}
+    for name, budgets in ways.items():
+        loads = []  # by rank, step and budget
+        for rank in range(64):
+            batches = islice(_packed(budgets, _image_or_clip, seed=rank), 200)
+            loads.append([np.sum([own["cost"] for own in batch], axis=0) for batch in batches])
+        tokens, seconds = np.array(loads).transpose(2, 0, 1)
+        busy = f"ranks {seconds.mean() / seconds.max(axis=0).mean():.1%} busy"
+        yield Row(f"Packing images and clips by {name}", busy, f"up to {tokens.max():,.0f} tokens")
+
+
+def _large_buffers():
+    draws = {
+        "one budget": (4096, lambda rng: rng.randint(16, 1024)),
+        "two budgets": ((4096, 3000), lambda rng: (rng.randint(16, 1024), rng.randint(16, 1024))),
+    }
+    for name, (budgets, draw) in draws.items():
+        streams = [iter(_packed(budgets, draw, buffer)) for buffer in (200, 20_000)]
+        small, large = (partial(lambda own: rate(islice(own, 1000), skip=1), c) for c in streams)
+        ratio, fast, slow = paired(small, large, rounds=7)
+        times = f"{1000 / slow:.2f} against {1000 / fast:.2f} ms"
+        yield Row(f"A batch from a buffer of 20,000 against 200, {name}", f"{ratio:.2f}x", times)

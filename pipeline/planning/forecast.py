@@ -191,8 +191,9 @@ class Forecast:
             stage = link.stage
             is_global = link.is_before_late_split
             if isinstance(stage, batch) and is_global and is_exact and not stage.drop_last:
-                samples = round(sum(self.items_of(link.name, read).values()) * stage.size)
-                size_on_a_rank(samples % int(stage.size), self._job.position.world_size)
+                size = int(stage.budgets[0])
+                samples = round(sum(self.items_of(link.name, read).values()) * size)
+                size_on_a_rank(samples % size, self._job.position.world_size)
         if has_steps:
             kept = math.fsum(n * self.sources[path].samples for path, n in read.items())
             if self.steps_in(read, ends=True) < 1 or kept < self._items_per_step:

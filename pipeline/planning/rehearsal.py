@@ -234,17 +234,17 @@ class Rehearsal:
         """Counts a batch. Later stages must not see that the rehearsal's end has cut it short."""
         stage, key = link.stage, None
         if isinstance(stage, batch):
-            size, cost = stage.size, stage.cost
+            size, loads = stage.budgets[0], _loads_in(stage, members)
         else:
             rules = self._job.buckets[link.name].rules
             key = BucketKey(rules.measure.group_of(members[0]), members[0][BUCKET])
-            size, cost = rules.batch_size_of(key), None
-        loads = [float(cost(own) if cost else 1) / size for own in members]
+            size = rules.batch_size_of(key)
+            loads = [1 / size] * len(members)
         tally.loads[key] += sum(loads)
         tally.squares += sum(load**2 for load in loads)
-        if cost or not self._has_ended:
+        if link.traits.packs or not self._has_ended:
             tally.fills[key].append(sum(loads))
-        if cost:
+        if link.traits.packs:
             return members
         if link.is_before_late_split:
             size = size_on_a_rank(int(size), self._job.position.world_size)
@@ -261,6 +261,13 @@ class Rehearsal:
         self._met.update(dict.fromkeys(joined, joined))
         self.sources_sent.append(sources)
         return True
+
+
+def _loads_in(stage: batch, members: list[Any]) -> list[float]:
+    """Returns each sample's share of the batch's fullest budget."""
+    costs = [stage.as_costs(stage.cost(own) if stage.cost else 1) for own in members]
+    shares = [[own[at] / budget for own in costs] for at, budget in enumerate(stage.budgets)]
+    return max(shares, key=sum)
 
 
 def _bytes_of(item: Any) -> int:

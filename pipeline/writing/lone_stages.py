@@ -110,7 +110,7 @@ def on_a_rank(stage: DeclaredStage, world_size: int) -> DeclaredStage:
     """Returns the stage with this rank's part of a global batch size."""
     if isinstance(stage, batch):
         stage = copy(stage)
-        stage.size = _part_of(stage.size, world_size)
+        stage.budgets = (_part_of(stage.budgets[0], world_size),)
     elif isinstance(stage, bucket):
         stage = copy(stage)
         stage.rules = replace(stage.rules, batch_size=_part_of(stage.rules.batch_size, world_size))

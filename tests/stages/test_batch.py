@@ -3,8 +3,11 @@
 import math
 import random
 from collections import Counter
-from operator import itemgetter
+from functools import reduce
+from itertools import count
+from operator import add, itemgetter
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -13,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline as wp
+from pipeline.stages.packing import Packer
 from tests.support.breadth import LONG
 from tests.support.data import (
     TABLE,
@@ -90,6 +94,95 @@ def test_batches_are_99_percent_full_and_never_over(budget, draw):
     loads = [load(batch) for batch in loader]
     assert max(loads) <= budget and sum(loads[:-1]) / len(loads[:-1]) >= 0.99 * budget
     assert assert_balanced(loader)["fill"] == pytest.approx(sum(loads) / len(loads) / budget)
+
+
+def image_or_clip(rng):
+    """Returns its tokens, and its time, which attention makes grow with their square."""
+    tokens = rng.choice([1024, 4096]) if rng.random() < 0.8 else rng.choice([8190, 18720, 32760])
+    return tokens, tokens + tokens**2 / 40_000
+
+
+SEVERAL_COSTS = {
+    "images and clips": (65536, image_or_clip),
+    "unrelated": (4096, lambda rng: (rng.randint(16, 1024), rng.uniform(16, 1024))),
+    "opposed": (8192, lambda rng: (tokens := rng.randint(16, 1024), 1040 - tokens)),
+    "one or the other": (4096, lambda rng: rng.sample([0, rng.randint(16, 1024)], 2)),
+    "three": (8192, lambda rng: [rng.randint(16, 1024) for _ in range(3)]),
+}
+
+
+@pytest.mark.parametrize("slack", [0.7, 1, 1.4])
+@pytest.mark.parametrize("case", SEVERAL_COSTS)
+def test_no_budget_is_passed_and_the_one_that_binds_is_97_percent_full(case, slack):
+    """With a slack of 1, the budgets take turns to bind. Otherwise one of two always does."""
+    first, draw = SEVERAL_COSTS[case]
+    rng = random.Random(0)
+    costs = [draw(rng) for _ in range(8000 if LONG else 4000)]
+    totals = np.sum(costs, axis=0)
+    budgets = (first, *(first * slack * totals[1:] / totals[0]))
+    loader = packer(costs, budgets)
+    batches = list(loader)
+    assert sorted(map(int, keys(batches))) == list(range(len(costs)))
+    shares = np.array([np.sum(list(map(COST, batch)), axis=0) for batch in batches]) / budgets
+    assert shares.max() <= 1 and shares.max(axis=1).mean() >= 0.97
+    assert assert_balanced(loader)["fill"] == pytest.approx(shares.max(axis=1).mean())
+    if slack != 1 and len(budgets) == 2:
+        assert shares.mean(axis=0).max() >= 0.97
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.floats(0, 1.2)), max_size=60), st.integers(1, 12))
+def test_a_sample_over_either_budget_is_dropped_and_no_other(costs, buffer):
+    loader = packer(costs, (10, 1.0), buffer=buffer)
+    batches = list(loader)
+    fitting = [at for at, (tokens, time) in enumerate(costs) if tokens <= 10 and time <= 1]
+    assert sorted(map(int, keys(batches))) == fitting
+    for batch in batches:
+        tokens, time = (reduce(add, own) for own in zip(*map(COST, batch), strict=True))
+        assert tokens <= 10 and time <= 1
+    assert assert_balanced(loader)["dropped"].get("over budget", 0) == len(costs) - len(fitting)
+
+
+@pytest.mark.parametrize("budgets", [(4096,), (4096, 3000)])
+def test_the_work_for_a_batch_does_not_grow_with_the_buffer(budgets):
+    """It counts comparisons of costs, which shows a scan that runs in C too."""
+
+    class Counted(float):
+        comparisons = 0
+
+        def __lt__(self, other):
+            Counted.comparisons += 1
+            return float(self) < float(other)
+
+        def __gt__(self, other):
+            Counted.comparisons += 1
+            return float(self) > float(other)
+
+    def comparisons_with(buffer):
+        rng, slots, chooser = random.Random(0), count(), Packer(budgets)
+
+        def top_up():
+            while len(chooser.waiting) < buffer:
+                chooser.add(next(slots), tuple(Counted(rng.randint(16, 1024)) for _ in budgets))
+
+        top_up()
+        Counted.comparisons = 0
+        for _ in range(100):
+            for _ in chooser.next_batch():
+                top_up()
+        return Counted.comparisons
+
+    assert 0 < comparisons_with(20_000) < 2 * comparisons_with(200)
+
+
+def test_a_large_buffer_finds_what_is_not_among_the_oldest():
+    batches = packer([(1, 0)] * 900 + [(0, 1)] * 900, (3, 3), buffer=2000)
+    assert {len(batch) for batch in batches} == {6}
+
+
+def test_a_dry_run_counts_the_steps_of_several_budgets(tmp_path):
+    write_shards(tmp_path, [300, 300])
+    data = samples_of(tmp_path, wp.batch((90, 7), lambda sample: (tokens(sample), 1)), passes=1)
+    assert wp.dry_run(data)["steps_per_pass"] == pytest.approx(len(list(data)), rel=0.03)
 
 
 @given(st.lists(st.integers(0, 120), max_size=80), st.integers(1, 12))
@@ -264,6 +357,12 @@ def test_a_survey_leaves_it_out(folder):
         (lambda: [wp.batch(9, wp.size_of)], r"must return a number .* returned \(\d+, \d+\)"),
         (lambda: [wp.batch(9, lambda _: math.nan)], "returned nan"),
         (lambda: [wp.batch(9, lambda _: -1)], "at least 0"),
+        (lambda: [wp.batch((9, 9))], "Several budgets need cost="),
+        (lambda: [wp.batch((), tokens)], "more than 0"),
+        (lambda: [wp.batch((9, 0), tokens)], "more than 0"),
+        (lambda: [wp.batch((9, 9), tokens)], r"must return 2 numbers .* returned \d+"),
+        (lambda: [wp.batch((9, 9), lambda _: (1, 1, 1))], "must return 2 numbers"),
+        (lambda: [wp.batch((9, 9), lambda _: (1, -1))], "at least 0"),
         (lambda: [wp.batch(2), wp.batch(2)], "takes samples, and got batches"),
         (lambda: [wp.batch(2), wp.collate(), wp.batch(2)], "takes samples, and got a batch"),
         (lambda: [wp.batch(2), wp.bucket(TABLE, 2)], "takes samples, and got batches"),
