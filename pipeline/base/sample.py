@@ -15,7 +15,9 @@ ADDRESS = "__address__"
 BUCKET = "__bucket__"
 FILLER = "__filler__"
 FPS = "__fps__"
+PART = "__part__"  # tells apart what `expand` has made from a sample without an address
 REPEAT = "__repeat__"
+SHAPES = "__shapes__"
 SOURCE = "__source__"
 
 
@@ -72,6 +74,7 @@ class ShardPass:
         "loader",
         "is_folder",
         "has_payload",
+        "file_lists",
         "origins",
         "samples",
     )
@@ -89,6 +92,7 @@ class ShardPass:
         loader: SampleLoader | None = None,
         is_folder: bool = False,
         has_payload: bool = False,
+        file_lists: Collection[str] = (),
         origins: Mapping[str, FieldOrigin] | None = None,
         samples: int = 0,
     ) -> None:
@@ -102,6 +106,7 @@ class ShardPass:
         self.loader = loader
         self.is_folder = is_folder  # of loose files, which count as one shard
         self.has_payload = has_payload  # its samples have bytes from a column, without a loader
+        self.file_lists = file_lists  # the columns whose type is a list of files
         self.origins = origins or {}  # by field
         self.samples = samples  # about how many samples it has, if that has been estimated
         self.uid = uid_of(source, name)
@@ -156,6 +161,31 @@ Address = tuple[Any, ...]
 
 NO_ADDRESS: tuple[Any, ...] = ()
 NO_PASS = ShardPass("", (), 0)  # for parsing a tar whose samples do not enter a chain
+
+
+# A part that `expand` has made has the address of its sample, with its place among the parts in
+# the high bits of the number. So all that goes by the number, such as seeds, tells parts apart.
+# `depth` is the number of earlier expansions. Saved states contain these numbers.
+_NUMBER_BITS, _PLACE_BITS = 64, 32
+
+
+def part_of(address: Address, place: int, depth: int) -> Address:
+    shard_pass, offset, length, number, *checksum = address
+    number += place << (_NUMBER_BITS + depth * _PLACE_BITS)
+    return shard_pass, offset, length, number, *checksum
+
+
+def parent_of(address: Address, depth: int = 0) -> tuple[Address, int]:
+    """Undoes `part_of`, and returns the address and the place. By default, of the stored sample."""
+    unsigned = address[3] + (1 << _NUMBER_BITS - 1)
+    place = unsigned >> (_NUMBER_BITS + depth * _PLACE_BITS)
+    return (part_of(address, -place, depth) if place else address), place
+
+
+def is_part(address: Address) -> bool:
+    """The first part has the address of its sample, so it does not count."""
+    _, place = parent_of(address)
+    return place > 0
 
 
 # The ways to cut a shard into slices. Saved states contain these numbers.

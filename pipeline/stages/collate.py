@@ -1,12 +1,12 @@
 """The `collate` stage."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
+from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 
 from pipeline.base.batch_address import BATCH_ADDRESS, as_batch, nested_address_of
@@ -17,6 +17,7 @@ from pipeline.base.sample import (
     FILLER,
     FPS,
     REPEAT,
+    SHAPES,
     Sample,
     field_names,
     is_reserved,
@@ -26,11 +27,10 @@ from pipeline.base.sample import (
 from pipeline.chain.traits import BATCHES, CONVERTER_TRAITS, UNKNOWN
 from pipeline.chain.validation import wrong_items
 from pipeline.formats.members import with_decoded_members
-from pipeline.media.arrays.fields import Tensors
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
+from pipeline.stages.columns import Columns
 from pipeline.stages.per_sample import Converter
-from pipeline.stages.stacking import in_one_block, stacked
 
 
 class collate(BuiltinStage):
@@ -44,13 +44,18 @@ class collate(BuiltinStage):
     - `__filler__` is a bool tensor that marks the stand-ins for broken samples.
     - `__repeat__` is a bool tensor that marks the samples that `bucket` has repeated.
 
-    Any other field becomes a list of the samples' values, unchanged.
+    Any other field becomes a list of the samples' values, unchanged. So each sample keeps its own
+    list of images from `decode_images(into=)`.
 
     Args:
         fields: The fields to keep. By default all are kept, and all samples of a batch must have
             the same fields. Reserved fields, such as `__key__`, need not be listed.
         stack: If False, tensors stay in lists, so they may differ in shape. They also stay in
             lists under `Buckets.orientation()`.
+        pad: `{field: value}`. Pads that field's tensors, arrays or lists of numbers with the value,
+            to the largest in the batch in every dimension. For a field that holds a dict, pass one
+            value for all entries, or `{entry: value}`. `batch["__shapes__"][field]` has a row with
+            the true shape of each sample. See docs/decoding.md#padding.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -62,12 +67,19 @@ class collate(BuiltinStage):
     kind = "collate"
     traits = replace(CONVERTER_TRAITS, takes=BATCHES, yields=UNKNOWN, is_surveyed=False)
 
-    def __init__(self, fields: Sequence[str] | None = None, *, stack: bool = True) -> None:
+    def __init__(
+        self,
+        fields: Sequence[str] | None = None,
+        *,
+        stack: bool = True,
+        pad: Mapping[str, float | Mapping[str, float]] | None = None,
+    ) -> None:
         super().__init__()
         if isinstance(fields, str):
             raise ArgumentError(f"fields must be a list of names, such as [{fields!r}]")
         self.fields = None if fields is None else list(fields)
         self.stack = bool(stack)
+        self.pad = {} if pad is None else _checked_pad(pad)
         self.traits = replace(self.traits, stacks=self.stack)
 
     def settings(self) -> dict[str, Any]:
@@ -76,10 +88,18 @@ class collate(BuiltinStage):
             settings["fields"] = set(self.fields)
         if not self.stack:
             settings["stack"] = False
+        if self.pad:
+            settings["pad"] = self.pad
         return settings
 
     def run(self, items: Any, context: Context) -> Runner:
         return _Collator(self, context)
+
+
+def _checked_pad(pad: Any) -> dict[str, Any]:
+    if not isinstance(pad, Mapping):
+        raise ArgumentError(f'pad must be a dict of numbers, such as {{"ids": 0}}, not {pad!r}')
+    return {name: own if isinstance(own, Real) else _checked_pad(own) for name, own in pad.items()}
 
 
 class _Collator(Converter):
@@ -87,6 +107,7 @@ class _Collator(Converter):
         super().__init__(context)
         self._fields = stage.fields
         self._stacks = stage.stack
+        self._pad = stage.pad
         self._keeps_address = context.link.may_be_held_later
 
     def __iter__(self) -> Iterator[Sample]:
@@ -116,8 +137,11 @@ class _Collator(Converter):
                 batch[name] = [sample.get(name) for sample in samples]
         # An orientation bucket does not fix the size, so its tensors always stay in lists.
         stacks = self._stacks and not isinstance(first.get(BUCKET), str)
-        for name in self._fields or field_names(first):
-            batch[name] = _column(name, [sample[name] for sample in samples], samples, stacks)
+        fields = self._fields or field_names(first)
+        columns, shapes = Columns(samples, stacks).of_dicts("", samples, fields, self._pad)
+        batch.update(columns)
+        if self._pad:
+            batch[SHAPES] = shapes
         batch.update({name: first[name] for name in (BUCKET, FPS) if name in first})
         if self._keeps_address:
             batch[BATCH_ADDRESS] = as_batch(nested_address_of(samples), is_collated=True)
@@ -150,45 +174,3 @@ def _check_fields(samples: list[Sample], names: Counter[str], wanted: list[str] 
                 f"{label(sample)} has the fields {sorted(field_names(sample))}, where its batch "
                 f"needs {sorted(usual)}. Pass the fields that all samples have as collate(fields=)."
             )
-
-
-def _column(name: str, values: list[Any], samples: list[Sample], stacks: bool) -> Any:
-    if all(isinstance(value, Tensors) for value in values):
-        entries = [tuple(sorted(value, key=str)) for value in values]
-        _check_alike(f"{name} has the entries", entries, samples, "Rename them with map_samples()")
-        return {
-            entry: _column(f"{name}[{entry!r}]", [v[entry] for v in values], samples, stacks)
-            for entry in values[0]
-        }
-    if not all(isinstance(v, torch.Tensor) or _is_numeric_array(v) for v in values):
-        return values
-    tensors = [_as_tensor(name, *own) for own in zip(values, samples, strict=True)]
-    if not stacks:
-        return in_one_block(tensors)
-    shapes = [tuple(tensor.shape) for tensor in tensors]
-    fix = "Group by it with bucket(by=), keep lists with collate(stack=False)"
-    _check_alike(f"{name} has the shape", shapes, samples, fix)
-    return stacked(tensors)
-
-
-def _check_alike(what: str, found: list[tuple[Any, ...]], samples: list[Sample], fix: str) -> None:
-    ((usual, _),) = Counter(found).most_common(1)
-    for sample, own in zip(samples, found, strict=True):
-        if own != usual:
-            raise DataError(
-                f"{what} {own} in {label(sample)}, but {usual} elsewhere in its batch. {fix}, or "
-                "leave it out with collate(fields=)."
-            )
-
-
-def _as_tensor(name: str, value: Any, sample: Sample) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return value
-    try:
-        return torch.tensor(value)
-    except (TypeError, ValueError) as error:  # such as a big-endian array, or long doubles
-        raise DataError(f"torch cannot hold the {name} of {label(sample)}: {error}") from None
-
-
-def _is_numeric_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"

@@ -6,6 +6,7 @@ A decoding stage can write its pixels straight into such a block, through `RowAl
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate, get_worker_info
 
+from pipeline.base.errors import ArgumentError
 from pipeline.media.resize import new_pixels
 from pipeline.runtime.shared_memory import allocate
 
@@ -52,9 +54,7 @@ def stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Stacks tensors of one shape. In a worker, the result is in shared memory."""
     if not _are_plain(tensors):
         # Promote first. In a worker, default_collate would cast all tensors to the first's dtype.
-        dtype = tensors[0].dtype
-        for tensor in tensors:
-            dtype = torch.promote_types(dtype, tensor.dtype)
+        dtype = _common_type(tensors)
         whole: torch.Tensor = default_collate([tensor.to(dtype) for tensor in tensors])
         return whole
     stack = _claim(tensors)
@@ -66,6 +66,33 @@ def stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
     to_write, to_send = _block_for(tensors)
     torch.stack(tensors, out=to_write.view(shape))
     return to_send.view(shape)
+
+
+def padded(name: str, tensors: list[torch.Tensor], value: float) -> torch.Tensor:
+    """Stacks tensors with the same number of dimensions, each padded at its ends."""
+    # An empty tensor is often made without a type, and would turn token ids into floats.
+    filled = [tensor for tensor in tensors if tensor.numel()]
+    dtype = _common_type(filled or tensors)
+    if filled and not _can_hold(dtype, value):
+        raise ArgumentError(f"collate() cannot pad {name} with {value}, as its type is {dtype}")
+    largest = [max(sides) for sides in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    whole = torch.full((len(tensors), *largest), value, dtype=dtype)
+    for row, tensor in enumerate(tensors):
+        whole[row][tuple(map(slice, tensor.shape))] = tensor
+    return whole
+
+
+def _common_type(tensors: list[torch.Tensor]) -> torch.dtype:
+    return reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+
+
+def _can_hold(dtype: torch.dtype, value: float) -> bool:
+    """torch would silently round a fraction, wrap a negative number around, or overflow."""
+    try:
+        stored = torch.full((), value, dtype=dtype).item()
+    except (RuntimeError, OverflowError):
+        return False
+    return stored == value or (dtype.is_floating_point and not math.isinf(stored))
 
 
 def in_one_block(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

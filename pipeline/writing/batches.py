@@ -11,7 +11,7 @@ import torch
 from PIL.Image import Image
 
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import Sample, field_extension, field_names, is_shard
+from pipeline.base.sample import SHAPES, Sample, address_of, field_extension, field_names, is_shard
 from pipeline.media.kinds import MEDIA_EXTENSIONS, extension_for
 from pipeline.writing.file_formats import is_list_of_files
 from pipeline.writing.values import has_encoding
@@ -42,9 +42,20 @@ def keys_in(item: Any) -> list[str]:
 def samples_in(item: Any) -> list[Sample]:
     keys = keys_in(item)
     if _is_collated(item):
-        return _from_columns(item, keys, "The batch")
+        return _from_columns(_unpadded(item, item.get(SHAPES)), keys, "The batch")
     samples = item if isinstance(item, list) else [item]
     return [{**sample, "__key__": key} for sample, key in zip(samples, keys, strict=True)]
+
+
+def _unpadded(column: Any, shapes: Any) -> Any:
+    """Undoes `collate(pad=)`, since a sample's padding depends on the others in its batch."""
+    if isinstance(column, Mapping) and isinstance(shapes, Mapping):
+        return {name: _unpadded(own, shapes.get(name)) for name, own in column.items()}
+    if not (torch.is_tensor(column) and torch.is_tensor(shapes)):
+        return column
+    if list(column.shape) != [len(shapes), *shapes.amax(0).tolist()]:
+        return column  # a later stage has made something else of it
+    return [column[row][tuple(map(slice, shape))] for row, shape in enumerate(shapes.tolist())]
 
 
 def results_of(fn: Callable[[Any], Any], batch: Any) -> list[Sample]:
@@ -108,16 +119,20 @@ def _one_for_each(column: Any, count: int, what: str) -> list[Any]:
     return list(column)
 
 
-def as_tar_sample(sample: Sample, has_columns: bool) -> Sample:
+def as_tar_sample(sample: Sample, has_columns: bool, fetched: Sequence[str]) -> Sample:
     """Names a sample's fields so that a tar can hold them. Those from a tar stay as they are.
 
     An embedded file gets its extension, and the plain values go into one JSON member.
     """
     fields: Sample = {"__key__": sample["__key__"]}
     plain = {}
+    address = address_of(sample)
+    file_lists = address[0].file_lists if address else ()
     for name in field_names(sample):
-        value = sample[name]
-        is_list = is_list_of_files(value) and (any(value) or not has_columns)
+        value = [] if name in file_lists and sample[name] is None else sample[name]
+        # Any other column may hold an empty list too, which belongs in the JSON.
+        has_files = name in file_lists or name in fetched or not has_columns
+        is_list = is_list_of_files(value) and (has_files or any(value))
         is_decoded = getattr(value, "ndim", 0) > 0 or isinstance(value, Image)
         if isinstance(value, bytes) or is_list or is_decoded or has_encoding(name):
             field = _field_for(name, value) if has_columns else name

@@ -18,7 +18,7 @@ from pipeline.writing.batches import as_tar_sample, samples_in
 from pipeline.writing.file_formats import TAR, FileFormat
 from pipeline.writing.handoff import Abandoned, Handoff
 from pipeline.writing.output import Provenance
-from pipeline.writing.routes import InputShard, ShardRun
+from pipeline.writing.routes import InputShard, ShardRun, SourceRoute
 from pipeline.writing.values import bytes_in
 from pipeline.writing.watching import Origins
 
@@ -86,7 +86,7 @@ class ShardParts(IterableDataset[ShardPart]):
             if self._as_rows is None:
                 parts = (ShardPart(number, batch) for batch in run)
             else:
-                groups = _rows_in(run, self._as_rows, shard.route.has_columns)
+                groups = _rows_in(run, self._as_rows, shard.route)
                 parts = (ShardPart(number, samples=rows) for rows in groups)
             for part in parts:
                 run.count()
@@ -120,15 +120,17 @@ class ShardParts(IterableDataset[ShardPart]):
 
 
 def _rows_in(
-    run: ShardRun, file_format: FileFormat, has_columns: bool
+    run: ShardRun, file_format: FileFormat, route: SourceRoute
 ) -> Iterator[list[Sample | None]]:
     """Yields many rows at a time, since each item that a worker sends has a cost."""
+    has_columns = route.has_columns
+    fetched = [field for stage in route.stages for field in stage.traits.fetches]
     rows = []
     nbytes = 0
     for item in run:
         for sample in samples_in(item):
             if file_format == TAR:
-                sample = as_tar_sample(sample, has_columns)
+                sample = as_tar_sample(sample, has_columns, fetched)
             rows.append(file_format.row_of(sample))
             nbytes += bytes_in(rows[-1])
         if nbytes >= _PART_BYTES or len(rows) >= _PART_ROWS:

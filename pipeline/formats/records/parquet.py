@@ -105,12 +105,13 @@ class Parquet:
     def _leaves_of(self, columns: Collection[str]) -> list[int]:
         return [leaf for leaf, column in self._owners.items() if column in columns]
 
-    def file_fields(self) -> list[str]:
+    def file_fields(self, only_lists: bool = False) -> list[str]:
         """Returns the chosen columns that can hold files. Bytes of a fixed length are ids."""
         columns = set()
         for leaf in self._leaves:
             described = self._metadata.schema.column(leaf)
-            if _is_binary(described) and described.physical_type == "BYTE_ARRAY":
+            is_wanted = described.max_repetition_level > 0 or not only_lists
+            if is_wanted and _is_binary(described) and described.physical_type == "BYTE_ARRAY":
                 columns.add(self._owners[leaf])
         return [field for field, column in self._fields.items() if column in columns]
 

@@ -142,6 +142,8 @@ class ListShard(Shard):
     ) -> Iterator[Sample]:
         prefix, url = "/".join(shard_pass.name), self.file.name
         shard_pass.has_payload = self._list.has_bytes
+        if isinstance(self._list, ParquetList):
+            shard_pass.file_lists = self._list.parquet.file_fields(only_lists=True)
         for number, (offset, length, record) in rows:
             is_start = False
             yield _as_sample(record, prefix, url, (shard_pass, offset, length, number))
