@@ -20,6 +20,8 @@ from pipeline.base.sample import (
 )
 from pipeline.media import kinds
 from pipeline.media.file_types import extension_of, undecodable_image
+from pipeline.media.image.header import upright_size
+from pipeline.media.image_lists import image_list
 from pipeline.media.kinds import CLIP_KINDS, IMAGE_KINDS, Kind
 from pipeline.media.shape import AmbiguousSize, Shape
 from pipeline.media.stated import stated_shape
@@ -58,6 +60,16 @@ class Description:
         if shape is None or with_frames:
             return shape
         return shape.still
+
+    def shapes(self, field: str) -> list[Shape | None] | None:
+        """Returns the shapes of a list of images, or of those that a pattern matches, or None."""
+        images = image_list(self.sample, field)
+        if images is None:
+            return None
+        is_loaded = any(isinstance(value, bytes) for value in self.sample.values())
+        if not (images or is_loaded or field in self.sample) and loader_of(self.sample):
+            raise DataError(self.why_unsized())
+        return [None if data is None else Shape(*upright_size(data)) for data in images.values()]
 
     def can_crop(self, field: str | None = None, fetched: Sequence[str] = ()) -> bool:
         """Whether the shape is that of an image or a clip, now or once it is fetched.
@@ -229,7 +241,7 @@ def sizes_differ(sample: Sample, shapes: Mapping[str, Shape]) -> DataError:
     )
 
 
-def size_of(sample: Sample, field: str | None = None) -> tuple[int, ...]:
+def size_of(sample: Sample, field: str | None = None) -> Any:
     """Returns an image's upright (height, width), or a clip's (frames, height, width).
 
     It reads the header and decodes nothing. A sample without its bytes has the size that its
@@ -242,7 +254,8 @@ def size_of(sample: Sample, field: str | None = None) -> tuple[int, ...]:
         sample: A sample from any reading stage.
         field: The image, clip or array to measure, if the sample has several. By default a clip is
             preferred to an image. If the sample has neither and states no size, its only array is
-            measured.
+            measured. A pattern such as "ref*", or a field that holds a list of images, gives a list
+            of sizes, in the order of `decode_images(into=)`.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -252,6 +265,9 @@ def size_of(sample: Sample, field: str | None = None) -> tuple[int, ...]:
         True
     """
     description = describe(as_sample(sample, "size_of()"))
+    shapes = None if field is None else description.shapes(field)
+    if shapes is not None:
+        return [None if shape is None else shape.size for shape in shapes]
     shape = description.shape(field, with_frames=True)
     if shape is None and field is None:
         arrays = description.arrays()

@@ -16,6 +16,7 @@ from pipeline.formats.indexes.index import Stamp
 from pipeline.formats.tar.list_members import files_in
 from pipeline.media import kinds
 from pipeline.media.description import Description
+from pipeline.media.image_lists import images_in
 from pipeline.media.shape import AmbiguousSize, Shape
 from pipeline.media.stated import json_fields, json_in
 from pipeline.media.video.track import NeedsPyAV
@@ -37,6 +38,7 @@ class SidecarRow(NamedTuple):
     clip: Shape | None
     field_sizes: dict[str, Shape]  # of arrays, and of pictures that the rest leave in doubt
     has_picture: bool
+    image_names: str  # separated by slashes, which no field of a tar has
     metadata: dict[str, Any]
     why_broken: str  # if the size is BROKEN. A sidecar does not keep it.
 
@@ -64,6 +66,7 @@ class Sidecar:
     no_picture: list[int] | None = None
     field_sizes: list[list[Any]] | None = None  # [sample number, field, *shape]
     shard_ends: str | None = None  # as in `Stamp`. None in the files of releases 0.1 and 0.2.
+    image_names: list[str] | None = None  # one entry stands for all, if they are equal
 
     @property
     def stamp(self) -> Stamp:
@@ -80,7 +83,7 @@ class Sidecar:
         so if the sample's images differ in size.
         """
         self.fields = {name: [] for name in fields}
-        self.no_picture, self.field_sizes = [], []
+        self.no_picture, self.field_sizes, self.image_names = [], [], []
         for number, sample in enumerate(samples):
             _, offset, length, _ = sample[ADDRESS]
             row = row_of(sample, main, with_json=bool(fields))
@@ -101,6 +104,9 @@ class Sidecar:
                 self.clips.append([number, *row.clip.stored()])
             if not row.has_picture:
                 self.no_picture.append(number)
+            self.image_names.append(row.image_names)
+        if len(set(self.image_names)) == 1:
+            del self.image_names[1:]
 
     def _is_sound(self) -> bool:
         # array() is a fast check: it raises unless every value is an integer in range.
@@ -113,7 +119,8 @@ class Sidecar:
             all(type(column) is list and len(column) == len(self.keys) for column in columns)
             and type(self.shard_tag) is str
             and all(map(lt, self.offsets, self.offsets[1:]))
-            and set(map(type, self.keys)) <= {str}
+            and set(map(type, self.keys + (self.image_names or []))) <= {str}
+            and (self.image_names is None or len(self.image_names) in (1, len(self.keys)))
             and {*map(type, self.heights), *map(type, self.widths)} <= {int, type(None)}
             and all(type(row) is int and 0 <= row < len(self.keys) for row in rows)
             and all(stored_shape(clip).is_clip for _, *clip in self.clips)
@@ -161,7 +168,8 @@ def row_of(sample: Sample, main: str | None, with_json: bool) -> SidecarRow:
     if main:
         main = next(iter(kinds.fields_named(main, sample)), main)
     description = Description(sample)
-    field_sizes = _field_sizes(description, main)
+    all_images = images_in(sample)
+    field_sizes = _field_sizes(sample, all_images, main)
     is_sized_by_array = kinds.is_array(main)
     differing: dict[str, Shape] = {}
     why_broken = ""
@@ -191,20 +199,23 @@ def row_of(sample: Sample, main: str | None, with_json: bool) -> SidecarRow:
             clip = None
     size = (None, None) if shape is None or shape == UNPROBED_CLIP else shape.size
     has_picture = not is_sized_by_array and description.holds_picture()
-    return SidecarRow(size, differing, clip, field_sizes, has_picture, metadata, why_broken)
+    names = "/".join(all_images)
+    return SidecarRow(size, differing, clip, field_sizes, has_picture, names, metadata, why_broken)
 
 
-def _field_sizes(description: Description, main: str | None) -> dict[str, Shape]:
-    sample = description.sample
+def _field_sizes(sample: Sample, images: Sample, main: str | None) -> dict[str, Shape]:
     fields = [name for name in sample if kinds.is_array(name)]
     fields = [name for name in fields if name == main or kinds.has_header(name)]
     if kinds.is_array(main):
         for kind in kinds.IMAGE_KINDS + kinds.CLIP_KINDS:
             fields += kind.fields_in(sample)
+    files = {name: sample[name] for name in fields}
+    counted = kinds.IMAGE.fields_in(sample)  # towards the sample's own size
+    files |= {name: data for name, data in images.items() if data and name not in counted}
     shapes = {}
-    for name in fields:
+    for name, data in files.items():
         try:
-            shapes[name] = kinds.kind_of(name, sample[name], True).measure(name, sample[name])
+            shapes[name] = kinds.kind_of(name, data, name in fields).measure(name, data)
         except BrokenSample:
             shapes[name] = BROKEN
         except (AmbiguousSize, NeedsPyAV):  # such as an embedding, which has no height and width

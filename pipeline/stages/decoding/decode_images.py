@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -14,10 +15,12 @@ from pipeline.chain.links import all_links
 from pipeline.media.crop import Crop, Framing
 from pipeline.media.image.decoding import Colour, Method, decode, decode_like
 from pipeline.media.image.header import upright_size
+from pipeline.media.image_lists import is_pattern
 from pipeline.media.kinds import IMAGE
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.bucketing.tables.buckets import Buckets, table_of
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage, size_to_fill
+from pipeline.stages.decoding.further_images import FurtherDecoder
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 
 
@@ -36,7 +39,11 @@ class decode_images(DecodingStage):
 
     Args:
         crop: "center" or "random". A random crop is seeded by the sample's address, pass and epoch.
-        field: The field to decode, if a sample has several images.
+        field: The field to decode, if a sample has several images. It may leave out the extension.
+        into: Decodes `field` apart from the main image, into the field of this name. The bucket
+            does not apply, and no other field is written. A pattern such as "ref*", or a field that
+            holds a list, gives a list of images in natural order, which may be empty. See
+            docs/decoding.md#further-images.
         fields: Several images to decode, as `{name: "bicubic" or "nearest"}`. All get the first
             image's crop and flip, so they must have its aspect ratio. Each is stored under the name
             that you give, which may leave out the extension. "nearest" keeps the values and
@@ -67,6 +74,7 @@ class decode_images(DecodingStage):
         crop: str = "center",
         field: str | None = None,
         *,
+        into: str | None = None,
         fields: Mapping[str, str] | None = None,
         size: int | Sequence[int] | Buckets | None = None,
         flip: float | None = None,
@@ -79,6 +87,9 @@ class decode_images(DecodingStage):
         super().__init__(crop, field, seed, colors)
         if field is not None and fields is not None:
             raise ArgumentError("Pass field= for one image or fields= for several, not both")
+        _check_into(field, into)
+        self.into = into
+        self.traits = replace(self.traits, decodes=into is None)
         self.fields = None if fields is None else _checked_fields(fields)
         self.table = None if size is None else _as_table(size)
         self.flip = None if flip is None else number("flip, a probability,", flip, 0, 1)
@@ -94,6 +105,7 @@ class decode_images(DecodingStage):
         return super().config() | {
             "fields": list(self.fields.items()) if self.fields else None,  # their order matters
             "size": repr(self.table) if self.table else None,
+            **({} if self.into is None else {"into": self.into}),
             "flip": self.flip,
             "scale": self.scale,
         }
@@ -107,7 +119,16 @@ class decode_images(DecodingStage):
         return settings
 
     def run(self, items: Any, context: Context) -> Runner:
-        return _ImageDecoder(self, context)
+        if self.into is None:
+            return _ImageDecoder(self, context)
+        return FurtherDecoder(self, self.nearest_size, self.methods["image"], context)
+
+    def nearest_size(self, data: bytes) -> Size | None:
+        if self.table is None:
+            return None
+        height, width = upright_size(data)
+        nearest: Size = self.table.nearest(height=height, width=width)
+        return nearest
 
 
 class _ImageDecoder(Decoder):
@@ -121,7 +142,8 @@ class _ImageDecoder(Decoder):
         self._stage = stage
         self._twins = 0
         for link in all_links(list(context.link.earlier)):
-            if isinstance(link.stage, decode_images) and link.stage.seed == stage.seed:
+            other = link.stage
+            if isinstance(other, decode_images) and other.seed == stage.seed and not other.into:
                 self._twins += 1
 
     def chance(self, sample: Sample, purpose: str) -> float:
@@ -138,7 +160,8 @@ class _ImageDecoder(Decoder):
             allocate = self.allocator(name)
             try:
                 if first is None:
-                    first = decode(data, self._size_for(sample, data), framing, method, allocate)
+                    size = size_to_fill(sample) or self._stage.nearest_size(data)
+                    first = decode(data, size, framing, method, allocate)
                     images[name] = first.image
                 else:
                     images[name] = decode_like(first, data, method, allocate)
@@ -147,14 +170,6 @@ class _ImageDecoder(Decoder):
                 raise BrokenSample(f"{where}{error}") from None
         assert first is not None
         return images, first.crop
-
-    def _size_for(self, sample: Sample, data: bytes) -> Size | None:
-        size = size_to_fill(sample)
-        if size or self._stage.table is None:
-            return size
-        height, width = upright_size(data)
-        nearest: Size = self._stage.table.nearest(height=height, width=width)
-        return nearest
 
     def is_cropped(self, sample: Sample) -> bool:
         return bool(self._stage.table or self._stage.scale) or super().is_cropped(sample)
@@ -166,6 +181,16 @@ class _ImageDecoder(Decoder):
                 if stated in [upright_size(sample[name]) for name in IMAGE.fields_in(sample)]:
                     return None
         return stated
+
+
+def _check_into(field: Any, into: Any) -> None:
+    if into is None:
+        if isinstance(field, str) and is_pattern(field):
+            raise ArgumentError(f"The pattern {field!r} gives a list. Name its field with into=.")
+    elif not (isinstance(field, str) and field):
+        raise ArgumentError('into= needs field=, a name or a pattern such as "ref*"')
+    elif not (isinstance(into, str) and into) or is_reserved(into):
+        raise ArgumentError(f"into must be the name of a field of your own, not {into!r}")
 
 
 def _checked_fields(fields: Any) -> dict[str, str]:

@@ -11,6 +11,7 @@ from pipeline.base.errors import BrokenSample, warn
 from pipeline.base.limits import PIXELS
 from pipeline.base.sample import BUCKET, Sample, Size, as_sample, label
 from pipeline.chain.declarations import State
+from pipeline.chain.links import all_links
 from pipeline.chain.traits import CONVERTER_TRAITS
 from pipeline.media.crop import Crop, Framing, cropped_share, have_one_shape
 from pipeline.media.resize import Allocate, new_pixels
@@ -24,6 +25,7 @@ from pipeline.stages.stacking import RowAllocator
 
 class DecodingStage(SeededStage):
     traits = replace(CONVERTER_TRAITS, is_surveyed=False, decodes=True)
+    into: str | None = None
     flip: float | None = None
     scale: tuple[float, float] | None = None
 
@@ -45,6 +47,9 @@ class Decoder(Converter):
         super().__init__(context)
         self._base = stage
         self.inputs = inputs
+        for link in all_links(context.link.earlier):
+            if isinstance(link.stage, DecodingStage) and link.stage.into:
+                inputs.further.add(link.stage.into)
         if stage.flip is not None:
             self.notes += ("flipped",)
         self._has_warned = False
@@ -86,7 +91,7 @@ class Decoder(Converter):
         if found is None:
             raise BrokenSample(self.inputs.why_missing(sample))
         self.inputs.check_names_are_free(sample, found.values(), self.notes)
-        outputs, crop = self.decode(sample, found, self._framing(sample))
+        outputs, crop = self.decode(sample, found, self.framing(sample))
         if is_counted and self.is_cropped(sample):
             self._count(sample, crop)
         decoded = {name: value for name, value in sample.items() if name not in found.values()}
@@ -104,15 +109,16 @@ class Decoder(Converter):
         """Returns a random number from 0 to 1, seeded by the sample and the purpose."""
         return self.seed_for(sample, self._base.seed, purpose) / 2**64
 
-    def _framing(self, sample: Sample) -> Framing:
+    def framing(self, sample: Sample, which: str = "") -> Framing:
+        """`which` gives each of several images its own crop. All of them get the same flip."""
         stage = self._base
-        down = across = self.chance(sample, "crop") if stage.crop == "random" else 0.5
+        down = across = self.chance(sample, f"crop{which}") if stage.crop == "random" else 0.5
         area = 1.0
         if stage.scale:
             low, high = stage.scale
-            area = low + (high - low) * self.chance(sample, "scale")
+            area = low + (high - low) * self.chance(sample, f"scale{which}")
             # A full-sized box can move along one axis only. A smaller box needs a second number.
-            across = self.chance(sample, "across") if stage.crop == "random" else 0.5
+            across = self.chance(sample, f"across{which}") if stage.crop == "random" else 0.5
         is_flipped = self.chance(sample, "flip") < stage.flip if stage.flip else False
         return Framing(down, across, area, is_flipped)
 

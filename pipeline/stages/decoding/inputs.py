@@ -37,6 +37,7 @@ class Inputs:
 
     def __post_init__(self) -> None:
         self._outputs = self.names or [self.output]
+        self.further: set[str] = set()  # the fields that earlier stages have decoded `into`
         self._sources_with_images: set[Any] = set()
         self._lacking: Counter[Any] = Counter()  # by source
 
@@ -52,14 +53,13 @@ class Inputs:
         return found
 
     def _candidates(self, sample: Sample, output: str) -> list[str]:
-        if self.names:
-            # A string is a path for fetch(). It is a candidate only if no loaded field matches.
-            loaded = [name for name, value in sample.items() if not isinstance(value, str | None)]
-            paths = [] if sample.get(output) is None else [output]
-            return fields_named(output, loaded) or paths
-        if self.field is None:
+        wanted = output if self.names else self.field
+        if wanted is None:
             return self.recognise(sample)
-        return [self.field] if self.field in sample else []
+        # A string is a path for fetch(). It is a candidate only if no loaded field matches.
+        loaded = [name for name, value in sample.items() if not isinstance(value, str | None)]
+        paths = [] if sample.get(wanted) is None else [wanted]
+        return fields_named(wanted, loaded) or paths
 
     def _check_is_only_missing(self, sample: Sample, output: str, fields: list[str]) -> None:
         """Raises if the input is ambiguous, has not been fetched, or has been decoded already."""
@@ -68,13 +68,17 @@ class Inputs:
             if self.names:
                 fix = f"Add the extension to {output!r} in fields="
             elif self.output == "image":
-                fix += ", or all with fields="
+                fix += ", or all with fields=. Or first decode the others with field= and into="
             raise DataError(f"{label(sample)} has several {self.output}s, {fields}. {fix}.")
         has_payload = self.has_payload or has_table_payload(sample)
         if not has_payload or (fields and isinstance(sample[fields[0]], str)):
             raise ArgumentError(
                 f"{self.stage} needs encoded bytes, and {label(sample)} has none. Put fetch() "
                 "before it. If you name a field, name the one that holds the bytes, not the path."
+            )
+        if fields and isinstance(sample[fields[0]], list) and self.output == "image":
+            raise ArgumentError(
+                f"The {fields[0]} of {label(sample)} is a list. Decode it with field= and into=."
             )
         if not (fields or self.field or self.names):
             fields = [name for name, value in sample.items() if self._is_decoded(name, value)]
@@ -112,7 +116,7 @@ class Inputs:
         """
         lacking = []
         for sample in samples:
-            if self.find(sample):
+            if self.find(sample) is not None:
                 self._sources_with_images.add(sample.get(SOURCE))
             else:
                 lacking.append(sample)
@@ -152,8 +156,13 @@ class Inputs:
             if name not in read and not isinstance(sample.get(name), str | None):
                 raise self.would_overwrite(sample, name)
         for name in notes:
-            if name in sample and not _was_decoded(sample):
+            if name in sample and not self._was_decoded(sample):
                 raise self.would_overwrite(sample, name)
+
+    def _was_decoded(self, sample: Sample) -> bool:
+        """Whether an earlier stage decoded an image. If so, the notes on it may be overwritten."""
+        main = {name: value for name, value in sample.items() if name not in self.further}
+        return all(name in sample for name in GEOMETRY) or bool(decoded_tensors(main))
 
     def would_overwrite(self, sample: Sample, field: str) -> ArgumentError:
         return ArgumentError(
@@ -173,8 +182,3 @@ def decoded_tensors(sample: Sample) -> list[torch.Tensor]:
 
 def _has_video(sample: Sample) -> bool:
     return bool(VIDEO.fields_in(sample))
-
-
-def _was_decoded(sample: Sample) -> bool:
-    """Whether an earlier stage decoded an image. If so, the notes on it may be overwritten."""
-    return all(name in sample for name in GEOMETRY) or bool(decoded_tensors(sample))

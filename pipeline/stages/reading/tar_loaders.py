@@ -4,6 +4,7 @@ What a sidecar or a scan has recorded is kept once for each shard, so that the s
 """
 
 import asyncio
+import sys
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
@@ -26,7 +27,14 @@ from pipeline.formats.indexes.sidecar import (
 )
 from pipeline.formats.tar.samples import sample_at
 from pipeline.media.description import Describer, Description, sizes_differ
-from pipeline.media.kinds import VIDEO_EXTENSIONS, has_header, is_array
+from pipeline.media.image_lists import field_of, is_pattern, select
+from pipeline.media.kinds import (
+    MEDIA_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    fields_named,
+    has_header,
+    is_array,
+)
 from pipeline.media.shape import AmbiguousSize, Shape
 from pipeline.media.stated import size_in
 from pipeline.media.video.track import pyav
@@ -51,6 +59,7 @@ class TarLoader(Describer):
         self.field_sizes: dict[str, dict[int, Shape]] = defaultdict(dict)
         self.no_picture: set[int] = set()
         self.why_broken: dict[int, str] = {}
+        self._image_names: dict[int, str] = {}
         self.optional_fields: set[str] = set()
         self._distinct_shapes: dict[Shape, Shape] = {}  # lets equal shapes share an object
         # Hashes of the JSON entries that have the same name as a member. Keeping the values
@@ -58,6 +67,7 @@ class TarLoader(Describer):
         self._hashes: dict[tuple[int, str], int] = {}
 
     def note_row(self, offset: int, row: SidecarRow) -> None:
+        self._image_names[offset] = sys.intern(row.image_names)
         for field, shape in row.field_sizes.items():
             self._note_field_size(offset, field, shape)
         if row.why_broken:
@@ -80,6 +90,10 @@ class TarLoader(Describer):
 
     def has_picture(self, address: Address) -> bool:
         return address[1] not in self.no_picture
+
+    def image_names(self, offset: int) -> str | None:
+        """As in a `SidecarRow`, or None if an earlier release wrote the sidecar."""
+        return self._image_names[offset]
 
     def check_length_was_known(self, sample: Sample) -> None:
         if not self.knows_clips:
@@ -128,6 +142,7 @@ class SidecarLoader(TarLoader):
             self.clips[offsets[row]] = stored_shape(clip)
         for row, name, *shape in sidecar.field_sizes or ():
             self._note_field_size(offsets[row], name, stored_shape(shape))
+        self._names_by_row = list(map(sys.intern, sidecar.image_names or ()))
         self.no_picture = {offsets[row] for row in sidecar.no_picture or ()}
         self.knows_arrays = sidecar.field_sizes is not None
         self.knows_clips = sidecar.no_picture is not None
@@ -144,6 +159,10 @@ class SidecarLoader(TarLoader):
             sample = sample_at(loaded, self.name, first, lambda *_: b"")
             self._first_has_picture = Description(sample).holds_picture()
         return self._first_has_picture
+
+    def image_names(self, offset: int) -> str | None:
+        names = self._names_by_row
+        return names[self.row_at(offset) % len(names)] if names else None
 
     def row_at(self, offset: int) -> int:
         return bisect_left(self._offsets, offset)
@@ -177,6 +196,27 @@ class _RecordedSample(Description):
         if any(fetched):
             return super().will_get_picture(fetched)
         return self._loader.has_picture(self.sample[ADDRESS])
+
+    def shapes(self, field: str) -> list[Shape | None] | None:
+        if self.sample.get(field) is not None:
+            return super().shapes(field)
+        names = self._loader.image_names(self._offset)
+        if names is None and is_pattern(field):
+            raise DataError(
+                f"The sidecar of {self._loader.name} does not name each sample's images. Run "
+                "`wds-pipeline index` again."
+            )
+        images = names.split("/") if names else []
+        found, known = select(field, images), self.files()
+        if found is None:
+            # The sample's own size stands for any field, and would pass for a list of two.
+            is_file = field_extension(field) in MEDIA_EXTENSIONS
+            is_file = is_file or bool(fields_named(field, {*images, *known}))
+            if images and not is_file and self._offset not in self._loader.clips:
+                raise DataError(f"Found no size for {label(self.sample)}: it has no {field}.")
+            return None
+        # An entry of a list that has no size is None.
+        return [self.of_field(n, False) if n in known or n == field_of(n) else None for n in found]
 
     def of_image(self) -> Shape | None:
         if self._loader.knows_clips and self._offset not in self._loader.no_picture:

@@ -1,0 +1,104 @@
+"""Finds the images that a list holds, or that a pattern such as "ref*" matches."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pipeline.base.errors import ArgumentError
+from pipeline.base.sample import Sample, field_extension, has_table_payload, is_reserved, label
+from pipeline.media.file_types import UNDECODABLE, UNDECODABLE_CLIPS, extension_of
+from pipeline.media.kinds import IMAGE, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, extension_for
+
+_ENTRY = re.compile(r"(.*)\[\d*\]", re.DOTALL)
+_UNDECODABLE_IMAGES = UNDECODABLE.keys() - UNDECODABLE_CLIPS.keys()
+
+
+def is_pattern(field: str) -> bool:
+    return "*" in field or "?" in field
+
+
+def field_of(name: str) -> str:
+    """Returns the field that holds the image of this name. An entry of a list is `refs[0]`."""
+    entry = _ENTRY.fullmatch(name)
+    return entry[1] if entry else name
+
+
+def images_in(sample: Sample) -> dict[str, bytes | None]:
+    """Returns all encoded images by name, including broken ones. An empty list is `refs[]`."""
+    images: dict[str, bytes | None] = {}
+    for field, value in sample.items():
+        if isinstance(value, bytes) and _is_image(sample, field):
+            images[field] = value
+        elif isinstance(value, list) and all(isinstance(own, bytes | None) for own in value):
+            entries = {f"{field}[{at}]": data for at, data in enumerate(value)}
+            images.update(entries or {f"{field}[]": None})
+    return images
+
+
+def _is_image(sample: Sample, field: str) -> bool:
+    """A column, or a file that was fetched from one, has no extension to say what it should be."""
+    stem, _, extension = field.rpartition(".")
+    if IMAGE.fields_in({field: sample[field]}) or extension in _UNDECODABLE_IMAGES:
+        return True
+    if extension == "bin":
+        return isinstance(sample.get(stem), str)
+    return not stem and has_table_payload(sample) and extension_for(sample[field]) is None
+
+
+def select(field: str, names: Iterable[str]) -> list[str] | None:
+    """Returns the names that `field` refers to, in natural order, or None if it is no list."""
+    if is_pattern(field):
+        found = [name for name in names if _matches(field_of(name), field)]
+    else:
+        found = [name for name in names if name != field and field_of(name) == field]
+        if not found:
+            return None
+    return sorted((name for name in found if not name.endswith("[]")), key=_natural_order)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """The pattern may leave out the extension. A tar's fields are always in lower case."""
+    return any(fnmatchcase(own.lower(), pattern.lower()) for own in (name, _stem(name)))
+
+
+def _stem(name: str) -> str:
+    has_extension = "." in name and field_extension(name) in IMAGE_EXTENSIONS
+    return name.rpartition(".")[0] if has_extension else name
+
+
+def _natural_order(name: str) -> list[Any]:
+    parts: list[Any] = re.split(r"([0-9]+)", _stem(name))
+    parts[1::2] = map(int, parts[1::2])
+    return parts
+
+
+def image_list(sample: Sample, field: str) -> dict[str, bytes | None] | None:
+    """Returns the images by name, if `field` is a pattern, or holds a list or a table's null."""
+    value = sample.get(field, b"")
+    if value is None and field_extension(field) not in MEDIA_EXTENSIONS:
+        return {}
+    if not (is_pattern(field) or isinstance(value, list)):
+        return None
+    images = images_in(sample)
+    names = select(field, images)
+    if not names and _lacks_bytes(sample, field):
+        raise ArgumentError(
+            f"The images in {field!r} of {label(sample)} are not loaded. Put fetch() before this "
+            "stage, and give it each column of paths."
+        )
+    return None if names is None else {name: images[name] for name in names}
+
+
+def _lacks_bytes(sample: Sample, field: str) -> bool:
+    """Whether there would be images if the chain had fetched them."""
+    if not is_pattern(field):
+        return any(isinstance(entry, str) for entry in sample[field])
+    has_bytes = any(isinstance(value, bytes) for value in sample.values())
+    for name, value in sample.items():
+        for path in value if isinstance(value, list) else [value]:
+            if isinstance(path, str) and _matches(name, field) and not is_reserved(name):
+                is_image = extension_of(path.partition("?")[0]) in IMAGE_EXTENSIONS
+                if is_image or ("://" in path and not has_bytes):
+                    return True
+    return False

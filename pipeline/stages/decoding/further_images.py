@@ -1,0 +1,79 @@
+"""Runs `decode_images(into=)`, for the images that a sample has beside its main one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pipeline.base.errors import ArgumentError, BrokenSample
+from pipeline.base.limits import CLIP_PIXELS
+from pipeline.base.sample import Sample, Size, label, loader_of
+from pipeline.media.image.decoding import Method, decode
+from pipeline.media.image_lists import field_of, image_list
+from pipeline.media.kinds import IMAGE
+from pipeline.runtime.context import Context
+from pipeline.stages.decoding.decoder import Decoder, DecodingStage
+from pipeline.stages.decoding.inputs import Inputs
+
+
+class _FurtherInputs(Inputs):
+    def find(self, sample: Sample) -> dict[str, str] | None:
+        """For a list or a pattern, maps the name of each image to its field. There may be none."""
+        assert self.field is not None
+        if not self.has_payload and loader_of(sample):
+            raise ArgumentError(
+                f"{self.stage} needs encoded bytes, and {label(sample)} has none. Put fetch() "
+                "before it."
+            )
+        images = image_list(sample, self.field)
+        return super().find(sample) if images is None else {n: field_of(n) for n in images}
+
+
+class FurtherDecoder(Decoder):
+    def __init__(
+        self,
+        stage: DecodingStage,
+        size_for: Callable[[bytes], Size | None],
+        method: Method,
+        context: Context,
+    ) -> None:
+        assert stage.field is not None and stage.into is not None
+        self._field, self._into = stage.field, stage.into
+        has_payload = context.flow.has_payload
+        inputs = _FurtherInputs(
+            "decode_images()", self._into, "image", IMAGE.fields_in, has_payload, self._field
+        )
+        super().__init__(stage, inputs, context)
+        self._size_for = size_for
+        self._method = method
+
+    def convert(self, sample: Sample, is_counted: bool = False) -> Sample:
+        found = self.inputs.find(sample)
+        if found is None:
+            raise BrokenSample(self.inputs.why_missing(sample))
+        read = {self._field, *found.values()}
+        if isinstance(sample.get(self._into), list) and not sample[self._into]:
+            read.add(self._into)  # a pattern finds no image in an empty list
+        self.inputs.check_names_are_free(sample, read, notes=())
+        rest = {name: value for name, value in sample.items() if name not in read}
+        images = image_list(sample, self._field)
+        if images is None:
+            field = found[self._into]
+            return rest | {self._into: self._decoded(sample, {field: sample[field]})[0]}
+        return rest | {self._into: self._decoded(sample, images)}
+
+    def _decoded(self, sample: Sample, images: dict[str, bytes | None]) -> list[Any]:
+        """A list's missing entry stays None, since another list may have something in its place."""
+        decoded: list[Any] = []
+        pixels = 0
+        for number, (name, data) in enumerate(images.items()):
+            if data is None:
+                decoded.append(None)
+                continue
+            framing = self.framing(sample, f" of {self._into} {number}")
+            try:
+                image = decode(data, self._size_for(data), framing, self._method).image
+            except BrokenSample as error:
+                raise BrokenSample(f"in its {name}: {error}") from None
+            pixels += image[0].numel()
+            CLIP_PIXELS.check(pixels, f"The pixels of its {self._into}", BrokenSample)
+            decoded.append(image)
+        return decoded
