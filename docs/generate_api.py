@@ -17,7 +17,7 @@ GROUPS = {
     "Reading": ["read_tars", "read_addresses", "read_records", "fetch", "join"],
     "Shuffling and batching": ["shuffle", "batch", "bucket", "Buckets", "survey", "Survey"],
     "Decoding": ["decode_images", "decode_videos", "decode_tensors", "size_of", "collate"],
-    "Your own code": ["map_samples", "BrokenSample", "Stage", "check_resume"],
+    "Your own code": ["map_samples", "expand", "BrokenSample", "Stage", "check_resume"],
     "Running": ["Loader", "dry_run", "write", "PipelineError"],
 }
 # Only these classes have public members. The attributes of stages are private.

@@ -17,6 +17,7 @@ from pipeline.stages.count import count as count
 from pipeline.stages.decoding.decode_images import decode_images as decode_images
 from pipeline.stages.decoding.decode_tensors import decode_tensors as decode_tensors
 from pipeline.stages.decoding.decode_videos import decode_videos as decode_videos
+from pipeline.stages.expand import expand as expand
 from pipeline.stages.joining.join import join as join
 from pipeline.stages.map_samples import map_samples as map_samples
 from pipeline.stages.mixing.mix import mix as mix

@@ -40,7 +40,7 @@ def list_in(config: State) -> tuple[str, str] | None:
 
 @runtime_checkable
 class ReadmittingStage(Protocol):
-    """A stage that reads samples, a split or a mix. Held items re-enter the chain there."""
+    """A stage at which held items re-enter: a reading stage, a split, a mix or `expand`."""
 
     def readmit(self, address: Any, states: list[State]) -> tuple[str, list[Any]]:
         """Takes back an item that was held in a state.

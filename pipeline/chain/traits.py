@@ -33,6 +33,7 @@ class Traits:
     decodes: bool = False  # it needs an image or a clip in each sample
     batch_size: str = ""  # "per rank" or "global", if it makes batches
     packs: bool = False  # it fills batches up to a budget, so their lengths vary
+    expands: bool = False  # it makes parts of samples, and takes them back if they must re-enter
     needs_only_headers: bool = False  # it never looks at the rest of an image
     converts: bool = False  # it yields one batch for each list of samples that was not packed
     maps: bool = False  # it is a stock stage that yields one item for each, of whatever kind

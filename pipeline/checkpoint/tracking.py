@@ -44,7 +44,7 @@ def why_not_resumable(links: list[Link], readers: Sequence[ReaderState] = ()) ->
             if unrestorable and (link.traits.holds or any(own.buffers for own in seen)):
                 return f"{link.name} holds items, but the earlier stage {unrestorable}"
             why = max([link.traits.why_not_restorable] + [own.why_not_restorable for own in seen])
-            if why:
+            if why and not unrestorable:  # the first is the cause
                 unrestorable = f"{link.name} {why}"
     return None
 

@@ -46,7 +46,7 @@ _SOURCE = replace(
         "cannot save its position. Start with shards(), walk_index() or files() instead."
     ),
 )
-_ANY_OTHER = _opaque("wds.map, wds.select, map_samples() or a wp.Stage")
+_ANY_OTHER = _opaque("wds.map, wds.select, map_samples(), expand() or a wp.Stage")
 _MAPS = (
     "associate decode extract_keys map_dict map_tuple rename rename_keys to_tuple xdecode info "
     "log_keys"

@@ -31,8 +31,10 @@ _CHANGED = (
     "Change the samples when they leave the buffer."
 )
 _IN_LOCALS = (
-    "keeps a sample in a variable while it yields. Put the sample in a buffer before the yield."
+    "keeps a sample in a variable while it yields. Put the sample in a buffer before the yield. "
+    "To make several samples from one, use expand() instead."
 )
+_SEVERAL = "yields several samples for one, which a resume cannot tell apart. Use expand() instead."
 _NOT_JSON = (
     "has a state that JSON would change or refuse. Use only dicts with string keys, lists, "
     "strings, numbers, booleans and None."
@@ -237,6 +239,8 @@ class _UserRunner(Runner):
         user_context._is_idle = True
         size = count_samples(item) if _is_countable(item) else max(0, unaccounted)
         repeated = max(0, size - unaccounted)
+        if repeated:
+            context.why_not_restorable = _SEVERAL
         context.last_size = size
         context.note_given(item)
         context.counts["repeated"] += repeated

@@ -68,7 +68,7 @@ class Census:
             tally = tallies.get(link.name)
             if tally:  # an omitted stage changes no count
                 items, found.samples = tally.items * item_worth, tally.samples * sample_worth
-                if tally.samples < before.samples_sent and not rehearsal.is_whole:
+                if tally.samples != before.samples_sent and not rehearsal.is_whole:
                     found.guesses.append(f"what {link.name} keeps is judged by {read:,} samples")
                 before = tally
             if tally and tally.loads:

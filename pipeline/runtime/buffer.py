@@ -14,7 +14,8 @@ BACKLOG = "backlog"  # items that are assigned to this reader, and count as read
 RESERVOIR = "reservoir"  # samples that were delivered, and are kept only to be repeated
 NO_ADDRESS_HELD = (
     "holds items without an address, so it cannot be saved. It must hold samples, or lists of "
-    "them, and the stages before it must keep fields such as __address__, as map_samples() does."
+    "them, and the stages before it must keep fields such as __address__, as map_samples() and "
+    "expand() do."
 )
 
 # The changes to a buffer: each changed slot's address, or None if the slot was emptied.

@@ -6,18 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.base.arguments import check_int, function_name
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import Sample, is_reserved
-from pipeline.chain.declarations import State
+from pipeline.base.sample import Sample
 from pipeline.chain.traits import CONVERTER_TRAITS
-from pipeline.interop.global_random import Generators
 from pipeline.runtime.context import Context, Runner
-from pipeline.runtime.guards import note_sample
-from pipeline.stages.per_sample import Converter, SeededStage
+from pipeline.stages.per_sample import Caller, FunctionStage
 
 
-class map_samples(SeededStage):
+class map_samples(FunctionStage):
     """Applies a function to each sample, with random numbers that resume exactly.
 
     It also works on the samples inside batches. Reserved fields, such as `__key__`, are kept even
@@ -49,39 +45,18 @@ class map_samples(SeededStage):
         *,
         seed_globals: bool = False,
     ) -> None:
-        super().__init__()
-        if not callable(fn):
-            raise ArgumentError(f"map_samples() takes a function of (sample, rng), not {fn!r}")
-        self.fn = fn
-        self.seed = check_int("seed", seed, minimum=None)
-
-    def config(self) -> State:
-        return {"fn": function_name(self.fn), "seed": self.seed}
-
-    def settings(self) -> dict[str, Any]:
-        return {"fn": self.fn}
+        super().__init__(fn, seed)
 
     def run(self, items: Any, context: Context) -> Runner:
-        return _Mapper(self, context)
+        return _Mapper(self, context, context.name)
 
 
-class _Mapper(Converter):
-    def __init__(self, stage: map_samples, context: Context) -> None:
-        super().__init__(context)
-        self._stage = stage
-        self._generators = Generators()
-
+class _Mapper(Caller):
     def convert(self, sample: Sample) -> Sample | None:
-        seed = self.seed_for(sample, self._stage.seed, self.context.name)
-        kept = {name: value for name, value in sample.items() if is_reserved(name)}
-        rng = np.random.Generator(np.random.PCG64(seed))
-        try:
-            result = self._generators.call(seed, self._stage.fn, sample, rng)
-        except Exception as error:
-            note_sample(error, self.context.name, sample)
-            raise
+        kept, result = self.call(sample)
         if not isinstance(result, dict | None):
             raise ArgumentError(
-                f"The function in map_samples() must return a dict, not {type(result).__name__}"
+                f"The function in map_samples() must return a dict, not {type(result).__name__}. "
+                "To make several samples from one, use expand()."
             )
         return None if result is None else kept | result

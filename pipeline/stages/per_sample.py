@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from pipeline.base.arguments import check_int, function_name
 from pipeline.base.batch_address import for_each_sample
-from pipeline.base.errors import BrokenSample, DataError
+from pipeline.base.errors import ArgumentError, BrokenSample, DataError
 from pipeline.base.sample import (
     ADDRESS,
     BUCKET,
@@ -14,14 +17,15 @@ from pipeline.base.sample import (
     as_sample,
     count_samples,
     filled,
+    is_reserved,
     label,
 )
 from pipeline.base.seeds import derive
 from pipeline.chain.declarations import State
-from pipeline.interop.global_random import ONE_AT_A_TIME
+from pipeline.interop.global_random import ONE_AT_A_TIME, Generators
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.counts import STAND_INS
-from pipeline.runtime.guards import FailureRun, LastingShare, StarvationGuard
+from pipeline.runtime.guards import FailureRun, LastingShare, StarvationGuard, note_sample
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.stand_ins import LookAhead, StandIns
 
@@ -195,3 +199,41 @@ class Converter(Runner):
             if not sample.get(FILLER):
                 return None
             return self._stand_in_for(sample, iter(())) | {FILLER: True}
+
+
+class FunctionStage(SeededStage):
+    """A stage that calls a user's function of `(sample, rng)`."""
+
+    def __init__(self, fn: Callable[[Sample, np.random.Generator], Any], seed: int) -> None:
+        super().__init__()
+        if not callable(fn):
+            raise ArgumentError(f"{self.kind}() takes a function of (sample, rng), not {fn!r}")
+        self.fn = fn
+        self.seed = check_int("seed", seed, minimum=None)
+
+    def config(self) -> State:
+        return {"fn": function_name(self.fn), "seed": self.seed}
+
+    def settings(self) -> dict[str, Any]:
+        return {"fn": self.fn}
+
+
+class Caller(Converter):
+    """Runs a `FunctionStage`. `name` gives it other seeds than its like in the same chain."""
+
+    def __init__(self, stage: FunctionStage, context: Context, name: str) -> None:
+        super().__init__(context)
+        self._stage = stage
+        self._name = name
+        self._generators = Generators()
+
+    def call(self, sample: Sample) -> tuple[Sample, Any]:
+        """Returns the sample's reserved fields, and the function's result."""
+        seed = self.seed_for(sample, self._stage.seed, self._name)
+        kept = {name: value for name, value in sample.items() if is_reserved(name)}
+        rng = np.random.Generator(np.random.PCG64(seed))
+        try:
+            return kept, self._generators.call(seed, self._stage.fn, sample, rng)
+        except Exception as error:
+            note_sample(error, self.context.name, sample)
+            raise

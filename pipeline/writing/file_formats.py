@@ -100,7 +100,7 @@ def _header(name: str, size: int) -> bytes:
 def repeated_key(key: str) -> DataError:
     return DataError(
         f"Two samples of one shard would have the key {key!r}, and could not be told apart. Give "
-        "each its own __key__ with map_samples(). In a tar, its dots count as underscores."
+        "each its own __key__ in expand() or map_samples(). In a tar, dots count as underscores."
     )
 
 

@@ -21,6 +21,7 @@ from tests.support.clips import CLIP_CHAINS, clip_chains, write_clips
 from tests.support.data import TABLE, keys, samples_of, take, write_index, write_shards
 from tests.support.golden import scepter_job
 from tests.support.jobs import JOB_CHAINS, job_chains, write_jobs
+from tests.support.parts import PART_CHAINS, part_chains, write_parts
 from tests.support.resuming import assert_resumes
 from tests.support.s3 import SECRET
 from tests.support.servers import Files
@@ -32,15 +33,17 @@ def root(tmp_path_factory):
     write_clips(folder / "clips", [9, 14, 7])
     write_index(folder / "clips")
     write_jobs(folder)
+    write_parts(folder)
     return folder
 
 
-NAMES = (*IMAGE_CHAINS, *CLIP_CHAINS, *JOB_CHAINS)
+NAMES = (*IMAGE_CHAINS, *CLIP_CHAINS, *JOB_CHAINS, *PART_CHAINS)
 
 
 @cache
 def chains(root, passes=None):
-    return image_chains(root, passes) | clip_chains(root, passes) | job_chains(root, passes)
+    makers = image_chains, clip_chains, job_chains, part_chains
+    return {name: data for make in makers for name, data in make(root, passes).items()}
 
 
 def test_the_list_of_chains_is_whole(root):

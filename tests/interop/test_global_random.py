@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -65,6 +66,16 @@ class twice(wp.Stage):
 
     def restore_sample(self, sample):
         return sample
+
+
+class unbatched(twice):
+    def run(self, batches, context):
+        held = context.buffer("held")
+        for batch in chain([[]], batches):
+            for sample in batch:
+                held.append(sample)
+            while held:
+                yield held.pop(0)
 
 
 def random_size(_):
@@ -192,9 +203,21 @@ def test_copies_of_a_sample_get_their_own_numbers(folder):
 def test_held_copies_with_their_own_numbers_are_refused_by_name(folder):
     loader = wp.Loader(samples_of(folder, twice(), wds.map(drawn), wp.shuffle(3)), steps=20)
     assert len({sample["draws"] for sample in loader}) == 20
+    with pytest.raises(wp.PipelineError, match=r"twice yields several samples.*expand\(\)"):
+        loader.state_dict()
+
+
+def test_a_stand_in_with_its_own_numbers_is_refused_by_name(folder):
+    def break_the_second(sample, rng):
+        if sample["__key__"].endswith("1"):
+            raise wp.BrokenSample("it is the second")
+        return sample
+
+    stages = [wp.batch(2), wp.map_samples(break_the_second), unbatched()]
+    loader = wp.Loader(samples_of(folder, *stages, wds.map(drawn), wp.shuffle(3)), steps=20)
+    assert len({sample["draws"] for sample in loader}) == 20
     with pytest.raises(wp.PipelineError, match=r"wds\.map draws random numbers"):
         loader.state_dict()
-    wp.check_resume(samples_of(folder, twice(), wds.map(dict), wp.shuffle(3)), 5)
 
 
 def test_only_a_function_that_cannot_reach_a_generator_goes_unseeded():

@@ -64,6 +64,12 @@ def shorter_surveys(seed, monkeypatch):
         monkeypatch.setattr(survey_chain, "__defaults__", (512,))
 
 
+@pytest.fixture(autouse=True)
+def chains_that_once_failed(seed, monkeypatch):
+    if seed in ONCE_FAILED | ONCE_FAILED_ON_CHANGES | ONCE_FAILED_ON_WRITING:
+        monkeypatch.setattr("tests.support.random_jobs.HAS_PARTS", False)
+
+
 class Layout(NamedTuple):
     ranks: int
     workers: int
@@ -82,6 +88,7 @@ class Layout(NamedTuple):
         return [self.loader(job, rank, states, strict) for rank in range(self.ranks)]
 
 
+FILTERED = "wds.select", "filtered"
 TO_STAY_IN_STEP = "balance", "not in the survey"
 END, STARVED = "the end of an iteration", "the error for an empty epoch"
 
@@ -212,8 +219,9 @@ def test_the_ranks_counts_add_up_to_those_of_a_single_reader(root, seed):
     print(job.story, layout)
     (alone,), each = after_an_epoch(job, Layout(1, 0)), after_an_epoch(job, layout)
     assert sum(own["read"] for own in each) == alone["read"]
-    filtered = [own["dropped"].get("wds.select", 0) for own in (alone, *each)]
-    assert filtered[0] == sum(filtered[1:])
+    for reason in FILTERED:
+        filtered = [own["dropped"].get(reason, 0) for own in (alone, *each)]
+        assert filtered[0] == sum(filtered[1:])
 
 
 def test_a_dry_run_accepts_a_job_that_runs_and_counts_its_samples(root, seed, monkeypatch):
@@ -248,7 +256,7 @@ def test_changes_of_layout_lose_and_repeat_nothing(root, seed):
         nonlocal lost
         before = by_bucket(loader)
         seen.update(fresh_keys(batches_among(events_of(loader))))
-        allowed = {"wds.select", "leftover", *(TO_STAY_IN_STEP if job.is_synced else ())}
+        allowed = {*FILTERED, "leftover", *(TO_STAY_IN_STEP if job.is_synced else ())}
         assert set(loader.stats()["dropped"]) <= allowed
         lost += by_bucket(loader) - before
 
@@ -472,6 +480,5 @@ def test_write_stores_each_sample_of_any_chain_once(root, tmp_path, seed):
         dropped = json.loads((tmp_path / "shared/index.json").read_text()).get("dropped", {})
         missing = job.epoch.keys() - {row["key"] for row in rows}
         assert {row["key"] for row in rows} <= job.epoch.keys(), job.story
-        assert len(missing) <= sum(n for why, n in dropped.items() if why != "wds.select"), (
-            job.story
-        )
+        unforeseen = [n for why, n in dropped.items() if why not in FILTERED]
+        assert len(missing) <= sum(unforeseen), job.story

@@ -21,6 +21,7 @@ from tests.support.data import (
     RECORD_FIELDS,
     SHAPES,
     TABLE,
+    image_bytes,
     note_later_passes,
     write_index,
     write_records,
@@ -132,6 +133,31 @@ def filtered(job):
     return job.then(wds.select(is_not_third), epoch=kept)
 
 
+def part_keys(key):
+    """Returns up to three keys, which keep the start and the last digit that the tests go by."""
+    return [f"{key}+{number}{key[-1]}" for number in range((int(key[-1]) + 1) % 4)]
+
+
+def parts(sample, rng):
+    return [sample | {"__key__": key, "part": rng.random()} for key in part_keys(sample["__key__"])]
+
+
+def expanded(job, rng):
+    epoch = job.epoch and Counter(part for key in job.epoch.elements() for part in part_keys(key))
+    return job.then(wp.expand(parts, rng.randrange(9)), epoch=epoch)
+
+
+def digit_and_one(sample):
+    return last_digit(sample), 1
+
+
+def with_references(sample, rng):
+    count = last_digit(sample) % 3
+    return sample | {"refs": [image_bytes(*size) for size in SHAPES[:count]], "ids": [7] * count}
+
+
+# Off for the seeds that once failed, so that they keep the chains with which they did.
+HAS_PARTS = True
 PER_SAMPLE = [
     lambda job, rng: job.then(a_shuffle(rng)),
     lambda job, rng: job.then(a_shuffle(rng)),
@@ -144,7 +170,8 @@ PER_SAMPLE = [
 
 
 def with_sample_stages(job, rng):
-    for add in rng.choices(PER_SAMPLE, k=rng.randrange(3)):
+    ways = [*PER_SAMPLE, expanded, expanded] if HAS_PARTS else PER_SAMPLE
+    for add in rng.choices(ways, k=rng.randrange(3)):
         job = add(job, rng)
     return job
 
@@ -275,6 +302,9 @@ class Builder:
         job = replace(job, story=f"{job.story}, {way} {size} of {buffer}")
         if way == "plain":
             return job.then(wp.batch(size, drop_last=buffer % 2), has_buckets=False)
+        if way == "packed" and HAS_PARTS and rng.random() < 0.5:
+            stage = wp.batch((10 * size, 3), digit_and_one, buffer // 4)
+            return job.then(stage, has_buckets=False)
         if way == "packed":
             return job.then(wp.batch(10 * size, last_digit, buffer // 4), has_buckets=False)
         if way in ("full", "drop_last"):
@@ -324,8 +354,13 @@ def random_job(root, rng, is_endless):
             [(wp.decode_images, "image"), (augmented, "image"), (wp.decode_videos, "video")]
         )
         job = job.then(stage(crop="random"))
+        fields, pad = [field], None
+        if HAS_PARTS and rng.random() < 0.5:
+            references = wp.decode_images("random", "refs", into="refs", size=TABLE, flip=0.5)
+            job = job.then(wp.map_samples(with_references), references)
+            fields, pad = [field, "refs", "ids"], {"ids": -1}
         if rng.random() < 0.5:
-            collate = wp.collate([field], stack=job.has_buckets)
+            collate = wp.collate(fields, stack=job.has_buckets, pad=pad)
             job = job.then(wp.map_samples(note_later_passes), collate)
         job = with_batch_stages(job, rng)
     return job

@@ -15,11 +15,15 @@ FUNCTIONS = (lambda *_: 5, lambda *_: 6)  # of the same name
 # For each stage, the arguments that it needs, and two values for each of its parameters.
 STAGES = {
     "map_samples": ({"fn": print}, {"fn": FUNCTIONS, "seed": (0, 1)}),
+    "expand": ({"fn": print}, {"fn": FUNCTIONS, "seed": (0, 1)}),
     "batch": (
         {"size": 8, "cost": len},
         {"size": (8, 9), "cost": FUNCTIONS, "buffer": (8, 9), "drop_last": (False, True)},
     ),
-    "collate": ({}, {"fields": (["a"], ["b"]), "stack": (False, True)}),
+    "collate": (
+        {},
+        {"fields": (["a"], ["b"]), "stack": (False, True), "pad": ({"a": 0}, {"a": 1})},
+    ),
     "decode_tensors": ({}, {}),
     "decode_images": (
         {},
@@ -72,6 +76,7 @@ STAGES = {
 }
 LEFT_OUT = {
     "map_samples": {"seed_globals"},  # has no effect
+    "decode_images": {"into"},  # not valid with fields=, so it has a test of its own
     "bucket": {"global_batch_size", "survey"},  # in `config()`, but not valid with those above
     "fetch": {"concurrency", "max_bytes", "storage"},  # decide only how the bytes arrive
 }
@@ -91,6 +96,11 @@ def test_each_parameter_changes_the_digest(name):
         stages = [stage(**needed | {parameter: value}) for value in (one, one, other)]
         first, again, changed = map(digest_of_stage, stages)
         assert first == again != changed, parameter
+
+
+def test_into_changes_the_digest():
+    stages = [wp.decode_images(field="a", into=into) for into in (None, "b", "c")]
+    assert len(set(map(digest_of_stage, stages))) == 3
 
 
 def test_every_stage_that_works_on_samples_is_listed():

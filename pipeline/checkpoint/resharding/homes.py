@@ -1,6 +1,6 @@
 """Finds where a held item re-enters the chain, if it cannot stay in its buffer.
 
-That stage is the item's "home": a reading stage, a split or a mix.
+That stage is the item's "home": a reading stage, a split, a mix or a stage that expands.
 """
 
 from collections import defaultdict
@@ -59,7 +59,7 @@ def buffers_in(checkpoint: Checkpoint, staying: Collection[str]) -> Iterator[Hel
 
 
 def last_home(route: list[Link], is_open: Callable[[Link, Link], bool]) -> Home | None:
-    """Returns the last split or mix after the reading stage that is open, or else that stage.
+    """Returns the last home after the reading stage that is open, or else that stage.
 
     `is_open(last, link)` says whether `link` may take the item as if it came from `last`.
     """
@@ -70,9 +70,18 @@ def last_home(route: list[Link], is_open: Callable[[Link, Link], bool]) -> Home 
     for last, link in pairwise(route[route.index(reading) :]):
         if link.traits.splits and is_open(last, link):
             home = Home(link, link.flow.may_nest)
+        elif link.traits.expands and is_open(last, link):
+            home = Home(link)
         elif link.branches and is_open(last, link):
             home = Home(link, last.output.may_nest, last.source)
     return home
+
+
+def has_left(holder: str, link: Link, order: Sequence[str]) -> bool:
+    """Whether the items that `holder` had are the output of `link`, given the order of stages."""
+    if not is_within(link.source, source_of(holder)):
+        return False  # it was in a source of a mix that comes before `link`
+    return holder not in order or order.index(holder) >= order.index(link.name)
 
 
 class Homes:
@@ -126,6 +135,8 @@ class Homes:
         def has_passed(last: Link, link: Link) -> bool:
             if link.traits.splits:
                 return self._follows(holder, link.name)
+            if link.traits.expands:
+                return link.name in self._changes.saved and has_left(holder, link, self._old_order)
             if is_within(source_of(holder), last.source):
                 return False
             if not last.output.may_nest:

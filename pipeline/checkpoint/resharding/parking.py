@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from pipeline.base.batch_address import BatchAddress, first_leaf, samples_at
@@ -14,6 +15,7 @@ from pipeline.checkpoint.resharding.homes import (
     Home,
     buffers_in,
     forms_at,
+    has_left,
     last_home,
     parts_by_home,
 )
@@ -198,18 +200,21 @@ def _hand_back(
 def _downstream_items(parked: Parked, source: PutBack) -> Iterator[tuple[Home, Any]]:
     """Yields each item with the stage at which it enters."""
 
-    def is_own_split(last: Link, link: Link) -> bool:
+    def is_open(holder: str, order: list[str], last: Link, link: Link) -> bool:
+        if link.traits.expands:
+            return has_left(holder, link, order)
         # Before such a split, the readers are at different places, so nothing may be added there.
         return bool(link.traits.splits) and link.name in source.resumed.fingerprint
 
-    names, homes = {}, {}
-    for old_name, route in source.routes.items():
-        names[old_name] = route[0].source
-        homes[route[0].source] = last_home(route, is_own_split)
+    names = {old_name: route[0].source for old_name, route in source.routes.items()}
     saved = decode(as_own_states({0: parked.downstream}), Relaxing(names, lambda same: same))[0]
     if saved.epoch != source.resumed.epoch:
         return
+    homes: dict[str, Home | None] = {}
     for held in buffers_in(saved, staying=()):
+        for route in source.routes.values():
+            order = [link.name for link in route]
+            homes[route[0].source] = last_home(route, partial(is_open, held.place.stage, order))
         for item in held.addresses:
             for part, home in parts_by_home(item, lambda leaf: homes.get(leaf[0].source)):
                 if home:

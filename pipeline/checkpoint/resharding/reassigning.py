@@ -6,7 +6,14 @@ from itertools import chain, cycle, pairwise
 from math import ceil
 from typing import Any
 
-from pipeline.base.batch_address import BatchAddress, Marked, first_leaf, members_of, unmarked
+from pipeline.base.batch_address import (
+    BatchAddress,
+    Marked,
+    first_leaf,
+    members_of,
+    unmarked,
+    with_leaves,
+)
 from pipeline.base.errors import StateError
 from pipeline.base.sample import BUCKET, FPS, REPEAT
 from pipeline.chain.declarations import Change, Decisions
@@ -21,6 +28,7 @@ from pipeline.checkpoint.resharding.split_replay import (
     SplitReplay,
     epochs_to_finish,
     readers_in,
+    relaxed,
     splits_in,
 )
 from pipeline.checkpoint.stored import Checkpoint, Parked, bare_checkpoint
@@ -44,6 +52,10 @@ class Resharder:
         self._shared: set[str] = set()  # the stages before a split, which all readers run alike
         for split in filter(None, self._splits):
             self._shared |= changes.before(split)
+        self._after_users_code = set()
+        for link in all_links(self._links):
+            if any(own.traits.runs_users_code for own in all_links([*link.earlier, link])):
+                self._after_users_code.add(link.name)
 
     def tie_to_nodes(self) -> Link | None:
         return next((link for link in all_links(self._links) if link.traits.ties_to_nodes), None)
@@ -171,6 +183,9 @@ class Resharder:
             share = _own_slices(sizes, buffers_of, homes, position)
         readers = [dict(start.readers[0]) for _ in range(position.workers)]
         for worker, to, addresses in share:
+            if to.epoch < start.epoch and to.stage in self._after_users_code:
+                # That code gets the new epoch's random numbers, and may now leave an item out.
+                addresses = [with_leaves(address, relaxed) for address in addresses]
             if to.stage:
                 put_first(addresses, readers[worker], to.stage, to.buffer)
             else:

@@ -146,7 +146,7 @@ class SplitReplay:
                     raise StateError(f"{self.link.name} {NO_ADDRESS_HELD}")
                 if reader in seen and seen[slowest] + replayed >= seen[reader]:
                     # A new filter may drop the item, which must then not count as a changed file.
-                    yield with_leaves(address, _relaxed) if self._changed else address
+                    yield with_leaves(address, relaxed) if self._changed else address
             replayed += 1
 
         def place_reached() -> list[Any]:
@@ -171,7 +171,8 @@ class SplitReplay:
         return bool(live) and not any(link.is_restarted or link.traits.is_endless for link in live)
 
 
-def _relaxed(leaf: Any) -> Any:
+def relaxed(leaf: Any) -> Any:
+    """Returns the address without its version, so that it is no error if its item is gone."""
     shard, *where = leaf
     untagged = shard.replace(tag=without_version(shard.tag)), *where
     return ShardSlice(*untagged) if type(leaf) is ShardSlice else untagged
@@ -184,7 +185,7 @@ def _place_of(links: list[Link], reader: ReaderState) -> list[Any]:
         own = reader.get(link.name, NO_STATE)
         if isinstance(link.stage, ListingStage):
             place.append(link.stage.place(own.state))
-        elif link.traits.reads:
+        elif link.traits.reads or link.traits.expands:
             parts = [part for _, held in sorted(own.buffers.items()) for part in held]
             place.append([(part[0].name, part[1]) for part in parts])
     return place

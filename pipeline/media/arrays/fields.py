@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 from pipeline.base.errors import BrokenSample, PipelineError
@@ -86,6 +87,9 @@ class Tensors(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle as a plain dict, so that a user's files never refer to this private class.
         return dict, (dict(self),)
+
+    def __deepcopy__(self, memo: Any) -> "Tensors":
+        return Tensors(deepcopy(dict(self), memo))
 
 
 class _SkimmedArray(bytes):

@@ -17,6 +17,8 @@ from pipeline.base.sample import (
     Sample,
     ShardPass,
     ShardSlice,
+    is_part,
+    parent_of,
     without_version,
 )
 from pipeline.base.seeds import digest
@@ -116,7 +118,7 @@ class Restorer:
             if address in self._early:
                 found[address] = self._early.pop(address)
                 self._room += address[2]
-            else:
+            elif not is_part(address):  # or else its `expand` has left the chain
                 by_shard[address[0]].append(address)
         shards = restore_shards([ShardSlice(shard_pass) for shard_pass in by_shard])
         for samples in concurrently(self._read, shards, by_shard.values()):
@@ -161,7 +163,8 @@ class Restorer:
                 for address in map(unmarked, members_of(item)):
                     is_sample = type(address) is not ShardSlice
                     if is_sample and is_within(address[0].source, self._source):
-                        by_shard[address[0]][address] = None
+                        stored, _ = parent_of(address)
+                        by_shard[address[0]][stored] = None
         return by_shard
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.base.batch_address import real_samples, restore_members, unmarked
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass
+from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass, is_part
 from pipeline.chain.declarations import State
 from pipeline.chain.traits import SAMPLES, SOURCE_TRAITS
 from pipeline.runtime.buffer import BACKLOG
@@ -119,7 +119,7 @@ class _Files(Passes[FolderEntries]):
 
     def __iter__(self) -> Iterator[Sample]:
         if self.stage.only is not None:
-            yield from map(self._at_entry, self.stage.only)
+            yield from map(self._at_entry, map(int, self.stage.only))
             return
         yield from self.context.drain_backlog(self.restore_samples)
         yield from super().__iter__()
@@ -158,6 +158,8 @@ class _Files(Passes[FolderEntries]):
         passes: dict[int, ShardPass] = {}
 
         def restored(address: Address) -> Sample | None:
+            if is_part(address):  # its `expand` has left the chain
+                return None
             saved, _, _, entry = address
             number = self.stage.root.find(address)
             if number is None or saved.source != self.source:

@@ -9,7 +9,7 @@ from typing import Any
 from pipeline.base.arguments import check_optional_int, one_of
 from pipeline.base.batch_address import nested_address_of
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import ADDRESS, address_of, count_samples, is_shard, slice_of
+from pipeline.base.sample import ADDRESS, address_of, count_samples, is_shard, parent_of, slice_of
 from pipeline.chain.declarations import Change, Decisions, State
 from pipeline.chain.links import DecidingStage, Link
 from pipeline.chain.position import Position
@@ -203,7 +203,10 @@ class _Split(Runner):
             address = slice_of(item, "") if is_shard(item) else address_of(item)
             if not address:
                 raise ArgumentError(f"split(by={self._by!r}) must come straight after shards()")
-            number = address[3] if address[0].is_folder else address[0].number
+            number = address[0].number
+            if address[0].is_folder:
+                stored, _ = parent_of(address)
+                number = stored[3]
             if number % self._slot.owners == self._slot.owner:
                 guard.misses = 0
                 yield item

@@ -11,6 +11,7 @@ from pipeline.base.sample import (
     ADDRESS,
     BUCKET,
     FPS,
+    PART,
     REPEAT,
     Sample,
     Size,
@@ -357,4 +358,4 @@ def _size_of_image(sample: Sample) -> Size | None:
 def _identity(sample: Sample, slot: int) -> Hashable:
     """Identifies a sample that has no address."""
     key = sample.get("__key__")
-    return slot if key is None else (sample.get("__url__"), key)
+    return slot if key is None else (sample.get("__url__"), key, sample.get(PART))

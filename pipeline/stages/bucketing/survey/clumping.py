@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from pipeline.base.sample import ShardPass
+from pipeline.base.sample import ShardPass, parent_of
 from pipeline.media.shape import Shape
 from pipeline.stages.bucketing.measure import Finding
 
@@ -32,7 +32,7 @@ def neighbours_in(findings: Iterable[Finding]) -> Neighbours:
         own = list(same_place)
         shard: ShardPass = own[0].address[0]
         if shard.is_folder:  # loose files come shuffled, so put them back in the folder's order
-            own.sort(key=lambda finding: finding.address[3])
+            own.sort(key=lambda finding: parent_of(finding.address)[0][3])
         seen = []
         for finding in own:
             size = finding.full_size or finding.size

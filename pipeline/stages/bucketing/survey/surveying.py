@@ -1,7 +1,7 @@
 """`survey`: measures the distribution of sizes in a chain, and how clumped they are."""
 
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -36,6 +36,7 @@ SAMPLES = 4096
 # Saved states hold this. Raise it when a change makes a survey of the same data differ.
 SURVEY_RULES = 2
 _SHORT_RUN = 4
+_MOST_PARTS = 16  # on average, for each sample
 
 
 def survey(
@@ -166,16 +167,28 @@ def _take(
     draws: Counter[str] = Counter()
     with closing(_closable(stream)) as items:
         each = measure.look_at_each(items)
-        findings = list(islice(each, probing.first_look))
+        findings = _next_findings(each, probing.first_look)
         if stops_if_clumped and _has_clumps(links, findings):
             return _Taken(findings, False, draws)
-        findings += islice(each, probing.samples - len(findings))
+        findings += _next_findings(each, probing.samples - probing.first_look)
         for report in stream.reports():
             for name, count in report.counts.items():
                 if name[0] == "source" and count:
                     draws[name[1]] += int(count)
         is_whole = bool(findings and findings[-1].address) and next(items, None) is None
     return _Taken(findings, is_whole, draws)
+
+
+def _next_findings(each: Iterator[Finding], samples: int) -> list[Finding]:
+    """The parts of one sample say little more than the first, so they do not count, up to a cap."""
+    findings = []
+    for finding in islice(each, _MOST_PARTS * samples):
+        findings.append(finding)
+        if not finding.is_sibling:
+            samples -= 1
+            if not samples:
+                break
+    return findings
 
 
 def _neighbours(links: list[Link], findings: list[Finding]) -> dict[str, Neighbours]:
@@ -187,7 +200,7 @@ def _neighbours(links: list[Link], findings: list[Finding]) -> dict[str, Neighbo
                 reader_of[route[0].source] = link.source
     by_reader = defaultdict(list)
     for finding in findings:
-        if finding.address:
+        if finding.address and not finding.is_sibling:  # slices could not separate those
             source = finding.address[0].source
             by_reader[reader_of.get(source, source)].append(finding)
     return {path: neighbours_in(own) for path, own in by_reader.items()}
