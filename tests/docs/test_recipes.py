@@ -1,7 +1,11 @@
 """Runs each recipe in docs/recipes.md by itself, and checks what the page says about it."""
 
+import io
+import json
+import random
 import re
 import shutil
+import wave
 from collections import Counter
 from functools import cache
 
@@ -23,8 +27,9 @@ from tests.support.data import (
     write_index,
 )
 from tests.support.jobs import write_samples
-from tests.support.layouts import jpeg, write_files
+from tests.support.layouts import jpeg, jsonl, parquet, write_files
 from tests.support.pages import programs_in, run_program, write_datasets
+from tests.support.parts import reference_sizes
 from tests.support.processes import ROOT
 
 PAGE = ROOT / "docs/recipes.md"
@@ -34,9 +39,15 @@ RECAPTIONED = "New captions and a score filter"
 RESOLUTIONS = "Several resolutions"
 VIDEO = "Video"
 PAIRS = "Pairs and masks"
+REFERENCES = "Editing with references"
 LATENTS = "Cached latents"
 CLIP = "CLIP"
 PACKING = "Token packing"
+SEQUENCES = "Several images in one sequence"
+TIME = "Equal time on all ranks"
+SPEECH = "Speech"
+WEIGHTED = "Weighting by a score"
+CLASSES = "Balanced classes"
 VALIDATION = "A validation split"
 TAKEDOWN = "A takedown on resume"
 JOBS = [
@@ -45,9 +56,15 @@ JOBS = [
     RESOLUTIONS,
     VIDEO,
     PAIRS,
+    REFERENCES,
     LATENTS,
     CLIP,
     PACKING,
+    SEQUENCES,
+    TIME,
+    SPEECH,
+    WEIGHTED,
+    CLASSES,
     VALIDATION,
     TAKEDOWN,
 ]
@@ -70,13 +87,44 @@ def clip_or_image(number, size):
     return {"jpg": image_bytes(*size)} if frames == 1 else {"mp4": clip_bytes(frames)}
 
 
+def rated(number, size):
+    label = 2 if number % 20 == 0 else 1 if number % 20 < 4 else 0
+    facts = {"score": [0, 2.5, 5, 10][number // 20 % 4], "label": label}
+    return {"jpg": image_bytes(*size), "json": json.dumps(facts).encode()}
+
+
+def speech(number, _):
+    """Lasts from 0.5 to 3.5 seconds, and has no silent sample."""
+    output = io.BytesIO()
+    with wave.open(output, "wb") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        file.writeframes(b"\1\0" * (8000 + number * 7919 % 48_000))
+    return {"wav": output.getvalue()[: 10 if number == 5 else None]}
+
+
+def chat(number):
+    images = [blank_photo(*PHOTO_SIZES[(number + at) % 5]) for at in range(number % 4)]
+    return {"images": images, "ids": [1] * (5 + number)}
+
+
+def sequence(rng):
+    is_image = rng.random() < 0.8
+    return {"tokens": rng.choice([1024, 4096] if is_image else [8190, 18720, 32760])}
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("recipes")
     write_datasets(root)
     assert write_samples(root / "data", [20] * 4, photo) == KEYS
     write_samples(root / "clips", [24] * 2, clip_or_image)
-    files = {f"photos/{number}.jpg": jpeg(number) for number in range(6)}
+    write_samples(root / "rated", [200] * 2, rated)
+    write_index(root / "rated", "--fields", "score,label")
+    write_samples(root / "speech", [100] * 2, speech)
+    rng = random.Random(0)
+    files = {"sequences.jsonl": jsonl(*(sequence(rng) for _ in range(4000)))}
+    files["chats/0.parquet"] = parquet(list(map(chat, range(60))))
+    files |= {f"photos/{number}.jpg": jpeg(number) for number in range(6)}
     files |= {f"photos/{number}.txt": f"photo {number}" for number in range(6)}
     files |= {"photos/0.npz": b"PK", "takedowns.txt": "\n".join(REMOVED)}
     return write_files(root, files)
@@ -115,7 +163,7 @@ def test_a_recipe_runs_alone_and_resumes_exactly(job):
     wp.check_resume(ran(job)["data"], steps=3, rank=1, world_size=2)
 
 
-@pytest.mark.parametrize("job", [RECAPTIONED, RESOLUTIONS, VIDEO, PAIRS, LATENTS])
+@pytest.mark.parametrize("job", [RECAPTIONED, RESOLUTIONS, VIDEO, PAIRS, LATENTS, WEIGHTED])
 def test_ranks_get_one_shape_and_no_large_crop(job):
     loaders = ranks(undecoded(ran(job)["data"]), 2, steps=12)
     one, other = ([(len(b), b[0]["__bucket__"]) for b in loader] for loader in loaders)
@@ -196,6 +244,70 @@ def test_packed_batches_nearly_fill_the_budget():
     *batches, (fill,) = ran(PACKING)["printed"]
     costs = [sum(h // 16 * (w // 16) for _, h, w in shapes) for (shapes,) in batches]
     assert max(costs) <= 8192 and fill == pytest.approx(sum(costs) / 3 / 8192) and fill > 0.98
+
+
+def test_a_step_has_one_shape_and_one_number_of_references_on_all_ranks():
+    table = ran(REFERENCES)["table"]
+    steps = []
+    for one, other in zip(*ranks(ran(REFERENCES)["data"], 2, steps=10), strict=True):
+        assert one["image"].shape == other["image"].shape
+        (count,) = {len(refs) for refs in one["refs"] + other["refs"]}
+        steps.append(count)
+        for key, refs in zip(one["__key__"], one["refs"], strict=True):
+            sizes = reference_sizes(int(key.rpartition("-")[2]))
+            assert [ref.shape[1:] for ref in refs] == [
+                table.nearest(height=height, width=width) for height, width in sizes
+            ]
+    assert len(set(steps)) > 2
+
+
+def test_images_and_text_together_nearly_fill_the_budget():
+    for images, ids, lengths in ran(SEQUENCES)["printed"]:
+        assert ids.sum(1).tolist() == lengths.tolist()
+        patches = sum(image[0].numel() // 28**2 for own in images for image in own)
+        assert 0.97 * 2048 <= patches + ids.sum() <= 2048
+
+
+def test_two_budgets_keep_ranks_busier_than_tokens_alone_and_within_the_limit():
+    def busy(names):
+        cost = ran(TIME)["tokens_and_seconds"]
+        seconds = []
+        for loader in ranks(names["data"], 4, steps=60):
+            batches = [batch["tokens"] for batch in loader]
+            assert max(map(sum, batches)) <= 65_536 and not loader.stats()["dropped"]
+            seconds.append([sum(cost({"tokens": n})[1] for n in batch) for batch in batches])
+        seconds = torch.tensor(seconds)
+        return seconds.mean() / seconds.amax(0).mean()
+
+    assert busy(ran(TIME)) > 0.97 and busy(run_program(RECIPES[TIME], {", 4.5)": ", 99)"})) < 0.9
+
+
+def test_speech_stays_within_its_budget_with_one_length_on_all_ranks():
+    shapes = []
+    for rank in range(2):
+        names = run_program(RECIPES[SPEECH], {"steps=3": f"steps=12, rank={rank}, world_size=2"})
+        shapes.append([shape for shape, _ in names["printed"]])
+        for (clips, length), lengths in names["printed"]:
+            assert 0.9 * 60 < clips * length / 16_000 <= 60
+            assert length - 16_000 < lengths.min() and lengths.max() <= length
+        assert names["sound"].count_nonzero(1).tolist() == lengths.tolist()
+    assert shapes[0] == shapes[1] and len(set(shapes[0])) > 2
+
+
+def test_samples_come_as_often_as_their_score_says():
+    stages = ran(WEIGHTED)["data"].pipeline[1:4]
+    data = wds.DataPipeline(wp.shards("rated/", passes=20), *stages)
+    found = Counter(sample["score"] for sample in data)
+    assert found == {2.5: pytest.approx(500, rel=0.15), 5: 2000, 10: 8000}
+
+
+def test_every_batch_has_as_many_of_each_class_and_little_is_read_for_it():
+    assert all(sorted(labels) == sorted([0, 1, 2] * 4) for _, labels in ran(CLASSES)["printed"])
+    loader = wp.Loader(wds.DataPipeline(*ran(CLASSES)["data"].pipeline[:6]), steps=1000)
+    for batch in loader:
+        assert Counter(sample["label"] for sample in batch) == {0: 4, 1: 4, 2: 4}
+    stats = assert_balanced(loader)
+    assert stats["dropped"]["filtered"] < stats["delivered"]
 
 
 # Written out, to show that the split is the same in every process.

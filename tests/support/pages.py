@@ -12,6 +12,7 @@ from tests.support.layouts import (
     write_img2dataset,
     write_kohya,
 )
+from tests.support.parts import edit
 
 
 def code_in(text):
@@ -48,6 +49,7 @@ def run_program(code, edits=()):
 def write_datasets(root):
     """Writes one small dataset of each kind that the pages mention, apart from `data/`."""
     write_samples(root / "pairs", [12] * 4, pair)
+    write_samples(root / "references", [48], edit)
     write_loose_pairs(root / "pairs", 24)
     write_samples(root / "latents", [40] * 4, latent)
     parallel = {"image/x/1.jpg": jpeg(0), "mask/x/1.png": pair(0, (24, 48))["mask.png"]}
