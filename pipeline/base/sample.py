@@ -15,6 +15,7 @@ ADDRESS = "__address__"
 BUCKET = "__bucket__"
 FILLER = "__filler__"
 FPS = "__fps__"
+GROUP = "__group__"  # what `bucket(by=)` has found, for choosing stand-ins
 PART = "__part__"  # tells apart what `expand` has made from a sample without an address
 REPEAT = "__repeat__"
 SHAPES = "__shapes__"
@@ -74,7 +75,7 @@ class ShardPass:
         "loader",
         "is_folder",
         "has_payload",
-        "file_lists",
+        "file_columns",
         "origins",
         "samples",
     )
@@ -92,7 +93,7 @@ class ShardPass:
         loader: SampleLoader | None = None,
         is_folder: bool = False,
         has_payload: bool = False,
-        file_lists: Collection[str] = (),
+        file_columns: Mapping[str, bool] | None = None,
         origins: Mapping[str, FieldOrigin] | None = None,
         samples: int = 0,
     ) -> None:
@@ -106,7 +107,7 @@ class ShardPass:
         self.loader = loader
         self.is_folder = is_folder  # of loose files, which count as one shard
         self.has_payload = has_payload  # its samples have bytes from a column, without a loader
-        self.file_lists = file_lists  # the columns whose type is a list of files
+        self.file_columns = file_columns or {}  # those columns, and whether each holds lists
         self.origins = origins or {}  # by field
         self.samples = samples  # about how many samples it has, if that has been estimated
         self.uid = uid_of(source, name)
@@ -165,21 +166,21 @@ NO_PASS = ShardPass("", (), 0)  # for parsing a tar whose samples do not enter a
 
 # A part that `expand` has made has the address of its sample, with its place among the parts in
 # the high bits of the number. So all that goes by the number, such as seeds, tells parts apart.
-# `depth` is the number of earlier expansions. Saved states contain these numbers.
-_NUMBER_BITS, _PLACE_BITS = 64, 32
+# The number still fits in an int64, which states and torch's default_collate need.
+_NUMBER_BITS, PLACE_BITS = 41, 22  # the first with its sign
 
 
-def part_of(address: Address, place: int, depth: int) -> Address:
+def part_of(address: Address, place: int, shift: int) -> Address:
+    """`shift` is how many of the `PLACE_BITS` earlier expansions use."""
     shard_pass, offset, length, number, *checksum = address
-    number += place << (_NUMBER_BITS + depth * _PLACE_BITS)
-    return shard_pass, offset, length, number, *checksum
+    return shard_pass, offset, length, number + (place << _NUMBER_BITS + shift), *checksum
 
 
-def parent_of(address: Address, depth: int = 0) -> tuple[Address, int]:
+def parent_of(address: Address, shift: int = 0) -> tuple[Address, int]:
     """Undoes `part_of`, and returns the address and the place. By default, of the stored sample."""
     unsigned = address[3] + (1 << _NUMBER_BITS - 1)
-    place = unsigned >> (_NUMBER_BITS + depth * _PLACE_BITS)
-    return (part_of(address, -place, depth) if place else address), place
+    place = unsigned >> _NUMBER_BITS + shift
+    return (part_of(address, -place, shift) if place else address), place
 
 
 def is_part(address: Address) -> bool:
@@ -300,6 +301,11 @@ def payload_bytes(item: Any) -> int:
 def has_table_payload(sample: Any) -> bool:
     address = address_of(sample)
     return bool(address) and address[0].has_payload
+
+
+def file_columns_of(sample: Sample) -> Mapping[str, bool]:
+    address = address_of(sample)
+    return address[0].file_columns if address else {}
 
 
 def table_payload_bytes(item: Any) -> int:

@@ -4,7 +4,6 @@ import json
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from operator import index
 from typing import Any
 
 from pipeline.base.batch_address import BatchAddress, Marked, unmarked
@@ -17,7 +16,6 @@ from pipeline.runtime.buffer import NO_ADDRESS_HELD
 SIGNS_OF_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, StopIteration)
 _SAMPLE_COLUMNS = 4
 _MOST_COLUMNS = 6  # of a shard's address; those added after release 0.1 have defaults
-_IS_UNBOUNDED = False, False, False, True, False, False  # the number of a part exceeds 64 bits
 _LENGTH_BITS = 40  # a sample's checksum, if it has one, is stored above these bits of its length
 # Matches the buffers that can grow large. Nothing else in a state has lists of numbers under these
 # names.
@@ -113,17 +111,16 @@ class SavedBuffer(Sequence[Any]):
 
 
 def _parsed(columns: list[Any], shards: list[ShardPass]) -> list[Any]:
-    numbers, *others = map(_integers, columns, _IS_UNBOUNDED)
+    numbers, *others = map(_integers, columns)
     rows = zip([shards[number] for number in numbers], *others, strict=True)
     if len(columns) > _SAMPLE_COLUMNS:
         return [ShardSlice(*row) for row in rows]
     return [_sample_address(*row) for row in rows]
 
 
-def _integers(column: list[int] | str, is_unbounded: bool) -> Sequence[int]:
+def _integers(column: list[int] | str) -> Sequence[int]:
     """Raises unless all values are integers."""
-    values = json.loads(f"[{column}]") if isinstance(column, str) else column
-    return list(map(index, values)) if is_unbounded else array("q", values)
+    return array("q", json.loads(f"[{column}]") if isinstance(column, str) else column)
 
 
 def _sample_address(shard: ShardPass, offset: int, stored_length: int, number: int) -> Any:

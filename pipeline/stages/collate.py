@@ -16,6 +16,7 @@ from pipeline.base.sample import (
     BUCKET,
     FILLER,
     FPS,
+    GROUP,
     REPEAT,
     SHAPES,
     Sample,
@@ -133,7 +134,7 @@ class _Collator(Converter):
         _check_fields(samples, names, self._fields)
         batch: Sample = {"__key__": [None] * len(samples)}
         for name in names:
-            if is_reserved(name) and name != ADDRESS:
+            if is_reserved(name) and name not in (ADDRESS, GROUP):
                 batch[name] = [sample.get(name) for sample in samples]
         # An orientation bucket does not fix the size, so its tensors always stay in lists.
         stacks = self._stacks and not isinstance(first.get(BUCKET), str)

@@ -15,7 +15,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from pipeline.base.errors import BrokenSample
-from pipeline.base.sample import BUCKET, SOURCE, Sample, payload_bytes
+from pipeline.base.sample import BUCKET, GROUP, SOURCE, Sample, payload_bytes
 from pipeline.chain.links import all_links
 from pipeline.chain.position import Position
 from pipeline.media.crop import cropped_share
@@ -166,11 +166,7 @@ class StandIns:
 
     def _group_of(self, sample: Sample) -> Hashable:
         """What the ranks agree on besides the bucket."""
-        groups: list[Hashable] = [sample.get(SOURCE)] if self._keeps_source else []
-        for measure in self._measures:
-            with suppress(Exception):  # a stage since `bucket` may have removed what by= reads
-                groups.append(measure.group_of(sample))
-        return tuple(groups)
+        return sample.get(SOURCE) if self._keeps_source else None, sample.get(GROUP)
 
     def _can_move(self, sample: Sample, bucket: Any) -> bool:
         """Whether it is a picture that is yet to be cropped, and is long enough for `bucket`."""

@@ -15,6 +15,7 @@ from tests.support.data import (
     RECORD_FIELDS,
     assert_balanced,
     encoded,
+    in_order,
     keys,
     plain,
     ranks,
@@ -22,6 +23,7 @@ from tests.support.data import (
     tar_bytes,
     write_records,
 )
+from tests.support.jobs import latent, write_samples
 from tests.support.random_jobs import delay
 from tests.support.resuming import assert_resumes
 
@@ -292,3 +294,15 @@ def test_where_the_ranks_need_not_agree_any_sample_may_stand_in_for_a_batch(tmp_
     assert first["__key__"] == ["2", "2"] and first["__filler__"].all()
     assert first["__bucket__"] == first["image"].shape[2:] == SIZES[1]
     assert keys(rest) == [str(number) for number in range(2, COUNT)]
+
+
+def test_a_stand_in_from_another_batch_keeps_its_tensors_collated(tmp_path):
+    def break_the_first_two(sample, rng):
+        if sample["__key__"][-1] in "01":
+            raise wp.BrokenSample("it is one of the first two")
+        return sample
+
+    write_samples(tmp_path, [4], latent)
+    stages = wp.batch(2), wp.decode_tensors(), wp.map_samples(break_the_first_two)
+    first, _ = in_order(tmp_path).compose(*stages, wp.collate(["text.safetensors"]))
+    assert first["text.safetensors"]["embedding"].shape == (2, 7, 8)

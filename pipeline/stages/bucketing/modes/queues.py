@@ -1,6 +1,7 @@
 """The base of `bucket`'s runners. It holds samples in one buffer, with a queue for each key."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import count, islice
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from pipeline.base.sample import (
     ADDRESS,
     BUCKET,
     FPS,
+    GROUP,
     PART,
     REPEAT,
     Sample,
@@ -317,8 +319,11 @@ class QueueRunner(Runner):
     def batch(self, bucket: Bucket, released: Released) -> list[Sample]:
         """Labels the samples with their bucket, and records their crops for `stats()`."""
         fps = self.rules.table.fps
+        group = released.placements[0].queue.key.group
         for sample in released.samples:
             sample[BUCKET] = bucket
+            if group is not None:
+                sample[GROUP] = group
             if fps:
                 sample[FPS] = fps
             elif FPS in sample:  # set by an earlier bucket()
@@ -330,7 +335,16 @@ class QueueRunner(Runner):
         return released.samples
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
-        return restore_members(addresses, self.upstream.restore_samples)
+        return restore_members(addresses, self._restore_with_groups)
+
+    def _restore_with_groups(self, addresses: Sequence[Any]) -> list[Any]:
+        samples = self.upstream.restore_samples(addresses)
+        for sample in filter(None, samples):
+            with suppress(BrokenSample):
+                group = self._measure.group_of(sample)
+                if group is not None:
+                    sample[GROUP] = group
+        return samples
 
 
 def _mark_copies(samples: list[Sample], slots: Slots) -> None:
