@@ -31,6 +31,7 @@ class Traits:
     may_add_payload: bool = False  # it reads columns, which may turn out to hold bytes
     fetches: tuple[str, ...] = ()  # the path fields that it loads; "" stands for the address
     decodes: bool = False  # it needs an image or a clip in each sample
+    further_images: str = ""  # the field or the pattern of images that a sample may lack
     batch_size: str = ""  # "per rank" or "global", if it makes batches
     packs: bool = False  # it fills batches up to a budget, so their lengths vary
     expands: bool = False  # it makes parts of samples, and takes them back if they must re-enter

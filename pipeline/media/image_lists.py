@@ -6,7 +6,14 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import Sample, field_extension, has_table_payload, is_reserved, label
+from pipeline.base.sample import (
+    Sample,
+    address_of,
+    field_extension,
+    has_table_payload,
+    is_reserved,
+    label,
+)
 from pipeline.media.file_types import UNDECODABLE, UNDECODABLE_CLIPS, extension_of
 from pipeline.media.kinds import IMAGE, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, extension_for
 
@@ -49,7 +56,7 @@ def _is_image(sample: Sample, field: str) -> bool:
 def select(field: str, names: Iterable[str]) -> list[str] | None:
     """Returns the names that `field` refers to, in natural order, or None if it is no list."""
     if is_pattern(field):
-        found = [name for name in names if _matches(field_of(name), field)]
+        found = [name for name in names if matches(field_of(name), field)]
     else:
         found = [name for name in names if name != field and field_of(name) == field]
         if not found:
@@ -57,8 +64,10 @@ def select(field: str, names: Iterable[str]) -> list[str] | None:
     return sorted((name for name in found if not name.endswith("[]")), key=_natural_order)
 
 
-def _matches(name: str, pattern: str) -> bool:
-    """The pattern may leave out the extension. A tar's fields are always in lower case."""
+def matches(name: str, pattern: str) -> bool:
+    """A pattern may leave out the extension, and ignores case, as a tar's fields do."""
+    if not is_pattern(pattern):
+        return name == pattern
     return any(fnmatchcase(own.lower(), pattern.lower()) for own in (name, _stem(name)))
 
 
@@ -74,31 +83,43 @@ def _natural_order(name: str) -> list[Any]:
 
 
 def image_list(sample: Sample, field: str) -> dict[str, bytes | None] | None:
-    """Returns the images by name, if `field` is a pattern, or holds a list or a table's null."""
+    """Returns the images by name, if `field` is a pattern or holds a list. Otherwise None."""
     value = sample.get(field, b"")
-    if value is None and field_extension(field) not in MEDIA_EXTENSIONS:
+    if value is None and _holds_lists(sample, field):
         return {}
     if not (is_pattern(field) or isinstance(value, list)):
         return None
     images = images_in(sample)
+    fetched = {name.rpartition(".")[0] for name in images}
+    for name in sample:
+        if name not in fetched and not is_reserved(name) and matches(name, field):
+            _check_is_no_image(sample, name, is_pattern(field))
     names = select(field, images)
-    if not names and _lacks_bytes(sample, field):
-        raise ArgumentError(
-            f"The images in {field!r} of {label(sample)} are not loaded. Put fetch() before this "
-            "stage, and give it each column of paths."
-        )
     return None if names is None else {name: images[name] for name in names}
 
 
-def _lacks_bytes(sample: Sample, field: str) -> bool:
-    """Whether there would be images if the chain had fetched them."""
-    if not is_pattern(field):
-        return any(isinstance(entry, str) for entry in sample[field])
-    has_bytes = any(isinstance(value, bytes) for value in sample.values())
-    for name, value in sample.items():
-        for path in value if isinstance(value, list) else [value]:
-            if isinstance(path, str) and _matches(name, field) and not is_reserved(name):
-                is_image = extension_of(path.partition("?")[0]) in IMAGE_EXTENSIONS
-                if is_image or ("://" in path and not has_bytes):
-                    return True
-    return False
+def _holds_lists(sample: Sample, field: str) -> bool:
+    """Whether a null stands for an empty list. In a joined table, it may be a missing row."""
+    address = address_of(sample)
+    if not address or field_extension(field) in MEDIA_EXTENSIONS:
+        return False
+    return bool(address[0].file_columns.get(field)) or field in address[0].origins
+
+
+def _check_is_no_image(sample: Sample, name: str, may_be_text: bool) -> None:
+    """Raises for an image that would be passed over, because it is a path or is decoded."""
+    is_list = isinstance(sample[name], list)
+    may_be_pixels = is_list or field_extension(name) in IMAGE_EXTENSIONS
+    for value in sample[name] if is_list else [sample[name]]:
+        if isinstance(value, str):
+            is_image = extension_of(value.partition("?")[0]) in IMAGE_EXTENSIONS
+            if is_image or "://" in value or not may_be_text:
+                raise ArgumentError(
+                    f"The {name} of {label(sample)} is not loaded. Put fetch() before this stage, "
+                    "with a list of all columns of paths, or use a pattern that leaves it out."
+                )
+        elif may_be_pixels and (hasattr(value, "getbands") or hasattr(value, "shape")):
+            raise ArgumentError(
+                f"The {name} of {label(sample)} is decoded already, but this stage needs encoded "
+                "images. Move it before the stage that decodes them."
+            )

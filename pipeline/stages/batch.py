@@ -1,6 +1,6 @@
 """The `batch` stage: lists of a fixed length, or packed up to a budget."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -105,7 +105,8 @@ class batch(BuiltinStage):
         """Checks what `cost` has returned."""
         with suppress(TypeError, ValueError):
             costs = tuple(map(float, result if self.has_several else [result]))
-            if len(costs) == len(self.budgets) and all(cost >= 0 for cost in costs):
+            is_one_each = len(costs) == len(self.budgets) and not isinstance(result, Mapping)
+            if is_one_each and all(cost >= 0 for cost in costs):
                 return costs
         wanted = f"{len(self.budgets)} numbers" if self.has_several else "a number"
         raise ArgumentError(f"cost must return {wanted} of at least 0, but returned {result!r:.80}")

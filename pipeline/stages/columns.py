@@ -83,6 +83,8 @@ class Columns:
                     f"{value!r:.40}. Convert it with decode_tensors() or map_samples()."
                 )
         tensors = self._tensors(name, numbers)
+        ndim = max(tensor.ndim for tensor in tensors)  # an empty list does not show its depth
+        tensors = [t.view([0] * ndim) if t.shape == (0,) else t for t in tensors]
         fix = "Reshape it with map_samples()"
         self._check_alike(f"{name} has a shape of length", [t.ndim for t in tensors], fix)
         shapes = torch.tensor([tensor.shape for tensor in tensors], dtype=torch.int64)

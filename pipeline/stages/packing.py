@@ -20,7 +20,7 @@ _LEFT_BY_ONE = 0.01
 _LEFT_BY_SEVERAL = 0.002
 
 
-class _Budget:
+class _BatchBudget:
     """One budget, and the waiting samples that use any of it."""
 
     def __init__(self, number: int, size: float) -> None:
@@ -59,7 +59,7 @@ class Packer:
 
     def __init__(self, sizes: Costs) -> None:
         self._sizes = sizes
-        self._budgets = [_Budget(number, size) for number, size in enumerate(sizes)]
+        self._budgets = [_BatchBudget(number, size) for number, size in enumerate(sizes)]
         self.waiting: OrderedDict[int, Costs] = OrderedDict()  # by slot, the oldest first
         self._load: Costs = ()  # of the current batch
         self._length = 0
@@ -86,7 +86,7 @@ class Packer:
         for budget in sorted(self._budgets, key=lambda own: -demand[own.number] / own.size):
             yield from self._fill(budget)
 
-    def _fill(self, budget: _Budget) -> Iterator[list[int]]:
+    def _fill(self, budget: _BatchBudget) -> Iterator[list[int]]:
         # A batch fits only one sample of over half the budget. Take one if possible, or such
         # samples would pile up in the buffer.
         largest = self._largest_in(budget)
@@ -101,7 +101,7 @@ class Packer:
             yield self._take([slot])
         yield self._take(self._best_fill(budget))
 
-    def _next_in(self, budget: _Budget) -> int:
+    def _next_in(self, budget: _BatchBudget) -> int:
         """Returns the oldest sample, or one of the next if it keeps the budgets more level."""
         if len(self._sizes) == 1:
             return next(iter(budget.by_age))
@@ -115,7 +115,7 @@ class Packer:
     def _fits(self, slot: int) -> bool:
         return all(map(le, map(add, self._load, self.waiting[slot]), self._sizes))
 
-    def _largest_in(self, budget: _Budget) -> int | None:
+    def _largest_in(self, budget: _BatchBudget) -> int | None:
         room = budget.size - self._load[budget.number]
         for slot in budget.largest(room):
             if budget.by_age[slot] and self._fits(slot):
@@ -133,7 +133,7 @@ class Packer:
         self._length += len(taken)
         return taken
 
-    def _best_fill(self, budget: _Budget) -> list[int]:
+    def _best_fill(self, budget: _BatchBudget) -> list[int]:
         """Returns slots that nearly fill this budget. Together, they may be too much for another.
 
         It prefers one cost that fits well to several that fit exactly. Exact fits use up the small

@@ -73,8 +73,10 @@ def padded(name: str, tensors: list[torch.Tensor], value: float) -> torch.Tensor
     # An empty tensor is often made without a type, and would turn token ids into floats.
     filled = [tensor for tensor in tensors if tensor.numel()]
     dtype = _common_type(filled or tensors)
-    if filled and not _can_hold(dtype, value):
-        raise ArgumentError(f"collate() cannot pad {name} with {value}, as its type is {dtype}")
+    if not _can_hold(dtype, value):
+        if filled:
+            raise ArgumentError(f"collate() cannot pad {name} with {value}, as it is {dtype}")
+        dtype = torch.get_default_dtype()
     largest = [max(sides) for sides in zip(*(tensor.shape for tensor in tensors), strict=True)]
     whole = torch.full((len(tensors), *largest), value, dtype=dtype)
     for row, tensor in enumerate(tensors):

@@ -11,7 +11,14 @@ import torch
 from PIL.Image import Image
 
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import SHAPES, Sample, address_of, field_extension, field_names, is_shard
+from pipeline.base.sample import (
+    SHAPES,
+    Sample,
+    field_extension,
+    field_names,
+    file_columns_of,
+    is_shard,
+)
 from pipeline.media.kinds import MEDIA_EXTENSIONS, extension_for
 from pipeline.writing.file_formats import is_list_of_files
 from pipeline.writing.values import has_encoding
@@ -126,8 +133,7 @@ def as_tar_sample(sample: Sample, has_columns: bool, fetched: Sequence[str]) -> 
     """
     fields: Sample = {"__key__": sample["__key__"]}
     plain = {}
-    address = address_of(sample)
-    file_lists = address[0].file_lists if address else ()
+    file_lists = [name for name, is_list in file_columns_of(sample).items() if is_list]
     for name in field_names(sample):
         value = [] if name in file_lists and sample[name] is None else sample[name]
         # Any other column may hold an empty list too, which belongs in the JSON.

@@ -122,9 +122,10 @@ def _current_sidecar(
     file: File, sidecar_at: Location, fields: Sequence[str], main: str | None
 ) -> Sidecar | None:
     sidecar = read_sidecar(sidecar_at)
-    # One from an earlier release lacks these and the shard's ends, and may be refused for that.
-    if sidecar is None or sidecar.image_names is None or list(sidecar.fields) != list(fields):
+    if sidecar is None or list(sidecar.fields) != list(fields):
         return None
+    if sidecar.shard_ends is None or sidecar.image_names is None:
+        return None  # it is from an earlier release, and may be refused for lacking these
     is_same = (sidecar.shard_bytes, sidecar.shard_tag) == (file.info.size, _tag_of(file, main))
     return sidecar if is_same else None
 

@@ -362,6 +362,7 @@ def test_a_survey_leaves_it_out(folder):
         (lambda: [wp.batch((9, 0), tokens)], "more than 0"),
         (lambda: [wp.batch((9, 9), tokens)], r"must return 2 numbers .* returned \d+"),
         (lambda: [wp.batch((9, 9), lambda _: (1, 1, 1))], "must return 2 numbers"),
+        (lambda: [wp.batch((9, 9), lambda _: {1: 5, 2: 5})], "must return 2 numbers"),
         (lambda: [wp.batch((9, 9), lambda _: (1, -1))], "at least 0"),
         (lambda: [wp.batch(2), wp.batch(2)], "takes samples, and got batches"),
         (lambda: [wp.batch(2), wp.collate(), wp.batch(2)], "takes samples, and got a batch"),

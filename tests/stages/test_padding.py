@@ -41,6 +41,13 @@ def test_every_dimension_is_padded_and_no_other_field(workers, stack):
     assert isinstance(batch["other"], list) != stack
 
 
+def test_an_empty_list_fits_any_shape_and_any_value():
+    batch = collated([{"boxes": []}, {"boxes": [[1.0, 2.0]]}], {"boxes": -1})
+    assert batch["boxes"].tolist() == [[[-1, -1]], [[1, 2]]]
+    assert batch["__shapes__"]["boxes"].tolist() == [[0, 0], [1, 2]]
+    assert collated([{"boxes": []}] * 2, {"boxes": math.nan})["boxes"].shape == (2, 0)
+
+
 def text(length):
     tensors = {"states": torch.ones(length, 2), "ids": torch.arange(length), "all": torch.ones(2)}
     return {"t.safetensors": safetensors.torch.save(tensors)}
@@ -93,7 +100,7 @@ BYTE, HALF = torch.zeros(1, dtype=torch.uint8), torch.zeros(1, dtype=torch.float
         ([[1], None], {"a": 0}, "the a of sample '1' .* must be a tensor or a list of numbers"),
         ([b"RIFF"], {"a": 0}, r"Convert it with decode_tensors\(\) or map_samples\(\)"),
         ([[1], [1], [[1]]], {"a": 0}, "a has a shape of length 2 in sample '2'"),
-        ([[1]], {"a": 0.5}, "cannot pad a with 0.5, as its type is torch.int64"),
+        ([[1]], {"a": 0.5}, "cannot pad a with 0.5, as it is torch.int64"),
         ([BYTE], {"a": -100}, "cannot pad a with -100"),
         ([HALF], {"a": -1e9}, "cannot pad a with"),
     ],

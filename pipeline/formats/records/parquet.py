@@ -105,15 +105,15 @@ class Parquet:
     def _leaves_of(self, columns: Collection[str]) -> list[int]:
         return [leaf for leaf, column in self._owners.items() if column in columns]
 
-    def file_fields(self, only_lists: bool = False) -> list[str]:
-        """Returns the chosen columns that can hold files. Bytes of a fixed length are ids."""
-        columns = set()
+    def file_fields(self) -> dict[str, bool]:
+        """Returns the chosen columns that can hold files, and whether each holds lists of them."""
+        is_list = {}
         for leaf in self._leaves:
             described = self._metadata.schema.column(leaf)
-            is_wanted = described.max_repetition_level > 0 or not only_lists
-            if is_wanted and _is_binary(described) and described.physical_type == "BYTE_ARRAY":
-                columns.add(self._owners[leaf])
-        return [field for field, column in self._fields.items() if column in columns]
+            # Bytes of a fixed length are ids.
+            if _is_binary(described) and described.physical_type == "BYTE_ARRAY":
+                is_list[self._owners[leaf]] = described.max_repetition_level > 0
+        return {field: is_list[own] for field, own in self._fields.items() if own in is_list}
 
     def download_field(self) -> str | None:
         """In img2dataset's output, returns the chosen column that is null if a download failed."""

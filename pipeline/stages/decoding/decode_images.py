@@ -89,7 +89,10 @@ class decode_images(DecodingStage):
             raise ArgumentError("Pass field= for one image or fields= for several, not both")
         _check_into(field, into)
         self.into = into
-        self.traits = replace(self.traits, decodes=into is None)
+        if field and into:  # a survey runs it, since it changes which image gives the size
+            self.traits = replace(
+                self.traits, decodes=False, further_images=field, is_surveyed=True
+            )
         self.fields = None if fields is None else _checked_fields(fields)
         self.table = None if size is None else _as_table(size)
         self.flip = None if flip is None else number("flip, a probability,", flip, 0, 1)

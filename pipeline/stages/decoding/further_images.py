@@ -5,9 +5,9 @@ from typing import Any
 
 from pipeline.base.errors import ArgumentError, BrokenSample
 from pipeline.base.limits import CLIP_PIXELS
-from pipeline.base.sample import Sample, Size, label, loader_of
+from pipeline.base.sample import Sample, Size, file_columns_of, label, loader_of
 from pipeline.media.image.decoding import Method, decode
-from pipeline.media.image_lists import field_of, image_list
+from pipeline.media.image_lists import field_of, image_list, matches
 from pipeline.media.kinds import IMAGE
 from pipeline.runtime.context import Context
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage
@@ -50,9 +50,15 @@ class FurtherDecoder(Decoder):
         if found is None:
             raise BrokenSample(self.inputs.why_missing(sample))
         read = {self._field, *found.values()}
-        if isinstance(sample.get(self._into), list) and not sample[self._into]:
-            read.add(self._into)  # a pattern finds no image in an empty list
-        self.inputs.check_names_are_free(sample, read, notes=())
+        # Paths and empty cells go too, so that all samples are left with the same fields.
+        paths = {name.rpartition(".")[0] for name in read}
+        for name, value in sample.items():
+            is_null = value is None and name in file_columns_of(sample)
+            is_empty = is_null or (isinstance(value, list) and not value)
+            if (is_empty and matches(name, self._field)) or (name in paths and type(value) is str):
+                read.add(name)
+        if self._into not in read and sample.get(self._into) is not None:
+            raise self.inputs.would_overwrite(sample, self._into)
         rest = {name: value for name, value in sample.items() if name not in read}
         images = image_list(sample, self._field)
         if images is None:

@@ -19,6 +19,7 @@ from pipeline.base.sample import (
 from pipeline.chain.declarations import State
 from pipeline.chain.traits import CONVERTER_TRAITS
 from pipeline.media.file_types import extension_named
+from pipeline.media.image_lists import matches
 from pipeline.media.kinds import extension_for
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
@@ -48,7 +49,8 @@ class fetch(BuiltinStage):
         field: The column that holds a record's path. The bytes go into a field named after the
             file's extension, such as `png`, or else after its format. With a list of columns, each
             file goes into `COLUMN.EXT`, such as `mask.png`. A cell that holds a list of paths is
-            replaced by a list of their bytes.
+            replaced by a list of their bytes. An empty cell is an error, unless a later
+            `decode_images(into=)` reads it.
         prefix: With `field`, the folder that relative paths start from. The default is the record
             list's folder.
         missing: What to do if a file does not exist. "error" raises. "replace" drops the sample, or
@@ -137,6 +139,8 @@ class _Fetcher(Converter):
     def __init__(self, stage: fetch, context: Context) -> None:
         super().__init__(context)
         self._stage = stage
+        further = [traits.further_images for traits in context.link.later]
+        self._may_be_empty = {c for c in stage.columns if any(matches(c, own) for own in further)}
         caps = stage.concurrency, stage.max_bytes
         if stage.field is None:
             self._loads = LoadsAhead(context, _load_at_address, *caps, _length_at_address)
@@ -172,6 +176,9 @@ class _Fetcher(Converter):
         files: Sample = {}
         for column in stage.columns:
             cell = sample.get(column)
+            if column in self._may_be_empty and not cell:
+                files[column] = []
+                continue
             if isinstance(cell, list):
                 files[column] = await self._load_list(sample, column)
                 continue

@@ -141,9 +141,7 @@ class ListShard(Shard):
         is_start: bool,
     ) -> Iterator[Sample]:
         prefix, url = "/".join(shard_pass.name), self.file.name
-        shard_pass.has_payload = self._list.has_bytes
-        if isinstance(self._list, ParquetList):
-            shard_pass.file_lists = self._list.parquet.file_fields(only_lists=True)
+        self._note_columns(shard_pass)
         for number, (offset, length, record) in rows:
             is_start = False
             yield _as_sample(record, prefix, url, (shard_pass, offset, length, number))
@@ -151,6 +149,11 @@ class ListShard(Shard):
         # rows were lost. A text list is fine only if it has a receipt that says so.
         if is_start and isinstance(self._list, TextList) and self.file.info.size:
             raise RecordError(0, "the list has no records")
+
+    def _note_columns(self, shard_pass: ShardPass) -> None:
+        shard_pass.has_payload = self._list.has_bytes
+        if isinstance(self._list, ParquetList):
+            shard_pass.file_columns = self._list.parquet.file_fields()
 
     def _marked(self, samples: Iterator[Sample]) -> Iterator[Sample]:
         """Marks failed downloads, and the rows in which a later stage would find nothing to decode.
@@ -162,13 +165,13 @@ class ListShard(Shard):
         download = self._list.parquet.download_field()
         fields = [download] if download else []
         if not download and self._chain.needs_files:
-            fields = self._list.parquet.file_fields()
+            fields = list(self._list.parquet.file_fields())
         return map(_marked_if_empty, samples, repeat(fields)) if fields else samples
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         prefix, url = "/".join(shard_pass.name), self.file.name
         listed = self._list
-        shard_pass.has_payload = listed.has_bytes
+        self._note_columns(shard_pass)
         with listed.naming_the_place():
             records = listed.records_at([address[1:3] for address in addresses])
             for address, record in zip(addresses, records, strict=True):

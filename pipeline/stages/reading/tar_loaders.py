@@ -29,7 +29,7 @@ from pipeline.formats.tar.samples import sample_at
 from pipeline.media.description import Describer, Description, sizes_differ
 from pipeline.media.image_lists import field_of, is_pattern, select
 from pipeline.media.kinds import (
-    MEDIA_EXTENSIONS,
+    IMAGE_EXTENSIONS,
     VIDEO_EXTENSIONS,
     fields_named,
     has_header,
@@ -207,12 +207,11 @@ class _RecordedSample(Description):
                 "`wds-pipeline index` again."
             )
         images = names.split("/") if names else []
-        found, known = select(field, images), self.files()
+        found, known, clips = select(field, images), self.files(), self._loader.clips
         if found is None:
             # The sample's own size stands for any field, and would pass for a list of two.
-            is_file = field_extension(field) in MEDIA_EXTENSIONS
-            is_file = is_file or bool(fields_named(field, {*images, *known}))
-            if images and not is_file and self._offset not in self._loader.clips:
+            is_other = field in IMAGE_EXTENSIONS or is_array(field) or self._offset in clips
+            if images and not (is_other or fields_named(field, {*images, *known})):
                 raise DataError(f"Found no size for {label(self.sample)}: it has no {field}.")
             return None
         # An entry of a list that has no size is None.

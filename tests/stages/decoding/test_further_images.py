@@ -1,5 +1,6 @@
 """`decode_images(into=)` and `size_of`, for samples with any number of further images."""
 
+import io
 import json
 import math
 
@@ -29,6 +30,10 @@ from tests.support.layouts import jsonl, parquet, write_files
 from tests.support.parts import count_references, edit, number_of, reference_sizes
 
 REFS = wp.decode_images(field="ref*", into="refs")
+
+
+def opened(data):
+    return Image.open(io.BytesIO(data))
 
 
 def sizes(images):
@@ -92,10 +97,14 @@ def as_parquet(folder):
     return wds.DataPipeline(wp.shards(folder, passes=1), wp.read_records()), "refs"
 
 
-def as_paths(folder):
+def as_paths(folder, has_gaps=False):
     write_files(folder, {f"{h}x{w}.jpg": image_bytes(h, w) for h, w in SHAPES})
     lists = [[f"{h}x{w}.jpg" for h, w in reference_sizes(number)] for number in range(12)]
-    write_files(folder, {"rows.jsonl": jsonl(*({"target": "32x32.jpg", "refs": r} for r in lists))})
+    rows = [{"target": "32x32.jpg", "refs": own} for own in lists]
+    if has_gaps:
+        rows[4]["refs"] = None
+        del rows[8]["refs"]
+    write_files(folder, {"rows.jsonl": jsonl(*rows)})
     records = wds.DataPipeline(wp.shards(folder / "rows.jsonl", passes=1), wp.read_records())
     return records.compose(wp.fetch(["target", "refs"])), "refs"
 
@@ -129,11 +138,62 @@ def test_every_way_to_store_them_gives_the_same(tmp_path, write, is_main_first):
     assert list(map(sizes, batch["refs"])) == expected and batch["image"].shape == (12, 3, 8, 8)
 
 
+def test_rows_without_a_list_of_paths_have_no_images(tmp_path, command):
+    fetched, _ = as_paths(tmp_path / "list", has_gaps=True)
+    command("pack", tmp_path / "list/rows.jsonl", tmp_path / "tars", "--path-field", "target")
+    for samples in (fetched, in_order(tmp_path / "tars")):
+        decoded = samples.compose(wp.decode_images(field="refs", into="refs"))
+        found = [sizes(sample["refs"]) for sample in decoded]
+        assert sorted(found) == sorted(map(reference_sizes, range(12)))
+
+
+@pytest.mark.parametrize("are_paths", [False, True])
+def test_numbered_columns_may_be_empty(tmp_path, are_paths):
+    write_files(tmp_path, {"a.png": image_bytes(8, 8, "PNG")})
+    file = "a.png" if are_paths else image_bytes(8, 8)
+    cells = [(file, file), (file, None), (None, None)]
+    write_files(tmp_path, {"0.parquet": parquet([{"ref1": a, "ref2": b} for a, b in cells])})
+    samples = wds.DataPipeline(wp.shards(tmp_path / "0.parquet", passes=1), wp.read_records())
+    samples = samples.compose(wp.fetch(["ref1", "ref2"])) if are_paths else samples
+    (batch,) = samples.compose(wp.batch(3), REFS, wp.collate())
+    assert list(map(len, batch["refs"])) == [2, 1, 0] and "ref2" not in batch
+
+
+def test_a_null_in_a_column_of_single_images_is_no_empty_list(tmp_path):
+    write_files(tmp_path, {"0.parquet": parquet([{"face": image_bytes(8, 8)}, {"face": None}])})
+    samples = wds.DataPipeline(wp.shards(tmp_path, passes=1), wp.read_records())
+    face = wp.decode_images(field="face", into="face")
+    (batch,) = samples.compose(wp.batch(2), face, wp.collate())
+    assert batch["face"].shape == (2, 3, 8, 8) and batch["__filler__"].tolist() == [False, True]
+    with pytest.raises(wp.PipelineError, match="Found no size"):
+        [wp.size_of(sample, "face") for sample in samples]
+
+
+def test_a_stand_in_for_a_whole_batch_has_as_many_references(tmp_path):
+    def members(number, size):
+        files = edit(number, (32, 32))
+        return files | {"target.jpg": files["target.jpg"][: -300 if number % 7 == 0 else None]}
+
+    write_samples(tmp_path, [40, 40], members)
+    bucket = wp.bucket(TABLE, 1, sync=True, size="target", by=count_references)
+    loaders = ranks(samples_of(tmp_path, bucket, REFS, wp.decode_images()), 2, steps=60)
+    one, other = ([len(sample["refs"]) for (sample,) in loader] for loader in loaders)
+    assert one == other and loaders[0].stats()["dropped"]["broken"] > 3
+
+
+def test_a_survey_sees_the_samples_as_bucket_gets_them(tmp_path):
+    write_samples(tmp_path, [24], edit)
+    bucket = wp.bucket(TABLE, 2, sync=True, by=lambda sample: len(sample["refs"]))
+    for batch in wp.Loader(samples_of(tmp_path, REFS, bucket), steps=5):
+        assert len({len(sample["refs"]) for sample in batch}) == 1
+
+
 def test_a_field_that_a_sample_lacks_has_no_size_before_fetch_either(tmp_path):
     addresses, _ = as_addresses(tmp_path)
     for samples in (addresses, addresses.compose(wp.fetch())):
-        with pytest.raises(wp.PipelineError, match="Found no size"):
-            wp.size_of(next(iter(samples)), "refs")
+        for field in ("refs", "ref0.jpg"):
+            with pytest.raises(wp.PipelineError, match="Found no size"):
+                wp.size_of(next(iter(samples)), field)
 
 
 def test_a_missing_entry_keeps_its_place(tmp_path):
@@ -246,7 +306,7 @@ def test_images_that_were_not_fetched_are_an_error_and_not_an_empty_list(tmp_pat
     unfetched = wds.DataPipeline(*paths.pipeline[:-1])
     write_files(tmp_path / "loose", {"a.jpg": image_bytes(8, 8)})
     loose = wds.DataPipeline(wp.files(tmp_path / "loose", passes=1))
-    columns = source([{"ref1": "a.png", "jpg": image_bytes(8, 8)}])
+    columns = source([{"ref1": "a.png", "ref2.jpg": image_bytes(8, 8)}])
     cases = [(unfetched, "refs"), (unfetched, "ref*"), (loose, "ref*"), (columns, "ref*")]
     for samples, field in cases:
         with pytest.raises(wp.PipelineError, match=r"Put fetch\(\) before"):
@@ -265,7 +325,12 @@ def test_images_that_were_not_fetched_are_an_error_and_not_an_empty_list(tmp_pat
         (lambda: [wp.decode_images(field="list")], "is a list. Decode it with field= and into="),
         (lambda: [wp.decode_images()], "first decode the others with field= and into="),
         (lambda: [wp.decode_images(field="ref*", into="jpg")], "would overwrite the jpg"),
-        (lambda: [REFS, REFS], "would overwrite the refs"),
+        (lambda: [REFS, REFS], "The refs of .* is decoded already"),
+        (
+            lambda: [wds.map_dict(**{"ref0.jpg": opened}), REFS],
+            "The ref0.jpg of .* is decoded already",
+        ),
+        (lambda: [wp.decode_images(field="ref*", into="crop_box")], "would overwrite the crop_box"),
         (lambda: [wp.decode_images(field="typo", into="b")], r"no encoded typo .* Check field="),
         (
             lambda: [wp.decode_images(field="ref0", into="a"), wp.decode_images()],

@@ -49,10 +49,13 @@ class ColumnRoles:
         self._list_name = list_name
         self.texts: dict[str, list[str]] = defaultdict(list)  # the first strings in each column
         embedded: dict[str, bytes] = {}  # the first embedded file in each column
+        self.of_lists: set[str] = set()
         for record in records:
             for name, value in record.items():
                 if len(self.texts[name]) < _VALUES_INSPECTED:
                     self.texts[name] += texts_in(value)
+                if type(value) is list:
+                    self.of_lists.add(name)
                 if type(value) in (bytes, list):
                     for file in bytes_in(value):
                         embedded.setdefault(name, file)

@@ -212,6 +212,8 @@ class RecordMembers:
         for column in dict.fromkeys((*self.paths[:1], *self._further, *self.columns.of_bytes)):
             name = re.sub(r"[^\w-]", "_", column.lower())
             cell = record.get(column)
+            if cell is None and column in self.columns.of_lists and column not in self.paths:
+                cell = []
             if isinstance(cell, list):
                 entries = []
                 for entry in cell:
