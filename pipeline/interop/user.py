@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.base.arguments import number
 from pipeline.base.batch_address import BATCH_ADDRESS, for_each_sample, restore_members
 from pipeline.base.errors import StateError
-from pipeline.base.sample import ADDRESS, Sample, count_samples
+from pipeline.base.sample import ADDRESS, FILLER, REPEAT, Sample, count_samples
 from pipeline.chain.declarations import Contract, DeclaredStage, State
 from pipeline.chain.traits import BATCHES, MAP_TRAITS, UNKNOWN
 from pipeline.interop.global_random import ONE_AT_A_TIME, StageRandom, merged_calls
@@ -239,7 +239,8 @@ class _UserRunner(Runner):
         user_context._is_idle = True
         size = count_samples(item) if _is_countable(item) else max(0, unaccounted)
         repeated = max(0, size - unaccounted)
-        if repeated:
+        # Copies that only fill up the last batch do not multiply on another layout.
+        if (repeated and not user_context._has_ended) or _has_differing_copies(item):
             context.why_not_restorable = _SEVERAL
         context.last_size = size
         context.note_given(item)
@@ -269,6 +270,17 @@ class _UserRunner(Runner):
             restore = partial(for_each_sample, change=seeded)
         with ONE_AT_A_TIME:
             return [restore(item) if item else item for item in items]
+
+
+def _has_differing_copies(item: Any) -> bool:
+    """Whether a batch has two samples that a resume would both restore as the same."""
+    first: dict[tuple[int, Any], Sample] = {}
+    for sample in item if isinstance(item, list) else ():
+        if _origin_of(sample) and not sample.get(FILLER):
+            twin = first.setdefault((_origin_of(sample), sample.get(REPEAT)), sample)
+            if twin is not sample and not _is_unchanged(sample, twin):
+                return True
+    return False
 
 
 def _is_countable(item: Any) -> bool:

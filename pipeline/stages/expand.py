@@ -1,26 +1,35 @@
 """The `expand` stage."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from PIL.Image import Image
 
 from pipeline.base.batch_address import real_samples, restore_members, unmarked
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import ADDRESS, PART, Address, Sample, parent_of, part_of
+from pipeline.base.sample import (
+    ADDRESS,
+    PART,
+    PLACE_BITS,
+    Address,
+    Sample,
+    label,
+    parent_of,
+    part_of,
+)
 from pipeline.chain.declarations import State
 from pipeline.chain.links import routes
 from pipeline.chain.roles import ReadmittingStage
 from pipeline.chain.traits import MAP_TRAITS, SAMPLES
 from pipeline.chain.validation import wrong_items
+from pipeline.media.arrays.fields import Tensors
 from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.per_sample import Caller, FunctionStage
-
-_IMMUTABLE = (bytes, str, int, float, tuple, type(None))
 
 
 class expand(FunctionStage, ReadmittingStage):
@@ -69,9 +78,14 @@ class _Expander(Caller):
 
     def __init__(self, stage: expand, context: Context) -> None:
         super().__init__(stage, context, context.origin)
-        self._depths: Counter[str] = Counter()  # the earlier expand stages, by source
+        # By source: how many bits of an address hold a part's place, and how many lie below them.
+        self._bits: dict[str, int] = {}
+        self._shifts: dict[str, int] = defaultdict(int)
+        later = sum(traits.expands for traits in context.link.later)
         for route in routes(list(context.link.earlier)):
-            self._depths[route[0].source] = sum(link.traits.expands for link in route)
+            earlier = sum(link.traits.expands for link in route)
+            bits = self._bits[route[0].source] = PLACE_BITS // (earlier + 1 + later)
+            self._shifts[route[0].source] = earlier * bits
 
     def __iter__(self) -> Iterator[Sample]:
         backlog = self.context.buffer(BACKLOG, restore=False)
@@ -101,11 +115,17 @@ class _Expander(Caller):
                 f"The function in expand() must return a list of dicts, not {made!r:.80}"
             )
         address = kept.get(ADDRESS)
+        most = 1 << self._bits.get(address[0].source if address else "", PLACE_BITS)
+        if len(made) > most:
+            raise ArgumentError(
+                f"{self.context.name} has made {len(made):,} samples from {label(sample)}, and "
+                f"can make at most {most:,}. A chain with only one expand() allows the most."
+            )
         parts = []
         for place, fields in enumerate(made):
             part = kept | fields
             if address:
-                part[ADDRESS] = part_of(address, place, self._depths[address[0].source])
+                part[ADDRESS] = part_of(address, place, self._shifts[address[0].source])
             else:
                 part[PART] = (*kept.get(PART, ()), place)
             parts.append(part)
@@ -115,7 +135,7 @@ class _Expander(Caller):
         return restore_members(addresses, self._restore_parts)
 
     def _restore_parts(self, addresses: Sequence[Address]) -> list[Sample | None]:
-        origins = [parent_of(address, self._depths[address[0].source]) for address in addresses]
+        origins = [parent_of(address, self._shifts[address[0].source]) for address in addresses]
         parents = list(dict.fromkeys(parent for parent, _ in origins))
         parts_of = dict(zip(parents, super().restore_samples(parents), strict=True))
         restored = []
@@ -125,9 +145,15 @@ class _Expander(Caller):
         return restored
 
 
-def _detached(part: Sample) -> Sample:
-    """Copies what a part may share with others, since later stages may change it in place."""
-    return {
-        name: value if isinstance(value, _IMMUTABLE) else deepcopy(value)
-        for name, value in part.items()
-    }
+def _detached(value: Any) -> Any:
+    """Copies what a part may share with others, since later stages may change it in place.
+
+    `deepcopy` would give each slice of a tensor a copy of the whole.
+    """
+    if type(value) in (dict, Tensors):
+        return type(value)({name: _detached(entry) for name, entry in value.items()})
+    if type(value) is list:
+        return list(map(_detached, value))
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return value.copy() if isinstance(value, np.ndarray | Image | dict | set) else value

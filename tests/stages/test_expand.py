@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import webdataset as wds
+from torch.utils.data import DataLoader
 
 import pipeline as wp
 from tests.support.chains import roll, write_everything
@@ -136,7 +137,8 @@ def test_a_survey_counts_what_it_makes(tmp_path):
     assert assert_balanced(loader)["borrowed"] == 0
 
 
-def test_many_parts_neither_use_up_a_survey_nor_count_as_sorted_data(tmp_path):
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_many_parts_neither_use_up_a_survey_nor_count_as_sorted_data(tmp_path, is_mixed):
     """Compressed shards cannot be sliced, so sorted data would be refused."""
     seen = set()
 
@@ -149,10 +151,35 @@ def test_many_parts_neither_use_up_a_survey_nor_count_as_sorted_data(tmp_path):
         path.with_suffix(".tgz").write_bytes(gzip.compress(path.read_bytes(), 1))
         path.unlink()
     samples = samples_of(tmp_path, wp.expand(many), wp.shuffle(500))
+    if is_mixed:
+        other = samples_of(tmp_path, wp.expand(many), wp.shuffle(500), seed=1)
+        samples = wds.DataPipeline(wp.mix({"a": samples, "b": other}))
     survey = wp.survey(samples, n=400)
-    assert len(seen) >= 400
+    assert len(seen) >= (200 if is_mixed else 400)  # its sources may read the same samples
     loader = wp.Loader(samples.compose(wp.bucket(TABLE, 4, sync=survey, buffer=40)), steps=5)
     assert len(list(loader)) == 5
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_survey_of_a_small_set_finds_what_is_kept_only_now_and_then(tmp_path, seed):
+    def by_shape(sample, rng):
+        return [sample] * int((0.1 if wp.size_of(sample) == (24, 48) else 1) + rng.random())
+
+    write_shards(tmp_path, [100, 4], lambda shard: [SHAPES[shard]])
+    stages = wp.expand(by_shape, seed), wp.shuffle(50), wp.bucket(TABLE, 2, sync=True, buffer=40)
+    loader = wp.Loader(samples_of(tmp_path, *stages), steps=1000)
+    assert {batch[0]["__bucket__"] for batch in loader} == {(16, 16), (12, 24)}
+
+
+def test_slices_of_a_tensor_do_not_each_hold_all_of_it():
+    pieces = wp.expand(lambda sample, rng: [{"all": [own]} for own in sample["sound"].split(10)])
+    for sample in source([{"sound": torch.zeros(1000)}], pieces):
+        assert sample["all"][0].untyped_storage().nbytes() == 40
+
+
+def test_torchs_own_collation_takes_parts(root):
+    data = samples_of(root / "b", copies(2), copies(2), passes=1)
+    assert [len(set(batch["__key__"])) for batch in DataLoader(data, batch_size=4)] == [1] * 13
 
 
 def layouts_of(root):
@@ -296,7 +323,30 @@ class without_addresses(in_a_loop):
             yield [{"view": view, "txt": sample["txt"]} for view in "xy"]
 
 
-@pytest.mark.parametrize("stage", [in_a_loop, through_a_buffer, as_a_batch, without_addresses])
+class in_place_of_another(in_a_loop):
+    def run(self, samples, context):
+        for sample, _ in zip(samples, samples, strict=False):
+            yield [sample | {"view": view} for view in "xy"]
+
+
+class fills_its_last_batch(in_a_loop):
+    def run(self, samples, context):
+        held = context.buffer("held")
+        for sample in samples:
+            held.append(sample)
+            if len(held) == 3:
+                yield [held.pop(0) for _ in range(3)]
+        if held:
+            yield ([held.pop(0) for _ in range(len(held))] * 3)[:3]
+
+
+def test_a_users_stage_may_fill_its_last_batch_with_copies(root):
+    assert_resumes(samples_of(root / "b", fills_its_last_batch(), wp.shuffle(2), passes=1), 7)
+
+
+@pytest.mark.parametrize(
+    "stage", [in_a_loop, through_a_buffer, as_a_batch, without_addresses, in_place_of_another]
+)
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_users_stage_that_does_this_before_a_buffer_is_refused(root, stage, workers):
     loader = wp.Loader(samples_of(root / "a", stage(), wp.shuffle(5)), workers)
@@ -313,6 +363,7 @@ def test_a_users_stage_that_does_this_before_a_buffer_is_refused(root, stage, wo
         (lambda: [wp.expand(lambda sample, rng: None)], "must return a list of dicts, not None"),
         (lambda: [wp.expand(lambda sample, rng: [None])], "must return a list of dicts"),
         (lambda: [wp.map_samples(views)], r"use expand\(\)"),
+        (lambda: [copies(2049), copies(1)], "2,049 samples from sample .* at most 2,048"),
         (lambda: [copies(0)], "expand drops everything"),
         (lambda: [wp.batch(2), copies(2)], "takes samples, and got batches"),
         (lambda: [wp.batch(1), wp.collate(), copies(2)], "takes samples, and got a batch"),

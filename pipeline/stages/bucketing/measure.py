@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeline.base.errors import ArgumentError, BrokenSample, DataError
-from pipeline.base.sample import SOURCE, Sample, address_of, as_sample, label, parent_of
+from pipeline.base.sample import SOURCE, Address, Sample, address_of, as_sample, label, parent_of
 from pipeline.interop.global_random import Generators, StageRandom, may_draw
 from pipeline.media.description import ClipSize, describe
 from pipeline.media.kinds import has_header
@@ -29,7 +29,7 @@ class Finding(NamedTuple):
     address: tuple[Any, ...] = ()
     can_crop: bool = True
     source: str | None = None
-    is_sibling: bool = False  # it is a later part of the same sample as the finding before it
+    is_sibling: bool = False  # it is a later part of the same sample as an earlier finding
 
 
 @dataclass(frozen=True)
@@ -69,15 +69,18 @@ class Measure:
         """Yields the same findings on every rank, even if a function draws random numbers."""
         generators = Generators()
         is_random = may_draw(self.size) or may_draw(self.by)
-        last = None
+        last: dict[str, Address] = {}  # the stored sample of the last finding, by source
         for number, item in enumerate(items):
             if is_random:
                 finding = generators.call(number, self._look_at, item)
             else:
                 finding = self._look_at(item)
-            stored, place = parent_of(finding.address) if finding.address else (None, 0)
-            yield finding._replace(is_sibling=True) if place and stored == last else finding
-            last = stored
+            if finding.address:
+                stored, place = parent_of(finding.address)
+                if place and stored == last.get(stored[0].source):
+                    finding = finding._replace(is_sibling=True)
+                last[stored[0].source] = stored
+            yield finding
 
     def _look_at(self, item: Any) -> Finding:
         """Measures a sample for a survey, which must serve tables with frames and without."""

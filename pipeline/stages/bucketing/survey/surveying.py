@@ -36,6 +36,7 @@ SAMPLES = 4096
 # Saved states hold this. Raise it when a change makes a survey of the same data differ.
 SURVEY_RULES = 2
 _SHORT_RUN = 4
+_MOST_EPOCHS = 32
 _MOST_PARTS = 16  # on average, for each sample
 
 
@@ -99,9 +100,11 @@ def look_all_over(links: list[Link], measure: Measure) -> Generator[Finding, Non
         yield from measure.look_at_each(items)
 
 
-def _probed(links: list[Link], measure: Measure, probing: Probing, tracked: bool = False) -> Stream:
+def _probed(
+    links: list[Link], measure: Measure, probing: Probing, tracked: bool = False, epoch: int = 0
+) -> Stream:
     surveyed = for_survey(links, probing, measure.needs_only_headers)
-    return open_chain(surveyed, Environment(is_tracked=tracked, decisions={}))
+    return open_chain(surveyed, Environment(epoch=epoch, is_tracked=tracked, decisions={}))
 
 
 def _in_long_runs(n: int) -> Probing:
@@ -129,6 +132,8 @@ def _survey(links: list[Link], measure: Measure, n: int, by_source: bool) -> Siz
         are_large = sum(lengths) >= LARGE_BYTES * len(lengths)
         taken = _take(links, measure, in_short_runs(n // 2 if are_large else n))
         looked_at = looked_at + taken.findings
+    if taken.is_whole and any(link.traits.expands for link in all_links(links)):
+        taken = _with_later_epochs(taken, links, measure, n)
 
     findings = taken.findings
     if not findings:
@@ -152,6 +157,17 @@ def _survey(links: list[Link], measure: Measure, n: int, by_source: bool) -> Siz
         sources=sources,
         neighbours=_neighbours(links, looked_at),
     )
+
+
+def _with_later_epochs(first: _Taken, links: list[Link], measure: Measure, n: int) -> _Taken:
+    """One pass over a small set lacks the samples that a random `expand` keeps now and then."""
+    epochs = [first.findings]
+    for epoch in range(1, min(_MOST_EPOCHS, n // len(first.findings))):
+        stream = _probed(links, measure, _in_long_runs(n), epoch=epoch)
+        epochs.append(list(measure.look_at_each(stream)))
+    if all(_counted(own) == _counted(first.findings) for own in epochs):
+        return first
+    return _Taken([finding for own in epochs for finding in own], False, first.draws)
 
 
 def _counted(findings: list[Finding]) -> tuple[Counts, Counts]:
