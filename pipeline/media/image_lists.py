@@ -15,6 +15,7 @@ from pipeline.base.sample import (
     label,
 )
 from pipeline.media.file_types import UNDECODABLE, UNDECODABLE_CLIPS, extension_of
+from pipeline.media.image.header import START
 from pipeline.media.kinds import IMAGE, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, extension_for
 
 _ENTRY = re.compile(r"(.*)\[\d*\]", re.DOTALL)
@@ -46,7 +47,9 @@ def images_in(sample: Sample) -> dict[str, bytes | None]:
 def _is_image(sample: Sample, field: str) -> bool:
     """A column, or a file that was fetched from one, has no extension to say what it should be."""
     stem, _, extension = field.rpartition(".")
-    if IMAGE.fields_in({field: sample[field]}) or extension in _UNDECODABLE_IMAGES:
+    if extension in IMAGE_EXTENSIONS or START.match(sample[field]):
+        return bool(IMAGE.fields_in({field: sample[field]}))  # unless it is a clip
+    if extension in _UNDECODABLE_IMAGES:
         return True
     if extension == "bin":
         return isinstance(sample.get(stem), str)

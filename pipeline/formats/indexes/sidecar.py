@@ -210,8 +210,10 @@ def _field_sizes(sample: Sample, images: Sample, main: str | None) -> dict[str, 
         for kind in kinds.IMAGE_KINDS + kinds.CLIP_KINDS:
             fields += kind.fields_in(sample)
     files = {name: sample[name] for name in fields}
-    counted = kinds.IMAGE.fields_in(sample)  # towards the sample's own size
-    files |= {name: data for name, data in images.items() if data and name not in counted}
+    for name, data in images.items():  # those that do not count towards the sample's own size
+        is_plain = name in kinds.IMAGE_EXTENSIONS
+        if data and not is_plain and name not in kinds.IMAGE.fields_in(sample):
+            files[name] = data
     shapes = {}
     for name, data in files.items():
         try:
