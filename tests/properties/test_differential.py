@@ -36,11 +36,12 @@ SEEDS = int(os.environ.get("DIFFERENTIAL_SEEDS", 1000 if LONG else 6))
 ONCE_FAILED = {6, 36, 155, 306}
 ONCE_FAILED_ON_CHANGES = {19, 73, 102, 103, 135, 141, 191, 308, 324, 326, 351, 391, 631}
 ONCE_FAILED_ON_WRITING = {11}
+ONCE_FAILED_WITH_PARTS = {161}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def pytest_generate_tests(metafunc):
-    seeds = set(range(SEEDS)) | ONCE_FAILED
+    seeds = set(range(SEEDS)) | ONCE_FAILED | ONCE_FAILED_WITH_PARTS
     if metafunc.function is test_changes_of_the_chain_lose_and_repeat_nothing:
         seeds |= ONCE_FAILED_ON_CHANGES
     if metafunc.function is test_write_stores_each_sample_of_any_chain_once:

@@ -53,6 +53,8 @@ class RepeatPool:
         self.total_bytes = 0
 
     def add(self, used: Used) -> None:
+        if REPEAT in used.sample:  # with the mark, a resume would draw another level for it
+            used = used._replace(sample={n: v for n, v in used.sample.items() if n != REPEAT})
         queue = used.placement.queue
         self.discard(queue, used.identity)
         self.used[queue][used.identity] = used
