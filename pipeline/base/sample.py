@@ -1,7 +1,7 @@
 """Samples, and the addresses by which they can be read again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
@@ -20,6 +20,7 @@ PART = "__part__"  # tells apart what `expand` has made from a sample without an
 REPEAT = "__repeat__"
 SHAPES = "__shapes__"
 SOURCE = "__source__"
+WINDOW = "__window__"
 
 
 class FileLocation(Protocol):
@@ -264,16 +265,16 @@ def count_samples(item: Any) -> int:
 
 
 class Hollow(bytes):
-    """The header of an image, in place of all its bytes. A buffer counts it as the whole."""
+    """The header of a file, in place of all its bytes. A buffer counts it as the whole."""
 
     whole_length: int
-    read_whole: Callable[[], bytes]
+    chunks: Callable[[], Iterator[bytes]]  # reads the whole
 
 
 def filled(sample: Any) -> Any:
     if not isinstance(sample, dict):
         return sample
-    return {n: v.read_whole() if isinstance(v, Hollow) else v for n, v in sample.items()}
+    return {n: b"".join(v.chunks()) if isinstance(v, Hollow) else v for n, v in sample.items()}
 
 
 def payload_bytes(item: Any) -> int:

@@ -1,5 +1,6 @@
 """Helpers for code that uses threads to wait on several slow operations at once."""
 
+import asyncio
 import os
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -43,6 +44,21 @@ class _Helpers:
 
 
 on_a_thread = _Helpers().run
+
+
+async def in_own_thread(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, for work that waits for the loop, and would fill its small pool."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    on_a_thread(run)
+    return await asyncio.wrap_future(future)
 
 
 def concurrently(work: Callable[..., T], *arguments: Iterable[Any], at_once: int = 16) -> list[T]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pipeline.base.sample import Size
-from pipeline.media.shape import TURNS, Box
+from pipeline.media.shape import TURNS, Box, turned
 
 Region = tuple[float, float, float, float]  # a box whose edges may cut through pixels
 
@@ -44,6 +44,11 @@ class Crop(NamedTuple):
         margin = self.original_size[1] - right if self.is_flipped else left
         return round(top * height / (bottom - top)), round(margin * width / (right - left))
 
+    def region_in(self, stored: Size, orientation: int) -> Region:
+        """Returns the box in a picture as it is stored, which may have another resolution."""
+        frame = turned(self.original_size, orientation)
+        return in_proportion(stored_box(self.box, frame, orientation), frame, stored)
+
 
 def crop_of(original_size: Size, size: Size | None, framing: Framing) -> Crop:
     """Returns the crop that fills `size`. With no size, the output has the original size."""
@@ -78,10 +83,10 @@ def enlargement(size: Sequence[int], bucket: Sequence[int]) -> float:
     return max(bucket[-2] / size[-2], bucket[-1] / size[-1])
 
 
-def aligned(box: Box, size: Size, factor: int) -> Box:
+def aligned(box: Region, size: Size, factor: int) -> Box:
     """Returns the nearest box inside the image whose edges are multiples of `factor`."""
 
-    def span(start: int, stop: int, side: int) -> tuple[int, int]:
+    def span(start: float, stop: float, side: int) -> tuple[int, int]:
         length = min(round((stop - start) / factor), side // factor)
         first = min(round(start / factor), side // factor - length)
         return first * factor, (first + length) * factor

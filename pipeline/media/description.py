@@ -3,12 +3,15 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from PIL.Image import Image
 
 from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.limits import FRAMES
 from pipeline.base.sample import (
+    WINDOW,
     Sample,
     SampleLoader,
     address_of,
@@ -24,7 +27,9 @@ from pipeline.media.image.header import upright_size
 from pipeline.media.image_lists import image_list
 from pipeline.media.kinds import CLIP_KINDS, IMAGE_KINDS, Kind
 from pipeline.media.shape import AmbiguousSize, Shape
-from pipeline.media.stated import stated_shape
+from pipeline.media.stated import stated_shape, with_length
+from pipeline.media.video import containers
+from pipeline.media.video.time_window import TimeWindow, is_set
 from pipeline.media.video.track import NeedsPyAV, why_no_pyav
 
 # Increase this whenever a change may give a sample a different size. Sidecars and states record
@@ -129,8 +134,17 @@ class Description:
     def stated(self, with_frames: bool) -> Shape | None:
         shape = stated_shape(self.sample, with_frames)
         if with_frames and shape and not shape.is_clip and self.is_record_of_clip():
-            return None  # its length is missing
-        return shape
+            if not (is_set(self.sample.get(WINDOW)) and is_set(self.sample.get("fps"))):
+                return None  # its length is missing
+            shape = with_length(shape.size, FRAMES.value, self.sample["fps"])  # the window gives it
+        if shape and shape.is_clip and shape.fps is None and is_set(self.sample.get(WINDOW)):
+            return None  # without a rate, seconds do not give frames
+        return shape and self.in_window(shape)
+
+    def in_window(self, shape: Shape) -> Shape:
+        """Returns the part of a clip that counts, for a shape that is known without the clip."""
+        window = self._window() if shape.is_clip else None
+        return window.shape_in(shape) if window else shape
 
     def of_field(self, field: str, with_frames: bool) -> Shape | None:
         value = self.sample.get(field)
@@ -180,6 +194,8 @@ class Description:
         if kinds.VIDEO.fields_in(sample) and why_no_pyav():
             return f"{start}. {why_no_pyav()}."
         with suppress(DataError):
+            if is_set(sample.get(WINDOW)) and stated_shape(sample, with_frames=False):
+                return f"{start}: to count the frames of a __window__, its record also needs fps."
             if self.is_record_of_clip() and stated_shape(sample, with_frames=False):
                 return f"{start}: the record of a clip also needs num_frames, and its fps."
         why = (
@@ -199,8 +215,13 @@ class Description:
 
     def _measure(self, field: str, kind: Kind) -> Shape:
         if (field, kind) not in self._measured:
-            self._measured[field, kind] = kind.measure(field, self.sample[field])
+            window = self._window() if kind is kinds.VIDEO else None
+            measure = partial(containers.measure, window=window) if window else kind.measure
+            self._measured[field, kind] = measure(field, self.sample[field])
         return self._measured[field, kind]
+
+    def _window(self) -> TimeWindow | None:
+        return TimeWindow.parse(self.sample[WINDOW]) if WINDOW in self.sample else None
 
     def _of_decoded_image(self) -> Shape | None:
         """The shape of an image that `wds.decode("pil")` has opened."""
@@ -245,8 +266,9 @@ def size_of(sample: Sample, field: str | None = None) -> Any:
     """Returns an image's upright (height, width), or a clip's (frames, height, width).
 
     It reads the header and decodes nothing. A sample without its bytes has the size that its
-    sidecar or its record states. The size of an array is its last two dimensions, or the last three
-    of (channels, frames, height, width). See docs/decoding.md#the-size-of-an-array.
+    sidecar or its record states. With a `__window__`, only that part of a clip counts. The size of
+    an array is its last two dimensions, or the last three of (channels, frames, height, width). See
+    docs/decoding.md#the-size-of-an-array.
 
     It raises `BrokenSample` if the file is broken, and `PipelineError` if the sample has no size.
 
@@ -286,6 +308,10 @@ class ClipSize(tuple[int, ...]):
     """A clip's size as a tuple. It keeps the frame rate, in case a `size=` function returns it."""
 
     fps: float | None = None
+
+    def as_shape(self) -> Shape:
+        frames, height, width = self
+        return Shape(height, width, frames, self.fps, is_clip=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle as a plain tuple, because users may store it and this class is private.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.base.limits import MEMBER_BYTES
 from pipeline.base.sample import Sample, field_extension
 from pipeline.media.arrays import fields as arrays
 from pipeline.media.file_types import UNDECODABLE, UNDECODABLE_CLIPS, undecodable_extension
@@ -157,6 +158,8 @@ def skimmed(field: str, read: Read, length: int) -> bytes | None:
     start = read(0, START_BYTES)
     kinds = [kind for kind in KINDS if kind.can_crop and kind.start and kind.start.match(start)]
     kinds += [kind for kind in KINDS if field_extension(field) in kind.extensions]
+    if length > MEMBER_BYTES.value and clips.container_of(start) != "mov":
+        return None  # only an mp4 can be read in parts, so the limit holds for the rest
     if not kinds:
         return start
     if kinds[0].skim is None:
@@ -168,7 +171,8 @@ def fields_named(name: str, fields: Collection[str]) -> list[str]:
     """Returns the fields that a user's `name` refers to.
 
     The name may leave out the extension, so "mask" finds `mask.png`. If nothing else matches,
-    "image" finds a field that is a bare image extension, such as `jpg`.
+    "image" finds a field that is a bare image extension, such as `jpg`. "video" finds one such as
+    `mp4`, or else an image.
     """
     if name in fields:
         return [name]
@@ -177,6 +181,8 @@ def fields_named(name: str, fields: Collection[str]) -> list[str]:
         stem, _, extension = field.rpartition(".")
         if stem == name and extension in _MAY_HAVE_A_SIZE:
             found.append(field)
-    if not found and name == "image":
+    if not found and name == "video":
+        found = [field for field in fields if field in VIDEO_EXTENSIONS]
+    if not found and name in ("image", "video"):
         return [field for field in fields if field in IMAGE_EXTENSIONS]
     return found

@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pipeline.base.errors import DataError
 from pipeline.base.sample import Size
 
@@ -47,6 +50,10 @@ class Shape(NamedTuple):
         return Shape(*size, frames, fps, is_clip=True)
 
     @staticmethod
+    def of_times(size: Size, seconds: NDArray[np.float64]) -> "Shape":
+        return Shape.of_clip(size, len(seconds), float(seconds[-1] - seconds[0]))
+
+    @staticmethod
     def from_stored(row: Sequence[Any]) -> "Shape":
         """The inverse of `stored`. Raises ValueError or TypeError if the row is invalid."""
         if len(row) == 2:
@@ -68,6 +75,11 @@ class Shape(NamedTuple):
     @property
     def size(self) -> Size:
         return self.height, self.width
+
+    @property
+    def duration(self) -> float:
+        """In seconds, if the last frame lasts as long as the others do on average."""
+        return self.frames / self.fps if self.fps else 0.0
 
     @property
     def still(self) -> "Shape":

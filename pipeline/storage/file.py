@@ -36,6 +36,10 @@ class File(ABC):
     @abstractmethod
     def info(self) -> Info: ...
 
+    @property
+    def size(self) -> int:
+        return self.info.size
+
     @abstractmethod
     def read(self, offset: int, length: int) -> bytes:
         """Returns these bytes of the version in `info`, or fewer only at the end of the file."""

@@ -44,9 +44,13 @@ class LocalFile(File):
         with named_errors(self.location):
             return os.stat(self._path)
 
+    @property
+    def size(self) -> int:
+        return self._status.st_size  # `info` would read the file's two ends
+
     @lazy
     def info(self) -> Info:
-        size = self._status.st_size
+        size = self.size
         head = self.read(0, HEAD_BYTES)
         # The tag is a checksum of the file's two ends, not its time, so that a fresh copy on
         # another node has the same version.

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from pipeline.base.errors import NotFound
-from pipeline.base.limits import MEMBER_BYTES
-from pipeline.storage.access import load_object
+from pipeline.storage.clip_windows import load_file
 from pipeline.storage.location import Location
 from pipeline.storage.urls import beside, with_single_slashes
 
@@ -46,12 +46,12 @@ def _other_spellings(url: str) -> Iterator[str]:
             yield url[:at] + unicodedata.normalize("NFC", url[at:])
 
 
-async def load_listed(location: Location) -> bytes:
+async def load_listed(location: Location, time_window: Any = None) -> bytes:
     """Returns a file that a list names. Other spellings cost nothing if it exists as written."""
     try:
-        return await load_object(location, MEMBER_BYTES)
+        return await load_file(location, time_window)
     except NotFound:
         for url in islice(spellings_of(location.url), 1, None):
             with suppress(NotFound):
-                return await load_object(replace(location, url=url), MEMBER_BYTES)
+                return await load_file(replace(location, url=url), time_window)
         raise

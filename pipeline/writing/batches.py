@@ -13,6 +13,7 @@ from PIL.Image import Image
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import (
     SHAPES,
+    WINDOW,
     Sample,
     field_extension,
     field_names,
@@ -20,6 +21,8 @@ from pipeline.base.sample import (
     is_shard,
 )
 from pipeline.media.kinds import MEDIA_EXTENSIONS, extension_for
+from pipeline.media.video.partial import PartialClip
+from pipeline.media.video.time_window import is_set
 from pipeline.writing.file_formats import is_list_of_files
 from pipeline.writing.values import has_encoding
 
@@ -49,9 +52,22 @@ def keys_in(item: Any) -> list[str]:
 def samples_in(item: Any) -> list[Sample]:
     keys = keys_in(item)
     if _is_collated(item):
+        _check_no_window_is_lost(item, item.get(WINDOW, ()))
         return _from_columns(_unpadded(item, item.get(SHAPES)), keys, "The batch")
     samples = item if isinstance(item, list) else [item]
+    for sample in samples:
+        _check_no_window_is_lost(sample, [sample.get(WINDOW)])
     return [{**sample, "__key__": key} for sample, key in zip(samples, keys, strict=True)]
+
+
+def _check_no_window_is_lost(fields: Sample, windows: Sequence[Any]) -> None:
+    """Reserved fields are not stored, so a caption of a scene would go with the whole clip."""
+    is_undecoded = any(map(is_set, windows)) and "start_seconds" not in fields
+    if is_undecoded or any(isinstance(value, PartialClip) for value in fields.values()):
+        raise ArgumentError(
+            "write() can neither store a __window__ nor cut an encoded clip. Decode the window, or "
+            "keep its times in fields of your own, with __window__ set to None before any fetch()."
+        )
 
 
 def _unpadded(column: Any, shapes: Any) -> Any:

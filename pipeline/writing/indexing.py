@@ -2,12 +2,14 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pipeline.base.errors import DataError
+from pipeline.base.limits import MEMBER_BYTES, SAMPLE_BYTES
+from pipeline.base.sample import NO_PASS, Sample
 from pipeline.formats.indexes.index import Stamp, Totals
 from pipeline.formats.indexes.sidecar import (
     BROKEN,
@@ -16,8 +18,12 @@ from pipeline.formats.indexes.sidecar import (
     Sidecar,
     stored_shape,
 )
+from pipeline.formats.tar.samples import member_reader, scan
 from pipeline.media.description import SIZE_RULES
+from pipeline.media.kinds import START_BYTES
 from pipeline.media.shape import Shape
+from pipeline.media.video.containers import container_of
+from pipeline.media.video.mp4 import without_frames
 from pipeline.storage.access import document_at, open_file, write_file
 from pipeline.storage.file import File
 from pipeline.storage.location import Location
@@ -94,10 +100,27 @@ def index_shard(
         ends = checksum_of_ends(file)
         if measured is None:
             measured = Sidecar(0, "")
-            measured.add(content.samples(), fields, main)
+            measured.add(_samples_in(content), fields, main)
         sidecar = replace(measured, shard_bytes=file.info.size, shard_tag=tag, shard_ends=ends)
         write_file(sidecar_at, sidecar.dumps())
     return summary_of(sidecar, content.is_seekable)._replace(is_new=True)
+
+
+def _samples_in(content: Content) -> Iterator[Sample]:
+    """A long mp4 may be over the limits, for use in windows. Only its checksum needs its frames."""
+    if not content.is_seekable:
+        return content.samples()
+    window = content.window(0)
+    longest = min(MEMBER_BYTES.value, SAMPLE_BYTES.value // 8)
+
+    def skim(field: str, offset: int, size: int) -> bytes | None:
+        if size <= longest or offset + size > content.file.info.size:
+            return None
+        read = member_reader(window, offset, size)
+        index = without_frames(read, size) if container_of(read(0, START_BYTES)) == "mov" else None
+        return None if index is None else content.hollow(index, offset, size)
+
+    return scan(window, content.file.name, NO_PASS, content.hard_links(), skim=skim)
 
 
 def summary_if_indexed(

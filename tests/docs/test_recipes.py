@@ -15,7 +15,7 @@ import webdataset as wds
 from PIL import Image
 
 import pipeline as wp
-from tests.support.clips import clip_bytes
+from tests.support.clips import clip_bytes, numbers_in
 from tests.support.data import (
     assert_balanced,
     encoded,
@@ -31,6 +31,7 @@ from tests.support.layouts import jpeg, jsonl, parquet, write_files
 from tests.support.pages import programs_in, run_program, write_datasets
 from tests.support.parts import reference_sizes
 from tests.support.processes import ROOT
+from tests.support.sound import flash_and_beep, long_clip
 
 PAGE = ROOT / "docs/recipes.md"
 RECIPES = programs_in(PAGE)
@@ -38,6 +39,10 @@ FOLDER = "Fine-tuning from a folder"
 RECAPTIONED = "New captions and a score filter"
 RESOLUTIONS = "Several resolutions"
 VIDEO = "Video"
+SCENES = "Scenes of long videos"
+CONTROLS = "Control clips and masks"
+SOUND = "Video with sound"
+PACKED_CLIPS = "Clips packed by tokens"
 PAIRS = "Pairs and masks"
 REFERENCES = "Editing with references"
 LATENTS = "Cached latents"
@@ -55,6 +60,10 @@ JOBS = [
     RECAPTIONED,
     RESOLUTIONS,
     VIDEO,
+    SCENES,
+    CONTROLS,
+    SOUND,
+    PACKED_CLIPS,
     PAIRS,
     REFERENCES,
     LATENTS,
@@ -84,7 +93,23 @@ def photo(number, _):
 
 def clip_or_image(number, size):
     frames = (1, 20, 40)[number % 3]  # at 30 fps
+    if frames == 40 and number % 2:
+        return {"mp4": flash_and_beep(moments=(0.6,), seconds=4 / 3, fps=30)}
     return {"jpg": image_bytes(*size)} if frames == 1 else {"mp4": clip_bytes(frames)}
+
+
+SPANS = [(0, 0.6), (0.6, 2), (2, 4)]
+
+
+def film(number, _):
+    scenes = [{"start": start, "end": end, "caption": f"{start} {end}"} for start, end in SPANS]
+    return {"mp4": long_clip(4), "json": json.dumps({"scenes": scenes}).encode()}
+
+
+def controlled(number, _):
+    frames = 20 * (1 + number % 2)
+    mask = clip_bytes(frames, (16, 32), 30, "matroska", "ffv1", pixels="gray")
+    return {"mp4": clip_bytes(frames), "pose.mp4": clip_bytes(2 * frames, fps=60), "mask.mkv": mask}
 
 
 def rated(number, size):
@@ -118,6 +143,9 @@ def root(tmp_path_factory):
     write_datasets(root)
     assert write_samples(root / "data", [20] * 4, photo) == KEYS
     write_samples(root / "clips", [24] * 2, clip_or_image)
+    write_samples(root / "films", [4] * 2, film)
+    write_samples(root / "controls", [8] * 2, controlled)
+    write_index(root / "controls")
     write_samples(root / "rated", [200] * 2, rated)
     write_index(root / "rated", "--fields", "score,label")
     write_samples(root / "speech", [100] * 2, speech)
@@ -127,6 +155,9 @@ def root(tmp_path_factory):
     files |= {f"photos/{number}.jpg": jpeg(number) for number in range(6)}
     files |= {f"photos/{number}.txt": f"photo {number}" for number in range(6)}
     files |= {"photos/0.npz": b"PK", "takedowns.txt": "\n".join(REMOVED)}
+    scene = {"path": "film.mp4", "height": 64, "width": 128, "fps": 25}
+    rows = [scene | {"__window__": span, "caption": "{} {}".format(*span)} for span in SPANS]
+    files |= {"film.mp4": long_clip(4), "scenes.jsonl": jsonl(8 * rows)}
     return write_files(root, files)
 
 
@@ -169,6 +200,49 @@ def test_ranks_get_one_shape_and_no_large_crop(job):
     one, other = ([(len(b), b[0]["__bucket__"]) for b in loader] for loader in loaders)
     assert one == other and len(set(one)) > 1
     assert all(assert_balanced(loader)["worst_crop"] <= 0.3 for loader in loaders)
+
+
+LOOSE_SCENES = {
+    '"films/"': '"scenes.jsonl"',
+    "read_addresses(scan=True)": "read_records()",
+    "wp.expand(scenes),": "",
+    "fetch()": 'fetch("path")',
+}
+
+
+@pytest.mark.parametrize("edits", [{}, LOOSE_SCENES], ids=["tars", "list"])
+def test_a_scene_has_only_its_own_frames(edits):
+    captions = set()
+    for batch in wp.Loader(run_program(RECIPES[SCENES], edits)["data"], steps=8):
+        for video, caption in zip(batch["video"], batch["caption"], strict=True):
+            start, end = map(float, caption.split())
+            shown = numbers_in(video)
+            assert 25 * start <= min(shown) <= max(shown) < 25 * end
+            assert len(shown) == (9 if end < 1 else 17)
+            captions.add(caption)
+    assert len(captions) == 3
+
+
+def test_a_pose_and_a_mask_go_with_their_clip():
+    for batch in wp.Loader(ran(CONTROLS)["data"], steps=4):
+        for video, mask in zip(batch["video"], batch["mask"], strict=True):
+            assert numbers_in(video) == numbers_in(mask.expand(3, -1, -1, -1))
+        assert batch["pose"].shape == batch["video"].shape and batch["mask"].shape[1] == 1
+
+
+def test_silent_samples_have_zeros_of_the_same_length():
+    heard = set()
+    for batch in wp.Loader(ran(SOUND)["data"], steps=20):
+        assert batch["audio"].shape == (2, 2, 1000 * batch["__bucket__"][0])
+        assert batch["has_audio"] == [bool(audio.any()) for audio in batch["audio"]]
+        heard.update(batch["has_audio"])
+    assert heard == {True, False}
+
+
+def test_packed_clips_fill_their_budget():
+    for (shapes,) in ran(PACKED_CLIPS)["printed"]:
+        tokens = [(1 + t // 4) * (h // 16) * (w // 16) for _, t, h, w in shapes]
+        assert 2000 < sum(tokens) <= 2048 and len(set(tokens)) > 2
 
 
 def test_a_folder_is_seen_once_in_each_epoch():

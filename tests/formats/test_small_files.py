@@ -238,4 +238,4 @@ def test_ordinary_values_in_array_files_are_read():
 def test_an_image_that_expands_too_far_is_broken(mode, filter):
     data = encoded(Image.new(mode, (9000, 9000)), "PNG")
     with within(5), pytest.raises(wp.BrokenSample, match="MAX_EXPANSION"):
-        image.decode(data, (8, 8), Framing(), image.Method(filter))
+        image.decode(data, image.Placing((8, 8), Framing()), image.Method(filter))

@@ -115,7 +115,7 @@ def grown(data, added, *inner):
 
 def assert_one_size(data, size):
     """Asserts that the boxes, FFmpeg's first frame and the decoded clip all give this size."""
-    with containers.opened(data) as opened:
+    with containers.opened(data) as (opened, _):
         assert opened.geometry(next(opened.frames([0]))).size == size
     assert size_of(data)[1:] == decoded(data)["video"].shape[2:] == size
 

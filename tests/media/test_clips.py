@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import pipeline as wp
+from pipeline.media.shape import Shape
 from pipeline.media.video import containers, mp4
 from tests.support.breadth import LONG
 from tests.support.clips import (
@@ -344,8 +345,8 @@ def test_every_public_clip_gives_its_length_size_and_picture(shared):
         frames, width = int(row["frames"]), int(row["width"]) * (2 if row["sar"] == "2:1" else 1)
         size = (int(row["height"]), width)[:: -1 if row["rotation_ccw"] == "270" else 1]
         assert size_of(data, field) == (frames, *size), path
-        with containers.opened(data) as whole:
-            assert whole.shape(size) == containers.measure("mp4", data), path
+        with containers.opened(data) as (_, seconds):
+            assert Shape.of_times(size, seconds) == containers.measure("mp4", data), path
         height, width = (side * 2 // 3 for side in size)
         sample = decoded(data, (2, height, width), field=field, start="middle", colors="stored")
         turn = MIRRORED.get(path.name, PUBLIC_TURNS[row["rotation_ccw"]])

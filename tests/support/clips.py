@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import random
 from fractions import Fraction
 from functools import cache
@@ -16,6 +17,7 @@ from tests.support.data import SHAPES, TABLE, image_bytes, samples_of, tar_bytes
 
 BITS = 8
 CLIP_TABLE = TABLE.with_frames([1, 5, 9], fps=10)
+MASKED = {"video": "bicubic", "mask": "nearest"}
 LEVELS = wp.Buckets.levels([TABLE, [(32, 32), (24, 48), (48, 24)]], keep=[1, 0.6])
 
 
@@ -164,6 +166,21 @@ def write_clips(folder, counts, with_sizes=False):
     return sizes
 
 
+def scenes(sample, rng):
+    """Two windows, of which the second is outside the shorter clips."""
+    return [sample | {"__window__": window} for window in ((0, 0.5), (0.2, 1.2))]
+
+
+def with_mask(sample, rng):
+    """Gives a sample its own file a second time, as a mask."""
+    (data,) = (sample[name] for name in ("jpg", "mp4", "mkv") if name in sample)
+    return sample | {"mask.bin": data}
+
+
+def tokens_of_clip(sample):
+    return math.prod(CLIP_TABLE.nearest_to(wp.size_of(sample, "video")))
+
+
 def clip_chains(root, passes=None):
     """Like `chains`, but with frames and levels. `root / "clips"` must come from `write_clips`."""
 
@@ -197,6 +214,23 @@ def clip_chains(root, passes=None):
             wp.fetch(concurrency=2),
             decoding,
         ),
+        "scenes": addresses(
+            wp.split(),
+            wp.read_addresses(scan=True),
+            wp.expand(scenes),
+            wp.shuffle(5),
+            wp.bucket(CLIP_TABLE, 2, sync=True, buffer=6),
+            wp.fetch(concurrency=2),
+            wp.decode_videos(crop="random", flip=0.5, audio=8000),
+        ),
+        "packed clips with masks": samples(
+            "clips",
+            wp.batch(6000, tokens_of_clip, buffer=4),
+            wp.map_samples(with_mask),
+            wp.decode_videos(fields=MASKED, size=CLIP_TABLE, flip=0.5),
+            wp.collate(stack=False),
+            wp.shuffle(2),
+        ),
         "levels": samples("a", wp.bucket(LEVELS, 3, wp.survey(samples("a")), 7, max_crop=0.2)),
         "changing weights": ramp.compose(wp.bucket(CLIP_TABLE, 2, ramps_survey, 6)),
         "balanced changing weights": ramp.compose(
@@ -210,6 +244,8 @@ CLIP_CHAINS = (
     "held batches of clips",
     "scanned clips",
     "late clips",
+    "scenes",
+    "packed clips with masks",
     "levels",
     "changing weights",
     "balanced changing weights",

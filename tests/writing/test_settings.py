@@ -44,6 +44,10 @@ STAGES = {
         {},
         {
             "start": ("first", "middle"),
+            "fields": ({"a": "bicubic"}, {"a": "nearest"}),
+            "size": ((5, 8, 8), (9, 8, 8)),
+            "flip": (0.1, 0.5),
+            "audio": (16000, 48000),
             "crop": ("center", "random"),
             "field": ("a", "b"),
             "seed": (0, 1),

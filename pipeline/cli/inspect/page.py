@@ -21,7 +21,7 @@ from pipeline.cli.inspect.text import headline, problems
 from pipeline.media.crop import Framing
 from pipeline.media.image import decoding as image
 from pipeline.media.kinds import IMAGE, VIDEO, Kind
-from pipeline.media.video import decoding as video
+from pipeline.media.video.decoding import open_clip
 from pipeline.media.video.track import why_no_pyav
 from pipeline.storage.urls import redacted
 
@@ -135,11 +135,13 @@ def _figure(sample: Sample, kind: Kind) -> str:
     data = sample[kind.fields_in(sample)[0]]
     size = sample[BUCKET][-2:]
     height, width = (max(1, side * _THUMBNAIL_SIDE // max(size)) for side in size)
+    placing = image.Placing((height, width), Framing())
     if kind is VIDEO:
-        clip = video.decode(data, _evenly_spaced_frames, (height, width), Framing())
-        pixels = torch.cat(clip.video.unbind(1), dim=2)
+        with open_clip(data, image.Method()) as clip:
+            frames = clip.decode(_evenly_spaced_frames(clip.seconds), placing).pixels
+        pixels = torch.cat(frames.unbind(1), dim=2)
     else:
-        pixels = image.decode(data, (height, width), Framing(), image.Method()).image
+        pixels = image.decode(data, placing, image.Method()).pixels
     encoded = io.BytesIO()
     Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(encoded, "JPEG", quality=80)
     source = f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"

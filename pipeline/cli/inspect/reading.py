@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 from tqdm import tqdm
 
 from pipeline.base.errors import (
@@ -32,7 +33,7 @@ from pipeline.media.file_types import undecodable_image
 from pipeline.media.image import decoding as image
 from pipeline.media.kinds import IMAGE, VIDEO, Kind
 from pipeline.media.shape import AmbiguousSize, Shape
-from pipeline.media.video import decoding as video
+from pipeline.media.video.decoding import open_clip
 from pipeline.media.video.track import NeedsPyAV
 from pipeline.stages.reading.tar_loaders import check_unchanged
 from pipeline.stages.sources.folder.folder import Folder
@@ -263,7 +264,7 @@ def _complaints_about(sample: Sample) -> Iterator[str]:
     if why:
         yield why
     if len(clips) > 1:
-        yield f"it has several clips, {clips}, so decode_videos() needs field="
+        yield f"it has several clips, {clips}, so decode_videos() needs field= or fields="
 
 
 def _decoding_errors(sample: Sample) -> Iterator[str]:
@@ -274,14 +275,15 @@ def _decoding_errors(sample: Sample) -> Iterator[str]:
                 tensors_in(field, sample[field])
         except PipelineError as error:
             yield str(error)
-    last_frame = video.Excerpt(frames=1, fps=None, place=1.0)
+    placing = image.Placing((16, 16), Framing())
     for field in VIDEO.fields_in(sample):
         try:
-            video.decode(sample[field], last_frame.choose, (16, 16), Framing())
+            with open_clip(sample[field], image.Method()) as clip:
+                clip.decode(np.array([len(clip.seconds) - 1]), placing)
         except (BrokenSample, NeedsPyAV) as error:
             yield str(error)
     for field in IMAGE.fields_in(sample):
         try:
-            image.decode(sample[field], (16, 16), Framing(), image.Method())
+            image.decode(sample[field], placing, image.Method())
         except BrokenSample as error:
             yield str(error)

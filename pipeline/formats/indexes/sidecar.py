@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from pipeline.base.errors import BrokenSample, DataError
-from pipeline.base.sample import ADDRESS, Sample, field_extension
+from pipeline.base.sample import ADDRESS, Sample
 from pipeline.base.text import check_version, parse_json, whole_text
 from pipeline.formats.indexes.index import Stamp
 from pipeline.formats.tar.list_members import files_in
@@ -173,13 +173,12 @@ def row_of(sample: Sample, main: str | None, with_json: bool) -> SidecarRow:
     is_sized_by_array = kinds.is_array(main)
     differing: dict[str, Shape] = {}
     why_broken = ""
-    clips = [name for kind in kinds.CLIP_KINDS for name in kind.fields_in(sample)]
-    clips = _main_fields(clips, main) or clips
+    all_clips = [name for kind in kinds.CLIP_KINDS for name in kind.fields_in(sample)]
+    clips = _main_fields(all_clips, main) or all_clips
     clip = None if is_sized_by_array else _clip_in(sample, clips)
-    if clip and clip.frames > 0:
-        for name in clips:
-            if field_extension(name) not in kinds.VIDEO_EXTENSIONS:  # `size=` may name it
-                field_sizes[name] = clip
+    for name in () if is_sized_by_array else all_clips:  # `size=` may name any of them
+        if len(all_clips) > 1 or name not in kinds.VIDEO_EXTENSIONS:
+            field_sizes[name] = (clip if clips == [name] else _clip_in(sample, [name])) or BROKEN
     try:
         if is_sized_by_array:
             shape = field_sizes.get(main or "")
@@ -192,7 +191,7 @@ def row_of(sample: Sample, main: str | None, with_json: bool) -> SidecarRow:
                 shape = images[chosen[0]] if len(chosen) == 1 else None
             else:
                 shape = description.of_image() or description.stated(with_frames=False) or clip
-        metadata = _metadata(sample) if with_json else {}
+        metadata = json_entries(sample) if with_json else {}
     except BrokenSample as error:
         shape, metadata, why_broken = BROKEN, {}, str(error)
         if is_sized_by_array:
@@ -248,7 +247,7 @@ def _clip_in(sample: Sample, fields: list[str]) -> Shape | None:
     return shape if shape and shape.is_clip else None
 
 
-def _metadata(sample: Sample) -> dict[str, Any]:
+def json_entries(sample: Sample) -> dict[str, Any]:
     """Merges the entries of the sample's JSON members. If a key repeats, the first member wins."""
     entries: dict[str, Any] = {}
     for name in json_fields(sample):

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from pipeline.base.errors import DataError
+from pipeline.base.sample import WINDOW
 from pipeline.base.text import why_undecodable
 from pipeline.media.file_types import extension_of
 from pipeline.media.kinds import MEDIA_EXTENSIONS
@@ -93,8 +94,8 @@ def is_usual_name(cell: str) -> bool:
 
 
 def spelt(name: str, wanted: Sequence[str] | None) -> str:
-    """Returns the wanted field, `width` or `height` that matches `name`, or else `name`."""
-    for field in (*(wanted or ()), *SIDES):
+    """Returns the wanted field, or the one of ours, that matches `name`, or else `name`."""
+    for field in (*(wanted or ()), *SIDES, WINDOW):
         if plain_name(field) == plain_name(name):
             return field
     return name

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from pipeline.base.sample import Sample, field_names
+from pipeline.base.sample import Hollow, Sample, field_names
 
 T = TypeVar("T")
 
@@ -52,5 +52,7 @@ def files_in(sample: Sample) -> Iterator[bytes]:
     for name in field_names(sample):
         if isinstance(sample[name], list):
             yield from filter(None, sample[name])
+        elif isinstance(sample[name], Hollow):
+            yield from sample[name].chunks()
         else:
             yield sample[name]

@@ -60,6 +60,7 @@ def scan(
     check_names = names.NameChecks(url, on_new_kind).check
     member_limit = MEMBER_BYTES.value
     sample_limit = SAMPLE_BYTES.value
+    either_limit = min(member_limit, sample_limit)
     header_limit = HEADER_BYTES.value
     checksums = _checksums
     fields: dict[bytes, str] = {}
@@ -68,6 +69,7 @@ def scan(
     sample: Sample | None = None
     done: list[Sample] = []  # yielding from here leaves no local that keeps the sample in memory
     start = end = offset  # of the sample being gathered
+    unread = 0  # its bytes that were skimmed over, which count towards no limit
     stem = _NO_STEM  # that sample's key as stored, with the dot after it
     bare_key = ""  # its key without a leading "./"
     overrides: Overrides | None = None
@@ -147,7 +149,8 @@ def scan(
                 raise header.damaged(url, here - BLOCK, error) from None
             name, size, link = _name_size_and_link(block, size, overrides or Overrides())
             overrides = None
-            MEMBER_BYTES.check(size, f"The bytes of {decoded(name)} in {url}")
+            if skim is None:
+                MEMBER_BYTES.check(size, f"The bytes of {decoded(name)} in {url}")
             if kind == b"S":
                 raise header.damaged(url, here, "a sparse member. Pack it again without --sparse")
             if kind == b"2":
@@ -189,20 +192,26 @@ def scan(
                     start = end
                     number += 1
                 sample = {"__key__": key, "__url__": url}
+                unread = 0
                 bare_key = key.removeprefix("./")
 
         assert sample is not None
         if field in sample:
             raise DataError(f"{url} holds {sample['__key__']}.{field} twice. Rename or remove one.")
-        if base + at + size - start > sample_limit:
-            SAMPLE_BYTES.check(base + at + size - start, f"The bytes of {bare_key!r} in {url}")
-        if link is not None:
-            sample[field] = read_link(link, base + at)
-        elif at + size <= len(buffer):
+        if base + at + size - start <= either_limit and link is None and at + size <= len(buffer):
             sample[field] = buffer[at : at + size]
         else:
-            skimmed = skim(field, base + at, size) if skim else None
+            skimmed = skim(field, base + at, size) if skim and link is None else None
             if skimmed is not None:
+                unread += size - len(skimmed)
+            elif size > member_limit:
+                MEMBER_BYTES.check(size, f"The bytes of {sample['__key__']}.{field} in {url}")
+            held = base + at + size - start - unread
+            if held > sample_limit:
+                SAMPLE_BYTES.check(held, f"The bytes of {bare_key!r} in {url}")
+            if link is not None:
+                sample[field] = read_link(link, base + at)
+            elif skimmed is not None:
                 sample[field] = skimmed
             else:
                 where = f"inside {sample['__key__']}.{field}"
@@ -217,10 +226,15 @@ def scan(
 
 def sample_at(data: bytes, url: str, address: Address, read_link: LinkReader) -> Sample:
     """Parses `data`, the bytes at `address`. Raises unless they hold exactly that one sample."""
+    return sample_in(lambda *_: (data, address[1]), url, address, read_link)
+
+
+def sample_in(
+    window: Window, url: str, address: Address, read_link: LinkReader, skim: Skim | None = None
+) -> Sample:
+    """Like `sample_at`, through a window that ends where the sample does."""
     shard_pass, offset, length, number = address[:4]
-    found = list(
-        scan(lambda *_: (data, offset), url, shard_pass, read_link, offset, number, offset + length)
-    )
+    found = list(scan(window, url, shard_pass, read_link, offset, number, offset + length, skim))
     if len(found) != 1 or found[0][ADDRESS] != address[:4]:
         raise header.damaged(url, offset, "the sample that was there has moved")
     return found[0]
@@ -246,6 +260,11 @@ def after_member(window: Window, offset: int) -> int:
 def bytes_at(window: Window, offset: int, length: int) -> bytes:
     buffer, base = window(offset, length)
     return buffer[offset - base : offset - base + length]
+
+
+def member_reader(window: Window, offset: int, size: int) -> Callable[[int, int], bytes]:
+    """Returns a function that reads a range of the member whose data is at `offset`."""
+    return lambda at, length: bytes_at(window, offset + at, max(0, min(length, size - at)))
 
 
 def no_bytes(*_: object) -> bytes:

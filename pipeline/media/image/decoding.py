@@ -1,5 +1,6 @@
 """Decodes an image to upright pixels, cropped and scaled."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import CLIP_PIXELS, DECODED_PIXELS, PIXELS, check_expansion
 from pipeline.base.sample import Size
 from pipeline.media import crop, resize
-from pipeline.media.crop import Crop, Framing, Region, Turns
+from pipeline.media.crop import Crop, Framing, Region, Turns, cropped_share
 from pipeline.media.image import jpeg, webp
 from pipeline.media.image.colour_tags import Conversion, conversion_for
 from pipeline.media.image.header import opened, read_header
@@ -32,67 +33,89 @@ class Method(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    image: torch.Tensor  # [channels, height, width]
+    pixels: torch.Tensor  # [channels, height, width], or [channels, frames, height, width]
     crop: Crop
     orientation: int
 
 
+class Placing(NamedTuple):
+    """What decides the crop of an image or a clip."""
+
+    size: Size | None  # of the output. None keeps the picture's own.
+    framing: Framing
+    first: Decoded | None = None  # an earlier picture of the sample, whose crop and flip it gets
+
+    def crop_for(self, stored: Size, orientation: int) -> tuple[Crop, int]:
+        """Returns the crop, and the orientation in which to take the picture."""
+        if self.first is None:
+            return crop.crop_of(turned(stored, orientation), self.size, self.framing), orientation
+        # A labelling tool that ignores EXIF draws the mask on the photo as stored. So a mask that
+        # has no orientation, and is closer to the photo's stored shape, takes the photo's.
+        upright = self.first.crop.original_size
+        raw = turned(upright, self.first.orientation)  # the photo's size as stored
+        if orientation == 1 and cropped_share(stored, raw) < cropped_share(stored, upright):
+            orientation = self.first.orientation
+        own = turned(stored, orientation)
+        if not crop.have_one_shape(own, upright):
+            raise BrokenSample(
+                f"it is {own} and the first image is {upright}, so the same crop would stretch "
+                "it. To crop it separately, give it a stage of its own, with field="
+            )
+        return self.first.crop, orientation
+
+
 def decode(
-    data: bytes,
-    size: Size | None,
-    framing: Framing,
-    method: Method,
-    allocate: Allocate = new_pixels,
+    data: bytes, placing: Placing, method: Method, allocate: Allocate = new_pixels
 ) -> Decoded:
+    """A first image's box moves to the nearest whole pixels of a scaled JPEG decode."""
     stored, orientation = read_header(data)
-    wanted = crop.crop_of(turned(stored, orientation), size, framing)
-    return _cut_out(data, stored, orientation, wanted, method, allocate, may_move=True)
-
-
-def decode_like(first: Decoded, data: bytes, method: Method, allocate: Allocate) -> torch.Tensor:
-    """Decodes another image of a sample with the same crop, flip and output size as `first`."""
-    stored, orientation = read_header(data)
-    # A labelling tool that ignores EXIF draws the mask on the photo as stored. So a mask that has
-    # no orientation, and is closer to the photo's stored shape, takes the photo's orientation.
-    upright = first.crop.original_size
-    raw = turned(upright, first.orientation)  # the photo's size as stored
-    if orientation == 1 and crop.cropped_share(stored, raw) < crop.cropped_share(stored, upright):
-        orientation = first.orientation
-    own = turned(stored, orientation)
-    if not crop.have_one_shape(own, upright):
-        raise BrokenSample(
-            f"it is {own} and the first image is {upright}, so the same crop would stretch it. To "
-            "crop it separately, give it its own decode_images(field=)"
-        )
-    return _cut_out(data, stored, orientation, first.crop, method, allocate, may_move=False).image
+    wanted, orientation = placing.crop_for(stored, orientation)
+    _check_pixels(stored)
+    if method.filter == "nearest":
+        _check_memory(data, stored, 1)
+        with opened(data) as image:
+            values = _stored_values(image)
+        _check_size(values, stored, 1)
+        return Decoded(nearest(values, wanted, orientation), wanted, orientation)
+    # Crop and resize in the stored orientation. Rotate last, when there are far fewer pixels.
+    region = wanted.region_in(stored, orientation)
+    scaled, conversion = _pixels(data, stored, region, turned(wanted.size, orientation), method)
+    if placing.first is None:
+        region = box = crop.aligned(region, stored, scaled.grid)
+        wanted = wanted._replace(box=crop.upright_box(box, stored, orientation))
+    _check_size(scaled.pixels, stored, scaled.factor)
+    planes = allocate((3, *wanted.size))
+    turns = crop.turns(orientation, wanted.is_flipped)
+    resized = _bicubic(scaled.pixels, crop.reduced_region(region, scaled.factor), turns, planes)
+    if conversion:  # last, when there are the fewest pixels
+        planes[...] = conversion(resized)
+    return Decoded(torch.from_numpy(planes), wanted, orientation)
 
 
 def decode_frames(
-    data: bytes,
-    numbers: list[int],
-    size: Size | None,
-    framing: Framing,
-    method: Method,
-    allocate: Allocate,
+    data: bytes, numbers: list[int], placing: Placing, method: Method, allocate: Allocate
 ) -> Decoded:
-    """Decodes these frames of an animation, in ascending order, to [3, frames, height, width]."""
+    """Decodes an animation's frames, in ascending order, to [channels, frames, height, width]."""
     stored, orientation = read_header(data)
-    wanted = crop.crop_of(turned(stored, orientation), size, framing)
-    region = crop.stored_box(wanted.box, stored, orientation)
-    turns = crop.turns(orientation, wanted.is_flipped)
+    wanted, orientation = placing.crop_for(stored, orientation)
     height, width = wanted.size
     _check_pixels(stored)
     CLIP_PIXELS.check(len(numbers) * height * width, "Its frames' pixels", BrokenSample)
     decoded = (numbers[-1] + 1) * stored[0] * stored[1]
     DECODED_PIXELS.check(decoded, "The pixels decoded to reach its frames", BrokenSample)
-    video = allocate((3, len(numbers), height, width))
-    planes = new_pixels((3, height, width))
-    convert, unconverted = None, []
     with opened(data) as image:
-        first = 1 if image.info.get("default_image") else 0  # a PNG's still, for old viewers
-        for at, number in enumerate(numbers):
-            image.seek(first + number)
-            pixels, conversion = _pixels_of(data, image, method)
+        frames = _frames_of(image, numbers)
+        if method.filter == "nearest":
+            _check_memory(data, stored, 1)
+            masks = [nearest(_stored_values(frame), wanted, orientation) for frame in frames]
+            return Decoded(torch.stack(masks, 1), wanted, orientation)
+        region = wanted.region_in(stored, orientation)
+        turns = crop.turns(orientation, wanted.is_flipped)
+        video = allocate((3, len(numbers), height, width))
+        planes = new_pixels((3, height, width))
+        convert, unconverted = None, []
+        for at, frame in enumerate(frames):
+            pixels, conversion = _pixels_of(data, frame, method)
             video[:, at] = _bicubic(pixels, region, turns, planes)
             if conversion:
                 convert = conversion
@@ -103,42 +126,11 @@ def decode_frames(
     return Decoded(torch.from_numpy(video), wanted, orientation)
 
 
-def _cut_out(
-    data: bytes,
-    stored: Size,
-    orientation: int,
-    wanted: Crop,
-    method: Method,
-    allocate: Allocate,
-    may_move: bool,
-) -> Decoded:
-    """Decodes the `wanted` crop of an image.
-
-    With `may_move`, the box moves to the nearest whole pixels of a scaled JPEG decode. The result
-    holds the box that was used.
-    """
-    _check_pixels(stored)
-    # Crop and resize in the stored orientation. Rotate last, when there are far fewer pixels.
-    frame = turned(wanted.original_size, orientation)
-    size = turned(wanted.size, orientation)
-    box = crop.stored_box(wanted.box, frame, orientation)
-    region = crop.in_proportion(box, frame, stored)
-    turns = crop.turns(orientation, wanted.is_flipped)
-    if method.filter == "nearest":
-        _check_memory(data, stored, 1)
-        values = _stored_values(data)
-        _check_size(values, stored, 1)
-        return Decoded(_nearest(values, region, size, turns), wanted, orientation)
-    scaled, conversion = _pixels(data, stored, region, size, method)
-    if may_move:
-        region = box = crop.aligned(box, stored, scaled.grid)
-        wanted = wanted._replace(box=crop.upright_box(box, stored, orientation))
-    _check_size(scaled.pixels, stored, scaled.factor)
-    planes = allocate((3, *wanted.size))
-    resized = _bicubic(scaled.pixels, crop.reduced_region(region, scaled.factor), turns, planes)
-    if conversion:  # last, when there are the fewest pixels
-        planes[...] = conversion(resized)
-    return Decoded(torch.from_numpy(planes), wanted, orientation)
+def _frames_of(image: Image.Image, numbers: list[int]) -> Iterator[Image.Image]:
+    first = 1 if image.info.get("default_image") else 0  # a PNG's still, for old viewers
+    for number in numbers:
+        image.seek(first + number)
+        yield image
 
 
 def _check_pixels(stored: Size) -> None:
@@ -256,15 +248,13 @@ def _as_8_bits(image: Image.Image) -> Pixels:
     return levels
 
 
-def _stored_values(data: bytes) -> NDArray[Any]:
+def _stored_values(image: Image.Image) -> NDArray[Any]:
     """Decodes a mask or a depth map, as [height, width, channels]. A palette gives its indices."""
-    with opened(data) as image:
-        complaint = _why_values_would_change(image)
-        # One bit becomes 0 and 255, because PNG optimisers store a mask of 0 and 255 in one bit.
-        values = np.asarray(image.convert("L") if image.mode == "1" else image)
+    complaint = _why_values_would_change(image)
     if complaint:
         raise BrokenSample(f"{complaint}, so its values cannot be kept. Save it as a grey PNG")
-    return np.atleast_3d(values)
+    # One bit becomes 0 and 255, because PNG optimisers store a mask of 0 and 255 in one bit.
+    return np.atleast_3d(np.asarray(image.convert("L") if image.mode == "1" else image))
 
 
 def _why_values_would_change(image: Image.Image) -> str | None:
@@ -279,13 +269,14 @@ def _why_values_would_change(image: Image.Image) -> str | None:
     return None
 
 
-def _nearest(values: NDArray[Any], region: Region, size: Size, turns: Turns) -> torch.Tensor:
+def nearest(values: NDArray[Any], wanted: Crop, orientation: int) -> torch.Tensor:
     """Resizes to [channels, height, width]. Each pixel takes the value under its centre."""
 
     def centres(start: float, stop: float, count: int) -> NDArray[np.intp]:
         return (start + (np.arange(count) + 0.5) * ((stop - start) / count)).astype(np.intp)
 
-    left, top, right, bottom = region
+    left, top, right, bottom = wanted.region_in(values.shape[:2], orientation)
+    size, turns = turned(wanted.size, orientation), crop.turns(orientation, wanted.is_flipped)
     picked = values.take(centres(top, bottom, size[0]), 0).take(centres(left, right, size[1]), 1)
     if picked.dtype.kind in "iu" and picked.itemsize > 1:
         picked = picked.astype(np.int32)  # torch has few operations for uint16

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import FRAMES
 from pipeline.media.image import header
-from pipeline.media.shape import Shape
 from pipeline.media.video import mp4
 
 # Browsers show a frame of no duration for 100 ms, as FFmpeg does in a GIF. An AVIF states 1 ms.
@@ -24,11 +23,6 @@ def moves(data: bytes) -> bool:
         return len(list(islice(_durations(data), 2))) == 2
     except BrokenSample:
         return True
-
-
-def measure(data: bytes) -> Shape:
-    seconds = frame_times(data)
-    return Shape.of_clip(header.upright_size(data), len(seconds), float(seconds[-1]))
 
 
 def frame_times(data: bytes) -> NDArray[np.float64]:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from pipeline.base.errors import BrokenSample, PipelineError
-from pipeline.base.sample import Sample, field_extension, field_names
+from pipeline.base.errors import BrokenSample
+from pipeline.base.sample import Sample, Size, field_extension, field_names
 from pipeline.media.file_types import (
     UNDECODABLE_CLIPS,
     starts,
@@ -21,11 +21,13 @@ from pipeline.media.file_types import (
 from pipeline.media.image import header
 from pipeline.media.shape import Aperture, Shape
 from pipeline.media.video import animations, matroska, mp4
-from pipeline.media.video.track import Track, most_pixels, pyav
+from pipeline.media.video.partial import PartialClip, packets_of_window
+from pipeline.media.video.time_window import Seconds, TimeWindow
+from pipeline.media.video.track import Track, all_packets, errors_as_broken, open_container, pyav
 
-EXTENSIONS = frozenset(
-    "mp4 m4v mov qt 3gp 3g2 3gpp f4v webm mkv avi divx ts mts m2ts m2t "  # noqa: SIM905
-    "mpg mpeg mpe vob m1v m2v flv wmv asf ogv".split()
+MP4_EXTENSIONS = ("mp4", "m4v", "mov", "qt", "3gp", "3g2", "3gpp", "f4v")
+EXTENSIONS = frozenset(MP4_EXTENSIONS).union(
+    "webm mkv avi divx ts mts m2ts m2t mpg mpeg mpe vob m1v m2v flv wmv asf ogv".split()  # noqa: SIM905
 )
 # Other files have these too: TypeScript, timestamps and sound recordings.
 _SHARED_EXTENSIONS = ("ts", "mts", "3gp", "3gpp", "asf")
@@ -136,19 +138,26 @@ def _is_only_file(field: str, sample: Sample) -> bool:
     return all(field_extension(name) in ("txt", "json") for name in others)
 
 
-def measure(field: str, data: bytes) -> Shape:
+def measure(field: str, data: bytes, window: TimeWindow | None = None) -> Shape:
+    size, seconds = _size_and_times(data)
+    whole = Shape.of_times(size, seconds)
+    return window.shape_in(whole, seconds) if window else whole
+
+
+def _size_and_times(data: bytes) -> tuple[Size, Seconds]:
     """A plain mp4 is measured from its tables.
 
     In other containers the headers are often wrong, so the packets are counted.
     """
     if is_animation(data):
-        return animations.measure(data)
-    shape = mp4.probe(data) if container_of(data) == "mov" else None
-    if shape is not None:
-        return shape
-    with opened(data) as track:
+        seconds = animations.frame_times(data)  # first, as it knows best why a file is broken
+        return header.upright_size(data), seconds
+    found = mp4.size_and_times(data) if container_of(data) == "mov" else None
+    if found is not None:
+        return found
+    with opened(data) as (track, seconds):
         first_frame = next(track.frames([0]))
-        return track.shape(track.geometry(first_frame).size)
+        return track.geometry(first_frame).size, seconds
 
 
 def skim(field: str, read: mp4.Read, start: bytes, size: int) -> bytes | None:
@@ -160,31 +169,35 @@ def skim(field: str, read: mp4.Read, start: bytes, size: int) -> bytes | None:
 
 
 @contextmanager
-def opened(data: bytes, wants_alpha: bool = False) -> Iterator[Track]:
-    """Opens a clip. Any decoding error inside the `with` block becomes a BrokenSample."""
-    av = pyav()  # without PyAV, that is the error to report, even for a broken clip
+def opened(
+    data: bytes,
+    window: TimeWindow | None = None,
+    wants_alpha: bool = False,
+    wants_sound: bool = False,
+) -> Iterator[tuple[Track, Seconds]]:
+    """Opens a clip, and gives the times of all its frames. Its track may have only the window's.
+
+    Any decoding error inside the `with` block becomes a BrokenSample.
+    """
+    pyav()  # without PyAV, that is the error to report, even for a broken clip
     container = container_of(data)
     if not container:
         raise BrokenSample(why_unreadable(data, "clip"))
     _check_is_whole(data)
-    options = {
-        "format_whitelist": container,
-        "protocol_whitelist": "none",
-        # These two are for the decoders that FFmpeg tries out as it opens a file.
-        "max_pixels": most_pixels(),
-        "skip_frame": "all",
-    }
-    try:
-        with av.open(
-            io.BytesIO(data), format=container, options=options, metadata_errors="replace"
-        ) as file:
-            yield Track(file, container, _apertures(data) or [], wants_alpha)
-    except av.FFmpegError as error:
-        raise BrokenSample(f"a broken clip ({error.strerror})") from None
-    except (ValueError, OverflowError) as error:  # such as a seek to a negative offset
-        if isinstance(error, PipelineError):
-            raise
-        raise BrokenSample(f"a broken clip ({error})") from None
+    if isinstance(data, PartialClip):
+        data.check_has(window)
+    apertures = _apertures(data) or []
+    plain = mp4.size_and_times(data) if window and container == "mov" else None
+    if window and plain:
+        _, seconds = plain
+        with packets_of_window(data, seconds, window) as packets:
+            yield Track(packets, container, apertures, wants_alpha), seconds
+        return
+    # FFmpeg's parser would drop a damaged packet of Opus, which would then pass for a gap.
+    options = {"fflags": "+noparse"} if wants_sound and container == "matroska" else {}
+    with errors_as_broken(), open_container(io.BytesIO(data), container, **options) as file:
+        track = Track(all_packets(file, wants_sound), container, apertures, wants_alpha)
+        yield track, track.seconds
 
 
 def _apertures(data: bytes) -> list[Aperture] | None:

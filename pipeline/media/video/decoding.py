@@ -1,25 +1,25 @@
-"""Chooses frames of an encoded clip, and decodes them into one tensor."""
+"""Decodes frames of a clip, an animation or an image into one tensor."""
 
-from collections.abc import Callable
-from contextlib import closing
-from itertools import pairwise
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
 
 from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import CLIP_PIXELS
-from pipeline.base.sample import Size
 from pipeline.media.colour_spaces import Space, from_code_points, to_srgb
-from pipeline.media.crop import Crop, Framing
-from pipeline.media.image.decoding import Method, decode_frames
+from pipeline.media.image import decoding as image
+from pipeline.media.image.decoding import Decoded, Method, Placing
 from pipeline.media.resize import Allocate, new_pixels
-from pipeline.media.shape import Shape
 from pipeline.media.video import animations
 from pipeline.media.video.containers import is_animation, opened
+from pipeline.media.video.excerpts import Numbers, nearest_frames
 from pipeline.media.video.scaling import Scaler, placed
+from pipeline.media.video.time_window import Seconds, TimeWindow
+from pipeline.media.video.track import Track, errors_as_broken
 
 _DOLBY_VISION = ("dvh1", "dvhe")  # the profiles that any player can show also state a curve
 
@@ -30,94 +30,83 @@ _PAL = (5, 5)  # its curve is a gamma of 2.8 on paper, but it is made and shown 
 _BT709_PRIMARIES, _BT2020_PRIMARIES, _BT2020_MATRICES = 1, 9, (9, 10)
 
 
-class Excerpt(NamedTuple):
-    """Which frames to take."""
+class OpenClip(NamedTuple):
+    """A clip, an animation or an image, whose frames can be decoded by one method."""
 
-    frames: int | None  # None for all of them
-    fps: float | None  # None for consecutive ones
-    place: float  # where to start: 0 is the earliest possible frame, and 1 the latest
-    start_seconds: float | None = None  # if given, it decides the start
+    data: bytes
+    method: Method
+    seconds: Seconds = np.zeros(1)
+    track: Track | None = None
 
-    def choose(self, seconds: NDArray[np.float64]) -> NDArray[np.intp]:
-        """Takes the frames' times. Returns the numbers of those nearest to start + i / fps."""
-        clip = Shape.of_clip((0, 0), len(seconds), float(seconds[-1]))
-        available = clip.frames_at(self.fps)
-        count = self.frames or available
-        if count > available:
-            at_rate = f" at {self.fps:g} fps" if self.fps else ""
-            raise BrokenSample(
-                f"it has {available} frame(s){at_rate}, and its bucket needs {count}"
+    @property
+    def is_still(self) -> bool:
+        return self.track is None and not is_animation(self.data)
+
+    def decode(self, chosen: Numbers, placing: Placing, allocate: Allocate = new_pixels) -> Decoded:
+        """Returns these frames, as [channels, frames, height, width]."""
+        if self.track:
+            with errors_as_broken():
+                return _decode_track(
+                    self.track, self.seconds[chosen], placing, self.method, allocate
+                )
+        if not self.is_still:
+            return image.decode_frames(self.data, chosen.tolist(), placing, self.method, allocate)
+        if len(chosen) == 1:
+            still = image.decode(
+                self.data, placing, self.method, lambda shape: allocate((3, 1, *shape[1:]))[:, 0]
             )
-        if self.fps is None or clip.fps is None:
-            return np.arange(count) + self._first_frame(seconds, clip.frames - count + 1)
-        moments = np.arange(count) / self.fps
-        starts = int(seconds.searchsorted(seconds[-1] + 0.5 / clip.fps - moments[-1]))
-        first = self._first_frame(seconds, max(1, starts))
-        return _nearest(seconds, moments + (self.start_seconds or seconds[first]))
-
-    def _first_frame(self, seconds: NDArray[np.float64], starts: int) -> int:
-        """Chooses among the first `starts` frames, which leave room for the whole length."""
-        if self.start_seconds is None:
-            return min(starts - 1, int(starts * self.place))
-        # The extra time is that of a frame after the last, which is the nearest to any later start.
-        step = seconds[-1] / max(1, len(seconds) - 1)
-        first = int(_nearest(np.append(seconds, seconds[-1] + step), self.start_seconds))
-        if self.start_seconds and first >= starts:
-            raise BrokenSample(
-                f"it ends too soon to start at {self.start_seconds:.2f} s, as the sample's other "
-                "clip does. Decode the shorter clip first"
-            )
-        return first
+            return still._replace(pixels=still.pixels[:, None])
+        still = image.decode(self.data, placing, self.method)
+        return still._replace(pixels=still.pixels[:, None].repeat(1, len(chosen), 1, 1))
 
 
-class DecodedClip(NamedTuple):
-    video: torch.Tensor  # uint8, [3, frames, height, width]
-    crop: Crop
-    start_seconds: float
-
-
-def decode(
-    data: bytes,
-    choose: Callable[[NDArray[np.float64]], NDArray[np.intp]],
-    size: Size | None,
-    framing: Framing,
-    allocate: Allocate = new_pixels,
-    colors: str = "srgb",
-) -> DecodedClip:
-    """Decodes the frames whose numbers `choose` returns, in ascending order. They may repeat."""
+@contextmanager
+def open_clip(
+    data: bytes, method: Method, window: TimeWindow | None = None, wants_sound: bool = False
+) -> Iterator[OpenClip]:
     if is_animation(data):
-        seconds = animations.frame_times(data)
-        chosen = choose(seconds)
-        method = Method(colors=colors)
-        pictures = decode_frames(data, chosen.tolist(), size, framing, method, allocate)
-        return DecodedClip(pictures.image, pictures.crop, float(seconds[chosen[0]]))
-    with opened(data, wants_alpha=colors == "srgb") as track:
-        chosen = choose(track.seconds)
-        numbers, firsts = np.unique(chosen, return_index=True)
-        frames = track.frames(numbers.tolist())
-        frame = next(frames)
-        geometry = track.geometry(frame)
-        space = _space_of(frame, track.codec_tag) if colors == "srgb" else None
-        size = size or geometry.size
-        CLIP_PIXELS.check(len(chosen) * size[0] * size[1], "Its frames' pixels", BrokenSample)
-        video = allocate((3, len(chosen), *size))
+        yield OpenClip(data, method, animations.frame_times(data))
+        return
+    wants_alpha = method.colors == "srgb" or method.filter == "nearest"
+    with opened(data, window, wants_alpha, wants_sound) as (track, seconds):
+        yield OpenClip(data, method, seconds, track)
+
+
+def _decode_track(
+    track: Track, moments: Seconds, placing: Placing, method: Method, allocate: Allocate
+) -> Decoded:
+    chosen = nearest_frames(track.seconds, moments)  # the track may have only a window's frames
+    if not np.allclose(track.seconds[chosen], moments, rtol=0, atol=1e-6):
+        raise BrokenSample("its frames are not where its index says")
+    numbers, firsts, counts = np.unique(chosen, return_index=True, return_counts=True)
+    frames = track.frames(numbers.tolist())
+    frame = next(frames)
+    geometry = track.geometry(frame)
+    placing = placing._replace(size=placing.size or geometry.size)
+    crop, orientation, _ = placed(geometry, placing)
+    height, width = crop.size
+    CLIP_PIXELS.check(len(chosen) * height * width, "Its frames' pixels", BrokenSample)
+    with closing(Scaler(track, placing)) as scaler:
+        if method.filter == "nearest":
+            masks = [_mask_of(track, scaler, own, placing) for own in chain([frame], frames)]
+            if len({(mask.shape, mask.dtype) for mask in masks}) > 1:
+                raise BrokenSample("its pixels change their format, so its values cannot be kept")
+            repeated = [masks[at] for at in numbers.searchsorted(chosen)]
+            return Decoded(torch.stack(repeated, 1), crop, orientation)
+        space = _space_of(frame, track.codec_tag) if method.colors == "srgb" else None
+        video = allocate((3, len(chosen), height, width))
         # In 8 bits, the curves of HDR and of linear light would show bands after the conversion.
         stored = np.empty(video.shape, np.uint16) if space else video
-        with closing(Scaler(track, size, framing)) as scaler:
-            for start, stop in pairwise([*firsts, len(chosen)]):
-                if start > 0:
-                    frame = next(frames)
-                scaler.write(frame, stored[:, start:stop])
-        if space:  # last, when there are the fewest pixels
-            video[...] = to_srgb(space, stored)
-        start_seconds = float(track.seconds[chosen[0]])
-        crop, _ = placed(geometry, size, framing)
-        return DecodedClip(torch.from_numpy(video), crop, start_seconds)
+        for own, first, count in zip(chain([frame], frames), firsts, counts, strict=True):
+            scaler.write(own, stored[:, first : first + count])
+    if space:  # last, when there are the fewest pixels
+        video[...] = to_srgb(space, stored)
+    return Decoded(torch.from_numpy(video), crop, orientation)
 
 
-def _nearest(seconds: NDArray[np.float64], moments: ArrayLike) -> NDArray[np.intp]:
-    # If two frames are equally near, take the earlier. The 1e-9 guards against rounding errors.
-    return np.asarray(((seconds[:-1] + seconds[1:]) / 2 + 1e-9).searchsorted(moments))
+def _mask_of(track: Track, scaler: Scaler, frame: Any, placing: Placing) -> torch.Tensor:
+    crop, orientation, _ = placed(track.geometry(frame), placing)
+    return image.nearest(scaler.values_of(frame), crop, orientation)
 
 
 def _space_of(frame: Any, codec_tag: str) -> Space | None:

@@ -10,10 +10,11 @@ from collections.abc import Callable
 import numpy as np
 
 from pipeline.base.errors import BrokenSample
-from pipeline.base.limits import FRAMES
+from pipeline.base.limits import FRAMES, MEMBER_BYTES
 from pipeline.base.sample import Size
 from pipeline.media.shape import Aperture, Shape, orientation_of, shown_size, size_of_box
 from pipeline.media.video.codec_headers import codec_header
+from pipeline.media.video.time_window import Seconds
 
 Read = Callable[[int, int], bytes]  # offset, length
 Boxes = dict[bytes | int, memoryview]  # the contents of boxes, by type
@@ -61,13 +62,18 @@ def without_frames(read: Read, size: int) -> bytes | None:
     """
     try:
         movie = _movie(read, size)
-        small = _box(b"ftyp", b"isom") + _box(b"moov", movie) + _box(b"mdat", b"")
+        small = box(b"ftyp", b"isom") + box(b"moov", movie) + box(b"mdat", b"")
         return small if probe(small) else None
     except (_NotPlain, BrokenSample):
         return None
 
 
 def probe(data: bytes) -> Shape | None:
+    found = size_and_times(data)
+    return None if found is None else Shape.of_times(*found)
+
+
+def size_and_times(data: bytes) -> tuple[Size, Seconds] | None:
     try:
         movie = _movie(lambda at, length: data[at : at + length], len(data))
         return _clip(_children(memoryview(movie)))
@@ -75,10 +81,29 @@ def probe(data: bytes) -> Shape | None:
         return None
 
 
+def sound_offset(data: bytes) -> float | None:
+    """Returns how many seconds too early FFmpeg shows the frames, or None if that varies.
+
+    An edit may begin between two frames. FFmpeg then moves the next frame to its beginning, but
+    not the sound. It does so for each edit.
+    """
+    try:
+        movie = _children(_moov_in(data))
+        for track, _ in _tracks(movie) + _tracks(movie, b"soun"):
+            if sum(start >= 0 for _, start, _ in _edits(track)) > 1:
+                return None
+        track, media = _tracks(movie)[0]
+        start = max(start for _, start, _ in _edits(track))
+        times = np.sort(_times(_tables(media)))
+        return float(times[times.searchsorted(start)] - start) / _time_scale(media[b"mdhd"])
+    except _UNREADABLE:  # it has no edits, or is fragmented
+        return 0.0
+
+
 def apertures(data: bytes) -> list[Aperture] | None:
     """Returns an Aperture for each video track of any mp4 or mov, or None if it is unreadable."""
     try:
-        tracks = _video_tracks(_children(_moov_in(data)))
+        tracks = _tracks(_children(_moov_in(data)))
         return [_aperture(track[b"tkhd"], _tables(media)[b"stsd"]) for track, media in tracks]
     except (*_UNREADABLE, BrokenSample):
         return None
@@ -87,7 +112,7 @@ def apertures(data: bytes) -> list[Aperture] | None:
 def picture_durations(data: bytes) -> list[float]:
     """Returns the seconds that each frame of an animated AVIF lasts, or [] if it lists none."""
     try:
-        _, media = _video_tracks(_children(_moov_in(data)), b"pict")[0]
+        _, media = _tracks(_children(_moov_in(data)), b"pict")[0]
         tables = _tables(media)
         (frames,) = struct.unpack_from(">I", tables[b"stsz"], 8)
         FRAMES.check(frames, "Its frames", BrokenSample)
@@ -103,7 +128,7 @@ def _moov_in(data: bytes) -> memoryview:
     return memoryview(data)[start:stop]
 
 
-def _box(kind: bytes, contents: bytes) -> bytes:
+def box(kind: bytes, contents: bytes) -> bytes:
     return _HEADER.pack(8 + len(contents), kind) + contents
 
 
@@ -112,6 +137,7 @@ def _movie(read: Read, size: int) -> bytes:
     kinds = [kind for kind, _, _ in boxes]
     _require(kinds.count(b"moov") == 1 and b"mdat" in kinds and len(kinds) < _MOST_BOXES)
     _, start, stop = boxes[kinds.index(b"moov")]
+    _require(stop - start <= MEMBER_BYTES.value)
     return read(start, stop - start)
 
 
@@ -135,8 +161,8 @@ def _children(contents: memoryview) -> Boxes:
     raise _NotPlain
 
 
-def _video_tracks(movie: Boxes, handler: bytes = b"vide") -> list[tuple[Boxes, Boxes]]:
-    """Returns the boxes of each video track, and those of its media."""
+def _tracks(movie: Boxes, handler: bytes = b"vide") -> list[tuple[Boxes, Boxes]]:
+    """Returns the boxes of each track of one kind, and those of its media."""
     tracks = [_children(movie[place]) for place in movie if type(place) is int]
     pairs = [(track, _children(track[b"mdia"])) for track in tracks]
     return [(track, media) for track, media in pairs if bytes(media[b"hdlr"][8:12]) == handler]
@@ -146,19 +172,23 @@ def _tables(media: Boxes) -> Boxes:
     return _children(_children(media[b"minf"])[b"stbl"])
 
 
-def _clip(movie: Boxes) -> Shape:
+def _clip(movie: Boxes) -> tuple[Size, Seconds]:
     _require(b"mvex" not in movie)  # the frames of a fragmented file are listed elsewhere
-    ((track, media),) = _video_tracks(movie)
+    ((track, media),) = _tracks(movie)
     tables = _tables(media)
     header = movie[b"mvhd"]
     rate = _time_scale(media[b"mdhd"])
     _require(_MATRIX.unpack_from(header, 48 if header[0] else 36) == (_ONE, 0, 0, _ONE))
     times = _times(tables)
+    first = times.item(0)
+    times.sort()
+    # Only a decoder can find out whether frames before the first keyframe are decodable.
+    starts_with_key = b"stss" not in tables or bytes(tables[b"stss"][8:12]) == b"\0\0\0\1"
+    _require(rate and starts_with_key and times.item(0) == first)
     if b"edts" in track:
-        shown = _shown_span(_children(track[b"edts"])[b"elst"], rate, _time_scale(header))
+        shown = _shown_span(_edits(track), rate, _time_scale(header))
         times = times[slice(*times.searchsorted(shown))]
-    span = (times.item(-1) - times.item(0)) / rate
-    return Shape.of_clip(_size(track[b"tkhd"], tables[b"stsd"]), len(times), span)
+    return _size(track[b"tkhd"], tables[b"stsd"]), (times - times.item(0)) / rate
 
 
 def _time_scale(header: memoryview) -> int:
@@ -166,7 +196,7 @@ def _time_scale(header: memoryview) -> int:
 
 
 def _times(tables: Boxes) -> np.ndarray:
-    """Returns the frames' presentation times, in ascending order."""
+    """Returns the frames' presentation times, in the order of decoding."""
     (frames,) = struct.unpack_from(">I", tables[b"stsz"], 8)
     FRAMES.check(frames, "Its frames", BrokenSample)
     rows, count, step = struct.unpack_from(">IIi", tables[b"stts"], 4)
@@ -179,11 +209,6 @@ def _times(tables: Boxes) -> np.ndarray:
         times = steps.cumsum(dtype=np.int64) - steps
     if b"ctts" in tables:
         times += _for_each_frame(tables[b"ctts"], frames)
-    first = times.item(0)
-    times.sort()
-    # Only a decoder can find out whether frames before the first keyframe are decodable.
-    starts_with_key = b"stss" not in tables or bytes(tables[b"stss"][8:12]) == b"\0\0\0\1"
-    _require(starts_with_key and times.item(0) == first)
     return times
 
 
@@ -196,13 +221,21 @@ def _for_each_frame(table: memoryview, frames: int) -> np.ndarray:
     return values.repeat(counts)  # repeat() raises ValueError for a negative count
 
 
-def _shown_span(edits: memoryview, rate: int, movie_rate: int) -> tuple[int, int]:
+def _edits(track: Boxes) -> list[tuple[int, int, int]]:
+    """Returns the length, start and speed of each edit. A pause starts at -1."""
+    if b"edts" not in track:
+        return []
+    table = _children(track[b"edts"])[b"elst"]
+    (count,) = struct.unpack_from(">I", table, 4)
+    row = struct.Struct(">Qqi" if table[0] else ">Iii")
+    return [row.unpack_from(table, 8 + at * row.size) for at in range(min(count, _MOST_BOXES))]
+
+
+def _shown_span(edits: list[tuple[int, int, int]], rate: int, movie_rate: int) -> tuple[int, int]:
     """Returns the start and stop time of an edit list with one edit, perhaps after a pause."""
-    (count,) = struct.unpack_from(">I", edits, 4)
-    row = struct.Struct(">Qqi" if edits[0] else ">Iii")
-    _require(count == 1 or (count == 2 and row.unpack_from(edits, 8)[1] == -1))
-    length, start, speed = row.unpack_from(edits, 8 + (count - 1) * row.size)
-    _require(length and speed == _ONE and 0 <= start < 1 << 48 and length < 1 << 30)
+    _require(len(edits) == 1 or (len(edits) == 2 and edits[0][1] == -1))
+    length, start, speed = edits[-1]
+    _require(length and speed == _ONE and 0 <= start < 1 << 48 and length < 1 << 40)
     return start, start + (length * rate + movie_rate // 2) // movie_rate
 
 

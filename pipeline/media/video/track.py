@@ -1,7 +1,8 @@
-"""A clip's video stream, read through PyAV: the times of its frames, and access to any frame."""
+"""A clip read through PyAV: its packets, the times of its frames, and access to any frame."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from pipeline.base.errors import BrokenSample, PipelineError
 from pipeline.base.limits import DECODED_PIXELS, FRAMES, PIXELS
 from pipeline.base.sample import Size
-from pipeline.media.shape import Aperture, Box, Shape, orientation_of, shown_size, size_of_box
+from pipeline.media.shape import Aperture, Box, orientation_of, shown_size, size_of_box
 
 _LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 # MPEG's streams need not give each frame a timestamp, and their clock may start again.
@@ -48,25 +49,101 @@ def why_no_pyav() -> str | None:
     return None
 
 
+def most_pixels() -> str:
+    """A loose limit for FFmpeg, whose decoders count padding too. `Track` checks the exact one."""
+    return str(min(2 * PIXELS.value + (1 << 20), 2**31 - 1))
+
+
+@contextmanager
+def errors_as_broken(what: str = "a broken clip") -> Iterator[None]:
+    av = pyav()
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise BrokenSample(f"{what} ({error.strerror})") from None
+    except (ValueError, OverflowError) as error:  # such as a seek to a negative offset
+        if isinstance(error, PipelineError):
+            raise
+        raise BrokenSample(f"{what} ({error})") from None
+
+
+def open_container(file: Any, container: str, **options: str) -> Any:
+    options |= {
+        "format_whitelist": container,
+        "protocol_whitelist": "none",
+        # These two are for the decoders that FFmpeg tries out as it opens a file.
+        "max_pixels": most_pixels(),
+        "skip_frame": "all",
+    }
+    return pyav().open(file, format=container, options=options, metadata_errors="replace")
+
+
+class Packets(NamedTuple):
+    video: Any  # the streams
+    audio: Any  # None if there is no sound, or it is not wanted
+    of_video: list[Any]  # from a keyframe on
+    of_audio: list[Any]
+    origin: int | None = None  # the timestamp of the file's first frame, if it may not be here
+
+
+def all_packets(file: Any, wants_sound: bool) -> Packets:
+    video, audio = video_stream(file), audio_stream(file) if wants_sound else None
+    packets = listed(file.demux(video) if audio is None else file.demux(video, audio))
+    frames = [packet for packet in packets if packet.stream is video]
+    first = next((at for at, packet in enumerate(frames) if packet.is_keyframe), 0)
+    sound = [packet for packet in packets if packet.stream is audio]
+    return Packets(video, audio, frames[first:], sound)
+
+
+def listed(packets: Iterable[Any]) -> list[Any]:
+    kept: list[Any] = []
+    counts = {"video": 0, "audio": 0}
+    most = FRAMES.value
+    for packet in packets:
+        if packet.is_corrupt:
+            raise BrokenSample(f"the clip is damaged or cut short after {counts['video']} frames")
+        if packet.size:
+            kept.append(packet)
+            kind = packet.stream.type
+            counts[kind] += 1
+            if counts[kind] > most:
+                FRAMES.check(counts[kind], f"Its frames of {kind}", BrokenSample)
+    return kept
+
+
+def video_stream(file: Any) -> Any:
+    cover = pyav().stream.Disposition.attached_pic
+    streams = [stream for stream in file.streams.video if not stream.disposition & cover]
+    if not streams:
+        raise BrokenSample("the clip has no video stream")
+    best = file.streams.best("video")
+    stream = best if best in streams else streams[0]
+    if stream.codec_context is None:
+        raise BrokenSample("FFmpeg has no decoder for the clip's codec")
+    return stream
+
+
+def audio_stream(file: Any) -> Any:
+    """Returns the stream that a player would choose, or None."""
+    default = pyav().stream.Disposition.default
+    return min(file.streams.audio, key=lambda own: not own.disposition & default, default=None)
+
+
 class Geometry(NamedTuple):
     visible: Box  # the part of the stored frame that is shown
     orientation: int
     size: Size  # as it is shown: upright, and in square pixels
 
 
-def most_pixels() -> str:
-    """A loose limit for FFmpeg, whose decoders count padding too. `Track` checks the exact one."""
-    return str(min(2 * PIXELS.value + (1 << 20), 2**31 - 1))
-
-
 class Track:
-    """A video stream. It holds all its packets, to avoid seeking, which is often unreliable."""
+    """A video stream. It holds its packets, to avoid seeking, which is often unreliable."""
 
     def __init__(
-        self, file: Any, container: str, apertures: Sequence[Aperture], wants_alpha: bool
+        self, source: Packets, container: str, apertures: Sequence[Aperture], wants_alpha: bool
     ) -> None:
-        self._stream = stream = _video_stream(file)
-        number = file.streams.video.index(stream)
+        self.source = source
+        self._stream = stream = source.video
+        number = stream.container.streams.video.index(stream)
         self._aperture = apertures[number] if number < len(apertures) else Aperture()
         codec = stream.codec_context.name
         self._decoder = decoder = _decoder_for(stream, wants_alpha)
@@ -81,7 +158,7 @@ class Track:
         # A GIF's decoder makes transparent pixels white. In a raw AVI, a fourth byte is padding.
         is_opaque = codec == "gif" or (container, codec) == ("avi", "rawvideo")
         self._uses_alpha = wants_alpha and not is_opaque
-        packets = _packets(file, stream)
+        packets = source.of_video
         if codec == "h264" and container in _MPEG_STREAMS:
             packets = _with_fields_joined(packets, stream)
         self._packets = packets
@@ -104,7 +181,11 @@ class Track:
             raise BrokenSample("the clip has no frames")
         self._places = shown  # for each frame, the index of its packet
         tick = stream.time_base
-        self.seconds = (np.array(stamps, float) - stamps[0]) * tick.numerator / tick.denominator
+        origin = stamps[0] if source.origin is None else source.origin
+        self.seconds = (np.array(stamps, float) - origin) * tick.numerator / tick.denominator
+        if not self._has_times and container in _MPEG_STREAMS:
+            origin = min(_stamps_of(packets[: 1 + _MOST_LEADING_FRAMES]), default=0)
+        self.start = float(origin * tick)  # of the file's first frame, on the clock of its sound
 
     def _first_stamp(self, earliest: int) -> int | None:
         """Returns the timestamp of the first frame that can be decoded.
@@ -130,9 +211,6 @@ class Track:
             return str(self._stream.codec_context.codec_tag)
         except UnicodeDecodeError:  # PyAV 17 takes it for ASCII
             return ""
-
-    def shape(self, size: Size) -> Shape:
-        return Shape.of_clip(size, len(self.seconds), float(self.seconds[-1]))
 
     def geometry(self, frame: Any) -> Geometry:
         PIXELS.check(frame.height * frame.width, "Its pixels", BrokenSample)
@@ -202,22 +280,14 @@ class Track:
         yield from map(_undamaged, decoder.decode(None))
 
 
+def _stamps_of(packets: list[Any]) -> list[int]:
+    return [packet.pts for packet in packets if packet.pts is not None]
+
+
 def _undamaged(frame: Any) -> Any:
     if frame.is_corrupt:
         raise BrokenSample("a frame of the clip is damaged")
     return frame
-
-
-def _video_stream(file: Any) -> Any:
-    cover = pyav().stream.Disposition.attached_pic
-    streams = [stream for stream in file.streams.video if not stream.disposition & cover]
-    if not streams:
-        raise BrokenSample("the clip has no video stream")
-    best = file.streams.best("video")
-    stream = best if best in streams else streams[0]
-    if stream.codec_context is None:
-        raise BrokenSample("FFmpeg has no decoder for the clip's codec")
-    return stream
 
 
 def _decoder_for(stream: Any, wants_alpha: bool) -> Any:
@@ -230,21 +300,6 @@ def _decoder_for(stream: Any, wants_alpha: bool) -> Any:
     for name in _STATED_BY_THE_CONTAINER:
         setattr(decoder, name, getattr(usual, name))
     return decoder
-
-
-def _packets(file: Any, stream: Any) -> list[Any]:
-    """Returns the stream's packets, from the first keyframe on."""
-    packets: list[Any] = []
-    most = FRAMES.value
-    for packet in file.demux(stream):
-        if packet.is_corrupt:
-            raise BrokenSample(f"the clip is damaged or cut short after {len(packets)} frames")
-        if packet.size:
-            packets.append(packet)
-        if len(packets) > most:
-            FRAMES.check(len(packets), "Its frames", BrokenSample)
-    first = next((at for at, packet in enumerate(packets) if packet.is_keyframe), 0)
-    return packets[first:]
 
 
 def _with_fields_joined(packets: list[Any], stream: Any) -> list[Any]:

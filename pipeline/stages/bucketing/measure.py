@@ -139,8 +139,7 @@ def _shape_from(function: Callable[[Sample], Any], sample: Sample) -> Shape | No
     if found is None or isinstance(found, Shape):
         return found
     if isinstance(found, ClipSize):
-        frames, height, width = found
-        return Shape(height, width, frames, found.fps, is_clip=True)
+        return found.as_shape()
     try:
         numbers = tuple(found)
         if len(numbers) == 2:

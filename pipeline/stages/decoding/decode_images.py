@@ -3,25 +3,23 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
-from pipeline.base.arguments import check_int, number, one_of
-from pipeline.base.errors import ArgumentError, BrokenSample
-from pipeline.base.limits import PIXELS
+from pipeline.base.arguments import check_int, number
+from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Sample, Size, is_reserved
 from pipeline.chain.declarations import State
 from pipeline.chain.links import all_links
 from pipeline.media.crop import Crop, Framing
-from pipeline.media.image.decoding import Colour, Method, decode, decode_like
+from pipeline.media.image.decoding import Colour, Method, Placing, decode
 from pipeline.media.image.header import upright_size
 from pipeline.media.image_lists import is_pattern
 from pipeline.media.kinds import IMAGE
 from pipeline.runtime.context import Context, Runner
-from pipeline.stages.bucketing.tables.buckets import Buckets, table_of
-from pipeline.stages.decoding.decoder import Decoder, DecodingStage, size_to_fill
+from pipeline.stages.bucketing.tables.buckets import Buckets
+from pipeline.stages.decoding.decoder import Decoder, DecodingStage, naming, size_to_fill
 from pipeline.stages.decoding.further_images import FurtherDecoder
-from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
+from pipeline.stages.decoding.inputs import Inputs
 
 
 class decode_images(DecodingStage):
@@ -84,18 +82,13 @@ class decode_images(DecodingStage):
         scaled_decode: bool = True,
         colors: str = "srgb",
     ) -> None:
-        super().__init__(crop, field, seed, colors)
-        if field is not None and fields is not None:
-            raise ArgumentError("Pass field= for one image or fields= for several, not both")
+        super().__init__(crop, field, fields, size, flip, seed, colors)
         _check_into(field, into)
         self.into = into
         if field and into:  # a survey runs it, since it changes which image gives the size
             self.traits = replace(
                 self.traits, decodes=False, further_images=field, is_surveyed=True
             )
-        self.fields = None if fields is None else _checked_fields(fields)
-        self.table = None if size is None else _as_table(size)
-        self.flip = None if flip is None else number("flip, a probability,", flip, 0, 1)
         self.scale = None if scale is None else _checked_scale(scale)
         self.background = _checked_colour(background)
         self.scaled_decode = bool(scaled_decode)
@@ -105,13 +98,8 @@ class decode_images(DecodingStage):
         }
 
     def config(self) -> State:
-        return super().config() | {
-            "fields": list(self.fields.items()) if self.fields else None,  # their order matters
-            "size": repr(self.table) if self.table else None,
-            **({} if self.into is None else {"into": self.into}),
-            "flip": self.flip,
-            "scale": self.scale,
-        }
+        into = {} if self.into is None else {"into": self.into}
+        return super().config() | into | {"scale": self.scale}
 
     def settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {}
@@ -160,30 +148,13 @@ class _ImageDecoder(Decoder):
         first = None
         for name, method in self._stage.methods.items():
             data = sample[found[name]]
-            allocate = self.allocator(name)
-            try:
-                if first is None:
-                    size = size_to_fill(sample) or self._stage.nearest_size(data)
-                    first = decode(data, size, framing, method, allocate)
-                    images[name] = first.image
-                else:
-                    images[name] = decode_like(first, data, method, allocate)
-            except BrokenSample as error:
-                where = f"in its {found[name]}: " if len(found) > 1 else ""
-                raise BrokenSample(f"{where}{error}") from None
+            with naming(found, name):
+                size = None if first else size_to_fill(sample) or self._stage.nearest_size(data)
+                decoded = decode(data, Placing(size, framing, first), method, self.allocator(name))
+            images[name] = decoded.pixels
+            first = first or decoded
         assert first is not None
         return images, first.crop
-
-    def is_cropped(self, sample: Sample) -> bool:
-        return bool(self._stage.table or self._stage.scale) or super().is_cropped(sample)
-
-    def wrong_size(self, sample: Sample, size: Size) -> Size | None:
-        stated = super().wrong_size(sample, size)
-        if stated and self._stage.fields:
-            with suppress(BrokenSample):  # the stated size may be that of another of its images
-                if stated in [upright_size(sample[name]) for name in IMAGE.fields_in(sample)]:
-                    return None
-        return stated
 
 
 def _check_into(field: Any, into: Any) -> None:
@@ -194,32 +165,6 @@ def _check_into(field: Any, into: Any) -> None:
         raise ArgumentError('into= needs field=, a name or a pattern such as "ref*"')
     elif not (isinstance(into, str) and into) or is_reserved(into):
         raise ArgumentError(f"into must be the name of a field of your own, not {into!r}")
-
-
-def _checked_fields(fields: Any) -> dict[str, str]:
-    if not (isinstance(fields, Mapping) and fields and all(isinstance(n, str) for n in fields)):
-        raise ArgumentError(
-            f'fields must be a dict such as {{"jpg": "bicubic", "mask": "nearest"}}, not {fields!r}'
-        )
-    for name, filter in fields.items():
-        if name in GEOMETRY or name == "flipped" or is_reserved(name):
-            raise ArgumentError(f"fields cannot include {name!r}, which is a reserved name")
-        one_of(f"fields[{name!r}]", filter, ("bicubic", "nearest"))
-    return dict(fields)
-
-
-def _as_table(size: Any) -> Buckets:
-    sides: Any = (size, size) if isinstance(size, Integral) else size
-    buckets = size if isinstance(size, Buckets) else Buckets([sides])
-    table = table_of(buckets)
-    if table.is_orientation or table.has_frames or table.is_random:
-        raise ArgumentError(
-            f"size= needs a bucket table that maps each image to one (height, width), but got "
-            f"{table!r}. Orientations, frames and keep= are for bucket()."
-        )
-    for height, width in table.sizes:
-        PIXELS.check(height * width, f"The pixels of size={height, width}")
-    return buckets
 
 
 def _checked_scale(scale: Any) -> tuple[float, float]:

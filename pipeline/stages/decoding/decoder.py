@@ -1,23 +1,29 @@
 """The base classes of `decode_images` and `decode_videos`: crop choices, crop fields and stats."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
-from pipeline.base.arguments import check_int, one_of
-from pipeline.base.errors import BrokenSample, warn
-from pipeline.base.limits import PIXELS
-from pipeline.base.sample import BUCKET, Sample, Size, as_sample, label
+from pipeline.base.arguments import check_int, number, one_of
+from pipeline.base.errors import ArgumentError, BrokenSample, warn
+from pipeline.base.limits import CLIP_PIXELS, PIXELS
+from pipeline.base.sample import BUCKET, Sample, Size, as_sample, is_reserved, label
 from pipeline.chain.declarations import State
 from pipeline.chain.links import all_links
 from pipeline.chain.traits import CONVERTER_TRAITS
 from pipeline.media.crop import Crop, Framing, cropped_share, have_one_shape
+from pipeline.media.image.header import upright_size
+from pipeline.media.kinds import IMAGE
 from pipeline.media.resize import Allocate, new_pixels
 from pipeline.media.stated import size_in
 from pipeline.runtime.context import Context
 from pipeline.runtime.guards import LastingShare
+from pipeline.stages.bucketing.tables.buckets import Buckets, table_of
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 from pipeline.stages.per_sample import Converter, SeededStage
 from pipeline.stages.stacking import RowAllocator
@@ -25,24 +31,79 @@ from pipeline.stages.stacking import RowAllocator
 
 class DecodingStage(SeededStage):
     traits = replace(CONVERTER_TRAITS, is_surveyed=False, decodes=True)
+    notes: tuple[str, ...] = GEOMETRY  # the fields that the stage adds to describe its outputs
+    has_frames = False  # whether its sizes may have a length
     into: str | None = None
-    flip: float | None = None
     scale: tuple[float, float] | None = None
 
-    def __init__(self, crop: str, field: str | None, seed: int, colors: str) -> None:
+    def __init__(
+        self,
+        crop: str,
+        field: str | None,
+        fields: Mapping[str, str] | None,
+        size: int | Sequence[int] | Buckets | None,
+        flip: float | None,
+        seed: int,
+        colors: str,
+    ) -> None:
         super().__init__()
         self.crop = one_of("crop", crop, ("center", "random"))
+        if field is not None and fields is not None:
+            raise ArgumentError("Pass field= for one file or fields= for several, not both")
         self.field = field
+        self.fields = None if fields is None else _checked_fields(fields, self.notes)
+        self.table = None if size is None else _as_table(size, self.has_frames)
+        self.flip = None if flip is None else number("flip, a probability,", flip, 0, 1)
         self.seed = check_int("seed", seed, minimum=None)
         self.colors = one_of("colors", colors, ("srgb", "stored"))
 
     def config(self) -> State:
-        return {"crop": self.crop, "field": self.field, "seed": self.seed, "colors": self.colors}
+        return {
+            "crop": self.crop,
+            "field": self.field,
+            "seed": self.seed,
+            "colors": self.colors,
+            "fields": list(self.fields.items()) if self.fields else None,  # their order matters
+            "size": repr(self.table) if self.table else None,
+            "flip": self.flip,
+        }
+
+
+def _checked_fields(fields: Any, notes: Sequence[str]) -> dict[str, str]:
+    if not (isinstance(fields, Mapping) and fields and all(isinstance(n, str) for n in fields)):
+        raise ArgumentError(
+            f'fields must be a dict such as {{"jpg": "bicubic", "mask": "nearest"}}, not {fields!r}'
+        )
+    for name, filter in fields.items():
+        if name in notes or name == "flipped" or is_reserved(name):
+            raise ArgumentError(f"fields cannot include {name!r}, which is a reserved name")
+        one_of(f"fields[{name!r}]", filter, ("bicubic", "nearest"))
+    return dict(fields)
+
+
+def _as_table(size: Any, may_have_frames: bool) -> Buckets:
+    sides: Any = (size, size) if isinstance(size, Integral) else size
+    if isinstance(size, Buckets):
+        buckets = size
+    elif may_have_frames and isinstance(sides, Sequence) and len(sides) == 3:
+        buckets = Buckets([sides[1:]]).with_frames(sides[:1])
+    else:
+        buckets = Buckets([sides])
+    table = table_of(buckets)
+    if table.is_orientation or table.is_random or (table.has_frames and not may_have_frames):
+        refused = "Orientations and" if may_have_frames else "Orientations, frames and"
+        raise ArgumentError(
+            f"size= needs a bucket table that maps each sample to one size, but got {table!r}. "
+            f"{refused} keep= are for bucket()."
+        )
+    for *frames, height, width in table.sizes:
+        what = f"The pixels of size={(*frames, height, width)}"
+        PIXELS.check(height * width, what)
+        CLIP_PIXELS.check(math.prod(frames) * height * width, what)
+    return buckets
 
 
 class Decoder(Converter):
-    notes: tuple[str, ...] = GEOMETRY  # the fields that the stage adds to describe its outputs
-
     def __init__(self, stage: DecodingStage, inputs: Inputs, context: Context) -> None:
         super().__init__(context)
         self._base = stage
@@ -50,6 +111,7 @@ class Decoder(Converter):
         for link in all_links(context.link.earlier):
             if isinstance(link.stage, DecodingStage) and link.stage.into:
                 inputs.further.add(link.stage.into)
+        self.notes = stage.notes
         if stage.flip is not None:
             self.notes += ("flipped",)
         self._has_warned = False
@@ -68,7 +130,8 @@ class Decoder(Converter):
         return new_pixels if self._blocks is None else self._blocks[output]
 
     def is_cropped(self, sample: Sample) -> bool:
-        return not isinstance(sample.get(BUCKET), str | None)
+        has_bucket = not isinstance(sample.get(BUCKET), str | None)
+        return has_bucket or bool(self._base.table or self._base.scale)
 
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
         is_batch = isinstance(item, list)
@@ -153,7 +216,23 @@ class Decoder(Converter):
             stated = size_in(sample)
         except BrokenSample:
             return None
-        return None if stated == size else stated
+        if stated in (None, size):
+            return None
+        if self._base.fields or self._base.has_frames:
+            with suppress(BrokenSample):  # the stated size may be that of a mask or a thumbnail
+                if stated in [upright_size(sample[name]) for name in IMAGE.fields_in(sample)]:
+                    return None
+        return stated
+
+
+@contextmanager
+def naming(found: dict[str, str], output: str) -> Iterator[None]:
+    """Says which of several fields is broken."""
+    try:
+        yield
+    except BrokenSample as error:
+        where = f"in its {found[output]}: " if len(found) > 1 else ""
+        raise BrokenSample(f"{where}{error}") from None
 
 
 def size_to_fill(sample: Sample) -> Size | None:

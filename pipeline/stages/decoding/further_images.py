@@ -6,7 +6,7 @@ from typing import Any
 from pipeline.base.errors import ArgumentError, BrokenSample
 from pipeline.base.limits import CLIP_PIXELS
 from pipeline.base.sample import Sample, Size, file_columns_of, label, loader_of
-from pipeline.media.image.decoding import Method, decode
+from pipeline.media.image.decoding import Method, Placing, decode
 from pipeline.media.image_lists import field_of, image_list, matches
 from pipeline.media.kinds import IMAGE
 from pipeline.runtime.context import Context
@@ -76,7 +76,7 @@ class FurtherDecoder(Decoder):
                 continue
             framing = self.framing(sample, f" of {self._into} {number}")
             try:
-                image = decode(data, self._size_for(data), framing, self._method).image
+                image = decode(data, Placing(self._size_for(data), framing), self._method).pixels
             except BrokenSample as error:
                 raise BrokenSample(f"in its {name}: {error}") from None
             pixels += image[0].numel()

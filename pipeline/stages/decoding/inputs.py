@@ -69,6 +69,8 @@ class Inputs:
                 fix = f"Add the extension to {output!r} in fields="
             elif self.output == "image":
                 fix += ", or all with fields=. Or first decode the others with field= and into="
+            elif self.output == "video":
+                fix += ", or all with fields="
             raise DataError(f"{label(sample)} has several {self.output}s, {fields}. {fix}.")
         has_payload = self.has_payload or has_table_payload(sample)
         if not has_payload or (fields and isinstance(sample[fields[0]], str)):

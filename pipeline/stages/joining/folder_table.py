@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from hashlib import blake2b
 
 from pipeline.base.errors import DataError
-from pipeline.base.sample import Sample
+from pipeline.base.sample import WINDOW, Sample
 from pipeline.formats.indexes.sidecar import SUFFIX
 from pipeline.formats.records.records import columns_for
 from pipeline.media.file_types import extension_of
@@ -130,7 +130,7 @@ class FolderTable:
                 members[field] = self._location.url + file
         if not members:
             return None
-        loaded = await load_members(members, self._location.storage)
+        loaded = await load_members(members, self._location.storage, sample.get(WINDOW))
         return dict.fromkeys(self._wanted or ()) | loaded
 
 

@@ -94,7 +94,7 @@ class _TarGroup:
         offsets, lengths = self._spans
         return {ADDRESS: (self._shard, offsets[number], lengths[number], number)}
 
-    async def load(self, number: int) -> bytes:
+    async def load(self, number: int) -> Any:
         return await self._loader.load(self._row(number))
 
     def members(self, number: int, data: bytes) -> Sample:

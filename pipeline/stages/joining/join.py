@@ -21,7 +21,6 @@ from pipeline.base.sample import (
     Sample,
     ShardPass,
     address_of,
-    is_reserved,
     label,
 )
 from pipeline.base.seeds import digest
@@ -34,7 +33,7 @@ from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.joining.finding import JoinedShard, shard_of
 from pipeline.stages.joining.folder_table import FolderTable
 from pipeline.stages.joining.groups import HeldGroups, LoadedRow, TarGroups
-from pipeline.stages.joining.opening import Wanted, open_table
+from pipeline.stages.joining.opening import Wanted, may_be_joined, open_table
 from pipeline.stages.joining.shard_tables import Groups, ShardTables
 from pipeline.stages.joining.table import HeldTable, Table, Versions, merged_versions
 from pipeline.stages.loading_ahead import LoadsAhead
@@ -192,7 +191,7 @@ def _checked(fields: Any) -> dict[str, str] | None:
     is_list = isinstance(names, list | tuple)
     if not is_list or not all(isinstance(name, str) and name for name in (*fields, *names)):
         raise ArgumentError(f"fields must be a list, or {{column: field}}, not {fields!r}")
-    if len(set(names)) < len(names) or any(map(is_reserved, names)):
+    if len(set(names)) < len(names) or not all(map(may_be_joined, names)):
         raise ArgumentError(
             f"The new fields must be distinct, and names like __x__ are reserved. Got {names}"
         )

@@ -10,7 +10,7 @@ from zlib import crc32
 
 from pipeline.base.errors import DataError
 from pipeline.base.limits import TABLE_BYTES, TABLE_ROWS, check_expansion
-from pipeline.base.sample import Sample, is_reserved, payload_bytes
+from pipeline.base.sample import WINDOW, Sample, is_reserved, payload_bytes
 from pipeline.base.seeds import digest
 from pipeline.formats.records.detection import Given
 from pipeline.formats.records.parquet import is_parquet
@@ -52,8 +52,12 @@ class Wanted(NamedTuple):
         fields = self.fields
         if fields is None:
             names = zip(present, spellings(tuple(present), None), strict=True)
-            fields = {own: name for own, name in names if own != on[KEY] and not is_reserved(own)}
+            fields = {own: name for own, name in names if own != on[KEY] and may_be_joined(own)}
         return on | columns_for(table, present, fields)
+
+
+def may_be_joined(field: str) -> bool:
+    return field == WINDOW or not is_reserved(field)
 
 
 def open_table(location: Location, wanted: Wanted) -> Table:

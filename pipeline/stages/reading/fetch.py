@@ -9,6 +9,7 @@ from pipeline.base.errors import ArgumentError, BrokenSample, DataError, NotFoun
 from pipeline.base.limits import SAMPLE_BYTES
 from pipeline.base.sample import (
     ADDRESS,
+    WINDOW,
     Sample,
     ShardPass,
     address_of,
@@ -21,6 +22,7 @@ from pipeline.chain.traits import CONVERTER_TRAITS
 from pipeline.media.file_types import extension_named
 from pipeline.media.image_lists import matches
 from pipeline.media.kinds import extension_for
+from pipeline.media.video.time_window import is_set
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.joining.join import overwritten_by_join
@@ -44,6 +46,9 @@ class fetch(BuiltinStage):
 
     In the first two cases, a field that you have already set is kept, and the member or file of
     that name is ignored. In the third case, it is an error if the sample already has the new field.
+
+    If a sample has a `__window__`, only that part of a long mp4 is loaded. See
+    docs/video.md#windows.
 
     Args:
         field: The column that holds a record's path. The bytes go into a field named after the
@@ -183,7 +188,7 @@ class _Fetcher(Converter):
                 files[column] = await self._load_list(sample, column)
                 continue
             location = self._stage.location_of(sample, column, cell)
-            data = await load_listed(location)
+            data = await load_listed(location, sample.get(WINDOW))
             extension = extension_named(location.name) or extension_for(data) or "bin"
             name = f"{column}.{extension}" if isinstance(stage.field, list) else extension
             if name in sample and name != column:
@@ -221,7 +226,7 @@ async def _load_at_address(sample: Sample) -> Any:
 
 def _length_at_address(sample: Sample) -> int:
     address = address_of(sample)
-    return int(address[2]) if address else 0
+    return int(address[2]) if address and not is_set(sample.get(WINDOW)) else 0
 
 
 def _written_in(sample: Sample, column: str) -> tuple[Location, str | None]:

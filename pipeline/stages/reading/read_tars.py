@@ -13,7 +13,6 @@ from pipeline.base.sample import (
     ADDRESS,
     IN_RANGES,
     Address,
-    Hollow,
     Sample,
     ShardPass,
     ShardSlice,
@@ -21,7 +20,14 @@ from pipeline.base.sample import (
 )
 from pipeline.formats.tar.byte_ranges import Cutter
 from pipeline.formats.tar.header import BLOCK, damaged
-from pipeline.formats.tar.samples import LinkReader, Window, after_member, bytes_at, sample_at, scan
+from pipeline.formats.tar.samples import (
+    LinkReader,
+    Window,
+    after_member,
+    member_reader,
+    sample_at,
+    scan,
+)
 from pipeline.media.kinds import IMAGE_EXTENSIONS, skimmed
 from pipeline.media.stated import is_json
 from pipeline.runtime.context import Context, Runner
@@ -109,11 +115,7 @@ class Tar(Shard):
         """Returns a few bytes in place of a member, or None if the whole member must be read."""
         if size < LARGE_BYTES or offset + size > self.file.info.size or is_json(field):
             return None
-
-        def read(at: int, length: int) -> bytes:
-            return bytes_at(window, offset + at, max(0, min(length, size - at)))
-
-        return skimmed(field, read, size)
+        return skimmed(field, member_reader(window, offset, size), size)
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         url = self.file.name
@@ -251,9 +253,4 @@ class _HollowTar(SkimmedTar):
     def skim(self, window: Window, field: str, offset: int, size: int) -> bytes | None:
         is_image = field_extension(field) in IMAGE_EXTENSIONS
         header = super().skim(window, field, offset, size) if is_image else None
-        if header is None:
-            return None
-        hollow = Hollow(header)
-        hollow.whole_length = size
-        hollow.read_whole = partial(self.file.read, offset, size)
-        return hollow
+        return None if header is None else self.content.hollow(header, offset, size)

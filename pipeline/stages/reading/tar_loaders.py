@@ -9,11 +9,21 @@ from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from pipeline.base.errors import BrokenSample, DataError
 from pipeline.base.limits import SAMPLE_BYTES
-from pipeline.base.sample import ADDRESS, Address, Sample, field_extension, field_names, label
+from pipeline.base.sample import (
+    ADDRESS,
+    WINDOW,
+    Address,
+    Sample,
+    field_extension,
+    field_names,
+    label,
+)
+from pipeline.base.threads import in_own_thread
 from pipeline.formats.indexes.index import Stamp
 from pipeline.formats.indexes.sidecar import (
     BROKEN,
@@ -22,10 +32,11 @@ from pipeline.formats.indexes.sidecar import (
     Sidecar,
     SidecarRow,
     checksum,
+    json_entries,
     stored_shape,
     with_key,
 )
-from pipeline.formats.tar.samples import sample_at
+from pipeline.formats.tar.samples import sample_at, sample_in
 from pipeline.media.description import Describer, Description, sizes_differ
 from pipeline.media.image_lists import field_of, is_pattern, select
 from pipeline.media.kinds import (
@@ -37,10 +48,15 @@ from pipeline.media.kinds import (
 )
 from pipeline.media.shape import AmbiguousSize, Shape
 from pipeline.media.stated import size_in
+from pipeline.media.video import mp4
+from pipeline.media.video.partial import PartialClip
+from pipeline.media.video.time_window import is_set
 from pipeline.media.video.track import pyav
 from pipeline.storage.access import load_range, open_file
+from pipeline.storage.clip_windows import SHORT_CLIP_BYTES, part_of_clip
 from pipeline.storage.file import File
 from pipeline.storage.reads.content import Content
+from pipeline.storage.reads.windows import SparseWindow
 from pipeline.storage.remote.transport import wait_for
 from pipeline.storage.stamps import why_changed
 
@@ -54,6 +70,7 @@ class TarLoader(Describer):
         self.name, self._tag = file.name, file.info.tag
         self._is_local = file.is_local
         self._local = file if file.is_local else None  # reading through it detects a replaced file
+        self._for_windows = self._local
         self.differing_sizes: dict[int, dict[str, Shape]] = defaultdict(dict)
         self.clips: dict[int, Shape] = {}
         self.field_sizes: dict[str, dict[int, Shape]] = defaultdict(dict)
@@ -102,26 +119,43 @@ class TarLoader(Describer):
                 "for an image. Run `wds-pipeline index` again."
             )
 
-    async def load(self, sample: Sample) -> bytes:
+    async def load(self, sample: Sample) -> Any:
+        """Returns the sample's bytes, or for a window of a long clip the parsed sample."""
         shard, offset, length = sample[ADDRESS][:3]
+        if length > SHORT_CLIP_BYTES and is_set(sample.get(WINDOW)):
+            return await in_own_thread(partial(self._read_window, sample[ADDRESS], sample[WINDOW]))
         SAMPLE_BYTES.check(length, f"The bytes of {label(sample)}")
         if self._is_local:
             file = self._local or open_file(shard.location)
             return await asyncio.to_thread(file.read, offset, length)
         return await load_range(shard.location, shard.size, self._tag, offset, length)
 
-    def members(self, sample: Sample, loaded: bytes) -> Sample:
+    def _read_window(self, address: Address, time_window: Any) -> Sample:
+        shard, offset, length = address[:3]
+
+        def download(at: int, count: int) -> bytes:
+            return wait_for(load_range(shard.location, shard.size, self._tag, at, count))
+
+        file = self._for_windows or (open_file(shard.location) if self._is_local else None)
+        window = SparseWindow(file.read if file else download, offset + length)
+
+        def skim(field: str, at: int, size: int) -> bytes | None:
+            return part_of_clip(window, at, size, time_window)
+
+        return sample_in(window, self.name, address, partial(_read_link, address), skim)
+
+    def members(self, sample: Sample, loaded: bytes | Sample) -> Sample:
         address = sample[ADDRESS]
-        location = address[0].location
-
-        def read_link(target: str, before: int) -> bytes:
-            return Content(open_file(location)).hard_links()(target, before)
-
-        found = sample_at(loaded, location.name, address, read_link)
-        return {name: found[name] for name in ("__key__", *field_names(found))}
+        if isinstance(loaded, bytes):
+            loaded = sample_at(loaded, self.name, address, partial(_read_link, address))
+        return {name: loaded[name] for name in ("__key__", *field_names(loaded))}
 
     def is_placeholder(self, sample: Sample, field: str) -> bool:
         return self._hashes.get((sample[ADDRESS][1], field)) == hash(repr(sample[field]))
+
+
+def _read_link(address: Address, target: str, before: int) -> bytes:
+    return Content(open_file(address[0].location)).hard_links()(target, before)
 
 
 class SidecarLoader(TarLoader):
@@ -130,6 +164,9 @@ class SidecarLoader(TarLoader):
     def __init__(self, file: File, sidecar: Sidecar) -> None:
         super().__init__(file)
         self._local = None  # the checksums already detect a replaced file
+        if not sidecar.clips:  # only a clip's window has no checksum
+            self._for_windows = None
+        self._keys = array("q", map(hash, sidecar.keys if sidecar.clips else ()))
         self._offsets = offsets = array("Q", sidecar.offsets)
         # `fetch` keeps the key that came from the sidecar, so the checksum covers the key too.
         self._checksums = array("I", map(with_key, sidecar.keys, sidecar.checksums))
@@ -172,15 +209,30 @@ class SidecarLoader(TarLoader):
             return False
         return self._columns[field][self.row_at(sample[ADDRESS][1])] == hash(repr(sample[field]))
 
-    def members(self, sample: Sample, loaded: bytes) -> Sample:
+    def members(self, sample: Sample, loaded: bytes | Sample) -> Sample:
         try:
             found = super().members(sample, loaded)
         except DataError as error:
             raise stale_sidecar(self.name, str(error).rstrip(".")) from None
         key = found["__key__"]
-        if with_key(key, checksum(found)) != self._checksums[self.row_at(sample[ADDRESS][1])]:
+        if not self._is_as_indexed(found, sample[ADDRESS][1]):
             raise stale_sidecar(self.name, f"{key!r} has different bytes or a different key")
         return found
+
+    def _is_as_indexed(self, found: Sample, offset: int) -> bool:
+        key, row = found["__key__"], self.row_at(offset)
+        parts = {name: own for name, own in found.items() if isinstance(own, PartialClip)}
+        if not parts:
+            return with_key(key, checksum(found)) == self._checksums[row]
+        # Part of a clip has no checksum, so compare what the sidecar says of the sample.
+        if self._keys and hash(key) != self._keys[row]:
+            return False
+        for name, clip in parts.items():
+            shape = self.field_sizes.get(name, {}).get(offset) or self.clips.get(offset)
+            if shape != UNPROBED_CLIP and shape != mp4.probe(clip):
+                return False
+        entries = json_entries(found) if self._columns else {}
+        return all(own[row] == hash(repr(entries.get(n))) for n, own in self._columns.items())
 
 
 class _RecordedSample(Description):
@@ -231,7 +283,9 @@ class _RecordedSample(Description):
             raise BrokenSample(self._loader.why_broken.get(self._offset) or _unmeasured("it"))
 
     def of_clip(self, with_frames: bool) -> Shape | None:
-        clip = self._loader.clips.get(self._offset) if with_frames else None
+        return self._usable(self._loader.clips.get(self._offset)) if with_frames else None
+
+    def _usable(self, clip: Shape | None) -> Shape | None:
         if clip == BROKEN_CLIP:
             raise BrokenSample(_unmeasured("its clip"))
         if clip == UNPROBED_CLIP:
@@ -240,7 +294,7 @@ class _RecordedSample(Description):
                 f"The length of a clip in {self._loader.name} is not known. Run `wds-pipeline "
                 "index` again, with --size if a sample has several clips."
             )
-        return clip
+        return clip and self.in_window(clip)
 
     def of_field(self, field: str, with_frames: bool) -> Shape | None:
         if self.sample.get(field) is not None:
@@ -250,7 +304,7 @@ class _RecordedSample(Description):
         if shape == BROKEN:
             raise BrokenSample(_unmeasured(f"its {field}"))
         if shape:
-            return shape
+            return shape if is_array(field) else self._usable(shape)
         if is_array(field):
             if field in loader.field_sizes or (loader.knows_arrays and has_header(field)):
                 return None
@@ -258,7 +312,11 @@ class _RecordedSample(Description):
                 f"The size of {field} in {loader.name} is not known before it is fetched. Write "
                 f"sidecars with `wds-pipeline index --size {field}`."
             )
-        if extension in VIDEO_EXTENSIONS or (extension == "gif" and with_frames):
+        if (
+            extension in VIDEO_EXTENSIONS
+            or field == "video"
+            or (extension == "gif" and with_frames)
+        ):
             shape = self.of_clip(with_frames=True)
             if shape:
                 return shape

@@ -1,9 +1,10 @@
 """Reads a file's content, decompressed if necessary, as chunks, windows, spans or samples."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from pipeline.base.compression import decompressed, is_compressed
-from pipeline.base.sample import NO_PASS, Sample
+from pipeline.base.sample import NO_PASS, Hollow, Sample
 from pipeline.formats.tar.links import HardLinks
 from pipeline.formats.tar.samples import Window, bytes_at, no_bytes, scan
 from pipeline.storage.file import File, from_offset
@@ -14,6 +15,7 @@ from pipeline.storage.reads.windows import LocalWindow, RangeWindow, StreamWindo
 Span = tuple[int, int]  # offset, length
 
 _BYTES_AFTER_SKIP = 8 << 10  # enough for a caption and a JSON, with their headers
+_CHUNK_BYTES = 8 << 20
 
 
 class Content:
@@ -58,6 +60,15 @@ class Content:
     def samples(self) -> Iterator[Sample]:
         """Parses the content as a tar."""
         return scan(self.window(0), self.file.name, NO_PASS, self.hard_links())
+
+    def hollow(self, header: bytes, offset: int, length: int) -> Hollow:
+        """Returns `header` in place of these bytes, which can still be read."""
+        hollow = Hollow(header)
+        hollow.whole_length = length
+        stop = offset + length
+        spans = [(at, min(_CHUNK_BYTES, stop - at)) for at in range(offset, stop, _CHUNK_BYTES)]
+        hollow.chunks = partial(self.read_spans, spans)
+        return hollow
 
     def read(self, offset: int, length: int) -> bytes:
         return next(self.read_spans([(offset, length)]))

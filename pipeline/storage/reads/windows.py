@@ -4,13 +4,14 @@ A window is called with `(offset, need)`. It returns a buffer that covers `need`
 `offset`, unless the file ends first, and the offset at which that buffer starts.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pipeline.storage.file import File
 from pipeline.storage.reads.read_ahead import ReadAhead
 
 _LOCAL_WINDOW, _LARGE_MEMBER = 256 << 10, 64 << 10
 _SMALL_CHUNK = 2 << 10
+SPARSE_MARGIN = 8 << 10  # enough for the next headers, and a caption
 
 
 class LocalWindow:
@@ -115,6 +116,22 @@ class HeldWindow:
                 return
             yield chunk
             offset += len(chunk)
+
+
+class SparseWindow:
+    """A window that reads little more than it is asked for, and nothing beyond `stop`."""
+
+    def __init__(self, read: Callable[[int, int], bytes], stop: int, head: bytes = b"") -> None:
+        self._read = read
+        self._stop = stop
+        self._data, self._base = head, 0
+
+    def __call__(self, offset: int, need: int) -> tuple[bytes, int]:
+        end = min(offset + need, self._stop)
+        if offset < self._base or end > self._base + len(self._data):
+            length = min(end + SPARSE_MARGIN, self._stop) - offset
+            self._data, self._base = self._read(offset, max(0, length)), offset
+        return self._data, self._base
 
 
 class RangeWindow:

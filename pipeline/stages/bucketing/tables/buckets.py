@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.base.arguments import check_int, number, one_of
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import Size
+from pipeline.media.description import ClipSize
 from pipeline.media.shape import Shape
 from pipeline.stages.bucketing.tables.table import (
     EXACT,
@@ -250,7 +251,18 @@ class Buckets:
             frames: The number of frames, counted at the table's `fps`.
         """
         size = check_int("height", height), check_int("width", width)
-        for bucket, _ in self._table.choices(Shape(*size, check_int("frames", frames))):
+        return self._largest(Shape(*size, check_int("frames", frames)))
+
+    def nearest_to(self, size: Sequence[int]) -> Any:
+        """Like `nearest`, for a result of `size_of`. It counts frames at the table's `fps`.
+
+        Args:
+            size: What `size_of` has returned, unchanged, since that also holds the clip's own rate.
+        """
+        return self._largest(size.as_shape() if isinstance(size, ClipSize) else Shape(*_size(size)))
+
+    def _largest(self, shape: Shape) -> Any:
+        for bucket, _ in self._table.choices(shape):
             return bucket
         return None
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.base.errors import DataError, log, warn
 from pipeline.base.limits import FOLDER_SAMPLES
-from pipeline.base.sample import ADDRESS, Address, Sample, SampleLoader, loader_of
+from pipeline.base.sample import ADDRESS, WINDOW, Address, Sample, SampleLoader, loader_of
 from pipeline.base.seeds import digest
 from pipeline.base.threads import lazy
 from pipeline.formats.tar.list_members import with_lists
@@ -111,7 +111,7 @@ class FolderEntries(SampleLoader):
         if self._concepts and members["txt"] == b"":
             caption = self._concepts[self.folder.subfolder(number)].caption
             members["txt"] = caption.encode(errors="replace")
-        return with_lists(await load_members(members, self.location.storage))
+        return with_lists(await load_members(members, self.location.storage, sample.get(WINDOW)))
 
 
 def other_keys_of(sample: Sample) -> list[str]:

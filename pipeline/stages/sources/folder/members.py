@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pipeline.base.errors import ArgumentError, DataError
 from pipeline.base.limits import SAMPLE_BYTES
-from pipeline.base.sample import field_extension, is_reserved
+from pipeline.base.sample import WINDOW, field_extension, is_reserved
 from pipeline.base.text import whole_text
 from pipeline.formats.members import as_caption
 from pipeline.formats.records.detection import Given
@@ -17,6 +17,7 @@ from pipeline.formats.records.records import Record, RecordError
 from pipeline.formats.tar.list_members import as_members
 from pipeline.media.file_types import extension_named
 from pipeline.media.kinds import extension_for
+from pipeline.media.video.time_window import is_set
 from pipeline.stages.reading.lists import ParquetList, open_list
 from pipeline.stages.sources.folder.columns import ColumnRoles, bytes_in, texts_in
 from pipeline.storage.access import exists, open_file
@@ -34,7 +35,9 @@ _FILES_LOOKED_FOR = 8  # if none of this many files exists, their column is trea
 _as_strict_json = json.JSONEncoder(allow_nan=False).encode
 
 
-async def load_members(members: Members, storage: Storage) -> dict[str, bytes]:
+async def load_members(
+    members: Members, storage: Storage, time_window: Any = None
+) -> dict[str, bytes]:
     """Loads the members, one request at a time, and converts text files to UTF-8.
 
     Invalid text stays as it is. `collate` drops and counts such a sample, as it does for a tar.
@@ -43,7 +46,7 @@ async def load_members(members: Members, storage: Storage) -> dict[str, bytes]:
     for field, data in members.items():
         if isinstance(data, str):
             location = Location(data, storage)
-            data = await load_listed(location)
+            data = await load_listed(location, time_window)
             total += len(data)
             SAMPLE_BYTES.check(total, f"The bytes of the sample that {location.name} is part of")
             if is_text(field):
@@ -89,6 +92,11 @@ def records_in(source: Location, given: Given, doubts: list[str]) -> Iterator[Re
                     failed += 1
                     continue
                 if "__" in "".join(record):
+                    if is_set(record.get(WINDOW)):
+                        raise DataError(
+                            f"{file.name} has a __window__, which files() and pack cannot keep. "
+                            "Read the list with read_records() and fetch()."
+                        )
                     left_out.update(filter(is_reserved, record))
                     record = {name: cell for name, cell in record.items() if name not in left_out}
                 yield record
