@@ -30,6 +30,7 @@ from tests.support.random_jobs import (
     random_job,
     with_sample_stages,
     write_sorted,
+    write_videos,
 )
 
 SEEDS = int(os.environ.get("DIFFERENTIAL_SEEDS", 1000 if LONG else 6))
@@ -54,6 +55,7 @@ def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("everything")
     write_everything(folder)
     write_sorted(folder)
+    write_videos(folder)
     return folder
 
 
@@ -69,6 +71,11 @@ def shorter_surveys(seed, monkeypatch):
 def chains_that_once_failed(seed, monkeypatch):
     if seed in ONCE_FAILED | ONCE_FAILED_ON_CHANGES | ONCE_FAILED_ON_WRITING:
         monkeypatch.setattr("tests.support.random_jobs.HAS_PARTS", False)
+    if (
+        seed
+        in ONCE_FAILED | ONCE_FAILED_ON_CHANGES | ONCE_FAILED_ON_WRITING | ONCE_FAILED_WITH_PARTS
+    ):
+        monkeypatch.setattr("tests.support.random_jobs.HAS_SCENES", False)
 
 
 class Layout(NamedTuple):

@@ -16,19 +16,22 @@ from pipeline.chain.links import all_links
 from pipeline.chain.traits import SHARDS
 from pipeline.interop.linking import link_up, stages_of
 from tests.support.chains import is_not_third, roll, tagged
-from tests.support.clips import LEVELS
+from tests.support.clips import CLIP_TABLE, LEVELS, clip_bytes, tokens_of_clip
 from tests.support.data import (
     RECORD_FIELDS,
     SHAPES,
     TABLE,
     image_bytes,
     note_later_passes,
+    tar_bytes,
     write_index,
     write_records,
     write_shards,
 )
+from tests.support.layouts import write_files
+from tests.support.sound import long_clip
 
-SHARD_SAMPLES = {"a": [9, 14, 0, 5, 12], "b": [7, 6], "sorted": [50, 30, 44]}
+SHARD_SAMPLES = {"a": [9, 14, 0, 5, 12], "b": [7, 6], "sorted": [50, 30, 44], "videos": [3, 2]}
 LIST_RECORDS = {"one.txt/x.txt": 7, "one.txt/y.txt": 3, "two.txt/z.txt": 11}
 COMES_AND_GOES = "a3-"  # how the keys begin in the shard that a `Variant` may leave out
 GLOBAL_BATCH = 6  # divides evenly among 1, 2 and 3 ranks
@@ -78,6 +81,16 @@ def write_sorted(root):
     write_shards(root / "sorted", SHARD_SAMPLES["sorted"], lambda n: [SHAPES[n]], name="sorted")
     write_index(root / "sorted")
     write_records(root / "sorted list/rows.txt", 120, shapes=sorted(SHAPES * 40))
+
+
+def write_videos(root):
+    """Adds clips that are long enough to be read in part, each with a control clip."""
+    for shard in range(2):
+        names = [f"videos{shard}-{number}" for number in range(SHARD_SAMPLES["videos"][shard])]
+        clips = {"mp4": long_clip(4), "control.mp4": clip_bytes(40, fps=10)}
+        members = [(f"{name}.{field}", clips[field]) for name in names for field in clips]
+        write_files(root, {f"videos/{shard:03}.tar": tar_bytes(members)})
+    write_index(root / "videos")
 
 
 def shard_keys(name):
@@ -147,6 +160,19 @@ def expanded(job, rng):
     return job.then(wp.expand(parts, rng.randrange(9)), epoch=epoch)
 
 
+def scene_keys(key):
+    return [f"{key}@{number}" for number in range(4)]
+
+
+def scenes(sample, rng):
+    """The lengths go by the key, since a test counts on all of the scenes fitting a bucket."""
+    made = []
+    for number, key in enumerate(scene_keys(sample["__key__"])):
+        start = 3 * rng.random()
+        made.append(sample | {"__key__": key, "__window__": (start, start + 0.2 + number / 4)})
+    return made
+
+
 def digit_and_one(sample):
     return last_digit(sample), 1
 
@@ -157,7 +183,7 @@ def with_references(sample, rng):
 
 
 # Off for the seeds that once failed, so that they keep the chains with which they did.
-HAS_PARTS = True
+HAS_PARTS = HAS_SCENES = True
 PER_SAMPLE = [
     lambda job, rng: job.then(a_shuffle(rng)),
     lambda job, rng: job.then(a_shuffle(rng)),
@@ -321,6 +347,35 @@ class Builder:
         # Balancing skips and repeats samples, so the epoch's keys are unknown.
         return job.then(stage, in_step=True, is_synced=True, epoch=None)
 
+    def scenes(self):
+        """Returns decoded batches of windows, which are loaded before or after the batching."""
+        rng = self.rng
+        way = rng.choice(["late", "sync", "full", "packed"])
+        job = self.shards(["videos"])
+        if way != "late":
+            job = job.then(wp.split(slice_samples=rng.choice([None, 1])))
+        epoch = Counter(own for key in job.epoch.elements() for own in scene_keys(key))
+        reader = wp.read_addresses(scan=way != "late" and rng.random() < 0.5)
+        job = job.then(reader, wp.expand(scenes, rng.randrange(9)), epoch=epoch, has_bytes=False)
+        job = with_sample_stages(job, rng)
+        fetch = wp.fetch(concurrency=2)
+        if way == "late":
+            stage = wp.bucket(CLIP_TABLE, global_batch_size=GLOBAL_BATCH)
+            job = job.then(stage, wp.split_batches(), fetch, in_step=True, is_late=True)
+        elif way == "sync":
+            stage = wp.bucket(CLIP_TABLE, 2, wp.survey(job.data, n=40), 12)
+            job = job.then(stage, fetch, in_step=True, is_synced=True)
+        elif way == "full":
+            job = job.then(fetch, wp.bucket(CLIP_TABLE, 2, buffer=5, size="video"))
+        else:
+            job = job.then(wp.batch(6000, tokens_of_clip, 4), fetch, has_buckets=False)
+        fields = {"video": "bicubic", "control": rng.choice(["bicubic", "nearest"])}
+        job = job.then(wp.decode_videos(fields=fields, size=CLIP_TABLE, flip=0.5, audio=8000))
+        if rng.random() < 0.5:
+            collate = wp.collate([*fields, "audio"], stack=job.has_buckets)
+            job = job.then(wp.map_samples(note_later_passes), collate)
+        return with_batch_stages(job, rng)
+
     def late(self):
         rng = self.rng
 
@@ -344,6 +399,8 @@ class Builder:
 
 def random_job(root, rng, is_endless):
     build = Builder(root, rng, is_endless)
+    if HAS_SCENES and rng.random() < 0.08:
+        return build.scenes()
     if rng.random() < 0.2:
         return build.samples(depth=2)
     ways = [build.batches] * 3 + [build.late, lambda: build.mixed(lambda: build.batches(0))]
