@@ -16,6 +16,7 @@ from benchmarks import (
     schedules,
     tables,
     video,
+    video_jobs,
     write,
 )
 from benchmarks.scale import descriptors, elastic, readers, scanning, sources, surveys
@@ -33,6 +34,7 @@ GROUPS = {
         *(comparison.job, shares.profile, colours.colours),
         *(resume.tracking, resume.timing, resume.resume, resume.skip),
         *(quality.psnr, quality.borrowing, schedules.schedules, video.video, video.probing),
+        *(video_jobs.windows, video_jobs.sound),
         *(order.sorted_shapes, order.slices, order.many_shapes),
         *(jobs.crops, jobs.packing, tables.join, tables.listing, tables.count),
         *(write.write, peers.peers, *SCALE),

@@ -119,7 +119,7 @@ def _psnr(sample, encoded, numbers):
     return 10 * math.log10(255**2 / (sample["video"].float() - reference).square().mean())
 
 
-def _seconds(sides, rounds=5):
+def cpu_seconds(sides, rounds=5):
     """Runs the sides in turn, and returns the median CPU time of each."""
     times = {name: [] for name in sides}
     for _, (name, side) in product(range(rounds), sides.items()):
@@ -142,7 +142,7 @@ def _cell(encoded, size, fps):
         }
         if find_spec("decord"):
             sides["decord"] = partial(with_decord, encoded, numbers, sample["crop_box"], size)
-        totals = {name: totals.get(name, 0) + own for name, own in _seconds(sides).items()}
+        totals = {name: totals.get(name, 0) + own for name, own in cpu_seconds(sides).items()}
         scores.append(_psnr(sample, encoded, numbers))
     return totals, min(scores)
 
@@ -167,7 +167,7 @@ def _colours():
     clips = {"ordinary": clip(*SOURCES[0])} | {kind: clip_of_kind(kind) for kind in NOT_SRGB}
     for kind, encoded in clips.items():
         sides = {name: partial(ours, encoded, *TARGETS[0], 0, name) for name in ("srgb", "stored")}
-        took = _seconds(sides)
+        took = cpu_seconds(sides)
         added = f"{1000 * (took['srgb'] - took['stored']) / FRAMES:+.1f} ms a frame"
         yield Row(f"Cost of sRGB, {kind}", f"{took['srgb'] / took['stored']:.2f}x", added)
 
@@ -182,6 +182,6 @@ def probing():
     for field, encoded in (("mp4", mp4), ("mkv", mkv.getvalue())):
         sides = {"ours": partial(wp.size_of, {"__key__": "clip", field: encoded})}
         sides["pyav"] = lambda encoded=encoded: av.open(io.BytesIO(encoded)).close()
-        took = {name: _seconds({name: side}, rounds=201)[name] for name, side in sides.items()}
+        took = {name: cpu_seconds({name: side}, rounds=201)[name] for name, side in sides.items()}
         detail = f"PyAV takes {1000 * took['pyav']:.1f} ms to open it"
         yield Row(f"size_of an {field} of 210 frames", f"{1000 * took['ours']:.2f} ms", detail)
