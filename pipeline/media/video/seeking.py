@@ -50,7 +50,7 @@ def _between(file: Any, stream: Any, start: float, end: float) -> list[Any]:
 
 
 def _through(packets: Iterable[Any], last: int) -> Iterator[Any]:
-    """Goes a little further, since a phone may give a frame an earlier time than its decoding."""
+    """Goes a little further, since a phone may stamp a frame as shown before it is decoded."""
     beyond = nbytes = 0
     most = MEMBER_BYTES.value
     for packet in packets:

@@ -312,11 +312,8 @@ class _RecordedSample(Description):
                 f"The size of {field} in {loader.name} is not known before it is fetched. Write "
                 f"sidecars with `wds-pipeline index --size {field}`."
             )
-        if (
-            extension in VIDEO_EXTENSIONS
-            or field == "video"
-            or (extension == "gif" and with_frames)
-        ):
+        names_clip = extension in VIDEO_EXTENSIONS or field == "video"
+        if names_clip or (extension == "gif" and with_frames):
             shape = self.of_clip(with_frames=True)
             if shape:
                 return shape

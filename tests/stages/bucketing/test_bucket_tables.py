@@ -113,5 +113,5 @@ def test_tables_and_surveys_show_only_their_documented_members():
 
     builders = {"preset", "generate", "no_upscale", "orientation", "exact", "levels", "with_frames"}
     for table in (wp.Buckets.preset("sdxl"), wp.Buckets.exact().with_frames([1])):
-        assert shown(table) == builders | {"sizes", "nearest"}
+        assert shown(table) == builders | {"sizes", "nearest", "nearest_to"}
     assert shown(wp.survey(sized([(8, 8)]))) == {"save", "load"}
