@@ -20,7 +20,7 @@ from pipeline.base.sample import (
     file_columns_of,
     is_shard,
 )
-from pipeline.media.kinds import MEDIA_EXTENSIONS, extension_for
+from pipeline.media.kinds import MEDIA_EXTENSIONS, VIDEO, extension_for
 from pipeline.media.video.partial import PartialClip
 from pipeline.media.video.time_window import is_set
 from pipeline.writing.file_formats import is_list_of_files
@@ -52,18 +52,24 @@ def keys_in(item: Any) -> list[str]:
 def samples_in(item: Any) -> list[Sample]:
     keys = keys_in(item)
     if _is_collated(item):
-        _check_no_window_is_lost(item, item.get(WINDOW, ()))
-        return _from_columns(_unpadded(item, item.get(SHAPES)), keys, "The batch")
-    samples = item if isinstance(item, list) else [item]
-    for sample in samples:
-        _check_no_window_is_lost(sample, [sample.get(WINDOW)])
-    return [{**sample, "__key__": key} for sample, key in zip(samples, keys, strict=True)]
+        samples = _from_columns(_unpadded(item, item.get(SHAPES)), keys, "The batch")
+        windows = item.get(WINDOW, [None] * len(keys))
+    else:
+        members = item if isinstance(item, list) else [item]
+        samples = [{**sample, "__key__": key} for sample, key in zip(members, keys, strict=True)]
+        windows = [sample.get(WINDOW) for sample in samples]
+    for sample, window in zip(samples, windows, strict=True):
+        _check_no_window_is_lost(sample, window)
+    return samples
 
 
-def _check_no_window_is_lost(fields: Sample, windows: Sequence[Any]) -> None:
+def _check_no_window_is_lost(sample: Sample, window: Any) -> None:
     """Reserved fields are not stored, so a caption of a scene would go with the whole clip."""
-    is_undecoded = any(map(is_set, windows)) and "start_seconds" not in fields
-    if is_undecoded or any(isinstance(value, PartialClip) for value in fields.values()):
+    is_lost = any(isinstance(value, PartialClip) for value in sample.values())
+    if is_set(window) and not is_lost:
+        has_arrays = any(getattr(sample[name], "ndim", 0) for name in field_names(sample))
+        is_lost = bool(VIDEO.fields_in(sample)) or not has_arrays
+    if is_lost:
         raise ArgumentError(
             "write() can neither store a __window__ nor cut an encoded clip. Decode the window, or "
             "keep its times in fields of your own, with __window__ set to None before any fetch()."

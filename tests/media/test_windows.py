@@ -5,11 +5,12 @@ import random
 import pytest
 import torch
 import webdataset as wds
+from PIL import Image
 
 import pipeline as wp
 from tests.support.breadth import LONG
 from tests.support.clips import clip_bytes, decoded, encode, numbered, numbers_in
-from tests.support.data import assert_balanced, image_bytes, keys, tar_bytes, write_index
+from tests.support.data import assert_balanced, encoded, image_bytes, keys, tar_bytes, write_index
 from tests.support.layouts import jsonl, parquet, write_files
 from tests.support.sound import flash_and_beep
 
@@ -131,6 +132,14 @@ def test_the_ways_to_write_a_window(window):
     assert numbers_in(frames_of(part(clip_bytes(90), window))) == list(range(60, 90))
 
 
+@pytest.mark.parametrize("format", ["GIF", "PNG"])
+def test_a_window_of_an_animation(format):
+    first, *others = (Image.fromarray(numbered(number, (32, 64))) for number in range(20))
+    data = encoded(first, format, save_all=True, append_images=others, duration=100)
+    sample = {"__key__": "a", format.lower(): data, "__window__": (0.5, 0.8)}
+    assert wp.size_of(sample) == (3, 32, 64) and numbers_in(frames_of(sample)) == [5, 6, 7]
+
+
 def test_an_image_ignores_a_window():
     sample = {"__key__": "a", "jpg": image_bytes(32, 64), "__window__": (0, 0)}
     assert wp.size_of(sample) == (32, 64) and frames_of(sample).shape == (3, 1, 32, 64)
@@ -227,9 +236,12 @@ def test_write_does_not_store_a_whole_clip_for_its_scene(tmp_path):
 
     source = wp.shards(tmp_path / "in", passes=1)
     samples = wds.DataPipeline(source, wp.read_tars(), wp.expand(named_scenes))
-    for data in (samples, samples.compose(wp.batch(2), wp.collate())):
+    with_start = samples.compose(wds.map(lambda sample: sample | {"start_seconds": 0.5}))
+    for data in (samples, samples.compose(wp.batch(2), wp.collate()), with_start):
         with pytest.raises(wp.PipelineError, match="neither store a __window__"):
             wp.write(data, f"{tmp_path}/out/{{shard}}.tar")
     batches = samples.compose(wp.decode_videos(), wp.batch(1), wp.collate())
     url = f"{tmp_path}/latents/{{shard}}.tar"
     assert wp.write(batches, url, lambda batch: {"npy": batch["video"]})["samples"] == 3
+    stages = wp.decode_videos(), wds.rename(npy="video"), wp.batch(1), wp.collate(["npy"])
+    assert wp.write(samples.compose(*stages), f"{tmp_path}/frames/{{shard}}.tar")["samples"] == 3
