@@ -180,6 +180,17 @@ def test_a_flip_mirrors_all_frames():
     assert (plain["flipped"], flipped["flipped"]) == (False, True)
 
 
+@pytest.mark.parametrize("size", [(64, 64), (90, 70), (16, 90)])
+def test_two_stages_with_a_size_agree_on_the_crop(size):
+    clip = clip_bytes(3, size)
+    samples = [{"__key__": str(n), "a.mp4": clip, "b.mp4": clip} for n in range(20)]
+    first, second = (wp.decode_videos(crop="random", field=name, size=(16, 32)) for name in "ab")
+    note = wds.map(lambda sample: sample | {"first_box": sample["crop_box"]})
+    found = list(wds.DataPipeline(samples.__iter__, first, wds.rename(a="video"), note, second))
+    assert [sample["first_box"] for sample in found] == [sample["crop_box"] for sample in found]
+    assert len({sample["crop_box"] for sample in found}) > 5
+
+
 def test_two_stages_agree_on_the_flip():
     samples = [
         {"__key__": str(n), "a.mp4": clip_bytes(3), "b.mp4": clip_bytes(3)} for n in range(9)

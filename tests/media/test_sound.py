@@ -108,6 +108,19 @@ def test_the_public_files_have_the_same_frames_with_their_sound(shared):
     assert with_audio >= 4
 
 
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_frames_and_sound_come_from_one_open_file(container, monkeypatch):
+    data, opened, open_file = flash_and_beep(container), [], av.open
+
+    def counted(file, **options):
+        opened.append(file)
+        return open_file(file, **options)
+
+    monkeypatch.setattr(av, "open", counted)
+    assert_aligned(heard(data, window=(2.0, 3.0)), 1)
+    assert len(opened) == 1
+
+
 def test_frames_at_another_rate_keep_their_sound():
     sample = heard(flash_and_beep(fps=50), 33, 10, window=(0.2, 4))
     assert_aligned(sample, 2, fps=10)

@@ -40,7 +40,7 @@ class OpenClip(NamedTuple):
 
     @property
     def is_still(self) -> bool:
-        return self.track is None and not is_animation(self.data)
+        return self.track is None and len(self.seconds) == 1
 
     def decode(self, chosen: Numbers, placing: Placing, allocate: Allocate = new_pixels) -> Decoded:
         """Returns these frames, as [channels, frames, height, width]."""

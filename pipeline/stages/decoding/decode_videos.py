@@ -210,7 +210,7 @@ class _VideoDecoder(Decoder):
 
     def _earlier_start(self, sample: Sample) -> float | None:
         """Returns the start of a clip that an earlier stage decoded, if this one must share it."""
-        clips = [tensor for tensor in decoded_tensors(sample) if tensor.ndim == 4]
+        clips = _decoded_clips(sample)
         if "start_seconds" in sample and not clips:  # then the field is the user's own
             raise self.inputs.would_overwrite(sample, "start_seconds")
         if self._stage.start == "first":
@@ -247,11 +247,19 @@ def _chosen(sample: Sample, clip: OpenClip, excerpt: Excerpt) -> Numbers:
     return excerpt.choose(clip.seconds)
 
 
+def _decoded_clips(sample: Sample) -> list[torch.Tensor]:
+    return [tensor for tensor in decoded_tensors(sample) if tensor.ndim == 4]
+
+
 def _place_of_crop(sample: Sample) -> float:
     """Returns where the sample's `crop_box` lies, from 0 to 1, on the axis where it can move."""
     height, width = sample["original_size"]
     left, top, _, _ = sample["crop_box"]
-    _, _, columns, rows = crop_of((height, width), size_to_fill(sample), Framing(0, 0)).box
+    size = size_to_fill(sample)
+    clips = _decoded_clips(sample)
+    if size is None and clips:  # the earlier stage had `size=`
+        size = clips[0].shape[-2], clips[0].shape[-1]
+    _, _, columns, rows = crop_of((height, width), size, Framing(0, 0)).box
     if height - rows > width - columns:
         return float((top + 0.5) / (height - rows + 1))
     return float((left + 0.5) / (width - columns + 1))
