@@ -56,6 +56,7 @@ PATTERN_URLS = Limit("PATTERN_URLS", 2_000_000)
 FAILURE_PERCENT = Limit("FAILURE_PERCENT", 20)
 FAILURES_IN_A_ROW = Limit("FAILURES_IN_A_ROW", 100)
 READ_AHEAD_BYTES = Limit("READ_AHEAD_BYTES", 128 << 20)
+DECODE_AHEAD_BYTES = Limit("DECODE_AHEAD_BYTES", 1 << 30)
 EXPANSION = Limit("EXPANSION", 1000)
 
 VALUE_BYTES = 64  # roughly the memory of a short string, a list or a number in Python

@@ -3,11 +3,11 @@
 import asyncio
 import os
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
-from threading import Thread
+from threading import Lock, Thread
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -91,6 +91,36 @@ def concurrently(work: Callable[..., T], *arguments: Iterable[Any], at_once: int
     for thread in threads:
         thread.join()
     return [future.result() for future, _ in calls]
+
+
+_forking = Lock()
+_at_work: set[Any] = set()  # a held lock for each thread that a fork must wait for
+
+
+@contextmanager
+def without_a_fork() -> Iterator[None]:
+    """Makes a fork wait, or its child might copy a lock that this thread holds inside a codec."""
+    working = Lock()
+    with _forking:
+        working.acquire()
+        _at_work.add(working)
+    try:
+        yield
+    finally:
+        _at_work.remove(working)
+        working.release()
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    for working in _at_work.copy():
+        with working:
+            pass
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_forking.release, after_in_child=_forking.release
+)
 
 
 class lazy(Generic[T]):

@@ -117,7 +117,7 @@ def as_text(checkpoint: Checkpoint) -> str:
     """Returns one rank's state as a checksum and compressed JSON, in one string."""
     shards: dict[ShardPass, int] = {}
     document = {key: getattr(checkpoint, key) for key in _PLAIN_KEYS}
-    document["counts"] = list(checkpoint.counts.items())
+    document["counts"] = sorted(checkpoint.counts.items(), key=repr)  # not as they arrived
     document["readers"] = [_stored_reader(reader, shards) for reader in checkpoint.readers]
     document["decisions"] = checkpoint.decisions
     document["lists"] = checkpoint.lists

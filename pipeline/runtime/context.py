@@ -5,11 +5,13 @@ wraps both, to count, time and report on that output.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from time import perf_counter
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from pipeline.base.batch_address import BatchAddress, Restore, first_leaf, samples_at
 from pipeline.base.errors import StateError, log
@@ -73,6 +75,8 @@ class Environment:
     # For `write`. A batch then shrinks and gets no stand-ins, and it is usual to yield nothing.
     is_one_shard: bool = False
     unlabelled: Unlabelled = field(default_factory=Unlabelled)
+    threaded: set[str] = field(default_factory=set)  # the stages that decode on threads
+    pools: MutableMapping[int, Executor] = field(default_factory=WeakValueDictionary)  # by size
 
 
 class Context:

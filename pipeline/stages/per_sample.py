@@ -1,6 +1,6 @@
 """The shared base of the stages that change samples one by one, including inside batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.counts import STAND_INS
 from pipeline.runtime.guards import FailureRun, LastingShare, StarvationGuard, note_sample
 from pipeline.stages.builtin_stage import BuiltinStage
-from pipeline.stages.stand_ins import LookAhead, StandIns
+from pipeline.stages.stand_ins import StandIns
+from pipeline.stages.working_ahead import LookAhead
 
 
 def seed_of(sample: Sample, context: Context, count: int | None, *parts: object) -> int:
@@ -45,7 +46,7 @@ def seed_of(sample: Sample, context: Context, count: int | None, *parts: object)
 
 
 class SeededStage(BuiltinStage):
-    """A stage whose `Converter` calls `seed_for`."""
+    """A stage whose `Converter` calls `seed_of`."""
 
     def merge_states(self, states: list[State]) -> State:
         return {"items": max(state.get("items", 0) for state in states)}
@@ -74,15 +75,19 @@ class Converter(Runner):
         self._stand_ins: StandIns | None = None
         self._ahead: LookAhead | None = None
         if context.flow.kept_in_step_by or context.flow.has_batches:
-            context.upstream = self._ahead = LookAhead(self.upstream)
+            self._ahead = LookAhead.before(context)
 
     def convert(self, sample: Sample) -> Sample | None:
         """Returns the new sample, or None to filter it out. May raise BrokenSample."""
         raise NotImplementedError
 
+    def items(self) -> Iterable[Any]:
+        """Returns the input. A stage that works ahead returns its `WorksAhead`."""
+        return self.upstream
+
     def __iter__(self) -> Iterator[Any]:
         has_yielded = False
-        for item in self._counted():
+        for item in self._counted(self.items()):
             converted = self.convert_item(item, self.convert)
             if converted is not None:
                 has_yielded = True
@@ -92,20 +97,17 @@ class Converter(Runner):
             self.starvation.at_the_end()
 
     def pass_over(self) -> Iterator[Any]:
-        self.context.due = None  # nothing is loaded ahead
-        for item in self._counted():
-            if self._ahead and self._always_keeps(item):
-                self._ahead.begin_batch()
-            else:
+        for item in self._counted(self.upstream):
+            if not self._always_keeps(item):
                 item = self.convert_item(for_each_sample(item, filled), self.convert)
             if item is not None:
                 yield item
 
-    def _counted(self) -> Iterator[Any]:
-        """Yields the upstream's items, and keeps their number in the state for `seed_for`."""
+    def _counted(self, items: Iterable[Any]) -> Iterator[Any]:
+        """Yields the items, and keeps their number in the state for `seed_of`."""
         context = self.context
         numbers = context.numbers_after(context.state.get("items", 0))
-        for item in self.upstream:
+        for item in items:
             context.state["items"] = next(numbers)
             yield item
 
@@ -115,14 +117,9 @@ class Converter(Runner):
             return False
         return len(item) > 1 or bool(self.context.flow.kept_in_step_by)
 
-    def seed_for(self, sample: Sample, *parts: object) -> int:
-        return seed_of(sample, self.context, self.context.state.get("items"), *parts)
-
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
         if not isinstance(item, list):
             return self._attempt(item, convert, False)
-        if self._ahead:
-            self._ahead.begin_batch()
         converted = [self._attempt(sample, convert, True) for sample in item]
         is_packed = self.context.flow.is_packed and item and BUCKET not in item[0]
         if is_packed or self.context.environment.is_one_shard:
@@ -173,7 +170,7 @@ class Converter(Runner):
         ]
 
     def _stand_in_for(self, broken: Sample, coming: Iterator[Any]) -> Sample:
-        self._stand_ins = self._stand_ins or StandIns(self.context, self.convert_out_of_turn)
+        self._stand_ins = self._stand_ins or StandIns(self.context, self.convert)
         found = self._stand_ins.find(broken, coming)
         if found is None:
             raise DataError(
@@ -181,10 +178,6 @@ class Converter(Runner):
                 f"found in others. Remove it, or put {self.context.name} before the batching."
             )
         return found
-
-    def convert_out_of_turn(self, sample: Sample) -> Sample | None:
-        """Converts a sample that is not in the current batch."""
-        return self.convert(sample)
 
     def restore_samples(self, addresses: Sequence[Any]) -> list[Any]:
         items = self.upstream.restore_samples(addresses)
@@ -229,7 +222,8 @@ class Caller(Converter):
 
     def call(self, sample: Sample) -> tuple[Sample, Any]:
         """Returns the sample's reserved fields, and the function's result."""
-        seed = self.seed_for(sample, self._stage.seed, self._name)
+        count = self.context.state.get("items")
+        seed = seed_of(sample, self.context, count, self._stage.seed, self._name)
         kept = {name: value for name, value in sample.items() if is_reserved(name)}
         rng = np.random.Generator(np.random.PCG64(seed))
         try:

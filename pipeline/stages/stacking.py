@@ -7,6 +7,7 @@ A decoding stage can write its pixels straight into such a block, through `RowAl
 import math
 from collections.abc import Sequence
 from functools import reduce
+from threading import Lock
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -33,21 +34,19 @@ _unclaimed: WeakValueDictionary[int, _Stack] = WeakValueDictionary()  # by memor
 
 
 class RowAllocator:
-    """Allocates one field of a batch row by row in one block, so that `stacked` need not copy."""
+    """Allocates each field of a batch in one block, so that `stacked` need not copy."""
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._given = 0
-        self._rows: NDArray[np.uint8] | None = None
+        self._blocks: dict[str, NDArray[np.uint8]] = {}
+        self._lock = Lock()  # the rows may be decoded on several threads
 
-    def __call__(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-        if self._rows is None:
-            self._rows = np.asarray(_Stack((self._count, *shape)))
-        if self._rows.shape[1:] != shape:
-            return new_pixels(shape)
-        self._given += 1
-        row: NDArray[np.uint8] = self._rows[self._given - 1]
-        return row
+    def __call__(self, field: str, row: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        with self._lock:
+            if field not in self._blocks:
+                self._blocks[field] = np.asarray(_Stack((self._count, *shape)))
+        block = self._blocks[field]
+        return block[row] if block.shape[1:] == shape else new_pixels(shape)
 
 
 def stacked(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -8,6 +8,7 @@ import os
 import random
 import re
 from collections import Counter
+from copy import copy
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,18 +17,20 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 
 import pipeline as wp
-from pipeline.checkpoint.stored import decode
+from pipeline.checkpoint.stored import as_text, decode
 from pipeline.stages.bucketing.survey.surveying import survey_chain
 from tests.support.breadth import LONG
 from tests.support.chains import write_everything
 from tests.support.data import assert_balanced, fresh_keys, keys, plain, take
 from tests.support.random_jobs import (
     COMES_AND_GOES,
+    Builder,
     Job,
     Variant,
     a_shuffle,
     job_that_splits_batches,
     random_job,
+    with_batch_stages,
     with_sample_stages,
     write_sorted,
     write_videos,
@@ -38,6 +41,7 @@ ONCE_FAILED = {6, 36, 155, 306}
 ONCE_FAILED_ON_CHANGES = {19, 73, 102, 103, 135, 141, 191, 308, 324, 326, 351, 391, 631}
 ONCE_FAILED_ON_WRITING = {11}
 ONCE_FAILED_WITH_PARTS = {161}
+THREADS = random.Random()
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -78,6 +82,22 @@ def chains_that_once_failed(seed, monkeypatch):
         monkeypatch.setattr("tests.support.random_jobs.HAS_SCENES", False)
 
 
+@pytest.fixture(autouse=True)
+def changing_threads(seed):
+    """Each Loader gets a number of its own, so a resume often differs from the unbroken run."""
+    THREADS.seed(seed)
+
+
+def with_threads(data, threads):
+    stages = []
+    for stage in data.pipeline:
+        if isinstance(stage, wp.decode_images | wp.decode_videos):
+            stage = copy(stage)
+            stage.threads = threads
+        stages.append(stage)
+    return wds.DataPipeline(*stages)
+
+
 class Layout(NamedTuple):
     ranks: int
     workers: int
@@ -87,7 +107,8 @@ class Layout(NamedTuple):
         return Layout(rng.randint(1, 3), rng.choice([0, 0, 0, 0, 1, 2, 2, 3]))  # forking is slow
 
     def loader(self, job, rank, state=None, strict=True, **options):
-        loader = wp.Loader(job.data, self.workers, rank=rank, world_size=self.ranks, **options)
+        data = with_threads(job.data, THREADS.randint(1, 3))
+        loader = wp.Loader(data, self.workers, rank=rank, world_size=self.ranks, **options)
         if state is not None:
             loader.load_state_dict(json.loads(json.dumps(state)), strict)
         return loader
@@ -203,6 +224,41 @@ def test_a_skip_equals_as_many_steps(root, seed):
         if STARVED in batches:
             return
         assert per_source(loader.stats()) == per_source(unbroken.stats())
+
+
+def test_threads_change_no_item_count_or_state(root, seed):
+    def history(threads):
+        rng = random.Random(f"threads {seed}")
+        build = Builder(root, rng, rng.random() < 0.5)
+
+        def decoded(make):
+            stage = wp.decode_images("random", size=8, flip=0.5, threads=threads)
+            return with_sample_stages(make().then(stage), rng)
+
+        def batches():
+            return build.batches().then(wp.decode_images("random", threads=threads))
+
+        job = rng.choice(
+            [
+                lambda: decoded(build.samples),
+                lambda: decoded(build.samples).then(wp.batch(3)),
+                lambda: build.mixed(lambda: decoded(build.samples)),
+                lambda: with_batch_stages(batches(), rng),
+                lambda: build.mixed(batches),
+            ]
+        )()
+        layout = Layout.random(rng)
+        print(job.story, layout)
+        loader = wp.Loader(job.data, layout.workers, rank=0, world_size=layout.ranks)
+        seen = []
+        for batch in islice(steps_in(events(loader)), 30):
+            (state,) = decode(loader.state_dict())
+            # Before a split, readers count fractions. The order of a sum decides its last bit.
+            counts = {name: round(count, 9) for name, count in state.counts.items()}
+            seen.append((plain(batch), loader.stats(), counts, as_text(state._replace(counts={}))))
+        return seen
+
+    assert history(1) == history(2 + seed % 3)
 
 
 def per_source(stats):

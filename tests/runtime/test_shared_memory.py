@@ -16,7 +16,7 @@ import pipeline as wp
 from pipeline.stages import stacking
 from tests.support.breadth import LONG
 from tests.support.clips import clip_bytes, numbers_in
-from tests.support.data import encoded, members_of, samples_of, take, tar_bytes
+from tests.support.data import encoded, keys, members_of, samples_of, take, tar_bytes
 from tests.support.versions import pretend_to_pin
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux reuses memory")
@@ -42,8 +42,8 @@ def shards(tmp_path_factory):
     return folder
 
 
-def job(shards, *between, **options):
-    decoding = wp.bucket(wp.Buckets([SIZE]), BATCH), wp.decode_images()
+def job(shards, *between, threads=1, **options):
+    decoding = wp.bucket(wp.Buckets([SIZE]), BATCH), wp.decode_images(threads=threads)
     return samples_of(shards, *decoding, *between, wp.collate(**options))
 
 
@@ -87,8 +87,9 @@ CHAINS = {
 }
 
 
+@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("chain", CHAINS)
-def test_memory_is_used_again_but_never_while_any_view_is_held(shards, chain):
+def test_memory_is_used_again_but_never_while_any_view_is_held(shards, chain, threads):
     between, options = CHAINS[chain]
     views = {
         3: lambda images: (slice(None), images),
@@ -98,7 +99,7 @@ def test_memory_is_used_again_but_never_while_any_view_is_held(shards, chain):
         13: lambda images: (slice(2, 3), [torch.from_dlpack(images[2].detach())]),
     }
     held, blocks = [], set()
-    loader = wp.Loader(job(shards, *between, **options), num_workers=1, steps=50)
+    loader = wp.Loader(job(shards, *between, threads=threads, **options), num_workers=1, steps=50)
     for step, batch in enumerate(loader):
         assert is_intact(batch)
         blocks.add(block_of(batch["image"][0]))
@@ -138,9 +139,10 @@ def test_batches_of_many_sizes_take_few_blocks_and_none_in_dev_shm(shards):
     assert len(shapes) == len(sides)
 
 
-def test_a_killed_worker_leaves_held_batches_whole_and_nothing_behind(shards):
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_killed_worker_leaves_held_batches_whole_and_nothing_behind(shards, threads):
     before = blocks_in("self")
-    loader = wp.Loader(job(shards, wp.map_samples(with_pid)), num_workers=1)
+    loader = wp.Loader(job(shards, wp.map_samples(with_pid), threads=threads), num_workers=1)
     held = list(islice(batches := iter(loader), 30))[::6]
     with pytest.raises(Exception, match=r"(?i)killed|exited|connection|no such file|EOF|^$"):
         os.kill(held[0]["pid"][0], signal.SIGKILL)
@@ -153,6 +155,27 @@ def test_a_killed_worker_leaves_held_batches_whole_and_nothing_behind(shards):
     assert blocks <= blocks_in("self") - before
     del held
     assert not blocks & blocks_in("self")
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_run_goes_on_with_other_threads_after_its_worker_is_killed(shards, start):
+    def loader_with(threads):
+        data = job(shards, wp.map_samples(with_pid), threads=threads)
+        return wp.Loader(data, num_workers=1, multiprocessing_context=start)
+
+    loader = loader_with(3)
+    held = take(batches := iter(loader), 10)
+    state = loader.state_dict()
+    with pytest.raises(Exception, match=r"(?i)killed|exited|connection|no such file|EOF|^$"):
+        os.kill(held[0]["pid"][0], signal.SIGKILL)
+        for _ in batches:
+            pass
+    loader.close()
+    loader = loader_with(2)
+    loader.load_state_dict(state)
+    held += take(loader, 40)
+    loader.close()
+    assert keys(held) == keys(take(job(shards), 50)) and all(map(is_intact, held))
 
 
 def test_a_view_that_only_another_process_holds_does_not_change(shards):
@@ -204,9 +227,11 @@ def test_where_locks_do_nothing_no_memory_is_used_again(shards, monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("decode", [wp.decode_images(), wp.decode_videos()], ids=["image", "video"])
-def test_decoded_pixels_are_not_copied_again(shards, monkeypatch, workers, decode):
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("stage", [wp.decode_images, wp.decode_videos])
+def test_decoded_pixels_are_not_copied_again(shards, monkeypatch, workers, stage, threads):
     monkeypatch.setattr(torch, "stack", None)
+    decode = stage(threads=threads)
     data = samples_of(shards, wp.bucket(wp.Buckets([SIZE]), BATCH), decode, wp.collate())
     for batch in take(wp.Loader(data, num_workers=workers), 3):
         images = batch["image"] if "image" in batch else batch["video"][:, :, 0]
@@ -237,8 +262,8 @@ def test_rows_that_are_reordered_turned_or_missing_are_copied():
     def rows():
         room = stacking.RowAllocator(3)
         return [
-            torch.from_numpy(room((2, 2))).copy_(torch.arange(n, n + 4).view(2, 2))
-            for n in (0, 4, 8)
+            torch.from_numpy(room("image", row, (2, 2))).copy_(torch.arange(n, n + 4).view(2, 2))
+            for row, n in enumerate((0, 4, 8))
         ]
 
     for change in (

@@ -80,7 +80,9 @@ STAGES = {
 }
 LEFT_OUT = {
     "map_samples": {"seed_globals"},  # has no effect
-    "decode_images": {"into"},  # not valid with fields=, so it has a test of its own
+    # `into` is not valid with fields=, so it has a test of its own. `threads` changes no item.
+    "decode_images": {"into", "threads"},
+    "decode_videos": {"threads"},
     "bucket": {"global_batch_size", "survey"},  # in `config()`, but not valid with those above
     "fetch": {"concurrency", "max_bytes", "storage"},  # decide only how the bytes arrive
 }

@@ -10,9 +10,10 @@ import struct
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from PIL import Image, UnidentifiedImageError
 
@@ -240,16 +241,27 @@ def _formats() -> list[str]:
 def opened(data: bytes) -> Iterator[Image.Image]:
     """Opens an image with Pillow. Any error inside the `with` block becomes a BrokenSample."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # PIXELS is our limit
-            file = io.BytesIO(_without_metadata(data) if data.startswith(PNG) else data)
-            with Image.open(file, formats=_formats()) as image:
-                _use_one_thread(image, data)
-                yield image
+        file = io.BytesIO(_without_metadata(data) if data.startswith(PNG) else data)
+        with _without_bomb_warnings(), Image.open(file, formats=_formats()) as image:
+            _use_one_thread(image, data)
+            yield image
     except PipelineError:
         raise
     except Exception as error:  # Pillow's decoders raise nearly anything
         raise BrokenSample(_why_refused(data, error)) from None
+
+
+@contextmanager
+def _without_bomb_warnings() -> Iterator[None]:
+    """PIXELS is our limit. On threads, `catch_warnings` would undo others' changes of filters."""
+    filters: Any = warnings.filters
+    ours = "ignore", None, Image.DecompressionBombWarning, None, 0
+    filters.insert(0, ours)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # someone has reset the filters
+            filters.remove(ours)
 
 
 def _why_refused(data: bytes, error: Exception) -> str:

@@ -4,11 +4,11 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from threading import Lock
 from typing import Any
 
 from pipeline.base.errors import ArgumentError, BrokenSample
 from pipeline.base.limits import MEMBER_BYTES
+from pipeline.base.threads import without_a_fork
 from pipeline.media.shape import Shape
 from pipeline.media.video import mp4
 from pipeline.media.video.seeking import packets_in
@@ -19,11 +19,6 @@ Piece = tuple[int, bytes | memoryview]  # an offset in the file, and the bytes t
 
 # FFmpeg must find the same packets whether their bytes are there or not, so it may not look inside.
 _BY_THE_INDEX_ALONE = {"probesize": "32", "fflags": "+noparse"}
-# Windows are loaded on threads. A fork must not copy a lock that FFmpeg holds on one of them.
-_in_ffmpeg = Lock()
-os.register_at_fork(
-    before=_in_ffmpeg.acquire, after_in_parent=_in_ffmpeg.release, after_in_child=_in_ffmpeg.release
-)
 
 
 class PartialClip(bytes):
@@ -69,7 +64,8 @@ def read_window(read: mp4.Read, size: int, start: bytes, value: Any) -> PartialC
     try:
         window = TimeWindow.parse(value)
         assert window is not None
-        with _in_ffmpeg, _packets(_SparseFile(size, pieces), index, seconds, window) as packets:
+        file = _SparseFile(size, pieces)
+        with without_a_fork(), _packets(file, index, seconds, window) as packets:
             spans = _spans_of(packets)
     except BrokenSample as error:  # `fetch` would count it as missing, so the decoder reports it
         why_broken = str(error)

@@ -18,6 +18,7 @@ from pipeline.media.kinds import IMAGE
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.bucketing.tables.buckets import Buckets
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage, naming, size_to_fill
+from pipeline.stages.decoding.decoding_threads import Task
 from pipeline.stages.decoding.further_images import FurtherDecoder
 from pipeline.stages.decoding.inputs import Inputs
 
@@ -57,6 +58,8 @@ class decode_images(DecodingStage):
             be visible.
         colors: "srgb" converts colour profiles, gamma and HDR to sRGB, as a viewer does. "stored"
             keeps the file's values. A "nearest" field is never converted.
+        threads: How many threads decode at once. Items, counters and states are the same for any
+            number, so it may change on a resume. See docs/decoding.md#threads.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -81,8 +84,9 @@ class decode_images(DecodingStage):
         background: Colour = (255, 255, 255),
         scaled_decode: bool = True,
         colors: str = "srgb",
+        threads: int = 1,
     ) -> None:
-        super().__init__(crop, field, fields, size, flip, seed, colors)
+        super().__init__(crop, field, fields, size, flip, seed, colors, threads)
         _check_into(field, into)
         self.into = into
         if field and into:  # a survey runs it, since it changes which image gives the size
@@ -137,20 +141,20 @@ class _ImageDecoder(Decoder):
             if isinstance(other, decode_images) and other.seed == stage.seed and not other.into:
                 self._twins += 1
 
-    def chance(self, sample: Sample, purpose: str) -> float:
+    def chance(self, task: Task, purpose: str) -> float:
         """Differs from the draws of any earlier `decode_images`, even if it has the same seed."""
-        return super().chance(sample, f"{purpose} {self._twins}" if self._twins else purpose)
+        return super().chance(task, f"{purpose} {self._twins}" if self._twins else purpose)
 
-    def decode(
-        self, sample: Sample, found: dict[str, str], framing: Framing
-    ) -> tuple[Sample, Crop]:
+    def decode(self, task: Task, found: dict[str, str], framing: Framing) -> tuple[Sample, Crop]:
+        sample = task.sample
         images = {}
         first = None
         for name, method in self._stage.methods.items():
             data = sample[found[name]]
             with naming(found, name):
                 size = None if first else size_to_fill(sample) or self._stage.nearest_size(data)
-                decoded = decode(data, Placing(size, framing, first), method, self.allocator(name))
+                placing = Placing(size, framing, first)
+                decoded = decode(data, placing, method, self.allocator(task, name))
             images[name] = decoded.pixels
             first = first or decoded
         assert first is not None

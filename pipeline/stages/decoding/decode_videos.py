@@ -25,6 +25,7 @@ from pipeline.media.video.track import pyav
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.bucketing.tables.buckets import Buckets, table_of
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage, naming, size_to_fill
+from pipeline.stages.decoding.decoding_threads import Task
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs, decoded_tensors
 
 _PLACES = {"first": 0.0, "middle": 0.5}
@@ -65,6 +66,8 @@ class decode_videos(DecodingStage):
             False. See docs/video.md#sound.
         colors: "srgb" converts HDR and other colour spaces to sRGB, and puts transparent pixels
             over white, as a player does. "stored" keeps the file's values.
+        threads: How many clips are decoded at once. Items, counters and states are the same for
+            any number, so it may change on a resume. See docs/decoding.md#threads.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())
@@ -89,11 +92,12 @@ class decode_videos(DecodingStage):
         flip: float | None = None,
         audio: int | None = None,
         colors: str = "srgb",
+        threads: int = 1,
     ) -> None:
         self.audio = None if audio is None else check_int("audio, a sample rate,", audio, 1000)
         if audio:
             self.notes += _SOUND
-        super().__init__(crop, field, fields, size, flip, seed, colors)
+        super().__init__(crop, field, fields, size, flip, seed, colors, threads)
         self.start = one_of("start", start, ("random", *_PLACES))
         self.methods = {
             name: Method(filter, colors=self.colors)
@@ -121,9 +125,8 @@ class _VideoDecoder(Decoder):
         super().__init__(stage, inputs, context)
         self._stage = stage
 
-    def decode(
-        self, sample: Sample, found: dict[str, str], framing: Framing
-    ) -> tuple[Sample, Crop]:
+    def decode(self, task: Task, found: dict[str, str], framing: Framing) -> tuple[Sample, Crop]:
+        sample = task.sample
         main = next(iter(found))  # it decides the times and the crop, and has the sound
         start = self._earlier_start(sample)
         outputs: Sample = {}
@@ -132,10 +135,11 @@ class _VideoDecoder(Decoder):
             shared, shortest = shared_window(window, {n: c.seconds for n, c in clips.items()})
             with naming(found, shortest):
                 frames, size, fps = self._target(sample, found[main], clips[main], shared)
-                place = _PLACES.get(self._stage.start, self.chance(sample, "start"))
+                place = _PLACES.get(self._stage.start, self.chance(task, "start"))
                 chosen = _chosen(sample, clips[main], Excerpt(frames, fps, place, start, shared))
             with naming(found, main):
-                first = clips[main].decode(chosen, Placing(size, framing), self.allocator(main))
+                allocate = self.allocator(task, main)
+                first = clips[main].decode(chosen, Placing(size, framing), allocate)
                 moments = clips[main].seconds[chosen]
                 if self._stage.audio:
                     outputs |= self._sound(sample, clips[main], moments, fps, window, framing)
@@ -144,7 +148,8 @@ class _VideoDecoder(Decoder):
                 with naming(found, name):
                     chosen = frames_at(moments, clips[name].seconds, window)
                     placing = Placing(size, framing, first)
-                    outputs[name] = clips[name].decode(chosen, placing, self.allocator(name)).pixels
+                    allocate = self.allocator(task, name)
+                    outputs[name] = clips[name].decode(chosen, placing, allocate).pixels
         if fps:
             outputs[FPS] = fps
         outputs["start_seconds"] = (start or 0.0) if clips[main].is_still else float(moments[0])
@@ -224,7 +229,8 @@ class _VideoDecoder(Decoder):
             )
         return None
 
-    def chance(self, sample: Sample, purpose: str) -> float:
+    def chance(self, task: Task, purpose: str) -> float:
+        sample = task.sample
         # Without an address and a pass, a draw depends on how many samples this stage has seen.
         # An earlier stage has seen more if it dropped any, so read the draw off its result.
         is_counted = not (address_of(sample) and self.context.flow.has_passes)
@@ -233,7 +239,7 @@ class _VideoDecoder(Decoder):
                 return _place_of_crop(sample)
             if purpose == "flip" and "flipped" in sample:
                 return 0.0 if sample["flipped"] else 1.0
-        return super().chance(sample, purpose)
+        return super().chance(task, purpose)
 
 
 def _chosen(sample: Sample, clip: OpenClip, excerpt: Excerpt) -> Numbers:

@@ -1,18 +1,18 @@
 """The base classes of `decode_images` and `decode_videos`: crop choices, crop fields and stats."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from numbers import Integral
 from typing import Any
 
 from pipeline.base.arguments import check_int, number, one_of
 from pipeline.base.errors import ArgumentError, BrokenSample, warn
 from pipeline.base.limits import CLIP_PIXELS, PIXELS
-from pipeline.base.sample import BUCKET, Sample, Size, as_sample, is_reserved, label
+from pipeline.base.sample import BUCKET, Sample, Size, as_sample, is_reserved, label, payload_bytes
 from pipeline.chain.declarations import State
 from pipeline.chain.links import all_links
 from pipeline.chain.traits import CONVERTER_TRAITS
@@ -24,8 +24,9 @@ from pipeline.media.stated import size_in
 from pipeline.runtime.context import Context
 from pipeline.runtime.guards import LastingShare
 from pipeline.stages.bucketing.tables.buckets import Buckets, table_of
+from pipeline.stages.decoding.decoding_threads import DecodesAhead, Task
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
-from pipeline.stages.per_sample import Converter, SeededStage
+from pipeline.stages.per_sample import Converter, SeededStage, seed_of
 from pipeline.stages.stacking import RowAllocator
 
 
@@ -45,6 +46,7 @@ class DecodingStage(SeededStage):
         flip: float | None,
         seed: int,
         colors: str,
+        threads: int,
     ) -> None:
         super().__init__()
         self.crop = one_of("crop", crop, ("center", "random"))
@@ -56,6 +58,7 @@ class DecodingStage(SeededStage):
         self.flip = None if flip is None else number("flip, a probability,", flip, 0, 1)
         self.seed = check_int("seed", seed, minimum=None)
         self.colors = one_of("colors", colors, ("srgb", "stored"))
+        self.threads = check_int("threads", threads)
 
     def config(self) -> State:
         return {
@@ -104,6 +107,8 @@ def _as_table(size: Any, may_have_frames: bool) -> Buckets:
 
 
 class Decoder(Converter):
+    """`decoded` changes nothing, so it may run early and on any thread. All else runs in turn."""
+
     def __init__(self, stage: DecodingStage, inputs: Inputs, context: Context) -> None:
         super().__init__(context)
         self._base = stage
@@ -116,47 +121,74 @@ class Decoder(Converter):
             self.notes += ("flipped",)
         self._has_warned = False
         self._is_stacked = context.link.is_stacked_later
-        self._blocks: dict[str, RowAllocator] | None = None  # by output, during a batch
         self._misplaced = LastingShare("lost much of their area because of a wrong size")
+        self._threads = None
+        if stage.threads > 1:
+            self._threads = DecodesAhead(
+                context, stage.threads, self._tasks_for, self.decoded, self.length_of
+            )
 
-    def decode(
-        self, sample: Sample, found: dict[str, str], framing: Framing
-    ) -> tuple[Sample, Crop]:
+    def decode(self, task: Task, found: dict[str, str], framing: Framing) -> tuple[Sample, Crop]:
         """Returns the outputs and their crop. `found` maps each output to its encoded field."""
         raise NotImplementedError
 
-    def allocator(self, output: str) -> Allocate:
-        """Returns the allocator for an output. If possible, it returns rows of the final batch."""
-        return new_pixels if self._blocks is None else self._blocks[output]
+    def allocator(self, task: Task, output: str) -> Allocate:
+        """Returns the allocator for an output. If possible, it returns a row of the final batch."""
+        # Without a size to fill, the outputs may differ in shape, so they cannot share a block.
+        if task.rows and self.is_cropped(task.sample):
+            return partial(task.rows, output, task.row)
+        return new_pixels
 
     def is_cropped(self, sample: Sample) -> bool:
         has_bucket = not isinstance(sample.get(BUCKET), str | None)
         return has_bucket or bool(self._base.table or self._base.scale)
 
+    def length_of(self, sample: Any) -> int:
+        """Returns the bytes of the sample and its pixels, or 0 if only decoding tells."""
+        bucket = sample.get(BUCKET) if isinstance(sample, dict) else None
+        if not isinstance(bucket, tuple) or self._base.into:
+            return 0
+        return payload_bytes(sample) + 3 * math.prod(bucket) * len(self._base.fields or [None])
+
+    def items(self) -> Iterable[Any]:
+        return self._threads or self.upstream
+
+    def _tasks_for(self, item: Any, number: int | None) -> list[Task]:
+        if not isinstance(item, list):
+            return [Task(item, number)]
+        rows = RowAllocator(len(item)) if self._is_stacked else None
+        return [Task(sample, number, rows, row) for row, sample in enumerate(item)]
+
     def convert_item(self, item: Any, convert: Callable[[Sample], Sample | None]) -> Any:
         is_batch = isinstance(item, list)
         samples = [as_sample(s, self.inputs.stage) for s in (item if is_batch else [item])]
         self.inputs.check_supply(samples, is_batch)
-        # Without a size to fill, the outputs may differ in shape, so they cannot share a block.
-        if self._is_stacked and is_batch and samples and self.is_cropped(samples[0]):
-            self._blocks = defaultdict(lambda: RowAllocator(len(samples)))
-        try:
-            return super().convert_item(item, partial(self.convert, is_counted=True))
-        finally:
-            self._blocks = None
+        if self._threads and self._threads.current:
+            results = map(self._threads.result, count())
+        else:
+            results = map(self.decoded, self._tasks_for(item, self.context.state.get("items")))
 
-    def convert_out_of_turn(self, sample: Sample) -> Sample:
-        self._blocks = None  # the broken samples may have used up their rows
-        return self.convert(sample)
+        def convert_next(sample: Sample) -> Sample:
+            decoded, crop = next(results)
+            if crop and self.is_cropped(sample):
+                self._count(sample, crop)
+            return decoded
 
-    def convert(self, sample: Sample, is_counted: bool = False) -> Sample:
+        return super().convert_item(item, convert_next)
+
+    def convert(self, sample: Sample) -> Sample:
+        """Decodes a sample out of turn, as a stand-in or on a resume. It is not counted."""
+        decoded, _ = self.decoded(Task(sample, self.context.state.get("items")))
+        return decoded
+
+    def decoded(self, task: Task) -> tuple[Sample, Crop | None]:
+        """Returns the new sample, and the crop of its main image."""
+        sample = task.sample
         found = self.inputs.find(sample)
         if found is None:
             raise BrokenSample(self.inputs.why_missing(sample))
         self.inputs.check_names_are_free(sample, found.values(), self.notes)
-        outputs, crop = self.decode(sample, found, self.framing(sample))
-        if is_counted and self.is_cropped(sample):
-            self._count(sample, crop)
+        outputs, crop = self.decode(task, found, self.framing(task))
         decoded = {name: value for name, value in sample.items() if name not in found.values()}
         decoded.update(
             outputs,
@@ -166,23 +198,23 @@ class Decoder(Converter):
         )
         if self._base.flip is not None:
             decoded["flipped"] = crop.is_flipped
-        return decoded
+        return decoded, crop
 
-    def chance(self, sample: Sample, purpose: str) -> float:
+    def chance(self, task: Task, purpose: str) -> float:
         """Returns a random number from 0 to 1, seeded by the sample and the purpose."""
-        return self.seed_for(sample, self._base.seed, purpose) / 2**64
+        return seed_of(task.sample, self.context, task.number, self._base.seed, purpose) / 2**64
 
-    def framing(self, sample: Sample, which: str = "") -> Framing:
+    def framing(self, task: Task, which: str = "") -> Framing:
         """`which` gives each of several images its own crop. All of them get the same flip."""
         stage = self._base
-        down = across = self.chance(sample, f"crop{which}") if stage.crop == "random" else 0.5
+        down = across = self.chance(task, f"crop{which}") if stage.crop == "random" else 0.5
         area = 1.0
         if stage.scale:
             low, high = stage.scale
-            area = low + (high - low) * self.chance(sample, f"scale{which}")
+            area = low + (high - low) * self.chance(task, f"scale{which}")
             # A full-sized box can move along one axis only. A smaller box needs a second number.
-            across = self.chance(sample, f"across{which}") if stage.crop == "random" else 0.5
-        is_flipped = self.chance(sample, "flip") < stage.flip if stage.flip else False
+            across = self.chance(task, f"across{which}") if stage.crop == "random" else 0.5
+        is_flipped = self.chance(task, "flip") < stage.flip if stage.flip else False
         return Framing(down, across, area, is_flipped)
 
     def _count(self, sample: Sample, crop: Crop) -> None:

@@ -11,6 +11,7 @@ from pipeline.media.image_lists import field_of, image_list, matches
 from pipeline.media.kinds import IMAGE
 from pipeline.runtime.context import Context
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage
+from pipeline.stages.decoding.decoding_threads import Task
 from pipeline.stages.decoding.inputs import Inputs
 
 
@@ -45,7 +46,8 @@ class FurtherDecoder(Decoder):
         self._size_for = size_for
         self._method = method
 
-    def convert(self, sample: Sample, is_counted: bool = False) -> Sample:
+    def decoded(self, task: Task) -> tuple[Sample, None]:
+        sample = task.sample
         found = self.inputs.find(sample)
         if found is None:
             raise BrokenSample(self.inputs.why_missing(sample))
@@ -63,10 +65,10 @@ class FurtherDecoder(Decoder):
         images = image_list(sample, self._field)
         if images is None:
             field = found[self._into]
-            return rest | {self._into: self._decoded(sample, {field: sample[field]})[0]}
-        return rest | {self._into: self._decoded(sample, images)}
+            return rest | {self._into: self._each(task, {field: sample[field]})[0]}, None
+        return rest | {self._into: self._each(task, images)}, None
 
-    def _decoded(self, sample: Sample, images: dict[str, bytes | None]) -> list[Any]:
+    def _each(self, task: Task, images: dict[str, bytes | None]) -> list[Any]:
         """A list's missing entry stays None, since another list may have something in its place."""
         decoded: list[Any] = []
         pixels = 0
@@ -74,7 +76,7 @@ class FurtherDecoder(Decoder):
             if data is None:
                 decoded.append(None)
                 continue
-            framing = self.framing(sample, f" of {self._into} {number}")
+            framing = self.framing(task, f" of {self._into} {number}")
             try:
                 image = decode(data, Placing(self._size_for(data), framing), self._method).pixels
             except BrokenSample as error:

@@ -233,9 +233,6 @@ class _Joiner(Converter, Generic[T]):
         # ShardPass. Output addresses use that, so that later buffers do not keep the table.
         self._attached: dict[int, tuple[T, ShardPass]] = {}
 
-    def _items(self) -> Iterable[Any]:
-        return self.upstream
-
     def _table_of(self, sample: Sample, pass_number: int) -> T:
         raise NotImplementedError
 
@@ -247,7 +244,7 @@ class _Joiner(Converter, Generic[T]):
         """Bypasses `convert_item` for plain samples, because it costs as much as the join."""
         convert, guard = self.convert, self.starvation
         has_yielded = False
-        for item in self._items():
+        for item in self.items():
             joined = convert(item) if type(item) is dict and "__key__" in item else None
             if joined:
                 guard.misses = 0
@@ -313,7 +310,7 @@ class _FolderJoiner(_Joiner[FolderTable]):
         self._folder = stage.folder
         self._loads = LoadsAhead(context, self._folder.load)
 
-    def _items(self) -> Iterable[Any]:
+    def items(self) -> Iterable[Any]:
         return self._loads
 
     def _table_of(self, sample: Sample, pass_number: int) -> FolderTable:
@@ -340,7 +337,7 @@ class _TableJoiner(_Joiner[Table]):
         if any(own and isinstance(own.table, TarGroups) for own in self._tables.groups.values()):
             self._loads = LoadsAhead(context, self._load_row)
 
-    def _items(self) -> Iterable[Any]:
+    def items(self) -> Iterable[Any]:
         return self._loads or self.upstream
 
     async def _load_row(self, sample: Sample) -> LoadedRow | None:
