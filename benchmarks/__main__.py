@@ -15,6 +15,7 @@ from benchmarks import (
     resume,
     schedules,
     tables,
+    threads,
     video,
     video_jobs,
     write,
@@ -31,7 +32,7 @@ GROUPS = {
     group.__name__: group
     for group in (
         *(local.read, local.bucket, local.mix, local.late, remote.s3, remote.fetch),
-        *(comparison.job, shares.profile, colours.colours),
+        *(comparison.job, shares.profile, threads.threads, threads.gil, colours.colours),
         *(resume.tracking, resume.timing, resume.resume, resume.skip),
         *(quality.psnr, quality.borrowing, schedules.schedules, video.video, video.probing),
         *(video_jobs.windows, video_jobs.sound),

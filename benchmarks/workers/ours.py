@@ -6,13 +6,17 @@ import pipeline as wp
 from benchmarks import chains
 
 
-def batches(work, sync=False):
+def chain_for(work, sync=False, **decoding):
     chain = chains.reading(work.urls(), passes=None)
     survey = wp.survey(chain) if sync else None
     if work.shuffle:
         chain = chain.compose(wp.shuffle(work.shuffle))
     bucket = wp.bucket(work.table(), work.batch_size, sync=survey, buffer=500)
-    return wp.Loader(chain.compose(bucket, wp.decode_images(), wp.collate()), num_workers=1)
+    return chain.compose(bucket, wp.decode_images(**decoding), wp.collate())
+
+
+def batches(work, sync=False):
+    return wp.Loader(chain_for(work, sync), num_workers=1)
 
 
 def synchronised(work):

@@ -13,7 +13,7 @@ from benchmarks.workers.sides import SIDES
 from benchmarks.workers.works import WORKS
 
 
-def _use(batch):
+def use(batch):
     """Touches every page, because a real trainer pays to map a batch and to unmap it."""
     images = batch["image"]
     assert images.dtype == torch.uint8 and images.shape[1] == 3
@@ -22,7 +22,7 @@ def _use(batch):
 
 
 def _endless(side, work):
-    yield from map(_use, side.batches(work))
+    yield from map(use, side.batches(work))
 
 
 def serve(side, work):
