@@ -35,7 +35,7 @@ def paired(one, other, rounds):
 
 def versus(work, ours, theirs, rounds=7):
     ratio, mine, other = paired(ours, theirs, rounds)
-    return Row(work, f"{ratio:.2g}x" if ratio < 1 else f"{ratio:.1f}x", _rates(mine, other))
+    return Row(work, f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x", _rates(mine, other))
 
 
 def overhead(work, loaded, bare, rounds=21):

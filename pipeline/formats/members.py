@@ -51,10 +51,11 @@ def with_decoded_members(sample: Sample, fields: Iterable[str]) -> Sample:
     """Returns a copy of the sample with `fields` decoded. Raises BrokenSample if one fails."""
     decoded = dict(sample)
     for name in fields:
-        decoder = _DECODERS.get(field_extension(name))
-        if decoder and isinstance(sample.get(name), bytes):
+        value = sample.get(name)
+        decoder = _DECODERS.get(field_extension(name)) if isinstance(value, bytes) else None
+        if decoder:
             try:
-                decoded[name] = decoder(sample[name])
+                decoded[name] = decoder(value)
             except Exception as error:  # numpy's header parser raises nearly anything
                 why = why_undecodable(error) if isinstance(error, UnicodeDecodeError) else error
                 raise BrokenSample(f"its {name} cannot be decoded ({why})") from None

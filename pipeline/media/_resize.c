@@ -309,16 +309,19 @@ static PyObject *resize(PyObject *Py_UNUSED(module), PyObject *arguments) {
         const char *complaint = complaint_about(&job);
         if (complaint) {
             PyErr_SetString(PyExc_ValueError, complaint);
-        } else if (!prepare(&job)) {
-            PyErr_NoMemory();
         } else {
+            bool has_memory;
             Py_BEGIN_ALLOW_THREADS
-            run(&job);
+            has_memory = prepare(&job);
+            if (has_memory)
+                run(&job);
+            while (job.allocations)
+                _mm_free(job.owned[--job.allocations]);
             Py_END_ALLOW_THREADS
+            if (!has_memory)
+                PyErr_NoMemory();
         }
     }
-    while (job.allocations)
-        _mm_free(job.owned[--job.allocations]);
     PyBuffer_Release(&job.source);
     PyBuffer_Release(&job.out);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);

@@ -46,6 +46,8 @@ class Crop(NamedTuple):
 
     def region_in(self, stored: Size, orientation: int) -> Region:
         """Returns the box in a picture as it is stored, which may have another resolution."""
+        if orientation == 1 and stored == self.original_size:
+            return self.box
         frame = turned(self.original_size, orientation)
         return in_proportion(stored_box(self.box, frame, orientation), frame, stored)
 
@@ -55,7 +57,8 @@ def crop_of(original_size: Size, size: Size | None, framing: Framing) -> Crop:
     height, width = original_size
     size = size or original_size
     scale = min(height / size[0], width / size[1]) * math.sqrt(framing.area)
-    rows, columns = (max(1, round(side * scale)) for side in size)
+    rows = round(size[0] * scale) or 1
+    columns = round(size[1] * scale) or 1
     top = min(height - rows, int((height - rows + 1) * framing.down))
     left = min(width - columns, int((width - columns + 1) * framing.across))
     lost = cropped_share(original_size, size)

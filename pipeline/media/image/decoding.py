@@ -80,13 +80,15 @@ def decode(
     # Crop and resize in the stored orientation. Rotate last, when there are far fewer pixels.
     region = wanted.region_in(stored, orientation)
     scaled, conversion = _pixels(data, stored, region, turned(wanted.size, orientation), method)
-    if placing.first is None:
+    if placing.first is None and scaled.grid > 1:
         region = box = crop.aligned(region, stored, scaled.grid)
         wanted = wanted._replace(box=crop.upright_box(box, stored, orientation))
+    if scaled.factor > 1:
+        region = crop.reduced_region(region, scaled.factor)
     _check_size(scaled.pixels, stored, scaled.factor)
     planes = allocate((3, *wanted.size))
     turns = crop.turns(orientation, wanted.is_flipped)
-    resized = _bicubic(scaled.pixels, crop.reduced_region(region, scaled.factor), turns, planes)
+    resized = _bicubic(scaled.pixels, region, turns, planes)
     if conversion:  # last, when there are the fewest pixels
         planes[...] = conversion(resized)
     return Decoded(torch.from_numpy(planes), wanted, orientation)

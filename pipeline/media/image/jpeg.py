@@ -35,6 +35,9 @@ _SAMPLINGS = {
     )
 }
 _TOLERATED_ERROR = 255**2 / 10**3.55  # 35.5 dB PSNR. It is the unit of the estimated errors.
+# By factor, the errors for which an estimate from finer pixels may decide otherwise than the real
+# one. That would move the crop. At full size, the decoder interpolates the colours differently.
+_TOO_CLOSE_TO_CALL = {2: (0.85, 1.05), 4: (0.97, 1.02), 8: (0.97, 1.02)}
 
 
 class Scaled(NamedTuple):
@@ -151,7 +154,8 @@ def decode(data: bytes, stored: Size, region: Region, reduction: float) -> Scale
             is_risky = factor not in decoded and _is_likely_to_blur(data, frame, factor, reduction)
             step = 2 if is_risky else 1
             error = error_at(factor, step)
-            if is_risky and 0.85 < error < 1.05:  # too close to call from the finer pixels
+            low, high = _TOO_CLOSE_TO_CALL[factor]
+            if is_risky and low < error < high:
                 error = error_at(factor, 1)
             if error <= 1:
                 return Scaled(at(factor // step), factor // step, factor)
@@ -164,10 +168,11 @@ def _is_likely_to_blur(data: bytes, frame: _JpegFrame, factor: int, reduction: f
     """Guesses, before decoding, whether `factor` will fail the error estimate.
 
     The constants are fitted on the same images as those in `error_at`. A wrong guess never costs
-    detail, because the estimate still runs.
+    detail, because the estimate still runs. At a larger factor it says yes sooner, since a finer
+    decode then adds little, while a second one still takes as long as the first.
     """
     detail = frame.bits_per_pixel * math.sqrt(frame.quantisation_step)  # similar at any quality
-    error: float = (detail / 8) ** 2 * (factor / 2) ** 1.2 / (reduction / factor) ** 4
+    error: float = (detail / 8) ** 2 * (factor / 2) ** 1.7 / (reduction / factor) ** 4
     # A grey image may be text, which blurs four times as much as its file size suggests.
     return error > 1 or (4 * error > 1 and _starts_grey(data, frame))
 
@@ -180,9 +185,12 @@ def _curvature(pixels: Pixels, step: int) -> float:
     docs/performance.md#quality has the results.
     """
     green = pixels[..., pixels.shape[2] // 2]
-    height, width = (side // step for side in green.shape)
+    height, width = reduced((green.shape[0], green.shape[1]), step)
     if min(height, width) < 3:
         return math.inf
+    # A square at the edge may be incomplete. If one is looked at, fill it as an encoder does.
+    if (len(green) % step and height % 7 == 3) or (green.shape[1] % step and width % 5 == 3):
+        green = np.pad(green, (0, 1), "edge")
 
     def squares(down: int, across: int) -> NDArray[np.float32]:
         """Sums the squares in every seventh row and fifth column, from this offset on."""

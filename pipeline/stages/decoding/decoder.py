@@ -140,8 +140,10 @@ class Decoder(Converter):
         return new_pixels
 
     def is_cropped(self, sample: Sample) -> bool:
-        has_bucket = not isinstance(sample.get(BUCKET), str | None)
-        return has_bucket or bool(self._base.table or self._base.scale)
+        bucket = sample.get(BUCKET)
+        if bucket is None or isinstance(bucket, str):
+            return bool(self._base.table or self._base.scale)
+        return True
 
     def length_of(self, sample: Any) -> int:
         """Returns the bytes of the sample and its pixels, or 0 if only decoding tells."""
@@ -189,7 +191,9 @@ class Decoder(Converter):
             raise BrokenSample(self.inputs.why_missing(sample))
         self.inputs.check_names_are_free(sample, found.values(), self.notes)
         outputs, crop = self.decode(task, found, self.framing(task))
-        decoded = {name: value for name, value in sample.items() if name not in found.values()}
+        decoded = dict(sample)
+        for name in found.values():
+            decoded.pop(name, None)  # two outputs may come from one field
         decoded.update(
             outputs,
             original_size=crop.original_size,

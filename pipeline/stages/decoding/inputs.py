@@ -117,9 +117,13 @@ class Inputs:
         One sign is not enough, because in weeks of training bad data produces each by chance.
         """
         lacking = []
+        has_image = not is_batch  # once true, only a source that has never supplied one can fail
         for sample in samples:
+            if has_image and sample.get(SOURCE) in self._sources_with_images:
+                continue
             if self.find(sample) is not None:
                 self._sources_with_images.add(sample.get(SOURCE))
+                has_image = True
             else:
                 lacking.append(sample)
         for sample in lacking:
