@@ -47,7 +47,7 @@ test-long: setup
 .venv-lowest/.package: pyproject.toml requirements-lowest.txt pipeline/media/_resize.c
 	$(LOWEST_PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/pip install --quiet --requirement requirements-lowest.txt
-	.venv-lowest/bin/pip install --quiet --no-build-isolation --editable '.[azure,gcs,parquet,video]'
+	.venv-lowest/bin/pip install --quiet --no-build-isolation --editable '.[azure,gcs,parquet,png,video]'
 	touch $@
 
 # The examples are left out, because they need the training frameworks and Jupyter. Use Python

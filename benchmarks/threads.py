@@ -1,4 +1,4 @@
-"""Decoding threads: their gain, their memory beside workers, and the GIL's share. It needs Linux."""
+"""Decoding threads: their gain, their memory beside workers, and the GIL. It needs Linux."""
 
 import ctypes
 import subprocess

@@ -12,6 +12,7 @@ TIMED = {
     "codec": (
         "simplejpeg:decode_jpeg",
         "pipeline.media.image.webp:decode",
+        "pipeline.media.image.png:decode",
         "PIL.ImageFile:ImageFile.load",
         "PIL.WebPImagePlugin:WebPImageFile.load",
     ),

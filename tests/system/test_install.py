@@ -18,7 +18,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib  # pytest depends on it
 
-USERS_EXTRAS = "azure", "gcs", "parquet", "video"
+USERS_EXTRAS = "azure", "gcs", "parquet", "png", "video"
 PIP = "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target"
 
 

@@ -13,7 +13,7 @@ from pipeline.base.limits import CLIP_PIXELS, DECODED_PIXELS, PIXELS, check_expa
 from pipeline.base.sample import Size
 from pipeline.media import crop, resize
 from pipeline.media.crop import Crop, Framing, Region, Turns, cropped_share
-from pipeline.media.image import jpeg, webp
+from pipeline.media.image import jpeg, png, webp
 from pipeline.media.image.colour_tags import Conversion, conversion_for
 from pipeline.media.image.header import opened, read_header
 from pipeline.media.resize import Allocate, Pixels, new_pixels
@@ -173,13 +173,16 @@ def _pixels_of(data: bytes, image: Image.Image, method: Method) -> tuple[Pixels,
     conversion = conversion_for(data, mode, image.info.get("icc_profile")) if converts else None
     if not image.has_transparency_data:
         return _opaque(data, image, keeps_inks=bool(conversion)), conversion
-    layer = _as_rgba(image)
+    layer = _as_rgba(data, image)
     if conversion and layer.getchannel("A").getextrema() == (255, 255):  # as in screenshots
         return np.asarray(layer.convert("RGB")), conversion
     return _over(method.background, layer, conversion), None
 
 
-def _as_rgba(image: Image.Image) -> Image.Image:
+def _as_rgba(data: bytes, image: Image.Image) -> Image.Image:
+    still = png.decode(data)
+    if still is not None:
+        return Image.fromarray(still)
     if not _is_deep_grey(image):
         return image.convert("RGBA")
     layer = Image.fromarray(_as_8_bits(image)).convert("RGBA")
@@ -202,7 +205,7 @@ def _opaque(data: bytes, image: Image.Image, keeps_inks: bool) -> Pixels:
     """Decodes a whole image to RGB, to one channel of grey, or with `keeps_inks` to CMYK."""
     if _is_deep_grey(image):
         return _as_8_bits(image)[..., None]
-    still = webp.decode(data, image.size[::-1]) if image.format == "WEBP" else None
+    still = webp.decode(data, image.size[::-1]) if image.format == "WEBP" else png.decode(data)
     if still is not None:
         return still
     image.load()  # the mode is not final until the image is loaded

@@ -56,7 +56,7 @@ _ORIENTATION_TAG = 0x0112
 _CHUNK = struct.Struct(">I4s")  # a PNG chunk's length and type. Data and a 4-byte CRC follow.
 _CHUNKS_OF_PIXELS = (b"IDAT", b"tRNS", b"acTL", b"fcTL", b"fdAT")
 _MOST_TEXT_BYTES = 32 << 20  # Photoshop writes megabytes of XMP
-_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _WEBP_HAS_MORE = 0b1110  # the VP8X flags for EXIF, XMP and animation
 _two_shorts = struct.Struct(">HH").unpack_from
 
@@ -213,7 +213,7 @@ def png_chunks(data: bytes) -> Iterator[tuple[bytes, slice]]:
         at += length + 12
 
 
-def _without_metadata(png: bytes) -> bytes:
+def without_metadata(png: bytes) -> bytes:
     """Pillow refuses a PNG if a profile or a text is large or damaged, while viewers show it.
 
     We read the colours and the orientation ourselves, so Pillow needs none of these chunks.
@@ -241,7 +241,7 @@ def _formats() -> list[str]:
 def opened(data: bytes) -> Iterator[Image.Image]:
     """Opens an image with Pillow. Any error inside the `with` block becomes a BrokenSample."""
     try:
-        file = io.BytesIO(_without_metadata(data) if data.startswith(PNG) else data)
+        file = io.BytesIO(without_metadata(data) if data.startswith(PNG) else data)
         with _without_bomb_warnings(), Image.open(file, formats=_formats()) as image:
             _use_one_thread(image, data)
             yield image
@@ -331,10 +331,10 @@ def _skim_png(read: Callable[[int, int], bytes], size: int) -> bytes | None:
             break
         at += length + 12
     start = read(0, at)
-    end = size - len(_PNG_END)
+    end = size - len(PNG_END)
     last = end - 1 - (end - 1 - at) % (length + 12)
     is_last = read(last, 8) == _CHUNK.pack(end - last - 12, b"IDAT")
-    return start if is_last and read(end, 12) == _PNG_END else None
+    return start if is_last and read(end, 12) == PNG_END else None
 
 
 def _skim_webp(start: bytes, size: int) -> bytes | None:

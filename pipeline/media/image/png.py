@@ -1,0 +1,57 @@
+"""Fast PNG decoding with libspng, from the `png` extra, for the files that it is known to handle.
+
+Those are whole stills with 8 bits of grey, RGB or RGBA. It gives Pillow's pixels for them, and the
+caller takes Pillow for all others, so the extra changes only the speed.
+
+imagecodecs is the binding because it releases the GIL, which pyspng does not. Its other decoder,
+libpng, is as fast, but crashes Python after some thousand damaged files.
+"""
+
+import zlib
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+
+import numpy as np
+
+from pipeline.media.image.header import PNG, PNG_END, png_chunks, without_metadata
+from pipeline.media.resize import Pixels
+
+_DEPTH_AND_COLOURS = slice(24, 26)  # in the header
+_PLAIN = (b"\x08\x00", b"\x08\x02", b"\x08\x06")
+
+
+@cache
+def _decoder() -> Callable[[bytes], Pixels] | None:
+    try:
+        codecs = import_module("imagecodecs")
+    except ImportError:
+        return None
+    return codecs.spng_decode if codecs.SPNG.available else None
+
+
+def decode(data: bytes) -> Pixels | None:
+    """Returns [height, width, channels], or None. Check the size that the header states first."""
+    if not (data.startswith(PNG) and data[_DEPTH_AND_COLOURS] in _PLAIN):
+        return None
+    decoder = _decoder()
+    if decoder is None:
+        return None
+    data = without_metadata(data)
+    if not _has_only_whole_pixels(data):
+        return None
+    try:
+        return np.atleast_3d(decoder(data))
+    except (RuntimeError, MemoryError):  # Pillow decides whether the damage matters
+        return None
+
+
+def _has_only_whole_pixels(data: bytes) -> bool:
+    """libspng stops at the last row, so it checks the CRC of each chunk but the last."""
+    chunks = list(png_chunks(data))
+    if len(chunks) < 2 or any(kind != b"IDAT" for kind, _ in chunks[1:]):
+        return False
+    _, place = chunks[-1]
+    last = memoryview(data)[place]
+    has_right_crc = zlib.crc32(last[4:-4]) == int.from_bytes(last[-4:], "big")
+    return has_right_crc and data.startswith(PNG_END, place.stop)
