@@ -19,6 +19,7 @@ import pipeline as wp
 from pipeline.base.errors import ArgumentError, StateError
 from pipeline.base.sample import Sample
 from pipeline.media import resize
+from pipeline.planning.advice import GAIN_OF_A_THREAD, useful_threads, workers_and_threads
 from pipeline.storage.access import write_file
 from pipeline.storage.location import Location
 
@@ -124,11 +125,18 @@ def account(warm: Costs, final: Costs, wanted_rate: int, worker_bytes: int) -> s
         lines.append(f"  {name:{width}} {each:8.3f} ms per image {seconds / total:5.0%}")
 
     rate = images / total
-    workers = math.ceil(wanted_rate / rate)
+    workers, threads = math.ceil(wanted_rate / rate), 1
+    decoding = stages["decode_images"]
+    useful = useful_threads(decoding, total - decoding)
+    if workers > 1 and useful > 1:
+        cores = math.ceil(wanted_rate / rate / GAIN_OF_A_THREAD)
+        workers, threads = workers_and_threads(cores, useful)
+    layout = f"num_workers={workers} with a core for each"
+    if threads > 1:
+        layout = f"decode_images(threads={threads}) and {layout} thread"
     lines += [
-        f"At that pace, one worker delivers about {rate:,.0f} images/s.",
-        f"For {wanted_rate:,} images/s on a rank (--rate), use "
-        f"num_workers={workers} with a core for each.",
+        f"At that pace, one worker with one thread delivers about {rate:,.0f} images/s.",
+        f"For {wanted_rate:,} images/s on a rank (--rate), use {layout}.",
     ]
     if worker_bytes:
         lines.append(

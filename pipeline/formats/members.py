@@ -52,7 +52,9 @@ def with_decoded_members(sample: Sample, fields: Iterable[str]) -> Sample:
     decoded = dict(sample)
     for name in fields:
         value = sample.get(name)
-        decoder = _DECODERS.get(field_extension(name)) if isinstance(value, bytes) else None
+        if not isinstance(value, bytes):
+            continue
+        decoder = _DECODERS.get(field_extension(name))
         if decoder:
             try:
                 decoded[name] = decoder(value)

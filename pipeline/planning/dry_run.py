@@ -17,6 +17,7 @@ from pipeline.checkpoint.tracking import check_resumable
 from pipeline.interop.global_random import Generators
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.loader.loader import in_one_epoch
+from pipeline.planning.advice import advice_on_threads
 from pipeline.planning.census import Census, after_the_counting
 from pipeline.planning.forecast import Forecast, Passes
 from pipeline.planning.memory import FullBuffers, run_worker
@@ -46,6 +47,7 @@ def dry_run(
     - `buckets`: `{bucket: share of the steps}`, the most frequent first.
     - `worker_bytes`: the memory that one worker shares with no other process, with full buffers.
     - `estimated`: the reasons why counts are estimates, if any are.
+    - `advice`: sentences on how to decode on more threads and fewer workers, if that would help.
 
     Args:
         data: A `wds.DataPipeline`.
@@ -64,7 +66,7 @@ def dry_run(
     steps = check_optional_int("steps", steps)
     with _globals_kept():
         job = _checked_job(data, world_size, num_workers, has_steps=steps is not None)
-        return _predicted(job, steps, has_workers=num_workers > 0)
+        return _predicted(job, steps, num_workers)
 
 
 @contextmanager
@@ -80,7 +82,7 @@ def _globals_kept() -> Iterator[None]:
         multiprocessing.set_start_method(start_method, force=True)
 
 
-def _predicted(job: Job, steps: int | None, has_workers: bool) -> dict[str, Any]:
+def _predicted(job: Job, steps: int | None, num_workers: int) -> dict[str, Any]:
     live = [route for route in routes(job.links) if not route[0].is_dormant]
     share = min(1.0, max(8 / len(live), 1 / 16))  # of each budget, for one of many sources
     samples, max_bytes = int(_TRIAL_SAMPLES * share), int(_TRIAL_BYTES * share)
@@ -102,7 +104,7 @@ def _predicted(job: Job, steps: int | None, has_workers: bool) -> dict[str, Any]
     if _measure_fills(job, forecast, outcome.passes):
         outcome = forecast.run(steps)
     buffers = FullBuffers(job, forecast, outcome, weighed)
-    measured, held = run_worker(job, has_workers, buffers.items)
+    measured, held, seconds = run_worker(job, num_workers > 0, buffers.items)
     try_surveys(job, forecast, outcome, has_steps=steps is not None)
     for name, runner in job.buckets.items():
         if runner.rules.temperature is None:
@@ -116,12 +118,14 @@ def _predicted(job: Job, steps: int | None, has_workers: bool) -> dict[str, Any]
         estimated.append("worker_bytes counts only the buffers, as the rest needs Linux")
     shapes = sorted(outcome.shapes.items(), key=lambda entry: -entry[1])
     all_steps = sum(outcome.shapes.values())
+    worker_bytes = round(measured + buffers.bytes_beyond(held))
     return {
         "steps_per_pass": round(forecast.steps_per_pass()),
         "sources": _by_source(job, forecast, outcome.seen if steps else None),
         "buckets": {shape: _short(n / all_steps) for shape, n in shapes if shape and n > 1e-9},
-        "worker_bytes": round(measured + buffers.bytes_beyond(held)),
+        "worker_bytes": worker_bytes,
         "estimated": estimated,
+        "advice": advice_on_threads(job.live, seconds, num_workers, worker_bytes),
     }
 
 

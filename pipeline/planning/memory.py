@@ -29,11 +29,14 @@ _SLOT_BYTES = 150  # a buffer's own memory for each item
 _MOMENTS = 32  # of the run, at which the buffers are worked out
 
 
-def run_worker(job: Job, has_workers: bool, items: float) -> tuple[int, dict[str, float]]:
-    """Runs the last rank for some steps, in place of a worker that holds this many `items`.
+class WorkerReading(NamedTuple):
+    memory: int
+    held: dict[str, float]  # how many items each buffer held
+    seconds: dict[str, float]  # of each stage, after the first step has filled the buffers
 
-    Returns the worker's memory, and how many items each of its buffers held.
-    """
+
+def run_worker(job: Job, has_workers: bool, items: float) -> WorkerReading:
+    """Runs the last rank for some steps, in place of a worker that holds this many `items`."""
     shuffles = sum(isinstance(link.stage, shuffle) for link in job.live)
 
     def smaller(link: Link, stage: Any) -> list[Any]:
@@ -60,13 +63,16 @@ def run_worker(job: Job, has_workers: bool, items: float) -> tuple[int, dict[str
     readings = []
     with closing(loader):
         for step, _ in enumerate(loader, 1):
+            if step == 1:
+                start_up = loader.timings()["stages"]
             if step <= _STEPS:
                 loader.state_dict()  # some stages show only as they run that they cannot be saved
             elif step > _SAMPLES or loader.stats()["delivered"] > _SAMPLES:
                 readings.append(sum(map(private_bytes, set(active_children()) - others)))
                 if len(readings) == _READINGS:
                     break
-        return median_low(readings), loader.stats()["observed"]
+        seconds = {name: own - start_up[name] for name, own in loader.timings()["stages"].items()}
+        return WorkerReading(median_low(readings), loader.stats()["observed"], seconds)
 
 
 def _collect(worker: int) -> None:

@@ -23,7 +23,9 @@ def test_it_streams_the_given_shards_and_ends_with_their_costs(command, folder):
         *("shards", "split", "read_tars", "shuffle", "bucket", "decode_images", "collate", "total")
     ]
     workers, each = number("num_workers=N ", printed), number("N MB for each worker", printed)
-    assert workers == pytest.approx(50 * number("total +N ms", printed), rel=0.02, abs=1)
+    threads = number("threads=N", printed) if "threads=" in printed else 1
+    cores = 50 * number("total +N ms", printed) / (1 if threads == 1 else 0.9)
+    assert workers == pytest.approx(cores / threads, rel=0.02, abs=1)
     assert number("about N MB of memory", printed) == pytest.approx(workers * each, rel=0.1)
     assert "One pass is 48 images in 24 steps." in printed
 
@@ -45,10 +47,27 @@ def test_start_up_is_left_out_of_the_rate():
         "  read_tars        1.000 ms per image   20%",
         "  decode_images    4.000 ms per image   80%",
         "  total            5.000 ms per image  100%",
-        "At that pace, one worker delivers about 200 images/s.",
+        "At that pace, one worker with one thread delivers about 200 images/s.",
         "For 900 images/s on a rank (--rate), use num_workers=5 with a core for each.",
         "That takes about 1,500 MB of memory: 300 MB for each worker, once its buffers are full.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("reading", "rate", "layout", "megabytes"),
+    [
+        (0.2, 150, "num_workers=1 with a core for each.", 300),
+        (0.2, 300, "decode_images(threads=2) and num_workers=1 with a core for each thread.", 300),
+        (0.2, 900, "decode_images(threads=3) and num_workers=2 with a core for each thread.", 600),
+        (0.2, 1400, "decode_images(threads=4) and num_workers=2 with a core for each thread.", 600),
+        (0.6, 900, "decode_images(threads=2) and num_workers=3 with a core for each thread.", 900),
+    ],
+)
+def test_it_advises_as_many_threads_as_reading_can_feed(reading, rate, layout, megabytes):
+    warm = Costs(0, 0.0, {"read_tars": 0.0, "decode_images": 0.0})
+    final = Costs(1000, 5.0, {"read_tars": reading, "decode_images": 5.0 - reading})
+    *_, advice, memory = account(warm, final, rate, 300_000_000).splitlines()
+    assert advice.endswith(f"use {layout}") and f"about {megabytes} MB" in memory
 
 
 def test_a_short_run_without_workers_says_that_it_includes_start_up(command, folder):
