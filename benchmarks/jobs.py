@@ -14,6 +14,7 @@ from PIL import Image
 
 import pipeline as wp
 from benchmarks import chains, data
+from benchmarks.quality import psnr_of
 from benchmarks.timing import Row, paired, rate, versus
 
 _SAMPLES = 64
@@ -42,15 +43,23 @@ def _with_mask(sample):
     return sample | {"mask.png": mask.getvalue()}
 
 
+def _lowest_psnr(samples, side, scale):
+    decode = wp.decode_images("random", "jpg", size=side, scale=scale)
+    pairs = zip(wds.DataPipeline(samples.__iter__, decode), samples, strict=True)
+    return min(psnr_of(ours["image"], sample["jpg"], ours["crop_box"]) for ours, sample in pairs)
+
+
 def crops():
     def rows(work, samples, filters, side, scale):
         fields = {field: resample.name.lower() for field, resample in filters.items()}
         decode = wp.decode_images("random", fields=fields, size=side, scale=scale, flip=0.5)
         ours = wds.DataPipeline(lambda: map(dict, samples), decode)
         pillow = partial(_pillow, filters=filters, side=side, scale=scale, rng=random.Random(0))
+        lowest = _lowest_psnr(samples, side, scale)
         for peer, drafts in (("Pillow", False), ("Pillow with draft", True)):
             theirs = wds.DataPipeline(samples.__iter__, wds.map(partial(pillow, drafts=drafts)))
-            yield versus(f"{work}, against {peer}", partial(rate, ours), partial(rate, theirs))
+            row = versus(f"{work}, against {peer}", partial(rate, ours), partial(rate, theirs), 21)
+            yield row._replace(detail=f"{row.detail}; our lowest PSNR {lowest:.1f} dB")
 
     photos = list(islice(chains.reading(data.photos()[:1]), _SAMPLES))
     one, both = {"jpg": Image.Resampling.BICUBIC}, {"mask.png": Image.Resampling.NEAREST}

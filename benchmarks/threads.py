@@ -82,13 +82,14 @@ def _memory(side):
 def threads():
     for row, batches in _BATCHES.items():
         yield _gain(WORKS[row].title, partial(_images, row), batches, use)
-    yield _gain("720p clips to 33 x 480 x 832, batch 1", _clips, 16, batch_size)
+    yield _gain("720p clips to 33 x 480 x 832, batch 1", _clips, 40, batch_size)
     yield from map(_memory, (512, 1024))
 
 
 def _share_of_the_gil(sampler, chain):
     ticks = RawArray(ctypes.c_long, 2)
-    loader = wp.Loader(chain, num_workers=1, worker_init_fn=lambda _: sampler.start(ticks))
+    options = {"multiprocessing_context": "fork", "worker_init_fn": lambda _: sampler.start(ticks)}
+    loader = wp.Loader(chain, num_workers=1, **options)
     with closing(loader):
         batches = iter(loader)
         rate(islice(batches, 10), batch_size)

@@ -5,6 +5,7 @@ They are environment variables, so that one setting reaches spawned workers and 
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 
 from pipeline.base.errors import ArgumentError, DataError
 
@@ -14,7 +15,7 @@ class Limit:
     name: str
     default: int
 
-    @property
+    @cached_property
     def variable(self) -> str:
         return f"WDS_PIPELINE_MAX_{self.name}"
 

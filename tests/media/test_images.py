@@ -191,6 +191,31 @@ def test_a_grey_scan_is_decoded_once(monkeypatch, name, mode):
     assert [height for height in heights if height > 2] == [632]  # ignoring the look for grey
 
 
+def test_few_photos_are_decoded_twice_for_a_small_output(monkeypatch):
+    images = [photos.jpeg(name, 1_600_000, 0.75)[0] for name in photos.PHOTOS]
+    heights = decoded_heights(monkeypatch)
+    for image in images:
+        for side in range(200, 270, 7):  # a quarter of the size is just enough for these
+            sample = decoded(image, wp.Buckets([(side, side)]))
+            assert side % 3 or psnr(sample, image) >= 35
+    assert sum(height > 2 for height in heights) <= 80 + 4
+
+
+@pytest.mark.parametrize("factor", [4, 8])
+@pytest.mark.parametrize("name", ["coffee.png", "camera.png", "hubble_deep_field.jpg"])
+def test_detail_is_estimated_alike_from_finer_pixels_of_any_size(name, factor):
+    photo = Image.open(io.BytesIO(photos.jpeg(name, 400_000, 1)[0]))
+    for side in range(300, 420, 3):
+        image = encoded(photo.crop((0, 0, side, side)), quality=92)
+        frame = jpeg._scalable_frame(image, (side, side))
+        fine, real = (
+            jpeg._curvature(jpeg._decode_scaled(image, frame, factor // step), step)
+            for step in (2, 1)
+        )
+        low, high = jpeg._TOO_CLOSE_TO_CALL[factor]
+        assert low < fine / real < high, side
+
+
 @pytest.mark.parametrize("name", photos.PHOTOS + photos.SCANS)
 def test_a_guess_at_the_scale_never_moves_the_crop(monkeypatch, name):
     """Release 0.1 did not guess, and its states must resume with the same crops."""

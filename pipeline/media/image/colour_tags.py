@@ -25,6 +25,7 @@ from pipeline.media.resize import Pixels
 Conversion = Callable[[Pixels], Pixels]
 
 _ICC_IN_JPEG = b"ICC_PROFILE\0"
+_segment_at = struct.Struct(">BBH").unpack_from
 # As in browsers, a profile that was made for other channels is ignored. An RGB profile suits grey.
 _PROFILE_MODES = {"L": ("L", "RGB"), "P": ("RGB",), "RGB": ("RGB",), "CMYK": ("CMYK",)}
 _MODES = {b"GRAY": "L", b"RGB ": "RGB", b"CMYK": "CMYK"}
@@ -59,14 +60,15 @@ def conversion_for(data: bytes, mode: str, profile: Any = None) -> Conversion | 
 def _in_jpeg(data: bytes) -> bytes | None:
     at = 2
     parts = []
-    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != START_OF_SCAN:
-        if data[at + 1] == 0xFF:  # padding
-            at += 1
-            continue
-        stop = at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if data[at + 1] == 0xE2 and data.startswith(_ICC_IN_JPEG, at + 4):
-            parts.append(data[at + 4 + len(_ICC_IN_JPEG) : stop])
-        at = stop
+    while at + 4 <= len(data):
+        lead, marker, length = _segment_at(data, at)
+        if lead != 0xFF or marker == START_OF_SCAN:
+            break
+        if marker == 0xE2 and data.startswith(_ICC_IN_JPEG, at + 4):
+            parts.append(data[at + 4 + len(_ICC_IN_JPEG) : at + 2 + length])
+        at += 1 if marker == 0xFF else 2 + length  # 0xFF is padding
+    if not parts:
+        return None
     # Each part begins with its number and the number of parts.
     return b"".join(part[2:] for part in sorted(parts)) or None
 

@@ -10,6 +10,7 @@ only on the file and the crop, so a sample looks the same after a resume.
 
 import math
 import struct
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ _SAMPLINGS = {
 _TOLERATED_ERROR = 255**2 / 10**3.55  # 35.5 dB PSNR. It is the unit of the estimated errors.
 # By factor, the errors for which an estimate from finer pixels may decide otherwise than the real
 # one. That would move the crop. At full size, the decoder interpolates the colours differently.
-_TOO_CLOSE_TO_CALL = {2: (0.85, 1.05), 4: (0.97, 1.02), 8: (0.97, 1.02)}
+_TOO_CLOSE_TO_CALL = {2: (0.85, 1.05), 4: (0.95, 1.02), 8: (0.95, 1.02)}
 
 
 class Scaled(NamedTuple):
@@ -50,8 +51,7 @@ class _JpegFrame(NamedTuple):
     start: int  # the offset of the frame header in the file
     size: Size
     is_grey: bool
-    bits_per_pixel: float
-    quantisation_step: float  # the mean of the first quantisation table, which is for luma
+    quantisation: bytes  # the first table, which is for luma
 
 
 def reduced(size: Size, factor: int) -> Size:
@@ -85,8 +85,7 @@ def _scalable_frame(data: bytes, size: Size) -> _JpegFrame | None:
         and sampling in _SAMPLINGS
     ):
         return None
-    bits_per_pixel = 8 * (len(data) - at) / (height * width)
-    return _JpegFrame(at, size, components == 1, bits_per_pixel, sum(table) / 64)
+    return _JpegFrame(at, size, components == 1, table)
 
 
 def _starts_grey(data: bytes, frame: _JpegFrame) -> bool:
@@ -125,9 +124,18 @@ def decode(data: bytes, stored: Size, region: Region, reduction: float) -> Scale
     frame = _scalable_frame(data, stored)
     if frame is None:
         return None
+    try:
+        if reduction < 2:
+            return Scaled(_decode_scaled(data, frame, 1))
+        return _smallest_sharp(data, frame, region, reduction)
+    except ValueError:
+        return None
+
+
+def _smallest_sharp(data: bytes, frame: _JpegFrame, region: Region, reduction: float) -> Scaled:
     # A small crop may have far more detail than the whole image, so it is measured on its own.
     left, top, right, bottom = region
-    is_close_up = max((bottom - top) / stored[0], (right - left) / stored[1]) < 0.9
+    is_close_up = max((bottom - top) / frame.size[0], (right - left) / frame.size[1]) < 0.9
     decoded: dict[int, Pixels] = {}
 
     def at(factor: int) -> Pixels:
@@ -144,24 +152,21 @@ def decode(data: bytes, stored: Size, region: Region, reduction: float) -> Scale
         return _curvature(seen, step) * factor / 150 / (reduction / factor) ** 4 / _TOLERATED_ERROR
 
     error = 0.0
-    try:
-        for factor in (8, 4, 2):
-            error /= 10  # halving the factor leaves about a tenth of the error
-            if factor > reduction or error > 1:
-                continue
-            # A decode costs nearly the same at any scale. So if this factor is likely to fail,
-            # decode at twice the resolution, and estimate the error from those pixels.
-            is_risky = factor not in decoded and _is_likely_to_blur(data, frame, factor, reduction)
-            step = 2 if is_risky else 1
-            error = error_at(factor, step)
-            low, high = _TOO_CLOSE_TO_CALL[factor]
-            if is_risky and low < error < high:
-                error = error_at(factor, 1)
-            if error <= 1:
-                return Scaled(at(factor // step), factor // step, factor)
-        return Scaled(at(1))
-    except ValueError:
-        return None
+    for factor in (8, 4, 2):
+        error /= 10  # halving the factor leaves about a tenth of the error
+        if factor > reduction or error > 1:
+            continue
+        # A decode costs nearly the same at any scale. So if this factor is likely to fail,
+        # decode at twice the resolution, and estimate the error from those pixels.
+        is_risky = factor not in decoded and _is_likely_to_blur(data, frame, factor, reduction)
+        step = 2 if is_risky else 1
+        error = error_at(factor, step)
+        low, high = _TOO_CLOSE_TO_CALL[factor]
+        if is_risky and low < error < high:
+            error = error_at(factor, 1)
+        if error <= 1:
+            return Scaled(at(factor // step), factor // step, factor)
+    return Scaled(at(1))
 
 
 def _is_likely_to_blur(data: bytes, frame: _JpegFrame, factor: int, reduction: float) -> bool:
@@ -171,7 +176,8 @@ def _is_likely_to_blur(data: bytes, frame: _JpegFrame, factor: int, reduction: f
     detail, because the estimate still runs. At a larger factor it says yes sooner, since a finer
     decode then adds little, while a second one still takes as long as the first.
     """
-    detail = frame.bits_per_pixel * math.sqrt(frame.quantisation_step)  # similar at any quality
+    bits_per_pixel = 8 * (len(data) - frame.start) / math.prod(frame.size)
+    detail = bits_per_pixel * math.sqrt(sum(frame.quantisation) / 64)  # similar at any quality
     error: float = (detail / 8) ** 2 * (factor / 2) ** 1.7 / (reduction / factor) ** 4
     # A grey image may be text, which blurs four times as much as its file size suggests.
     return error > 1 or (4 * error > 1 and _starts_grey(data, frame))
@@ -188,19 +194,22 @@ def _curvature(pixels: Pixels, step: int) -> float:
     height, width = reduced((green.shape[0], green.shape[1]), step)
     if min(height, width) < 3:
         return math.inf
-    # A square at the edge may be incomplete. If one is looked at, fill it as an encoder does.
-    if (len(green) % step and height % 7 == 3) or (green.shape[1] % step and width % 5 == 3):
-        green = np.pad(green, (0, 1), "edge")
 
-    def squares(down: int, across: int) -> NDArray[np.float32]:
+    def squares(down: int, across: int) -> NDArray[np.int16]:
         """Sums the squares in every seventh row and fifth column, from this offset on."""
         part = green[down * step :, across * step :][: (height - 2) * step, : (width - 2) * step]
-        total = part[:: 7 * step, :: 5 * step].astype(np.float32)
-        for row, column in list(np.ndindex(step, step))[1:]:
-            total += part[row :: 7 * step, column :: 5 * step]
+        total = part[:: 7 * step, :: 5 * step].astype(np.int16)
+        for row, column in list(product(range(step), repeat=2))[1:]:
+            more = part[row :: 7 * step, column :: 5 * step].astype(np.int16)
+            total[: more.shape[0], : more.shape[1]] += more
+        # A square at the edge may have one row or column. An encoder fills it with copies.
+        if part.shape[0] % (7 * step) == 1:
+            total[-1] *= step
+        if part.shape[1] % (5 * step) == 1:
+            total[:, -1] *= step
         return total
 
     twice = 2 * squares(1, 1)
-    down = twice - squares(0, 1) - squares(2, 1)
-    across = twice - squares(1, 0) - squares(1, 2)
+    down = (twice - squares(0, 1) - squares(2, 1)).astype(np.float32)
+    across = (twice - squares(1, 0) - squares(1, 2)).astype(np.float32)
     return float((down * down + across * across).mean()) / step**4

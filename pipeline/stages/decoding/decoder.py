@@ -1,8 +1,8 @@
 """The base classes of `decode_images` and `decode_videos`: crop choices, crop fields and stats."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -28,6 +28,8 @@ from pipeline.stages.decoding.decoding_threads import DecodesAhead, Task
 from pipeline.stages.decoding.inputs import GEOMETRY, Inputs
 from pipeline.stages.per_sample import Converter, SeededStage, seed_of
 from pipeline.stages.stacking import RowAllocator
+
+_CENTRED = Framing()
 
 
 class DecodingStage(SeededStage):
@@ -211,6 +213,8 @@ class Decoder(Converter):
     def framing(self, task: Task, which: str = "") -> Framing:
         """`which` gives each of several images its own crop. All of them get the same flip."""
         stage = self._base
+        if stage.crop == "center" and not (stage.scale or stage.flip):
+            return _CENTRED
         down = across = self.chance(task, f"crop{which}") if stage.crop == "random" else 0.5
         area = 1.0
         if stage.scale:
@@ -261,14 +265,19 @@ class Decoder(Converter):
         return stated
 
 
-@contextmanager
-def naming(found: dict[str, str], output: str) -> Iterator[None]:
-    """Says which of several fields is broken."""
-    try:
-        yield
-    except BrokenSample as error:
-        where = f"in its {found[output]}: " if len(found) > 1 else ""
-        raise BrokenSample(f"{where}{error}") from None
+class naming:
+    """Says which of several fields is broken. A generator would take three times as long."""
+
+    def __init__(self, found: dict[str, str], output: str) -> None:
+        self._found = found
+        self._output = output
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, BrokenSample) and len(self._found) > 1:
+            raise BrokenSample(f"in its {self._found[self._output]}: {error}") from None
 
 
 def size_to_fill(sample: Sample) -> Size | None:
