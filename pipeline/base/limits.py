@@ -5,9 +5,9 @@ They are environment variables, so that one setting reaches spawned workers and 
 
 import os
 from dataclasses import dataclass
-from functools import cached_property
 
 from pipeline.base.errors import ArgumentError, DataError
+from pipeline.base.threads import lazy
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Limit:
     name: str
     default: int
 
-    @cached_property
+    @lazy
     def variable(self) -> str:
         return f"WDS_PIPELINE_MAX_{self.name}"
 

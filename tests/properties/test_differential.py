@@ -523,7 +523,8 @@ def test_write_stores_each_sample_of_any_chain_once(root, tmp_path, seed):
     def written_by(layout, name, ranks):
         url = tmp_path / name / "{shard}.jsonl"
         options = {"num_workers": layout.workers, "world_size": layout.ranks}
-        return sum(wp.write(job.data, url, labelled, rank=r, **options)["written"] for r in ranks)
+        data = with_threads(job.data, THREADS.randint(1, 3))
+        return sum(wp.write(data, url, labelled, rank=r, **options)["written"] for r in ranks)
 
     def rows_in(name):
         paths = sorted((tmp_path / name).rglob("*.jsonl"))

@@ -329,6 +329,20 @@ def test_pixels_are_the_same_in_every_format_and_with_a_profile():
     assert torch.equal(decoded(1), decoded(8))
 
 
+def test_public_clips_and_images_decode_alike(shared):
+    paths = sorted(path for path in shared.glob("public/*/*.*") if path.stat().st_size < 400_000)
+    paths = [path for path in paths if path.parent.name in ("video", "pillow", "pngsuite")]
+    samples = [{"__key__": path.name, path.suffix[1:]: path.read_bytes()} for path in paths]
+    table = wp.Buckets([(32, 48)]).with_frames([1, 3])
+
+    def decoded(threads):
+        stage = wp.decode_videos(size=table, audio=8000, threads=threads)
+        return plain(list(wds.DataPipeline(samples.__iter__, stage)))
+
+    expected = decoded(1)
+    assert decoded(4) == expected and len(expected) > 40
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_ctrl_c_ends_a_run_without_decoding_the_rest_of_its_batch(root, workers):
     program = f"""
