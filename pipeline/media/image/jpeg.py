@@ -10,7 +10,6 @@ only on the file and the crop, so a sample looks the same after a resume.
 
 import math
 import struct
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -101,7 +100,8 @@ def _starts_grey(data: bytes, frame: _JpegFrame) -> bool:
         )
     except ValueError:
         return False
-    return bool((top == top[..., :1]).all())
+    values = top.tobytes()
+    return values[::3] == values[1::3] == values[2::3]
 
 
 def _decode_scaled(data: bytes, frame: _JpegFrame, factor: int) -> Pixels:
@@ -184,7 +184,7 @@ def _is_likely_to_blur(data: bytes, frame: _JpegFrame, factor: int, reduction: f
 
 
 def _curvature(pixels: Pixels, step: int) -> float:
-    """The mean squared second difference between neighbouring squares of `step` x `step` pixels.
+    """The mean squared second difference between neighbouring squares of 1 or 2 pixels a side.
 
     This measures the fine detail that scaled decoding blurs. The constants in `error_at` turn it
     into a cautious estimate of the error. They are fitted on photos, textures and text, and
@@ -194,22 +194,28 @@ def _curvature(pixels: Pixels, step: int) -> float:
     height, width = reduced((green.shape[0], green.shape[1]), step)
     if min(height, width) < 3:
         return math.inf
+    # Three squares in a column or a row, around every seventh square down and every fifth across.
+    rows, columns = (height - 2) * step, (width - 2) * step
+    top, left, middle, right, bottom = (
+        _sums_of_squares(green[y : y + rows, x : x + columns], step)
+        for y, x in ((0, step), (step, 0), (step, step), (step, 2 * step), (2 * step, step))
+    )
+    twice = middle + middle
+    down, across = twice - top - bottom, twice - left - right
+    return int(np.add.reduce(down * down + across * across, None)) / down.size / step**4
 
-    def squares(down: int, across: int) -> NDArray[np.int16]:
-        """Sums the squares in every seventh row and fifth column, from this offset on."""
-        part = green[down * step :, across * step :][: (height - 2) * step, : (width - 2) * step]
-        total = part[:: 7 * step, :: 5 * step].astype(np.int16)
-        for row, column in list(product(range(step), repeat=2))[1:]:
-            more = part[row :: 7 * step, column :: 5 * step].astype(np.int16)
-            total[: more.shape[0], : more.shape[1]] += more
-        # A square at the edge may have one row or column. An encoder fills it with copies.
-        if part.shape[0] % (7 * step) == 1:
-            total[-1] *= step
-        if part.shape[1] % (5 * step) == 1:
-            total[:, -1] *= step
+
+def _sums_of_squares(part: Pixels, step: int) -> NDArray[np.int32]:
+    """Sums the squares of `step` x `step` pixels in every seventh row and fifth column of them."""
+    total = part[:: 7 * step, :: 5 * step].astype(np.int32)
+    if step == 1:
         return total
-
-    twice = 2 * squares(1, 1)
-    down = (twice - squares(0, 1) - squares(2, 1)).astype(np.float32)
-    across = (twice - squares(1, 0) - squares(1, 2)).astype(np.float32)
-    return float((down * down + across * across).mean()) / step**4
+    for row, column in ((0, 1), (1, 0), (1, 1)):
+        more = part[row :: 7 * step, column :: 5 * step].astype(np.int32)
+        total[: more.shape[0], : more.shape[1]] += more
+    # A square at the edge may have one row or column. An encoder fills it with copies.
+    if part.shape[0] % (7 * step) == 1:
+        total[-1] *= 2
+    if part.shape[1] % (5 * step) == 1:
+        total[:, -1] *= 2
+    return total
