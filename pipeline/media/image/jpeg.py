@@ -100,7 +100,7 @@ def _starts_grey(data: bytes, frame: _JpegFrame) -> bool:
         )
     except ValueError:
         return False
-    values = top.tobytes()
+    values: bytes = top.tobytes()
     return values[::3] == values[1::3] == values[2::3]
 
 
