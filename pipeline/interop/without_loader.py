@@ -32,7 +32,7 @@ from pipeline.chain.position import Position, find_position
 from pipeline.chain.validation import check_chain, check_split
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.interop.stock import StockStage
-from pipeline.runtime.context import Environment, open_chain
+from pipeline.runtime.context import Environment, SharedThreads, open_chain
 
 # Lets DataLoader(batch_size=) collate samples with addresses. torch documents this hook.
 default_collate_fn_map[ShardPass] = lambda shards, **_: list(shards)
@@ -96,6 +96,7 @@ class _Call(NamedTuple):
     stages: list[Any]  # the chain up to and including that stage
     output: Callable[[], Any]
     epoch: int | None
+    threads: SharedThreads | None = None
 
 
 _NO_CALL = _Call(lambda: None, [], lambda: None, None)
@@ -148,11 +149,12 @@ def run_alone(stage: Contract, items: Iterator[Any] | None) -> Iterator[Any]:
         earlier = items
     source = StockStage(lambda: earlier, is_first=True)
     before = [replace(links[start - 1], stage=source)] if start else []
-    environment = Environment(position, epoch or 0, decisions=decisions)
+    threads = last.threads or SharedThreads()
+    environment = Environment(position, epoch or 0, decisions=decisions, threads=threads)
     output = iter(open_chain(before + links[start : at + 1], environment))
     # A stock stage may be a DataLoader, and a reference to it would keep its workers alive.
     ours = [other if isinstance(other, Contract) else _UNSEEN for other in stages[: at + 1]]
-    _thread.last_call = _Call(ref(pipeline), ours, ref(output), epoch)
+    _thread.last_call = _Call(ref(pipeline), ours, ref(output), epoch, threads)
     return output
 
 

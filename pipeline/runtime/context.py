@@ -61,6 +61,14 @@ class Report(NamedTuple):
 
 
 @dataclass(frozen=True)
+class SharedThreads:
+    """The stages of one reader that decode on threads, and their pools by size."""
+
+    stages: set[str] = field(default_factory=set)
+    pools: MutableMapping[int, Executor] = field(default_factory=WeakValueDictionary)
+
+
+@dataclass(frozen=True)
 class Environment:
     """What all stages of one reader share."""
 
@@ -75,8 +83,7 @@ class Environment:
     # For `write`. A batch then shrinks and gets no stand-ins, and it is usual to yield nothing.
     is_one_shard: bool = False
     unlabelled: Unlabelled = field(default_factory=Unlabelled)
-    threaded: set[str] = field(default_factory=set)  # the stages that decode on threads
-    pools: MutableMapping[int, Executor] = field(default_factory=WeakValueDictionary)  # by size
+    threads: SharedThreads = field(default_factory=SharedThreads)
 
 
 class Context:

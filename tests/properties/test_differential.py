@@ -502,7 +502,8 @@ def test_a_plain_dataloader_gives_what_loader_gives(root, seed, monkeypatch):
     rank = rng.randrange(layout.ranks)
     monkeypatch.setenv("RANK", str(rank))
     monkeypatch.setenv("WORLD_SIZE", str(layout.ranks))
-    found = DataLoader(job.data, batch_size=None, num_workers=layout.workers, collate_fn=as_it_is)
+    data = with_threads(job.data, THREADS.randint(1, 3))
+    found = DataLoader(data, batch_size=None, num_workers=layout.workers, collate_fn=as_it_is)
     assert outcome(found) == outcome(layout.loader(job, rank))
 
 

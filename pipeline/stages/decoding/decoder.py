@@ -1,7 +1,7 @@
 """The base classes of `decode_images` and `decode_videos`: crop choices, crop fields and stats."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -156,6 +156,12 @@ class Decoder(Converter):
 
     def items(self) -> Iterable[Any]:
         return self._threads or self.upstream
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from super().__iter__()
+        finally:
+            self._threads = None  # it refers to this runner, and would keep earlier stages open
 
     def _tasks_for(self, item: Any, number: int | None) -> list[Task]:
         if not isinstance(item, list):

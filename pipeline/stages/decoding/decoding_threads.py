@@ -80,7 +80,7 @@ class DecodesAhead(WorksAhead[_Decoding[T]]):
         length_of: Callable[[Any], int],
     ) -> None:
         super().__init__(context, threads, DECODE_AHEAD_BYTES.value)
-        context.environment.threaded.add(context.name)
+        context.environment.threads.stages.add(context.name)
         self._tasks_for = tasks_for
         self._decode = decode
         self._length_of = length_of
@@ -88,10 +88,10 @@ class DecodesAhead(WorksAhead[_Decoding[T]]):
         self._pool: Executor | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        environment = self.context.environment
-        self.max_bytes //= len(environment.threaded)
+        shared = self.context.environment.threads
+        self.max_bytes //= len(shared.stages)
         unused = ThreadPoolExecutor(self.concurrency, "wds-pipeline decoder")
-        self._pool = environment.pools.setdefault(self.concurrency, unused)
+        self._pool = shared.pools.setdefault(self.concurrency, unused)
         try:
             yield from super().__iter__()
         finally:

@@ -227,7 +227,8 @@ def test_clips_in_batches_of_one_are_decoded_side_by_side(root, monkeypatch):
     assert len(take(samples_of(root / "clips", *stages), 5)) == 5
 
 
-def test_all_stages_of_a_reader_share_their_threads_which_end_with_it(root):
+@pytest.mark.parametrize("loading", [wp.Loader, lambda data: data], ids=["Loader", "plain"])
+def test_all_stages_of_a_reader_share_their_threads_which_end_with_it(root, loading):
     def decoders():
         return [own for own in threading.enumerate() if "decoder" in own.name]
 
@@ -239,13 +240,13 @@ def test_all_stages_of_a_reader_share_their_threads_which_end_with_it(root):
     gc.collect()  # an earlier test may have left a loader
     wait_until_none()
     sources = {str(n): samples_of(root / "images", augmenting(2), seed=n) for n in range(20)}
-    loader = wp.Loader(wds.DataPipeline(wp.mix(sources)))
+    further = wp.decode_images(field="refs", into="refs", size=8, threads=2)
+    loader = loading(wds.DataPipeline(wp.mix(sources), wp.map_samples(with_references), further))
     gc.disable()
     try:
         take(batches := iter(loader), 100)
         assert 1 <= len(decoders()) <= 2
-        loader.close()
-        del batches
+        del batches, loader
         wait_until_none()
     finally:
         gc.enable()
