@@ -35,7 +35,7 @@ def decode(data: bytes) -> Pixels | None:
     if not (data.startswith(PNG) and data[_DEPTH_AND_COLOURS] in _PLAIN):
         return None
     decoder = _decoder()
-    if decoder is None:
+    if decoder is None or _is_animated(data):
         return None
     data = without_metadata(data)
     if not _has_only_whole_pixels(data):
@@ -44,6 +44,14 @@ def decode(data: bytes) -> Pixels | None:
         return np.atleast_3d(decoder(data))
     except (RuntimeError, MemoryError):  # Pillow decides whether the damage matters
         return None
+
+
+def _is_animated(data: bytes) -> bool:
+    """Each frame of an animation comes here, so this looks only at the chunks before the pixels."""
+    for kind, _ in png_chunks(data):
+        if kind in (b"acTL", b"IDAT"):
+            return kind == b"acTL"
+    return False
 
 
 def _has_only_whole_pixels(data: bytes) -> bool:

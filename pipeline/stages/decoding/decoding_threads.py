@@ -30,7 +30,7 @@ class _Decoding(Generic[T]):
     def __init__(
         self, tasks: list[Task], decode: Callable[[Task], T], pool: Executor, threads: int
     ) -> None:
-        self.tasks = tasks
+        self.unmeasured: dict[int, Sample] = {}  # the samples whose bytes only decoding tells
         self._decode = decode
         self._waiting = deque(enumerate(tasks))
         self._results: dict[int, T] = {}
@@ -101,7 +101,9 @@ class DecodesAhead(WorksAhead[_Decoding[T]]):
         assert self._pool is not None
         tasks = self._tasks_for(item, next(self._numbers))
         decoding = _Decoding(tasks, self._decode, self._pool, self.concurrency)
-        return decoding, [self._length_of(task.sample) for task in tasks]
+        lengths = [self._length_of(task.sample) for task in tasks]
+        decoding.unmeasured = {at: task.sample for at, task in enumerate(tasks) if not lengths[at]}
+        return decoding, lengths
 
     def cancel(self, work: _Decoding[T]) -> None:
         work.cancel()
@@ -110,7 +112,6 @@ class DecodesAhead(WorksAhead[_Decoding[T]]):
         """Returns the result for this sample of the current item."""
         assert self.current is not None
         result = self.current.take(at)
-        sample = self.current.tasks[at].sample
-        if not self._length_of(sample):
-            self.note_length(payload_bytes([sample, result]))
+        if at in self.current.unmeasured:
+            self.note_length(payload_bytes([self.current.unmeasured[at], result]))
         return result
