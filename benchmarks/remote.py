@@ -1,13 +1,6 @@
-"""S3 behind a proxy that adds 30 ms to each request and caps a connection at 40 MB/s.
+"""S3 behind a proxy that adds 30 ms to each request and caps a connection at 40 MB/s."""
 
-CPU time is measured without the proxy.
-"""
-
-import json
 import multiprocessing
-import os
-import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager
 from itertools import islice
@@ -18,8 +11,7 @@ import webdataset as wds
 
 import pipeline as wp
 from benchmarks import chains, data
-from benchmarks.release import COMMIT, process_options
-from benchmarks.timing import Row, paired, rate, versus
+from benchmarks.timing import rate, versus
 from tests.support.s3 import running_s3, storage_at
 from tests.support.servers import Proxy
 
@@ -56,41 +48,7 @@ def s3():
         )
 
 
-@contextmanager
-def _cost_of_fetch(url, port, released):
-    """Yields a function that measures the CPU seconds for each object, in one lasting process."""
-    command = [sys.executable, "-m", "benchmarks.fetch_cost", url, str(port)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes, **process_options(released)) as process:
-
-        def measure():
-            print(1000, file=process.stdin, flush=True)
-            return float(process.stdout.readline())
-
-        yield measure
-
-
-def _cpu_time():
-    with tempfile.TemporaryDirectory() as folder, running_s3(folder) as s3:
-        bucket, paths = s3.new_bucket(), [f"objects/{number:04}.jpg" for number in range(200)]
-        for path in paths:
-            s3.put(f"{bucket}/{path}", os.urandom(100_000))
-        url = f"{bucket}/list.jsonl"
-        s3.put(url, "\n".join(json.dumps({"path": path}) for path in paths * 10).encode())
-        with (
-            _cost_of_fetch(url, s3.port, released=True) as released,
-            _cost_of_fetch(url, s3.port, released=False) as ours,
-        ):
-            ratio, before, now = paired(released, ours, rounds=7)
-    return Row(
-        f"fetch of 100 KB objects through one worker, objects per CPU second against {COMMIT}",
-        f"{ratio:.1f}x",
-        f"{now * 1e3:.2f} against {before * 1e3:.2f} ms of CPU time for each",
-    )
-
-
 def fetch():
-    yield _cpu_time()
     with distant(data.small()) as (urls, storage):
         files = s3fs.S3FileSystem(**storage)
         addresses = wds.DataPipeline(wp.shards(urls, storage=storage), wp.read_addresses())

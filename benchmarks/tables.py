@@ -13,7 +13,7 @@ import webdataset as wds
 
 import pipeline as wp
 from benchmarks import chains, data
-from benchmarks.scale.process import in_fresh_process, megabytes
+from benchmarks.scale.process import medians, megabytes
 from benchmarks.timing import Row, overhead, rate, versus
 
 FILES = 1_000_000
@@ -84,7 +84,7 @@ def _list(folder):
 
 def listing():
     for kind in ("captions", "metadata"):
-        seconds, names, memory = in_fresh_process(_list, _loose_files(kind))
+        seconds, names, memory = medians(_list, _loose_files(kind))
         yield Row(
             f"`files` on a million files, with {kind}",
             f"{seconds:.0f} s and {memory:.0f} MB",

@@ -15,7 +15,7 @@ import webdataset as wds
 
 import pipeline as wp
 from benchmarks.data import FOLDER
-from benchmarks.scale.process import in_fresh_process, megabytes
+from benchmarks.scale.process import medians, megabytes
 from benchmarks.timing import Row
 from pipeline.base.sample import ShardPass, ShardSlice
 from pipeline.base.seeds import digest
@@ -162,7 +162,7 @@ def elastic():
         gc.disable()  # it would scan millions of addresses and find no cycle
         path = _saved_states(job)
         gc.enable()
-        seconds, cpu, peak, listed = in_fresh_process(_load, job, path, ranks)
+        seconds, cpu, peak, listed = medians(_load, job, path, ranks)
         yield Row(
             f"Resuming {RANKS:,} x {WORKERS} readers on {ranks:,} ranks, {job}",
             f"{seconds:.1f} s, {peak:.0f} MB",

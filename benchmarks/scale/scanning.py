@@ -11,7 +11,7 @@ import webdataset as wds
 
 import pipeline as wp
 from benchmarks import data
-from benchmarks.scale.process import in_fresh_process, megabytes
+from benchmarks.scale.process import medians, megabytes
 from benchmarks.scale.store import serving
 from benchmarks.timing import Row
 from tests.support.data import keys, write_shards
@@ -49,9 +49,7 @@ def memory():
             )
             for scan in (True, False)
         ]
-        (ours, seconds), (other, _) = (
-            in_fresh_process(_added_megabytes, chain) for chain in chains
-        )
+        (ours, seconds), (other, _) = (medians(_added_megabytes, chain) for chain in chains)
     yield Row(
         "Memory added to a worker by the README's chain, scanning, with a buffer of 32,000",
         f"{ours:,.0f} MB",

@@ -1,4 +1,4 @@
-"""Our sides. Release 0.1 runs this file too, so it may use only what that release has."""
+"""Our sides of the whole job."""
 
 from importlib import import_module
 

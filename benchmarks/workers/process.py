@@ -8,9 +8,6 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.release import process_options
-from benchmarks.workers.sides import SIDES
-
 
 class Cost(NamedTuple):
     images: int
@@ -34,7 +31,6 @@ class Trainer:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            **process_options(SIDES[side].is_released),
         )
 
     def __enter__(self):

@@ -17,7 +17,6 @@ class Side(NamedTuple):
     batches: Callable
     needs: str = "pipeline"
     only_rows: tuple = ()
-    is_released: bool = False
     has_pixels: bool = True
 
     def is_installed(self):
@@ -42,7 +41,6 @@ def _entropy_decoding(work):
 _JPEGS = ("512", "1024", "224", "scans")
 SIDES = {
     "ours": Side("ours", ours.batches),
-    "release": Side("the first release", ours.batches, is_released=True),
     "no-kernel": Side("ours without the C kernel", ours.without_kernel, "pipeline.media.resize"),
     "sync": Side("ours with sync=", ours.synchronised, only_rows=("512",)),
     "pillow": Side("Pillow", stock.pillow),
