@@ -16,8 +16,9 @@ from pipeline.formats.records.detection import Given
 from pipeline.formats.records.parquet import is_parquet
 from pipeline.planning.rehearsal import Job, Rehearsal, Tally, Weights
 from pipeline.stages.bucketing.survey.surveying import SAMPLES
-from pipeline.stages.count import Recorded, count, count_by_reading, looked_up, recorded_in
+from pipeline.stages.count import count, count_by_reading, looked_up
 from pipeline.stages.reading.reading_stage import ReadingStage
+from pipeline.stages.recorded_lengths import Recorded, recorded_in
 from pipeline.stages.sources.files import files
 from pipeline.stages.sources.order import spread
 from pipeline.stages.sources.walk import WalkStage

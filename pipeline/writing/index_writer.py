@@ -10,7 +10,7 @@ from pipeline.base.threads import concurrently
 from pipeline.chain.position import Share
 from pipeline.formats.indexes.index import dump_index, is_our_index
 from pipeline.media.video.track import why_no_pyav
-from pipeline.stages.count import plain_url, recorded_in
+from pipeline.stages.recorded_lengths import plain_url, recorded_in
 from pipeline.stages.sources.tree import Listing
 from pipeline.storage.access import (
     delete_file,

@@ -18,11 +18,11 @@ from pipeline.formats.indexes.index import looks_like_tar
 from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar
 from pipeline.formats.records.records import columns_for
 from pipeline.formats.tar.names import member_key
-from pipeline.stages.count import Recorded, plain_url
 from pipeline.stages.joining.finding import FIRST_GROUP
 from pipeline.stages.joining.opening import Wanted, open_table
 from pipeline.stages.joining.table import Table
 from pipeline.stages.reading.tar_loaders import SidecarLoader, check_unchanged
+from pipeline.stages.recorded_lengths import Recorded, plain_url
 from pipeline.stages.sources.folder.metadata import Packed
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.location import Location

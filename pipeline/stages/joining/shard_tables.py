@@ -10,11 +10,11 @@ from pipeline.base.sample import ShardPass
 from pipeline.base.threads import lazy
 from pipeline.chain.links import Link
 from pipeline.formats.records.partitions import partitions_of
-from pipeline.stages.count import Recorded, plain_url, recorded_in
 from pipeline.stages.joining.finding import JoinedShard, Namesakes, first_found, shared_name
 from pipeline.stages.joining.groups import groups_among, open_groups
 from pipeline.stages.joining.opening import Wanted, open_table
 from pipeline.stages.joining.table import Table
+from pipeline.stages.recorded_lengths import Recorded, plain_url, recorded_in
 from pipeline.stages.sources.tree import Listing
 from pipeline.storage.access import open_file
 from pipeline.storage.location import Location

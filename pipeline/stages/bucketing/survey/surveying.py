@@ -27,9 +27,9 @@ from pipeline.stages.bucketing.survey.clumping import (
     neighbours_in,
 )
 from pipeline.stages.bucketing.survey.result import Counts, SizeCounts, Survey
-from pipeline.stages.count import is_index_current
 from pipeline.stages.mixing.mix import mix
 from pipeline.stages.reading.read_tars import LARGE_BYTES
+from pipeline.stages.recorded_lengths import is_index_current
 from pipeline.stages.sources.walk import WalkStage
 
 SAMPLES = 4096
