@@ -14,9 +14,10 @@ from pipeline.base.sample import REPEAT, Sample
 from pipeline.base.threads import lazy
 from pipeline.media.shape import Shape
 from pipeline.runtime.context import Context
+from pipeline.stages.bucketing.lending import Lending
 from pipeline.stages.bucketing.modes.queues import NOT_SURVEYED, Placement, Queue, Released, Slots
 from pipeline.stages.bucketing.modes.scheduled import SHORT_SEARCH, Scheduled, Used
-from pipeline.stages.bucketing.rules import BucketKey, Lending, Rules
+from pipeline.stages.bucketing.rules import BucketKey, Rules
 from pipeline.stages.round_robin import Shares
 
 # A run raises once it has dropped this many samples more than this share of what it read.

@@ -9,8 +9,9 @@ from pipeline.base.sample import REPEAT, Sample
 from pipeline.media.shape import Shape
 from pipeline.runtime.context import Context
 from pipeline.runtime.guards import StarvationGuard
+from pipeline.stages.bucketing.lending import Lending
 from pipeline.stages.bucketing.modes.queues import Queue, QueueRunner, Released
-from pipeline.stages.bucketing.rules import BucketKey, Lending, Rules
+from pipeline.stages.bucketing.rules import BucketKey, Rules
 
 
 class WhenFull(QueueRunner):
