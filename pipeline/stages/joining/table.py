@@ -1,12 +1,12 @@
-"""A joined table: its interface, the usual one in memory, and the versions that a state keeps."""
+"""A joined table: its interface, and the usual one in memory."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import chain, count
+from collections.abc import Callable, Collection, Sequence
+from itertools import count
 from typing import Any
 
-from pipeline.base.errors import DataError, StateError
+from pipeline.base.errors import DataError
 from pipeline.base.sample import Sample
 from pipeline.formats.records.records import RecordError
 from pipeline.formats.tar.names import member_key
@@ -14,8 +14,6 @@ from pipeline.formats.tar.names import member_key
 KEY = "__key__"
 _INTEGER = re.compile(r"(0|[1-9][0-9]*)(\.0)?")  # pandas adds .0 in a column with missing values
 _EXACT_FLOATS = 1 << 53
-# This many tables cover the open shards, and the shards of all but very large buffers.
-_REMEMBERED = 256
 
 
 class Table(ABC):
@@ -101,43 +99,3 @@ def _as_text(key: Any, number: int) -> str:
     if type(key) is bytes and key:
         return key.decode(errors="surrogateescape")
     raise RecordError(number, f"a key must be text or a whole number, not {str(key)[:80]!r}")
-
-
-def merged_versions(texts: Iterable[str]) -> str:
-    versions: dict[str, str] = {}
-    for text in texts:
-        versions |= _parsed(text)
-    return _dumped(versions)
-
-
-class Versions:
-    """The versions of recently used tables, so that a resume can detect a change.
-
-    They are kept in one string, which is cheap to send along with every batch.
-    """
-
-    def __init__(self, saved: str) -> None:
-        self.text = saved
-        self._latest = _parsed(saved)
-        self._saved = _parsed(saved)
-
-    def note(self, shard_name: str, table: Table) -> None:
-        shard_name = shard_name.replace("/", "|")  # slashes separate the entries
-        if self._saved.pop(shard_name, table.version) != table.version:
-            raise StateError(
-                f"{table.name} has changed since the state was saved. To continue with the new "
-                "table, load the state with strict=False."
-            )
-        self._latest.pop(shard_name, None)
-        self._latest[shard_name] = table.version
-        self._latest = dict(list(self._latest.items())[-_REMEMBERED:])
-        self.text = _dumped(self._latest)
-
-
-def _dumped(versions: dict[str, str]) -> str:
-    return "/".join(chain.from_iterable(versions.items()))
-
-
-def _parsed(text: str) -> dict[str, str]:
-    parts = text.split("/")
-    return dict(zip(parts[::2], parts[1::2], strict=False))

@@ -25,7 +25,7 @@ from pipeline.media.kinds import extension_for
 from pipeline.media.video.time_window import is_set
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
-from pipeline.stages.joining.join import overwritten_by_join
+from pipeline.stages.joining.joiners import overwritten_by_join
 from pipeline.stages.loading_ahead import CONCURRENCY, MAX_BYTES, LoadsAhead
 from pipeline.stages.per_sample import Converter
 from pipeline.storage.location import Location
