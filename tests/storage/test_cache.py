@@ -226,7 +226,9 @@ def test_a_resume_detects_a_changed_shard_with_the_same_name_and_version(tmp_pat
 def test_a_state_that_was_saved_without_a_version_loads(tmp_path, says):
     data = in_order(f"terse://{write_twins(tmp_path / 'data')}/1.tar", {"says": says})
     with pytest.MonkeyPatch.context() as as_released:
-        as_released.setattr("pipeline.stages.reading.restoring._tag_of", lambda _: digest("")[:8])
+        as_released.setattr(
+            "pipeline.stages.reading.shard_versions._tag_of", lambda _: digest("")[:8]
+        )
         take(loader := wp.Loader(data), 1)
     (resumed := wp.Loader(data)).load_state_dict(loader.state_dict())
     assert keys(resumed) == ["1b", "1c"]

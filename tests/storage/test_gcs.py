@@ -132,7 +132,7 @@ def test_a_state_that_holds_an_objects_etag_loads(store, every, monkeypatch):
     data = in_order(SHARD, store.storage)
     with monkeypatch.context() as as_released:
         tag = digest("CPf+mpK5/PICEAE=")[:8]
-        as_released.setattr("pipeline.stages.reading.restoring._tag_of", lambda file: tag)
+        as_released.setattr("pipeline.stages.reading.shard_versions._tag_of", lambda file: tag)
         take(loader := wp.Loader(data), 1)
     (resumed := wp.Loader(data)).load_state_dict(loader.state_dict())
     assert keys(resumed) == every[1:]

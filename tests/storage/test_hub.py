@@ -159,7 +159,9 @@ def test_the_version_is_the_hubs_hash_whatever_the_cdn_says(hub, main, tmp_path,
 def test_a_state_from_release_0_1_loads(hub, every):
     data = in_order(f"{REPO}/train/*.tar")
     with pytest.MonkeyPatch.context() as as_released:  # 0.1 found no version on the Hub
-        as_released.setattr("pipeline.stages.reading.restoring._tag_of", lambda _: digest("")[:8])
+        as_released.setattr(
+            "pipeline.stages.reading.shard_versions._tag_of", lambda _: digest("")[:8]
+        )
         take(loader := wp.Loader(data), 4)
     (resumed := wp.Loader(data)).load_state_dict(loader.state_dict())
     assert keys(resumed) == every[4:]

@@ -14,7 +14,7 @@ from pipeline.base.errors import DataError, warn
 from pipeline.base.sample import ADDRESS, Sample, field_names
 from pipeline.formats.tar.byte_ranges import Cutter
 from pipeline.formats.tar.names import Fields, HalfSample, has_media, why_merged
-from pipeline.stages.reading.shard import Known
+from pipeline.stages.reading.known import Known
 from pipeline.storage.access import open_file
 from pipeline.storage.file import HEAD_BYTES, File, InlineFile
 from pipeline.storage.reads.content import outlines_of

@@ -23,15 +23,10 @@ from pipeline.chain.declarations import State
 from pipeline.runtime.context import Context
 from pipeline.runtime.guards import StarvationGuard
 from pipeline.runtime.look_ahead import Expecting
-from pipeline.stages.reading.restoring import START_BYTES, Restorer
-from pipeline.stages.reading.shard import (
-    LACKS_FILE,
-    SHORT_HEAD,
-    Known,
-    KnownShards,
-    ShardOpener,
-    as_shard,
-)
+from pipeline.stages.reading.known import Known, KnownShards
+from pipeline.stages.reading.restoring import Restorer
+from pipeline.stages.reading.shard import LACKS_FILE, SHORT_HEAD, ShardOpener, as_shard
+from pipeline.stages.reading.shard_versions import START_BYTES
 from pipeline.stages.reading.slice_reader import SliceReader
 from pipeline.storage.file import HEAD_BYTES
 

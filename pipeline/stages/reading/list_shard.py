@@ -26,6 +26,7 @@ from pipeline.chain.links import Link, routes
 from pipeline.formats.records.detection import HEAD_LINES, Given
 from pipeline.formats.records.partitions import partitions_of_text
 from pipeline.formats.records.records import Record, RecordError
+from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.lists import (
     JsonList,
     OpenList,
@@ -34,7 +35,7 @@ from pipeline.stages.reading.lists import (
     open_list,
     path_in,
 )
-from pipeline.stages.reading.shard import LACKS_FILE, Known, Shard, range_among
+from pipeline.stages.reading.shard import LACKS_FILE, Shard, range_among
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.file import HEAD_BYTES
 from pipeline.storage.location import Location

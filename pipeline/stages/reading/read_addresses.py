@@ -23,15 +23,16 @@ from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar, row_of
 from pipeline.formats.tar.header import BLOCK
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.half_samples import check_headers
-from pipeline.stages.reading.read_tars import SkimmedTar, Tar
+from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
-from pipeline.stages.reading.shard import Known, Shard, range_among
+from pipeline.stages.reading.shard import Shard, range_among
 from pipeline.stages.reading.tar_loaders import (
     SidecarLoader,
     TarLoader,
     check_unchanged,
     stale_sidecar,
 )
+from pipeline.stages.reading.tar_shard import SkimmedTar, Tar
 from pipeline.storage.access import load_object
 from pipeline.storage.location import Location
 from pipeline.storage.remote.transport import in_background

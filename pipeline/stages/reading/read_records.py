@@ -8,9 +8,10 @@ from typing import Any
 from pipeline.chain.declarations import State
 from pipeline.formats.records.detection import Given
 from pipeline.runtime.context import Context, Runner
+from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.list_shard import ListShard, Surroundings
 from pipeline.stages.reading.reading_stage import Handler, ReadingStage
-from pipeline.stages.reading.shard import Known, Shard
+from pipeline.stages.reading.shard import Shard
 from pipeline.storage.location import Location
 
 

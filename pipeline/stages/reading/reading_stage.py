@@ -15,7 +15,8 @@ from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.reading.interleave import WAITING, Interleave
-from pipeline.stages.reading.shard import Known, Shard
+from pipeline.stages.reading.known import Known
+from pipeline.stages.reading.shard import Shard
 from pipeline.stages.reading.slicing import decide_slices, slice_new_sources_alike
 from pipeline.stages.reading.survey_probes import Probes
 from pipeline.storage.location import Location

@@ -1,30 +1,22 @@
-"""The interface to each kind of shard, and what a reader remembers of its recent shards."""
+"""The interface to each kind of shard."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from threading import Lock
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 from zlib import crc32
-
-from cachetools import LRUCache
 
 from pipeline.base.sample import ADDRESS, Address, Sample, ShardPass, ShardSlice, is_shard
 from pipeline.base.threads import lazy
 from pipeline.chain.links import Link
 from pipeline.chain.traits import SHARDS
 from pipeline.chain.validation import wrong_items
+from pipeline.stages.reading.known import Known
 from pipeline.storage.access import open_file
-from pipeline.storage.file import HEAD_BYTES, File
 from pipeline.storage.location import Location
 from pipeline.storage.reads.content import Content
 from pipeline.storage.reads.read_ahead import LEAST_BYTES, ReadAhead
 
-T = TypeVar("T")
-
-_BUDGET_BYTES = 128 << 20
-_FEWEST = 16
 SHORT_HEAD = LEAST_BYTES  # for a file of which only slices are read
 # How far a survey goes into a shard that cannot seek, for each sample that the survey takes.
 _SWEPT_SAMPLES, SWEPT_BYTES = 32, 512 << 10
@@ -32,46 +24,6 @@ _CHECKSUMS = list(range(1, 4096))  # shared objects, since a buffer may hold mil
 # A shard sets this field on a row whose file is missing. The reading stage drops such a row, since
 # only that stage can count it and save a position after it.
 LACKS_FILE = "__lacks_file__"
-
-
-class Known:
-    """One shard's opened file, and what was parsed from it, such as a sidecar or a footer."""
-
-    def __init__(self) -> None:
-        self.file: File | None = None
-        self.nbytes = HEAD_BYTES  # an estimate of the memory that all this takes
-        self._parsed: dict[str, Any] = {}
-        self._lock = Lock()  # slices of one shard may be opened on several threads
-
-    def has(self, name: str) -> bool:
-        return name in self._parsed
-
-    def once(self, name: str, parse: Callable[[], T]) -> T:
-        with self._lock:
-            if name not in self._parsed:
-                self._parsed[name] = parse()
-        parsed: T = self._parsed[name]
-        return parsed
-
-
-class KnownShards:
-    """Keeps as many of the last shards as fit in the budget, going by the size of the newest.
-
-    It has no lock, so look shards up before handing them to threads.
-    """
-
-    def __init__(self) -> None:
-        self._shards: LRUCache[tuple[int, str], Known] = LRUCache(_BUDGET_BYTES // HEAD_BYTES)
-        self._newest: deque[Known] = deque(maxlen=_FEWEST)
-
-    def get(self, shard: ShardPass, url: str) -> Known:
-        # An entry grows after it was stored, so the cache cannot weigh it.
-        largest = max((known.nbytes for known in self._newest), default=HEAD_BYTES)
-        known = self._shards.setdefault((shard.uid, url), Known())
-        while len(self._shards) > max(_FEWEST, _BUDGET_BYTES // largest):
-            self._shards.popitem()
-        self._newest.append(known)
-        return known
 
 
 class Shard(ABC):

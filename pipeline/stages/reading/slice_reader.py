@@ -10,8 +10,8 @@ from threading import Condition
 from pipeline.base.errors import ArgumentError, PipelineError, StateError, log
 from pipeline.base.sample import ADDRESS, SOURCE, Address, Sample, ShardPass, ShardSlice
 from pipeline.base.threads import on_a_thread
-from pipeline.stages.reading.restoring import stamped
 from pipeline.stages.reading.shard import Shard
+from pipeline.stages.reading.shard_versions import stamped
 from pipeline.storage.location import Location
 
 _BURST_SAMPLES = 32

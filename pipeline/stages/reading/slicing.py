@@ -13,7 +13,8 @@ from pipeline.base.threads import concurrently
 from pipeline.chain.declarations import Decisions, Probing
 from pipeline.chain.links import Link, for_survey, routes
 from pipeline.runtime.context import Environment, open_chain
-from pipeline.stages.reading.shard import SHORT_HEAD, Known, KnownShards, ShardOpener, as_shard
+from pipeline.stages.reading.known import Known, KnownShards
+from pipeline.stages.reading.shard import SHORT_HEAD, ShardOpener, as_shard
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.location import Location
 

@@ -17,15 +17,9 @@ from pipeline.base.threads import lazy
 from pipeline.chain.declarations import Probing
 from pipeline.runtime.context import Context, Runner
 from pipeline.runtime.guards import StarvationGuard
-from pipeline.stages.reading.restoring import stamped
-from pipeline.stages.reading.shard import (
-    LACKS_FILE,
-    SHORT_HEAD,
-    SWEPT_BYTES,
-    KnownShards,
-    Shard,
-    ShardOpener,
-)
+from pipeline.stages.reading.known import KnownShards
+from pipeline.stages.reading.shard import LACKS_FILE, SHORT_HEAD, SWEPT_BYTES, Shard, ShardOpener
+from pipeline.stages.reading.shard_versions import stamped
 from pipeline.stages.reading.slice_reader import SliceReader
 from pipeline.stages.reading.slicing import Measured, cut_for, measure, windows
 from pipeline.stages.sources.order import golden_step

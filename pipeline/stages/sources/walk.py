@@ -14,7 +14,7 @@ from pipeline.chain.declarations import Likeness, Probing, State
 from pipeline.chain.links import source_of
 from pipeline.chain.traits import SOURCE_TRAITS
 from pipeline.runtime.context import Context, Runner
-from pipeline.stages.reading.restoring import likeness_of
+from pipeline.stages.reading.shard_versions import likeness_of
 from pipeline.stages.sources.order import SpreadOrder, spread
 from pipeline.stages.sources.passes import Level, Passes, Source, has_changed
 from pipeline.stages.sources.tree import Listing, Node, Tree

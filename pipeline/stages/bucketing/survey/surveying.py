@@ -28,7 +28,7 @@ from pipeline.stages.bucketing.survey.clumping import (
 )
 from pipeline.stages.bucketing.survey.result import Counts, SizeCounts, Survey
 from pipeline.stages.mixing.mix import mix
-from pipeline.stages.reading.read_tars import LARGE_BYTES
+from pipeline.stages.reading.tar_shard import LARGE_BYTES
 from pipeline.stages.recorded_lengths import is_index_current
 from pipeline.stages.sources.walk import WalkStage
 
