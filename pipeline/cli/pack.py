@@ -20,15 +20,8 @@ from pipeline.cli.parallel import in_parallel
 from pipeline.formats.records.detection import Given
 from pipeline.stages.sources.folder.folder import Folder
 from pipeline.stages.sources.folder.leftovers import note_on_missing_captions
-from pipeline.stages.sources.folder.members import (
-    UNKNOWN_EXTENSION,
-    ListOptions,
-    Members,
-    RecordMembers,
-    is_text,
-    load_members,
-    records_in,
-)
+from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION, Members, is_text, load_members
+from pipeline.stages.sources.folder.record_members import ListOptions, RecordMembers, records_in
 from pipeline.storage.access import delete_file, document_at
 from pipeline.storage.folders import is_folder
 from pipeline.storage.location import Location

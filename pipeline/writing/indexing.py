@@ -11,13 +11,8 @@ from pipeline.base.errors import DataError
 from pipeline.base.limits import MEMBER_BYTES, SAMPLE_BYTES
 from pipeline.base.sample import NO_PASS, Sample
 from pipeline.formats.indexes.index import Stamp, Totals
-from pipeline.formats.indexes.sidecar import (
-    BROKEN,
-    BROKEN_CLIP,
-    UNPROBED_CLIP,
-    Sidecar,
-    stored_shape,
-)
+from pipeline.formats.indexes.sidecar import Sidecar, stored_shape
+from pipeline.formats.indexes.sidecar_rows import BROKEN, BROKEN_CLIP, UNPROBED_CLIP
 from pipeline.formats.tar.samples import member_reader, scan
 from pipeline.media.description import SIZE_RULES
 from pipeline.media.kinds import START_BYTES

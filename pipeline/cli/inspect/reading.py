@@ -37,7 +37,8 @@ from pipeline.media.video.decoding import open_clip
 from pipeline.media.video.track import NeedsPyAV
 from pipeline.stages.reading.tar_loaders import check_unchanged
 from pipeline.stages.sources.folder.folder import Folder
-from pipeline.stages.sources.folder.members import ListOptions, load_members
+from pipeline.stages.sources.folder.members import load_members
+from pipeline.stages.sources.folder.record_members import ListOptions
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.location import Location
 from pipeline.storage.reads.content import Content

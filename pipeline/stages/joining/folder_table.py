@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from hashlib import blake2b
 
 from pipeline.base.errors import DataError
+from pipeline.base.packed_strings import PackedStrings
 from pipeline.base.sample import WINDOW, Sample
 from pipeline.formats.indexes.sidecar import SUFFIX
 from pipeline.formats.records.records import columns_for
@@ -17,7 +18,6 @@ from pipeline.media.kinds import PICTURE_EXTENSIONS
 from pipeline.stages.sources.folder.entries import other_keys_of
 from pipeline.stages.sources.folder.grouping import ROLE, key_for, owners_by_suffix, stem_of
 from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION, Members, load_members
-from pipeline.stages.sources.folder.metadata import Packed
 from pipeline.storage.folders import is_named_like_shard, names_under, with_slash
 from pipeline.storage.location import Location
 from pipeline.storage.unfinished import INDEX, MARKER, RECEIPT_SUFFIX
@@ -41,7 +41,7 @@ class FolderTable:
         self._prefix = re.sub(r"[^\w-]", "_", own_name.lower()).strip("_") or "joined"
         files = names_under(location.url, location.storage)
         self._check_holds_files(files)
-        self._cells = Packed()  # key, column and file, sorted
+        self._cells = PackedStrings()  # key, column and file, sorted
         columns, usual = self._index(files)
         self.version = blake2b(self._cells.data, digest_size=4).hexdigest()
         self.keys = [self._cells[len(self._cells) // 2].partition("\0")[0]]  # one, as an example

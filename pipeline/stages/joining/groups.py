@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from pipeline.base.errors import DataError, NotFound
 from pipeline.base.limits import TABLE_ROWS
+from pipeline.base.packed_strings import PackedStrings
 from pipeline.base.sample import ADDRESS, Sample, ShardPass, field_names
 from pipeline.base.seeds import digest
 from pipeline.base.threads import concurrently
@@ -23,7 +24,6 @@ from pipeline.stages.joining.opening import Wanted, open_table
 from pipeline.stages.joining.table import Table
 from pipeline.stages.reading.tar_loaders import SidecarLoader, check_unchanged
 from pipeline.stages.recorded_lengths import Recorded, plain_url
-from pipeline.stages.sources.folder.metadata import Packed
 from pipeline.storage.access import open_file, read_document
 from pipeline.storage.location import Location
 from pipeline.storage.remote.transport import wait_for
@@ -121,7 +121,7 @@ class TarGroups(Table):
             for number, key in enumerate(group.keys):
                 cells.append(f"{key.removeprefix('./')}\0{at}\0{number}")
             group.keys = []  # they take far less memory in `_cells`
-        self._cells = Packed()  # key, group and row, sorted
+        self._cells = PackedStrings()  # key, group and row, sorted
         self.keys = []  # one, as an example
         for cell in sorted(cells):
             key = cell.partition("\0")[0]

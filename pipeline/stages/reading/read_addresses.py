@@ -19,7 +19,8 @@ from pipeline.base.sample import (
     is_reserved,
 )
 from pipeline.chain.declarations import State
-from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar, row_of
+from pipeline.formats.indexes.sidecar import SUFFIX, Sidecar
+from pipeline.formats.indexes.sidecar_rows import row_of
 from pipeline.formats.tar.header import BLOCK
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.reading.half_samples import check_headers

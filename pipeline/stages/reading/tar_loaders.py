@@ -25,16 +25,13 @@ from pipeline.base.sample import (
 )
 from pipeline.base.threads import in_own_thread
 from pipeline.formats.indexes.index import Stamp
-from pipeline.formats.indexes.sidecar import (
+from pipeline.formats.indexes.sidecar import Sidecar, checksum, stored_shape, with_key
+from pipeline.formats.indexes.sidecar_rows import (
     BROKEN,
     BROKEN_CLIP,
     UNPROBED_CLIP,
-    Sidecar,
     SidecarRow,
-    checksum,
     json_entries,
-    stored_shape,
-    with_key,
 )
 from pipeline.formats.tar.samples import sample_at, sample_in
 from pipeline.media.description import Describer, Description, sizes_differ

@@ -14,7 +14,7 @@ from pipeline.runtime.buffer import BACKLOG
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.sources.folder.entries import FolderEntries
 from pipeline.stages.sources.folder.folder import Folder
-from pipeline.stages.sources.folder.members import ListOptions
+from pipeline.stages.sources.folder.record_members import ListOptions
 from pipeline.stages.sources.passes import Level, Passes, Source
 from pipeline.storage.location import Location
 

@@ -9,6 +9,7 @@ from hashlib import blake2b
 import numpy as np
 
 from pipeline.base.errors import DataError, NotFound
+from pipeline.base.packed_strings import PackedStrings
 from pipeline.base.sample import field_extension
 from pipeline.base.seeds import derive
 from pipeline.media.file_types import extension_of
@@ -25,8 +26,9 @@ from pipeline.stages.sources.folder.grouping import (
     stem_of,
 )
 from pipeline.stages.sources.folder.leftovers import Leftovers
-from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION, ListOptions, Members
-from pipeline.stages.sources.folder.metadata import NO_ROW, Metadata, Packed
+from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION, Members
+from pipeline.stages.sources.folder.metadata import NO_ROW, Metadata
+from pipeline.stages.sources.folder.record_members import ListOptions
 from pipeline.stages.sources.folder.second_look import (
     arrays_by_owner,
     claimed_in,
@@ -49,7 +51,7 @@ class Folder:
         self.location = Location(with_slash(location.url), location.storage)
         self._skips = options.skip_unmatched
         # For each sample: key, field, file, field, file, ...
-        self._samples = Packed()
+        self._samples = PackedStrings()
         self._row_numbers = array("i")
         self._has_caption = bytearray()
         self._fields: set[str] = set()
@@ -187,16 +189,16 @@ class Folder:
             self._keep([n for n in range(len(self)) if self.main_file(n) not in unwanted])
 
     def _keep(self, numbers: list[int]) -> None:
-        samples = Packed()
+        samples = PackedStrings()
         for number in numbers:
             samples.append(self._samples[number])
         self._samples = samples
         self._row_numbers = array("i", [self._row_numbers[number] for number in numbers])
         self._has_caption = bytearray(self._has_caption[number] for number in numbers)
 
-    def _caches_of_samples(self, by_stem: dict[str, dict[str, str]]) -> Packed:
+    def _caches_of_samples(self, by_stem: dict[str, dict[str, str]]) -> PackedStrings:
         """These stay out of the digest, because another trainer may write them during a run."""
-        caches = Packed()
+        caches = PackedStrings()
         for number in range(len(self) if by_stem else 0):
             own = by_stem.get(stem_of(self.main_file(number)), {})
             caches.append("".join(f"\0{field}\0{file}" for field, file in own.items()))

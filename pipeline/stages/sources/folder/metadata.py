@@ -9,12 +9,13 @@ from contextlib import suppress
 from importlib.util import find_spec
 
 from pipeline.base.errors import DataError
+from pipeline.base.packed_strings import PackedStrings
 from pipeline.formats.records.records import Record
 from pipeline.media.file_types import extension_of
 from pipeline.media.kinds import ARRAY_EXTENSIONS, PICTURE_EXTENSIONS
-from pipeline.stages.sources.folder.members import (
+from pipeline.stages.sources.folder.members import Members
+from pipeline.stages.sources.folder.record_members import (
     ListOptions,
-    Members,
     RecordMembers,
     as_json,
     records_in,
@@ -43,32 +44,11 @@ def _may_be_sample(file: str) -> bool:
     return extension in PICTURE_EXTENSIONS or extension in ARRAY_EXTENSIONS or says_nothing(file)
 
 
-class Packed:
-    """Strings in one block of memory.
-
-    A list of `str` would take 60 bytes more for each, and every forked worker would copy it.
-    """
-
-    def __init__(self) -> None:
-        self.data = bytearray()
-        self._ends = array("Q", [0])
-
-    def append(self, text: str) -> None:
-        self.data += text.encode(errors="surrogatepass")
-        self._ends.append(len(self.data))
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __getitem__(self, number: int) -> str:
-        return self.data[self._ends[number] : self._ends[number + 1]].decode(errors="surrogatepass")
-
-
 class MetadataRows:
     """The rows of all metadata files, numbered consecutively and stored as JSON text."""
 
     def __init__(self) -> None:
-        self.texts = Packed()
+        self.texts = PackedStrings()
         self.lists: list[RecordMembers] = []
         self._firsts: list[int] = []  # each list's first row
 
