@@ -1,6 +1,8 @@
 """A compact list of strings."""
 
 from array import array
+from bisect import bisect_left
+from collections.abc import Iterator
 
 
 class PackedStrings:
@@ -22,3 +24,11 @@ class PackedStrings:
 
     def __getitem__(self, number: int) -> str:
         return self.data[self._ends[number] : self._ends[number + 1]].decode(errors="surrogatepass")
+
+    def starting_with(self, prefix: str) -> Iterator[str]:
+        """Yields the strings with this prefix. They must have been appended in sorted order."""
+        for number in range(bisect_left(self, prefix), len(self)):
+            text = self[number]
+            if not text.startswith(prefix):
+                return
+            yield text

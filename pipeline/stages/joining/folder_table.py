@@ -1,9 +1,7 @@
 """A folder used as a joined table. A row is the files whose names give one key."""
 
 import os
-import re
 import unicodedata
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
 from hashlib import blake2b
@@ -17,7 +15,12 @@ from pipeline.media.file_types import extension_of
 from pipeline.media.kinds import PICTURE_EXTENSIONS
 from pipeline.stages.sources.folder.entries import other_keys_of
 from pipeline.stages.sources.folder.grouping import ROLE, key_for, owners_by_suffix, stem_of
-from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION, Members, load_members
+from pipeline.stages.sources.folder.members import (
+    UNKNOWN_EXTENSION,
+    Members,
+    as_field_name,
+    load_members,
+)
 from pipeline.storage.folders import is_named_like_shard, names_under, with_slash
 from pipeline.storage.location import Location
 from pipeline.storage.unfinished import INDEX, MARKER, RECEIPT_SUFFIX
@@ -38,7 +41,7 @@ class FolderTable:
         self.name = self._location.name
         path = local_path(location.url)
         own_name = os.path.basename(os.path.abspath(path) if path else self.name.rstrip("/"))
-        self._prefix = re.sub(r"[^\w-]", "_", own_name.lower()).strip("_") or "joined"
+        self._prefix = as_field_name(own_name).strip("_") or "joined"
         files = names_under(location.url, location.storage)
         self._check_holds_files(files)
         self._cells = PackedStrings()  # key, column and file, sorted
@@ -102,12 +105,10 @@ class FolderTable:
         key = _composed(key_for(key.removeprefix("./")))
         exact: dict[str, list[str]] = {}
         longer: dict[str, list[str]] = {}  # `a_64x48.png` gives way to `a.png`
-        number = bisect_left(self._cells, f"{key}\0")
-        while number < len(self._cells) and self._cells[number].startswith(f"{key}\0"):
-            _, column, file = self._cells[number].split("\0")
+        for cell in self._cells.starting_with(f"{key}\0"):
+            _, column, file = cell.split("\0")
             row = exact if _composed(key_for(stem_of(file))) == key else longer
             row.setdefault(column, []).append(file)
-            number += 1
         return longer | exact
 
     async def load(self, sample: Sample) -> Sample | None:

@@ -1,7 +1,6 @@
 """The numbered groups into which `write` has dealt a folder of loose files, as one table."""
 
 from array import array
-from bisect import bisect_left
 from collections.abc import Collection
 from contextlib import closing
 from dataclasses import replace
@@ -137,10 +136,10 @@ class TarGroups(Table):
 
     async def load(self, key: Any) -> LoadedRow | None:
         start = member_key(str(key).removeprefix("./")) + "\0"
-        at = bisect_left(self._cells, start)
-        if at == len(self._cells) or not self._cells[at].startswith(start):
+        cell = next(self._cells.starting_with(start), None)
+        if cell is None:
             return None
-        group, number = map(int, self._cells[at].split("\0")[1:])
+        group, number = map(int, cell.split("\0")[1:])
         return LoadedRow(self._groups[group], number, await self._groups[group].load(number))
 
     def fill_from(self, sample: Sample, row: LoadedRow | None) -> Collection[str] | None:

@@ -1,5 +1,6 @@
 """The members of a loose sample, and how they are loaded."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -39,6 +40,11 @@ async def load_members(
                     data = (as_caption(text) if field_extension(field) == "txt" else text).encode()
         loaded[_with_extension(field, data)] = data
     return loaded
+
+
+def as_field_name(name: str) -> str:
+    """Returns a column's or a folder's name as the `mask` of a field such as `mask.png`."""
+    return re.sub(r"[^\w-]", "_", name.lower())
 
 
 def is_text(field: str) -> bool:

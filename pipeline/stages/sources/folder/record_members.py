@@ -1,7 +1,6 @@
 """Turns the rows of a record list into the members of samples, for `files` and `pack`."""
 
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -16,7 +15,7 @@ from pipeline.media.file_types import extension_named
 from pipeline.media.video.time_window import is_set
 from pipeline.stages.reading.lists import ParquetList, open_list
 from pipeline.stages.sources.folder.columns import ColumnRoles, bytes_in, texts_in
-from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION, Members
+from pipeline.stages.sources.folder.members import UNKNOWN_EXTENSION, Members, as_field_name
 from pipeline.storage.access import exists, open_file
 from pipeline.storage.location import Location
 from pipeline.storage.reach import OutOfReach
@@ -178,7 +177,7 @@ class RecordMembers:
         main = self.main_file(record)
         found: Members = {}
         for column in dict.fromkeys((*self.paths[:1], *self._further, *self.columns.of_bytes)):
-            name = re.sub(r"[^\w-]", "_", column.lower())
+            name = as_field_name(column)
             cell = record.get(column)
             if cell is None and column in self.columns.of_lists and column not in self.paths:
                 cell = []
