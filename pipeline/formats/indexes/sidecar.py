@@ -94,7 +94,9 @@ class Sidecar:
 
     def _is_sound(self) -> bool:
         # array() is a fast check: it raises unless every value is an integer in range.
-        array("Q", self.offsets), array("Q", self.lengths), array("I", self.checksums)
+        array("Q", self.offsets)
+        array("Q", self.lengths)
+        array("I", self.checksums)
         columns: list[Any] = [self.keys, self.offsets, self.lengths, self.checksums]
         columns += [self.heights, self.widths, *self.fields.values()]
         notes = self.differing_sizes + self.clips + (self.field_sizes or [])

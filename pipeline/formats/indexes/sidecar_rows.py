@@ -47,10 +47,13 @@ def row_of(sample: Sample, main: str | None, with_json: bool) -> SidecarRow:
     why_broken = ""
     all_clips = [name for kind in kinds.CLIP_KINDS for name in kind.fields_in(sample)]
     clips = _main_fields(all_clips, main) or all_clips
-    clip = None if is_sized_by_array else _clip_in(sample, clips)
-    for name in () if is_sized_by_array else all_clips:  # `size=` may name any of them
-        if len(all_clips) > 1 or name not in kinds.VIDEO_EXTENSIONS:
-            field_sizes[name] = (clip if clips == [name] else _clip_in(sample, [name])) or BROKEN
+    clip = None
+    if not is_sized_by_array:
+        clip = _clip_in(sample, clips)
+        for name in all_clips:  # `size=` may name any of them
+            if len(all_clips) > 1 or name not in kinds.VIDEO_EXTENSIONS:
+                own = clip if clips == [name] else _clip_in(sample, [name])
+                field_sizes[name] = own or BROKEN
     try:
         if is_sized_by_array:
             shape = field_sizes.get(main or "")

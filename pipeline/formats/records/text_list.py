@@ -295,7 +295,7 @@ class ListFormat:
             if cell and kind is not None and kind_of(cell) != kind:
                 lost.add(kind)
                 gained.add(kind_of(cell))
-        return any(lost & gained)
+        return bool((lost & gained) - {""})  # "" is the kind of other text
 
     def cut_after(self, offset: int, lines_from: LinesFrom) -> int:
         """Returns the offset of the first record that begins after `offset`.

@@ -21,6 +21,7 @@ from pipeline.storage.urls import redacted, shard_name
 
 T = TypeVar("T")
 FIRST_GROUP = "00000"
+# The hashes of each listing's shard names. They are kept, because every epoch needs them.
 _hashed: WeakKeyDictionary[Listing, np.ndarray] = WeakKeyDictionary()
 
 
@@ -59,11 +60,15 @@ class Namesakes:
     def __init__(self, link: Link | None) -> None:
         self.folders: list[JoinedShard] = []
         self._lists: list[tuple[str, Listing, np.ndarray]] = []
-        for first, *_ in routes(list(link.earlier)) if link and link.earlier else ():
+        if link is None or not link.earlier:
+            return
+        for first, *_ in routes(list(link.earlier)):
+            if first.is_dormant:
+                continue
             stage = first.stage
-            if isinstance(stage, files) and not first.is_dormant:
+            if isinstance(stage, files):
                 self.folders.append(JoinedShard(stage.root.name, first.source))
-            elif isinstance(stage, WalkStage) and not first.is_dormant:
+            elif isinstance(stage, WalkStage):
                 self._lists.append((first.source, stage.root, _name_hashes(stage.root)))
 
     def own_names(self, shard: JoinedShard, folders: Iterable[JoinedShard]) -> list[str]:

@@ -77,7 +77,7 @@ class FolderTable:
             for owner, column in owners_by_suffix(file):
                 is_common = counts[column] >= max(2, len(files) // 20)
                 if "." not in column or is_common or ROLE.search(column):
-                    meant = column
+                    meant = column  # the first column has no dot, so this is always set
                 elif file[len(owner)] != ".":
                     continue
                 columns[column] += 1

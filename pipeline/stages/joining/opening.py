@@ -65,6 +65,7 @@ def open_table(location: Location, wanted: Wanted) -> Table:
     size, tag, head = file.info
     table: Table
     if size > _SMALL_BYTES and file.has_ranges and (has_magic(head) or is_parquet(head)):
+        # Of a large Parquet file, only the wanted columns are read.
         table = LargeTar(file, wanted.fields) if has_magic(head) else _held(file, wanted)
         table.version = digest(size, tag, crc32(head))[:8]
         return table
@@ -80,7 +81,7 @@ def _held(file: File, wanted: Wanted) -> HeldTable:
         return _from_columns(file.name, {}, wanted, str)
     if has_magic(file.info.head):
         columns = _as_columns(_within_limit(file.name, _sharing_members(file)), file)
-        return _from_columns(file.name, columns, wanted._replace(on=KEY), sample_place, True)
+        return _from_columns(file.name, columns, wanted._replace(on=KEY), sample_place, is_tar=True)
     # In a text list, the line that names the key column is the header.
     listed = open_list(file, Given((wanted.on,)), partial(wanted.columns, file.name))
     with listed.naming_the_place():

@@ -52,7 +52,7 @@ class HeldTable(Table):
         keys = columns.pop(KEY)
         self.fields = list(columns)
         self._columns = list(columns.items())
-        texts = keys
+        texts = keys  # usually they are plain text, and need no call for each
         if set(map(type, keys)) != {str} or not all(keys) or "./" in "".join(keys):
             texts = list(map(_as_text, keys, count()))
         self._are_integers = all(map(_INTEGER.fullmatch, texts))

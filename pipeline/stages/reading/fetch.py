@@ -146,11 +146,14 @@ class _Fetcher(Converter):
         self._stage = stage
         further = [traits.further_images for traits in context.link.later]
         self._may_be_empty = {c for c in stage.columns if any(matches(c, own) for own in further)}
-        caps = stage.concurrency, stage.max_bytes
         if stage.field is None:
-            self._loads = LoadsAhead(context, _load_at_address, *caps, _length_at_address)
+            self._loads = LoadsAhead(
+                context, _load_at_address, stage.concurrency, stage.max_bytes, _length_at_address
+            )
         else:
-            self._loads = LoadsAhead(context, self._load_columns, *caps)
+            self._loads = LoadsAhead(
+                context, self._load_columns, stage.concurrency, stage.max_bytes
+            )
 
     def __iter__(self) -> Iterator[Any]:
         for item in self._loads:
@@ -187,7 +190,7 @@ class _Fetcher(Converter):
             if isinstance(cell, list):
                 files[column] = await self._load_list(sample, column)
                 continue
-            location = self._stage.location_of(sample, column, cell)
+            location = stage.location_of(sample, column, cell)
             data = await load_listed(location, sample.get(WINDOW))
             extension = extension_named(location.name) or extension_for(data) or "bin"
             name = f"{column}.{extension}" if isinstance(stage.field, list) else extension

@@ -58,8 +58,10 @@ class Surroundings:
     @lazy
     def text_partitions(self) -> set[str]:
         """A partition must have one type in all shards, so this looks at the whole listing."""
+        if self._link is None:
+            return set()
         paths = []
-        for route in routes(list(self._link.earlier)) if self._link else ():
+        for route in routes(list(self._link.earlier)):
             source = route[0]
             if isinstance(source.stage, WalkStage) and not source.is_dormant:
                 paths += [entry.path for entry in source.stage.root.entries]
@@ -68,7 +70,9 @@ class Surroundings:
     @lazy
     def needs_files(self) -> bool:
         """Whether a later stage decodes pictures, and no stage before it could supply one."""
-        for traits in self._link.later if self._link else ():
+        if self._link is None:
+            return False
+        for traits in self._link.later:
             if traits.decodes:
                 return True
             is_filter = traits.is_stock and traits.yields is None  # wds.select
@@ -105,7 +109,7 @@ class ListShard(Shard):
         elif isinstance(opened, TextList):
             with opened.naming_the_place():
                 _ = opened.list_format  # detect it now, for all slices
-        if isinstance(opened, JsonList):
+        if isinstance(opened, JsonList):  # it is a TextList too, but held in memory
             self.known.nbytes += opened.file.info.size
         return opened
 

@@ -130,7 +130,7 @@ class read_addresses(ReadingStage):
 class _IndexedTar(Tar):
     """A tar whose samples are listed from its sidecar."""
 
-    burst_bytes = 1 << 40
+    burst_bytes = 1 << 40  # no limit, since its samples come without their bytes
     has_payload = False
 
     def __init__(
@@ -163,7 +163,7 @@ class _IndexedTar(Tar):
         check_unchanged(self.file, stamp)
         # Earlier releases indexed half samples too.
         if sidecar.shard_ends is None and len(set(sidecar.keys)) < len(sidecar.keys):
-            check_headers(self.file, Known())
+            check_headers(self.file, Known())  # `self.known` is locked during this parse
         self.known.nbytes += _BYTES_PER_ROW * len(sidecar.keys)
         return sidecar, SidecarLoader(self.file, sidecar)
 
@@ -201,7 +201,8 @@ class _IndexedTar(Tar):
         return len(sidecar.keys)
 
     def _rows(self, shard_pass: ShardPass, rows: range, numbers: Iterable[int]) -> Iterator[Sample]:
-        sidecar, shard_pass.loader = self._load()
+        sidecar, loader = self._load()
+        shard_pass.loader = loader
         # A buffer may hold a million samples, so equal numbers share one object.
         share = self._shared_numbers.setdefault
         url = self.file.name

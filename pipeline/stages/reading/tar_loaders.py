@@ -64,7 +64,8 @@ class TarLoader(Describer):
     knows_clips = knows_arrays = True  # False for a sidecar written by release 0.1
 
     def __init__(self, file: File) -> None:
-        self.name, self._tag = file.name, file.info.tag
+        self.name = file.name
+        self._tag = file.info.tag
         self._is_local = file.is_local
         self._local = file if file.is_local else None  # reading through it detects a replaced file
         self._for_windows = self._local
@@ -196,7 +197,9 @@ class SidecarLoader(TarLoader):
 
     def image_names(self, offset: int) -> str | None:
         names = self._names_by_row
-        return names[self.row_at(offset) % len(names)] if names else None
+        if not names:
+            return None
+        return names[0] if len(names) == 1 else names[self.row_at(offset)]
 
     def row_at(self, offset: int) -> int:
         return bisect_left(self._offsets, offset)
@@ -256,7 +259,9 @@ class _RecordedSample(Description):
                 "`wds-pipeline index` again."
             )
         images = names.split("/") if names else []
-        found, known, clips = select(field, images), self.files(), self._loader.clips
+        found = select(field, images)
+        known = self.files()
+        clips = self._loader.clips
         if found is None:
             # The sample's own size stands for any field, and would pass for a list of two.
             is_other = field in IMAGE_EXTENSIONS or is_array(field) or self._offset in clips
@@ -291,7 +296,7 @@ class _RecordedSample(Description):
                 f"The length of a clip in {self._loader.name} is not known. Run `wds-pipeline "
                 "index` again, with --size if a sample has several clips."
             )
-        return clip and self.in_window(clip)
+        return None if clip is None else self.in_window(clip)
 
     def of_field(self, field: str, with_frames: bool) -> Shape | None:
         if self.sample.get(field) is not None:

@@ -182,8 +182,9 @@ class SkimmedTar(Tar):
 
     def samples_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         are_small = sum(address[2] for address in addresses) < len(addresses) * LARGE_BYTES
-        read = super().samples_at if are_small or not self.can_seek else self._skim_at
-        return read(shard_pass, addresses)
+        if are_small or not self.can_seek:
+            return super().samples_at(shard_pass, addresses)
+        return self._skim_at(shard_pass, addresses)
 
     def _skim_at(self, shard_pass: ShardPass, addresses: Sequence[Address]) -> Iterator[Sample]:
         window, links = self.content.window(0), self.content.hard_links()

@@ -138,13 +138,13 @@ class _Files(Passes[FolderEntries]):
 
     def _shard_pass(self, pass_number: int) -> ShardPass:
         entries = self.stage.root
-        version = len(entries.hashes), entries.digest
         return ShardPass(
             self.source,
             ("folder",),
             pass_number,
-            *version,
-            entries.location,
+            size=len(entries.hashes),
+            tag=entries.digest,
+            location=entries.location,
             loader=entries,
             is_folder=True,
         )

@@ -199,7 +199,9 @@ class Folder:
     def _caches_of_samples(self, by_stem: dict[str, dict[str, str]]) -> PackedStrings:
         """These stay out of the digest, because another trainer may write them during a run."""
         caches = PackedStrings()
-        for number in range(len(self) if by_stem else 0):
+        if not by_stem:
+            return caches
+        for number in range(len(self)):
             own = by_stem.get(stem_of(self.main_file(number)), {})
             caches.append("".join(f"\0{field}\0{file}" for field, file in own.items()))
         return caches

@@ -136,7 +136,8 @@ def grouped(files: Sequence[str], described: Collection[str] = ()) -> list[Group
         is_own = image in described or image in captioned or stem_of(image) in captioned
         place = None if is_own else _owner_of(image, owners, captioned)
         if place:
-            owner, _ = places[image] = place
+            places[image] = place
+            owner, _ = place
             owners.add(owner)
         else:
             own_images.add(image)
@@ -144,7 +145,8 @@ def grouped(files: Sequence[str], described: Collection[str] = ()) -> list[Group
 
     belongings: dict[str, dict[str, str]] = defaultdict(dict)
     for file in filterfalse(own_images.__contains__, files):
-        for owner, field in [places[file]] if file in places else _splits(file):
+        candidates = [places[file]] if file in places else _splits(file)
+        for owner, field in candidates:
             if owner in owners:
                 other = belongings[owner].setdefault(field, file)
                 if other != file:

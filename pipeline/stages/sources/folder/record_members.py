@@ -109,7 +109,8 @@ class RecordMembers:
         if column in self.paths[:1]:
             return False
         sites = {LOCAL}
-        for path in self.columns.texts[self.paths[0]] if self.paths else [""]:
+        main_paths = self.columns.texts[self.paths[0]] if self.paths else [""]
+        for path in main_paths:
             sites.add(site_of(path if scheme_of(path) else self.source.url))
         for path in self.columns.texts[column][:_FILES_LOOKED_FOR]:
             if scheme_of(path) and site_of(path) not in sites:
@@ -133,8 +134,11 @@ class RecordMembers:
 
     def first_path(self, record: Record, number: int) -> str:
         """Returns the path of the main file, or else of the record's first file."""
-        cells = [_first_of(self.paths, record), *map(record.get, self._further)]
-        for cell in cells[:1] if self.paths else cells:
+        if self.paths:
+            cells = [_first_of(self.paths, record)]
+        else:
+            cells = [record.get(column) for column in self._further]
+        for cell in cells:
             for path in texts_in(cell):
                 return path
         raise self._no_path(record, number)
