@@ -22,7 +22,7 @@ from pipeline.formats.records.records import (
 )
 from pipeline.formats.records.text_list import Dialect, ListFormat, rough_rows
 
-HEAD_LINES = 64
+HEAD_LINES = 64  # the format is detected from these
 _TITLE_LINES = 8  # the header or the first record must be within this many non-blank lines
 _DELIMITERS = ("#;#", "\t", ",", ";", "|")
 _JSON_OBJECT = re.compile(r'\s*\{\s*["}]')

@@ -16,7 +16,7 @@ JSON_START = re.compile(rf'\ufeff?\s*(({_TITLE}\s*)?\{{\s*["}}]|\[\s*[{{\]]|\[ *
 # The first line ends an object and another line follows, or the second line begins an object.
 _JSON_LINES = re.compile(rb"[^{\[]*\{[^\r\n]*(\}[ \t]*[\r\n]\s*\S|[\r\n]\s*\{)")
 _NAMED_JSON_LINES = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.I)
-_MANY_COLUMNS = 32
+_MANY_COLUMNS = 32  # an object with more keys is unlikely to be one record
 
 
 def as_json_lines(chunks: Iterator[bytes], name: str, fields: Sequence[str]) -> bytes | None:

@@ -19,7 +19,7 @@ from pipeline.base.limits import (
 # Takes the numbers of a row group and of a leaf column, and returns that column dictionary-encoded.
 AsDictionary = Callable[[int, int], Any]
 
-_BATCH_BYTES, _BATCH_ROWS = 2 << 20, 1024
+_BATCH_BYTES, _BATCH_ROWS = 2 << 20, 1024  # the most to decode at once, for rows of the mean size
 _LEAST_ROOM, _ROOM_PER_BYTE = 16 << 20, 256  # for a batch in the worst case, by the file's size
 _ARROW_BYTES = 8  # of a decoded number, or of a string's place in its array
 _SMALL_FILE = 16 << 20  # a larger file gets no checks that slow it down

@@ -32,8 +32,8 @@ from pipeline.formats.records.records import (
 Doubt = Callable[[str], None]  # receives a warning about a row that may not be what it seems
 LinesFrom = Callable[[int], Iterator[bytes]]  # yields the lines from an offset on
 
-_LINES_TRIED = 64
-_RECORDS_CHECKED = 8
+# To cut a list, this many lines are tried as a start, each by parsing this many records from it.
+_LINES_TRIED, _RECORDS_CHECKED = 64, 8
 _parse_json = json.JSONDecoder().raw_decode  # twice as fast as `loads` on short rows
 _SAY_WHETHER_QUOTED = "Say which, with quoting=True or quoting=False (--quoting or --no-quoting)"
 _IF_NOT_QUOTED = "If the quotes are part of the text, pass quoting=False (--no-quoting)"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pipeline.base.compression import ChunkFile
 from pipeline.base.errors import DataError
 
-_KEPT_BYTES = 128 << 20
+_KEPT_BYTES = 128 << 20  # of possible targets, in a shard that cannot seek
 
 
 class _LinkTarget(NamedTuple):

@@ -8,7 +8,7 @@ from pipeline.base.sample import Sample, field_extension, field_names
 from pipeline.media.kinds import MEDIA_EXTENSIONS
 
 _METADATA = re.compile(r"(\./)?__[^/]*__($|/)|(.*/)?(__MACOSX|PaxHeaders?[^/]*)/")
-_KEYS_REMEMBERED, _KINDS_REMEMBERED = 100_000, 1000
+_KEYS_REMEMBERED, _KINDS_REMEMBERED = 100_000, 1000  # these cap the memory of a scan
 
 Fields = frozenset[str]
 # Called before the first sample with each set of fields is yielded. It may raise.

@@ -19,7 +19,9 @@ from pipeline.storage.access import open_file
 from pipeline.storage.file import HEAD_BYTES, File, InlineFile
 from pipeline.storage.reads.content import outlines_of
 
-_SAMPLES_AT_AN_END, _MOST_KINDS = 16, 64
+_SAMPLES_AT_AN_END = 16  # compared at the shard's start, and at its end
+_MOST_KINDS = 64  # each new kind of sample is compared with all that are remembered
+# The tail is read in one piece. It should hold a few samples, but cost little beside a slice.
 _TAIL_SAMPLES, _LONGEST_TAIL, _LONGEST_REMOTE_TAIL = 3, 4 << 20, 256 << 10
 
 

@@ -30,7 +30,7 @@ from pipeline.stages.reading.shard_versions import START_BYTES
 from pipeline.stages.reading.slice_reader import SliceReader
 from pipeline.storage.file import HEAD_BYTES
 
-_OPEN, WAITING = "open", "waiting"
+_OPEN, WAITING = "open", "waiting"  # the names of the buffers of shards in a state
 # With n readers, one that shares a single sample gets it in one pass out of n, on average.
 _EMPTY_PASSES_PER_READER = 25
 

@@ -12,8 +12,8 @@ from pipeline.storage.file import HEAD_BYTES, File
 
 T = TypeVar("T")
 
-_BUDGET_BYTES = 128 << 20
-_FEWEST = 16
+_BUDGET_BYTES = 128 << 20  # for all the shards that a reading stage remembers
+_FEWEST = 16  # shards that are remembered, however large they are
 
 
 class Known:

@@ -43,7 +43,7 @@ from pipeline.storage.reads.windows import HeldWindow
 
 # Each slice decodes its row group from the start, so a group must have few rows or few bytes.
 _GROUP_ROWS, _GROUP_BYTES = 128, 4 << 20
-_READ_AT_ONCE = 32 << 20
+_READ_AT_ONCE = 32 << 20  # a list up to this size is counted from one request
 # A table that was made from tars, as on the Hugging Face Hub, has columns with our fields' names.
 _RENAMED = {"__key__": "original_key", "__url__": "original_url"}
 _FOOTER_GROWTH = 8  # a parsed footer is about this many times as large as the stored one

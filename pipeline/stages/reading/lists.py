@@ -35,6 +35,7 @@ from pipeline.storage.reads.windows import HeldWindow
 from pipeline.storage.unfinished import was_written_empty
 from pipeline.storage.urls import is_web, local_path
 
+# A Parquet slice of up to this many rows is fetched in requests of up to this many bytes.
 _SLICE_ROWS, _SLICE_BYTES = 128, 16 << 20
 
 

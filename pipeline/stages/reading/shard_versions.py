@@ -11,7 +11,7 @@ from pipeline.base.seeds import digest
 from pipeline.chain.declarations import Likeness
 from pipeline.storage.file import HEAD_BYTES, File
 
-_NO_VERSION = digest("")[:8]
+_NO_VERSION = digest("")[:8]  # how a tag begins if the store gave no version
 START_BYTES = 1536  # in a tar, these reach through the first member's header
 
 

@@ -14,7 +14,9 @@ from pipeline.stages.reading.shard import Shard
 from pipeline.stages.reading.shard_versions import stamped
 from pipeline.storage.location import Location
 
-_BURST_SAMPLES = 32
+_BURST_SAMPLES = 32  # the most that are parsed at a time
+# How many samples are skimmed ahead on a store, where each waits for a request: in a run, and in a
+# survey.
 _SKIMMED_AHEAD, _MOST_SKIMMED = 16, 128
 
 

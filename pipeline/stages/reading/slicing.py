@@ -19,10 +19,10 @@ from pipeline.stages.sources.walk import WalkStage
 from pipeline.storage.location import Location
 
 _LOOKED_INTO = 64  # the other shards are judged by their bytes
-_AT_ONCE = 64
+_AT_ONCE = 64  # shards that are opened concurrently
 _COUNTED_BYTES = 32 << 20  # of all text lists together, since every reader may come to read all
 _MEASURED = 1024  # any further shards get the usual number of slices
-_PLACES_IN_ALL = 128
+_PLACES_IN_ALL = 128  # shared among the shards, so that each of a few gets a closer look
 _TOLERANCE = 1.5  # a shard gets the usual number unless it needs this many times more, or fewer
 
 

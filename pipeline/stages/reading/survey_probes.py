@@ -24,7 +24,7 @@ from pipeline.stages.reading.slice_reader import SliceReader
 from pipeline.stages.reading.slicing import Measured, cut_for, measure, windows
 from pipeline.stages.sources.order import golden_step
 
-_MOST_AT_ONCE, _BYTES_AT_ONCE = 32, 256 << 20
+_MOST_AT_ONCE, _BYTES_AT_ONCE = 32, 256 << 20  # the caps on the slices that are read concurrently
 # Shards that cannot be sliced are read whole: at least this many, and more while the survey goes
 # through fewer than this many samples for each one that it takes.
 _FEWEST_SWEPT, _SWEPT_PER_SAMPLE = 8, 16

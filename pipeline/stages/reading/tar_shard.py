@@ -35,9 +35,9 @@ from pipeline.storage.reads.read_ahead import LEAST_BYTES, ReadAhead
 from pipeline.storage.reads.windows import HeldWindow
 
 LARGE_BYTES = 64 << 10  # a member of this size is worth skipping
-_SHORT_RANGE = 256 << 10
+_SHORT_RANGE = 256 << 10  # the ends of such a range are found with the smallest requests
 _LONGEST_HELD = 32 << 20  # a longer slice is streamed
-_SAMPLES_PER_PLACE = 4
+_SAMPLES_PER_PLACE = 4  # measured at each place, to estimate a shard's samples
 _BYTES_PER_CUT = 120  # in a dict
 
 

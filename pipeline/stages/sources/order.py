@@ -13,8 +13,9 @@ from pipeline.base.seeds import derive
 Keys = NDArray[np.uint64]
 
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
-_STEPS_TRIED = 128
-_SHUFFLED_TOGETHER = 64
+# Changing either of these changes the order of slices, on which saved states rely.
+_STEPS_TRIED = 128  # on each side of the golden step
+_SHUFFLED_TOGETHER = 64  # consecutive places of a `SpreadOrder`
 
 
 def short_names(urls: Iterable[str]) -> list[str]:

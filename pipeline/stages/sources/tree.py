@@ -22,8 +22,8 @@ from pipeline.storage.options import Storage
 from pipeline.storage.reach import OutOfReach
 from pipeline.storage.urls import is_web, redacted, scheme_of
 
-_ENTRIES_CACHED = 100_000
-_LISTS_AT_ONCE = 32
+_ENTRIES_CACHED = 100_000  # of all cached lists together
+_LISTS_AT_ONCE = 32  # that are read concurrently
 
 
 class Listing:

@@ -21,7 +21,7 @@ from pipeline.stages.sources.tree import Listing, Node, Tree
 from pipeline.storage.access import open_file
 from pipeline.storage.urls import redacted
 
-_SHARDS_COMPARED = 4
+_SHARDS_COMPARED = 4  # with a state, to recognise a dataset. Each has to be opened.
 
 
 class WalkStage(Source[Listing]):

@@ -25,7 +25,7 @@ _BEFORE_A_WORD = re.compile(r"[._ -](?=[^\W\d_])")
 _USUAL_SHARE = 0.2  # a word in this share of all names is no accident
 # Parallel folders are few. Many folders with the same names in each are classes, views or frames.
 _MOST_PARALLEL = 20
-_FEWEST_UNLIKELY_NAMES = 10
+_FEWEST_UNLIKELY_NAMES = 10  # two folders may share fewer names by chance
 
 
 class Picture(NamedTuple):

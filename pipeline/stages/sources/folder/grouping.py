@@ -30,7 +30,7 @@ ROLE = re.compile(
     rf"|control(?:s|net)?|cond|condition[a-z]*|thu?mb(?:s|nl|nails?)?|previews?|{SIZE.pattern})"
     r"(?![a-z])"
 )
-_RUN_FILES = 1000
+_RUN_FILES = 1000  # about this many are grouped at a time, to save memory
 _SEPARATOR = re.compile(r"[._ -]")
 # A size, maybe after a range of frames, and then words.
 _SUFFIX = re.compile(

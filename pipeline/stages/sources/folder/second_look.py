@@ -23,6 +23,7 @@ ARCHIVE_EXTENSIONS = ("zip", "7z", "rar", "tar", "tgz", "gz", "bz2", "xz", "zst"
 _NOTES_AND_COPIES = re.compile(
     r"md|toml|ya?ml|xm[lp]|log|py|sh|html|bak|tmp|part|crdownload|lrv|lrf|thm"
 )
+# Of the files with one ending, up to this many are all opened. Of more, about this many at first.
 _ALL_LOOKED_AT, _SOME_LOOKED_AT = 256, 64
 
 
