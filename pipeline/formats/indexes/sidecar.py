@@ -13,12 +13,7 @@ from pipeline.base.errors import DataError
 from pipeline.base.sample import ADDRESS, Sample
 from pipeline.base.text import check_version, parse_json, whole_text
 from pipeline.formats.indexes.index import Stamp
-from pipeline.formats.indexes.sidecar_rows import (
-    BROKEN,
-    BROKEN_CLIP,
-    UNPROBED_CLIP,
-    row_of,
-)
+from pipeline.formats.indexes.sidecar_rows import BROKEN, BROKEN_CLIP, UNPROBED_CLIP, row_of
 from pipeline.formats.tar.list_members import files_in
 from pipeline.media.shape import Shape
 

@@ -17,10 +17,7 @@ from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
 from pipeline.stages.joining.finding import JoinedShard
 from pipeline.stages.joining.folder_table import FolderTable
-from pipeline.stages.joining.joiners import (
-    FolderJoiner,
-    TableJoiner,
-)
+from pipeline.stages.joining.joiners import FolderJoiner, TableJoiner
 from pipeline.stages.joining.opening import Wanted, may_be_joined, open_table
 from pipeline.stages.joining.shard_tables import Groups, ShardTables
 from pipeline.stages.joining.table import HeldTable, Table

@@ -24,10 +24,7 @@ from pipeline.chain.links import is_within, source_of
 from pipeline.runtime.context import Context
 from pipeline.stages.reading.known import Known
 from pipeline.stages.reading.shard import Shard, ShardOpener
-from pipeline.stages.reading.shard_versions import (
-    stamped,
-    was_replaced,
-)
+from pipeline.stages.reading.shard_versions import stamped, was_replaced
 from pipeline.storage.file import HEAD_BYTES
 
 _MOST_EARLY_BYTES = 1 << 30  # of samples that are read before they are asked for

@@ -3,10 +3,7 @@
 from zlib import crc32
 
 from pipeline.base.errors import StateError
-from pipeline.base.sample import (
-    ShardPass,
-    without_version,
-)
+from pipeline.base.sample import ShardPass, without_version
 from pipeline.base.seeds import digest
 from pipeline.chain.declarations import Likeness
 from pipeline.storage.file import HEAD_BYTES, File
