@@ -10,19 +10,13 @@ from typing import Any
 import pipeline as wp
 
 PAGE = Path(__file__).with_name("api.md")
+# The package's docstring lists the names by topic.
 GROUPS = {
-    "Sources": ["shards", "walk_index", "files", "count"],
-    "Mixing": ["mix", "weights_by_size", "scepter_mix"],
-    "Splitting": ["split", "split_batches"],
-    "Reading": ["read_tars", "read_addresses", "read_records", "fetch", "join"],
-    "Shuffling and batching": ["shuffle", "batch", "bucket", "Buckets", "survey", "Survey"],
-    "Decoding": ["decode_images", "decode_videos", "decode_tensors", "size_of", "collate"],
-    "Your own code": ["map_samples", "expand", "BrokenSample", "Stage", "check_resume"],
-    "Running": ["Loader", "dry_run", "write", "PipelineError"],
+    topic: names.split(", ") for topic, names in re.findall(r"^ +(.+): (.+)", wp.__doc__, re.M)
 }
 # Only these classes have public members. The attributes of stages are private.
-WITH_MEMBERS = ("Buckets", "Loader", "Stage", "Survey")
-WITHOUT_SIGNATURE = ("BrokenSample", "PipelineError", "Stage", "Survey")
+WITH_MEMBERS = ("Buckets", "Loader", "Stage", "StageContext", "Survey")
+WITHOUT_SIGNATURE = ("BrokenSample", "PipelineError", "Stage", "StageContext", "Survey")
 INTRODUCTION = """\
 # API reference
 

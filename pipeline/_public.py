@@ -2,6 +2,7 @@
 
 from pipeline.base.errors import BrokenSample as BrokenSample
 from pipeline.base.errors import PipelineError as PipelineError
+from pipeline.interop.contract import StageContext as StageContext
 from pipeline.interop.stage import Stage as Stage
 from pipeline.loader.check_resume import check_resume as check_resume
 from pipeline.loader.loader import Loader as Loader

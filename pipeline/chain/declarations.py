@@ -1,8 +1,5 @@
-"""What a stage is to its chain: the contract of all stages, and what each declares beyond it.
+"""What a stage declares, so that Loader need not know any stage by name.
 
-Four classes share the work. `Contract` has the three methods that a user writes, and `Stage` adds
-the way in which webdataset calls them. `DeclaredStage` adds what Loader needs to know, so that it
-need not know any stage by name. `BuiltinStage` is both a `Stage` and a `DeclaredStage`.
 What only a few stages do is in `roles.py`.
 """
 
@@ -59,51 +56,18 @@ class Probing(NamedTuple):
         return self.samples // 8
 
 
-class Contract:
-    """What a chain needs of a stage. `Stage` adds the way in which webdataset calls one."""
-
-    def run(self, items: Any, context: Any) -> Iterable[Any]:
-        """Yields this stage's output. At every yield, `context` must hold all of its state.
-
-        `run` is called at the start of each epoch. It is also called after a resume, with the
-        state and the buffers restored.
-
-        Args:
-            items: An iterator over the previous stage's output.
-            context: The stage's state on this worker. `context.state` is a small dict of JSON data.
-                `context.buffer(name)` holds samples or batches, with `append`, `pop`, `len`,
-                indexing and iteration. `context.drop(reason, samples=1)` counts dropped samples.
-                `context.observe(name, value)` adds to a mean that `stats()` reports.
-        """
-        raise NotImplementedError(f"{type(self).__name__} must define run(self, items, context)")
-
-    def restore_sample(self, sample: dict[str, Any]) -> dict[str, Any] | None:
-        """Returns this stage's output for one input sample, to refill a later stage's buffer.
-
-        Define it if a later stage holds items, or else `state_dict()` raises. A stage that does
-        not change samples, such as a filter, just returns `sample`.
-
-        Args:
-            sample: The sample as this stage received it. A batch is restored sample by sample.
-        """
-        raise NotImplementedError
-
-    def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        """Returns the state that each worker starts with after a resume on a different layout.
-
-        Define it if the stage uses `context.state`, or else such a resume raises.
-
-        Args:
-            states: The `context.state` of every old worker on every rank.
-        """
-        raise NotImplementedError
-
-
-class DeclaredStage(Contract):
+class DeclaredStage:
     """The stage of a link: a built-in stage, or the wrapper of a stock stage or a user's stage."""
 
     kind: str  # stored states and seeds depend on it
     traits: Traits
+
+    def run(self, items: Any, context: Any) -> Iterable[Any]:
+        """Returns the stage's output. At every yield, `context` must hold all of its state.
+
+        It gets the previous stage's `Stream`, or None if there is none, and its own `Context`.
+        """
+        raise NotImplementedError
 
     def config(self) -> State:
         """Returns the arguments that decide the order. States store them, so omit secrets."""
@@ -136,4 +100,5 @@ class DeclaredStage(Contract):
         return self
 
     def merge_states(self, states: list[State]) -> State:
+        """Returns what each reader starts with on a different layout, given all the old states."""
         return {}

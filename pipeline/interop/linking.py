@@ -7,10 +7,11 @@ from typing import Any
 import webdataset as wds
 
 from pipeline.base.errors import ArgumentError
-from pipeline.chain.declarations import Contract, DeclaredStage
+from pipeline.chain.declarations import DeclaredStage
 from pipeline.chain.links import Flow, Link
 from pipeline.chain.roles import MixingStage
 from pipeline.chain.traits import NOTHING, Traits
+from pipeline.interop.contract import Contract
 from pipeline.interop.stock import StockStage
 from pipeline.interop.user import UserStage
 
@@ -83,7 +84,7 @@ def link_up(
 
 
 def _declared(stage: Any, is_first: bool) -> DeclaredStage:
-    if not isinstance(stage, Contract):
+    if not isinstance(stage, Contract | DeclaredStage):
         return StockStage(stage, is_first)
     declared = stage if isinstance(stage, DeclaredStage) else UserStage(stage)
     if is_first and declared.traits.takes != NOTHING:

@@ -1,9 +1,9 @@
-"""`Stage`, the base class of users' stages and of the built-in ones."""
+"""`Stage`, the base class of users' stages."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.chain.declarations import Contract
+from pipeline.interop.contract import Contract
 from pipeline.interop.without_loader import run_alone
 
 
@@ -17,8 +17,8 @@ class Stage(Contract):
 
     Example:
         >>> class every_other(wp.Stage):
-        ...     def run(self, samples, context):
-        ...         for sample in samples:
+        ...     def run(self, items, context):
+        ...         for sample in items:
         ...             context.state["seen"] = context.state.get("seen", 0) + 1
         ...             if context.state["seen"] % 2:
         ...                 yield sample

@@ -11,8 +11,9 @@ from pipeline.base.arguments import number
 from pipeline.base.batch_address import BATCH_ADDRESS, for_each_sample, restore_members
 from pipeline.base.errors import StateError
 from pipeline.base.sample import ADDRESS, FILLER, REPEAT, Sample, count_samples
-from pipeline.chain.declarations import Contract, DeclaredStage, State
+from pipeline.chain.declarations import DeclaredStage, State
 from pipeline.chain.traits import BATCHES, MAP_TRAITS, UNKNOWN
+from pipeline.interop.contract import Contract, HeldItems, StageContext
 from pipeline.interop.global_random import ONE_AT_A_TIME, StageRandom, merged_calls
 from pipeline.runtime.buffer import Buffer
 from pipeline.runtime.context import Context, Runner
@@ -88,21 +89,21 @@ def _as_json(state: Any) -> str | None:
     return text if isinstance(state, dict) and json.loads(text) == state else None
 
 
-class StageContext:
-    """The `context` that a user's `run` receives."""
+class _CheckedContext(StageContext):
+    """Notices when the stage does what a resume could not repeat."""
 
     def __init__(self, context: Context) -> None:
-        self.state: State = json.loads(context.state.get("json", "{}"))
+        self.state = json.loads(context.state.get("json", "{}"))
         self._context = context
         self._buffers: dict[str, HeldItems] = {}
         self._arrived: dict[int, list[Sample]] = {}  # copies of the last input's samples
         self._is_idle = False  # no input was taken and no buffer popped since the last yield
         self._has_ended = False  # the input has ended
 
-    def buffer(self, name: str) -> "HeldItems":
+    def buffer(self, name: str) -> HeldItems:
         if name not in self._buffers:
             # The prefix avoids a clash with BACKLOG and RESERVOIR, which are treated specially.
-            self._buffers[name] = HeldItems(self._context.buffer(f"user:{name}"), self)
+            self._buffers[name] = _CheckedBuffer(self._context.buffer(f"user:{name}"), self)
         return self._buffers[name]
 
     def drop(self, reason: str, *, samples: int = 1) -> None:
@@ -142,10 +143,8 @@ def _origin_of(item: Any) -> int:
     return id(address) if address else 0
 
 
-class HeldItems(Sequence[Any]):
-    """A user's view of a buffer: a sequence with `append` and `pop`."""
-
-    def __init__(self, buffer: Buffer, owner: StageContext) -> None:
+class _CheckedBuffer(HeldItems):
+    def __init__(self, buffer: Buffer, owner: _CheckedContext) -> None:
         self._buffer = buffer
         self._slots = list(buffer.items)
         self._owner = owner
@@ -179,7 +178,7 @@ class _UserRunner(Runner):
     def __init__(self, stage: Contract, context: Context) -> None:
         super().__init__(context)
         self._stage = stage
-        self._user_context = StageContext(context)
+        self._user_context = _CheckedContext(context)
         self._inside = context.held  # samples taken and not yielded, including dropped ones
         self._item: Any = None
         self._guard = StarvationGuard(f"{context.name} drops everything")

@@ -26,10 +26,11 @@ from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 from pipeline.base.errors import ArgumentError
 from pipeline.base.sample import ShardPass
 from pipeline.base.seeds import derive
-from pipeline.chain.declarations import Contract, Decisions
+from pipeline.chain.declarations import Decisions
 from pipeline.chain.links import Link, decide, routes
 from pipeline.chain.position import Position, find_position
 from pipeline.chain.validation import check_chain, check_split
+from pipeline.interop.contract import Contract
 from pipeline.interop.linking import link_up, stages_of
 from pipeline.interop.stock import StockStage
 from pipeline.runtime.context import Environment, SharedThreads, open_chain
@@ -72,12 +73,16 @@ class EpochCounter:
 
 
 class Standalone:
-    """What a built-in stage keeps, because a plain DataLoader tells it neither epoch nor rank."""
+    """Lets a built-in stage run under a plain DataLoader, which tells it neither epoch nor rank."""
 
     parents_position: Position | None = None
 
     def __init__(self) -> None:
         self.epochs = EpochCounter()
+
+    def __call__(self, items: Iterator[Any] | None = None) -> Iterator[Any]:
+        """Runs the stage when webdataset calls it. `Loader` does not use this method."""
+        return run_alone(self, items)
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is None:
@@ -89,8 +94,11 @@ class Standalone:
             return self.__dict__
 
 
+_OwnStage = Contract | Standalone  # a user's stage or a built-in one, and not a stock stage
+
+
 class _Call(NamedTuple):
-    """The last `Stage` that this thread opened. Its references are weak, so streams can end."""
+    """The last own stage that this thread opened. Its references are weak, so streams can end."""
 
     pipeline: Callable[[], Any]
     stages: list[Any]  # the chain up to and including that stage
@@ -106,7 +114,7 @@ _DECIDED = "_wds_pipeline_decisions"
 _thread = threading.local()
 
 
-def run_alone(stage: Contract, items: Iterator[Any] | None) -> Iterator[Any]:
+def run_alone(stage: _OwnStage, items: Iterator[Any] | None) -> Iterator[Any]:
     last: _Call = getattr(_thread, "last_call", _NO_CALL)
     caller = sys._getframe(2)
     pipeline = caller.f_locals["self"] if caller.f_code is wds.DataPipeline.invoke.__code__ else ()
@@ -140,8 +148,8 @@ def run_alone(stage: Contract, items: Iterator[Any] | None) -> Iterator[Any]:
     if epoch is None and isinstance(stage, Standalone):
         epoch = stage.epochs.begin()
 
-    # Stock per-item stages since the last `Stage` are opened again inside this chain, so that their
-    # drops are checked as they are under Loader.
+    # Stock per-item stages since the last own stage are opened again inside this chain, so that
+    # their drops are checked as they are under Loader.
     start = len(last.stages)
     earlier = last.output()
     if earlier is None or any(link.traits.why_not_resumable for link in links[start:at]):
@@ -153,7 +161,7 @@ def run_alone(stage: Contract, items: Iterator[Any] | None) -> Iterator[Any]:
     environment = Environment(position, epoch or 0, decisions=decisions, threads=threads)
     output = iter(open_chain(before + links[start : at + 1], environment))
     # A stock stage may be a DataLoader, and a reference to it would keep its workers alive.
-    ours = [other if isinstance(other, Contract) else _UNSEEN for other in stages[: at + 1]]
+    ours = [other if isinstance(other, _OwnStage) else _UNSEEN for other in stages[: at + 1]]
     _thread.last_call = _Call(ref(pipeline), ours, ref(output), epoch, threads)
     return output
 
@@ -189,7 +197,7 @@ def _refuse_stateful_dataloader(fetching: FrameType) -> None:
         )
 
 
-def _check_dataset_is_split(source: Contract, dataset: Any, position: Position) -> None:
+def _check_dataset_is_split(source: _OwnStage, dataset: Any, position: Position) -> None:
     """Refuses a missing split, if a DataLoader reads the chain that starts with `source`.
 
     Any other code that iterates over a chain may divide the items itself, or want them all.

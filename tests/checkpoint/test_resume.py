@@ -55,6 +55,7 @@ def test_the_list_of_chains_is_whole(root):
     assert unused == {
         *("Buckets", "Loader", "PipelineError", "Survey", "survey", "weights_by_size"),
         *("BrokenSample", "Stage", "check_resume", "size_of", "count", "dry_run", "write"),
+        "StageContext",
         "scepter_mix",  # a function that builds a mix
     }
     assert set(built) == set(NAMES)
