@@ -40,11 +40,13 @@ class Columns:
                 columns[key] = self._column(path, values)
             else:
                 columns[key], shapes[key] = self._padded(path, values, value)
-        for key in pad if isinstance(pad, Mapping) else ():
-            if key not in columns:
-                raise ArgumentError(
-                    f"collate(pad=) names {key!r}, but {name or 'the batch'} has {list(columns)}"
-                )
+        if isinstance(pad, Mapping):
+            for key in pad:
+                if key not in columns:
+                    where = name or "the batch"
+                    raise ArgumentError(
+                        f"collate(pad=) names {key!r}, but {where} has {list(columns)}"
+                    )
         return columns, shapes
 
     def _of_entries(self, name: str, dicts: list[Any], pad: Any) -> tuple[Any, Any]:
@@ -93,6 +95,8 @@ class Columns:
     def _tensors(self, name: str, values: list[Any]) -> list[torch.Tensor]:
         tensors = []
         for sample, value in zip(self._samples, values, strict=True):
+            if isinstance(value, np.ndarray) and any(stride < 0 for stride in value.strides):
+                value = value.copy()  # torch refuses a mirrored view, such as pixels[:, ::-1]
             try:
                 tensors.append(value if isinstance(value, torch.Tensor) else torch.tensor(value))
             except (TypeError, ValueError) as error:  # such as a big-endian array, or long doubles

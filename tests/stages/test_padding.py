@@ -41,6 +41,13 @@ def test_every_dimension_is_padded_and_no_other_field(workers, stack):
     assert isinstance(batch["other"], list) != stack
 
 
+@pytest.mark.parametrize("pad", [None, {"pixels": 0}])
+def test_a_mirrored_view_of_an_array_is_collated(pad):
+    pixels = np.arange(4).reshape(2, 2)
+    batch = collated([{"pixels": pixels}, {"pixels": pixels[:, ::-1]}], pad)
+    assert batch["pixels"].tolist() == [[[0, 1], [2, 3]], [[1, 0], [3, 2]]]
+
+
 def test_an_empty_list_fits_any_shape_and_any_value():
     batch = collated([{"boxes": []}, {"boxes": [[1.0, 2.0]]}], {"boxes": -1})
     assert batch["boxes"].tolist() == [[[-1, -1]], [[1, 2]]]
