@@ -3,12 +3,13 @@
 from typing import Any
 
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import Sample, has_table_payload, label
+from pipeline.base.sample import Sample, has_table_payload
 from pipeline.chain.traits import CONVERTER_TRAITS
 from pipeline.media.arrays.fields import tensors_in
 from pipeline.media.kinds import is_array
 from pipeline.runtime.context import Context, Runner
 from pipeline.stages.builtin_stage import BuiltinStage
+from pipeline.stages.decoding.inputs import needs_fetch
 from pipeline.stages.per_sample import Converter
 
 
@@ -40,8 +41,5 @@ class _TensorDecoder(Converter):
     def convert(self, sample: Sample) -> Sample:
         arrays = {n: v for n, v in sample.items() if is_array(n) and not isinstance(v, str | None)}
         if not (arrays or self.context.flow.has_payload or has_table_payload(sample)):
-            raise ArgumentError(
-                f"decode_tensors() needs encoded bytes, and {label(sample)} has none. Put fetch() "
-                "before it."
-            )
+            raise ArgumentError(needs_fetch("decode_tensors()", sample))
         return sample | {n: tensors_in(n, v) for n, v in arrays.items() if isinstance(v, bytes)}

@@ -5,14 +5,14 @@ from typing import Any
 
 from pipeline.base.errors import ArgumentError, BrokenSample
 from pipeline.base.limits import CLIP_PIXELS
-from pipeline.base.sample import Sample, Size, file_columns_of, label, loader_of
+from pipeline.base.sample import Sample, Size, file_columns_of, loader_of
 from pipeline.media.image.decoding import Method, Placing, decode
 from pipeline.media.image_lists import field_of, image_list, matches
 from pipeline.media.kinds import IMAGE
 from pipeline.runtime.context import Context
 from pipeline.stages.decoding.decoder import Decoder, DecodingStage
 from pipeline.stages.decoding.decoding_threads import Task
-from pipeline.stages.decoding.inputs import Inputs
+from pipeline.stages.decoding.inputs import Inputs, needs_fetch
 
 
 class _FurtherInputs(Inputs):
@@ -20,10 +20,7 @@ class _FurtherInputs(Inputs):
         """For a list or a pattern, maps the name of each image to its field. There may be none."""
         assert self.field is not None
         if not self.has_payload and loader_of(sample):
-            raise ArgumentError(
-                f"{self.stage} needs encoded bytes, and {label(sample)} has none. Put fetch() "
-                "before it."
-            )
+            raise ArgumentError(needs_fetch(self.stage, sample))
         images = image_list(sample, self.field)
         return super().find(sample) if images is None else {n: field_of(n) for n in images}
 

@@ -22,7 +22,7 @@ from pipeline.media.file_types import undecodable_image
 from pipeline.media.kinds import ARRAY_EXTENSIONS, IMAGE_EXTENSIONS, VIDEO, fields_named
 
 GEOMETRY = ("original_size", "crop_top_left", "crop_box")
-_SAMPLES_TO_GIVE_UP = 16  # from a source that has never supplied an image
+_SAMPLES_TO_GIVE_UP = 16  # from a source that has never supplied an image; fewer may be bad luck
 
 
 @dataclass
@@ -75,8 +75,8 @@ class Inputs:
         has_payload = self.has_payload or has_table_payload(sample)
         if not has_payload or (fields and isinstance(sample[fields[0]], str)):
             raise ArgumentError(
-                f"{self.stage} needs encoded bytes, and {label(sample)} has none. Put fetch() "
-                "before it. If you name a field, name the one that holds the bytes, not the path."
+                f"{needs_fetch(self.stage, sample)} If you name a field, name the one that holds "
+                "the bytes, not the path."
             )
         if fields and isinstance(sample[fields[0]], list) and self.output == "image":
             raise ArgumentError(
@@ -175,6 +175,10 @@ class Inputs:
             f"{self.stage} would overwrite the {field} of {label(sample)}. Rename that field "
             "before it, with wds.rename(), or with map_samples() inside batches."
         )
+
+
+def needs_fetch(stage: str, sample: Sample) -> str:
+    return f"{stage} needs encoded bytes, and {label(sample)} has none. Put fetch() before it."
 
 
 def decoded_tensors(sample: Sample) -> list[torch.Tensor]:
