@@ -1,11 +1,10 @@
 """Finds out what one pass over a source makes each stage yield, without reading all of it."""
 
 import math
-from collections import deque
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import accumulate, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.base.errors import DataError
 from pipeline.base.sample import ADDRESS
@@ -27,9 +26,12 @@ from pipeline.storage.location import Location
 from pipeline.storage.reads.content import Content
 
 _ERROR = 0.006  # the standard error to aim for, so that an estimate is rarely 2% off
-_MOST_SAMPLES, _MOST_BYTES = 32_768, 2 << 30
-_SHARDS_LOOKED_UP, _BYTES_COUNTED = 2048, 64 << 20
-_FEWEST_COUNTED, _ENOUGH_COUNTED = 4, 64  # shards
+# These budgets keep a dry run's time from growing with the dataset.
+_MOST_SAMPLES, _MOST_BYTES = 32_768, 2 << 30  # in a rehearsal
+_SHARDS_LOOKED_UP = 2048  # for their recorded lengths
+_BYTES_COUNTED = 64 << 20  # of shards that have no such record, and must be read
+# Shards to read for the samples per byte: even beyond the budget, and so many that they suffice.
+_FEWEST_COUNTED, _ENOUGH_COUNTED = 4, 64
 _CLAIMS_TOLERANCE = 0.03  # other tools' counts are taken if the bytes agree this well
 
 
@@ -42,6 +44,11 @@ class Pass:
     loads: dict[str, dict[Any, float]] = field(default_factory=dict)  # as in a Tally
     fills: dict[str, dict[Any, float]] = field(default_factory=dict)
     guesses: list[str] = field(default_factory=list)  # why its figures are estimates
+
+
+class _StoredShard(NamedTuple):
+    size: int
+    form: str  # "parquet", "plain" if it can seek, or "stream"
 
 
 class Census:
@@ -95,7 +102,7 @@ class Census:
             rehearsal = Rehearsal(
                 self._job, self._weights, samples, max_bytes, omitted=omitted, only_sizes=only_sizes
             )
-            deque(rehearsal.run(), 0)
+            rehearsal.run_to_the_end()
             tallies = [rehearsal.tallies[link.name] for link in kept]
             read = tallies[0].items
             # The relative variance of what a sample adds to the samples, and to the steps.
@@ -129,7 +136,7 @@ class Census:
         return shards
 
     def _count(self, shards: list[Any]) -> float:
-        """Is `count` with a budget. Of very many shards, an even spread stands for all."""
+        """Like `count`, but within a budget. Of very many shards, an even spread stands for all."""
         source, reader = self._route[0].stage, self._route[self._reader_at].stage
         if isinstance(source, files):
             return count(source)
@@ -152,13 +159,13 @@ class Census:
     def _count_unsure(self, reader: ReadingStage, unsure: list[Recorded]) -> float:
         """Counts as many shards as the budget allows, and judges the others by their bytes."""
         shards = [own.shard for own in unsure]
-        costs = concurrently(_cost_of, shards, at_once=32)
-        sizes = [max(1, size) for size, _ in costs]
-        if all(form == "parquet" for _, form in costs):  # a footer is quickly read
+        stored = concurrently(_as_stored, shards, at_once=32)
+        sizes = [max(1, own.size) for own in stored]
+        if all(own.form == "parquet" for own in stored):  # a footer is quickly read
             return self._read(reader, shards)
         counted = sum(total <= _BYTES_COUNTED * self._share for total in accumulate(sizes))
         # A few whole shards say less than samples from all over, where those have a stored length.
-        if counted < min(len(shards), _ENOUGH_COUNTED) and costs[0][1] == "plain":
+        if counted < min(len(shards), _ENOUGH_COUNTED) and stored[0].form == "plain":
             estimate = sum(sizes) / self._mean_length()
         else:
             counted = max(counted, _FEWEST_COUNTED)
@@ -198,11 +205,11 @@ class Census:
         return total / taken
 
 
-def _cost_of(shard: Location) -> tuple[int, str]:
+def _as_stored(shard: Location) -> _StoredShard:
     with closing(open_file(shard, head_bytes=1024)) as file:
         if is_parquet(file.info.head):
-            return file.info.size, "parquet"
-        return file.info.size, "plain" if Content(file).is_seekable else "stream"
+            return _StoredShard(file.info.size, "parquet")
+        return _StoredShard(file.info.size, "plain" if Content(file).is_seekable else "stream")
 
 
 def after_the_counting(route: list[Link]) -> set[str]:

@@ -1,7 +1,6 @@
 """The `dry_run` function."""
 
 import multiprocessing
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,9 +25,9 @@ from pipeline.planning.stale_surveys import try_surveys
 from pipeline.runtime.context import Environment, open_chain
 from pipeline.runtime.guards import add_note
 
-_RANKS_PER_NODE = 8
-_TRIAL_SAMPLES, _TRIAL_BYTES = 256, 256 << 20
-_JOINT_SAMPLES, _JOINT_BYTES = 16_384, 1 << 30
+_RANKS_PER_NODE = 8  # the usual number of GPUs
+_TRIAL_SAMPLES, _TRIAL_BYTES = 256, 256 << 20  # a trial needs only a few batches of a source
+_JOINT_SAMPLES, _JOINT_BYTES = 16_384, 1 << 30  # the mean fill of batches needs many
 
 
 def dry_run(
@@ -91,7 +90,7 @@ def _predicted(job: Job, steps: int | None, num_workers: int) -> dict[str, Any]:
         path = route[0].source
         trial = Rehearsal(job, {own.source: 1 for own in route}, samples, max_bytes, is_trial=True)
         with _naming({path}):
-            deque(trial.run(), 0)
+            trial.run_to_the_end()
             sources[path] = Census(job, route, share).one_pass()
         weighed[path] = trial.tallies
         estimated += [f"{path}: {why}" if path else why for why in sources[path].guesses]
@@ -158,11 +157,13 @@ def _try_together(job: Job, samples: int) -> None:
             for _ in trial.run():
                 delivered += 1
         finally:
-            suspects.update(*trial.sources_sent[delivered : delivered + 1])
+            if delivered < len(trial.sources_sent):  # that batch was sent, and never came out
+                suspects.update(trial.sources_sent[delivered])
 
 
 @contextmanager
 def _naming(sources: set[str]) -> Iterator[None]:
+    """Adds the names of the sources to any error. The set may be filled until then."""
     try:
         yield
     except Exception as error:
@@ -194,7 +195,7 @@ def _measure_fills(job: Job, forecast: Forecast, passes: Passes) -> bool:
     weights = {link.source: items[link.name] for link in job.live}  # the last of each stays
     omitted = set().union(*map(after_the_counting, routes(job.links)))
     joint = Rehearsal(job, weights, _JOINT_SAMPLES, _JOINT_BYTES, omitted=omitted, is_endless=True)
-    deque(joint.run(), 0)
+    joint.run_to_the_end()
     for link in shared:
         forecast.fills[link.name] = joint.tallies[link.name].mean_fills()
     return True

@@ -22,7 +22,7 @@ from pipeline.stages.splitting.split_batches import size_on_a_rank
 Passes = Mapping[str, float]  # by source
 Amounts = dict[Any, float]
 _STRETCHES = 100  # into which a run is cut, if its weights change
-_TINY = 1e-9
+_TINY = 1e-9  # less than this is a rounding error
 
 
 class Yield(NamedTuple):
@@ -77,13 +77,15 @@ class Forecast:
             found = Yield({}, {None: plain[0]}, {first.source: passes.get(first.source, 0)})
         for branch in first.branches:
             if not branch[0].is_dormant:
-                for total, more in zip(found, self.yield_of(branch, passes, ends), strict=True):
-                    _add(total, more)
+                more = self.yield_of(branch, passes, ends)
+                _add(found.items, more.items)
+                _add(found.shapes, more.shapes)
+                _add(found.seen, more.seen)
         for link, before, after in zip(links, [plain[0], *plain], plain, strict=False):
             if link.name in self.fills and before:
                 found.shapes.clear()
                 for key, number in self._batches(link, passes, found, ends).items():
-                    _add(found.shapes, {key and key.bucket: number})
+                    _add(found.shapes, {None if key is None else key.bucket: number})
             elif before:
                 _scale(found.shapes, after / before)
             found.items[link.name] = sum(found.shapes.values())

@@ -23,7 +23,7 @@ from pipeline.stages.shuffle import shuffle
 
 _PRIVATE = ("Private_Clean:", "Private_Dirty:")
 _STEPS, _SAMPLES = 12, 128  # the least that the worker delivers before it is measured
-_READINGS = 5
+_READINGS = 5  # their median ignores a batch that happens to be under way
 _SHUFFLED, _SHUFFLED_BYTES = 2000, 64 << 20  # enough for reading ahead to reach its full size
 _SLOT_BYTES = 150  # a buffer's own memory for each item
 _MOMENTS = 32  # of the run, at which the buffers are worked out

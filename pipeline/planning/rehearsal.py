@@ -1,6 +1,6 @@
 """Runs a light copy of a chain on samples from all over its data, and notes what stages yield."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -31,8 +31,8 @@ from pipeline.stages.splitting.split_batches import size_on_a_rank
 
 Weights = Mapping[str, float]  # by the path of a source. One that is not named is left out.
 _PATIENCE = 16  # times the budget, for a source that has yielded nothing yet, or that is failing
-_FIRST_BATCHES = 2
-_STIRRED = 256
+_FIRST_BATCHES = 2  # a trial passes on only so many of a stage's batches, as decoding is slow
+_STIRRED = 256  # samples that an endless rehearsal shuffles before a bucket
 
 
 class Tap(DeclaredStage):
@@ -157,7 +157,7 @@ class Rehearsal:
         self._last_of: dict[str, Tally] = {}  # the last stage of each source's own chain
         self._read = 0
         self._spent = 0.0  # as a share of the budget
-        self._met: dict[str, set[str]] = {}
+        self._met: dict[str, set[str]] = {}  # the sources that tried batches link to each source
         self._after_batching: list[Context] = []
         self._tried = 0  # samples in the batches of a trial
         self._has_ended = False
@@ -168,6 +168,10 @@ class Rehearsal:
     def run(self) -> Generator[Any, None, None]:
         links = link_up(stages_of(self._job.copy(self._weights, self._tapped)))
         yield from open_chain(links, Environment(self._job.position, is_tracked=True, decisions={}))
+
+    def run_to_the_end(self) -> None:
+        """Runs only for the tallies and the errors."""
+        deque(self.run(), maxlen=0)
 
     def _tapped(self, link: Link, stage: Any) -> list[Any]:
         if link.name in self._omitted and not link.branches:
@@ -202,8 +206,10 @@ class Rehearsal:
             tally.items += 1
             tally.samples += context.last_size
             tally.payload += payload_bytes(item)
-            tally.memory += _bytes_of(item) if self._is_trial else 0
-            self._read += 1 if link.traits.reads else 0
+            if self._is_trial:
+                tally.memory += _bytes_of(item)
+            if link.traits.reads:
+                self._read += 1
             self._spent = max(
                 self._spent, self._read / self._probing.samples, tally.payload / self._max_bytes
             )

@@ -10,7 +10,7 @@ from pipeline.runtime.context import Environment, open_chain
 from pipeline.stages.bucketing.bucket import bucket
 from pipeline.stages.bucketing.modes.synced import FORGIVEN, MOST_DROPPED, Synced
 
-_MOST_SAMPLES = 32_768
+_MOST_SAMPLES = 32_768  # beyond the buffer; a run that gives up later takes too long to try
 
 
 def try_surveys(job: Job, forecast: Forecast, outcome: Outcome, has_steps: bool) -> None:

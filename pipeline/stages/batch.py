@@ -58,7 +58,7 @@ class batch(BuiltinStage):
         drop_last: bool = False,
     ) -> None:
         super().__init__()
-        self.has_several = isinstance(size, tuple | list)
+        self.has_several = isinstance(size, tuple | list)  # budgets
         sizes: Any = size if self.has_several else [size]
         if cost is None:
             if self.has_several:
@@ -66,7 +66,7 @@ class batch(BuiltinStage):
             check_int("size", size)
         elif not callable(cost):
             raise ArgumentError(f"cost must be a function that takes a sample, not {cost!r}")
-        self.budgets: Costs = tuple(float(number("size", own)) for own in sizes)
+        self.budgets: Costs = tuple(number("size", own) for own in sizes)
         if not (self.budgets and all(self.budgets)):
             raise ArgumentError("With cost=, size is the budget and must be more than 0")
         self.cost = cost

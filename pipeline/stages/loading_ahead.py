@@ -11,6 +11,7 @@ from pipeline.runtime.context import Context
 from pipeline.stages.working_ahead import WorksAhead
 from pipeline.storage.remote.transport import in_background
 
+# Enough requests to hide a store's latency, and a cap on the memory of their results.
 CONCURRENCY, MAX_BYTES = 32, 256 << 20
 
 _Loads = dict[int, Future[Any]]  # by the id of a sample

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 Shares = NDArray[np.float64]
 
-_ONE_DRAW = 1 << 40
-_LONGEST_RUN = 128
+_ONE_DRAW = 1 << 40  # in credits: fine enough for tiny shares, and far from overflowing an int64
+_LONGEST_RUN = 128  # runs start short and double, because new shares discard the planned draws
 
 
 def normalised(weights: Sequence[float] | Shares) -> Shares:

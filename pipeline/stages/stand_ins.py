@@ -21,7 +21,8 @@ from pipeline.media.crop import cropped_share
 from pipeline.runtime.context import Context, Environment, open_chain
 from pipeline.stages.bucketing.rules import Rules
 
-# A search goes through windows of batches. One window may be in memory at once.
+# A search goes through windows of batches. One window may be in memory at once. Each try decodes a
+# sample, so the limits make a search of data that is all broken end with an error.
 _WINDOW_BATCHES = 256
 _WINDOW_BYTES = 256 << 20
 _WINDOWS_FROM_THE_START = 16
@@ -92,7 +93,8 @@ class StandIns:
         others, unlike = [], []
         nbytes = 0
         for batch in islice(batches, _WINDOW_BATCHES):
-            for sample in batch if isinstance(batch, list) else ():
+            members = batch if isinstance(batch, list) else []
+            for sample in members:
                 is_in_group = self._group_of(sample) == group
                 if is_in_group and sample.get(BUCKET) == bucket:
                     yield sample

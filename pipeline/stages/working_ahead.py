@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -119,6 +120,12 @@ def _copied(item: Any) -> Any:
     return item.copy() if type(item) is dict else item
 
 
+@dataclass
+class _Begun(Generic[Work]):
+    work: Work  # on one item
+    lengths: list[int]  # as `WorksAhead.begin` returns them
+
+
 class WorksAhead(Generic[Work]):
     """Yields a stage's input, and begins the work on later items while the stage is at one.
 
@@ -157,30 +164,32 @@ class WorksAhead(Generic[Work]):
     def _in_order(
         self, items: Iterable[Any], peek: Callable[[int], Iterator[Any]]
     ) -> Iterator[Any]:
-        window: deque[tuple[Work, list[int]]] = deque()  # the current item's is first
+        window: deque[_Begun[Work]] = deque()  # the current item's is first
         try:
             for item in items:
                 if not window:
-                    window.append(self.begin(item))
+                    window.append(_Begun(*self.begin(item)))
                 # Refill in groups, which takes less CPU time than starting samples one by one.
                 if len(window) <= 1 + 3 * self.concurrency // 2 and self._has_room(window):
                     for later in peek(len(window) - 1):
-                        window.append(self.begin(later))
+                        window.append(_Begun(*self.begin(later)))
                         if not self._has_room(window):
                             break
-                self.current, _ = window[0]
+                self.current = window[0].work
                 yield item
                 self.current = None
                 window.popleft()
         finally:
             self.current = None
-            for work, _ in window:
-                self.cancel(work)
+            for begun in window:
+                self.cancel(begun.work)
 
-    def _has_room(self, window: deque[tuple[Work, list[int]]]) -> bool:
-        lengths = [length for _, own in window for length in own]
-        _, current = window[0]
-        if max(len(lengths) - len(current), len(window) - 1) >= 2 * self.concurrency:
+    def _has_room(self, window: deque[_Begun[Work]]) -> bool:
+        """Whether another item may be begun, if it is as large as the mean of those in `window`."""
+        lengths = [length for begun in window for length in begun.lengths]
+        samples_ahead = len(lengths) - len(window[0].lengths)
+        if max(samples_ahead, len(window) - 1) >= 2 * self.concurrency:
             return False
+        # Until some result has been measured, one of unknown length may take all the room.
         expected = sum(lengths) + lengths.count(0) * (self._largest or self.max_bytes)
         return expected * (1 + 1 / len(window)) <= self.max_bytes

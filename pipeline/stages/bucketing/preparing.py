@@ -22,9 +22,10 @@ from pipeline.stages.reading.reading_stage import ReadingStage
 from pipeline.stages.reading.slicing import decide_slices
 from pipeline.stages.sources.files import files
 
-_SLICE_SAMPLES = 16
-# By the share of samples that whole shards are expected to drop or move.
-_WORTH_SLICING, _TOO_CLUMPED = 0.002, 0.08
+_SLICE_SAMPLES = 16  # on sorted data, longer slices repeat more samples; shorter take more requests
+# Both are shares of the samples that whole shards are expected to drop or move.
+_WORTH_SLICING = 0.002  # below this, slices would cost requests for no gain
+_TOO_CLUMPED = 0.08  # above this, data that cannot be sliced is refused
 
 
 def prepare(link: Link, rules: Rules, decisions: Decisions) -> None:

@@ -135,7 +135,7 @@ class _ImageDecoder(Decoder):
         )
         super().__init__(stage, inputs, context)
         self._stage = stage
-        self._twins = 0
+        self._twins = 0  # the earlier stages that would draw the same numbers
         for link in all_links(list(context.link.earlier)):
             other = link.stage
             if isinstance(other, decode_images) and other.seed == stage.seed and not other.into:

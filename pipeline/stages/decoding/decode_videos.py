@@ -96,7 +96,7 @@ class decode_videos(DecodingStage):
     ) -> None:
         self.audio = None if audio is None else check_int("audio, a sample rate,", audio, 1000)
         if audio:
-            self.notes += _SOUND
+            self.notes += _SOUND  # first, since `fields` is checked against the notes
         super().__init__(crop, field, fields, size, flip, seed, colors, threads)
         self.start = one_of("start", start, ("random", *_PLACES))
         self.methods = {
@@ -158,7 +158,7 @@ class _VideoDecoder(Decoder):
     def _opened(
         self, sample: Sample, found: dict[str, str], files: ExitStack
     ) -> tuple[dict[str, OpenClip], TimeWindow | None]:
-        """An image has no use for a window, so a list may have anything there."""
+        """Opens each input. Only a clip parses `__window__`, so an image may have any value."""
         clips: dict[str, OpenClip] = {}
         window = None
         for name, method in self._stage.methods.items():
@@ -184,11 +184,13 @@ class _VideoDecoder(Decoder):
         assert shape is not None
         if window and shape.is_clip:
             shape = window.shape_in(shape, clip.seconds)
-        for bucket, _ in table.choices(shape):
-            return bucket[0] if table.has_frames else None, bucket[-2:], table.fps
-        raise BrokenSample(
-            f"it has {shape.frames_at(table.fps)} frame(s), which is too few for size="
-        )
+        choices = table.choices(shape)
+        if not choices:
+            raise BrokenSample(
+                f"it has {shape.frames_at(table.fps)} frame(s), which is too few for size="
+            )
+        bucket, _ = choices[0]
+        return bucket[0] if table.has_frames else None, bucket[-2:], table.fps
 
     def _sound(
         self,
@@ -205,7 +207,8 @@ class _VideoDecoder(Decoder):
         rate, fps = self._stage.audio, fps or own_rate(clip)
         assert rate is not None
         length = round(len(moments) / fps * rate) if fps else 0
-        MEMBER_BYTES.check(8 * length, "The bytes of its sound", BrokenSample)
+        nbytes = 2 * 4 * length  # two channels of float32
+        MEMBER_BYTES.check(nbytes, "The bytes of its sound", BrokenSample)
         span = TimeWindow(float(moments[0]), window.end if window else math.inf)
         wave = decode_sound(clip, span, length, rate)
         if wave is None:

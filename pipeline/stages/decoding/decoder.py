@@ -30,6 +30,7 @@ from pipeline.stages.per_sample import Converter, SeededStage, seed_of
 from pipeline.stages.stacking import RowAllocator
 
 _CENTRED = Framing()
+_MUCH_CROP = 0.3  # a smaller loss is no more than `bucket` allows for a borrowed sample
 
 
 class DecodingStage(SeededStage):
@@ -109,7 +110,10 @@ def _as_table(size: Any, may_have_frames: bool) -> Buckets:
 
 
 class Decoder(Converter):
-    """`decoded` changes nothing, so it may run early and on any thread. All else runs in turn."""
+    """Runs a `DecodingStage`.
+
+    `decoded` has no side effects, so it may run early and on any thread. All else runs in turn.
+    """
 
     def __init__(self, stage: DecodingStage, inputs: Inputs, context: Context) -> None:
         super().__init__(context)
@@ -152,7 +156,8 @@ class Decoder(Converter):
         bucket = sample.get(BUCKET) if isinstance(sample, dict) else None
         if not isinstance(bucket, tuple) or self._base.into:
             return 0
-        return payload_bytes(sample) + 3 * math.prod(bucket) * len(self._base.fields or [None])
+        outputs = len(self._base.fields) if self._base.fields else 1
+        return payload_bytes(sample) + 3 * math.prod(bucket) * outputs
 
     def items(self) -> Iterable[Any]:
         return self._threads or self.upstream
@@ -246,7 +251,7 @@ class Decoder(Converter):
             f"{self.inputs.output} is {size}. A wrong size can select a bucket that crops more. "
             "Check the order of the columns in read_records(fields=), or index the data again."
         )
-        loses_much = size_to_fill(sample) and cropped_share(size, crop.size) > 0.3
+        loses_much = size_to_fill(sample) and cropped_share(size, crop.size) > _MUCH_CROP
         if loses_much and not have_one_shape(stated, size):
             self._misplaced.add(1, 1, complaint)
         else:

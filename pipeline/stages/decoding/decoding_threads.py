@@ -64,7 +64,9 @@ class _Decoding(Generic[T]):
 
 
 class DecodesAhead(WorksAhead[_Decoding[T]]):
-    """The stages of one reader share their threads and the bound on memory, as a mix has many.
+    """Yields a decoding stage's input, while threads decode the current item and the next ones.
+
+    The stages of one reader share their threads and the bound on memory, as a mix has many.
 
     Args:
         tasks_for: Takes an item, and the number that it has in the stage's count.

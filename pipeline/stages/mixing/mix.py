@@ -35,6 +35,7 @@ class mix(BuiltinStage, MixingStage):
         strategy: How the next source is chosen. "weighted" spreads the sources evenly by weight,
             and "random" draws them at random by weight. "turn" rotates through the sources, and
             "staggered" rotates with an offset by rank. "pinned" gives each local rank one source.
+            The last three ignore weights, except that they skip a source whose weight is 0.
         seed: Seeds the draws.
         on_end: What to do when a source ends: "continue" without it, "stop" the mix, or "restart"
             the source.

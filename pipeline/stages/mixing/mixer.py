@@ -27,9 +27,9 @@ from pipeline.stages.round_robin import WeightedRoundRobin, normalised
 from pipeline.storage.reads.read_ahead import budget
 
 _END: Any = object()
-_DRAWS_AHEAD = 128
-_FIRST_DRAWS_EACH = 8
-_SOURCES_AT_ONCE = 64
+_DRAWS_AHEAD = 128  # announced to the sources, so that they read while earlier items are used
+_FIRST_DRAWS_EACH = 8  # the start lasts this many draws for each source, as a rare one opens late
+_SOURCES_AT_ONCE = 64  # warmed up or restored together, since each mostly waits for its store
 
 
 def backlog_of(source: str) -> str:
@@ -73,7 +73,9 @@ class Mixer(Expecting):
             for route in routes(links):
                 if backlog_of(route[0].source) in context.buffers:
                     self._backlogs[source].append(backlog_of(route[0].source))
-        self._schedule = state.get("schedule")  # by name, so a resume may change the sources
+        # The round robin's credits, and as "hand" the rest of its block. They are saved by name, so
+        # a resume may change the sources.
+        self._schedule = state.get("schedule")
         self._chooser: Any = None
         self._restarts = 0
         self._taken = [0] * len(self._paths)  # items from each source, in this run
@@ -210,9 +212,9 @@ class Mixer(Expecting):
         """Sets the chooser's shares for the current clock. Returns False if the mix has ended."""
         weights = self._plan.weights(self._clock) * self._allowed
         if self._ended:
-            weights *= [path not in self._ended for path in self._paths]
-            if self._plan.on_end == "stop":
-                weights *= 0
+            for source, path in enumerate(self._paths):
+                if self._plan.on_end == "stop" or path in self._ended:
+                    weights[source] = 0
         self._weights = weights
         if not weights.any():
             return False

@@ -10,7 +10,8 @@ from pipeline.base.seeds import derive
 from pipeline.chain.declarations import State
 from pipeline.chain.position import Position
 
-# If more readers than this share a shard, each reads only its own range of it.
+# If more readers than this share a shard, each reads only its own range of it. Otherwise each
+# would read all of it, and discard the others' samples.
 MOST_WHOLE_READS = 4
 
 
@@ -55,7 +56,8 @@ class ShardAssigner:
         self._byte_ranges = byte_ranges
         self._may_cut = decided.get("may_cut")
         self._rotates = decided.get("rotates")
-        self.slices = saved.get("pieces", 0)  # per item; 0 until the shards have been counted
+        # Per item, and 0 until the shards have been counted. Saved states call them pieces.
+        self.slices = saved.get("pieces", 0)
         self.seen = saved.get("seen", 0)
         self.pass_number: int = saved.get("pass_number", 0)
         self.place: int = saved.get("place", 0)  # shards assigned in this pass
