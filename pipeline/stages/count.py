@@ -20,7 +20,7 @@ from pipeline.stages.sources.shards import shards
 from pipeline.stages.sources.walk import WalkStage
 from pipeline.stages.sources.walk_index import walk_index
 from pipeline.storage.access import open_file
-from pipeline.storage.folders import loose_files_in
+from pipeline.storage.folder_shards import loose_files_in
 from pipeline.storage.listing import Urls
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage

@@ -1,1 +1,1 @@
-"""URLs, checked range reads, read-ahead and the disk cache."""
+"""Lists, reads and writes files, on disk or on any store."""

@@ -10,8 +10,9 @@ from pipeline.base.compression import whole_content
 from pipeline.base.errors import NotFound, Replaced
 from pipeline.base.limits import DOCUMENT_BYTES, Limit
 from pipeline.storage.file import HEAD_BYTES, File, InlineFile
-from pipeline.storage.local import LocalFile, PartialFile, PipeFile, named_errors
+from pipeline.storage.local import LocalFile, PartialFile, named_errors
 from pipeline.storage.location import Location
+from pipeline.storage.pipe import PipeFile
 from pipeline.storage.remote.remote_file import RemoteFile, RemoteObject, read_object
 from pipeline.storage.remote.retry import RetryPolicy
 from pipeline.storage.remote.sending import put_object
@@ -19,8 +20,8 @@ from pipeline.storage.remote.transfer import Version
 from pipeline.storage.remote.transport import wait_for
 from pipeline.storage.urls import local_path
 
-_VERSIONS_AT_ONCE = 64
-_REREADS = 20
+_VERSIONS_AT_ONCE = 64  # to overlap the requests, without a task for each of a million files
+_REREADS = 20  # many ranks may replace one index, one after another
 
 
 def _choose_place(location: Location) -> Location:

@@ -72,6 +72,11 @@ def from_offset(chunks: Iterable[bytes], offset: int) -> Iterator[bytes]:
         offset = max(0, offset - len(chunk))
 
 
+def tag_of_ends(head: bytes, tail: bytes) -> str:
+    """Returns the version of a file on disk. Unlike its time, it is the same for a fresh copy."""
+    return f"{crc32(tail, crc32(head)):08x}"
+
+
 def replaced(location: Location) -> Replaced:
     return Replaced(
         f"{location.name} was replaced while it was being read{location.trail}. "

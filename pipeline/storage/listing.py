@@ -16,14 +16,8 @@ from pipeline.base.limits import PATTERN_URLS
 from pipeline.formats.braces import expanded
 from pipeline.formats.indexes.index import looks_like_tar
 from pipeline.storage.access import open_file
-from pipeline.storage.folders import (
-    files_under,
-    is_in_working_folder,
-    is_named_like_shard,
-    is_reachable,
-    list_remote,
-    shards_among,
-)
+from pipeline.storage.folder_shards import is_in_working_folder, is_named_like_shard, shards_among
+from pipeline.storage.folders import files_under, is_reachable, list_remote
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
 from pipeline.storage.remote.transport import Denied

@@ -1,9 +1,7 @@
 """Tells whether a shard is still the one that was indexed, even if it has been copied since."""
 
-from zlib import crc32
-
 from pipeline.formats.indexes.index import Stamp
-from pipeline.storage.file import HEAD_BYTES, File
+from pipeline.storage.file import HEAD_BYTES, File, tag_of_ends
 
 
 def why_changed(file: File, stamp: Stamp) -> str:
@@ -28,7 +26,7 @@ def checksum_of_ends(file: File) -> str:
         return ""
     head += file.read(len(head), HEAD_BYTES - len(head))
     tail = file.read(max(len(head), size - HEAD_BYTES), HEAD_BYTES)
-    return f"{crc32(tail, crc32(head)):08x}"
+    return tag_of_ends(head, tail)
 
 
 class RunningStamp:
@@ -46,4 +44,4 @@ class RunningStamp:
         self._tail = (self._tail + chunk[max(room, len(chunk) - HEAD_BYTES) :])[-HEAD_BYTES:]
 
     def result(self) -> Stamp:
-        return Stamp(self._size, "", f"{crc32(self._tail, crc32(self._head)):08x}")
+        return Stamp(self._size, "", tag_of_ends(self._head, self._tail))

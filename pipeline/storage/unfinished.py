@@ -4,24 +4,19 @@ import os
 from collections.abc import Collection
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any
 
 from pipeline.base.errors import ArgumentError, NotFound, StorageError
-from pipeline.base.text import parse_json, whole_text
-from pipeline.formats.indexes.index import Stamp
-from pipeline.storage.access import delete_file, open_file, read_document, write_file
+from pipeline.storage.access import delete_file, open_file, write_file
 from pipeline.storage.folders import with_slash
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
 from pipeline.storage.remote.transport import Denied
-from pipeline.storage.stamps import checksum_of_ends, why_changed
 from pipeline.storage.urls import is_web, local_path, redacted, scheme_of
 
 # It is not hidden, so that listings show it and copies of the folder include it.
 MARKER = "UNFINISHED"
 RECEIPT_SUFFIX = ".receipt.json"  # of the file beside an output that says what it was made from
 INDEX = "index.json"  # at the top of a written folder
-LIST = "the list"  # in a receipt's settings, if the input was one
 _START = "This dataset is unfinished"
 _WEB_SECONDS = 10  # some servers fail for good on a missing file, so do not retry for long
 _FOLDERS_ABOVE = 8  # the name of an output may begin with sources of a mix, and with folders
@@ -71,41 +66,6 @@ def check_whole(file: Location) -> None:
 
 def has_receipt(file: Location) -> bool:
     return _exists(file.with_suffix(RECEIPT_SUFFIX), "{")
-
-
-def was_written_empty(file: Location) -> bool:
-    """Otherwise an empty file is likely to be a copy that has failed."""
-    return _receipt_of(file).get("bytes") == 0
-
-
-def check_is_for_list(table: Location, listed: Location) -> None:
-    """Raises if the table was written for another version of the list.
-
-    A record's key is its row, so after an edit it would get the output of another record.
-    """
-    stored = _receipt_of(table).get("origin", {}).get("settings", {}).get(LIST)
-    if stored is None:
-        return
-    size, _, ends = stored.partition(" ")
-    with closing(open_file(listed)) as file:
-        why = why_changed(file, Stamp(int(size), "", ends))
-    if why and file.info.size >= 0:
-        raise StorageError(
-            f"{listed.name} has changed since {table.name} was written ({why}), so their rows may "
-            "no longer match. Run write() again."
-        )
-
-
-def stamp_of_list(listed: Location) -> str:
-    with closing(open_file(listed)) as file:
-        return f"{file.info.size} {checksum_of_ends(file)}"
-
-
-def _receipt_of(file: Location) -> dict[str, Any]:
-    if not has_receipt(file):
-        return {}
-    data, found = read_document(file.with_suffix(RECEIPT_SUFFIX))
-    return dict(parse_json(whole_text(data, found.name), found.name))
 
 
 def _exists(location: Location, start: str) -> bool:

@@ -13,7 +13,7 @@ from pipeline.formats.indexes.index import is_our_index, parse_index
 from pipeline.stages.sources.files import files
 from pipeline.stages.sources.shards import shards
 from pipeline.storage.access import document_at, exists
-from pipeline.storage.folders import is_in_working_folder
+from pipeline.storage.folder_shards import is_in_working_folder
 from pipeline.storage.location import Location
 from pipeline.storage.reach import is_inside
 from pipeline.storage.unfinished import INDEX, MARKER

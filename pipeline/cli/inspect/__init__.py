@@ -12,7 +12,7 @@ from pipeline.cli.inspect.summary import summarize
 from pipeline.cli.inspect.text import as_text
 from pipeline.formats.indexes.index import looks_like_index
 from pipeline.storage.access import write_file
-from pipeline.storage.folders import loose_files_in
+from pipeline.storage.folder_shards import loose_files_in
 from pipeline.storage.location import Location
 from pipeline.storage.options import Storage
 from pipeline.storage.urls import redacted

@@ -21,7 +21,8 @@ from pipeline.stages.sources.folder.members import (
     as_field_name,
     load_members,
 )
-from pipeline.storage.folders import is_named_like_shard, names_under, with_slash
+from pipeline.storage.folder_shards import is_named_like_shard
+from pipeline.storage.folders import names_under, with_slash
 from pipeline.storage.location import Location
 from pipeline.storage.unfinished import INDEX, MARKER, RECEIPT_SUFFIX
 from pipeline.storage.urls import local_path

@@ -18,9 +18,10 @@ from pipeline.stages.recorded_lengths import Recorded, plain_url, recorded_in
 from pipeline.stages.sources.tree import Listing
 from pipeline.storage.access import open_file
 from pipeline.storage.location import Location
+from pipeline.storage.receipts import check_is_for_list
 from pipeline.storage.remote.transport import Denied
 from pipeline.storage.shard_names import SHARD, filled_in
-from pipeline.storage.unfinished import INDEX, check_is_for_list, check_unmarked, check_whole
+from pipeline.storage.unfinished import INDEX, check_unmarked, check_whole
 from pipeline.storage.urls import scheme_of
 
 T = TypeVar("T")

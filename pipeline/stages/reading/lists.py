@@ -32,7 +32,7 @@ from pipeline.storage.file import File, InlineFile
 from pipeline.storage.reads.content import Content, Span
 from pipeline.storage.reads.planned import planned_reads
 from pipeline.storage.reads.windows import HeldWindow
-from pipeline.storage.unfinished import was_written_empty
+from pipeline.storage.receipts import was_written_empty
 from pipeline.storage.urls import is_web, local_path
 
 # A Parquet slice of up to this many rows is fetched in requests of up to this many bytes.

@@ -15,7 +15,7 @@ from pipeline.storage.reads.windows import LocalWindow, RangeWindow, StreamWindo
 Span = tuple[int, int]  # offset, length
 
 _BYTES_AFTER_SKIP = 8 << 10  # enough for a caption and a JSON, with their headers
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 8 << 20  # so that a huge member is never in memory whole
 
 
 class Content:

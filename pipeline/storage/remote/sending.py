@@ -10,8 +10,8 @@ from pipeline.storage.location import Location
 from pipeline.storage.remote.retry import RetryPolicy
 from pipeline.storage.remote.transport import Multipart, Part, seconds_to_send, wait_for
 
-_PART_BYTES = 8 << 20
-_PARTS_IN_FLIGHT = 3
+_PART_BYTES = 8 << 20  # S3 takes no less than 5 MiB, and Cloud Storage multiples of 256 KiB
+_PARTS_IN_FLIGHT = 3  # each is held in memory until it has arrived
 _SECONDS_TO_ABORT = 5.0  # someone may have pressed Ctrl-C, or the store may be down
 
 

@@ -35,7 +35,8 @@ from pipeline.stages.sources.folder.second_look import (
     recognised_by_bytes,
     stems_of_arrays,
 )
-from pipeline.storage.folders import is_named_like_shard, names_under, with_slash
+from pipeline.storage.folder_shards import is_named_like_shard
+from pipeline.storage.folders import names_under, with_slash
 from pipeline.storage.location import Location
 from pipeline.storage.urls import local_path
 
