@@ -139,7 +139,7 @@ class Description:
             shape = with_length(shape.size, FRAMES.value, self.sample["fps"])  # the window gives it
         if shape and shape.is_clip and shape.fps is None and is_set(self.sample.get(WINDOW)):
             return None  # without a rate, seconds do not give frames
-        return shape and self.in_window(shape)
+        return None if shape is None else self.in_window(shape)
 
     def in_window(self, shape: Shape) -> Shape:
         """Returns the part of a clip that counts, for a shape that is known without the clip."""

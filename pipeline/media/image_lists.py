@@ -15,7 +15,7 @@ from pipeline.base.sample import (
     label,
 )
 from pipeline.media.file_types import UNDECODABLE, UNDECODABLE_CLIPS, extension_of
-from pipeline.media.image.header import START
+from pipeline.media.image.signatures import START
 from pipeline.media.kinds import IMAGE, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, extension_for
 
 _ENTRY = re.compile(r"(.*)\[\d*\]", re.DOTALL)

@@ -10,6 +10,7 @@ from pipeline.base.sample import Sample, field_extension
 from pipeline.media.arrays import fields as arrays
 from pipeline.media.file_types import UNDECODABLE, UNDECODABLE_CLIPS, undecodable_extension
 from pipeline.media.image import header as images
+from pipeline.media.image import signatures
 from pipeline.media.shape import Shape
 from pipeline.media.video import containers as clips
 from pipeline.media.video.track import why_no_pyav
@@ -69,17 +70,17 @@ def _images_among(fields: list[str], sample: Sample) -> list[str]:
     """
     found = []
     for field in fields:
-        is_clip = not images.START.match(sample[field]) and clips.clips_among([field], sample)
+        is_clip = not signatures.START.match(sample[field]) and clips.clips_among([field], sample)
         if not is_clip or why_no_pyav():
             found.append(field)
     return found
 
 
 IMAGE = Kind(
-    images.EXTENSIONS,
+    signatures.EXTENSIONS,
     images.measure,
     can_crop=True,
-    start=images.START,
+    start=signatures.START,
     confirm=_images_among,
     skim=images.skim,
 )

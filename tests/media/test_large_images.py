@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin, features
 
 import pipeline as wp
 from pipeline.cli.main import main
-from pipeline.media.image.header import opened
+from pipeline.media.image.opening import opened
 from tests.support.data import encoded, tar_bytes
 from tests.support.images import decoded, gradient, pixels, source
 

@@ -11,6 +11,7 @@ from PIL import Image
 from pipeline.base.errors import BrokenSample
 from pipeline.media.crop import Framing
 from pipeline.media.image import png
+from pipeline.media.image.chunks import without_metadata
 from pipeline.media.image.decoding import Method, Placing, decode
 from tests.support.breadth import LONG
 from tests.support.data import encoded, image_bytes
@@ -61,14 +62,14 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_files_are_left_to_pillow(name):
-    assert png.decode(OTHERS[name]) is None
+    assert png.decode(without_metadata(OTHERS[name])) is None
     assert_as_with_pillow(OTHERS[name])
 
 
 @pytest.mark.parametrize("colors", ["srgb", "stored"])
 def test_the_public_suite_decodes_as_with_pillow(shared, colors):
     files = [path.read_bytes() for path in sorted(shared.glob("public/pngsuite/*.png"))]
-    assert sum(png.decode(data) is not None for data in files) == 3
+    assert sum(png.decode(without_metadata(data)) is not None for data in files) == 3
     for data in files:
         shape, _ = assert_as_with_pillow(data, colors)
         assert shape == (3, 32, 32)

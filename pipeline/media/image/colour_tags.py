@@ -18,7 +18,8 @@ from PIL.ImageCms import ImageCmsTransform
 
 from pipeline.media import colour_spaces
 from pipeline.media.colour_spaces import Space, from_code_points, from_png_chunks
-from pipeline.media.image.header import JPEG, PNG, START_OF_SCAN, png_chunks
+from pipeline.media.image.chunks import png_chunks
+from pipeline.media.image.signatures import JPEG, PNG, START_OF_SCAN
 from pipeline.media.resize import Pixels
 
 # Turns planes, [3, height, width] or [4, height, width] for CMYK, into three planes of sRGB.

@@ -14,8 +14,10 @@ from pipeline.base.sample import Size
 from pipeline.media import crop, resize
 from pipeline.media.crop import Crop, Framing, Region, Turns, cropped_share
 from pipeline.media.image import jpeg, png, webp
+from pipeline.media.image.chunks import without_metadata
 from pipeline.media.image.colour_tags import Conversion, conversion_for
-from pipeline.media.image.header import opened, read_header
+from pipeline.media.image.header import read_header
+from pipeline.media.image.opening import opened
 from pipeline.media.resize import Allocate, Pixels, new_pixels
 from pipeline.media.shape import turned
 
@@ -73,7 +75,7 @@ def decode(
     _check_pixels(stored)
     if method.filter == "nearest":
         _check_memory(data, stored, 1)
-        with opened(data) as image:
+        with opened(without_metadata(data)) as image:
             values = _stored_values(image)
         _check_size(values, stored, 1)
         return Decoded(nearest(values, wanted, orientation), wanted, orientation)
@@ -105,7 +107,8 @@ def decode_frames(
     CLIP_PIXELS.check(len(numbers) * height * width, "Its frames' pixels", BrokenSample)
     decoded = (numbers[-1] + 1) * stored[0] * stored[1]
     DECODED_PIXELS.check(decoded, "The pixels decoded to reach its frames", BrokenSample)
-    with opened(data) as image:
+    bare = without_metadata(data)
+    with opened(bare) as image:
         frames = _frames_of(image, numbers)
         if method.filter == "nearest":
             _check_memory(data, stored, 1)
@@ -117,7 +120,7 @@ def decode_frames(
         planes = new_pixels((3, height, width))
         convert, unconverted = None, []
         for at, frame in enumerate(frames):
-            pixels, conversion = _pixels_of(data, frame, method)
+            pixels, conversion = _pixels_of(data, bare, frame, method)
             video[:, at] = _bicubic(pixels, region, turns, planes)
             if conversion:
                 convert = conversion
@@ -158,29 +161,33 @@ def _pixels(
     scaled = jpeg.decode(data, stored, region, reduction if method.scaled_decode else 1)
     if scaled:
         mode = "L" if scaled.pixels.shape[2] == 1 else "RGB"
-        return scaled, conversion_for(data, mode) if method.colors == "srgb" else None
-    with opened(data) as image:
-        pixels, conversion = _pixels_of(data, image, method)
+        conversion = conversion_for(data, mode) if method.colors == "srgb" else None
+        return scaled, conversion
+    bare = without_metadata(data)
+    with opened(bare) as image:
+        pixels, conversion = _pixels_of(data, bare, image, method)
     return jpeg.Scaled(pixels), conversion
 
 
-def _pixels_of(data: bytes, image: Image.Image, method: Method) -> tuple[Pixels, Conversion | None]:
-    """Like `_pixels`, for the current frame of an image that Pillow has opened."""
+def _pixels_of(
+    data: bytes, bare: bytes, image: Image.Image, method: Method
+) -> tuple[Pixels, Conversion | None]:
+    """Like `_pixels`, for the current frame of `image`. `bare` is `data` without its metadata."""
     channels = 1 if Image.getmodebase(image.mode) == "L" else 3
     _check_memory(data, image.size[::-1], 4 if image.has_transparency_data else channels)
     mode = image.mode if image.mode == "CMYK" else Image.getmodebase(image.mode)
     converts = method.colors == "srgb"
     conversion = conversion_for(data, mode, image.info.get("icc_profile")) if converts else None
     if not image.has_transparency_data:
-        return _opaque(data, image, keeps_inks=bool(conversion)), conversion
-    layer = _as_rgba(data, image)
+        return _opaque(bare, image, keeps_inks=bool(conversion)), conversion
+    layer = _as_rgba(bare, image)
     if conversion and layer.getchannel("A").getextrema() == (255, 255):  # as in screenshots
         return np.asarray(layer.convert("RGB")), conversion
     return _over(method.background, layer, conversion), None
 
 
-def _as_rgba(data: bytes, image: Image.Image) -> Image.Image:
-    still = png.decode(data)
+def _as_rgba(bare: bytes, image: Image.Image) -> Image.Image:
+    still = png.decode(bare)
     if still is not None:
         return Image.fromarray(still)
     if not _is_deep_grey(image):
@@ -201,11 +208,11 @@ def _over(background: Colour, layer: Image.Image, conversion: Conversion | None)
     return np.asarray(canvas)
 
 
-def _opaque(data: bytes, image: Image.Image, keeps_inks: bool) -> Pixels:
+def _opaque(bare: bytes, image: Image.Image, keeps_inks: bool) -> Pixels:
     """Decodes a whole image to RGB, to one channel of grey, or with `keeps_inks` to CMYK."""
     if _is_deep_grey(image):
         return _as_8_bits(image)[..., None]
-    still = webp.decode(data, image.size[::-1]) if image.format == "WEBP" else png.decode(data)
+    still = webp.decode(bare, image.size[::-1]) if image.format == "WEBP" else png.decode(bare)
     if still is not None:
         return still
     image.load()  # the mode is not final until the image is loaded

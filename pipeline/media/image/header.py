@@ -4,59 +4,23 @@ The orientation comes from the same places as in Pillow's `exif_transpose`, wher
 priority over XMP. It is 1 to 8, or None if a block does not state one.
 """
 
-import io
 import re
 import struct
-import warnings
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
-from importlib import import_module
-from typing import Any
+from collections.abc import Callable
 
-from PIL import Image, UnidentifiedImageError
-
-from pipeline.base.errors import BrokenSample, PipelineError
-from pipeline.base.limits import PIXELS
 from pipeline.base.sample import Size
-from pipeline.media.file_types import starts, why_unreadable
-from pipeline.media.shape import Shape
+from pipeline.media.image.chunks import CHUNK_HEADER, PNG_END, without_metadata
+from pipeline.media.image.opening import opened
+from pipeline.media.image.signatures import JPEG, PNG, START_OF_SCAN
+from pipeline.media.shape import Shape, turned
 
-EXTENSIONS = frozenset(
-    "jpg jpeg jpe jfif jif pjpeg pjp mpo png apng webp gif bmp tif tiff avif "  # noqa: SIM905
-    "jp2 j2k jpf jpx ppm pgm pbm pnm".split()
-)
-_NETPBM_SIZE = rb"\n(?:#[^\n]*\n)*\d+\s\d+\n"
-START = starts(
-    {
-        "jpg": rb"\xff\xd8\xff",
-        "png": rb"\x89PNG\r\n\x1a\n",
-        "gif": rb"GIF8[79]a",
-        "webp": rb"RIFF....WEBP",
-        "tif": rb"II\*\0|MM\0\*|II\+\0\x08\0\0\0",
-        "bmp": rb"BM....\0\0\0\0",
-        # An AVIF may have HEIF's general brand, and list its own among the others.
-        "avif": rb"\0...ftyp(?:m[is]f1(?:....){1,6}?)?avi[fs]",
-        "jp2": rb"\0\0\0\x0cjP  \r\n",
-        "j2k": rb"\xff\x4f\xff\x51\0",
-        "pbm": b"P4" + _NETPBM_SIZE,
-        "pgm": b"P5" + _NETPBM_SIZE,
-        "ppm": b"P6" + _NETPBM_SIZE,
-    }
-)
-JPEG = b"\xff\xd8\xff"
-PNG = b"\x89PNG\r\n\x1a\n"
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-START_OF_SCAN = 0xDA
 _XMP_IN_JPEG = b"http://ns.adobe.com/xap/1.0/\0"
 _XMP_KEYWORD, _RAW_EXIF_KEYWORD = b"XML:com.adobe.xmp", b"Raw profile type exif"
 _IN_XMP = re.compile(rb'tiff:Orientation(?:="|>)(\d)')
 _ORIENTATION_TAG = 0x0112
-_CHUNK = struct.Struct(">I4s")  # a PNG chunk's length and type. Data and a 4-byte CRC follow.
-_CHUNKS_OF_PIXELS = (b"IDAT", b"tRNS", b"acTL", b"fcTL", b"fdAT")
 _MOST_TEXT_BYTES = 32 << 20  # Photoshop writes megabytes of XMP
-PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _WEBP_HAS_MORE = 0b1110  # the VP8X flags for EXIF, XMP and animation
 _two_shorts = struct.Struct(">HH").unpack_from
 
@@ -67,7 +31,7 @@ def measure(field: str, data: bytes) -> Shape:
 
 def upright_size(data: bytes) -> Size:
     size, orientation = read_header(data)
-    return size[::-1] if orientation > 4 else size
+    return turned(size, orientation)
 
 
 def read_header(data: bytes) -> tuple[Size, int]:
@@ -78,7 +42,7 @@ def read_header(data: bytes) -> tuple[Size, int]:
         found = None
     if found:
         return found
-    with opened(data) as image:
+    with opened(without_metadata(data)) as image:
         size = image.height, image.width
         turn = image.getexif().get(_ORIENTATION_TAG) if image.format == "TIFF" else None
         if turn:
@@ -127,7 +91,7 @@ def _png(data: bytes) -> tuple[Size, int] | None:
     at = len(PNG)
     exif = xmp = None
     while at + 8 <= len(data):  # to the end, since metadata may follow the pixels
-        length, kind = _CHUNK.unpack_from(data, at)
+        length, kind = CHUNK_HEADER.unpack_from(data, at)
         if kind == b"eXIf":
             exif = _in_exif(data[at + 8 : at + 8 + length])
         elif kind in (b"tEXt", b"zTXt", b"iTXt"):
@@ -202,92 +166,6 @@ def _in_png_text(kind: bytes, chunk: bytes) -> tuple[int | None, int | None]:
     return (None, _in_xmp(text)) if keyword == _XMP_KEYWORD else (_in_exif(text), None)
 
 
-def png_chunks(data: bytes) -> Iterator[tuple[bytes, slice]]:
-    """Yields each chunk's kind, and where it is with its length and CRC."""
-    at = len(PNG)
-    while at + 8 <= len(data):
-        length, kind = _CHUNK.unpack_from(data, at)
-        if kind == b"IEND" or not kind.isalpha():
-            return
-        yield kind, slice(at, at + length + 12)
-        at += length + 12
-
-
-def without_metadata(png: bytes) -> bytes:
-    """Pillow refuses a PNG if a profile or a text is large or damaged, while viewers show it.
-
-    We read the colours and the orientation ourselves, so Pillow needs none of these chunks.
-    """
-    view, kept, at = memoryview(png), io.BytesIO(), 0
-    for kind, place in png_chunks(png):
-        if kind not in _CHUNKS_OF_PIXELS and kind[:1].islower():  # which marks it as optional
-            kept.write(view[at : place.start])
-            at = place.stop
-    if at == 0:
-        return png
-    kept.write(view[at:])
-    return kept.getvalue()
-
-
-@cache
-def _formats() -> list[str]:
-    """The formats that Pillow may open. Some of the others, such as EPS, run another program."""
-    Image.init()
-    wanted = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
-    return [name for name in wanted if name in Image.OPEN]
-
-
-@contextmanager
-def opened(data: bytes) -> Iterator[Image.Image]:
-    """Opens an image with Pillow. Any error inside the `with` block becomes a BrokenSample."""
-    try:
-        file = io.BytesIO(without_metadata(data) if data.startswith(PNG) else data)
-        with _without_bomb_warnings(), Image.open(file, formats=_formats()) as image:
-            _use_one_thread(image, data)
-            yield image
-    except PipelineError:
-        raise
-    except Exception as error:  # Pillow's decoders raise nearly anything
-        raise BrokenSample(_why_refused(data, error)) from None
-
-
-@contextmanager
-def _without_bomb_warnings() -> Iterator[None]:
-    """PIXELS is our limit. On threads, `catch_warnings` would undo others' changes of filters."""
-    filters: Any = warnings.filters
-    ours = "ignore", None, Image.DecompressionBombWarning, None, 0
-    filters.insert(0, ours)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # someone has reset the filters
-            filters.remove(ours)
-
-
-def _why_refused(data: bytes, error: Exception) -> str:
-    if isinstance(error, UnidentifiedImageError):
-        match = START.match(data)
-        if match is None:
-            return why_unreadable(data, "image")
-        if match.lastgroup == "avif" and "AVIF" not in _formats():
-            return "it is an AVIF image, which needs Pillow 11.3 or later"
-        return f"a broken image (Pillow cannot read its {match.lastgroup} header)"
-    if isinstance(error, MemoryError):  # also for a row of over 2**31 bits
-        return "it is too large or too wide for Pillow"
-    if isinstance(error, Image.DecompressionBombError):
-        return (
-            f"it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. If that is expected, "
-            f"raise PIL.Image.MAX_IMAGE_PIXELS and {PIXELS.variable}"
-        )
-    return f"a broken image ({str(error) or type(error).__name__})"
-
-
-def _use_one_thread(image: Image.Image, data: bytes) -> None:
-    """Pillow gives an AVIF a thread for each core. Its setting for that is the whole process's."""
-    if type(image).__module__ == "PIL.AvifImagePlugin":
-        vars(image)["_decoder"] = import_module("PIL._avif").AvifDecoder(data, "auto", 1)
-
-
 def skim(field: str, read: Callable[[int, int], bytes], start: bytes, size: int) -> bytes | None:
     """Returns the header, or None for a file whose orientation may be stored anywhere."""
     try:
@@ -326,14 +204,14 @@ def _skim_png(read: Callable[[int, int], bytes], size: int) -> bytes | None:
     """
     at = len(PNG)
     while True:
-        length, kind = _CHUNK.unpack(read(at, 8))
+        length, kind = CHUNK_HEADER.unpack(read(at, 8))
         if kind == b"IDAT":
             break
         at += length + 12
     start = read(0, at)
     end = size - len(PNG_END)
     last = end - 1 - (end - 1 - at) % (length + 12)
-    is_last = read(last, 8) == _CHUNK.pack(end - last - 12, b"IDAT")
+    is_last = read(last, 8) == CHUNK_HEADER.pack(end - last - 12, b"IDAT")
     return start if is_last and read(end, 12) == PNG_END else None
 
 
@@ -343,4 +221,4 @@ def _skim_webp(start: bytes, size: int) -> bytes | None:
     if found is None:
         return None
     (height, width), _ = found
-    return PNG + _CHUNK.pack(13, b"IHDR") + struct.pack(">II", width, height)
+    return PNG + CHUNK_HEADER.pack(13, b"IHDR") + struct.pack(">II", width, height)

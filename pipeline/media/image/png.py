@@ -14,7 +14,8 @@ from importlib import import_module
 
 import numpy as np
 
-from pipeline.media.image.header import PNG, PNG_END, png_chunks, without_metadata
+from pipeline.media.image.chunks import PNG_END, png_chunks
+from pipeline.media.image.signatures import PNG
 from pipeline.media.resize import Pixels
 
 _DEPTH_AND_COLOURS = slice(24, 26)  # in the header
@@ -31,14 +32,14 @@ def _decoder() -> Callable[[bytes], Pixels] | None:
 
 
 def decode(data: bytes) -> Pixels | None:
-    """Returns [height, width, channels], or None. Check the size that the header states first."""
+    """Takes a file `without_metadata`, whose stated size has been checked.
+
+    Returns [height, width, channels], or None.
+    """
     if not (data.startswith(PNG) and data[_DEPTH_AND_COLOURS] in _PLAIN):
         return None
     decoder = _decoder()
-    if decoder is None or _is_animated(data):
-        return None
-    data = without_metadata(data)
-    if not _has_only_whole_pixels(data):
+    if decoder is None or _is_animated(data) or not _has_only_whole_pixels(data):
         return None
     try:
         return np.atleast_3d(decoder(data))

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from pipeline.base.errors import BrokenSample
 from pipeline.base.limits import FRAMES
-from pipeline.media.image import header
+from pipeline.media.image.chunks import png_chunks
+from pipeline.media.image.signatures import PNG
 from pipeline.media.video import mp4
 
 # Browsers show a frame of no duration for 100 ms, as FFmpeg does in a GIF. An AVIF states 1 ms.
@@ -38,7 +39,7 @@ def frame_times(data: bytes) -> NDArray[np.float64]:
 
 
 def _durations(data: bytes) -> Iterator[float]:
-    if data.startswith(header.PNG):
+    if data.startswith(PNG):
         return _in_png(data)
     return _in_webp(data) if data.startswith(b"RIFF") else iter(mp4.picture_durations(data))
 
@@ -56,7 +57,7 @@ def _in_webp(data: bytes) -> Iterator[float]:
 
 def _in_png(data: bytes) -> Iterator[float]:
     left = 0
-    for kind, place in header.png_chunks(data):
+    for kind, place in png_chunks(data):
         if kind == b"acTL":
             left = int.from_bytes(data[place][8:12], "big")
         elif kind == b"IDAT" and not left:

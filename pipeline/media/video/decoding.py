@@ -19,12 +19,11 @@ from pipeline.media.video.containers import is_animation, opened
 from pipeline.media.video.excerpts import Numbers, nearest_frames
 from pipeline.media.video.scaling import Scaler, placed
 from pipeline.media.video.time_window import Seconds, TimeWindow
-from pipeline.media.video.track import Track, errors_as_broken
+from pipeline.media.video.track import UNSPECIFIED, Track, errors_as_broken
 
 _DOLBY_VISION = ("dvh1", "dvhe")  # the profiles that any player can show also state a curve
 
 # Numbers from ITU-T H.273.
-_UNSPECIFIED = 2
 _TELEVISION_PRIMARIES = (5, 6, 7, 22)  # BT.601's and their like, which are close to BT.709's
 _PAL = (5, 5)  # its curve is a gamma of 2.8 on paper, but it is made and shown like BT.709's
 _BT709_PRIMARIES, _BT2020_PRIMARIES, _BT2020_MATRICES = 1, 9, (9, 10)
@@ -112,7 +111,7 @@ def _mask_of(track: Track, scaler: Scaler, frame: Any, placing: Placing) -> torc
 def _space_of(frame: Any, codec_tag: str) -> Space | None:
     """Returns the colour space to convert from. Ordinary video counts as sRGB, and gives None."""
     primaries, curve = frame.color_primaries, frame.color_trc
-    if codec_tag in _DOLBY_VISION and curve == _UNSPECIFIED:  # it would come out green and purple
+    if codec_tag in _DOLBY_VISION and curve == UNSPECIFIED:  # it would come out green and purple
         raise BrokenSample(
             "it is Dolby Vision profile 5, whose colours we cannot convert. Convert it to HDR10"
         )
@@ -120,7 +119,7 @@ def _space_of(frame: Any, codec_tag: str) -> Space | None:
         return None
     if primaries in _TELEVISION_PRIMARIES:
         primaries = _BT709_PRIMARIES
-    if primaries == _UNSPECIFIED and frame.colorspace in _BT2020_MATRICES:
+    if primaries == UNSPECIFIED and frame.colorspace in _BT2020_MATRICES:
         primaries = _BT2020_PRIMARIES
     space = from_code_points(primaries, curve)
     return None if space == Space() else space

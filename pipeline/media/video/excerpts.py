@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pipeline.base.errors import BrokenSample
 from pipeline.media.shape import Shape
-from pipeline.media.video.time_window import Seconds, TimeWindow
+from pipeline.media.video.time_window import Seconds, TimeWindow, timing_of
 
 Numbers = NDArray[np.intp]  # of frames, in ascending order. They may repeat.
 
@@ -23,7 +23,7 @@ class Excerpt(NamedTuple):
 
     def choose(self, seconds: Seconds) -> Numbers:
         """Takes the times of all frames. Returns those that are nearest to start + i / fps."""
-        clip = whole = Shape.of_times((0, 0), seconds)
+        clip = whole = timing_of(seconds)
         part = slice(0, len(seconds))
         if self.window:
             clip, part = self.window.shape_in(whole, seconds), self.window.frames_in(whole, seconds)
@@ -73,10 +73,10 @@ def shared_window(
 
     A single frame lasts for ever.
     """
-    durations = {name: Shape.of_times((0, 0), own).duration for name, own in clips.items()}
+    durations = {name: timing_of(own).duration for name, own in clips.items()}
     shortest = next(iter(clips))
     start, end = window or (0.0, durations[shortest])
-    for name, duration in durations.items() if durations[shortest] else ():
+    for name, duration in durations.items():
         if 0 < duration < min(end, durations[shortest]):
             window, shortest = TimeWindow(start, duration), name
     return window, shortest
@@ -86,7 +86,7 @@ def frames_at(moments: Seconds, seconds: Seconds, window: TimeWindow | None) -> 
     """Returns a clip's frames for these moments, from inside the window."""
     part = slice(0, len(seconds))
     if window and len(seconds) > 1:
-        part = window.frames_in(Shape.of_times((0, 0), seconds), seconds)
+        part = window.frames_in(timing_of(seconds), seconds)
     return np.asarray(part.start + nearest_frames(seconds[part], moments))
 
 

@@ -9,10 +9,9 @@ from typing import Any
 from pipeline.base.errors import ArgumentError, BrokenSample
 from pipeline.base.limits import MEMBER_BYTES
 from pipeline.base.threads import without_a_fork
-from pipeline.media.shape import Shape
 from pipeline.media.video import mp4
 from pipeline.media.video.seeking import packets_in
-from pipeline.media.video.time_window import Seconds, TimeWindow
+from pipeline.media.video.time_window import Seconds, TimeWindow, timing_of
 from pipeline.media.video.track import Packets, errors_as_broken, open_container
 
 Piece = tuple[int, bytes | memoryview]  # an offset in the file, and the bytes there
@@ -119,7 +118,7 @@ def packets_of_window(data: bytes, seconds: Seconds, window: TimeWindow) -> Iter
 
 @contextmanager
 def _packets(file: Any, index: bytes, seconds: Seconds, window: TimeWindow) -> Iterator[Packets]:
-    frames = window.frames_in(Shape.of_times((0, 0), seconds), seconds)
+    frames = window.frames_in(timing_of(seconds), seconds)
     window = window._replace(start=float(seconds[frames.start]))
     with errors_as_broken(), open_container(file, "mov", **_BY_THE_INDEX_ALONE) as container:
         yield packets_in(container, window, mp4.sound_offset(index) or 0)

@@ -13,7 +13,7 @@ from pipeline.media.crop import Crop, Turns
 from pipeline.media.image.decoding import Placing
 from pipeline.media.shape import Box, size_of_box, turned
 from pipeline.media.video.filter_graphs import Filter, free_graph, graph_of
-from pipeline.media.video.track import Geometry, Track
+from pipeline.media.video.track import UNSPECIFIED, Geometry, Track
 
 _CHANNELS = (1, 2, 0)  # the output channel for each of FFmpeg's planes: green, blue, red
 _LEAST_ALIGNED_SIDE = 32  # aligning a smaller box would visibly change its aspect ratio
@@ -23,8 +23,8 @@ _COLUMNS_AT_ONCE = 16  # in FFmpeg's shortcut for frames that are not scaled
 _OVER_WHITE: list[Filter] = [("negate", None), ("premultiply", "inplace=1"), ("negate", None)]
 
 # Matrices, by their numbers in ITU-T H.273.
-_RGB, _BT709, _UNSPECIFIED, _YCGCO, _BT2020, _BT2020_CONSTANT = 0, 1, 2, 8, 9, 10
-_SWSCALES_MATRICES = (_RGB, _BT709, _UNSPECIFIED, 4, 5, 6, 7, _BT2020)
+_RGB, _BT709, _YCGCO, _BT2020, _BT2020_CONSTANT = 0, 1, 8, 9, 10
+_SWSCALES_MATRICES = (_RGB, _BT709, UNSPECIFIED, 4, 5, 6, 7, _BT2020)
 _BY_THE_PRIMARIES = (12, 13)
 _MATRIX_FOR_PRIMARIES = {4: 4, 5: 5, 6: 7, 7: 7, 9: _BT2020}
 _OTHER_MODELS = {11: "YDzDx", 14: "ICtCp", 15: "IPT", 16: "YCgCo-R", 17: "YCgCo-R"}
@@ -110,7 +110,7 @@ def _matrix_of(frame: Any) -> int:
     if matrix in _SWSCALES_MATRICES:
         return matrix
     if frame.format.is_rgb or len(frame.format.components) < 3:  # it needs none
-        return _UNSPECIFIED
+        return UNSPECIFIED
     if matrix in _OTHER_MODELS:  # any matrix would give false colours
         raise BrokenSample(
             f"its colours are stored as {_OTHER_MODELS[matrix]}, which we cannot convert. Convert "
@@ -118,7 +118,7 @@ def _matrix_of(frame: Any) -> int:
         )
     if matrix in _BY_THE_PRIMARIES:
         return _MATRIX_FOR_PRIMARIES.get(frame.color_primaries, _BT709)
-    return {_YCGCO: _YCGCO, _BT2020_CONSTANT: _BT2020}.get(matrix, _UNSPECIFIED)
+    return {_YCGCO: _YCGCO, _BT2020_CONSTANT: _BT2020}.get(matrix, UNSPECIFIED)
 
 
 def placed(geometry: Geometry, placing: Placing) -> tuple[Crop, int, Box]:

@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.base.errors import BrokenSample
-from pipeline.media.shape import Shape
 from pipeline.media.video import mp4
 from pipeline.media.video.containers import container_of
 from pipeline.media.video.decoding import OpenClip
 from pipeline.media.video.filter_graphs import free_graph, graph_of
 from pipeline.media.video.seeking import SOUND_MARGIN
-from pipeline.media.video.time_window import CLOCK_ERROR, TimeWindow
+from pipeline.media.video.time_window import CLOCK_ERROR, TimeWindow, timing_of
 from pipeline.media.video.track import Packets, errors_as_broken
 
 Wave = NDArray[np.float32]  # [channels, samples]
@@ -62,7 +61,7 @@ def own_rate(clip: OpenClip) -> float | None:
     stated = clip.track.source.video.average_rate if clip.track else None
     if stated and abs(clip.seconds[-1] - (len(clip.seconds) - 1) / stated) < CLOCK_ERROR:
         return float(stated)
-    return Shape.of_times((0, 0), clip.seconds).fps
+    return timing_of(clip.seconds).fps
 
 
 def _frames(packets: Packets, start: float, end: float) -> Iterator[Any]:

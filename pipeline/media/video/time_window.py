@@ -73,6 +73,11 @@ class TimeWindow(NamedTuple):
         return f"the window from {self.start:g} to {self.end:g} s"
 
 
+def timing_of(seconds: Seconds) -> Shape:
+    """Returns the length and the rate of a clip with these times. Its size is left at zero."""
+    return Shape.of_times((0, 0), seconds)
+
+
 def is_set(value: Any) -> bool:
     """Whether a `__window__` is not empty, as it is in a list's rows of images and whole clips."""
     return bool(value.strip()) if isinstance(value, str) else value is not None

@@ -18,7 +18,7 @@ _LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _MPEG_STREAMS = ("mpegts", "mpeg", "mpegvideo")
 _LONGEST_PAUSE = 10  # in seconds. FFmpeg's own program also takes a longer one for a new clock.
 _MOST_LEADING_FRAMES = 16
-_UNSPECIFIED = 2  # in ITU-T H.273
+UNSPECIFIED = 2  # for a matrix, primaries or a curve, in ITU-T H.273
 _STATED_BY_THE_CONTAINER = (
     "height",
     "width",
@@ -87,7 +87,8 @@ class Packets(NamedTuple):
 
 
 def all_packets(file: Any, wants_sound: bool) -> Packets:
-    video, audio = video_stream(file), audio_stream(file) if wants_sound else None
+    video = video_stream(file)
+    audio = audio_stream(file) if wants_sound else None
     packets = listed(file.demux(video) if audio is None else file.demux(video, audio))
     frames = [packet for packet in packets if packet.stream is video]
     first = next((at for at, packet in enumerate(frames) if packet.is_keyframe), 0)
@@ -152,7 +153,7 @@ class Track:
         decoder.options = {"max_pixels": most_pixels()}
         if decoder.colorspace == decoder.color_primaries == 0:
             # The container's tags were left at zero. As a matrix, that would mean RGB.
-            decoder.colorspace = _UNSPECIFIED
+            decoder.colorspace = UNSPECIFIED
         if codec == "hevc":  # other decoders raise, or mark a damaged frame, by default
             decoder.options["err_detect"] = "explode"
         # A GIF's decoder makes transparent pixels white. In a raw AVI, a fourth byte is padding.

@@ -17,7 +17,7 @@ import webdataset as wds
 from PIL import Image
 
 import pipeline as wp
-from pipeline.media.image import header
+from pipeline.media.image import opening
 from pipeline.stages.decoding import decode_images as images
 from pipeline.stages.decoding import decode_videos as videos
 from tests.support.clips import CLIP_TABLE, clip_bytes
@@ -312,7 +312,7 @@ def test_a_fork_waits_for_the_threads_that_are_in_a_codec(monkeypatch):
 
 def test_an_open_image_undoes_no_change_that_another_thread_makes_to_the_warnings():
     before = list(warnings.filters)
-    with header.opened(image_bytes(8, 8, "BMP")):
+    with opening.opened(image_bytes(8, 8, "BMP")):
         warnings.filterwarnings("error", "a trainer's own")
     assert warnings.filters[0][1].pattern == "a trainer's own" and warnings.filters[1:] == before
 
