@@ -1,6 +1,5 @@
 """Takes apart what a chain yields and what the user's function returns, into samples to store."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral
@@ -8,23 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
 
 from pipeline.base.errors import ArgumentError
-from pipeline.base.sample import (
-    SHAPES,
-    WINDOW,
-    Sample,
-    field_extension,
-    field_names,
-    file_columns_of,
-    is_shard,
-)
-from pipeline.media.kinds import MEDIA_EXTENSIONS, VIDEO, extension_for
+from pipeline.base.sample import SHAPES, WINDOW, Sample, field_names, is_shard
+from pipeline.media.kinds import VIDEO
 from pipeline.media.video.partial import PartialClip
 from pipeline.media.video.time_window import is_set
-from pipeline.writing.file_formats import is_list_of_files
-from pipeline.writing.values import has_encoding
 
 _NO_KEYS = (
     "write() needs each sample's __key__, but the chain yields {}. End it with samples, with lists "
@@ -146,47 +134,3 @@ def _one_for_each(column: Any, count: int, what: str) -> list[Any]:
         found = f"has {len(column)}" if has_rows else f"is one {type(column).__name__}"
         raise ArgumentError(f"{what} needs a value for each of {count} samples, but {found}")
     return list(column)
-
-
-def as_tar_sample(sample: Sample, has_columns: bool, fetched: Sequence[str]) -> Sample:
-    """Names a sample's fields so that a tar can hold them. Those from a tar stay as they are.
-
-    An embedded file gets its extension, and the plain values go into one JSON member.
-    """
-    fields: Sample = {"__key__": sample["__key__"]}
-    plain = {}
-    file_lists = [name for name, is_list in file_columns_of(sample).items() if is_list]
-    for name in field_names(sample):
-        value = [] if name in file_lists and sample[name] is None else sample[name]
-        # Any other column may hold an empty list too, which belongs in the JSON.
-        has_files = name in file_lists or name in fetched or not has_columns
-        is_list = is_list_of_files(value) and (has_files or any(value))
-        is_decoded = getattr(value, "ndim", 0) > 0 or isinstance(value, Image)
-        if isinstance(value, bytes) or is_list or is_decoded or has_encoding(name):
-            field = _field_for(name, value) if has_columns else name
-            if field in fields:
-                raise _same_name(field, sample)
-            fields[field] = value
-        elif value is not None or has_columns:
-            plain[name] = value
-    if plain:
-        field = "json" if fields.get("json") is None else "columns.json"
-        if fields.get(field) is not None:
-            raise _same_name(field, sample)
-        fields[field] = plain
-    return fields
-
-
-def _field_for(column: str, value: Any) -> str:
-    field = re.sub(r"[/\0]", "_", column.lower())
-    if isinstance(value, list):
-        return field if has_encoding(field) else re.sub(r"[^\w-]", "_", field)
-    has_extension = has_encoding(field) or field_extension(field) in MEDIA_EXTENSIONS
-    extension = extension_for(value) if isinstance(value, bytes) and not has_extension else None
-    return f"{field}.{extension}" if extension else field
-
-
-def _same_name(field: str, sample: Sample) -> ArgumentError:
-    return ArgumentError(
-        f"Two fields of sample {sample['__key__']!r} would be written as {field}. Rename one."
-    )

@@ -25,7 +25,7 @@ from pipeline.storage.unfinished import INDEX
 from pipeline.writing.indexing import Contents, Summary
 
 _SHARDS_PER_FILE = 1000
-_LOOKED_AT_TOGETHER = 256
+_LOOKED_AT_TOGETHER = 256  # a rank that is not the last stops at the first such group with a gap
 _SEVERAL_CLIPS = "A sample has several different clips. Choose one with --size"
 
 

@@ -14,15 +14,16 @@ from pipeline.base.errors import ArgumentError, PipelineError
 from pipeline.base.sample import Sample, payload_bytes
 from pipeline.loader.workers import shut_down
 from pipeline.runtime.guards import add_note
-from pipeline.writing.batches import as_tar_sample, samples_in
+from pipeline.writing.batches import samples_in
 from pipeline.writing.file_formats import TAR, FileFormat
 from pipeline.writing.handoff import Abandoned, Handoff
 from pipeline.writing.output import Provenance
 from pipeline.writing.routes import InputShard, ShardRun, SourceRoute
+from pipeline.writing.tar_fields import as_tar_sample
 from pipeline.writing.values import bytes_in
 from pipeline.writing.watching import Origins
 
-_AHEAD_BYTES, _AHEAD_PARTS = 64 << 20, 8
+_AHEAD_BYTES, _AHEAD_PARTS = 64 << 20, 8  # parts count too, as a batch's size may be unknown
 _PART_BYTES, _PART_ROWS = 4 << 20, 256
 _SECONDS_TO_STOP = 5
 

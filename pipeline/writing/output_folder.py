@@ -21,7 +21,7 @@ from pipeline.writing.indexing import IndexOptions, Summary, read_sidecar
 from pipeline.writing.origin import CONTENT, INPUT, Origin
 from pipeline.writing.output import Output
 
-_CHECKED_TOGETHER = 256
+_CHECKED_TOGETHER = 256  # so that the summaries of all shards are never in memory at once
 # On a node's own copy of the input all times differ, and one rank cannot read all of it. If it has
 # seen this many copies and no change, it leaves the others' checksums to them.
 _COPIES_TO_TRUST = 16

@@ -16,7 +16,7 @@ from pipeline.writing.output_folder import OutputFolder
 from pipeline.writing.values import bytes_in
 
 _WAITING_BYTES = 16 << 20  # for each open shard
-_SAMPLE_OVERHEAD = 512
+_SAMPLE_OVERHEAD = 512  # in bytes, so that tiny samples fill the buffer too
 
 
 class _OpenOutput:

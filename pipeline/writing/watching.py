@@ -13,14 +13,14 @@ from pipeline.stages.reading.fetch import fetch
 from pipeline.stages.reading.read_records import read_records
 from pipeline.stages.sources.files import files
 from pipeline.storage.location import Location
+from pipeline.storage.receipts import LIST, stamp_of_list
 from pipeline.storage.spellings import spellings_of
-from pipeline.storage.unfinished import LIST, stamp_of_list
 from pipeline.storage.urls import local_path, scheme_of
 from pipeline.writing.origin import INPUT, InputFiles, Origin
 from pipeline.writing.routes import InputShard, ShardRun
 
 GROUPS = "the number of groups"  # a setting of the outputs of loose files
-_REMOTE_FILES_TO_GIVE_UP = 1000
+_REMOTE_FILES_TO_GIVE_UP = 1000  # a list that begins with so many is taken to name no local file
 
 
 class Origins:

@@ -60,8 +60,9 @@ def write(
             shard, or the number of a group of loose files. It ends in `.tar`, `.parquet` or
             `.jsonl`.
         fn: A function of a batch, which returns `{field: one value for each sample}`. It runs in
-            this process. A field's extension decides its encoding: `npy`, `safetensors`, `txt` or
-            `json`. Bytes are stored as they are. Without `fn`, the samples themselves are written.
+            this process. In a tar, bytes are stored as they are, and any other value is encoded by
+            its field's extension: `npy`, `safetensors`, `txt`, `json` or `cls`. In a table, each
+            field is a column. Without `fn`, the samples themselves are written.
         version: Change it when `fn` or its model changes, to have everything written again.
         num_workers: The worker processes of this rank. Each reads a shard of its own.
         rank: This process's rank. The default comes from the process group, the launcher or the
@@ -115,11 +116,12 @@ def write(
         _write_shards(parts, workers, fn, publisher, len(unfinished))
         samples = publisher.samples
     if not folder.finish() and not unfinished:
+        why = f" {folder.conflict}, in which all ranks must agree." if folder.conflict else ""
         log.warning(
-            "Rank %d of %d has nothing to write, but %s still needs the other ranks. %s",
+            "Rank %d of %d has nothing to write, but %s still needs the other ranks.%s",
             *share,
             Location(folder_url).name,
-            folder.conflict and f"{folder.conflict}, in which all ranks must agree.",
+            why,
         )
     skipped = len(folder.own) - len(unfinished)
     return {"written": len(unfinished), "skipped": skipped, "samples": samples}

@@ -54,7 +54,7 @@ _PER_PROCESS = {
     *("__name__", "__file__"),
 }
 _DEEPEST = 50  # well within Python's limit on recursion
-_MANY = 1000
+_MANY = 1000  # members. A larger collection of plain data is hashed by `repr`, which is faster.
 
 
 def digest_of(value: Any) -> str:
