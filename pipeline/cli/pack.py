@@ -41,6 +41,8 @@ _ITEMS_AT_ONCE = 32
 
 
 class Item(NamedTuple):
+    """One sample to pack. Receipts store a digest of its `repr`, so these names must not change."""
+
     key: str
     members: Members
 

@@ -59,8 +59,7 @@ class IndexOptions(NamedTuple):
 
     @staticmethod
     def of(sidecar: Sidecar) -> "IndexOptions":
-        _version, _rules, main, *_ = [*sidecar.shard_tag.split(" ", 2), "", ""]
-        return IndexOptions(list(sidecar.fields), main or None)
+        return IndexOptions(list(sidecar.fields), _main_in(sidecar.shard_tag))
 
 
 class Summary(NamedTuple):
@@ -134,6 +133,16 @@ def _tag_of(file: File, main: str | None) -> str:
         # A local file's version covers only its two ends, so add the modification time.
         version += f"-{os.stat(path).st_mtime_ns}"
     return f"{version} {SIZE_RULES} {main or ''}".rstrip()
+
+
+def _main_in(tag: str) -> str | None:
+    """Returns the field that `_tag_of` was given. The version may be a date, with spaces in it."""
+    rules = {str(number) for number in range(1, SIZE_RULES + 1)}
+    words = tag.split(" ")
+    for at in range(1, len(words)):
+        if words[at] in rules:
+            return " ".join(words[at + 1 :]) or None
+    return None
 
 
 def _current_sidecar(

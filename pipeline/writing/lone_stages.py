@@ -130,6 +130,11 @@ def _part_of_result(function: Any, world_size: int, shape: Any) -> Any:
 
 
 def digest_of_stage(stage: DeclaredStage) -> str:
+    """Receipts store it, so a release that changes it makes users' finished outputs stale.
+
+    That includes a new or renamed key in `config()`, and the wording of `str(BucketKey)`. A new
+    option belongs in `settings()`, and only when it is not the default.
+    """
     if stage.kind in _SHUFFLES:  # its seed often differs from rank to rank
         return "order only"
     config = {name: value for name, value in stage.config().items() if name not in _NOT_SETTINGS}

@@ -7,10 +7,12 @@ import shutil
 from itertools import count
 from threading import Lock
 
+import fsspec
 import pytest
 import webdataset as wds
 
 import pipeline as wp
+from pipeline.media.description import SIZE_RULES
 from pipeline.storage import unfinished
 from pipeline.storage.access import open_file
 from pipeline.storage.upload import Upload
@@ -409,6 +411,24 @@ def test_new_sidecars_get_the_options_of_an_earlier_index(folder, out, url):
     rows = wds.DataPipeline(wp.walk_index(out / "index.json", passes=1), wp.read_addresses())
     assert all(row["height"] and row["number"] < 14 for row in rows)
     assert sum(count for *_, count in json.loads((out / "index.json").read_text())["sizes"]) == 48
+
+
+def test_a_version_with_spaces_is_not_taken_for_an_option_of_index(folder, tmp_path):
+    out = f"memory://{tmp_path.name}"  # whose versions are a date and a time
+    for rank in (0, 1):
+        wp.write(tars(folder), f"{out}/{{shard}}.tar", rank=rank, world_size=2)
+    store = fsspec.filesystem("memory")
+    sidecars = store.cat(f"{out}/*.tar.index.json").values()
+    store.rm(out, recursive=True)
+    tags = [json.loads(sidecar)["shard_tag"] for sidecar in sidecars]
+    assert [tag.split(" ")[2:] for tag in tags] == [[str(SIZE_RULES)]] * 6
+
+
+def test_the_digest_of_the_kept_buckets_is_that_of_release_0_3(folder, out, url):
+    """It takes in a bucket's name in messages, so rewording that would make outputs stale."""
+    wp.write(tars(folder, wp.bucket(TABLE, 4, min_share=0.01)), url)
+    settings = json.loads((out / "000.tar.receipt.json").read_text())["origin"]["settings"]
+    assert settings["stage 2 (bucket)"] == "fca756509eaf05ed6220c1dccb44bea5"
 
 
 def test_a_pack_is_never_taken_for_a_stale_output(tmp_path, out, url, command):
