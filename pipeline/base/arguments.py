@@ -24,9 +24,14 @@ def number(name: str, value: Any, low: float = 0, high: float | None = None) -> 
     """Returns `value` as a float in [low, high]. Without `high`, it only has to be finite."""
     if isinstance(value, Real) and not isinstance(value, bool):
         result = float(value)
-        if low <= result and (result < math.inf if high is None else result <= high):
+        if low <= result and (math.isfinite(result) if high is None else result <= high):
             return result
-    wanted = f"a finite number of at least {low}" if high is None else f"from {low} to {high}"
+    if high is not None:
+        wanted = f"from {low} to {high}"
+    elif low > -math.inf:
+        wanted = f"a finite number of at least {low}"
+    else:
+        wanted = "a finite number"
     raise ArgumentError(f"{name} must be {wanted}, not {value!r}")
 
 

@@ -1,7 +1,7 @@
 """Runs a user's `Stage` in a chain: provides its context, and checks that it can resume."""
 
 import json
-import sys
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -112,7 +112,7 @@ class _CheckedContext(StageContext):
         self._context.drop(str(reason), samples=samples)
 
     def observe(self, name: str, value: float) -> None:
-        value = number(f"The observed {name}", value, -sys.float_info.max)
+        value = number(f"The observed {name}", value, -math.inf)
         self._context.observe(str(name), value)
 
     def _remember(self, sample: Any) -> None:

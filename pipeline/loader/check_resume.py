@@ -5,8 +5,10 @@ import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from copy import copy
+from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from pipeline.base.errors import StateError
@@ -54,14 +56,27 @@ def _differences(expected: Any, found: Any, path: str) -> Iterator[str]:
             yield f"{path} has {len(found)} entries, not {len(expected)}"
         for at, pair in enumerate(zip(expected, found, strict=False)):
             yield from _differences(*pair, f"{path}[{at}]")
+    elif is_dataclass(type(expected)) and type(found) is type(expected):
+        for field in fields(expected):  # its own __eq__ would raise if it holds tensors
+            if field.compare:
+                pair = getattr(expected, field.name), getattr(found, field.name)
+                yield from _differences(*pair, f"{path}.{field.name}")
+    elif _holds_objects(expected) and _holds_objects(found):
+        yield from _differences(expected.tolist(), found.tolist(), path)
     elif _comparable(expected) != _comparable(found):
         yield f"{path} is {found!r:.80}, not {expected!r:.80}"
+
+
+def _holds_objects(value: Any) -> bool:
+    """Whether it is an array whose bytes are only pointers."""
+    return isinstance(value, np.ndarray) and value.dtype == object
 
 
 def _comparable(value: Any) -> Any:
     """Turns arrays and images into bytes, so that NaN equals itself."""
     if isinstance(value, torch.Tensor):
-        flat = value.reshape(-1).contiguous()
+        # `contiguous()` would keep the stride of a single element, which `view` refuses.
+        flat = value.clone(memory_format=torch.contiguous_format).reshape(-1)
         return value.dtype, value.shape, bytes(flat.view(torch.uint8).numpy())
     if hasattr(value, "tobytes"):
         return getattr(value, "shape", None), value.tobytes()

@@ -451,6 +451,37 @@ def test_check_resume_passes_equal_values_of_any_type(root):
     assert wp.check_resume(data, steps=15) is None
 
 
+@dataclass
+class Features:
+    values: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("make", "path"),
+    [
+        (lambda n: Features(torch.full((2,), n)), r"item\.values is"),
+        (lambda n: np.array([f"caption {n}"], dtype=object), r"item\[0\] is"),
+        (lambda n: torch.full((2, 3), n)[:1, 0], "item is"),
+    ],
+    ids=["dataclass", "objects", "one strided element"],
+)
+def test_check_resume_compares_by_content(root, make, path):
+    samples, calls = samples_of(root / "a"), iter(range(100))
+    wp.check_resume(samples.compose(wds.map(lambda sample: make(number(sample)))), steps=2)
+    with pytest.raises(wp.PipelineError, match=path):
+        wp.check_resume(samples.compose(wds.map(lambda sample: make(next(calls)))), steps=2)
+
+
+def test_an_observed_value_must_be_finite(root):
+    def observes_nan(items, context):
+        context.observe("score", -1)
+        context.observe("score", float("nan"))
+        yield from items
+
+    with pytest.raises(wp.PipelineError, match="score must be a finite number, not nan"):
+        take(wp.Loader(samples_of(root / "a", stage_of(observes_nan))), 1)
+
+
 def test_after_close_a_stage_that_cannot_resume_starts_a_new_epoch(root):
     """Continuing in the middle of the epoch would lose the samples that the stage holds."""
     data = samples_of(root / "a", stage_of(own_list))
