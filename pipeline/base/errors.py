@@ -63,9 +63,9 @@ class DataError(PipelineError):
 class BrokenSample(DataError):
     """Marks one sample as unusable, so that the run continues without it.
 
-    Raise it in the function that you pass to `map_samples`. The sample is logged, counted and
-    dropped. A batch must keep its size, so there a copy of a batch-mate stands in for the sample.
-    If every sample of the batch is broken, `map_samples` raises an error.
+    Raise it in the function that you pass to `map_samples` or `expand`. The sample is logged,
+    counted and dropped. A batch must keep its size, so there a copy of another sample stands in
+    for it. If too many samples are broken, the stage raises an error.
 
     Example:
         >>> samples = wds.DataPipeline(wp.shards("data/"), wp.split(), wp.read_tars())

@@ -272,9 +272,14 @@ class Hollow(bytes):
 
 
 def filled(sample: Any) -> Any:
+    """Returns the sample with the whole file in place of each `Hollow`."""
     if not isinstance(sample, dict):
         return sample
-    return {n: b"".join(v.chunks()) if isinstance(v, Hollow) else v for n, v in sample.items()}
+    whole = dict(sample)
+    for name, value in sample.items():
+        if isinstance(value, Hollow):
+            whole[name] = b"".join(value.chunks())
+    return whole
 
 
 def payload_bytes(item: Any) -> int:

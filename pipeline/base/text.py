@@ -1,4 +1,7 @@
-"""Decodes text files: UTF-8, UTF-16 or UTF-32, with any byte-order mark and any line ending."""
+"""Decodes text and JSON files within the limits on memory.
+
+Text may be UTF-8, UTF-16 or UTF-32, with any byte-order mark and any line ending.
+"""
 
 import json
 from collections.abc import Iterator

@@ -11,7 +11,7 @@ from threading import Lock, Thread
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
-_IDLE_SECONDS = 0.25
+_IDLE_SECONDS = 0.25  # a run of jobs reuses a thread, but a quiet process keeps none
 
 
 class _Helpers:

@@ -38,7 +38,7 @@ from pipeline.runtime.context import Environment, SharedThreads, open_chain
 # Lets DataLoader(batch_size=) collate samples with addresses. torch documents this hook.
 default_collate_fn_map[ShardPass] = lambda shards, **_: list(shards)
 
-_SLOTS = 256
+_SLOTS = 256  # one for each worker of a DataLoader, whose number is not known in advance
 _TOKEN_BITS = 32
 _STATEFUL_DATALOADER = "torchdata.stateful_dataloader"
 

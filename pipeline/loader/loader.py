@@ -116,6 +116,7 @@ class Loader:
         return Run(self._links, position, workers, self._uneven, has_steps=self._steps is not None)
 
     def __len__(self) -> int:
+        """Returns `steps`. Without it, a Loader has no length."""
         if self._steps is None:
             raise TypeError("A Loader has a length only with steps=")
         return self._steps
@@ -124,6 +125,7 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        """Yields the batches of one epoch, or of one round of `steps`. A resume gives the rest."""
         run = self._run
         # A subclass may gather the states in its own way.
         gathers = self._gather_state or type(self).state_dict is not Loader.state_dict

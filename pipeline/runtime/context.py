@@ -36,7 +36,7 @@ from pipeline.runtime.counts import (
 )
 from pipeline.runtime.shared_counts import as_shared
 
-_RESTORED_AT_ONCE = 256
+_RESTORED_AT_ONCE = 256  # enough for their reads to overlap, and few enough to fit in memory
 
 
 class StageState(NamedTuple):

@@ -30,7 +30,7 @@ SKIPPED = "skipped"
 GONE_ON_RESUME = "gone on resume"
 GONE = ("dropped", GONE_ON_RESUME)
 
-_MOST_UNLABELLED = 1 << 20
+_MOST_UNLABELLED = 1 << 20  # an opaque stage may drop samples, whose sources are then never claimed
 
 
 def count_by_source(counts: Counts, counter: str, sources: Iterable[str]) -> None:

@@ -9,7 +9,10 @@ from pipeline.base.limits import FAILURE_PERCENT, FAILURES_IN_A_ROW
 from pipeline.base.sample import Sample, ShardPass, address_of, field_names, label
 from pipeline.chain.links import Link
 
+# The passes without output, and the items in them, after which a stage counts as starved.
 _PATIENCE = 200
+# A large dataset would take too long to go through so often, so this many items are enough too.
+_HOPELESS_MISSES = 50_000
 
 
 class StarvationGuard:
@@ -39,7 +42,7 @@ class StarvationGuard:
         passes = shard.pass_number - self._since.pass_number
         # With more readers than samples, many passes go by between two items.
         is_starved = passes >= self._passes and self.misses >= _PATIENCE
-        is_hopeless = passes >= 2 and self.misses > 50_000
+        is_hopeless = passes >= 2 and self.misses > _HOPELESS_MISSES
         if shard.source == self._since.source and (is_starved or is_hopeless):
             where = f" of source {shard.source!r}" if shard.source else ""
             raise DataError(f"{passes} passes{where} in a row yielded no sample: {self._why()}")

@@ -32,7 +32,7 @@ if sys.platform == "linux":
 _Storage: Any = torch.UntypedStorage  # torch itself sends tensors through these private methods
 _SMALLEST_BLOCK = 1 << 18  # bytes; a smaller block is not worth reusing
 _MOST_BLOCKS = 32  # the pool forgets older blocks, which last as long as their batches
-_MOST_SPARE_BLOCKS = 4
+_MOST_SPARE_BLOCKS = 4  # a free block still takes up its memory
 
 
 class Memory(NamedTuple):
