@@ -184,7 +184,7 @@ def test_storage_examples(example, name, line):
     assert len(re.findall(line, example(name))) == 6
 
 
-@pytest.mark.parametrize("name", ["bucketing", "mixing_and_resuming"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb")))
 def test_notebooks_run_and_plot(name, scratch_folder, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(scratch_folder))
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
