@@ -1,6 +1,7 @@
-"""What the examples share: demo data, a chain over it, and a small flow-matching model."""
+"""What the examples share: demo data, a chain over it, a small model, and a process group."""
 
 import gc
+import os
 import subprocess
 import sysconfig
 import tempfile
@@ -44,7 +45,7 @@ def training_data() -> wds.DataPipeline:
     return wds.DataPipeline(
         wp.mix(sources, {"large": 3, "small": 1}),
         wp.shuffle(100),
-        wp.bucket(TINY, 8, sync=True, buffer=100),
+        wp.bucket(TINY, 8, sync=True),
         wp.decode_images(crop="random"),
         wp.collate(),
     )
@@ -57,8 +58,10 @@ class Flow(nn.Module):
         super().__init__()
         conv = {2: nn.Conv2d, 3: nn.Conv3d}[axes]
         self.net = nn.Sequential(
-            *(conv(4, width, 3, padding=1), nn.SiLU()),
-            *(conv(width, width, 3, padding=1), nn.SiLU()),
+            conv(4, width, 3, padding=1),
+            nn.SiLU(),
+            conv(width, width, 3, padding=1),
+            nn.SiLU(),
             conv(width, 3, 3, padding=1),
         )
 
@@ -70,10 +73,27 @@ class Flow(nn.Module):
         return nn.functional.mse_loss(self.net(inputs), image - noise)
 
 
-def log(rank: int, step: int, batch: dict, loss: torch.Tensor) -> None:
+def log(rank: int, step: int, batch: dict, loss: torch.Tensor, note: str = "") -> None:
     size, first = "x".join(map(str, batch["__bucket__"])), batch["__key__"][0]
-    line = f"rank {rank} step {step} size {size} first {first} loss {loss.item():.3f}\n"
+    line = f"rank {rank} step {step} size {size} first {first} loss {loss.item():.3f}{note}\n"
     print(line, end="", flush=True)  # a single write, so that the ranks' lines do not mix
+
+
+def own_device() -> torch.device:
+    """Returns this rank's GPU, or the CPU if there is not a GPU for every rank."""
+    if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        return torch.device("cpu")
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def start_process_group(device: torch.device) -> None:
+    """Joins torchrun's ranks, or else makes a group of one."""
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if "RANK" in os.environ:
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
 
 def end_process_group() -> None:

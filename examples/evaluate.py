@@ -3,19 +3,16 @@
 torchrun --nproc-per-node 3 examples/evaluate.py
 """
 
-import os
-
 import torch
 import torch.distributed as dist
 import webdataset as wds
-from common import TINY, demo_shards
+from common import TINY, demo_shards, start_process_group
 
 import pipeline as wp
 
 
 def main() -> None:
-    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group("gloo", **alone)
+    start_process_group(torch.device("cpu"))
     data = wds.DataPipeline(
         wp.shards(demo_shards() / "{00000..00002}.tar", shuffle=False, passes=1),
         wp.split(),

@@ -17,8 +17,9 @@ class pack_tokens(wp.Stage):
                     held.append(sample)
                 else:
                     context.drop("too long")
-            while sum(sizes := [self.tokens(sample) for sample in held]) > self.budget:
-                yield [held.pop(0) for total in accumulate(sizes) if total <= self.budget]
+            while sum(map(self.tokens, held)) > self.budget:
+                totals = list(accumulate(map(self.tokens, held)))
+                yield [held.pop(0) for total in totals if total <= self.budget]
         if held:
             yield [held.pop(0) for _ in range(len(held))]
 

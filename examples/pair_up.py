@@ -15,7 +15,8 @@ class pair_up(wp.Stage):
             for sample in item if isinstance(item, list) else [item]:
                 new.append(sample)
             while new:
-                labels, sample = [self.label(other) for other in single], new.pop(0)
+                sample = new.pop(0)
+                labels = [self.label(other) for other in single]
                 if self.label(sample) in labels:
                     yield [single.pop(labels.index(self.label(sample))), sample]
                 else:

@@ -9,7 +9,6 @@ That runs the whole story on generated data. Each half also runs by itself, on a
 """
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -22,7 +21,7 @@ import psutil
 import torch
 import torch.distributed as dist
 import webdataset as wds
-from common import SCRATCH, demo_shards, end_process_group
+from common import SCRATCH, demo_shards, end_process_group, log, own_device, start_process_group
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -65,13 +64,6 @@ def encoders() -> tuple[nn.Module, nn.Module]:
     return nn.Conv2d(3, 4, 8, stride=8), TextEncoder()
 
 
-def own_device() -> torch.device:
-    if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
-        return torch.device("cpu")
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("cuda", torch.cuda.current_device())
-
-
 def with_captions(sample: dict) -> dict:
     """Makes a long, a medium and a short caption out of one such as "gold circle on ivory"."""
     words = sample["txt"].decode().split()
@@ -95,7 +87,7 @@ def encode(vae: nn.Module, text_encoder: nn.Module) -> None:
         }
 
     images = wds.DataPipeline(
-        wp.shards(demo_shards(), passes=1),
+        wp.shards(demo_shards()),
         wp.read_tars(),
         wds.map(with_captions),
         wp.bucket(TABLE, 16),
@@ -119,23 +111,16 @@ def training_data() -> wds.DataPipeline:
         wp.split(),
         wp.read_tars(),
         wp.shuffle(100),
-        wp.bucket(wp.Buckets.exact(), 16, sync=True, buffer=100, size="latent.npy"),
+        wp.bucket(wp.Buckets.exact(), 16, sync=True, size="latent.npy"),
         wp.decode_tensors(),
         wp.map_samples(draw_caption),
         wp.collate(["latent.npy", "text", "caption"]),
     )
 
 
-def log(step: int, batch: dict, loss: torch.Tensor) -> None:
-    size, first = "x".join(map(str, batch["__bucket__"])), batch["__key__"][0]
-    line = f"rank {dist.get_rank()} step {step} size {size} first {first} loss {loss.item():.3f}"
-    print(f"{line} caption {batch['caption'][0]!r}\n", end="", flush=True)
-
-
 def train(steps: int = 40) -> None:
     device = own_device()
-    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)
+    start_process_group(device)
     model = DistributedDataParallel(Denoiser().to(device))
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     loader = wp.Loader(training_data(), num_workers=2, steps=steps)
@@ -144,7 +129,7 @@ def train(steps: int = 40) -> None:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        log(step, batch, loss)
+        log(dist.get_rank(), step, batch, loss, f" caption {batch['caption'][0]!r}")
     loader.close()
     del model
     end_process_group()
@@ -157,7 +142,12 @@ def encode_and_hang() -> None:
     """Stops in the middle of its shards, so that the kill cannot come too late."""
     vae, text_encoder = encoders()
     batches = count(1)
-    vae.register_forward_hook(lambda *_: time.sleep(3600 if next(batches) == 17 else 0))
+
+    def hang(*_: object) -> None:
+        if next(batches) == 17:
+            time.sleep(3600)
+
+    vae.register_forward_hook(hang)
     encode(vae, text_encoder)
 
 

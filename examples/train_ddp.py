@@ -6,14 +6,21 @@ Run it again, on any number of processes, and it continues from its checkpoint.
 """
 
 import argparse
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from common import SCRATCH, Flow, end_process_group, log, training_data
+from common import (
+    SCRATCH,
+    Flow,
+    end_process_group,
+    log,
+    own_device,
+    start_process_group,
+    training_data,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 import pipeline as wp
@@ -22,17 +29,15 @@ import pipeline as wp
 def train(
     data: Callable[[], Any], net: torch.nn.Module, field: str, checkpoint: Path, steps: int
 ) -> None:
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
-    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)
+    device = own_device()
+    start_process_group(device)
 
     loader = wp.Loader(
         data(), num_workers=2, steps=steps, gather_state=True, pin_memory=device.type == "cuda"
     )
     model = DistributedDataParallel(net.to(device))
-    optimizer, step = torch.optim.Adam(model.parameters(), lr=3e-3), 0
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    step = 0
     if checkpoint.exists():
         saved = torch.load(checkpoint, map_location=device, weights_only=True)
         model.load_state_dict(saved["model"])

@@ -65,7 +65,7 @@ def training_data() -> wds.DataPipeline:
     return wds.DataPipeline(
         wp.mix(sources, {"images": 2, "clips": 1}),
         wp.shuffle(200),
-        wp.bucket(table, batch_size, sync=True, buffer=200, max_crop=0.4),
+        wp.bucket(table, batch_size, sync=True, max_crop=0.4),
         wp.fetch(),
         wp.decode_videos(crop="random"),
         wp.collate(["video", "txt"]),
