@@ -1,4 +1,41 @@
-"""Converts a `Checkpoint` to and from the stored state, which docs/formats.md describes."""
+"""Converts a `Checkpoint` to and from the stored state, whose outer form is in docs/formats.md.
+
+A rank's state is `DIGEST:TEXT`. The text is JSON, compressed with zlib and encoded in base64, and
+the digest is its 8-byte BLAKE2b. Every release must read these keys:
+
+rank, world_size, ranks_per_node
+    The rank, and the job that it belongs to.
+fingerprint
+    Each stage's name, and the arguments that decide the order.
+epoch, step, turn
+    The epoch, the step within `steps=`, and the worker that yields next.
+counts
+    The counters behind `stats()`.
+readers
+    `{stage: [state, {buffer: columns}]}` for each worker, or just once under the late split. In a
+    gathered state, an empty list stands for rank 0's readers. `held` in a stage's state is the
+    number of samples in its buffers. `join` keeps `SHARD/VERSION/SHARD/VERSION...` under `tables`.
+    A user's stage has JSON text under `json`, and the names of its buffers begin with `user:`.
+visits
+    The shards that the buffers refer to, once for each pass, as the columns source, name, pass,
+    size and version digest. That digest has eight hex digits. If the store has no versions or the
+    URL has a query, eight more follow, from the shard's first 64 KB. A colon and the CRC-32 of its
+    first 1,536 bytes may come last, to recognise the shard on another store.
+
+Version 3 adds these:
+
+decisions
+    What each stage decided when the run began, or null before that. A `bucket` has its `survey`,
+    with the groups as Python literals. A `split` has `may_cut` and `rotates`. A sliced source has
+    the `usual` number of slices in a shard, the numbers for any `others`, and the kind of `cut`.
+    `#origins` has the first name of each renamed stage, `#dormant` the arguments of the stages
+    whose source has a weight of 0, and `#steps` is present if the run counts steps.
+lists
+    `{source: [n, hashes]}`, with the 64-bit hash of every n-th entry of the source's list, from
+    number `rank` modulo n on. They are little-endian, in base64.
+parked
+    The fields of a `Parked`, for each part of a removed source that this rank keeps.
+"""
 
 import base64
 import json
@@ -23,8 +60,8 @@ from pipeline.checkpoint.tracking import ReaderState
 from pipeline.runtime.context import StageState
 from pipeline.runtime.counts import PASSES_READ, Counts, samples_passed
 
-# A rank's own state keeps the older version, so that earlier releases can still load it.
-_OWN_VERSION, _GATHERED_VERSION = 1, 2
+# An earlier release must refuse a state that it would misread, such as one with slices.
+_VERSION = 3
 _MARKER = "wds_pipeline_state"
 # These limit decompression, so that a small, malicious state cannot use up all memory.
 _ALWAYS_ALLOWED_BYTES = 16 << 20
@@ -104,13 +141,13 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def as_own_states(texts: dict[int, str]) -> dict[str, Any]:
     # Each rank needs its own key, because torch.distributed.checkpoint saves a key only once.
-    return {_MARKER: _OWN_VERSION, **{f"rank_{rank}": text for rank, text in texts.items()}}
+    return {_MARKER: _VERSION, **{f"rank_{rank}": text for rank, text in texts.items()}}
 
 
 def as_gathered_state(texts: Sequence[str]) -> dict[str, Any]:
     """Joins the texts of all ranks, in rank order."""
     # One string has the same shape on any world size, however a framework flattens the state.
-    return {_MARKER: _GATHERED_VERSION, "ranks": " ".join(texts)}
+    return {_MARKER: _VERSION, "ranks": " ".join(texts)}
 
 
 def as_text(checkpoint: Checkpoint) -> str:
@@ -216,14 +253,14 @@ def decode(states: Any, relax: Relaxing | None = None) -> Checkpoints:
         version = state.get(_MARKER) if isinstance(state, Mapping) else None
         if type(version) is not int or version < 1:
             raise StateError("This is not a Loader's state_dict(), or a list of such states")
-        if version > _GATHERED_VERSION:
+        if version > _VERSION:
             raise StateError(
-                f"The state has format {version}, and this release reads up to "
-                f"{_GATHERED_VERSION}. Upgrade wds-pipeline."
+                f"The state has format {version}, and this release reads up to {_VERSION}. "
+                "Upgrade wds-pipeline."
             )
-        if version == _GATHERED_VERSION:
+        if "ranks" in state:
             is_gathered = True
-            gathered = str(state.get("ranks", "")).split()
+            gathered = str(state["ranks"]).split()
             state = {f"rank_{rank}": text for rank, text in enumerate(gathered)}
         for key, text in state.items():
             if str(key).startswith("rank_") and texts.setdefault(key, text) != text:

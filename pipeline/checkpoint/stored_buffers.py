@@ -1,4 +1,30 @@
-"""How a state stores the addresses in a buffer: as columns, which are parsed only when needed."""
+"""How a state stores the addresses in a buffer: as columns, which are parsed only when needed.
+
+The first column is a row number in the state's `visits`. The others depend on the items:
+
+Samples of a tar or a text list
+    Offset, length and sample number. In a range or a slice of a tar, the sample number is the
+    offset divided by 512. In a slice of a list whose rows were not counted, it is -1 - offset. On
+    disk or on a store without versions, the length's bits from 40 up are a checksum of the key, or
+    of a record's first text.
+Parquet rows
+    The same, with the row's number as both offset and sample number, and a length of 1.
+Loose files
+    The same, with a 63-bit hash of the key, a length of 0, and the position in the unshuffled
+    pass. Each pass is one visit, named `folder`, whose version is a digest of the listing.
+Parts from `expand`
+    Their sample's columns, with the place in the list times 2**41 added to the sample number.
+    Several `expand` stages share the 22 bits from there equally, the first the lowest.
+Shards
+    Offset, first sample number, phase, stride and perhaps the kind of cut. Without that, the reader
+    keeps the samples whose number is phase modulo stride. With 1, it reads range number phase of
+    stride ranges. 2 is the same for slices, and 3 for slices whose rows are counted.
+
+Batches, and samples that have been in one, are `{"nests": nests, "columns": columns}`, with a nest
+for each item. A batch is `{"list": nests}` or `{"collated": nests}`. A sample is a dict with
+whichever of `__bucket__`, `__fps__`, `__repeat__` and `__filler__` it has. The columns have the
+addresses of all these samples, in the same order.
+"""
 
 import json
 import re

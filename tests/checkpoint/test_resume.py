@@ -216,7 +216,7 @@ def test_a_state_that_does_not_fit_is_refused_with_what_differs(folder):
         (job(folder).compose(wp.collate()), 0, state, "collate is new"),
         (job(folder), 1, state, "from rank 0 of 2.*this is rank 1"),
         (job(folder), 0, state | {"rank_0": text[:99] + text[100:]}, "damaged"),
-        (job(folder), 0, state | {"wds_pipeline_state": 3}, "format 3.*Upgrade"),
+        (job(folder), 0, state | {"wds_pipeline_state": 4}, "format 4.*Upgrade"),
         (job(folder), 0, {"model": 1}, "not a Loader's"),
     ):
         with pytest.raises(wp.PipelineError, match=message):

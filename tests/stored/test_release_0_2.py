@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 import pipeline as wp
-from tests.programs.gathered_states import jobs
 from tests.support import golden, golden_2
 from tests.support.chains import roll
 from tests.support.data import keys, samples_of
@@ -13,6 +12,7 @@ from tests.support.processes import ROOT
 from tests.support.stored_runs import (
     assert_continued,
     assert_delivers,
+    assert_gathered_resumes,
     assert_reproduced,
     resumed,
     stored,
@@ -59,13 +59,7 @@ def test_a_stored_state_gives_the_remaining_samples_on_a_different_layout(name, 
     ("name", "run"), stored("gathered.json", GOLDEN).items(), ids=["early", "late"]
 )
 def test_a_stored_gathered_state(name, run):
-    data = jobs(Path())[name]
-    assert run["state"]["wds_pipeline_state"] == 2
-    same = resumed(data, run["state"], 2, num_workers=2)
-    assert [list(map(keys, loader)) for loader in same] == run["rest"]
-    if name == "early":
-        remaining = sorted(key for rank in run["rest"] for batch in rank for key in batch)
-        assert sorted(keys(map(list, resumed(data, run["state"], 3)))) == remaining
+    assert_gathered_resumes(name, run, version=2)
 
 
 def test_a_state_from_before_shared_shards_were_cut_goes_on_by_turns():

@@ -37,6 +37,9 @@ SAVED_AT, STEPS = 5, 14
 # These chains deliver different samples on different layouts. The first skips and repeats samples,
 # and the second stops when one source ends.
 DEPEND_ON_LAYOUT = ("balanced", "nested mix")
+# Public classes whose constructors are not pinned, and those whose methods are.
+NOT_CALLED = ("BrokenSample", "PipelineError", "StageContext", "Survey")
+WITH_METHODS = ("Buckets", "Loader", "Stage", "StageContext", "Survey")
 
 
 def trace(item):
@@ -61,7 +64,7 @@ def endless_run(data, trace=trace):
     return run
 
 
-def finite_run(data, stops=(1, 3)):
+def finite_run(data, stops=(1, 3), keys=keys):
     """Returns each rank's state after `stops` steps, and the keys that all ranks yield later."""
     states = []
     owed = []
@@ -167,10 +170,8 @@ def public_signatures():
     found = {}
     for name in wp.__all__:
         value = getattr(wp, name)
-        found[name] = (
-            None if name in ("BrokenSample", "PipelineError", "Survey") else parameters(value)
-        )
-        for member in dir(value) if name in ("Buckets", "Loader", "Stage", "Survey") else ():
+        found[name] = None if name in NOT_CALLED else parameters(value)
+        for member in dir(value) if name in WITH_METHODS else ():
             if not member.startswith("_"):
                 method = getattr(value, member)
                 found[f"{name}.{member}"] = parameters(method) if callable(method) else None

@@ -3,8 +3,9 @@
 import json
 from collections import Counter
 
-from tests.support.data import assert_balanced, fresh_keys, ranks
-from tests.support.golden import SAVED_AT, layout
+from tests.programs.gathered_states import jobs
+from tests.support.data import assert_balanced, fresh_keys, keys, ranks
+from tests.support.golden import HERE, SAVED_AT, layout
 from tests.support.processes import ROOT
 
 GOLDEN = ROOT / "tests/golden/1"
@@ -62,3 +63,13 @@ def assert_delivers(loaders, owed, passes=2):
         assert max(found.values()) <= passes and not any("leftover" in s["dropped"] for s in stats)
     else:
         assert not found - owed
+
+
+def assert_gathered_resumes(name, run, version):
+    data = jobs(HERE)[name]
+    assert run["state"]["wds_pipeline_state"] == version
+    same = resumed(data, run["state"], 2, num_workers=2)
+    assert [list(map(keys, loader)) for loader in same] == run["rest"]
+    if name == "early":
+        remaining = sorted(key for rank in run["rest"] for batch in rank for key in batch)
+        assert sorted(keys(map(list, resumed(data, run["state"], 3)))) == remaining
