@@ -81,6 +81,7 @@ UNAMBIGUOUS = [
     ("label,text\nimage,\ntext,a cat\n", None, [["image", ""], ["text", "a cat"]]),
     ("path,text,in,out\na.jpg,x,path,text\n", None, [["a.jpg", "x", "path", "text"]]),
     ('{"Width": "wide", "width": 8}\n', None, [["wide", 8]]),
+    ('{"Width": 8, "WIDTH": 9}\n', None, [[8, 9]]),
 ]
 
 

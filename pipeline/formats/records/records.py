@@ -107,10 +107,10 @@ def spellings(names: tuple[str, ...], wanted: tuple[str, ...] | None) -> tuple[s
 
     A column keeps its name if the new one is taken, as when a list has both `Width` and `width`.
     """
-    found = []
+    found: list[str] = []
     for name in names:
         respelt = spelt(name, wanted)
-        found.append(name if respelt in names else respelt)
+        found.append(name if respelt in names or respelt in found else respelt)
     return tuple(found)
 
 
