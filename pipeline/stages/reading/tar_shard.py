@@ -28,7 +28,8 @@ from pipeline.formats.tar.samples import (
 from pipeline.media.kinds import IMAGE_EXTENSIONS, skimmed
 from pipeline.media.stated import is_json
 from pipeline.stages.reading.half_samples import HalfSamples
-from pipeline.stages.reading.shard import SHORT_HEAD, Known, Shard
+from pipeline.stages.reading.known import Known
+from pipeline.stages.reading.shard import SHORT_HEAD, Shard
 from pipeline.storage.location import Location
 from pipeline.storage.reads.content import Content
 from pipeline.storage.reads.read_ahead import LEAST_BYTES, ReadAhead
