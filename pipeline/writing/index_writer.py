@@ -24,7 +24,7 @@ from pipeline.storage.options import Storage
 from pipeline.storage.unfinished import INDEX
 from pipeline.writing.indexing import Contents, Summary
 
-_SHARDS_PER_FILE = 1000
+_SHARDS_PER_FILE = 1000  # a walk reads one file at a time, so a huge index is cut into parts
 _LOOKED_AT_TOGETHER = 256  # a rank that is not the last stops at the first such group with a gap
 _SEVERAL_CLIPS = "A sample has several different clips. Choose one with --size"
 

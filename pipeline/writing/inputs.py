@@ -32,7 +32,10 @@ def shards_of(route: SourceRoute) -> Iterator[InputShard]:
 
 
 def _count_groups(samples: int) -> int:
-    """Enough to keep several ranks busy even on a small set, and few enough for a huge one."""
+    """Enough to keep several ranks busy even on a small set, and few enough for a huge one.
+
+    Another number makes every output stale, so it changes only when the samples grow fourfold.
+    """
     return int(2 ** max(0, math.ceil(math.log2(math.sqrt(samples) / 2))))
 
 

@@ -17,7 +17,7 @@ from pipeline.media.file_types import other_kind
 from pipeline.media.shape import Shape
 
 _MARKER, _VERSION = "wds_pipeline_index", 1
-_SIZES_KEPT = 8192  # in a file
+_SIZES_KEPT = 8192  # in a file, so that the root stays small
 _SIZES_HELD = 1_000_000  # while they are added up
 _LIST_NAME = re.compile(r"\.(txt|json|lst|list)(\.gz)?(\?.*)?$", re.I)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*["\]{])')

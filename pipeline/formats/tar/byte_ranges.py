@@ -4,7 +4,8 @@ A cut depends only on the tar's bytes and on the offset at which the search star
 of two neighbouring ranges find the same cut.
 
 A member that is itself a tar can fool the search. The reader of the earlier range then finds that
-no sample ends at the cut, and must raise.
+no sample ends at the cut, and must raise. Only the first sample is checked for such members, so
+this happens if just some of the later ones have them.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,7 @@
 """Finds what an image file says about its colours, and converts them to sRGB.
 
-Little CMS converts from an ICC profile, and `colour_spaces` from primaries and a curve.
+Little CMS converts from an ICC profile, with the perceptual intent, which is Pillow's default.
+`colour_spaces` converts from primaries and a curve. Both take an image's pixels in 8 bits.
 """
 
 import hashlib

@@ -34,7 +34,10 @@ _FROM_YCGCO: Filter = ("colorspace", "iall=bt709:ispace=ycgco:all=bt709")
 
 
 class Scaler:
-    """Crops, scales, converts and rotates frames with one graph of FFmpeg filters."""
+    """Crops, scales, converts and rotates frames with one graph of FFmpeg filters.
+
+    It does not deinterlace, just as a browser does not.
+    """
 
     def __init__(self, track: Track, placing: Placing) -> None:
         self._track = track
@@ -105,7 +108,11 @@ def _rows_of(plane: Any, dtype: DTypeLike) -> NDArray[Any]:
 
 
 def _matrix_of(frame: Any) -> int:
-    """Returns the frame's matrix, or the nearest that FFmpeg's filters take."""
+    """Returns the frame's matrix, or the nearest that FFmpeg's filters take.
+
+    FFmpeg reads an unspecified one as BT.601 at any size. That stays so, because other trainers
+    have made their latents with it.
+    """
     matrix = int(frame.colorspace)
     if matrix in _SWSCALES_MATRICES:
         return matrix

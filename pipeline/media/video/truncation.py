@@ -1,4 +1,8 @@
-"""Detects a clip that is cut short. FFmpeg would silently read most of those as shorter clips."""
+"""Detects a clip that is cut short. FFmpeg would silently read most of those as shorter clips.
+
+A file that does not state its length can pass: a live recording, a fragmented mp4, a GIF, or MPEG,
+FLV or Ogg that ends between two packets.
+"""
 
 import re
 from collections.abc import Callable

@@ -118,6 +118,7 @@ class Rules:
         """The number of surveyed samples for each key that passes the filters, in a fixed order."""
         assert self.survey is not None
         counts = self.counts_in(self.survey)
+        # If weights change, the survey drew from all sources alike, so here they weigh the same.
         least = (self.min_share or 0) * sum(counts.values())
         kept = sorted((key for key in counts if counts[key] >= least), key=repr)
         if not kept:

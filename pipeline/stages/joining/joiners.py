@@ -36,7 +36,8 @@ from pipeline.storage.location import Location
 T = TypeVar("T", Table, FolderTable)
 
 # How many recently used tables stay cached. More are cached if a stock stage reads the shards,
-# because it does not signal the end of a shard.
+# because it does not signal the end of a shard. Slices come from all shards, which no small cache
+# could cover, so most slices load their table again.
 _KEPT, _KEPT_FOR_STOCK = 4, 16
 
 

@@ -55,6 +55,7 @@ class HeldTable(Table):
         texts = keys  # usually they are plain text, and need no call for each
         if set(map(type, keys)) != {str} or not all(keys) or "./" in "".join(keys):
             texts = list(map(_as_text, keys, count()))
+        # Tools often store a key such as img2dataset's 000120034 as a number, without its zeros.
         self._are_integers = all(map(_INTEGER.fullmatch, texts))
         if self._are_integers:
             texts = [text.removesuffix(".0") for text in texts]

@@ -122,6 +122,7 @@ def _nearest(
 ) -> Size:
     value = _SCALES[rule](height, width)
     at = min(bisect_left(keys, value), len(keys) - 1)
+    # The original trainers settle an exact tie by rounding error, so only ties may differ here.
     if at and value - keys[at - 1] <= keys[at] - value:
         at -= 1
     sizes = candidates[at]
