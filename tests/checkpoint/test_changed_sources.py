@@ -239,6 +239,96 @@ def test_a_source_that_comes_back_leaves_other_losses_counted(root):
     assert assert_balanced(back)["dropped"] == {"gone on resume": 2 * 5}  # the shuffles of "c"
 
 
+def resumed(data, world_size, states):
+    loaders = ranks(data, world_size)
+    for loader in loaders:
+        loader.load_state_dict(states, strict=False)
+    return loaders
+
+
+def gone_in(loaders):
+    """Returns the sum over the ranks, whose counters must each be sound."""
+    total = 0
+    for stats in map(assert_balanced, loaders):
+        assert min(stats["read"], stats["held"], *stats["dropped"].values()) >= 0
+        total += stats["dropped"].get("gone on resume", 0)
+    return total
+
+
+# The number of ranks with a source, at its removal, while it is away, and at its return.
+ABSENCES = pytest.mark.parametrize(
+    "layouts",
+    [
+        (2, 2, 2, 2),
+        (2, 2, 2, 3),
+        (2, 2, 2, 4),
+        (2, 3, 3, 3),
+        (3, 3, 2, 2),
+        (3, 2, 4, 1),
+        (1, 4, 3, 2),
+    ],
+    ids=str,
+)
+
+
+def away(whole, without, layouts):
+    """Returns the keys that are delivered until a source returns, and the states at that point."""
+    first, states = on_layout(whole, layouts[0], skewed)
+    second, states = on_layout(without, layouts[1], 1, states, strict=False)
+    third, states = on_layout(without, layouts[2], 1, states)
+    return keys([first, second, third]), states
+
+
+@ABSENCES
+@pytest.mark.parametrize("mixed", [mix_of_samples, mix_of_split_samples])
+def test_nothing_is_gone_once_a_source_is_back_on_any_layout(root, mixed, layouts):
+    both = mixed(root, {"x": "a", "y": "b"}).compose(wp.shuffle(7))
+    seen, states = away(both, mixed(root, {"x": "a"}).compose(wp.shuffle(7)), layouts)
+    loaders = resumed(both, layouts[3], states)
+    assert gone_in(loaders) == 0
+    assert sorted(seen + keys(map(list, loaders))) == every("a", "b")
+    assert gone_in(loaders) == 0
+    assert not any(loader.stats()["sources"]["y"]["dropped"] for loader in loaders)
+
+
+@ABSENCES
+def test_what_stays_away_of_a_nested_mix_stays_gone(root, layouts):
+    def job(*inner):
+        sources = {"a": samples_of(root / "a", passes=1)}
+        if inner:
+            chains = {name: samples_of(root / name, wp.shuffle(50), passes=1) for name in inner}
+            sources["inner"] = wds.DataPipeline(wp.mix(chains))
+        return wds.DataPipeline(wp.mix(sources), wp.shuffle(20))
+
+    # Those shuffles hold all of their sources, so no sample is left unread.
+    seen, states = away(job("b", "c"), job(), layouts)
+    loaders = resumed(job("b"), layouts[3], states)
+    states = [loader.state_dict() for loader in loaders]
+    missing = set(every("a", "b", "c")) - {*seen, *keys(map(list, loaders))}
+    assert {key[0] for key in missing} == {"c"}
+    assert gone_in(loaders) == len(missing)
+
+    loaders = resumed(job("b", "c"), 2, states)
+    missing = set(every("a", "b", "c")) - {*seen, *keys(map(list, loaders))}
+    assert gone_in(loaders) == len(missing)
+
+
+@ABSENCES
+@pytest.mark.parametrize("finished", [1, 4], ids=["on one rank", "on all"])
+def test_a_source_that_returns_after_its_epoch_stays_gone(root, layouts, finished):
+    def job(*names):
+        chains = {name: samples_of(root / name, wp.shuffle(50), passes=1) for name in names}
+        return wds.DataPipeline(wp.mix(chains), wp.shuffle(7))
+
+    seen, states = away(job("a", "b"), job("a"), layouts)
+    loaders = resumed(job("a"), layouts[3], states)
+    for loader in loaders[:finished]:
+        list(loader)
+    loaders = resumed(job("a", "b"), layouts[3], [loader.state_dict() for loader in loaders])
+    missing = set(every("b")) - {*seen, *keys(map(list, loaders[finished:]))}
+    assert gone_in(loaders) == len(missing) > 0
+
+
 @pytest.mark.parametrize("other", ["the same names", "other names", "files"])
 @pytest.mark.parametrize("in_a_mix", [False, True])
 def test_a_wrong_path_is_refused(root, tmp_path, other, in_a_mix):

@@ -72,7 +72,10 @@ class Changes:
         return name in self.by_name and change in (Change.KEEP, Change.REASSIGN)
 
     def is_parked(self, name: str) -> bool:
-        return any(is_within(source_of(name), source) for source in self.removed_sources)
+        return self.is_removed(source_of(name))
+
+    def is_removed(self, source: str) -> bool:
+        return any(is_within(source, removed) for removed in self.removed_sources)
 
     @lazy
     def _lists(self) -> dict[str, Hashes]:

@@ -8,6 +8,7 @@ from pipeline.runtime.counts import (
     DRAWN_FROM,
     EARLIER_PASSES,
     FIRST_PASS,
+    GONE,
     INHERITED,
     LARGEST,
     LEFT_BUFFERS,
@@ -21,6 +22,8 @@ from pipeline.runtime.counts import (
     samples_passed,
 )
 
+# The counter (PARKED, key) has a parked source's part of the samples that this rank counts as gone.
+PARKED = "parked"
 _NOT_SUMMED = LARGEST, EARLIER_PASSES, FIRST_PASS, PASSES_READ
 # These only make means and shares, or are rounded later, so a rank may get a fraction of one.
 _FRACTIONS = (
@@ -48,6 +51,8 @@ def share_of(olds: Iterable[Counts], rank: int, world_size: int) -> Counts:
     dealt: dict[str, int] = defaultdict(int)
     for key in sorted(totals, key=repr):
         family = key if isinstance(key, str) else key[0]
+        if key == GONE:  # the parked are some of these cards, so they go to the same ranks
+            dealt[PARKED] = dealt[family]
         if family in _FRACTIONS:
             share[key] = totals[key] / world_size
         else:

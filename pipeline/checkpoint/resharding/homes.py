@@ -27,7 +27,7 @@ class BufferPlace(NamedTuple):
     """A buffer of the chain, in one epoch."""
 
     epoch: int
-    stage: str = ""  # empty for samples that have no place, because their source is gone
+    stage: str = ""  # empty for samples that have no place to re-enter
     buffer: str = ""
 
 
@@ -106,7 +106,8 @@ class Homes:
     def readmit(self, held: Held, item: Any) -> list[tuple[BufferPlace, list[Any]]]:
         """Returns where an item of `held` re-enters, and as which addresses.
 
-        A batch from several sources may re-enter at several places.
+        A batch from several sources may re-enter at several places. A removed source's samples are
+        left out, because they are parked and counted with it.
         """
         if held.worker == UNASSIGNED:
             return [(held.place, [item])]
@@ -121,7 +122,7 @@ class Homes:
                 states = self._states[epoch, home.link.name] if home.may_nest else []
                 buffer, addresses = home.stage.readmit(part, states)
                 found.append((BufferPlace(epoch, home.link.name, buffer), addresses))
-            elif samples_at(part):
+            elif samples_at(part) and not self._changes.is_removed(first_leaf(part)[0].source):
                 found.append((BufferPlace(epoch), [part]))
         return found
 

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 from pipeline.base.batch_address import BatchAddress, first_leaf, samples_at
@@ -11,6 +12,7 @@ from pipeline.base.seeds import digest
 from pipeline.chain.declarations import DORMANT, ORIGINS
 from pipeline.chain.links import Link, is_within, source_of
 from pipeline.chain.position import Position
+from pipeline.checkpoint.resharding.counters import PARKED
 from pipeline.checkpoint.resharding.homes import (
     Home,
     buffers_in,
@@ -32,10 +34,6 @@ from pipeline.checkpoint.tracking import RankState, ReaderState, put_first
 from pipeline.runtime.buffer import RESERVOIR, is_backlog
 from pipeline.runtime.context import NO_STATE
 from pipeline.runtime.counts import GONE, Counts
-
-# The counter (PARKED, key) has a parked source's part of the samples that count as gone. Only so
-# many may be taken off again when it comes back, or that would hide other losses.
-PARKED = "parked"
 
 
 class PutBack(NamedTuple):
@@ -75,7 +73,7 @@ def park(saved: Checkpoint, source: str, is_shared: bool, counts: Counts) -> Par
 
 
 def park_downstream(saved: Checkpoint, source: str, counts: Counts) -> Parked:
-    """Returns the shards and samples of a source that the stages after a mix hold."""
+    """Returns a source's items that the stages after a mix hold, and counts them as dropped."""
     key = digest(json.dumps(_within(source, saved.known_stages)))
     readers = []
     for reader in saved.readers:
@@ -84,7 +82,9 @@ def park_downstream(saved: Checkpoint, source: str, counts: Counts) -> Parked:
             items, _ = _divided(source, reader[name].buffers[buffer])
             if items:
                 put_first(items, own, name, buffer)
-                counts[PARKED, key] += sum(map(samples_at, items))
+                gone = sum(map(samples_at, items))
+                counts[GONE] += gone
+                counts[PARKED, key] += gone
         readers.append(own)
     # The text has no rank, so that the copies of a source before the split are equal.
     downstream = bare_checkpoint(saved.epoch, readers)
@@ -92,7 +92,7 @@ def park_downstream(saved: Checkpoint, source: str, counts: Counts) -> Parked:
 
 
 def without_downstream(reader: ReaderState, source: str, counts: Counts) -> ReaderState:
-    """Takes a parked source's items out of the stages after a mix, and counts them as dropped.
+    """Takes a parked source's items out of the stages after a mix.
 
     If they stayed until the stages run, a state saved before that would have them twice.
     """
@@ -101,7 +101,6 @@ def without_downstream(reader: ReaderState, source: str, counts: Counts) -> Read
         own = reader[name]
         items, rest = _divided(source, own.buffers[buffer])
         gone = sum(map(samples_at, items))
-        counts[GONE] += gone
         if is_backlog(buffer):
             counts["read"] += gone
         else:
@@ -151,23 +150,41 @@ def states_in(parts: list[Parked]) -> dict[str, Any]:
 
 
 def with_source(ours: Checkpoint, source: PutBack, position: Position) -> Checkpoint:
-    """Adds the state of a source that was parked, unless that epoch is over."""
+    """Adds the state of a source that was parked, unless that epoch is over.
+
+    Its samples may return to other ranks than those that count them as gone. So each rank takes
+    back all that it counted, and then counts those of its new share that cannot return.
+    """
     resumed = source.resumed
     parked = [part for part in ours.parked if part.key != source.key] + resumed.parked
-    if resumed.epoch != ours.epoch:
-        return ours._replace(parked=parked)
-    added = [resumed.readers[worker % len(resumed.readers)] for worker in range(len(ours.readers))]
-    readers = list(map(_joined, ours.readers, added))
-    for part in source.parts:
-        _hand_back(part, source, readers, position)
-    before, after = RankState(ours.readers, {}), RankState(readers, {})
-    held = after.held - before.held
     counts = defaultdict(int, ours.counts)
-    counted = counts.pop((PARKED, source.key), 0)
-    recovered = min(counts[GONE], counted, held + after.backlog - before.backlog)
-    counts[GONE] -= recovered
-    counts["read"] += held - recovered
+    gone_before = counts[GONE]
+    counts[GONE] -= min(gone_before, counts.pop((PARKED, source.key), 0))
+    readers = ours.readers
+    lost = resumed.counts[GONE]
+    if resumed.epoch == ours.epoch:
+        added = [resumed.readers[worker % len(resumed.readers)] for worker in range(len(readers))]
+        readers = list(map(_joined, readers, added))
+    else:
+        state = RankState(resumed.readers, {})
+        lost += state.held + state.backlog
+    if _counts_losses_of(resumed.rank, source, position):
+        counts[GONE] += lost
+        for key in {part.key for part in resumed.parked}:  # a mix is back without these sources
+            counts[PARKED, key] += resumed.counts[PARKED, key]
+    for part in source.parts:
+        lost = _hand_back(part, source, readers, position, ours.epoch)
+        if _counts_losses_of(part.rank, source, position):
+            counts[GONE] += lost
+    held = RankState(readers, {}).held - RankState(ours.readers, {}).held
+    counts["read"] += held + counts[GONE] - gone_before
     return ours._replace(counts=counts, readers=readers, parked=parked)
+
+
+def _counts_losses_of(rank: int, source: PutBack, position: Position) -> bool:
+    """Under the late split, all ranks have counted the whole source as gone."""
+    is_late = any(route[-1].shares_state for route in source.routes.values())
+    return is_late or rank % position.world_size == position.rank
 
 
 def _joined(reader: ReaderState, added: ReaderState) -> ReaderState:
@@ -179,12 +196,20 @@ def _joined(reader: ReaderState, added: ReaderState) -> ReaderState:
 
 
 def _hand_back(
-    parked: Parked, source: PutBack, readers: list[ReaderState], position: Position
-) -> None:
-    """Lets the items that the stages after the mix had held enter the chain again."""
+    parked: Parked, source: PutBack, readers: list[ReaderState], position: Position, epoch: int
+) -> int:
+    """Lets the items that the stages after the mix had held enter the chain again.
+
+    Returns the number of samples that cannot.
+    """
+    lost = 0
     work: dict[tuple[int, str, str], list[Any]] = defaultdict(list)
-    for number, (home, item) in enumerate(_downstream_items(parked, source)):
-        link = home.link
+    numbers = count()
+    for home, item in _downstream_items(parked, source, epoch):
+        if not home:
+            lost += samples_at(item)
+            continue
+        link, number = home.link, next(numbers)
         forms = forms_at(link, readers) if home.may_nest else []
         buffer, addresses = home.stage.readmit(item, forms)
         workers: Iterable[int] = range(len(readers))  # before the split, all read everything
@@ -195,10 +220,13 @@ def _hand_back(
             work[worker, link.name, buffer] += addresses
     for (worker, stage, buffer), addresses in work.items():
         put_first(addresses, readers[worker], stage, buffer)
+    return lost
 
 
-def _downstream_items(parked: Parked, source: PutBack) -> Iterator[tuple[Home, Any]]:
-    """Yields each item with the stage at which it enters."""
+def _downstream_items(
+    parked: Parked, source: PutBack, epoch: int
+) -> Iterator[tuple[Home | None, Any]]:
+    """Yields each item with the stage at which it enters in this epoch, if any."""
 
     def is_open(holder: str, order: list[str], last: Link, link: Link) -> bool:
         if link.traits.expands:
@@ -208,14 +236,12 @@ def _downstream_items(parked: Parked, source: PutBack) -> Iterator[tuple[Home, A
 
     names = {old_name: route[0].source for old_name, route in source.routes.items()}
     saved = decode(as_own_states({0: parked.downstream}), Relaxing(names, lambda same: same))[0]
-    if saved.epoch != source.resumed.epoch:
-        return
+    routes = list(source.routes.values()) if saved.epoch == source.resumed.epoch == epoch else []
     homes: dict[str, Home | None] = {}
     for held in buffers_in(saved, staying=()):
-        for route in source.routes.values():
+        for route in routes:
             order = [link.name for link in route]
             homes[route[0].source] = last_home(route, partial(is_open, held.place.stage, order))
         for item in held.addresses:
             for part, home in parts_by_home(item, lambda leaf: homes.get(leaf[0].source)):
-                if home:
-                    yield home, part
+                yield home, part

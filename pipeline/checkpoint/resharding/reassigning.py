@@ -21,9 +21,9 @@ from pipeline.chain.links import Link, all_links
 from pipeline.chain.position import Position
 from pipeline.chain.roles import ScheduledStage
 from pipeline.checkpoint.resharding.changes import Changes
-from pipeline.checkpoint.resharding.counters import settle, share_of
+from pipeline.checkpoint.resharding.counters import PARKED, settle, share_of
 from pipeline.checkpoint.resharding.homes import UNASSIGNED, BufferPlace, Held, Homes, buffers_in
-from pipeline.checkpoint.resharding.parking import PARKED, park, park_downstream, without_downstream
+from pipeline.checkpoint.resharding.parking import park, park_downstream, without_downstream
 from pipeline.checkpoint.resharding.split_replay import (
     SplitReplay,
     epochs_to_finish,
@@ -191,8 +191,9 @@ class Resharder:
             else:
                 _count_gone(counts, addresses)
         settle(counts, RankState(readers, {}).held, passed=0)
+        parked = list(dict.fromkeys(parked))
         return start._replace(
-            turn=0, counts=counts, readers=readers, parked=list(dict.fromkeys(parked))
+            rank=position.rank, turn=0, counts=counts, readers=readers, parked=parked
         )
 
     def _levelled(
