@@ -17,7 +17,7 @@ from pipeline.checkpoint.resharding.changes import (
     relaxing,
     saved_sources,
 )
-from pipeline.checkpoint.resharding.counters import settle, share_of
+from pipeline.checkpoint.resharding.counters import settle, share_of, with_share_of_losses
 from pipeline.checkpoint.resharding.parking import PutBack, parked_in, states_in, with_source
 from pipeline.checkpoint.resharding.reassigning import Resharder
 from pipeline.checkpoint.stored import Checkpoint, Checkpoints, Fingerprint, decode, progress_of
@@ -203,7 +203,14 @@ def _converted(
         has_one_place = is_shared or own.world_size * len(own.readers) == 1
         changed = [] if has_one_place else resharder.changed_before_splits()
         if not changed:
-            return resharder.adapt(_with_share_of_counts(own, checkpoints, position))
+            own = _with_share_of_counts(own, checkpoints, position)
+            adapted = resharder.adapt(own)
+            if not is_shared:
+                return adapted
+            counts = with_share_of_losses(
+                own.counts, adapted.counts, position.rank, position.world_size
+            )
+            return adapted._replace(counts=counts)
         if not is_whole:
             raise StateError(
                 f"{', '.join(changed)} may have changed before the split. The ranks are at "

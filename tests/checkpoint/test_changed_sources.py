@@ -292,6 +292,27 @@ def test_nothing_is_gone_once_a_source_is_back_on_any_layout(root, mixed, layout
 
 
 @ABSENCES
+def test_the_late_split_counts_a_removed_source_once_on_any_layout(root, layouts):
+    def job(*names):
+        chains = {
+            name: wds.DataPipeline(wp.shards(root / name), wp.read_tars(), wp.shuffle(5))
+            for name in names
+        }
+        return wds.DataPipeline(wp.mix(chains), wp.shuffle(7), wp.batch(12), wp.split_batches())
+
+    def gone_while_away_and_after(layouts):
+        _, states = on_layout(job("a", "b"), layouts[0], 2)
+        _, states = on_layout(job("a"), layouts[1], 1, states, strict=False)
+        loaders = resumed(job("a"), layouts[2], states)
+        states = [loader.state_dict() for loader in loaders]
+        return gone_in(loaders), gone_in(resumed(job("a", "b"), layouts[3], states))
+
+    on_one_rank, _ = gone_while_away_and_after((1, 1, 1, 1))
+    assert on_one_rank > 5
+    assert gone_while_away_and_after(layouts) == (on_one_rank, 0)
+
+
+@ABSENCES
 def test_what_stays_away_of_a_nested_mix_stays_gone(root, layouts):
     def job(*inner):
         sources = {"a": samples_of(root / "a", passes=1)}

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pipeline.runtime.counts import (
     BY_SOURCE,
     DRAWN_FROM,
+    DROPPED_FROM,
     EARLIER_PASSES,
     FIRST_PASS,
     GONE,
@@ -60,6 +61,22 @@ def share_of(olds: Iterable[Counts], rank: int, world_size: int) -> Counts:
             dealt[family] += int(totals[key])
             share[key] = own_cards(dealt[family]) - before
     return share
+
+
+def with_share_of_losses(before: Counts, after: Counts, rank: int, world_size: int) -> Counts:
+    """Returns `after` with only this rank's share of the losses that every rank has just found."""
+    found: Counts = {}
+    for key, count in after.items():
+        is_loss = key == GONE or key[0] in (PARKED, DROPPED_FROM)
+        if is_loss and count != before.get(key, 0):
+            found[key] = count - before.get(key, 0)
+    counts = defaultdict(int, after)
+    for key, share in share_of([found], rank, world_size).items():
+        others = found[key] - share
+        counts[key] -= others
+        if key == GONE:
+            counts["read"] -= others
+    return counts
 
 
 def settle(counts: Counts, held: int, passed: float) -> None:

@@ -168,23 +168,17 @@ def with_source(ours: Checkpoint, source: PutBack, position: Position) -> Checkp
     else:
         state = RankState(resumed.readers, {})
         lost += state.held + state.backlog
-    if _counts_losses_of(resumed.rank, source, position):
+    if resumed.rank % position.world_size == position.rank:
         counts[GONE] += lost
         for key in {part.key for part in resumed.parked}:  # a mix is back without these sources
             counts[PARKED, key] += resumed.counts[PARKED, key]
     for part in source.parts:
         lost = _hand_back(part, source, readers, position, ours.epoch)
-        if _counts_losses_of(part.rank, source, position):
+        if part.rank % position.world_size == position.rank:
             counts[GONE] += lost
     held = RankState(readers, {}).held - RankState(ours.readers, {}).held
     counts["read"] += held + counts[GONE] - gone_before
     return ours._replace(counts=counts, readers=readers, parked=parked)
-
-
-def _counts_losses_of(rank: int, source: PutBack, position: Position) -> bool:
-    """Under the late split, all ranks have counted the whole source as gone."""
-    is_late = any(route[-1].shares_state for route in source.routes.values())
-    return is_late or rank % position.world_size == position.rank
 
 
 def _joined(reader: ReaderState, added: ReaderState) -> ReaderState:
