@@ -74,7 +74,7 @@ def _memory(side):
         for url, shard in zip(urls, data.photos() * 4, strict=True):
             Path(url).symlink_to(shard)
         measure = partial(in_fresh_process, _megabytes_added, urls, side)
-        ratio, threaded, forked = paired(partial(measure, 1, 2), partial(measure, 2, 1), rounds=1)
+        ratio, threaded, forked = paired(partial(measure, 1, 2), partial(measure, 2, 1), rounds=3)
     work = f"Memory at {side} px, one worker with 2 threads against 2 workers"
     return Row(work, f"{ratio:.2f}x", f"{threaded:,.0f} against {forked:,.0f} MB")
 
