@@ -23,8 +23,8 @@ INTRODUCTION = """\
 <!-- Generated from the docstrings by `make docs`. Edit those, not this page. -->
 
 These are all the public names of `import pipeline as wp`. Submodules, and the attributes of stages,
-are private. [Concepts](concepts.md) defines the terms. To see an example of a name, call
-`help(wp.NAME)`.
+are private. [Choosing a chain](choosing.md#terms) defines the terms. To see an example of a name,
+call `help(wp.NAME)`.
 """
 
 

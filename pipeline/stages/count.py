@@ -41,7 +41,7 @@ def count(
     It first looks beside the shards for recorded lengths: an index or sidecars from `wds-pipeline`,
     a wids index, img2dataset's `_stats.json`, open_clip's `sizes.json` or timm's `_info.json`. For
     the remaining tars, and those that it finds to have changed, it reads the headers. See
-    docs/tables.md#counting-samples.
+    docs/sources.md#counting-samples.
 
     Args:
         urls: Anything that `shards` accepts, an index, or a folder of loose files. It may also be a

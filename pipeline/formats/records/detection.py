@@ -1,7 +1,12 @@
 """Finds a text list's format from the user's options and its first lines.
 
-The rules are those of docs/indexes.md#record-lists. Where they leave two readings, the error names
-the option that settles it.
+- If several delimiters fit, `#;#` wins, then one that sets the file names apart, then a tab.
+- The header is the line with all of `fields`. Without those, it is the first line with a usual
+  name, or with words above a column of files, numbers or ids.
+- A few lines may stand above it as a title, unless one of them could be a record.
+- A cell that begins with a quote is CSV, unless the delimiter is `#;#` or text follows the quote.
+
+Where these rules leave two readings, the error names the option that settles it.
 """
 
 import re

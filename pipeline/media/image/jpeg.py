@@ -188,7 +188,7 @@ def _curvature(pixels: Pixels, step: int) -> float:
 
     This measures the fine detail that scaled decoding blurs. The constants in `error_at` turn it
     into a cautious estimate of the error. They are fitted on photos, textures and text, and
-    docs/performance.md#quality has the results.
+    docs/performance.md#scaled-decoding has the results.
     """
     green = pixels[..., pixels.shape[2] // 2]
     height, width = reduced((green.shape[0], green.shape[1]), step)

@@ -37,7 +37,7 @@ class bucket(BuiltinStage):
     Put it after `shuffle`. By default it yields a batch as soon as a bucket is full. With `sync` or
     `temperature`, all ranks yield the same shape at each step of an endless stream, without
     communicating. `stats()` counts every sample that is dropped, borrowed or repeated. See
-    docs/bucketing.md for a comparison of these modes.
+    docs/choosing.md#four-ways-to-form-buckets for a comparison of these modes.
 
     Args:
         buckets: A `Buckets`, or a list of sizes.

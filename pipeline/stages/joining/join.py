@@ -41,7 +41,7 @@ class join(BuiltinStage, DecidingStage):
 
     Put it anywhere after the reading stage or `files`. It also works inside batches. If you filter
     on a joined column, join and filter before `fetch`, so that dropped samples are never loaded.
-    The rows may be in any order. See docs/tables.md#joining-tables.
+    The rows may be in any order. See docs/joining.md.
 
     Args:
         url: A table in Parquet, JSON Lines or CSV, or a tar whose members become fields. `{shard}`

@@ -52,7 +52,7 @@ def scepter_mix(
     Use it as the first stage. It is already split and shuffled, and yields batches of records for
     `fetch` to load. All records in a batch come from one entry. Each record gets that entry's key
     as `__source__`, and its `data_name`. An entry's weight is its `total` times its multiplier. See
-    docs/indexes.md#scepters-multi-source-root for the file's format.
+    docs/sources.md#scepters-multi-source-root for the file's format.
 
     Args:
         url: The path or URL of the root JSON file.

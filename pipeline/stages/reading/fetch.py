@@ -61,8 +61,7 @@ class fetch(BuiltinStage):
         missing: What to do if a file does not exist. "error" raises. "replace" drops the sample, or
             in a batch replaces it with a stand-in.
         concurrency: The maximum number of requests in flight.
-        max_bytes: The maximum number of bytes loaded ahead. One batch is always loaded whole. A
-            file of unknown size is assumed to be as large as the largest so far.
+        max_bytes: The maximum number of bytes loaded ahead. One batch is always loaded whole.
         storage: With `field`, options for the store that holds the files, such as `endpoint_url`.
             The default is the source's options. Credentials go only to a host that you name. See
             docs/storage.md#what-a-dataset-can-reach.

@@ -49,7 +49,7 @@ class read_addresses(ReadingStage):
     Use it in place of `read_tars`. Each sample has `height`, `width` and fields from its JSON, so
     you can filter, shuffle and bucket samples before `fetch` loads them. This information comes
     from the sidecars that `wds-pipeline index` writes, or from scanning the tars. See
-    docs/scale.md#scanning.
+    docs/choosing.md#three-ways-to-read-tars.
 
     Args:
         scan: Whether to scan the tars instead of reading sidecars. If so, this stage must come

@@ -25,10 +25,10 @@ class read_records(ReadingStage):
 
     A failed download in img2dataset's Parquet is dropped, and counted as `no file`. So is any other
     Parquet row without a file, if a later stage would have to decode it. See
-    docs/indexes.md#rows-without-a-file.
+    docs/sources.md#parquet.
 
     If a list could be parsed in more than one way, the error names the argument that settles it.
-    See docs/indexes.md#record-lists.
+    See docs/sources.md#record-lists.
 
     Args:
         fields: For a list with a header, and for JSON Lines and Parquet, the columns to keep. For a

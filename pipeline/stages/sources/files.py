@@ -28,7 +28,7 @@ class files(Source[FolderEntries]):
     A sample is an image, a clip or an array, plus the files that begin with its name, such as
     `cat.txt` for `cat.jpg`. It also gets its row from a Hugging Face `metadata.jsonl` or
     `metadata.csv`. After `fetch`, it equals the sample that `wds-pipeline pack` would write. To add
-    masks or captions from a parallel folder, use `join`. See docs/tables.md#loose-files.
+    masks or captions from a parallel folder, use `join`. See docs/sources.md#loose-files.
 
     Args:
         url: A folder on disk, or on a store that supports listing.

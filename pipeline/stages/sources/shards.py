@@ -19,7 +19,7 @@ class shards(WalkStage):
     `url`.
 
     For a folder, it yields the tars, or if there are none, the record lists. It raises rather than
-    leave out something that looks like data. See docs/indexes.md#folders-and-patterns.
+    leave out something that looks like data. See docs/sources.md#tars.
 
     Args:
         urls: A path, URL, brace pattern, glob or folder. For several, pass a list or write `a::b`.

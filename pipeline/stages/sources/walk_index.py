@@ -15,8 +15,7 @@ class walk_index(WalkStage):
     """Yields each shard of an index once per pass, in the same order on every reader.
 
     Use it in place of `shards`, as the first stage of a chain. The index is a tree of lists of any
-    depth, whose leaves are tars or record lists. Each list is read when the walk reaches it, or at
-    the start if the shards are read in slices. See docs/indexes.md#walking-an-index.
+    depth, whose leaves are tars or record lists. See docs/sources.md#indexes.
 
     Args:
         url: The root of the index. It may be the output of `wds-pipeline index`, a text file of

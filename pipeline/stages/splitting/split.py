@@ -37,7 +37,7 @@ class split(BuiltinStage, SplittingStage, DecidingStage):
             shard i on local rank i modulo the number of ranks per node.
         byte_ranges: Whether readers that share a plain tar or a Parquet file always read only their
             own range of it. By default they do so if there are more than four of them. See
-            docs/scale.md#byte-ranges.
+            docs/distributed.md#the-early-split.
         slice_samples: Deals slices of about this many consecutive samples, from all over all
             shards, in place of whole shards. By default it does so only if a later synchronised
             `bucket` needs it. See docs/distributed.md#slices.

@@ -25,8 +25,8 @@ class split_batches(BuiltinStage, SplittingStage):
     Put it after `bucket(global_batch_size=)` or `batch`, and after any `mix`. Put `fetch` after it.
 
     Every reader runs all the earlier stages and builds the same global batches. So all ranks get
-    the same shape, and the global batches do not depend on the number of ranks. A rank's workers
-    take turns to yield its slices. See docs/distributed.md#the-late-split.
+    the same shape, and the global batches do not depend on the number of ranks. See
+    docs/distributed.md#the-late-split.
 
     Example:
         >>> addresses = wds.DataPipeline(wp.shards("data/"), wp.read_addresses())

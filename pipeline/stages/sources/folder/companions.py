@@ -1,7 +1,17 @@
 """Finds images that may be masks, thumbnails or halves of pairs, rather than samples.
 
 Names cannot prove what an image is for. So nothing is paired here: the user is told what was seen.
-The signs are those of docs/tables.md#masks-and-thumbnails.
+These are the signs, among images with no caption and no row:
+
+- A word such as `mask`, `depth` or `thumb` in a folder's name, unless it is one of many classes.
+- Such a word in a file's name, if another file has that name without it, or many names have it.
+- Another file's name plus a size, or in many names plus the same word.
+- Two folders with mostly the same names, and other file types, other captions, or names such as
+  `images` and `target`. Classes, such as `cat/1.jpg` and `dog/1.jpg`, are not a sign.
+- Two folders that share many names which are not just counted up.
+
+These count even with captions: a folder called just `masks` or the like with mostly another's
+names, and mostly the same names as two types in one folder.
 """
 
 import re
