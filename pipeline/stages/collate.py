@@ -79,6 +79,8 @@ class collate(BuiltinStage):
         if isinstance(fields, str):
             raise ArgumentError(f"fields must be a list of names, such as [{fields!r}]")
         self.fields = None if fields is None else list(fields)
+        if self.fields == []:
+            raise ArgumentError('fields is empty. Pass None to keep all, or ["__key__"] for none.')
         self.stack = bool(stack)
         self.pad = {} if pad is None else _checked_pad(pad)
         self.traits = replace(self.traits, stacks=self.stack)

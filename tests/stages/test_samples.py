@@ -112,6 +112,12 @@ def test_collate_refuses_differing_fields_unless_told_which():
         collated({"npy": npy(np.ones(2))}, {"npy": npy(np.ones(3))})
 
 
+def test_collate_does_not_take_no_fields_for_all():
+    with pytest.raises(wp.PipelineError, match="fields is empty"):
+        wp.collate([])
+    assert "txt" not in collated({"txt": b"a"}, fields=["__key__"])
+
+
 @pytest.mark.parametrize(
     ("field", "good", "bad"), [("json", b"1", b"{"), ("npy", npy(1), npy({"pickled": 1}))]
 )
