@@ -24,7 +24,7 @@ def _batches(urls, scan, table, batch_size, interleave=4):
     reading = wp.read_addresses(scan=True, interleave=interleave) if scan else wp.read_tars()
     samples = wds.DataPipeline(wp.shards(urls), wp.split(), reading)
     batches = samples.compose(
-        wp.shuffle(32_000 if scan else 2000), wp.bucket(table, batch_size, sync=wp.survey(samples))
+        wp.shuffle(32_000 if scan else 2000), wp.bucket(table, batch_size, sync=True)
     )
     return batches.compose(wp.fetch()) if scan else batches
 
