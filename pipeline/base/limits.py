@@ -7,7 +7,6 @@ import os
 from dataclasses import dataclass
 
 from pipeline.base.errors import ArgumentError, DataError
-from pipeline.base.threads import lazy
 
 
 @dataclass(frozen=True)
@@ -15,7 +14,7 @@ class Limit:
     name: str
     default: int
 
-    @lazy
+    @property
     def variable(self) -> str:
         return f"WDS_PIPELINE_MAX_{self.name}"
 

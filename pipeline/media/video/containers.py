@@ -1,4 +1,4 @@
-"""Recognises clips by their containers, and measures and opens them.
+"""Recognises clips by their containers, measures and opens them, and refuses those cut short.
 
 Only self-contained formats are accepted. FFmpeg would also open playlists and scripts, which refer
 to other files and URLs.
@@ -6,8 +6,9 @@ to other files and URLs.
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from pipeline.base.errors import BrokenSample
 from pipeline.base.sample import Sample, Size, field_extension, field_names
@@ -24,7 +25,6 @@ from pipeline.media.video import animations, matroska, mp4
 from pipeline.media.video.partial import PartialClip, packets_of_window
 from pipeline.media.video.time_window import Seconds, TimeWindow
 from pipeline.media.video.track import Track, all_packets, errors_as_broken, open_container, pyav
-from pipeline.media.video.truncation import check_is_whole
 
 MP4_EXTENSIONS = ("mp4", "m4v", "mov", "qt", "3gp", "3g2", "3gpp", "f4v")
 EXTENSIONS = frozenset(MP4_EXTENSIONS).union(
@@ -67,6 +67,8 @@ _FFMPEG_NAMES = {
     "ogv": "ogg",
 }
 _ASF_VIDEO = bytes.fromhex("c0ef19bc4d5bcf11a8fd00805f5c442b")  # the type of a video stream
+_MOST_BOXES = 1 << 20  # a fragmented file may have two for each frame
+_PACKET_OF_A_PROGRAM = re.compile(rb"\0\0\x01[\xbb-\xff](..)", re.S)  # with its length
 
 
 def _format_of(data: bytes) -> str:
@@ -182,7 +184,7 @@ def opened(
     container = container_of(data)
     if not container:
         raise BrokenSample(why_unreadable(data, "clip"))
-    check_is_whole(data, _format_of(data))
+    _check_is_whole(data)
     if isinstance(data, PartialClip):
         data.check_has(window)
     apertures = _apertures(data) or []
@@ -205,3 +207,85 @@ def _apertures(data: bytes) -> list[Aperture] | None:
     if container == "mov":
         return mp4.apertures(data)
     return matroska.apertures(data) if container == "matroska" else None
+
+
+def _check_is_whole(data: bytes) -> None:
+    """FFmpeg would silently read most clips that are cut short as shorter clips.
+
+    A file that does not state its length can pass: a live recording, a fragmented mp4, a GIF, or
+    MPEG, FLV or Ogg that ends between two packets.
+    """
+    extension = _format_of(data)
+    if extension in ("mp4", "mov"):
+        boxes = mp4.top_boxes(lambda at, length: data[at : at + length], len(data), _MOST_BOXES)
+        if not any(kind == b"moov" for kind, _, _ in boxes):
+            raise BrokenSample("the clip has no moov box, so it may be cut short")
+    elif extension in _LEAST_BYTES and _LEAST_BYTES[extension](data) > len(data):
+        raise BrokenSample(f"the clip is cut short, at {len(data):,} bytes")
+
+
+def _avi(data: bytes) -> int:
+    length = int.from_bytes(data[4:8], "little")
+    return 0 if length == 0xFFFFFFFF else 8 + length
+
+
+def _gif(data: bytes) -> int:
+    def palette_bytes(flags: int) -> int:
+        return 6 << (flags & 7) if flags & 0x80 else 0
+
+    try:
+        at = 13 + palette_bytes(data[10])
+        while at != len(data) and data[at] in b"!,":  # an extension, or a frame
+            at += 2 if data[at] == ord("!") else 11 + palette_bytes(data[at + 9])
+            while data[at]:
+                at += 1 + data[at]
+            at += 1
+    except IndexError:
+        return len(data) + 1
+    return at
+
+
+def _whole_packets(length: int, data: bytes) -> int:
+    return -(-len(data) // length) * length
+
+
+def _program_stream(data: bytes) -> int:
+    at = 0
+    while packet := _PACKET_OF_A_PROGRAM.search(data, at):
+        at = packet.end() + int.from_bytes(packet[1], "big")
+    return at
+
+
+def _flv(data: bytes) -> int:
+    at = int.from_bytes(data[5:9], "big") + 4
+    while at < len(data) and data[at] in (8, 9, 18):  # a tag of sound, of video or of metadata
+        at += 15 + int.from_bytes(data[at + 1 : at + 4], "big")
+    return at - 4  # the last tag may lack the copy of its length
+
+
+def _asf(data: bytes) -> int:
+    """The header is followed by an object with all the packets. A live stream's has no length."""
+    header = int.from_bytes(data[16:24], "little")
+    return header + int.from_bytes(data[header + 16 : header + 24], "little")
+
+
+def _ogg(data: bytes) -> int:
+    at = 0
+    while data.startswith(b"OggS", at):
+        segments = sum(data[at + 26 : at + 27])
+        at += 27 + segments + sum(data[at + 27 : at + 27 + segments])
+    return at
+
+
+# Each returns the least length of the complete file, as far as the file states it.
+_LEAST_BYTES: dict[str, Callable[[bytes], int]] = {
+    "mkv": matroska.least_bytes,
+    "avi": _avi,
+    "gif": _gif,
+    "ts": partial(_whole_packets, 188),
+    "m2ts": partial(_whole_packets, 192),
+    "mpg": _program_stream,
+    "flv": _flv,
+    "wmv": _asf,
+    "ogv": _ogg,
+}
