@@ -50,6 +50,22 @@ def test_a_changed_list_loses_and_repeats_no_old_sample(many, way, seed):
     assert max(seen.values()) == 2
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_shards_that_are_removed_and_put_back_do_not_come_twice_in_a_pass(many, shuffle, seed):
+    rng = random.Random(seed)
+    always = rng.sample(range(12), 3)
+    some_back = [*always, *(n for n in range(12) if n not in always and rng.random() < 0.5)]
+    phases = [(listed(many, range(12), *WAYS["shards"], shuffle=shuffle), 1, rng.randrange(20))]
+    for numbers in (always, some_back, range(12)):
+        data = listed(many, sorted(numbers), *WAYS["shards"], shuffle=shuffle)
+        steps = [0, rng.choice([0, 0, 1])]
+        phases.append((data, rng.randint(1, 2), steps.__getitem__))
+    seen = Counter(keys(in_phases(*phases, (data, 1, None))))
+    assert {seen[f"s{shard}-{n}"] for shard in always for n in range(2)} == {2}
+    assert max(seen.values()) == 2
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_a_changed_folder_loses_and_repeats_no_old_file(tmp_path, seed):
     def write(numbers):

@@ -163,10 +163,16 @@ class Level(Generic[E]):
     order: Any  # the entry numbers, in this pass's order; -1 for an old entry that is gone
     keys: Keys  # the entries' sort keys, in the same order
     at: int = -1  # the position in `order` of the last entry that was started
+    # Until `at` moves on, the key that a state had. Its entry may have left the list, and must not
+    # be started again if it comes back.
+    saved_key: int | None = None
 
     def mark(self) -> list[Any]:
         """Returns the saved form: the position, that entry's key, and the list's digest."""
-        return [self.at, int(self.keys[self.at]) if self.at >= 0 else 0, self.listing.digest]
+        key = self.saved_key
+        if key is None:
+            key = int(self.keys[self.at]) if self.at >= 0 else 0
+        return [self.at, key, self.listing.digest]
 
 
 class Passes(Runner, Generic[E]):
@@ -201,6 +207,7 @@ class Passes(Runner, Generic[E]):
             self._marks = None
             level = levels[-1]
             level.at += 1
+            level.saved_key = None
             if level.at >= len(level.order):
                 levels.pop()
                 if not levels:
@@ -251,12 +258,13 @@ class Passes(Runner, Generic[E]):
             self.enter(self.stage.root, ())
         for depth, (at, key, digest) in enumerate(marks, 1):
             level = self.levels[-1]
-            level.at = at
+            level.at, level.saved_key = at, key
             is_old_list = self.stage.old_list is not None and depth == 1
             if has_changed(digest, level.listing.digest, level.listing.location) or is_old_list:
                 any_changed = True
                 self._marks = None
-                if at >= 0 and not self._find_place(level, key, listed() if depth == 1 else None):
+                old_list = level.keys if is_old_list else listed() if depth == 1 else None
+                if key and not self._find_place(level, key, old_list):
                     break
             if depth == len(marks) or level.order[level.at] < 0 or not self.descend(level):
                 break
@@ -267,11 +275,15 @@ class Passes(Runner, Generic[E]):
         if self.stage.shuffle:
             level.at = int(level.keys.searchsorted(np.uint64(key), side="right")) - 1
         elif old_list is not None:
-            begun = np.flatnonzero(np.isin(level.keys, old_list[: level.at + 1]))
+            saved = np.uint64(key)
+            begun = np.flatnonzero(np.isin(level.keys, np.append(old_list[: level.at + 1], saved)))
             coming = np.flatnonzero(np.isin(level.keys, old_list[level.at + 1 :]))
             level.at = int(begun.max(initial=-1))
             if (coming < level.at).any():
                 raise self._lost_place("its entries have changed their order")
+            if saved not in old_list and saved not in level.keys:
+                # Begun entries have left from here, and the new ones here may be among them.
+                level.at = int(coming.min(initial=len(level.keys))) - 1
         else:
             matches = np.flatnonzero(level.keys == np.uint64(key))
             if not len(matches):
