@@ -96,23 +96,33 @@ def _put_back(
     if not new or not checkpoints[0].parked:
         return []
     parked = parked_in(checkpoints)
+    saved = {key: decode(states_in(parts)) for key, parts in parked.items()}
+    # A nested mix may have left piece by piece. It comes back before the sources that left it.
+    outermost_first = sorted(saved, key=lambda key: _depth_of(saved[key][0]))
     put_back = []
     by_source = {route[0].source: route for route in routes(links)}
-    for chain in new:
+    while new:
+        chain = new.pop(0)
         configs = {
             link.name: fingerprint[link.name] for link in all_links(chain) if not link.is_dormant
         }
-        for key, parts in parked.items():
-            saved = decode(states_in(parts))
-            matches = match_sources(chain, configs, saved[0], saved)
+        for key in outermost_first:
+            matches = match_sources(chain, configs, saved[key][0], saved[key])
             if matches:
                 is_shared = any(later.splits for later in chain[-1].later)
                 place = Position() if is_shared else position
-                resumed = resume(states_in(parts), chain, configs, place, strict=False, if_new={})
+                states = states_in(parked[key])
+                resumed = resume(states, chain, configs, place, strict=False, if_new={})
                 own = {source_of(name): by_source[link.source] for name, link in matches.items()}
-                put_back.append(PutBack(key, resumed, parked.pop(key), own))
+                put_back.append(PutBack(key, resumed, parked[key], own))
+                outermost_first.remove(key)
+                new += _new_chains(chain, {link.name for link in matches.values()})
                 break
     return put_back
+
+
+def _depth_of(parked: Checkpoint) -> int:
+    return min(name.count("/") for name in parked.known_stages)
 
 
 def _new_chains(links: list[Link], known: set[str]) -> Iterator[list[Link]]:

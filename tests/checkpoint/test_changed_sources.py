@@ -207,6 +207,29 @@ def test_a_nested_mix_is_removed_and_put_back(root):
     assert sorted(keys(samples)) == every("a", "b", "c")
 
 
+@MIXES
+@pytest.mark.parametrize("layouts", [(1, 1, 1, 1), (2, 2, 2, 2), (2, 3, 1, 2)], ids=str)
+def test_a_nested_mix_that_left_piece_by_piece_is_put_back_whole(root, mixed, layouts):
+    whole, part = mixed(root, {"x": "a", "y": "b"}), mixed(root, {"y": "b"})
+    other = {"two": samples_of(root / "c", passes=1)}
+    mixes = [other | {"one": whole}, other | {"one": part}, other, other | {"one": whole}]
+    chains = [wds.DataPipeline(wp.mix(sources)) for sources in mixes]
+    samples = in_phases(*zip(chains, layouts, (17, 4, 2, None), strict=True))
+    assert sorted(keys(samples)) == every("a", "b", "c")
+
+
+@LAYOUTS
+def test_removed_sources_come_back_together_in_a_nested_mix(root, then, now):
+    other = samples_of(root / "c", passes=1)
+    nested = wp.mix({"z": other, "both": mix_of_samples(root, {"x": "a", "y": "b"})})
+    samples = in_phases(
+        (mix_of_samples(root, {"x": "a", "y": "b", "z": "c"}), then, 12),
+        (mix_of_samples(root, {"z": "c"}), then, 2),
+        (wds.DataPipeline(nested), now, None),
+    )
+    assert sorted(keys(samples)) == every("a", "b", "c")
+
+
 @pytest.mark.parametrize("held_later", [0, 20])
 def test_the_samples_of_a_removed_source_count_as_dropped_until_it_is_back(root, held_later):
     later = [wp.shuffle(held_later)] if held_later else []
