@@ -41,12 +41,13 @@ ONCE_FAILED = {6, 36, 155, 306}
 ONCE_FAILED_ON_CHANGES = {19, 73, 102, 103, 135, 141, 191, 308, 324, 326, 351, 391, 631}
 ONCE_FAILED_ON_WRITING = {11}
 ONCE_FAILED_WITH_PARTS = {161}
+ONCE_FAILED_WITH_SCENES = {464, 643, 785}
 THREADS = random.Random()
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def pytest_generate_tests(metafunc):
-    seeds = set(range(SEEDS)) | ONCE_FAILED | ONCE_FAILED_WITH_PARTS
+    seeds = set(range(SEEDS)) | ONCE_FAILED | ONCE_FAILED_WITH_PARTS | ONCE_FAILED_WITH_SCENES
     if metafunc.function is test_changes_of_the_chain_lose_and_repeat_nothing:
         seeds |= ONCE_FAILED_ON_CHANGES
     if metafunc.function is test_write_stores_each_sample_of_any_chain_once:
@@ -140,15 +141,16 @@ def assert_sources_add_up(stats):
 
 
 def steps_in(stream):
-    """Yields the batches, and STARVED if this rank cannot go on to another epoch.
+    """Yields the batches, and STARVED if this rank cannot go on.
 
-    In a random job, that epoch may be empty, or put the ranks out of step. A resume must then fail
-    at the same step.
+    In a random job, the next epoch may be empty, or put the ranks out of step, and a buffer may be
+    too small for any bucket to fill. A resume must then fail at the same step.
     """
     try:
         yield from (event for event in stream if event is not END)
     except wp.PipelineError as error:
-        assert "gives this rank nothing" in str(error) or "Make the source endless" in str(error)
+        causes = "gives this rank nothing", "Make the source endless", "drop_last=True, no bucket"
+        assert any(cause in str(error) for cause in causes)
         yield STARVED
 
 

@@ -191,6 +191,16 @@ def test_with_drop_last_a_bucket_that_cannot_fill_does_not_block_the_others(tmp_
         take(samples_of(tmp_path, wp.bucket(TABLE, 10, buffer=20, drop_last=True)), 1)
 
 
+@pytest.mark.filterwarnings("ignore:bucket.. is full")
+def test_with_drop_last_a_buffer_that_such_a_bucket_uses_up_is_an_error_with_a_cure(tmp_path):
+    write_shards(tmp_path, [3, 9], shapes=lambda shard: [SHAPES[shard]])
+    samples = wds.DataPipeline(wp.shards(tmp_path, shuffle=False), wp.read_tars(interleave=1))
+    with pytest.raises(wp.PipelineError, match=r"no bucket on this reader fills.*raise buffer="):
+        take(samples.compose(wp.bucket(TABLE, 4, buffer=4, drop_last=True)), 1)
+    batches = take(samples.compose(wp.bucket(TABLE, 4, buffer=7, drop_last=True)), 20)
+    assert list(map(len, batches)) == [4] * 20
+
+
 def test_with_drop_last_the_leftovers_hold_no_image_twice(tmp_path):
     write_shards(tmp_path, [3], shapes=[SQUARE])
     loader = wp.Loader(samples_of(tmp_path, wp.bucket(TABLE, 4, drop_last=True), passes=3))
