@@ -156,11 +156,18 @@ def workers_of(process):
     ]
 
 
+def stall_shards(request):
+    """The command itself first looks for a marker and a receipt, and must get its answers."""
+    return "stall" if request.path.endswith(".tar") else None
+
+
 def kill_while_stalled(server, arguments, victim):
     """Kills a process once two workers wait for the server. Returns the status and stderr."""
     with start("-c", *arguments, stderr=subprocess.PIPE) as process:
         try:
-            while len({request.path for request in server.requests}) < 2 and process.poll() is None:
+            while process.poll() is None:
+                if {"/000.tar", "/001.tar"} <= {request.path for request in server.requests}:
+                    break
                 time.sleep(0.05)
             os.kill(victim(process), signal.SIGKILL)
             _, errors = process.communicate(timeout=30)  # the workers hold this pipe too
@@ -178,7 +185,7 @@ def test_a_killed_worker_is_an_error():
 @pytest.mark.skipif(not Path("/proc/thread-self/children").exists(), reason="needs Linux's /proc")
 def test_a_killed_worker_ends_the_command(folder, tmp_path):
     program = "import sys; from pipeline.cli.main import main; sys.exit(main())"
-    with Files(folder, fault=lambda request: "stall") as server:
+    with Files(folder, fault=stall_shards) as server:
         index = "index", f"{server.url}/00{{0,1}}.tar", "--output", tmp_path / "out", "--jobs", 2
         status, errors = kill_while_stalled(server, [program, *index], lambda p: workers_of(p)[0])
     assert status == 1 and "worker process died" in errors and "Traceback" not in errors
@@ -189,7 +196,7 @@ def test_workers_end_with_a_killed_command(folder):
         "import sys; from urllib.request import urlopen; "
         "from pipeline.cli.parallel import in_parallel; list(in_parallel(urlopen, sys.argv[1:], 2))"
     )
-    with Files(folder, fault=lambda request: "stall") as server:
+    with Files(folder, fault=stall_shards) as server:
         urls = f"{server.url}/000.tar", f"{server.url}/001.tar"
         status, _ = kill_while_stalled(server, [program, *urls], lambda process: process.pid)
     assert status == -signal.SIGKILL
