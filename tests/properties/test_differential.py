@@ -41,7 +41,7 @@ ONCE_FAILED = {6, 36, 155, 306}
 ONCE_FAILED_ON_CHANGES = {19, 73, 102, 103, 135, 141, 191, 308, 324, 326, 351, 391, 631}
 ONCE_FAILED_ON_WRITING = {11}
 ONCE_FAILED_WITH_PARTS = {161}
-ONCE_FAILED_WITH_SCENES = {464, 643, 785}
+ONCE_FAILED_WITH_SCENES = {464, 643, 674, 785}
 THREADS = random.Random()
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -253,7 +253,8 @@ def test_threads_change_no_item_count_or_state(root, seed):
         print(job.story, layout)
         loader = wp.Loader(job.data, layout.workers, rank=0, world_size=layout.ranks)
         seen = []
-        for batch in islice(steps_in(events(loader)), 30):
+        # The ends of epochs are limited too, since this rank may get nothing in any of them.
+        for batch in islice(steps_in(islice(events(loader), 60)), 30):
             (state,) = decode(loader.state_dict())
             # Before a split, readers count fractions. The order of a sum decides its last bit.
             counts = {name: round(count, 9) for name, count in state.counts.items()}
