@@ -263,8 +263,11 @@ class Passes(Runner, Generic[E]):
             if has_changed(digest, level.listing.digest, level.listing.location) or is_old_list:
                 any_changed = True
                 self._marks = None
-                old_list = level.keys if is_old_list else listed() if depth == 1 else None
-                if key and not self._find_place(level, key, old_list):
+                old_list = None
+                if depth == 1:
+                    old_list = level.keys if is_old_list else listed()
+                has_begun = key != 0
+                if has_begun and not self._find_place(level, key, old_list):
                     break
             if depth == len(marks) or level.order[level.at] < 0 or not self.descend(level):
                 break
